@@ -1,0 +1,26 @@
+"""OpenETL on Dagster. The public names load on first use, so importing the package costs nothing."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from openetl_dagster.config.problems import ConfigError
+    from openetl_dagster.core.errors import AdapterError, ErrorCode
+    from openetl_dagster.orchestration.definitions import build_definitions
+    from openetl_dagster.project.validation import validate_pipeline
+
+__all__ = ["AdapterError", "ConfigError", "ErrorCode", "build_definitions", "validate_pipeline"]
+
+_HOMES = {
+    "AdapterError": "core.errors",
+    "ConfigError": "config.problems",
+    "ErrorCode": "core.errors",
+    "build_definitions": "orchestration.definitions",
+    "validate_pipeline": "project.validation",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,87 @@
+"""Row filters and sort keys."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+
+from openetl_dagster.config.base import Model, Name
+
+Operator = Literal[
+    "=", "!=", "<>", "<", ">", "<=", ">=", "LIKE", "ILIKE", "NOT LIKE", "NOT ILIKE",
+    "IN", "NOT IN", "IS NULL", "IS NOT NULL", "BETWEEN", "NOT BETWEEN",
+]  # fmt: skip
+
+_upper = BeforeValidator(lambda value: " ".join(value.upper().split()) if isinstance(value, str) else value)
+_lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+class Condition(Model):
+    field: Name = Field(description="The column to test.")
+    operator: Annotated[Operator, _upper] = Field(description="How to test it.")
+    value: Any = Field(None, description="One value; a list for `IN`; two values for `BETWEEN`; none for `IS NULL`.")
+
+    @property
+    def values(self) -> list[Any]:
+        return list(self.value) if isinstance(self.value, list | tuple) else [self.value]
+
+    @model_validator(mode="after")
+    def _value_fits_operator(self) -> Self:
+        operator, is_list = self.operator.removeprefix("NOT "), isinstance(self.value, list | tuple)
+        if operator.endswith("NULL"):
+            if self.value not in (None, ""):
+                raise ValueError(f"{self.operator} takes no value")
+            return self
+        if any(value is None for value in self.values):
+            raise ValueError(f"{self.operator} needs a value, and null matches nothing; use IS NULL to find nulls")
+        if operator == "IN" and not is_list:
+            raise ValueError(f"{self.operator} takes a list of values")
+        if operator == "BETWEEN" and len(self.values) != 2:
+            raise ValueError(f"{self.operator} takes a list of two values")
+        if (is_list and operator not in ("IN", "BETWEEN")) or any(isinstance(v, list | dict) for v in self.values):
+            raise ValueError(f"{self.operator} compares with plain values, not with a list or mapping")
+        if any("\0" in str(value) for value in self.values):
+            raise ValueError("a filter value cannot hold a NUL character")
+        if operator.endswith("LIKE") and re.sub(r"(?s)\\.", "", str(self.value)).endswith("\\"):
+            raise ValueError("a pattern cannot end in a lone backslash; write two to match one")
+        return self
+
+
+class Group(Model):
+    op: Annotated[Literal["AND", "OR"], _upper] = Field("AND", description="How the filters combine.")
+    filters: tuple["Filter", ...] = Field(min_length=1, description="Conditions and further groups.")
+
+
+def _filter_kind(value: Any) -> str:
+    is_group = isinstance(value, Group) or (isinstance(value, dict) and ("filters" in value or "op" in value))
+    return "<group>" if is_group and not (isinstance(value, dict) and "field" in value) else "<condition>"
+
+
+Filter = Annotated[
+    Annotated[Condition, Tag("<condition>")] | Annotated[Group, Tag("<group>")], Discriminator(_filter_kind)
+]
+
+
+class SortKey(Model):
+    field: Name = Field(description="The column to sort by.")
+    type: Annotated[Literal["asc", "desc"], _lower] = Field("asc", description="The direction. Nulls come last.")
+
+
+def all_of(*filters: Filter | None) -> Filter | None:
+    present = tuple(one for one in filters if one is not None)
+    return Group(op="AND", filters=present) if len(present) > 1 else next(iter(present), None)
+
+
+def conditions(root: Filter | None) -> Iterator[Condition]:
+    if isinstance(root, Group):
+        for child in root.filters:
+            yield from conditions(child)
+    elif root is not None:
+        yield root
+
+
+def rename_fields(root: Filter, names: Mapping[str, str]) -> Filter:
+    if isinstance(root, Group):
+        return root.model_copy(update={"filters": tuple(rename_fields(child, names) for child in root.filters)})
+    return root.model_copy(update={"field": names[root.field]})

@@ -1,0 +1,21 @@
+"""Remembers the secrets that this process has read, so that no message repeats one."""
+
+import re
+from urllib.parse import quote, unquote
+
+_URL_PASSWORD = re.compile(r"(://[^:/@\s]*:)(\S+)(@)")
+_patterns: dict[str, str] = {}
+
+
+def remember(secret: str) -> None:
+    if found := _URL_PASSWORD.search(secret):
+        remember(unquote(found[2]))
+    for form in {secret, quote(secret, safe="")} - {""}:
+        # A short secret is hidden only where it stands alone, or "a" would blank half of every message.
+        _patterns[form] = re.escape(form) if len(form) >= 10 else rf"(?<!\w){re.escape(form)}(?!\w)"
+
+
+def redact(text: str) -> str:
+    for secret in sorted(_patterns, key=len, reverse=True):
+        text = re.sub(_patterns[secret], "***", text)
+    return _URL_PASSWORD.sub(r"\1***\3", text)

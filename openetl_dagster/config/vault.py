@@ -1,0 +1,77 @@
+"""The vault: credentials by id, kept apart from the pipelines."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+from pydantic.alias_generators import to_snake
+
+from openetl_dagster.config import secrets
+from openetl_dagster.config.base import Model
+from openetl_dagster.config.document import Document, ModelT
+from openetl_dagster.config.problems import ConfigError, Problem, suggest
+
+CredentialType = Literal["basic", "api_key", "oauth2"]
+VAULT_NAMES = ("vault.yaml", "vault.yml", "vault.json")
+_SECRET_WORDS = ("pass", "secret", "token", "key", "url")
+
+
+class Credential(Model):
+    type: CredentialType
+    credentials: dict[str, Any] = Field(repr=False)
+    # Labels that a TypeScript OpenETL vault may carry.
+    id: str | None = None
+    name: str | None = None
+    provider: str | None = None
+    environment: str | None = None
+    metadata: dict[str, Any] | None = Field(None, repr=False)
+    retry: dict[str, Any] | None = None
+    timeout: int | None = None
+    expires_at: str | None = None
+    scopes: list[str] | None = None
+
+
+class Vault:
+    """Reads its file on first use, so that loading definitions needs no secret."""
+
+    def __init__(self, directory: Path, path: Path | None = None) -> None:
+        self._directory = directory
+        self.path = path or next((directory / name for name in VAULT_NAMES if (directory / name).exists()), None)
+
+    @cached_property
+    def _document(self) -> Document:
+        document = Document.read(self.path, self._directory) if self.path else Document({}, self._directory)
+        if not isinstance(document.data, dict | None):
+            raise ConfigError([document.problem((), "expected a mapping of credential ids to credentials")])
+        for value in _secret_values(document.data):
+            secrets.remember(value)
+        return document
+
+    def ids(self) -> list[str]:
+        return list(self._document.data or {})
+
+    def entry(self, credential_id: str) -> Credential:
+        document = self._document
+        if credential_id not in self.ids():
+            where = f"in {document.name}" if self.path else "because there is no vault.yaml beside the configuration"
+            hint = suggest(credential_id, self.ids()) if self.path else "Create it, or pass --vault."
+            raise ConfigError([Problem(f'credential "{credential_id}" was not found {where}. {hint}')])
+        return document.parse(Credential, document.data[credential_id], (credential_id,))
+
+    def credentials(self, credential_id: str, expected: CredentialType, model: type[ModelT]) -> ModelT:
+        entry = self.entry(credential_id)
+        if entry.type != expected:
+            raise ConfigError([self._document.problem((credential_id, "type"), f"this adapter needs type: {expected}")])
+        if unset := self._document.unset_problems((credential_id,)):
+            raise ConfigError(unset)
+        return self._document.parse(model, entry.credentials, (credential_id, "credentials"))
+
+
+def _secret_values(data: Any) -> Iterator[str]:
+    for key, value in data.items() if isinstance(data, dict) else ():
+        if isinstance(value, dict):
+            yield from _secret_values(value)
+        elif value is not None and not isinstance(value, bool) and to_snake(key).endswith((*_SECRET_WORDS, "password")):
+            yield str(value)

@@ -1,0 +1,1 @@
+"""Contracts, types and the run loop. Knows no adapter and no Dagster."""

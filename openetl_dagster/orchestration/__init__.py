@@ -1,0 +1,1 @@
+"""The Dagster side: assets, resources, IO managers and jobs."""
