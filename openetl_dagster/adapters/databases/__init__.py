@@ -1,0 +1,1 @@
+"""SQL databases, and the loading mechanism that they share."""

@@ -1,0 +1,22 @@
+"""Finds adapters through the entry-point group that ours and other packages' share."""
+
+from functools import cache
+from importlib.metadata import entry_points
+
+from openetl_dagster.config.problems import suggest
+from openetl_dagster.core.adapter import Adapter
+
+GROUP = "openetl.adapters"
+
+
+@cache
+def all_adapters() -> dict[str, Adapter]:
+    adapters = [entry.load() for entry in entry_points(group=GROUP)]
+    return {adapter.id: adapter for adapter in sorted(adapters, key=lambda adapter: adapter.id)}
+
+
+def find_adapter(adapter_id: str) -> Adapter:
+    for adapter in all_adapters().values():
+        if adapter_id == adapter.id or adapter_id in adapter.aliases:
+            return adapter
+    raise ValueError(f'there is no adapter "{adapter_id}". {suggest(adapter_id, all_adapters())}')

@@ -1,0 +1,136 @@
+"""How an adapter declares itself. Validation, listings and the reference docs all derive from this."""
+
+import builtins
+from dataclasses import dataclass, field
+from datetime import timedelta
+from enum import StrEnum
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+
+from openetl_dagster.config.base import Model
+from openetl_dagster.config.pipeline import Mode
+from openetl_dagster.config.vault import CredentialType
+from openetl_dagster.core.errors import invalid_config
+
+if TYPE_CHECKING:
+    from openetl_dagster.core.source import Source
+    from openetl_dagster.core.target import Target
+
+Action = Literal["download", "upload"]
+WILDCARD = "*"
+
+
+class Category(StrEnum):
+    DATABASES = "Databases & Data Warehouses"
+    CRM = "SaaS & CRM Applications"
+    PAYMENTS = "E-commerce & Payment Platforms"
+    ACCOUNTING = "Accounting & Finance"
+    MARKETING = "Advertising & Marketing"
+    DEVELOPER = "Developer Tools"
+    COMMUNICATION = "Communication"
+    SOCIAL = "Social Media"
+    ANALYTICS = "Analytics"
+    STORAGE = "Cloud Storage"
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    id: str
+    action: Action
+    description: str
+    # The write mode that naming this endpoint stands for.
+    mode: Mode | None = None
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    # Whether the source applies fields, filters, sort and limit itself. Otherwise the engine does.
+    pushdown: bool = False
+    modes: tuple[Mode, ...] = ()
+    atomic: bool = False
+
+
+class AdapterConfig(Model):
+    """The `config` of a connector. Its methods answer planning questions without connecting.
+
+    They raise ValueError where the keys do not fit the use.
+    """
+
+    def default_endpoint(self) -> str | None:
+        """The download endpoint that these keys imply. None means the adapter's first."""
+        return None
+
+    def source_tables(self, endpoint: str) -> list[str]:
+        """The name of each asset. One that holds `*` is expanded from the catalog."""
+        return [endpoint]
+
+    def target_table(self, source_table: str) -> str:
+        return source_table
+
+    def place(self, directory: Path, table: str) -> str:
+        """Where the table is, for people. On one credential, equal places are the same table."""
+        return table
+
+    def local_files(self, directory: Path, table: str) -> list[Path]:
+        """Files on this machine that a run must have to itself while it uses the table."""
+        return []
+
+
+ConfigT = TypeVar("ConfigT", bound=AdapterConfig)
+
+
+@dataclass(frozen=True)
+class Connection(Generic[ConfigT]):
+    """All that a source or target is given."""
+
+    config: ConfigT
+    endpoint: str
+    # Relative paths start here.
+    directory: Path
+    credentials: Any = field(default=None, repr=False)
+    timeout: timedelta = timedelta(seconds=30)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    id: str
+    name: str
+    type: Literal["database", "file", "http"]
+    category: Category
+    # An icon name that Dagster knows as an asset kind.
+    image: str
+    config_model: builtins.type[AdapterConfig]
+    endpoints: tuple[Endpoint, ...]
+    capabilities: Capabilities
+    # "module:Class", imported on first use, so that listing adapters loads no driver.
+    source: str | None = None
+    target: str | None = None
+    credential_type: CredentialType | None = None
+    credential_model: builtins.type[Model] | None = None
+    aliases: tuple[str, ...] = ()
+    # The extra of this distribution that installs the driver.
+    extra: str | None = None
+
+    @property
+    def actions(self) -> list[Action]:
+        return list(dict.fromkeys(endpoint.action for endpoint in self.endpoints))
+
+    def endpoints_for(self, action: Action) -> dict[str, Endpoint]:
+        return {endpoint.id: endpoint for endpoint in self.endpoints if endpoint.action == action}
+
+    def open_source(self, connection: Connection[Any]) -> "Source[Any]":
+        source: Source[Any] = self._load(self.source)(connection)
+        return source
+
+    def open_target(self, connection: Connection[Any]) -> "Target[Any]":
+        target: Target[Any] = self._load(self.target)(connection)
+        return target
+
+    def _load(self, reference: str | None) -> Any:
+        assert reference is not None
+        try:
+            return resolve_name(reference)
+        except ModuleNotFoundError as error:
+            package = f"openetl-dagster[{self.extra}]" if self.extra else error.name
+            raise invalid_config(f"The {self.id} adapter needs {error.name}. Run: pip install '{package}'") from error
