@@ -85,3 +85,21 @@ def rename_fields(root: Filter, names: Mapping[str, str]) -> Filter:
     if isinstance(root, Group):
         return root.model_copy(update={"filters": tuple(rename_fields(child, names) for child in root.filters)})
     return root.model_copy(update={"field": names[root.field]})
+
+
+_OPPOSITES: dict[str, Operator] = {
+    "=": "!=", "!=": "=", "<>": "=", "<": ">=", ">=": "<", ">": "<=", "<=": ">",
+    "IS NULL": "IS NOT NULL", "IS NOT NULL": "IS NULL",
+    "LIKE": "NOT LIKE", "ILIKE": "NOT ILIKE", "IN": "NOT IN", "BETWEEN": "NOT BETWEEN",
+    "NOT LIKE": "LIKE", "NOT ILIKE": "ILIKE", "NOT IN": "IN", "NOT BETWEEN": "BETWEEN",
+}  # fmt: skip
+
+
+def complement(root: Filter) -> Filter:
+    """Matches exactly the rows that `root` does not, those with nulls included."""
+    if isinstance(root, Group):
+        return Group(op="OR" if root.op == "AND" else "AND", filters=tuple(map(complement, root.filters)))
+    opposite = root.model_copy(update={"operator": _OPPOSITES[root.operator]})
+    if root.operator.endswith("NULL") or not root.values:
+        return opposite
+    return Group(op="OR", filters=(opposite, Condition(field=root.field, operator="IS NULL")))

@@ -68,11 +68,15 @@ class AdapterConfig(Model):
     def target_table(self, source_table: str) -> str:
         return source_table
 
-    def place(self, directory: Path, table: str) -> str:
-        """Where the table is, for people. On one credential, equal places are the same table."""
+    def place(self, directory: Path, table: str, action: Action) -> str:
+        """Where the table is, for people."""
         return table
 
-    def local_files(self, directory: Path, table: str) -> list[Path]:
+    def claim(self, directory: Path, table: str, action: Action) -> str:
+        """Equal, on one credential, for places that are the same table."""
+        return self.place(directory, table, action)
+
+    def local_files(self, directory: Path, table: str, action: Action) -> list[Path]:
         """Files on this machine that a run must have to itself while it uses the table."""
         return []
 
@@ -90,6 +94,8 @@ class Connection(Generic[ConfigT]):
     directory: Path
     credentials: Any = field(default=None, repr=False)
     timeout: timedelta = timedelta(seconds=30)
+    # Local files that the same run writes, which a source therefore cannot open as read-only.
+    written_files: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -108,6 +114,7 @@ class Adapter:
     target: str | None = None
     credential_type: CredentialType | None = None
     credential_model: builtins.type[Model] | None = None
+    credential_required: bool = True
     aliases: tuple[str, ...] = ()
     # The extra of this distribution that installs the driver.
     extra: str | None = None

@@ -53,13 +53,21 @@ class Source(ABC, Generic[ConfigT]):
     def close(self) -> None:
         self.resources.close()
 
+    def check(self) -> None:
+        """Raise if the source cannot be reached."""
+        self.list_tables()
+
     @abstractmethod
     def list_tables(self) -> list[str]:
         """What a wildcard can match."""
 
     @abstractmethod
     def describe(self, table: str) -> Shape:
-        """Columns and key. What `read` gives later has exactly these types."""
+        """Columns and key."""
+
+    def snapshot(self, query: Query) -> Shape:
+        """Fix the moment that all later reads see, where the source can. They give exactly this shape's types."""
+        return self.describe(query.table)
 
     @abstractmethod
     def read(self, query: Query) -> Batches:

@@ -8,9 +8,8 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.core.types import INSTANTS, as_integers, family, is_infinite, storage, with_values
+from openetl_dagster.core.types import INSTANTS, TICKS_A_DAY, as_integers, family, is_infinite, storage, with_values
 
-_TICKS_A_DAY = {"s": 86400, "ms": 86400 * 10**3, "us": 86400 * 10**6, "ns": 86400 * 10**9}
 # The years 1 to 9999, in days since 1970.
 _FIRST_DAY, _LAST_DAY = -719162, 2932896
 
@@ -35,7 +34,7 @@ def to_text(array: pa.Array) -> pa.Array:
         return pc.replace_substring(pc.replace_substring(text, "inf", "Infinity"), "nan", "NaN")
     if kind == "time":
         # Arrow cannot print the end of the day, which databases allow.
-        return pc.if_else(pc.equal(as_integers(plain), _TICKS_A_DAY[plain.type.unit]), "24:00:00", text)
+        return pc.if_else(pc.equal(as_integers(plain), TICKS_A_DAY[plain.type.unit]), "24:00:00", text)
     return text
 
 
@@ -80,7 +79,7 @@ def _instants(array: pa.Array) -> pa.Array:
     ticks, unit = as_integers(array), getattr(array.type, "unit", "D")
     # Printed without its zone, a timestamp shows UTC, and needs no zone database.
     text = (array.view(pa.timestamp(unit)) if zoned else array).cast(pa.string())
-    days = pc.divide(ticks, _TICKS_A_DAY.get(unit, 1))
+    days = pc.divide(ticks, TICKS_A_DAY.get(unit, 1))
     unusual = pc.or_(pc.or_(pc.less_equal(days, _FIRST_DAY), pc.greater(days, _LAST_DAY)), is_infinite(array))
     if pc.any(unusual).as_py():
         # Arrow prints a wrong year past 32767.

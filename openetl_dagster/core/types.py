@@ -74,6 +74,7 @@ _FAMILIES: dict[Family, tuple[Any, ...]] = {
     "list": (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list),
     "null": (pa.types.is_null,),
 }
+TICKS_A_DAY = {"s": 86400, "ms": 86400 * 10**3, "us": 86400 * 10**6, "ns": 86400 * 10**9}
 INSTANTS = ("date", "timestamp", "timestamptz")
 
 
@@ -102,6 +103,18 @@ def is_infinite(array: pa.Array) -> pa.Array:
     return pc.equal(pc.abs(as_integers(array)), infinity(array.type))
 
 
+def has_special_times(array: pa.Array) -> bool:
+    """Infinity or 24:00:00, which databases have and which most other readers take for another time."""
+    kind = family(array.type)
+    if kind == "list":
+        return has_special_times(array.flatten())
+    if pa.types.is_struct(array.type):
+        return any(map(has_special_times, array.flatten()))
+    if kind == "time":
+        return bool(pc.any(pc.equal(as_integers(array), TICKS_A_DAY[array.type.unit])).as_py())
+    return kind in INSTANTS and bool(pc.any(is_infinite(array)).as_py())
+
+
 def with_values(lists: pa.Array, values: pa.Array) -> pa.Array:
     """The same lists around other items. `values` stands for `lists.flatten()`."""
     ends = pc.cumulative_sum(pc.list_value_length(lists).fill_null(0).cast(pa.int32()))
@@ -122,3 +135,7 @@ def require_column(names: Iterable[str], name: str, setting: str) -> str:
     if (found := find_column(names, name)) is None:
         raise invalid_config(f'{setting}: there is no column "{name}". {suggest(name, names)}')
     return found
+
+
+def select_fields(schema: pa.Schema, names: Iterable[str]) -> pa.Schema:
+    return pa.schema([schema.field(name) for name in names])

@@ -1,0 +1,97 @@
+"""DuckDB as the engine's own workbench, and what the DuckDB adapter shares with it."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import duckdb
+import pyarrow as pa
+
+from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.core.sql import Dialect
+from openetl_dagster.core.types import Native, column, family, is_number_text
+
+MEMORY_LIMIT_MB = 256
+SETTINGS: dict[str, str | bool | int | float | list[str]] = {
+    "autoinstall_known_extensions": False,
+    "python_enable_replacements": False,
+    "memory_limit": f"{MEMORY_LIMIT_MB}MB",
+    # Each thread needs its own buffers under that limit.
+    "threads": 2,
+}
+
+
+class DuckDialect(Dialect):
+    def literal(self, text: str) -> str:
+        return str(duckdb.ConstantExpression(text))
+
+    def comparable(self, field: pa.Field, *, ordered: bool) -> str:
+        if is_number_text(field):
+            raise invalid_config(f'"{field.name}" holds numbers too long to be compared or sorted here.')
+        # An enum compares as its label.
+        return self.searchable(field, ignore_case=False) if family(field.type) == "text" else self.quote(field.name)
+
+
+def connect(path: Path | str = ":memory:", *, read_only: bool = False) -> duckdb.DuckDBPyConnection:
+    return configure(duckdb.connect(path, read_only=read_only, config=SETTINGS))
+
+
+def configure(connection: duckdb.DuckDBPyConnection) -> duckdb.DuckDBPyConnection:
+    return connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+
+
+def stream(connection: duckdb.DuckDBPyConnection, select: str, batch_size: int) -> Iterator[pa.RecordBatch]:
+    reader: pa.RecordBatchReader = connection.sql(select).to_arrow_reader(batch_size)
+    try:
+        yield from reader
+    except OSError as error:
+        # Arrow's reader hides DuckDB's error in one of its own.
+        raise duckdb.DataError(str(error)) from None
+
+
+@contextmanager
+def workbench() -> Iterator[duckdb.DuckDBPyConnection]:
+    """A throwaway database that spills to the temporary folder."""
+    with tempfile.TemporaryDirectory(prefix="openetl-") as folder, closing(connect(Path(folder) / "work.db")) as work:
+        yield work
+
+
+def holdable(field: pa.Field) -> pa.Field:
+    """The nearest type that DuckDB holds without loss."""
+    type_ = _holdable(field.type)
+    if family(field.type) == "decimal" and family(type_) == "text":
+        return column(field.name, type_, Native("duckdb", "VARCHAR", "number"))
+    return field.with_type(type_).with_nullable(True)
+
+
+def _holdable(type_: pa.DataType) -> pa.DataType:
+    kind = family(type_)
+    if pa.types.is_dictionary(type_):
+        return _holdable(type_.value_type)
+    if kind in ("uuid", "json"):
+        return pa.uuid() if kind == "uuid" else pa.json_()
+    if isinstance(type_, pa.BaseExtensionType):
+        return _holdable(type_.storage_type)
+    if kind == "decimal":
+        fits = 0 <= type_.scale <= type_.precision <= 38
+        return pa.decimal128(type_.precision, type_.scale) if fits else pa.string()
+    if kind in ("timestamp", "timestamptz"):
+        return pa.timestamp("ns" if type_.unit == "ns" else "us", type_.tz and "UTC")
+    if kind == "time":
+        return pa.time64("ns" if type_.unit == "ns" else "us")
+    if kind == "list":
+        return pa.list_(_holdable(type_.value_type))
+    if pa.types.is_map(type_):
+        return pa.map_(_holdable(type_.key_type), _holdable(type_.item_type))
+    if pa.types.is_struct(type_) and 0 < type_.num_fields == len({name.lower() for name in type_.names if name}):
+        return pa.struct([(child.name, _holdable(child.type)) for child in type_])
+    plain = {
+        "null": pa.string(),
+        "text": pa.string(),
+        "binary": pa.binary(),
+        "date": pa.date32(),
+        "interval": pa.month_day_nano_interval(),
+        "nested": pa.json_(),
+    }
+    return plain.get(kind, pa.float32() if pa.types.is_float16(type_) else type_)

@@ -1,0 +1,62 @@
+"""One table's way from source to target, fixed before anything connects."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from openetl_dagster.config.pipeline import Connector, Pipeline, SourceConnector, TargetConnector
+from openetl_dagster.config.vault import Vault
+from openetl_dagster.core.adapter import Adapter, AdapterConfig, Connection, Endpoint
+
+ConnectorT = TypeVar("ConnectorT", bound=Connector, covariant=True)
+
+
+@dataclass(frozen=True)
+class Side(Generic[ConnectorT]):
+    connector: ConnectorT
+    adapter: Adapter
+    endpoint: Endpoint
+    config: AdapterConfig
+    directory: Path
+    table: str
+
+    @property
+    def place(self) -> str:
+        return self.config.place(self.directory, self.table, self.endpoint.action)
+
+    @property
+    def claim(self) -> tuple[str | None, ...]:
+        """Equal for sides that name the same table in the same way."""
+        return (
+            self.adapter.id,
+            self.connector.credential_id,
+            self.config.claim(self.directory, self.table, self.endpoint.action),
+        )
+
+    @property
+    def local_files(self) -> list[Path]:
+        return self.config.local_files(self.directory, self.table, self.endpoint.action)
+
+    def connection(self, vault: Vault) -> Connection[Any]:
+        adapter, credential_id, credentials = self.adapter, self.connector.credential_id, None
+        if credential_id and adapter.credential_type and adapter.credential_model:
+            credentials = vault.credentials(credential_id, adapter.credential_type, adapter.credential_model)
+        return Connection(self.config, self.endpoint.id, self.directory, credentials, self.connector.timeout)
+
+
+@dataclass(frozen=True)
+class Plan:
+    # With the table's overrides applied.
+    pipeline: Pipeline
+    # The source's table or endpoint.
+    name: str
+    source: Side[SourceConnector]
+    target: Side[TargetConnector]
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.pipeline.id, self.name
+
+    @property
+    def label(self) -> str:
+        return "/".join(self.key)

@@ -1,0 +1,36 @@
+"""Works ahead in threads, so that reading, converting and writing overlap and a stalled read can be interrupted."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+_END: Any = object()
+
+
+def prefetch(items: Iterator[T], *, abort: Callable[[], object] | None = None) -> Generator[T, None, None]:
+    """`abort` must wake the thread if the consumer stops early while it is blocked."""
+    with ThreadPoolExecutor(1, "openetl-prefetch") as pool:
+        ahead = deque([pool.submit(next, items, _END)])
+        try:
+            while (item := ahead[0].result()) is not _END:
+                ahead.append(pool.submit(next, items, _END))
+                ahead.popleft()
+                yield item
+        finally:
+            if abort and not all(future.done() for future in ahead):
+                abort()
+
+
+def map_ahead(convert: Callable[[T], R], items: Iterable[T], workers: int = 1) -> Generator[R, None, None]:
+    """Results come in order, and at most `workers` items are under way beside the one that is being used."""
+    with ThreadPoolExecutor(workers, "openetl-map") as pool:
+        ahead: deque[Future[R]] = deque()
+        for item in items:
+            ahead.append(pool.submit(convert, item))
+            if len(ahead) > workers:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()

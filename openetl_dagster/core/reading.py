@@ -1,0 +1,92 @@
+"""Reads a query from any source. What the source cannot do itself is done here, through the same SQL."""
+
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+
+from openetl_dagster.config.filters import Filter, all_of, conditions, rename_fields
+from openetl_dagster.config.pipeline import SourceConnector
+from openetl_dagster.core.casting import cast_batch
+from openetl_dagster.core.source import Batches, Query, Shape, Source
+from openetl_dagster.core.types import require_column, select_fields
+
+
+def build_query(connector: SourceConnector, table: str, shape: Shape, batch_size: int) -> Query:
+    names = shape.schema.names
+    root = all_of(*connector.filters)
+    spelled = {one.field: require_column(names, one.field, "source.filters") for one in conditions(root)}
+    return Query(
+        table,
+        tuple(dict.fromkeys(require_column(names, name, "source.fields") for name in connector.fields) or names),
+        root and rename_fields(root, spelled),
+        tuple(
+            key.model_copy(update={"field": require_column(names, key.field, "source.sort")}) for key in connector.sort
+        ),
+        connector.limit,
+        batch_size,
+    )
+
+
+def read(source: Source[Any], query: Query, *, pushdown: bool) -> Batches:
+    if pushdown:
+        return source.read(query)
+    needed = (*query.fields, *(one.field for one in conditions(query.filter)), *(key.field for key in query.sort))
+    plain = replace(query, fields=tuple(dict.fromkeys(needed)), filter=None, sort=(), limit=None)
+    schema = select_fields(source.describe(query.table).schema, plain.fields)
+    batches = source.read(plain)
+    if query.filter:
+        batches = filtered(batches, query.filter, schema)
+    if query.sort:
+        batches = _sorted(batches, query, schema)
+    return _limited(batches, query)
+
+
+def filtered(batches: Batches, root: Filter, schema: pa.Schema) -> Batches:
+    """Only the tested columns go through DuckDB, which gives back a mask."""
+    from openetl_dagster.core import embedded
+
+    tested = list(dict.fromkeys(one.field for one in conditions(root)))
+    numbered = _numbered(select_fields(schema, tested))
+    where = embedded.DuckDialect().where(rename_fields(root, dict(zip(tested, numbered.names, strict=True))), numbered)
+    with closing(batches), closing(embedded.connect()) as database:
+        for batch in batches:
+            database.register("batch", cast_batch(batch.select(tested), numbered))
+            masks = list(embedded.stream(database, f"SELECT {where} FROM batch", max(batch.num_rows, 1)))
+            if masks:
+                yield batch.filter(pa.concat_arrays([mask.column(0) for mask in masks]))
+
+
+def _sorted(batches: Batches, query: Query, schema: pa.Schema) -> Batches:
+    from openetl_dagster.core import embedded
+
+    numbered = _numbered(schema)
+    keys = [key.model_copy(update={"field": numbered.names[schema.names.index(key.field)]}) for key in query.sort]
+    order = embedded.DuckDialect().order_by(keys, numbered)
+    with closing(batches), embedded.workbench() as database:
+        database.from_arrow(numbered.empty_table()).create("unsorted")
+        for batch in batches:
+            database.from_arrow(cast_batch(batch, numbered)).insert_into("unsorted")
+        for batch in embedded.stream(database, f"FROM unsorted {order}, rowid", query.batch_size):
+            yield cast_batch(batch, schema)
+
+
+def _numbered(schema: pa.Schema) -> pa.Schema:
+    """The columns as DuckDB can hold them. It ignores letter case, so each name gets a number where two would clash."""
+    from openetl_dagster.core import embedded
+
+    clash = len({name.lower() for name in schema.names}) < len(schema) or "rowid" in map(str.lower, schema.names)
+    return pa.schema(
+        embedded.holdable(field).with_name(f"{field.name}#{index}" if clash else field.name)
+        for index, field in enumerate(schema)
+    )
+
+
+def _limited(batches: Batches, query: Query) -> Batches:
+    left = query.limit
+    with closing(batches):
+        for batch in batches:
+            yield batch.select(list(query.fields)).slice(0, left)
+            if left is not None and (left := left - batch.num_rows) <= 0:
+                return
