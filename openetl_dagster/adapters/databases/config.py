@@ -1,0 +1,60 @@
+"""The `config` keys, credentials and endpoints that SQL databases have in common."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from openetl_dagster.config.base import Model, Name, Names
+from openetl_dagster.core.adapter import WILDCARD, Action, AdapterConfig, Endpoint
+
+ENDPOINTS = (
+    Endpoint("table_query", "download", "The rows of a table or view."),
+    Endpoint("custom_query", "download", "The rows of your own SELECT. Fields, filters, sort and limit apply on top."),
+    Endpoint("table_columns", "download", "One row for each column of a table: `column_name` and `data_type`."),
+    Endpoint("table_insert", "upload", "Write to a table. Naming this endpoint selects `append`.", mode="append"),
+)
+
+
+class SqlConfig(AdapterConfig):
+    schema_: Name = Field("public", alias="schema", description="The schema. A target's is created if it is missing.")
+    table: Name | None = Field(
+        None, description="One table. On a target, the source's name by default; `{table}` stands for that name."
+    )
+    tables: Names = Field((), description="Several source tables, one asset each. `*` matches any part of a name.")
+    custom_query: Name | None = Field(None, description="A SELECT to read instead. `table` then names its asset.")
+
+    @model_validator(mode="after")
+    def _one_way_to_name_tables(self) -> Self:
+        if self.tables and (self.table or self.custom_query):
+            raise ValueError("tables cannot be combined with table or custom_query")
+        return self
+
+    def default_endpoint(self) -> str:
+        return "custom_query" if self.custom_query else "table_query"
+
+    def source_tables(self, endpoint: str) -> list[str]:
+        if (endpoint == "custom_query") != bool(self.custom_query):
+            raise ValueError("the endpoint custom_query and the key custom_query go together")
+        if self.custom_query:
+            return [self.table or "custom_query"]
+        if not (self.table or self.tables):
+            raise ValueError(f'name what to read: table, tables (["{WILDCARD}"] for all) or custom_query')
+        return [self.table] if self.table else list(self.tables)
+
+    def target_table(self, source_table: str) -> str:
+        if self.tables or self.custom_query:
+            raise ValueError("a target takes table, not tables or custom_query")
+        return (self.table or "{table}").replace("{table}", source_table)
+
+    def place(self, directory: Path, table: str, action: Action) -> str:
+        return "a custom query" if self.custom_query else f"{self.schema_}.{table}"
+
+
+class ServerCredentials(Model):
+    url: str | None = Field(None, repr=False, description="A connection URL. The other keys override its parts.")
+    host: str | None = Field(None, description="The default is localhost.")
+    port: int | None = Field(None, ge=1, le=65535, description="The default is the database's usual port.")
+    database: str | None = Field(None, description="The database's name.")
+    username: str | None = Field(None, description="The user.")
+    password: str | None = Field(None, repr=False, description="The user's password.")

@@ -1,0 +1,45 @@
+"""DuckDB as a source and as a target."""
+
+from dataclasses import replace
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.databases.duckdb import DuckConfig, types
+from openetl_dagster.adapters.databases.duckdb.session import DuckSession
+from openetl_dagster.adapters.databases.source import SqlSource
+from openetl_dagster.adapters.databases.target import SqlTarget
+from openetl_dagster.core.casting import cast_batch
+from openetl_dagster.core.embedded import holdable, stream
+from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.source import Batches, Query
+from openetl_dagster.core.types import select_fields
+
+
+class DuckSource(SqlSource[DuckConfig, DuckSession]):
+    def connect(self) -> DuckSession:
+        file = self.config.file(self.connection.directory)
+        if not file.is_file():
+            raise AdapterError(f"There is no DuckDB file {file}. Check config.path.", ErrorCode.NOT_FOUND)
+        return DuckSession(file, self.config.schema_, read_only=file not in self.connection.written_files)
+
+    def read(self, query: Query) -> Batches:
+        return read_rows(self.session, query, self.describe(query.table).schema, self.relation(query.table))
+
+    def estimate_rows(self, query: Query) -> int | None:
+        return self.session.count(query.table) if self.reads_table and not query.filter and not query.limit else None
+
+
+class DuckTarget(SqlTarget[DuckConfig, DuckSession]):
+    def connect(self) -> DuckSession:
+        return DuckSession(self.config.file(self.connection.directory), self.config.schema_, read_only=False)
+
+    def reader(self) -> DuckSource:
+        return DuckSource(replace(self.connection, endpoint="table_query"))
+
+
+def read_rows(session: DuckSession, query: Query, whole: pa.Schema, relation: str) -> Batches:
+    schema = select_fields(whole, query.fields)
+    columns = [f"CAST({session.quote(field.name)} AS {types.sql_type(holdable(field).type)})" for field in schema]
+    with session.translated():
+        for batch in stream(session.connection, session.select(query, whole, relation, columns), query.batch_size):
+            yield cast_batch(batch, schema)

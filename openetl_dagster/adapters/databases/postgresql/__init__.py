@@ -1,0 +1,39 @@
+"""PostgreSQL."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from openetl_dagster.adapters.databases.config import ENDPOINTS, ServerCredentials, SqlConfig
+from openetl_dagster.config.base import Names
+from openetl_dagster.core.adapter import Adapter, Capabilities, Category
+
+
+class PostgresConfig(SqlConfig):
+    as_text: Names = Field((), description="Source columns to carry as text, such as a `numeric(p,s)` that holds NaN.")
+
+
+class PostgresCredentials(ServerCredentials):
+    sslmode: Literal["disable", "allow", "prefer", "require", "verify-ca", "verify-full"] | None = Field(
+        None, description="As in libpq. The default is `prefer`, or `verify-full` when `sslrootcert` is given."
+    )
+    sslrootcert: str | None = Field(None, description="The certificate authority's file, or `system`.")
+    sslcert: str | None = Field(None, description="The client certificate's file.")
+    sslkey: str | None = Field(None, description="The client key's file.")
+
+
+ADAPTER = Adapter(
+    id="postgresql",
+    aliases=("postgres",),
+    name="PostgreSQL",
+    type="database",
+    category=Category.DATABASES,
+    image="postgres",
+    config_model=PostgresConfig,
+    credential_type="basic",
+    credential_model=PostgresCredentials,
+    endpoints=ENDPOINTS,
+    capabilities=Capabilities(pushdown=True, modes=("replace", "append", "upsert"), atomic=True),
+    source=f"{__name__}.source:PostgresSource",
+    target=f"{__name__}.target:PostgresTarget",
+)

@@ -1,0 +1,117 @@
+"""A psycopg connection, and PostgreSQL's way of writing names, values and comparisons."""
+
+import contextlib
+import hashlib
+import math
+from functools import cached_property
+from typing import Any
+
+import psycopg
+import pyarrow as pa
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from psycopg.sql import Literal
+
+from openetl_dagster.adapters.databases.postgresql import PostgresConfig, PostgresCredentials
+from openetl_dagster.adapters.databases.postgresql.errors import connect_error, translated
+from openetl_dagster.adapters.databases.postgresql.types import TEXTS, PgType
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.errors import ErrorCode, invalid_config
+from openetl_dagster.core.sql import Dialect
+
+MAX_NAME_BYTES = 63
+# Text forms that every server reads back exactly, and no limit on a transaction that waits for the other side.
+SETTINGS = (
+    "SELECT set_config('DateStyle', 'ISO', false), set_config('IntervalStyle', 'postgres', false), "
+    "set_config('extra_float_digits', '3', false), set_config('bytea_output', 'hex', false), "
+    "set_config('idle_in_transaction_session_timeout', '0', false), set_config('jit', 'off', false)"
+)
+
+
+def connection_string(connection: Connection[PostgresConfig]) -> str:
+    given: PostgresCredentials = connection.credentials
+    try:
+        parts = conninfo_to_dict(given.url or "")
+    except psycopg.Error:
+        # The driver's text quotes the URL.
+        raise invalid_config("credentials.url is not valid. Write postgresql://user:password@host:5432/db.") from None
+    files = {"sslrootcert": given.sslrootcert, "sslcert": given.sslcert, "sslkey": given.sslkey}
+    explicit = {
+        "host": given.host,
+        "port": given.port,
+        "dbname": given.database,
+        "user": given.username,
+        "password": given.password,
+        "sslmode": given.sslmode,
+        **{key: path if path == "system" else str(connection.directory / path) for key, path in files.items() if path},
+    }
+    defaults: dict[str, Any] = {
+        **({} if given.url else {"host": "localhost", "dbname": "postgres"}),
+        **({"sslmode": "verify-full"} if given.sslrootcert else {}),
+        "application_name": "openetl",
+        "keepalives_idle": 30,
+        "connect_timeout": math.ceil(connection.timeout.total_seconds()),
+    }
+    chosen: dict[str, Any] = {key: value for key, value in explicit.items() if value is not None}
+    return make_conninfo("", **{**defaults, **parts, **chosen, "client_encoding": "UTF8"})
+
+
+class Client(Dialect):
+    def __init__(self, connection: Connection[PostgresConfig], failure: ErrorCode) -> None:
+        self.schema, self.failure = connection.config.schema_, failure
+        self.dsn = connection_string(connection)
+        try:
+            self.connection = psycopg.connect(self.dsn, autocommit=True, prepare_threshold=None)
+        except psycopg.Error as error:
+            parts = conninfo_to_dict(self.dsn)
+            raise connect_error(error, f"{parts.get('host', 'localhost')}:{parts.get('port', 5432)}") from None
+        self.execute(SETTINGS)
+
+    def close(self) -> None:
+        if (
+            not self.connection.closed
+            and self.connection.pgconn.transaction_status == psycopg.pq.TransactionStatus.ACTIVE
+        ):
+            # The server would otherwise work on, holding its locks, until it next writes to the socket.
+            with contextlib.suppress(psycopg.Error):
+                self.connection.cancel_safe(timeout=5)
+        self.connection.close()
+
+    def rows(self, sql: str) -> list[tuple[Any, ...]]:
+        with translated(self.failure):
+            return self.connection.execute(sql.encode()).fetchall()
+
+    def execute(self, sql: str) -> int:
+        with translated(self.failure):
+            return self.connection.execute(sql.encode()).rowcount
+
+    def literal(self, text: str) -> str:
+        with translated(self.failure):
+            return Literal(text).as_string(self.connection)
+
+    def fit_name(self, name: str) -> str:
+        """PostgreSQL would cut a long name, and so make one of two."""
+        encoded = name.encode()
+        if len(encoded) <= MAX_NAME_BYTES:
+            return name
+        return f"{encoded[: MAX_NAME_BYTES - 9].decode(errors='ignore')}_{hashlib.sha256(encoded).hexdigest()[:8]}"
+
+    def comparable(self, field: pa.Field, *, ordered: bool) -> str:
+        wire, name = PgType.of(field).wire, self.quote(field.name)
+        if wire == "money":
+            return f"{name}::numeric"
+        if wire == "enum":
+            return f'{name}::text COLLATE "C"'
+        return f'{name} COLLATE "C"' if ordered and wire in TEXTS else name
+
+    def searchable(self, field: pa.Field, *, ignore_case: bool) -> str:
+        text = self.quote(field.name) + ("" if PgType.of(field).wire in TEXTS else "::text")
+        # Under the C locale, ILIKE knows only A to Z.
+        return f'{text} COLLATE "und-x-icu"' if ignore_case and self._has_icu else text
+
+    @cached_property
+    def _has_icu(self) -> bool:
+        return bool(
+            self.rows(
+                "SELECT 1 FROM pg_collation WHERE collname = 'und-x-icu' AND getdatabaseencoding() <> 'SQL_ASCII'"
+            )
+        )

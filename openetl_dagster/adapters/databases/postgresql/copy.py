@@ -1,0 +1,69 @@
+"""COPY in both directions, with bounded buffers."""
+
+import selectors
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import psycopg
+from psycopg import pq
+
+from openetl_dagster.adapters.databases.postgresql.client import Client
+from openetl_dagster.adapters.databases.postgresql.errors import translated
+
+BLOCK_BYTES = 128 * 1024
+
+
+def copy_out(client: Client, select: str, format_: str) -> Iterator[tuple[bytearray, int]]:
+    """Blocks of whole rows, straight from libpq: psycopg's own loop costs half as much again for each row."""
+    connection = client.connection.pgconn
+    with translated(client.failure), selectors.DefaultSelector() as selector:
+        selector.register(connection.socket, selectors.EVENT_READ)
+        connection.send_query(f"COPY ({select}) TO STDOUT (FORMAT {format_})".encode())
+        _flush(connection)
+        _next_result(connection, selector)
+        next_row, block, rows = connection.get_copy_data, bytearray(), 0
+        while True:
+            size, row = next_row(1)
+            if size > 0:
+                block += row
+                rows += 1
+            elif size < 0:
+                break
+            elif len(block) >= BLOCK_BYTES:
+                yield block, rows
+                block, rows = bytearray(), 0
+            else:
+                selector.select()
+                connection.consume_input()
+        while _next_result(connection, selector):
+            pass
+        # The binary trailer comes as one more message.
+        yield block, rows - (format_ == "binary")
+
+
+def copy_in(client: Client, target: str, format_: str, blocks: Iterable[Any]) -> int:
+    with translated(client.failure), client.connection.cursor() as cursor:
+        with cursor.copy(f"COPY {target} FROM STDIN (FORMAT {format_})".encode()) as copy:
+            for block in blocks:
+                copy.write(memoryview(block).cast("B"))
+        return cursor.rowcount
+
+
+def _flush(connection: pq.abc.PGconn) -> None:
+    while connection.flush():
+        with selectors.DefaultSelector() as selector:
+            selector.register(connection.socket, selectors.EVENT_READ | selectors.EVENT_WRITE)
+            selector.select()
+        connection.consume_input()
+
+
+def _next_result(connection: pq.abc.PGconn, selector: selectors.BaseSelector) -> bool:
+    while connection.is_busy():
+        selector.select()
+        connection.consume_input()
+    result = connection.get_result()
+    if result is not None and result.status == pq.ExecStatus.FATAL_ERROR:
+        if not result.error_field(pq.DiagnosticField.SQLSTATE):
+            raise psycopg.OperationalError("the connection was lost")
+        raise psycopg.errors.error_from_result(result)
+    return result is not None

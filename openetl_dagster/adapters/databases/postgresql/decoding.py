@@ -1,0 +1,94 @@
+"""Reads a SELECT into Arrow through ADBC, and mends what ADBC would change in silence."""
+
+import re
+from collections.abc import Iterator
+from contextlib import closing
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from openetl_dagster.adapters.databases.postgresql.client import SETTINGS, Client
+from openetl_dagster.adapters.databases.postgresql.encoding import EPOCH_SHIFT
+from openetl_dagster.adapters.databases.postgresql.errors import server_error
+from openetl_dagster.adapters.databases.postgresql.types import TEXTS, PgType
+from openetl_dagster.core.casting import cast_exact
+from openetl_dagster.core.errors import BadValueError
+from openetl_dagster.core.prefetch import prefetch
+from openetl_dagster.core.source import Batches
+from openetl_dagster.core.types import INSTANTS, as_integers, family, infinity, storage, with_values
+
+_BATCH_BYTES = 8 * 2**20
+
+
+def expression(client: Client, field: pa.Field) -> str:
+    """Selects the column as a builtin type that ADBC decodes."""
+    name, type_ = client.quote(field.name), PgType.of(field)
+    if family(field.type) == "text" and type_.wire not in TEXTS:
+        # Unlike a cast to text, this gives the type's own output. A composite of nulls "IS NULL" without being NULL.
+        return f"CASE WHEN num_nulls({name}) = 0 THEN concat({name}) END"
+    wire = (type_.element or type_).wire
+    plain = {"enum": "text", "name": "text", "character": "bpchar", "money": "numeric"}.get(wire, wire)
+    return f"{name}::{plain}{'[]' * bool(type_.element)}"
+
+
+def fetch(client: Client, snapshot_id: str | None, select: str, schema: pa.Schema) -> Batches:
+    # Imported here, since a passthrough never needs it.
+    import adbc_driver_manager
+    import adbc_driver_postgresql
+    from adbc_driver_postgresql import dbapi
+
+    try:
+        with dbapi.connect(client.dsn, autocommit=True) as connection, connection.cursor() as cursor:
+            statement = cursor.adbc_statement
+            setup = [SETTINGS, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"]
+            if snapshot_id:
+                setup.append(f"SET TRANSACTION SNAPSHOT {client.literal(snapshot_id)}")
+            for sql in setup:
+                statement.set_sql_query(sql)
+                statement.execute_update()
+            hint = adbc_driver_postgresql.StatementOptions.BATCH_SIZE_HINT_BYTES
+            statement.set_options(**{hint.value: str(_BATCH_BYTES)})
+
+            def decoded() -> Iterator[pa.RecordBatch]:
+                cursor.execute(select)
+                for batch in cursor.fetch_record_batch():
+                    arrays = [_mend(array, field) for array, field in zip(batch.columns, schema, strict=True)]
+                    yield pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+            with closing(prefetch(decoded(), abort=connection.adbc_cancel)) as batches:
+                yield from batches
+    except (adbc_driver_manager.Error, OSError, pa.ArrowException) as error:
+        text = str(error)
+        said = re.search(r"(?:ERROR|FATAL): +(.*)", text)
+        lost = "FATAL" in text or (not said and re.search("onnect|server closed", text))
+        state = getattr(error, "sqlstate", None) or ("08" if lost else "22" if said else "")
+        if "would overflow" in text:
+            text = "an interval is longer than 292 years of hours; list its column under config.as_text"
+        raise server_error(state, said[1] if said else text, client.failure, cause=error) from None
+
+
+def _mend(array: pa.Array, field: pa.Field) -> pa.Array:
+    kind = family(field.type)
+    if kind == "list":
+        return with_values(array, _mend(array.flatten(), pa.field(field.name, field.type.value_type)))
+    if kind in INSTANTS:
+        return _unwrap_infinity(array, field)
+    if kind == "decimal":
+        array = storage(array)
+        if pc.any(pc.match_substring(array, "n")).as_py():
+            raise BadValueError(field.name, "holds NaN, which is no decimal. List the column under config.as_text.")
+    return cast_exact(array, pa.field(field.name, field.type))
+
+
+def _unwrap_infinity(array: pa.Array, field: pa.Field) -> pa.Array:
+    """ADBC adds the epoch shift to PostgreSQL's largest and smallest numbers too, and lets the sum wrap round."""
+    ticks, end, shift = as_integers(array), infinity(array.type), EPOCH_SHIFT[array.type.bit_width]
+    wrapped_end = shift - end - 2
+    if (pc.min(ticks).as_py() or 0) > wrapped_end + 1:
+        return array.view(field.type)
+    values = ticks.fill_null(0).to_numpy()
+    if (values < wrapped_end).any():
+        raise BadValueError(field.name, "has a time after the year 294246. List the column under config.as_text.")
+    mended = np.where(values == wrapped_end, end, np.where(values == wrapped_end + 1, -end, values))
+    return pa.array(mended, ticks.type, mask=array.is_null().to_numpy(zero_copy_only=False)).view(field.type)

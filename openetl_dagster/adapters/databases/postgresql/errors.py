@@ -1,0 +1,59 @@
+"""Turns the drivers' errors into AdapterError, leaving out the row values that the server quotes."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psycopg
+
+from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode
+
+_REFUSED_LOGIN = re.compile(r"authentication failed|no password supplied|pg_hba\.conf|role \S+ (does not|is not)")
+# Connection lost, server shutting down or starting, too many clients, deadlock or serialization, lock not available.
+_PASSING = ("08", "57P", "53300", "40", "55P03")
+_NOT_FOUND = ("42P01", "3F000", "3D000")
+
+
+@contextmanager
+def translated(fallback: ErrorCode) -> Iterator[None]:
+    try:
+        yield
+    except psycopg.Error as error:
+        text = error.diag.message_primary or str(error)
+        in_copy = re.search(r'COPY \S+, line \d+, column (.+?)(?:: "|$)', error.diag.context or "", re.MULTILINE)
+        column = error.diag.column_name or (in_copy and in_copy[1])
+        lost = isinstance(error, psycopg.OperationalError)
+        raise server_error(error.sqlstate or ("08" if lost else ""), text, fallback, column, error) from None
+
+
+def server_error(
+    sqlstate: str, text: str, fallback: ErrorCode, column: str | None = None, cause: Exception | None = None
+) -> AdapterError:
+    text = text.strip().rstrip(".")
+    if sqlstate.startswith("22"):
+        text = re.sub(r'(?s):? ?".*"', "", text)
+    text = text.partition("\n")[0]
+    if sqlstate.startswith(("22", "23")):
+        if column:
+            return BadValueError(column, f"has a value that PostgreSQL refuses: {text}.")
+        code = ErrorCode.VALIDATION_FAILED
+    elif sqlstate.startswith(_PASSING):
+        code = ErrorCode.CONNECTION_FAILED
+    elif sqlstate in _NOT_FOUND:
+        code = ErrorCode.NOT_FOUND
+    else:
+        code = ErrorCode.AUTHENTICATION_FAILED if sqlstate == "42501" else fallback
+    return AdapterError(f"PostgreSQL: {text}.", code, context={"sqlstate": sqlstate}, cause=cause)
+
+
+def connect_error(error: psycopg.Error, server: str) -> AdapterError:
+    reason = " ".join(str(error).strip().partition("\n")[0].rpartition("failed: ")[2].split()).removeprefix("FATAL: ")
+    if isinstance(error, psycopg.errors.ConnectionTimeout):
+        code, step = ErrorCode.TIMEOUT, "Check the host and port, or raise timeout."
+    elif _REFUSED_LOGIN.search(str(error)):
+        code, step = ErrorCode.AUTHENTICATION_FAILED, "Check the username and password in the vault."
+    elif re.search("database .* does not exist", reason):
+        code, step = ErrorCode.NOT_FOUND, "Check the database in the vault."
+    else:
+        code, step = ErrorCode.CONNECTION_FAILED, "Check that the server is up, and the host and port in the vault."
+    return AdapterError(f"Cannot connect to PostgreSQL at {server}: {reason.rstrip('.')}. {step}", code, cause=error)

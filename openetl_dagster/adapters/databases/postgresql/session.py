@@ -1,0 +1,134 @@
+"""What the shared SQL source and target need from PostgreSQL."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import chain
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.databases.postgresql import encoding
+from openetl_dagster.adapters.databases.postgresql.catalog import Catalog
+from openetl_dagster.adapters.databases.postgresql.client import Client
+from openetl_dagster.adapters.databases.postgresql.copy import copy_in
+from openetl_dagster.adapters.databases.postgresql.types import DIALECT, PgType
+from openetl_dagster.adapters.databases.session import Session
+from openetl_dagster.core.casting import cast_batch
+from openetl_dagster.core.prefetch import map_ahead
+from openetl_dagster.core.source import RawRows, Shape
+from openetl_dagster.core.target import Load
+from openetl_dagster.core.types import family, native_of, type_name
+
+# Counting a larger table on every run would cost more than a small sync.
+_COUNTED_UP_TO_BYTES = 2 * 2**30
+
+
+class PostgresSession(Client, Session):
+    arrival_type = "bigint GENERATED ALWAYS AS IDENTITY (CACHE 10000)"
+    insert_option = "OVERRIDING SYSTEM VALUE"
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        return Catalog(self)
+
+    def list_tables(self) -> list[str]:
+        return self.catalog.tables()
+
+    def shape(self, table: str) -> Shape | None:
+        return self.catalog.table(self.relation(table))
+
+    def query_shape(self, relation: str) -> Shape:
+        return self.catalog.query(relation)
+
+    def identity(self, table: str) -> str:
+        server = self.scalar("SELECT extract(epoch FROM pg_postmaster_start_time()) || '/' || current_database()")
+        return f"{DIALECT}/{server}/{self.relation(table)}"
+
+    def lock_key(self, name: str) -> str:
+        return f"hashtextextended({self.literal('openetl ' + name)}, 0)"
+
+    def stored(self, field: pa.Field) -> pa.Field:
+        stored = self.catalog.local(PgType.of(field)).field(self.fit_name(field.name))
+        # What left PostgreSQL as text goes back as text.
+        return stored.with_type(pa.string()) if native_of(field, DIALECT) and family(field.type) == "text" else stored
+
+    def type_sql(self, field: pa.Field) -> str:
+        return self.catalog.sql(PgType.of(field))
+
+    def prepare(self, load: Load, fields: list[pa.Field], state_table: str) -> None:
+        self.execute("SET maintenance_work_mem = '256MB'; SET work_mem = '64MB'; SET synchronize_seqscans = off")
+        # IF NOT EXISTS is not safe against another run that does the same, and asks for privileges even when it skips.
+        self.execute(f"BEGIN; SELECT pg_advisory_xact_lock({self.lock_key(self.schema)})")
+        if not self.rows(f"SELECT 1 FROM pg_namespace WHERE nspname = {self.literal(self.schema)}"):
+            self.execute(f"CREATE SCHEMA {self.quote(self.schema)}")
+        if self.shape(state_table) is None:
+            self.execute(
+                f"CREATE TABLE {self.relation(state_table)} (table_name text, pipeline text, "
+                "incarnation regclass NOT NULL, state text NOT NULL, PRIMARY KEY (table_name, pipeline))"
+            )
+        self.catalog.forget()
+        for field, incoming in zip(fields, load.schema, strict=True):
+            self.catalog.create(PgType.of(field), PgType.of(incoming), load)
+        # A new enum label cannot be used in the transaction that adds it.
+        self.execute("COMMIT")
+
+    def create_stage(self, table: str, columns: str, *, temporary: bool) -> str:
+        relation = f"pg_temp.{self.quote(table)}" if temporary else self.relation(table)
+        self.execute(f"CREATE TABLE {relation} ({columns})")
+        return relation
+
+    def insert(self, relation: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
+        target = f"{relation} ({self.names(schema.names)})"
+        filled = (batch for batch in batches if batch.num_rows)
+        if all(map(encoding.has_binary_form, schema)):
+            blocks = map_ahead(lambda batch: encoding.to_binary(cast_batch(batch, schema)), filled)
+            return copy_in(self, target, "binary", chain([encoding.BINARY_HEADER], blocks, [encoding.BINARY_TRAILER]))
+        blocks = map_ahead(lambda b: encoding.to_csv(cast_batch(b, _parsed_by_server(b, schema))), filled)
+        return copy_in(self, target, "csv", blocks)
+
+    def insert_raw(self, relation: str, incoming: pa.Schema, schema: pa.Schema, rows: RawRows) -> int | None:
+        dialect, _, format_ = rows.format.partition("/")
+        if dialect != DIALECT or list(map(type_name, incoming)) != list(map(type_name, schema)):
+            return None
+        return copy_in(self, f"{relation} ({self.names(schema.names)})", format_, (block for block, _ in rows.blocks()))
+
+    def analyze(self, relation: str) -> None:
+        # The join needs only a row count, so a small sample does.
+        self.execute(f"SET LOCAL default_statistics_target = 10; ANALYZE {relation}")
+
+    def widen(self, table: str, fields: list[pa.Field]) -> None:
+        changes = [
+            f"ALTER {self.quote(field.name)} TYPE {self.type_sql(field)} "
+            # Through text, a float keeps the digits that name it; a direct cast to numeric keeps only 15.
+            f"USING {self.quote(field.name)}{'::text' * (PgType.of(field).wire == 'numeric')}::{self.type_sql(field)}"
+            for field in fields
+        ]
+        self.execute(f"ALTER TABLE {self.relation(table)} {', '.join(changes)}")
+
+    def differs(self, left: list[str], right: list[str]) -> str:
+        # Compares stored bytes, so it works for types with no equality, such as json.
+        return f"ROW({', '.join(left)})::record *<> ROW({', '.join(right)})::record"
+
+    def is_referenced(self, table: str) -> bool:
+        return bool(self.rows(f"SELECT 1 FROM pg_constraint WHERE confrelid = {self.incarnation(table)} LIMIT 1"))
+
+    def count(self, table: str) -> int | None:
+        oid = self.incarnation(table)
+        size = self.scalar(
+            f"SELECT pg_relation_size({oid}) + coalesce(sum(pg_relation_size(relid)), 0) "
+            f"FROM pg_partition_tree({oid}) WHERE level > 0"
+        )
+        return super().count(table) if size <= _COUNTED_UP_TO_BYTES else None
+
+    def incarnation(self, table: str, *, create: bool = False) -> str:
+        # A dump writes a regclass by name.
+        return f"{self.literal(self.relation(table))}::regclass"
+
+
+def _parsed_by_server(batch: pa.RecordBatch, schema: pa.Schema) -> pa.Schema:
+    """Text bound for an array or interval column stays text, since only the server knows all their spellings."""
+    return pa.schema(
+        pa.field(field.name, pa.string())
+        if family(have) == "text" and family(field.type) in ("list", "interval")
+        else field
+        for field, have in zip(schema, batch.schema.types, strict=True)
+    )

@@ -1,0 +1,72 @@
+"""PostgreSQL as a source. All reads of one sync see one snapshot."""
+
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.databases.postgresql import PostgresConfig, decoding
+from openetl_dagster.adapters.databases.postgresql.copy import copy_out
+from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
+from openetl_dagster.adapters.databases.postgresql.types import DIALECT, PgType
+from openetl_dagster.adapters.databases.source import SqlSource
+from openetl_dagster.core.errors import ErrorCode
+from openetl_dagster.core.source import Batches, Query, RawRows, Shape
+from openetl_dagster.core.types import family, select_fields
+
+
+class PostgresSource(SqlSource[PostgresConfig, PostgresSession]):
+    _snapshot_id: str | None = None
+
+    def connect(self) -> PostgresSession:
+        return PostgresSession(self.connection, ErrorCode.DOWNLOAD_FAILED)
+
+    def snapshot(self, query: Query) -> Shape:
+        session, table = self.session, query.table
+        relation = session.literal(session.relation(table))
+        lockable = self.reads_table and session.rows(
+            f"SELECT 1 FROM pg_class WHERE oid = to_regclass({relation}) AND relkind IN ('r', 'p') "
+            "AND has_table_privilege(oid, 'SELECT')"
+        )
+        session.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        if lockable:
+            # Before the snapshot is taken: a TRUNCATE or rewrite between the two would show an empty table.
+            session.execute(f"LOCK {session.relation(table)} IN ACCESS SHARE MODE")
+        self._snapshot_id = session.scalar("SELECT pg_export_snapshot()")
+        self.shapes.clear()
+        session.catalog.forget()
+        shape = self.describe(table)
+        as_text = {*self.config.as_text, *self._irregular_arrays(query, shape.schema)}
+        fields = [field.with_type(pa.string()) if field.name in as_text else field for field in shape.schema]
+        self.shapes[table] = replace(shape, schema=pa.schema(fields))
+        return self.shapes[table]
+
+    def read(self, query: Query) -> Batches:
+        schema = select_fields(self.describe(query.table).schema, query.fields)
+        select = self._select(query, [decoding.expression(self.session, field) for field in schema])
+        with closing(decoding.fetch(self.session, self._snapshot_id, select, schema)) as batches:
+            for batch in batches:
+                for start in range(0, batch.num_rows, query.batch_size):
+                    yield batch.slice(start, query.batch_size)
+
+    def read_raw(self, query: Query) -> RawRows:
+        schema = select_fields(self.describe(query.table).schema, query.fields)
+        format_ = "binary" if all(PgType.of(field).binary_is_portable for field in schema) else "text"
+        select = self._select(query, list(map(self.session.quote, query.fields)))
+        return RawRows(f"{DIALECT}/{format_}", partial(copy_out, self.session, select, format_))
+
+    def estimate_rows(self, query: Query) -> int:
+        return int(self.session.scalar(f"EXPLAIN (FORMAT JSON) {self._select(query, ['1'])}")[0]["Plan"]["Plan Rows"])
+
+    def _select(self, query: Query, columns: list[str]) -> str:
+        return self.session.select(query, self.describe(query.table).schema, self.relation(query.table), columns)
+
+    def _irregular_arrays(self, query: Query, schema: pa.Schema) -> list[str]:
+        """Columns with an array that a list cannot stand for: it has more dimensions, or does not start at 1."""
+        arrays = [field.name for field in schema if family(field.type) == "list" and field.name in query.fields]
+        if not arrays:
+            return []
+        tests = [f"bool_or(array_ndims({a}) > 1 OR array_lower({a}, 1) <> 1)" for a in map(self.session.quote, arrays)]
+        (found,) = self.session.rows(self._select(replace(query, sort=(), limit=None), tests))
+        return [name for name, irregular in zip(arrays, found, strict=True) if irregular]

@@ -1,0 +1,68 @@
+"""Reading from any SQL database: tables, custom queries and column lists."""
+
+from abc import abstractmethod
+from collections import Counter
+from typing import Generic, TypeVar
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.databases.config import SqlConfig
+from openetl_dagster.adapters.databases.session import Session
+from openetl_dagster.config.problems import suggest
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.core.source import Shape, Source
+from openetl_dagster.core.state import BOOKKEEPING
+from openetl_dagster.core.types import type_name
+
+SqlConfigT = TypeVar("SqlConfigT", bound=SqlConfig)
+SessionT = TypeVar("SessionT", bound=Session)
+
+
+class SqlSource(Source[SqlConfigT], Generic[SqlConfigT, SessionT]):
+    def __init__(self, connection: Connection[SqlConfigT]) -> None:
+        super().__init__(connection)
+        self.session = self.connect()
+        self.resources.callback(self.session.close)
+        self.reads_table = connection.endpoint == "table_query"
+        self.shapes: dict[str, Shape] = {}
+
+    @abstractmethod
+    def connect(self) -> SessionT: ...
+
+    def list_tables(self) -> list[str]:
+        names = [] if self.config.custom_query else self.session.list_tables()
+        return [name for name in names if not name.startswith(BOOKKEEPING)]
+
+    def describe(self, table: str) -> Shape:
+        if table not in self.shapes:
+            shape = self._table_shape(table) if self.reads_table else self.session.query_shape(self.relation(table))
+            if repeated := [name for name, count in Counter(shape.schema.names).items() if count > 1]:
+                raise invalid_config(f'custom_query gives two columns named "{repeated[0]}". Rename one with AS.')
+            self.shapes[table] = shape
+        return self.shapes[table]
+
+    def holds(self, table: str, identity: str) -> bool:
+        return self.reads_table and self.session.identity(table) == identity
+
+    def relation(self, table: str) -> str:
+        if self.config.custom_query:
+            # On lines of its own, since it may end in a comment.
+            return f"(\n{self.config.custom_query.strip().rstrip(';')}\n) AS custom_query"
+        if self.reads_table:
+            return self.session.relation(table)
+        text = self.session.literal
+        rows = ", ".join(f"({text(field.name)}, {text(type_name(field))})" for field in self._table_shape(table).schema)
+        return f"(VALUES {rows}) AS table_columns (column_name, data_type)"
+
+    def _table_shape(self, table: str) -> Shape:
+        shape = self.session.shape(table)
+        if shape is None:
+            raise AdapterError(
+                f'There is no table "{table}" in schema "{self.session.schema}". {suggest(table, self.list_tables())}',
+                ErrorCode.NOT_FOUND,
+                context={"table": table},
+            )
+        if shape.schema.equals(pa.schema([])):
+            raise invalid_config(f'Table "{table}" has no columns.')
+        return shape
