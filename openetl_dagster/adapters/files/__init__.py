@@ -1,6 +1,6 @@
 """Local files."""
 
-from openetl_dagster.adapters.files.config import FileConfig
+from openetl_dagster.adapters.files.places import PlacedFileConfig
 from openetl_dagster.core.adapter import Adapter, Capabilities, Category, Endpoint
 
 ADAPTER = Adapter(
@@ -9,7 +9,7 @@ ADAPTER = Adapter(
     type="file",
     category=Category.STORAGE,
     image="file",
-    config_model=FileConfig,
+    config_model=PlacedFileConfig,
     endpoints=(
         Endpoint("read", "download", "The rows of a file, or of all files that match a glob."),
         Endpoint("write", "upload", "Write the rows to a file."),

@@ -1,0 +1,89 @@
+"""How each format stores a column, and how it is written."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import orjson
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from openetl_dagster.adapters.files.config import Format
+from openetl_dagster.core.errors import BadValueError
+from openetl_dagster.core.text import to_text
+from openetl_dagster.core.types import family, has_special_times
+
+_ROW_GROUP_ROWS = 128 * 1024
+_ROW_GROUP_BYTES = 32 * 2**20
+
+
+def stored(format_: Format, field: pa.Field) -> pa.Field:
+    kind = family(field.type)
+    if format_ == "parquet":
+        return field.with_type(_parquet_type(field.type)).with_nullable(True)
+    if kind in ("list", "nested"):
+        return pa.field(field.name, pa.json_())
+    return pa.field(field.name, pa.string()) if kind in ("null", "time") else field.with_nullable(True)
+
+
+def write(
+    path: Path,
+    format_: Format,
+    schema: pa.Schema,
+    batches: Iterable[pa.RecordBatch],
+    keys: tuple[str, ...],
+    delimiter: str,
+) -> int:
+    """Gives the number of rows."""
+    rows = 0
+    if format_ == "parquet":
+        schema = schema.with_metadata({"openetl.primary_key": orjson.dumps(keys)} if keys else {})
+        with pq.ParquetWriter(path, schema) as writer:
+            for group in _row_groups(batches):
+                writer.write_table(group)
+                rows += group.num_rows
+        return rows
+    texts = pa.schema([(field.name, field.type if _prints_plainly(field.type) else pa.string()) for field in schema])
+    options = pyarrow.csv.WriteOptions(delimiter=delimiter)
+    # The stream compresses by the file's extension.
+    with pa.output_stream(path) as sink, pyarrow.csv.CSVWriter(sink, texts, write_options=options) as writer:
+        for batch in batches:
+            arrays = [array if _prints_plainly(array.type) else to_text(array) for array in batch.columns]
+            writer.write_batch(pa.RecordBatch.from_arrays(arrays, schema=texts))
+            rows += batch.num_rows
+    return rows
+
+
+def _prints_plainly(type_: pa.DataType) -> bool:
+    """Arrow writes these unquoted. It gives an exponent to decimals with more places."""
+    return family(type_) in ("integer", "boolean") or (family(type_) == "decimal" and 0 <= type_.scale <= 6)
+
+
+def _parquet_type(type_: pa.DataType) -> pa.DataType:
+    if pa.types.is_interval(type_):
+        return pa.string()
+    if pa.types.is_timestamp(type_) and type_.unit == "s":
+        return pa.timestamp("ms", type_.tz)
+    if pa.types.is_list(type_):
+        return pa.list_(_parquet_type(type_.value_type))
+    if pa.types.is_struct(type_):
+        return (
+            pa.struct([(child.name, _parquet_type(child.type)) for child in type_]) if type_.num_fields else pa.json_()
+        )
+    return type_
+
+
+def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+    group: list[pa.RecordBatch] = []
+    rows = size = 0
+    for batch in batches:
+        for name, array in zip(batch.schema.names, batch.columns, strict=True):
+            if has_special_times(array):
+                raise BadValueError(name, "holds infinity or 24:00:00, which Parquet lacks. Read the column as text.")
+        group.append(batch)
+        rows, size = rows + batch.num_rows, size + batch.nbytes
+        if rows >= _ROW_GROUP_ROWS or size >= _ROW_GROUP_BYTES:
+            yield pa.Table.from_batches(group)
+            group, rows, size = [], 0, 0
+    if rows:
+        yield pa.Table.from_batches(group)
