@@ -1,0 +1,5 @@
+# For one machine: history goes to SQLite files under DAGSTER_HOME.
+telemetry:
+  enabled: false
+nux:
+  enabled: false

@@ -1,0 +1,48 @@
+"""A synced table as the frame that a downstream asset asks for."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import Any
+
+import pyarrow as pa
+
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.casting import cast_batch
+from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.core.frames import to_pandas, to_polars
+from openetl_dagster.core.locks import lock_files
+from openetl_dagster.core.metrics import Observer
+from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.reading import read
+from openetl_dagster.core.source import Query
+from openetl_dagster.core.types import require_column, select_fields
+
+
+def load_frame(plan: Plan, connection: Connection[Any], wanted: Any, columns: Sequence[str]) -> Any:
+    kind = "pandas.DataFrame" if wanted is Any else f"{wanted.__module__.partition('.')[0]}.{wanted.__name__}"
+    converters: dict[str, Callable[[pa.Table], Any]] = {
+        "pandas.DataFrame": to_pandas,
+        "polars.DataFrame": to_polars,
+        "polars.LazyFrame": lambda table: to_polars(table).lazy(),
+        "pyarrow.Table": lambda table: table,
+    }
+    if kind not in converters:
+        raise invalid_config(
+            f"A table cannot be loaded as {kind}. Annotate the input as one of {', '.join(converters)}."
+        )
+    return converters[kind](_read_table(plan, connection, columns))
+
+
+def _read_table(plan: Plan, connection: Connection[Any], columns: Sequence[str]) -> pa.Table:
+    side = plan.target
+    with (
+        lock_files(side.local_files, Observer()),
+        closing(side.adapter.open_target(connection)) as target,
+        closing(target.reader()) as source,
+    ):
+        names = source.describe(side.table).schema.names
+        query = Query(side.table, tuple(require_column(names, name, "columns") for name in columns) or tuple(names))
+        schema = select_fields(source.snapshot(query).schema, query.fields)
+        plain = pa.schema(field.remove_metadata() for field in schema)
+        batches = read(source, query, pushdown=side.adapter.capabilities.pushdown)
+        return pa.Table.from_batches([cast_batch(batch, plain) for batch in batches], plain)

@@ -1,0 +1,37 @@
+"""The Dagster instance that `openetl run` and `openetl ui` share."""
+
+import os
+from pathlib import Path
+
+import dagster as dg
+from dagster._core.instance.ref import InstanceRef
+from filelock import FileLock
+
+from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.project.project import Project
+
+_SETTINGS = "telemetry:\n  enabled: false\nnux:\n  enabled: false\n"
+
+
+def dagster_home(project: Project) -> Path:
+    """DAGSTER_HOME if it is set, or else a folder beside the configuration."""
+    home = Path(os.environ.get("DAGSTER_HOME") or project.directory / ".openetl" / "dagster").expanduser().resolve()
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        with FileLock(home / ".openetl.lock"):
+            if not (home / "dagster.yaml").exists():
+                (home / "dagster.yaml").write_text(_SETTINGS)
+    except OSError as error:
+        raise ConfigError(f"Cannot keep run history in {home}: {error.strerror}. Set DAGSTER_HOME.") from None
+    return home
+
+
+def open_instance(home: Path) -> dg.DagsterInstance:
+    overrides = {
+        "telemetry": {"enabled": False},
+        # Capturing the terminal's streams would break the progress bar. The event log holds all that we say.
+        "compute_logs": {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"},
+    }
+    # Two first runs would race to create the tables.
+    with FileLock(home / ".openetl.lock"):
+        return dg.DagsterInstance.from_ref(InstanceRef.from_dir(str(home), overrides=overrides))

@@ -1,0 +1,52 @@
+"""The IO manager that loads a pipeline's target, and hands its tables to downstream assets."""
+
+from dataclasses import replace
+from typing import Any
+
+import dagster as dg
+from pydantic import Field, PrivateAttr
+
+from openetl_dagster.config.vault import Vault
+from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.sync import Sync
+from openetl_dagster.orchestration.frames import load_frame
+from openetl_dagster.orchestration.metadata import result_metadata
+from openetl_dagster.orchestration.resources import Extraction
+from openetl_dagster.orchestration.runtime import StepObserver, as_failure, runtime
+
+
+class OpenETLIOManager(dg.ConfigurableIOManager):
+    """Writes rows and state to the target in one commit. Reads tables back as pandas, Polars or Arrow."""
+
+    project: str = Field(description="The configuration that holds the pipeline.")
+    _vault: Vault = PrivateAttr()
+    _out_of_reach: bool = PrivateAttr(False)
+
+    def setup_for_execution(self, context: dg.InitResourceContext) -> None:
+        self._vault = runtime(self.project).project.open_vault()
+
+    def handle_output(self, context: dg.OutputContext, obj: Extraction) -> None:
+        plan, listener = obj.plan, runtime(self.project).listener
+        if self._out_of_reach:
+            # The last table sat through every retry. The others need not each wait as long for the same server.
+            once = plan.pipeline.error_handling.model_copy(update={"max_retries": 0})
+            plan = replace(plan, pipeline=plan.pipeline.model_copy(update={"error_handling": once}))
+        listener.started(plan)
+        with as_failure(plan, listener.finished):
+            sync = Sync(plan, obj.connection, plan.target.connection(self._vault), StepObserver(context.log, listener))
+            try:
+                result = sync.run()
+            except AdapterError as error:
+                self._out_of_reach = error.code in (ErrorCode.CONNECTION_FAILED, ErrorCode.TIMEOUT)
+                raise
+        self._out_of_reach = False
+        listener.finished(plan, result)
+        context.add_output_metadata(result_metadata(plan, result))
+
+    def load_input(self, context: dg.InputContext) -> Any:
+        loaded = runtime(self.project)
+        plan = loaded.plan(context.asset_key)
+        columns = (context.definition_metadata or {}).get("columns", ())
+        with as_failure(plan):
+            connection = plan.target.connection(self._vault)
+            return load_frame(plan, connection, context.dagster_type.typing_type, columns)

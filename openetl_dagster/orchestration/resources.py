@@ -1,0 +1,39 @@
+"""The resource behind a pipeline's source assets."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import dagster as dg
+from pydantic import Field, PrivateAttr
+
+from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.config.vault import Vault
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.plan import Plan
+from openetl_dagster.orchestration.runtime import as_failure, runtime
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """An asset's value: rows that are yet to be read. The IO manager streams them, and can start over on a retry."""
+
+    plan: Plan
+    connection: Connection[Any]
+
+
+class OpenETLSource(dg.ConfigurableResource["OpenETLSource"]):
+    """Reads a pipeline's source, with credentials from the vault."""
+
+    project: str = Field(description="The configuration that holds the pipeline.")
+    _vault: Vault = PrivateAttr()
+
+    def setup_for_execution(self, context: dg.InitResourceContext) -> None:
+        self._vault = runtime(self.project).project.open_vault()
+
+    def extract(self, key: dg.AssetKey) -> Extraction:
+        loaded = runtime(self.project)
+        plan = loaded.plan(key)
+        with as_failure(plan, loaded.listener.finished):
+            if unset := loaded.project.unset_variables(plan.pipeline.id):
+                raise ConfigError(unset)
+            return Extraction(plan, plan.source.connection(self._vault))

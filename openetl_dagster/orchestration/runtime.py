@@ -1,0 +1,95 @@
+"""Connects Dagster's resources, which hold only plain fields, to the loaded project behind them.
+
+Keeping the project out of the resources' fields also keeps its secrets out of Dagster's storage.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import dagster as dg
+
+from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.metrics import Observer
+from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.sync import Result
+from openetl_dagster.project.project import Project
+
+
+class RunListener(Observer):
+    """Follows a run from the same process, as the CLI does."""
+
+    def started(self, plan: Plan) -> None:
+        pass
+
+    def finished(self, plan: Plan, result: Result | AdapterError) -> None:
+        pass
+
+
+@dataclass
+class Runtime:
+    project: Project
+    listener: RunListener
+
+    def plan(self, key: dg.AssetKey) -> Plan:
+        return next(plan for plan in self.project.plans[key.path[0]] if plan.name == key.path[1])
+
+
+_runtimes: dict[str, Runtime] = {}
+
+
+def register(project: Project, listener: RunListener) -> str:
+    """Gives a name that is the same in every process that loads these definitions."""
+    contents = repr((project.directory, project.vault_path, project.document.data)).encode()
+    name = str(project.path) if project.path else hashlib.sha256(contents).hexdigest()[:8]
+    _runtimes[name] = Runtime(project, listener)
+    return name
+
+
+def runtime(name: str) -> Runtime:
+    return _runtimes[name]
+
+
+class StepObserver(Observer):
+    """Tells both Dagster's event log and the listener."""
+
+    def __init__(self, log: dg.DagsterLogManager, listener: RunListener) -> None:
+        self._log, self._listener = log, listener
+
+    def progress(self, rows: int, expected: int | None) -> None:
+        self._listener.progress(rows, expected)
+
+    def info(self, message: str) -> None:
+        self._log.info(message)
+        self._listener.info(message)
+
+    def warning(self, message: str) -> None:
+        self._log.warning(message)
+        self._listener.warning(message)
+
+
+@contextmanager
+def as_failure(plan: Plan, report: Callable[[Plan, AdapterError], None] | None = None) -> Iterator[None]:
+    """Dagster stores an exception's text and causes as they are, so it gets only our redacted message."""
+    try:
+        yield
+    except Exception as raised:
+        error = _as_adapter_error(raised)
+        if report:
+            report(plan, error)
+        metadata = {"code": error.code.value, "retryable": error.retryable}
+        failure = dg.Failure(f"{plan.label}: {error.message}", metadata, allow_retries=error.retryable)
+        try:
+            raise failure
+        finally:
+            failure.__context__ = None
+
+
+def _as_adapter_error(error: Exception) -> AdapterError:
+    if isinstance(error, AdapterError):
+        return error
+    if isinstance(error, ConfigError):
+        return AdapterError(str(error), ErrorCode.INVALID_CONFIG, cause=error)
+    return AdapterError(f"Unexpected {type(error).__name__}: {error}. --debug shows where.", cause=error)

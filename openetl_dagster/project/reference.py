@@ -1,0 +1,50 @@
+"""Describes adapters and configuration models, for the CLI and the reference docs."""
+
+from dataclasses import asdict
+from datetime import timedelta
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from openetl_dagster.core.adapter import Adapter
+
+Table = tuple[list[str], list[list[str]]]
+
+
+def describe_adapter(adapter: Adapter) -> dict[str, Any]:
+    names = ("id", "name", "type", "category", "image", "actions", "aliases", "credential_type", "extra")
+    return {
+        **{name: getattr(adapter, name) for name in names},
+        "capabilities": asdict(adapter.capabilities),
+        "endpoints": [{"id": e.id, "action": e.action, "description": e.description} for e in adapter.endpoints],
+        "config": adapter.config_model.model_json_schema(),
+        "credentials": adapter.credential_model and adapter.credential_model.model_json_schema(),
+    }
+
+
+def adapter_tables(adapter: Adapter) -> list[Table]:
+    endpoints = [[f"`{endpoint.id}`", endpoint.action, endpoint.description] for endpoint in adapter.endpoints]
+    tables = [(["Endpoint", "Action", "Meaning"], endpoints), model_table(adapter.config_model, "Config key")]
+    if adapter.credential_model:
+        tables.append(model_table(adapter.credential_model, f"Credential key (`type: {adapter.credential_type}`)"))
+    return [table for table in tables if table[1]]
+
+
+def model_table(model: type[BaseModel], heading: str = "Key") -> Table:
+    rows = [
+        [f"`{field.alias or name}`", _default(field), field.description or ""]
+        for name, field in model.model_fields.items()
+    ]
+    return [heading, "Default", "Meaning"], rows
+
+
+def _default(field: FieldInfo) -> str:
+    value = field.default
+    if field.is_required():
+        return "required"
+    if field.default_factory or value in (None, ()):
+        return ""
+    if isinstance(value, timedelta):
+        return f"`{value.total_seconds():g}s`"
+    return f"`{str(value).lower() if isinstance(value, bool) else value}`"

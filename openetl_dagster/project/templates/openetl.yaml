@@ -1,0 +1,10 @@
+# Check this file with `openetl validate`, then sync with `openetl run`.
+pipelines:
+  - id: app
+    source:
+      adapter_id: postgresql
+      credential_id: app                  # an entry of vault.yaml
+      config: {schema: public, tables: ["*"]}
+    target:
+      adapter_id: duckdb
+      config: {path: warehouse.duckdb}

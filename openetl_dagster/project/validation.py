@@ -1,0 +1,23 @@
+"""Checks a configuration without connecting."""
+
+from dataclasses import dataclass
+
+from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.project.project import ConfigInput, PathInput, Project
+
+
+@dataclass(frozen=True)
+class Validation:
+    valid: bool
+    errors: list[str]
+    warnings: list[str]
+
+
+def validate_pipeline(config: ConfigInput, vault: PathInput = None, pipelines: list[str] | None = None) -> Validation:
+    """`config` is a file's path, or its contents as a mapping. Credentials are checked for `pipelines`, or for all."""
+    try:
+        project = Project(config, vault)
+        errors = project.errors + project.secret_problems(project.select(None if project.errors else pipelines))
+    except ConfigError as error:
+        return Validation(False, list(map(str, error.problems)), [])
+    return Validation(not errors, list(dict.fromkeys(map(str, errors))), list(map(str, project.warnings)))
