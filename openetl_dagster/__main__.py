@@ -1,0 +1,3 @@
+from openetl_dagster.cli.main import main
+
+main()

@@ -1,0 +1,82 @@
+"""Results go to stdout, and all else to stderr. Users' text is never read as markup."""
+
+import sys
+import traceback
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import orjson
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.config.secrets import redact
+from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.metrics import Observer
+
+FAILED, BAD_USAGE = 1, 2
+
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code != ord("\n")}
+
+
+def print_json(data: Any) -> None:
+    print(orjson.dumps(data, default=str).decode())
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
+    rows = list(rows)
+    table = Table(
+        box=box.SIMPLE_HEAD, title=title and Text(title), title_justify="left", pad_edge=False, show_edge=False
+    )
+    for index, heading in enumerate(headings):
+        numeric = any(isinstance(row[index], int | float) for row in rows)
+        table.add_column(heading, justify="right" if numeric else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(_cell(value)) for value in row))
+    Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+def say(label: str, message: str) -> None:
+    style = {"error": "bold red", "warning": "yellow"}.get(label, "dim")
+    stderr.print(Text.assemble((f"{label}: ", style), redact(message).translate(_CONTROL_CHARACTERS)))
+
+
+def say_traceback(error: BaseException) -> None:
+    if "--debug" in sys.argv:
+        cause = error.cause if isinstance(error, AdapterError) and error.code == ErrorCode.UNKNOWN else None
+        stderr.print(redact("".join(traceback.format_exception(cause or error))))
+
+
+def report_fatal(error: Exception) -> int:
+    """Gives the exit status."""
+    if isinstance(error, ConfigError):
+        messages, status = [str(problem) for problem in error.problems], BAD_USAGE
+    elif isinstance(error, AdapterError):
+        messages, status = [error.message], FAILED
+    elif isinstance(error, OSError) and error.filename:
+        messages, status = [f"{error.filename}: {error.strerror}."], FAILED
+    else:
+        messages, status = [redact(f"Unexpected {type(error).__name__}: {error}. --debug shows where.")], FAILED
+    say_traceback(error)
+    for message in messages:
+        say("error", message)
+    if "--json" in sys.argv:
+        print_json({"ok": False, "assets": [], "errors": messages})
+    return status
+
+
+class Narrator(Observer):
+    def info(self, message: str) -> None:
+        say("note", message)
+
+    def warning(self, message: str) -> None:
+        say("warning", message)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, int | float):
+        return f"{value:,}"
+    return "" if value is None else str(value).translate(_CONTROL_CHARACTERS)

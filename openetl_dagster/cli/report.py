@@ -1,0 +1,71 @@
+"""Follows a run: a progress bar while a table syncs, and a summary at the end."""
+
+from typing import Any
+
+from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+
+from openetl_dagster.cli.output import Narrator, print_json, print_table, say, say_traceback, stderr
+from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.core.metrics import Metrics
+from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.sync import Result
+from openetl_dagster.orchestration.runtime import RunListener
+
+
+class Report(Narrator, RunListener):
+    def __init__(self) -> None:
+        self.assets: list[dict[str, Any]] = []
+        self.bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TextColumn("{task.completed:,.0f} rows"),
+            TimeElapsedColumn(),
+            console=stderr,
+            transient=True,
+            disable=not stderr.is_terminal,
+            refresh_per_second=4,
+            redirect_stdout=False,
+        )
+        self._task: TaskID | None = None
+
+    @property
+    def ok(self) -> bool:
+        return all(asset["ok"] for asset in self.assets)
+
+    def started(self, plan: Plan) -> None:
+        self._task = self.bar.add_task(plan.label, total=None)
+
+    def progress(self, rows: int, expected: int | None) -> None:
+        if self._task is not None:
+            # The estimate may be low, and a bar that is full would stop its clock.
+            self.bar.update(self._task, completed=rows, total=max(expected, rows + 1) if expected else None)
+
+    def finished(self, plan: Plan, result: Result | AdapterError) -> None:
+        if self._task is not None:
+            self.bar.remove_task(self._task)
+            self._task = None
+        if isinstance(result, AdapterError):
+            self.failed(plan.label, result, plan.target.place)
+        else:
+            details = {"target": plan.target.place, "mode": result.mode, "row_count": result.outcome.total}
+            self.assets.append({"key": plan.label, "ok": True, **details, **result.metrics.to_json()})
+
+    def failed(self, key: str, error: AdapterError, target: str | None = None) -> None:
+        say_traceback(error)
+        data = "The commit may have gone through." if error.context.get("in_doubt") else "The target is as it was."
+        say("error", f"{key}: {error.message} {data}")
+        metrics = Metrics(error_count=1).to_json()
+        self.assets.append({"key": key, "ok": False, "target": target, **metrics, "error": error.to_json()})
+
+    def print(self, *, as_json: bool) -> None:
+        if as_json:
+            print_json({"ok": self.ok, "assets": self.assets})
+        elif any(asset["ok"] for asset in self.assets):
+            print_table(["Asset", "Target", "Mode", "Read", "Loaded", "Seconds", "Result"], map(_row, self.assets))
+
+
+def _row(asset: dict[str, Any]) -> list[object]:
+    if not asset["ok"]:
+        return [asset["key"], asset["target"], None, None, None, None, asset["error"]["code"]]
+    counts = [asset["extracted_count"], asset["loaded_count"], round(asset["duration_ms"] / 1000, 1)]
+    return [asset["key"], asset["target"], asset["mode"], *counts, "ok"]
