@@ -1,0 +1,1 @@
+"""Whole-process timings against real servers. Run with `make bench`."""

@@ -1,0 +1,26 @@
+"""Runs the workloads against a fresh PostgreSQL server, and prints a Markdown table for each."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from benchmarks import first_load
+from benchmarks.bench import Bench
+from benchmarks.data import make_orders
+from tests.support.servers import postgres_server
+
+WORKLOADS = {"first_load": first_load.run}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("--only", action="append", choices=WORKLOADS, help="a workload; by default, all")
+parser.add_argument("--rows", type=int, default=5_000_000)
+parser.add_argument("--rounds", type=int, default=3)
+options = parser.parse_args()
+os.environ.pop("DAGSTER_HOME", None)
+
+with postgres_server("-c max_wal_size=8GB -c autovacuum=off") as server, tempfile.TemporaryDirectory() as folder:
+    bench = Bench(server.database(), server.database(), Path(folder), options.rows, options.rounds)
+    make_orders(bench.source, options.rows)
+    for name in options.only or WORKLOADS:
+        WORKLOADS[name](bench)

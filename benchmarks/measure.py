@@ -1,0 +1,56 @@
+"""Times whole processes in turn, so that a noisy machine affects all alike."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass
+class Contender:
+    name: str
+    command: list[str]
+    prepare: Callable[[], object]
+    # Raises unless the output is right.
+    verify: Callable[[], object]
+    seconds: list[float] = field(default_factory=list)
+    peak_mb: float = 0
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+
+def race(title: str, contenders: list[Contender], folder: Path, rounds: int) -> None:
+    """Prints each one's median time, as a ratio to the first's too."""
+    for _ in range(rounds):
+        for contender in contenders:
+            contender.prepare()
+            seconds, peak_mb = run(contender.command, folder)
+            contender.verify()
+            contender.seconds.append(seconds)
+            contender.peak_mb = max(contender.peak_mb, peak_mb)
+    print(f"\n| {title} | Median s | Range s | Ratio | Peak MB |\n|---|--:|--:|--:|--:|")
+    for one in contenders:
+        spread = f"{min(one.seconds):.1f} to {max(one.seconds):.1f}"
+        ratio = one.median / contenders[0].median
+        print(f"| {one.name} | {one.median:.1f} | {spread} | {ratio:.2f} | {one.peak_mb:.0f} |", flush=True)
+
+
+def run(command: list[str], folder: Path) -> tuple[float, float]:
+    """Wall seconds, and the peak resident memory of the largest process."""
+    with tempfile.TemporaryFile() as output:
+        started = time.monotonic()
+        process = subprocess.Popen(command, cwd=folder, stdout=output, stderr=output)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.monotonic() - started
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode:
+            output.seek(0)
+            sys.exit(f"{command[0]} failed:\n{output.read().decode()}")
+    return seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)

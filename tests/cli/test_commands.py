@@ -1,0 +1,94 @@
+import os
+import pty
+import subprocess
+import sys
+
+import pyarrow.parquet as pq
+
+from tests.support.workspace import OPENETL, postgres
+
+
+def test_demo_syncs_the_shop_and_can_be_repeated(workspace):
+    for _ in range(2):
+        outcome = workspace.cli("demo", ".")
+        assert outcome.status == 0, outcome.stderr
+        assert "Best sellers" in outcome.stdout and "shop/orders" in outcome.stdout
+    for table in ("customers", "products", "orders"):
+        select = f"FROM {table} ORDER BY id"
+        assert workspace.duck(select) == workspace.duck(select, file="shop.duckdb") != []
+    large = workspace.duck("SELECT id FROM orders WHERE total >= 500 AND status <> 'cancelled' ORDER BY id")
+    assert sorted(pq.read_table(workspace / "exports/large_orders.parquet")["id"].to_pylist()) == [n for (n,) in large]
+
+
+def test_demo_and_init_leave_an_existing_project_alone(workspace):
+    workspace.config.write_text("mine")
+    assert [workspace.cli(command, ".").status for command in ("demo", "init")] == [2, 2]
+    assert workspace.config.read_text() == "mine"
+
+
+def test_a_new_project_runs_once_it_has_a_url(workspace, source):
+    (workspace / "vault.json").unlink()
+    source.sql("CREATE TABLE users (id int PRIMARY KEY, seen timestamptz); INSERT INTO users VALUES (1)")
+    assert workspace.cli("init").status == 0
+    assert (workspace / ".env").stat().st_mode & 0o777 == 0o600
+    (workspace / ".env").write_text(f'APP_DATABASE_URL="{source.dsn}"\n')
+    assert workspace.cli("validate").status == 0
+    assert workspace.cli("test-connection").status == 0
+    assert workspace.cli("discover", "--json").json["tables"] == [
+        {
+            **{"pipeline": "app", "name": "users", "synced": True, "primary_key": ["id"], "cursors": ["seen", "id"]},
+            "columns": {"id": "integer", "seen": "timestamp with time zone"},
+        }
+    ]
+    asset = workspace.run().asset
+    assert [asset[f"{name}_count"] for name in ("extracted", "transformed", "loaded", "error")] == [1, 1, 1, 0]
+    assert min(asset["duration_ms"], asset["bytes_processed"]) > 0 and "avg_records_per_second" in asset
+    assert workspace.duck("FROM users") == [(1, None)]
+
+
+def test_test_connection_needs_only_a_vault(workspace, source):
+    wrong = {"type": "basic", "credentials": {**source.credential["credentials"], "password": "not-the-one"}}
+    workspace.vault(good=source, bad=wrong)
+    outcome = workspace.cli("test-connection", "--adapter", "postgresql", "--json")
+    assert outcome.status == 1
+    assert [(tried["subject"], tried["ok"]) for tried in outcome.json["connections"]] == [
+        ("good", True),
+        ("bad", False),
+    ]
+    assert workspace.cli("test-connection", "--adapter", "postgres", "--credential", "good").status == 0
+    assert workspace.cli("test-connection", "--adapter", "nope").status == 2
+
+
+def test_adapters_describe_themselves(workspace):
+    listed = {adapter["id"]: adapter for adapter in workspace.cli("adapters", "list", "--json").json["adapters"]}
+    assert listed["postgresql"]["category"] == "Databases & Data Warehouses"
+    for adapter_id, adapter in listed.items():
+        shown = workspace.cli("adapters", "show", adapter_id).stdout
+        assert all(endpoint["id"] in shown for endpoint in adapter["endpoints"])
+        assert all(key in shown for key in adapter["config"]["properties"])
+
+
+def test_only_the_named_pipeline_runs(workspace, source):
+    source.sql("CREATE TABLE e (id int)")
+    workspace.pipelines(*({"id": name, "source": postgres(name, table=name[-1])} for name in ("source", "other")))
+    assert workspace.run("source").asset["key"] == "source/e"
+    assert 'Did you mean "source"?' in workspace.fail("sorce", status=2)
+
+
+def test_a_terminal_gets_a_progress_bar(workspace, source):
+    source.sql("CREATE VIEW slow AS SELECT 1 AS id FROM pg_sleep(0.6)")
+    workspace.pipeline(postgres("source", table="slow"))
+    ours, theirs = pty.openpty()
+    environment = {**os.environ, "TERM": "xterm"}
+    subprocess.run([OPENETL, "run"], cwd=workspace.folder, stderr=theirs, env=environment, check=True)
+    screen = os.read(ours, 65536).decode(errors="ignore")
+    assert "p/slow" in screen and "rows" in screen
+    assert workspace.process("run").stderr == ""
+
+
+def test_help_and_listing_load_no_driver():
+    probe = (
+        "import sys; from openetl_dagster.cli.main import app; from openetl_dagster.adapters.registry import *; "
+        "all_adapters(); print({'dagster', 'psycopg', 'duckdb', 'pyarrow'} & sys.modules.keys())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", probe], text=True) == "set()\n"

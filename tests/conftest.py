@@ -1,0 +1,86 @@
+import os
+from contextlib import contextmanager
+
+import hypothesis
+import pytest
+
+from tests.support.servers import MissingServerError, postgres_server
+from tests.support.stores import STORES
+from tests.support.ui import browser_page
+from tests.support.workspace import ROOT, Workspace
+
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", DAGSTER_DISABLE_TELEMETRY="true")
+for name in ("OPENETL_CONFIG", "OPENETL_VAULT"):
+    os.environ.pop(name, None)
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@contextmanager
+def required(server):
+    """A missing server is a skip, except in CI."""
+    try:
+        with server as running:
+            yield running
+    except MissingServerError as error:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
+
+
+@pytest.fixture(scope="session")
+def postgres_cluster():
+    with required(postgres_server()) as server:
+        yield server
+
+
+@pytest.fixture
+def page():
+    with required(browser_page()) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def samples():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public sample data is not beside this checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def dagster_home(tmp_path_factory):
+    return tmp_path_factory.mktemp("dagster")
+
+
+@pytest.fixture
+def workspace(tmp_path, dagster_home, monkeypatch):
+    # One instance for many tests, since making one takes a second.
+    monkeypatch.setenv("DAGSTER_HOME", str(dagster_home))
+    return Workspace(tmp_path)
+
+
+@pytest.fixture
+def databases(postgres_cluster, workspace):
+    """Two empty databases, in the vault as "source" and "target"."""
+    pair = {"source": postgres_cluster.database(), "target": postgres_cluster.database()}
+    workspace.vault(**pair)
+    yield pair
+    for database in pair.values():
+        postgres_cluster.admin.sql(f"DROP DATABASE {database.name} WITH (FORCE)")
+
+
+@pytest.fixture
+def source(databases):
+    return databases["source"]
+
+
+@pytest.fixture
+def target(databases):
+    return databases["target"]
+
+
+@pytest.fixture(params=STORES)
+def store(request, workspace, target):
+    return STORES[request.param](workspace, target)

@@ -1,0 +1,85 @@
+import pytest
+
+from openetl_dagster import AdapterError, ErrorCode
+from openetl_dagster.adapters.databases.target import SqlStaging
+from openetl_dagster.config.pipeline import ErrorHandling
+from openetl_dagster.core.metrics import Observer
+from openetl_dagster.core.retry import retrying
+from tests.support.workspace import postgres
+
+
+def waits(code):
+    slept = []
+
+    def fail():
+        raise AdapterError("no", code)
+
+    with pytest.raises(AdapterError):
+        retrying(ErrorHandling(max_retries=7), Observer()).copy(sleep=slept.append)(fail)
+    return slept
+
+
+def test_waits_double_with_jitter_up_to_the_cap():
+    first = waits(ErrorCode.CONNECTION_FAILED)
+    assert [int(seconds) for seconds in first] == [1, 2, 4, 8, 16, 30, 30]
+    assert first != waits(ErrorCode.CONNECTION_FAILED)
+
+
+def test_an_error_that_will_not_pass_is_not_retried():
+    assert waits(ErrorCode.AUTHENTICATION_FAILED) == []
+
+
+@pytest.mark.parametrize("passthrough", [True, False])
+@pytest.mark.parametrize("side", ["source", "target"])
+def test_a_connection_lost_half_way_is_retried_and_doubles_nothing(workspace, databases, side, passthrough):
+    databases["source"].sql("CREATE TABLE t AS SELECT n AS id, repeat('x', 500) FROM generate_series(1, 150000) n")
+    workspace.pipeline(
+        postgres("source", table="t"),
+        {**postgres("target"), "mode": "append"},
+        error_handling={"retry_interval": 1},
+        streaming={"passthrough": passthrough},
+    )
+
+    class Saboteur(Observer):
+        struck, retries = False, 0
+
+        def progress(self, rows, expected):
+            if not self.struck:
+                self.struck = databases[side].sql(
+                    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+                    "WHERE datname = current_database() AND application_name = 'openetl'"
+                )
+
+        def warning(self, message):
+            self.retries += 1
+
+    saboteur = Saboteur()
+    assert workspace.sync(saboteur).metrics.loaded_count == 150000
+    assert saboteur.retries == 1
+    assert databases["target"].sql("SELECT count(*), count(DISTINCT id) FROM t") == [(150000, 150000)]
+
+
+def test_a_commit_whose_answer_is_lost_is_not_repeated(workspace, source, target, monkeypatch):
+    source.sql("CREATE TABLE t AS SELECT 1 AS id")
+    append = {**postgres("target"), "mode": "append"}
+    workspace.pipeline(postgres("source", table="t"), append, error_handling={"retry_interval": 1})
+    publish = SqlStaging.publish
+
+    def publish_unheard(self, state):
+        publish(self, state)
+        raise AdapterError("connection lost", ErrorCode.CONNECTION_FAILED)
+
+    monkeypatch.setattr(SqlStaging, "publish", publish_unheard)
+    workspace.sync()
+    assert target.sql("TABLE t") == [(1,)]
+
+
+def test_an_error_as_json_names_its_cause_without_quoting_it():
+    error = AdapterError("at postgresql://u:pw@h/d", ErrorCode.TIMEOUT, context={"table": "t"}, cause=OSError("row"))
+    assert error.to_json() == {
+        "code": "TIMEOUT",
+        "message": "at postgresql://u:***@h/d",
+        "retryable": True,
+        "context": {"table": "t"},
+        "cause": "OSError",
+    }

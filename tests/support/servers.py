@@ -1,0 +1,108 @@
+"""Real servers on loopback, each in a fresh folder."""
+
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+import uuid
+from contextlib import contextmanager
+from pathlib import Path
+
+import psycopg
+
+HOST = "127.0.0.1"
+PASSWORD = "s3cret/p@ss word"
+
+
+class MissingServerError(Exception):
+    pass
+
+
+def free_port():
+    with socket.create_server((HOST, 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_until(condition, seconds=60, what="the condition"):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+def postgres_program(name):
+    found = sorted(Path("/usr/lib/postgresql").glob(f"*/bin/{name}")) or [shutil.which(name)]
+    if not found[-1]:
+        raise MissingServerError("PostgreSQL is not installed; run scripts/install-servers")
+    return str(found[-1])
+
+
+class Database:
+    def __init__(self, server, name):
+        self.server, self.name = server, name
+        self.dsn = psycopg.conninfo.make_conninfo(
+            host=HOST, port=server.port, user="postgres", password=PASSWORD, dbname=name
+        )
+
+    @property
+    def credential(self):
+        keys = {"host": HOST, "port": self.server.port, "username": "postgres", "password": PASSWORD}
+        return {"type": "basic", "credentials": {**keys, "database": self.name}}
+
+    def connect(self, autocommit=True):
+        return psycopg.connect(self.dsn, autocommit=autocommit, options="-c TimeZone=UTC")
+
+    def sql(self, statement, parameters=None):
+        with self.connect() as connection:
+            cursor = connection.execute(statement, parameters)
+            return cursor.fetchall() if cursor.description else None
+
+    def psql(self, *arguments):
+        command = [postgres_program("psql"), "-qX", "-v", "ON_ERROR_STOP=1", self.dsn, *map(str, arguments)]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+
+
+class Postgres:
+    def __init__(self, folder, settings):
+        self.folder, self.port, self._settings = folder, free_port(), settings
+        self.admin = Database(self, "postgres")
+
+    def database(self, options=""):
+        name = f"db_{uuid.uuid4().hex[:12]}"
+        self.admin.sql(f"CREATE DATABASE {name} {options}")
+        return Database(self, name)
+
+    def start(self):
+        options = f"-p {self.port} -k '' -c listen_addresses={HOST} -c fsync=off {self._settings}"
+        self.run("pg_ctl", "-D", "data", "-l", "log", "-w", "-o", options, "start")
+
+    def stop(self):
+        self.run("pg_ctl", "-D", "data", "-m", "immediate", "stop")
+
+    def run(self, program, *arguments):
+        # PostgreSQL refuses to run as root.
+        user = "postgres" if os.geteuid() == 0 else None
+        command = [postgres_program(program), *arguments]
+        subprocess.run(command, cwd=self.folder, user=user, check=True, stdout=subprocess.DEVNULL)
+
+
+@contextmanager
+def postgres_server(settings=""):
+    postgres_program("initdb")
+    with tempfile.TemporaryDirectory(prefix="openetl-postgres-") as folder:
+        Path(folder, "password").write_text(PASSWORD)
+        if os.geteuid() == 0:
+            shutil.chown(folder, "postgres")
+        server = Postgres(folder, settings)
+        server.run(
+            *("initdb", "-D", "data", "-U", "postgres", "-E", "UTF8", "--no-locale", "--no-sync"),
+            *("-A", "scram-sha-256", "--pwfile", "password"),
+        )
+        server.start()
+        try:
+            yield server
+        finally:
+            server.stop()

@@ -1,0 +1,71 @@
+"""The docs' examples run, their reference tables are current, and their links lead somewhere."""
+
+import re
+import runpy
+import shutil
+
+import dagster as dg
+import pytest
+
+from scripts.reference import filled
+from tests.support.workspace import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+SHOP = """
+CREATE TABLE customers (id int PRIMARY KEY, name text, email text, phone text, updated_at timestamptz);
+INSERT INTO customers VALUES (1, 'Ada', 'Ada@Example.com', '+47 555 0100', '2026-03-01');
+CREATE TABLE orders (
+    id int PRIMARY KEY, customer_id int, email text, status text, total numeric(12,2), note text,
+    ordered_at timestamptz, updated_at timestamptz, deleted_at timestamptz
+);
+INSERT INTO orders VALUES (1, 1, 'Ada@Example.com', 'paid', 120, NULL, '2026-03-01', '2026-03-01', NULL);
+"""
+
+
+def blocks(language):
+    for page in PAGES:
+        for number, text in enumerate(re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)):
+            yield pytest.param(text, id=f"{page.stem}-{number}")
+
+
+@pytest.fixture
+def shop(workspace, source, target, monkeypatch):
+    """What the examples take for granted: two credentials, a shop's tables and a few files."""
+    source.sql(SHOP)
+    workspace.vault(shop=source, warehouse=target)
+    shutil.copytree(ROOT / "tests/docs_files", workspace.folder, dirs_exist_ok=True)
+    monkeypatch.setenv("SHOP_PASSWORD", source.credential["credentials"]["password"])
+    monkeypatch.chdir(workspace.folder)
+    return workspace
+
+
+@pytest.mark.parametrize("text", blocks("yaml"))
+def test_a_yaml_example_runs(shop, source, text):
+    if text.startswith("# vault.yaml"):
+        (shop / "vault.yaml").write_text(text.replace("5432", str(source.server.port)).replace("shop_db", source.name))
+        assert shop.cli("test-connection", "--adapter", "postgresql", "--credential", "shop").status == 0
+    else:
+        shop.config.write_text(text, "utf-8")
+        assets = shop.run().json["assets"]
+        assert assets and all(asset["loaded_count"] for asset in assets)
+
+
+@pytest.mark.parametrize("text", blocks("python"))
+def test_a_python_example_runs(shop, text):
+    shop.config.write_text(next(blocks("yaml")).values[0], "utf-8")
+    shop.cli("discover")
+    (shop / "example.py").write_text(text, "utf-8")
+    names = runpy.run_path("example.py")
+    if "defs" in names:
+        defs = dg.Definitions.merge(names["defs"], dg.Definitions(executor=dg.in_process_executor))
+        assert defs.resolve_implicit_global_asset_job_def().execute_in_process().success
+    else:
+        assert "assert " in text, "an example that builds no definitions must check its own result"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_a_page_is_current_and_its_links_work(page):
+    text = page.read_text("utf-8")
+    assert filled(text) == text, "run `make docs`"
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
