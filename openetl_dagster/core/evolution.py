@@ -77,7 +77,7 @@ def _wider(have: pa.Field, new: pa.Field, incoming: pa.Field) -> pa.Field | None
         if family(new.type) == "text" and old.limit and fresh.limit:
             return incoming if fresh.limit > old.limit else None
         return text
-    type_ = _common_type(have.type, new.type)
+    type_ = common_type(have.type, new.type)
     if type_ is None:
         return column("", pa.string(), Native("", "number", "number"))
     if type_ == have.type and (old.limit is None or (fresh.limit is not None and fresh.limit <= old.limit)):
@@ -85,7 +85,7 @@ def _wider(have: pa.Field, new: pa.Field, incoming: pa.Field) -> pa.Field | None
     return incoming if type_ == new.type else pa.field("", type_)
 
 
-def _common_type(have: pa.DataType, new: pa.DataType) -> pa.DataType | None:
+def common_type(have: pa.DataType, new: pa.DataType) -> pa.DataType | None:
     """None stands for a number of any size."""
     kinds = {family(have), family(new)}
     if have == new or (family(have) == "json" and family(new) != "text") or family(have) == "text":
@@ -107,11 +107,11 @@ def _common_type(have: pa.DataType, new: pa.DataType) -> pa.DataType | None:
     if kinds <= {"date", "timestamp"} or kinds in ({"timestamptz"}, {"time"}):
         return max(have, new, key=lambda type_: _UNITS.index(type_.unit) if hasattr(type_, "unit") else -1)
     if kinds == {"list"}:
-        return pa.list_(_common_type(have.value_type, new.value_type) or pa.string())
+        return pa.list_(common_type(have.value_type, new.value_type) or pa.string())
     if pa.types.is_struct(have) and pa.types.is_struct(new):
         members = {child.name: child.type for child in have}
         for child in new:
-            members[child.name] = _common_type(members.get(child.name, child.type), child.type) or pa.string()
+            members[child.name] = common_type(members.get(child.name, child.type), child.type) or pa.string()
         return pa.struct(members.items())
     return pa.json_() if kinds <= {"list", "nested", "json"} else pa.string()
 

@@ -1,0 +1,57 @@
+"""The contract of a step: a transformation, a validation or a mask. Arrow in, Arrow out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from openetl_dagster.config.base import Model
+
+# Gives all rows that reach a step, as often as it is called. The first call makes the engine spool them to disk.
+Rows = Callable[[], Iterator[pa.RecordBatch]]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Rows of a batch that a step could not handle."""
+
+    # Boolean with no nulls, one for each input row.
+    rows: pa.Array
+    column: str
+    # Completes 'column "x" ...', and quotes no value.
+    reason: str
+
+
+@dataclass(frozen=True)
+class Applied:
+    """With failures, `batch` has one row for each input row, so that the error policy can keep or drop the bad ones."""
+
+    batch: pa.RecordBatch
+    failures: Sequence[Failure] = ()
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step that knows its input's columns."""
+
+    # Columns that the step does not touch keep their field, metadata included.
+    schema: pa.Schema
+    # May be called from several threads at once, and more than once for a row, unless the step is `sequential`.
+    apply: Callable[[pa.RecordBatch], Applied]
+    # For each column that the step writes, the input columns that it is made from. The others pass through.
+    lineage: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # Written columns that are exact copies, by the input column that each copies. A key or cursor follows these.
+    copies: Mapping[str, str] = field(default_factory=dict)
+    # Whether one input row can give several, so that the source's key no longer holds.
+    multiplies: bool = False
+    # Whether it must see every batch once, in order.
+    sequential: bool = False
+
+
+class Transform(Model, ABC):
+    """A step's `options`. They are checked when the configuration loads, and its columns when it is bound."""
+
+    @abstractmethod
+    def bind(self, schema: pa.Schema, rows: Rows) -> Step:
+        """Raises `invalid_config` where the columns do not fit. Call `rows` only if the result depends on all rows."""

@@ -1,0 +1,1 @@
+"""Steps over Arrow batches: transformations, validation and masks."""
