@@ -23,6 +23,7 @@ from openetl_dagster.core.types import (
 
 _NUMBERS = ("boolean", "integer", "decimal", "float")
 _ISO_DURATION = re.compile(r"P(-?\d+)M(-?\d+)DT(-?[\d.]+)S")
+_PIECES = 16
 _DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 
 
@@ -45,6 +46,18 @@ def cast_exact(array: pa.Array, field: pa.Field) -> pa.Array:
         detail = f": {error}" if isinstance(error, _InexactError) else ""
         raise BadValueError(field.name, f"has a value that {type_name(field)} cannot hold exactly{detail}.") from None
     return result
+
+
+def cast_rows(array: pa.Array, field: pa.Field) -> tuple[pa.Array, pa.Array]:
+    """Casts the values that can be cast. Gives them with NULL for the others, and a mask of those others."""
+    try:
+        return cast_exact(array, field), pa.repeat(False, len(array))
+    except BadValueError:
+        if len(array) == 1:
+            return pa.nulls(1, field.type), pa.array([True])
+    step = -(-len(array) // _PIECES)
+    values, failed = zip(*(cast_rows(array[n : n + step], field) for n in range(0, len(array), step)), strict=True)
+    return pa.concat_arrays(values), pa.concat_arrays(failed)
 
 
 def _cast(array: pa.Array, type_: pa.DataType) -> pa.Array:

@@ -1,5 +1,7 @@
 """Reads a query from any source. What the source cannot do itself is done here, through the same SQL."""
 
+import threading
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -37,25 +39,35 @@ def read(source: Source[Any], query: Query, *, pushdown: bool) -> Batches:
     schema = select_fields(source.describe(query.table).schema, plain.fields)
     batches = source.read(plain)
     if query.filter:
-        batches = filtered(batches, query.filter, schema)
+        batches = _filtered(batches, query.filter, schema)
     if query.sort:
         batches = _sorted(batches, query, schema)
     return _limited(batches, query)
 
 
-def filtered(batches: Batches, root: Filter, schema: pa.Schema) -> Batches:
-    """Only the tested columns go through DuckDB, which gives back a mask."""
+def row_mask(root: Filter, schema: pa.Schema) -> Callable[[pa.RecordBatch], pa.Array]:
+    """Tells which rows of a batch match. Only the tested columns go through DuckDB."""
     from openetl_dagster.core import embedded
 
     tested = list(dict.fromkeys(one.field for one in conditions(root)))
     numbered = _numbered(select_fields(schema, tested))
     where = embedded.DuckDialect().where(rename_fields(root, dict(zip(tested, numbered.names, strict=True))), numbered)
-    with closing(batches), closing(embedded.connect()) as database:
-        for batch in batches:
+    database, lock = embedded.connect(), threading.Lock()
+
+    def mask(batch: pa.RecordBatch) -> pa.Array:
+        with lock:
             database.register("batch", cast_batch(batch.select(tested), numbered))
-            masks = list(embedded.stream(database, f"SELECT {where} FROM batch", max(batch.num_rows, 1)))
-            if masks:
-                yield batch.filter(pa.concat_arrays([mask.column(0) for mask in masks]))
+            parts = embedded.stream(database, f"SELECT coalesce({where}, false) FROM batch", 2**20)
+            return pa.concat_arrays([pa.array([], pa.bool_()), *(part.column(0) for part in parts)])
+
+    return mask
+
+
+def _filtered(batches: Batches, root: Filter, schema: pa.Schema) -> Batches:
+    mask = row_mask(root, schema)
+    with closing(batches):
+        for batch in batches:
+            yield batch.filter(mask(batch))
 
 
 def _sorted(batches: Batches, query: Query, schema: pa.Schema) -> Batches:

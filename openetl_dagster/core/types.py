@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.config.problems import suggest
+from openetl_dagster.config.type_names import DECIMAL_TYPE
 from openetl_dagster.core.errors import invalid_config
 
 _NATIVE_KEY = b"openetl"
@@ -139,3 +140,23 @@ def require_column(names: Iterable[str], name: str, setting: str) -> str:
 
 def select_fields(schema: pa.Schema, names: Iterable[str]) -> pa.Schema:
     return pa.schema([schema.field(name) for name in names])
+
+
+def named_type(name: str) -> pa.DataType:
+    """The type behind a checked `TypeName`."""
+    if size := DECIMAL_TYPE.fullmatch(name):
+        return (pa.decimal128 if int(size[1]) <= 38 else pa.decimal256)(int(size[1]), int(size[2]))
+    if name.startswith("timestamp"):
+        return pa.timestamp("ns" if name.endswith("_ns") else "us", "UTC" if "tz" in name else None)
+    return {
+        "text": pa.string(),
+        "integer": pa.int64(),
+        "float": pa.float64(),
+        "boolean": pa.bool_(),
+        "date": pa.date32(),
+        "time": pa.time64("us"),
+        "interval": pa.month_day_nano_interval(),
+        "uuid": pa.uuid(),
+        "json": pa.json_(),
+        "binary": pa.binary(),
+    }[name]
