@@ -1,18 +1,68 @@
 """The `config` keys of the file adapter."""
 
 import os
+import re
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 from urllib.parse import quote
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from openetl_dagster.config.base import Name
+from openetl_dagster.config.base import Name, Names
+from openetl_dagster.config.problems import suggest
 from openetl_dagster.core.adapter import AdapterConfig
 
 Format = Literal["csv", "parquet"]
 EXTENSIONS: dict[str, Format] = {".csv": "csv", ".parquet": "parquet", ".pq": "parquet"}
 TABLE_PLACEHOLDER = "{table}"
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
+TYPE_NAMES = (
+    "text", "integer", "float", "boolean", "date", "time", "timestamp", "timestamptz", "timestamp_ns",
+    "timestamptz_ns", "interval", "uuid", "json", "binary",
+)  # fmt: skip
+DECIMAL_TYPE = re.compile(r"(?:decimal|numeric)\((\d{1,2}),(\d{1,2})\)")
+_TYPE_ALIASES = {"string": "text", "int": "integer", "bigint": "integer", "double": "float", "bool": "boolean"}
+
+
+def _type_name(text: str) -> str:
+    name = text.lower().replace(" ", "")
+    name = _TYPE_ALIASES.get(name, name)
+    if name.startswith(("decimal", "numeric")):
+        if not (size := DECIMAL_TYPE.fullmatch(name)) or not max(int(size[2]), 1) <= int(size[1]) <= 76:
+            raise ValueError('expected a precision of up to 76 and a scale, in quotes: "decimal(12,2)"')
+    elif name not in TYPE_NAMES:
+        raise ValueError(f'there is no type "{text}". {suggest(name, [*TYPE_NAMES, "decimal(12,2)"])}')
+    return name
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("expected an encoding such as utf-8, utf-16 or windows-1252") from None
+    return name
+
+
+def _date_formats(formats: tuple[str, ...]) -> tuple[str, ...]:
+    for text in formats:
+        codes = "".join(re.findall("%(.?)", text.replace("%%", "")))
+        parts = codes.translate(str.maketrans("ybBI", "YmmH"))
+        if len(set(parts)) < len(parts) or not set("Ymd") <= set(parts) <= set("YmdHMSfpz"):
+            raise ValueError(
+                'expected a year, a month and a day, as in "%d/%m/%Y". Codes: %Y %y %m %b %B %d %H %I %M %S %f %p %z'
+            )
+    return formats
+
+
+def _mark(text: str) -> str:
+    text = "\t" if text in ("\\t", "tab") else text
+    if len(text) > 1 or not text.isascii() or text in ("\r", "\n", "\0"):
+        raise ValueError("expected one ASCII character")
+    return text
+
+
+Mark = Annotated[str, AfterValidator(_mark)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 class FileConfig(AdapterConfig):
@@ -22,7 +72,39 @@ class FileConfig(AdapterConfig):
     )
     format: Format | None = Field(None, description="By default the extension decides. A target folder gets Parquet.")
     table: Name | None = Field(None, description="The asset's name. By default it comes from the path.")
-    delimiter: str | None = Field(None, min_length=1, max_length=1, description="CSV. Detected when reading.")
+    delimiter: Mark | None = Field(None, min_length=1, description="CSV. Detected when reading.")
+    types: dict[str, Annotated[str, AfterValidator(_type_name)]] = Field(
+        default_factory=dict,
+        description=f"Reading: the type of each named column, and under `*` of all others. {', '.join(TYPE_NAMES)} "
+        "or decimal(p,s).",
+    )
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = Field(
+        None, description="Reading CSV. UTF-8, UTF-16 and Windows-1252 are detected."
+    )
+    quote: Mark = Field('"', description="Reading CSV: what encloses a cell. Empty if quotes are ordinary text.")
+    escape: Mark = Field("", description="Reading CSV: what makes the next character ordinary text, as a backslash.")
+    header: bool | None = Field(
+        None, description="Reading CSV: whether the first row names the columns. If not, they are column_1, column_2..."
+    )
+    skip_rows: int | None = Field(None, ge=0, description="Reading CSV: lines above the header. Detected by default.")
+    skip_below_header: int | None = Field(
+        None, ge=0, le=100, description="Reading CSV: rows to leave out below the header, such as one of units."
+    )
+    skip_footer: int | None = Field(
+        None, ge=0, le=100, description="Reading CSV: lines to leave out at the end, not counting empty ones."
+    )
+    empty_rows: Literal["skip", "keep"] | None = Field(
+        None, description="Reading CSV: rows with no values. By default only a file that quotes all text keeps them."
+    )
+    decimal: Literal[".", ","] | None = Field(None, description="Reading CSV: the decimal mark. Detected by default.")
+    date_format: Annotated[Names, AfterValidator(_date_formats)] = Field(
+        (), description="Reading CSV: one or more spellings of dates, such as `%d/%m/%Y`. A time may follow the date."
+    )
+    null_values: Texts | None = Field(
+        None,
+        description="Reading CSV: cells that mean NULL, in any column. By default NA, N/A, #N/A, NULL, null and \\N "
+        "do, but not in text columns.",
+    )
 
     def format_of(self, path: Path) -> Format | None:
         return self.format or EXTENSIONS.get(path.suffix.lower())
@@ -32,6 +114,7 @@ class FileConfig(AdapterConfig):
             return [self.table]
         # "exports/orders_*.csv" is "orders", and "orders/*.csv" too.
         path = Path(self.path)
+        path = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
         for part in (path.stem, *reversed(path.parent.parts)):
             if name := part.split("*")[0].split("?")[0].rstrip("_-. "):
                 return [name]

@@ -1,0 +1,49 @@
+"""One reader for each file format. They reach files through a pyarrow filesystem, so any store will do."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import cast
+
+import pyarrow as pa
+from pyarrow.fs import LocalFileSystem
+
+from openetl_dagster.adapters.files.config import FileConfig, Format
+from openetl_dagster.adapters.files.readers.base import File, FilePlan, Reader
+from openetl_dagster.adapters.files.readers.table import read_as
+from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.source import Batches
+
+_MODULES: dict[Format, str] = {"csv": "csv.reader", "parquet": "parquet"}
+
+
+def _reader(format: Format) -> Reader:
+    return cast(Reader, import_module(f"{__name__}.{_MODULES[format]}"))
+
+
+def plan_files(files: Sequence[File], config: FileConfig) -> list[FilePlan]:
+    """How to read each of the files, in their order."""
+    plans: dict[str, FilePlan] = {}
+    for format in dict.fromkeys(file.format for file in files):
+        alike = [file for file in files if file.format == format]
+        plans |= {plan.file.path: plan for plan in _reader(format).plan(alike, config)}
+    return [plans[file.path] for file in files]
+
+
+def estimate_rows(file: File) -> int | None:
+    return _reader(file.format).estimate_rows(file)
+
+
+def read_known(
+    path: Path, format: Format, schema: pa.Schema, delimiter: str | None = None, batch_size: int = 65536
+) -> Batches:
+    """Stream a file as the file target writes them, with no detection.
+
+    Columns are matched by name. One that the file lacks is NULL; one that `schema` lacks is an error.
+    """
+    filesystem = LocalFileSystem()
+    file = File.of(filesystem, filesystem.get_file_info(path.absolute().as_posix()), str(path), format)
+    plan = _reader(format).plan_known(file, schema, delimiter)
+    if extra := [name for name in plan.schema.names if name not in schema.names]:
+        raise AdapterError(f'{file.name} has an unexpected column, "{extra[0]}".', ErrorCode.VALIDATION_FAILED)
+    yield from read_as(plan, {name: name for name in plan.schema.names}, schema, batch_size)

@@ -1,0 +1,71 @@
+"""Column names within and across files, and the types that users declare for them."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.files.config import DECIMAL_TYPE
+from openetl_dagster.core.adapter import WILDCARD
+from openetl_dagster.core.types import find_column
+
+_TYPES = {
+    "text": pa.string(),
+    "integer": pa.int64(),
+    "float": pa.float64(),
+    "boolean": pa.bool_(),
+    "date": pa.date32(),
+    "time": pa.time64("us"),
+    "timestamp": pa.timestamp("us"),
+    "timestamptz": pa.timestamp("us", "UTC"),
+    "timestamp_ns": pa.timestamp("ns"),
+    "timestamptz_ns": pa.timestamp("ns", "UTC"),
+    "interval": pa.month_day_nano_interval(),
+    "uuid": pa.uuid(),
+    "json": pa.json_(),
+    "binary": pa.binary(),
+}
+
+
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """An empty name becomes `column_3`, by its place, and a second `a` becomes `a_2`."""
+    taken, result = set(names), {}
+    for place, name in enumerate(names, 1):
+        if not name or name in result:
+            stem = name or f"column_{place}"
+            name, count = stem, 1
+            while name in taken:
+                count += 1
+                name = f"{stem}_{count}"
+            taken.add(name)
+        result[name] = place
+    return list(result)
+
+
+def unite_names(files: Sequence[Sequence[str]]) -> list[dict[str, str]]:
+    """For each file, its own name of each of the table's columns that it has. The first spelling names a column."""
+    # Where one file has both userId and USERID, letter case tells them apart in every file.
+    distinct = {key for names in files for key, count in Counter(map(_loosely, names)).items() if count > 1}
+    first: dict[str, str] = {}
+    return [
+        {name if _loosely(name) in distinct else first.setdefault(_loosely(name), name): name for name in names}
+        for names in files
+    ]
+
+
+def declared_types(types: Mapping[str, str], names: Sequence[str]) -> dict[str, pa.DataType]:
+    """The `types` setting, for those of its columns that are among `names`."""
+    declared = dict.fromkeys(names, types[WILDCARD]) if WILDCARD in types else {}
+    declared |= {name: type_ for key, type_ in types.items() if (name := find_column(names, key)) is not None}
+    return {name: _arrow_type(type_) for name, type_ in declared.items()}
+
+
+def _arrow_type(name: str) -> pa.DataType:
+    if size := DECIMAL_TYPE.fullmatch(name):
+        return (pa.decimal128 if int(size[1]) <= 38 else pa.decimal256)(int(size[1]), int(size[2]))
+    return _TYPES[name]
+
+
+def _loosely(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())

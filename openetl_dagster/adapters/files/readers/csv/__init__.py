@@ -1,0 +1,1 @@
+"""CSV and its relatives: from bytes to text, to a layout, to cells, to typed values."""

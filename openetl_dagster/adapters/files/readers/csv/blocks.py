@@ -1,0 +1,167 @@
+"""Cuts a file into blocks of whole rows, and parses each into columns of text."""
+
+import codecs
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import TypeVar
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from openetl_dagster.adapters.files.readers.base import File
+from openetl_dagster.adapters.files.readers.csv.decoding import ENCODING_HINT
+from openetl_dagster.adapters.files.readers.csv.dialect import Record, count_lines
+from openetl_dagster.adapters.files.readers.csv.headers import is_total
+from openetl_dagster.adapters.files.readers.csv.layout import MAX_ROW_BYTES, Layout, quote_error, text_chunks
+from openetl_dagster.core.errors import AdapterError
+
+T = TypeVar("T")
+_WORKERS = min(os.cpu_count() or 1, 4)
+
+
+@dataclass(frozen=True)
+class Block:
+    file: File
+    layout: Layout
+    data: bytes
+    line: int
+    # Whether Arrow can take the data as it is, as far as quotes and blank rows go.
+    is_tidy: bool
+
+    def columns(self, places: Sequence[int]) -> list[pa.Array]:
+        """At least one column, as text. An unquoted empty cell is NULL."""
+        count, width = len(self.layout.names), self.layout.widths[0]
+        if self.is_tidy:
+            with suppress(pa.ArrowInvalid):
+                arrays = self._parse(self.data, width, [*places, *range(count, width)])
+                if not any(pc.max(pc.binary_length(padding)).as_py() for padding in arrays[len(places) :]):
+                    return arrays[: len(places)]
+        delimiter = self.layout.dialect.delimiter.encode()
+        data = b"".join(delimiter.join(record.cells[:count]) + b"\n" for record in self._rows())
+        try:
+            return self._parse(data, count, places)
+        except pa.ArrowInvalid:
+            raise self._text_error() from None
+
+    def line_of(self, row: int) -> int:
+        return next(islice(self._rows(), row, None)).line
+
+    def bad_row(self, line: int, problem: str) -> AdapterError:
+        """Every row that cannot be read, in a file that otherwise can, is reported through here."""
+        return self.file.error(problem, line)
+
+    def _rows(self) -> Iterator[Record]:
+        layout, count = self.layout, len(self.layout.names)
+        for record in layout.dialect.records(self.data, self.line):
+            cells = record.cells
+            if record.is_blank and not (layout.keeps_empty_rows and len(cells) >= count):
+                continue
+            if len(cells) not in layout.widths or any(layout.dialect.value(cell).strip() for cell in cells[count:]):
+                raise self.bad_row(
+                    record.line,
+                    f"the row has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header has {count}. Fix the row; "
+                    "or set delimiter, or skip_rows or skip_footer for lines that are no part of the table.",
+                )
+            yield record
+
+    def _parse(self, data: bytes, width: int, places: Sequence[int]) -> list[pa.Array]:
+        if not data:
+            return [pa.array([], pa.string()) for _ in places]
+        dialect = self.layout.dialect
+        # Arrow would drop this character from the first cell.
+        is_marked = data.startswith(codecs.BOM_UTF8)
+        table = csv.read_csv(
+            pa.BufferReader(b"\n" + data if is_marked else data),
+            csv.ReadOptions(
+                use_threads=False,
+                block_size=len(data) + 2,
+                skip_rows=int(is_marked),
+                column_names=list(map(str, range(width))),
+            ),
+            csv.ParseOptions(
+                delimiter=dialect.delimiter,
+                quote_char=dialect.quote or False,
+                escape_char=dialect.escape or False,
+                newlines_in_values=True,
+                ignore_empty_lines=not (self.layout.keeps_empty_rows and len(self.layout.names) == 1),
+            ),
+            csv.ConvertOptions(
+                column_types={str(place): pa.string() for place in places},
+                include_columns=list(map(str, places)),
+                null_values=[""],
+                strings_can_be_null=True,
+                quoted_strings_can_be_null=False,
+            ),
+        )
+        return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
+
+    def _text_error(self) -> AdapterError:
+        try:
+            self.data.decode()
+        except UnicodeDecodeError as error:
+            line = self.line + count_lines(self.data, error.start)
+            return self.file.error(f"the text is not UTF-8. {ENCODING_HINT}", line)
+        return self.file.error("the rows from here on cannot be parsed as CSV.", self.line)
+
+
+def map_blocks(file: File, layout: Layout, work: Callable[[Block], T]) -> Generator[T, None, None]:
+    """In order, with a few blocks being worked on at a time."""
+    with ThreadPoolExecutor(_WORKERS, "openetl-csv") as pool, closing(_blocks(file, layout)) as blocks:
+        ahead: deque[Future[T]] = deque()
+        while True:
+            try:
+                block = next(blocks, None)
+            except AdapterError:
+                # The file's first fault is the one to report.
+                for future in ahead:
+                    future.result()
+                raise
+            if block is None:
+                break
+            ahead.append(pool.submit(work, block))
+            if len(ahead) > _WORKERS:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+
+def _blocks(file: File, layout: Layout) -> Generator[Block, None, None]:
+    rest, skip, line = b"", layout.offset, layout.line
+    with closing(text_chunks(file, layout.encoding, layout.skip_footer)) as chunks:
+        for chunk, is_last in chunks:
+            rest, skip = rest + chunk[skip:], max(skip - len(chunk), 0)
+            if is_last and layout.skip_footer is None and not layout.is_exact:
+                _refuse_total(file, layout, rest, line)
+            while rest:
+                end, is_tidy = layout.dialect.whole_records(rest, is_last)
+                if end:
+                    yield Block(file, layout, rest[:end], line, is_tidy)
+                    rest, line = rest[end:], line + count_lines(rest, end)
+                elif is_last or len(rest) > MAX_ROW_BYTES:
+                    raise quote_error(file, line)
+                if not is_last:
+                    break
+
+
+def _refuse_total(file: File, layout: Layout, data: bytes, line: int) -> None:
+    """Read as data, a row of totals would double every sum."""
+    dialect, tail = layout.dialect, data[-(1 << 14) :].splitlines(keepends=True)
+    rows = []
+    for back, text in enumerate(reversed(tail), 1):
+        if (record := next(dialect.records(text, 0), None)) is None:
+            return
+        if not record.is_blank:
+            rows.append((back, [dialect.value(cell).strip() for cell in record.cells]))
+        if len(rows) == 2:
+            if is_total(rows[0][1], rows[1][1]):
+                raise file.error(
+                    "this looks like a row of totals. Set skip_footer: 1 to leave it out, or 0 to read it as data.",
+                    line + count_lines(data, len(data)) - rows[0][0],
+                )
+            return

@@ -1,0 +1,140 @@
+"""The grammar of CSV records.
+
+Arrow parses the cells, but lets an unclosed quote swallow the rows after it, and counts no lines. This fills in.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_LINE_END = r"(?:\r\n|\r|\n)"
+LINE = re.compile(rf"[^\r\n]*+{_LINE_END}".encode())
+
+
+class Record(NamedTuple):
+    line: int
+    # As written, quotes included.
+    cells: list[bytes]
+    # The offset just past its line end.
+    end: int
+
+    @property
+    def is_blank(self) -> bool:
+        return not b"".join(self.cells).strip(b" \t")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str = ","
+    quote: str = '"'
+    escape: str = ""
+    # Whether spaces follow each delimiter, and so are no part of the cell.
+    spaced: bool = False
+
+    def records(self, data: bytes, line: int, start: int = 0) -> Iterator[Record]:
+        """Up to the first that is incomplete or wrongly quoted."""
+        delimiter = self.delimiter.encode()
+        while found := self._record.match(data, start):
+            text, start = found[1], found.end()
+            yield Record(line, self._cell.findall(text + delimiter), start)
+            line += 1 + text.count(b"\n") + text.count(b"\r") - text.count(b"\r\n")
+
+    def value(self, cell: bytes) -> str:
+        text = cell.decode(errors="replace")
+        if self.is_quoted(cell):
+            text = text[1:-1].replace(self.quote * 2, self.quote)
+        return re.sub(f"{re.escape(self.escape)}(.)", r"\1", text) if self.escape else text
+
+    def is_quoted(self, cell: bytes) -> bool:
+        return bool(self.quote) and cell.startswith(self.quote.encode())
+
+    def whole_records(self, data: bytes, is_last: bool) -> tuple[int, bool]:
+        """The length of the well-formed records that `data` starts with, and whether Arrow can take them as is."""
+        # A CR at the very end may be half of a CRLF.
+        end = len(data) if is_last else _line_start(data, len(data) - data.endswith(b"\r"))
+        if not self.spaced:
+            cut = end
+            # An odd number of quotes most likely means that the last line break is inside a cell.
+            if self.quote and _count(data, self.quote, end) % 2:
+                cut = _line_start(data, data.rfind(self.quote.encode(), 0, end))
+            if cut and _matches(data, cut, self._tidy_records):
+                return cut, True
+        found = self._any_records.match(data, 0, end)
+        return found.end() if found else 0, False
+
+    @cached_property
+    def _record(self) -> re.Pattern[bytes]:
+        return re.compile(f"({self._row}){_LINE_END}".encode())
+
+    @cached_property
+    def _any_records(self) -> re.Pattern[bytes]:
+        return re.compile(f"(?:{self._row}{_LINE_END})*+".encode())
+
+    @cached_property
+    def _cell(self) -> re.Pattern[bytes]:
+        return re.compile((self._padded_cell("(") + _hex(self.delimiter)).encode())
+
+    @property
+    def _row(self) -> str:
+        cell = self._padded_cell("(?:")
+        return f"{cell}(?:{_hex(self.delimiter)}{cell})*+"
+
+    def _padded_cell(self, group: str) -> str:
+        before, after = " *+" if self.spaced else "", "" if self.delimiter == " " else " *+"
+        return f"{before}{group}{self._quoted('+')}|{self._bare(self.quote, '+')}|){after}"
+
+    @cached_property
+    def _tidy_records(self) -> str:
+        """For RE2, which checks this in one fast pass: no row is blank, and nothing follows a closing quote."""
+        delimiter, blanks = _hex(self.delimiter), " \t".replace(self.delimiter, "")
+        cell = f"(?:{self._quoted()}|{self._bare(self.quote)}|)"
+        filled = f"(?:{self._quoted()}|{self._bare(self.quote + blanks)}|[{blanks}]+{self._bare(blanks)})"
+        return rf"^(?:(?:(?:[{blanks}]*{delimiter})*{filled}(?:{delimiter}{cell})*)?[\r\n])*$"
+
+    def _quoted(self, possessive: str = "") -> str:
+        if not self.quote:
+            return r"[^\x00-\xff]"
+        quote, run = _hex(self.quote), f"[^{_hex(self.quote + self.escape)}]*{possessive}"
+        return f"{quote}{run}(?:(?:{quote}{quote}{self._escaped}){run})*{possessive}{quote}"
+
+    def _bare(self, not_first: str, possessive: str = "") -> str:
+        ends = _hex(self.delimiter + self.escape + "\r\n")
+        rest = f"(?:[^{ends}]{self._escaped})" if self.escape else f"[^{ends}]"
+        return f"(?:[^{ends}{_hex(not_first)}]{self._escaped}){rest}*{possessive}"
+
+    @property
+    def _escaped(self) -> str:
+        return rf"|{_hex(self.escape)}[\x00-\xff]" if self.escape else ""
+
+
+def count_lines(data: bytes, end: int) -> int:
+    if data.find(b"\r", 0, end) < 0:
+        return _count(data, "\n", end)
+    codes = np.frombuffer(data, np.uint8, end)
+    lone_returns = np.count_nonzero((codes[:-1] == 13) & (codes[1:] != 10)) + (codes[-1] == 13)
+    return _count(data, "\n", end) + int(lone_returns)
+
+
+def _line_start(data: bytes, position: int) -> int:
+    newline = data.rfind(b"\n", 0, position)
+    return max(newline, data.rfind(b"\r", newline + 1, position)) + 1
+
+
+def _count(data: bytes, char: str, end: int) -> int:
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8, end) == ord(char)))
+
+
+def _matches(data: bytes, end: int, pattern: str) -> bool:
+    offsets = pa.py_buffer(np.array([0, end], np.int32))
+    text = pa.Array.from_buffers(pa.binary(), 1, [None, offsets, pa.py_buffer(data)])
+    return bool(pc.match_substring_regex(text, pattern)[0].as_py())
+
+
+def _hex(chars: str) -> str:
+    return "".join(f"\\x{ord(char):02x}" for char in chars)

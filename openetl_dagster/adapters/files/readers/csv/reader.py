@@ -1,0 +1,76 @@
+"""The reader of the CSV format."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.files.config import FileConfig
+from openetl_dagster.adapters.files.readers.base import File, FilePlan
+from openetl_dagster.adapters.files.readers.columns import declared_types, unite_names
+from openetl_dagster.adapters.files.readers.csv.blocks import Block, map_blocks
+from openetl_dagster.adapters.files.readers.csv.inference import declared_column, infer_type, inferred_column, survey
+from openetl_dagster.adapters.files.readers.csv.layout import Layout, detect_layout, known_layout
+from openetl_dagster.adapters.files.readers.csv.values import Column
+from openetl_dagster.core.source import Batches
+
+
+@dataclass(frozen=True)
+class CsvPlan(FilePlan):
+    layout: Layout
+    columns: Sequence[Column]
+
+    def read(self, names: Sequence[str], batch_size: int) -> Batches:
+        columns = [self.columns[self.schema.get_field_index(name)] for name in names]
+        schema = pa.schema(column.field for column in columns)
+
+        def convert(block: Block) -> pa.RecordBatch:
+            texts = block.columns([column.place for column in columns])
+            arrays = [column.read(text, block) for column, text in zip(columns, texts, strict=True)]
+            return pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+        with closing(map_blocks(self.file, self.layout, convert)) as batches:
+            for batch in batches:
+                for start in range(0, len(batch), batch_size):
+                    yield batch.slice(start, batch_size)
+
+
+def plan(files: Sequence[File], config: FileConfig) -> list[CsvPlan]:
+    layouts = [detect_layout(file, config) for file in files]
+    own_names = unite_names([layout.names for layout in layouts])
+    names = list(dict.fromkeys(name for own in own_names for name in own))
+    declared = declared_types(config.types, names)
+    surveys = [
+        survey(file, layout, {name: place for place, name in enumerate(own) if name not in declared}, config)
+        for file, layout, own in zip(files, layouts, own_names, strict=True)
+    ]
+    inferred = {name: infer_type(name, surveys) for name in names if name not in declared}
+    plans = []
+    for one, own in zip(surveys, own_names, strict=True):
+        columns = [
+            declared_column(pa.field(own[name], declared[name]), place, one)
+            if name in declared
+            else inferred_column(name, pa.field(own[name], inferred[name]), place, one, surveys)
+            for place, name in enumerate(own)
+        ]
+        plans.append(_plan(one.file, one.layout, columns, one.rows))
+    return plans
+
+
+def plan_known(file: File, schema: pa.Schema, delimiter: str | None) -> CsvPlan:
+    layout = known_layout(file, delimiter or ",")
+    fields = [schema.field(name) if name in schema.names else pa.field(name, pa.string()) for name in layout.names]
+    return _plan(file, layout, [Column(field.with_nullable(True), place) for place, field in enumerate(fields)], None)
+
+
+def estimate_rows(file: File) -> int | None:
+    if file.compression:
+        return None
+    with file.reading(), file.filesystem.open_input_stream(file.path, compression=None) as stream:
+        start = stream.read(1 << 16)
+    return max(len(start.splitlines()) * file.size // max(len(start), 1) - 1, 0)
+
+
+def _plan(file: File, layout: Layout, columns: Sequence[Column], rows: int | None) -> CsvPlan:
+    return CsvPlan(file, pa.schema(column.field for column in columns), rows, (), layout, columns)
