@@ -1,0 +1,67 @@
+"""Made-up values from Faker, chosen by a seed."""
+
+import re
+import threading
+from typing import Any, Literal, get_args
+
+from pydantic.alias_generators import to_snake
+
+from openetl_dagster.core.errors import invalid_config
+
+# Only providers whose result depends on nothing but the seed: a date of birth would move with today's date.
+Provider = Literal[
+    "name", "first_name", "last_name", "user_name", "email", "phone_number", "address", "street_address", "city",
+    "state", "postcode", "country", "company", "job", "ssn", "iban", "credit_card_number", "ipv4", "url", "uuid4",
+    "word", "sentence",
+]  # fmt: skip
+PROVIDERS: tuple[str, ...] = get_args(Provider)
+
+# By the last words of a field's name.
+_ENDINGS = {provider.replace("_", ""): provider for provider in PROVIDERS} | {
+    "fullname": "name",
+    "givenname": "first_name",
+    "surname": "last_name",
+    "familyname": "last_name",
+    "emailaddress": "email",
+    "mail": "email",
+    "phone": "phone_number",
+    "telephone": "phone_number",
+    "mobile": "phone_number",
+    "street": "street_address",
+    "zip": "postcode",
+    "zipcode": "postcode",
+    "postalcode": "postcode",
+    "companyname": "company",
+    "cardnumber": "credit_card_number",
+    "ip": "ipv4",
+    "ipaddress": "ipv4",
+    "website": "url",
+}
+_threads = threading.local()
+
+
+def infer_provider(field: str) -> str:
+    words = re.findall("[a-z0-9]+", to_snake(field))
+    for start in range(len(words)):
+        if provider := _ENDINGS.get("".join(words[start:])):
+            return provider
+    raise invalid_config(f'masking: say what to fake for "{field}". Set options.provider to: {", ".join(PROVIDERS)}.')
+
+
+def faker() -> Any:
+    """One for each thread, since a seed is the state of its generator."""
+    if not hasattr(_threads, "faker"):
+        try:
+            from faker import Factory
+        except ModuleNotFoundError as error:
+            raise invalid_config("The fake mask needs faker. Run: pip install 'openetl-dagster[fake]'") from error
+        _threads.faker = Factory.create("en_US", use_weighting=False)
+    return _threads.faker
+
+
+def fake(provider: str, seed: bytes, real: bytes) -> str:
+    generator = faker()
+    generator.seed_instance(int.from_bytes(seed))
+    while (value := str(generator.format(provider))).encode() == real:
+        pass
+    return value

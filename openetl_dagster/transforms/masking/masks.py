@@ -1,0 +1,130 @@
+"""The five masks. Each is its own `options`, and turns text into other text."""
+
+import hashlib
+import hmac
+from abc import ABC, abstractmethod
+from binascii import hexlify
+from collections.abc import Callable
+from functools import partial
+from typing import Self
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.hmac import HMAC
+from pydantic import Field, model_validator
+
+from openetl_dagster.config.base import Model
+from openetl_dagster.transforms.masking import fakes
+from openetl_dagster.transforms.masking.keys import Key, key_bytes, stretch
+from openetl_dagster.transforms.masking.tokens import Cipher
+
+# Text to text. NULL stays NULL.
+Hide = Callable[[pa.Array], pa.Array]
+
+_STARS = "***"
+_SHOWN = 4
+_SAMPLE = 2048
+
+
+class Mask(Model, ABC):
+    @abstractmethod
+    def bind(self, field: str) -> Hide:
+        """Raises `invalid_config` if the key or a package is missing."""
+
+    def fingerprint(self) -> str:
+        """Changes with the type, the options and the key. Safe to store: each guess at the key costs one scrypt."""
+        name = next(name for name, model in MASKS.items() if type(self) is model)
+        settings = f"{name} {sorted(self.model_dump(exclude_defaults=True).items())!a}".encode()
+        secret = getattr(self, "key", None) is not None
+        return (
+            "1:" + (stretch(settings, "fingerprint 1", 16) if secret else hashlib.sha256(settings).digest()[:16]).hex()
+        )
+
+
+class Hash(Mask):
+    key: Key | None = Field(None, repr=False, description="The key of HMAC-SHA-256.")
+    keyed: bool = Field(True, description="`false` gives plain SHA-256, against which anyone can test a guess.")
+
+    @model_validator(mode="after")
+    def _keyed_or_not(self) -> Self:
+        if self.keyed and self.key is None:
+            raise ValueError('hash needs `key: "${MASK_KEY}"`, or `keyed: false` for plain SHA-256, which is guessable')
+        if not self.keyed and self.key is not None:
+            raise ValueError("`keyed: false` would leave the key unused; remove one of the two")
+        return self
+
+    def bind(self, field: str) -> Hide:
+        return partial(_by_value, partial(_hex_digests, None if self.key is None else key_bytes(self.key)))
+
+
+class Redact(Mask):
+    def bind(self, field: str) -> Hide:
+        return lambda text: pc.if_else(text.is_valid(), _STARS, pa.scalar(None, pa.string()))
+
+
+class Partial(Mask):
+    def bind(self, field: str) -> Hide:
+        def hide(text: pa.Array) -> pa.Array:
+            # Padding would make a short value look long.
+            text = pc.utf8_trim_whitespace(text)
+            ends = pc.if_else(pc.greater(pc.utf8_length(text), _SHOWN), pc.utf8_slice_codeunits(text, -_SHOWN), "")
+            return pc.binary_join_element_wise(_STARS, ends, "")
+
+        return hide
+
+
+class Fake(Mask):
+    key: Key = Field(repr=False, description="Decides which fake a value gets, so that no one else can test a guess.")
+    provider: fakes.Provider | None = Field(
+        None,
+        description=f"One of {', '.join(f'`{name}`' for name in fakes.PROVIDERS)}. By default, from the field's name.",
+    )
+
+    def bind(self, field: str) -> Hide:
+        provider = self.provider or fakes.infer_provider(field)
+        key = stretch(key_bytes(self.key), "fake 1", 32)
+        fakes.faker()
+
+        def make(values: list[bytes]) -> pa.Array:
+            return pa.array([fakes.fake(provider, hmac.digest(key, one, "sha256"), one) for one in values], pa.string())
+
+        return partial(_by_distinct_value, make)
+
+
+class Encrypt(Mask):
+    key: Key = Field(repr=False, description="The key that `openetl decrypt` will need.")
+
+    def bind(self, field: str) -> Hide:
+        encrypt = Cipher(key_bytes(self.key)).encrypt
+        return partial(_by_value, lambda values: pa.array(list(map(encrypt, values)), pa.string()))
+
+
+MASKS: dict[str, type[Mask]] = {"hash": Hash, "redact": Redact, "partial": Partial, "fake": Fake, "encrypt": Encrypt}
+
+
+def _hex_digests(key: bytes | None, values: list[bytes]) -> pa.Array:
+    if key is None:
+        digests = [hashlib.sha256(value).digest() for value in values]
+    else:
+        # Copying a keyed state is twice as fast as hashlib's or DuckDB's two hashes for each value.
+        start, digests = HMAC(key, SHA256()).copy, []
+        for value in values:
+            state = start()
+            state.update(value)
+            digests.append(state.finalize())
+    digits = pa.py_buffer(hexlify(b"".join(digests)))
+    return pa.Array.from_buffers(pa.binary(64), len(values), [None, digits]).cast(pa.binary()).view(pa.string())
+
+
+def _by_value(make: Callable[[list[bytes]], pa.Array], text: pa.Array) -> pa.Array:
+    """Looks for repeats only if a sample has some, since the search costs a good part of what a hash does."""
+    sample = text[:_SAMPLE]
+    if text.null_count or len(sample.unique()) < 0.95 * len(sample):
+        return _by_distinct_value(make, text)
+    return make(text.view(pa.binary()).to_pylist())
+
+
+def _by_distinct_value(make: Callable[[list[bytes]], pa.Array], text: pa.Array) -> pa.Array:
+    encoded = text.view(pa.binary()).dictionary_encode()
+    return make(encoded.dictionary.to_pylist()).take(encoded.indices)
