@@ -1,0 +1,53 @@
+"""Values inside JSON columns, in types that come from all rows."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+import pyarrow as pa
+
+from openetl_dagster.core.casting import cast_exact
+from openetl_dagster.core.errors import BadValueError, invalid_config
+from openetl_dagster.core.records import dumps, loads, to_column
+from openetl_dagster.core.spool import Spool
+from openetl_dagster.core.types import family, storage
+
+MAX_KEYS = 2000
+
+
+def documents(array: pa.Array, column: str) -> list[Any]:
+    """The parsed values of a JSON column."""
+    try:
+        return [None if text is None else loads(text) for text in storage(array).cast(pa.binary()).to_pylist()]
+    except (ValueError, ArithmeticError, RecursionError):
+        raise BadValueError(column, "holds JSON that is not valid, or is nested too deeply.") from None
+
+
+def united_types(chunks: Iterable[Mapping[str, Sequence[Any]]], column: str) -> dict[str, pa.DataType]:
+    """For each key, the type that holds its values in all chunks."""
+    with closing(Spool()) as spool:
+        for chunk in chunks:
+            spool.add(pa.record_batch({key: to_column(column, values) for key, values in chunk.items()}))
+            check_key_count(len(spool.schema), column)
+        return {field.name: field.type for field in spool.schema}
+
+
+def united_type(chunks: Iterable[Sequence[Any]], column: str) -> pa.DataType:
+    return united_types(({"": values} for values in chunks), column).get("", pa.null())
+
+
+def typed(values: Sequence[Any], field: pa.Field) -> pa.Array:
+    """The values in their united type. A value's form does not depend on the others in its batch."""
+    kind = family(field.type)
+    if kind not in ("text", "json"):
+        return cast_exact(to_column(field.name, values), field)
+    texts = [value if value is None or (kind == "text" and type(value) is str) else dumps(value) for value in values]
+    return cast_exact(to_column(field.name, texts), field)
+
+
+def check_key_count(count: int, column: str) -> None:
+    if count > MAX_KEYS:
+        raise invalid_config(
+            f'"{column}" has more than {MAX_KEYS} different keys, too many for columns. '
+            "Set options.max_depth, or take single values with renameKey."
+        )

@@ -1,0 +1,37 @@
+"""The built-in transformations, by the names that users write."""
+
+from pydantic.alias_generators import to_snake
+
+from openetl_dagster.config.problems import suggest
+from openetl_dagster.core.steps import Transform
+from openetl_dagster.transforms import cast, nested, numbers, rows, shape, text
+
+TRANSFORMS: dict[str, type[Transform]] = {
+    "concat": text.Concat,
+    "uppercase": text.Uppercase,
+    "lowercase": text.Lowercase,
+    "trim": text.Trim,
+    "split": text.Split,
+    "replace": text.Replace,
+    "addPrefix": text.AddPrefix,
+    "addSuffix": text.AddSuffix,
+    "extract": text.Extract,
+    "toNumber": numbers.ToNumber,
+    "cast": cast.Cast,
+    "renameKey": shape.RenameKey,
+    "select": shape.Select,
+    "drop": shape.Drop,
+    "mergeObjects": shape.MergeObjects,
+    "flatten": nested.Flatten,
+    "explode": nested.Explode,
+    "filter": rows.FilterRows,
+    "deduplicate": rows.Deduplicate,
+}
+
+
+def find_transform(name: str) -> type[Transform]:
+    """Takes a name or its snake_case form."""
+    for known, transform in TRANSFORMS.items():
+        if name in (known, to_snake(known)):
+            return transform
+    raise ValueError(f'there is no transformation "{name}". {suggest(name, TRANSFORMS)}')

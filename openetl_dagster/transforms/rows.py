@@ -1,0 +1,93 @@
+"""Steps that leave rows out."""
+
+import tempfile
+import weakref
+from typing import IO, Any, Literal
+
+import numpy as np
+import pyarrow as pa
+from pydantic import Field, model_validator
+
+from openetl_dagster.config.base import Names
+from openetl_dagster.config.filters import Filter, Group, conditions, rename_fields
+from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.core.reading import row_mask
+from openetl_dagster.core.steps import Applied, Rows, Step, Transform
+from openetl_dagster.core.text import to_text
+from openetl_dagster.core.types import INSTANTS, as_integers, family, storage
+from openetl_dagster.transforms.columns import find_field, find_names
+
+
+class FilterRows(Group, Transform):
+    filters: tuple[Filter, ...] = Field(min_length=1, description="Conditions and further groups.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_condition(cls, data: Any) -> Any:
+        return {"filters": [data]} if isinstance(data, dict) and "field" in data else data
+
+    def bind(self, schema: pa.Schema, rows: Rows) -> Step:
+        spelled = {one.field: find_field(schema, one.field, "filters").name for one in conditions(self)}
+        matches = row_mask(rename_fields(self, spelled), schema)
+        return Step(schema, lambda batch: Applied(batch.filter(matches(batch))))
+
+
+class Deduplicate(Transform):
+    keys: Names = Field((), description="The columns that make two rows the same. Empty means all.")
+    keep: Literal["first", "last"] = Field("first", description="Which of them stays: `first` or `last`.")
+
+    def bind(self, schema: pa.Schema, rows: Rows) -> Step:
+        # One byte for each row, in order: whether it stays.
+        verdicts = tempfile.TemporaryFile()  # noqa: SIM115
+
+        def apply(batch: pa.RecordBatch) -> Applied:
+            stays = np.frombuffer(verdicts.read(len(batch)), np.bool_)
+            if len(stays) != len(batch):
+                raise AdapterError("deduplicate was given more rows than it had compared.")
+            return Applied(batch.filter(stays))
+
+        weakref.finalize(apply, verdicts.close)
+        self._judge(schema, rows, verdicts)
+        verdicts.seek(0)
+        return Step(schema, apply, sequential=True)
+
+    def _judge(self, schema: pa.Schema, rows: Rows, verdicts: IO[bytes]) -> None:
+        from openetl_dagster.core import embedded
+
+        names = find_names(schema, self.keys, "keys") or schema.names
+        keys = [f"key{number}" for number in range(len(names))]
+
+        def keyed(batch: pa.RecordBatch, first: int) -> pa.RecordBatch:
+            arrays = [_comparable(batch[name]) for name in names]
+            return pa.record_batch([pa.arange(first, first + len(batch)), *arrays], ["place", *keys])
+
+        with embedded.workbench() as database:
+            database.from_arrow(keyed(pa.RecordBatch.from_pylist([], schema), 0)).create("seen")
+            count = 0
+            for batch in rows():
+                database.from_arrow(keyed(batch, count)).insert_into("seen")
+                count += len(batch)
+            chosen = f"{'min' if self.keep == 'first' else 'max'}(place)"
+            database.execute(f"CREATE TABLE kept AS SELECT {chosen} AS place FROM seen GROUP BY {', '.join(keys)}")
+            verdicts.truncate(count)
+            for part in embedded.stream(database, "FROM kept ORDER BY place", 65536):
+                _mark(part.column(0).to_numpy(), verdicts)
+
+
+def _mark(places: np.ndarray, verdicts: IO[bytes]) -> None:
+    """Sets the bytes at the sorted places, a stretch at a time, since they may lie far apart."""
+    for near in np.split(places, np.flatnonzero(np.diff(places >> 20)) + 1):
+        stays = np.zeros(near[-1] - near[0] + 1, np.bool_)
+        stays[near - near[0]] = True
+        verdicts.seek(near[0])
+        verdicts.write(stays.tobytes())
+
+
+def _comparable(array: pa.Array) -> pa.Array:
+    """In a form that DuckDB holds and compares without loss."""
+    kind = family(array.type)
+    if kind in ("integer", "boolean"):
+        return storage(array)
+    if kind in (*INSTANTS, "time"):
+        return as_integers(storage(array))
+    return storage(array).cast(pa.binary()) if kind in ("uuid", "binary") else to_text(array)
