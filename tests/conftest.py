@@ -4,7 +4,7 @@ from contextlib import contextmanager
 import hypothesis
 import pytest
 
-from tests.support.servers import MissingServerError, postgres_server
+from tests.support.servers import MissingServerError, postgres_server, redis_server
 from tests.support.stores import STORES
 from tests.support.ui import browser_page
 from tests.support.workspace import ROOT, Workspace
@@ -33,6 +33,12 @@ def required(server):
 def postgres_cluster():
     with required(postgres_server()) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def redis_url():
+    with required(redis_server()) as url:
+        yield url
 
 
 @pytest.fixture

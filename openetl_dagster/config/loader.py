@@ -36,7 +36,7 @@ class PipelineEntry:
         if not (override := self.pipeline.overrides.get(name)):
             return self
         places = ((*self.places[0], "overrides", name), *self.places)
-        if fixed := {"id", "overrides"} & override.keys():
+        if fixed := {"id", "overrides", "schedule", "sensor"} & override.keys():
             raise ConfigError([self.document.problem((*places[0], key), "cannot be overridden") for key in fixed])
         return _entry(self.document, merge(self.data, override), places)
 

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from openetl_dagster.config.base import Duration, Model, Name, Names
 from openetl_dagster.config.filters import Filter, SortKey
+from openetl_dagster.config.timing import Cdc, Checks, Partitions, Schedule, Sensor
 
 Mode = Literal["replace", "append", "upsert"]
 DEFAULT_WAREHOUSE = "warehouse.duckdb"
@@ -68,6 +69,16 @@ class Streaming(Model):
     passthrough: bool = Field(True, description="Let rows that nothing touches cross undecoded.")
 
 
+class Checkpoints(Model):
+    enabled: bool = Field(True, description="Stage a long load in parts, so that it can resume.")
+    every: int = Field(1_000_000, ge=1, description="About this many rows make a part. A shorter load has none.")
+    storage: Literal["target", "file", "redis", "memory"] = Field(
+        "target", description="Where the list of parts is kept."
+    )
+    path: Name = Field(".openetl/checkpoints", description="The folder, for `file`.")
+    url: Name = Field("redis://localhost:6379/0", repr=False, description="The server, for `redis`.")
+
+
 class Pipeline(Model):
     id: Annotated[Name, AfterValidator(_plain_id)] = Field(description="Names the assets' group and the job.")
     description: str | None = Field(None, description="Shown in the Dagster UI.")
@@ -75,6 +86,12 @@ class Pipeline(Model):
     target: Annotated[TargetConnector, BeforeValidator(lambda value: value or {})] = Field(
         default_factory=TargetConnector, description=f"Where they go. The default is `{DEFAULT_WAREHOUSE}`."
     )
+    cdc: Cdc | None = Field(None, description="Read only what changed; see [incremental sync](incremental.md).")
+    partitions: Partitions | None = Field(None, description="Time windows, for backfills and file folders.")
+    schedule: Schedule | None = Field(None, description="Sync at set times; see [automation](automation.md).")
+    sensor: Sensor | None = Field(None, description="Sync when the source has changed.")
+    checks: Checks = Field(default_factory=Checks, description="Asset checks.")
+    checkpoint: Checkpoints = Field(default_factory=Checkpoints, description="Resuming long loads.")
     schema_changes: Literal["evolve", "freeze"] = Field("evolve", description="What a changed source column does.")
     error_handling: ErrorHandling = Field(default_factory=ErrorHandling, description="Retries.")
     streaming: Streaming = Field(default_factory=Streaming, description="How rows move.")

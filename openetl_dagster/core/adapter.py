@@ -49,6 +49,8 @@ class Capabilities:
     pushdown: bool = False
     modes: tuple[Mode, ...] = ()
     atomic: bool = False
+    # Whether `cdc` works by the source's own position (`Source.narrow`), and not by filtering a tracking column.
+    own_cursor: bool = False
 
 
 class AdapterConfig(Model):

@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from decimal import Decimal
+from decimal import Context, Decimal, Inexact, InvalidOperation
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -105,10 +105,7 @@ def _number(array: pa.Array, type_: pa.DataType) -> pa.Array:
     have, want = family(array.type), family(type_)
     if {have, want} == {"decimal", "float"}:
         # A float stands for the shortest decimal that names it: 0.1 is 0.1.
-        result = to_text(array).cast(type_)
-        if want == "float" and not to_text(result).cast(array.type).equals(array):
-            raise _InexactError("it would be rounded")
-        return result
+        return _parse_number(to_text(array), type_)
     if have == want == "float":
         result = array.cast(type_)
         wide, back = array.cast(pa.float64()), result.cast(pa.float64())
@@ -145,7 +142,28 @@ def _parse(text: pa.Array, type_: pa.DataType) -> pa.Array:
         return _keeping_infinity(signs, pc.is_in(text, pa.array(["infinity", "-infinity"])), text, type_)
     if want == "time":
         return pc.binary_join_element_wise("1970-01-01", text, " ").cast(pa.timestamp(type_.unit)).cast(type_)
-    return text.cast(type_)
+    return _parse_number(text, type_) if want in ("integer", "decimal", "float") else text.cast(type_)
+
+
+def _parse_number(text: pa.Array, type_: pa.DataType) -> pa.Array:
+    """Arrow's own cast takes hex, wraps very long decimals round, and turns very small ones into 0."""
+    kind = family(type_)
+    whole, scale = (type_.precision - type_.scale, type_.scale) if kind == "decimal" else (19, 0)
+    plain = rf"^-?(0|\d{{{min(whole, 1)},{whole}}})" + (rf"(\.\d{{1,{scale}}})?$" if scale > 0 else "$")
+    if kind != "float" and pc.all(pc.match_substring_regex(text, plain), min_count=0).as_py():
+        return text.cast(type_)
+    if kind == "float":
+        floats = text.cast(type_)
+        doubtful = pc.match_substring_regex(text, rf"[\d.]{{{16 if type_.bit_width == 64 else 7}}}|\d[eE]")
+        for written, number in zip(text.filter(doubtful).to_pylist(), floats.filter(doubtful).to_pylist(), strict=True):
+            if Decimal(f"{number:.{len(Decimal(written).as_tuple().digits) - 1}e}") != Decimal(written):
+                raise _InexactError("it would be rounded")
+        return floats
+    quantum, exact = Decimal(1).scaleb(-scale), Context(prec=80, traps=[Inexact, InvalidOperation])
+    numbers = [v and Decimal(v.replace("_", "?")).quantize(quantum, context=exact) for v in text.to_pylist()]
+    if not all(number is None or (number != "" and number.is_finite()) for number in numbers):
+        raise _InexactError("it is no finite number")
+    return pa.array(numbers if kind == "decimal" else [None if n is None else int(n) for n in numbers], type_)
 
 
 def _parse_bytes(text: str) -> bytes:

@@ -9,6 +9,7 @@ import duckdb
 import pyarrow as pa
 
 from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.core.prefetch import prefetch
 from openetl_dagster.core.sql import Dialect
 from openetl_dagster.core.types import Native, column, family, is_number_text
 
@@ -42,12 +43,15 @@ def configure(connection: duckdb.DuckDBPyConnection) -> duckdb.DuckDBPyConnectio
 
 
 def stream(connection: duckdb.DuckDBPyConnection, select: str, batch_size: int) -> Iterator[pa.RecordBatch]:
-    reader: pa.RecordBatchReader = connection.sql(select).to_arrow_reader(batch_size)
-    try:
-        yield from reader
-    except OSError as error:
-        # Arrow's reader hides DuckDB's error in one of its own.
-        raise duckdb.DataError(str(error)) from None
+    def batches() -> Iterator[pa.RecordBatch]:
+        reader: pa.RecordBatchReader = connection.sql(select).to_arrow_reader(batch_size)
+        try:
+            yield from reader
+        except OSError as error:
+            # Arrow's reader hides DuckDB's error in one of its own, and would hide an interruption too.
+            raise duckdb.DataError(str(error)) from None
+
+    return prefetch(batches(), abort=connection.interrupt)
 
 
 @contextmanager

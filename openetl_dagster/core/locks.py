@@ -14,7 +14,7 @@ from openetl_dagster.core.metrics import Observer
 
 def wait_for(try_lock: Callable[[], bool], what: str, observer: Observer) -> None:
     if not try_lock():
-        observer.info(f"Waiting for another run to finish with {what}.")
+        observer.waiting(what)
         while not try_lock():
             time.sleep(0.1)
 

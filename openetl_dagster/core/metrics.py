@@ -9,6 +9,7 @@ class Metrics:
     transformed_count: int = 0
     loaded_count: int = 0
     deleted_count: int = 0
+    resumed_count: int = 0
     error_count: int = 0
     duration_ms: int = 0
     bytes_processed: int = 0
@@ -23,6 +24,10 @@ class Observer:
 
     def progress(self, rows: int, expected: int | None) -> None:
         pass
+
+    def waiting(self, what: str) -> None:
+        """Raise here to give up instead."""
+        self.info(f"Waiting for another run to finish with {what}.")
 
     def info(self, message: str) -> None:
         pass

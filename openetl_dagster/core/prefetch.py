@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -15,13 +15,30 @@ def prefetch(items: Iterator[T], *, abort: Callable[[], object] | None = None) -
     with ThreadPoolExecutor(1, "openetl-prefetch") as pool:
         ahead = deque([pool.submit(next, items, _END)])
         try:
-            while (item := ahead[0].result()) is not _END:
+            while (item := _result(ahead[0])) is not _END:
                 ahead.append(pool.submit(next, items, _END))
                 ahead.popleft()
                 yield item
         finally:
             if abort and not all(future.done() for future in ahead):
                 abort()
+
+
+def interruptible(call: Callable[[], T], abort: Callable[[], object]) -> T:
+    with ThreadPoolExecutor(1, "openetl-call") as pool:
+        future = pool.submit(call)
+        try:
+            return _result(future)
+        finally:
+            if not future.done():
+                abort()
+
+
+def _result(future: Future[T]) -> T:
+    # Polars installs a signal handler under which an endless wait never notices Ctrl-C or a cancelled run.
+    while not wait([future], timeout=0.2).done:
+        pass
+    return future.result()
 
 
 def map_ahead(convert: Callable[[T], R], items: Iterable[T], workers: int = 1) -> Generator[R, None, None]:

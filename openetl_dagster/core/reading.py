@@ -11,12 +11,12 @@ import pyarrow as pa
 from openetl_dagster.config.filters import Filter, all_of, conditions, rename_fields
 from openetl_dagster.config.pipeline import SourceConnector
 from openetl_dagster.core.casting import cast_batch
-from openetl_dagster.core.source import Batches, Query, Shape, Source
+from openetl_dagster.core.source import Batches, Query, Source
 from openetl_dagster.core.types import require_column, select_fields
 
 
-def build_query(connector: SourceConnector, table: str, shape: Shape, batch_size: int) -> Query:
-    names = shape.schema.names
+def build_query(connector: SourceConnector, table: str, schema: pa.Schema, batch_size: int) -> Query:
+    names = schema.names
     root = all_of(*connector.filters)
     spelled = {one.field: require_column(names, one.field, "source.filters") for one in conditions(root)}
     return Query(

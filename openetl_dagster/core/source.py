@@ -4,13 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Generic
+from datetime import UTC, datetime
+from typing import Any, Generic
 
 import pyarrow as pa
 
 from openetl_dagster.config.filters import Filter, SortKey
 from openetl_dagster.core.adapter import ConfigT, Connection
+from openetl_dagster.core.errors import invalid_config
 
+# Says which file a row came from, where rows have nothing else to tell them apart by.
+ORIGIN = "_openetl_file"
 Batches = Generator[pa.RecordBatch, None, None]
 
 
@@ -18,6 +22,22 @@ Batches = Generator[pa.RecordBatch, None, None]
 class Shape:
     schema: pa.Schema
     primary_key: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Part:
+    """A slice of a table. Both texts mean something only to the source."""
+
+    id: str
+    stamp: str
+
+
+@dataclass(frozen=True)
+class Changes:
+    # The files, or the like, that are new or have changed.
+    origins: list[str]
+    # JSON data, which `narrow` is given next time.
+    position: Any
 
 
 @dataclass(frozen=True)
@@ -30,6 +50,7 @@ class Query:
     sort: tuple[SortKey, ...] = ()
     limit: int | None = None
     batch_size: int = 65536
+    part: Part | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +86,10 @@ class Source(ABC, Generic[ConfigT]):
     def describe(self, table: str) -> Shape:
         """Columns and key."""
 
+    def find(self, table: str) -> None:
+        """Raise if the table is not there. Called before the target is touched."""
+        self.describe(table)
+
     def snapshot(self, query: Query) -> Shape:
         """Fix the moment that all later reads see, where the source can. They give exactly this shape's types."""
         return self.describe(query.table)
@@ -86,3 +111,45 @@ class Source(ABC, Generic[ConfigT]):
     def holds(self, table: str, identity: str) -> bool:
         """Whether writing the target of that identity would change what this source reads."""
         return False
+
+    # Incremental sync. A source has either `maximum` or, if it declares `own_cursor`, `narrow`.
+
+    def maximum(self, query: Query) -> str | None:
+        """The highest finite value of the query's one field, as text."""
+        raise invalid_config("This source cannot follow a tracking column.")
+
+    def narrow(self, position: Any, *, with_origin: bool) -> Changes:
+        """From now on hold only what is new since `position`, with an ORIGIN column if asked."""
+        raise invalid_config("This source has no cursor of its own. Set cdc.tracking_column.")
+
+    def clock(self) -> datetime:
+        """No row that is yet to be written will be stamped earlier."""
+        return datetime.now(UTC)
+
+    def open_writers(self, among: list[str] | None = None) -> list[str]:
+        """Transactions that have written and not yet ended."""
+        return []
+
+    def is_current(self) -> bool:
+        """Whether a read is sure to give each row's latest version, unlike a replica's or a late file's."""
+        return False
+
+    def probe(self, table: str) -> str:
+        """A cheap text that changes whenever the table's rows do."""
+        if (version := self.version(table)) is None:
+            raise invalid_config("This source cannot be watched by a sensor. Use a schedule.")
+        return version
+
+    # Resuming. A source has `split` and `is_unchanged`, or `version`, or else its loads start over.
+
+    def split(self, query: Query, rows: int) -> list[Part]:
+        """Parts of about that many rows, which together hold the query's rows. Their ids seldom change."""
+        return []
+
+    def is_unchanged(self, query: Query, rows: int) -> bool:
+        """Whether the query's part still has just the `rows` rows that it had when it was stamped."""
+        return False
+
+    def version(self, table: str) -> str | None:
+        """The same only while reads give the same rows in the same order."""
+        return None

@@ -23,14 +23,15 @@ class Spool:
         self._mixed_as_json = mixed_as_json
         # It has no name, so it is gone even after a kill.
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._places: list[tuple[int, int, int]] = []
+        self._places: dict[str, list[tuple[int, int, int]]] = {}
         self._fields: dict[str, list[pa.Field]] = {}
         self._too_long_for_float: set[str] = set()
 
     def close(self) -> None:
         self._file.close()
 
-    def add(self, batch: pa.RecordBatch) -> None:
+    def add(self, batch: pa.RecordBatch, label: str = "") -> None:
+        """Batches with a label are read back apart from the others."""
         for field, array in zip(batch.schema, batch.columns, strict=True):
             seen = self._fields.setdefault(field.name, [])
             if not any(field.equals(other, check_metadata=True) for other in seen):
@@ -42,24 +43,30 @@ class Spool:
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, batch.schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as stream:
             stream.write_batch(batch)
-        self._places.append((self._file.seek(0, 2), self._file.write(sink.getvalue()), batch.num_rows))
+        place = self._file.seek(0, 2), self._file.write(sink.getvalue()), batch.num_rows
+        self._places.setdefault(label, []).append(place)
         self.rows += batch.num_rows
+
+    @property
+    def labels(self) -> list[str]:
+        return sorted(self._places)
 
     @property
     def schema(self) -> pa.Schema:
         return pa.schema(self._unite(name, fields) for name, fields in self._fields.items())
 
-    def batches(self, batch_size: int = 65536) -> Batches:
+    def batches(self, batch_size: int = 65536, label: str = "") -> Batches:
         """Small batches are joined, and large ones cut."""
         schema, pending, rows, size = self.schema, [], 0, 0
-        for index, (start, length, count) in enumerate(self._places):
+        places = self._places.get(label, [])
+        for index, (start, length, count) in enumerate(places):
             self._file.seek(start)
             batch = pa.ipc.open_stream(self._file.read(length)).read_next_batch()
             have = dict(zip(batch.schema.names, batch.columns, strict=True))
             arrays = [_convert(have.get(field.name, pa.nulls(count)), field) for field in schema]
             pending.append(pa.RecordBatch.from_arrays(arrays, schema=schema))
             rows, size = rows + count, size + batch.nbytes
-            if rows >= batch_size or size >= 2**23 or index == len(self._places) - 1:
+            if rows >= batch_size or size >= 2**23 or index == len(places) - 1:
                 joined = pa.concat_batches(pending) if len(pending) > 1 else pending[0]
                 yield from (joined.slice(offset, batch_size) for offset in range(0, rows, batch_size))
                 pending, rows, size = [], 0, 0

@@ -59,13 +59,13 @@ class Dialect(ABC):
         keys = [f"{self.comparable(schema.field(key.field), ordered=True)} {key.type} NULLS LAST" for key in sort]
         return f" ORDER BY {', '.join(keys)}" if keys else ""
 
-    def select(self, query: Query, schema: pa.Schema, relation: str, columns: Iterable[str]) -> str:
-        """`columns` are the expressions for the query's fields."""
+    def select(self, query: Query, schema: pa.Schema, relation: str, columns: Iterable[str], also: str = "TRUE") -> str:
+        """`columns` are the expressions for the query's fields, and `also` is a further condition."""
         # Numbered aliases, since ORDER BY would take a column's own name for its converted output.
         outputs = ", ".join(f"{expression} AS _openetl_{index}" for index, expression in enumerate(columns))
         limit = "" if query.limit is None else f" LIMIT {query.limit:d}"
         where = self.where(query.filter, schema)
-        return f"SELECT {outputs} FROM {relation} WHERE {where}{self.order_by(query.sort, schema)}{limit}"
+        return f"SELECT {outputs} FROM {relation} WHERE {where} AND {also}{self.order_by(query.sort, schema)}{limit}"
 
     def _condition(self, condition: Condition, field: pa.Field) -> str:
         operator, base = condition.operator, condition.operator.removeprefix("NOT ")

@@ -1,9 +1,9 @@
 """What a pipeline remembers about one target table. It is stored with the table and commits with its rows."""
 
-from typing import Self
+from typing import Any, Self
 
 import orjson
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 
@@ -33,11 +33,35 @@ class Stored(BaseModel):
             raise AdapterError(f"{what} is damaged. Restore or delete it.", ErrorCode.VALIDATION_FAILED) from None
 
 
+class Pending(BaseModel):
+    """A watermark that holds once these transactions of the source have ended."""
+
+    watermark: str
+    writers: list[str]
+
+
+class Progress(BaseModel):
+    """How far incremental syncs have come. All but `identity` is void once the fingerprint changes."""
+
+    fingerprint: str = ""
+    watermark: str | None = None
+    pending: Pending | None = None
+    # The newest time in the tracking column.
+    newest: str | None = None
+    # For a source with a cursor of its own.
+    position: Any = None
+    # The columns by which appended rows are told apart.
+    identity: list[str] | None = None
+
+
 class TableState(Stored):
     pipeline: str
     # Whether a pipeline made the table, which lets it be emptied without an explicit mode.
     created: bool
     shared: bool = False
+    mode: str = ""
+    keys: list[str] = Field(default_factory=list)
     # Tells a retry that the commit whose answer it lost went through.
     load_id: str = ""
-    loaded_at: str = ""
+    synced_at: str | None = None
+    progress: Progress | None = None

@@ -1,17 +1,19 @@
 """The contract of a target: stage rows out of sight, then publish them with their state in one step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal
 
 import pyarrow as pa
 
+from openetl_dagster.config.filters import Filter, rename_fields
 from openetl_dagster.config.pipeline import Mode
 from openetl_dagster.core.adapter import ConfigT, Connection
 from openetl_dagster.core.source import RawRows, Source
 from openetl_dagster.core.state import TableState
+from openetl_dagster.core.windows import Layout
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class TableStatus:
     exists: bool
     # By pipeline id. States of an earlier table of the same name are left out.
     states: dict[str, TableState] = field(default_factory=dict)
+    # It is empty or has lost a file, so no watermark can be trusted.
+    lacks_rows: bool = False
 
     @property
     def owned(self) -> bool:
@@ -38,10 +42,27 @@ class Load:
     unique: bool = False
     update_fields: tuple[str, ...] | None = None
     on_conflict: Literal["update", "ignore", "error"] = "update"
+    # Of two rows with one key, the one with the higher value here wins.
+    version: str | None = None
+    # The table's rows that the next three settings are about. None means all.
+    scope: Filter | None = None
+    # They all go before the staged rows come.
+    clears: bool = False
+    # They go unless their key is staged or is among the survivors.
+    prunes: bool = False
+    # A staged row is not appended if it stands for one of them, going by these columns.
+    identity: tuple[str, ...] = ()
+    layout: Layout | None = None
     # Whether a pipeline created the table. Only then may its types change.
     owned: bool = True
     may_delete: bool = True
     frozen: bool = False
+    # Whether rows are staged in parts that outlive a crash.
+    resumable: bool = False
+
+    @property
+    def departure_columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(filter(None, (*self.keys, self.version))))
 
     def renamed(self, schema: pa.Schema) -> "Load":
         """The same load in a target's own names and types. `schema` has the columns in the same order."""
@@ -51,6 +72,10 @@ class Load:
             schema=schema,
             keys=tuple(names[key] for key in self.keys),
             update_fields=self.update_fields and tuple(names[name] for name in self.update_fields),
+            version=self.version and names[self.version],
+            scope=self.scope and rename_fields(self.scope, names),
+            identity=tuple(names[name] for name in self.identity),
+            layout=self.layout and replace(self.layout, column=names[self.layout.column]),
         )
 
 
@@ -66,7 +91,7 @@ class Outcome:
 
 
 class Staging(ABC):
-    """Nothing shows before `publish`. Closing the target first discards it all."""
+    """Nothing shows before `publish`. Closing the target first discards all but the saved parts."""
 
     @abstractmethod
     def write(self, batches: Iterable[pa.RecordBatch]) -> None: ...
@@ -77,7 +102,26 @@ class Staging(ABC):
 
     @abstractmethod
     def write_departed(self, keys: Iterable[pa.RecordBatch]) -> None:
-        """Keys whose rows must leave the table."""
+        """Rows that must leave the table, in the load's `departure_columns`."""
+
+    @abstractmethod
+    def write_survivors(self, keys: Iterable[pa.RecordBatch]) -> None:
+        """All keys that the source still holds."""
+
+    @abstractmethod
+    def staged_parts(self) -> dict[int, int]:
+        """What an earlier try of a resumable load left: the number of rows by part."""
+
+    @abstractmethod
+    def keep_parts(self, numbers: Collection[int]) -> None:
+        """Discard all others."""
+
+    @abstractmethod
+    def start_part(self, number: int) -> None: ...
+
+    @abstractmethod
+    def save_part(self, checkpoint: str | None) -> None:
+        """Make the part durable, and the checkpoint with it."""
 
     @abstractmethod
     def publish(self, state: TableState) -> Outcome: ...
@@ -108,6 +152,20 @@ class Target(ABC, Generic[ConfigT]):
 
     @abstractmethod
     def begin(self, load: Load) -> Staging: ...
+
+    @abstractmethod
+    def save_states(self, table: str, states: dict[str, TableState]) -> None:
+        """Replace the states of an existing table, and leave its rows."""
+
+    @abstractmethod
+    def checkpoint(self, table: str, pipeline: str) -> str | None: ...
+
+    @abstractmethod
+    def discard_stage(self, table: str, pipeline: str) -> None:
+        """Remove the saved parts and the checkpoint."""
+
+    @abstractmethod
+    def repeated_keys(self, table: str, keys: list[str]) -> int: ...
 
     @abstractmethod
     def reader(self) -> Source[Any]:

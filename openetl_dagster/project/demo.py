@@ -1,11 +1,14 @@
 """A sample project: a generated shop in a DuckDB file, and the pipelines that sync it."""
 
 from contextlib import closing
+from datetime import date, timedelta
 from importlib.resources import files
 from pathlib import Path
 
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.core import embedded
+from openetl_dagster.core.locks import lock_files
+from openetl_dagster.core.metrics import Observer
 
 TEMPLATES = files("openetl_dagster.project") / "templates"
 
@@ -24,14 +27,26 @@ def demo_project(directory: Path) -> Path:
             database.execute((TEMPLATES / "shop.sql").read_text("utf-8"))
         draft.replace(shop)
     if not config.exists():
-        config.write_text(text, "utf-8")
+        config.write_text(text.replace("START", str(date.today() - timedelta(days=30))), "utf-8")
     return config
 
 
 def best_sellers(directory: Path) -> list[tuple[str, int, str]]:
-    with closing(embedded.connect(directory / "warehouse.duckdb", read_only=True)) as warehouse:
+    path = (directory / "warehouse.duckdb").resolve()
+    with lock_files([path], Observer()), closing(embedded.connect(path, read_only=True)) as warehouse:
         rows = warehouse.execute(
             "SELECT name, count(*), sum(total) AS revenue FROM orders JOIN products ON products.id = product_id "
             "GROUP BY name ORDER BY revenue DESC LIMIT 5"
         ).fetchall()
     return [(name, orders, f"{revenue:,}") for name, orders, revenue in rows]
+
+
+def place_orders(directory: Path, count: int) -> None:
+    shop = (directory / "shop.duckdb").resolve()
+    with lock_files([shop], Observer()), closing(embedded.connect(shop)) as database:
+        database.execute(
+            "INSERT INTO orders SELECT n, 1 + n % 500, products.id, 1 + n % 4, (1 + n % 4) * price, 'paid', "
+            "now(), now() FROM (SELECT range + (SELECT max(id) + 1 FROM orders) AS n FROM range(?)) "
+            "JOIN products ON products.id = 1 + n % 40",
+            [count],
+        )

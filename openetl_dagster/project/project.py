@@ -67,7 +67,7 @@ class Project:
                 self.fixed_errors += error.problems
                 continue
             for plan in self.plans[entry.pipeline.id]:
-                findings = list(rules.check_plan(plan))
+                findings = list(rules.check_plan(plan, self.plans[entry.pipeline.id]))
                 if (earlier := claims.setdefault(plan.target.claim, plan)) is not plan:
                     findings += rules.check_claim(plan, earlier)
                 errors += [entry.for_table(plan.name).problem(*finding) for finding in findings]
@@ -84,6 +84,10 @@ class Project:
 
     def has_patterns(self, pipeline_id: str) -> bool:
         return any(map(is_pattern, source_sides(self.entries[pipeline_id])))
+
+    def is_partitioned(self, pipeline_id: str) -> bool:
+        pipeline = self.entries[pipeline_id].pipeline
+        return bool(pipeline.partitions) or any(own.get("partitions") for own in pipeline.overrides.values())
 
     def unset_variables(self, pipeline_id: str) -> list[Problem]:
         return self.document.unset_problems(*self.entries[pipeline_id].places)

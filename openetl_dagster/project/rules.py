@@ -9,14 +9,62 @@ from openetl_dagster.core.plan import Plan
 Finding = tuple[KeyPath, str]
 
 
-def check_plan(plan: Plan) -> Iterator[Finding]:
-    target, mode = plan.target.connector, write_mode(plan)
+def check_plan(plan: Plan, siblings: list[Plan]) -> Iterator[Finding]:
+    yield from _check_mode(plan)
+    yield from _check_cdc(plan)
+    yield from _check_partitions(plan, siblings)
+
+
+def _check_mode(plan: Plan) -> Iterator[Finding]:
+    target, mode = plan.target.connector, write_mode(plan, has_key=True)
     if mode not in (modes := plan.target.adapter.capabilities.modes):
         yield ("target", "mode"), f"{plan.target.adapter.id} cannot {mode}. Its modes: {', '.join(modes)}."
     if target.shared and mode == "replace":
         yield ("target", "shared"), "a shared table is never emptied. Set mode to append or upsert."
     if target.upsert and target.upsert.update_fields and target.upsert.on_conflict != "update":
         yield ("target", "upsert", "update_fields"), "has no effect unless on_conflict is update"
+
+
+def _check_cdc(plan: Plan) -> Iterator[Finding]:
+    cdc, source, target = plan.pipeline.cdc, plan.source.connector, plan.target.connector
+    own_cursor = plan.source.adapter.capabilities.own_cursor
+    if plan.pipeline.checks.newest_row and (not cdc or own_cursor):
+        yield ("checks", "newest_row"), "needs cdc with a tracking column in a database"
+    if cdc is None:
+        return
+    if not cdc.tracking_column and not own_cursor:
+        yield ("cdc",), f"{plan.source.adapter.id} has no cursor of its own. Set tracking_column."
+    if own_cursor and (source.limit is not None or cdc.last_sync or cdc.lookback is not None):
+        yield ("cdc",), "each new or changed file is read whole, so limit, lookback and last_sync do not apply"
+    if target.mode == "replace":
+        yield ("target", "mode"), "replace would keep only the latest changes. With cdc, use upsert or append."
+    if target.upsert and target.upsert.on_conflict == "error":
+        yield ("target", "upsert", "on_conflict"), "cdc reads some rows twice, so every sync would fail"
+    for key in ("include_deletes", "soft_delete_column"):
+        if getattr(cdc, key) and (target.shared or target.mode == "append"):
+            yield ("cdc", key), "deletes rows, which a shared or append target never does"
+    if cdc.include_deletes and source.limit is not None:
+        yield ("source", "limit"), "with include_deletes, the rows beyond the limit would be taken for deleted"
+    if source.limit == 0:
+        yield ("source", "limit"), "with cdc, a limit of 0 would never move on"
+
+
+def _check_partitions(plan: Plan, siblings: list[Plan]) -> Iterator[Finding]:
+    partitions, cdc, target = plan.pipeline.partitions, plan.pipeline.cdc, plan.target.connector
+    if partitions is None:
+        return
+    if not partitions.column and not (cdc and cdc.tracking_column):
+        yield ("partitions",), "set column, to say which date or time puts a row in a window"
+    if plan.source.connector.limit is not None:
+        yield ("source", "limit"), "a partition is read whole, or the rows beyond the limit would be lost from it"
+    if target.shared and not cdc and write_mode(plan, has_key=True) == "append":
+        yield (
+            ("target", "shared"),
+            "a window of a shared table is never emptied, so a rerun would double it. Use upsert.",
+        )
+    first = next(other.pipeline.partitions for other in siblings if other.pipeline.partitions)
+    if first.model_copy(update={"column": partitions.column}) != partitions:
+        yield ("partitions",), "the tables of one pipeline share their windows, and may differ only in column"
 
 
 def check_claim(plan: Plan, earlier: Plan) -> Iterator[Finding]:

@@ -168,7 +168,7 @@ def test_csv_spells_out_what_it_has_no_type_for(workspace, source):
     workspace.pipeline(postgres("source", table="t"), file("t.csv"))
     workspace.run()
     assert list(csv.reader((workspace / "t.csv").read_text().splitlines()))[1] == [
-        *("infinity", "99999-01-01", "0.0000000010", "NaN", "\\x00", '["x\\"",null]'),
+        *("infinity", "99999-01-01", "0.0000000010", "nan", "\\x00", '["x\\"",null]'),
         "2026-01-01 10:00:00.000000+00:00",
     ]
 
@@ -207,6 +207,11 @@ def test_nul_into_postgres_is_refused_by_column(workspace, target, extra):
         ("0.1::float8", "real", None),
         ("1.25::numeric(9,2)", "numeric(3,1)", None),
         ("1.25::numeric", "numeric(3,1)", None),
+        ("'1e-50'::text", "numeric(3,1)", None),
+        ("'340282366920938463463374607431768211461'::text", "numeric(3,1)", None),
+        ("'0x10'::text", "integer", None),
+        ("'+5.0'::text", "integer", "5"),
+        ("'0.12345678901234567890123'::text", "double precision", None),
         ("1.5::float8", "integer", None),
         ("40000", "smallint", None),
         ("'abc  '::text", "varchar(3)", None),

@@ -106,3 +106,33 @@ def postgres_server(settings=""):
             yield server
         finally:
             server.stop()
+
+
+@contextmanager
+def redis_server():
+    """Gives its URL."""
+    if not shutil.which("redis-server"):
+        raise MissingServerError("Redis is not installed; run scripts/install-servers")
+    port = free_port()
+    command = ["redis-server", "--bind", HOST, "--port", str(port), "--save", "", "--appendonly", "no"]
+    with running(command, port):
+        yield f"redis://{HOST}:{port}/0"
+
+
+@contextmanager
+def running(command, port, seconds=120, **options):
+    """A server's process, from when it listens on the port."""
+    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log, **options) as process:
+
+        def listens():
+            if process.poll() is not None:
+                log.seek(0)
+                raise RuntimeError(f"{command[0]} exited:\n{log.read().decode()[-3000:]}")
+            with socket.socket() as probe:
+                return probe.connect_ex((HOST, port)) == 0
+
+        try:
+            wait_until(listens, seconds, command[0])
+            yield process
+        finally:
+            process.kill()

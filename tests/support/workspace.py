@@ -13,6 +13,7 @@ import duckdb
 
 from openetl_dagster.cli.main import main
 from openetl_dagster.core.metrics import Observer
+from openetl_dagster.core.selection import Request
 from openetl_dagster.core.sync import Sync
 from openetl_dagster.project.project import Project
 
@@ -102,7 +103,7 @@ class Workspace:
         ((plan,),) = project.plans.values()
         vault = project.open_vault()
         connections = plan.source.connection(vault), plan.target.connection(vault)
-        return Sync(plan, *connections, observer or Observer(), **request).run()
+        return Sync(plan, *connections, observer or Observer(), Request(**request)).run()
 
     def duck(self, statement, parameters=None, file="warehouse.duckdb"):
         with duckdb.connect(self / file) as database:

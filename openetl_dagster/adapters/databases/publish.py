@@ -4,46 +4,64 @@ from openetl_dagster.adapters.databases.session import Session
 from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode, invalid_config
 from openetl_dagster.core.modes import not_ours
 from openetl_dagster.core.target import Load
+from openetl_dagster.core.types import family, is_number_text
 
 
 class Publication:
-    """In the statements, `t` is the table and `s` is the stage."""
+    """In the statements, `t` is the table, `s` is the stage, and `d` holds departed or surviving keys."""
 
     def __init__(self, session: Session, load: Load, stage: str) -> None:
         self.session, self.load, self.stage = session, load, stage
         self.table = session.relation(load.table)
         self.columns: list[str] = load.schema.names
-        self.keys = list(load.keys)
+        # Appending repeats keys.
+        self.keys = [] if load.mode == "append" else list(load.keys)
+        self.departed: str | None = None
+        self.survivors: str | None = None
         self.loaded = self.deleted = 0
 
-    def create(self, staged: int, *, numbered: bool) -> None:
+    def create(self, staged: int, extra_columns: list[str]) -> None:
         session = self.session
-        if self.load.mode == "upsert":
-            staged -= self._settle_keys()
-        if numbered:
-            session.execute(f"ALTER TABLE {self.stage} DROP COLUMN {session.arrival}")
-        session.execute(f"ALTER TABLE {self.stage} RENAME TO {session.quote(session.fit_name(self.load.table))}")
-        # Appending repeats keys.
-        if self.keys and self.load.mode != "append":
+        self.loaded = staged - self._settle_keys()
+        for name in extra_columns:
+            session.execute(f"ALTER TABLE {self.stage} DROP COLUMN {name}")
+        session.adopt(self.stage, self.load.table)
+        if self.keys:
             session.reserve([self.table])
             session.execute(f"ALTER TABLE {self.table} ADD PRIMARY KEY ({session.names(self.keys)})")
-        self.loaded += staged
+        self._drop(self.departed)
 
-    def merge(self, table_key: tuple[str, ...], departed: str | None) -> None:
+    def merge(self, table_key: tuple[str, ...]) -> None:
         self.session.reserve([self.table, self.stage])
-        if self.load.mode == "append":
-            self._insert()
-        elif self.load.mode == "replace":
+        for relation in filter(None, (self.stage, self.departed, self.survivors)):
+            self.session.analyze(relation)
+        self._settle_keys()
+        if self.load.clears:
             self._replace(table_key)
+        elif self.load.mode == "upsert":
+            self._upsert()
+        elif self.load.identity:
+            self._append_once()
         else:
-            self._upsert(departed)
-        for relation in filter(None, (self.stage, departed)):
-            self.session.execute(f"DROP TABLE {relation}")
+            self._insert()
+        self._drop(self.stage, self.departed, self.survivors)
+
+    def concerns(self) -> str:
+        """A condition on `t` that holds for every row that the merge might read or change."""
+        load = self.load
+        tests = [self._scope()] if load.clears or load.identity else []
+        tests += [self._pruned()] if load.prunes else []
+        if self.keys:
+            tests += [self._matched(relation, "d", "t") for relation in (self.stage, self.departed) if relation]
+        return " OR ".join(f"({test})" for test in tests) or "FALSE"
 
     def _replace(self, table_key: tuple[str, ...]) -> None:
         if not self.session.is_referenced(self.load.table):
             # Not TRUNCATE: that would show an empty table to a reader whose snapshot is older.
-            self.session.execute(f"DELETE FROM {self.table}")
+            self.session.execute(f"DELETE FROM {self.table} WHERE {self._scope()}")
+            if self.load.scope and self.keys:
+                # A row whose time has changed leaves its old window.
+                self.session.execute(f"DELETE FROM {self.table} AS t WHERE {self._matched(self.stage, 's', 't')}")
             self._insert()
             return
         # Emptying the table would break, or cascade into, the tables that point at it.
@@ -52,45 +70,62 @@ class Publication:
                 f"Other tables point at {self.load.table}, so replace needs its primary key among the columns."
             )
         self.keys = list(table_key)
-        self.session.analyze(self.stage)
         self._refuse_repeats()
-        self._delete(f"NOT {self._matched(self.stage, 's', 't')}")
-        self._update(self.columns)
+        self._delete(self._pruned())
+        self._update(self.columns, "TRUE")
         self._insert(f"NOT {self._matched(self.table, 't', 's')}")
 
-    def _upsert(self, departed: str | None) -> None:
-        self.session.analyze(self.stage)
-        self._settle_keys()
-        if departed:
-            self.session.analyze(departed)
-            self._delete(f"{self._matched(departed, 'd', 't')} AND NOT {self._matched(self.stage, 's', 't')}")
+    def _upsert(self) -> None:
+        if self.load.prunes:
+            self._delete(self._pruned())
+        if self.departed:
+            outdated = self._matched(self.departed, "d", "t", self._not_older("d", "t"))
+            self._delete(f"{outdated} AND NOT {self._matched(self.stage, 's', 't')}")
         known = self._matched(self.table, "t", "s")
         if self.load.on_conflict == "update":
-            self._update(list(self.load.update_fields or self.columns))
+            self._update(list(self.load.update_fields or self.columns), self._not_older("s", "t"))
         elif self.load.on_conflict == "error" and (
             count := self.session.scalar(f"SELECT count(*) FROM {self.stage} AS s WHERE {known}")
         ):
             raise self._conflict(f"{count:,} rows have a key that the table holds already, and on_conflict is error")
         self._insert(f"NOT {known}")
 
-    def _settle_keys(self) -> int:
-        """Leaves each key once in the stage, and gives the number of rows that went."""
-        if self.load.unique:
-            return 0
+    def _append_once(self) -> None:
+        """Equal rows are counted, so that a source with two of them gives the table two."""
         session = self.session
+        digest = session.digest([session.quote(name) for name in self.load.identity])
+        numbered = (
+            f"SELECT *, row_number() OVER (PARTITION BY _openetl_digest) AS _openetl_copy "
+            f"FROM (SELECT *, {digest} AS _openetl_digest FROM {self.stage}) AS digested"
+        )
+        present = f"SELECT {digest} AS _openetl_digest, count(*) AS _openetl_copies FROM {self.table}"
+        self._insert(
+            "_openetl_copy > coalesce(_openetl_copies, 0)",
+            f"({numbered}) AS s LEFT JOIN ({present} WHERE {self._scope()} GROUP BY 1) AS t USING (_openetl_digest)",
+        )
+
+    def _settle_keys(self) -> int:
+        """Leaves each key of an upsert once in the stage, and gives the number of rows that went."""
+        session, load = self.session, self.load
+        if load.unique or load.mode != "upsert":
+            return 0
         for key in self.keys:
             if session.rows(f"SELECT 1 FROM {self.stage} WHERE {session.quote(key)} IS NULL LIMIT 1"):
                 raise BadValueError(key, "is an upsert key and holds a NULL. Filter such rows out with IS NOT NULL.")
-        if self.load.on_conflict == "error":
+        if load.on_conflict == "error":
             self._refuse_repeats()
             return 0
-        arrival = session.arrival
-        winner_first = f"{arrival} {'DESC' if self.load.on_conflict == 'update' else 'ASC'}"
-        return session.execute(
-            f"DELETE FROM {self.stage} WHERE {arrival} IN (SELECT {arrival} FROM (SELECT {arrival}, row_number() OVER "
-            f"(PARTITION BY {session.names(self.keys)} ORDER BY {winner_first}) AS place FROM {self.stage}) AS ranked "
-            "WHERE place > 1)"
+        arrival, direction = session.arrival, "DESC" if load.on_conflict == "update" else "ASC"
+        by_version = f"{self._version('s')} IS NULL, {self._version('s')} {direction}, " if load.version else ""
+        gone = session.execute(
+            f"DELETE FROM {self.stage} WHERE {arrival} IN (SELECT place FROM (SELECT {arrival} AS place, row_number() "
+            f"OVER (PARTITION BY {session.names(self.keys)} ORDER BY {by_version}{arrival} {direction}) AS standing "
+            f"FROM {self.stage} AS s) AS ranked WHERE standing > 1)"
         )
+        if self.departed and load.version:
+            newer = self._matched(self.departed, "d", "s", f"{self._version('d')} > {self._version('s')}")
+            gone += session.execute(f"DELETE FROM {self.stage} AS s WHERE {newer}")
+        return gone
 
     def _refuse_repeats(self) -> None:
         keys = self.session.names(self.keys)
@@ -100,26 +135,45 @@ class Publication:
     def _conflict(self, what: str) -> AdapterError:
         return AdapterError(f"Key ({', '.join(self.keys)}): {what}.", ErrorCode.VALIDATION_FAILED)
 
+    def _scope(self) -> str:
+        return self.session.where(self.load.scope, self.load.schema)
+
+    def _pruned(self) -> str:
+        return f"{self._scope()} AND NOT {self._matched(self.survivors or self.stage, 'd', 't')}"
+
+    def _version(self, alias: str) -> str:
+        field = self.load.schema.field(self.load.version)
+        value = f"{alias}.{self.session.quote(field.name)}"
+        if is_number_text(field):
+            return f"CAST({value} AS DECIMAL(38, 0))"
+        # ISO text with different offsets does not sort by time.
+        return self.session.as_instant(value) if family(field.type) == "text" else value
+
+    def _not_older(self, new: str, old: str) -> str:
+        if self.load.version is None:
+            return "TRUE"
+        return f"({self._version(old)} IS NULL OR {self._version(new)} >= {self._version(old)})"
+
     def _same_key(self, left: str, right: str) -> str:
         return " AND ".join(f"{left}.{key} = {right}.{key}" for key in map(self.session.quote, self.keys))
 
-    def _matched(self, relation: str, alias: str, outer: str) -> str:
-        return f"EXISTS (SELECT 1 FROM {relation} AS {alias} WHERE {self._same_key(alias, outer)})"
+    def _matched(self, relation: str, alias: str, outer: str, also: str = "TRUE") -> str:
+        return f"EXISTS (SELECT 1 FROM {relation} AS {alias} WHERE {self._same_key(alias, outer)} AND {also})"
 
-    def _insert(self, condition: str = "TRUE") -> None:
+    def _insert(self, condition: str = "TRUE", rows: str | None = None) -> None:
         names = self.session.names
         self.loaded += self.session.execute(
             f"INSERT INTO {self.table} ({names(self.columns)}) {self.session.insert_option} "
-            f"SELECT {names(self.columns, 's')} FROM {self.stage} AS s WHERE {condition}"
+            f"SELECT {names(self.columns, 's')} FROM {rows or f'{self.stage} AS s'} WHERE {condition}"
         )
 
-    def _update(self, columns: list[str]) -> None:
+    def _update(self, columns: list[str], condition: str) -> None:
         if not (quoted := [self.session.quote(name) for name in columns if name not in self.keys]):
             return
         changed = self.session.differs([f"t.{name}" for name in quoted], [f"s.{name}" for name in quoted])
         self.loaded += self.session.execute(
             f"UPDATE {self.table} AS t SET {', '.join(f'{name} = s.{name}' for name in quoted)} "
-            f"FROM {self.stage} AS s WHERE {self._same_key('t', 's')} AND {changed}"
+            f"FROM {self.stage} AS s WHERE {self._same_key('t', 's')} AND {condition} AND {changed}"
         )
 
     def _delete(self, condition: str) -> None:
@@ -128,3 +182,7 @@ class Publication:
                 raise not_ours(self.load.table)
             return
         self.deleted += self.session.execute(f"DELETE FROM {self.table} AS t WHERE {condition}")
+
+    def _drop(self, *relations: str | None) -> None:
+        for relation in filter(None, relations):
+            self.session.execute(f"DROP TABLE {relation}")

@@ -2,13 +2,16 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import pyarrow as pa
 
 from openetl_dagster.core.source import RawRows, Shape
 from openetl_dagster.core.sql import Dialect
 from openetl_dagster.core.target import Load
+
+# A stage lasts for the connection, or until a load publishes its rows, or becomes the table itself.
+Lifetime = Literal["session", "load", "table"]
 
 
 class Session(Dialect):
@@ -18,6 +21,9 @@ class Session(Dialect):
     # The column that numbers a stage's rows as they arrive, and its type unless it is built in.
     arrival = "_openetl_arrival"
     arrival_type: str | None = None
+    text_type = "VARCHAR"
+    name_type = "VARCHAR"
+    incarnation_type = "VARCHAR"
     # Goes between the column list and the SELECT of an INSERT.
     insert_option = ""
 
@@ -66,11 +72,11 @@ class Session(Dialect):
     def type_sql(self, field: pa.Field) -> str: ...
 
     @abstractmethod
-    def prepare(self, load: Load, fields: list[pa.Field], state_table: str) -> None:
-        """Before the transaction: create the schema, the state table, and the types that `fields` need."""
+    def prepare(self, load: Load, fields: list[pa.Field], tables: dict[str, str]) -> None:
+        """Before the transaction: create what is missing of the schema, `tables` and the types of `fields`."""
 
     @abstractmethod
-    def create_stage(self, table: str, columns: str, *, temporary: bool) -> str:
+    def create_stage(self, table: str, columns: str, lifetime: Lifetime) -> str:
         """Gives the new relation."""
 
     @abstractmethod
@@ -80,6 +86,9 @@ class Session(Dialect):
     def insert_raw(self, relation: str, incoming: pa.Schema, schema: pa.Schema, rows: RawRows) -> int | None:
         """None where the rows cannot be taken undecoded."""
         return None
+
+    def adopt(self, stage: str, table: str) -> None:
+        self.execute(f"ALTER TABLE {stage} RENAME TO {self.quote(self.fit_name(table))}")
 
     def analyze(self, relation: str) -> None:
         """Called before a stage is joined."""
@@ -93,6 +102,13 @@ class Session(Dialect):
     @abstractmethod
     def differs(self, left: list[str], right: list[str]) -> str:
         """A condition that holds unless the two lists of values are the same, nulls included."""
+
+    @abstractmethod
+    def digest(self, values: list[str]) -> str:
+        """A text that is equal for equal lists of values, nulls included."""
+
+    def as_instant(self, text: str) -> str:
+        return f"CAST({text} AS TIMESTAMP WITH TIME ZONE)"
 
     @abstractmethod
     def is_referenced(self, table: str) -> bool:

@@ -2,18 +2,20 @@
 
 from abc import abstractmethod
 from collections import Counter
+from dataclasses import replace
 from typing import Generic, TypeVar
 
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.config import SqlConfig
 from openetl_dagster.adapters.databases.session import Session
+from openetl_dagster.config.filters import Condition, all_of
 from openetl_dagster.config.problems import suggest
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
-from openetl_dagster.core.source import Shape, Source
+from openetl_dagster.core.source import Query, Shape, Source
 from openetl_dagster.core.state import BOOKKEEPING
-from openetl_dagster.core.types import type_name
+from openetl_dagster.core.types import INSTANTS, family, type_name
 
 SqlConfigT = TypeVar("SqlConfigT", bound=SqlConfig)
 SessionT = TypeVar("SessionT", bound=Session)
@@ -44,6 +46,17 @@ class SqlSource(Source[SqlConfigT], Generic[SqlConfigT, SessionT]):
 
     def holds(self, table: str, identity: str) -> bool:
         return self.reads_table and self.session.identity(table) == identity
+
+    def maximum(self, query: Query) -> str | None:
+        schema = self.describe(query.table).schema
+        field = schema.field(query.fields[0])
+        finite = Condition(field=field.name, operator="BETWEEN", value=["0001-01-02", "9999-12-30"])
+        query = replace(query, filter=all_of(query.filter, finite if family(field.type) in INSTANTS else None))
+        highest = f"CAST(max({self.session.comparable(field, ordered=True)}) AS {self.session.text_type})"
+        text: str | None = self.session.scalar(
+            self.session.select(query, schema, self.relation(query.table), [highest])
+        )
+        return text
 
     def relation(self, table: str) -> str:
         if self.config.custom_query:

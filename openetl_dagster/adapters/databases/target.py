@@ -1,24 +1,24 @@
 """Writing to any SQL database. Rows go to a stage table; one transaction then publishes them with the state."""
 
-import hashlib
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import Generic
 
 import pyarrow as pa
 
+from openetl_dagster.adapters.databases.bookkeeping import Books
 from openetl_dagster.adapters.databases.publish import Publication
-from openetl_dagster.adapters.databases.session import Session
+from openetl_dagster.adapters.databases.session import Lifetime, Session
 from openetl_dagster.adapters.databases.source import SessionT, SqlConfigT
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.evolution import plan_columns
 from openetl_dagster.core.source import RawRows
 from openetl_dagster.core.state import BOOKKEEPING, TableState
 from openetl_dagster.core.target import Load, Outcome, Staging, TableStatus, Target
-from openetl_dagster.core.types import select_fields
+from openetl_dagster.core.types import find_column, select_fields, type_name
 
-STATE_TABLE = f"{BOOKKEEPING}state"
+PART = f"{BOOKKEEPING}part"
 
 
 class SqlTarget(Target[SqlConfigT], Generic[SqlConfigT, SessionT]):
@@ -38,88 +38,138 @@ class SqlTarget(Target[SqlConfigT], Generic[SqlConfigT, SessionT]):
         session = self.session
         if session.shape(table) is None:
             return TableStatus(exists=False)
-        if session.shape(STATE_TABLE) is None:
-            return TableStatus(exists=True)
-        rows = session.rows(
-            f"SELECT state FROM {session.relation(STATE_TABLE)} WHERE {_about(session, table)} "
-            f"AND incarnation = {session.incarnation(table)}"
+        states = Books(session, table).states()
+        follows = any(state.progress for state in states.values())
+        return TableStatus(
+            True, states, follows and not session.rows(f"SELECT 1 FROM {session.relation(table)} LIMIT 1")
         )
-        states = [TableState.parse(text, f"The state of {table} in {STATE_TABLE}") for (text,) in rows]
-        return TableStatus(True, {state.pipeline: state for state in states})
 
     def begin(self, load: Load) -> "SqlStaging":
         return SqlStaging(self.session, load)
 
+    def save_states(self, table: str, states: dict[str, TableState]) -> None:
+        self.session.execute("BEGIN")
+        Books(self.session, table).save_states(states)
+        self.session.execute("COMMIT")
+
+    def checkpoint(self, table: str, pipeline: str) -> str | None:
+        return Books(self.session, table).checkpoint(pipeline)
+
+    def discard_stage(self, table: str, pipeline: str) -> None:
+        Books(self.session, table).discard_stage(pipeline)
+
+    def repeated_keys(self, table: str, keys: list[str]) -> int:
+        session, shape = self.session, self.session.shape(table)
+        assert shape is not None
+        names = [find_column(shape.schema.names, session.fit_name(key)) or key for key in keys]
+        if shape.primary_key and set(shape.primary_key) <= set(names):
+            return 0
+        repeats = f"SELECT 1 FROM {session.relation(table)} GROUP BY {session.names(names)} HAVING count(*) > 1"
+        return int(session.scalar(f"SELECT count(*) FROM ({repeats}) AS repeats"))
+
 
 class SqlStaging(Staging):
     def __init__(self, session: Session, load: Load) -> None:
-        self.session, self.load = session, load
+        self.session, self.incoming, self.books = session, load.schema, Books(session, load.table)
         self.existing = session.shape(load.table)
         self.columns = plan_columns(load, self.existing and self.existing.schema, session.stored)
         self.schema = pa.schema(self.columns.fields)
         self._refuse_name_clash()
-        self._stored_load = load.renamed(self.schema)
-        self._suffix = hashlib.sha256(f"{load.pipeline}/{load.table}".encode()).hexdigest()[:16]
+        self.load = load.renamed(self.schema)
         self._staged = 0
-        self._departed: str | None = None
-        session.prepare(load, self.columns.fields, STATE_TABLE)
+        self._extra = {PART: "integer"} if load.resumable else {}
+        if load.mode == "upsert" and not load.unique and session.arrival_type:
+            self._extra[session.arrival] = session.arrival_type
+        session.prepare(load, self.columns.fields, self.books.definitions(resumable=load.resumable))
         session.execute("BEGIN")
-        self._numbered = load.mode == "upsert" and not load.unique and session.arrival_type is not None
-        extra = [f"{session.arrival} {session.arrival_type}"] if self._numbered else []
-        # A new table is its stage, renamed.
-        self.stage = self._create("stage", self.schema, extra, temporary=self.existing is not None)
+        self.stage = self._open_stage()
+        self.publication = Publication(session, self.load, self.stage)
 
     def write(self, batches: Iterable[pa.RecordBatch]) -> None:
         self._staged += self.session.insert(self.stage, self.schema, batches)
 
     def write_raw(self, rows: RawRows) -> bool:
-        count = self.session.insert_raw(self.stage, self.load.schema, self.schema, rows)
+        count = self.session.insert_raw(self.stage, self.incoming, self.schema, rows)
         self._staged += count or 0
         return count is not None
 
     def write_departed(self, keys: Iterable[pa.RecordBatch]) -> None:
-        stored = select_fields(self.schema, self._stored_load.keys)
-        self._departed = self._create("departed", stored, [], temporary=True)
-        self.session.insert(self._departed, stored, keys)
+        self.publication.departed = self._fill("departed", self.load.departure_columns, keys)
+
+    def write_survivors(self, keys: Iterable[pa.RecordBatch]) -> None:
+        self.publication.survivors = self._fill("survivors", self.load.keys, keys)
+
+    def staged_parts(self) -> dict[int, int]:
+        parts = dict(self.session.rows(f"SELECT {PART}, count(*) FROM {self.stage} GROUP BY 1"))
+        self._staged = sum(parts.values())
+        return parts
+
+    def keep_parts(self, numbers: Collection[int]) -> None:
+        kept = ", ".join(f"{number:d}" for number in (-1, *numbers))
+        self._staged -= self.session.execute(f"DELETE FROM {self.stage} WHERE {PART} NOT IN ({kept})")
+        self._commit_and_go_on()
+
+    def start_part(self, number: int) -> None:
+        # As a default, since undecoded rows cannot be given another column.
+        self.session.execute(f"ALTER TABLE {self.stage} ALTER COLUMN {PART} SET DEFAULT {number:d}")
+
+    def save_part(self, checkpoint: str | None) -> None:
+        self.books.save_checkpoint(self.load.pipeline, checkpoint)
+        self._commit_and_go_on()
 
     def publish(self, state: TableState) -> Outcome:
-        session, table = self.session, self.load.table
-        publication = Publication(session, self._stored_load, self.stage)
+        session, table, publication = self.session, self.load.table, self.publication
+        others = self.books.states() if self.existing else {}
         if self.existing is None:
-            publication.create(self._staged, numbered=self._numbered)
+            publication.create(self._staged, list(self._extra))
         else:
             for field in self.columns.added:
                 session.execute(f"ALTER TABLE {session.relation(table)} ADD COLUMN {self._definition(field)}")
             if self.columns.widened:
                 session.widen(table, self.columns.widened)
-            publication.merge(self.existing.primary_key, self._departed)
-        self._save(state)
+            publication.merge(self.existing.primary_key)
+        self.books.save_states({**others, state.pipeline: state})
+        self.books.discard_stage(state.pipeline)
         shape = session.shape(table)
         assert shape is not None
         total = session.count(table) if self.existing else publication.loaded
         session.execute("COMMIT")
         return Outcome(publication.loaded, publication.deleted, total, shape.schema, tuple(self.columns.changes))
 
-    def _create(self, role: str, schema: pa.Schema, extra: list[str], *, temporary: bool) -> str:
-        columns = ", ".join([*map(self._definition, schema), *extra])
-        return self.session.create_stage(f"{BOOKKEEPING}{role}_{self._suffix}", columns, temporary=temporary)
+    def _open_stage(self) -> str:
+        # A new table is its stage, renamed.
+        lifetime: Lifetime = "table" if self.existing is None else "load" if self.load.resumable else "session"
+        if not self.load.resumable:
+            return self._create("stage", self.schema, self._extra, lifetime)
+        name = self.books.work_table("parts", self.load.pipeline)
+        if left := self.session.shape(name):
+            columns = [(field.name, type_name(field)) for field in left.schema]
+            same = columns[: len(self.schema)] == [(field.name, type_name(field)) for field in self.schema]
+            if same and left.schema.names[len(self.schema) :] == list(self._extra):
+                return self.session.relation(name)
+            self.books.discard_stage(self.load.pipeline)
+        return self._create("parts", self.schema, self._extra, lifetime)
+
+    def _fill(self, role: str, names: tuple[str, ...], batches: Iterable[pa.RecordBatch]) -> str:
+        schema = select_fields(self.schema, names)
+        relation = self._create(role, schema, {}, "session")
+        self.session.insert(relation, schema, batches)
+        return relation
+
+    def _create(self, role: str, schema: pa.Schema, extra: dict[str, str], lifetime: Lifetime) -> str:
+        columns = ", ".join([*map(self._definition, schema), *(f"{name} {type_}" for name, type_ in extra.items())])
+        return self.session.create_stage(self.books.work_table(role, self.load.pipeline), columns, lifetime)
 
     def _definition(self, field: pa.Field) -> str:
         return f"{self.session.quote(field.name)} {self.session.type_sql(field)}"
 
-    def _save(self, state: TableState) -> None:
-        session, table, text = self.session, self.load.table, self.session.literal
-        states, incarnation = session.relation(STATE_TABLE), session.incarnation(table, create=True)
-        session.execute(
-            f"DELETE FROM {states} WHERE {_about(session, table)} "
-            f"AND (pipeline = {text(state.pipeline)} OR incarnation <> {incarnation})"
-        )
-        values = [text(session.fold_name(table)), text(state.pipeline), incarnation, text(state.model_dump_json())]
-        session.execute(f"INSERT INTO {states} (table_name, pipeline, incarnation, state) VALUES ({', '.join(values)})")
+    def _commit_and_go_on(self) -> None:
+        self.session.execute("COMMIT")
+        self.session.execute("BEGIN")
 
     def _refuse_name_clash(self) -> None:
         seen: dict[str, str] = {}
-        for incoming, name in zip(self.load.schema.names, self.schema.names, strict=True):
+        for incoming, name in zip(self.incoming.names, self.schema.names, strict=True):
             other = seen.setdefault(self.session.fold_name(name), incoming)
             if other != incoming:
                 raise AdapterError(
@@ -127,7 +177,3 @@ class SqlStaging(Staging):
                     "Rename one of them, or leave it out with source.fields.",
                     ErrorCode.VALIDATION_FAILED,
                 )
-
-
-def _about(session: Session, table: str) -> str:
-    return f"table_name = {session.literal(session.fold_name(table))}"

@@ -1,6 +1,6 @@
 """Local files."""
 
-from openetl_dagster.adapters.files.places import PlacedFileConfig
+from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.core.adapter import Adapter, Capabilities, Category, Endpoint
 
 ADAPTER = Adapter(
@@ -9,12 +9,12 @@ ADAPTER = Adapter(
     type="file",
     category=Category.STORAGE,
     image="file",
-    config_model=PlacedFileConfig,
+    config_model=FileConfig,
     endpoints=(
         Endpoint("read", "download", "The rows of a file, or of all files that match a glob."),
         Endpoint("write", "upload", "Write the rows to a file."),
     ),
-    capabilities=Capabilities(modes=("replace", "append", "upsert"), atomic=True),
+    capabilities=Capabilities(modes=("replace", "append", "upsert"), atomic=True, own_cursor=True),
     source="openetl_dagster.adapters.files.source:FileSource",
     target="openetl_dagster.adapters.files.target:FileTarget",
 )

@@ -9,30 +9,13 @@ from urllib.parse import quote
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from openetl_dagster.config.base import Name, Names
-from openetl_dagster.config.problems import suggest
-from openetl_dagster.core.adapter import AdapterConfig
+from openetl_dagster.config.type_names import TYPE_NAMES, TypeName
+from openetl_dagster.core.adapter import Action, AdapterConfig
 
 Format = Literal["csv", "parquet"]
-EXTENSIONS: dict[str, Format] = {".csv": "csv", ".parquet": "parquet", ".pq": "parquet"}
+EXTENSIONS: dict[str, Format] = {".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".pq": "parquet"}
 TABLE_PLACEHOLDER = "{table}"
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
-TYPE_NAMES = (
-    "text", "integer", "float", "boolean", "date", "time", "timestamp", "timestamptz", "timestamp_ns",
-    "timestamptz_ns", "interval", "uuid", "json", "binary",
-)  # fmt: skip
-DECIMAL_TYPE = re.compile(r"(?:decimal|numeric)\((\d{1,2}),(\d{1,2})\)")
-_TYPE_ALIASES = {"string": "text", "int": "integer", "bigint": "integer", "double": "float", "bool": "boolean"}
-
-
-def _type_name(text: str) -> str:
-    name = text.lower().replace(" ", "")
-    name = _TYPE_ALIASES.get(name, name)
-    if name.startswith(("decimal", "numeric")):
-        if not (size := DECIMAL_TYPE.fullmatch(name)) or not max(int(size[2]), 1) <= int(size[1]) <= 76:
-            raise ValueError('expected a precision of up to 76 and a scale, in quotes: "decimal(12,2)"')
-    elif name not in TYPE_NAMES:
-        raise ValueError(f'there is no type "{text}". {suggest(name, [*TYPE_NAMES, "decimal(12,2)"])}')
-    return name
 
 
 def _encoding(name: str) -> str:
@@ -73,7 +56,7 @@ class FileConfig(AdapterConfig):
     format: Format | None = Field(None, description="By default the extension decides. A target folder gets Parquet.")
     table: Name | None = Field(None, description="The asset's name. By default it comes from the path.")
     delimiter: Mark | None = Field(None, min_length=1, description="CSV. Detected when reading.")
-    types: dict[str, Annotated[str, AfterValidator(_type_name)]] = Field(
+    types: dict[str, TypeName] = Field(
         default_factory=dict,
         description=f"Reading: the type of each named column, and under `*` of all others. {', '.join(TYPE_NAMES)} "
         "or decimal(p,s).",
@@ -106,9 +89,6 @@ class FileConfig(AdapterConfig):
         "do, but not in text columns.",
     )
 
-    def format_of(self, path: Path) -> Format | None:
-        return self.format or EXTENSIONS.get(path.suffix.lower())
-
     def source_tables(self, endpoint: str) -> list[str]:
         if self.table:
             return [self.table]
@@ -121,7 +101,9 @@ class FileConfig(AdapterConfig):
         return ["files"]
 
     def target_table(self, source_table: str) -> str:
-        return self.table or source_table
+        table = self.table or source_table
+        self.target_format(self.target_path(Path(), table))
+        return table
 
     def target_path(self, directory: Path, table: str) -> Path:
         # A table's name must not lead out of the folder.
@@ -132,5 +114,23 @@ class FileConfig(AdapterConfig):
             path = path / f"{name}.{self.format or 'parquet'}"
         return path.resolve()
 
-    def place(self, directory: Path, table: str) -> str:
-        return os.path.relpath(self.target_path(directory, table), directory)
+    def target_format(self, path: Path) -> Format:
+        compressed = path.suffix.lower() in COMPRESSIONS
+        format_ = self.format or EXTENSIONS.get((path.with_suffix("") if compressed else path).suffix.lower())
+        if format_ is None or "*" in self.path:
+            raise ValueError(f"a target's path is a folder, or a file that ends in {', '.join(EXTENSIONS)}")
+        if compressed and format_ == "parquet":
+            raise ValueError(f"Parquet compresses itself, so leave {path.suffix} out of the path")
+        return format_
+
+    def place(self, directory: Path, table: str, action: Action) -> str:
+        if action == "download":
+            return self.path
+        path = self.target_path(directory, table)
+        return str(path.relative_to(directory) if path.is_relative_to(directory) else path)
+
+    def claim(self, directory: Path, table: str, action: Action) -> str:
+        return str(self.target_path(directory, table) if action == "upload" else (directory / self.path).resolve())
+
+    def local_files(self, directory: Path, table: str, action: Action) -> list[Path]:
+        return [self.target_path(directory, table)] if action == "upload" else []

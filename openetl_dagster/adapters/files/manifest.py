@@ -30,9 +30,12 @@ class Manifest(Stored):
     # By path from the folder that holds the table.
     files: dict[str, WrittenFile] = Field(default_factory=dict)
     arrow_schema: str = ""
-    # While a commit is under way: what it leads to, and its drafts by the path that each will have.
+    # How the files divide over time. Empty for one file.
+    layout: str = ""
+    # While a commit is under way: what it leads to, its drafts by the path that each will have, and what goes.
     upcoming: "Manifest | None" = None
     drafts: dict[str, str] = Field(default_factory=dict)
+    removals: list[str] = Field(default_factory=list)
 
     @property
     def columns(self) -> pa.Schema:
@@ -69,19 +72,24 @@ class Ledger:
         if manifest.upcoming is None:
             return manifest
         if manifest.drafts and all((self.folder / draft).exists() for draft in manifest.drafts.values()):
-            return self._save(manifest.model_copy(update={"upcoming": None, "drafts": {}}))
+            return self.save(manifest.model_copy(update={"upcoming": None, "drafts": {}, "removals": []}))
         return self._finish(manifest)
 
-    def is_intact(self, manifest: Manifest) -> bool:
-        paths = {self.root / name: file for name, file in manifest.files.items()}
-        return bool(manifest.states) and all(p.is_file() and signature(p) == f.signature for p, f in paths.items())
+    def intact_files(self, manifest: Manifest) -> list[str]:
+        return [
+            name
+            for name, file in manifest.files.items()
+            if (self.root / name).is_file() and signature(self.root / name) == file.signature
+        ]
 
-    def commit(self, current: Manifest, upcoming: Manifest, drafts: dict[str, Path]) -> None:
+    def commit(self, current: Manifest, upcoming: Manifest, drafts: dict[str, Path], removals: set[str]) -> None:
         for draft in drafts.values():
             flush(draft)
         flush(self.folder)
         names = {name: str(draft.relative_to(self.folder)) for name, draft in drafts.items()}
-        self._finish(self._save(current.model_copy(update={"upcoming": upcoming, "drafts": names})))
+        self._finish(
+            self.save(current.model_copy(update={"upcoming": upcoming, "drafts": names, "removals": sorted(removals)}))
+        )
 
     def _finish(self, manifest: Manifest) -> Manifest:
         assert manifest.upcoming is not None
@@ -93,15 +101,15 @@ class Ledger:
                     shutil.copymode(path, source)
                 source.replace(path)
                 flush(path.parent)
-        for name in manifest.files.keys() - manifest.upcoming.files.keys():
+        for name in manifest.removals:
             path = self.root / name
-            if path.is_file() and signature(path) == manifest.files[name].signature:
+            if path.is_file():
                 path.unlink()
                 if path.parent != self.root:
                     with suppress(OSError):
                         path.parent.rmdir()
-        return self._save(manifest.upcoming)
+        return self.save(manifest.upcoming)
 
-    def _save(self, manifest: Manifest) -> Manifest:
+    def save(self, manifest: Manifest) -> Manifest:
         write_atomically(self._path, manifest.model_dump_json().encode())
         return manifest

@@ -1,4 +1,4 @@
-"""Merges rows into a file's, by lending both to a throwaway DuckDB database that runs the SQL targets' own logic."""
+"""Merges rows into a table's files, by lending both to a throwaway DuckDB that runs the SQL targets' own logic."""
 
 from collections.abc import Iterable
 from contextlib import closing
@@ -9,42 +9,71 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.databases.duckdb import DuckConfig
 from openetl_dagster.adapters.databases.duckdb.endpoints import DuckTarget, read_rows
+from openetl_dagster.adapters.files.table import StoredTable
+from openetl_dagster.config.filters import conditions
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.casting import cast_batch
-from openetl_dagster.core.embedded import holdable
+from openetl_dagster.core.embedded import holdable, workbench
 from openetl_dagster.core.source import Batches, Query
-from openetl_dagster.core.state import TableState
-from openetl_dagster.core.target import Load, Outcome
+from openetl_dagster.core.target import Load
+from openetl_dagster.core.types import select_fields
+
+_FILE_NUMBER = pa.field("_openetl_file_number", pa.int32())
 
 
 class Merge:
-    """`load` is in the file's own names and types. `schema` is the whole file's, once the load has added to it."""
+    """`load` is in the table's own names and types. `schema` is the whole table's, once the load has added to it."""
 
     def __init__(self, database: Path, load: Load, schema: pa.Schema) -> None:
-        self.schema = schema
+        self._schema, self._load = schema, load
         self._target = DuckTarget(Connection(DuckConfig(path=str(database)), "table_insert", database.parent))
         self._held = pa.schema(holdable(field).remove_metadata() for field in schema)
-        held = pa.schema(map(self._held.field, load.schema.names))
-        self.staging = self._target.begin(self._lend(replace(load, schema=held, frozen=False, owned=False)))
+        self._relation = self._create(load.table, self._held)
+        held = select_fields(self._held, load.schema.names)
+        self.staging = self._target.begin(replace(load, schema=held, frozen=False, owned=False, resumable=False))
 
     def close(self) -> None:
         self._target.close()
 
-    def _lend(self, load: Load) -> Load:
-        session = self._target.session
-        columns = ", ".join(f"{session.quote(f.name)} {session.type_sql(session.stored(f))}" for f in self._held)
-        self._relation = session.create_stage(load.table, columns, temporary=False)
-        self._table = load.table
-        return load
+    def files_concerned(self, table: StoredTable) -> set[str]:
+        """Those with a row that the merge might read or change. Only their keys and times are read to tell."""
+        session, load = self._target.session, self._load
+        names = dict.fromkeys([*load.keys, *(one.field for one in conditions(load.scope))] or load.schema.names[:1])
+        schema = select_fields(self._held, names).append(_FILE_NUMBER)
+        numbered = (
+            batch.append_column(_FILE_NUMBER, pa.repeat(number, batch.num_rows).cast(pa.int32()))
+            for number, name in enumerate(table.files)
+            for batch in table.rows(select_fields(self._schema, names), [name])
+        )
+        relation = self._create("_openetl_keys", schema)
+        session.insert(relation, schema, numbered)
+        concerned = self.staging.publication.concerns()
+        rows = session.rows(f"SELECT DISTINCT {_FILE_NUMBER.name} FROM {relation} AS t WHERE {concerned}")
+        return {table.files[number] for (number,) in rows}
 
     def add_existing(self, batches: Iterable[pa.RecordBatch]) -> None:
         self._target.session.insert(self._relation, self._held, batches)
 
-    def publish(self, state: TableState) -> Outcome:
-        return self.staging.publish(state)
-
     def rows(self) -> Batches:
-        query = Query(self._table, tuple(self.schema.names))
+        query = Query(self._load.table, tuple(self._schema.names))
         with closing(read_rows(self._target.session, query, self._held, self._relation)) as batches:
             for batch in batches:
-                yield cast_batch(batch, self.schema)
+                yield cast_batch(batch, self._schema)
+
+    def _create(self, table: str, schema: pa.Schema) -> str:
+        session = self._target.session
+        columns = ", ".join(
+            f"{session.quote(field.name)} {session.type_sql(session.stored(field))}" for field in schema
+        )
+        return session.create_stage(table, columns, "session")
+
+
+def count_repeats(table: StoredTable, keys: list[str]) -> int:
+    schema = select_fields(table.schema(), keys)
+    held = pa.schema(holdable(field).with_name(f"key{index}") for index, field in enumerate(schema))
+    with workbench() as database:
+        database.from_arrow(held.empty_table()).create("keys")
+        for batch in table.rows(schema, table.files):
+            database.from_arrow(cast_batch(batch, held)).insert_into("keys")
+        repeats = f"SELECT 1 FROM keys GROUP BY {', '.join(held.names)} HAVING count(*) > 1"
+        return int(database.execute(f"SELECT count(*) FROM ({repeats})").fetchall()[0][0])

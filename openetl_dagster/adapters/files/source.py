@@ -1,9 +1,12 @@
 """Reads a file, a folder or a glob as one table."""
 
+import hashlib
 import os
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+import pyarrow as pa
 from pyarrow.fs import LocalFileSystem
 
 from openetl_dagster.adapters.files.config import FileConfig
@@ -11,11 +14,13 @@ from openetl_dagster.adapters.files.readers import estimate_rows, plan_files
 from openetl_dagster.adapters.files.readers.base import File
 from openetl_dagster.adapters.files.readers.listing import Selection
 from openetl_dagster.adapters.files.readers.table import FileTable
-from openetl_dagster.core.source import Batches, Query, Shape, Source
+from openetl_dagster.core.source import ORIGIN, Batches, Changes, Query, Shape, Source
+from openetl_dagster.core.types import family
 
 
 class FileSource(Source[FileConfig]):
     _table: FileTable | None = None
+    _with_origin = False
 
     @cached_property
     def selection(self) -> Selection:
@@ -34,14 +39,46 @@ class FileSource(Source[FileConfig]):
             self._table = FileTable(plan_files(self.files, self.config), self.config)
         return self._table
 
+    def check(self) -> None:
+        self.find("")
+
     def list_tables(self) -> list[str]:
         return self.config.source_tables(self.connection.endpoint)
 
+    def find(self, table: str) -> None:
+        _ = self.files
+
     def describe(self, table: str) -> Shape:
-        return self.table.shape
+        shape = self.table.shape
+        return Shape(shape.schema.append(pa.field(ORIGIN, pa.string()))) if self._with_origin else shape
 
     def read(self, query: Query) -> Batches:
-        return self.table.read(query.fields, query.batch_size)
+        own = [name for name in query.fields if not (self._with_origin and name == ORIGIN)]
+        if len(own) == len(query.fields):
+            yield from self.table.read(own, query.batch_size)
+            return
+        for file in self.files:
+            for batch in self.table.read(own, query.batch_size, only=[file]):
+                yield batch.append_column(ORIGIN, pa.repeat(file.name, batch.num_rows)).select(list(query.fields))
+
+    def narrow(self, position: Any, *, with_origin: bool) -> Changes:
+        """A file counts as new by its name, size and time of change, however old that time is."""
+        known = position or {"files": {}, "text": []}
+        present = {file.name: file.version for file in self.files}
+        self.files = [file for file in self.files if known["files"].get(file.name) != file.version]
+        self._with_origin, self._table, texts = with_origin, None, set(known["text"])
+        if self.files:
+            # A column that was text stays text, or a later file's 1.50 could arrive as 1.5.
+            if retyped := [f.name for f in self.table.shape.schema if f.name in texts and family(f.type) != "text"]:
+                self.config = self.config.model_copy(
+                    update={"types": dict.fromkeys(retyped, "text") | self.config.types}
+                )
+                self._table = None
+            texts |= {field.name for field in self.table.shape.schema if family(field.type) == "text"}
+        return Changes([file.name for file in self.files], {"files": known["files"] | present, "text": sorted(texts)})
+
+    def version(self, table: str) -> str:
+        return hashlib.sha256(repr([(file.name, file.version) for file in self.files]).encode()).hexdigest()
 
     def estimate_rows(self, query: Query) -> int | None:
         counted = {plan.file.path: plan.rows for plan in self._table.plans} if self._table else {}

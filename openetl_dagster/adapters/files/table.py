@@ -1,14 +1,15 @@
 """A table that lives in files, as its target sees it."""
 
 import csv
+import glob
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.files.config import FileConfig
+from openetl_dagster.adapters.files.config import COMPRESSIONS, FileConfig
 from openetl_dagster.adapters.files.manifest import Ledger
 from openetl_dagster.adapters.files.readers import read_known
 from openetl_dagster.adapters.files.source import FileSource
@@ -27,36 +28,51 @@ def translated(path: Path) -> Iterator[None]:
         raise AdapterError(f"Cannot write {path}: {reason}.", ErrorCode.UPLOAD_FAILED) from error
 
 
-class FileTable:
+class StoredTable:
+    """One file, or one for each window under a folder of the same name: `orders/day=2026-03-01/data.parquet`."""
+
     def __init__(self, connection: Connection[FileConfig], table: str) -> None:
-        self.connection = connection
         self.path = connection.config.target_path(connection.directory, table)
         self.format = connection.config.target_format(self.path)
         self.delimiter = connection.config.delimiter or ("\t" if ".tsv" in self.path.suffixes else ",")
+        self.extension = "".join(self.path.suffixes[-2 if self.path.suffix.lower() in COMPRESSIONS else -1 :])
         self.ledger = Ledger(self.path)
         with translated(self.path):
             self.manifest = self.ledger.load()
-            self.is_ours = self.ledger.is_intact(self.manifest)
+            intact = self.ledger.intact_files(self.manifest)
+            folder = self.path.with_name(self.path.name.removesuffix(self.extension))
+            found = [self.path, *sorted(folder.glob(f"*=*/data{glob.escape(self.extension)}"))]
+            # By path from the ledger's root.
+            self.files = [path.relative_to(self.ledger.root).as_posix() for path in found if path.is_file()]
+        self._folder = folder.name
+        self.is_whole = len(intact) == len(self.manifest.files)
+        # Once one of its files is edited or comes from elsewhere, the table is someone else's.
+        self.is_ours = bool(self.manifest.states) and set(self.files) == set(intact) and (bool(intact) or self.is_whole)
 
     @property
     def exists(self) -> bool:
-        return self.is_ours or self.path.exists()
+        return self.is_ours or bool(self.files)
+
+    def name_of(self, window: str) -> str:
+        return f"{self._folder}/{window}/data{self.extension}" if window else self.path.name
 
     def schema(self) -> pa.Schema:
         if self.is_ours:
             return self.manifest.columns
-        if self.format == "parquet":
-            config = FileConfig(path=str(self.path), format="parquet")
-            return FileSource(Connection(config, "read", self.path.parent)).describe(self.path.name).schema
+        path = self.ledger.root / self.files[0]
+        if self.format != "csv":
+            config = FileConfig(path=str(path), format=self.format)
+            return FileSource(Connection(config, "read", path.parent)).describe(path.name).schema
         # Someone else's CSV is kept as the text that it is.
-        with translated(self.path), io.TextIOWrapper(pa.input_stream(self.path), "utf-8-sig", newline="") as text:
+        with translated(path), io.TextIOWrapper(pa.input_stream(path), "utf-8-sig", newline="") as text:
             return pa.schema([(name, pa.string()) for name in next(csv.reader(text, delimiter=self.delimiter), [])])
 
-    def rows(self, schema: pa.Schema) -> Batches:
-        """All rows in the columns of `schema`, with nulls in those that the table lacks."""
-        have = self.schema()
-        for batch in read_known(self.path, self.format, have, self.delimiter) if len(have) else ():
-            yield conform(batch, schema)
+    def rows(self, schema: pa.Schema, files: Iterable[str]) -> Batches:
+        """In the columns of `schema`, with nulls in those that the table lacks."""
+        for name in files:
+            if len(have := self.schema()):
+                for batch in read_known(self.ledger.root / name, self.format, have, self.delimiter, only=schema.names):
+                    yield conform(batch, schema)
 
 
 def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
@@ -76,10 +92,10 @@ class WrittenFiles(Source[FileConfig]):
 
     def read(self, query: Query) -> Batches:
         table = self._open(query.table)
-        yield from table.rows(pa.schema(map(table.schema().field, query.fields)))
+        yield from table.rows(pa.schema(map(table.schema().field, query.fields)), table.files)
 
-    def _open(self, name: str) -> FileTable:
-        table = FileTable(self.connection, name)
+    def _open(self, name: str) -> StoredTable:
+        table = StoredTable(self.connection, name)
         if not table.exists:
             raise AdapterError(f"{table.path} has not been written yet.", ErrorCode.NOT_FOUND)
         return table

@@ -56,7 +56,7 @@ def write(
 
 def _prints_plainly(type_: pa.DataType) -> bool:
     """Arrow writes these unquoted. It gives an exponent to decimals with more places."""
-    return family(type_) in ("integer", "boolean") or (family(type_) == "decimal" and 0 <= type_.scale <= 6)
+    return family(type_) in ("integer", "boolean", "float") or (family(type_) == "decimal" and 0 <= type_.scale <= 6)
 
 
 def _parquet_type(type_: pa.DataType) -> pa.DataType:

@@ -5,6 +5,11 @@ pipelines:
     source:
       adapter_id: duckdb
       config: {path: shop.duckdb, tables: [customers, products, orders]}
+    cdc: {tracking_column: updated_at, include_deletes: true}
+    sensor: {interval: 5s}
+    overrides:
+      orders:
+        partitions: {every: daily, start: START, column: ordered_at}
 
   - id: exports
     description: Hands the large orders on as Parquet.
@@ -18,3 +23,4 @@ pipelines:
     target:
       adapter_id: file
       config: {path: exports/large_orders.parquet}
+    schedule: {cron: "*/10 * * * *"}

@@ -28,6 +28,22 @@ class DuckSource(SqlSource[DuckConfig, DuckSession]):
     def estimate_rows(self, query: Query) -> int | None:
         return self.session.count(query.table) if self.reads_table and not query.filter and not query.limit else None
 
+    def is_current(self) -> bool:
+        return True
+
+    def version(self, table: str) -> str | None:
+        # A query or view may read other files, or give its rows in any order.
+        if not self.reads_table or self.session.file in self.connection.written_files:
+            return None
+        if self.session.fold_name(table) not in map(self.session.fold_name, self.session.list_tables()):
+            return None
+        files = [self.session.file, self.session.file.with_name(f"{self.session.file.name}.wal")]
+        return repr([(file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()])
+
+    def probe(self, table: str) -> str:
+        content = f"SELECT count(*), sum(hash(_openetl_row)) FROM (FROM {self.relation(table)}) AS _openetl_row"
+        return self.version(table) or repr(self.session.rows(content))
+
 
 class DuckTarget(SqlTarget[DuckConfig, DuckSession]):
     def connect(self) -> DuckSession:

@@ -12,10 +12,11 @@ import duckdb
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.duckdb import types
-from openetl_dagster.adapters.databases.session import Session
+from openetl_dagster.adapters.databases.session import Lifetime, Session
 from openetl_dagster.core import embedded
 from openetl_dagster.core.casting import cast_batch
 from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.prefetch import interruptible
 from openetl_dagster.core.source import Shape
 from openetl_dagster.core.target import Load
 from openetl_dagster.core.types import type_name
@@ -54,7 +55,7 @@ class DuckSession(embedded.DuckDialect, Session):
 
     def rows(self, sql: str) -> list[tuple[Any, ...]]:
         with self.translated():
-            return self.connection.execute(sql).fetchall()
+            return interruptible(lambda: self.connection.execute(sql).fetchall(), self.connection.interrupt)
 
     def execute(self, sql: str) -> int:
         rows = self.rows(sql)
@@ -94,14 +95,12 @@ class DuckSession(embedded.DuckDialect, Session):
     def type_sql(self, field: pa.Field) -> str:
         return type_name(field)
 
-    def prepare(self, load: Load, fields: list[pa.Field], state_table: str) -> None:
+    def prepare(self, load: Load, fields: list[pa.Field], tables: dict[str, str]) -> None:
         self.execute(f"CREATE SCHEMA IF NOT EXISTS {self.database}.{self.quote(self.schema)}")
-        self.execute(
-            f"CREATE TABLE IF NOT EXISTS {self.relation(state_table)} "
-            "(table_name VARCHAR, pipeline VARCHAR, incarnation VARCHAR, state VARCHAR)"
-        )
+        for table, columns in tables.items():
+            self.execute(f"CREATE TABLE IF NOT EXISTS {self.relation(table)} ({columns})")
 
-    def create_stage(self, table: str, columns: str, *, temporary: bool) -> str:
+    def create_stage(self, table: str, columns: str, lifetime: Lifetime) -> str:
         # Even a short-lived stage is a real table: that is compressed, and goes to disk as it grows.
         self.execute(f"CREATE TABLE {self.relation(table)} ({columns})")
         return self.relation(table)
@@ -137,6 +136,9 @@ class DuckSession(embedded.DuckDialect, Session):
 
     def differs(self, left: list[str], right: list[str]) -> str:
         return "(" + " OR ".join(f"{a} IS DISTINCT FROM {b}" for a, b in zip(left, right, strict=True)) + ")"
+
+    def digest(self, values: list[str]) -> str:
+        return f"md5_number(to_json([{', '.join(f'CAST({value} AS VARCHAR)' for value in values)}]))"
 
     def is_referenced(self, table: str) -> bool:
         name = self.literal(table.lower())

@@ -1,7 +1,6 @@
 """Reads a SELECT into Arrow through ADBC, and mends what ADBC would change in silence."""
 
 import re
-from collections.abc import Iterator
 from contextlib import closing
 
 import numpy as np
@@ -36,11 +35,13 @@ def fetch(client: Client, snapshot_id: str | None, select: str, schema: pa.Schem
     # Imported here, since a passthrough never needs it.
     import adbc_driver_manager
     import adbc_driver_postgresql
-    from adbc_driver_postgresql import dbapi
 
     try:
-        with dbapi.connect(client.dsn, autocommit=True) as connection, connection.cursor() as cursor:
-            statement = cursor.adbc_statement
+        with (
+            adbc_driver_postgresql.connect(client.dsn) as database,
+            adbc_driver_manager.AdbcConnection(database) as connection,
+            adbc_driver_manager.AdbcStatement(connection) as statement,
+        ):
             setup = [SETTINGS, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"]
             if snapshot_id:
                 setup.append(f"SET TRANSACTION SNAPSHOT {client.literal(snapshot_id)}")
@@ -49,14 +50,15 @@ def fetch(client: Client, snapshot_id: str | None, select: str, schema: pa.Schem
                 statement.execute_update()
             hint = adbc_driver_postgresql.StatementOptions.BATCH_SIZE_HINT_BYTES
             statement.set_options(**{hint.value: str(_BATCH_BYTES)})
+            statement.set_sql_query(select)
 
-            def decoded() -> Iterator[pa.RecordBatch]:
-                cursor.execute(select)
-                for batch in cursor.fetch_record_batch():
-                    arrays = [_mend(array, field) for array, field in zip(batch.columns, schema, strict=True)]
-                    yield pa.RecordBatch.from_arrays(arrays, schema=schema)
+            def decoded() -> Batches:
+                with pa.RecordBatchReader.from_stream(statement.execute_query()[0]) as reader:
+                    for batch in reader:
+                        arrays = [_mend(array, field) for array, field in zip(batch.columns, schema, strict=True)]
+                        yield pa.RecordBatch.from_arrays(arrays, schema=schema)
 
-            with closing(prefetch(decoded(), abort=connection.adbc_cancel)) as batches:
+            with closing(decoded()) as read, closing(prefetch(read, abort=connection.cancel)) as batches:
                 yield from batches
     except (adbc_driver_manager.Error, OSError, pa.ArrowException) as error:
         text = str(error)

@@ -11,7 +11,7 @@ from openetl_dagster.adapters.databases.postgresql.catalog import Catalog
 from openetl_dagster.adapters.databases.postgresql.client import Client
 from openetl_dagster.adapters.databases.postgresql.copy import copy_in
 from openetl_dagster.adapters.databases.postgresql.types import DIALECT, PgType
-from openetl_dagster.adapters.databases.session import Session
+from openetl_dagster.adapters.databases.session import Lifetime, Session
 from openetl_dagster.core.casting import cast_batch
 from openetl_dagster.core.prefetch import map_ahead
 from openetl_dagster.core.source import RawRows, Shape
@@ -24,6 +24,7 @@ _COUNTED_UP_TO_BYTES = 2 * 2**30
 
 class PostgresSession(Client, Session):
     arrival_type = "bigint GENERATED ALWAYS AS IDENTITY (CACHE 10000)"
+    incarnation_type = "regclass"
     insert_option = "OVERRIDING SYSTEM VALUE"
 
     @cached_property
@@ -54,27 +55,32 @@ class PostgresSession(Client, Session):
     def type_sql(self, field: pa.Field) -> str:
         return self.catalog.sql(PgType.of(field))
 
-    def prepare(self, load: Load, fields: list[pa.Field], state_table: str) -> None:
+    def prepare(self, load: Load, fields: list[pa.Field], tables: dict[str, str]) -> None:
         self.execute("SET maintenance_work_mem = '256MB'; SET work_mem = '64MB'; SET synchronize_seqscans = off")
         # IF NOT EXISTS is not safe against another run that does the same, and asks for privileges even when it skips.
         self.execute(f"BEGIN; SELECT pg_advisory_xact_lock({self.lock_key(self.schema)})")
         if not self.rows(f"SELECT 1 FROM pg_namespace WHERE nspname = {self.literal(self.schema)}"):
             self.execute(f"CREATE SCHEMA {self.quote(self.schema)}")
-        if self.shape(state_table) is None:
-            self.execute(
-                f"CREATE TABLE {self.relation(state_table)} (table_name text, pipeline text, "
-                "incarnation regclass NOT NULL, state text NOT NULL, PRIMARY KEY (table_name, pipeline))"
-            )
+        for table, columns in tables.items():
+            if self.shape(table) is None:
+                self.execute(f"CREATE TABLE {self.relation(table)} ({columns}, PRIMARY KEY (table_name, pipeline))")
         self.catalog.forget()
         for field, incoming in zip(fields, load.schema, strict=True):
             self.catalog.create(PgType.of(field), PgType.of(incoming), load)
         # A new enum label cannot be used in the transaction that adds it.
         self.execute("COMMIT")
 
-    def create_stage(self, table: str, columns: str, *, temporary: bool) -> str:
-        relation = f"pg_temp.{self.quote(table)}" if temporary else self.relation(table)
-        self.execute(f"CREATE TABLE {relation} ({columns})")
+    def create_stage(self, table: str, columns: str, lifetime: Lifetime) -> str:
+        relation = f"pg_temp.{self.quote(table)}" if lifetime == "session" else self.relation(table)
+        self.execute(f"CREATE {'UNLOGGED ' * (lifetime == 'load')}TABLE {relation} ({columns})")
+        if lifetime != "session":
+            # Autovacuum would scan the growing stage, and hold up the lock that the next part needs.
+            self.execute(f"ALTER TABLE {relation} SET (autovacuum_enabled = false)")
         return relation
+
+    def adopt(self, stage: str, table: str) -> None:
+        self.execute(f"ALTER TABLE {stage} SET LOGGED, RESET (autovacuum_enabled)")
+        super().adopt(stage, table)
 
     def insert(self, relation: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
         target = f"{relation} ({self.names(schema.names)})"
@@ -107,6 +113,9 @@ class PostgresSession(Client, Session):
     def differs(self, left: list[str], right: list[str]) -> str:
         # Compares stored bytes, so it works for types with no equality, such as json.
         return f"ROW({', '.join(left)})::record *<> ROW({', '.join(right)})::record"
+
+    def digest(self, values: list[str]) -> str:
+        return f"sha256(convert_to(ROW({', '.join(values)})::text, 'UTF8'))"
 
     def is_referenced(self, table: str) -> bool:
         return bool(self.rows(f"SELECT 1 FROM pg_constraint WHERE confrelid = {self.incarnation(table)} LIMIT 1"))

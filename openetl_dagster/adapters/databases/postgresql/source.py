@@ -2,17 +2,18 @@
 
 from contextlib import closing
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.databases.postgresql import PostgresConfig, decoding
+from openetl_dagster.adapters.databases.postgresql import PostgresConfig, changes, decoding
 from openetl_dagster.adapters.databases.postgresql.copy import copy_out
 from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
 from openetl_dagster.adapters.databases.postgresql.types import DIALECT, PgType
 from openetl_dagster.adapters.databases.source import SqlSource
 from openetl_dagster.core.errors import ErrorCode
-from openetl_dagster.core.source import Batches, Query, RawRows, Shape
+from openetl_dagster.core.source import Batches, Part, Query, RawRows, Shape
 from openetl_dagster.core.types import family, select_fields
 
 
@@ -59,8 +60,31 @@ class PostgresSource(SqlSource[PostgresConfig, PostgresSession]):
     def estimate_rows(self, query: Query) -> int:
         return int(self.session.scalar(f"EXPLAIN (FORMAT JSON) {self._select(query, ['1'])}")[0]["Plan"]["Plan Rows"])
 
+    def clock(self) -> datetime:
+        return min(super().clock(), changes.clock(self.session))
+
+    def open_writers(self, among: list[str] | None = None) -> list[str]:
+        return changes.open_writers(self.session, among)
+
+    def is_current(self) -> bool:
+        return not self.session.scalar("SELECT pg_is_in_recovery()")
+
+    def probe(self, table: str) -> str:
+        return changes.probe(self.session, self.relation(table))
+
+    def split(self, query: Query, rows: int) -> list[Part]:
+        if not self.reads_table:
+            return []
+        return changes.split(self.session, self.relation(query.table), self.estimate_rows(query) / rows)
+
+    def is_unchanged(self, query: Query, rows: int) -> bool:
+        assert query.part is not None
+        tests = changes.unchanged_tests(self.session, self.relation(query.table), query.part, rows)
+        return all(self.session.rows(self._select(query, tests))[0])
+
     def _select(self, query: Query, columns: list[str]) -> str:
-        return self.session.select(query, self.describe(query.table).schema, self.relation(query.table), columns)
+        schema, within = self.describe(query.table).schema, changes.part_condition(query.part)
+        return self.session.select(query, schema, self.relation(query.table), columns, within)
 
     def _irregular_arrays(self, query: Query, schema: pa.Schema) -> list[str]:
         """Columns with an array that a list cannot stand for: it has more dimensions, or does not start at 1."""

@@ -35,7 +35,12 @@ def estimate_rows(file: File) -> int | None:
 
 
 def read_known(
-    path: Path, format: Format, schema: pa.Schema, delimiter: str | None = None, batch_size: int = 65536
+    path: Path,
+    format: Format,
+    schema: pa.Schema,
+    delimiter: str | None = None,
+    batch_size: int = 65536,
+    only: Sequence[str] = (),
 ) -> Batches:
     """Stream a file as the file target writes them, with no detection.
 
@@ -46,4 +51,6 @@ def read_known(
     plan = _reader(format).plan_known(file, schema, delimiter)
     if extra := [name for name in plan.schema.names if name not in schema.names]:
         raise AdapterError(f'{file.name} has an unexpected column, "{extra[0]}".', ErrorCode.VALIDATION_FAILED)
+    if only:
+        schema = pa.schema(field for field in schema if field.name in only)
     yield from read_as(plan, {name: name for name in plan.schema.names}, schema, batch_size)

@@ -32,6 +32,10 @@ class File:
         return cls(filesystem, info.path, name, format, info.size or 0, info.mtime_ns)
 
     @property
+    def version(self) -> str:
+        return f"{self.size}:{self.modified_ns}"
+
+    @property
     def compression(self) -> str | None:
         return COMPRESSIONS.get(PurePosixPath(self.path).suffix.lower())
 

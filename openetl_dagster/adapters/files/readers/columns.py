@@ -6,26 +6,8 @@ from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.files.config import DECIMAL_TYPE
 from openetl_dagster.core.adapter import WILDCARD
-from openetl_dagster.core.types import find_column
-
-_TYPES = {
-    "text": pa.string(),
-    "integer": pa.int64(),
-    "float": pa.float64(),
-    "boolean": pa.bool_(),
-    "date": pa.date32(),
-    "time": pa.time64("us"),
-    "timestamp": pa.timestamp("us"),
-    "timestamptz": pa.timestamp("us", "UTC"),
-    "timestamp_ns": pa.timestamp("ns"),
-    "timestamptz_ns": pa.timestamp("ns", "UTC"),
-    "interval": pa.month_day_nano_interval(),
-    "uuid": pa.uuid(),
-    "json": pa.json_(),
-    "binary": pa.binary(),
-}
+from openetl_dagster.core.types import find_column, named_type
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:
@@ -58,13 +40,7 @@ def declared_types(types: Mapping[str, str], names: Sequence[str]) -> dict[str, 
     """The `types` setting, for those of its columns that are among `names`."""
     declared = dict.fromkeys(names, types[WILDCARD]) if WILDCARD in types else {}
     declared |= {name: type_ for key, type_ in types.items() if (name := find_column(names, key)) is not None}
-    return {name: _arrow_type(type_) for name, type_ in declared.items()}
-
-
-def _arrow_type(name: str) -> pa.DataType:
-    if size := DECIMAL_TYPE.fullmatch(name):
-        return (pa.decimal128 if int(size[1]) <= 38 else pa.decimal256)(int(size[1]), int(size[2]))
-    return _TYPES[name]
+    return {name: named_type(type_) for name, type_ in declared.items()}
 
 
 def _loosely(name: str) -> str:

@@ -10,7 +10,7 @@ from openetl_dagster.adapters.files.config import COMPRESSIONS, EXTENSIONS, Form
 from openetl_dagster.adapters.files.readers.base import File
 from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 
-_FORMATS: dict[str, Format] = EXTENSIONS | {".tsv": "csv", ".tab": "csv", ".psv": "csv"}
+_FORMATS: dict[str, Format] = EXTENSIONS | {".tab": "csv", ".psv": "csv"}
 _NEUTRAL_EXTENSIONS = ("", ".txt", ".dat")
 _HIDDEN = (".", "_openetl")
 _ANY_DEPTH = "**"

@@ -1,0 +1,70 @@
+"""The tables in which a SQL target keeps states and checkpoints."""
+
+import hashlib
+
+from openetl_dagster.adapters.databases.session import Session
+from openetl_dagster.core.state import BOOKKEEPING, TableState
+
+STATES = f"{BOOKKEEPING}state"
+CHECKPOINTS = f"{BOOKKEEPING}checkpoints"
+
+
+class Books:
+    """The entries about one table."""
+
+    def __init__(self, session: Session, table: str) -> None:
+        self.session, self.table = session, table
+        self._name = session.literal(session.fold_name(table))
+
+    def definitions(self, *, resumable: bool) -> dict[str, str]:
+        name, text = self.session.name_type, self.session.text_type
+        key = f"table_name {name}, pipeline {name}"
+        states = {STATES: f"{key}, incarnation {self.session.incarnation_type} NOT NULL, state {text} NOT NULL"}
+        return states | ({CHECKPOINTS: f"{key}, checkpoint {text} NOT NULL"} if resumable else {})
+
+    def work_table(self, role: str, pipeline: str) -> str:
+        digest = hashlib.sha256(f"{pipeline}/{self.session.fold_name(self.table)}".encode()).hexdigest()[:16]
+        return f"{BOOKKEEPING}{role}_{digest}"
+
+    def states(self) -> dict[str, TableState]:
+        session = self.session
+        if session.shape(STATES) is None:
+            return {}
+        rows = session.rows(
+            f"SELECT state FROM {session.relation(STATES)} WHERE table_name = {self._name} "
+            f"AND incarnation = {session.incarnation(self.table)}"
+        )
+        states = [TableState.parse(text, f"The state of {self.table} in {STATES}") for (text,) in rows]
+        return {state.pipeline: state for state in states}
+
+    def save_states(self, states: dict[str, TableState]) -> None:
+        session, text = self.session, self.session.literal
+        relation, incarnation = session.relation(STATES), session.incarnation(self.table, create=True)
+        session.execute(f"DELETE FROM {relation} WHERE table_name = {self._name}")
+        for pipeline, state in states.items():
+            values = [self._name, text(pipeline), incarnation, text(state.model_dump_json())]
+            session.execute(f"INSERT INTO {relation} VALUES ({', '.join(values)})")
+
+    def checkpoint(self, pipeline: str) -> str | None:
+        if self.session.shape(CHECKPOINTS) is None:
+            return None
+        rows = self.session.rows(f"SELECT checkpoint FROM {self._checkpoint_of(pipeline)}")
+        return rows[0][0] if rows else None
+
+    def save_checkpoint(self, pipeline: str, checkpoint: str | None) -> None:
+        session = self.session
+        if session.shape(CHECKPOINTS) is None:
+            return
+        session.execute(f"DELETE FROM {self._checkpoint_of(pipeline)}")
+        if checkpoint:
+            values = [self._name, session.literal(pipeline), session.literal(checkpoint)]
+            session.execute(f"INSERT INTO {session.relation(CHECKPOINTS)} VALUES ({', '.join(values)})")
+
+    def discard_stage(self, pipeline: str) -> None:
+        if self.session.shape(stage := self.work_table("parts", pipeline)) is not None:
+            self.session.execute(f"DROP TABLE {self.session.relation(stage)}")
+        self.save_checkpoint(pipeline, None)
+
+    def _checkpoint_of(self, pipeline: str) -> str:
+        about = f"table_name = {self._name} AND pipeline = {self.session.literal(pipeline)}"
+        return f"{self.session.relation(CHECKPOINTS)} WHERE {about}"

@@ -1,0 +1,106 @@
+"""What PostgreSQL tells any user about change: open transactions, write counters and row versions."""
+
+import math
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
+from openetl_dagster.core.source import Part
+
+# Earlier servers would scan the whole table for each range of pages.
+_HAS_TID_RANGE_SCAN = 140000
+_OTHERS_HERE = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+
+
+def clock(session: PostgresSession) -> datetime:
+    """`now()` is the start of a transaction, however much later it writes. We see it only for some users."""
+    moment: datetime = session.scalar(
+        f"SELECT least(now(), min(xact_start)) {_OTHERS_HERE} AND backend_type = 'client backend' "
+        "AND application_name <> 'openetl'"
+    )
+    return moment
+
+
+def open_writers(session: PostgresSession, among: list[str] | None) -> list[str]:
+    """The snapshot alone would miss a writer that began after the last commit, and count other databases' too."""
+    ((standby, oldest, next_id),) = session.rows(
+        "SELECT pg_is_in_recovery(), txid_snapshot_xmin(s), txid_snapshot_xmax(s) FROM txid_current_snapshot() AS s"
+    )
+    if standby:
+        # A standby lists none, so one entry stands for all below a number.
+        marks = [f"<{next_id}"] if among is None else among
+        return [mark for mark in marks if mark.startswith("<") and oldest < int(mark[1:])]
+    rows = session.rows(
+        f"SELECT backend_xid::text {_OTHERS_HERE} AND backend_xid IS NOT NULL "
+        "UNION SELECT transaction::text FROM pg_prepared_xacts WHERE database = current_database()"
+    )
+    return [xid for (xid,) in rows if among is None or xid in among]
+
+
+def probe(session: PostgresSession, relation: str) -> str:
+    """The write counters of the tables that a read would scan. Where those cannot tell, a checksum of the rows."""
+    nodes = list(_nodes(session.scalar(f"EXPLAIN (VERBOSE, FORMAT JSON) SELECT * FROM {relation}")[0]["Plan"]))
+    tables = sorted({(node["Schema"], node["Relation Name"]) for node in nodes if "Relation Name" in node})
+    opaque = not tables or any(node["Node Type"] in ("Foreign Scan", "Function Scan") for node in nodes)
+    if opaque or session.scalar("SELECT current_setting('track_counts') = 'off'"):
+        rows = f"(SELECT * FROM {relation}) AS _openetl_row"
+        return repr(session.rows(f"SELECT count(*), sum(hashtextextended(_openetl_row::text, 0)) FROM {rows}"))
+    oids = ", ".join(f"{session.literal('.'.join(map(session.quote, table)))}::regclass" for table in tables)
+    # TRUNCATE changes only the file. A standby counts nothing, so there any replayed change is taken as one.
+    return repr(
+        session.rows(
+            "SELECT pg_stat_get_tuples_inserted(oid) + pg_stat_get_tuples_updated(oid) "
+            "+ pg_stat_get_tuples_deleted(oid), relfilenode, relnatts, "
+            "CASE WHEN pg_is_in_recovery() THEN pg_last_xact_replay_timestamp()::text END "
+            f"FROM pg_class WHERE oid IN ({oids}) ORDER BY oid"
+        )
+    )
+
+
+def _nodes(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    yield node
+    for child in node.get("Plans", ()):
+        yield from _nodes(child)
+
+
+def split(session: PostgresSession, relation: str, parts: float) -> list[Part]:
+    """Ranges of pages, which need no key and no index. Call this inside the snapshot."""
+    files, pages = _files(session, relation)
+    if not pages or session.connection.info.server_version < _HAS_TID_RANGE_SCAN:
+        return []
+    # A power of two, so that the ranges stay the same while the table grows a little.
+    step = 2 ** max(int(math.log2(pages / parts)), 0)
+    oldest = session.scalar("SELECT txid_snapshot_xmin(txid_current_snapshot())")
+    ends = [*range(step, pages, step), ""]
+    return [Part(f"{index * step}-{end}", f"{oldest} {files}") for index, end in enumerate(ends)]
+
+
+def part_condition(part: Part | None) -> str:
+    if part is None:
+        return "TRUE"
+    start, end = part.id.split("-")
+    return f"ctid >= '({int(start)},0)'" + (f" AND ctid < '({int(end)},0)'" if end else "")
+
+
+def unchanged_tests(session: PostgresSession, relation: str, part: Part, rows: int) -> list[str]:
+    """A delete lowers the count, and an insert or update leaves a row that is younger than the stamp."""
+    oldest, _, files = part.stamp.partition(" ")
+    return [
+        f"count(*) = {rows:d}",
+        f"coalesce(min(age(xmin)) > age('{int(oldest) % 2**32}'::xid), TRUE)",
+        str(files == _files(session, relation)[0]),
+    ]
+
+
+def _files(session: PostgresSession, relation: str) -> tuple[str, int]:
+    """Names the table's files, which a rewrite changes. Also the pages of the longest; 0 for a view or the like."""
+    ((files, pages, plain),) = session.rows(
+        f"WITH RECURSIVE tree (id) AS (SELECT {session.literal(relation)}::regclass::oid "
+        "UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = id) "
+        "SELECT md5(current_database() || string_agg(oid || ':' || relfilenode, ',' ORDER BY oid)), "
+        "max(pg_relation_size(oid)) / current_setting('block_size')::int, "
+        "bool_and(relkind IN ('r', 'p', 'm') AND has_table_privilege(oid, 'SELECT')) "
+        "FROM tree JOIN pg_class ON oid = id"
+    )
+    return files, pages if plain else 0

@@ -1,0 +1,125 @@
+"""When a pipeline runs, and how its rows divide over time."""
+
+import re
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from openetl_dagster.config.base import Duration, Model, Name, parse_duration
+
+_WEEKDAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
+
+
+def _zone(name: str) -> str:
+    try:
+        ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        raise ValueError("expected a time zone such as UTC or Europe/Oslo") from None
+    return name
+
+
+def _wall_time(value: Any) -> datetime:
+    try:
+        moment = datetime.fromisoformat(str(value))
+    except ValueError:
+        raise ValueError("expected a date such as 2026-01-01") from None
+    if moment.tzinfo:
+        raise ValueError("give the zone as partitions.timezone, not as an offset here")
+    return moment
+
+
+def _lookback(value: Any) -> int | timedelta:
+    return int(value) if re.fullmatch(r"\d{1,18}", str(value)) else parse_duration(value)
+
+
+def _cursor_value(value: Any) -> Any:
+    return str(value) if isinstance(value, date | Decimal) else value
+
+
+Zone = Annotated[str, AfterValidator(_zone)]
+
+
+class Cdc(Model):
+    tracking_column: Name | None = Field(
+        None, description="A timestamp, date, integer or ISO text that grows when a row changes. Files need none."
+    )
+    lookback: Annotated[int | timedelta, BeforeValidator(_lookback)] | None = Field(
+        None, description="How far below the watermark to read. 1h for a time, 1d for a date, 1,000 for an integer."
+    )
+    last_sync: Annotated[str, BeforeValidator(_cursor_value)] | None = Field(
+        None, description="Where syncs start. Rows below this are read only by a backfill or `--full-refresh`."
+    )
+    include_deletes: bool = Field(False, description="Compare all keys on each sync, and delete rows that are gone.")
+    soft_delete_column: Name | None = Field(
+        None, description="A row leaves the target when this is true, not 0, or for other types not NULL."
+    )
+    timezone: Zone | None = Field(None, description="The zone of a tracking column that has none of its own.")
+
+
+class Partitions(Model):
+    every: Literal["hourly", "daily", "weekly", "monthly"] = Field(description="Weeks start on Sunday.")
+    start: Annotated[datetime, BeforeValidator(_wall_time)] = Field(
+        description="The first window. It also holds all earlier rows, and those with no time."
+    )
+    timezone: Zone = Field("UTC", description="Where windows start and end.")
+    column: Name | None = Field(None, description="A date or timestamp. By default the tracking column.")
+
+
+class Schedule(Model):
+    cron: str | None = Field(None, description="Five fields, such as `0 * * * *`.")
+    frequency: Literal["hourly", "daily", "weekly", "monthly"] | None = Field(None, description="Instead of `cron`.")
+    at: str | None = Field(None, description="With `frequency`: `02:00`, `mon 02:00`, or for `hourly` the minute.")
+    timezone: Zone = Field("UTC", description="The zone of those times.")
+    retry_on_failure: bool = Field(False, description="Run a failed tick's failed tables again, up to 3 times.")
+    enabled: bool = Field(True, description="Whether it starts out running.")
+
+    @model_validator(mode="after")
+    def _is_a_schedule(self) -> Self:
+        if (self.cron is None) == (self.frequency is None) or (self.cron and self.at):
+            raise ValueError("give either cron, or frequency with an optional at")
+        self.longest_gap()
+        return self
+
+    @property
+    def expression(self) -> str:
+        if self.cron:
+            return self.cron
+        found = re.fullmatch(r"(?:([a-z]{3})[a-z]* ?)?(?:(\d\d?)?:)?(\d\d?)?", (self.at or "").lower())
+        if not found or found[1] not in (None, *_WEEKDAYS) or (found[1] and self.frequency != "weekly"):
+            raise ValueError('expected at to be like "02:00", or for weekly "mon 02:00"')
+        hour, minute = (found[2], found[3]) if ":" in found[0] or self.frequency == "hourly" else (found[3], None)
+        at = time(int(hour or 0), int(minute or 0))
+        days = {"weekly": f"* * {_WEEKDAYS.index(found[1] or 'sun')}", "monthly": "1 * *"}.get(
+            self.frequency or "", "* * *"
+        )
+        return f"{at.minute} {'*' if self.frequency == 'hourly' else at.hour} {days}"
+
+    def longest_gap(self) -> timedelta:
+        """Between two ticks, over a sample that includes a weekend."""
+        from croniter import CroniterError, croniter
+
+        try:
+            if len(self.expression.split()) > 5:
+                raise CroniterError
+            ticks = croniter(self.expression, datetime(2026, 1, 30, 23, 58))
+            sample = [ticks.get_prev(datetime), *(ticks.get_next(datetime) for _ in range(40))]
+        except CroniterError:
+            raise ValueError('expected cron to be five fields that name a real time, such as "0 2 * * *"') from None
+        return max(later - earlier for earlier, later in pairwise(sample))
+
+
+class Sensor(Model):
+    interval: Duration = Field(timedelta(seconds=30), ge=timedelta(seconds=1), description="The time between probes.")
+    enabled: bool = Field(True, description="Whether it starts out running.")
+
+
+class Checks(Model):
+    unique: bool = Field(True, description="Check that no key is in the target twice.")
+    freshness: Duration | None = Field(
+        None, description="Warn when the last sync is older. With a schedule, twice its longest gap by default."
+    )
+    newest_row: Duration | None = Field(None, description="Warn when the newest tracking-column time is older.")

@@ -1,0 +1,136 @@
+"""Which rows one run reads: all, a partition's window, or what has changed since the last sync."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
+
+import orjson
+import pyarrow as pa
+
+from openetl_dagster.config.filters import Condition, Filter, Group, all_of
+from openetl_dagster.core.cursor import Cursor
+from openetl_dagster.core.incremental import next_increment
+from openetl_dagster.core.metrics import Observer
+from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.reading import build_query
+from openetl_dagster.core.source import ORIGIN, Query, Source
+from openetl_dagster.core.state import Progress
+from openetl_dagster.core.target import TableStatus
+from openetl_dagster.core.types import family, require_column, select_fields, type_name
+from openetl_dagster.core.windows import Layout, Window
+
+
+@dataclass(frozen=True)
+class Request:
+    """With no window, a run is a sync, and follows the watermark."""
+
+    window: Window | None = None
+    full_refresh: bool = False
+
+
+@dataclass(frozen=True)
+class Selection:
+    # The pipeline's own query: the rows that belong in the target.
+    wanted: Query
+    # The part of the source that this run looks at. None means all of it.
+    range: Filter | None = None
+    # What to remember after the load.
+    progress: Progress | None = None
+    tracking_column: str | None = None
+    # The times between which the run reads every row, if it can say.
+    covers: tuple[datetime | None, datetime | None] | None = (None, None)
+
+    @property
+    def query(self) -> Query:
+        return replace(self.wanted, filter=all_of(self.wanted.filter, self.range))
+
+
+def fingerprint(*things: Any) -> str:
+    return hashlib.sha256(orjson.dumps(things, default=str, option=orjson.OPT_SORT_KEYS)).hexdigest()[:24]
+
+
+def select_rows(
+    plan: Plan, source: Source[Any], status: TableStatus, request: Request, observer: Observer
+) -> Selection | None:
+    """None if the source knows that nothing is new."""
+    cdc, table = plan.pipeline.cdc, plan.source.table
+    by_origin = cdc is not None and plan.source.adapter.capabilities.own_cursor
+    state = status.states.get(plan.pipeline.id)
+    stored = state.progress if state else None
+    # Columns count only where their values can change without the cursor, as when one is added with a default.
+    before = _valid_progress(plan, stored, None if by_origin or not cdc else source.describe(table).schema)
+    if stored and cdc and stored.fingerprint not in ("", before.fingerprint) and not request.window:
+        observer.info("The pipeline or the source's columns have changed, so all rows are read again.")
+    if status.lacks_rows or request.full_refresh:
+        before = Progress(fingerprint=before.fingerprint, identity=None if request.full_refresh else before.identity)
+
+    changes = None
+    if cdc and by_origin:
+        everything = request.window is not None or cdc.include_deletes
+        changes = source.narrow(None if everything else before.position, with_origin=appends(plan))
+        if not changes.origins and before.position is not None:
+            return None
+    schema = source.describe(table).schema
+    wanted = _wanted(plan, schema)
+    column = cdc.tracking_column if cdc else None
+    tracked = require_column(schema.names, column, "cdc.tracking_column") if column else None
+    layout = Layout.of(plan.pipeline, schema)
+    selection = Selection(wanted, progress=before if cdc else None, tracking_column=tracked)
+    if request.window and layout:
+        return replace(selection, range=layout.filter(request.window, schema), covers=None)
+    if cdc is None:
+        return selection
+    if changes:
+        partial = ORIGIN in schema.names and before.position is not None and not cdc.include_deletes
+        return replace(
+            selection,
+            range=Condition(field=ORIGIN, operator="IN", value=changes.origins) if partial else None,
+            progress=before.model_copy(update={"position": changes.position}),
+        )
+    floor = None if request.full_refresh else cdc.last_sync
+    increment = next_increment(source, wanted, Cursor(schema.field(tracked), cdc), before, floor, observer.warning)
+    # A sync that moves on from an earlier one keeps every window current, whatever column they divide.
+    by_cursor = layout is not None and layout.column == tracked
+    whole = floor is None and wanted.limit is None
+    covers = (increment.since, increment.until) if by_cursor else (increment.since, None) if whole else None
+    return Selection(replace(wanted, limit=None), increment.filter, increment.progress, tracked, covers)
+
+
+def appends(plan: Plan) -> bool:
+    """Whether a source with no key of its own is appended."""
+    target = plan.target.connector
+    return target.mode == "append" or not (target.mode or target.upsert)
+
+
+def _valid_progress(plan: Plan, stored: Progress | None, schema: pa.Schema | None) -> Progress:
+    source, target, cdc = plan.source.connector, plan.target.connector, plan.pipeline.cdc
+    if schema is not None and source.fields:
+        schema = select_fields(schema, [require_column(schema.names, name, "source.fields") for name in source.fields])
+    # Only what was written counts, so that a release with a new key keeps every watermark.
+    current = fingerprint(
+        [plan.source.adapter.id, plan.source.endpoint.id, plan.source.table],
+        plan.source.config.model_dump(exclude_defaults=True, exclude={"tables"}),
+        source.model_dump(exclude_defaults=True, include={"credential_id", "fields", "filters"}),
+        target.model_dump(exclude_defaults=True, include={"fields", "upsert"}),
+        cdc and cdc.model_dump(exclude_defaults=True, exclude={"lookback", "include_deletes"}),
+        schema and [(field.name, type_name(field)) for field in schema],
+    )
+    if stored and stored.fingerprint == current:
+        return stored
+    return Progress(fingerprint=current, identity=stored.identity if stored else None)
+
+
+def _wanted(plan: Plan, schema: pa.Schema) -> Query:
+    query = build_query(plan.source.connector, plan.source.table, schema, plan.pipeline.streaming.chunk_size)
+    if kept := plan.target.connector.fields:
+        query = replace(query, fields=tuple(require_column(query.fields, name, "target.fields") for name in kept))
+    if ORIGIN in schema.names and ORIGIN not in query.fields and plan.pipeline.cdc:
+        query = replace(query, fields=(*query.fields, ORIGIN))
+    if (cdc := plan.pipeline.cdc) and cdc.soft_delete_column:
+        flag = schema.field(require_column(schema.names, cdc.soft_delete_column, "cdc.soft_delete_column"))
+        alive: Filter = Condition(field=flag.name, operator="IS NULL")
+        if family(flag.type) in ("boolean", "integer"):
+            alive = Group(op="OR", filters=(alive, Condition(field=flag.name, operator="=", value=0)))
+        query = replace(query, filter=all_of(query.filter, alive))
+    return query
