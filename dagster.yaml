@@ -3,3 +3,6 @@ telemetry:
   enabled: false
 nux:
   enabled: false
+# Only runs that ask for it are retried, as with `schedule.retry_on_failure`.
+run_retries:
+  enabled: true

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from openetl_dagster.cli import adapters, inspect, run, start, ui
+from openetl_dagster.cli import adapters, inspect, run, start, state, ui
 
 app = typer.Typer(
     name="openetl",
@@ -18,6 +18,7 @@ app = typer.Typer(
 for command in (start.demo, start.init, run.run, ui.ui, inspect.validate, inspect.test_connection, inspect.discover):
     app.command()(command)
 app.add_typer(adapters.app, name="adapters")
+app.add_typer(state.app, name="state")
 
 
 def _version(asked: bool) -> None:

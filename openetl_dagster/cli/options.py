@@ -16,6 +16,7 @@ VaultPath = Annotated[
     typer.Option("--vault", envvar="OPENETL_VAULT", help="The vault. By default, vault.yaml beside the configuration."),
 ]
 Pipelines = Annotated[list[str] | None, typer.Argument(help="Pipeline ids. By default, all.", show_default=False)]
+Tables = Annotated[list[str] | None, typer.Option("--table", help="Only this table. May be repeated.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks.")]
 

@@ -9,6 +9,7 @@ from openetl_dagster.core.errors import AdapterError
 from openetl_dagster.core.metrics import Metrics
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.sync import Result
+from openetl_dagster.core.upkeep import Verdict
 from openetl_dagster.orchestration.runtime import RunListener
 
 
@@ -47,8 +48,21 @@ class Report(Narrator, RunListener):
         if isinstance(result, AdapterError):
             self.failed(plan.label, result, plan.target.place)
         else:
-            details = {"target": plan.target.place, "mode": result.mode, "row_count": result.outcome.total}
+            total = result.outcome and result.outcome.total
+            details: dict[str, Any] = {
+                "target": plan.target.place,
+                "mode": result.state.mode,
+                "row_count": total,
+                "checks": {},
+            }
             self.assets.append({"key": plan.label, "ok": True, **details, **result.metrics.to_json()})
+
+    def checked(self, plan: Plan, name: str, verdict: Verdict, *, is_error: bool) -> None:
+        asset = next(asset for asset in reversed(self.assets) if asset["key"] == plan.label)
+        asset["checks"][name] = verdict.passed
+        if not verdict.passed:
+            say("error" if is_error else "warning", f"{plan.label}: check {name} failed. {verdict.description}")
+            asset["ok"] &= not is_error
 
     def failed(self, key: str, error: AdapterError, target: str | None = None) -> None:
         say_traceback(error)
@@ -60,12 +74,12 @@ class Report(Narrator, RunListener):
     def print(self, *, as_json: bool) -> None:
         if as_json:
             print_json({"ok": self.ok, "assets": self.assets})
-        elif any(asset["ok"] for asset in self.assets):
+        elif any("error" not in asset for asset in self.assets):
             print_table(["Asset", "Target", "Mode", "Read", "Loaded", "Seconds", "Result"], map(_row, self.assets))
 
 
 def _row(asset: dict[str, Any]) -> list[object]:
-    if not asset["ok"]:
+    if "error" in asset:
         return [asset["key"], asset["target"], None, None, None, None, asset["error"]["code"]]
     counts = [asset["extracted_count"], asset["loaded_count"], round(asset["duration_ms"] / 1000, 1)]
-    return [asset["key"], asset["target"], asset["mode"], *counts, "ok"]
+    return [asset["key"], asset["target"], asset["mode"], *counts, "ok" if asset["ok"] else "check failed"]

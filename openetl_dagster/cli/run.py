@@ -1,6 +1,7 @@
 """`openetl run`."""
 
 from contextlib import closing
+from typing import Annotated
 
 import typer
 
@@ -11,18 +12,35 @@ def run(
     pipelines: Pipelines = None,
     config: Config = DEFAULT_CONFIG,
     vault: VaultPath = None,
+    partition: Annotated[str | None, typer.Option(metavar="KEY", help="Read one partition again.")] = None,
+    first: Annotated[str | None, typer.Option("--from", metavar="KEY", help="Backfill from this partition.")] = None,
+    last: Annotated[str | None, typer.Option("--to", metavar="KEY", help="Backfill up to and with this one.")] = None,
+    full_refresh: Annotated[
+        bool, typer.Option("--full-refresh", help="Read everything and rebuild the target.")
+    ] = False,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
     """Sync pipelines through Dagster, in the order of the file."""
+    from openetl_dagster.config.problems import ConfigError
+
+    if bool(first) != bool(last) or sum(map(bool, (partition, first, full_refresh))) > 1:
+        raise ConfigError("Give only one of --partition, --from with --to, and --full-refresh.")
+    keys = (partition, partition) if partition else (first, last) if first and last else None
     project, chosen = open_project(config, vault, pipelines)
 
     from openetl_dagster.cli.output import FAILED
     from openetl_dagster.cli.report import Report
     from openetl_dagster.core.errors import AdapterError
+    from openetl_dagster.orchestration.partitions import check_keys
     from openetl_dagster.orchestration.runner import Runner
     from openetl_dagster.project.discovery import discover
 
+    if keys:
+        partitioned = [name for name in chosen if project.is_partitioned(name)]
+        if not partitioned or (pipelines and partitioned != chosen):
+            raise ConfigError(f'Pipeline "{next(n for n in chosen if n not in partitioned)}" has no partitions.')
+        chosen = partitioned
     report = Report()
     with closing(Runner(project, report)) as runner, report.bar:
         for pipeline_id in chosen:
@@ -30,7 +48,9 @@ def run(
                 if project.has_patterns(pipeline_id):
                     discover(project, pipeline_id, report, columns=False)
                 project.raise_errors(pipeline_id)
-                runner.run(pipeline_id)
+                if keys:
+                    check_keys(project.plans[pipeline_id], *keys)
+                runner.run(pipeline_id, keys, full_refresh=full_refresh)
             except AdapterError as error:
                 report.failed(pipeline_id, error)
     report.print(as_json=as_json)

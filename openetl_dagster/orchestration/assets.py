@@ -2,12 +2,17 @@
 
 import hashlib
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import dagster as dg
 
 from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.selection import Request
+from openetl_dagster.orchestration.checks import check_specs
+from openetl_dagster.orchestration.io_managers import OpenETLIOManager
 from openetl_dagster.orchestration.metadata import COLUMN_SCHEMA, table_schema
+from openetl_dagster.orchestration.partitions import FULL_REFRESH_TAG, SYNC_TAG, partitions_def, window_of
 from openetl_dagster.orchestration.resources import OpenETLSource
 from openetl_dagster.project.catalog import CatalogTable
 
@@ -27,26 +32,52 @@ def source_spec(plan: Plan, table: CatalogTable | None) -> dg.AssetSpec:
     )
 
 
-def sync_asset(plan: Plan, upstream: dg.AssetKey) -> dg.AssetsDefinition:
-    key, source_key = dg.AssetKey(plan.key), dagster_name(plan.pipeline.id, "source")
+def sync_asset(plan: Plan, upstream: dg.AssetKey, *, is_own_source: bool) -> dg.AssetsDefinition:
+    key, partitions = dg.AssetKey(plan.key), partitions_def(plan.pipeline)
+    source_key, target_key = (dagster_name(plan.pipeline.id, role) for role in ("source", "target"))
     out = dg.AssetOut(
         key=key,
-        io_manager_key=dagster_name(plan.pipeline.id, "target"),
+        io_manager_key=target_key,
+        is_required=False,
         description=plan.pipeline.description or f"{plan.target.adapter.name}: {plan.target.place}",
         group_name=_group(plan),
         kinds={plan.source.adapter.image, plan.target.adapter.image},
         metadata={"dagster/table_name": plan.target.place},
     )
-
     # Not `deps`, which makes a Python name of the key, and so fails on a table with a space in its name.
-    ins = {"upstream": dg.AssetIn(key=upstream, dagster_type=dg.Nothing)}
+    mapping = None if is_own_source else dg.AllPartitionMapping()
+    ins = {"upstream": dg.AssetIn(key=upstream, dagster_type=dg.Nothing, partition_mapping=mapping)}
 
-    @dg.multi_asset(name=_op_name(plan), outs={"result": out}, ins=ins, required_resource_keys={source_key})
-    def sync(context: dg.AssetExecutionContext) -> Any:
+    @dg.multi_asset(
+        name=_op_name(plan),
+        outs={"result": out},
+        ins=ins,
+        required_resource_keys={source_key, target_key},
+        partitions_def=partitions,
+        backfill_policy=dg.BackfillPolicy.single_run() if partitions else None,
+        check_specs=check_specs(plan),
+        # So that checks can run alone.
+        can_subset=True,
+    )
+    def sync(context: dg.AssetExecutionContext) -> Iterator[Any]:
         source: OpenETLSource = getattr(context.resources, source_key)
-        return source.extract(key)
+        target: OpenETLIOManager = getattr(context.resources, target_key)
+        if key in context.selected_asset_keys:
+            yield dg.Output(source.extract(key, _request(context, partitions)), "result")
+            if is_own_source:
+                yield dg.AssetObservation(upstream, "Read by a sync.")
+        yield from target.check(key, [check.name for check in context.selected_asset_check_keys], context.log)
 
     return sync
+
+
+def _request(context: dg.AssetExecutionContext, partitions: dg.TimeWindowPartitionsDefinition | None) -> Request:
+    tags = context.run.tags
+    if tags.get(FULL_REFRESH_TAG) == "true":
+        return Request(full_refresh=True)
+    if partitions is None or SYNC_TAG in tags or not (context.has_partition_key or context.has_partition_key_range):
+        return Request()
+    return Request(window_of(partitions, context.partition_key_range))
 
 
 def _group(plan: Plan) -> str:

@@ -1,13 +1,14 @@
 """Builds Dagster definitions from a project."""
 
-from typing import Any
-
 import dagster as dg
 
 from openetl_dagster.orchestration.assets import dagster_name, source_spec, sync_asset
+from openetl_dagster.orchestration.checks import watches_freshness
 from openetl_dagster.orchestration.io_managers import OpenETLIOManager
 from openetl_dagster.orchestration.resources import OpenETLSource
 from openetl_dagster.orchestration.runtime import RunListener, register
+from openetl_dagster.orchestration.schedules import sync_schedule
+from openetl_dagster.orchestration.sensors import change_sensor, freshness_sensor
 from openetl_dagster.project.project import ConfigInput, PathInput, Project
 
 
@@ -21,30 +22,45 @@ def build_definitions(config: ConfigInput, *, vault: PathInput = None) -> dg.Def
 
 
 def project_definitions(project: Project, pipeline_ids: list[str], listener: RunListener) -> dg.Definitions:
-    name = register(project, listener)
-    assets: list[dg.AssetsDefinition | dg.AssetSpec] = []
-    resources: dict[str, Any] = {}
-    jobs = []
+    name, parts = register(project, listener), []
     # A pipeline that reads what an earlier one writes is downstream of it.
     writers: dict[tuple[str | None, ...], dg.AssetKey] = {}
     for pipeline_id, plans in project.plans.items():
-        pipeline = project.entries[pipeline_id].pipeline
         if pipeline_id in pipeline_ids and plans:
-            tables = project.catalog.tables(pipeline_id, pipeline.source) or {}
-            for plan in plans:
-                if (upstream := writers.get(plan.source.claim)) is None:
-                    assets.append(spec := source_spec(plan, tables.get(plan.source.table)))
-                    upstream = spec.key
-                assets.append(sync_asset(plan, upstream))
-            resources[dagster_name(pipeline_id, "source")] = OpenETLSource(project=name)
-            resources[dagster_name(pipeline_id, "target")] = OpenETLIOManager(project=name)
-            job = dg.define_asset_job(
-                dagster_name(pipeline_id, "sync"),
-                [dg.AssetKey(plan.key) for plan in plans],
-                description=pipeline.description,
-                # A process for each table would take longer to start than most tables take to sync.
-                executor_def=dg.in_process_executor,
-            )
-            jobs.append(job)
+            parts.append(_pipeline_definitions(project, name, pipeline_id, writers))
         writers |= {plan.target.claim: dg.AssetKey(plan.key) for plan in plans}
-    return dg.Definitions(assets=assets, jobs=jobs, resources=resources)
+    return dg.Definitions.merge(dg.Definitions(), dg.Definitions(), *parts)
+
+
+def _pipeline_definitions(
+    project: Project, name: str, pipeline_id: str, writers: dict[tuple[str | None, ...], dg.AssetKey]
+) -> dg.Definitions:
+    pipeline, plans = project.entries[pipeline_id].pipeline, project.plans[pipeline_id]
+    tables = project.catalog.tables(pipeline_id, pipeline.source) or {}
+    assets: list[dg.AssetsDefinition | dg.AssetSpec] = []
+    for plan in plans:
+        if writer := writers.get(plan.source.claim):
+            assets.append(sync_asset(plan, writer, is_own_source=False))
+        else:
+            spec = source_spec(plan, tables.get(plan.source.table))
+            assets += [spec, sync_asset(plan, spec.key, is_own_source=True)]
+    job = dg.define_asset_job(
+        dagster_name(pipeline_id, "sync"),
+        [dg.AssetKey(plan.key) for plan in plans],
+        description=pipeline.description,
+        # A process for each table would take longer to start than most tables take to sync.
+        executor_def=dg.in_process_executor,
+    )
+    sensors = [change_sensor(project, pipeline_id, pipeline.sensor, job)] if pipeline.sensor else []
+    if watched := list(filter(watches_freshness, plans)):
+        sensors.append(freshness_sensor(project, pipeline_id, watched))
+    return dg.Definitions(
+        assets=assets,
+        jobs=[job],
+        schedules=[sync_schedule(job, pipeline_id, pipeline.schedule, plans)] if pipeline.schedule else [],
+        sensors=sensors,
+        resources={
+            dagster_name(pipeline_id, "source"): OpenETLSource(project=name),
+            dagster_name(pipeline_id, "target"): OpenETLIOManager(project=name),
+        },
+    )

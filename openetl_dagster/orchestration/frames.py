@@ -10,15 +10,18 @@ from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.casting import cast_batch
 from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.frames import to_pandas, to_polars
-from openetl_dagster.core.locks import lock_files
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.reading import read
 from openetl_dagster.core.source import Query
 from openetl_dagster.core.types import require_column, select_fields
+from openetl_dagster.core.upkeep import opened_target
+from openetl_dagster.core.windows import Layout, Window
 
 
-def load_frame(plan: Plan, connection: Connection[Any], wanted: Any, columns: Sequence[str]) -> Any:
+def load_frame(
+    plan: Plan, connection: Connection[Any], wanted: Any, columns: Sequence[str], window: Window | None
+) -> Any:
     kind = "pandas.DataFrame" if wanted is Any else f"{wanted.__module__.partition('.')[0]}.{wanted.__name__}"
     converters: dict[str, Callable[[pa.Table], Any]] = {
         "pandas.DataFrame": to_pandas,
@@ -30,18 +33,16 @@ def load_frame(plan: Plan, connection: Connection[Any], wanted: Any, columns: Se
         raise invalid_config(
             f"A table cannot be loaded as {kind}. Annotate the input as one of {', '.join(converters)}."
         )
-    return converters[kind](_read_table(plan, connection, columns))
+    return converters[kind](_read_table(plan, connection, columns, window))
 
 
-def _read_table(plan: Plan, connection: Connection[Any], columns: Sequence[str]) -> pa.Table:
+def _read_table(plan: Plan, connection: Connection[Any], columns: Sequence[str], window: Window | None) -> pa.Table:
     side = plan.target
-    with (
-        lock_files(side.local_files, Observer()),
-        closing(side.adapter.open_target(connection)) as target,
-        closing(target.reader()) as source,
-    ):
-        names = source.describe(side.table).schema.names
-        query = Query(side.table, tuple(require_column(names, name, "columns") for name in columns) or tuple(names))
+    with opened_target(plan, connection, Observer()) as target, closing(target.reader()) as source:
+        whole = source.describe(side.table).schema
+        fields = tuple(require_column(whole.names, name, "columns") for name in columns) or tuple(whole.names)
+        layout = window and Layout.of(plan.pipeline, whole)
+        query = Query(side.table, fields, layout.filter(window, whole) if layout and window else None)
         schema = select_fields(source.snapshot(query).schema, query.fields)
         plain = pa.schema(field.remove_metadata() for field in schema)
         batches = read(source, query, pushdown=side.adapter.capabilities.pushdown)

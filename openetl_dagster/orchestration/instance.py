@@ -10,7 +10,7 @@ from filelock import FileLock
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.project.project import Project
 
-_SETTINGS = "telemetry:\n  enabled: false\nnux:\n  enabled: false\n"
+_SETTINGS = "telemetry:\n  enabled: false\nnux:\n  enabled: false\nrun_retries:\n  enabled: true\n"
 
 
 def dagster_home(project: Project) -> Path:

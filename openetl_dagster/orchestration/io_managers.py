@@ -1,5 +1,6 @@
 """The IO manager that loads a pipeline's target, and hands its tables to downstream assets."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +10,11 @@ from pydantic import Field, PrivateAttr
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.sync import Sync
+from openetl_dagster.orchestration.activity import heartbeat
+from openetl_dagster.orchestration.checks import SEVERITY, evaluate
 from openetl_dagster.orchestration.frames import load_frame
 from openetl_dagster.orchestration.metadata import result_metadata
+from openetl_dagster.orchestration.partitions import covered_keys, partitions_def, window_of
 from openetl_dagster.orchestration.resources import Extraction
 from openetl_dagster.orchestration.runtime import StepObserver, as_failure, runtime
 
@@ -32,21 +36,43 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
             once = plan.pipeline.error_handling.model_copy(update={"max_retries": 0})
             plan = replace(plan, pipeline=plan.pipeline.model_copy(update={"error_handling": once}))
         listener.started(plan)
-        with as_failure(plan, listener.finished):
-            sync = Sync(plan, obj.connection, plan.target.connection(self._vault), StepObserver(context.log, listener))
+        with as_failure(plan, listener.finished), heartbeat(context.log):
+            observer = StepObserver(context.log, listener)
             try:
-                result = sync.run()
+                result = Sync(plan, obj.connection, plan.target.connection(self._vault), observer, obj.request).run()
             except AdapterError as error:
                 self._out_of_reach = error.code in (ErrorCode.CONNECTION_FAILED, ErrorCode.TIMEOUT)
                 raise
         self._out_of_reach = False
         listener.finished(plan, result)
         context.add_output_metadata(result_metadata(plan, result))
+        if (definition := partitions_def(plan.pipeline)) and result.covers:
+            own = context.asset_partition_keys if context.has_asset_partitions else []
+            for key in covered_keys(definition, *result.covers):
+                if key not in own:
+                    context.log_event(dg.AssetMaterialization(context.asset_key, "Covered by a sync.", partition=key))
+
+    def check(self, key: dg.AssetKey, names: list[str], log: dg.DagsterLogManager) -> Iterator[dg.AssetCheckResult]:
+        loaded = runtime(self.project)
+        plan = loaded.plan(key)
+        with as_failure(plan, loaded.listener.finished), heartbeat(log):
+            verdicts = evaluate(plan, plan.target.connection(self._vault), names, StepObserver(log, loaded.listener))
+        for name, verdict in verdicts.items():
+            severity = SEVERITY[name]
+            loaded.listener.checked(plan, name, verdict, is_error=severity == dg.AssetCheckSeverity.ERROR)
+            yield dg.AssetCheckResult(
+                asset_key=key,
+                check_name=name,
+                passed=verdict.passed,
+                description=verdict.description,
+                severity=severity,
+            )
 
     def load_input(self, context: dg.InputContext) -> Any:
-        loaded = runtime(self.project)
-        plan = loaded.plan(context.asset_key)
+        plan, window = runtime(self.project).plan(context.asset_key), None
+        if (definition := partitions_def(plan.pipeline)) and context.has_partition_key and context.has_asset_partitions:
+            window = window_of(definition, context.asset_partition_key_range)
         columns = (context.definition_metadata or {}).get("columns", ())
         with as_failure(plan):
             connection = plan.target.connection(self._vault)
-            return load_frame(plan, connection, context.dagster_type.typing_type, columns)
+            return load_frame(plan, connection, context.dagster_type.typing_type, columns, window)

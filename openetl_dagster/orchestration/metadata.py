@@ -19,13 +19,16 @@ def table_schema(columns: Mapping[str, str], keys: Collection[str]) -> dg.TableS
 
 
 def result_metadata(plan: Plan, result: Result) -> dict[str, Any]:
-    outcome = result.outcome
-    return {
-        **({} if outcome.total is None else {"dagster/row_count": outcome.total}),
-        COLUMN_SCHEMA: table_schema({field.name: type_name(field) for field in outcome.schema}, result.keys),
+    outcome, progress = result.outcome, result.state.progress
+    columns = outcome and {field.name: type_name(field) for field in outcome.schema}
+    entries = {
+        "dagster/row_count": outcome and outcome.total,
+        COLUMN_SCHEMA: columns and table_schema(columns, result.state.keys),
         "dagster/table_name": plan.target.place,
-        "mode": result.mode,
+        "mode": result.state.mode,
         "path": "passthrough" if result.passthrough else "arrow",
+        "watermark": progress and progress.watermark,
+        "schema_changes": "; ".join(outcome.changes) if outcome and outcome.changes else None,
         **result.metrics.to_json(),
-        **({"schema_changes": "; ".join(outcome.changes)} if outcome.changes else {}),
     }
+    return {key: value for key, value in entries.items() if value is not None}

@@ -10,6 +10,7 @@ from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.selection import Request
 from openetl_dagster.orchestration.runtime import as_failure, runtime
 
 
@@ -19,6 +20,7 @@ class Extraction:
 
     plan: Plan
     connection: Connection[Any]
+    request: Request
 
 
 class OpenETLSource(dg.ConfigurableResource["OpenETLSource"]):
@@ -30,10 +32,10 @@ class OpenETLSource(dg.ConfigurableResource["OpenETLSource"]):
     def setup_for_execution(self, context: dg.InitResourceContext) -> None:
         self._vault = runtime(self.project).project.open_vault()
 
-    def extract(self, key: dg.AssetKey) -> Extraction:
+    def extract(self, key: dg.AssetKey, request: Request) -> Extraction:
         loaded = runtime(self.project)
         plan = loaded.plan(key)
         with as_failure(plan, loaded.listener.finished):
             if unset := loaded.project.unset_variables(plan.pipeline.id):
                 raise ConfigError(unset)
-            return Extraction(plan, plan.source.connection(self._vault))
+            return Extraction(plan, plan.source.connection(self._vault), request)

@@ -15,6 +15,7 @@ from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.sync import Result
+from openetl_dagster.core.upkeep import Verdict
 from openetl_dagster.project.project import Project
 
 
@@ -22,6 +23,9 @@ class RunListener(Observer):
     """Follows a run from the same process, as the CLI does."""
 
     def started(self, plan: Plan) -> None:
+        pass
+
+    def checked(self, plan: Plan, name: str, verdict: Verdict, *, is_error: bool) -> None:
         pass
 
     def finished(self, plan: Plan, result: Result | AdapterError) -> None:

@@ -13,6 +13,9 @@ def test_demo_syncs_the_shop_and_can_be_repeated(workspace):
         outcome = workspace.cli("demo", ".")
         assert outcome.status == 0, outcome.stderr
         assert "Best sellers" in outcome.stdout and "shop/orders" in outcome.stdout
+    assert workspace.cli("demo", ".", "--add-orders", "3").status == 0
+    assert sum(asset["loaded_count"] for asset in workspace.run("shop").json["assets"]) == 3
+    workspace.run("exports")
     for table in ("customers", "products", "orders"):
         select = f"FROM {table} ORDER BY id"
         assert workspace.duck(select) == workspace.duck(select, file="shop.duckdb") != []

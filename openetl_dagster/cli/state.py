@@ -1,0 +1,78 @@
+"""`openetl state show` and `reset`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, Json, Pipelines, Tables, VaultPath, open_project
+
+if TYPE_CHECKING:
+    from openetl_dagster.core.plan import Plan
+    from openetl_dagster.core.target import Target
+
+app = typer.Typer(help="Inspect or clear watermarks and checkpoints.", no_args_is_help=True, rich_markup_mode=None)
+
+
+@app.command()
+def show(
+    pipelines: Pipelines = None,
+    table: Tables = None,
+    config: Config = DEFAULT_CONFIG,
+    vault: VaultPath = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Show each table's last sync, watermark and checkpoint."""
+    from openetl_dagster.cli.output import Narrator, print_json, print_table
+    from openetl_dagster.core.upkeep import describe_state
+
+    assets = [describe_state(plan, target, Narrator()) for plan, target in targets(config, vault, pipelines, table)]
+    if as_json:
+        print_json({"ok": True, "assets": assets})
+    else:
+        headings = ["Asset", "Target", "Mode", "Last sync", "Watermark", "Waits for open transactions", "Rows staged"]
+        print_table(headings, [list(asset.values()) for asset in assets])
+
+
+@app.command()
+def reset(
+    pipelines: Pipelines = None,
+    table: Tables = None,
+    take_over: Annotated[bool, typer.Option("--take-over", help="Also take tables from other pipeline ids.")] = False,
+    config: Config = DEFAULT_CONFIG,
+    vault: VaultPath = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Forget watermarks and checkpoints, so that the next sync reads everything. No row is deleted."""
+    from openetl_dagster.cli.output import Narrator, print_json
+    from openetl_dagster.core.upkeep import reset_state
+
+    keys = []
+    for plan, target in targets(config, vault, pipelines, table):
+        reset_state(plan, target, Narrator(), take_over=take_over)
+        keys.append(plan.label)
+    if as_json:
+        print_json({"ok": True, "assets": [{"key": key} for key in keys]})
+    else:
+        print("\n".join(f"Reset {key}." for key in keys))
+
+
+def targets(
+    config: Path, vault: Path | None, pipelines: list[str] | None, tables: list[str] | None
+) -> "Iterator[tuple[Plan, Target[Any]]]":
+    from openetl_dagster.cli.output import Narrator
+    from openetl_dagster.config.problems import ConfigError, suggest
+    from openetl_dagster.core.upkeep import opened_target
+
+    project, chosen = open_project(config, vault, pipelines)
+    plans = [plan for pipeline_id in chosen for plan in project.plans[pipeline_id]]
+    names = [plan.name for plan in plans]
+    for name in set(tables or ()) - set(names):
+        raise ConfigError(f'--table: there is no "{name}". {suggest(name, names)}')
+    for plan in plans:
+        if not tables or plan.name in tables:
+            with opened_target(plan, plan.target.connection(project.open_vault()), Narrator()) as target:
+                yield plan, target
