@@ -1,6 +1,7 @@
 """How an adapter declares itself. Validation, listings and the reference docs all derive from this."""
 
 import builtins
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from enum import StrEnum
@@ -98,6 +99,8 @@ class Connection(Generic[ConfigT]):
     timeout: timedelta = timedelta(seconds=30)
     # Local files that the same run writes, which a source therefore cannot open as read-only.
     written_files: tuple[Path, ...] = ()
+    # With `debug`, takes each statement or request. It must hold no row values.
+    trace: Callable[[str], None] | None = None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from openetl_dagster.core.errors import BadValueError
 from openetl_dagster.core.metrics import Metrics, Observer
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.reading import read
@@ -18,12 +19,13 @@ class Feed:
         self._plan, self._source, self.metrics, self._observer = plan, source, metrics, observer
         self.expected: int | None = None
         self.passthrough = False
+        self.required: tuple[str, ...] = ()
 
     def read(self, query: Query) -> Batches:
         return read(self._source, query, pushdown=self._plan.source.adapter.capabilities.pushdown)
 
     def stage(self, query: Query, staging: Staging) -> None:
-        raw = self._source.read_raw(query) if self._plan.pipeline.streaming.passthrough else None
+        raw = self._source.read_raw(query) if self._plan.pipeline.streaming.passthrough and not self.required else None
         self.passthrough = bool(raw and staging.write_raw(RawRows(raw.format, lambda: self._counted_blocks(raw))))
         if not self.passthrough:
             with closing(self.read(query)) as batches:
@@ -39,6 +41,11 @@ class Feed:
     def _counted(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch in batches:
             self._count(batch.num_rows, batch.nbytes)
+            for key in self.required:
+                if batch.column(key).null_count:
+                    raise BadValueError(
+                        key, "is an upsert key and holds a NULL. Filter such rows out with IS NOT NULL."
+                    )
             yield batch
 
     def _counted_blocks(self, raw: RawRows) -> Iterator[tuple[bytes | bytearray, int]]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from openetl_dagster.config.filters import Filter, SortKey
 from openetl_dagster.core.adapter import ConfigT, Connection
-from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.core.errors import AdapterError, invalid_config
 
 # Says which file a row came from, where rows have nothing else to tell them apart by.
 ORIGIN = "_openetl_file"
@@ -70,6 +70,8 @@ class Source(ABC, Generic[ConfigT]):
         self.config = connection.config
         # What is pushed here is closed with the source.
         self.resources = ExitStack()
+        # Takes the error about a row that cannot be read, which is then left out. With none, raise it.
+        self.refuse: Callable[[AdapterError], None] | None = None
 
     def close(self) -> None:
         self.resources.close()

@@ -1,7 +1,8 @@
 """Queries as SQL. Names are quoted, values are the driver's literals, and operators come from a fixed list."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import date, datetime
 from decimal import Decimal
 
@@ -13,11 +14,19 @@ from openetl_dagster.core.operands import Operand, operand
 from openetl_dagster.core.source import Query
 from openetl_dagster.core.types import family, type_name
 
+_TEXT_VALUE = re.compile(r"""("[^"]*")|'(?:[^']|'')*'""")
 _ORDERING = ("<", ">", "<=", ">=", "BETWEEN")
 
 
 class Dialect(ABC):
     """Text orders by code point, nulls sort last and a backslash escapes in patterns, on every database."""
+
+    trace: Callable[[str], None] | None = None
+
+    def note(self, sql: str) -> None:
+        """With `debug`, logs the statement. Its text values are left out, since a filter's may be a masked one."""
+        if self.trace:
+            self.trace(_TEXT_VALUE.sub(lambda found: found[1] or "'…'", sql))
 
     def quote(self, name: str) -> str:
         return '"' + name.replace('"', '""') + '"'

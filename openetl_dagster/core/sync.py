@@ -92,6 +92,7 @@ class Sync:
         load = plan_load(self.plan, shape, status, self.request, selection, current=source.is_current())
         feed = Feed(self.plan, source, self.metrics, self.observer)
         feed.expected = source.estimate_rows(query)
+        feed.required = load.keys if load.mode == "upsert" and not load.unique else ()
         store = CheckpointStore(self.plan, target, self.observer)
         is_long = settings.enabled and (feed.expected or 0) > settings.every
         parts = ResumableRead(source, query, settings.every) if is_long else None

@@ -1,7 +1,7 @@
 """The contract of a target: stage rows out of sight, then publish them with their state in one step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal
@@ -11,6 +11,7 @@ import pyarrow as pa
 from openetl_dagster.config.filters import Filter, rename_fields
 from openetl_dagster.config.pipeline import Mode
 from openetl_dagster.core.adapter import ConfigT, Connection
+from openetl_dagster.core.refusals import Refuse
 from openetl_dagster.core.source import RawRows, Source
 from openetl_dagster.core.state import TableState
 from openetl_dagster.core.windows import Layout
@@ -59,6 +60,10 @@ class Load:
     frozen: bool = False
     # Whether rows are staged in parts that outlive a crash.
     resumable: bool = False
+    # Takes rows that the target cannot store, in the columns of `schema`. With none, such a row stops the load.
+    refuse: Refuse | None = field(default=None, compare=False)
+    # Called last in `publish`. Gives all rejects that the table is to have, by id, or None to leave them as they are.
+    rejects: Callable[[], Mapping[str, str] | None] = field(default=lambda: None, compare=False)
 
     @property
     def departure_columns(self) -> tuple[str, ...]:
@@ -163,6 +168,14 @@ class Target(ABC, Generic[ConfigT]):
     @abstractmethod
     def discard_stage(self, table: str, pipeline: str) -> None:
         """Remove the saved parts and the checkpoint."""
+
+    @abstractmethod
+    def rejects(self, table: str, pipeline: str) -> dict[str, str]:
+        """What the last load's `rejects` gave."""
+
+    def preview(self, load: Load) -> list[str]:
+        """What the load would do to the table's definition, as DDL if there is any. Changes nothing."""
+        return []
 
     @abstractmethod
     def repeated_keys(self, table: str, keys: list[str]) -> int: ...

@@ -1,12 +1,17 @@
-"""The tables in which a SQL target keeps states and checkpoints."""
+"""The tables in which a SQL target keeps states, checkpoints and rejects."""
 
 import hashlib
+from collections.abc import Mapping
+
+import pyarrow as pa
 
 from openetl_dagster.adapters.databases.session import Session
 from openetl_dagster.core.state import BOOKKEEPING, TableState
+from openetl_dagster.core.target import Load
 
 STATES = f"{BOOKKEEPING}state"
 CHECKPOINTS = f"{BOOKKEEPING}checkpoints"
+REJECTS = f"{BOOKKEEPING}rejects"
 
 
 class Books:
@@ -16,11 +21,15 @@ class Books:
         self.session, self.table = session, table
         self._name = session.literal(session.fold_name(table))
 
-    def definitions(self, *, resumable: bool) -> dict[str, str]:
+    def definitions(self, load: Load) -> dict[str, tuple[str, str]]:
+        """The columns and key of each table that the load needs."""
         name, text = self.session.name_type, self.session.text_type
-        key = f"table_name {name}, pipeline {name}"
-        states = {STATES: f"{key}, incarnation {self.session.incarnation_type} NOT NULL, state {text} NOT NULL"}
-        return states | ({CHECKPOINTS: f"{key}, checkpoint {text} NOT NULL"} if resumable else {})
+        about, key = f"table_name {name}, pipeline {name}", "table_name, pipeline"
+        return {
+            STATES: (f"{about}, incarnation {self.session.incarnation_type} NOT NULL, state {text} NOT NULL", key),
+            **({CHECKPOINTS: (f"{about}, checkpoint {text} NOT NULL", key)} if load.resumable else {}),
+            **({REJECTS: (f"{about}, id {name}, reject {text} NOT NULL", f"{key}, id")} if load.refuse else {}),
+        }
 
     def work_table(self, role: str, pipeline: str) -> str:
         digest = hashlib.sha256(f"{pipeline}/{self.session.fold_name(self.table)}".encode()).hexdigest()[:16]
@@ -48,23 +57,39 @@ class Books:
     def checkpoint(self, pipeline: str) -> str | None:
         if self.session.shape(CHECKPOINTS) is None:
             return None
-        rows = self.session.rows(f"SELECT checkpoint FROM {self._checkpoint_of(pipeline)}")
+        rows = self.session.rows(f"SELECT checkpoint FROM {self._entries(CHECKPOINTS, pipeline)}")
         return rows[0][0] if rows else None
 
     def save_checkpoint(self, pipeline: str, checkpoint: str | None) -> None:
         session = self.session
         if session.shape(CHECKPOINTS) is None:
             return
-        session.execute(f"DELETE FROM {self._checkpoint_of(pipeline)}")
+        session.execute(f"DELETE FROM {self._entries(CHECKPOINTS, pipeline)}")
         if checkpoint:
             values = [self._name, session.literal(pipeline), session.literal(checkpoint)]
             session.execute(f"INSERT INTO {session.relation(CHECKPOINTS)} VALUES ({', '.join(values)})")
 
     def discard_stage(self, pipeline: str) -> None:
-        if self.session.shape(stage := self.work_table("parts", pipeline)) is not None:
-            self.session.execute(f"DROP TABLE {self.session.relation(stage)}")
+        for role in ("parts", "stage"):
+            if self.session.shape(stage := self.work_table(role, pipeline)) is not None:
+                self.session.execute(f"DROP TABLE {self.session.relation(stage)}")
         self.save_checkpoint(pipeline, None)
 
-    def _checkpoint_of(self, pipeline: str) -> str:
+    def rejects(self, pipeline: str) -> dict[str, str]:
+        if self.session.shape(REJECTS) is None:
+            return {}
+        return dict(self.session.rows(f"SELECT id, reject FROM {self._entries(REJECTS, pipeline)}"))
+
+    def save_rejects(self, pipeline: str, rejects: Mapping[str, str]) -> None:
+        session, shape = self.session, self.session.shape(REJECTS)
+        if shape is None:
+            return
+        session.execute(f"DELETE FROM {self._entries(REJECTS, pipeline)}")
+        count, table = len(rejects), session.fold_name(self.table)
+        columns = [[table] * count, [pipeline] * count, list(rejects), list(rejects.values())]
+        batch = pa.record_batch([pa.array(column, pa.string()) for column in columns], shape.schema.names)
+        session.insert(session.relation(REJECTS), shape.schema, [batch])
+
+    def _entries(self, table: str, pipeline: str) -> str:
         about = f"table_name = {self._name} AND pipeline = {self.session.literal(pipeline)}"
-        return f"{self.session.relation(CHECKPOINTS)} WHERE {about}"
+        return f"{self.session.relation(table)} WHERE {about}"

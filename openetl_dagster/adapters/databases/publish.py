@@ -1,7 +1,9 @@
 """The statements that move staged rows into their table, for each write mode."""
 
+from dataclasses import replace
+
 from openetl_dagster.adapters.databases.session import Session
-from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode, invalid_config
+from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.core.modes import not_ours
 from openetl_dagster.core.target import Load
 from openetl_dagster.core.types import family, is_number_text
@@ -10,9 +12,9 @@ from openetl_dagster.core.types import family, is_number_text
 class Publication:
     """In the statements, `t` is the table, `s` is the stage, and `d` holds departed or surviving keys."""
 
-    def __init__(self, session: Session, load: Load, stage: str) -> None:
+    def __init__(self, session: Session, load: Load, stage: str, table: str | None = None) -> None:
         self.session, self.load, self.stage = session, load, stage
-        self.table = session.relation(load.table)
+        self.table = table or session.relation(load.table)
         self.columns: list[str] = load.schema.names
         # Appending repeats keys.
         self.keys = [] if load.mode == "append" else list(load.keys)
@@ -22,7 +24,7 @@ class Publication:
 
     def create(self, staged: int, extra_columns: list[str]) -> None:
         session = self.session
-        self.loaded = staged - self._settle_keys()
+        self.loaded = staged - self.settle_keys()
         for name in extra_columns:
             session.execute(f"ALTER TABLE {self.stage} DROP COLUMN {name}")
         session.adopt(self.stage, self.load.table)
@@ -35,16 +37,36 @@ class Publication:
         self.session.reserve([self.table, self.stage])
         for relation in filter(None, (self.stage, self.departed, self.survivors)):
             self.session.analyze(relation)
-        self._settle_keys()
-        if self.load.clears:
-            self._replace(table_key)
-        elif self.load.mode == "upsert":
-            self._upsert()
-        elif self.load.identity:
-            self._append_once()
-        else:
-            self._insert()
+        self.settle_keys()
+        rest = Publication(self.session, self.make_room(table_key), self.stage, self.table)
+        rest.add_rows()
+        self.loaded = rest.loaded
         self._drop(self.stage, self.departed, self.survivors)
+
+    def make_room(self, table_key: tuple[str, ...]) -> Load:
+        """Deletes the rows that must go, and gives what is then left of the load, for `add_rows`."""
+        load = self.load
+        if load.clears:
+            return self._clear(table_key)
+        if load.mode == "upsert" and load.prunes:
+            self._delete(self._pruned())
+        if load.mode == "upsert" and self.departed:
+            outdated = self._matched(self.departed, "d", "t", self._not_older("d", "t"))
+            self._delete(f"{outdated} AND NOT {self._matched(self.stage, 's', 't')}")
+        return load
+
+    def add_rows(self) -> None:
+        load = self.load
+        if load.mode != "upsert":
+            return self._append_once() if load.identity else self._insert()
+        known = self._matched(self.table, "t", "s")
+        if load.on_conflict == "update":
+            self._update(list(load.update_fields or self.columns), self._not_older("s", "t"))
+        elif load.on_conflict == "error" and (
+            count := self.session.scalar(f"SELECT count(*) FROM {self.stage} AS s WHERE {known}")
+        ):
+            raise self._conflict(f"{count:,} rows have a key that the table holds already, and on_conflict is error")
+        return self._insert(f"NOT {known}")
 
     def concerns(self) -> str:
         """A condition on `t` that holds for every row that the merge might read or change."""
@@ -55,15 +77,14 @@ class Publication:
             tests += [self._matched(relation, "d", "t") for relation in (self.stage, self.departed) if relation]
         return " OR ".join(f"({test})" for test in tests) or "FALSE"
 
-    def _replace(self, table_key: tuple[str, ...]) -> None:
+    def _clear(self, table_key: tuple[str, ...]) -> Load:
         if not self.session.is_referenced(self.load.table):
             # Not TRUNCATE: that would show an empty table to a reader whose snapshot is older.
             self.session.execute(f"DELETE FROM {self.table} WHERE {self._scope()}")
             if self.load.scope and self.keys:
                 # A row whose time has changed leaves its old window.
                 self.session.execute(f"DELETE FROM {self.table} AS t WHERE {self._matched(self.stage, 's', 't')}")
-            self._insert()
-            return
+            return replace(self.load, mode="append", identity=())
         # Emptying the table would break, or cascade into, the tables that point at it.
         if not table_key or not set(table_key) <= set(self.columns):
             raise invalid_config(
@@ -72,23 +93,7 @@ class Publication:
         self.keys = list(table_key)
         self._refuse_repeats()
         self._delete(self._pruned())
-        self._update(self.columns, "TRUE")
-        self._insert(f"NOT {self._matched(self.table, 't', 's')}")
-
-    def _upsert(self) -> None:
-        if self.load.prunes:
-            self._delete(self._pruned())
-        if self.departed:
-            outdated = self._matched(self.departed, "d", "t", self._not_older("d", "t"))
-            self._delete(f"{outdated} AND NOT {self._matched(self.stage, 's', 't')}")
-        known = self._matched(self.table, "t", "s")
-        if self.load.on_conflict == "update":
-            self._update(list(self.load.update_fields or self.columns), self._not_older("s", "t"))
-        elif self.load.on_conflict == "error" and (
-            count := self.session.scalar(f"SELECT count(*) FROM {self.stage} AS s WHERE {known}")
-        ):
-            raise self._conflict(f"{count:,} rows have a key that the table holds already, and on_conflict is error")
-        self._insert(f"NOT {known}")
+        return replace(self.load, mode="upsert", keys=table_key, update_fields=None, on_conflict="update", version=None)
 
     def _append_once(self) -> None:
         """Equal rows are counted, so that a source with two of them gives the table two."""
@@ -104,14 +109,11 @@ class Publication:
             f"({numbered}) AS s LEFT JOIN ({present} WHERE {self._scope()} GROUP BY 1) AS t USING (_openetl_digest)",
         )
 
-    def _settle_keys(self) -> int:
+    def settle_keys(self) -> int:
         """Leaves each key of an upsert once in the stage, and gives the number of rows that went."""
         session, load = self.session, self.load
         if load.unique or load.mode != "upsert":
             return 0
-        for key in self.keys:
-            if session.rows(f"SELECT 1 FROM {self.stage} WHERE {session.quote(key)} IS NULL LIMIT 1"):
-                raise BadValueError(key, "is an upsert key and holds a NULL. Filter such rows out with IS NOT NULL.")
         if load.on_conflict == "error":
             self._refuse_repeats()
             return 0

@@ -1,11 +1,14 @@
 """One connection to one SQL database: all that the shared source and target need from it."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import pyarrow as pa
 
+from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.core.refusals import is_about_rows
 from openetl_dagster.core.source import RawRows, Shape
 from openetl_dagster.core.sql import Dialect
 from openetl_dagster.core.target import Load
@@ -24,6 +27,8 @@ class Session(Dialect):
     text_type = "VARCHAR"
     name_type = "VARCHAR"
     incarnation_type = "VARCHAR"
+    # Whether `attempt` works inside a transaction.
+    has_savepoints = True
     # Goes between the column list and the SELECT of an INSERT.
     insert_option = ""
 
@@ -71,8 +76,14 @@ class Session(Dialect):
     @abstractmethod
     def type_sql(self, field: pa.Field) -> str: ...
 
+    def definition(self, field: pa.Field) -> str:
+        return f"{self.quote(field.name)} {self.type_sql(field)}"
+
+    def rollback(self) -> None:
+        self.execute("ROLLBACK")
+
     @abstractmethod
-    def prepare(self, load: Load, fields: list[pa.Field], tables: dict[str, str]) -> None:
+    def prepare(self, load: Load, fields: list[pa.Field], tables: dict[str, tuple[str, str]]) -> None:
         """Before the transaction: create what is missing of the schema, `tables` and the types of `fields`."""
 
     @abstractmethod
@@ -89,6 +100,31 @@ class Session(Dialect):
 
     def adopt(self, stage: str, table: str) -> None:
         self.execute(f"ALTER TABLE {stage} RENAME TO {self.quote(self.fit_name(table))}")
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """An error inside undoes only what was done inside."""
+        self.execute("SAVEPOINT attempt")
+        try:
+            yield
+        except AdapterError as error:
+            if is_about_rows(error):
+                self.execute("ROLLBACK TO SAVEPOINT attempt")
+                self.execute("RELEASE SAVEPOINT attempt")
+            raise
+        self.execute("RELEASE SAVEPOINT attempt")
+
+    @contextmanager
+    def rehearsal(self, table: str, alter: Callable[[str], None]) -> Iterator[str]:
+        """A relation that behaves like the table once `alter` has changed it. Nothing that is done to it lasts."""
+        self.execute("BEGIN")
+        alter(table)
+        yield self.relation(table)
+        self.execute("ROLLBACK")
+
+    def as_text(self, field: pa.Field) -> str:
+        """The column in a form that this database reads back."""
+        return f"CAST({self.quote(field.name)} AS {self.text_type})"
 
     def analyze(self, relation: str) -> None:
         """Called before a stage is joined."""

@@ -1,7 +1,8 @@
 """Writing to any SQL database. Rows go to a stage table; one transaction then publishes them with the state."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Generic
 
@@ -11,8 +12,10 @@ from openetl_dagster.adapters.databases.bookkeeping import Books
 from openetl_dagster.adapters.databases.publish import Publication
 from openetl_dagster.adapters.databases.session import Lifetime, Session
 from openetl_dagster.adapters.databases.source import SessionT, SqlConfigT
+from openetl_dagster.adapters.databases.trial import refused_rows
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.evolution import plan_columns
+from openetl_dagster.core.refusals import is_about_rows, sift
 from openetl_dagster.core.source import RawRows
 from openetl_dagster.core.state import BOOKKEEPING, TableState
 from openetl_dagster.core.target import Load, Outcome, Staging, TableStatus, Target
@@ -58,6 +61,21 @@ class SqlTarget(Target[SqlConfigT], Generic[SqlConfigT, SessionT]):
     def discard_stage(self, table: str, pipeline: str) -> None:
         Books(self.session, table).discard_stage(pipeline)
 
+    def rejects(self, table: str, pipeline: str) -> dict[str, str]:
+        return Books(self.session, table).rejects(pipeline)
+
+    def preview(self, load: Load) -> list[str]:
+        session, relation = self.session, self.session.relation(load.table)
+        existing = session.shape(load.table)
+        columns = plan_columns(load, existing and existing.schema, session.stored)
+        if existing:
+            added = [f"ALTER TABLE {relation} ADD COLUMN {session.definition(field)}" for field in columns.added]
+            widened = [(session.quote(field.name), session.type_sql(field)) for field in columns.widened]
+            return added + [f"ALTER TABLE {relation} ALTER COLUMN {name} TYPE {type_}" for name, type_ in widened]
+        keys = () if load.mode == "append" else load.renamed(pa.schema(columns.fields)).keys
+        parts = [*map(session.definition, columns.fields), *([f"PRIMARY KEY ({session.names(keys)})"] if keys else [])]
+        return [f"CREATE TABLE {relation} ({', '.join(parts)})"]
+
     def repeated_keys(self, table: str, keys: list[str]) -> int:
         session, shape = self.session, self.session.shape(table)
         assert shape is not None
@@ -78,15 +96,20 @@ class SqlStaging(Staging):
         self.load = load.renamed(self.schema)
         self._staged = 0
         self._extra = {PART: "integer"} if load.resumable else {}
-        if load.mode == "upsert" and not load.unique and session.arrival_type:
+        if ((load.mode == "upsert" and not load.unique) or load.refuse) and session.arrival_type:
             self._extra[session.arrival] = session.arrival_type
-        session.prepare(load, self.columns.fields, self.books.definitions(resumable=load.resumable))
+        session.prepare(load, self.columns.fields, self.books.definitions(load))
         session.execute("BEGIN")
         self.stage = self._open_stage()
         self.publication = Publication(session, self.load, self.stage)
 
     def write(self, batches: Iterable[pa.RecordBatch]) -> None:
-        self._staged += self.session.insert(self.stage, self.schema, batches)
+        if self.load.refuse is None:
+            self._staged += self.session.insert(self.stage, self.schema, batches)
+            return
+        with self._between_transactions(not self.session.has_savepoints):
+            for batch in batches:
+                self._staged += sum(sift(batch, self._try_insert, self.load.refuse))
 
     def write_raw(self, rows: RawRows) -> bool:
         count = self.session.insert_raw(self.stage, self.incoming, self.schema, rows)
@@ -118,23 +141,69 @@ class SqlStaging(Staging):
         self._commit_and_go_on()
 
     def publish(self, state: TableState) -> Outcome:
+        if self.load.refuse and self.existing:
+            self._commit_and_go_on()
+            try:
+                return self._publish(state)
+            except AdapterError as error:
+                if not is_about_rows(error) or not self._remove_refused_rows():
+                    raise
+        return self._publish(state)
+
+    def _publish(self, state: TableState) -> Outcome:
         session, table, publication = self.session, self.load.table, self.publication
         others = self.books.states() if self.existing else {}
         if self.existing is None:
             publication.create(self._staged, list(self._extra))
         else:
-            for field in self.columns.added:
-                session.execute(f"ALTER TABLE {session.relation(table)} ADD COLUMN {self._definition(field)}")
-            if self.columns.widened:
-                session.widen(table, self.columns.widened)
+            self._alter(table)
             publication.merge(self.existing.primary_key)
         self.books.save_states({**others, state.pipeline: state})
         self.books.discard_stage(state.pipeline)
+        if (rejects := self.load.rejects()) is not None:
+            self.books.save_rejects(state.pipeline, rejects)
         shape = session.shape(table)
         assert shape is not None
         total = session.count(table) if self.existing else publication.loaded
         session.execute("COMMIT")
         return Outcome(publication.loaded, publication.deleted, total, shape.schema, tuple(self.columns.changes))
+
+    def _alter(self, table: str) -> None:
+        for field in self.columns.added:
+            self.session.execute(
+                f"ALTER TABLE {self.session.relation(table)} ADD COLUMN {self.session.definition(field)}"
+            )
+        if self.columns.widened:
+            self.session.widen(table, self.columns.widened)
+
+    def _try_insert(self, batch: pa.RecordBatch) -> int:
+        with self.session.attempt():
+            return self.session.insert(self.stage, self.schema, [batch])
+
+    def _remove_refused_rows(self) -> bool:
+        """After a failed publication: hands over the rows that the table's constraints refuse, as text."""
+        assert self.load.refuse is not None and self.existing is not None
+        session, publication = self.session, self.publication
+        session.rollback()
+        publication.deleted = 0
+        publication.settle_keys()
+        refused = list(refused_rows(publication, self.existing.primary_key, self._alter))
+        session.execute("BEGIN")
+        texts = ", ".join(map(session.as_text, self.schema))
+        for number, error in refused:
+            row = f"{self.stage} WHERE {session.arrival} = {number:d}"
+            values = [pa.array([value], pa.string()) for value in session.rows(f"SELECT {texts} FROM {row}")[0]]
+            self.load.refuse(pa.record_batch(values, self.incoming.names), error)
+            session.execute(f"DELETE FROM {row}")
+        return bool(refused)
+
+    @contextmanager
+    def _between_transactions(self, needed: bool) -> Iterator[None]:
+        if needed:
+            self.session.execute("COMMIT")
+        yield
+        if needed:
+            self.session.execute("BEGIN")
 
     def _open_stage(self) -> str:
         # A new table is its stage, renamed.
@@ -157,11 +226,10 @@ class SqlStaging(Staging):
         return relation
 
     def _create(self, role: str, schema: pa.Schema, extra: dict[str, str], lifetime: Lifetime) -> str:
-        columns = ", ".join([*map(self._definition, schema), *(f"{name} {type_}" for name, type_ in extra.items())])
+        columns = ", ".join(
+            [*map(self.session.definition, schema), *(f"{name} {type_}" for name, type_ in extra.items())]
+        )
         return self.session.create_stage(self.books.work_table(role, self.load.pipeline), columns, lifetime)
-
-    def _definition(self, field: pa.Field) -> str:
-        return f"{self.session.quote(field.name)} {self.session.type_sql(field)}"
 
     def _commit_and_go_on(self) -> None:
         self.session.execute("COMMIT")

@@ -30,6 +30,8 @@ class Manifest(Stored):
     # By path from the folder that holds the table.
     files: dict[str, WrittenFile] = Field(default_factory=dict)
     arrow_schema: str = ""
+    # By pipeline, then by id.
+    rejects: dict[str, dict[str, str]] = Field(default_factory=dict)
     # How the files divide over time. Empty for one file.
     layout: str = ""
     # While a commit is under way: what it leads to, its drafts by the path that each will have, and what goes.

@@ -30,7 +30,9 @@ class Merge:
         self._held = pa.schema(holdable(field).remove_metadata() for field in schema)
         self._relation = self._create(load.table, self._held)
         held = select_fields(self._held, load.schema.names)
-        self.staging = self._target.begin(replace(load, schema=held, frozen=False, owned=False, resumable=False))
+        self.staging = self._target.begin(
+            replace(load, schema=held, frozen=False, owned=False, resumable=False, refuse=None, rejects=lambda: None)
+        )
 
     def close(self) -> None:
         self._target.close()

@@ -15,9 +15,11 @@ from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.adapters.files.manifest import Ledger, Manifest, WrittenFile, encode_schema, signature
 from openetl_dagster.adapters.files.stage import Parts, read_stream, write_stream
 from openetl_dagster.adapters.files.table import StoredTable, WrittenFiles, conform, translated
+from openetl_dagster.core.casting import cast_batch
 from openetl_dagster.core.disk import write_atomically
 from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.evolution import ColumnPlan, plan_columns
+from openetl_dagster.core.refusals import sift
 from openetl_dagster.core.spool import Spool
 from openetl_dagster.core.state import TableState
 from openetl_dagster.core.target import Load, Outcome, Staging, TableStatus, Target
@@ -49,6 +51,9 @@ class FileTarget(Target[FileConfig]):
     def discard_stage(self, table: str, pipeline: str) -> None:
         shutil.rmtree(_parts_folder(Ledger(Path(self.identity(table))), pipeline), ignore_errors=True)
 
+    def rejects(self, table: str, pipeline: str) -> dict[str, str]:
+        return StoredTable(self.connection, table).manifest.rejects.get(pipeline, {})
+
     def repeated_keys(self, table: str, keys: list[str]) -> int:
         from openetl_dagster.adapters.files.merge import count_repeats
 
@@ -79,8 +84,12 @@ class FileStaging(Staging):
         self._part = 0
 
     def write(self, batches: Iterable[pa.RecordBatch]) -> None:
+        def storable(batch: pa.RecordBatch) -> pa.RecordBatch:
+            return writers.checked(self.table.format, cast_batch(batch, self.load.schema))
+
         with translated(self.table.path):
-            self.parts.add(self._part, batches, durable=self.load.resumable)
+            good = (piece for batch in batches for piece in sift(batch, storable, self.load.refuse))
+            self.parts.add(self._part, good, durable=self.load.resumable)
 
     def write_departed(self, keys: Iterable[pa.RecordBatch]) -> None:
         with translated(self.table.path):
@@ -115,11 +124,13 @@ class FileStaging(Staging):
                 name, draft = table.name_of(window), self.work / f"{number}{table.extension}"
                 count = writers.write(draft, table.format, self.schema, batches, keys, table.delimiter)
                 files[name], drafts[name] = WrittenFile(rows=count, signature=signature(draft)), draft
+            rejects = self.load.rejects()
             upcoming = Manifest(
                 states={**(old.states if table.is_ours else {}), state.pipeline: state},
                 files=files,
                 arrow_schema=encode_schema(self.schema),
                 layout=self._layout,
+                rejects=old.rejects | ({} if rejects is None else {state.pipeline: dict(rejects)}),
             )
             table.ledger.commit(old, upcoming, drafts, replaced - files.keys())
         shutil.rmtree(_parts_folder(table.ledger, state.pipeline), ignore_errors=True)

@@ -26,6 +26,14 @@ def stored(format_: Format, field: pa.Field) -> pa.Field:
     return pa.field(field.name, pa.string()) if kind in ("null", "time") else field.with_nullable(True)
 
 
+def checked(format_: Format, batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Raises for a value that the format's readers would take for another."""
+    for name, array in zip(batch.schema.names, batch.columns, strict=True):
+        if format_ == "parquet" and has_special_times(array):
+            raise BadValueError(name, "holds infinity or 24:00:00, which Parquet lacks. Read the column as text.")
+    return batch
+
+
 def write(
     path: Path,
     format_: Format,
@@ -77,9 +85,6 @@ def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
     group: list[pa.RecordBatch] = []
     rows = size = 0
     for batch in batches:
-        for name, array in zip(batch.schema.names, batch.columns, strict=True):
-            if has_special_times(array):
-                raise BadValueError(name, "holds infinity or 24:00:00, which Parquet lacks. Read the column as text.")
         group.append(batch)
         rows, size = rows + batch.num_rows, size + batch.nbytes
         if rows >= _ROW_GROUP_ROWS or size >= _ROW_GROUP_BYTES:

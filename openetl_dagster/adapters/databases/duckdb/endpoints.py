@@ -20,7 +20,9 @@ class DuckSource(SqlSource[DuckConfig, DuckSession]):
         file = self.config.file(self.connection.directory)
         if not file.is_file():
             raise AdapterError(f"There is no DuckDB file {file}. Check config.path.", ErrorCode.NOT_FOUND)
-        return DuckSession(file, self.config.schema_, read_only=file not in self.connection.written_files)
+        return DuckSession(
+            file, self.config.schema_, read_only=file not in self.connection.written_files, trace=self.connection.trace
+        )
 
     def read(self, query: Query) -> Batches:
         return read_rows(self.session, query, self.describe(query.table).schema, self.relation(query.table))
@@ -47,7 +49,12 @@ class DuckSource(SqlSource[DuckConfig, DuckSession]):
 
 class DuckTarget(SqlTarget[DuckConfig, DuckSession]):
     def connect(self) -> DuckSession:
-        return DuckSession(self.config.file(self.connection.directory), self.config.schema_, read_only=False)
+        return DuckSession(
+            self.config.file(self.connection.directory),
+            self.config.schema_,
+            read_only=False,
+            trace=self.connection.trace,
+        )
 
     def reader(self) -> DuckSource:
         return DuckSource(replace(self.connection, endpoint="table_query"))
@@ -56,6 +63,7 @@ class DuckTarget(SqlTarget[DuckConfig, DuckSession]):
 def read_rows(session: DuckSession, query: Query, whole: pa.Schema, relation: str) -> Batches:
     schema = select_fields(whole, query.fields)
     columns = [f"CAST({session.quote(field.name)} AS {types.sql_type(holdable(field).type)})" for field in schema]
+    session.note(select := session.select(query, whole, relation, columns))
     with session.translated():
-        for batch in stream(session.connection, session.select(query, whole, relation, columns), query.batch_size):
+        for batch in stream(session.connection, select, query.batch_size):
             yield cast_batch(batch, schema)

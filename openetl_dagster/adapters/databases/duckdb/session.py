@@ -3,8 +3,8 @@
 import re
 import string
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,8 @@ from openetl_dagster.core.target import Load
 from openetl_dagster.core.types import type_name
 
 _MARK = "openetl:"
+_REHEARSAL = "_openetl_rehearsal"
+_UP_TO_COLUMNS = re.compile(r'^(?:"[^"]*"|[^"(])*')
 # DuckDB keeps a key's index in memory, whatever the limit.
 _INDEX_BYTES_A_ROW = 160
 
@@ -29,9 +31,10 @@ _INDEX_BYTES_A_ROW = 160
 class DuckSession(embedded.DuckDialect, Session):
     # Rows keep their order here, so the built-in number serves.
     arrival = "rowid"
+    has_savepoints = False
 
-    def __init__(self, file: Path, schema: str, *, read_only: bool) -> None:
-        self.file, self.schema = file, schema
+    def __init__(self, file: Path, schema: str, *, read_only: bool, trace: Callable[[str], None] | None) -> None:
+        self.file, self.schema, self.trace = file, schema, trace
         self.failure = ErrorCode.DOWNLOAD_FAILED if read_only else ErrorCode.UPLOAD_FAILED
         with self.translated():
             self.connection = embedded.connect(file, read_only=read_only)
@@ -54,12 +57,18 @@ class DuckSession(embedded.DuckDialect, Session):
         self.connection.close()
 
     def rows(self, sql: str) -> list[tuple[Any, ...]]:
+        self.note(sql)
         with self.translated():
             return interruptible(lambda: self.connection.execute(sql).fetchall(), self.connection.interrupt)
 
     def execute(self, sql: str) -> int:
         rows = self.rows(sql)
         return int(rows[0][0]) if rows else 0
+
+    def rollback(self) -> None:
+        # A commit that failed has rolled back already.
+        with suppress(duckdb.TransactionException):
+            self.connection.rollback()
 
     def fold_name(self, name: str) -> str:
         return name.encode().lower().decode()
@@ -95,14 +104,14 @@ class DuckSession(embedded.DuckDialect, Session):
     def type_sql(self, field: pa.Field) -> str:
         return type_name(field)
 
-    def prepare(self, load: Load, fields: list[pa.Field], tables: dict[str, str]) -> None:
+    def prepare(self, load: Load, fields: list[pa.Field], tables: dict[str, tuple[str, str]]) -> None:
         self.execute(f"CREATE SCHEMA IF NOT EXISTS {self.database}.{self.quote(self.schema)}")
-        for table, columns in tables.items():
+        for table, (columns, _) in tables.items():
             self.execute(f"CREATE TABLE IF NOT EXISTS {self.relation(table)} ({columns})")
 
     def create_stage(self, table: str, columns: str, lifetime: Lifetime) -> str:
         # Even a short-lived stage is a real table: that is compressed, and goes to disk as it grows.
-        self.execute(f"CREATE TABLE {self.relation(table)} ({columns})")
+        self.execute(f"CREATE OR REPLACE TABLE {self.relation(table)} ({columns})")
         return self.relation(table)
 
     def insert(self, relation: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
@@ -112,6 +121,32 @@ class DuckSession(embedded.DuckDialect, Session):
                 self.connection.register("_openetl_batch", cast_batch(cast_batch(batch, schema), carried))
             rows += self.execute(f"INSERT INTO {relation} ({self.names(schema.names)}) FROM _openetl_batch")
         return rows
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """DuckDB has no savepoints, so each attempt is a transaction of its own."""
+        self.execute("BEGIN")
+        try:
+            yield
+        except AdapterError:
+            self.execute("ROLLBACK")
+            raise
+        self.execute("COMMIT")
+
+    @contextmanager
+    def rehearsal(self, table: str, alter: Callable[[str], None]) -> Iterator[str]:
+        """A copy, with the table's constraints."""
+        copy = self.relation(_REHEARSAL)
+        definition = self.scalar(f"SELECT sql FROM duckdb_tables() WHERE {self._in(table)}")
+        indexes = self.rows(f"SELECT expressions FROM duckdb_indexes() WHERE {self._in(table)} AND is_unique")
+        self.execute(f"DROP TABLE IF EXISTS {copy}")
+        self.execute(f"CREATE TABLE {copy} {_UP_TO_COLUMNS.sub('', definition)}")
+        self.execute(f"INSERT INTO {copy} FROM {self.relation(table)}")
+        alter(_REHEARSAL)
+        for number, (expressions,) in enumerate(indexes):
+            self.execute(f"CREATE UNIQUE INDEX {_REHEARSAL}{number} ON {copy} ({expressions[1:-1]})")
+        yield copy
+        self.execute(f"DROP TABLE {copy}")
 
     def reserve(self, relations: list[str]) -> None:
         rows = sum(self.scalar(f"SELECT count(*) FROM {relation}") for relation in relations)

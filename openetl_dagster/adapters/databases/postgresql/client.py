@@ -57,7 +57,7 @@ def connection_string(connection: Connection[PostgresConfig]) -> str:
 
 class Client(Dialect):
     def __init__(self, connection: Connection[PostgresConfig], failure: ErrorCode) -> None:
-        self.schema, self.failure = connection.config.schema_, failure
+        self.schema, self.failure, self.trace = connection.config.schema_, failure, connection.trace
         self.dsn = connection_string(connection)
         try:
             self.connection = psycopg.connect(self.dsn, autocommit=True, prepare_threshold=None)
@@ -77,10 +77,12 @@ class Client(Dialect):
         self.connection.close()
 
     def rows(self, sql: str) -> list[tuple[Any, ...]]:
+        self.note(sql)
         with translated(self.failure):
             return self.connection.execute(sql.encode()).fetchall()
 
     def execute(self, sql: str) -> int:
+        self.note(sql)
         with translated(self.failure):
             return self.connection.execute(sql.encode()).rowcount
 

@@ -16,9 +16,10 @@ BLOCK_BYTES = 128 * 1024
 def copy_out(client: Client, select: str, format_: str) -> Iterator[tuple[bytearray, int]]:
     """Blocks of whole rows, straight from libpq: psycopg's own loop costs half as much again for each row."""
     connection = client.connection.pgconn
+    client.note(statement := f"COPY ({select}) TO STDOUT (FORMAT {format_})")
     with translated(client.failure), selectors.DefaultSelector() as selector:
         selector.register(connection.socket, selectors.EVENT_READ)
-        connection.send_query(f"COPY ({select}) TO STDOUT (FORMAT {format_})".encode())
+        connection.send_query(statement.encode())
         _flush(connection)
         _next_result(connection, selector)
         next_row, block, rows = connection.get_copy_data, bytearray(), 0
@@ -42,8 +43,9 @@ def copy_out(client: Client, select: str, format_: str) -> Iterator[tuple[bytear
 
 
 def copy_in(client: Client, target: str, format_: str, blocks: Iterable[Any]) -> int:
+    client.note(statement := f"COPY {target} FROM STDIN (FORMAT {format_})")
     with translated(client.failure), client.connection.cursor() as cursor:
-        with cursor.copy(f"COPY {target} FROM STDIN (FORMAT {format_})".encode()) as copy:
+        with cursor.copy(statement.encode()) as copy:
             for block in blocks:
                 copy.write(memoryview(block).cast("B"))
         return cursor.rowcount

@@ -50,6 +50,7 @@ def fetch(client: Client, snapshot_id: str | None, select: str, schema: pa.Schem
                 statement.execute_update()
             hint = adbc_driver_postgresql.StatementOptions.BATCH_SIZE_HINT_BYTES
             statement.set_options(**{hint.value: str(_BATCH_BYTES)})
+            client.note(select)
             statement.set_sql_query(select)
 
             def decoded() -> Batches:

@@ -1,6 +1,7 @@
 """What the shared SQL source and target need from PostgreSQL."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain
 
@@ -55,15 +56,15 @@ class PostgresSession(Client, Session):
     def type_sql(self, field: pa.Field) -> str:
         return self.catalog.sql(PgType.of(field))
 
-    def prepare(self, load: Load, fields: list[pa.Field], tables: dict[str, str]) -> None:
+    def prepare(self, load: Load, fields: list[pa.Field], tables: dict[str, tuple[str, str]]) -> None:
         self.execute("SET maintenance_work_mem = '256MB'; SET work_mem = '64MB'; SET synchronize_seqscans = off")
         # IF NOT EXISTS is not safe against another run that does the same, and asks for privileges even when it skips.
         self.execute(f"BEGIN; SELECT pg_advisory_xact_lock({self.lock_key(self.schema)})")
         if not self.rows(f"SELECT 1 FROM pg_namespace WHERE nspname = {self.literal(self.schema)}"):
             self.execute(f"CREATE SCHEMA {self.quote(self.schema)}")
-        for table, columns in tables.items():
+        for table, (columns, key) in tables.items():
             if self.shape(table) is None:
-                self.execute(f"CREATE TABLE {self.relation(table)} ({columns}, PRIMARY KEY (table_name, pipeline))")
+                self.execute(f"CREATE TABLE {self.relation(table)} ({columns}, PRIMARY KEY ({key}))")
         self.catalog.forget()
         for field, incoming in zip(fields, load.schema, strict=True):
             self.catalog.create(PgType.of(field), PgType.of(incoming), load)
@@ -96,6 +97,12 @@ class PostgresSession(Client, Session):
         if dialect != DIALECT or list(map(type_name, incoming)) != list(map(type_name, schema)):
             return None
         return copy_in(self, f"{relation} ({self.names(schema.names)})", format_, (block for block, _ in rows.blocks()))
+
+    @contextmanager
+    def rehearsal(self, table: str, alter: Callable[[str], None]) -> Iterator[str]:
+        with super().rehearsal(table, alter) as relation:
+            self.execute("SET CONSTRAINTS ALL IMMEDIATE")
+            yield relation
 
     def analyze(self, relation: str) -> None:
         # The join needs only a row count, so a small sample does.

@@ -1,0 +1,30 @@
+"""Finds the staged rows that a table's constraints refuse, by rehearsing the merge in ever smaller pieces."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from openetl_dagster.adapters.databases.publish import Publication
+from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.core.refusals import bisect
+
+
+def refused_rows(
+    real: Publication, table_key: tuple[str, ...], alter: Callable[[str], None]
+) -> Iterator[tuple[int, AdapterError]]:
+    """Gives their arrival numbers. Call this outside a transaction."""
+    session, arrival = real.session, real.session.arrival
+    ((first, last),) = session.rows(f"SELECT min({arrival}), max({arrival}) FROM {real.stage}")
+    if first is None:
+        return
+    with session.rehearsal(real.load.table, alter) as table:
+        whole = Publication(session, real.load, real.stage, table)
+        whole.departed, whole.survivors = real.departed, real.survivors
+        rest = whole.make_room(table_key)
+
+        def attempt(start: int, size: int) -> None:
+            piece = f"(SELECT * FROM {real.stage} WHERE {arrival} BETWEEN {start:d} AND {start + size - 1:d})"
+            with session.attempt():
+                Publication(session, replace(rest, unique=True), piece, table).add_rows()
+
+        found = [(number, result) for number, result in bisect(last - first + 1, attempt, first) if result]
+    yield from found
