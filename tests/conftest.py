@@ -1,10 +1,9 @@
 import os
-from contextlib import contextmanager
 
 import hypothesis
 import pytest
 
-from tests.support.servers import MissingServerError, postgres_server, redis_server
+from tests.support.servers import postgres_server, redis_server, required
 from tests.support.stores import STORES
 from tests.support.ui import browser_page
 from tests.support.workspace import ROOT, Workspace
@@ -17,16 +16,6 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
-
-
-@contextmanager
-def required(server):
-    """A missing server is a skip, except in CI."""
-    try:
-        with server as running:
-            yield running
-    except MissingServerError as error:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psycopg
+import pytest
 
 HOST = "127.0.0.1"
 PASSWORD = "s3cret/p@ss word"
@@ -136,3 +137,22 @@ def running(command, port, seconds=120, **options):
             yield process
         finally:
             process.kill()
+
+
+def conda_program(package, path):
+    """The command for a program that scripts/install-servers took from conda-forge."""
+    program = Path(os.environ.get("OPENETL_SERVERS", "/var/tmp/openetl-servers"), package, path)
+    if not program.exists():
+        raise MissingServerError(f"{package} is not installed; run scripts/install-servers")
+    emulator = ["qemu-x86_64", "-L", "/usr/x86_64-linux-gnu", "-cpu", "max"] if os.uname().machine == "aarch64" else []
+    return [*emulator, str(program)]
+
+
+@contextmanager
+def required(server):
+    """A missing server is a skip, except in CI."""
+    try:
+        with server as started:
+            yield started
+    except MissingServerError as error:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))

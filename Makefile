@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo ui test lint docs bench pins
+
+demo: .venv/installed
+	$(BIN)/openetl demo
+
+ui: demo
+	$(BIN)/openetl ui --config openetl-demo/openetl.yaml
+
+test: lint
+	scripts/install-servers
+	$(BIN)/pytest -q -n 2 --dist loadgroup
+	scripts/check-install
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: .venv/installed-dev
+	$(BIN)/python -m scripts.reference
+
+bench: .venv/installed-dev
+	scripts/install-servers
+	$(BIN)/python -m benchmarks $(ARGS)
+
+pins: .venv/installed-dev
+	$(BIN)/uv pip compile --quiet --universal --all-extras --no-header --no-annotate pyproject.toml -o constraints.txt
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e .
+	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[all,dev]'
+	touch $@ .venv/installed

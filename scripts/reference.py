@@ -1,0 +1,52 @@
+"""Fills the reference tables of the docs from the code. A test fails when they are out of date.
+
+A table stands between `<!-- reference: WHAT -->` and `<!-- end -->`.
+WHAT is `commands`, `adapter ID` or `module:Model`.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import typer.main
+
+from openetl_dagster.adapters.registry import find_adapter
+from openetl_dagster.cli.main import app
+from openetl_dagster.project.reference import Table, adapter_tables, model_table
+
+DOCS = Path(__file__).parents[1] / "docs"
+_BLOCK = re.compile(r"(<!-- reference: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def filled(page: str) -> str:
+    return _BLOCK.sub(lambda block: block[1] + "\n".join(map(_markdown, _tables(block[2]))) + block[3], page)
+
+
+def _tables(what: str) -> list[Table]:
+    if what == "commands":
+        return [(["Command", "Options", "Job"], list(_commands(typer.main.get_command(app), "openetl")))]
+    if what.startswith("adapter "):
+        return adapter_tables(find_adapter(what.removeprefix("adapter ")))
+    return [model_table(resolve_name(f"openetl_dagster.{what}"))]
+
+
+def _commands(group: Any, prefix: str) -> Iterator[list[str]]:
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from _commands(command, f"{prefix} {name}")
+        else:
+            options = [f"`{one.opts[0]}`" for one in command.params if one.opts[0].startswith("--")]
+            yield [f"`{prefix} {name}`", " ".join(options), command.help]
+
+
+def _markdown(table: Table) -> str:
+    headings, rows = table
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |\n" for line in lines)
+
+
+if __name__ == "__main__":
+    for path in DOCS.rglob("*.md"):
+        path.write_text(filled(path.read_text("utf-8")), "utf-8")
