@@ -6,11 +6,11 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedCo
 
 from openetl_dagster.cli.output import Narrator, print_json, print_table, say, say_traceback, stderr
 from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.core.listener import RunListener
 from openetl_dagster.core.metrics import Metrics
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.sync import Result
 from openetl_dagster.core.upkeep import Verdict
-from openetl_dagster.orchestration.runtime import RunListener
 
 
 class Report(Narrator, RunListener):

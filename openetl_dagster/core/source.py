@@ -72,6 +72,8 @@ class Source(ABC, Generic[ConfigT]):
         self.resources = ExitStack()
         # Takes the error about a row that cannot be read, which is then left out. With none, raise it.
         self.refuse: Callable[[AdapterError], None] | None = None
+        # Tells the user, as about values that had to become NULL.
+        self.warn: Callable[[str], None] = lambda message: None
 
     def close(self) -> None:
         self.resources.close()

@@ -63,6 +63,7 @@ class Sync:
         with ExitStack() as stack:
             stack.enter_context(lock_files([*plan.source.local_files, *plan.target.local_files], self.observer))
             source = stack.enter_context(closing(plan.source.adapter.open_source(self._source_connection)))
+            source.warn = self.observer.warning
             source.find(plan.source.table)
             target = stack.enter_context(closing(plan.target.adapter.open_target(self._target_connection)))
             if source.holds(plan.source.table, target.identity(table)):

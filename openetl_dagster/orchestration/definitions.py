@@ -2,11 +2,12 @@
 
 import dagster as dg
 
+from openetl_dagster.core.listener import RunListener
 from openetl_dagster.orchestration.assets import dagster_name, source_spec, sync_asset
 from openetl_dagster.orchestration.checks import watches_freshness
 from openetl_dagster.orchestration.io_managers import OpenETLIOManager
 from openetl_dagster.orchestration.resources import OpenETLSource
-from openetl_dagster.orchestration.runtime import RunListener, register
+from openetl_dagster.orchestration.runtime import register
 from openetl_dagster.orchestration.schedules import sync_schedule
 from openetl_dagster.orchestration.sensors import change_sensor, freshness_sensor
 from openetl_dagster.project.project import ConfigInput, PathInput, Project

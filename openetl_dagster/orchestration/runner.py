@@ -3,12 +3,12 @@
 import dagster as dg
 
 from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.core.listener import RunListener
 from openetl_dagster.orchestration.activity import PROCESS_TAG, this_process, unfinished_runs
 from openetl_dagster.orchestration.assets import dagster_name
 from openetl_dagster.orchestration.definitions import project_definitions
 from openetl_dagster.orchestration.instance import dagster_home, open_instance
 from openetl_dagster.orchestration.partitions import FULL_REFRESH_TAG, SYNC_TAG, current_key
-from openetl_dagster.orchestration.runtime import RunListener
 from openetl_dagster.project.project import Project
 
 

@@ -12,24 +12,10 @@ import dagster as dg
 
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.listener import RunListener
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.sync import Result
-from openetl_dagster.core.upkeep import Verdict
 from openetl_dagster.project.project import Project
-
-
-class RunListener(Observer):
-    """Follows a run from the same process, as the CLI does."""
-
-    def started(self, plan: Plan) -> None:
-        pass
-
-    def checked(self, plan: Plan, name: str, verdict: Verdict, *, is_error: bool) -> None:
-        pass
-
-    def finished(self, plan: Plan, result: Result | AdapterError) -> None:
-        pass
 
 
 @dataclass
