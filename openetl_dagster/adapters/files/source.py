@@ -36,7 +36,8 @@ class FileSource(Source[FileConfig]):
     @property
     def table(self) -> FileTable:
         if self._table is None:
-            self._table = FileTable(plan_files(self.files, self.config), self.config)
+            plans = plan_files(self.files, self.config, skips_bad_rows=self.refuse is not None)
+            self._table = FileTable(plans, self.config)
         return self._table
 
     def check(self) -> None:
@@ -55,10 +56,10 @@ class FileSource(Source[FileConfig]):
     def read(self, query: Query) -> Batches:
         own = [name for name in query.fields if not (self._with_origin and name == ORIGIN)]
         if len(own) == len(query.fields):
-            yield from self.table.read(own, query.batch_size)
+            yield from self.table.read(own, query.batch_size, refuse=self.refuse)
             return
         for file in self.files:
-            for batch in self.table.read(own, query.batch_size, only=[file]):
+            for batch in self.table.read(own, query.batch_size, only=[file], refuse=self.refuse):
                 yield batch.append_column(ORIGIN, pa.repeat(file.name, batch.num_rows)).select(list(query.fields))
 
     def narrow(self, position: Any, *, with_origin: bool) -> Changes:

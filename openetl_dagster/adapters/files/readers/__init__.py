@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyarrow.fs import LocalFileSystem
 
 from openetl_dagster.adapters.files.config import FileConfig, Format
-from openetl_dagster.adapters.files.readers.base import File, FilePlan, Reader
+from openetl_dagster.adapters.files.readers.base import File, FilePlan, Reader, ignore
 from openetl_dagster.adapters.files.readers.table import read_as
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.source import Batches
@@ -21,12 +21,13 @@ def _reader(format: Format) -> Reader:
     return cast(Reader, import_module(f"{__name__}.{_MODULES[format]}"))
 
 
-def plan_files(files: Sequence[File], config: FileConfig) -> list[FilePlan]:
+def plan_files(files: Sequence[File], config: FileConfig, *, skips_bad_rows: bool = False) -> list[FilePlan]:
     """How to read each of the files, in their order."""
     plans: dict[str, FilePlan] = {}
+    refuse = ignore if skips_bad_rows else None
     for format in dict.fromkeys(file.format for file in files):
         alike = [file for file in files if file.format == format]
-        plans |= {plan.file.path: plan for plan in _reader(format).plan(alike, config)}
+        plans |= {plan.file.path: plan for plan in _reader(format).plan(alike, config, refuse)}
     return [plans[file.path] for file in files]
 
 

@@ -1,7 +1,7 @@
 """What every format's reader is given, and what it gives back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -13,6 +13,22 @@ from pyarrow.fs import FileInfo, FileSystem
 from openetl_dagster.adapters.files.config import COMPRESSIONS, FileConfig, Format
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.source import Batches
+
+# Takes the error about a row that cannot be read. Where there is none, that error is raised.
+Refuse = Callable[[AdapterError], None] | None
+
+
+def report(error: AdapterError, text: str | None, refuse: Refuse) -> None:
+    """The row's text goes only to the error policy, since an error that is raised ends up in logs."""
+    if refuse is None:
+        raise error from None
+    if text is not None:
+        error.context["text"] = text
+    refuse(error)
+
+
+def ignore(error: AdapterError) -> None:
+    """For the passes that only find types. Reading reports the row."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +55,9 @@ class File:
     def compression(self) -> str | None:
         return COMPRESSIONS.get(PurePosixPath(self.path).suffix.lower())
 
-    def error(self, problem: str, line: int | None = None) -> AdapterError:
+    def error(self, problem: str, line: int | None = None, column: str | None = None) -> AdapterError:
         place = f"{self.name}, line {line}" if line else self.name
-        context = {"file": self.name} | ({"line": line} if line else {})
+        context = {"file": self.name} | ({"line": line} if line else {}) | ({"column": column} if column else {})
         return AdapterError(f"{place}: {problem}", ErrorCode.VALIDATION_FAILED, context=context)
 
     @contextmanager
@@ -80,14 +96,14 @@ class FilePlan(ABC):
     primary_key: tuple[str, ...]
 
     @abstractmethod
-    def read(self, names: Sequence[str], batch_size: int) -> Batches:
+    def read(self, names: Sequence[str], batch_size: int, refuse: Refuse = None) -> Batches:
         """At least one of the schema's columns, in the order given, in batches of at most `batch_size` rows."""
 
 
 class Reader(Protocol):
     """The functions of a format's module."""
 
-    def plan(self, files: Sequence[File], config: FileConfig) -> Sequence[FilePlan]:
+    def plan(self, files: Sequence[File], config: FileConfig, refuse: Refuse) -> Sequence[FilePlan]:
         """Takes the files of a table together, since one may settle what another leaves open."""
 
     def plan_known(self, file: File, schema: pa.Schema, delimiter: str | None) -> FilePlan: ...

@@ -7,13 +7,15 @@ from functools import reduce
 import pyarrow as pa
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.readers.base import File, FilePlan
+from openetl_dagster.adapters.files.readers.base import File, FilePlan, Refuse, ignore, report
 from openetl_dagster.adapters.files.readers.columns import declared_types, unite_names
 from openetl_dagster.core.adapter import WILDCARD
 from openetl_dagster.core.casting import cast_exact
 from openetl_dagster.core.errors import AdapterError, BadValueError
 from openetl_dagster.core.evolution import common_type
+from openetl_dagster.core.refusals import sift
 from openetl_dagster.core.source import Batches, Shape
+from openetl_dagster.core.text import to_json
 from openetl_dagster.core.types import family, require_column
 
 _TRIAL_BATCH = 65536
@@ -32,12 +34,14 @@ class FileTable:
         schema = pa.schema(pa.field(name, declared[name]) if name in declared else self._unite(name) for name in names)
         self.shape = Shape(schema, plans[0].primary_key if len(plans) == 1 else ())
 
-    def read(self, fields: Sequence[str], batch_size: int, only: Collection[File] | None = None) -> Batches:
+    def read(
+        self, fields: Sequence[str], batch_size: int, only: Collection[File] | None = None, refuse: Refuse = None
+    ) -> Batches:
         """The rows of all files, or `only` of some, always in the types of the whole table."""
         schema = pa.schema(self.shape.schema.field(name) for name in fields)
         for plan, own_names in zip(self.plans, self._own_names, strict=True):
             if own_names and (only is None or plan.file in only):
-                yield from read_as(plan, own_names, schema, batch_size)
+                yield from read_as(plan, own_names, schema, batch_size, refuse)
 
     def _unite(self, name: str) -> pa.Field:
         holders = [
@@ -63,7 +67,7 @@ def _fits(plan: FilePlan, field: pa.Field, united: pa.Field) -> bool:
     """Only the values tell whether integers fit a float, or a far date fits nanoseconds."""
     if field.type == united.type or family(united.type) in ("text", "integer", "decimal"):
         return True
-    with closing(plan.read([field.name], _TRIAL_BATCH)) as batches:
+    with closing(plan.read([field.name], _TRIAL_BATCH, ignore)) as batches:
         try:
             for batch in batches:
                 cast_exact(batch.column(0), united)
@@ -72,22 +76,31 @@ def _fits(plan: FilePlan, field: pa.Field, united: pa.Field) -> bool:
     return True
 
 
-def read_as(plan: FilePlan, own_names: Mapping[str, str], schema: pa.Schema, batch_size: int) -> Batches:
+def read_as(
+    plan: FilePlan, own_names: Mapping[str, str], schema: pa.Schema, batch_size: int, refuse: Refuse = None
+) -> Batches:
     """A file's rows in `schema`. `own_names` gives the file's name for each of those columns that it has."""
     # With none of its columns wanted, a file still has its rows.
     wanted = list(dict.fromkeys(own_names[name] for name in schema.names if name in own_names)) or plan.schema.names[:1]
+
+    def convert(batch: pa.RecordBatch) -> pa.RecordBatch:
+        try:
+            arrays = [
+                cast_exact(batch.column(own_names[field.name]), field)
+                if field.name in own_names
+                else pa.nulls(len(batch), field.type)
+                for field in schema
+            ]
+        except BadValueError as error:
+            context = error.context | {"file": plan.file.name}
+            raise AdapterError(f"{plan.file.name}: {error.message}", error.code, context=context) from None
+        return pa.RecordBatch.from_arrays(arrays, schema=schema) if arrays else batch.select([])
+
+    def hand_over(row: pa.RecordBatch, error: AdapterError) -> None:
+        report(error, to_json(row.to_struct_array())[0].as_py(), refuse)
+
     plan.file.check_unchanged()
-    with closing(plan.read(wanted, batch_size)) as batches:
+    with closing(plan.read(wanted, batch_size, refuse)) as batches:
         for batch in batches:
-            try:
-                arrays = [
-                    cast_exact(batch.column(own_names[field.name]), field)
-                    if field.name in own_names
-                    else pa.nulls(len(batch), field.type)
-                    for field in schema
-                ]
-            except BadValueError as error:
-                context = error.context | {"file": plan.file.name}
-                raise AdapterError(f"{plan.file.name}: {error.message}", error.code, context=context) from None
-            yield pa.RecordBatch.from_arrays(arrays, schema=schema) if arrays else batch.select([])
+            yield from sift(batch, convert, hand_over if refuse else None)
     plan.file.check_unchanged()

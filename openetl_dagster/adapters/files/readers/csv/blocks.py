@@ -3,10 +3,10 @@
 import codecs
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import TypeVar
 
@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from openetl_dagster.adapters.files.readers.base import File
+from openetl_dagster.adapters.files.readers.base import File, Refuse, report
 from openetl_dagster.adapters.files.readers.csv.decoding import ENCODING_HINT
 from openetl_dagster.adapters.files.readers.csv.dialect import Record, count_lines
 from openetl_dagster.adapters.files.readers.csv.headers import is_total
@@ -33,6 +33,9 @@ class Block:
     line: int
     # Whether Arrow can take the data as it is, as far as quotes and blank rows go.
     is_tidy: bool
+    skips_bad_rows: bool
+    # The errors about the rows that were left out, by line.
+    refused: dict[int, AdapterError] = field(default_factory=dict)
 
     def columns(self, places: Sequence[int]) -> list[pa.Array]:
         """At least one column, as text. An unquoted empty cell is NULL."""
@@ -49,12 +52,26 @@ class Block:
         except pa.ArrowInvalid:
             raise self._text_error() from None
 
-    def line_of(self, row: int) -> int:
-        return next(islice(self._rows(), row, None)).line
+    def value_error(self, row: int, problem: str, column: str) -> AdapterError:
+        """A row is counted as in the arrays of `columns`."""
+        return self.file.error(problem, next(islice(self._rows(), row, None)).line, column)
 
-    def bad_row(self, line: int, problem: str) -> AdapterError:
-        """Every row that cannot be read, in a file that otherwise can, is reported through here."""
-        return self.file.error(problem, line)
+    def refuse(self, rows: Collection[int], problem: str, column: str) -> None:
+        for row, record in enumerate(self._rows()):
+            if row in rows:
+                self._refuse(self.file.error(problem, record.line, column), record)
+
+    def report(self, refuse: Refuse) -> None:
+        start = 0
+        for record in self.layout.dialect.records(self.data, self.line) if self.refused else ():
+            if error := self.refused.get(record.line):
+                report(error, self.data[start : record.end].rstrip(b"\r\n").decode(errors="replace"), refuse)
+            start = record.end
+
+    def _refuse(self, error: AdapterError, record: Record) -> None:
+        if not self.skips_bad_rows:
+            raise error
+        self.refused.setdefault(record.line, error)
 
     def _rows(self) -> Iterator[Record]:
         layout, count = self.layout, len(self.layout.names)
@@ -63,12 +80,13 @@ class Block:
             if record.is_blank and not (layout.keeps_empty_rows and len(cells) >= count):
                 continue
             if len(cells) not in layout.widths or any(layout.dialect.value(cell).strip() for cell in cells[count:]):
-                raise self.bad_row(
-                    record.line,
+                problem = (
                     f"the row has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header has {count}. Fix the row; "
-                    "or set delimiter, or skip_rows or skip_footer for lines that are no part of the table.",
+                    "or set delimiter, or skip_rows or skip_footer for lines that are no part of the table."
                 )
-            yield record
+                self._refuse(self.file.error(problem, record.line), record)
+            else:
+                yield record
 
     def _parse(self, data: bytes, width: int, places: Sequence[int]) -> list[pa.Array]:
         if not data:
@@ -110,28 +128,38 @@ class Block:
         return self.file.error("the rows from here on cannot be parsed as CSV.", self.line)
 
 
-def map_blocks(file: File, layout: Layout, work: Callable[[Block], T]) -> Generator[T, None, None]:
-    """In order, with a few blocks being worked on at a time."""
-    with ThreadPoolExecutor(_WORKERS, "openetl-csv") as pool, closing(_blocks(file, layout)) as blocks:
-        ahead: deque[Future[T]] = deque()
+def map_blocks(file: File, layout: Layout, work: Callable[[Block], T], refuse: Refuse) -> Generator[T, None, None]:
+    """In order, with a few blocks being worked on at a time. `refuse` is called on the caller's thread."""
+    ahead: deque[tuple[Block, Future[T]]] = deque()
+
+    def finished() -> T:
+        block, future = ahead.popleft()
+        result = future.result()
+        block.report(refuse)
+        return result
+
+    with (
+        ThreadPoolExecutor(_WORKERS, "openetl-csv") as pool,
+        closing(_blocks(file, layout, refuse is not None)) as blocks,
+    ):
         while True:
             try:
                 block = next(blocks, None)
             except AdapterError:
                 # The file's first fault is the one to report.
-                for future in ahead:
+                for _, future in ahead:
                     future.result()
                 raise
             if block is None:
                 break
-            ahead.append(pool.submit(work, block))
+            ahead.append((block, pool.submit(work, block)))
             if len(ahead) > _WORKERS:
-                yield ahead.popleft().result()
+                yield finished()
         while ahead:
-            yield ahead.popleft().result()
+            yield finished()
 
 
-def _blocks(file: File, layout: Layout) -> Generator[Block, None, None]:
+def _blocks(file: File, layout: Layout, skips_bad_rows: bool) -> Generator[Block, None, None]:
     rest, skip, line = b"", layout.offset, layout.line
     with closing(text_chunks(file, layout.encoding, layout.skip_footer)) as chunks:
         for chunk, is_last in chunks:
@@ -141,7 +169,7 @@ def _blocks(file: File, layout: Layout) -> Generator[Block, None, None]:
             while rest:
                 end, is_tidy = layout.dialect.whole_records(rest, is_last)
                 if end:
-                    yield Block(file, layout, rest[:end], line, is_tidy)
+                    yield Block(file, layout, rest[:end], line, is_tidy, skips_bad_rows)
                     rest, line = rest[end:], line + count_lines(rest, end)
                 elif is_last or len(rest) > MAX_ROW_BYTES:
                     raise quote_error(file, line)

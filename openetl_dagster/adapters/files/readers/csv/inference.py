@@ -8,7 +8,7 @@ from operator import or_
 import pyarrow as pa
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.readers.base import File
+from openetl_dagster.adapters.files.readers.base import File, Refuse
 from openetl_dagster.adapters.files.readers.csv.dates import LOCAL_DATES, SHORT_YEAR_DATES, DateSpelling, date_type
 from openetl_dagster.adapters.files.readers.csv.layout import Layout
 from openetl_dagster.adapters.files.readers.csv.numbers import NumberSpelling, number_type
@@ -69,14 +69,14 @@ class Survey:
         return found
 
 
-def survey(file: File, layout: Layout, places: Mapping[str, int], config: FileConfig) -> Survey:
+def survey(file: File, layout: Layout, places: Mapping[str, int], config: FileConfig, refuse: Refuse) -> Survey:
     if not places:
         return Survey(file, layout, config, {}, None)
     is_local = not layout.is_exact
     spellings: list[Spelling] = [DateSpelling(format, is_set=True) for format in config.date_format]
     spellings += [BooleanSpelling(), *_numbers(config, is_local=is_local)]
     spellings += [*LOCAL_DATES, *SHORT_YEAR_DATES] if is_local else [DateSpelling()]
-    profiles, rows = profile_file(file, layout, places.values(), spellings, config.null_values)
+    profiles, rows = profile_file(file, layout, places.values(), spellings, config.null_values, refuse)
     for place in layout.quoted_places & profiles.keys():
         # A writer that leaves some values bare does so for integers and booleans, so "123" is text.
         fits = profiles[place].fits

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.adapters.files.readers.base import File
+from openetl_dagster.adapters.files.readers.base import File, Refuse
 from openetl_dagster.adapters.files.readers.csv.blocks import Block, map_blocks
 from openetl_dagster.adapters.files.readers.csv.dates import read_iso
 from openetl_dagster.adapters.files.readers.csv.layout import Layout
@@ -58,6 +58,7 @@ def profile_file(
     places: Collection[int],
     spellings: Sequence[Spelling],
     null_values: Sequence[str] | None,
+    refuse: Refuse,
 ) -> tuple[dict[int, Profile], int]:
     """The profile of the column at each of `places`, and the number of rows."""
     profiles = dict.fromkeys(places, Profile(dict.fromkeys(spellings, Fit())))
@@ -73,7 +74,7 @@ def profile_file(
         return seen, len(columns[0])
 
     rows = 0
-    for seen, count in map_blocks(file, layout, observe):
+    for seen, count in map_blocks(file, layout, observe, refuse):
         profiles = profiles | {place: profiles[place] | profile for place, profile in seen.items()}
         rows += count
     return profiles, rows

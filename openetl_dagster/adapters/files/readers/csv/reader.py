@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.readers.base import File, FilePlan
+from openetl_dagster.adapters.files.readers.base import File, FilePlan, Refuse
 from openetl_dagster.adapters.files.readers.columns import declared_types, unite_names
 from openetl_dagster.adapters.files.readers.csv.blocks import Block, map_blocks
 from openetl_dagster.adapters.files.readers.csv.inference import declared_column, infer_type, inferred_column, survey
@@ -21,28 +22,30 @@ class CsvPlan(FilePlan):
     layout: Layout
     columns: Sequence[Column]
 
-    def read(self, names: Sequence[str], batch_size: int) -> Batches:
+    def read(self, names: Sequence[str], batch_size: int, refuse: Refuse = None) -> Batches:
         columns = [self.columns[self.schema.get_field_index(name)] for name in names]
         schema = pa.schema(column.field for column in columns)
 
         def convert(block: Block) -> pa.RecordBatch:
             texts = block.columns([column.place for column in columns])
-            arrays = [column.read(text, block) for column, text in zip(columns, texts, strict=True)]
-            return pa.RecordBatch.from_arrays(arrays, schema=schema)
+            results = [column.read(text, block) for column, text in zip(columns, texts, strict=True)]
+            batch = pa.RecordBatch.from_arrays([values for values, _ in results], schema=schema)
+            bad = [row for _, rows in results for row in rows]
+            return batch.take(np.delete(np.arange(len(batch)), bad)) if bad else batch
 
-        with closing(map_blocks(self.file, self.layout, convert)) as batches:
+        with closing(map_blocks(self.file, self.layout, convert, refuse)) as batches:
             for batch in batches:
                 for start in range(0, len(batch), batch_size):
                     yield batch.slice(start, batch_size)
 
 
-def plan(files: Sequence[File], config: FileConfig) -> list[CsvPlan]:
+def plan(files: Sequence[File], config: FileConfig, refuse: Refuse) -> list[CsvPlan]:
     layouts = [detect_layout(file, config) for file in files]
     own_names = unite_names([layout.names for layout in layouts])
     names = list(dict.fromkeys(name for own in own_names for name in own))
     declared = declared_types(config.types, names)
     surveys = [
-        survey(file, layout, {name: place for place, name in enumerate(own) if name not in declared}, config)
+        survey(file, layout, {name: place for place, name in enumerate(own) if name not in declared}, config, refuse)
         for file, layout, own in zip(files, layouts, own_names, strict=True)
     ]
     inferred = {name: infer_type(name, surveys) for name in names if name not in declared}

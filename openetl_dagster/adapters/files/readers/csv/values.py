@@ -60,23 +60,42 @@ class Column:
     # Whether cells that Arrow's cast accepts mean what it takes them to mean.
     prefers_plain: bool = True
 
-    def read(self, text: pa.Array, block: Block) -> pa.Array:
+    def read(self, text: pa.Array, block: Block) -> tuple[pa.Array, list[int]]:
+        """The values, and the places of those that the block has let it leave out."""
         text = without(text, self.null_values)
         try:
             if (values := self._values(text)) is not None:
-                return values
+                return values, []
+            if block.skips_bad_rows:
+                is_bad = pc.is_in(text, pa.array(self._bad_cells(pc.unique(text).drop_null()), pa.string()))
+                if (values := self._values(text := pc.if_else(is_bad, None, text))) is not None:
+                    block.refuse(set(rows := pc.indices_nonzero(is_bad).to_pylist()), self._problem, self.field.name)
+                    return values, rows
         except _AmbiguousError:
             raise block.file.error(ambiguity(self.field.name, self.spellings[0].kind)) from None
-        settings = (
-            {"number": "decimal, ", "date": "date_format, "}.get(self.spellings[0].kind) if self.spellings else ""
-        )
-        error = block.bad_row(
-            block.line_of(self._first_bad(text)),
+        # Where cells can be read alone but not together, there is no telling which rows are the bad ones.
+        raise block.value_error(self._first_bad(text), self._problem, self.field.name)
+
+    @property
+    def _problem(self) -> str:
+        settings = self.spellings and {"number": "decimal, ", "date": "date_format, "}.get(self.spellings[0].kind)
+        return (
             f'column "{self.field.name}" has a value that {type_name(self.field)} cannot hold exactly. '
-            f"Fix the value, or set {settings or ''}null_values or types.",
+            f"Fix the value, or set {settings or ''}null_values or types."
         )
-        error.context["column"] = self.field.name
-        raise error
+
+    def _is_readable(self, text: pa.Array) -> bool:
+        try:
+            return self._values(text) is not None
+        except _AmbiguousError:
+            return True
+
+    def _bad_cells(self, text: pa.Array) -> list[str]:
+        if self._is_readable(text):
+            return []
+        if len(text) == 1:
+            return [text[0].as_py()]
+        return self._bad_cells(text[: len(text) // 2]) + self._bad_cells(text[len(text) // 2 :])
 
     def _values(self, text: pa.Array) -> pa.Array | None:
         type_ = self.field.type
@@ -112,11 +131,7 @@ class Column:
         good, bad = 0, len(text)
         while bad - good > 1:
             middle = (good + bad) // 2
-            try:
-                is_good = self._values(text[:middle]) is not None
-            except _AmbiguousError:
-                is_good = True
-            good, bad = (middle, bad) if is_good else (good, middle)
+            good, bad = (middle, bad) if self._is_readable(text[:middle]) else (good, middle)
         return good
 
 
