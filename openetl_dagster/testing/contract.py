@@ -1,0 +1,25 @@
+"""The contract suite: what every adapter must do, as far as its declaration says that it can."""
+
+from pathlib import Path
+
+import pytest
+
+# So that a failing case shows its values, as one in a test file does.
+pytest.register_assert_rewrite(*(f"{__package__}.{name}" for name in ("source_cases", "target_cases", "value_cases")))
+
+from openetl_dagster.core.types import Family  # noqa: E402
+from openetl_dagster.testing.rig import Rig, Store  # noqa: E402
+from openetl_dagster.testing.source_cases import SourceCases  # noqa: E402
+from openetl_dagster.testing.target_cases import TargetCases  # noqa: E402
+from openetl_dagster.testing.value_cases import ValueCases  # noqa: E402
+
+
+class AdapterContract(ValueCases, SourceCases, TargetCases):
+    """Give a subclass a fixture `store`. Cases that the adapter does not declare are skipped."""
+
+    # Type families that the store gives back as another, such as dates as text. The values must still be exact.
+    other_forms: frozenset[Family] = frozenset()
+
+    @pytest.fixture
+    def rig(self, store: Store, tmp_path: Path) -> Rig:
+        return Rig(store, tmp_path, self.other_forms)

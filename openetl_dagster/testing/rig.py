@@ -1,0 +1,187 @@
+"""Moves rows into and out of the store under test, through the real engine, and compares them."""
+
+import json
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass, field
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from openetl_dagster.adapters.registry import find_adapter
+from openetl_dagster.config.pipeline import Mode
+from openetl_dagster.core.adapter import Action
+from openetl_dagster.core.casting import cast_exact
+from openetl_dagster.core.metrics import Observer
+from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.selection import Request
+from openetl_dagster.core.source import Query, Source
+from openetl_dagster.core.sync import Result, Sync
+from openetl_dagster.core.target import Target
+from openetl_dagster.core.text import to_text
+from openetl_dagster.core.types import Family, family
+from openetl_dagster.core.upkeep import opened_target
+from openetl_dagster.project.project import Project
+
+Connector = dict[str, Any]
+PIPELINE = "contract"
+
+
+@dataclass(frozen=True)
+class Store:
+    # The connector for the table of that name, as source and as target. No name is used by two cases.
+    place: Callable[[str], Connector]
+    vault: Mapping[str, Any] = field(default_factory=dict)
+    # Only for an adapter that cannot upload: makes the table of that name hold just these rows.
+    fill: Callable[[str, pa.Table], None] | None = None
+
+
+class Rig:
+    """One fresh table in the store, and a project folder."""
+
+    def __init__(self, store: Store, folder: Path, other_forms: frozenset[Family] = frozenset()) -> None:
+        self.store, self.folder, self.other_forms = store, folder, other_forms
+        self.name = f"t{uuid.uuid4().hex[:10]}"
+        self.adapter = find_adapter(self.place["adapter_id"])
+        (folder / "contract-vault.json").write_text(json.dumps(store.vault))
+
+    @property
+    def place(self) -> Connector:
+        return self.store.place(self.name)
+
+    def can(self, mode: Mode) -> bool:
+        return "upload" in self.adapter.actions and mode in self.adapter.capabilities.modes
+
+    def needs(self, *wanted: Action | Mode) -> None:
+        for one in wanted:
+            if one not in (*self.adapter.actions, *self.adapter.capabilities.modes):
+                pytest.skip(f"{self.adapter.id} does not declare {one}")
+
+    def parquet(self, name: str, rows: pa.Table | None = None) -> Connector:
+        if rows is not None:
+            pq.write_table(rows, self.folder / f"{name}.parquet")
+        return {"adapter_id": "file", "config": {"path": f"{name}.parquet"}}
+
+    def database(self, rows: pa.Table) -> Connector:
+        """The rows in a source that follows a tracking column, which a file does not."""
+        table = {"adapter_id": "duckdb", "config": {"path": "given.duckdb", "table": "given"}}
+        self.sync(self.parquet("given", rows), table)
+        return table
+
+    def sync(
+        self,
+        source: Connector,
+        target: Connector,
+        request: Request | None = None,
+        observer: Observer | None = None,
+        **keys: Any,
+    ) -> Result:
+        """`keys` are the pipeline's."""
+        project, plan = self._plan(source, target, **keys)
+        vault = project.open_vault()
+        connections = plan.source.connection(vault), plan.target.connection(vault)
+        return Sync(plan, *connections, observer or Observer(), request or Request()).run()
+
+    def write(self, rows: pa.Table, target: Connector | None = None, **keys: Any) -> Result:
+        """`target` adds to the target's keys."""
+        return self.sync(self.parquet("given", rows), self.place | (target or {}), **keys)
+
+    def fill(self, rows: pa.Table) -> None:
+        """Make the table hold these rows, in whichever way the store allows."""
+        if self.store.fill:
+            self.store.fill(self.name, rows)
+        elif self.adapter.capabilities.modes:
+            self.write(rows, merging() if self.can("upsert") and not self.can("replace") else {"mode": self._mode})
+        else:
+            pytest.skip(f"{self.adapter.id} cannot upload, and the store has no fill")
+
+    def read(self, **source: Any) -> pa.Table:
+        """`source` adds to the source's keys."""
+        if "download" not in self.adapter.actions:
+            return self.written()
+        self.sync(self.place | source, self.parquet("found"))
+        return self.found()
+
+    def found(self) -> pa.Table:
+        return pq.ParquetFile(self.folder / "found.parquet").read()
+
+    def written(self) -> pa.Table:
+        """The table as the target's own reader gives it."""
+        with self.target() as (target, table), closing(target.reader()) as reader:
+            query = Query(table, tuple(reader.describe(table).schema.names))
+            schema = reader.snapshot(query).schema
+            return pa.Table.from_batches(list(reader.read(query)) or schema.empty_table().to_batches(), schema)
+
+    def source(self) -> AbstractContextManager[tuple[Source[Any], str]]:
+        return self._opened("download")
+
+    def target(self) -> AbstractContextManager[tuple[Target[Any], str]]:
+        return self._opened("upload")
+
+    def expect(self, expected: pa.Table, found: pa.Table | None = None) -> None:
+        """The table, or else `found`, has these rows in any order, and no other columns but the store's own."""
+        found = self.read() if found is None else found
+        if extra := [name for name in found.column_names if name not in expected.column_names and name[0] != "_"]:
+            raise AssertionError(f"columns that were never written: {extra}")
+        columns = {one.name: self._comparable(found, one) for one in expected.schema}
+        have = sorted(zip(*columns.values(), strict=True), key=repr)
+        want = sorted(zip(*(self._comparable(expected, one) for one in expected.schema), strict=True), key=repr)
+        if len(have) != len(want):
+            raise AssertionError(f"expected the rows {want}, and found {have}")
+        for index, name in enumerate(columns):
+            if (wanted := [row[index] for row in want]) != (got := [row[index] for row in have]):
+                raise AssertionError(f'column "{name}": expected {wanted!s:.500}, and found {got!s:.500}')
+
+    def _comparable(self, table: pa.Table, wanted: pa.Field) -> list[Any]:
+        # A store of documents has no column that holds no value.
+        if wanted.name not in table.column_names or table[wanted.name].null_count == len(table):
+            return [None] * len(table)
+        array, kind = table[wanted.name].combine_chunks(), family(wanted.type)
+        nested = ("list", "nested", "json")
+        have = family(array.type)
+        # Few stores have these, and the Parquet that the rows come back through has no intervals.
+        rare = kind == "interval" or pa.types.is_uint64(wanted.type) or pa.types.is_decimal256(wanted.type)
+        if not (have == kind or rare or kind in self.other_forms or {have, kind} <= {*nested}):
+            raise AssertionError(f'column "{wanted.name}" went in as {kind} and came back as {have}. See other_forms.')
+        if kind in nested:
+            return [text and json.loads(text, parse_float=Decimal) for text in to_text(array).to_pylist()]
+        texts: list[Any] = to_text(cast_exact(array, wanted)).to_pylist()
+        return texts
+
+    @property
+    def _mode(self) -> Mode:
+        return "replace" if self.can("replace") else self.adapter.capabilities.modes[0]
+
+    def _plan(self, source: Connector, target: Connector, **keys: Any) -> tuple[Project, Plan]:
+        pipeline = {"id": PIPELINE, "source": source, "target": target, "error_handling": {"max_retries": 0}, **keys}
+        (self.folder / "contract.json").write_text(json.dumps(pipeline))
+        project = Project.load(self.folder / "contract.json", self.folder / "contract-vault.json")
+        ((plan,),) = project.plans.values()
+        return project, plan
+
+    @contextmanager
+    def _opened(self, action: Action) -> Iterator[tuple[Any, str]]:
+        if action == "download":
+            project, plan = self._plan(self.place, self.parquet("found"))
+            with closing(self.adapter.open_source(plan.source.connection(project.open_vault()))) as source:
+                yield source, plan.source.table
+        else:
+            project, plan = self._plan(self.parquet("given"), self.place | {"mode": self._mode})
+            with opened_target(plan, plan.target.connection(project.open_vault()), Observer()) as target:
+                yield target, plan.target.table
+
+
+def merging(**settings: Any) -> Connector:
+    return {"upsert": {"keys": ["id"], **settings}}
+
+
+def people(*rows: tuple[Any, ...]) -> pa.Table:
+    """Rows of `id`, `name` and, if they have a third value, the time `seen`."""
+    columns = [("id", pa.int64()), ("name", pa.string()), ("seen", pa.timestamp("us"))]
+    schema = pa.schema(columns[: len(rows[0]) if rows else 2])
+    return pa.Table.from_pylist([dict(zip(schema.names, row, strict=True)) for row in rows], schema)

@@ -1,0 +1,135 @@
+"""What a source must do."""
+
+from datetime import datetime
+from typing import Any
+
+import pyarrow as pa
+import pytest
+
+from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.state import BOOKKEEPING
+from openetl_dagster.testing.rig import Rig, merging, people
+
+T1, T2, T3 = (datetime(2026, 1, day, 10, 0, 0, 600000) for day in (1, 3, 5))
+PEOPLE = pa.table(
+    {
+        "id": [1, 2, 3, 4, 5, 6],
+        "name": ["ada", "Ada", "ada ", "o'b_n 5%", None, "a.a"],
+        "score": [10, 9, None, -1, 10, 100],
+        "seen": [T1, T2, T3, None, T1, T3],
+    }
+)
+
+
+def _is(field: str, operator: str, value: Any = None) -> dict[str, Any]:
+    return {"field": field, "operator": operator, "value": value}
+
+
+# Each with the ids that it matches. NULL matches only IS NULL.
+FILTERS: dict[str, list[tuple[dict[str, Any], list[int]]]] = {
+    "comparisons": [
+        (_is("score", ">", 9), [1, 5, 6]),
+        (_is("score", "!=", 10), [2, 4, 6]),
+        (_is("score", "NOT IN", [9, 100]), [1, 4, 5]),
+        (_is("score", "NOT BETWEEN", [9, 10]), [4, 6]),
+        (_is("seen", ">=", "2026-01-02"), [2, 3, 6]),
+        ({"op": "OR", "filters": [_is("name", "IS NULL"), _is("score", "<=", "9")]}, [2, 4, 5]),
+    ],
+    "text": [
+        (_is("name", "=", "ada"), [1]),
+        (_is("name", "IN", ["o'b_n 5%", "' OR ''='", '{"$ne": ""}']), [4]),
+        (_is("name", "LIKE", "a_a"), [1, 6]),
+        (_is("name", "LIKE", "%.%"), [6]),
+        (_is("name", "LIKE", "%\\%"), [4]),
+        (_is("name", "NOT ILIKE", "AD%"), [4, 6]),
+    ],
+}
+
+
+class SourceCases:
+    def test_a_missing_table_is_not_found(self, rig: Rig) -> None:
+        rig.needs("download")
+        rig.fill(people((1, "Ada")))
+        rig.name += "x"
+        with pytest.raises(AdapterError) as caught:
+            rig.read()
+        assert caught.value.code == ErrorCode.NOT_FOUND
+        assert rig.name in caught.value.message
+
+    def test_discovery_gives_the_table_and_its_columns(self, rig: Rig) -> None:
+        rig.needs("download")
+        rig.fill(PEOPLE)
+        with rig.source() as (source, table):
+            source.check()
+            listed, shape = source.list_tables(), source.describe(table)
+        assert table in listed
+        assert not [name for name in listed if BOOKKEEPING in name]
+        assert {name for name in shape.schema.names if name[0] != "_"} == set(PEOPLE.column_names)
+        assert set(shape.primary_key) <= set(shape.schema.names)
+
+    @pytest.mark.parametrize("kind", FILTERS)
+    def test_filters_agree_with_the_engine(self, rig: Rig, kind: str) -> None:
+        rig.needs("download")
+        rig.fill(PEOPLE)
+        for one, ids in FILTERS[kind]:
+            assert sorted(_ids(rig.read(filters=[one]))) == ids, one
+
+    def test_fields_sort_and_limit_agree_with_the_engine(self, rig: Rig) -> None:
+        rig.needs("download")
+        rig.fill(PEOPLE)
+        found = rig.read(fields=["name", "id"], sort=[{"field": "score", "type": "desc"}, {"field": "id"}])
+        assert (found.column_names, _ids(found)) == (["name", "id"], [6, 1, 5, 2, 4, 3])
+        order = [{"field": "score"}, {"field": "id", "type": "desc"}]
+        assert _ids(rig.read(filters=[_is("id", "!=", 4)], sort=order, limit=3)) == [2, 5, 1]
+        assert len(rig.read(limit=0)) == 0
+
+    def test_incremental_reads_give_each_row_once(self, rig: Rig) -> None:
+        rig.needs("download")
+        rows: list[tuple[Any, ...]] = [(1, "first", T1), (2, "newest", T2)]
+        keys = {"source": rig.place | {"fields": ["id", "name", "seen"]}, "cdc": _cdc(rig)}
+        target = rig.parquet("found") | {"mode": "append"}
+        rig.fill(people(*rows))
+        rig.sync(target=target, **keys)
+        rows += [(3, "tied", T2), (4, "no cursor", None)]
+        rig.fill(people(*rows))
+        before = rig.sync(target=target, **keys)
+        rig.expect(people(*rows), rig.found())
+
+        quiet = rig.sync(target=target, **keys)
+        rig.expect(people(*rows), rig.found())
+        assert quiet.state.progress == before.state.progress
+        assert quiet.metrics.loaded_count == 0
+        assert quiet.metrics.extracted_count < len(rows)
+
+    def test_incremental_reads_follow_updates(self, rig: Rig) -> None:
+        rig.needs("download")
+        for rows in (people((1, "old", T1), (2, "same", T2)), people((1, "changed", T3), (2, "same", T2))):
+            rig.fill(rows)
+            rig.sync(rig.place, rig.parquet("found") | merging(), cdc=_cdc(rig))
+            rig.expect(rows, rig.found())
+
+    def test_the_probe_changes_after_a_write(self, rig: Rig) -> None:
+        rig.needs("download")
+
+        def probe() -> str:
+            with rig.source() as (source, table):
+                return source.probe(table)
+
+        rig.fill(people((1, "Ada")))
+        try:
+            before = probe()
+        except AdapterError as error:
+            if error.code != ErrorCode.INVALID_CONFIG:
+                raise
+            pytest.skip(error.message)
+        # As many rows and bytes as before.
+        rig.fill(people((1, "Eve")))
+        assert probe() != before
+
+
+def _ids(rows: pa.Table) -> list[int]:
+    return [int(row["id"]) for row in rows.to_pylist()]
+
+
+def _cdc(rig: Rig) -> dict[str, Any]:
+    return {} if rig.adapter.capabilities.own_cursor else {"tracking_column": "seen", "lookback": 0}

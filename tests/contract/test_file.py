@@ -1,0 +1,18 @@
+import pytest
+
+from openetl_dagster.testing import AdapterContract, Store
+from tests.support.workspace import file
+
+
+class TestParquet(AdapterContract):
+    @pytest.fixture
+    def store(self):
+        return Store(lambda name: file(f"store/{name}.parquet"))
+
+
+class TestCsv(AdapterContract):
+    other_forms = frozenset({"float", "time", "binary", "uuid", "json", "list", "nested"})
+
+    @pytest.fixture
+    def store(self):
+        return Store(lambda name: file(f"store/{name}.csv"))
