@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from openetl_dagster.cli import adapters, inspect, run, start, state, ui
+from openetl_dagster.cli import adapters, decrypt, rejects, copy, inspect, run, start, state, ui
 
 app = typer.Typer(
     name="openetl",
@@ -17,8 +17,11 @@ app = typer.Typer(
 )
 for command in (start.demo, start.init, run.run, ui.ui, inspect.validate, inspect.test_connection, inspect.discover):
     app.command()(command)
+app.command()(copy.copy)
 app.add_typer(adapters.app, name="adapters")
 app.add_typer(state.app, name="state")
+app.add_typer(rejects.app, name="rejects")
+app.command()(decrypt.decrypt)
 
 
 def _version(asked: bool) -> None:

@@ -50,6 +50,8 @@ class Capabilities:
     pushdown: bool = False
     modes: tuple[Mode, ...] = ()
     atomic: bool = False
+    # Whether a target can hold state and rejects.
+    keeps_state: bool = True
     # Whether `cdc` works by the source's own position (`Source.narrow`), and not by filtering a tracking column.
     own_cursor: bool = False
 
@@ -99,8 +101,26 @@ class Connection(Generic[ConfigT]):
     timeout: timedelta = timedelta(seconds=30)
     # Local files that the same run writes, which a source therefore cannot open as read-only.
     written_files: tuple[Path, ...] = ()
+    # A dry run must leave a target as it finds it, also where it is missing.
+    read_only: bool = False
     # With `debug`, takes each statement or request. It must hold no row values.
     trace: Callable[[str], None] | None = None
+    # A driver's client that the caller made, for an adapter to use instead of making its own.
+    client: Any = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Addresses:
+    """The URLs and paths that mean this adapter to `openetl copy`."""
+
+    schemes: tuple[str, ...] = ()
+    # How its local paths end. The longest match wins, so "" takes all that are left.
+    suffixes: tuple[str, ...] = ()
+    # Gives `config` and credentials, or raises ValueError. By default an adapter with suffixes gets `config.path`,
+    # and any other `credentials.url`.
+    parse: Callable[[str], tuple[dict[str, Any], dict[str, Any] | None]] | None = None
+    # The `config` key that `--table` sets.
+    table_key: str = "table"
 
 
 @dataclass(frozen=True)
@@ -123,6 +143,7 @@ class Adapter:
     aliases: tuple[str, ...] = ()
     # The extra of this distribution that installs the driver.
     extra: str | None = None
+    addresses: Addresses = field(default_factory=Addresses)
 
     @property
     def actions(self) -> list[Action]:

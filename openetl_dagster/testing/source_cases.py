@@ -1,6 +1,7 @@
 """What a source must do."""
 
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -86,18 +87,18 @@ class SourceCases:
     def test_incremental_reads_give_each_row_once(self, rig: Rig) -> None:
         rig.needs("download")
         rows: list[tuple[Any, ...]] = [(1, "first", T1), (2, "newest", T2)]
-        keys = {"source": rig.place | {"fields": ["id", "name", "seen"]}, "cdc": _cdc(rig)}
-        target = rig.parquet("found") | {"mode": "append"}
+        source = rig.place | {"fields": ["id", "name", "seen"]}
+        sync = partial(rig.sync, source, rig.parquet("found") | {"mode": "append"}, cdc=_cdc(rig))
         rig.fill(people(*rows))
-        rig.sync(target=target, **keys)
+        sync()
         rows += [(3, "tied", T2), (4, "no cursor", None)]
         rig.fill(people(*rows))
-        before = rig.sync(target=target, **keys)
+        before = sync()
         rig.expect(people(*rows), rig.found())
 
-        quiet = rig.sync(target=target, **keys)
+        quiet = sync()
         rig.expect(people(*rows), rig.found())
-        assert quiet.state.progress == before.state.progress
+        assert quiet.state and before.state and quiet.state.progress == before.state.progress
         assert quiet.metrics.loaded_count == 0
         assert quiet.metrics.extracted_count < len(rows)
 

@@ -1,7 +1,7 @@
 """Local files."""
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.core.adapter import Adapter, Capabilities, Category, Endpoint
+from openetl_dagster.core.adapter import Adapter, Addresses, Capabilities, Category, Endpoint
 
 ADAPTER = Adapter(
     id="file",
@@ -15,6 +15,7 @@ ADAPTER = Adapter(
         Endpoint("write", "upload", "Write the rows to a file."),
     ),
     capabilities=Capabilities(modes=("replace", "append", "upsert"), atomic=True, own_cursor=True),
+    addresses=Addresses(schemes=("file",), suffixes=("",)),
     source="openetl_dagster.adapters.files.source:FileSource",
     target="openetl_dagster.adapters.files.target:FileTarget",
 )

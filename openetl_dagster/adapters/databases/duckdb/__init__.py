@@ -8,7 +8,7 @@ from pydantic import Field
 from openetl_dagster.adapters.databases.config import ENDPOINTS, SqlConfig
 from openetl_dagster.config.base import Name
 from openetl_dagster.config.pipeline import DEFAULT_WAREHOUSE
-from openetl_dagster.core.adapter import Action, Adapter, Capabilities, Category
+from openetl_dagster.core.adapter import Action, Adapter, Addresses, Capabilities, Category
 
 
 class DuckConfig(SqlConfig):
@@ -39,6 +39,7 @@ ADAPTER = Adapter(
     config_model=DuckConfig,
     endpoints=ENDPOINTS,
     capabilities=Capabilities(pushdown=True, modes=("replace", "append", "upsert"), atomic=True),
+    addresses=Addresses(schemes=("duckdb",), suffixes=(".duckdb", ".ddb")),
     source=f"{__name__}.endpoints:DuckSource",
     target=f"{__name__}.endpoints:DuckTarget",
 )

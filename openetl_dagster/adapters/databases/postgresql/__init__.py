@@ -6,7 +6,7 @@ from pydantic import Field
 
 from openetl_dagster.adapters.databases.config import ENDPOINTS, ServerCredentials, SqlConfig
 from openetl_dagster.config.base import Names
-from openetl_dagster.core.adapter import Adapter, Capabilities, Category
+from openetl_dagster.core.adapter import Adapter, Addresses, Capabilities, Category
 
 
 class PostgresConfig(SqlConfig):
@@ -34,6 +34,7 @@ ADAPTER = Adapter(
     credential_model=PostgresCredentials,
     endpoints=ENDPOINTS,
     capabilities=Capabilities(pushdown=True, modes=("replace", "append", "upsert"), atomic=True),
+    addresses=Addresses(schemes=("postgresql", "postgres")),
     source=f"{__name__}.source:PostgresSource",
     target=f"{__name__}.target:PostgresTarget",
 )

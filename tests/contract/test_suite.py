@@ -1,0 +1,92 @@
+"""The contract suite fails an adapter that loses something."""
+
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+
+from openetl_dagster.adapters.databases.duckdb import ADAPTER
+from openetl_dagster.adapters.databases.duckdb.endpoints import DuckSource, DuckTarget
+from openetl_dagster.adapters.registry import all_adapters
+from openetl_dagster.core.adapter import Adapter
+from openetl_dagster.core.errors import BadValueError
+from openetl_dagster.testing import AdapterContract, Store
+from openetl_dagster.testing.rig import Rig
+from tests.support.workspace import ROOT
+
+
+def altering(name, change):
+    class Altering(DuckSource):
+        def read(self, query):
+            for batch in super().read(query):
+                arrays = [change(batch[one]) if one == name else batch[one] for one in batch.schema.names]
+                yield pa.RecordBatch.from_arrays(arrays, schema=batch.schema)
+
+    return {"source": Altering}
+
+
+class IgnoresFilters(DuckSource):
+    def read(self, query):
+        return super().read(replace(query, filter=None))
+
+
+class EmptiesFirst(DuckTarget):
+    def begin(self, load):
+        if load.clears and self.status(load.table).exists:
+            self.session.execute(f"DELETE FROM {self.session.relation(load.table)}")
+        return super().begin(load)
+
+
+class AppendsBlindly(DuckTarget):
+    def begin(self, load):
+        return super().begin(replace(load, identity=()))
+
+
+class RefusesPrices(DuckTarget):
+    def begin(self, load):
+        if "price" in load.schema.names:
+            raise BadValueError("price", "is too hard.")
+        return super().begin(load)
+
+
+AWKWARD = "awkward_values_come_back_or_are_refused_by_name"
+FAULTS = {
+    "trims": (altering("spaces", pc.utf8_trim_whitespace), AWKWARD, ["text"], '"spaces"'),
+    "rounds": (altering("microseconds", lambda a: pc.floor_temporal(a, 1, "millisecond")), AWKWARD, ["times"], "micro"),
+    "fills_nulls": (altering("count", lambda a: a.fill_null(0)), "ordinary_values_come_back", [], '"count"'),
+    "ignores_filters": ({"source": IgnoresFilters}, "filters_agree_with_the_engine", ["text"], "ada"),
+    "empties_first": ({"target": EmptiesFirst}, "each_mode_after_a_failure_half_way", ["replace"], r"found \[\]"),
+    "doubles": ({"target": AppendsBlindly}, "incremental_append_keeps_its_state_and_adds_each_row_once", [], "twin"),
+    "refuses_too_much": ({"target": RefusesPrices}, "ordinary_values_come_back", [], "too hard"),
+}
+
+
+@pytest.mark.parametrize(("classes", "case", "arguments", "message"), FAULTS.values(), ids=FAULTS)
+def test_a_lossy_adapter_fails(tmp_path, monkeypatch, classes, case, arguments, message):
+    class Lossy(Adapter):
+        def open_source(self, connection):
+            return classes.get("source", DuckSource)(connection)
+
+        def open_target(self, connection):
+            return classes.get("target", DuckTarget)(connection)
+
+    monkeypatch.setitem(all_adapters(), "lossy", Lossy(**vars(ADAPTER) | {"id": "lossy"}))
+    rig = Rig(Store(lambda name: {"adapter_id": "lossy", "config": {"table": name}}), tmp_path)
+    with pytest.raises((AssertionError, BadValueError), match=message):
+        getattr(AdapterContract(), f"test_{case}")(rig, *arguments)
+
+
+def test_the_package_imports_without_pytest():
+    check = "import sys, openetl_dagster.testing; assert 'pytest' not in sys.modules"
+    subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_the_example_of_the_manual_passes(tmp_path):
+    (example,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/writing-adapters.md").read_text("utf-8"), re.DOTALL)
+    (tmp_path / "test_example.py").write_text(example)
+    command = [sys.executable, "-m", "pytest", "-q", "-k", "ordinary"]
+    assert "1 passed" in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
