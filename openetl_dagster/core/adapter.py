@@ -54,6 +54,8 @@ class Capabilities:
     keeps_state: bool = True
     # Whether `cdc` works by the source's own position (`Source.narrow`), and not by filtering a tracking column.
     own_cursor: bool = False
+    # Whether columns come from a survey of the rows, which a sync then extends (`Source.survey`).
+    schemaless: bool = False
 
 
 class AdapterConfig(Model):
@@ -119,8 +121,9 @@ class Addresses:
     # Gives `config` and credentials, or raises ValueError. By default an adapter with suffixes gets `config.path`,
     # and any other `credentials.url`.
     parse: Callable[[str], tuple[dict[str, Any], dict[str, Any] | None]] | None = None
-    # The `config` key that `--table` sets.
+    # The `config` keys for one table and for several.
     table_key: str = "table"
+    tables_key: str = "tables"
 
 
 @dataclass(frozen=True)
@@ -138,6 +141,8 @@ class Adapter:
     source: str | None = None
     target: str | None = None
     credential_type: CredentialType | None = None
+    # Further types of vault entry that `credential_model` reads.
+    other_credential_types: tuple[CredentialType, ...] = ()
     credential_model: builtins.type[Model] | None = None
     credential_required: bool = True
     aliases: tuple[str, ...] = ()

@@ -87,16 +87,16 @@ class Copy:
             adapter, config, credentials = _locate(end.address)
         except ValueError as error:
             raise ConfigError(f"{role.upper()}: {error}") from None
-        known, table_key = adapter.config_model.model_fields, adapter.addresses.table_key
+        known, one, many = adapter.config_model.model_fields, adapter.addresses.table_key, adapter.addresses.tables_key
         config |= end.config
         if query is not None:
             if "custom_query" not in known:
-                raise ConfigError(f"--query needs a database, and the source is read by the {adapter.id} adapter.")
+                raise ConfigError(f"--query needs a database that takes queries, which {adapter.id} is not.")
             config["custom_query"] = query
         if len(end.tables) == 1:
-            config[table_key] = end.tables[0]
-        elif role == "source" and "tables" in known and (end.tables or not {table_key, "custom_query"} & config.keys()):
-            config.setdefault("tables", list(end.tables) or [WILDCARD])
+            config[one] = end.tables[0]
+        elif role == "source" and many in known and (end.tables or not {one, "custom_query"} & config.keys()):
+            config.setdefault(many, list(end.tables) or [WILDCARD])
         elif end.tables:
             raise ConfigError(f"The {adapter.id} adapter takes one --table.")
         if credentials:

@@ -10,6 +10,9 @@ import pandas  # noqa: F401 - or a copy in this process would tell pyarrow, for 
 import pyarrow.parquet as pq
 import pytest
 
+from openetl_dagster.core.metrics import Observer
+from openetl_dagster.project.copying import Copy, End
+from tests.support.s3 import KEY_ID, SECRET, moto  # noqa: F401
 from tests.support.workspace import ROOT
 
 ORDERS = "id,zip,total,day\n1,01220,1.50,2026-03-01\n2,94107,,2026-03-02\n"
@@ -64,6 +67,31 @@ def test_rows_go_through_every_kind_of_address_twice(workspace, target):
         asset = copy(workspace, "Other.DuckDB", "out/").asset
     assert (asset["mode"], asset["loaded_count"], asset["row_count"]) == ("replace", 2, 2)
     assert parquet_rows(workspace / "out/o.parquet") == ROWS
+
+
+@pytest.mark.parametrize(
+    ("address", "adapter", "place", "login"),
+    [
+        ("MariaDB://ada@127.0.0.1/db", "mysql", "orders", {"url": "mariadb://ada@127.0.0.1/db"}),
+        ("mongodb://127.0.0.1/db", "mongodb", "orders", {"url": "mongodb://127.0.0.1/db"}),
+        ("shop.db", "sqlite", "orders in shop.db", None),
+        ("s3://lake", "s3", "s3://lake/orders.parquet", None),
+        ("s3://lake/raw/o.csv", "s3", "s3://lake/raw/o.csv", None),
+        ("opensearch+http://127.0.0.1:1", "elasticsearch", "http://127.0.0.1:1/orders", None),
+        (
+            "elasticsearch://ada:hunter%403@127.0.0.1:1/sales",
+            "elasticsearch",
+            "https://127.0.0.1:1/sales",
+            {"username": "ada", "password": "hunter@3"},
+        ),
+    ],
+)
+def test_each_adapter_knows_its_addresses(address, adapter, place, login):
+    job = Copy(End("orders.csv"), End(address), None, (), None)
+    (plan,) = job.plans(Observer())
+    given = plan.target.connection(job.vault).credentials
+    assert (plan.target.adapter.id, plan.target.place) == (adapter, place)
+    assert (given and given.model_dump(exclude_none=True)) == login
 
 
 def test_a_database_gives_all_tables_or_those_named(workspace, source):
@@ -147,3 +175,25 @@ def test_the_examples_of_the_manual_run(workspace, source):
     for example in examples:
         assets = copy(workspace, *shlex.split(example.replace("$SHOP_URL", url(source)))).json["assets"]
         assert assets and all(asset["row_count"] for asset in assets)
+
+
+def test_the_password_can_stay_out_of_the_arguments(workspace, source, monkeypatch):
+    source.sql("CREATE TABLE a AS SELECT 1 n")
+    address = re.sub(r":[^:/]*@", "@", url(source))
+    refused(workspace, address, "out/", status=1)
+    monkeypatch.setenv("PGPASSWORD", source.credential["credentials"]["password"])
+    copy(workspace, address, "out/")
+    assert parquet_rows(workspace / "out/a.parquet") == [(1,)]
+
+
+def test_rows_go_through_s3_and_sqlite(workspace, moto, monkeypatch):  # noqa: F811
+    settings = {"ENDPOINT_URL": moto.url, "ACCESS_KEY_ID": KEY_ID, "SECRET_ACCESS_KEY": SECRET, "REGION": "us-east-1"}
+    for name, value in settings.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    bucket = moto.bucket()
+    for _ in range(2):
+        copy(workspace, "orders.csv", "shop.sqlite")
+        copy(workspace, "shop.sqlite", f"s3://{bucket.name}")
+        copy(workspace, f"s3://{bucket.name}/ord*.parquet", "back.parquet")
+    assert bucket.names() == ["orders.parquet"]
+    assert parquet_rows(workspace / "back.parquet") == ROWS
