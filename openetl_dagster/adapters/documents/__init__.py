@@ -1,0 +1,1 @@
+"""Stores of documents: no fixed columns, and no transaction around many rows."""

@@ -1,0 +1,83 @@
+"""What every document of a table holds, and the columns that follow from it."""
+
+from collections.abc import Mapping
+
+import pyarrow as pa
+from pydantic import BaseModel
+
+from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.core.types import Native, column
+
+ID = "_id"
+INTEGERS = frozenset({"int", "long"})
+NUMBERS = INTEGERS | {"double", "decimal"}
+MAX_FIELDS = 10_000
+_DIGITS_IN_FLOAT = 15
+_PLAIN = {
+    "bool": pa.bool_(),
+    "string": pa.string(),
+    "objectId": pa.string(),
+    "uuid": pa.uuid(),
+    "binData": pa.binary(),
+}
+
+
+class Tally(BaseModel):
+    """The values of one field."""
+
+    # By their BSON names, and without null.
+    kinds: frozenset[str] = frozenset()
+    # The most digits before and after the point, of exact numbers. For times, `scale` is of the second.
+    whole: int = 0
+    scale: int = 0
+    # Whether some document has no value here.
+    gaps: bool = False
+
+    def __or__(self, other: "Tally") -> "Tally":
+        return Tally(
+            kinds=self.kinds | other.kinds,
+            whole=max(self.whole, other.whole),
+            scale=max(self.scale, other.scale),
+            gaps=self.gaps or other.gaps,
+        )
+
+
+Census = dict[str, Tally]
+
+
+def united(old: Mapping[str, Tally], new: Mapping[str, Tally]) -> Census:
+    absent = Tally(gaps=bool(old and new))
+    return {name: old.get(name, absent) | new.get(name, absent) for name in {**old, **new}}
+
+
+def check_width(census: Census) -> None:
+    if len(census) > MAX_FIELDS:
+        raise invalid_config(
+            f"The documents have over {MAX_FIELDS:,} different top-level fields, too many for a table."
+        )
+
+
+def field_of(name: str, tally: Tally, dialect: str) -> pa.Field:
+    """The narrowest column that changes no value."""
+    kinds = tally.kinds
+
+    def typed(type_: pa.DataType, native: str) -> pa.Field:
+        return column(name, type_, Native(dialect, native))
+
+    if not kinds:
+        return pa.field(name, pa.null())
+    if kinds <= INTEGERS:
+        return typed(pa.int64(), max(kinds))
+    if kinds <= INTEGERS | {"double"} and tally.whole <= _DIGITS_IN_FLOAT:
+        return typed(pa.float64(), "double")
+    if kinds <= INTEGERS | {"decimal"} and tally.whole + tally.scale <= 38:
+        return typed(pa.decimal128(38, tally.scale), f"decimal(38,{tally.scale})")
+    if kinds <= NUMBERS:
+        return column(name, pa.string(), Native(dialect, "number", "number"))
+    if kinds == {"date"}:
+        unit = "ms" if tally.scale <= 3 else "us" if tally.scale <= 6 else "ns"
+        return typed(pa.timestamp(unit, "UTC"), f"date({unit})")
+    if len(kinds) == 1 and min(kinds) in _PLAIN:
+        return typed(_PLAIN[min(kinds)], min(kinds))
+    # Few targets take JSON as a key.
+    return typed(pa.string(), "mixed id") if name == ID else typed(pa.json_(), "json")

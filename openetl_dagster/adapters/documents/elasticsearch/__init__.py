@@ -1,0 +1,110 @@
+"""Elasticsearch and OpenSearch."""
+
+import re
+from pathlib import Path
+from typing import Self
+from urllib.parse import unquote, urlsplit
+
+from pydantic import Field, field_validator, model_validator
+
+from openetl_dagster.config.base import Model, Name, Names
+from openetl_dagster.core.adapter import Action, Adapter, AdapterConfig, Addresses, Capabilities, Category, Endpoint
+
+# What an index name cannot hold. In a request, some of it would name other indices or another API.
+_FORBIDDEN = re.compile(r'^[_+-]|^\.+$|[\\/*?"<>| ,#:]')
+
+
+def check_name(name: str) -> str:
+    if _FORBIDDEN.search(name) or name != name.lower() or len(name.encode()) > 255:
+        raise ValueError(
+            f'"{name}" cannot name an index: use lower case, no space or \\/*?"<>|,#: and no _, + or - at the start'
+        )
+    return name
+
+
+class ElasticConfig(AdapterConfig):
+    url: str = Field("http://localhost:9200", description="The cluster's address.")
+    index: Name | None = Field(
+        None, description="An index or alias. On a target, the source's name by default; `{table}` stands for that."
+    )
+    indices: Names = Field((), description="Several source indices, one asset each. `*` matches any part of a name.")
+    ca_file: str | None = Field(None, description="The file of the certificate authority that signed the cluster's.")
+
+    @field_validator("url")
+    @classmethod
+    def _plain_address(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.query or parts.fragment:
+            raise ValueError("expected an address such as https://search.example.com:9200")
+        if "@" in parts.netloc:
+            raise ValueError("put the login in the vault, and name it with credential_id")
+        return url.rstrip("/")
+
+    @model_validator(mode="after")
+    def _one_way_to_name_indices(self) -> Self:
+        if self.index and self.indices:
+            raise ValueError("give either index or indices")
+        return self
+
+    def source_tables(self, endpoint: str) -> list[str]:
+        if not (names := [self.index] if self.index else list(self.indices)):
+            raise ValueError('name what to read: index, or indices (["*"] for all)')
+        return [name if "*" in name else check_name(name) for name in names]
+
+    def target_table(self, source_table: str) -> str:
+        if self.indices:
+            raise ValueError("a target takes index, not indices")
+        fitted = _FORBIDDEN.sub("_", source_table.lower()).lstrip("_+-") or "table"
+        return check_name((self.index or "{table}").replace("{table}", fitted))
+
+    def place(self, directory: Path, table: str, action: Action) -> str:
+        return f"{self.url}/{table}"
+
+
+class ElasticCredentials(Model):
+    username: str | None = Field(None, description="The user.")
+    password: str | None = Field(None, repr=False, description="The user's password.")
+    api_key: str | None = Field(None, repr=False, description="With `type: api_key`, the encoded key instead.")
+
+    @model_validator(mode="after")
+    def _one_login(self) -> Self:
+        if bool(self.username) == bool(self.api_key):
+            raise ValueError("give either username and password, or api_key")
+        if self.api_key and not re.fullmatch(r"[!-~]+", self.api_key):
+            raise ValueError("api_key holds a space or a character that no key has")
+        return self
+
+
+_SCHEMES = ("elasticsearch", "elasticsearch+http", "opensearch", "opensearch+http")
+
+
+def _parse_address(url: str) -> tuple[dict[str, str], dict[str, str] | None]:
+    found = re.fullmatch(r"\w+(\+http)?://(?:([^:/]*)(?::(.*))?@)?([^/?#@]+)/?([^/?#]*)", url)
+    if not found:
+        raise ValueError("expected elasticsearch://user:password@host:9200/index")
+    plain, user, password, host, index = found.groups()
+    config = {"url": f"{'http' if plain else 'https'}://{host}"} | ({"index": unquote(index)} if index else {})
+    return config, {"username": unquote(user), "password": unquote(password or "")} if user else None
+
+
+ADAPTER = Adapter(
+    id="elasticsearch",
+    aliases=("opensearch",),
+    name="Elasticsearch",
+    type="database",
+    category=Category.DATABASES,
+    image="elasticsearch",
+    config_model=ElasticConfig,
+    credential_type="basic",
+    other_credential_types=("api_key",),
+    credential_model=ElasticCredentials,
+    credential_required=False,
+    endpoints=(
+        Endpoint("index_query", "download", "The documents of an index, alias or data stream."),
+        Endpoint("index_insert", "upload", "Write to an index. Naming this endpoint selects `append`.", mode="append"),
+    ),
+    capabilities=Capabilities(pushdown=True, schemaless=True, modes=("replace", "append", "upsert")),
+    addresses=Addresses(_SCHEMES, parse=_parse_address, table_key="index", tables_key="indices"),
+    source=f"{__name__}.endpoints:ElasticSource",
+    target=f"{__name__}.endpoints:ElasticTarget",
+)

@@ -1,0 +1,197 @@
+"""The cluster's HTTP API: plain requests, scroll and bulk. Its own error texts may quote a document."""
+
+import base64
+import re
+from collections.abc import Collection, Generator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import requests
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential_jitter
+
+from openetl_dagster.adapters.documents.elasticsearch import ElasticConfig, ElasticCredentials
+from openetl_dagster.adapters.documents.store import PAGE_BYTES
+from openetl_dagster.config import secrets
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.core.records import dumps, loads
+
+BULK_BYTES = 5 * 2**20
+_SCROLL_LIFETIME = "10m"
+_FIELD = re.compile(r"(?:field|mapping for|introduction of|mapper) \[([^\]]{1,200})\]")
+_CODES = {
+    401: ErrorCode.AUTHENTICATION_FAILED,
+    403: ErrorCode.AUTHENTICATION_FAILED,
+    404: ErrorCode.NOT_FOUND,
+    429: ErrorCode.RATE_LIMITED,
+    502: ErrorCode.CONNECTION_FAILED,
+    503: ErrorCode.CONNECTION_FAILED,
+    504: ErrorCode.TIMEOUT,
+}
+_patiently = Retrying(
+    retry=retry_if_exception(lambda error: isinstance(error, AdapterError) and error.code == ErrorCode.RATE_LIMITED),
+    stop=stop_after_attempt(8),
+    wait=wait_exponential_jitter(multiplier=0.1, max=10, jitter=0.1),
+    reraise=True,
+)
+
+
+class Client:
+    def __init__(self, connection: Connection[ElasticConfig]) -> None:
+        config = connection.config
+        self.url, self._timeout = config.url, connection.timeout.total_seconds()
+        self._trace = connection.trace or (lambda line: None)
+        self._verify: str | bool = str(connection.directory / config.ca_file) if config.ca_file else True
+        if config.ca_file and not (connection.directory / config.ca_file).is_file():
+            raise invalid_config(f"ca_file: there is no file {config.ca_file}.")
+        self._session = requests.Session()
+        self._session.headers.update(_authorization(connection.credentials))
+        # Otherwise a login from ~/.netrc would be sent.
+        self._session.auth = lambda request: request
+
+    def close(self) -> None:
+        self._session.close()
+
+    def call(self, method: str, path: str, body: Any = None, *, absent: Collection[int] = ()) -> Any:
+        """Gives the reply's JSON, or None for a status in `absent`."""
+        data = None if body is None else dumps(body).encode()
+        return _patiently.copy()(self._send, method, path, data, absent)[0]
+
+    def scroll(self, index: str, search: Mapping[str, Any]) -> Generator[list[dict[str, Any]], None, None]:
+        """Pages of hits, all from one moment. A page's size is fixed at the start, so a few hits are weighed first."""
+        path = f"{index}/_search?allow_partial_search_results=false"
+        sample, size = _patiently.copy()(self._send, "POST", path, dumps({**search, "size": 10}).encode(), ())
+        if len(hits := _complete(sample)["hits"]) < 10:
+            yield from filter(None, [hits])
+            return
+        rows = max(1, min(search["size"], PAGE_BYTES * 10 // size))
+        reply = self.call("POST", f"{path}&scroll={_SCROLL_LIFETIME}", {**search, "size": rows})
+        scroll_id, seen = reply.get("_scroll_id"), 0
+        try:
+            total = _complete(reply)["total"]["value"]
+            while hits := _complete(reply)["hits"]:
+                seen += len(hits)
+                yield hits
+                if seen >= total:
+                    break
+                reply = self.call(
+                    "POST", "_search/scroll", {"scroll": _SCROLL_LIFETIME, "scroll_id": scroll_id}, absent=[404]
+                )
+                if reply is None:
+                    raise _short_read("its scroll has expired")
+                scroll_id = reply.get("_scroll_id", scroll_id)
+            if seen < total:
+                raise _short_read(f"it gave {seen:,} of {total:,} documents")
+        finally:
+            # One that cannot be cleared expires.
+            with suppress(AdapterError):
+                self._send("DELETE", "_search/scroll", dumps({"scroll_id": [scroll_id]}).encode(), ())
+
+    def bulk(self, index: str, items: Sequence[bytes]) -> dict[int, str]:
+        """Gives the reason for each item that was refused, by position."""
+        refused: dict[int, str] = {}
+        pending: dict[int, bytes] = {}
+        size = 0
+        for position, item in enumerate(items):
+            if pending and size + len(item) > BULK_BYTES:
+                _patiently.copy()(self._bulk, index, pending, refused)
+                size = 0
+            pending[position], size = item, size + len(item)
+        if pending:
+            _patiently.copy()(self._bulk, index, pending, refused)
+        return refused
+
+    def _bulk(self, index: str, pending: dict[int, bytes], refused: dict[int, str]) -> None:
+        """Leaves in `pending` what must be sent again."""
+        path = f"{index}/_bulk?filter_path=items.*.status,items.*.error"
+        items = self._send("POST", path, b"".join(pending.values()), ())[0].get("items", ())
+        if len(items) != len(pending):
+            raise AdapterError("The cluster did not answer for each document.", ErrorCode.UPLOAD_FAILED, retryable=True)
+        busy = None
+        for position, item in zip(list(pending), items, strict=True):
+            (result,) = item.values()
+            if result["status"] == 429:
+                busy = result
+                continue
+            if "error" in result and result["status"] not in (400, 409):
+                raise _failure(result["status"], result["error"], "a write", ErrorCode.UPLOAD_FAILED)
+            if "error" in result:
+                refused[position] = "its id is taken" if result["status"] == 409 else _cause(result["error"])
+            del pending[position]
+        if busy:
+            raise _failure(429, busy.get("error"), "a write", ErrorCode.UPLOAD_FAILED)
+
+    def _send(self, method: str, path: str, data: bytes | None, absent: Collection[int]) -> tuple[Any, int]:
+        what = f"{method} /{path.split('?')[0]}"
+        self._trace(what)
+        try:
+            reply = self._session.request(
+                method,
+                f"{self.url}/{path}",
+                data=data,
+                headers={"Content-Type": "application/x-ndjson" if "/_bulk?" in path else "application/json"},
+                timeout=self._timeout,
+                verify=self._verify,
+                allow_redirects=False,
+            )
+        except requests.exceptions.SSLError as error:
+            message = f"TLS with {self.url} failed. If its certificate is from your own authority, set config.ca_file."
+            raise AdapterError(message, ErrorCode.CONNECTION_FAILED, retryable=False) from error
+        except requests.Timeout as error:
+            message = f"{self.url} did not answer {what} in {self._timeout:g} s. Raise timeout if it is just slow."
+            raise AdapterError(message, ErrorCode.TIMEOUT) from error
+        except requests.RequestException as error:
+            raise AdapterError(f"Cannot reach {self.url}. Check config.url.", ErrorCode.CONNECTION_FAILED) from error
+        if 300 <= reply.status_code < 400:
+            raise invalid_config(f"{self.url} redirects, which is never followed. Set config.url to the final address.")
+        if reply.status_code in absent:
+            return None, 0
+        try:
+            body = loads(reply.content)
+        except (ValueError, RecursionError):
+            body = None
+        if not reply.ok:
+            otherwise = ErrorCode.UPLOAD_FAILED if method == "PUT" or "_bulk" in path else ErrorCode.DOWNLOAD_FAILED
+            raise _failure(reply.status_code, body.get("error") if isinstance(body, dict) else None, what, otherwise)
+        if not isinstance(body, dict):
+            raise invalid_config(f"{self.url} does not answer like Elasticsearch or OpenSearch. Check config.url.")
+        return body, len(reply.content)
+
+
+def _authorization(keys: ElasticCredentials | None) -> dict[str, str]:
+    if keys is None:
+        return {}
+    if keys.api_key:
+        return {"Authorization": f"ApiKey {keys.api_key}"}
+    login = base64.b64encode(f"{keys.username}:{keys.password or ''}".encode()).decode()
+    secrets.remember(login)
+    return {"Authorization": f"Basic {login}"}
+
+
+def _complete(reply: Mapping[str, Any]) -> Any:
+    shards = reply["_shards"]
+    if reply.get("timed_out") or reply.get("terminated_early"):
+        raise _short_read("the search timed out")
+    if shards.get("failed") or shards["successful"] < shards["total"]:
+        raise _short_read(f"only {shards['successful']} of {shards['total']} shards answered")
+    return reply["hits"]
+
+
+def _short_read(why: str) -> AdapterError:
+    message = f"The cluster's answer is incomplete: {why}. Check its health."
+    return AdapterError(message, ErrorCode.DOWNLOAD_FAILED, retryable=True)
+
+
+def _cause(error: Any) -> str:
+    if not isinstance(error, dict):
+        return "no reason given"
+    error = (error.get("root_cause") or [error])[0]
+    field = _FIELD.search(str(error.get("reason")).split(" in document")[0])
+    return f"{error.get('type')}" + (f' in field "{field[1]}"' if field else "")
+
+
+def _failure(status: int, error: Any, what: str, otherwise: ErrorCode) -> AdapterError:
+    hint = " Check the credential and its privileges." if status in (401, 403) else ""
+    return AdapterError(
+        f"The cluster answered {what} with {status} ({_cause(error)}).{hint}", _CODES.get(status, otherwise)
+    )

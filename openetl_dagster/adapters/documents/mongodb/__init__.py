@@ -1,0 +1,71 @@
+"""MongoDB."""
+
+import json
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from openetl_dagster.adapters.databases.config import ServerCredentials
+from openetl_dagster.config.base import Name, Names
+from openetl_dagster.core.adapter import Adapter, AdapterConfig, Addresses, Capabilities, Category, Endpoint
+
+
+def _as_json(value: Any) -> Any:
+    return json.dumps(value, default=float) if isinstance(value, dict) else value
+
+
+class MongoConfig(AdapterConfig):
+    table: Name | None = Field(
+        None, description="One collection. On a target, the source's name by default; `{table}` stands for that name."
+    )
+    tables: Names = Field((), description="Several source collections, one asset each. `*` matches any part of a name.")
+    custom_query: Annotated[Name | None, BeforeValidator(_as_json)] = Field(
+        None, description="A `find` filter on `table`, as JSON or Extended JSON."
+    )
+    truncate_times: bool = Field(
+        False, description="On a target, cut timestamps to milliseconds, so that they are dates and never text."
+    )
+
+    def default_endpoint(self) -> str:
+        return "custom_query" if self.custom_query else "collection_query"
+
+    def source_tables(self, endpoint: str) -> list[str]:
+        if self.custom_query and endpoint != "custom_query":
+            raise ValueError("the key custom_query needs the endpoint custom_query")
+        if bool(self.table) == bool(self.tables):
+            raise ValueError('name what to read: either table, or tables (["*"] for all)')
+        return [self.table] if self.table else list(self.tables)
+
+    def target_table(self, source_table: str) -> str:
+        if self.tables or self.custom_query:
+            raise ValueError("a target takes table, not tables or custom_query")
+        return (self.table or "{table}").replace("{table}", source_table)
+
+
+class MongoCredentials(ServerCredentials):
+    auth_source: str | None = Field(None, description="The database that holds the user. The default is `admin`.")
+    tls: bool | None = Field(None, description="Encrypt, and verify the server. On with either file below.")
+    tls_ca_file: str | None = Field(None, description="The certificate authority's file.")
+    tls_certificate_file: str | None = Field(None, description="The file with the client's certificate and key.")
+
+
+ADAPTER = Adapter(
+    id="mongodb",
+    name="MongoDB",
+    type="database",
+    category=Category.DATABASES,
+    image="mongodb",
+    config_model=MongoConfig,
+    credential_type="basic",
+    credential_model=MongoCredentials,
+    endpoints=(
+        Endpoint("collection_query", "download", "The documents of a collection or view."),
+        Endpoint("custom_query", "download", "Those that match your filter. Filters, sort and limit apply on top."),
+        Endpoint("collection_insert", "upload", "Write to a collection. Naming it selects `append`.", mode="append"),
+    ),
+    capabilities=Capabilities(pushdown=True, schemaless=True, modes=("replace", "append", "upsert")),
+    source=f"{__name__}.endpoints:MongoSource",
+    target=f"{__name__}.endpoints:MongoTarget",
+    extra="mongodb",
+    addresses=Addresses(schemes=("mongodb", "mongodb+srv")),
+)

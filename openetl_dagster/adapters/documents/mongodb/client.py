@@ -1,0 +1,78 @@
+"""Connecting to MongoDB, and its errors in our words. The server's own may quote a document."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from bson.errors import BSONError
+from pymongo import MongoClient, WriteConcern, errors
+from pymongo.database import Database
+
+from openetl_dagster.adapters.documents.codec import Document
+from openetl_dagster.adapters.documents.mongodb import MongoConfig, MongoCredentials
+from openetl_dagster.adapters.documents.mongodb.values import OPTIONS
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+
+UNAUTHORIZED, _BAD_LOGIN = 13, 18
+_BAD_QUERY = (2, 9)
+# A lost cursor, a change of primary, a shutdown, or a collection that was swapped during the read.
+_PASSING = (43, 91, 175, 189, 237, 11600, 11602)
+
+
+def connect(connection: Connection[MongoConfig]) -> Database[Document]:
+    keys: MongoCredentials = connection.credentials
+    files = {"tlsCAFile": keys.tls_ca_file, "tlsCertificateKeyFile": keys.tls_certificate_file}
+    if keys.url and (keys.host or keys.port):
+        raise invalid_config("Give the MongoDB server either as url, or as host and port.")
+    milliseconds = int(connection.timeout.total_seconds() * 1000)
+    given: dict[str, Any] = {
+        "port": keys.port,
+        "username": keys.username or None,
+        "password": keys.password if keys.username or keys.url else None,
+        "authSource": keys.auth_source,
+        "tls": keys.tls,
+        "serverSelectionTimeoutMS": milliseconds,
+        "connectTimeoutMS": milliseconds,
+        **{option: str(connection.directory / path) for option, path in files.items() if path},
+    }
+    try:
+        options = {option: value for option, value in given.items() if value is not None}
+        client: MongoClient[Document] = MongoClient(keys.url or keys.host or "localhost", **options)
+        name = keys.database or client.get_default_database("test").name
+        # Whatever the URL says, a write that is not confirmed could be lost behind a saved watermark.
+        return client.get_database(name, codec_options=OPTIONS, write_concern=WriteConcern("majority"))
+    except OSError as error:
+        raise invalid_config(f"A TLS file of the MongoDB credential cannot be used: {error.strerror}.") from None
+    except (errors.PyMongoError, ValueError) as error:
+        # The driver's text may quote a part of the URL's password.
+        why = "its url is malformed, or its host is unknown. Percent-encode the password in it." if keys.url else error
+        raise invalid_config(f"The MongoDB credential cannot be used: {why}") from None
+
+
+@contextmanager
+def translated(otherwise: ErrorCode) -> Iterator[None]:
+    try:
+        yield
+    except errors.ConnectionFailure as error:
+        why = str(error).split(", Timeout:")[0].split(" (configured timeouts")[0]
+        message = f"Cannot reach MongoDB: {why}. Check the credential's host, port and TLS keys."
+        raise AdapterError(message, ErrorCode.CONNECTION_FAILED) from error
+    except errors.OperationFailure as error:
+        raise failure(error.details or {}, otherwise) from None
+    except errors.InvalidName as error:
+        raise invalid_config(f"MongoDB does not allow this name: {error}.") from None
+    except (errors.PyMongoError, BSONError) as error:
+        raise AdapterError(f"MongoDB's driver failed with {type(error).__name__}.", otherwise) from None
+
+
+def failure(details: Mapping[str, Any], otherwise: ErrorCode) -> AdapterError:
+    code = details.get("code")
+    if code in (_BAD_LOGIN, UNAUTHORIZED):
+        what = "refused the login" if code == _BAD_LOGIN else "does not allow this user to do that"
+        message = f"MongoDB {what}. Check the credential's username, password and auth_source, and the user's roles."
+        return AdapterError(message, ErrorCode.AUTHENTICATION_FAILED)
+    if code in _BAD_QUERY and otherwise == ErrorCode.DOWNLOAD_FAILED:
+        return invalid_config(f"MongoDB refuses the query: {str(details.get('errmsg')).split('. ')[0]}.")
+    message = f"MongoDB answered with error {code} ({details.get('codeName', 'see its log')})."
+    return AdapterError(message, otherwise, retryable=code in _PASSING)

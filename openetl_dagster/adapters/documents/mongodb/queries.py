@@ -1,0 +1,167 @@
+"""Filters and the census, as MongoDB's queries. A value is always a typed operand, and never an operator."""
+
+import json
+import math
+import uuid
+from collections.abc import Iterable, Mapping
+from datetime import date, datetime
+from decimal import Decimal, DecimalException
+from typing import Any
+
+from bson import Binary, DatetimeMS, Decimal128, ObjectId, json_util
+from bson.errors import BSONError
+
+from openetl_dagster.adapters.documents.census import NUMBERS, Census, Tally, check_width
+from openetl_dagster.adapters.documents.codec import Document
+from openetl_dagster.adapters.documents.mongodb.values import OBJECT_ID
+from openetl_dagster.adapters.documents.store import Column, Scan, narrowing, reach
+from openetl_dagster.config.filters import Condition
+from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.core.types import INSTANTS, family, is_number_text
+
+_SCRIPTS = {"$where", "$function", "$accumulator"}
+# The lowest value of each sort that can be compared on the server.
+_LOWEST: dict[str, Any] = {
+    "number": -math.inf,
+    "date": DatetimeMS(-(2**63)),
+    "string": "",
+    "time text": "",
+    "objectId": ObjectId(bytes(12)),
+    "uuid": Binary(bytes(16), 4),
+    "bool": False,
+}
+_TOO_MANY_DIGITS = 99
+
+
+def is_path(name: str) -> bool:
+    """Whether a query can name the field as it is."""
+    return bool(name) and "." not in name and not name.startswith("$")
+
+
+def custom_filter(text: str) -> Document:
+    def without_scripts(members: Document) -> Document:
+        if found := _SCRIPTS & members.keys():
+            raise invalid_config(f"custom_query: {min(found)} runs JavaScript, which is not allowed. Use $expr.")
+        return members
+
+    try:
+        json.loads(text, object_hook=without_scripts)
+        parsed = json_util.loads(text)
+    except (ValueError, TypeError, ArithmeticError, RecursionError, BSONError) as error:
+        where = f" ({error.msg} at character {error.pos + 1})" if isinstance(error, json.JSONDecodeError) else ""
+        raise invalid_config(f'custom_query is no Extended JSON{where}. Write it like {{"status": "paid"}}.') from None
+    if not isinstance(parsed, dict):
+        raise invalid_config("custom_query must be one find filter, a JSON object. For a pipeline, read a view.")
+    return parsed
+
+
+def sort_of(column: Column, *, collated: bool) -> str | None:
+    """The one sort of value that the column holds, if the server compares it as the engine does."""
+    kind, kinds = family(column.field.type), column.kinds
+    if not is_path(column.field.name) or not kinds or is_number_text(column.field):
+        return None
+    if kind in ("integer", "decimal", "float"):
+        # A single-precision column is compared in single precision.
+        return "number" if kinds <= NUMBERS and (kind != "float" or column.field.type.bit_width == 64) else None
+    if kinds == {"string"}:
+        return None if collated else "time text" if kind in INSTANTS else "string" if kind == "text" else None
+    return min(kinds) if len(kinds) == 1 and min(kinds) in _LOWEST and kind != "json" else None
+
+
+def narrowed(scan: Scan, *, collated: bool) -> Document:
+    def test(condition: Condition) -> Document | None:
+        name, column = condition.field, scan.columns[condition.field]
+        sort = sort_of(column, collated=collated)
+        if not is_path(name):
+            return None
+        if condition.operator == "IS NOT NULL":
+            return {name: {"$exists": True}}
+        if condition.operator == "IS NULL":
+            # With values of other types, so that a census notices them. An index can serve this.
+            return {name: {"$not": {"$gte": _LOWEST[sort]}} if sort else {"$eq": None}}
+        if sort is None or (wanted := reach(condition, column.field)) is None:
+            return None
+        try:
+            return _comparison(name, sort, column, *wanted)
+        except (ValueError, DecimalException):
+            return None
+
+    return narrowing(scan.filter, test, lambda op, parts: {f"${op.lower()}": parts}) or {}
+
+
+def _comparison(name: str, sort: str, column: Column, among: list[Any] | None, low: Any, high: Any) -> Document | None:
+    if among is not None:
+        return None if sort == "time text" else {name: {"$in": [_value(sort, value) for value in among]}}
+    bounds = {op: _value(sort, value) for op, value in (("$gte", low), ("$lte", high)) if value is not None}
+    if sort == "time text":
+        length = 10 if family(column.field.type) == "date" else 19
+        bounds = {op: text[:length] + "~" * (op == "$lte") for op, text in bounds.items()}
+        # Years of more than four digits do not sort as text.
+        return {"$or": [{name: bounds}, {name: {"$regex": r"^\d{5}"}}]}
+    # To the engine, NaN is the highest number.
+    return {"$or": [{name: bounds}, {name: {"$eq": math.nan}}]} if "double" in column.kinds else {name: bounds}
+
+
+def _value(sort: str, value: Any) -> Any:
+    """Raises ValueError where there is no such value to compare with."""
+    if sort in ("date", "time text"):
+        if not isinstance(value, date):
+            raise ValueError
+        moment = value if isinstance(value, datetime) else datetime(value.year, value.month, value.day)
+        return DatetimeMS(moment) if sort == "date" else (moment - (moment.utcoffset() or moment - moment)).isoformat()
+    if (sort == "objectId" and not OBJECT_ID.fullmatch(value)) or value != value:
+        raise ValueError
+    if isinstance(value, Decimal):
+        return Decimal128(value)
+    return ObjectId(value) if sort == "objectId" else Binary(uuid.UUID(value).bytes, 4) if sort == "uuid" else value
+
+
+def census_stages(most: int) -> list[Document]:
+    """Gives one row for each field and type. No document leaves the server."""
+    value, text = "$field.v", {"$split": [{"$toString": "$field.v"}, "E"]}
+
+    def binary(subtype: int) -> Document:
+        # Binary values sort by length, subtype and bytes.
+        ends = Binary(bytes(16), subtype), Binary(b"\xff" * 16, subtype)
+        return {"$and": [{"$gte": [value, ends[0]]}, {"$lte": [value, ends[1]]}]}
+
+    subtypes = [{"case": binary(4), "then": "uuid"}, {"case": binary(3), "then": "legacy uuid"}]
+    fraction = {
+        "$strLenBytes": {"$ifNull": [{"$arrayElemAt": [{"$split": [{"$arrayElemAt": [text, 0]}, "."]}, 1]}, ""]}
+    }
+    exponent = {"$toInt": {"$ifNull": [{"$arrayElemAt": [text, 1]}, 0]}}
+    number = {"$cond": [{"$isNumber": value}, value, None]}
+    group = {
+        "_id": {"name": "$field.k", "kind": {"$switch": {"branches": subtypes, "default": {"$type": value}}}},
+        "count": {"$sum": 1},
+        "leads": {"$sum": {"$cond": [{"$eq": ["$place", 0]}, 1, 0]}},
+        "place": {"$max": "$place"},
+        "low": {"$min": number},
+        "high": {"$max": number},
+        "scale": {"$max": {"$cond": [{"$eq": [{"$type": value}, "decimal"]}, {"$subtract": [fraction, exponent]}, 0]}},
+    }
+    return [
+        {"$replaceWith": {"field": {"$objectToArray": "$$ROOT"}}},
+        {"$unwind": {"path": "$field", "includeArrayIndex": "place"}},
+        {"$group": group},
+        {"$limit": most},
+        {"$sort": {"place": 1, "_id.name": 1}},
+    ]
+
+
+def census_of(rows: Iterable[Mapping[str, Any]]) -> Census:
+    census: Census = {}
+    counts: dict[str, int] = {}
+    total = 0
+    for row in rows:
+        name, kind = row["_id"]["name"], row["_id"]["kind"]
+        total += row["leads"]
+        census.setdefault(name, Tally())
+        if kind not in ("null", "undefined"):
+            ends = [Decimal(str(row[end])) for end in ("low", "high") if kind in NUMBERS - {"double"}]
+            whole = max((end.adjusted() + 1 if end.is_finite() else _TOO_MANY_DIGITS for end in ends), default=0)
+            kinds = frozenset({"string" if kind == "symbol" else kind})
+            census[name] |= Tally(kinds=kinds, whole=max(whole, 0), scale=max(row["scale"], 0))
+            counts[name] = counts.get(name, 0) + row["count"]
+    check_width(census)
+    return {name: tally | Tally(gaps=counts.get(name, 0) < total) for name, tally in census.items()}

@@ -1,0 +1,2 @@
+need_emulator
+need_conda mongodb=8.0
