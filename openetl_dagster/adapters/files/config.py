@@ -2,7 +2,7 @@
 
 import os
 import re
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Annotated, Literal
 from urllib.parse import quote
 
@@ -12,8 +12,11 @@ from openetl_dagster.config.base import Name, Names
 from openetl_dagster.config.type_names import TYPE_NAMES, TypeName
 from openetl_dagster.core.adapter import Action, AdapterConfig
 
-Format = Literal["csv", "parquet"]
-EXTENSIONS: dict[str, Format] = {".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".pq": "parquet"}
+Format = Literal["csv", "parquet", "json", "jsonl", "xml", "excel"]
+EXTENSIONS: dict[str, Format] = {
+    ".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".pq": "parquet", ".json": "json", ".jsonl": "jsonl",
+    ".ndjson": "jsonl", ".xml": "xml", ".xlsx": "excel",
+}  # fmt: skip
 TABLE_PLACEHOLDER = "{table}"
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
 
@@ -44,6 +47,10 @@ def _mark(text: str) -> str:
     return text
 
 
+def _format(name: object) -> object:
+    return {"ndjson": "jsonl", "xlsx": "excel"}.get(name, name) if isinstance(name, str) else name
+
+
 Mark = Annotated[str, AfterValidator(_mark)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
@@ -53,39 +60,49 @@ class FileConfig(AdapterConfig):
         description="Reading: a file, a folder or a glob. Writing: a file, where `{table}` stands for the table's "
         "name, or a folder, which gets one file for each table."
     )
-    format: Format | None = Field(None, description="By default the extension decides. A target folder gets Parquet.")
+    format: Annotated[Format | None, BeforeValidator(_format)] = Field(
+        None, description="By default the extension decides. A target folder gets Parquet."
+    )
     table: Name | None = Field(None, description="The asset's name. By default it comes from the path.")
     delimiter: Mark | None = Field(None, min_length=1, description="CSV. Detected when reading.")
+    records: Name | None = Field(
+        None,
+        description="Reading JSON: the dotted path to the rows, or `.` for the top level. Reading XML: the element "
+        "that is a row. Detected where it is obvious.",
+    )
+    sheet: Name | None = Field(
+        None, coerce_numbers_to_str=True, description="Reading Excel: the sheet's name, if several hold data."
+    )
     types: dict[str, TypeName] = Field(
         default_factory=dict,
         description=f"Reading: the type of each named column, and under `*` of all others. {', '.join(TYPE_NAMES)} "
         "or decimal(p,s).",
     )
     encoding: Annotated[str, AfterValidator(_encoding)] | None = Field(
-        None, description="Reading CSV. UTF-8, UTF-16 and Windows-1252 are detected."
+        None, description="Reading text formats. UTF-8, UTF-16 and Windows-1252 are detected; XML declares its own."
     )
     quote: Mark = Field('"', description="Reading CSV: what encloses a cell. Empty if quotes are ordinary text.")
     escape: Mark = Field("", description="Reading CSV: what makes the next character ordinary text, as a backslash.")
     header: bool | None = Field(
-        None, description="Reading CSV: whether the first row names the columns. If not, they are column_1, column_2..."
+        None, description="CSV, Excel: whether the first row names the columns. If not, they are column_1, column_2..."
     )
-    skip_rows: int | None = Field(None, ge=0, description="Reading CSV: lines above the header. Detected by default.")
+    skip_rows: int | None = Field(None, ge=0, description="CSV, Excel: lines above the header. Detected by default.")
     skip_below_header: int | None = Field(
-        None, ge=0, le=100, description="Reading CSV: rows to leave out below the header, such as one of units."
+        None, ge=0, le=100, description="CSV, Excel: rows to leave out below the header, such as one of units."
     )
     skip_footer: int | None = Field(
-        None, ge=0, le=100, description="Reading CSV: lines to leave out at the end, not counting empty ones."
+        None, ge=0, le=100, description="CSV, Excel: lines to leave out at the end, not counting empty ones."
     )
     empty_rows: Literal["skip", "keep"] | None = Field(
-        None, description="Reading CSV: rows with no values. By default only a file that quotes all text keeps them."
+        None, description="CSV, Excel: rows with no values. By default only a file that quotes all text keeps them."
     )
-    decimal: Literal[".", ","] | None = Field(None, description="Reading CSV: the decimal mark. Detected by default.")
+    decimal: Literal[".", ","] | None = Field(None, description="Reading: the decimal mark. Detected by default.")
     date_format: Annotated[Names, AfterValidator(_date_formats)] = Field(
-        (), description="Reading CSV: one or more spellings of dates, such as `%d/%m/%Y`. A time may follow the date."
+        (), description="Reading: one or more spellings of dates, such as `%d/%m/%Y`. A time may follow the date."
     )
     null_values: Texts | None = Field(
         None,
-        description="Reading CSV: cells that mean NULL, in any column. By default NA, N/A, #N/A, NULL, null and \\N "
+        description="Reading: cells that mean NULL, in any column. By default NA, N/A, #N/A, NULL, null and \\N "
         "do, but not in text columns.",
     )
 
@@ -106,21 +123,26 @@ class FileConfig(AdapterConfig):
         return table
 
     def target_path(self, directory: Path, table: str) -> Path:
+        return (directory / self.target_file(table).expanduser()).resolve()
+
+    def target_file(self, table: str) -> Path:
         # A table's name must not lead out of the folder.
         name = "".join(quote(char, safe="") if char in '/\\%:*?"<>|' or char < " " else char for char in table)
         name = "%2E" + name[1:] if name.startswith(".") else name
-        path = directory / Path(self.path.replace(TABLE_PLACEHOLDER, name)).expanduser()
+        path = Path(self.path.replace(TABLE_PLACEHOLDER, name))
         if TABLE_PLACEHOLDER not in self.path and (self.path.endswith(("/", os.sep)) or not path.suffix):
-            path = path / f"{name}.{self.format or 'parquet'}"
-        return path.resolve()
+            path = path / f"{name}.{'xlsx' if self.format == 'excel' else self.format or 'parquet'}"
+        return path
 
-    def target_format(self, path: Path) -> Format:
+    def target_format(self, path: PurePath) -> Format:
         compressed = path.suffix.lower() in COMPRESSIONS
         format_ = self.format or EXTENSIONS.get((path.with_suffix("") if compressed else path).suffix.lower())
         if format_ is None or "*" in self.path:
             raise ValueError(f"a target's path is a folder, or a file that ends in {', '.join(EXTENSIONS)}")
-        if compressed and format_ == "parquet":
-            raise ValueError(f"Parquet compresses itself, so leave {path.suffix} out of the path")
+        if compressed and format_ in ("parquet", "excel"):
+            raise ValueError(f"{format_.title()} compresses itself, so leave {path.suffix} out of the path")
+        if self.sheet or self.records:
+            raise ValueError("sheet and records are for reading; a target's file holds the table and nothing else")
         return format_
 
     def place(self, directory: Path, table: str, action: Action) -> str:

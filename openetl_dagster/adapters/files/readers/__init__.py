@@ -1,7 +1,6 @@
 """One reader for each file format. They reach files through a pyarrow filesystem, so any store will do."""
 
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import cast
 
@@ -9,16 +8,23 @@ import pyarrow as pa
 from pyarrow.fs import LocalFileSystem
 
 from openetl_dagster.adapters.files.config import FileConfig, Format
-from openetl_dagster.adapters.files.readers.base import File, FilePlan, Reader, ignore
+from openetl_dagster.adapters.files.readers.base import File, FilePlan, Reader, ignore, load_module
 from openetl_dagster.adapters.files.readers.table import read_as
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.source import Batches
 
-_MODULES: dict[Format, str] = {"csv": "csv.reader", "parquet": "parquet"}
+_MODULES: dict[Format, str] = {
+    "csv": "csv.reader",
+    "parquet": "parquet",
+    "json": "json.reader",
+    "jsonl": "json.reader",
+    "xml": "xml.reader",
+    "excel": "excel.reader",
+}
 
 
 def _reader(format: Format) -> Reader:
-    return cast(Reader, import_module(f"{__name__}.{_MODULES[format]}"))
+    return cast(Reader, load_module(f"{__name__}.{_MODULES[format]}"))
 
 
 def plan_files(files: Sequence[File], config: FileConfig, *, skips_bad_rows: bool = False) -> list[FilePlan]:
@@ -36,7 +42,7 @@ def estimate_rows(file: File) -> int | None:
 
 
 def read_known(
-    path: Path,
+    file: Path | File,
     format: Format,
     schema: pa.Schema,
     delimiter: str | None = None,
@@ -47,8 +53,9 @@ def read_known(
 
     Columns are matched by name. One that the file lacks is NULL; one that `schema` lacks is an error.
     """
-    filesystem = LocalFileSystem()
-    file = File.of(filesystem, filesystem.get_file_info(path.absolute().as_posix()), str(path), format)
+    if isinstance(file, Path):
+        filesystem = LocalFileSystem()
+        file = File.of(filesystem, filesystem.get_file_info(file.absolute().as_posix()), str(file), format)
     plan = _reader(format).plan_known(file, schema, delimiter)
     if extra := [name for name in plan.schema.names if name not in schema.names]:
         raise AdapterError(f'{file.name} has an unexpected column, "{extra[0]}".', ErrorCode.VALIDATION_FAILED)

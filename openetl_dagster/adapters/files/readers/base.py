@@ -4,18 +4,29 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import PurePosixPath
+from types import ModuleType
 from typing import Protocol
 
 import pyarrow as pa
 from pyarrow.fs import FileInfo, FileSystem
 
 from openetl_dagster.adapters.files.config import COMPRESSIONS, FileConfig, Format
-from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.core.source import Batches
 
 # Takes the error about a row that cannot be read. Where there is none, that error is raised.
 Refuse = Callable[[AdapterError], None] | None
+
+
+def load_module(name: str) -> ModuleType:
+    try:
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name not in ("python_calamine", "xlsxwriter"):
+            raise
+        raise invalid_config(f"Workbooks need {error.name}. Run: pip install 'openetl-dagster[excel]'") from error
 
 
 def report(error: AdapterError, text: str | None, refuse: Refuse) -> None:
@@ -56,7 +67,7 @@ class File:
         return COMPRESSIONS.get(PurePosixPath(self.path).suffix.lower())
 
     def error(self, problem: str, line: int | None = None, column: str | None = None) -> AdapterError:
-        place = f"{self.name}, line {line}" if line else self.name
+        place = f"{self.name}, {'row' if self.format == 'excel' else 'line'} {line}" if line else self.name
         context = {"file": self.name} | ({"line": line} if line else {}) | ({"column": column} if column else {})
         return AdapterError(f"{place}: {problem}", ErrorCode.VALIDATION_FAILED, context=context)
 

@@ -8,11 +8,18 @@ from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType
 
 from openetl_dagster.adapters.files.config import COMPRESSIONS, EXTENSIONS, Format
 from openetl_dagster.adapters.files.readers.base import File
+from openetl_dagster.adapters.files.shelf import is_among
 from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 
-_FORMATS: dict[str, Format] = EXTENSIONS | {".tab": "csv", ".psv": "csv"}
+_FORMATS: dict[str, Format] = EXTENSIONS | {
+    ".tab": "csv",
+    ".psv": "csv",
+    ".xlsm": "excel",
+    ".xls": "excel",
+    ".ods": "excel",
+}
 _NEUTRAL_EXTENSIONS = ("", ".txt", ".dat")
-_HIDDEN = (".", "_openetl")
+_HIDDEN = (".", "_openetl", "~$")
 _ANY_DEPTH = "**"
 Parts = tuple[str, ...]
 
@@ -47,7 +54,13 @@ class Selection:
                 ErrorCode.NOT_FOUND,
                 context={"path": self._pattern},
             )
-        return [self._file(info) for info in found.values()]
+        files = [self._file(info) for info in found.values()]
+        # A manifest.json or a report.xlsx beside the data is no part of it.
+        if len(formats := {file.format for file in files}) > 1 and formats != {"csv", "parquet"}:
+            raise invalid_config(
+                f'path "{self._pattern}" has several formats. Set format to {" or ".join(sorted(formats))}.'
+            )
+        return files
 
     def holds(self, resolved: str) -> bool:
         """Whether the file at this path is selected, or would be once it exists."""
@@ -57,7 +70,7 @@ class Selection:
         if path.is_relative_to(base) and self._selects(path.relative_to(base).parts, self._parts):
             return True
         # Links may lead to it, or to its folder.
-        return resolved in self._found() or any(
+        return is_among(resolved, self._found()) or any(
             self._resolve(folder) == str(path.parent) and self._selects((path.name,), parts)
             for folder, parts, _ in self._walk(str(self._base), self._parts)
         )

@@ -26,8 +26,10 @@ class FileTable:
         self.plans = plans
         self._own_names = unite_names([plan.schema.names for plan in plans])
         names = list(dict.fromkeys(name for own in self._own_names for name in own))
-        if not names:
+        if not names and plans[0].file.format in ("csv", "excel"):
             raise plans[0].file.error("the file is empty: it has not even a header. Export it again.")
+        # With no rows, JSON and XML have no columns but those that are declared.
+        names = names or [name for name in config.types if name != WILDCARD]
         for key in config.types.keys() - {WILDCARD}:
             require_column(names, key, "types")
         declared = declared_types(config.types, names)
@@ -40,7 +42,7 @@ class FileTable:
         """The rows of all files, or `only` of some, always in the types of the whole table."""
         schema = pa.schema(self.shape.schema.field(name) for name in fields)
         for plan, own_names in zip(self.plans, self._own_names, strict=True):
-            if own_names and (only is None or plan.file in only):
+            if (own_names or plan.file.format in ("json", "jsonl")) and (only is None or plan.file in only):
                 yield from read_as(plan, own_names, schema, batch_size, refuse)
 
     def _unite(self, name: str) -> pa.Field:

@@ -8,7 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,23 +16,20 @@ from pyarrow import csv
 from openetl_dagster.adapters.files.readers.base import File, Refuse, report
 from openetl_dagster.adapters.files.readers.csv.decoding import ENCODING_HINT
 from openetl_dagster.adapters.files.readers.csv.dialect import Record, count_lines
-from openetl_dagster.adapters.files.readers.csv.headers import is_total
+from openetl_dagster.adapters.files.readers.csv.grid import Cells, Grid, T
+from openetl_dagster.adapters.files.readers.csv.headers import TOTAL_ADVICE, is_total
 from openetl_dagster.adapters.files.readers.csv.layout import MAX_ROW_BYTES, Layout, quote_error, text_chunks
 from openetl_dagster.core.errors import AdapterError
 
-T = TypeVar("T")
 _WORKERS = min(os.cpu_count() or 1, 4)
 
 
 @dataclass(frozen=True)
-class Block:
-    file: File
-    layout: Layout
+class Block(Cells):
     data: bytes
     line: int
     # Whether Arrow can take the data as it is, as far as quotes and blank rows go.
     is_tidy: bool
-    skips_bad_rows: bool
     # The errors about the rows that were left out, by line.
     refused: dict[int, AdapterError] = field(default_factory=dict)
 
@@ -52,8 +48,11 @@ class Block:
         except pa.ArrowInvalid:
             raise self._text_error() from None
 
+    def is_text(self, marker: str) -> bool:
+        quote = self.layout.dialect.quote
+        return f"{quote}{marker}{quote}".encode() in self.data
+
     def value_error(self, row: int, problem: str, column: str) -> AdapterError:
-        """A row is counted as in the arrays of `columns`."""
         return self.file.error(problem, next(islice(self._rows(), row, None)).line, column)
 
     def refuse(self, rows: Collection[int], problem: str, column: str) -> None:
@@ -128,7 +127,13 @@ class Block:
         return self.file.error("the rows from here on cannot be parsed as CSV.", self.line)
 
 
-def map_blocks(file: File, layout: Layout, work: Callable[[Block], T], refuse: Refuse) -> Generator[T, None, None]:
+@dataclass(frozen=True, kw_only=True)
+class CsvGrid(Grid):
+    def map(self, work: Callable[[Cells], T], refuse: Refuse) -> Generator[T, None, None]:
+        return _map_blocks(self.file, self.layout, work, refuse)
+
+
+def _map_blocks(file: File, layout: Layout, work: Callable[[Block], T], refuse: Refuse) -> Generator[T, None, None]:
     """In order, with a few blocks being worked on at a time. `refuse` is called on the caller's thread."""
     ahead: deque[tuple[Block, Future[T]]] = deque()
 
@@ -169,7 +174,7 @@ def _blocks(file: File, layout: Layout, skips_bad_rows: bool) -> Generator[Block
             while rest:
                 end, is_tidy = layout.dialect.whole_records(rest, is_last)
                 if end:
-                    yield Block(file, layout, rest[:end], line, is_tidy, skips_bad_rows)
+                    yield Block(file, layout, skips_bad_rows, rest[:end], line, is_tidy)
                     rest, line = rest[end:], line + count_lines(rest, end)
                 elif is_last or len(rest) > MAX_ROW_BYTES:
                     raise quote_error(file, line)
@@ -188,8 +193,5 @@ def _refuse_total(file: File, layout: Layout, data: bytes, line: int) -> None:
             rows.append((back, [dialect.value(cell).strip() for cell in record.cells]))
         if len(rows) == 2:
             if is_total(rows[0][1], rows[1][1]):
-                raise file.error(
-                    "this looks like a row of totals. Set skip_footer: 1 to leave it out, or 0 to read it as data.",
-                    line + count_lines(data, len(data)) - rows[0][0],
-                )
+                raise file.error(TOTAL_ADVICE, line + count_lines(data, len(data)) - rows[0][0])
             return

@@ -65,7 +65,7 @@ def _transcoded(file: File, encoding: str | None) -> Generator[bytes, None, None
 def _opening_encoding(file: File, start: bytes, stated: str | None) -> str | None:
     for signature, what in _OTHER_FORMATS.items():
         if start.startswith(signature):
-            raise file.error(f"this is not CSV text: it is {what}.")
+            raise file.error(f"this is not {file.format.upper()} text: it is {what}.")
     if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
         return marked
     # UTF-16 without a mark has a NUL beside each ASCII character.

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from openetl_dagster.adapters.files.readers.base import File
 
 Row = Sequence[str]
+TOTAL_ADVICE = "this looks like a row of totals. Set skip_footer: 1 to leave it out, or 0 to read it as data."
 _SHAPES = {
     "date": re.compile(r"\d{1,4}([-/.])\d\d?\1\d{1,4}(?:[ T]\d.*)?"),
     "number": re.compile(r"[-+]?[$€£]?\d[\d.,]*(?:[eE][-+]?\d+| ?[%€])?"),

@@ -1,6 +1,6 @@
 """Decides each column's type from all files, and how each file spells it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from operator import or_
@@ -8,10 +8,11 @@ from operator import or_
 import pyarrow as pa
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.readers.base import File, Refuse
+from openetl_dagster.adapters.files.readers.base import Refuse
 from openetl_dagster.adapters.files.readers.csv.dates import LOCAL_DATES, SHORT_YEAR_DATES, DateSpelling, date_type
+from openetl_dagster.adapters.files.readers.csv.grid import Grid
 from openetl_dagster.adapters.files.readers.csv.layout import Layout
-from openetl_dagster.adapters.files.readers.csv.numbers import NumberSpelling, number_type
+from openetl_dagster.adapters.files.readers.csv.numbers import AmongNumbers, NumberSpelling, number_type
 from openetl_dagster.adapters.files.readers.csv.profile import Fit, Profile, profile_file
 from openetl_dagster.adapters.files.readers.csv.spelling import BooleanSpelling, Extent, Kind, Spelling
 from openetl_dagster.adapters.files.readers.csv.values import MISSING_MARKERS, Column, ambiguity
@@ -33,11 +34,12 @@ _DECLARED_BOOLEANS = BooleanSpelling(("true", "t", "yes", "y", "1"), ("false", "
 class Survey:
     """A file's undeclared columns, each under the table's name for it."""
 
-    file: File
-    layout: Layout
+    grid: Grid
     config: FileConfig
     profiles: dict[str, Profile]
     rows: int | None
+    # True numbers say nothing of how people wrote the others.
+    numbers: Collection[str] = ()
 
     @cached_property
     def fits(self) -> dict[str, Mapping[Spelling, Fit]]:
@@ -45,7 +47,7 @@ class Survey:
         return {name: self._credible(profile) for name, profile in self.profiles.items()}
 
     def _credible(self, profile: Profile) -> Mapping[Spelling, Fit]:
-        layout, placeholders = self.layout, profile.placeholders
+        layout, placeholders = self.grid.layout, profile.placeholders
         # Two kinds of marker, or both NULL and "" from a writer that tells them apart, are values.
         if self.config.null_values is None and len(placeholders - {""}) > 1:
             return {}
@@ -64,25 +66,31 @@ class Survey:
         for name in self.profiles if names is None else names:
             fits = {spelling: fit for spelling, fit in self.fits.get(name, {}).items() if spelling.kind == kind}
             sides = {spelling.side for spelling, fit in fits.items() if _type(kind, fit.extent)}
-            if len(sides) == 1 and self.profiles[name].has_values:
+            if len(sides) == 1 and self.profiles[name].has_values and name not in self.numbers:
                 found |= {side for side in sides if side}
         return found
 
 
-def survey(file: File, layout: Layout, places: Mapping[str, int], config: FileConfig, refuse: Refuse) -> Survey:
+def survey(grid: Grid, places: Mapping[str, int], config: FileConfig, refuse: Refuse) -> Survey:
     if not places:
-        return Survey(file, layout, config, {}, None)
-    is_local = not layout.is_exact
-    spellings: list[Spelling] = [DateSpelling(format, is_set=True) for format in config.date_format]
-    spellings += [BooleanSpelling(), *_numbers(config, is_local=is_local)]
-    spellings += [*LOCAL_DATES, *SHORT_YEAR_DATES] if is_local else [DateSpelling()]
-    profiles, rows = profile_file(file, layout, places.values(), spellings, config.null_values, refuse)
+        return Survey(grid, config, {}, None)
+    layout, is_local = grid.layout, not grid.layout.is_exact
+    stated = [DateSpelling(format, is_set=True) for format in config.date_format]
+    dates = [*LOCAL_DATES, *SHORT_YEAR_DATES] if is_local else [DateSpelling()]
+
+    def spellings(place: int) -> list[Spelling]:
+        numbers = _numbers(config, is_local=is_local, has_points=place in grid.numbers)
+        return [*stated, BooleanSpelling(), *numbers, *dates]
+
+    candidates = {place: spellings(place) for place in places.values()}
+    profiles, rows = profile_file(grid, candidates, config.null_values, refuse)
     for place in layout.quoted_places & profiles.keys():
         # A writer that leaves some values bare does so for integers and booleans, so "123" is text.
         fits = profiles[place].fits
         fits = {s: fit for s, fit in fits.items() if _type(s.kind, fit.extent) not in (pa.int64(), pa.bool_())}
         profiles[place] = replace(profiles[place], fits=fits)
-    return Survey(file, layout, config, {name: profiles[place] for name, place in places.items()}, rows)
+    numbers = {name for name, place in places.items() if place in grid.numbers}
+    return Survey(grid, config, {name: profiles[place] for name, place in places.items()}, rows, numbers)
 
 
 def infer_type(name: str, surveys: Sequence[Survey]) -> pa.DataType:
@@ -127,14 +135,14 @@ def declared_column(field: pa.Field, place: int, one: Survey) -> Column:
     spellings: Sequence[Spelling] = [_DECLARED_BOOLEANS]
     prefers_plain = True
     if kind == "number":
-        spellings = _numbers(config, is_declared=True)
+        spellings = _numbers(config, is_declared=True, has_points=place in one.grid.numbers)
     elif kind == "date":
         spellings = [DateSpelling(format, is_set=True) for format in config.date_format] or LOCAL_DATES
         prefers_plain = not any(format.startswith("%Y-%d") for format in config.date_format)
     if len(sides := one.sides(kind)) == 1:
         spellings = [spelling for spelling in spellings if spelling.is_stated or spelling.side in (None, *sides)]
     if kind == "number":
-        prefers_plain = spellings[0].side == "." and (len(spellings) == 1 or _expects_points(one.layout))
+        prefers_plain = spellings[0].side == "." and (len(spellings) == 1 or _expects_points(one.grid.layout))
     return Column(field, place, tuple(spellings), null_values, missing, prefers_plain=prefers_plain)
 
 
@@ -146,22 +154,26 @@ def _choose(name: str, kind: Kind, one: Survey, surveys: Sequence[Survey]) -> Sp
     if len({fit.digest for fit in fits.values()}) > 1:
         # The file's other columns decide, or else this column in the other files.
         sides = one.sides(kind) or set().union(*(other.sides(kind, [name]) for other in surveys))
-        if not sides and kind == "number" and fits[first].is_plain and _expects_points(one.layout):
+        if not sides and kind == "number" and fits[first].is_plain and _expects_points(one.grid.layout):
             return first
         if len(decided := [spelling for spelling in fits if {spelling.side} == sides]) != 1:
-            raise one.file.error(ambiguity(name, kind))
+            raise one.grid.file.error(ambiguity(name, kind))
         first = decided[0]
     if isinstance(first, DateSpelling) and first.guesses_century:
-        raise one.file.error(ambiguity(name, kind))
-    if first.side == "," and one.layout.dialect.delimiter == ",":
-        raise one.file.error(
+        raise one.grid.file.error(ambiguity(name, kind))
+    if first.side == "," and one.grid.layout.dialect.delimiter == ",":
+        raise one.grid.file.error(
             f'column "{name}" has values such as "1,5", which may be numbers or lists. '
             'Set decimal: "," for numbers, or declare the column as text under types.'
         )
     return first
 
 
-def _numbers(config: FileConfig, *, is_local: bool = True, is_declared: bool = False) -> list[NumberSpelling]:
+def _numbers(
+    config: FileConfig, *, is_local: bool = True, is_declared: bool = False, has_points: bool = False
+) -> list[NumberSpelling]:
+    if has_points:
+        return [(NumberSpelling if config.decimal else AmongNumbers)(".", True, is_declared, is_set=True)]
     if config.decimal:
         return [NumberSpelling(config.decimal, is_declared=is_declared, is_set=True)]
     return [NumberSpelling(mark, is_local, is_declared) for mark in (".," if is_local else ".")]

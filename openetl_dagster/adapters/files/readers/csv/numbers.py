@@ -80,6 +80,14 @@ class NumberSpelling(Spelling):
         return rf"[{signs}]?(?:{plain}|{amount})|\((?:{negative})\)|(?:{negative})-|{_SPECIAL}"
 
 
+@dataclass(frozen=True)
+class AmongNumbers(NumberSpelling):
+    """For text beside true numbers. Their points do not tell what someone meant by 1,200."""
+
+    def read(self, text: pa.Array) -> Reading | None:
+        return None if any_match(text, r"^\D*\d+,\d{3}\D*$") else super().read(text)
+
+
 def read_integers(text: pa.Array) -> Reading | None:
     """These read the same in every spelling."""
     return Reading(text, _measure(text, _QUANTITY)) if all_match(text, f"-?{_WHOLE}") else None

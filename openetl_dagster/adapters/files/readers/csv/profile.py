@@ -1,16 +1,15 @@
 """One pass over a file that finds, for each column, every spelling that fits all its values."""
 
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.adapters.files.readers.base import File, Refuse
-from openetl_dagster.adapters.files.readers.csv.blocks import Block, map_blocks
+from openetl_dagster.adapters.files.readers.base import Refuse
 from openetl_dagster.adapters.files.readers.csv.dates import read_iso
-from openetl_dagster.adapters.files.readers.csv.layout import Layout
+from openetl_dagster.adapters.files.readers.csv.grid import Cells, Grid
 from openetl_dagster.adapters.files.readers.csv.numbers import read_integers
 from openetl_dagster.adapters.files.readers.csv.spelling import Extent, Reading, Spelling
 from openetl_dagster.adapters.files.readers.csv.values import MISSING_MARKERS, trimmed, without
@@ -53,17 +52,12 @@ class Profile:
 
 
 def profile_file(
-    file: File,
-    layout: Layout,
-    places: Collection[int],
-    spellings: Sequence[Spelling],
-    null_values: Sequence[str] | None,
-    refuse: Refuse,
+    grid: Grid, spellings: Mapping[int, Sequence[Spelling]], null_values: Sequence[str] | None, refuse: Refuse
 ) -> tuple[dict[int, Profile], int]:
-    """The profile of the column at each of `places`, and the number of rows."""
-    profiles = dict.fromkeys(places, Profile(dict.fromkeys(spellings, Fit())))
+    """The profile of the column at each place of `spellings`, and the number of rows."""
+    profiles = {place: Profile(dict.fromkeys(candidates, Fit())) for place, candidates in spellings.items()}
 
-    def observe(block: Block) -> tuple[dict[int, Profile], int]:
+    def observe(block: Cells) -> tuple[dict[int, Profile], int]:
         # What earlier blocks have ruled out is not tried again.
         unsettled = {place: list(profile.fits) for place, profile in profiles.items() if profile.fits}
         columns = block.columns(list(unsettled) or [0])
@@ -74,13 +68,13 @@ def profile_file(
         return seen, len(columns[0])
 
     rows = 0
-    for seen, count in map_blocks(file, layout, observe, refuse):
+    for seen, count in grid.map(observe, refuse):
         profiles = profiles | {place: profiles[place] | profile for place, profile in seen.items()}
         rows += count
     return profiles, rows
 
 
-def _profile(text: pa.Array, spellings: Sequence[Spelling], null_values: Sequence[str] | None, block: Block) -> Profile:
+def _profile(text: pa.Array, spellings: Sequence[Spelling], null_values: Sequence[str] | None, block: Cells) -> Profile:
     has_nulls, values = text.null_count > 0, without(text, null_values or ()).drop_null()
     if not len(values):
         return Profile(dict.fromkeys(spellings, Fit()), has_nulls=has_nulls)
@@ -92,8 +86,7 @@ def _profile(text: pa.Array, spellings: Sequence[Spelling], null_values: Sequenc
     candidates = pa.array(["", *(MISSING_MARKERS if null_values is None else null_values)])
     found = set(pc.unique(bare.filter(pc.is_in(bare, candidates))).to_pylist())
     if block.layout.is_exact:
-        quote = block.layout.dialect.quote
-        found -= {marker for marker in found if marker and f"{quote}{marker}{quote}".encode() in block.data}
+        found -= {marker for marker in found if marker and block.is_text(marker)}
     is_padded, rest = not bare.equals(values), without(bare, list(found)).drop_null()
     if not len(rest):
         fits = dict.fromkeys(spellings, Fit())

@@ -10,61 +10,77 @@ import pyarrow as pa
 from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.adapters.files.readers.base import File, FilePlan, Refuse
 from openetl_dagster.adapters.files.readers.columns import declared_types, unite_names
-from openetl_dagster.adapters.files.readers.csv.blocks import Block, map_blocks
-from openetl_dagster.adapters.files.readers.csv.inference import declared_column, infer_type, inferred_column, survey
-from openetl_dagster.adapters.files.readers.csv.layout import Layout, detect_layout, known_layout
+from openetl_dagster.adapters.files.readers.csv.blocks import CsvGrid
+from openetl_dagster.adapters.files.readers.csv.grid import Cells, Grid
+from openetl_dagster.adapters.files.readers.csv.inference import (
+    Survey,
+    declared_column,
+    infer_type,
+    inferred_column,
+    survey,
+)
+from openetl_dagster.adapters.files.readers.csv.layout import detect_layout, known_layout
 from openetl_dagster.adapters.files.readers.csv.values import Column
 from openetl_dagster.core.source import Batches
 
 
 @dataclass(frozen=True)
-class CsvPlan(FilePlan):
-    layout: Layout
+class GridPlan(FilePlan):
+    grid: Grid
     columns: Sequence[Column]
 
     def read(self, names: Sequence[str], batch_size: int, refuse: Refuse = None) -> Batches:
         columns = [self.columns[self.schema.get_field_index(name)] for name in names]
         schema = pa.schema(column.field for column in columns)
 
-        def convert(block: Block) -> pa.RecordBatch:
+        def convert(block: Cells) -> pa.RecordBatch:
             texts = block.columns([column.place for column in columns])
             results = [column.read(text, block) for column, text in zip(columns, texts, strict=True)]
             batch = pa.RecordBatch.from_arrays([values for values, _ in results], schema=schema)
             bad = [row for _, rows in results for row in rows]
             return batch.take(np.delete(np.arange(len(batch)), bad)) if bad else batch
 
-        with closing(map_blocks(self.file, self.layout, convert, refuse)) as batches:
+        with closing(self.grid.map(convert, refuse)) as batches:
             for batch in batches:
                 for start in range(0, len(batch), batch_size):
                     yield batch.slice(start, batch_size)
 
 
-def plan(files: Sequence[File], config: FileConfig, refuse: Refuse) -> list[CsvPlan]:
-    layouts = [detect_layout(file, config) for file in files]
-    own_names = unite_names([layout.names for layout in layouts])
+def plan(files: Sequence[File], config: FileConfig, refuse: Refuse) -> list[GridPlan]:
+    return plan_grids([CsvGrid(file=file, layout=detect_layout(file, config)) for file in files], config, refuse)
+
+
+def plan_grids(grids: Sequence[Grid], config: FileConfig, refuse: Refuse) -> list[GridPlan]:
+    own_names = unite_names([grid.layout.names for grid in grids])
     names = list(dict.fromkeys(name for own in own_names for name in own))
     declared = declared_types(config.types, names)
-    surveys = [
-        survey(file, layout, {name: place for place, name in enumerate(own) if name not in declared}, config, refuse)
-        for file, layout, own in zip(files, layouts, own_names, strict=True)
-    ]
+    surveys = []
+    for grid, own in zip(grids, own_names, strict=True):
+        unknown = {name: place for place, name in enumerate(own) if name not in declared and place not in grid.stated}
+        surveys.append(survey(grid, unknown, config, refuse))
     inferred = {name: infer_type(name, surveys) for name in names if name not in declared}
-    plans = []
-    for one, own in zip(surveys, own_names, strict=True):
-        columns = [
-            declared_column(pa.field(own[name], declared[name]), place, one)
-            if name in declared
-            else inferred_column(name, pa.field(own[name], inferred[name]), place, one, surveys)
-            for place, name in enumerate(own)
-        ]
-        plans.append(_plan(one.file, one.layout, columns, one.rows))
-    return plans
+
+    def column(name: str, own_name: str, place: int, one: Survey) -> Column:
+        if name in declared:
+            return declared_column(pa.field(own_name, declared[name]), place, one)
+        if place in one.grid.stated:
+            return Column(pa.field(own_name, one.grid.stated[place]), place)
+        return inferred_column(name, pa.field(own_name, inferred[name]), place, one, surveys)
+
+    return [
+        _plan(one.grid, [column(name, own[name], place, one) for place, name in enumerate(own)], one.rows)
+        for one, own in zip(surveys, own_names, strict=True)
+    ]
 
 
-def plan_known(file: File, schema: pa.Schema, delimiter: str | None) -> CsvPlan:
+def plan_known(file: File, schema: pa.Schema, delimiter: str | None) -> GridPlan:
     layout = known_layout(file, delimiter or ",")
     fields = [schema.field(name) if name in schema.names else pa.field(name, pa.string()) for name in layout.names]
-    return _plan(file, layout, [Column(field.with_nullable(True), place) for place, field in enumerate(fields)], None)
+    return _plan(
+        CsvGrid(file=file, layout=layout),
+        [Column(field.with_nullable(True), place) for place, field in enumerate(fields)],
+        None,
+    )
 
 
 def estimate_rows(file: File) -> int | None:
@@ -75,5 +91,5 @@ def estimate_rows(file: File) -> int | None:
     return max(len(start.splitlines()) * file.size // max(len(start), 1) - 1, 0)
 
 
-def _plan(file: File, layout: Layout, columns: Sequence[Column], rows: int | None) -> CsvPlan:
-    return CsvPlan(file, pa.schema(column.field for column in columns), rows, (), layout, columns)
+def _plan(grid: Grid, columns: Sequence[Column], rows: int | None) -> GridPlan:
+    return GridPlan(grid.file, pa.schema(column.field for column in columns), rows, (), grid, columns)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.adapters.files.readers.csv.blocks import Block
+from openetl_dagster.adapters.files.readers.csv.grid import Cells
 from openetl_dagster.adapters.files.readers.csv.numbers import cast_number
 from openetl_dagster.adapters.files.readers.csv.spelling import Kind, Reading, Spelling, all_match
 from openetl_dagster.core.casting import cast_exact
@@ -60,8 +60,10 @@ class Column:
     # Whether cells that Arrow's cast accepts mean what it takes them to mean.
     prefers_plain: bool = True
 
-    def read(self, text: pa.Array, block: Block) -> tuple[pa.Array, list[int]]:
+    def read(self, text: pa.Array, block: Cells) -> tuple[pa.Array, list[int]]:
         """The values, and the places of those that the block has let it leave out."""
+        if not pa.types.is_string(text.type):
+            return text, []
         text = without(text, self.null_values)
         try:
             if (values := self._values(text)) is not None:

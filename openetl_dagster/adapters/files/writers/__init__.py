@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import ModuleType
 
 import orjson
 import pyarrow as pa
@@ -9,10 +10,18 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from openetl_dagster.adapters.files.config import Format
-from openetl_dagster.core.errors import BadValueError
+from openetl_dagster.adapters.files.readers.base import File, load_module
+from openetl_dagster.core.errors import BadValueError, invalid_config
 from openetl_dagster.core.text import to_text
 from openetl_dagster.core.types import family, has_special_times
 
+# For a format with a module of its own: that module, and its function that makes a column fit to be written.
+_MODULES: dict[Format, tuple[str, str]] = {
+    "json": ("documents", "fit_json"),
+    "jsonl": ("documents", "fit_json"),
+    "xml": ("documents", "fit_xml"),
+    "excel": ("excel", "fit_excel"),
+}
 _ROW_GROUP_ROWS = 128 * 1024
 _ROW_GROUP_BYTES = 32 * 2**20
 
@@ -28,6 +37,9 @@ def stored(format_: Format, field: pa.Field) -> pa.Field:
 
 def checked(format_: Format, batch: pa.RecordBatch) -> pa.RecordBatch:
     """Raises for a value that the format's readers would take for another."""
+    if format_ in _MODULES:
+        fit = getattr(_module(format_), _MODULES[format_][1])
+        return pa.RecordBatch.from_arrays(list(map(fit, batch.schema.names, batch.columns)), schema=batch.schema)
     for name, array in zip(batch.schema.names, batch.columns, strict=True):
         if format_ == "parquet" and has_special_times(array):
             raise BadValueError(name, "holds infinity or 24:00:00, which Parquet lacks. Read the column as text.")
@@ -43,6 +55,8 @@ def write(
     delimiter: str,
 ) -> int:
     """Gives the number of rows."""
+    if format_ in _MODULES:
+        return int(getattr(_module(format_), f"write_{format_}")(path, schema, batches))
     rows = 0
     if format_ == "parquet":
         schema = schema.with_metadata({"openetl.primary_key": orjson.dumps(keys)} if keys else {})
@@ -60,6 +74,25 @@ def write(
             writer.write_batch(pa.RecordBatch.from_arrays(arrays, schema=texts))
             rows += batch.num_rows
     return rows
+
+
+def check_foreign(file: File, *, keeps_rows: bool) -> None:
+    """Raises if someone else's file holds more than a table, which writing it afresh would lose."""
+    readers = "openetl_dagster.adapters.files.readers"
+    if file.format == "excel" and len(load_module(f"{readers}.excel.workbook").Workbook(file).names) > 1:
+        raise invalid_config(f"{file.name} has several sheets, and writing would leave only one. Use another path.")
+    is_document = (
+        file.format == "json" and keeps_rows and load_module(f"{readers}.json.reader").first_character(file) == "{"
+    )
+    if is_document or (keeps_rows and file.format in ("xml", "excel")):
+        raise invalid_config(
+            f"{file.name} was written or changed by something else, and merging would lose all but its rows. "
+            "Use another path, or mode: replace."
+        )
+
+
+def _module(format_: Format) -> ModuleType:
+    return load_module(f"{__name__}.{_MODULES[format_][0]}")
 
 
 def _prints_plainly(type_: pa.DataType) -> bool:

@@ -1,0 +1,102 @@
+"""Finds the element that stands for a row, from the outline of the whole document."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from openetl_dagster.adapters.files.readers.base import File
+from openetl_dagster.adapters.files.readers.spooled import MAX_COLUMNS, MAX_DEPTH, TOO_DEEP
+from openetl_dagster.adapters.files.readers.xml.parsing import VERSION, feed, new_parser, split_name
+
+
+@dataclass(eq=False)
+class _Node:
+    """All elements at one path."""
+
+    name: str
+    parent: "_Node | None"
+    children: dict[str, "_Node"] = field(default_factory=dict)
+    attributes: set[str] = field(default_factory=set)
+    count: int = 0
+
+    @property
+    def lineage(self) -> list["_Node"]:
+        return [*self.parent.lineage, self] if self.parent else []
+
+    @property
+    def path(self) -> str:
+        return "".join("/" + node.name for node in self.lineage)
+
+    @property
+    def fields(self) -> set[str]:
+        return self.children.keys() | self.attributes
+
+    def lists(self) -> Iterator["_Node"]:
+        """The outermost elements below that repeat, or that would: an `order` in `orders`."""
+        for child in self.children.values():
+            stem = child.name.lower().removesuffix("y")
+            is_listed = self.name.lower() in (stem + "s", stem + "es", stem + "ies", stem + "ys")
+            if (child.count > 1 or is_listed) and (child.fields or len(self.children) == 1):
+                yield child
+            else:
+                yield from child.lists()
+
+
+class _OwnFileError(Exception):
+    """Ends the pass early."""
+
+
+def detect_records(file: File, encoding: str | None) -> str | None:
+    """A path from the root. None if the document has no rows."""
+    try:
+        root = next(iter(_outline(file, encoding).children.values()), None)
+    except _OwnFileError:
+        return "/rows/row"
+    if root is None or not root.children:
+        return None
+    lists = list(root.lists())
+    if len(lists) == 1 and _is_obvious(lists[0]):
+        return lists[0].path
+    if not lists:
+        only = root
+        while len(only.children) == 1 and (child := next(iter(only.children.values()))).fields:
+            only = child
+        if only is not root or not any(child.children for child in root.children.values()):
+            return only.path
+    lists = lists or [child for child in root.children.values() if child.fields]
+    choices = dict.fromkeys(node.name for one in lists for node in reversed(one.lineage))
+    raise file.error(
+        f"it is not clear which element is a row. Set records, for example to {' or '.join(list(choices)[:6])}."
+    )
+
+
+def _is_obvious(rows: _Node) -> bool:
+    """Not if an element around them could itself be the one row, or if another element looks like them."""
+    *around, _ = rows.lineage
+    is_wrapped = all(len(node.children) == 1 for node in around[1:])
+    others = (other for other in around[-1].children.values() if other is not rows)
+    return is_wrapped and not any(other.fields & rows.fields for other in others)
+
+
+def _outline(file: File, encoding: str | None) -> _Node:
+    parser, document, nodes = new_parser(file, encoding), _Node("", None), 0
+    stack = [document]
+
+    def start(name: str, attributes: dict[str, str]) -> None:
+        nonlocal nodes
+        if (node := stack[-1].children.get(local := split_name(name)[1])) is None:
+            if len(stack) == 1 and VERSION in attributes:
+                raise _OwnFileError
+            if len(stack) > MAX_DEPTH:
+                raise file.error(TOO_DEEP, parser.CurrentLineNumber)
+            if (nodes := nodes + 1) > MAX_COLUMNS:
+                raise file.error("it is not clear which element is a row. Set records.")
+            node = stack[-1].children[local] = _Node(local, stack[-1])
+        node.count += 1
+        if attributes and len(node.attributes) < MAX_COLUMNS:
+            node.attributes.update(attributes)
+        stack.append(node)
+
+    parser.StartElementHandler, parser.EndElementHandler = start, lambda name: stack.pop()
+    for _ in feed(file, parser):
+        pass
+    return document
