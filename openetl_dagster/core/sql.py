@@ -14,7 +14,7 @@ from openetl_dagster.core.operands import Operand, operand
 from openetl_dagster.core.source import Query
 from openetl_dagster.core.types import family, type_name
 
-_TEXT_VALUE = re.compile(r"""("[^"]*")|'(?:[^']|'')*'""")
+_TEXT_VALUE = re.compile(r"""("[^"]*"|`[^`]*`)|'(?:[^']|'')*'""")
 _ORDERING = ("<", ">", "<=", ">=", "BETWEEN")
 
 
@@ -44,6 +44,15 @@ class Dialect(ABC):
     def searchable(self, field: pa.Field, *, ignore_case: bool) -> str:
         """The column as a pattern sees it."""
         return f"CAST({self.quote(field.name)} AS VARCHAR)"
+
+    def matches(self, field: pa.Field, operator: str, pattern: str) -> str:
+        """`operator` is LIKE or ILIKE, perhaps after NOT."""
+        text, escape = self.searchable(field, ignore_case="ILIKE" in operator), self.literal("\\")
+        return f"{text} {operator} {self.literal(pattern)} ESCAPE {escape}"
+
+    def compared(self, field: pa.Field, value: Operand) -> str:
+        """The value as it is compared with that column."""
+        return self.value(value)
 
     def value(self, value: Operand) -> str:
         if isinstance(value, bool):
@@ -83,10 +92,9 @@ class Dialect(ABC):
         if base.endswith("LIKE"):
             if family(field.type) not in ("text", "integer", "uuid", "null"):
                 raise invalid_config(f'{operator} needs text, and "{field.name}" is {type_name(field)}.')
-            text, escape = self.searchable(field, ignore_case=base == "ILIKE"), self.literal("\\")
-            return f"{text} {operator} {self.literal(str(condition.value))} ESCAPE {escape}"
+            return self.matches(field, operator, str(condition.value))
         column = self.comparable(field, ordered=base in _ORDERING)
-        values = [self.value(operand(field, value)) for value in condition.values]
+        values = [self.compared(field, operand(field, value)) for value in condition.values]
         if base == "IN":
             return f"{column} {operator} ({', '.join(values)})" if values else str(operator != "IN").upper()
         return f"{column} {operator} {' AND '.join(values)}"

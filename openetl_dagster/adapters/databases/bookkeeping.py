@@ -72,7 +72,7 @@ class Books:
     def discard_stage(self, pipeline: str) -> None:
         for role in ("parts", "stage"):
             if self.session.shape(stage := self.work_table(role, pipeline)) is not None:
-                self.session.execute(f"DROP TABLE {self.session.relation(stage)}")
+                self.session.drop(self.session.relation(stage))
         self.save_checkpoint(pipeline, None)
 
     def rejects(self, pipeline: str) -> dict[str, str]:

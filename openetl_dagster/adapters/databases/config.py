@@ -1,5 +1,6 @@
 """The `config` keys, credentials and endpoints that SQL databases have in common."""
 
+import os
 from pathlib import Path
 from typing import Self
 
@@ -49,6 +50,24 @@ class SqlConfig(AdapterConfig):
 
     def place(self, directory: Path, table: str, action: Action) -> str:
         return "a custom query" if self.custom_query else f"{self.schema_}.{table}"
+
+
+class DatabaseFileConfig(SqlConfig):
+    path: Name = Field(description="The database file. A target's is created if it is missing.")
+
+    def file(self, directory: Path) -> Path:
+        return (directory / Path(self.path).expanduser()).resolve()
+
+    def place(self, directory: Path, table: str, action: Action) -> str:
+        return f"{super().place(directory, table, action)} in {Path(self.path)}"
+
+    def claim(self, directory: Path, table: str, action: Action) -> str:
+        return f"{self.file(directory)}/{super().place(directory, table, action).encode().lower().decode()}"
+
+    def local_files(self, directory: Path, table: str, action: Action) -> list[Path]:
+        file = self.file(directory)
+        # Nobody here can be writing a file in a folder that we cannot write to.
+        return [file] if action == "upload" or (file.exists() and os.access(file.parent, os.W_OK)) else []
 
 
 class ServerCredentials(Model):

@@ -1,5 +1,6 @@
 """The statements that move staged rows into their table, for each write mode."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from openetl_dagster.adapters.databases.session import Session
@@ -23,20 +24,17 @@ class Publication:
         self.loaded = self.deleted = 0
 
     def create(self, staged: int, extra_columns: list[str]) -> None:
-        session = self.session
+        self._index(self.departed)
         self.loaded = staged - self.settle_keys()
-        for name in extra_columns:
-            session.execute(f"ALTER TABLE {self.stage} DROP COLUMN {name}")
-        session.adopt(self.stage, self.load.table)
-        if self.keys:
-            session.reserve([self.table])
-            session.execute(f"ALTER TABLE {self.table} ADD PRIMARY KEY ({session.names(self.keys)})")
+        self.session.create_from(self.stage, self.load.table, self.keys, extra_columns)
         self._drop(self.departed)
 
     def merge(self, table_key: tuple[str, ...]) -> None:
         self.session.reserve([self.table, self.stage])
         for relation in filter(None, (self.stage, self.departed, self.survivors)):
             self.session.analyze(relation)
+        if self.load.mode == "upsert" or self.load.scope:
+            self._index(self.stage, self.departed, self.survivors)
         self.settle_keys()
         rest = Publication(self.session, self.make_room(table_key), self.stage, self.table)
         rest.add_rows()
@@ -51,7 +49,7 @@ class Publication:
         if load.mode == "upsert" and load.prunes:
             self._delete(self._pruned())
         if load.mode == "upsert" and self.departed:
-            outdated = self._matched(self.departed, "d", "t", self._not_older("d", "t"))
+            outdated = self._departed("t", self._not_older("d", "t"))
             self._delete(f"{outdated} AND NOT {self._matched(self.stage, 's', 't')}")
         return load
 
@@ -74,7 +72,7 @@ class Publication:
         tests = [self._scope()] if load.clears or load.identity else []
         tests += [self._pruned()] if load.prunes else []
         if self.keys:
-            tests += [self._matched(relation, "d", "t") for relation in (self.stage, self.departed) if relation]
+            tests += [self._matched(self.stage, "d", "t"), *([self._departed("t", "TRUE")] if self.departed else [])]
         return " OR ".join(f"({test})" for test in tests) or "FALSE"
 
     def _clear(self, table_key: tuple[str, ...]) -> Load:
@@ -83,7 +81,7 @@ class Publication:
             self.session.execute(f"DELETE FROM {self.table} WHERE {self._scope()}")
             if self.load.scope and self.keys:
                 # A row whose time has changed leaves its old window.
-                self.session.execute(f"DELETE FROM {self.table} AS t WHERE {self._matched(self.stage, 's', 't')}")
+                self._delete_rows(self.table, "t", self._matched(self.stage, "s", "t"))
             return replace(self.load, mode="append", identity=())
         # Emptying the table would break, or cascade into, the tables that point at it.
         if not table_key or not set(table_key) <= set(self.columns):
@@ -91,6 +89,7 @@ class Publication:
                 f"Other tables point at {self.load.table}, so replace needs its primary key among the columns."
             )
         self.keys = list(table_key)
+        self._index(self.stage)
         self._refuse_repeats()
         self._delete(self._pruned())
         return replace(self.load, mode="upsert", keys=table_key, update_fields=None, on_conflict="update", version=None)
@@ -98,7 +97,7 @@ class Publication:
     def _append_once(self) -> None:
         """Equal rows are counted, so that a source with two of them gives the table two."""
         session = self.session
-        digest = session.digest([session.quote(name) for name in self.load.identity])
+        digest = session.digest(self._exact(self.load.identity))
         numbered = (
             f"SELECT *, row_number() OVER (PARTITION BY _openetl_digest) AS _openetl_copy "
             f"FROM (SELECT *, {digest} AS _openetl_digest FROM {self.stage}) AS digested"
@@ -119,18 +118,19 @@ class Publication:
             return 0
         arrival, direction = session.arrival, "DESC" if load.on_conflict == "update" else "ASC"
         by_version = f"{self._version('s')} IS NULL, {self._version('s')} {direction}, " if load.version else ""
+        keys = ", ".join(self._exact(self.keys))
         gone = session.execute(
             f"DELETE FROM {self.stage} WHERE {arrival} IN (SELECT place FROM (SELECT {arrival} AS place, row_number() "
-            f"OVER (PARTITION BY {session.names(self.keys)} ORDER BY {by_version}{arrival} {direction}) AS standing "
+            f"OVER (PARTITION BY {keys} ORDER BY {by_version}{arrival} {direction}) AS standing "
             f"FROM {self.stage} AS s) AS ranked WHERE standing > 1)"
         )
         if self.departed and load.version:
-            newer = self._matched(self.departed, "d", "s", f"{self._version('d')} > {self._version('s')}")
-            gone += session.execute(f"DELETE FROM {self.stage} AS s WHERE {newer}")
+            newer = self._departed("s", f"{self._version('d')} > {self._version('s')}")
+            gone += self._delete_rows(self.stage, "s", newer)
         return gone
 
     def _refuse_repeats(self) -> None:
-        keys = self.session.names(self.keys)
+        keys = ", ".join(self._exact(self.keys))
         if self.session.rows(f"SELECT 1 FROM {self.stage} GROUP BY {keys} HAVING count(*) > 1 LIMIT 1"):
             raise self._conflict("the source repeats a key")
 
@@ -149,42 +149,61 @@ class Publication:
         if is_number_text(field):
             return f"CAST({value} AS DECIMAL(38, 0))"
         # ISO text with different offsets does not sort by time.
-        return self.session.as_instant(value) if family(field.type) == "text" else value
+        return self.session.as_instant(value) if family(field.type) == "text" else self.session.ranked(value, field)
 
     def _not_older(self, new: str, old: str) -> str:
         if self.load.version is None:
             return "TRUE"
         return f"({self._version(old)} IS NULL OR {self._version(new)} >= {self._version(old)})"
 
-    def _same_key(self, left: str, right: str) -> str:
-        return " AND ".join(f"{left}.{key} = {right}.{key}" for key in map(self.session.quote, self.keys))
+    def _same_key(self, left: str, right: str, keys: Sequence[str] = ()) -> str:
+        keys = keys or self.keys
+        # The plain test can use an index. The exact one is the same unless the column has a loose collation.
+        plain = [(f"{left}.{key}", f"{right}.{key}") for key in map(self.session.quote, keys)]
+        exact = zip(self._exact(keys, f"{left}."), self._exact(keys, f"{right}."), strict=True)
+        return " AND ".join(f"{one} = {other}" for one, other in dict.fromkeys([*plain, *exact]))
+
+    def _departed(self, outer: str, also: str) -> str:
+        same = self._same_key("d", outer, self.load.departure_keys)
+        return f"EXISTS (SELECT 1 FROM {self.departed} AS d WHERE {same} AND {also})"
 
     def _matched(self, relation: str, alias: str, outer: str, also: str = "TRUE") -> str:
         return f"EXISTS (SELECT 1 FROM {relation} AS {alias} WHERE {self._same_key(alias, outer)} AND {also})"
 
     def _insert(self, condition: str = "TRUE", rows: str | None = None) -> None:
-        names = self.session.names
+        names, computed = self.session.names, self.session.computed_columns(self.load.table, updating=False)
+        columns = [name for name in self.columns if name not in computed]
         self.loaded += self.session.execute(
-            f"INSERT INTO {self.table} ({names(self.columns)}) {self.session.insert_option} "
-            f"SELECT {names(self.columns, 's')} FROM {rows or f'{self.stage} AS s'} WHERE {condition}"
+            f"INSERT INTO {self.table} ({names(columns)}) {self.session.insert_option} "
+            f"SELECT {names(columns, 's')} FROM {rows or f'{self.stage} AS s'} WHERE {condition}"
         )
 
     def _update(self, columns: list[str], condition: str) -> None:
-        if not (quoted := [self.session.quote(name) for name in columns if name not in self.keys]):
+        fixed = {*self.keys, *self.session.computed_columns(self.load.table, updating=True)}
+        if not (names := [name for name in columns if name not in fixed]):
             return
-        changed = self.session.differs([f"t.{name}" for name in quoted], [f"s.{name}" for name in quoted])
-        self.loaded += self.session.execute(
-            f"UPDATE {self.table} AS t SET {', '.join(f'{name} = s.{name}' for name in quoted)} "
-            f"FROM {self.stage} AS s WHERE {self._same_key('t', 's')} AND {condition} AND {changed}"
-        )
+        changed = self.session.differs(self._exact(names, "t."), self._exact(names, "s."))
+        which = f"{self._same_key('t', 's')} AND {condition} AND {changed}"
+        self.loaded += self.session.update(self.load.table, self.table, self.stage, names, which)
 
     def _delete(self, condition: str) -> None:
         if not self.load.may_delete:
             if self.session.rows(f"SELECT 1 FROM {self.table} AS t WHERE {condition} LIMIT 1"):
                 raise not_ours(self.load.table)
             return
-        self.deleted += self.session.execute(f"DELETE FROM {self.table} AS t WHERE {condition}")
+        self.deleted += self._delete_rows(self.table, "t", condition)
+
+    def _delete_rows(self, relation: str, alias: str, condition: str) -> int:
+        return self.session.execute(f"{self.session.delete_from(relation, alias)} WHERE {condition}")
+
+    def _index(self, *relations: str | None) -> None:
+        for relation in filter(None, relations if self.keys else ()):
+            keys = (relation == self.departed and self.load.departure_keys) or self.keys
+            self.session.index(relation, [self.load.schema.field(key) for key in keys])
+
+    def _exact(self, names: Iterable[str], prefix: str = "") -> list[str]:
+        return [self.session.exact(prefix + self.session.quote(name), self.load.schema.field(name)) for name in names]
 
     def _drop(self, *relations: str | None) -> None:
         for relation in filter(None, relations):
-            self.session.execute(f"DROP TABLE {relation}")
+            self.session.drop(relation)

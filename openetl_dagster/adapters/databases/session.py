@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import pyarrow as pa
 
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.core.errors import AdapterError, invalid_config
 from openetl_dagster.core.refusals import is_about_rows
 from openetl_dagster.core.source import RawRows, Shape
 from openetl_dagster.core.sql import Dialect
@@ -57,6 +57,14 @@ class Session(Dialect):
         """Equal for names that this database cannot tell apart."""
         return name
 
+    def fold_column(self, name: str) -> str:
+        return self.fold_name(name)
+
+    def pairs(self, rows: list[tuple[str, str]], alias: str, names: tuple[str, str]) -> str:
+        """A relation with these texts as its rows."""
+        values = ", ".join(f"({self.literal(first)}, {self.literal(second)})" for first, second in rows)
+        return f"(VALUES {values}) AS {alias} ({', '.join(names)})"
+
     @abstractmethod
     def list_tables(self) -> list[str]: ...
 
@@ -73,11 +81,21 @@ class Session(Dialect):
     def stored(self, field: pa.Field) -> pa.Field:
         """The column as this database would hold it."""
 
+    def storing(self, load: Load, existing: Shape | None) -> Callable[[pa.Field], pa.Field]:
+        """`stored`, for a database where that depends on the rest of the table."""
+        return self.stored
+
     @abstractmethod
     def type_sql(self, field: pa.Field) -> str: ...
 
     def definition(self, field: pa.Field) -> str:
         return f"{self.quote(field.name)} {self.type_sql(field)}"
+
+    def start_publishing(self, existing: str | None) -> None:
+        """The last moment at which the transaction may be committed and begun again."""
+
+    def finish_publishing(self) -> None:
+        self.execute("COMMIT")
 
     def rollback(self) -> None:
         self.execute("ROLLBACK")
@@ -97,6 +115,23 @@ class Session(Dialect):
     def insert_raw(self, relation: str, incoming: pa.Schema, schema: pa.Schema, rows: RawRows) -> int | None:
         """None where the rows cannot be taken undecoded."""
         return None
+
+    def set_default(self, stage: str, column: str, number: int) -> None:
+        self.execute(f"ALTER TABLE {stage} ALTER COLUMN {column} SET DEFAULT {number:d}")
+
+    def drop(self, stage: str) -> None:
+        self.execute(f"DROP TABLE {stage}")
+
+    def add_column(self, table: str, field: pa.Field) -> None:
+        self.execute(f"ALTER TABLE {self.relation(table)} ADD COLUMN {self.definition(field)}")
+
+    def create_from(self, stage: str, table: str, keys: list[str], extra_columns: list[str]) -> None:
+        """Makes the stage the table, less its extra columns."""
+        for name in extra_columns:
+            self.execute(f"ALTER TABLE {stage} DROP COLUMN {name}")
+        self.adopt(stage, table)
+        if keys:
+            self.add_key(table, keys)
 
     def adopt(self, stage: str, table: str) -> None:
         self.execute(f"ALTER TABLE {stage} RENAME TO {self.quote(self.fit_name(table))}")
@@ -124,7 +159,44 @@ class Session(Dialect):
 
     def as_text(self, field: pa.Field) -> str:
         """The column in a form that this database reads back."""
-        return f"CAST({self.quote(field.name)} AS {self.text_type})"
+        return self.cast_text(self.quote(field.name))
+
+    def cast_text(self, value: str) -> str:
+        return f"CAST({value} AS {self.text_type})"
+
+    def exact(self, value: str, field: pa.Field) -> str:
+        """A column's value in a form that equals no other value, whatever the column's collation."""
+        return value
+
+    def ranked(self, value: str, field: pa.Field) -> str:
+        """A column's number or time in a form that sorts by size."""
+        return value
+
+    def delete_from(self, relation: str, alias: str) -> str:
+        return f"DELETE FROM {relation} AS {alias}"
+
+    def computed_columns(self, table: str, *, updating: bool) -> set[str]:
+        """Those that the database fills itself, and refuses values for."""
+        return set()
+
+    def drop_key(self, table: str) -> None:
+        """Empties the table, and takes its primary key away, in the load's transaction."""
+        raise invalid_config(f"The key of {table} has changed, which cannot be done here in one step. Drop the table.")
+
+    def add_key(self, table: str, keys: list[str]) -> None:
+        self.reserve([self.relation(table)])
+        self.execute(f"ALTER TABLE {self.relation(table)} ADD PRIMARY KEY ({self.names(keys)})")
+
+    def update(self, table: str, relation: str, stage: str, names: list[str], which: str) -> int:
+        """Copies these columns from `s` to `t` where `which` holds."""
+        return self.execute(f"{self.update_from(relation, stage, list(map(self.quote, names)))} WHERE {which}")
+
+    def update_from(self, table: str, stage: str, names: list[str]) -> str:
+        """Up to its WHERE, the statement that copies these quoted columns from `s` to `t`."""
+        return f"UPDATE {table} AS t SET {', '.join(f'{name} = s.{name}' for name in names)} FROM {stage} AS s"
+
+    def index(self, stage: str, keys: list[pa.Field]) -> None:
+        """Called before a stage is searched by key, and before the table changes. It may be called twice."""
 
     def analyze(self, relation: str) -> None:
         """Called before a stage is joined."""

@@ -52,7 +52,7 @@ class SqlSource(Source[SqlConfigT], Generic[SqlConfigT, SessionT]):
         field = schema.field(query.fields[0])
         finite = Condition(field=field.name, operator="BETWEEN", value=["0001-01-02", "9999-12-30"])
         query = replace(query, filter=all_of(query.filter, finite if family(field.type) in INSTANTS else None))
-        highest = f"CAST(max({self.session.comparable(field, ordered=True)}) AS {self.session.text_type})"
+        highest = self.session.cast_text(f"max({self.session.comparable(field, ordered=True)})")
         text: str | None = self.session.scalar(
             self.session.select(query, schema, self.relation(query.table), [highest])
         )
@@ -64,9 +64,8 @@ class SqlSource(Source[SqlConfigT], Generic[SqlConfigT, SessionT]):
             return f"(\n{self.config.custom_query.strip().rstrip(';')}\n) AS custom_query"
         if self.reads_table:
             return self.session.relation(table)
-        text = self.session.literal
-        rows = ", ".join(f"({text(field.name)}, {text(type_name(field))})" for field in self._table_shape(table).schema)
-        return f"(VALUES {rows}) AS table_columns (column_name, data_type)"
+        rows = [(field.name, type_name(field)) for field in self._table_shape(table).schema]
+        return self.session.pairs(rows, "table_columns", ("column_name", "data_type"))
 
     def _table_shape(self, table: str) -> Shape:
         shape = self.session.shape(table)

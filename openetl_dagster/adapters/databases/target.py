@@ -67,7 +67,7 @@ class SqlTarget(Target[SqlConfigT], Generic[SqlConfigT, SessionT]):
     def preview(self, load: Load) -> list[str]:
         session, relation = self.session, self.session.relation(load.table)
         existing = session.shape(load.table)
-        columns = plan_columns(load, existing and existing.schema, session.stored)
+        columns = plan_columns(load, existing and existing.schema, session.storing(load, existing))
         if existing:
             added = [f"ALTER TABLE {relation} ADD COLUMN {session.definition(field)}" for field in columns.added]
             widened = [(session.quote(field.name), session.type_sql(field)) for field in columns.widened]
@@ -82,7 +82,9 @@ class SqlTarget(Target[SqlConfigT], Generic[SqlConfigT, SessionT]):
         names = [find_column(shape.schema.names, session.fit_name(key)) or key for key in keys]
         if shape.primary_key and set(shape.primary_key) <= set(names):
             return 0
-        repeats = f"SELECT 1 FROM {session.relation(table)} GROUP BY {session.names(names)} HAVING count(*) > 1"
+        known = {field.name: session.exact(session.quote(field.name), field) for field in shape.schema}
+        values = ", ".join(known.get(name) or session.quote(name) for name in names)
+        repeats = f"SELECT 1 FROM {session.relation(table)} GROUP BY {values} HAVING count(*) > 1"
         return int(session.scalar(f"SELECT count(*) FROM ({repeats}) AS repeats"))
 
 
@@ -90,7 +92,7 @@ class SqlStaging(Staging):
     def __init__(self, session: Session, load: Load) -> None:
         self.session, self.incoming, self.books = session, load.schema, Books(session, load.table)
         self.existing = session.shape(load.table)
-        self.columns = plan_columns(load, self.existing and self.existing.schema, session.stored)
+        self.columns = plan_columns(load, self.existing and self.existing.schema, session.storing(load, self.existing))
         self.schema = pa.schema(self.columns.fields)
         self._refuse_name_clash()
         self.load = load.renamed(self.schema)
@@ -134,7 +136,7 @@ class SqlStaging(Staging):
 
     def start_part(self, number: int) -> None:
         # As a default, since undecoded rows cannot be given another column.
-        self.session.execute(f"ALTER TABLE {self.stage} ALTER COLUMN {PART} SET DEFAULT {number:d}")
+        self.session.set_default(self.stage, PART, number)
 
     def save_part(self, checkpoint: str | None) -> None:
         self.books.save_checkpoint(self.load.pipeline, checkpoint)
@@ -152,12 +154,15 @@ class SqlStaging(Staging):
 
     def _publish(self, state: TableState) -> Outcome:
         session, table, publication = self.session, self.load.table, self.publication
+        session.start_publishing(table if self.existing else None)
         others = self.books.states() if self.existing else {}
         if self.existing is None:
             publication.create(self._staged, list(self._extra))
         else:
             self._alter(table)
             publication.merge(self.existing.primary_key)
+            if publication.keys and self.load.rekeys and self.existing.primary_key:
+                session.add_key(table, publication.keys)
         self.books.save_states({**others, state.pipeline: state})
         self.books.discard_stage(state.pipeline)
         if (rejects := self.load.rejects()) is not None:
@@ -165,14 +170,14 @@ class SqlStaging(Staging):
         shape = session.shape(table)
         assert shape is not None
         total = session.count(table) if self.existing else publication.loaded
-        session.execute("COMMIT")
+        session.finish_publishing()
         return Outcome(publication.loaded, publication.deleted, total, shape.schema, tuple(self.columns.changes))
 
     def _alter(self, table: str) -> None:
+        if self.load.rekeys and self.existing and self.existing.primary_key:
+            self.session.drop_key(table)
         for field in self.columns.added:
-            self.session.execute(
-                f"ALTER TABLE {self.session.relation(table)} ADD COLUMN {self.session.definition(field)}"
-            )
+            self.session.add_column(table, field)
         if self.columns.widened:
             self.session.widen(table, self.columns.widened)
 
@@ -238,7 +243,7 @@ class SqlStaging(Staging):
     def _refuse_name_clash(self) -> None:
         seen: dict[str, str] = {}
         for incoming, name in zip(self.incoming.names, self.schema.names, strict=True):
-            other = seen.setdefault(self.session.fold_name(name), incoming)
+            other = seen.setdefault(self.session.fold_column(name), incoming)
             if other != incoming:
                 raise AdapterError(
                     f'The columns "{other}" and "{incoming}" would be one column in this target. '

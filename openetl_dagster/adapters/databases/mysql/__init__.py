@@ -1,0 +1,46 @@
+"""MySQL and MariaDB."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from openetl_dagster.adapters.databases.config import ENDPOINTS, ServerCredentials, SqlConfig
+from openetl_dagster.core.adapter import Action, Adapter, Addresses, Capabilities, Category
+
+
+class MySqlConfig(SqlConfig):
+    schema_: str = Field(
+        "", alias="schema", description="A database other than the credential's. A target's is created if missing."
+    )
+
+    def place(self, directory: Path, table: str, action: Action) -> str:
+        return super().place(directory, table, action).removeprefix(".")
+
+
+class MySqlCredentials(ServerCredentials):
+    sslmode: Literal["disable", "prefer", "require", "verify-ca", "verify-full"] | None = Field(
+        None, description="How TLS is used. The default is `prefer`, or `verify-full` when `sslrootcert` is given."
+    )
+    sslrootcert: str | None = Field(None, description="The certificate authority's file, or `system`.")
+    sslcert: str | None = Field(None, description="The client certificate's file.")
+    sslkey: str | None = Field(None, description="The client key's file.")
+
+
+ADAPTER = Adapter(
+    id="mysql",
+    aliases=("mariadb",),
+    name="MySQL",
+    type="database",
+    category=Category.DATABASES,
+    image="mysql",
+    config_model=MySqlConfig,
+    credential_type="basic",
+    credential_model=MySqlCredentials,
+    endpoints=ENDPOINTS,
+    capabilities=Capabilities(pushdown=True, modes=("replace", "append", "upsert"), atomic=True),
+    addresses=Addresses(schemes=("mysql", "mariadb")),
+    source=f"{__name__}.source:MySqlSource",
+    target=f"{__name__}.target:MySqlTarget",
+    extra="mysql",
+)

@@ -1,0 +1,156 @@
+"""A PyMySQL connection whose waits can be interrupted. All use of the driver's packets is here."""
+
+import socket
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
+from typing import Any, TypeVar
+
+import pymysql
+from pymysql.constants import CLIENT, COMMAND
+
+from openetl_dagster.adapters.databases.mysql import MySqlConfig
+from openetl_dagster.adapters.databases.mysql.dialect import MySqlDialect
+from openetl_dagster.adapters.databases.mysql.errors import connect_error, translated
+from openetl_dagster.adapters.databases.mysql.login import login
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.core.prefetch import interruptible, prefetch
+
+T = TypeVar("T")
+SORTED_BYTES = 16384
+_BATCH_BYTES = 2**23
+_PACKET_BYTES = 2**16
+_A_WEEK = 7 * 86400
+_SETTINGS = (
+    f"SET time_zone = '+00:00', sql_select_limit = {2**64 - 1}, sql_safe_updates = 0, sql_auto_is_null = 0, "
+    f"max_sort_length = {SORTED_BYTES}, sort_buffer_size = {2**23}, sql_quote_show_create = 1, sql_notes = 1, "
+    # One side of a sync waits for the other.
+    f"net_read_timeout = {_A_WEEK}, net_write_timeout = {_A_WEEK}, wait_timeout = {_A_WEEK}, sql_mode = "
+)
+_WRITING_MODE = "STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION"
+# Only these are kept of the server's mode: they decide how a custom query is parsed.
+_SYNTAX_MODES = ("ANSI_QUOTES", "PIPES_AS_CONCAT", "NO_BACKSLASH_ESCAPES", "IGNORE_SPACE", "NO_UNSIGNED_SUBTRACTION")
+
+
+class Client(MySqlDialect):
+    def __init__(self, connection: Connection[MySqlConfig], *, writes: bool) -> None:
+        self.trace, self._writes, self._timeout = connection.trace, writes, connection.timeout.total_seconds()
+        self.failure = ErrorCode.UPLOAD_FAILED if writes else ErrorCode.DOWNLOAD_FAILED
+        self._login = login(connection.credentials, connection.directory)
+        self.schema = connection.config.schema_ or self._login["database"]
+        if not self.schema:
+            raise invalid_config("Name the MySQL database: set database in the vault, or config.schema.")
+        if not writes:
+            self._login["database"] = self.schema
+        # Whether a new connection would do as well, since this one holds no lock or snapshot.
+        self.is_replaceable = not writes
+        self._open()
+
+    def _open(self) -> None:
+        self.driver, self._abandoned = self._connect(self._timeout), False
+        self.driver._read_timeout = None
+        ((version, mode, self.folds_tables, self.max_packet, self.takes_files),) = self.rows(
+            "SELECT version(), @@sql_mode, @@lower_case_table_names, @@max_allowed_packet, @@local_infile"
+        )
+        self.is_mariadb = "MariaDB" in version
+        mode = _WRITING_MODE if self._writes else ",".join(name for name in _SYNTAX_MODES if name in mode.split(","))
+        # That cache would answer for `a` with what it found for `A`.
+        no_cache = ", optimizer_switch = 'subquery_cache=off'" if self.is_mariadb and self._writes else ""
+        self.run(f"{_SETTINGS}'{mode}'{no_cache}")
+
+    def _connect(self, timeout: float) -> Any:
+        try:
+            # The flag offers bulk loads. `local_infile` stays off, so the driver opens no file for any server.
+            return pymysql.connect(
+                **self._login,
+                client_flag=CLIENT.LOCAL_FILES if self._writes else 0,
+                charset="utf8mb4",
+                autocommit=True,
+                connect_timeout=timeout,
+                read_timeout=timeout,
+                program_name="openetl",
+            )
+        except pymysql.Error as error:
+            raise connect_error(error, f"{self._login['host']}:{self._login['port']}") from None
+
+    def close(self) -> None:
+        with suppress(pymysql.Error):
+            self.driver.close()
+
+    def run(self, sql: str, noted: str = "") -> Any:
+        """Gives the cursor, with its rows fetched. `noted` is logged in place of a statement that holds rows."""
+        self._ready(noted or sql)
+        cursor = self.driver.cursor()
+        self._wait_for(lambda: cursor.execute(sql))
+        return cursor
+
+    def rows(self, sql: str) -> list[tuple[Any, ...]]:
+        return list(self.run(sql).fetchall())
+
+    def send(self, sql: str, data: memoryview) -> tuple[int, int]:
+        """Answers LOAD DATA LOCAL with `data`, whatever file is asked for. Gives the counts of rows and warnings."""
+
+        def exchange() -> tuple[int, int]:
+            self.driver._execute_command(COMMAND.COM_QUERY, sql)
+            self.driver._read_packet()
+            step = min(_PACKET_BYTES, self.max_packet // 2)
+            for start in range(0, len(data), step):
+                self.driver.write_packet(bytes(data[start : start + step]))
+            self.driver.write_packet(b"")
+            answer = self.driver._read_ok_packet()
+            return answer.affected_rows, answer.warning_count
+
+        self._ready(sql)
+        return self._wait_for(exchange)
+
+    def stream(self, sql: str, batch_size: int) -> Generator[list[bytes], None, None]:
+        """The rows as the server sent them, since the driver takes many times as long to decode as to receive."""
+        self._ready(sql)
+        finished = False
+
+        def blocks() -> Iterator[list[bytes]]:
+            nonlocal finished
+            with translated(self.failure):
+                self.driver.query(sql, unbuffered=True)
+                # From here on we read the rows, so the driver must not wait for them.
+                self.driver._result.unbuffered_active = False
+                read, rows, size = self.driver._read_packet, [], 0
+                while not (packet := read()).is_eof_packet():
+                    rows.append(row := packet.get_all_data())
+                    size += len(row)
+                    if size >= _BATCH_BYTES or len(rows) == batch_size:
+                        yield rows
+                        rows, size = [], 0
+            finished = True
+            if rows:
+                yield rows
+
+        def stop() -> None:
+            if not finished:
+                self._abandon()
+
+        try:
+            with closing(prefetch(blocks(), abort=stop)) as ahead:
+                yield from ahead
+        finally:
+            stop()
+
+    def _ready(self, sql: str) -> None:
+        self.note(sql)
+        if self._abandoned and self.is_replaceable:
+            self.close()
+            self._open()
+
+    def _wait_for(self, call: Callable[[], T]) -> T:
+        with translated(self.failure):
+            return interruptible(call, self._abandon)
+
+    def _abandon(self) -> None:
+        """The protocol cannot stop a statement, and the server would work on, holding its locks."""
+        if self._abandoned:
+            return
+        self._abandoned = True
+        with suppress(OSError, AttributeError):
+            socket.socket.shutdown(self.driver._sock, socket.SHUT_RDWR)
+        with suppress(AdapterError, pymysql.Error), closing(self._connect(2)) as other:
+            other.kill(self.driver.thread_id())

@@ -1,0 +1,139 @@
+"""MySQL as a source. All reads of one sync see one snapshot."""
+
+import math
+import time
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+from datetime import UTC, datetime
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.databases.mysql import MySqlConfig, decoding
+from openetl_dagster.adapters.databases.mysql.session import MySqlSession
+from openetl_dagster.adapters.databases.mysql.types import Column
+from openetl_dagster.adapters.databases.source import SqlSource
+from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.source import Batches, Part, Query, Shape
+from openetl_dagster.core.types import family, select_fields
+
+# InnoDB renews its list of transactions only when nobody has looked at it for 0.1 s.
+_STALE_LIST_SECONDS = 0.12
+
+
+class MySqlSource(SqlSource[MySqlConfig, MySqlSession]):
+    _parts: tuple[Part, ...] = ()
+
+    def connect(self) -> MySqlSession:
+        return MySqlSession(self.connection, writes=False)
+
+    def describe(self, table: str) -> Shape:
+        if table not in self.shapes:
+            shape = super().describe(table)
+            self.shapes[table] = replace(shape, schema=pa.schema(self._by_values(table, f) for f in shape.schema))
+        return self.shapes[table]
+
+    def snapshot(self, query: Query) -> Shape:
+        session = self.session
+        session.execute("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        session.execute("START TRANSACTION READ ONLY")
+        session.is_replaceable = False
+        # The first read locks the table's definition, and only then takes the snapshot.
+        session.execute(f"SELECT 1 FROM {self.relation(query.table)} LIMIT {self.reads_table:d}")
+        self.shapes.clear()
+        return self.describe(query.table)
+
+    def read(self, query: Query) -> Batches:
+        schema = select_fields(self.describe(query.table).schema, query.fields)
+        select = self._select(query, [decoding.expression(self.session.quote(field.name), field) for field in schema])
+        nulled: Counter[str] = Counter()
+        with closing(self.session.stream(select, query.batch_size)) as blocks:
+            for rows in blocks:
+                yield decoding.decode(rows, schema, nulled)
+        for name, count in (+nulled).items():
+            self.warn(f'Column "{name}": {count:,} zero or impossible dates, like 0000-00-00, were read as NULL.')
+
+    def estimate_rows(self, query: Query) -> int | None:
+        if not self.reads_table:
+            return None
+        explain = "EXPLAIN" if self.session.is_mariadb else "EXPLAIN FORMAT=TRADITIONAL"
+        try:
+            plan = self.session.run(f"{explain} {self._select(query, ['1'])}")
+        except AdapterError as error:
+            if error.retryable:
+                raise
+            # Explaining a view takes more rights than reading it.
+            return None
+        rows = int(plan.fetchone()[[name for name, *_ in plan.description].index("rows")] or 0)
+        return rows if query.limit is None else min(rows, query.limit)
+
+    def clock(self) -> datetime:
+        # In whole seconds, as a column may hold no finer time.
+        moment: datetime = self.session.scalar("SELECT UTC_TIMESTAMP()")
+        return min(super().clock(), moment.replace(tzinfo=UTC))
+
+    def open_writers(self, among: list[str] | None = None) -> list[str]:
+        time.sleep(_STALE_LIST_SECONDS)
+        try:
+            rows = self.session.rows(
+                "SELECT trx_id FROM information_schema.innodb_trx "
+                "WHERE trx_rows_modified > 0 OR trx_state = 'LOCK WAIT'"
+            )
+        except AdapterError as error:
+            # Only a user with the PROCESS privilege is told.
+            if error.code == ErrorCode.AUTHENTICATION_FAILED:
+                return []
+            raise
+        return [str(number) for (number,) in rows if among is None or str(number) in among]
+
+    def is_current(self) -> bool:
+        return self.session.scalar("SELECT @@read_only") in (0, "OFF")
+
+    def probe(self, table: str) -> str:
+        """The server's own time of the last update counts whole seconds and is lost at a restart, so rows are read."""
+        checksum = self._checksum(super().describe(table).schema)
+        return repr(self.session.rows(f"SELECT {checksum} FROM {self.relation(table)}"))
+
+    def split(self, query: Query, rows: int) -> list[Part]:
+        """Ranges of a numeric key, each stamped with a checksum of its rows."""
+        session, shape = self.session, self.describe(query.table)
+        if not shape.primary_key or family(shape.schema.field(shape.primary_key[0]).type) != "integer":
+            return []
+        key = session.quote(shape.primary_key[0])
+        ((low, high),) = session.rows(f"SELECT min({key}), max({key}) FROM {self.relation(query.table)}")
+        if not isinstance(low, int):
+            return []
+        # A power of two, so that the ranges stay the same while the table grows a little.
+        step = 2 ** int(math.log2(max((high - low + 1) * rows / max(self.estimate_rows(query) or 0, 1), 1)))
+        stamps = self._select(query, [f"{key} DIV {step}", self._checksum(select_fields(shape.schema, query.fields))])
+        self._parts = tuple(
+            # DIV rounds towards zero.
+            Part(f"{n * step - (step - 1) * (n <= 0)} {n * step + (step - 1) * (n >= 0)}", stamp)
+            for n, stamp in sorted((int(n), stamp) for n, stamp in session.rows(f"{stamps} GROUP BY 1"))
+        )
+        return list(self._parts)
+
+    def is_unchanged(self, query: Query, rows: int) -> bool:
+        return query.part in self._parts
+
+    def _select(self, query: Query, columns: list[str]) -> str:
+        shape, within = self.describe(query.table), "TRUE"
+        if query.part:
+            first, last = map(int, query.part.id.split())
+            within = f"{self.session.quote(shape.primary_key[0])} BETWEEN {first} AND {last}"
+        return self.session.select(query, shape.schema, self.relation(query.table), columns, within)
+
+    def _checksum(self, schema: pa.Schema) -> str:
+        values = (decoding.expression(self.session.quote(field.name), field) for field in schema)
+        row = ", ".join(f"COALESCE(CRC32({value}), -1)" for value in values)
+        return f"CONCAT_WS(' ', count(*), sum(CRC32(CONCAT_WS(',', {row}))))"
+
+    def _by_values(self, table: str, field: pa.Field) -> pa.Field:
+        """A TIME is a time of day, unless one of its values can only be a length of time."""
+        name = self.session.quote(field.name)
+        if family(field.type) == "time" and self.session.rows(
+            f"SELECT 1 FROM {self.relation(table)} WHERE {name} < CAST('0' AS TIME) "
+            f"OR {name} > CAST('24:00:00' AS TIME) LIMIT 1"
+        ):
+            return replace(Column.of(field), mark="interval").field(field.name)
+        return field

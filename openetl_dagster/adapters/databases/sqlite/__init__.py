@@ -1,0 +1,31 @@
+"""SQLite."""
+
+from pathlib import Path
+
+from pydantic import Field
+
+from openetl_dagster.adapters.databases.config import ENDPOINTS, DatabaseFileConfig
+from openetl_dagster.config.base import Name
+from openetl_dagster.core.adapter import Action, Adapter, Addresses, Capabilities, Category
+
+
+class SqliteConfig(DatabaseFileConfig):
+    schema_: Name = Field("main", alias="schema", pattern="^main$", description="A SQLite file has only this one.")
+
+    def place(self, directory: Path, table: str, action: Action) -> str:
+        return super().place(directory, table, action).removeprefix("main.")
+
+
+ADAPTER = Adapter(
+    id="sqlite",
+    name="SQLite",
+    type="database",
+    category=Category.DATABASES,
+    image="sqlite",
+    config_model=SqliteConfig,
+    endpoints=ENDPOINTS,
+    capabilities=Capabilities(pushdown=True, modes=("replace", "append", "upsert"), atomic=True),
+    addresses=Addresses(schemes=("sqlite",), suffixes=(".sqlite", ".sqlite3", ".db")),
+    source=f"{__name__}.endpoints:SqliteSource",
+    target=f"{__name__}.endpoints:SqliteTarget",
+)

@@ -1,0 +1,151 @@
+"""A connection to a SQLite file, and SQLite's way of writing values and comparisons."""
+
+import math
+import re
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from datetime import date
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.databases.sqlite import SqliteConfig, values
+from openetl_dagster.adapters.databases.sqlite.types import column_affinity
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.operands import Operand
+from openetl_dagster.core.prefetch import interruptible, prefetch
+from openetl_dagster.core.source import Batches
+from openetl_dagster.core.sql import Dialect
+from openetl_dagster.core.types import INSTANTS, family, is_number_text
+
+T = TypeVar("T")
+# For UPDATE ... FROM.
+_OLDEST_VERSION = (3, 33)
+_BATCH_BYTES, _FETCH_ROWS = 2**23, 1024
+
+
+class Client(Dialect):
+    def __init__(self, connection: Connection[SqliteConfig], *, writes: bool) -> None:
+        self.file: Path = connection.config.file(connection.directory)
+        self.trace, self.failure = connection.trace, ErrorCode.UPLOAD_FAILED if writes else ErrorCode.DOWNLOAD_FAILED
+        if writes and sqlite3.sqlite_version_info < _OLDEST_VERSION:
+            raise AdapterError("Writing needs SQLite 3.33 or later. Use a newer Python.", ErrorCode.INVALID_CONFIG)
+        timeout = connection.timeout.total_seconds()
+        with self.translated():
+            # Only a connection that may write can undo what a killed writer left. A protected file opens all the same.
+            uri = f"{self.file.as_uri()}?mode={'rwc' if writes else 'rw'}"
+            self.driver = _connect(":memory:" if connection.read_only and not self.file.exists() else uri, timeout)
+            if not writes and self.file in connection.written_files:
+                # Our own reading would keep the target from committing, so we read a temporary copy.
+                with closing(self.driver) as original:
+                    self.driver = _connect("", timeout)
+                    original.execute("BEGIN").execute("SELECT count(*) FROM sqlite_master").fetchall()
+                    original.backup(self.driver)
+        values.register(self.driver)
+        for setting in ("foreign_keys = ON", "temp_store = FILE", "cache_size = -32768"):
+            self.execute(f"PRAGMA {setting}")
+        # The bytes of UTF-16 do not sort by code point.
+        self._collation = "BINARY" if self.rows("PRAGMA encoding") == [("UTF-8",)] else "openetl_code_point"
+
+    @contextmanager
+    def translated(self, columns: Sequence[str] = ()) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            text, code = str(error), self.failure
+            if "is locked" in text:
+                text, code = "another program has the file locked. Close it there", ErrorCode.CONNECTION_FAILED
+            elif "decode to UTF-8" in text or "user-defined function" in text:
+                # The first of these quotes the value.
+                output = columns and re.search(r"column '_openetl_(\d+)' with text", text)
+                column = f'column "{columns[int(output[1])]}"' if output else "a column"
+                text = f"{column} holds text that is not UTF-8"
+                text, code = f"{text}. Cast it to BLOB in a custom_query", ErrorCode.VALIDATION_FAILED
+            elif isinstance(error, sqlite3.IntegrityError | sqlite3.DataError):
+                code = ErrorCode.VALIDATION_FAILED
+            raise AdapterError(f"SQLite, {self.file.name}: {text.rstrip('.')}.", code, cause=error) from None
+
+    def close(self) -> None:
+        self.driver.close()
+
+    def wait_for(self, sql: str, call: Callable[[], T]) -> T:
+        self.note(sql)
+        with self.translated():
+            return interruptible(call, self.driver.interrupt)
+
+    def rows(self, sql: str) -> list[tuple[Any, ...]]:
+        return self.wait_for(sql, lambda: self.driver.execute(sql).fetchall())
+
+    def execute(self, sql: str) -> int:
+        return self.wait_for(sql, lambda: self.driver.execute(sql).rowcount)
+
+    def stream(self, select: str, schema: pa.Schema, batch_size: int) -> Batches:
+        def batches(cursor: sqlite3.Cursor) -> Iterator[pa.RecordBatch]:
+            cursor.execute(select)
+            pieces: list[pa.RecordBatch] = []
+            count, size, step = 0, 0, 1
+            while rows := cursor.fetchmany(min(step, batch_size - count)):
+                pieces.append(pa.record_batch(list(map(values.to_arrow, zip(*rows, strict=True), schema)), schema))
+                added = pieces[-1].nbytes
+                count, size = count + len(rows), size + added
+                step = max(1, min(32 * step, _FETCH_ROWS, len(rows) * _BATCH_BYTES // (added + 1)))
+                if count == batch_size or size >= _BATCH_BYTES:
+                    yield pa.concat_batches(pieces)
+                    pieces, count, size = [], 0, 0
+            if pieces:
+                yield pa.concat_batches(pieces)
+
+        self.note(select)
+        with self.translated(schema.names), closing(self.driver.cursor()) as cursor:
+            yield from prefetch(batches(cursor), abort=self.driver.interrupt)
+
+    def literal(self, text: str) -> str:
+        quoted = "'" + text.replace("'", "''") + "'"
+        return "(" + quoted.replace("\0", "' || char(0) || '") + ")" if "\0" in text else quoted
+
+    def ranked(self, value: str, field: pa.Field) -> str:
+        kind = family(field.type)
+        if kind == "decimal" or is_number_text(field):
+            return f"openetl_text({value}) COLLATE openetl_number"
+        if kind in ("text", "uuid"):
+            text = value if column_affinity(field) == "TEXT" else f"openetl_text({value})"
+            return f"{text} COLLATE {self._collation}"
+        return (
+            f"openetl_instant({value})" if kind in INSTANTS else f"openetl_clock({value})" if kind == "time" else value
+        )
+
+    def comparable(self, field: pa.Field, *, ordered: bool) -> str:
+        return self.ranked(self.quote(field.name), field)
+
+    def compared(self, field: pa.Field, value: Operand) -> str:
+        kind = family(field.type)
+        if isinstance(value, float):
+            return f"openetl_float('{math.inf if math.isnan(value) else value!r}')"
+        if isinstance(value, Decimal) and kind != "integer":
+            return self.literal(format(value, "f"))
+        if isinstance(value, bool):
+            # TRUE would be the name of a column, if there were one.
+            return f"{value:d}"
+        if isinstance(value, date):
+            return self.literal(values.instant(value.isoformat()))
+        return self.literal(values.clock(value)) if kind == "time" else self.value(value)
+
+    def matches(self, field: pa.Field, operator: str, pattern: str) -> str:
+        """SQLite's LIKE ignores the case of A to Z, and only theirs."""
+        ignore_case = "ILIKE" in operator
+        glob = re.sub(r"(?s)\\?.", _as_glob, pattern.lower() if ignore_case else pattern)
+        text = f"openetl_{'lower' if ignore_case else 'text'}({self.quote(field.name)})"
+        return f"{text} {'NOT ' * ('NOT' in operator)}GLOB {self.literal(glob)}"
+
+
+def _as_glob(found: re.Match[str]) -> str:
+    character = found[0][-1]
+    return {"%": "*", "_": "?"}.get(found[0]) or (f"[{character}]" if character in "*?[" else character)
+
+
+def _connect(uri: str, timeout: float) -> sqlite3.Connection:
+    return sqlite3.connect(uri, timeout, isolation_level=None, check_same_thread=False, uri=True)

@@ -1,0 +1,35 @@
+"""Finds the types that all of a table's values fit, since any SQLite column can hold anything."""
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.databases.sqlite.client import Client
+from openetl_dagster.adapters.databases.sqlite.types import observed_field
+from openetl_dagster.core.source import Shape
+from openetl_dagster.core.types import family, is_number_text
+
+_EXACT_IN_FLOAT = 2**53
+
+
+def observe(client: Client, declared: Shape, relation: str) -> Shape:
+    kinds = ", ".join(f"group_concat(DISTINCT {_kind(client.quote(field.name), field)})" for field in declared.schema)
+    (found,) = client.rows(f"SELECT {kinds} FROM {relation}")
+    seen = [set(listed.split(",")) if listed else set() for listed in found]
+    schema = pa.schema(map(observed_field, declared.schema, seen))
+    # A key may hold NULL here, and both 1 and '1'.
+    stored_as = [{kind.split()[0] for kind in seen[schema.names.index(key)]} for key in declared.primary_key]
+    is_key = all("null" not in ways and ("text" not in ways or len(ways) == 1) for ways in stored_as)
+    return Shape(schema, declared.primary_key if is_key else ())
+
+
+def _kind(name: str, field: pa.Field) -> str:
+    """How a value is stored and, after a space, what it means in a column of that declared type."""
+    kind = "number" if is_number_text(field) else family(field.type)
+    short = f"{name} BETWEEN -{_EXACT_IN_FLOAT} AND {_EXACT_IN_FLOAT}"
+    stored_as = f"CASE typeof({name}) WHEN 'integer' THEN iif({short}, 'integer', 'long') ELSE typeof({name}) END"
+    if kind in ("null", "integer", "float", "text", "binary"):
+        return stored_as
+    sizes = f", {field.type.precision - field.type.scale}, {field.type.scale}" if kind == "decimal" else ""
+    meaning = (
+        f"iif({name} IN (0, 1), 'boolean', '')" if kind == "boolean" else f"openetl_meaning({name}, '{kind}'{sizes})"
+    )
+    return f"iif({name} IS NULL, 'null', {stored_as} || ' ' || {meaning})"
