@@ -28,5 +28,5 @@ def make_orders(database: Database, rows: int) -> None:
     database.sql("VACUUM (FREEZE, ANALYZE) orders")
 
 
-def checksum(database: Database) -> tuple[int, int]:
-    return database.sql("SELECT count(*), sum(hash_record_extended(orders, 0)) FROM orders")[0]
+def checksum(database: Database, where: str = "TRUE") -> tuple[int, int]:
+    return database.sql(f"SELECT count(*), sum(hash_record_extended(orders, 0)) FROM orders WHERE {where}")[0]

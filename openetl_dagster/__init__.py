@@ -4,14 +4,26 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from openetl_dagster.api import ETL
     from openetl_dagster.config.problems import ConfigError
     from openetl_dagster.core.errors import AdapterError, ErrorCode
+    from openetl_dagster.core.events import MetricsCollector
     from openetl_dagster.orchestration.definitions import build_definitions
     from openetl_dagster.project.validation import validate_pipeline
 
-__all__ = ["AdapterError", "ConfigError", "ErrorCode", "build_definitions", "validate_pipeline"]
+__all__ = [
+    "ETL",
+    "AdapterError",
+    "ConfigError",
+    "ErrorCode",
+    "MetricsCollector",
+    "build_definitions",
+    "validate_pipeline",
+]
 
 _HOMES = {
+    "ETL": "api",
+    "MetricsCollector": "core.events",
     "AdapterError": "core.errors",
     "ConfigError": "config.problems",
     "ErrorCode": "core.errors",

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from openetl_dagster.cli import adapters, decrypt, rejects, copy, inspect, run, start, state, ui
+from openetl_dagster.cli import adapters, copy, decrypt, inspect, rejects, run, start, state, ui
 
 app = typer.Typer(
     name="openetl",

@@ -1,11 +1,15 @@
 """Arguments that several commands take."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 if TYPE_CHECKING:
+    from openetl_dagster.core.plan import Plan
+    from openetl_dagster.core.target import Target
     from openetl_dagster.project.project import Project
 
 DEFAULT_CONFIG = Path("openetl.yaml")
@@ -36,3 +40,22 @@ def open_project(config: Path, vault: Path | None, pipelines: list[str] | None) 
     if problems := project.secret_problems(chosen):
         raise ConfigError(problems)
     return project, chosen
+
+
+def targets(
+    config: Path, vault: Path | None, pipelines: list[str] | None, tables: list[str] | None, *, read_only: bool = False
+) -> "Iterator[tuple[Plan, Target[Any]]]":
+    from openetl_dagster.cli.output import Narrator
+    from openetl_dagster.config.problems import ConfigError, suggest
+    from openetl_dagster.core.upkeep import opened_target
+
+    project, chosen = open_project(config, vault, pipelines)
+    plans = [plan for pipeline_id in chosen for plan in project.plans[pipeline_id]]
+    names = [plan.name for plan in plans]
+    for name in set(tables or ()) - set(names):
+        raise ConfigError(f'--table: there is no "{name}". {suggest(name, names)}')
+    for plan in plans:
+        if not tables or plan.name in tables:
+            connection = replace(plan.target.connection(project.open_vault()), read_only=read_only)
+            with opened_target(plan, connection, Narrator()) as target:
+                yield plan, target

@@ -33,7 +33,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], title
     )
     for index, heading in enumerate(headings):
         numeric = any(isinstance(row[index], int | float) for row in rows)
-        table.add_column(heading, justify="right" if numeric else "left", overflow="fold")
+        table.add_column(Text(_cell(heading)), justify="right" if numeric else "left", overflow="fold")
     for row in rows:
         table.add_row(*(Text(_cell(value)) for value in row))
     Console(width=None if sys.stdout.isatty() else 200).print(table)
@@ -47,7 +47,10 @@ def say(label: str, message: str) -> None:
 def say_traceback(error: BaseException) -> None:
     if "--debug" in sys.argv:
         cause = error.cause if isinstance(error, AdapterError) and error.code == ErrorCode.UNKNOWN else None
-        stderr.print(redact("".join(traceback.format_exception(cause or error))))
+        frames = error.context.get("traceback") if isinstance(error, AdapterError) else None
+        # The causes of our own errors may quote a row.
+        text = frames or "".join(traceback.format_exception(cause or error, chain=not isinstance(error, AdapterError)))
+        stderr.print(redact(text))
 
 
 def report_fatal(error: Exception) -> int:

@@ -1,5 +1,6 @@
 """Follows a run: a progress bar while a table syncs, and a summary at the end."""
 
+from dataclasses import asdict
 from typing import Any
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
@@ -51,11 +52,13 @@ class Report(Narrator, RunListener):
             total = result.outcome and result.outcome.total
             details: dict[str, Any] = {
                 "target": plan.target.place,
-                "mode": result.state.mode,
+                "mode": (described := result.preview or result.state) and described.mode,
                 "row_count": total,
                 "checks": {},
             }
             self.assets.append({"key": plan.label, "ok": True, **details, **result.metrics.to_json()})
+            if result.preview:
+                self.assets[-1] |= {"ok": not result.preview.errors, "dry_run": asdict(result.preview)}
 
     def checked(self, plan: Plan, name: str, verdict: Verdict, *, is_error: bool) -> None:
         asset = next(asset for asset in reversed(self.assets) if asset["key"] == plan.label)
@@ -66,7 +69,8 @@ class Report(Narrator, RunListener):
 
     def failed(self, key: str, error: AdapterError, target: str | None = None) -> None:
         say_traceback(error)
-        data = "The commit may have gone through." if error.context.get("in_doubt") else "The target is as it was."
+        error.context.pop("traceback", None)
+        data = error.context.pop("data", "The target is as it was.")
         say("error", f"{key}: {error.message} {data}")
         metrics = Metrics(error_count=1).to_json()
         self.assets.append({"key": key, "ok": False, "target": target, **metrics, "error": error.to_json()})
@@ -74,12 +78,32 @@ class Report(Narrator, RunListener):
     def print(self, *, as_json: bool) -> None:
         if as_json:
             print_json({"ok": self.ok, "assets": self.assets})
+        elif previews := [asset for asset in self.assets if "dry_run" in asset]:
+            for asset in previews:
+                _print_preview(asset)
+            print("This was a dry run. Nothing was written.")
         elif any("error" not in asset for asset in self.assets):
             print_table(["Asset", "Target", "Mode", "Read", "Loaded", "Seconds", "Result"], map(_row, self.assets))
+
+
+def _print_preview(asset: dict[str, Any]) -> None:
+    preview, counts = asset["dry_run"], [[asset[f"{name}_count"] for name in ("extracted", "loaded", "error")]]
+    print_table(
+        ["Would read", "Would load", "Bad rows"], counts, f"{asset['key']} to {asset['target']}, {asset['mode']}"
+    )
+    for title, rows in (("Before", preview["before"]), ("After", preview["after"])):
+        if rows:
+            print()
+            print_table(list(rows[0]), [list(row.values()) for row in rows], title)
+    print("", *(f"{statement};" for statement in preview["ddl"]), sep="\n")
+    for label in ("warning", "error"):
+        for message in preview[f"{label}s"]:
+            say(label, f"{asset['key']}: {message}")
 
 
 def _row(asset: dict[str, Any]) -> list[object]:
     if "error" in asset:
         return [asset["key"], asset["target"], None, None, None, None, asset["error"]["code"]]
+    bad = f", {asset['error_count']:,} bad rows" if asset["error_count"] else ""
     counts = [asset["extracted_count"], asset["loaded_count"], round(asset["duration_ms"] / 1000, 1)]
-    return [asset["key"], asset["target"], asset["mode"], *counts, "ok" if asset["ok"] else "check failed"]
+    return [asset["key"], asset["target"], asset["mode"], *counts, ("ok" if asset["ok"] else "check failed") + bad]

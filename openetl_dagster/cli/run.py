@@ -18,6 +18,7 @@ def run(
     full_refresh: Annotated[
         bool, typer.Option("--full-refresh", help="Read everything and rebuild the target.")
     ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would happen, and write nothing.")] = False,
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
@@ -50,7 +51,7 @@ def run(
                 project.raise_errors(pipeline_id)
                 if keys:
                     check_keys(project.plans[pipeline_id], *keys)
-                runner.run(pipeline_id, keys, full_refresh=full_refresh)
+                runner.run(pipeline_id, keys, full_refresh=full_refresh, dry_run=dry_run)
             except AdapterError as error:
                 report.failed(pipeline_id, error)
     report.print(as_json=as_json)

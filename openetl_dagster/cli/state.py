@@ -1,16 +1,10 @@
 """`openetl state show` and `reset`."""
 
-from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
-from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, Json, Pipelines, Tables, VaultPath, open_project
-
-if TYPE_CHECKING:
-    from openetl_dagster.core.plan import Plan
-    from openetl_dagster.core.target import Target
+from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, Json, Pipelines, Tables, VaultPath, targets
 
 app = typer.Typer(help="Inspect or clear watermarks and checkpoints.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -28,7 +22,10 @@ def show(
     from openetl_dagster.cli.output import Narrator, print_json, print_table
     from openetl_dagster.core.upkeep import describe_state
 
-    assets = [describe_state(plan, target, Narrator()) for plan, target in targets(config, vault, pipelines, table)]
+    assets = [
+        describe_state(plan, target, Narrator())
+        for plan, target in targets(config, vault, pipelines, table, read_only=True)
+    ]
     if as_json:
         print_json({"ok": True, "assets": assets})
     else:
@@ -58,21 +55,3 @@ def reset(
         print_json({"ok": True, "assets": [{"key": key} for key in keys]})
     else:
         print("\n".join(f"Reset {key}." for key in keys))
-
-
-def targets(
-    config: Path, vault: Path | None, pipelines: list[str] | None, tables: list[str] | None
-) -> "Iterator[tuple[Plan, Target[Any]]]":
-    from openetl_dagster.cli.output import Narrator
-    from openetl_dagster.config.problems import ConfigError, suggest
-    from openetl_dagster.core.upkeep import opened_target
-
-    project, chosen = open_project(config, vault, pipelines)
-    plans = [plan for pipeline_id in chosen for plan in project.plans[pipeline_id]]
-    names = [plan.name for plan in plans]
-    for name in set(tables or ()) - set(names):
-        raise ConfigError(f'--table: there is no "{name}". {suggest(name, names)}')
-    for plan in plans:
-        if not tables or plan.name in tables:
-            with opened_target(plan, plan.target.connection(project.open_vault()), Narrator()) as target:
-                yield plan, target

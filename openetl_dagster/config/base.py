@@ -60,3 +60,13 @@ def _no_nul(text: str) -> str:
 Duration = Annotated[timedelta, BeforeValidator(parse_duration)]
 Name = Annotated[str, Field(min_length=1), AfterValidator(_no_nul)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+def _function(value: Any) -> Any:
+    if not callable(value) and not (isinstance(value, str) and re.fullmatch(r"[\w.]+:[\w.]+", value)):
+        raise ValueError("expected a Python function, written as module:name")
+    return value
+
+
+# `module:name`, or from Python the function itself.
+Function = Annotated[Any, AfterValidator(_function)]

@@ -5,11 +5,26 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from openetl_dagster.config.base import Duration, Model, Name, Names
+from openetl_dagster.config.base import Duration, Function, Model, Name, Names
 from openetl_dagster.config.filters import Filter, SortKey
+from openetl_dagster.config.problems import suggest
+from openetl_dagster.config.steps import MaskEntry, TransformEntry
 from openetl_dagster.config.timing import Cdc, Checks, Partitions, Schedule, Sensor
+from openetl_dagster.config.validation import Validation
 
 Mode = Literal["replace", "append", "upsert"]
+_MAY_BE_EMPTY = (
+    "filters",
+    "sort",
+    "limit",
+    "fields",
+    "transform",
+    "pagination",
+    "credential_id",
+    "endpoint_id",
+    "config",
+)
+POLICIES = ("fail", "skip_row", "skip_batch", "ignore", "quarantine")
 DEFAULT_WAREHOUSE = "warehouse.duckdb"
 
 
@@ -17,6 +32,13 @@ def _plain_id(value: str) -> str:
     if not (value.isascii() and value.replace("-", "").replace("_", "").isalnum()):
         raise ValueError('an id holds only the letters A to Z, digits, "_" and "-", since it names Dagster objects')
     return value
+
+
+class Pagination(Model):
+    items_per_page: int | None = Field(None, ge=1, description="For APIs. Databases and files stream, with no pages.")
+    page_offset_key: Annotated[int, BeforeValidator(lambda value: value or 0)] = Field(
+        0, ge=0, description="Leave out this many rows at the start."
+    )
 
 
 class Connector(Model):
@@ -29,6 +51,26 @@ class Connector(Model):
     config: dict[str, Any] = Field(default_factory=dict, description="The adapter's own keys.")
     fields: Names = Field((), description="The columns to keep, in this order. Empty means all.")
     timeout: Duration = Field(timedelta(seconds=30), description="For one connection attempt, never a whole read.")
+    pagination: Pagination = Field(default_factory=Pagination, description="`items_per_page` and `page_offset_key`.")
+    transform: tuple[TransformEntry, ...] = Field(
+        (), description="[Steps](transformations.md). The source's run first."
+    )
+    validation: Validation | None = Field(None, description="[Rules](validation.md), checked after this side's steps.")
+    masking: tuple[MaskEntry, ...] = Field((), description="[Masks](masking.md), applied after this side's validation.")
+    debug: bool = Field(False, description="Log each statement or request, without its values.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_empty_keys(cls, data: Any) -> Any:
+        """A TypeScript OpenETL connector may carry any of its keys empty, on either side."""
+        if not isinstance(data, dict):
+            return data
+        kept = {
+            key: value for key, value in data.items() if key not in _MAY_BE_EMPTY or value not in (None, "", [], {})
+        }
+        if isinstance(config := kept.get("config"), dict):
+            kept["config"] = {k: v for k, v in config.items() if k not in ("headers", "query_params") or v}
+        return kept
 
 
 class SourceConnector(Connector):
@@ -58,15 +100,42 @@ class TargetConnector(Connector):
         return self
 
 
+def _policy(value: Any) -> Any:
+    if value in POLICIES or callable(value) or (isinstance(value, str) and ":" in value):
+        return value
+    raise ValueError(f"expected a policy or module:function. {suggest(str(value), POLICIES)}")
+
+
 class ErrorHandling(Model):
     max_retries: int = Field(3, ge=0, le=1000, description="Further tries after an error that may pass.")
     retry_interval: Duration = Field(timedelta(seconds=1), description="The first wait. It doubles, with jitter.")
     max_backoff: Duration = Field(timedelta(seconds=30), description="The longest wait.")
+    on_error: Annotated[Any, AfterValidator(_policy)] = Field("fail", description="What a [bad row](bad-rows.md) does.")
+    max_errors: int = Field(100_000, ge=0, description="A run that would skip or quarantine more rows fails.")
+
+
+class RateLimiting(Model):
+    requests_per_second: float | None = Field(None, gt=0, description="For APIs. A database is read in one request.")
+    concurrent_requests: int | None = Field(None, ge=1, description="For APIs.")
+    max_retries_on_rate_limit: int | None = Field(None, ge=0, description="For APIs.")
+
+
+class Hooks(Model):
+    onload: Function | None = Field(None, description="Gets each batch, as a list of dicts, after the steps.")
+    onbeforesend: Function | None = Field(
+        None, description="Gets each batch before that. A list replaces it, and `False` calls the whole load off."
+    )
+    onupload: Function | None = Field(None, description="Called once, after the commit.")
 
 
 class Streaming(Model):
     chunk_size: int = Field(65536, ge=1, le=10_000_000, description="The most rows in one batch.")
     passthrough: bool = Field(True, description="Let rows that nothing touches cross undecoded.")
+    max_concurrent: int = Field(1, ge=1, le=64, description="How many batches the steps work on at once.")
+    preserve_order: bool = Field(True, description="With `false`, batches are loaded as they finish.")
+    on_chunk: Function | None = Field(
+        None, description="Gets a dict for each batch: its `rows`, and the metrics so far."
+    )
 
 
 class Checkpoints(Model):
@@ -82,7 +151,7 @@ class Checkpoints(Model):
 class Pipeline(Model):
     id: Annotated[Name, AfterValidator(_plain_id)] = Field(description="Names the assets' group and the job.")
     description: str | None = Field(None, description="Shown in the Dagster UI.")
-    source: SourceConnector = Field(description="Where rows come from.")
+    source: SourceConnector = Field(description="Where rows come from. Or `data`, with a list of rows.")
     target: Annotated[TargetConnector, BeforeValidator(lambda value: value or {})] = Field(
         default_factory=TargetConnector, description=f"Where they go. The default is `{DEFAULT_WAREHOUSE}`."
     )
@@ -95,6 +164,23 @@ class Pipeline(Model):
     schema_changes: Literal["evolve", "freeze"] = Field("evolve", description="What a changed source column does.")
     error_handling: ErrorHandling = Field(default_factory=ErrorHandling, description="Retries.")
     streaming: Streaming = Field(default_factory=Streaming, description="How rows move.")
+    rate_limiting: RateLimiting = Field(default_factory=RateLimiting, description="Limits for APIs.")
+    hooks: Hooks = Field(default_factory=Hooks, description="[Functions](python.md) that see the rows.")
+    logging: Function | None = Field(None, description="A function that gets each [event](python.md).")
     overrides: dict[str, dict[str, Any]] = Field(
         default_factory=dict, description="Pipeline keys for single tables or endpoints, by name."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _inline_rows(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or "data" not in data:
+            return data
+        rest = {key: value for key, value in data.items() if key != "data"}
+        source = rest.get("source") or {}
+        if not isinstance(source, dict) or source.keys() & {"adapter_id", "adapterId"}:
+            return rest
+        return {
+            **rest,
+            "source": {**source, "adapter_id": "memory", "config": {"table": data.get("id"), "data": data["data"]}},
+        }

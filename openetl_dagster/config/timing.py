@@ -55,7 +55,7 @@ class Cdc(Model):
     )
     include_deletes: bool = Field(False, description="Compare all keys on each sync, and delete rows that are gone.")
     soft_delete_column: Name | None = Field(
-        None, description="A row leaves the target when this is true, not 0, or for other types not NULL."
+        None, description="A row leaves the target when this is true, not 0, a time, or text such as `Y` or `deleted`."
     )
     timezone: Zone | None = Field(None, description="The zone of a tracking column that has none of its own.")
 

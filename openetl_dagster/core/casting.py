@@ -37,10 +37,19 @@ def cast_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
 
+def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """The columns of `schema`, by name, with nulls for those that the batch lacks."""
+    if not schema.names:
+        return batch.select([])
+    present = set(batch.schema.names)
+    arrays = [batch.column(name) if name in present else pa.nulls(batch.num_rows) for name in schema.names]
+    return cast_batch(pa.RecordBatch.from_arrays(arrays, schema.names), schema)
+
+
 def cast_exact(array: pa.Array, field: pa.Field) -> pa.Array:
     try:
         result = _cast(array, field.type)
-        if (native := native_of(field)) and native.limit is not None:
+        if (native := native_of(field)) and native.limit is not None and not _is_interval_text(field.type, native.sql):
             _check_limit(result, native.limit)
     except (ValueError, ArithmeticError, pa.ArrowException) as error:
         detail = f": {error}" if isinstance(error, _InexactError) else ""
@@ -156,7 +165,8 @@ def _parse_number(text: pa.Array, type_: pa.DataType) -> pa.Array:
         floats = text.cast(type_)
         doubtful = pc.match_substring_regex(text, rf"[\d.]{{{16 if type_.bit_width == 64 else 7}}}|\d[eE]")
         for written, number in zip(text.filter(doubtful).to_pylist(), floats.filter(doubtful).to_pylist(), strict=True):
-            if Decimal(f"{number:.{len(Decimal(written).as_tuple().digits) - 1}e}") != Decimal(written):
+            as_long = f"{number:.{len(Decimal(written).as_tuple().digits) - 1}e}"
+            if Decimal(written) not in (Decimal(as_long), Decimal(repr(number))):
                 raise _InexactError("it would be rounded")
         return floats
     quantum, exact = Decimal(1).scaleb(-scale), Context(prec=80, traps=[Inexact, InvalidOperation])
@@ -202,6 +212,12 @@ def _nested(array: pa.Array, type_: pa.DataType) -> pa.Array:
         raise _InexactError("a nested field would be dropped")
     arrays = [_cast(children.get(field.name, pa.nulls(len(array))), field.type) for field in type_]
     return pa.StructArray.from_arrays(arrays, fields=list(type_), mask=array.is_null())
+
+
+def _is_interval_text(type_: pa.DataType, sql: str) -> bool:
+    """Its limit counts second digits, not characters."""
+    item = type_.value_type if family(type_) == "list" else type_
+    return family(item) == "text" and sql.lower().startswith("interval")
 
 
 def _check_limit(array: pa.Array, limit: int) -> None:

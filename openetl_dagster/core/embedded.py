@@ -14,6 +14,8 @@ from openetl_dagster.core.sql import Dialect
 from openetl_dagster.core.types import Native, column, family, is_number_text
 
 MEMORY_LIMIT_MB = 256
+_FETCHED_ROWS = 4096
+_BATCH_BYTES = 8 * 2**20
 SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
     "python_enable_replacements": False,
@@ -44,9 +46,17 @@ def configure(connection: duckdb.DuckDBPyConnection) -> duckdb.DuckDBPyConnectio
 
 def stream(connection: duckdb.DuckDBPyConnection, select: str, batch_size: int) -> Iterator[pa.RecordBatch]:
     def batches() -> Iterator[pa.RecordBatch]:
-        reader: pa.RecordBatchReader = connection.sql(select).to_arrow_reader(batch_size)
+        # Fetched in small pieces and joined, since only their size tells how many rows make a batch.
+        reader: pa.RecordBatchReader = connection.sql(select).to_arrow_reader(min(batch_size, _FETCHED_ROWS))
+        pieces: list[pa.RecordBatch] = []
         try:
-            yield from reader
+            for piece in reader:
+                pieces.append(piece)
+                if (len(pieces) + 1) * _FETCHED_ROWS > batch_size or len(pieces) * piece.nbytes >= _BATCH_BYTES:
+                    yield pa.concat_batches(pieces)
+                    pieces = []
+            if pieces:
+                yield pa.concat_batches(pieces)
         except OSError as error:
             # Arrow's reader hides DuckDB's error in one of its own, and would hide an interruption too.
             raise duckdb.DataError(str(error)) from None

@@ -66,3 +66,7 @@ class BadValueError(AdapterError):
 
 def invalid_config(message: str) -> AdapterError:
     return AdapterError(message, ErrorCode.INVALID_CONFIG)
+
+
+class LoadCalledOffError(BaseException):
+    """The user's hook wants nothing loaded. It is no failure, so nothing that handles those may catch it."""

@@ -42,8 +42,23 @@ def plan_columns(load: Load, existing: pa.Schema | None, stored: Callable[[pa.Fi
         if type_name(have) == type_name(new):
             # The same type can travel in two forms, such as an array or its text.
             plan.fields.append(have.with_type(new.type))
-        elif load.owned and family(incoming.type) != "null" and (wider := _wider(have, new, incoming)) is not None:
+        elif (
+            load.owned
+            and family(incoming.type) != "null"
+            and (wider := _rezoned(load, have, incoming) or _wider(have, new, incoming)) is not None
+        ):
             plan.fields.append(stored(wider.with_name(name)))
+            respelled = family(plan.fields[-1].type) == "text" and family(have.type) not in ("text", "integer", "uuid")
+            if (
+                respelled
+                and incoming.name in (*load.identity, *(load.keys if load.mode == "upsert" else ()))
+                and not load.rebuilds
+            ):
+                raise AdapterError(
+                    f'Column "{name}" tells rows apart and is now text, in which its old values may be spelled in '
+                    "another way. Run with --full-refresh.",
+                    ErrorCode.VALIDATION_FAILED,
+                )
             plan.widened.append(plan.fields[-1])
             plan.changes.append(f'column "{name}" widens from {type_name(have)} to {type_name(plan.fields[-1])}')
         else:
@@ -60,6 +75,12 @@ def frozen_error(changes: list[str]) -> AdapterError:
         "Change the target table to match, or set schema_changes: evolve.",
         ErrorCode.VALIDATION_FAILED,
     )
+
+
+def _rezoned(load: Load, have: pa.Field, incoming: pa.Field) -> pa.Field | None:
+    """No zone is guessed for old rows, but where they all go the column can follow the source."""
+    kinds = {family(have.type), family(incoming.type)}
+    return incoming if load.rebuilds and kinds in ({"timestamptz", "timestamp"}, {"timestamptz", "date"}) else None
 
 
 def _wider(have: pa.Field, new: pa.Field, incoming: pa.Field) -> pa.Field | None:

@@ -1,60 +1,108 @@
-"""Moves the rows of a query into a stage, and counts them."""
+"""Moves the rows of a query through the steps into a stage, and counts them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from openetl_dagster.core.chain import Chain
 from openetl_dagster.core.errors import BadValueError
-from openetl_dagster.core.metrics import Metrics, Observer
+from openetl_dagster.core.events import Events
+from openetl_dagster.core.metrics import Metrics
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.reading import read
+from openetl_dagster.core.policy import TARGET
+from openetl_dagster.core.python import to_rows
+from openetl_dagster.core.reading import read, skipping
 from openetl_dagster.core.source import Batches, Query, RawRows, Source
 from openetl_dagster.core.target import Staging
 
 
 class Feed:
-    def __init__(self, plan: Plan, source: Source[Any], metrics: Metrics, observer: Observer) -> None:
-        self._plan, self._source, self.metrics, self._observer = plan, source, metrics, observer
+    def __init__(self, plan: Plan, source: Source[Any], chain: Chain, metrics: Metrics, events: Events) -> None:
+        self._plan, self._source, self.chain, self.metrics, self._events = plan, source, chain, metrics, events
         self.expected: int | None = None
         self.passthrough = False
+        # Columns that must not be NULL.
         self.required: tuple[str, ...] = ()
+        # Each sees the batches that are read, and those that are staged.
+        self.before: Callable[[pa.RecordBatch], object] | None = None
+        self.after: Callable[[pa.RecordBatch], object] | None = None
+        self._onload, self._on_chunk = (
+            plan.code(f) for f in (plan.pipeline.hooks.onload, plan.pipeline.streaming.on_chunk)
+        )
 
     def read(self, query: Query) -> Batches:
-        return read(self._source, query, pushdown=self._plan.source.adapter.capabilities.pushdown)
+        offset = self._plan.source.connector.pagination.page_offset_key
+        query = replace(query, limit=query.limit + offset) if query.limit is not None else query
+        return skipping(read(self._source, query, pushdown=self._plan.source.adapter.capabilities.pushdown), offset)
+
+    def extract(self, query: Query) -> Batches:
+        with closing(self.read(query)) as batches:
+            yield from self._extracted(batches)
+
+    def output(self, query: Query) -> Batches:
+        with closing(self.chain.spooled() if self.chain.spool else self.extract(query)) as batches:
+            yield from self._transformed(batches)
 
     def stage(self, query: Query, staging: Staging) -> None:
-        raw = self._source.read_raw(query) if self._plan.pipeline.streaming.passthrough and not self.required else None
+        raw = self._source.read_raw(query) if self._may_pass_through() else None
         self.passthrough = bool(raw and staging.write_raw(RawRows(raw.format, lambda: self._counted_blocks(raw))))
         if not self.passthrough:
-            with closing(self.read(query)) as batches:
-                self.stage_batches(batches, staging)
+            with closing(self.output(query)) as batches:
+                staging.write(batches)
 
     def stage_batches(self, batches: Iterable[pa.RecordBatch], staging: Staging) -> None:
-        staging.write(self._counted(batches))
+        staging.write(self._transformed(self._extracted(batches)))
 
     def resumed(self, rows: int) -> None:
         self.metrics.resumed_count = rows
-        self._observer.info(f"Resuming: {rows:,} rows are staged already.")
+        self._events.info(f"Resuming: {rows:,} rows are staged already.")
 
-    def _counted(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def _may_pass_through(self) -> bool:
+        pipeline = self._plan.pipeline
+        looked_at = self.chain.steps or self.required or self.after or self._onload or self.chain.policy.is_lenient
+        return pipeline.streaming.passthrough and not looked_at and not pipeline.source.pagination.page_offset_key
+
+    def _extracted(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch in batches:
             self._count(batch.num_rows, batch.nbytes)
+            if self.before:
+                self.before(batch)
+            yield batch
+
+    def _transformed(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in self.chain.apply(batches):
+            if self.chain.steps:
+                self._events.emit("transform", f"Transformed {batch.num_rows:,} rows.", batch.num_rows)
             for key in self.required:
                 if batch.column(key).null_count:
-                    raise BadValueError(
-                        key, "is an upsert key and holds a NULL. Filter such rows out with IS NOT NULL."
-                    )
+                    error = BadValueError(key, "is an upsert key and holds a NULL.")
+                    self.chain.policy.refuse(len(self.chain.steps), TARGET, batch.filter(batch[key].is_null()), error)
+                    batch = batch.filter(pc.is_valid(batch[key]))
+            if self.after:
+                self.after(batch)
+            if self._onload and batch.num_rows:
+                self._onload(to_rows(batch))
             yield batch
+            self._handed_over(batch.num_rows)
 
     def _counted_blocks(self, raw: RawRows) -> Iterator[tuple[bytes | bytearray, int]]:
         for block, rows in raw.blocks():
             self._count(rows, len(block))
             yield block, rows
+            self._handed_over(rows)
 
     def _count(self, rows: int, size: int) -> None:
         self.metrics.extracted_count += rows
-        self.metrics.transformed_count += rows
         self.metrics.bytes_processed += size
-        self._observer.progress(self.metrics.resumed_count + self.metrics.extracted_count, self.expected)
+        self._events.progress(self.metrics.resumed_count + self.metrics.extracted_count, self.expected)
+        self._events.emit("extract", f"Read {rows:,} rows.", rows)
+
+    def _handed_over(self, rows: int) -> None:
+        self.metrics.transformed_count += rows
+        self._events.emit("load", f"Staged {rows:,} rows.", rows)
+        if self._on_chunk:
+            self._on_chunk({"rows": rows, **self.metrics.to_json()})

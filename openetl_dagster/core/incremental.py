@@ -25,6 +25,7 @@ class Increment:
     # The times between which every row was read. None is no bound.
     since: datetime | None = None
     until: datetime | None = None
+    has_more: bool = False
 
 
 def next_increment(
@@ -42,8 +43,8 @@ def next_increment(
 
     bounds: list[Condition] = [] if lower is None else [cursor.at_least(lower)]
     if floor is not None:
-        cursor.parse(floor)
-        bounds.append(cursor.compare(">=", floor))
+        start = cursor.parse(floor)
+        bounds.append(cursor.compare(">=", floor if cursor.kind == "text" else cursor.spell(start)))
     reach = newest
     if query.limit is not None:
         new_rows = replace(query, filter=all_of(query.filter, *bounds, _above(cursor, before.watermark, watermark)))
@@ -77,6 +78,7 @@ def next_increment(
         progress,
         None if since is None else cursor.instant(since),
         None if reach is None or reach == newest else cursor.instant(cursor.parse(reach)),
+        reach != newest,
     )
 
 

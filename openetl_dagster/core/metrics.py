@@ -29,6 +29,9 @@ class Observer:
         """Raise here to give up instead."""
         self.info(f"Waiting for another run to finish with {what}.")
 
+    def retrying(self, message: str) -> None:
+        self.warning(message)
+
     def info(self, message: str) -> None:
         pass
 

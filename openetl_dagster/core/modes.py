@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 
-from openetl_dagster.config.filters import conditions
+from openetl_dagster.config.filters import conditions, rename_fields
 from openetl_dagster.config.pipeline import Mode, Upsert
+from openetl_dagster.core.chain import Chain
 from openetl_dagster.core.errors import AdapterError, invalid_config
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.selection import Request, Selection
-from openetl_dagster.core.source import ORIGIN, Shape
+from openetl_dagster.core.source import ORIGIN
+from openetl_dagster.core.steps import signature_of
 from openetl_dagster.core.target import Load, TableStatus
-from openetl_dagster.core.types import require_column
+from openetl_dagster.core.types import INSTANTS, family, require_column
 from openetl_dagster.core.windows import Layout
 
 
@@ -21,7 +23,8 @@ def write_mode(plan: Plan, *, has_key: bool) -> Mode:
         return "upsert"
     if plan.pipeline.cdc:
         return "append"
-    return (plan.target.endpoint.mode if target.endpoint_id else None) or "replace"
+    named = target.endpoint_id or "replace" not in plan.target.adapter.capabilities.modes
+    return (plan.target.endpoint.mode if named else None) or "replace"
 
 
 def check_writers(plan: Plan, status: TableStatus) -> None:
@@ -33,28 +36,65 @@ def check_writers(plan: Plan, status: TableStatus) -> None:
             )
 
 
+def mask_fingerprints(plan: Plan) -> dict[str, str]:
+    prints: dict[str, str] = {}
+    for mask in (mask for step in plan.steps for mask in step.masks):
+        prints[mask.field] = prints.get(mask.field, "") + mask.fingerprint()
+    return prints
+
+
+def check_masks(plan: Plan, status: TableStatus) -> None:
+    if (state := status.states.get(plan.pipeline.id)) is None:
+        return
+    masks = mask_fingerprints(plan)
+    for name in sorted(name for name in {*masks, *state.masks} if masks.get(name) != state.masks.get(name)):
+        raise invalid_config(
+            f'The mask of "{name}", or its key, is not the one that {plan.target.place} was written with. '
+            "Put it back, or run with --full-refresh to rebuild the table and its rejects."
+        )
+
+
 def plan_load(
-    plan: Plan, shape: Shape, status: TableStatus, request: Request, selection: Selection, *, current: bool
+    plan: Plan,
+    chain: Chain,
+    source_key: tuple[str, ...],
+    status: TableStatus,
+    request: Request,
+    selection: Selection,
+    *,
+    current: bool,
 ) -> Load:
-    """`shape` is of the rows as they reach the target. `current` says that the source holds no stale versions."""
-    target, cdc, names = plan.target.connector, plan.pipeline.cdc, shape.schema.names
-    upsert = target.upsert or Upsert()
-    # Which files happen to be new must not decide the mode.
-    has_key = bool(shape.primary_key) and set(shape.primary_key) <= set(names) and ORIGIN not in names
-    primary_key = shape.primary_key if has_key else ()
+    """`current` says that the source holds no stale versions."""
+    target, cdc, names = plan.target.connector, plan.pipeline.cdc, chain.schema.names
+    upsert, multiplies = target.upsert or Upsert(), any(step.multiplies for step in chain.steps)
+    followed = [chain.lineage.follow(key) for key in source_key if ORIGIN not in names]
+    kept = tuple(found[0] for found in followed if found and not found[1].rewritten)
+    parent_key = kept if len(kept) == len(followed) else ()
+    primary_key = () if multiplies else parent_key
     keys = tuple(require_column(names, key, "target.upsert.keys") for key in upsert.keys) or primary_key
-    mode = write_mode(plan, has_key=has_key)
+    was_keyed = bool(source_key) and ORIGIN not in names and set(source_key) <= set(chain.schemas[0].names)
+    mode = write_mode(plan, has_key=was_keyed)
     if mode == "upsert" and not keys:
-        raise invalid_config("upsert needs a key, and these columns have no primary key. Set target.upsert.keys.")
+        why = "the steps change or repeat the source's" if was_keyed else "these columns have no primary key"
+        raise invalid_config(f"upsert needs a key, and {why}. Set target.upsert.keys.")
     if mode != "upsert" and cdc and (cdc.include_deletes or cdc.soft_delete_column):
         raise invalid_config("Following deletes needs a key, and the source has none. Set target.upsert.keys.")
+    for key in keys:
+        if set(chain.lineage.output[key].masks) - {"hash"}:
+            raise invalid_config(f'masking: "{key}" is a key, and a key can be masked only by hash.')
     unique = bool(primary_key) and set(primary_key) <= set(keys)
     updated = [require_column(names, name, "target.upsert.update_fields") for name in upsert.update_fields or ()]
-    version = selection.tracking_column if selection.tracking_column in names else None
+    cursor = _time_column(chain, selection.tracking_column, "the tracking column")
+    version = (
+        cursor
+        if cursor and family(chain.schema.field(cursor).type) in (*INSTANTS, "integer", "decimal", "text")
+        else None
+    )
+    whole_keys = tuple(key for key in keys if not any(chain.steps[n].multiplies for n in chain.inputs_of([key])[0]))
     load = Load(
         table=plan.target.table,
         pipeline=plan.pipeline.id,
-        schema=shape.schema,
+        schema=chain.schema,
         mode=mode,
         keys=keys,
         unique=unique,
@@ -62,23 +102,62 @@ def plan_load(
         on_conflict=upsert.on_conflict,
         # Under the lock, a later read of a current source is the newer version, whatever its stamp says.
         version=None if unique and current and not target.shared else version,
-        layout=Layout.of(plan.pipeline, shape.schema),
+        departure_keys=(parent_key or whole_keys) if multiplies else (),
+        layout=Layout.of(plan.pipeline, chain.schema, _window_column(chain, selection.partition_column)),
         owned=status.owned,
         may_delete=status.owned or target.mode is not None,
         frozen=plan.pipeline.schema_changes == "freeze" and not request.full_refresh,
     )
-    load = _within(load, plan, request, selection, version)
+    load = _within(load, plan, request, selection, chain, version)
     if load.clears and not load.may_delete:
         raise not_ours(plan.target.place)
+    state = status.states.get(load.pipeline)
+    if (
+        load.identity
+        and not set(load.identity) <= {*keys, version}
+        and state
+        and state.steps != signature_of(plan.steps)
+        and not status.lacks_rows
+    ):
+        raise invalid_config(
+            f"The steps have changed, so the rows of {plan.target.place} would be appended again in their new form. "
+            "Run with --full-refresh."
+        )
+    if load.owned and state and state.keys != list(() if mode == "append" else keys):
+        if not load.rebuilds and state.keys:
+            raise invalid_config(
+                f"{plan.target.place} has the key ({', '.join(state.keys)}), which does not fit {mode}"
+                f"{' by (' + ', '.join(keys) + ')' if mode != 'append' else ''}. Run with --full-refresh."
+            )
+        load = replace(load, rekeys=load.rebuilds)
     return load
 
 
-def _within(load: Load, plan: Plan, request: Request, selection: Selection, version: str | None) -> Load:
+def _time_column(chain: Chain, source_column: str | None, role: str) -> str | None:
+    found = chain.lineage.follow(source_column) if source_column else None
+    if found and found[1].masks:
+        raise invalid_config(f'masking: "{found[0]}" is {role}, which cannot be masked.')
+    return found[0] if found else None
+
+
+def _window_column(chain: Chain, source_column: str | None) -> str | None:
+    name = _time_column(chain, source_column, "the partition column")
+    if source_column and (name is None or chain.lineage.output[name].rewritten):
+        raise invalid_config(f'partitions: "{source_column}" must reach the target, at most under another name.')
+    return name
+
+
+def _within(load: Load, plan: Plan, request: Request, selection: Selection, chain: Chain, version: str | None) -> Load:
     """Says which of the table's rows the load stands for."""
     cdc, shared, names = plan.pipeline.cdc, plan.target.connector.shared, load.schema.names
-    window = selection.range if request.window else None
+    found = {one.field: chain.lineage.follow(one.field) for one in conditions(selection.range)}
+    intact = {name: item[0] for name, item in found.items() if item and not item[1].rewritten}
+    scope = rename_fields(selection.range, intact) if selection.range and len(intact) == len(found) else None
+    window = scope if request.window else None
     if request.full_refresh and not shared:
         return replace(load, clears=True)
+    if request.full_refresh and load.mode == "append":
+        raise invalid_config("A shared table is never emptied, so --full-refresh would append every row again.")
     if cdc is None:
         replaces = window is not None and not shared
         if load.mode == "upsert":
@@ -86,12 +165,20 @@ def _within(load: Load, plan: Plan, request: Request, selection: Selection, vers
         return replace(load, scope=window, clears=replaces or load.mode == "replace")
     if load.mode == "upsert":
         return replace(load, scope=window, prunes=cdc.include_deletes)
-    for condition in conditions(selection.range):
-        require_column(names, condition.field, "append with cdc keeps each row once by its tracking column")
+    if selection.tracking_column and not version and ORIGIN not in names:
+        raise invalid_config(f'To append each row once, the target needs the column "{selection.tracking_column}".')
+    if shared:
+        raise invalid_config(
+            "In a shared table, one pipeline's rows would be taken for another's. Use upsert with keys."
+        )
     assert selection.progress is not None
     # A column that was added later is NULL in the rows that arrived before it, so it cannot tell them apart.
     known = tuple(name for name in selection.progress.identity or names if name in names) or tuple(names)
-    return replace(load, scope=selection.range, identity=(*load.keys, version) if load.keys and version else known)
+    return replace(
+        load,
+        scope=scope,
+        identity=(*load.keys, version) if load.keys and version and version not in load.keys else known,
+    )
 
 
 def not_ours(place: str) -> AdapterError:

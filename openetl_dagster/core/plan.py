@@ -1,5 +1,6 @@
 """One table's way from source to target, fixed before anything connects."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -7,6 +8,8 @@ from typing import Any, Generic, TypeVar
 from openetl_dagster.config.pipeline import Connector, Pipeline, SourceConnector, TargetConnector
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.adapter import Adapter, AdapterConfig, Connection, Endpoint
+from openetl_dagster.core.python import UserCode
+from openetl_dagster.core.steps import StepSpec
 
 ConnectorT = TypeVar("ConnectorT", bound=Connector, covariant=True)
 
@@ -40,7 +43,9 @@ class Side(Generic[ConnectorT]):
     def connection(self, vault: Vault) -> Connection[Any]:
         adapter, credential_id, credentials = self.adapter, self.connector.credential_id, None
         if credential_id and adapter.credential_type and adapter.credential_model:
-            credentials = vault.credentials(credential_id, adapter.credential_type, adapter.credential_model)
+            given = vault.entry(credential_id).type
+            expected = given if given in adapter.other_credential_types else adapter.credential_type
+            credentials = vault.credentials(credential_id, expected, adapter.credential_model)
         return Connection(self.config, self.endpoint.id, self.directory, credentials, self.connector.timeout)
 
 
@@ -52,6 +57,14 @@ class Plan:
     name: str
     source: Side[SourceConnector]
     target: Side[TargetConnector]
+    steps: tuple[StepSpec, ...] = ()
+
+    @property
+    def has_masks(self) -> bool:
+        return any(step.masks for step in self.steps)
+
+    def code(self, reference: str | Callable[..., Any] | None) -> UserCode | None:
+        return UserCode(reference, self.source.directory, discreet=self.has_masks) if reference else None
 
     @property
     def key(self) -> tuple[str, str]:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -41,13 +41,21 @@ def _result(future: Future[T]) -> T:
     return future.result()
 
 
-def map_ahead(convert: Callable[[T], R], items: Iterable[T], workers: int = 1) -> Generator[R, None, None]:
-    """Results come in order, and at most `workers` items are under way beside the one that is being used."""
+def map_ahead(
+    convert: Callable[[T], R], items: Iterable[T], workers: int = 1, *, in_order: bool = True
+) -> Generator[R, None, None]:
+    """At most `workers` items are under way beside the one that is being used."""
     with ThreadPoolExecutor(workers, "openetl-map") as pool:
         ahead: deque[Future[R]] = deque()
+
+        def take() -> R:
+            done = ahead[0] if in_order else wait(ahead, return_when=FIRST_COMPLETED).done.pop()
+            ahead.remove(done)
+            return _result(done)
+
         for item in items:
             ahead.append(pool.submit(convert, item))
             if len(ahead) > workers:
-                yield ahead.popleft().result()
+                yield take()
         while ahead:
-            yield ahead.popleft().result()
+            yield take()

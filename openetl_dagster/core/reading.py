@@ -41,8 +41,8 @@ def read(source: Source[Any], query: Query, *, pushdown: bool) -> Batches:
     if query.filter:
         batches = _filtered(batches, query.filter, schema)
     if query.sort:
-        batches = _sorted(batches, query, schema)
-    return _limited(batches, query)
+        batches = sorted_rows(batches, query, schema)
+    return limited(batches, query)
 
 
 def row_mask(root: Filter, schema: pa.Schema) -> Callable[[pa.RecordBatch], pa.Array]:
@@ -70,7 +70,7 @@ def _filtered(batches: Batches, root: Filter, schema: pa.Schema) -> Batches:
             yield batch.filter(mask(batch))
 
 
-def _sorted(batches: Batches, query: Query, schema: pa.Schema) -> Batches:
+def sorted_rows(batches: Batches, query: Query, schema: pa.Schema) -> Batches:
     from openetl_dagster.core import embedded
 
     numbered = _numbered(schema)
@@ -95,10 +95,18 @@ def _numbered(schema: pa.Schema) -> pa.Schema:
     )
 
 
-def _limited(batches: Batches, query: Query) -> Batches:
+def limited(batches: Batches, query: Query) -> Batches:
     left = query.limit
     with closing(batches):
         for batch in batches:
             yield batch.select(list(query.fields)).slice(0, left)
             if left is not None and (left := left - batch.num_rows) <= 0:
                 return
+
+
+def skipping(batches: Batches, rows: int) -> Batches:
+    with closing(batches):
+        for batch in batches:
+            if batch.num_rows > rows or not rows:
+                yield batch.slice(rows)
+            rows = max(rows - batch.num_rows, 0)

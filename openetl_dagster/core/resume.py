@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from openetl_dagster.core.checkpoints import Checkpoint, CheckpointStore, StagedPart
 from openetl_dagster.core.feed import Feed
+from openetl_dagster.core.reading import skipping
 from openetl_dagster.core.source import Part, Query, Source
 from openetl_dagster.core.target import Staging
 
@@ -46,9 +47,12 @@ class ResumableRead:
             self._by_range(feed, staging, done) if self._parts else self._by_count(feed, staging, done, resumed)
         ):
             number, metrics = secrets.randbelow(2**31), feed.metrics
-            extracted, staged = metrics.extracted_count, metrics.transformed_count
+            extracted, staged, errors = metrics.extracted_count, metrics.transformed_count, feed.chain.policy.count
             staging.start_part(number)
             write()
+            if feed.chain.policy.count > errors:
+                # A resumed load must meet these bad rows again, to count and quarantine them.
+                continue
             checkpoint.parts[number] = StagedPart(
                 id=part.id,
                 stamp=part.stamp,
@@ -82,17 +86,10 @@ class ResumableRead:
     ) -> Iterator[tuple[Part, Callable[[], None]]]:
         assert self._version is not None
         with closing(feed.read(self._query)) as batches:
-            rest = _skipping(batches, skip)
+            rest = skipping(batches, skip)
             for index, first in enumerate(rest, len(done)):
                 part = _up_to(chain([first], rest), self._part_rows)
                 yield Part(str(index), self._version), partial(feed.stage_batches, part, staging)
-
-
-def _skipping(batches: Iterator[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:
-    for batch in batches:
-        if batch.num_rows > rows:
-            yield batch.slice(rows)
-        rows = max(rows - batch.num_rows, 0)
 
 
 def _up_to(batches: Iterator[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:

@@ -10,7 +10,7 @@ from openetl_dagster.core.metrics import Observer
 def retrying(policy: ErrorHandling, observer: Observer) -> Retrying:
     def announce(state: RetryCallState) -> None:
         assert state.outcome is not None
-        observer.warning(
+        observer.retrying(
             f"{state.outcome.exception()} "
             f"Retry {state.attempt_number} of {policy.max_retries} in {state.upcoming_sleep:.1f} s."
         )

@@ -1,6 +1,7 @@
 """Which rows one run reads: all, a partition's window, or what has changed since the last sync."""
 
 import hashlib
+import re
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
@@ -16,9 +17,13 @@ from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.reading import build_query
 from openetl_dagster.core.source import ORIGIN, Query, Source
 from openetl_dagster.core.state import Progress
+from openetl_dagster.core.steps import signature_of
 from openetl_dagster.core.target import TableStatus
 from openetl_dagster.core.types import family, require_column, select_fields, type_name
 from openetl_dagster.core.windows import Layout, Window
+
+# In a text column, these say that a row is deleted. The last is a date.
+_DELETED_MARKS = ("y", "yes", "t", "true", "1", "deleted", "____-__-__%")
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,7 @@ class Request:
 
     window: Window | None = None
     full_refresh: bool = False
+    dry_run: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,17 @@ class Selection:
     tracking_column: str | None = None
     # The times between which the run reads every row, if it can say.
     covers: tuple[datetime | None, datetime | None] | None = (None, None)
+
+    # The files, or the like, that it reads, if it leaves others out.
+    origins: tuple[str, ...] = ()
+    # Whether a limit leaves new rows for the next sync.
+    has_more: bool = False
+    # In the source's spelling.
+    partition_column: str | None = None
+
+    @property
+    def is_partial(self) -> bool:
+        return self.range is not None or bool(self.origins)
 
     @property
     def query(self) -> Query:
@@ -59,12 +76,17 @@ def select_rows(
     state = status.states.get(plan.pipeline.id)
     stored = state.progress if state else None
     # Columns count only where their values can change without the cursor, as when one is added with a default.
-    before = _valid_progress(plan, stored, None if by_origin or not cdc else source.describe(table).schema)
+    schemaless = plan.source.adapter.capabilities.schemaless
+    has_columns = cdc and not by_origin and not schemaless
+    before = _valid_progress(plan, source, stored, source.describe(table).schema if has_columns else None)
     if stored and cdc and stored.fingerprint not in ("", before.fingerprint) and not request.window:
         observer.info("The pipeline or the source's columns have changed, so all rows are read again.")
     if status.lacks_rows or request.full_refresh:
         before = Progress(fingerprint=before.fingerprint, identity=None if request.full_refresh else before.identity)
 
+    recalled = schemaless and before.position is not None
+    if schemaless:
+        source.recall(table, before.position)
     changes = None
     if cdc and by_origin:
         everything = request.window is not None or cdc.include_deletes
@@ -72,12 +94,22 @@ def select_rows(
         if not changes.origins and before.position is not None:
             return None
     schema = source.describe(table).schema
+    if not schema.names:
+        return Selection(Query(table, ()))
     wanted = _wanted(plan, schema)
     column = cdc.tracking_column if cdc else None
     tracked = require_column(schema.names, column, "cdc.tracking_column") if column else None
     layout = Layout.of(plan.pipeline, schema)
-    selection = Selection(wanted, progress=before if cdc else None, tracking_column=tracked)
+    selection = Selection(
+        wanted,
+        progress=before if cdc else None,
+        tracking_column=tracked,
+        partition_column=layout.column if layout else None,
+    )
     if request.window and layout:
+        if recalled:
+            source.survey(table, layout.filter(request.window, schema))
+            selection = replace(selection, wanted=_wanted(plan, source.describe(table).schema))
         return replace(selection, range=layout.filter(request.window, schema), covers=None)
     if cdc is None:
         return selection
@@ -86,15 +118,35 @@ def select_rows(
         return replace(
             selection,
             range=Condition(field=ORIGIN, operator="IN", value=changes.origins) if partial else None,
+            origins=tuple(changes.origins) if before.position is not None and not cdc.include_deletes else (),
             progress=before.model_copy(update={"position": changes.position}),
         )
     floor = None if request.full_refresh else cdc.last_sync
     increment = next_increment(source, wanted, Cursor(schema.field(tracked), cdc), before, floor, observer.warning)
+    if recalled:
+        source.survey(table, increment.filter)
+        if retyped := _retyped(schema, source.describe(table).schema):
+            observer.info(f'"{retyped[0]}" has a new type, so all rows are read again.')
+            return select_rows(plan, source, replace(status, lacks_rows=True), request, observer)
+        wanted = _wanted(plan, source.describe(table).schema)
     # A sync that moves on from an earlier one keeps every window current, whatever column they divide.
     by_cursor = layout is not None and layout.column == tracked
     whole = floor is None and wanted.limit is None
     covers = (increment.since, increment.until) if by_cursor else (increment.since, None) if whole else None
-    return Selection(replace(wanted, limit=None), increment.filter, increment.progress, tracked, covers)
+    return replace(
+        selection,
+        wanted=replace(wanted, limit=None),
+        range=increment.filter,
+        progress=increment.progress.model_copy(update={"position": source.surveyed(table)}),
+        covers=covers,
+        has_more=increment.has_more,
+    )
+
+
+def _retyped(old: pa.Schema, new: pa.Schema) -> list[str]:
+    """The columns whose earlier values would now be spelled in another way."""
+    kinds = {field.name: {family(field.type), family(new.field(field.name).type)} for field in old}
+    return [name for name, both in kinds.items() if len(both - {"null"}) > 1]
 
 
 def appends(plan: Plan) -> bool:
@@ -103,8 +155,10 @@ def appends(plan: Plan) -> bool:
     return target.mode == "append" or not (target.mode or target.upsert)
 
 
-def _valid_progress(plan: Plan, stored: Progress | None, schema: pa.Schema | None) -> Progress:
+def _valid_progress(plan: Plan, opened: Source[Any], stored: Progress | None, schema: pa.Schema | None) -> Progress:
     source, target, cdc = plan.source.connector, plan.target.connector, plan.pipeline.cdc
+    if cdc is None:
+        return Progress()
     if schema is not None and source.fields:
         schema = select_fields(schema, [require_column(schema.names, name, "source.fields") for name in source.fields])
     # Only what was written counts, so that a release with a new key keeps every watermark.
@@ -113,7 +167,9 @@ def _valid_progress(plan: Plan, stored: Progress | None, schema: pa.Schema | Non
         plan.source.config.model_dump(exclude_defaults=True, exclude={"tables"}),
         source.model_dump(exclude_defaults=True, include={"credential_id", "fields", "filters"}),
         target.model_dump(exclude_defaults=True, include={"fields", "upsert"}),
-        cdc and cdc.model_dump(exclude_defaults=True, exclude={"lookback", "include_deletes"}),
+        cdc.model_dump(exclude_defaults=True, exclude={"lookback", "include_deletes"}),
+        signature_of(plan.steps),
+        _server(opened.connection.credentials),
         schema and [(field.name, type_name(field)) for field in schema],
     )
     if stored and stored.fingerprint == current:
@@ -121,9 +177,15 @@ def _valid_progress(plan: Plan, stored: Progress | None, schema: pa.Schema | Non
     return Progress(fingerprint=current, identity=stored.identity if stored else None)
 
 
+def _server(credentials: Any) -> list[str]:
+    """Where the vault points, without who logs in."""
+    parts = (str(getattr(credentials, name, None)) for name in ("url", "host", "port", "database"))
+    return [re.sub(r"//\S*@|\b(password|user)=('(\\.|[^'])*'|[^\s&]*)", "", part) for part in parts]
+
+
 def _wanted(plan: Plan, schema: pa.Schema) -> Query:
     query = build_query(plan.source.connector, plan.source.table, schema, plan.pipeline.streaming.chunk_size)
-    if kept := plan.target.connector.fields:
+    if (kept := plan.target.connector.fields) and not plan.steps:
         query = replace(query, fields=tuple(require_column(query.fields, name, "target.fields") for name in kept))
     if ORIGIN in schema.names and ORIGIN not in query.fields and plan.pipeline.cdc:
         query = replace(query, fields=(*query.fields, ORIGIN))
@@ -132,5 +194,8 @@ def _wanted(plan: Plan, schema: pa.Schema) -> Query:
         alive: Filter = Condition(field=flag.name, operator="IS NULL")
         if family(flag.type) in ("boolean", "integer"):
             alive = Group(op="OR", filters=(alive, Condition(field=flag.name, operator="=", value=0)))
+        elif family(flag.type) == "text":
+            marks = [Condition(field=flag.name, operator="NOT ILIKE", value=mark) for mark in _DELETED_MARKS]
+            alive = Group(op="OR", filters=(alive, Group(filters=tuple(marks))))
         query = replace(query, filter=all_of(query.filter, alive))
     return query

@@ -126,6 +126,20 @@ class Source(ABC, Generic[ConfigT]):
         """From now on hold only what is new since `position`, with an ORIGIN column if asked."""
         raise invalid_config("This source has no cursor of its own. Set cdc.tracking_column.")
 
+    # A source that declares `schemaless` has the next three, so that a sync surveys only the rows that it reads.
+
+    def surveyed(self, table: str) -> Any:
+        """JSON data that holds all that `describe` has found out."""
+        return None
+
+    def recall(self, table: str, survey: Any) -> None:
+        """Describe the table from what `surveyed` once gave, without looking at rows. None forgets it."""
+        return
+
+    def survey(self, table: str, within: Filter | None) -> None:
+        """Add the columns and types of these rows to what was recalled."""
+        return
+
     def clock(self) -> datetime:
         """No row that is yet to be written will be stamped earlier."""
         return datetime.now(UTC)

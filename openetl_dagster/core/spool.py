@@ -1,6 +1,8 @@
 """Holds batches on disk, so that their columns and types can come from all rows and not from a sample."""
 
 import tempfile
+from collections.abc import Sequence
+from contextlib import closing
 from functools import reduce
 
 import pyarrow as pa
@@ -83,6 +85,17 @@ class Spool:
         if len(kinds) > 1 and kinds != {"integer", "decimal"}:
             return pa.field(name, pa.json_() if self._mixed_as_json else pa.string())
         return pa.field(name, reduce(lambda a, b: common_type(a, b) or pa.string(), (field.type for field in typed)))
+
+
+def unite(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
+    """One batch, in the columns and types that hold all."""
+    batches = [batch for batch in batches if batch.num_rows] or batches[:1]
+    if all(batch.schema.equals(batches[0].schema, check_metadata=True) for batch in batches):
+        return pa.concat_batches(batches) if len(batches) > 1 else batches[0]
+    with closing(Spool()) as spool:
+        for batch in batches:
+            spool.add(batch)
+        return pa.concat_batches(list(spool.batches(spool.rows)))
 
 
 def _fits_float(array: pa.Array) -> bool:

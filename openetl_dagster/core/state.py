@@ -48,7 +48,7 @@ class Progress(BaseModel):
     pending: Pending | None = None
     # The newest time in the tracking column.
     newest: str | None = None
-    # For a source with a cursor of its own.
+    # For a source with a cursor of its own, or with a survey of its columns.
     position: Any = None
     # The columns by which appended rows are told apart.
     identity: list[str] | None = None
@@ -65,3 +65,9 @@ class TableState(Stored):
     load_id: str = ""
     synced_at: str | None = None
     progress: Progress | None = None
+    partition_column: str | None = None
+    # The signature of the steps, and each mask's fingerprint by its field.
+    steps: str = ""
+    masks: dict[str, str] = Field(default_factory=dict)
+    # The Arrow schema after each step that finds its columns in the rows, by the step's number.
+    found_columns: dict[int, str] = Field(default_factory=dict)

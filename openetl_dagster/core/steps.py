@@ -1,10 +1,13 @@
 """The contract of a step: a transformation, a validation or a mask. Arrow in, Arrow out."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from openetl_dagster.config.base import Model
 
@@ -29,6 +32,11 @@ class Applied:
 
     batch: pa.RecordBatch
     failures: Sequence[Failure] = ()
+    # For a step whose rows do not line up with its input's: `batch` without the bad ones.
+    passing: pa.RecordBatch | None = None
+
+    def good(self, failed: pa.Array) -> pa.RecordBatch:
+        return self.batch.filter(pc.invert(failed)) if self.passing is None else self.passing
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,50 @@ class Step:
     multiplies: bool = False
     # Whether it must see every batch once, in order.
     sequential: bool = False
+    # For a step that may drop or repeat rows, the columns by which it decides.
+    decides_by: tuple[str, ...] | None = None
+
+
+class LooseStep(ABC):
+    """A step whose columns show only in what it gives. They may differ from batch to batch."""
+
+    reads: tuple[str, ...]
+
+    def __init__(self) -> None:
+        # What it has done so far.
+        self.written: set[str] = set()
+        self.multiplies = False
+
+    @abstractmethod
+    def apply(self, batch: pa.RecordBatch) -> Applied: ...
+
+
+@dataclass(frozen=True)
+class MaskSpec:
+    field: str
+    type: str
+    allow_derived: bool
+    # The column that the rule touches.
+    column: Callable[[pa.Schema], str]
+    fingerprint: Callable[[], str]
+
+
+@dataclass(frozen=True)
+class StepSpec:
+    """A step of a plan, before it knows any columns."""
+
+    label: str
+    kind: Literal["transform", "validation", "masking"]
+    bind: Callable[[pa.Schema, Rows], Step | LooseStep]
+    # Changes when the step would give other rows. It is stored, so it gives no secret away.
+    signature: Callable[[], str]
+    # Whether its first failure stops a run under the default policy. If not, all failures are gathered first.
+    strict: bool = True
+    masks: tuple[MaskSpec, ...] = ()
+
+
+def signature_of(specs: Sequence[StepSpec]) -> str:
+    return hashlib.sha256(repr([spec.signature() for spec in specs]).encode()).hexdigest()[:24] if specs else ""
 
 
 class Transform(Model, ABC):

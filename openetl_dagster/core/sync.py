@@ -1,155 +1,156 @@
-"""The run loop: one table, from source to target, in one commit."""
+"""The run loop: one table, from source to target, in one commit, with retries."""
 
 import time
+import traceback
 import uuid
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from openetl_dagster.config.filters import all_of, complement
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.checkpoints import CheckpointStore
-from openetl_dagster.core.errors import AdapterError, invalid_config
-from openetl_dagster.core.feed import Feed
+from openetl_dagster.core.errors import AdapterError, ErrorCode, LoadCalledOffError, invalid_config
+from openetl_dagster.core.events import Events
+from openetl_dagster.core.loading import Loading, Result, now
 from openetl_dagster.core.locks import lock_files, wait_for
 from openetl_dagster.core.metrics import Metrics, Observer
-from openetl_dagster.core.modes import check_writers, plan_load
+from openetl_dagster.core.modes import check_masks, check_writers
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.resume import ResumableRead
+from openetl_dagster.core.policy import SOURCE, Policy
+from openetl_dagster.core.preview import Preview
 from openetl_dagster.core.retry import retrying
-from openetl_dagster.core.selection import Request, Selection, fingerprint, select_rows
-from openetl_dagster.core.source import Shape, Source
-from openetl_dagster.core.state import TableState
-from openetl_dagster.core.target import Load, Outcome, Staging, TableStatus, Target
-from openetl_dagster.core.types import select_fields
+from openetl_dagster.core.selection import Request, select_rows
+from openetl_dagster.core.source import Source
+from openetl_dagster.core.target import Target
 
-
-@dataclass(frozen=True)
-class Result:
-    metrics: Metrics
-    state: TableState
-    # None if there was nothing new to load.
-    outcome: Outcome | None = None
-    passthrough: bool = False
-    # The times between which every row was read, if the run can say.
-    covers: tuple[datetime | None, datetime | None] | None = None
+__all__ = ["Result", "Sync"]
 
 
 class Sync:
     def __init__(
         self, plan: Plan, source: Connection[Any], target: Connection[Any], observer: Observer, request: Request
     ) -> None:
-        self.plan, self.observer, self.request = plan, observer, request
-        self.metrics = Metrics()
-        self._source_connection = replace(source, written_files=tuple(plan.target.local_files))
-        self._target_connection = target
+        self.plan, self.request = plan, request
+        self.events = Events(observer, plan.code(plan.pipeline.logging), plan.label)
+        self.metrics, self.policy = Metrics(), self._new_policy()
+        traces = [self.events.info if side.connector.debug else None for side in (plan.source, plan.target)]
+        self._source_connection = replace(source, written_files=tuple(plan.target.local_files), trace=traces[0])
+        self._target_connection = replace(target, read_only=request.dry_run, trace=traces[1])
         self._load_id = uuid.uuid4().hex
-        self._commit_sent = False
+        self._loading: Loading | None = None
 
     def run(self) -> Result:
-        started = time.monotonic()
+        started, plan = time.monotonic(), self.plan
+        self.events.emit("start", f"Syncing {plan.source.place} to {plan.target.place}.")
         try:
-            return retrying(self.plan.pipeline.error_handling, self.observer)(self._attempt)
-        except AdapterError as error:
-            if error.retryable and self._commit_sent:
-                error.context["in_doubt"] = True
-            raise
+            result = retrying(plan.pipeline.error_handling, self.events)(self._attempt)
+        except LoadCalledOffError:
+            self.events.info("onbeforesend called the load off.")
+            result = Result(self.metrics, None)
+        except Exception as raised:
+            error = self._explained(raised)
+            self.events.emit("error", error.message, error=error.to_json())
+            raise error from error.__cause__
         finally:
+            self.metrics.error_count = self.policy.count
             self.metrics.duration_ms = round((time.monotonic() - started) * 1000)
+        self._report(result)
+        return result
 
     def _attempt(self) -> Result:
         plan, table = self.plan, self.plan.target.table
+        files = [
+            *plan.source.local_files,
+            *(f for f in plan.target.local_files if f.exists() or not self.request.dry_run),
+        ]
         with ExitStack() as stack:
-            stack.enter_context(lock_files([*plan.source.local_files, *plan.target.local_files], self.observer))
+            stack.enter_context(lock_files(files, self.events))
             source = stack.enter_context(closing(plan.source.adapter.open_source(self._source_connection)))
-            source.warn = self.observer.warning
-            source.find(plan.source.table)
+            source.warn = self.events.warning
+            if self.policy.is_lenient or self.request.dry_run:
+                source.refuse = lambda error: self.policy.refuse(0, SOURCE, None, error)
+            missing = self._find(source)
             target = stack.enter_context(closing(plan.target.adapter.open_target(self._target_connection)))
             if source.holds(plan.source.table, target.identity(table)):
                 raise invalid_config(f"{plan.target.place} is also the source. Give the target another name or place.")
-            # The source is read only under this lock, so that no run publishes older rows after another's newer ones.
-            wait_for(lambda: target.try_lock(table), plan.target.place, self.observer)
-            status = target.status(table)
-            check_writers(plan, status)
-            previous = status.states.get(plan.pipeline.id)
-            if previous and previous.load_id == self._load_id:
-                # The commit went through, and only its answer was lost.
-                self.metrics.loaded_count = self.metrics.transformed_count
-                return Result(self.metrics, previous)
-            self.metrics = Metrics()
-            selection = select_rows(plan, source, status, self.request, self.observer)
-            if selection is None:
-                assert previous is not None
-                state = previous.model_copy(update={"synced_at": _now()})
-                target.save_states(table, {**status.states, state.pipeline: state})
-                return Result(self.metrics, state)
-            return self._load(source, target, status, selection)
+            if not self.request.dry_run:
+                # The source is read only under this lock, so that no run publishes older rows after another's newer.
+                wait_for(partial(target.try_lock, table), plan.target.place, self.events)
+            return self._sync(source, target, missing)
 
-    def _load(self, source: Source[Any], target: Target[Any], status: TableStatus, selection: Selection) -> Result:
-        query, settings = selection.query, self.plan.pipeline.checkpoint
-        whole = source.snapshot(query)
-        shape = Shape(select_fields(whole.schema, query.fields), whole.primary_key)
-        load = plan_load(self.plan, shape, status, self.request, selection, current=source.is_current())
-        feed = Feed(self.plan, source, self.metrics, self.observer)
-        feed.expected = source.estimate_rows(query)
-        feed.required = load.keys if load.mode == "upsert" and not load.unique else ()
-        store = CheckpointStore(self.plan, target, self.observer)
-        is_long = settings.enabled and (feed.expected or 0) > settings.every
-        parts = ResumableRead(source, query, settings.every) if is_long else None
-        if parts and parts.is_possible:
-            staging = target.begin(replace(load, resumable=True))
-            what = fingerprint(self.plan.source.config.model_dump(), repr(query), shape.schema.serialize().hex())
-            parts.stage(feed, staging, store, what)
-        else:
-            staging = target.begin(load)
-            feed.stage(query, staging)
-        self._stage_removals(feed, staging, load, status, selection)
-
-        state = self._next_state(load, status, selection)
-        self._commit_sent = True
-        outcome = staging.publish(state)
-        if parts:
-            store.hint(None)
-        self.metrics.loaded_count, self.metrics.deleted_count = outcome.loaded, outcome.deleted
-        for change in outcome.changes:
-            self.observer.warning(f"Schema change: {change}.")
-        return Result(self.metrics, state, outcome, feed.passthrough, selection.covers)
-
-    def _stage_removals(
-        self, feed: Feed, staging: Staging, load: Load, status: TableStatus, selection: Selection
-    ) -> None:
-        if load.mode != "upsert" or self.plan.target.connector.shared:
-            return
-        wanted = replace(selection.wanted, fields=load.keys, sort=(), limit=None)
-        has_old_rows = status.exists and not load.clears
-        if has_old_rows and load.prunes and self.plan.pipeline.cdc and selection.range:
-            with closing(feed.read(wanted)) as keys:
-                staging.write_survivors(keys)
-        # Rows that no longer match the filters leave the target, and outdate their own older versions.
-        if wanted.filter and (has_old_rows or load.version):
-            others = replace(
-                wanted, fields=load.departure_columns, filter=all_of(complement(wanted.filter), selection.range)
+    def _find(self, source: Source[Any]) -> AdapterError | None:
+        """An inbox whose files were all loaded and moved away is no error, if the target shows that."""
+        plan = self.plan
+        try:
+            source.find(plan.source.table)
+        except AdapterError as error:
+            inbox = (
+                plan.pipeline.cdc
+                and not plan.pipeline.cdc.include_deletes
+                and plan.source.adapter.capabilities.own_cursor
             )
-            with closing(feed.read(others)) as keys:
-                staging.write_departed(keys)
+            loaded = all(file.exists() for file in plan.target.local_files) or plan.pipeline.partitions
+            if not (inbox and loaded and error.code == ErrorCode.NOT_FOUND and self.request == Request()):
+                raise
+            return error
+        return None
 
-    def _next_state(self, load: Load, status: TableStatus, selection: Selection) -> TableState:
-        previous, progress = status.states.get(load.pipeline), selection.progress
-        if progress and load.mode == "append" and not progress.identity:
-            progress = progress.model_copy(update={"identity": load.schema.names})
-        is_sync = self.request.window is None or progress is None
-        return TableState(
-            pipeline=load.pipeline,
-            created=status.owned,
-            shared=self.plan.target.connector.shared,
-            mode=load.mode,
-            keys=[] if load.mode == "append" else list(load.keys),
-            load_id=self._load_id,
-            synced_at=_now() if is_sync else previous and previous.synced_at,
-            progress=progress,
+    def _sync(self, source: Source[Any], target: Target[Any], missing: AdapterError | None) -> Result:
+        plan, request = self.plan, self.request
+        status = target.status(plan.target.table)
+        previous = status.states.get(plan.pipeline.id)
+        if previous and previous.load_id == self._load_id:
+            # The commit went through, and only its answer was lost.
+            self.metrics.loaded_count = self.metrics.transformed_count
+            return Result(self.metrics, previous)
+        check_writers(plan, status)
+        if not request.full_refresh or plan.target.connector.shared:
+            check_masks(plan, status)
+        if self._loading:
+            self.metrics, self.policy = Metrics(), self._new_policy()
+        if missing and not (previous and previous.progress and previous.progress.position):
+            raise missing
+        selection = None if missing else select_rows(plan, source, status, request, self.events)
+        if selection is None:
+            assert previous is not None
+            if request.dry_run:
+                return Result(self.metrics, previous, preview=Preview(previous.mode))
+            state = previous.model_copy(update={"synced_at": now()})
+            target.save_states(plan.target.table, {**status.states, state.pipeline: state})
+            return Result(self.metrics, state)
+        self._loading = Loading(
+            plan, request, source, target, status, selection, self.policy, self.metrics, self.events, self._load_id
+        )
+        return self._loading.run()
+
+    def _new_policy(self) -> Policy:
+        handling = self.plan.pipeline.error_handling
+        named = isinstance(handling.on_error, str) and ":" not in handling.on_error
+        on_error = handling.on_error if named else self.plan.code(handling.on_error)
+        assert on_error is not None
+        return Policy(on_error, handling.max_errors, gather=self.request.dry_run)
+
+    def _explained(self, raised: Exception) -> AdapterError:
+        if isinstance(raised, AdapterError):
+            if raised.retryable and self._loading and self._loading.commit_sent:
+                raised.context["data"] = "The commit may have gone through."
+            return raised
+        # A library's text may quote a value that is yet to be masked.
+        text = "" if self.plan.has_masks else f": {raised}"
+        place = "".join(traceback.format_tb(raised.__traceback__))
+        return AdapterError(
+            f"Unexpected {type(raised).__name__}{text}. --debug shows where.", context={"traceback": place}
         )
 
-
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
+    def _report(self, result: Result) -> None:
+        for change in result.outcome.changes if result.outcome else ():
+            self.events.warning(f"Schema change: {change}.")
+        for line in self.policy.summary() if result.preview is None else ():
+            self.events.warning(f"{line} on_error is {self.policy.name}.")
+        if result.outcome and (onupload := self.plan.code(self.plan.pipeline.hooks.onupload)):
+            try:
+                onupload()
+            except AdapterError as error:
+                raise AdapterError(f"{error}.", error.code, context={"data": "The rows were loaded."}) from None
+        count = self.metrics.loaded_count
+        self.events.emit("complete", f"Loaded {count:,} rows.", count, metrics=self.metrics.to_json())

@@ -8,12 +8,14 @@ from typing import Any, Generic, Literal
 
 import pyarrow as pa
 
-from openetl_dagster.config.filters import Filter, rename_fields
+from openetl_dagster.config.filters import Filter, conditions, rename_fields
 from openetl_dagster.config.pipeline import Mode
 from openetl_dagster.core.adapter import ConfigT, Connection
+from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.refusals import Refuse
 from openetl_dagster.core.source import RawRows, Source
 from openetl_dagster.core.state import TableState
+from openetl_dagster.core.types import INSTANTS, family, is_number_text
 from openetl_dagster.core.windows import Layout
 
 
@@ -45,6 +47,8 @@ class Load:
     on_conflict: Literal["update", "ignore", "error"] = "update"
     # Of two rows with one key, the one with the higher value here wins.
     version: str | None = None
+    # Where one source row gives several, the columns that they share. Departed rows are found by these.
+    departure_keys: tuple[str, ...] = ()
     # The table's rows that the next three settings are about. None means all.
     scope: Filter | None = None
     # They all go before the staged rows come.
@@ -57,28 +61,50 @@ class Load:
     # Whether a pipeline created the table. Only then may its types change.
     owned: bool = True
     may_delete: bool = True
+    # Whether the table was made for another key, and is to get the new one.
+    rekeys: bool = False
     frozen: bool = False
     # Whether rows are staged in parts that outlive a crash.
     resumable: bool = False
     # Takes rows that the target cannot store, in the columns of `schema`. With none, such a row stops the load.
     refuse: Refuse | None = field(default=None, compare=False)
-    # Called last in `publish`. Gives all rejects that the table is to have, by id, or None to leave them as they are.
+    # Called last in `publish`. It adds none without `refuse`.
+    # Gives all rejects that the table is to have, by id, or None to leave them as they are.
     rejects: Callable[[], Mapping[str, str] | None] = field(default=lambda: None, compare=False)
 
     @property
     def departure_columns(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(filter(None, (*self.keys, self.version))))
+        return tuple(dict.fromkeys(filter(None, (*(self.departure_keys or self.keys), self.version))))
+
+    @property
+    def rebuilds(self) -> bool:
+        return self.owned and self.clears and self.scope is None
+
+    @property
+    def only_adds(self) -> bool:
+        return self.mode == "append" and not self.clears and not self.identity
 
     def renamed(self, schema: pa.Schema) -> "Load":
         """The same load in a target's own names and types. `schema` has the columns in the same order."""
         names = dict(zip(self.schema.names, schema.names, strict=True))
+        # As text, 10 sorts before 9, and a time is spelled in more than one way.
+        as_text = {
+            old.name
+            for old, new in zip(self.schema, schema, strict=True)
+            if family(new.type) == "text" and family(old.type) not in ("text", "null") and not is_number_text(new)
+        }
+        unordered = [one.field for one in conditions(self.scope) if one.field in as_text]
+        if unordered and (self.clears or self.prunes):
+            raise invalid_config(f'The target holds "{unordered[0]}" as text, so its rows cannot be put in windows.')
+        counts = self.version in as_text and family(self.schema.field(self.version).type) not in INSTANTS
         return replace(
             self,
             schema=schema,
             keys=tuple(names[key] for key in self.keys),
             update_fields=self.update_fields and tuple(names[name] for name in self.update_fields),
-            version=self.version and names[self.version],
-            scope=self.scope and rename_fields(self.scope, names),
+            departure_keys=tuple(names[key] for key in self.departure_keys),
+            version=None if counts else self.version and names[self.version],
+            scope=None if unordered else self.scope and rename_fields(self.scope, names),
             identity=tuple(names[name] for name in self.identity),
             layout=self.layout and replace(self.layout, column=names[self.layout.column]),
         )
@@ -106,30 +132,34 @@ class Staging(ABC):
         return False
 
     @abstractmethod
+    def publish(self, state: TableState) -> Outcome: ...
+
+    # A target that can upsert has the next two.
+
     def write_departed(self, keys: Iterable[pa.RecordBatch]) -> None:
         """Rows that must leave the table, in the load's `departure_columns`."""
+        raise invalid_config("This target cannot delete rows.")
 
-    @abstractmethod
     def write_survivors(self, keys: Iterable[pa.RecordBatch]) -> None:
         """All keys that the source still holds."""
+        raise invalid_config("This target cannot delete rows.")
 
-    @abstractmethod
+    # Without the next four, a long load starts over.
+
     def staged_parts(self) -> dict[int, int]:
         """What an earlier try of a resumable load left: the number of rows by part."""
+        return {}
 
-    @abstractmethod
     def keep_parts(self, numbers: Collection[int]) -> None:
         """Discard all others."""
+        return
 
-    @abstractmethod
-    def start_part(self, number: int) -> None: ...
+    def start_part(self, number: int) -> None:
+        return
 
-    @abstractmethod
     def save_part(self, checkpoint: str | None) -> None:
         """Make the part durable, and the checkpoint with it."""
-
-    @abstractmethod
-    def publish(self, state: TableState) -> Outcome: ...
+        return
 
 
 class Target(ABC, Generic[ConfigT]):

@@ -1,5 +1,6 @@
 """Columns: an Arrow field, plus what its own database calls the type."""
 
+import base64
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -160,3 +161,11 @@ def named_type(name: str) -> pa.DataType:
         "json": pa.json_(),
         "binary": pa.binary(),
     }[name]
+
+
+def encode_schema(schema: pa.Schema) -> str:
+    return base64.b64encode(schema.serialize()).decode()
+
+
+def decode_schema(text: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))

@@ -33,10 +33,11 @@ class Layout:
     timezone: str
 
     @classmethod
-    def of(cls, pipeline: Pipeline, schema: pa.Schema) -> "Layout | None":
+    def of(cls, pipeline: Pipeline, schema: pa.Schema, column: str | None = None) -> "Layout | None":
+        """`column` is the partition column's name in `schema`, if steps have changed it."""
         if (partitions := pipeline.partitions) is None:
             return None
-        wanted = partitions.column or (pipeline.cdc and pipeline.cdc.tracking_column) or ""
+        wanted = column or partitions.column or (pipeline.cdc and pipeline.cdc.tracking_column) or ""
         field = schema.field(require_column(schema.names, wanted, "partitions.column"))
         if family(field.type) not in (*INSTANTS, "null"):
             raise invalid_config(f'partitions.column: "{field.name}" is {type_name(field)}, not a date or a time.')

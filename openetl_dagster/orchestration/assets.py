@@ -8,17 +8,17 @@ from typing import Any
 import dagster as dg
 
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.selection import Request
+from openetl_dagster.core.windows import Window
 from openetl_dagster.orchestration.checks import check_specs
 from openetl_dagster.orchestration.io_managers import OpenETLIOManager
-from openetl_dagster.orchestration.metadata import COLUMN_SCHEMA, table_schema
-from openetl_dagster.orchestration.partitions import FULL_REFRESH_TAG, SYNC_TAG, partitions_def, window_of
-from openetl_dagster.orchestration.resources import OpenETLSource
+from openetl_dagster.orchestration.metadata import COLUMN_SCHEMA, preview_metadata, table_schema
+from openetl_dagster.orchestration.partitions import SYNC_TAG, partitions_def, window_of
+from openetl_dagster.orchestration.resources import OpenETLSource, RunOptions
 from openetl_dagster.project.catalog import CatalogTable
 
 
 def dagster_name(pipeline_id: str, suffix: str) -> str:
-    return f"{pipeline_id.replace('-', '_')}_{suffix}"
+    return f"{'p' * (not pipeline_id[0].isalpha())}{pipeline_id.replace('-', '_')}_{suffix}"
 
 
 def source_spec(plan: Plan, table: CatalogTable | None) -> dg.AssetSpec:
@@ -34,7 +34,9 @@ def source_spec(plan: Plan, table: CatalogTable | None) -> dg.AssetSpec:
 
 def sync_asset(plan: Plan, upstream: dg.AssetKey, *, is_own_source: bool) -> dg.AssetsDefinition:
     key, partitions = dg.AssetKey(plan.key), partitions_def(plan.pipeline)
-    source_key, target_key = (dagster_name(plan.pipeline.id, role) for role in ("source", "target"))
+    source_key, target_key, options_key = (
+        dagster_name(plan.pipeline.id, role) for role in ("source", "target", "options")
+    )
     out = dg.AssetOut(
         key=key,
         io_manager_key=target_key,
@@ -52,7 +54,7 @@ def sync_asset(plan: Plan, upstream: dg.AssetKey, *, is_own_source: bool) -> dg.
         name=_op_name(plan),
         outs={"result": out},
         ins=ins,
-        required_resource_keys={source_key, target_key},
+        required_resource_keys={source_key, target_key, options_key},
         partitions_def=partitions,
         backfill_policy=dg.BackfillPolicy.single_run() if partitions else None,
         check_specs=check_specs(plan),
@@ -62,8 +64,13 @@ def sync_asset(plan: Plan, upstream: dg.AssetKey, *, is_own_source: bool) -> dg.
     def sync(context: dg.AssetExecutionContext) -> Iterator[Any]:
         source: OpenETLSource = getattr(context.resources, source_key)
         target: OpenETLIOManager = getattr(context.resources, target_key)
+        options: RunOptions = getattr(context.resources, options_key)
         if key in context.selected_asset_keys:
-            yield dg.Output(source.extract(key, _request(context, partitions)), "result")
+            extraction = source.extract(key, upstream, options.request(_window(context, partitions)))
+            if extraction.request.dry_run:
+                yield dg.AssetObservation(key, "A dry run.", preview_metadata(target.sync(extraction, context.log)))
+                return
+            yield dg.Output(extraction, "result")
             if is_own_source:
                 yield dg.AssetObservation(upstream, "Read by a sync.")
         yield from target.check(key, [check.name for check in context.selected_asset_check_keys], context.log)
@@ -71,17 +78,13 @@ def sync_asset(plan: Plan, upstream: dg.AssetKey, *, is_own_source: bool) -> dg.
     return sync
 
 
-def _request(context: dg.AssetExecutionContext, partitions: dg.TimeWindowPartitionsDefinition | None) -> Request:
-    tags = context.run.tags
-    if tags.get(FULL_REFRESH_TAG) == "true":
-        return Request(full_refresh=True)
-    if partitions is None or SYNC_TAG in tags or not (context.has_partition_key or context.has_partition_key_range):
-        return Request()
-    return Request(window_of(partitions, context.partition_key_range))
+def _window(context: dg.AssetExecutionContext, partitions: dg.TimeWindowPartitionsDefinition | None) -> Window | None:
+    is_sync = SYNC_TAG in context.run.tags or not (context.has_partition_key or context.has_partition_key_range)
+    return None if partitions is None or is_sync else window_of(partitions, context.partition_key_range)
 
 
 def _group(plan: Plan) -> str:
-    return plan.pipeline.id.replace("-", "_")
+    return dagster_name(plan.pipeline.id, "")[:-1]
 
 
 def _op_name(plan: Plan) -> str:

@@ -1,4 +1,4 @@
-"""Asset checks: that no key is in the target twice, and that it is fresh."""
+"""Asset checks: that no key is in the target twice, that it is fresh, and that its rows were valid."""
 
 from collections.abc import Collection
 from typing import Any
@@ -10,10 +10,22 @@ from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.modes import write_mode
 from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.policy import Policy
 from openetl_dagster.core.upkeep import Verdict
 
-UNIQUE_KEY, FRESHNESS = "unique_key", "freshness"
-SEVERITY = {UNIQUE_KEY: dg.AssetCheckSeverity.ERROR, FRESHNESS: dg.AssetCheckSeverity.WARN}
+UNIQUE_KEY, FRESHNESS, VALIDATION = "unique_key", "freshness", "validation"
+SEVERITY = {
+    UNIQUE_KEY: dg.AssetCheckSeverity.ERROR,
+    FRESHNESS: dg.AssetCheckSeverity.WARN,
+    # When the run goes on, the user has asked it to.
+    VALIDATION: dg.AssetCheckSeverity.WARN,
+}
+
+
+class _CheckSpec(dg.AssetCheckSpec):
+    def get_python_identifier(self) -> str:
+        # Dagster's own is made from the table's name, and fails on one with a space in it.
+        return str(self.name)
 
 
 def watches_freshness(plan: Plan) -> bool:
@@ -26,11 +38,13 @@ def check_specs(plan: Plan) -> list[dg.AssetCheckSpec]:
         wanted[UNIQUE_KEY] = "No key is in the target twice. Skipped where the rows have no key."
     if watches_freshness(plan):
         wanted[FRESHNESS] = "The last sync, and the newest row if asked, are recent enough."
-    return [dg.AssetCheckSpec(name, asset=dg.AssetKey(plan.key), description=text) for name, text in wanted.items()]
+    if any(step.kind == "validation" for step in plan.steps):
+        wanted[VALIDATION] = "Every row of the last load met the validation rules."
+    return [_CheckSpec(name, asset=dg.AssetKey(plan.key), description=text) for name, text in wanted.items()]
 
 
 def evaluate(plan: Plan, connection: Connection[Any], names: Collection[str], observer: Observer) -> dict[str, Verdict]:
-    if not names:
+    if not {UNIQUE_KEY, FRESHNESS} & set(names):
         return {}
     with upkeep.opened_target(plan, connection, observer) as target:
         state = upkeep.state_of(plan, target)
@@ -39,3 +53,15 @@ def evaluate(plan: Plan, connection: Connection[Any], names: Collection[str], ob
             FRESHNESS: upkeep.check_freshness(plan, state) if FRESHNESS in names else None,
         }
     return {name: verdict for name, verdict in verdicts.items() if verdict}
+
+
+def validation_verdict(policy: Policy) -> Verdict:
+    broken = [line for line in policy.summary() if line.startswith(f"{VALIDATION}: ")]
+    return Verdict(not broken, " ".join(broken) or "No rule was broken.")
+
+
+def evaluation(plan: Plan, name: str, verdict: Verdict, *, is_error: bool) -> dg.AssetCheckEvaluation:
+    severity = dg.AssetCheckSeverity.ERROR if is_error else dg.AssetCheckSeverity.WARN
+    return dg.AssetCheckEvaluation(
+        dg.AssetKey(plan.key), name, verdict.passed, severity=severity, description=verdict.description
+    )

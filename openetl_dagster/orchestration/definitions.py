@@ -1,12 +1,14 @@
 """Builds Dagster definitions from a project."""
 
+import warnings
+
 import dagster as dg
 
 from openetl_dagster.core.listener import RunListener
 from openetl_dagster.orchestration.assets import dagster_name, source_spec, sync_asset
 from openetl_dagster.orchestration.checks import watches_freshness
 from openetl_dagster.orchestration.io_managers import OpenETLIOManager
-from openetl_dagster.orchestration.resources import OpenETLSource
+from openetl_dagster.orchestration.resources import OpenETLSource, RunOptions
 from openetl_dagster.orchestration.runtime import register
 from openetl_dagster.orchestration.schedules import sync_schedule
 from openetl_dagster.orchestration.sensors import change_sensor, freshness_sensor
@@ -19,6 +21,8 @@ def build_definitions(config: ConfigInput, *, vault: PathInput = None) -> dg.Def
     Opens no connection and needs no secret.
     """
     project = Project.load(config, vault)
+    for problem in project.warnings:
+        warnings.warn(str(problem), stacklevel=2)
     return project_definitions(project, list(project.entries), RunListener())
 
 
@@ -62,6 +66,7 @@ def _pipeline_definitions(
         sensors=sensors,
         resources={
             dagster_name(pipeline_id, "source"): OpenETLSource(project=name),
+            dagster_name(pipeline_id, "options"): RunOptions(),
             dagster_name(pipeline_id, "target"): OpenETLIOManager(project=name),
         },
     )

@@ -9,14 +9,16 @@ from pydantic import Field, PrivateAttr
 
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.sync import Sync
+from openetl_dagster.core.sync import Result, Sync
+from openetl_dagster.core.upkeep import Verdict
 from openetl_dagster.orchestration.activity import heartbeat
-from openetl_dagster.orchestration.checks import SEVERITY, evaluate
+from openetl_dagster.orchestration.checks import SEVERITY, VALIDATION, evaluate, evaluation, validation_verdict
 from openetl_dagster.orchestration.frames import load_frame
 from openetl_dagster.orchestration.metadata import result_metadata
 from openetl_dagster.orchestration.partitions import covered_keys, partitions_def, window_of
 from openetl_dagster.orchestration.resources import Extraction
 from openetl_dagster.orchestration.runtime import StepObserver, as_failure, runtime
+from openetl_dagster.orchestration.s3 import with_client
 
 
 class OpenETLIOManager(dg.ConfigurableIOManager):
@@ -24,39 +26,54 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
 
     project: str = Field(description="The configuration that holds the pipeline.")
     _vault: Vault = PrivateAttr()
+    _instance: dg.DagsterInstance | None = PrivateAttr(None)
     _out_of_reach: bool = PrivateAttr(False)
+    _validated: dict[tuple[str, str], Verdict] = PrivateAttr(default_factory=dict)
 
     def setup_for_execution(self, context: dg.InitResourceContext) -> None:
         self._vault = runtime(self.project).project.open_vault()
+        self._instance = context.instance
 
     def handle_output(self, context: dg.OutputContext, obj: Extraction) -> None:
-        plan, listener = obj.plan, runtime(self.project).listener
-        if self._out_of_reach:
-            # The last table sat through every retry. The others need not each wait as long for the same server.
-            once = plan.pipeline.error_handling.model_copy(update={"max_retries": 0})
-            plan = replace(plan, pipeline=plan.pipeline.model_copy(update={"error_handling": once}))
-        listener.started(plan)
-        with as_failure(plan, listener.finished), heartbeat(context.log):
-            observer = StepObserver(context.log, listener)
-            try:
-                result = Sync(plan, obj.connection, plan.target.connection(self._vault), observer, obj.request).run()
-            except AdapterError as error:
-                self._out_of_reach = error.code in (ErrorCode.CONNECTION_FAILED, ErrorCode.TIMEOUT)
-                raise
-        self._out_of_reach = False
-        listener.finished(plan, result)
-        context.add_output_metadata(result_metadata(plan, result))
+        plan, result = obj.plan, self.sync(obj, context.log)
+        context.add_output_metadata(result_metadata(plan, result, obj.upstream))
         if (definition := partitions_def(plan.pipeline)) and result.covers:
             own = context.asset_partition_keys if context.has_asset_partitions else []
             for key in covered_keys(definition, *result.covers):
                 if key not in own:
                     context.log_event(dg.AssetMaterialization(context.asset_key, "Covered by a sync.", partition=key))
 
+    def sync(self, extraction: Extraction, log: dg.DagsterLogManager) -> Result:
+        plan, listener = extraction.plan, runtime(self.project).listener
+        if self._out_of_reach:
+            # The last table sat through every retry. The others need not each wait as long for the same server.
+            once = plan.pipeline.error_handling.model_copy(update={"max_retries": 0})
+            plan = replace(plan, pipeline=plan.pipeline.model_copy(update={"error_handling": once}))
+        listener.started(plan)
+        with as_failure(plan, listener.finished), heartbeat(log):
+            target = with_client(plan.target.connection(self._vault))
+            sync = Sync(plan, extraction.connection, target, StepObserver(log, listener), extraction.request)
+            try:
+                result = sync.run()
+            except AdapterError as error:
+                self._out_of_reach = error.code in (ErrorCode.CONNECTION_FAILED, ErrorCode.TIMEOUT)
+                # A step that fails can yield no check result, so this one goes straight to the instance.
+                if self._instance and not (verdict := validation_verdict(sync.policy)).passed:
+                    self._instance.report_runless_asset_event(evaluation(plan, VALIDATION, verdict, is_error=True))
+                raise
+        self._out_of_reach = False
+        self._validated[plan.key] = validation_verdict(sync.policy)
+        listener.finished(plan, result)
+        return result
+
     def check(self, key: dg.AssetKey, names: list[str], log: dg.DagsterLogManager) -> Iterator[dg.AssetCheckResult]:
         loaded = runtime(self.project)
         plan = loaded.plan(key)
         with as_failure(plan, loaded.listener.finished), heartbeat(log):
-            verdicts = evaluate(plan, plan.target.connection(self._vault), names, StepObserver(log, loaded.listener))
+            connection = with_client(plan.target.connection(self._vault))
+            verdicts = evaluate(plan, connection, names, StepObserver(log, loaded.listener))
+        if VALIDATION in names and plan.key in self._validated:
+            verdicts[VALIDATION] = self._validated[plan.key]
         for name, verdict in verdicts.items():
             severity = SEVERITY[name]
             loaded.listener.checked(plan, name, verdict, is_error=severity == dg.AssetCheckSeverity.ERROR)
@@ -74,5 +91,5 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
             window = window_of(definition, context.asset_partition_key_range)
         columns = (context.definition_metadata or {}).get("columns", ())
         with as_failure(plan):
-            connection = plan.target.connection(self._vault)
+            connection = with_client(plan.target.connection(self._vault))
             return load_frame(plan, connection, context.dagster_type.typing_type, columns, window)

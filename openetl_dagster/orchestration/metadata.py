@@ -1,6 +1,7 @@
 """What the Dagster UI shows about an asset."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import asdict
 from typing import Any
 
 import dagster as dg
@@ -9,6 +10,7 @@ from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.sync import Result
 from openetl_dagster.core.types import type_name
 
+HAS_MORE = "has_more"
 COLUMN_SCHEMA = "dagster/column_schema"
 
 
@@ -18,17 +20,30 @@ def table_schema(columns: Mapping[str, str], keys: Collection[str]) -> dg.TableS
     )
 
 
-def result_metadata(plan: Plan, result: Result) -> dict[str, Any]:
-    outcome, progress = result.outcome, result.state.progress
+def result_metadata(plan: Plan, result: Result, upstream: dg.AssetKey) -> dict[str, Any]:
+    outcome, state = result.outcome, result.state
+    progress = state and state.progress
     columns = outcome and {field.name: type_name(field) for field in outcome.schema}
+    lineage = {name: [dg.TableColumnDep(upstream, one) for one in made_of] for name, made_of in result.lineage.items()}
     entries = {
         "dagster/row_count": outcome and outcome.total,
-        COLUMN_SCHEMA: columns and table_schema(columns, result.state.keys),
+        COLUMN_SCHEMA: columns and table_schema(columns, state.keys if state else ()),
+        "dagster/column_lineage": dg.TableColumnLineage(lineage) if lineage else None,
         "dagster/table_name": plan.target.place,
-        "mode": result.state.mode,
+        "mode": state and state.mode,
         "path": "passthrough" if result.passthrough else "arrow",
+        HAS_MORE: result.has_more or None,
         "watermark": progress and progress.watermark,
         "schema_changes": "; ".join(outcome.changes) if outcome and outcome.changes else None,
         **result.metrics.to_json(),
     }
     return {key: value for key, value in entries.items() if value is not None}
+
+
+def preview_metadata(result: Result) -> dict[str, Any]:
+    shown = asdict(result.preview) if result.preview else {}
+    # As JSON, since the UI would read Markdown in users' text.
+    return {
+        **result.metrics.to_json(),
+        **{key: dg.MetadataValue.json(value) for key, value in shown.items() if key != "mode"},
+    }

@@ -11,7 +11,6 @@ from openetl_dagster.core.windows import Window
 
 # A run with this tag follows the watermark, whatever partition it names. One without re-reads its partitions.
 SYNC_TAG = "openetl/sync"
-FULL_REFRESH_TAG = "openetl/full_refresh"
 # Each partition that a sync marks costs Dagster a write of about 10 ms.
 MAX_MARKED = 2000
 _DEFINITIONS = {

@@ -11,7 +11,9 @@ from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.selection import Request
+from openetl_dagster.core.windows import Window
 from openetl_dagster.orchestration.runtime import as_failure, runtime
+from openetl_dagster.orchestration.s3 import with_client
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,17 @@ class Extraction:
     plan: Plan
     connection: Connection[Any]
     request: Request
+    upstream: dg.AssetKey
+
+
+class RunOptions(dg.ConfigurableResource["RunOptions"]):
+    """What the launchpad can ask of a run."""
+
+    dry_run: bool = Field(default=False, description="Read and check every row, and write nothing.")
+    full_refresh: bool = Field(default=False, description="Read everything and rebuild the target.")
+
+    def request(self, window: Window | None) -> Request:
+        return Request(None if self.full_refresh else window, self.full_refresh, self.dry_run)
 
 
 class OpenETLSource(dg.ConfigurableResource["OpenETLSource"]):
@@ -32,10 +45,10 @@ class OpenETLSource(dg.ConfigurableResource["OpenETLSource"]):
     def setup_for_execution(self, context: dg.InitResourceContext) -> None:
         self._vault = runtime(self.project).project.open_vault()
 
-    def extract(self, key: dg.AssetKey, request: Request) -> Extraction:
+    def extract(self, key: dg.AssetKey, upstream: dg.AssetKey, request: Request) -> Extraction:
         loaded = runtime(self.project)
         plan = loaded.plan(key)
         with as_failure(plan, loaded.listener.finished):
             if unset := loaded.project.unset_variables(plan.pipeline.id):
                 raise ConfigError(unset)
-            return Extraction(plan, plan.source.connection(self._vault), request)
+            return Extraction(plan, with_client(plan.source.connection(self._vault)), request, upstream)

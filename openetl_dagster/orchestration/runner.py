@@ -8,7 +8,7 @@ from openetl_dagster.orchestration.activity import PROCESS_TAG, this_process, un
 from openetl_dagster.orchestration.assets import dagster_name
 from openetl_dagster.orchestration.definitions import project_definitions
 from openetl_dagster.orchestration.instance import dagster_home, open_instance
-from openetl_dagster.orchestration.partitions import FULL_REFRESH_TAG, SYNC_TAG, current_key
+from openetl_dagster.orchestration.partitions import SYNC_TAG, current_key
 from openetl_dagster.project.project import Project
 
 
@@ -21,19 +21,31 @@ class Runner:
     def close(self) -> None:
         self._instance.dispose()
 
-    def run(self, pipeline_id: str, keys: tuple[str, str] | None = None, *, full_refresh: bool = False) -> None:
+    def run(
+        self,
+        pipeline_id: str,
+        keys: tuple[str, str] | None = None,
+        *,
+        full_refresh: bool = False,
+        dry_run: bool = False,
+    ) -> None:
         """A sync, or with `keys` a backfill of the partitioned tables from the first key to the last."""
         plans, tags = self._project.plans[pipeline_id], {PROCESS_TAG: this_process()}
         partition_key = None
         if keys is None:
-            tags |= {SYNC_TAG: "true", **({FULL_REFRESH_TAG: "true"} if full_refresh else {})}
+            tags |= {SYNC_TAG: "true"}
             partition_key = current_key(plans)
         else:
             plans = [plan for plan in plans if plan.pipeline.partitions]
             tags |= {"dagster/asset_partition_range_start": keys[0], "dagster/asset_partition_range_end": keys[1]}
         definitions = project_definitions(self._project, [pipeline_id], self._listener)
         result = definitions.resolve_job_def(dagster_name(pipeline_id, "sync")).execute_in_process(
-            run_config={"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}},
+            run_config={
+                "loggers": {"console": {"config": {"log_level": "CRITICAL"}}},
+                "resources": {
+                    dagster_name(pipeline_id, "options"): {"config": {"full_refresh": full_refresh, "dry_run": dry_run}}
+                },
+            },
             instance=self._instance,
             raise_on_error=False,
             tags=tags,

@@ -20,8 +20,10 @@ from openetl_dagster.core.state import Stored
 from openetl_dagster.orchestration import checks
 from openetl_dagster.orchestration.activity import is_busy
 from openetl_dagster.orchestration.assets import dagster_name
+from openetl_dagster.orchestration.metadata import HAS_MORE
 from openetl_dagster.orchestration.partitions import SYNC_TAG, current_key
 from openetl_dagster.orchestration.runtime import as_failure
+from openetl_dagster.orchestration.s3 import with_client
 from openetl_dagster.project.project import Project
 
 _LONGEST_PAUSE_SECONDS = 3600
@@ -94,9 +96,12 @@ def _settled(watch: Watch, context: dg.SensorEvaluationContext) -> Watch:
     runs = context.instance.get_runs(dg.RunsFilter(tags={"dagster/run_key": watch.run_key}))
     kind = dg.DagsterEventType.ASSET_MATERIALIZATION
     events = [entry.dagster_event for run in runs for entry in context.instance.all_logs(run.run_id, of_type=kind)]
-    done = {event.asset_key.path[-1] for event in events if event and event.asset_key} & watch.asked.keys()
+    made = [event.materialization for event in events if event]
+    # A sync that a limit cut short is no failure, and no reason to stop either.
+    going = {one.asset_key.path[-1] for one in made if HAS_MORE in one.metadata}
+    done = {one.asset_key.path[-1] for one in made} & watch.asked.keys()
     left = {name: probe for name, probe in watch.asked.items() if name not in done}
-    synced = watch.synced | {name: watch.asked[name] for name in done}
+    synced = watch.synced | {name: watch.asked[name] for name in done - going}
     return Watch(synced=synced, asked=left, asked_at=watch.asked_at, failures=watch.failures + 1 if left else 0)
 
 
@@ -105,7 +110,7 @@ def _probes(plans: list[Plan], vault: Vault) -> tuple[dict[str, str], list[tuple
     for plan in plans:
         side = plan.source
         with as_failure(plan):
-            connection = replace(side.connection(vault), written_files=tuple(plan.target.local_files))
+            connection = replace(with_client(side.connection(vault)), written_files=tuple(plan.target.local_files))
             try:
                 with (
                     lock_files(side.local_files, _Impatient()),
@@ -130,23 +135,16 @@ def freshness_sensor(project: Project, pipeline_id: str, plans: list[Plan]) -> d
         for plan in plans:
             key = dg.AssetCheckKey(dg.AssetKey(plan.key), checks.FRESHNESS)
             last = context.instance.get_latest_asset_check_evaluation_record(key)
-            if last is None or (said := last.evaluation) is None:
+            if last is None or not isinstance(said := last.evaluation, dg.AssetCheckEvaluation):
                 continue
             with as_failure(plan):
+                connection = with_client(plan.target.connection(vault))
                 try:
-                    (verdict,) = checks.evaluate(plan, plan.target.connection(vault), [key.name], _Impatient()).values()
+                    (verdict,) = checks.evaluate(plan, connection, [key.name], _Impatient()).values()
                 except _InUseError:
                     continue
             if verdict.passed != said.passed:
-                events.append(
-                    dg.AssetCheckEvaluation(
-                        key.asset_key,
-                        key.name,
-                        verdict.passed,
-                        severity=checks.SEVERITY[key.name],
-                        description=verdict.description,
-                    )
-                )
+                events.append(checks.evaluation(plan, key.name, verdict, is_error=False))
         return dg.SensorResult(asset_events=list(events))
 
     return dg.SensorDefinition(

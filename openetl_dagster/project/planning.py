@@ -12,6 +12,7 @@ from openetl_dagster.config.pipeline import Connector, SourceConnector, TargetCo
 from openetl_dagster.config.problems import ConfigError, KeyPath, suggest
 from openetl_dagster.core.adapter import WILDCARD, Action
 from openetl_dagster.core.plan import Plan, Side
+from openetl_dagster.project.steps import steps_of
 
 ConnectorT = TypeVar("ConnectorT", bound=Connector)
 
@@ -47,13 +48,14 @@ def plans_of(entry: PipelineEntry, known_tables: Iterable[str]) -> list[Plan]:
             sides[side.endpoint.id, table] = replace(side, table=table)
     # The target's own keys are checked even while a pattern matches nothing.
     target_side(entry, "table")
+    steps_of(entry)
     plans: dict[str, Plan] = {}
     for (endpoint, table), side in sides.items():
         name = f"{table}_{endpoint}" if table in plans else table
         own = entry.for_table(name)
         if own is not entry:
             side = replace(_side(own, own.pipeline.source, "source", "download"), table=table, endpoint=side.endpoint)
-        plans[name] = Plan(own.pipeline, name, side, target_side(own, name))
+        plans[name] = Plan(own.pipeline, name, side, target_side(own, name), steps_of(own))
     return list(plans.values())
 
 

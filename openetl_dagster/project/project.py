@@ -14,6 +14,7 @@ from openetl_dagster.core.plan import Plan
 from openetl_dagster.project import rules
 from openetl_dagster.project.catalog import Catalog
 from openetl_dagster.project.planning import is_pattern, plans_of, source_sides, target_side
+from openetl_dagster.project.steps import function_problems
 
 ConfigInput = str | os.PathLike[str] | Mapping[str, Any]
 PathInput = str | os.PathLike[str] | None
@@ -93,10 +94,15 @@ class Project:
         return self.document.unset_problems(*self.entries[pipeline_id].places)
 
     def secret_problems(self, pipeline_ids: Iterable[str]) -> list[Problem]:
-        """What a run of these pipelines would miss in the environment and the vault."""
+        """What a run of these pipelines would miss in the environment, the vault and the user's modules."""
         vault, problems = self.open_vault(), []
         for name in pipeline_ids:
             problems += self.unset_variables(name)
+            problems += [
+                problem
+                for plan in self.plans[name]
+                for problem in function_problems(self.entries[name].for_table(plan.name))
+            ]
             targets = [plan.target for plan in self.plans[name]] or [target_side(self.entries[name], "table")]
             sides = [*source_sides(self.entries[name]), *(plan.source for plan in self.plans[name]), *targets]
             for side in {(side.adapter.id, side.connector.credential_id): side for side in sides}.values():

@@ -12,6 +12,13 @@ Finding = tuple[KeyPath, str]
 def check_plan(plan: Plan, siblings: list[Plan]) -> Iterator[Finding]:
     yield from _check_mode(plan)
     yield from _check_cdc(plan)
+    if not plan.target.adapter.capabilities.keeps_state:
+        if plan.pipeline.cdc:
+            yield ("cdc",), f"{plan.target.adapter.id} cannot keep a watermark"
+        if plan.pipeline.error_handling.on_error == "quarantine":
+            yield ("error_handling", "on_error"), f"{plan.target.adapter.id} cannot keep rejects"
+    if plan.source.connector.pagination.page_offset_key and (plan.pipeline.cdc or plan.pipeline.partitions):
+        yield ("source", "pagination"), "page_offset_key would leave out rows of every sync or window"
     yield from _check_partitions(plan, siblings)
 
 

@@ -90,7 +90,7 @@ class Explode(Transform):
             arrays[place:place] = [*new, pa.array(positions, mask=empty)] if self.index else new
             return Applied(pa.RecordBatch.from_arrays(arrays, schema=output))
 
-        return Step(output, apply, {column: (name,) for column, _ in written}, multiplies=True)
+        return Step(output, apply, {column: (name,) for column, _ in written}, multiplies=True, decides_by=(name,))
 
 
 def _arrays(rows: Rows, name: str) -> Arrays:

@@ -29,7 +29,7 @@ class FilterRows(Group, Transform):
     def bind(self, schema: pa.Schema, rows: Rows) -> Step:
         spelled = {one.field: find_field(schema, one.field, "filters").name for one in conditions(self)}
         matches = row_mask(rename_fields(self, spelled), schema)
-        return Step(schema, lambda batch: Applied(batch.filter(matches(batch))))
+        return Step(schema, lambda batch: Applied(batch.filter(matches(batch))), decides_by=tuple(spelled.values()))
 
 
 class Deduplicate(Transform):
@@ -49,7 +49,9 @@ class Deduplicate(Transform):
         weakref.finalize(apply, verdicts.close)
         self._judge(schema, rows, verdicts)
         verdicts.seek(0)
-        return Step(schema, apply, sequential=True)
+        return Step(
+            schema, apply, sequential=True, decides_by=tuple(find_names(schema, self.keys, "keys") or schema.names)
+        )
 
     def _judge(self, schema: pa.Schema, rows: Rows, verdicts: IO[bytes]) -> None:
         from openetl_dagster.core import embedded

@@ -5,6 +5,7 @@ from pydantic import Field
 
 from openetl_dagster.config.base import Name, Names
 from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.core.state import BOOKKEEPING
 from openetl_dagster.core.steps import Applied, Rows, Step, Transform
 from openetl_dagster.core.types import find_column
 from openetl_dagster.transforms.columns import Computed, find_field, find_names, refuse_collisions, write_column
@@ -15,7 +16,8 @@ class Select(Transform):
     fields: Names = Field(min_length=1, description="The columns to keep, in their new order.")
 
     def bind(self, schema: pa.Schema, rows: Rows) -> Step:
-        return _keep(schema, find_names(schema, self.fields, "fields"))
+        ours = [name for name in schema.names if name.startswith(BOOKKEEPING)]
+        return _keep(schema, list(dict.fromkeys([*find_names(schema, self.fields, "fields"), *ours])))
 
 
 class Drop(Transform):

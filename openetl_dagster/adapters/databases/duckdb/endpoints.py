@@ -1,6 +1,7 @@
 """DuckDB as a source and as a target."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pyarrow as pa
 
@@ -49,15 +50,14 @@ class DuckSource(SqlSource[DuckConfig, DuckSession]):
 
 class DuckTarget(SqlTarget[DuckConfig, DuckSession]):
     def connect(self) -> DuckSession:
-        return DuckSession(
-            self.config.file(self.connection.directory),
-            self.config.schema_,
-            read_only=False,
-            trace=self.connection.trace,
-        )
+        file, looks_only = self.config.file(self.connection.directory), self.connection.read_only
+        file = Path(":memory:") if looks_only and not file.exists() else file
+        return DuckSession(file, self.config.schema_, read_only=False, trace=self.connection.trace)
 
     def reader(self) -> DuckSource:
-        return DuckSource(replace(self.connection, endpoint="table_query"))
+        # One process cannot have a file open in two ways.
+        opened = (self.session.file,) if "session" in vars(self) else ()
+        return DuckSource(replace(self.connection, endpoint="table_query", written_files=opened))
 
 
 def read_rows(session: DuckSession, query: Query, whole: pa.Schema, relation: str) -> Batches:

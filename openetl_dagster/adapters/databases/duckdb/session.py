@@ -19,19 +19,22 @@ from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.prefetch import interruptible
 from openetl_dagster.core.source import Shape
 from openetl_dagster.core.target import Load
-from openetl_dagster.core.types import type_name
+from openetl_dagster.core.types import family, type_name
 
 _MARK = "openetl:"
+_ABOUT_VALUES = (duckdb.DataError, duckdb.IntegrityError, duckdb.TransactionException, duckdb.InvalidInputException)
 _REHEARSAL = "_openetl_rehearsal"
 _UP_TO_COLUMNS = re.compile(r'^(?:"[^"]*"|[^"(])*')
 # DuckDB keeps a key's index in memory, whatever the limit.
 _INDEX_BYTES_A_ROW = 160
+_UPDATED_IN_MEMORY_BYTES = 32 * 2**20
 
 
 class DuckSession(embedded.DuckDialect, Session):
     # Rows keep their order here, so the built-in number serves.
     arrival = "rowid"
     has_savepoints = False
+    _staged_bytes = 0
 
     def __init__(self, file: Path, schema: str, *, read_only: bool, trace: Callable[[str], None] | None) -> None:
         self.file, self.schema, self.trace = file, schema, trace
@@ -48,9 +51,9 @@ class DuckSession(embedded.DuckDialect, Session):
             text, code = str(error).partition("\n")[0], self.failure
             if "set lock on file" in text or "different configuration" in text:
                 text, code = "another program has the file open. Close it there", ErrorCode.CONNECTION_FAILED
-            elif isinstance(error, duckdb.DataError | duckdb.IntegrityError | duckdb.TransactionException):
+            elif isinstance(error, _ABOUT_VALUES):
                 # These quote the offending value.
-                text, code = re.sub(r""":? ?["'].*["']|: .*\d.*$""", "", text), ErrorCode.VALIDATION_FAILED
+                text, code = _without_values(text), ErrorCode.VALIDATION_FAILED
             raise AdapterError(f"DuckDB, {self.file.name}: {text.rstrip('.')}.", code, cause=error) from None
 
     def close(self) -> None:
@@ -117,6 +120,7 @@ class DuckSession(embedded.DuckDialect, Session):
     def insert(self, relation: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
         carried, rows = pa.schema(map(types.carrier, schema)), 0
         for batch in batches:
+            self._staged_bytes += batch.nbytes
             with self.translated():
                 self.connection.register("_openetl_batch", cast_batch(cast_batch(batch, schema), carried))
             rows += self.execute(f"INSERT INTO {relation} ({self.names(schema.names)}) FROM _openetl_batch")
@@ -153,21 +157,77 @@ class DuckSession(embedded.DuckDialect, Session):
         self.execute(f"SET memory_limit = '{embedded.MEMORY_LIMIT_MB + rows * _INDEX_BYTES_A_ROW // 10**6}MB'")
 
     def widen(self, table: str, fields: list[pa.Field]) -> None:
-        """DuckDB cannot change the type of a key, nor of any column of an indexed table, so the table is rebuilt."""
-        relation, old = self.relation(table), self.shape(table)
-        assert old is not None
-        indexes = self.rows(f"SELECT sql FROM duckdb_indexes() WHERE {self._in(table)}")
-        comment = self._comment(table)
-        casts = ", ".join(f"CAST({self.quote(f.name)} AS {type_name(f)}) AS {self.quote(f.name)}" for f in fields)
-        rebuilt = self.relation("_openetl_widened")
+        shape, names = self.shape(table), {field.name for field in fields}
+        constrained = self.rows(
+            f"SELECT unnest(constraint_column_names) FROM duckdb_constraints() WHERE {self._in(table)} "
+            "AND constraint_type <> 'NOT NULL'"
+        )
+        assert shape is not None
+        if names & {name for (name,) in constrained} or self._indexes(table):
+            self._rebuild(table, fields, shape.primary_key)
+            return
+        for field in fields:
+            self.execute(f"ALTER TABLE {self.relation(table)} ALTER {self.quote(field.name)} TYPE {type_name(field)}")
+
+    def drop_key(self, table: str) -> None:
+        self.execute(f"DELETE FROM {self.relation(table)}")
+        self._rebuild(table, [], ())
+
+    def add_key(self, table: str, keys: list[str]) -> None:
+        shape = self.shape(table)
+        # DuckDB cannot index these. The merge keeps keys unique all the same.
+        if shape and not any(family(shape.schema.field(key).type) in ("interval", "list", "nested") for key in keys):
+            super().add_key(table, keys)
+
+    def _rebuild(self, table: str, fields: list[pa.Field], key: tuple[str, ...]) -> None:
+        """DuckDB can drop no key, and change the type of no column under a constraint or beside an index."""
+        relation, rebuilt = self.relation(table), self.relation("_openetl_rebuilt")
+        where, changed = self._in(table), {field.name: type_name(field) for field in fields}
+        constraints = self.rows(
+            f"SELECT constraint_type, constraint_text, constraint_column_names FROM duckdb_constraints() WHERE {where}"
+        )
+        old_key = next((names for kind, _, names in constraints if kind == "PRIMARY KEY"), [])
+        columns = self.rows(
+            f"SELECT column_name, data_type, column_default, is_nullable, comment FROM duckdb_columns() WHERE {where} "
+            "ORDER BY column_index"
+        )
+        definitions = [
+            f"{self.quote(name)} {changed.get(name, type_)}{f' DEFAULT ({default})' if default else ''}"
+            + " NOT NULL" * (not nullable and name not in old_key)
+            for name, type_, default, nullable, _ in columns
+        ]
+        definitions += [text for kind, text, _ in constraints if kind not in ("NOT NULL", "PRIMARY KEY")]
+        indexes, comment = self._indexes(table), self._comment(table)
         self.reserve([relation])
-        self.execute(f"CREATE TABLE {rebuilt} AS SELECT * REPLACE ({casts}) FROM {relation}")
+        self.execute(f"CREATE TABLE {rebuilt} ({', '.join(definitions)}); INSERT INTO {rebuilt} FROM {relation}")
         self.execute(f"DROP TABLE {relation}; ALTER TABLE {rebuilt} RENAME TO {self.quote(table)}")
-        if old.primary_key:
-            self.execute(f"ALTER TABLE {relation} ADD PRIMARY KEY ({self.names(old.primary_key)})")
-        for (statement,) in indexes:
-            self.execute(statement)
         self.execute(f"COMMENT ON TABLE {relation} IS {self.literal(comment)}")
+        for name, *_, note in columns:
+            if note:
+                self.execute(f"COMMENT ON COLUMN {relation}.{self.quote(name)} IS {self.literal(note)}")
+        if key:
+            self.add_key(table, list(key))
+        for statement in indexes:
+            self.execute(statement)
+
+    def _indexes(self, table: str) -> list[str]:
+        return [sql for (sql,) in self.rows(f"SELECT sql FROM duckdb_indexes() WHERE {self._in(table)}")]
+
+    def update(self, table: str, relation: str, stage: str, names: list[str], which: str) -> int:
+        if self._staged_bytes < _UPDATED_IN_MEMORY_BYTES or self.is_referenced(table):
+            return super().update(table, relation, stage, names, which)
+        # An UPDATE holds all new values in memory, while inserted rows go to disk.
+        changed, new = self.relation("_openetl_changed"), ", ".join(f"s.{n} AS {n}" for n in map(self.quote, names))
+        rows = f"SELECT t.rowid AS _openetl_place, t.* REPLACE ({new}) FROM {relation} AS t, {stage} AS s WHERE {which}"
+        self.execute(f"SET preserve_insertion_order = false; CREATE TABLE {changed} AS {rows}")
+        self.execute(f"DELETE FROM {relation} WHERE rowid IN (SELECT _openetl_place FROM {changed})")
+        count = self.execute(f"INSERT INTO {relation} SELECT * EXCLUDE (_openetl_place) FROM {changed}")
+        self.execute(f"DROP TABLE {changed}; RESET preserve_insertion_order")
+        return count
+
+    def exact(self, value: str, field: pa.Field) -> str:
+        # Here a month equals 30 days.
+        return self.cast_text(value) if family(field.type) == "interval" else value
 
     def differs(self, left: list[str], right: list[str]) -> str:
         return "(" + " OR ".join(f"{a} IS DISTINCT FROM {b}" for a, b in zip(left, right, strict=True)) + ")"
@@ -180,14 +240,20 @@ class DuckSession(embedded.DuckDialect, Session):
         return bool(self.rows(f"FROM duckdb_constraints() WHERE {self._in()} AND lower(referenced_table) = {name}"))
 
     def incarnation(self, table: str, *, create: bool = False) -> str:
-        """A mark at the end of the table's comment."""
-        comment = self._comment(table)
-        if found := re.search(rf"{_MARK}(\w+)", comment):
-            return self.literal(found[1])
-        mark = uuid.uuid4().hex[:12]
-        if create:
-            marked = f"{comment} {_MARK}{mark}".strip()
-            self.execute(f"COMMENT ON TABLE {self.relation(table)} IS {self.literal(marked)}")
+        """A mark in the comments of the table and of its first column. Either is enough, so one can be rewritten."""
+        first = self.rows(
+            f"SELECT column_name, comment FROM duckdb_columns() WHERE {self._in(table)} ORDER BY column_index"
+        )[0]
+        relation = self.relation(table)
+        comments = {
+            f"TABLE {relation}": self._comment(table),
+            f"COLUMN {relation}.{self.quote(first[0])}": first[1] or "",
+        }
+        found = re.search(rf"{_MARK}(\w+)", " ".join(comments.values()))
+        mark = found[1] if found else uuid.uuid4().hex[:12]
+        for place, comment in comments.items():
+            if create and _MARK not in comment:
+                self.execute(f"COMMENT ON {place} IS {self.literal(f'{comment} {_MARK}{mark}'.strip())}")
         return self.literal(mark)
 
     def _comment(self, table: str) -> str:
@@ -200,3 +266,10 @@ class DuckSession(embedded.DuckDialect, Session):
         letters = f"'{string.ascii_uppercase}', '{string.ascii_lowercase}'"
         tests = [f"translate({key}, {letters}) = {self.literal(self.fold_name(name))}" for key, name in names.items()]
         return " AND ".join(["database_name = current_database()", *tests])
+
+
+def _without_values(text: str) -> str:
+    if "uplicate" in text or "PRIMARY KEY" in text:
+        return "a key would be in the table twice"
+    # These name only the table and its columns.
+    return text if "constraint failed" in text else re.sub(r""":? ?["'].*["']|: .*\d.*$""", "", text)

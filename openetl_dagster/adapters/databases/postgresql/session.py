@@ -7,7 +7,7 @@ from itertools import chain
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.databases.postgresql import encoding
+from openetl_dagster.adapters.databases.postgresql import encoding, views
 from openetl_dagster.adapters.databases.postgresql.catalog import Catalog
 from openetl_dagster.adapters.databases.postgresql.client import Client
 from openetl_dagster.adapters.databases.postgresql.copy import copy_in
@@ -86,6 +86,10 @@ class PostgresSession(Client, Session):
     def insert(self, relation: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
         target = f"{relation} ({self.names(schema.names)})"
         filled = (batch for batch in batches if batch.num_rows)
+        if any(PgType.of(field).wire == "money" for field in schema):
+            # The server would round to the digits of its own currency.
+            cents = pa.decimal128(22, self.scalar("SELECT scale(0::money::numeric)"))
+            schema = pa.schema(f.with_type(cents) if PgType.of(f).wire == "money" else f for f in schema)
         if all(map(encoding.has_binary_form, schema)):
             blocks = map_ahead(lambda batch: encoding.to_binary(cast_batch(batch, schema)), filled)
             return copy_in(self, target, "binary", chain([encoding.BINARY_HEADER], blocks, [encoding.BINARY_TRAILER]))
@@ -115,7 +119,20 @@ class PostgresSession(Client, Session):
             f"USING {self.quote(field.name)}{'::text' * (PgType.of(field).wire == 'numeric')}::{self.type_sql(field)}"
             for field in fields
         ]
-        self.execute(f"ALTER TABLE {self.relation(table)} {', '.join(changes)}")
+        with views.set_aside(self, self.relation(table), [field.name for field in fields]):
+            self.execute(f"ALTER TABLE {self.relation(table)} {', '.join(changes)}")
+
+    def computed_columns(self, table: str, *, updating: bool) -> set[str]:
+        kinds = "attgenerated <> ''" + " OR attidentity = 'a'" * updating
+        rows = self.rows(f"SELECT attname FROM pg_attribute WHERE attrelid = {self.incarnation(table)} AND ({kinds})")
+        return {name for (name,) in rows}
+
+    def drop_key(self, table: str) -> None:
+        shape, oid = self.shape(table), self.incarnation(table)
+        assert shape is not None
+        name = self.scalar(f"SELECT conname FROM pg_constraint WHERE conrelid = {oid} AND contype = 'p'")
+        freed = "".join(f", ALTER {self.quote(key)} DROP NOT NULL" for key in shape.primary_key)
+        self.execute(f"ALTER TABLE {self.relation(table)} DROP CONSTRAINT {self.quote(name)}{freed}")
 
     def differs(self, left: list[str], right: list[str]) -> str:
         # Compares stored bytes, so it works for types with no equality, such as json.
@@ -142,9 +159,15 @@ class PostgresSession(Client, Session):
 
 def _parsed_by_server(batch: pa.RecordBatch, schema: pa.Schema) -> pa.Schema:
     """Text bound for an array or interval column stays text, since only the server knows all their spellings."""
+
+    def is_parsed(field: pa.Field) -> bool:
+        native, kind = native_of(field), family(field.type)
+        may_round = (native and native.limit is not None) or (
+            kind == "list" and family(field.type.value_type) == "decimal"
+        )
+        return kind in ("list", "interval") and not may_round
+
     return pa.schema(
-        pa.field(field.name, pa.string())
-        if family(have) == "text" and family(field.type) in ("list", "interval")
-        else field
+        pa.field(field.name, pa.string()) if family(have) == "text" and is_parsed(field) else field
         for field, have in zip(schema, batch.schema.types, strict=True)
     )

@@ -1,0 +1,131 @@
+"""Inline rows and iterables as a source, and tables in an in-memory DuckDB database."""
+
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cache
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.databases.duckdb import DuckConfig
+from openetl_dagster.adapters.databases.duckdb.endpoints import DuckSource, DuckTarget
+from openetl_dagster.adapters.databases.duckdb.session import DuckSession
+from openetl_dagster.adapters.python import MemoryConfig
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.core.frames import from_frame, is_frame
+from openetl_dagster.core.records import to_batch
+from openetl_dagster.core.refusals import bisect
+from openetl_dagster.core.source import Batches, Query, Shape, Source
+from openetl_dagster.core.spool import Spool
+
+_DATABASE = Path(":memory:openetl")
+_RECORDS_AT_ONCE = 8192
+_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
+
+
+class Records:
+    """An iterable of dicts or frames. It is gone through once, to disk, so that a retry can read it again."""
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        self._items: Iterable[Any] | None = [items] if is_frame(items) else items
+        self._spool = Spool()
+        self._is_whole = False
+        self.unreadable: list[AdapterError] = []
+        weakref.finalize(self, self._spool.close)
+
+    @property
+    def spool(self) -> Spool:
+        if self._items is not None:
+            items, self._items = self._items, None
+            for batch in self._batches(items):
+                self._spool.add(batch)
+            self._is_whole = True
+        if not self._is_whole:
+            raise AdapterError(
+                "The source's iterable failed earlier, and cannot be read again.", ErrorCode.DOWNLOAD_FAILED
+            )
+        return self._spool
+
+    def _batches(self, items: Iterable[Any]) -> Iterator[pa.RecordBatch]:
+        for are_rows, group in groupby(items, lambda item: isinstance(item, Mapping)):
+            while some := list(islice(group, _RECORDS_AT_ONCE if are_rows else 1)):
+                if are_rows:
+                    yield from self._from_rows(some)
+                elif is_frame(some[0]):
+                    yield from_frame(some[0])
+                else:
+                    raise invalid_config(f"A source must give dicts or frames, and gave {type(some[0]).__name__}.")
+
+    def _from_rows(self, rows: list[Any]) -> Iterator[pa.RecordBatch]:
+        for _, result in bisect(len(rows), lambda start, size: to_batch(rows[start : start + size])):
+            if isinstance(result, AdapterError):
+                self.unreadable.append(result)
+            else:
+                yield result
+
+
+def _session(connection: Connection[Any]) -> DuckSession:
+    _keep_alive()
+    return DuckSession(_DATABASE, "main", read_only=False, trace=connection.trace)
+
+
+@cache
+def _keep_alive() -> DuckSession:
+    return DuckSession(_DATABASE, "main", read_only=False, trace=None)
+
+
+class _Tables(DuckSource):
+    def __init__(self, connection: Connection[Any]) -> None:
+        super().__init__(replace(connection, config=DuckConfig(), endpoint="table_query"))
+
+    def connect(self) -> DuckSession:
+        return _session(self.connection)
+
+
+class MemorySource(Source[MemoryConfig]):
+    def __init__(self, connection: Connection[MemoryConfig]) -> None:
+        super().__init__(connection)
+        data = self.config.data
+        self._records = data if data is None or isinstance(data, Records) else Records(data)
+        if data is None:
+            self._tables = _Tables(connection)
+            self.resources.callback(self._tables.close)
+
+    def list_tables(self) -> list[str]:
+        return self.config.source_tables("read") if self._records else self._tables.list_tables()
+
+    def describe(self, table: str) -> Shape:
+        return Shape(self._records.spool.schema) if self._records else self._tables.describe(table)
+
+    def read(self, query: Query) -> Batches:
+        if self._records is None:
+            yield from self._tables.read(query)
+            return
+        for error in self._records.unreadable:
+            if self.refuse is None:
+                raise error
+            self.refuse(error)
+        for batch in self._records.spool.batches(query.batch_size):
+            yield batch.select(list(query.fields))
+
+    def holds(self, table: str, identity: str) -> bool:
+        return self._records is None and self._tables.holds(table, identity)
+
+
+class MemoryTarget(DuckTarget):
+    def connect(self) -> DuckSession:
+        return _session(self.connection)
+
+    def try_lock(self, table: str) -> bool:
+        if locked := _locks[table.lower()].acquire(blocking=False):
+            self.resources.callback(_locks[table.lower()].release)
+        return locked
+
+    def reader(self) -> DuckSource:
+        return _Tables(self.connection)

@@ -1,0 +1,68 @@
+"""`openetl rejects list` and `replay`."""
+
+from typing import Any
+
+import typer
+
+from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, Json, Pipelines, Tables, VaultPath, targets
+
+app = typer.Typer(help="Inspect quarantined rows, and load them again.", no_args_is_help=True, rich_markup_mode=None)
+
+
+@app.command("list")
+def list_rejects(
+    pipelines: Pipelines = None,
+    table: Tables = None,
+    config: Config = DEFAULT_CONFIG,
+    vault: VaultPath = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Show the quarantined rows, masked, with step and reason."""
+    import orjson
+
+    from openetl_dagster.cli.output import print_json, print_table
+    from openetl_dagster.core.rejects import Reject
+
+    found: list[dict[str, Any]] = []
+    for plan, target in targets(config, vault, pipelines, table, read_only=True):
+        for id_, text in target.rejects(plan.target.table, plan.pipeline.id).items():
+            shown = Reject.parse(text, "A reject").model_dump(include={"step", "reason", "rejected_at", "row"})
+            found.append({"key": plan.label, "id": id_, **shown})
+    if as_json:
+        print_json({"ok": True, "rejects": found})
+    elif found:
+        rows = [[one["key"], one["step"], one["reason"], orjson.dumps(one["row"]).decode()] for one in found]
+        print_table(["Asset", "Step", "Reason", "Row"], rows)
+    else:
+        print("No rows are in quarantine.")
+
+
+@app.command()
+def replay(
+    pipelines: Pipelines = None,
+    table: Tables = None,
+    config: Config = DEFAULT_CONFIG,
+    vault: VaultPath = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Load quarantined rows again, from the step at which they failed. Those that are still bad stay."""
+    from collections import Counter
+
+    from openetl_dagster.cli.output import FAILED, Narrator, print_json, print_table, say
+    from openetl_dagster.core import replay as replaying
+
+    assets: list[dict[str, Any]] = []
+    for plan, target in targets(config, vault, pipelines, table):
+        result = replaying.replay(plan, target, Narrator())
+        assets.append({"key": plan.label, "loaded_count": result.loaded, "error_count": len(result.remaining)})
+        for reason, count in Counter(result.remaining.values()).most_common(20):
+            say("warning", f"{plan.label}: {count:,} still in quarantine. {reason}")
+    ok = not any(asset["error_count"] for asset in assets)
+    if as_json:
+        print_json({"ok": ok, "assets": assets})
+    else:
+        print_table(["Asset", "Loaded", "Still in quarantine"], [list(asset.values()) for asset in assets])
+    if not ok:
+        raise typer.Exit(FAILED)

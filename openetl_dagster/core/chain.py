@@ -1,0 +1,162 @@
+"""A pipeline's steps, bound to the columns of one run."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+
+import pyarrow as pa
+
+from openetl_dagster.config.pipeline import Streaming
+from openetl_dagster.core.casting import conform
+from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.lineage import Lineage
+from openetl_dagster.core.policy import Policy
+from openetl_dagster.core.prefetch import map_ahead
+from openetl_dagster.core.source import Batches
+from openetl_dagster.core.spool import Spool
+from openetl_dagster.core.steps import Applied, LooseStep, Step, StepSpec
+from openetl_dagster.core.types import select_fields
+
+
+class NoRowsError(Exception):
+    """A step's columns come from its rows, there are none, and so a later step cannot be bound."""
+
+
+class Chain:
+    """Most steps stream. One whose columns depend on all rows has the rows before it spooled to disk."""
+
+    def __init__(self, specs: Sequence[StepSpec], schema: pa.Schema, policy: Policy, streaming: Streaming) -> None:
+        self.specs, self.policy, self._streaming = specs, policy, streaming
+        self.steps: list[Step] = []
+        self.schemas = [schema]
+        self.lineage = Lineage(schema.names)
+        # The columns that steps found in the rows, by the step's number.
+        self.found: dict[int, pa.Schema] = {}
+        self.spool: Spool | None = None
+        self._spooled_at = 0
+        self._resources = ExitStack()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.schemas[-1]
+
+    def bind(self, read: Callable[[], Batches], earlier: Mapping[int, pa.Schema], *, masks_proven: bool) -> None:
+        """`earlier` has columns that other rows gave, which these may lack. So may they a mask's proven path."""
+        for index, spec in enumerate(self.specs):
+            rows = partial(iter, ()) if spec.masks and masks_proven else partial(self._rows, read)
+            try:
+                bound = spec.bind(self.schema, rows)
+            except AdapterError as error:
+                if error.code != ErrorCode.INVALID_CONFIG:
+                    raise
+                if self.spool and not self.spool.rows:
+                    raise NoRowsError from None
+                label = f"{spec.label}: " if spec.kind == "transform" else ""
+                raise AdapterError(label + error.message, error.code) from None
+            step = self._run_loose(index, bound, read, earlier.get(index)) if isinstance(bound, LooseStep) else bound
+            if self.spool and self._spooled_at >= index and not spec.masks:
+                step = _with_columns(step, earlier.get(index))
+                self.found[index] = step.schema
+            self.steps.append(step)
+            self.lineage.add(step)
+            for mask in spec.masks:
+                self.lineage.mask(mask.column(self.schema), mask.type, allow_derived=mask.allow_derived)
+            self.schemas.append(step.schema)
+        self.lineage.check_derived()
+
+    def apply(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        """The steps since the last spool. With a spool, give this `self.spooled()`."""
+        first, last = self._spooled_at, len(self.steps)
+        if first < last and self.steps[first].sequential:
+            batches, first = map(partial(self._through, range(first, first + 1)), batches), first + 1
+        if first == last:
+            return iter(batches)
+        return self._map(partial(self._through, range(first, last)), batches)
+
+    def spooled(self) -> Batches:
+        assert self.spool is not None
+        for batch in self.spool.batches(self._streaming.chunk_size):
+            yield conform(batch, self.schemas[self._spooled_at])
+
+    def inputs_of(self, names: Collection[str], stage: int = 0) -> tuple[list[int], set[str]]:
+        """The steps from `stage` on that go into these output columns, and the columns that they need there."""
+        needed, steps = set(names), list[int]()
+        for index in range(len(self.steps) - 1, stage - 1, -1):
+            lineage = self.steps[index].lineage
+            if written := needed & lineage.keys():
+                needed = (needed - written).union(*(lineage[name] for name in written))
+                steps.insert(0, index)
+        return steps, needed
+
+    def project(self, batch: pa.RecordBatch, names: Sequence[str], stage: int = 0) -> pa.RecordBatch:
+        """Just these output columns, whatever the other steps would say of the rows."""
+        for index in self.inputs_of(names, stage)[0]:
+            # The other columns have not passed their own steps, and so may not fit.
+            needed = batch.select([name for name in self.inputs_of(names, index)[1] if name in batch.schema.names])
+            batch = self.steps[index].apply(conform(needed, self.schemas[index])).batch
+        return conform(batch, select_fields(self.schema, names))
+
+    def _through(self, indexes: range, batch: pa.RecordBatch) -> pa.RecordBatch:
+        for index in indexes:
+            batch = self._settled(index, self.steps[index].apply, batch)
+        return batch
+
+    def _settled(self, index: int, apply: Callable[[pa.RecordBatch], Applied], batch: pa.RecordBatch) -> pa.RecordBatch:
+        applied = apply(batch)
+        if not any(failure.rows.true_count for failure in applied.failures):
+            return applied.batch
+        failures = [failure for failure in applied.failures if failure.rows.true_count]
+        return self.policy.settle(index, self.specs[index], batch, replace(applied, failures=failures), apply)
+
+    def _map(self, work: Callable[[pa.RecordBatch], pa.RecordBatch], batches: Iterable[pa.RecordBatch]) -> Batches:
+        return map_ahead(work, batches, self._streaming.max_concurrent, in_order=self._streaming.preserve_order)
+
+    def _rows(self, read: Callable[[], Batches]) -> Batches:
+        if self.spool is None or self._spooled_at < len(self.steps):
+            self._spool(read, iter, len(self.steps))
+        return self.spooled()
+
+    def _spool(self, read: Callable[[], Batches], last: Callable[..., Iterable[pa.RecordBatch]], stage: int) -> None:
+        spool = self._resources.enter_context(closing(Spool()))
+        with closing(self.spooled() if self.spool else read()) as batches:
+            for batch in last(self.apply(batches)):
+                spool.add(batch)
+        if self.spool:
+            self.spool.close()
+        self.spool, self._spooled_at = spool, stage
+
+    def _run_loose(self, index: int, loose: LooseStep, read: Callable[[], Batches], earlier: pa.Schema | None) -> Step:
+        work = partial(self._settled, index, loose.apply)
+        # Unless asked, users' code stays in their own thread.
+        self._spool(read, partial(self._map if self._streaming.max_concurrent > 1 else map, work), index + 1)
+        assert self.spool is not None
+        before = self.schema
+        schema = self.spool.schema if self.spool.rows else earlier or before
+        written = {name for name in schema.names if name in loose.written or name not in before.names}
+        if self.spool.rows:
+            schema = pa.schema(field if field.name in written else before.field(field.name) for field in schema)
+        return Step(
+            schema,
+            lambda batch: Applied(conform(loose.apply(batch).batch, schema)),
+            dict.fromkeys(written, loose.reads if self.spool.rows else ()),
+            multiplies=loose.multiplies,
+            decides_by=loose.reads,
+        )
+
+
+def _with_columns(step: Step, earlier: pa.Schema | None) -> Step:
+    missing = [field for field in earlier or () if field.name not in step.schema.names]
+    if not missing:
+        return step
+    schema = pa.schema([*step.schema, *missing])
+
+    def apply(batch: pa.RecordBatch) -> Applied:
+        applied = step.apply(batch)
+        return replace(applied, batch=conform(applied.batch, schema))
+
+    # They are all NULL here, and so come from nothing.
+    return replace(step, schema=schema, apply=apply, lineage={**step.lineage, **{field.name: () for field in missing}})

@@ -1,0 +1,84 @@
+"""Where each column comes from as steps work on it, and so which columns hold what a mask must hide."""
+
+from dataclasses import dataclass, replace
+
+from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.core.steps import Step
+
+# A column as it first appeared: after how many steps, and under what name.
+Identity = tuple[int, str]
+
+
+@dataclass(frozen=True)
+class Trace:
+    # Stays through renaming and through changes in place.
+    identity: Identity
+    # All that went into it, itself included.
+    sources: frozenset[Identity]
+    # Those whose values it may still show, since no mask has come between.
+    shows: frozenset[Identity]
+    rewritten: bool = False
+    masks: tuple[str, ...] = ()
+
+
+class Lineage:
+    def __init__(self, names: list[str]) -> None:
+        # The columns that reach each step, and last those that leave.
+        self.stages: list[dict[str, Trace]] = [{name: _fresh((0, name)) for name in names}]
+        self._secrets: set[Identity] = set()
+        self._guarded: dict[Identity, str] = {}
+
+    @property
+    def output(self) -> dict[str, Trace]:
+        return self.stages[-1]
+
+    def add(self, step: Step) -> None:
+        before, after = self.output, {}
+        for name in step.schema.names:
+            if name in step.copies:
+                after[name] = before[step.copies[name]]
+            elif name not in step.lineage:
+                after[name] = before[name]
+            else:
+                inputs = [before[one] for one in step.lineage[name]]
+                own = before[name] if name in step.lineage[name] else _fresh((len(self.stages), name))
+                sources, shows = (
+                    own.sources.union(*(t.sources for t in inputs)),
+                    own.shows.union(*(t.shows for t in inputs)),
+                )
+                after[name] = replace(own, sources=sources, shows=shows, rewritten=True)
+        self.stages.append(after)
+
+    def mask(self, column: str, type_: str, *, allow_derived: bool) -> None:
+        """Call this for each rule of the step that was added last."""
+        raw, masked = self.stages[-2][column], self.output[column]
+        self._secrets |= raw.shows
+        if not allow_derived:
+            self._guarded[raw.identity] = column
+        self.output[column] = replace(masked, shows=frozenset(), rewritten=raw.rewritten, masks=(*masked.masks, type_))
+
+    def check_derived(self) -> None:
+        for name, trace in self.output.items():
+            for identity in trace.shows & self._guarded.keys():
+                masked = self._guarded[identity]
+                raise invalid_config(
+                    f'"{name}" is made from "{masked}" before that is masked, and so could give it away. Mask or drop '
+                    f'"{name}" too, or set allow_derived: true on the rule. '
+                    "A python step's `fields` limits what it sees."
+                )
+
+    def sensitive(self, stage: int) -> set[str]:
+        """The columns that must not be shown or stored as they are at that stage."""
+        return {name for name, trace in self.stages[stage].items() if trace.shows & self._secrets}
+
+    def follow(self, source_column: str) -> tuple[str, Trace] | None:
+        """The output column that a source column has become."""
+        found = [item for item in self.output.items() if item[1].identity == (0, source_column)]
+        return min(found, key=lambda item: (item[1].rewritten, item[0] != source_column), default=None)
+
+    def source_columns(self) -> dict[str, list[str]]:
+        return {name: sorted(one for stage, one in trace.sources if stage == 0) for name, trace in self.output.items()}
+
+
+def _fresh(identity: Identity) -> Trace:
+    return Trace(identity, frozenset([identity]), frozenset([identity]))

@@ -1,0 +1,193 @@
+"""One load, once source and target are open and the rows are chosen: steps, stage, publication."""
+
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from openetl_dagster.core.chain import Chain, NoRowsError
+from openetl_dagster.core.checkpoints import CheckpointStore
+from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.core.events import Events
+from openetl_dagster.core.feed import Feed
+from openetl_dagster.core.metrics import Metrics
+from openetl_dagster.core.modes import mask_fingerprints, plan_load, write_mode
+from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.policy import TARGET, Policy
+from openetl_dagster.core.preview import Preview, Sampler, rehearse
+from openetl_dagster.core.rejects import Rejects, file_key
+from openetl_dagster.core.removals import stage_removals
+from openetl_dagster.core.resume import ResumableRead
+from openetl_dagster.core.selection import Request, Selection, fingerprint
+from openetl_dagster.core.source import ORIGIN, Source
+from openetl_dagster.core.state import TableState
+from openetl_dagster.core.steps import signature_of
+from openetl_dagster.core.target import Load, Outcome, Staging, TableStatus, Target
+from openetl_dagster.core.types import decode_schema, encode_schema, select_fields
+
+
+@dataclass(frozen=True)
+class Result:
+    metrics: Metrics
+    # None if there has never been anything to load.
+    state: TableState | None
+    # None if nothing was published.
+    outcome: Outcome | None = None
+    passthrough: bool = False
+    # The times between which every row was read, if the run can say.
+    covers: tuple[datetime | None, datetime | None] | None = None
+    # For each column of the target, those of the source that went into it.
+    lineage: dict[str, list[str]] = field(default_factory=dict)
+    preview: Preview | None = None
+    # Whether a limit has left new rows for the next sync.
+    has_more: bool = False
+
+
+@dataclass
+class Loading:
+    plan: Plan
+    request: Request
+    source: Source[Any]
+    target: Target[Any]
+    status: TableStatus
+    selection: Selection
+    policy: Policy
+    metrics: Metrics
+    events: Events
+    load_id: str
+    commit_sent: bool = False
+
+    def run(self) -> Result:
+        query, previous = self.selection.query, self.status.states.get(self.plan.pipeline.id)
+        shape = self.source.snapshot(query)
+        schema = select_fields(shape.schema, query.fields)
+        if not schema.names:
+            # No rows, and so no columns. A table that is to be replaced must still be emptied.
+            if not self.status.exists or self.plan.steps:
+                return self._nothing_to_load()
+            with closing(self.target.reader()) as reader:
+                schema = reader.describe(self.plan.target.table).schema
+        with closing(Chain(self.plan.steps, schema, self.policy, self.plan.pipeline.streaming)) as chain:
+            feed, sampler = Feed(self.plan, self.source, chain, self.metrics, self.events), Sampler()
+            feed.expected, feed.before = self.source.estimate_rows(query), sampler if self.request.dry_run else None
+            # Part of the rows may lack columns, or nested fields, that the others have.
+            known = previous if previous and previous.steps == signature_of(self.plan.steps) else None
+            earlier = {index: decode_schema(text) for index, text in known.found_columns.items()} if known else {}
+            try:
+                chain.bind(
+                    partial(feed.extract, query), earlier, masks_proven=known is not None and self.selection.is_partial
+                )
+            except NoRowsError:
+                return self._nothing_to_load()
+            load = plan_load(
+                self.plan,
+                chain,
+                shape.primary_key,
+                self.status,
+                self.request,
+                self.selection,
+                current=self.source.is_current(),
+            )
+            feed.required = (
+                load.keys
+                if load.mode == "upsert" and not (load.unique and len(load.keys) == len(shape.primary_key))
+                else ()
+            )
+            if self.request.dry_run:
+                preview = rehearse(feed, query, sampler, load.mode, self.target.preview(load))
+                self.metrics.loaded_count = self.metrics.transformed_count
+                return Result(self.metrics, previous, preview=preview)
+            return self._write(feed, load)
+
+    def _nothing_to_load(self) -> Result:
+        self.policy.raise_gathered()
+        mode = write_mode(self.plan, has_key=True)
+        if self.status.exists and (mode == "replace" or self.request.full_refresh):
+            raise invalid_config(
+                "There are no rows, so the steps' columns are unknown and the table cannot be replaced."
+            )
+        self.events.warning("There are no rows, so the columns are unknown and nothing was loaded.")
+        previous = self.status.states.get(self.plan.pipeline.id)
+        return Result(self.metrics, previous, preview=Preview(mode) if self.request.dry_run else None)
+
+    def _write(self, feed: Feed, load: Load) -> Result:
+        chain, selection = feed.chain, self.selection
+        rejects = self._rejects(feed, load)
+        refuse = partial(self.policy.refuse, len(chain.steps), TARGET) if self.policy.is_lenient else None
+        load = replace(load, refuse=refuse, rejects=rejects.final)
+        store = CheckpointStore(self.plan, self.target, self.events)
+        staging, resumable = self._stage(feed, load, store)
+        self.policy.raise_gathered()
+        if load.mode == "upsert" and not self.plan.target.connector.shared:
+            self.source.refuse = self.source.refuse and (lambda error: None)
+            stage_removals(feed, staging, load, selection, rejects, has_rows=self.status.exists and not load.clears)
+        state = self._next_state(chain, load)
+        # Its snapshot may hold a lock that the target is about to need.
+        self.source.close()
+        self.commit_sent = True
+        outcome = staging.publish(state)
+        if resumable:
+            store.hint(None)
+        self.metrics.loaded_count, self.metrics.deleted_count = outcome.loaded, outcome.deleted
+        return Result(
+            self.metrics,
+            state,
+            outcome,
+            feed.passthrough,
+            selection.covers,
+            chain.lineage.source_columns(),
+            has_more=selection.has_more,
+        )
+
+    def _rejects(self, feed: Feed, load: Load) -> Rejects:
+        keys = load.keys or ((ORIGIN,) if ORIGIN in load.schema.names else ())
+        # A run that reads every row finds again all that is still bad.
+        start_over = (
+            self.request.full_refresh or not self.status.exists or not (self.selection.is_partial or load.only_adds)
+        )
+        stored = self.target.rejects(load.table, load.pipeline)
+        rejects = Rejects(stored, feed.chain, keys, start_over=start_over)
+        rejects.outdate({str(file_key(name)) for name in self.selection.origins})
+        if rejects.is_watching:
+            feed.after = lambda batch: rejects.outdate(rejects.among(batch))
+        return rejects
+
+    def _stage(self, feed: Feed, load: Load, store: CheckpointStore) -> tuple[Staging, bool]:
+        query, settings = self.selection.query, self.plan.pipeline.checkpoint
+        is_long = settings.enabled and (feed.expected or 0) > settings.every
+        streams = not (feed.chain.spool or feed.after or self.plan.source.connector.pagination.page_offset_key)
+        if is_long and streams and (parts := ResumableRead(self.source, query, settings.every)).is_possible:
+            staging = self.target.begin(replace(load, resumable=True))
+            settings_used = [self.plan.source.config.model_dump(), signature_of(self.plan.steps), load.keys]
+            parts.stage(
+                feed, staging, store, fingerprint(settings_used, repr(query), encode_schema(feed.chain.schemas[0]))
+            )
+            return staging, True
+        staging = self.target.begin(load)
+        feed.stage(query, staging)
+        return staging, False
+
+    def _next_state(self, chain: Chain, load: Load) -> TableState:
+        previous, progress = self.status.states.get(load.pipeline), self.selection.progress
+        if progress and load.mode == "append" and not progress.identity:
+            progress = progress.model_copy(update={"identity": load.schema.names})
+        is_sync = self.request.window is None or progress is None
+        return TableState(
+            pipeline=load.pipeline,
+            created=self.status.owned,
+            shared=self.plan.target.connector.shared,
+            mode=load.mode,
+            keys=[] if load.mode == "append" else list(load.keys),
+            partition_column=load.layout and load.layout.column,
+            load_id=self.load_id,
+            synced_at=now() if is_sync else previous and previous.synced_at,
+            progress=progress,
+            steps=signature_of(self.plan.steps),
+            masks=mask_fingerprints(self.plan),
+            found_columns={index: encode_schema(schema) for index, schema in chain.found.items()},
+        )
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

@@ -1,0 +1,58 @@
+"""Stages the keys by which an upsert deletes rows. They are read from the source and pass the steps that make them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from openetl_dagster.config.filters import Filter, all_of, complement
+from openetl_dagster.core.feed import Feed
+from openetl_dagster.core.rejects import Rejects, key_texts
+from openetl_dagster.core.selection import Selection
+from openetl_dagster.core.target import Load, Staging
+
+
+def stage_removals(
+    feed: Feed, staging: Staging, load: Load, selection: Selection, rejects: Rejects, *, has_rows: bool
+) -> None:
+    chain, wanted = feed.chain, selection.wanted
+
+    def keys(names: Sequence[str], filter_: Filter | None) -> Iterator[pa.RecordBatch]:
+        needed = chain.inputs_of(names)[1]
+        fields = tuple(name for name in wanted.fields if name in needed) or wanted.fields[:1]
+        with closing(feed.read(replace(wanted, fields=fields, filter=filter_, sort=(), limit=None))) as batches:
+            for batch in batches:
+                yield chain.project(batch, names)
+
+    # The stage lacks the keys of rows outside the range, and of bad rows, whose last good version must stay.
+    if has_rows and load.prunes and (chain.policy.count or (selection.progress and selection.range)):
+        alive: set[str] = set()
+        staging.write_survivors(_noting(keys(load.keys, wanted.filter), rejects, alive))
+        rejects.outdate_all_but(alive)
+
+    if not has_rows and not load.version:
+        return
+    # A row that no longer matches the filters, or that a step drops or turns into fewer rows, leaves the target.
+    if any(step.decides_by is not None for step in chain.steps) and wanted.limit is None:
+        looked_at = selection.range
+    elif wanted.filter:
+        looked_at = all_of(complement(wanted.filter), selection.range)
+    else:
+        return
+    by = load.departure_keys or load.keys
+    bad = [one for one in (*chain.policy.skipped, *chain.policy.quarantined) if one.rows is not None]
+    spared = pa.chunked_array([key_texts(chain.project(one.rows, by, one.stage), by) for one in bad], pa.string())
+    departed = keys(load.departure_columns, looked_at)
+    if len(spared):
+        departed = (batch.filter(pc.invert(pc.is_in(key_texts(batch, by), spared))) for batch in departed)
+    gone: set[str] = set()
+    staging.write_departed(_noting(departed, rejects, gone))
+    rejects.outdate(gone)
+
+
+def _noting(batches: Iterator[pa.RecordBatch], rejects: Rejects, found: set[str]) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        found |= rejects.among(batch)
+        yield batch

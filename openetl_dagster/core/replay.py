@@ -1,0 +1,149 @@
+"""Loads quarantined rows again, from the step at which each failed."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from openetl_dagster.config.pipeline import Upsert
+from openetl_dagster.core.chain import Chain, NoRowsError
+from openetl_dagster.core.errors import AdapterError, invalid_config
+from openetl_dagster.core.locks import wait_for
+from openetl_dagster.core.metrics import Observer
+from openetl_dagster.core.modes import check_masks
+from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.policy import TARGET, Policy
+from openetl_dagster.core.rejects import Reject, Rejects, unpack
+from openetl_dagster.core.source import Batches
+from openetl_dagster.core.steps import Applied, Rows, Step, StepSpec, signature_of
+from openetl_dagster.core.target import Load, Target
+from openetl_dagster.core.types import find_column
+from openetl_dagster.core.windows import Layout
+
+_FROM_SOURCE = "Only the source can give this row again: mend it there, or run with --full-refresh."
+
+
+@dataclass(frozen=True)
+class Replayed:
+    loaded: int
+    # Why each of the others is still a reject, by id.
+    remaining: dict[str, str]
+
+
+def replay(plan: Plan, target: Target[Any], observer: Observer) -> Replayed:
+    table, pipeline = plan.target.table, plan.pipeline
+    wait_for(lambda: target.try_lock(table), plan.target.place, observer)
+    stored, status = target.rejects(table, pipeline.id), target.status(table)
+    if not stored:
+        return Replayed(0, {})
+    if (state := status.states.get(pipeline.id)) is None:
+        raise invalid_config(f"{plan.target.place} is gone. Run the pipeline, which reads all rows again.")
+    check_masks(plan, status)
+    batches, remaining = list[pa.RecordBatch](), dict[str, str]()
+    for id_, text in stored.items():
+        try:
+            batches += _rerun(plan, Reject.parse(text, "A reject"))
+        except AdapterError as error:
+            remaining[id_] = error.message.partition(" To load the other rows")[0]
+    if len(remaining) == len(stored):
+        return Replayed(0, remaining)
+
+    with closing(target.reader()) as reader:
+        columns = reader.describe(table).schema
+    fields = {field.name: field for batch in reversed(batches) for field in batch.schema} or {
+        f.name: f for f in columns
+    }
+    schema, policy = pa.schema(fields.values()), Policy("quarantine", len(batches))
+    # What the target refuses again is stored as having passed every step.
+    done = Chain([], schema, policy, pipeline.streaming)
+    again = Rejects({}, done, state.keys, start_over=True)
+
+    def rejects() -> dict[str, str]:
+        refused = {id_: Reject.parse(text, "A reject") for id_, text in (again.final() or {}).items()}
+        remaining.update({id_: reject.reason for id_, reject in refused.items()})
+        finished = {"stage": len(plan.steps), "passed": signature_of(plan.steps)}
+        kept = {id_: text for id_, text in stored.items() if id_ in remaining}
+        return kept | {id_: reject.model_copy(update=finished).model_dump_json() for id_, reject in refused.items()}
+
+    upsert = plan.target.connector.upsert or Upsert()
+    load = Load(
+        table,
+        pipeline.id,
+        schema,
+        "upsert" if state.keys else "append",
+        tuple(state.keys),
+        update_fields=tuple(find_column(fields, name) or name for name in upsert.update_fields or ()) or None,
+        on_conflict=upsert.on_conflict,
+        layout=(state.partition_column and Layout.of(pipeline, columns, state.partition_column)) or None,
+        # Some of the rows are text, which must not widen the table.
+        owned=False,
+        refuse=lambda rows, error: policy.refuse(0, TARGET, rows, error),
+        rejects=rejects,
+    )
+    staging = target.begin(load)
+    staging.write(_in_columns(batches, schema.names))
+    return Replayed(staging.publish(state).loaded, remaining)
+
+
+def _in_columns(batches: list[pa.RecordBatch], names: list[str]) -> Iterator[pa.RecordBatch]:
+    """Rows of equal types share a batch."""
+    groups: dict[bytes, list[pa.RecordBatch]] = {}
+    for batch in batches:
+        arrays = [batch[name] if name in batch.schema.names else pa.nulls(len(batch)) for name in names]
+        ordered = pa.record_batch(arrays, names)
+        groups.setdefault(ordered.schema.serialize().to_pybytes(), []).append(ordered)
+    return map(pa.concat_batches, groups.values())
+
+
+def _rerun(plan: Plan, reject: Reject) -> list[pa.RecordBatch]:
+    """The rows that the remaining steps make of it. Raises if it is still bad."""
+    if not reject.data or signature_of(plan.steps[: reject.stage]) != reject.passed:
+        raise AdapterError(_FROM_SOURCE)
+    if reject.judged_by in [spec.signature() for spec in plan.steps[reject.stage :]]:
+        raise AdapterError(reject.reason)
+    row, sealed = unpack(reject.data), unpack(reject.sealed) if reject.sealed else None
+    withheld = {*reject.withheld, *(sealed.schema.names if sealed else ())}
+    specs = [_sparing(spec, withheld) for spec in plan.steps[reject.stage :]]
+
+    def read() -> Batches:
+        yield row
+
+    with closing(Chain(specs, row.schema, Policy("fail", 0), plan.pipeline.streaming)) as chain:
+        try:
+            chain.bind(read, {}, masks_proven=True)
+        except NoRowsError:
+            return []
+        batches = list(chain.apply(chain.spooled() if chain.spool else read()))
+        chain.policy.raise_gathered()
+    if sealed is None:
+        return batches
+    made_of = {name: chain.inputs_of([name])[1] for name in chain.schema.names}
+    needs_value = {name for name, inputs in made_of.items() if inputs & set(reject.withheld)}
+    deciding = any(withheld & set(step.decides_by or ()) for step in chain.steps)
+    if deciding or not needs_value <= set(sealed.schema.names):
+        raise AdapterError(_FROM_SOURCE)
+    # The masks saw only NULL here. These values were masked once, when the row was set aside.
+    for index, batch in enumerate(batches):
+        for name in needs_value:
+            values = sealed[name].take(pa.repeat(0, len(batch)))
+            batches[index] = batch = batch.set_column(batch.schema.names.index(name), sealed.schema.field(name), values)
+    return batches
+
+
+def _sparing(spec: StepSpec, withheld: set[str]) -> StepSpec:
+    """The same step, except that it does not hold a withheld value's absence against the row."""
+
+    def bind(schema: pa.Schema, rows: Rows) -> Any:
+        step = spec.bind(schema, rows)
+        if not isinstance(step, Step):
+            return step
+
+        def apply(batch: pa.RecordBatch) -> Applied:
+            applied = step.apply(batch)
+            return replace(applied, failures=[one for one in applied.failures if one.column not in withheld])
+
+        return replace(step, apply=apply)
+
+    return replace(spec, bind=bind)

@@ -1,0 +1,144 @@
+"""A pipeline's transformations, validation and masks, as the steps of its plans."""
+
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any
+
+from openetl_dagster.config.base import Model
+from openetl_dagster.config.loader import PipelineEntry
+from openetl_dagster.config.pipeline import POLICIES, Connector
+from openetl_dagster.config.problems import ConfigError, KeyPath, Problem, suggest
+from openetl_dagster.config.steps import MaskEntry, TransformEntry
+from openetl_dagster.core.errors import AdapterError, LoadCalledOffError
+from openetl_dagster.core.python import UserCode
+from openetl_dagster.core.selection import fingerprint
+from openetl_dagster.core.steps import MaskSpec, StepSpec
+
+
+def steps_of(entry: PipelineEntry) -> tuple[StepSpec, ...]:
+    pipeline, builder = entry.pipeline, _Builder(entry)
+    for role, connector in (("source", pipeline.source), ("target", pipeline.target)):
+        builder.add_side(role, connector)
+    if builder.problems:
+        raise ConfigError(builder.problems)
+    if pipeline.target.fields and (builder.specs or pipeline.hooks.onbeforesend):
+        from openetl_dagster.transforms.shape import Select
+
+        builder.add_transform("target.fields", Select(fields=pipeline.target.fields))
+    if pipeline.hooks.onbeforesend:
+        builder.add_hook(pipeline.hooks.onbeforesend)
+    return tuple(builder.specs)
+
+
+def function_problems(entry: PipelineEntry) -> Iterator[Problem]:
+    """Imports the user's modules, which loading definitions does not."""
+    pipeline = entry.pipeline
+    on_error = pipeline.error_handling.on_error
+    named: dict[KeyPath, Any] = {
+        ("logging",): pipeline.logging,
+        ("streaming", "on_chunk"): pipeline.streaming.on_chunk,
+        ("error_handling", "on_error"): None if on_error in POLICIES else on_error,
+        **{("hooks", name): function for name, function in pipeline.hooks},
+    }
+    for role, connector in (("source", pipeline.source), ("target", pipeline.target)):
+        for index, step in enumerate(connector.transform):
+            if step.type == "python":
+                named[role, "transform", index, "options", "function"] = step.options.get("function")
+    for key, reference in named.items():
+        try:
+            _ = reference and UserCode(reference, entry.document.directory, discreet=False).function
+        except AdapterError as error:
+            yield entry.problem(key, error.message)
+
+
+class _Builder:
+    """The steps' modules are imported only where a pipeline has steps."""
+
+    def __init__(self, entry: PipelineEntry) -> None:
+        self.entry, self.specs, self.problems = entry, list[StepSpec](), list[Problem]()
+        self._transforms = 0
+        self._discreet = bool(entry.pipeline.source.masking or entry.pipeline.target.masking)
+
+    def add_side(self, role: str, connector: Connector) -> None:
+        for index, step in enumerate(connector.transform):
+            self._transforms += 1
+            self._add_entry(f"step {self._transforms} ({step.type})", step, (role, "transform", index))
+        if validation := connector.validation:
+            from openetl_dagster.transforms.validation import bind_validation
+
+            signature = partial(
+                fingerprint, "validation", validation.model_dump(exclude_defaults=True, exclude={"strict"})
+            )
+            bind = lambda schema, rows: bind_validation(validation, schema)  # noqa: E731
+            self.specs.append(StepSpec("validation", "validation", bind, signature, validation.strict))
+        if connector.masking:
+            self._add_masks(role, connector.masking)
+
+    def add_transform(self, label: str, transform: Any) -> None:
+        signature = partial(fingerprint, type(transform).__name__, transform.model_dump(exclude_defaults=True))
+        self.specs.append(StepSpec(label, "transform", transform.bind, signature))
+
+    def add_hook(self, reference: str | Callable[..., Any]) -> None:
+        from openetl_dagster.transforms.python import Python
+
+        hook = self._code(reference)
+
+        def onbeforesend(rows: list[dict[str, Any]]) -> Any:
+            if (answer := hook.function(rows)) is False:
+                raise LoadCalledOffError
+            return answer if isinstance(answer, list) else rows
+
+        self._add_python("onbeforesend", Python(function=reference, input="rows"), self._code(onbeforesend), hook)
+
+    def _add_entry(self, label: str, step: TransformEntry, key: KeyPath) -> None:
+        from openetl_dagster.transforms.python import Python
+        from openetl_dagster.transforms.registry import find_transform
+
+        try:
+            model = Python if step.type == "python" else find_transform(step.type)
+        except ValueError as error:
+            self.problems.append(self.entry.problem((*key, "type"), str(error)))
+            return
+        if isinstance(options := self._parse(model, step.options, key), Python):
+            code = self._code(options.function)
+            self._add_python(label, options, code, code)
+        elif options:
+            self.add_transform(label, options)
+
+    def _add_python(self, label: str, options: Any, code: UserCode, written: UserCode) -> None:
+        from openetl_dagster.transforms.python import PythonStep
+
+        signature = cache(lambda: fingerprint(written.signature(), options.input, options.fields))
+        self.specs.append(
+            StepSpec(label, "transform", lambda schema, rows: PythonStep(options, code, schema), signature)
+        )
+
+    def _add_masks(self, role: str, entries: tuple[MaskEntry, ...]) -> None:
+        from openetl_dagster.transforms.masking import MASKS, bind_masks, masked_column
+
+        rules, masks = [], []
+        for index, rule in enumerate(entries):
+            if rule.type not in MASKS:
+                message = f'there is no mask "{rule.type}". {suggest(rule.type, MASKS)}'
+                self.problems.append(self.entry.problem((role, "masking", index, "type"), message))
+            elif mask := self._parse(MASKS[rule.type], rule.options, (role, "masking", index)):
+                rules.append((rule.field, mask))
+                column = partial(masked_column, rule.field)
+                masks.append(MaskSpec(rule.field, rule.type, rule.allow_derived, column, mask.fingerprint))
+
+        def signature() -> str:
+            return fingerprint([(mask.field, mask.fingerprint()) for mask in masks])
+
+        self.specs.append(StepSpec("masking", "masking", partial(bind_masks, rules), signature, masks=tuple(masks)))
+
+    def _parse(self, model: type[Model], options: dict[str, Any], key: KeyPath) -> Any:
+        try:
+            return self.entry.document.parse(
+                model, options, *((*place, *key, "options") for place in self.entry.places)
+            )
+        except ConfigError as error:
+            self.problems += error.problems
+            return None
+
+    def _code(self, reference: str | Callable[..., Any]) -> UserCode:
+        return UserCode(reference, self.entry.document.directory, discreet=self._discreet)
