@@ -66,7 +66,10 @@ class FileSource(Source[FileConfig]):
         """A file counts as new by its name, size and time of change, however old that time is."""
         known = position or {"files": {}, "text": []}
         present = {file.name: file.version for file in self.files}
-        self.files = [file for file in self.files if known["files"].get(file.name) != file.version]
+        changed = [known["files"].get(file.name, file.version) != file.version for file in self.files]
+        # Of two rows with one key the later file's wins, so what follows a changed file is read again too.
+        again = changed.index(True) if any(changed) and not with_origin else len(changed)
+        self.files = [f for n, f in enumerate(self.files) if n >= again or known["files"].get(f.name) != f.version]
         self._with_origin, self._table, texts = with_origin, None, set(known["text"])
         if self.files:
             # A column that was text stays text, or a later file's 1.50 could arrive as 1.5.

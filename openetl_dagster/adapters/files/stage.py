@@ -1,13 +1,22 @@
-"""Rows that wait beside a file target, as Arrow streams. Saved parts outlive a crash."""
+"""Rows that wait for a file target, as Arrow streams. Saved parts outlive a crash."""
 
 import shutil
+from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 import pyarrow as pa
 
+from openetl_dagster.adapters.files.manifest import Ledger
+from openetl_dagster.adapters.files.shelf import Shelf
+from openetl_dagster.adapters.files.table import translated
 from openetl_dagster.core.casting import cast_batch
-from openetl_dagster.core.disk import flush
+from openetl_dagster.core.disk import flush, write_atomically
+from openetl_dagster.core.refusals import sift
+from openetl_dagster.core.target import Load, Staging
+
+_CHECKPOINT = "checkpoint.json"
 
 
 def write_stream(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
@@ -52,9 +61,63 @@ class Parts:
         for path in self._files:
             yield from read_stream(path)
 
-    def discard(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
-
     def _fits(self, path: Path) -> bool:
         with pa.OSFile(str(path)) as file:
             return bool(pa.ipc.open_stream(file).schema.equals(self._schema))
+
+
+def saved_checkpoint(shelf: Shelf, pipeline: str) -> str | None:
+    path = _parts_folder(shelf, pipeline) / _CHECKPOINT
+    return path.read_text("utf-8") if path.exists() else None
+
+
+def discard_parts(shelf: Shelf, pipeline: str) -> None:
+    shutil.rmtree(_parts_folder(shelf, pipeline), ignore_errors=True)
+
+
+def _parts_folder(shelf: Shelf, pipeline: str) -> Path:
+    return shelf.scratch / f"parts-{pipeline}"
+
+
+class ShelfStaging(Staging):
+    """Keeps the rows in the shelf's scratch folder."""
+
+    def __init__(self, shelf: Shelf, load: Load, resources: ExitStack) -> None:
+        self.shelf, self.load, self.work = shelf, load, shelf.scratch / "work"
+        with translated(shelf.label):
+            shutil.rmtree(self.work, ignore_errors=True)
+            self.work.mkdir(parents=True)
+            resources.callback(self._tidy)
+            folder = _parts_folder(shelf, load.pipeline) if load.resumable else self.work / "parts"
+            self.parts = Parts(folder, load.schema)
+        self._part = 0
+
+    @abstractmethod
+    def storable(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """Raises for a row that the target cannot hold."""
+
+    def write(self, batches: Iterable[pa.RecordBatch]) -> None:
+        with translated(self.shelf.label):
+            good = (piece for batch in batches for piece in sift(batch, self.storable, self.load.refuse))
+            self.parts.add(self._part, good, durable=self.load.resumable)
+
+    def staged_parts(self) -> dict[int, int]:
+        return self.parts.counts()
+
+    def keep_parts(self, numbers: Collection[int]) -> None:
+        self.parts.keep(numbers)
+
+    def start_part(self, number: int) -> None:
+        self._part = number
+
+    def save_part(self, checkpoint: str | None) -> None:
+        if checkpoint:
+            with translated(self.shelf.label):
+                write_atomically(self.parts.folder / _CHECKPOINT, checkpoint.encode())
+
+    def _tidy(self) -> None:
+        # Settles a commit that was cut short, before its drafts go.
+        with translated(self.shelf.label):
+            Ledger(self.shelf).load()
+            self.shelf.discard_drafts()
+        shutil.rmtree(self.work, ignore_errors=True)

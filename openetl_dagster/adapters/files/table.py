@@ -1,18 +1,17 @@
 """A table that lives in files, as its target sees it."""
 
 import csv
-import glob
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.files.config import COMPRESSIONS, FileConfig
+from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.adapters.files.manifest import Ledger
-from openetl_dagster.adapters.files.readers import read_known
-from openetl_dagster.adapters.files.source import FileSource
+from openetl_dagster.adapters.files.readers import plan_files, read_known
+from openetl_dagster.adapters.files.shelf import Shelf
+from openetl_dagster.adapters.files.writers import check_foreign
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.casting import cast_batch
 from openetl_dagster.core.errors import AdapterError, ErrorCode
@@ -20,31 +19,34 @@ from openetl_dagster.core.source import Batches, Query, Shape, Source
 
 
 @contextmanager
-def translated(path: Path) -> Iterator[None]:
+def translated(label: str) -> Iterator[None]:
     try:
         yield
     except (OSError, pa.ArrowException, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise AdapterError(f"Cannot write {path}: {reason}.", ErrorCode.UPLOAD_FAILED) from error
+        raise AdapterError(f"Cannot write {label}: {reason}.", ErrorCode.UPLOAD_FAILED) from error
 
 
 class StoredTable:
-    """One file, or one for each window under a folder of the same name: `orders/day=2026-03-01/data.parquet`."""
-
-    def __init__(self, connection: Connection[FileConfig], table: str) -> None:
-        self.path = connection.config.target_path(connection.directory, table)
-        self.format = connection.config.target_format(self.path)
-        self.delimiter = connection.config.delimiter or ("\t" if ".tsv" in self.path.suffixes else ",")
-        self.extension = "".join(self.path.suffixes[-2 if self.path.suffix.lower() in COMPRESSIONS else -1 :])
-        self.ledger = Ledger(self.path)
-        with translated(self.path):
+    def __init__(self, config: FileConfig, shelf: Shelf) -> None:
+        self.shelf, self.label, self.ledger = shelf, shelf.label, Ledger(shelf)
+        self.format = config.target_format(shelf.path)
+        self.delimiter = config.delimiter or ("\t" if ".tsv" in shelf.path.suffixes else ",")
+        with translated(self.label):
             self.manifest = self.ledger.load()
-            intact = self.ledger.intact_files(self.manifest)
-            folder = self.path.with_name(self.path.name.removesuffix(self.extension))
-            found = [self.path, *sorted(folder.glob(f"*=*/data{glob.escape(self.extension)}"))]
-            # By path from the ledger's root.
-            self.files = [path.relative_to(self.ledger.root).as_posix() for path in found if path.is_file()]
-        self._folder = folder.name
+            self._found = shelf.files(self.format)
+            # To a caller without the lock, another run's commit must not look like an edit.
+            while (latest := self.ledger.load()) != self.manifest:
+                self.manifest, self._found = latest, shelf.files(self.format)
+            intact = [
+                name
+                for name, written in self.manifest.files.items()
+                if name in self._found and shelf.is_intact(self._found[name], written.signature)
+            ]
+        # In a folder of windows, a file that we did not write is never read, replaced or removed.
+        self.strangers = self._found.keys() - self.manifest.files.keys() - {shelf.naming.file}
+        self._found = {name: file for name, file in self._found.items() if name not in self.strangers}
+        self.files = list(self._found)
         self.is_whole = len(intact) == len(self.manifest.files)
         # Once one of its files is edited or comes from elsewhere, the table is someone else's.
         self.is_ours = bool(self.manifest.states) and set(self.files) == set(intact) and (bool(intact) or self.is_whole)
@@ -53,25 +55,30 @@ class StoredTable:
     def exists(self) -> bool:
         return self.is_ours or bool(self.files)
 
-    def name_of(self, window: str) -> str:
-        return f"{self._folder}/{window}/data{self.extension}" if window else self.path.name
+    def check_rewritable(self, *, keeps_rows: bool) -> None:
+        for file in () if self.is_ours else self._found.values():
+            check_foreign(file, keeps_rows=keeps_rows)
 
     def schema(self) -> pa.Schema:
         if self.is_ours:
             return self.manifest.columns
-        path = self.ledger.root / self.files[0]
+        file = self._found[self.files[0]]
         if self.format != "csv":
-            config = FileConfig(path=str(path), format=self.format)
-            return FileSource(Connection(config, "read", path.parent)).describe(path.name).schema
+            config = FileConfig(path=file.name, format=self.format)
+            return plan_files([file], config)[0].schema
         # Someone else's CSV is kept as the text that it is.
-        with translated(path), io.TextIOWrapper(pa.input_stream(path), "utf-8-sig", newline="") as text:
+        with (
+            translated(file.name),
+            file.filesystem.open_input_stream(file.path, compression=file.compression) as stream,
+            io.TextIOWrapper(stream, "utf-8-sig", newline="") as text,
+        ):
             return pa.schema([(name, pa.string()) for name in next(csv.reader(text, delimiter=self.delimiter), [])])
 
     def rows(self, schema: pa.Schema, files: Iterable[str]) -> Batches:
         """In the columns of `schema`, with nulls in those that the table lacks."""
         for name in files:
             if len(have := self.schema()):
-                for batch in read_known(self.ledger.root / name, self.format, have, self.delimiter, only=schema.names):
+                for batch in read_known(self._found[name], self.format, have, self.delimiter, only=schema.names):
                     yield conform(batch, schema)
 
 
@@ -84,6 +91,10 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
 class WrittenFiles(Source[FileConfig]):
     """Reads back what a target wrote, in the types that it was given."""
 
+    def __init__(self, connection: Connection[FileConfig], stored: Callable[[str], StoredTable]) -> None:
+        super().__init__(connection)
+        self._stored = stored
+
     def list_tables(self) -> list[str]:
         return []
 
@@ -95,7 +106,7 @@ class WrittenFiles(Source[FileConfig]):
         yield from table.rows(pa.schema(map(table.schema().field, query.fields)), table.files)
 
     def _open(self, name: str) -> StoredTable:
-        table = StoredTable(self.connection, name)
+        table = self._stored(name)
         if not table.exists:
-            raise AdapterError(f"{table.path} has not been written yet.", ErrorCode.NOT_FOUND)
+            raise AdapterError(f"{table.label} has not been written yet.", ErrorCode.NOT_FOUND)
         return table

@@ -1,129 +1,109 @@
 """Files as a target. Rows wait beside the table; the files that they change are then written afresh and renamed."""
 
-import shutil
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import chain
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.adapters.files import writers
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.manifest import Ledger, Manifest, WrittenFile, encode_schema, signature
-from openetl_dagster.adapters.files.stage import Parts, read_stream, write_stream
+from openetl_dagster.adapters.files.manifest import Manifest, WrittenFile, encode_schema
+from openetl_dagster.adapters.files.shelf import LocalShelf, Shelf
+from openetl_dagster.adapters.files.stage import (
+    ShelfStaging,
+    discard_parts,
+    read_stream,
+    saved_checkpoint,
+    write_stream,
+)
 from openetl_dagster.adapters.files.table import StoredTable, WrittenFiles, conform, translated
 from openetl_dagster.core.casting import cast_batch
-from openetl_dagster.core.disk import write_atomically
 from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.evolution import ColumnPlan, plan_columns
-from openetl_dagster.core.refusals import sift
 from openetl_dagster.core.spool import Spool
 from openetl_dagster.core.state import TableState
 from openetl_dagster.core.target import Load, Outcome, Staging, TableStatus, Target
 from openetl_dagster.core.types import find_column, select_fields
 
-_CHECKPOINT = "checkpoint.json"
-
 
 class FileTarget(Target[FileConfig]):
+    def shelf(self, table: str) -> Shelf:
+        return LocalShelf(self.config.target_path(self.connection.directory, table))
+
+    def stored(self, table: str) -> StoredTable:
+        return StoredTable(self.config, self.shelf(table))
+
     def identity(self, table: str) -> str:
-        return str(self.config.target_path(self.connection.directory, table))
+        return self.shelf(table).label
 
     def status(self, table: str) -> TableStatus:
-        stored = StoredTable(self.connection, table)
+        stored = self.stored(table)
         return TableStatus(stored.exists, stored.manifest.states if stored.is_ours else {}, not stored.is_whole)
 
-    def begin(self, load: Load) -> "FileStaging":
-        return FileStaging(StoredTable(self.connection, load.table), load, self.resources)
+    def begin(self, load: Load) -> Staging:
+        return FileStaging(self.stored(load.table), load, self.resources)
 
     def save_states(self, table: str, states: dict[str, TableState]) -> None:
-        stored = StoredTable(self.connection, table)
-        with translated(stored.path):
+        stored = self.stored(table)
+        with translated(stored.label):
             stored.ledger.save(stored.manifest.model_copy(update={"states": states}))
 
     def checkpoint(self, table: str, pipeline: str) -> str | None:
-        path = _parts_folder(Ledger(Path(self.identity(table))), pipeline) / _CHECKPOINT
-        return path.read_text("utf-8") if path.exists() else None
+        return saved_checkpoint(self.shelf(table), pipeline)
 
     def discard_stage(self, table: str, pipeline: str) -> None:
-        shutil.rmtree(_parts_folder(Ledger(Path(self.identity(table))), pipeline), ignore_errors=True)
+        discard_parts(self.shelf(table), pipeline)
 
     def rejects(self, table: str, pipeline: str) -> dict[str, str]:
-        return StoredTable(self.connection, table).manifest.rejects.get(pipeline, {})
+        return self.stored(table).manifest.rejects.get(pipeline, {})
 
     def repeated_keys(self, table: str, keys: list[str]) -> int:
         from openetl_dagster.adapters.files.merge import count_repeats
 
-        stored = StoredTable(self.connection, table)
+        stored = self.stored(table)
         return count_repeats(stored, [find_column(stored.schema().names, key) or key for key in keys])
 
     def reader(self) -> WrittenFiles:
-        return WrittenFiles(self.connection)
+        return WrittenFiles(self.connection, self.stored)
 
 
-def _parts_folder(ledger: Ledger, pipeline: str) -> Path:
-    return ledger.folder / f"parts-{pipeline}"
-
-
-class FileStaging(Staging):
+class FileStaging(ShelfStaging):
     def __init__(self, table: StoredTable, load: Load, resources: ExitStack) -> None:
         self.table, self.resources = table, resources
         self.keeps_rows = table.exists and not (load.clears and load.scope is None)
         self.columns, self.schema = self._plan(load)
-        self.load = load.renamed(pa.schema(self.columns.fields))
-        self.work = table.ledger.folder / "work"
-        with translated(table.path):
-            shutil.rmtree(self.work, ignore_errors=True)
-            self.work.mkdir(parents=True)
-            resources.callback(self._tidy)
-            folder = _parts_folder(table.ledger, load.pipeline) if load.resumable else self.work / "parts"
-            self.parts = Parts(folder, self.load.schema)
-        self._part = 0
+        super().__init__(table.shelf, load.renamed(pa.schema(self.columns.fields)), resources)
 
-    def write(self, batches: Iterable[pa.RecordBatch]) -> None:
-        def storable(batch: pa.RecordBatch) -> pa.RecordBatch:
-            return writers.checked(self.table.format, cast_batch(batch, self.load.schema))
-
-        with translated(self.table.path):
-            good = (piece for batch in batches for piece in sift(batch, storable, self.load.refuse))
-            self.parts.add(self._part, good, durable=self.load.resumable)
+    def storable(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        return writers.checked(self.table.format, cast_batch(batch, self.load.schema))
 
     def write_departed(self, keys: Iterable[pa.RecordBatch]) -> None:
-        with translated(self.table.path):
+        with translated(self.table.label):
             write_stream(self.work / "departed", select_fields(self.schema, self.load.departure_columns), keys)
 
     def write_survivors(self, keys: Iterable[pa.RecordBatch]) -> None:
-        with translated(self.table.path):
+        with translated(self.table.label):
             write_stream(self.work / "survivors", select_fields(self.schema, self.load.keys), keys)
-
-    def staged_parts(self) -> dict[int, int]:
-        return self.parts.counts()
-
-    def keep_parts(self, numbers: Collection[int]) -> None:
-        self.parts.keep(numbers)
-
-    def start_part(self, number: int) -> None:
-        self._part = number
-
-    def save_part(self, checkpoint: str | None) -> None:
-        if checkpoint:
-            with translated(self.table.path):
-                write_atomically(self.parts.folder / _CHECKPOINT, checkpoint.encode())
 
     def publish(self, state: TableState) -> Outcome:
         table, old = self.table, self.table.manifest
-        with translated(table.path):
+        with translated(table.label):
             rows, replaced, loaded, deleted = self._new_rows(state)
             files = {name: old.files[name] for name in table.files if name not in replaced}
             drafts = {}
             keys = self.load.keys if self.load.mode != "append" and not self.load.layout else ()
             for number, (window, batches) in enumerate(() if rows is None else self._by_window(rows)):
-                name, draft = table.name_of(window), self.work / f"{number}{table.extension}"
-                count = writers.write(draft, table.format, self.schema, batches, keys, table.delimiter)
-                files[name], drafts[name] = WrittenFile(rows=count, signature=signature(draft)), draft
+                name, path = self.shelf.naming.of(window), self.work / f"{number}{self.shelf.naming.extension}"
+                if name in table.strangers:
+                    raise invalid_config(
+                        f"{name} is in the way, and no pipeline wrote it. Move it, or change the path."
+                    )
+                count = writers.write(path, table.format, self.schema, batches, keys, table.delimiter)
+                draft = self.shelf.draft(name, path)
+                files[name], drafts[name] = WrittenFile(rows=count, signature=draft.signature), draft.id
             rejects = self.load.rejects()
             upcoming = Manifest(
                 states={**(old.states if table.is_ours else {}), state.pipeline: state},
@@ -133,7 +113,7 @@ class FileStaging(Staging):
                 rejects=old.rejects | ({} if rejects is None else {state.pipeline: dict(rejects)}),
             )
             table.ledger.commit(old, upcoming, drafts, replaced - files.keys())
-        shutil.rmtree(_parts_folder(table.ledger, state.pipeline), ignore_errors=True)
+        discard_parts(self.shelf, state.pipeline)
         total = sum(file.rows for file in files.values())
         return Outcome(loaded, deleted, total, self.schema, tuple(self.columns.changes))
 
@@ -143,6 +123,7 @@ class FileStaging(Staging):
         return f"{layout.column} by {layout.unit} in {layout.timezone}" if layout else ""
 
     def _plan(self, load: Load) -> tuple[ColumnPlan, pa.Schema]:
+        self.table.check_rewritable(keeps_rows=self.keeps_rows)
         stored = partial(writers.stored, self.table.format)
         if not self.keeps_rows:
             if load.frozen and self.table.is_ours:
@@ -152,7 +133,7 @@ class FileStaging(Staging):
         existing = self.table.schema()
         columns = plan_columns(load, existing, stored)
         if len(existing) and len(columns.added) == len(columns.fields) and not self.table.is_ours:
-            raise invalid_config(f"{self.table.path} has none of the source's columns. For CSV, set config.delimiter.")
+            raise invalid_config(f"{self.table.label} has none of the source's columns. For CSV, set config.delimiter.")
         planned = {field.name: field for field in columns.fields}
         return columns, pa.schema([*(planned.get(field.name, field) for field in existing), *columns.added])
 
@@ -186,7 +167,7 @@ class FileStaging(Staging):
         windows = {""}
         if layout := self.load.layout:
             windows = {name for batch in self.parts.batches() for name in layout.folders(batch).unique().to_pylist()}
-        return set(map(self.table.name_of, windows)) & set(self.table.files)
+        return set(map(self.shelf.naming.of, windows)) & set(self.table.files)
 
     def _by_window(self, rows: Iterable[pa.RecordBatch]) -> Iterator[tuple[str, Iterable[pa.RecordBatch]]]:
         if (layout := self.load.layout) is None:
@@ -202,9 +183,3 @@ class FileStaging(Staging):
                     start = end
             for window in spool.labels:
                 yield window, spool.batches(label=window)
-
-    def _tidy(self) -> None:
-        # Settles a commit that was cut short, before its drafts go.
-        with translated(self.table.path):
-            self.table.ledger.load()
-        shutil.rmtree(self.work, ignore_errors=True)

@@ -1,0 +1,179 @@
+"""One bucket, through a boto3 client. Every request goes through here, and fails only with an AdapterError."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+from urllib.parse import urlsplit
+
+from botocore import exceptions
+from botocore.config import Config
+from botocore.loaders import Loader
+from botocore.session import Session
+
+from openetl_dagster.adapters.s3.config import REQUEST_RETRIES, S3Config, client_settings
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+
+MISSING = ("404", "NoSuchKey")
+CONFLICT = ("412", "PreconditionFailed", "ConditionalRequestConflict")
+_BAD_CREDENTIAL = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")
+_WRONG_REGION = ("PermanentRedirect", "AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
+# Parsing the API's description takes most of the time that a new client needs.
+_DESCRIPTIONS = Loader()
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    key: str
+    size: int
+    modified: datetime
+    etag: str
+
+
+def answered(error: AdapterError, *codes: str) -> bool:
+    return error.context.get("s3_code") in codes
+
+
+class Bucket:
+    def __init__(self, connection: Connection[S3Config], resources: ExitStack, failure: ErrorCode) -> None:
+        # A credential is also tried alone, with no bucket.
+        self.name: str = getattr(connection.config, "bucket", "")
+        self._failure, self._trace, self._client = failure, connection.trace, connection.client
+        if self._client is None:
+            self._client = _own_client(connection)
+            resources.callback(self._client.close)
+        seconds = connection.timeout.total_seconds()
+        # A client that was made elsewhere can be given a timeout in no other way.
+        self._client.meta.events.register(
+            "before-call.s3", lambda context, **_: context.update(read_timeout=seconds), "openetl-timeout"
+        )
+
+    def url(self, key: object) -> str:
+        return f"s3://{self.name}/{key}"
+
+    def identity(self, key: object) -> str:
+        """Buckets of one name on two servers are two buckets. Amazon's regions share their names."""
+        server = urlsplit(self._client.meta.endpoint_url).netloc.lower().replace("localhost", "127.0.0.1")
+        return f"s3://{'aws' if server.endswith('.amazonaws.com') else server}/{self.name}/{key}"
+
+    def check(self, prefix: str) -> None:
+        if self.name:
+            self.call("list_objects_v2", Prefix=prefix, MaxKeys=1)
+        else:
+            with self._translated("list_buckets", ""):
+                self._client.list_buckets()
+
+    def call(self, operation: str, *, shown: str | None = None, **parameters: Any) -> dict[str, Any]:
+        """`shown` takes the key's place in errors and logs."""
+        key = parameters.get("Key") or parameters.get("Prefix") or ""
+        with self._translated(operation, key if shown is None else shown):
+            reply: dict[str, Any] = getattr(self._client, operation)(Bucket=self.name, **parameters)
+            if "Body" in reply:
+                reply["Body"] = reply["Body"].read()
+            return reply
+
+    def find(self, operation: str, key: str) -> dict[str, Any] | None:
+        try:
+            return self.call(operation, Key=key)
+        except AdapterError as error:
+            if answered(error, *MISSING):
+                return None
+            raise
+
+    def entry(self, key: str) -> Entry | None:
+        head = self.find("head_object", key)
+        return Entry(key, head["ContentLength"], head["LastModified"], head["ETag"]) if head else None
+
+    def pages(self, operation: str, items: str, prefix: str, **parameters: Any) -> Iterator[dict[str, Any]]:
+        with self._translated(operation, prefix):
+            for page in self._client.get_paginator(operation).paginate(Bucket=self.name, Prefix=prefix, **parameters):
+                yield from page.get(items, ())
+
+    def entries(self, prefix: str, *, is_deep: bool = True) -> Iterator[Entry]:
+        for item in self.pages("list_objects_v2", "Contents", prefix, **({} if is_deep else {"Delimiter": "/"})):
+            yield Entry(item["Key"], item["Size"], item["LastModified"], item["ETag"])
+
+    def swap(self, key: str, content: bytes, etag: str | None) -> str | None:
+        """Writes only over that version, or with none only where there is no object. Gives the new ETag if it did."""
+        condition = {"IfMatch": etag} if etag else {"IfNoneMatch": "*"}
+        try:
+            return str(self.call("put_object", Key=key, Body=content, **condition)["ETag"])
+        except AdapterError as error:
+            if answered(error, "NotImplemented"):
+                return str(self.call("put_object", Key=key, Body=content)["ETag"])
+            if not answered(error, *CONFLICT, *MISSING):
+                raise
+        # A request that is sent again, because its answer was lost, conflicts with itself.
+        now = self.find("get_object", key)
+        return now["ETag"] if now and now["Body"] == content else None
+
+    @contextmanager
+    def _translated(self, operation: str, key: str) -> Iterator[None]:
+        what = f"{operation} on {self.url(key)}"
+        if self._trace:
+            self._trace(what)
+        try:
+            yield
+        except exceptions.ClientError as error:
+            raise self._refusal(error.response, what) from error
+        except (exceptions.NoCredentialsError, exceptions.CredentialRetrievalError) as error:
+            message = "No AWS credentials were found. Set credential_id, or AWS_ACCESS_KEY_ID and its secret."
+            raise AdapterError(message, ErrorCode.AUTHENTICATION_FAILED) from error
+        except (exceptions.ConnectTimeoutError, exceptions.ReadTimeoutError) as error:
+            raise AdapterError(f"{what} timed out. Check the network, or raise timeout.", ErrorCode.TIMEOUT) from error
+        except exceptions.SSLError as error:
+            raise invalid_config(
+                f"{what} failed: the server's certificate was not accepted. Check endpoint_url, or set AWS_CA_BUNDLE."
+            ) from error
+        except (
+            exceptions.ConnectionError,
+            exceptions.HTTPClientError,
+            exceptions.IncompleteReadError,
+            exceptions.FlexibleChecksumError,
+        ) as error:
+            message = f"{what} failed: the connection was refused or broke. Check endpoint_url and the network."
+            raise AdapterError(message, ErrorCode.CONNECTION_FAILED) from error
+        except exceptions.BotoCoreError as error:
+            raise AdapterError(f"{what} failed with {type(error).__name__}.", self._failure) from error
+
+    def _refusal(self, response: dict[str, Any], what: str) -> AdapterError:
+        """The server's own text is left out, since it may quote a key or a signature."""
+        code, status = response["Error"].get("Code"), response["ResponseMetadata"].get("HTTPStatusCode", 500)
+        if code in _BAD_CREDENTIAL:
+            kind, hint = ErrorCode.AUTHENTICATION_FAILED, "Check api_key, api_secret and session_token."
+        elif code in _WRONG_REGION:
+            kind, hint = ErrorCode.INVALID_CONFIG, "Set the credential's region to the bucket's."
+        elif code == "InvalidObjectState":
+            kind, hint = self._failure, "The object is archived. Restore it first."
+        elif status in (401, 403):
+            kind, hint = ErrorCode.AUTHENTICATION_FAILED, "Check the credential, and that its policy allows this."
+        elif code == "NoSuchBucket":
+            kind, hint = ErrorCode.NOT_FOUND, "Check bucket and endpoint_url, or create the bucket."
+        elif code in MISSING:
+            kind, hint = ErrorCode.NOT_FOUND, "There is no such object."
+        elif status == 429 or code == "SlowDown":
+            kind, hint = ErrorCode.RATE_LIMITED, "The store asks for fewer requests."
+        elif (status >= 500 and status != 501) or code == "RequestTimeout":
+            kind, hint = ErrorCode.CONNECTION_FAILED, "The store is failing. Try again later."
+        else:
+            kind, hint = self._failure, "Check that endpoint_url is the store's S3 address."
+        return AdapterError(f"{what} was refused ({code or status}). {hint}", kind, context={"s3_code": code})
+
+
+def _own_client(connection: Connection[S3Config]) -> Any:
+    with client_errors():
+        session = Session()
+        session.register_component("data_loader", _DESCRIPTIONS)
+        retries = Config(retries={"max_attempts": REQUEST_RETRIES, "mode": "standard"})
+        return session.create_client("s3", config=retries, **client_settings(connection))
+
+
+@contextmanager
+def client_errors() -> Iterator[None]:
+    """Making a client reads the AWS environment variables and files."""
+    try:
+        yield
+    except (exceptions.BotoCoreError, ValueError) as error:
+        raise invalid_config(f"The AWS settings of this machine cannot be used: {error}") from error

@@ -1,0 +1,123 @@
+"""The `config` keys and the credential of the S3 adapter."""
+
+import re
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, model_validator
+
+from openetl_dagster.adapters.files.config import FileConfig
+from openetl_dagster.config.base import Model, Name
+from openetl_dagster.core.adapter import Action, Connection
+
+READ, LIST, DOWNLOAD, WRITE, UPLOAD = "read", "list-objects", "download-object", "write", "upload-object"
+# For each request, by boto3. The engine's own retries come on top.
+REQUEST_RETRIES = 2
+
+
+def _bucket(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,255}", name, re.ASCII):
+        raise ValueError("expected the bucket's name alone, with no s3:// and no folder")
+    return name
+
+
+def _path(path: str) -> str:
+    if path.startswith("s3://"):
+        raise ValueError("expected a key with no s3:// and no bucket, such as exports/orders.csv")
+    if ".." in path.split("/"):
+        raise ValueError('a key has no parent folder, so leave out ".."')
+    return re.sub(r"^(\.?/)+", "", path) or path[-1:].replace("/", "./")
+
+
+def _endpoint(url: str) -> str:
+    if not re.fullmatch(r"https?://([a-zA-Z0-9.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[^\s?#]*)?", url):
+        raise ValueError("expected an address such as https://s3.example.com, with no password in it")
+    urlsplit(url).port  # noqa: B018 - raises for a port that is out of range
+    return url
+
+
+def _region(name: str) -> str:
+    if not re.fullmatch(r"[a-zA-Z][a-zA-Z0-9]*(-[a-zA-Z0-9]+)*", name):
+        raise ValueError("expected a region such as eu-west-1")
+    return name
+
+
+EndpointUrl = Annotated[str, AfterValidator(_endpoint)]
+
+
+class S3Credentials(Model):
+    api_key: Name = Field(repr=False, description="The access key's id.")
+    api_secret: Name = Field(repr=False, description="The secret access key.")
+    session_token: Name | None = Field(None, repr=False, description="For temporary credentials.")
+    region: Annotated[str, AfterValidator(_region)] | None = Field(None, description="The bucket's region.")
+    endpoint_url: EndpointUrl | None = Field(None, description="The address of a store other than Amazon's.")
+
+
+class S3Config(FileConfig):
+    path: Annotated[str, AfterValidator(_path)] = Field(
+        "",
+        description="Reading: a key, a folder or a glob. Writing: a key, where `{table}` stands for the table's name, "
+        "or a folder, which gets one file for each table.",
+    )
+    bucket: Annotated[str, AfterValidator(_bucket)] = Field(description="The bucket's name.")
+    endpoint_url: EndpointUrl | None = Field(None, description="Takes the place of the credential's.")
+    id: Name | None = Field(None, description=f"`{DOWNLOAD}`: the object's key.")
+    prefix: str = Field("", description=f"`{LIST}`: what the keys start with. `{UPLOAD}`: text to put before each key.")
+
+    @model_validator(mode="after")
+    def _one_way_to_name_objects(self) -> Self:
+        if self.path and (self.id or self.prefix):
+            raise ValueError("path names files to read or write as a table, so id and prefix do not go with it")
+        return self
+
+    def default_endpoint(self) -> str:
+        return READ if self.path else DOWNLOAD if self.id else LIST
+
+    def source_tables(self, endpoint: str) -> list[str]:
+        if endpoint == READ:
+            if not self.path:
+                raise ValueError(f"{READ} needs path: a key, a folder or a glob")
+            return super().source_tables(endpoint)
+        if endpoint == DOWNLOAD and not self.id:
+            raise ValueError(f"{DOWNLOAD} needs id, the object's key")
+        if self.path:
+            raise ValueError(f"{endpoint} takes {'prefix' if endpoint == LIST else 'id'}, and not path")
+        return [self.table or endpoint]
+
+    def target_table(self, source_table: str) -> str:
+        return super().target_table(source_table) if self.path else self.table or source_table
+
+    def target_path(self, directory: Path, table: str) -> Path:
+        return self.target_file(table)
+
+    def target_key(self, table: str) -> PurePosixPath:
+        """Uploaded objects have no file in common, so their state goes by a name of the same form."""
+        named = self if self.path else self.model_copy(update={"path": "{table}.objects"})
+        key = PurePosixPath(named.target_file(table).as_posix())
+        return key if self.path else PurePosixPath((self.prefix + key.name).lstrip("/"))
+
+    def place(self, directory: Path, table: str, action: Action) -> str:
+        key = self.target_key(table) if self.path and action == "upload" else self.path or self.id or self.prefix
+        return f"s3://{self.bucket}/{key}"
+
+    def claim(self, directory: Path, table: str, action: Action) -> str:
+        key = self.target_key(table) if action == "upload" else self.path or self.id or self.prefix
+        return f"{self.endpoint_url or 's3:/'}/{self.bucket}/{key}"
+
+    def local_files(self, directory: Path, table: str, action: Action) -> list[Path]:
+        return []
+
+
+def client_settings(connection: Connection[S3Config]) -> dict[str, Any]:
+    """As both boto3 and dagster-aws name them. What is left out, boto3 looks for in its usual places."""
+    given: S3Credentials | None = connection.credentials
+    settings = {"endpoint_url": connection.config.endpoint_url or (given.endpoint_url if given else None)}
+    if given:
+        settings |= {
+            "aws_access_key_id": given.api_key,
+            "aws_secret_access_key": given.api_secret,
+            "aws_session_token": given.session_token,
+            "region_name": given.region,
+        }
+    return {name: value for name, value in settings.items() if value}

@@ -1,0 +1,125 @@
+"""A table's place in a bucket. A draft is a multipart upload that lacks only its last request."""
+
+import hashlib
+import uuid
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import orjson
+
+from openetl_dagster.adapters.files.config import Format
+from openetl_dagster.adapters.files.readers.base import File
+from openetl_dagster.adapters.files.shelf import MANIFEST, Draft, Shelf
+from openetl_dagster.adapters.s3.bucket import Bucket, answered
+from openetl_dagster.adapters.s3.lease import Lease, lost
+from openetl_dagster.adapters.s3.objects import Objects
+from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.core.locks import wait_for
+from openetl_dagster.core.metrics import Observer
+from openetl_dagster.core.prefetch import map_ahead
+
+PART_BYTES = 8 << 20
+_MOST_PARTS = 10_000
+_PARALLEL_PARTS = 4
+# Object metadata. An ETag is known only once the file is in place, and changes when the bucket is copied.
+_MARK = "openetl-file"
+
+
+class S3Shelf(Shelf):
+    """A signature is the file's mark and then, once it is placed, its ETag."""
+
+    def __init__(self, bucket: Bucket, key: PurePosixPath, directory: Path, resources: ExitStack) -> None:
+        scratch = directory / ".openetl" / "s3" / hashlib.sha256(bucket.identity(key).encode()).hexdigest()[:16]
+        super().__init__(key, bucket.url(key), scratch)
+        self._bucket, self._objects, self._root = bucket, Objects(bucket), str(key).removesuffix(key.name)
+        self._manifest_key = f"{self._root}{self.naming.hidden}/{MANIFEST}"
+        self.lease = Lease(bucket, f"{self._root}{self.naming.hidden}/lock.json", scratch, resources)
+        # The content and ETag that were last seen under the lease. A write holds only against these.
+        self._manifest: tuple[bytes | None, str | None] | None = None
+
+    def files(self, format: Format) -> dict[str, File]:
+        whole = self._bucket.entry(str(self.path))
+        entries = chain([whole] if whole else [], self._bucket.entries(f"{self._root}{self.naming.folder}/"))
+        named = ((entry.key.removeprefix(self._root), entry) for entry in entries)
+        return {name: self._objects.file(entry, format) for name, entry in named if self.naming.covers(name)}
+
+    def is_intact(self, file: File, signature: str) -> bool:
+        mark, _, etag = signature.partition(" ")
+        return file.version == etag or self._signature(file.path, mark) is not None
+
+    def read_manifest(self) -> bytes | None:
+        if self._manifest:
+            return self._manifest[0]
+        found = self._bucket.find("get_object", self._manifest_key)
+        manifest = (found["Body"], found["ETag"]) if found else (None, None)
+        if self.lease.is_held:
+            self._manifest = manifest
+        return manifest[0]
+
+    def write_manifest(self, content: bytes) -> None:
+        self.lock()
+        self.read_manifest()
+        assert self._manifest is not None
+        self.lease.renew()
+        if not (etag := self._bucket.swap(self._manifest_key, content, self._manifest[1])):
+            raise lost(self.label)
+        self._manifest = content, etag
+
+    def draft(self, name: str, written: Path) -> Draft:
+        key, mark, size = self._root + name, uuid.uuid4().hex, written.stat().st_size
+        upload = self._bucket.call("create_multipart_upload", Key=key, Metadata={_MARK: mark})["UploadId"]
+        part_bytes = max(PART_BYTES, -(-size // _MOST_PARTS))
+
+        def send(index: int) -> str:
+            with written.open("rb") as file:
+                file.seek(index * part_bytes)
+                part: dict[str, Any] = {"PartNumber": index + 1, "Body": file.read(part_bytes)}
+            return str(self._bucket.call("upload_part", Key=key, UploadId=upload, **part)["ETag"])
+
+        etags = list(map_ahead(send, range(-(-size // part_bytes) or 1), _PARALLEL_PARTS))
+        written.unlink()
+        return Draft(orjson.dumps([upload, *etags]).decode(), mark)
+
+    def place(self, name: str, draft: Draft) -> str | None:
+        upload, *etags = orjson.loads(draft.id)
+        parts = [{"PartNumber": number, "ETag": etag} for number, etag in enumerate(etags, 1)]
+        if not (signature := self._signature(self._root + name, draft.signature)):
+            self._end("complete_multipart_upload", self._root + name, upload, MultipartUpload={"Parts": parts})
+        return signature or self._signature(self._root + name, draft.signature)
+
+    def was_placed(self, name: str, draft: Draft) -> bool:
+        key = self._root + name
+        if not self._signature(key, draft.signature):
+            # Its run may only be stalled, and must not complete it later.
+            self._end("abort_multipart_upload", key, orjson.loads(draft.id)[0])
+        return self._signature(key, draft.signature) is not None
+
+    def remove(self, name: str) -> None:
+        self.lease.renew()
+        self._bucket.call("delete_object", Key=self._root + name)
+
+    def lock(self) -> None:
+        wait_for(lambda: self.lease.is_held or self.lease.try_acquire(), self.label, Observer())
+
+    def discard_drafts(self) -> None:
+        for prefix in (str(self.path), f"{self._root}{self.naming.folder}/"):
+            for upload in list(self._bucket.pages("list_multipart_uploads", "Uploads", prefix)):
+                if self.naming.covers(upload["Key"].removeprefix(self._root)):
+                    # Without the lease, the upload could be another run's.
+                    self.lease.renew()
+                    self._end("abort_multipart_upload", upload["Key"], upload["UploadId"])
+
+    def _signature(self, key: str, mark: str) -> str | None:
+        head = self._bucket.find("head_object", key)
+        if head and mark in (value for name, value in head["Metadata"].items() if name.lower() == _MARK):
+            return " ".join((mark, head["ETag"].strip('"')))
+        return None
+
+    def _end(self, operation: str, key: str, upload: str, **parameters: Any) -> None:
+        try:
+            self._bucket.call(operation, Key=key, UploadId=upload, **parameters)
+        except AdapterError as error:
+            if not answered(error, "NoSuchUpload"):
+                raise

@@ -1,0 +1,100 @@
+"""An object for each row. All rows are staged and checked before the first is sent."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.files.manifest import Ledger
+from openetl_dagster.adapters.files.shelf import Shelf
+from openetl_dagster.adapters.files.stage import ShelfStaging, discard_parts
+from openetl_dagster.adapters.s3.bucket import Bucket
+from openetl_dagster.adapters.s3.config import UPLOAD
+from openetl_dagster.adapters.s3.source import BOOKKEEPING_KEY
+from openetl_dagster.core.errors import BadValueError, invalid_config
+from openetl_dagster.core.prefetch import map_ahead
+from openetl_dagster.core.state import TableState
+from openetl_dagster.core.target import Load, Outcome
+from openetl_dagster.core.text import to_text
+from openetl_dagster.core.types import family, find_column
+
+_MAX_KEY_BYTES = 1024
+_PARALLEL_OBJECTS = 8
+_UNKNOWN_TYPE = "application/octet-stream"
+
+
+class Uploads(ShelfStaging):
+    def __init__(self, bucket: Bucket, prefix: str, shelf: Shelf, load: Load, resources: ExitStack) -> None:
+        key, content = (find_column(load.schema.names, name) for name in ("key", "content"))
+        if key is None or content is None:
+            raise invalid_config(
+                f'{UPLOAD} needs the columns "key" and "content". To write the rows as a file, set config.path.'
+            )
+        if load.mode == "replace" or load.prunes:
+            raise invalid_config(f"{UPLOAD} deletes nothing. Set target.mode to append, and follow no deletes.")
+        if load.mode == "upsert" and (load.on_conflict != "update" or load.update_fields):
+            raise invalid_config(f"{UPLOAD} overwrites whole objects, so on_conflict and update_fields do not apply.")
+        self._bucket, self._prefix, self._key, self._content = bucket, prefix, key, content
+        self._type = find_column(load.schema.names, "contentType") or find_column(load.schema.names, "content_type")
+        super().__init__(shelf, load, resources)
+
+    def storable(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        for key, type_ in zip(to_text(batch[self._key]).to_pylist(), self._types(batch), strict=True):
+            if not key or len((key := self._prefix + key).encode()) > _MAX_KEY_BYTES:
+                raise BadValueError(self._key, f"is empty, or longer than {_MAX_KEY_BYTES} bytes.")
+            # Stores that keep keys as paths would follow these out of the prefix.
+            if {".", ".."} & set(key.replace("\\", "/").split("/")) or BOOKKEEPING_KEY.search(key):
+                raise BadValueError(self._key, 'has "." or ".." for a folder, or leads into a table\'s hidden folder.')
+            if not (type_.isascii() and type_.isprintable()):
+                raise BadValueError(self._type or "", "is not a media type such as text/plain.")
+        if batch[self._content].null_count:
+            raise BadValueError(self._content, "is NULL, and an object needs content.")
+        return batch
+
+    def write_departed(self, keys: Iterable[pa.RecordBatch]) -> None:
+        """Objects are never deleted."""
+
+    def write_survivors(self, keys: Iterable[pa.RecordBatch]) -> None:
+        """Objects are never deleted."""
+
+    def publish(self, state: TableState) -> Outcome:
+        sent = 0
+        for batch in self._latest():
+            content = batch[self._content]
+            bodies = (content if family(content.type) == "binary" else to_text(content)).to_pylist()
+            keys, types = to_text(batch[self._key]).to_pylist(), self._types(batch)
+            # Of rows with one key the last counts, so two of them are never under way together.
+            objects = dict(zip(keys, zip(bodies, types, strict=True), strict=True))
+            sent += sum(map_ahead(self._put, objects.items(), _PARALLEL_OBJECTS))
+        ledger, rejects = Ledger(self.shelf), self.load.rejects()
+        old = ledger.load()
+        kept = old.rejects | ({} if rejects is None else {state.pipeline: dict(rejects)})
+        ledger.save(old.model_copy(update={"states": old.states | {state.pipeline: state}, "rejects": kept}))
+        discard_parts(self.shelf, state.pipeline)
+        return Outcome(sent, 0, None, self.load.schema)
+
+    def _latest(self) -> Iterator[pa.RecordBatch]:
+        """Leaves out a row where one before it has the same key and a higher value in the tracking column."""
+        newest: dict[str, Any] = {}
+        for batch in self.parts.batches():
+            if self.load.version:
+                counts = []
+                for key, version in zip(
+                    batch[self._key].to_pylist(), batch[self.load.version].to_pylist(), strict=True
+                ):
+                    counts.append(newest.get(key) is None or (version is not None and version >= newest[key]))
+                    if counts[-1]:
+                        newest[key] = version
+                batch = batch.filter(pa.array(counts, pa.bool_()))
+            yield batch
+
+    def _types(self, batch: pa.RecordBatch) -> list[str]:
+        given = to_text(batch[self._type]).to_pylist() if self._type else [None] * len(batch)
+        return [type_ or _UNKNOWN_TYPE for type_ in given]
+
+    def _put(self, item: tuple[str, tuple[Any, str]]) -> int:
+        key, (body, type_) = item
+        # The key is a row's value, which no error or log may hold.
+        self._bucket.call("put_object", shown=self._prefix, Key=self._prefix + key, Body=body, ContentType=type_)
+        return 1

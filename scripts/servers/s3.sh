@@ -1,0 +1,2 @@
+need_emulator
+need_conda seaweedfs=4.18
