@@ -63,7 +63,8 @@ class Report(Narrator, RunListener):
     def checked(self, plan: Plan, name: str, verdict: Verdict, *, is_error: bool) -> None:
         asset = next(asset for asset in reversed(self.assets) if asset["key"] == plan.label)
         asset["checks"][name] = verdict.passed
-        if not verdict.passed:
+        # The broken rules have had their warnings.
+        if not verdict.passed and name != "validation":
             say("error" if is_error else "warning", f"{plan.label}: check {name} failed. {verdict.description}")
             asset["ok"] &= not is_error
 
@@ -104,6 +105,6 @@ def _print_preview(asset: dict[str, Any]) -> None:
 def _row(asset: dict[str, Any]) -> list[object]:
     if "error" in asset:
         return [asset["key"], asset["target"], None, None, None, None, asset["error"]["code"]]
-    bad = f", {asset['error_count']:,} bad rows" if asset["error_count"] else ""
+    bad = f", {asset['error_count']:,} bad" if asset["error_count"] else ""
     counts = [asset["extracted_count"], asset["loaded_count"], round(asset["duration_ms"] / 1000, 1)]
     return [asset["key"], asset["target"], asset["mode"], *counts, ("ok" if asset["ok"] else "check failed") + bad]

@@ -15,7 +15,7 @@ from openetl_dagster.core.policy import Policy
 from openetl_dagster.core.prefetch import map_ahead
 from openetl_dagster.core.source import Batches
 from openetl_dagster.core.spool import Spool
-from openetl_dagster.core.steps import Applied, LooseStep, Step, StepSpec
+from openetl_dagster.core.steps import Applied, LooseStep, Rows, Step, StepSpec
 from openetl_dagster.core.types import select_fields
 
 
@@ -47,7 +47,9 @@ class Chain:
     def bind(self, read: Callable[[], Batches], earlier: Mapping[int, pa.Schema], *, masks_proven: bool) -> None:
         """`earlier` has columns that other rows gave, which these may lack. So may they a mask's proven path."""
         for index, spec in enumerate(self.specs):
-            rows = partial(iter, ()) if spec.masks and masks_proven else partial(self._rows, read)
+            rows: Rows = partial(self._rows, read)
+            if spec.masks:
+                rows = partial(iter, ()) if masks_proven else partial(self._rows_and_bad_rows, read)
             try:
                 bound = spec.bind(self.schema, rows)
             except AdapterError as error:
@@ -119,6 +121,13 @@ class Chain:
         if self.spool is None or self._spooled_at < len(self.steps):
             self._spool(read, iter, len(self.steps))
         return self.spooled()
+
+    def _rows_and_bad_rows(self, read: Callable[[], Batches]) -> Batches:
+        """A nested field that only a bad row has is no misspelling."""
+        yield from self._rows(read)
+        for bad in (*self.policy.skipped, *self.policy.quarantined):
+            if bad.rows is not None:
+                yield self.project(bad.rows, self.schema.names, bad.stage)
 
     def _spool(self, read: Callable[[], Batches], last: Callable[..., Iterable[pa.RecordBatch]], stage: int) -> None:
         spool = self._resources.enter_context(closing(Spool()))

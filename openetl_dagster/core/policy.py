@@ -113,7 +113,7 @@ class Policy:
     def _dispose(self, bad: BadRows) -> list[pa.RecordBatch]:
         """Gives the rows that a handler repaired."""
         if self._handler is None:
-            if self.is_lenient:
+            if self.is_lenient or self.count <= self._max_errors:
                 (self.quarantined if self.name == "quarantine" else self.skipped).append(bad)
             return []
         error = AdapterError(bad.reason, ErrorCode.VALIDATION_FAILED, context={"step": bad.step, "column": bad.column})
