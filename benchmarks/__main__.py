@@ -5,12 +5,21 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import first_load
+from benchmarks import first_load, incremental, mysql, readers, s3, search, steps
 from benchmarks.bench import Bench
 from benchmarks.data import make_orders
 from tests.support.servers import postgres_server
 
-WORKLOADS = {"first_load": first_load.run}
+WORKLOADS = {
+    "search": search.run,
+    "first_load": first_load.run,
+    "steps": steps.run,
+    "backfill": incremental.run_backfill,
+    "incremental": incremental.run_syncs,
+    "mysql": mysql.run,
+    "readers": readers.run,
+    "s3": s3.run,
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--only", action="append", choices=WORKLOADS, help="a workload; by default, all")

@@ -8,6 +8,8 @@ from tests.support.stores import STORES
 from tests.support.ui import browser_page
 from tests.support.workspace import ROOT, Workspace
 
+pytest_plugins = ["tests.support.mongodb", "tests.support.mysql", "tests.support.opensearch", "tests.support.s3"]
+
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", DAGSTER_DISABLE_TELEMETRY="true")
 for name in ("OPENETL_CONFIG", "OPENETL_VAULT"):
     os.environ.pop(name, None)

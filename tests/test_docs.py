@@ -35,6 +35,7 @@ def shop(workspace, source, target, monkeypatch):
     workspace.vault(shop=source, warehouse=target)
     shutil.copytree(ROOT / "tests/docs_files", workspace.folder, dirs_exist_ok=True)
     monkeypatch.setenv("SHOP_PASSWORD", source.credential["credentials"]["password"])
+    monkeypatch.setenv("MASK_KEY", "a key that only the docs use")
     monkeypatch.chdir(workspace.folder)
     return workspace
 

@@ -108,7 +108,9 @@ class Rig:
         return self.found()
 
     def found(self) -> pa.Table:
-        return pq.ParquetFile(self.folder / "found.parquet").read()
+        # A source with no rows may have no columns either, and then no file is written.
+        path = self.folder / "found.parquet"
+        return pq.ParquetFile(path).read() if path.exists() else pa.table({})
 
     def written(self) -> pa.Table:
         """The table as the target's own reader gives it."""

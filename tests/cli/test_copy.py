@@ -12,7 +12,7 @@ import pytest
 
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.project.copying import Copy, End
-from tests.support.s3 import KEY_ID, SECRET, moto  # noqa: F401
+from tests.support.s3 import KEY_ID, SECRET
 from tests.support.workspace import ROOT
 
 ORDERS = "id,zip,total,day\n1,01220,1.50,2026-03-01\n2,94107,,2026-03-02\n"
@@ -186,7 +186,7 @@ def test_the_password_can_stay_out_of_the_arguments(workspace, source, monkeypat
     assert parquet_rows(workspace / "out/a.parquet") == [(1,)]
 
 
-def test_rows_go_through_s3_and_sqlite(workspace, moto, monkeypatch):  # noqa: F811
+def test_rows_go_through_s3_and_sqlite(workspace, moto, monkeypatch):
     settings = {"ENDPOINT_URL": moto.url, "ACCESS_KEY_ID": KEY_ID, "SECRET_ACCESS_KEY": SECRET, "REGION": "us-east-1"}
     for name, value in settings.items():
         monkeypatch.setenv(f"AWS_{name}", value)

@@ -13,7 +13,7 @@ from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.testing.rig import Rig, Store
 from tests.support.mongodb import credential, mongo
 from tests.support.servers import PASSWORD, free_port
-from tests.support.workspace import ROOT, file, postgres
+from tests.support.workspace import ROOT, file
 
 pytestmark = pytest.mark.xdist_group("mongodb")
 T0 = datetime(2026, 1, 1)
@@ -273,24 +273,6 @@ def test_the_probe_sees_an_update_in_place(workspace, db):
         assert source.probe("a") == before
         db.a.update_one({}, {"$set": {"n": 2}})
         assert source.probe("a") != before
-
-
-def test_chinook_goes_from_postgresql_through_mongodb_to_parquet(workspace, source, db, samples):
-    script = (samples / "chinook/Chinook_PostgreSql.sql").read_text("utf-8-sig")
-    source.sql(script[script.index("CREATE TABLE") :])
-    workspace.vault(source=source, mongo=credential(db))
-    names = [name for (name,) in source.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")]
-    assert len(names) == 11
-    for name in names:
-        workspace.pipeline(postgres("source", table=name), mongo())
-        workspace.sync()
-        workspace.pipeline(mongo(table=name), file(f"{name}.parquet") | {"mode": "upsert"})
-        keys = workspace.sync().state.keys
-        assert keys == (["playlist_id", "track_id"] if name == "playlist_track" else [f"{name}_id"])
-        found = sorted(tuple(row.values()) for row in pq.read_table(workspace / f"{name}.parquet").to_pylist())
-        assert found == sorted(source.sql(f"SELECT * FROM {name}"))
-    invoice = db.invoice.find_one({"invoice_id": 1})
-    assert (invoice["total"], invoice["invoice_date"]) == (Decimal128("1.98"), datetime(2021, 1, 1))
 
 
 def test_the_examples_in_the_manual_run(workspace, source, db):

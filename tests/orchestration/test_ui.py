@@ -54,9 +54,9 @@ def test_the_daemon_ticks_and_the_ui_backfills_and_cancels(workspace, source, ta
 
     with served(workspace) as url:
         page.goto(f"{url}/assets/days/t?view=partitions")
-        page.get_by_role("button", name=re.compile("^Materialize")).first.click()
-        page.get_by_role("button", name="All", exact=True).click()
-        page.get_by_test_id("launch-button").click()
+        page.locator("button", has_text="Materialize").first.click()
+        page.get_by_role("dialog").locator("button", has_text=re.compile("^All$")).click()
+        page.get_by_role("dialog").locator("button", has_text="Launch").click()
         wait_until(lambda: graphql(url, FILLED)["assetNodeOrError"]["partitionStats"]["numMaterialized"] == 7, 120)
         page.goto(f"{url}/assets/days/t?view=partitions")
         page.get_by_text("Materialized (7)").wait_for()
@@ -67,15 +67,15 @@ def test_the_daemon_ticks_and_the_ui_backfills_and_cancels(workspace, source, ta
         wait_until(lambda: rows("watched") == source.sql("TABLE t ORDER BY id"), 120)
 
         page.goto(f"{url}/assets/slow/slow")
-        page.get_by_role("button", name=re.compile("^Materialize")).first.click()
+        page.locator("button", has_text="Materialize").first.click()
         sleeping = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'PgSleep'"
         wait_until(lambda: source.sql(sleeping), 120)
         (running,) = [
             run for run in graphql(url, RUNS, job="__ASSET_JOB")["runsOrError"]["results"] if run["status"] == "STARTED"
         ]
         page.goto(f"{url}/runs/{running['id']}")
-        page.get_by_role("button", name="Terminate").click()
-        page.get_by_role("dialog").get_by_role("button", name=re.compile("Terminate")).click()
+        page.locator("button", has_text="Terminate").first.click()
+        page.get_by_role("dialog").locator("button", has_text=re.compile("Terminate")).click()
         wait_until(lambda: runs("__ASSET_JOB", "CANCELED") and not source.sql(sleeping), 120)
         assert rows("slow") is False
 

@@ -1,8 +1,6 @@
 import pytest
 from botocore.client import BaseClient
 
-from tests.support.s3 import bucket, moto, seaweed  # noqa: F401
-
 
 class Requests(list):
     """Each request of the product's own clients, as its operation and parameters."""
@@ -18,7 +16,7 @@ class Requests(list):
 
 
 @pytest.fixture
-def requests(bucket, monkeypatch):  # noqa: F811
+def requests(bucket, monkeypatch):
     seen, send = Requests(), BaseClient._make_api_call
 
     def watched(client, operation, parameters):

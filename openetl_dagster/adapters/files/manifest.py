@@ -4,7 +4,6 @@ A commit first notes what it is about to do, then puts the files in place. The f
 the next run finishes a commit that got that far and forgets one that did not.
 """
 
-import base64
 
 import pyarrow as pa
 from pydantic import Field
@@ -12,6 +11,7 @@ from pydantic import Field
 from openetl_dagster.adapters.files.shelf import Draft, Shelf
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.state import Stored, TableState
+from openetl_dagster.core.types import decode_schema
 
 
 class WrittenFile(Stored):
@@ -35,11 +35,7 @@ class Manifest(Stored):
 
     @property
     def columns(self) -> pa.Schema:
-        return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self.arrow_schema)))
-
-
-def encode_schema(schema: pa.Schema) -> str:
-    return base64.b64encode(schema.serialize()).decode()
+        return decode_schema(self.arrow_schema)
 
 
 class Ledger:

@@ -13,7 +13,7 @@ from openetl_dagster.adapters.files.readers import plan_files, read_known
 from openetl_dagster.adapters.files.shelf import Shelf
 from openetl_dagster.adapters.files.writers import check_foreign
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.casting import cast_batch
+from openetl_dagster.core.casting import conform
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.source import Batches, Query, Shape, Source
 
@@ -80,12 +80,6 @@ class StoredTable:
             if len(have := self.schema()):
                 for batch in read_known(self._found[name], self.format, have, self.delimiter, only=schema.names):
                     yield conform(batch, schema)
-
-
-def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    present = set(batch.schema.names)
-    arrays = [batch.column(name) if name in present else pa.nulls(batch.num_rows) for name in schema.names]
-    return cast_batch(pa.RecordBatch.from_arrays(arrays, schema.names), schema)
 
 
 class WrittenFiles(Source[FileConfig]):

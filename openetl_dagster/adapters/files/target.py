@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from openetl_dagster.adapters.files import writers
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.manifest import Manifest, WrittenFile, encode_schema
+from openetl_dagster.adapters.files.manifest import Manifest, WrittenFile
 from openetl_dagster.adapters.files.shelf import LocalShelf, Shelf
 from openetl_dagster.adapters.files.stage import (
     ShelfStaging,
@@ -19,14 +19,14 @@ from openetl_dagster.adapters.files.stage import (
     saved_checkpoint,
     write_stream,
 )
-from openetl_dagster.adapters.files.table import StoredTable, WrittenFiles, conform, translated
-from openetl_dagster.core.casting import cast_batch
+from openetl_dagster.adapters.files.table import StoredTable, WrittenFiles, translated
+from openetl_dagster.core.casting import cast_batch, conform
 from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.evolution import ColumnPlan, plan_columns
 from openetl_dagster.core.spool import Spool
 from openetl_dagster.core.state import TableState
 from openetl_dagster.core.target import Load, Outcome, Staging, TableStatus, Target
-from openetl_dagster.core.types import find_column, select_fields
+from openetl_dagster.core.types import encode_schema, find_column, select_fields
 
 
 class FileTarget(Target[FileConfig]):

@@ -186,7 +186,7 @@ class DuckSession(embedded.DuckDialect, Session):
         constraints = self.rows(
             f"SELECT constraint_type, constraint_text, constraint_column_names FROM duckdb_constraints() WHERE {where}"
         )
-        old_key = next((names for kind, _, names in constraints if kind == "PRIMARY KEY"), [])
+        old_key: list[str] = next((names for kind, _, names in constraints if kind == "PRIMARY KEY"), [])
         columns = self.rows(
             f"SELECT column_name, data_type, column_default, is_nullable, comment FROM duckdb_columns() WHERE {where} "
             "ORDER BY column_index"
