@@ -7,9 +7,10 @@ from datetime import timedelta
 from enum import StrEnum
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
 
 from openetl_dagster.config.base import Model
+from openetl_dagster.config.filters import Filter
 from openetl_dagster.config.pipeline import Mode
 from openetl_dagster.config.vault import CredentialType
 from openetl_dagster.core.errors import invalid_config
@@ -67,6 +68,10 @@ class AdapterConfig(Model):
     def default_endpoint(self) -> str | None:
         """The download endpoint that these keys imply. None means the adapter's first."""
         return None
+
+    def take_filters(self, filters: tuple[Filter, ...]) -> tuple[Self, tuple[Filter, ...]]:
+        """Turns the filters that name a setting, and no column, into keys. Gives the others back."""
+        return self, filters
 
     def source_tables(self, endpoint: str) -> list[str]:
         """The name of each asset. One that holds `*` is expanded from the catalog."""

@@ -61,7 +61,7 @@ class Chain:
                 raise AdapterError(label + error.message, error.code) from None
             step = self._run_loose(index, bound, read, earlier.get(index)) if isinstance(bound, LooseStep) else bound
             if self.spool and self._spooled_at >= index and not spec.masks:
-                step = _with_columns(step, earlier.get(index))
+                step = _with_columns(step, earlier.get(index), self.schema)
                 self.found[index] = step.schema
             self.steps.append(step)
             self.lineage.add(step)
@@ -144,20 +144,29 @@ class Chain:
         self._spool(read, partial(self._map if self._streaming.max_concurrent > 1 else map, work), index + 1)
         assert self.spool is not None
         before = self.schema
-        schema = self.spool.schema if self.spool.rows else earlier or before
+        # Rows that are let through after a failure still have columns that the function would have dropped.
+        schema = pa.schema(field for field in self.spool.schema if field.name in loose.produced)
+        if not loose.produced:
+            if self.spool.rows and not earlier:
+                raise AdapterError(
+                    f"{self.specs[index].label} failed on every row. {self.policy.summary()[0]}",
+                    ErrorCode.VALIDATION_FAILED,
+                )
+            schema = earlier or before
         written = {name for name in schema.names if name in loose.written or name not in before.names}
-        if self.spool.rows:
+        if loose.produced:
             schema = pa.schema(field if field.name in written else before.field(field.name) for field in schema)
         return Step(
             schema,
             lambda batch: Applied(conform(loose.apply(batch).batch, schema)),
-            dict.fromkeys(written, loose.reads if self.spool.rows else ()),
+            dict.fromkeys(written, loose.reads),
             multiplies=loose.multiplies,
             decides_by=loose.reads,
+            opaque=True,
         )
 
 
-def _with_columns(step: Step, earlier: pa.Schema | None) -> Step:
+def _with_columns(step: Step, earlier: pa.Schema | None, before: pa.Schema) -> Step:
     missing = [field for field in earlier or () if field.name not in step.schema.names]
     if not missing:
         return step
@@ -167,5 +176,11 @@ def _with_columns(step: Step, earlier: pa.Schema | None) -> Step:
         applied = step.apply(batch)
         return replace(applied, batch=conform(applied.batch, schema))
 
-    # They are all NULL here, and so come from nothing.
-    return replace(step, schema=schema, apply=apply, lineage={**step.lineage, **{field.name: () for field in missing}})
+    # They are all NULL here, but a bad row may hold what they would be made from.
+    consumed = (name for name in before.names if name not in step.schema.names)
+    inputs = tuple(
+        {*consumed, *(step.decides_by or ()), *(name for made_of in step.lineage.values() for name in made_of)}
+    )
+    return replace(
+        step, schema=schema, apply=apply, lineage={**step.lineage, **{field.name: inputs for field in missing}}
+    )

@@ -17,6 +17,8 @@ class Trace:
     sources: frozenset[Identity]
     # Those whose values it may still show, since no mask has come between.
     shows: frozenset[Identity]
+    # The same for what the user's own code could see, and may have put in it.
+    may_show: frozenset[Identity] = frozenset()
     rewritten: bool = False
     masks: tuple[str, ...] = ()
 
@@ -26,7 +28,9 @@ class Lineage:
         # The columns that reach each step, and last those that leave.
         self.stages: list[dict[str, Trace]] = [{name: _fresh((0, name)) for name in names}]
         self._secrets: set[Identity] = set()
+        # By the masked column: its own values, and all that went into them.
         self._guarded: dict[Identity, str] = {}
+        self._ingredients: dict[Identity, str] = {}
 
     @property
     def output(self) -> dict[str, Trace]:
@@ -46,21 +50,28 @@ class Lineage:
                     own.sources.union(*(t.sources for t in inputs)),
                     own.shows.union(*(t.shows for t in inputs)),
                 )
-                after[name] = replace(own, sources=sources, shows=shows, rewritten=True)
+                may_show = own.may_show.union(*(trace.shows if step.opaque else trace.may_show for trace in inputs))
+                after[name] = replace(own, sources=sources, shows=shows, may_show=may_show, rewritten=True)
         self.stages.append(after)
 
     def mask(self, column: str, type_: str, *, allow_derived: bool) -> None:
         """Call this for each rule of the step that was added last."""
         raw, masked = self.stages[-2][column], self.output[column]
         self._secrets |= raw.shows
+        # What is left of a nested column may be masked again later.
+        left = (len(self.stages) - 1, column)
         if not allow_derived:
-            self._guarded[raw.identity] = column
-        self.output[column] = replace(masked, shows=frozenset(), rewritten=raw.rewritten, masks=(*masked.masks, type_))
+            own = {identity for identity in raw.shows if identity == raw.identity or identity[1] == column}
+            self._guarded |= dict.fromkeys(own, column)
+            self._ingredients |= dict.fromkeys(raw.shows, column)
+        self.output[column] = replace(
+            masked, shows=frozenset([left]), may_show=frozenset(), rewritten=raw.rewritten, masks=(*masked.masks, type_)
+        )
 
     def check_derived(self) -> None:
         for name, trace in self.output.items():
-            for identity in trace.shows & self._guarded.keys():
-                masked = self._guarded[identity]
+            made_from = [self._guarded[one] for one in trace.shows & self._guarded.keys()]
+            for masked in made_from + [self._ingredients[one] for one in trace.may_show & self._ingredients.keys()]:
                 raise invalid_config(
                     f'"{name}" is made from "{masked}" before that is masked, and so could give it away. Mask or drop '
                     f'"{name}" too, or set allow_derived: true on the rule. '

@@ -8,7 +8,7 @@ from typing import Any
 
 from openetl_dagster.core.chain import Chain, NoRowsError
 from openetl_dagster.core.checkpoints import CheckpointStore
-from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.events import Events
 from openetl_dagster.core.feed import Feed
 from openetl_dagster.core.metrics import Metrics
@@ -63,11 +63,7 @@ class Loading:
         shape = self.source.snapshot(query)
         schema = select_fields(shape.schema, query.fields)
         if not schema.names:
-            # No rows, and so no columns. A table that is to be replaced must still be emptied.
-            if not self.status.exists or self.plan.steps:
-                return self._nothing_to_load()
-            with closing(self.target.reader()) as reader:
-                schema = reader.describe(self.plan.target.table).schema
+            return self._nothing_to_load()
         with closing(Chain(self.plan.steps, schema, self.policy, self.plan.pipeline.streaming)) as chain:
             feed, sampler = Feed(self.plan, self.source, chain, self.metrics, self.events), Sampler()
             feed.expected, feed.before = self.source.estimate_rows(query), sampler if self.request.dry_run else None
@@ -101,15 +97,24 @@ class Loading:
             return self._write(feed, load)
 
     def _nothing_to_load(self) -> Result:
+        """There are no rows, and so no columns. A table that is to be replaced must still be emptied."""
+        plan, previous = self.plan, self.status.states.get(self.plan.pipeline.id)
         self.policy.raise_gathered()
-        mode = write_mode(self.plan, has_key=True)
-        if self.status.exists and (mode == "replace" or self.request.full_refresh):
-            raise invalid_config(
-                "There are no rows, so the steps' columns are unknown and the table cannot be replaced."
-            )
-        self.events.warning("There are no rows, so the columns are unknown and nothing was loaded.")
-        previous = self.status.states.get(self.plan.pipeline.id)
-        return Result(self.metrics, previous, preview=Preview(mode) if self.request.dry_run else None)
+        if self.policy.quarantined:
+            message = "Every row is bad, so the columns are unknown and none can be stored."
+            raise AdapterError(" ".join([message, *self.policy.summary()]), ErrorCode.VALIDATION_FAILED)
+        mode = write_mode(plan, has_key=True)
+        empties = mode == "replace" or self.request.full_refresh
+        if self.request.dry_run or not (self.status.exists and empties):
+            self.events.warning("There are no rows, so the columns are unknown and nothing was loaded.")
+            return Result(self.metrics, previous, preview=Preview(mode) if self.request.dry_run else None)
+        with closing(self.target.reader()) as reader:
+            shape = reader.describe(plan.target.table)
+        chain = Chain([], shape.schema, self.policy, plan.pipeline.streaming)
+        load = plan_load(plan, chain, shape.primary_key, self.status, self.request, self.selection, current=False)
+        staging, state = self.target.begin(replace(load, rejects=dict)), self._next_state(chain, load)
+        staging.write([])
+        return Result(self.metrics, state, staging.publish(state))
 
     def _write(self, feed: Feed, load: Load) -> Result:
         chain, selection = feed.chain, self.selection
@@ -141,7 +146,7 @@ class Loading:
         )
 
     def _rejects(self, feed: Feed, load: Load) -> Rejects:
-        keys = load.keys or ((ORIGIN,) if ORIGIN in load.schema.names else ())
+        keys = load.departure_keys or load.keys or ((ORIGIN,) if ORIGIN in load.schema.names else ())
         # A run that reads every row finds again all that is still bad.
         start_over = (
             self.request.full_refresh or not self.status.exists or not (self.selection.is_partial or load.only_adds)
@@ -172,6 +177,7 @@ class Loading:
         previous, progress = self.status.states.get(load.pipeline), self.selection.progress
         if progress and load.mode == "append" and not progress.identity:
             progress = progress.model_copy(update={"identity": load.schema.names})
+        steps, cursor = signature_of(self.plan.steps), chain.lineage.follow(self.selection.tracking_column or "")
         is_sync = self.request.window is None or progress is None
         return TableState(
             pipeline=load.pipeline,
@@ -180,10 +186,13 @@ class Loading:
             mode=load.mode,
             keys=[] if load.mode == "append" else list(load.keys),
             partition_column=load.layout and load.layout.column,
+            version_column=cursor[0] if cursor else None,
+            multiplies=any(step.multiplies for step in chain.steps)
+            or bool(previous and previous.multiplies and previous.steps == steps),
             load_id=self.load_id,
             synced_at=now() if is_sync else previous and previous.synced_at,
             progress=progress,
-            steps=signature_of(self.plan.steps),
+            steps=steps,
             masks=mask_fingerprints(self.plan),
             found_columns={index: encode_schema(schema) for index, schema in chain.found.items()},
         )

@@ -67,6 +67,8 @@ def plan_load(
     """`current` says that the source holds no stale versions."""
     target, cdc, names = plan.target.connector, plan.pipeline.cdc, chain.schema.names
     upsert, multiplies = target.upsert or Upsert(), any(step.multiplies for step in chain.steps)
+    state = status.states.get(plan.pipeline.id)
+    multiplies |= bool(state and state.multiplies and state.steps == signature_of(plan.steps))
     followed = [chain.lineage.follow(key) for key in source_key if ORIGIN not in names]
     kept = tuple(found[0] for found in followed if found and not found[1].rewritten)
     parent_key = kept if len(kept) == len(followed) else ()
@@ -90,7 +92,7 @@ def plan_load(
         if cursor and family(chain.schema.field(cursor).type) in (*INSTANTS, "integer", "decimal", "text")
         else None
     )
-    whole_keys = tuple(key for key in keys if not any(chain.steps[n].multiplies for n in chain.inputs_of([key])[0]))
+    whole_keys = tuple(key for key in keys if not any(chain.steps[n].decides_by for n in chain.inputs_of([key])[0]))
     load = Load(
         table=plan.target.table,
         pipeline=plan.pipeline.id,
@@ -102,7 +104,7 @@ def plan_load(
         on_conflict=upsert.on_conflict,
         # Under the lock, a later read of a current source is the newer version, whatever its stamp says.
         version=None if unique and current and not target.shared else version,
-        departure_keys=(parent_key or whole_keys) if multiplies else (),
+        departure_keys=(parent_key or whole_keys * multiplies) if any(step.decides_by for step in chain.steps) else (),
         layout=Layout.of(plan.pipeline, chain.schema, _window_column(chain, selection.partition_column)),
         owned=status.owned,
         may_delete=status.owned or target.mode is not None,
@@ -111,7 +113,6 @@ def plan_load(
     load = _within(load, plan, request, selection, chain, version)
     if load.clears and not load.may_delete:
         raise not_ours(plan.target.place)
-    state = status.states.get(load.pipeline)
     if (
         load.identity
         and not set(load.identity) <= {*keys, version}

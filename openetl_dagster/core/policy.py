@@ -66,14 +66,18 @@ class Policy:
         self._note(lost, {(spec.label, _text(one)): one.rows.true_count for one in failures}, stops=spec.strict)
         if self.name == "ignore" and not spec.masks:
             return applied.batch
-        repaired = []
-        for rows, column, reason in _by_reason(batch, failures):
-            bad = BadRows(stage, spec.label, column, reason, rows)
-            repaired += [_passing(again(row), bad) for row in self._dispose(bad)]
+        repaired: dict[int, pa.RecordBatch] = {}
+        for places, column, reason in _by_reason(failures):
+            bad = BadRows(stage, spec.label, column, reason, batch.take(places))
+            repaired |= {places[index]: _passing(again(row), bad) for index, row in self._dispose(bad).items()}
         if self.name == "skip_batch":
             self.skipped.append(BadRows(stage, spec.label, None, "its batch was skipped", batch))
             return applied.batch.slice(0, 0)
-        return unite([applied.good(failed), *repaired])
+        kept = unite([applied.good(failed), *repaired.values()])
+        if not repaired or len(kept) != len(batch) - failed.true_count + len(repaired):
+            return kept
+        # Of two rows with one key the later wins, so repaired rows keep their places.
+        return kept.take(pc.sort_indices(pa.array([*pc.indices_nonzero(pc.invert(failed)).to_pylist(), *repaired])))
 
     def refuse(self, stage: int, step: str, rows: pa.RecordBatch | None, error: AdapterError) -> None:
         """For rows that the source, the target or a missing key makes unusable. They can only be left out."""
@@ -110,19 +114,21 @@ class Policy:
     def _stops(self, strict: bool) -> bool:
         return strict and not self.is_lenient and not self._gather
 
-    def _dispose(self, bad: BadRows) -> list[pa.RecordBatch]:
-        """Gives the rows that a handler repaired."""
+    def _dispose(self, bad: BadRows) -> dict[int, pa.RecordBatch]:
+        """Gives the rows that a handler repaired, by their place."""
         if self._handler is None:
             if self.is_lenient or self.count <= self._max_errors:
                 (self.quarantined if self.name == "quarantine" else self.skipped).append(bad)
-            return []
+            return {}
         error = AdapterError(bad.reason, ErrorCode.VALIDATION_FAILED, context={"step": bad.step, "column": bad.column})
-        repaired = []
-        for row in [None] if bad.rows is None else [bad.rows.slice(n, 1) for n in range(len(bad.rows))]:
+        repaired = {}
+        for index, row in enumerate(
+            [None] if bad.rows is None else [bad.rows.slice(n, 1) for n in range(len(bad.rows))]
+        ):
             one = BadRows(bad.stage, bad.step, bad.column, bad.reason, row, bad.context)
             answer = self._handler(dict(bad.context) if row is None else to_rows(row)[0], error)
             if isinstance(answer, Mapping) and row is not None:
-                repaired.append(conform(from_rows([answer], [0], row), row.schema))
+                repaired[index] = conform(from_rows([answer], [0], row), row.schema)
             elif answer in (None, "skip", "skip_row", "quarantine"):
                 (self.quarantined if answer == "quarantine" else self.skipped).append(one)
             else:
@@ -144,7 +150,7 @@ def _first_only(failures: Sequence[Failure]) -> list[Failure]:
     return first
 
 
-def _by_reason(batch: pa.RecordBatch, failures: Sequence[Failure]) -> list[tuple[pa.RecordBatch, str | None, str]]:
+def _by_reason(failures: Sequence[Failure]) -> list[tuple[list[int], str | None, str]]:
     """Each bad row once, with all that is wrong with it."""
     causes: dict[int, list[int]] = {}
     for number, failure in enumerate(failures):
@@ -154,7 +160,7 @@ def _by_reason(batch: pa.RecordBatch, failures: Sequence[Failure]) -> list[tuple
     for row, numbers in causes.items():
         groups.setdefault(tuple(numbers), []).append(row)
     return [
-        (batch.take(rows), failures[numbers[0]].column or None, "; ".join(_text(failures[n]) for n in numbers) + ".")
+        (rows, failures[numbers[0]].column or None, "; ".join(_text(failures[n]) for n in numbers) + ".")
         for numbers, rows in groups.items()
     ]
 

@@ -61,7 +61,8 @@ class UserCode:
     def __call__(self, *arguments: Any) -> Any:
         function = self.function
         try:
-            return function(*arguments)
+            answer = function(*arguments)
+            return list(answer) if inspect.isgenerator(answer) else answer
         except Exception as error:
             if isinstance(error, AdapterError) and any(error is argument for argument in arguments):
                 raise

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.config.filters import Filter, all_of, complement
+from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.feed import Feed
 from openetl_dagster.core.rejects import Rejects, key_texts
 from openetl_dagster.core.selection import Selection
@@ -26,11 +27,18 @@ def stage_removals(
             for batch in batches:
                 yield chain.project(batch, names)
 
+    bad = [one for one in (*chain.policy.skipped, *chain.policy.quarantined) if one.rows is not None]
     # The stage lacks the keys of rows outside the range, and of bad rows, whose last good version must stay.
     if has_rows and load.prunes and (chain.policy.count or (selection.progress and selection.range)):
+        if any(key.null_count for one in bad for key in chain.project(one.rows, load.keys, one.stage).columns) and any(
+            chain.steps[index].opaque for index in chain.inputs_of(load.keys)[0]
+        ):
+            message = "A python step makes the key and failed on a row, which would so be taken for deleted."
+            raise AdapterError(" ".join([message, *chain.policy.summary()]), ErrorCode.VALIDATION_FAILED)
         alive: set[str] = set()
         staging.write_survivors(_noting(keys(load.keys, wanted.filter), rejects, alive))
-        rejects.outdate_all_but(alive)
+        if set(load.departure_keys) <= set(load.keys):
+            rejects.outdate_all_but(alive)
 
     if not has_rows and not load.version:
         return
@@ -42,7 +50,6 @@ def stage_removals(
     else:
         return
     by = load.departure_keys or load.keys
-    bad = [one for one in (*chain.policy.skipped, *chain.policy.quarantined) if one.rows is not None]
     spared = pa.chunked_array([key_texts(chain.project(one.rows, by, one.stage), by) for one in bad], pa.string())
     departed = keys(load.departure_columns, looked_at)
     if len(spared):

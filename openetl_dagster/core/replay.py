@@ -44,7 +44,7 @@ def replay(plan: Plan, target: Target[Any], observer: Observer) -> Replayed:
     batches, remaining = list[pa.RecordBatch](), dict[str, str]()
     for id_, text in stored.items():
         try:
-            batches += _rerun(plan, Reject.parse(text, "A reject"))
+            batches += _rerun(plan, Reject.parse(text, "A reject"), is_keyed=bool(state.keys))
         except AdapterError as error:
             remaining[id_] = error.message.partition(" To load the other rows")[0]
     if len(remaining) == len(stored):
@@ -77,6 +77,9 @@ def replay(plan: Plan, target: Target[Any], observer: Observer) -> Replayed:
         update_fields=tuple(find_column(fields, name) or name for name in upsert.update_fields or ()) or None,
         on_conflict=upsert.on_conflict,
         layout=(state.partition_column and Layout.of(pipeline, columns, state.partition_column)) or None,
+        version=state.version_column if state.version_column in fields else None,
+        # A later sync may have appended the row already.
+        identity=tuple(name for name in (state.progress.identity if state.progress else None) or () if name in fields),
         # Some of the rows are text, which must not widen the table.
         owned=False,
         refuse=lambda rows, error: policy.refuse(0, TARGET, rows, error),
@@ -97,7 +100,7 @@ def _in_columns(batches: list[pa.RecordBatch], names: list[str]) -> Iterator[pa.
     return map(pa.concat_batches, groups.values())
 
 
-def _rerun(plan: Plan, reject: Reject) -> list[pa.RecordBatch]:
+def _rerun(plan: Plan, reject: Reject, *, is_keyed: bool) -> list[pa.RecordBatch]:
     """The rows that the remaining steps make of it. Raises if it is still bad."""
     if not reject.data or signature_of(plan.steps[: reject.stage]) != reject.passed:
         raise AdapterError(_FROM_SOURCE)
@@ -117,6 +120,9 @@ def _rerun(plan: Plan, reject: Reject) -> list[pa.RecordBatch]:
             return []
         batches = list(chain.apply(chain.spooled() if chain.spool else read()))
         chain.policy.raise_gathered()
+    if any(step.sequential for step in chain.steps) and not is_keyed:
+        # It would have to be compared with the other rows.
+        raise AdapterError(_FROM_SOURCE)
     if sealed is None:
         return batches
     made_of = {name: chain.inputs_of([name])[1] for name in chain.schema.names}

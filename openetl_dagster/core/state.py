@@ -66,6 +66,9 @@ class TableState(Stored):
     synced_at: str | None = None
     progress: Progress | None = None
     partition_column: str | None = None
+    version_column: str | None = None
+    # Whether a step has ever made several rows of one.
+    multiplies: bool = False
     # The signature of the steps, and each mask's fingerprint by its field.
     steps: str = ""
     masks: dict[str, str] = Field(default_factory=dict)

@@ -53,6 +53,8 @@ class Step:
     copies: Mapping[str, str] = field(default_factory=dict)
     # Whether one input row can give several, so that the source's key no longer holds.
     multiplies: bool = False
+    # Whether any written column may hold any input, since it is the user's own code.
+    opaque: bool = False
     # Whether it must see every batch once, in order.
     sequential: bool = False
     # For a step that may drop or repeat rows, the columns by which it decides.
@@ -66,6 +68,7 @@ class LooseStep(ABC):
 
     def __init__(self) -> None:
         # What it has done so far.
+        self.produced: set[str] = set()
         self.written: set[str] = set()
         self.multiplies = False
 

@@ -74,6 +74,9 @@ def _side(entry: PipelineEntry, connector: ConnectorT, role: str, action: Action
         raise ConfigError([entry.problem((role,), f"{adapter.id} needs credential_id, naming an entry of the vault")])
     places = [(*place, role, "config") for place in entry.places]
     config = entry.document.parse(adapter.config_model, connector.config, *places)
+    if isinstance(connector, SourceConnector):
+        config, filters = config.take_filters(connector.filters)
+        connector = connector.model_copy(update={"filters": filters})
     named = [name for name in connector.endpoint_id if name != WILDCARD]
     for name in named:
         if name not in endpoints:

@@ -45,6 +45,7 @@ class PythonStep(LooseStep):
                 failed.setdefault(result.message, []).append(start)
             pieces.append((batch.slice(start, 1), True) if isinstance(result, AdapterError) else (result, False))
         pieces = [piece for piece in pieces if len(piece[0])] or [(batch.slice(0, 0).select([]), False)]
+        self.produced.update(name for piece, bad in pieces if not bad for name in piece.schema.names)
         output = unite([piece for piece, _ in pieces])
         if not failed:
             return Applied(output)
@@ -90,6 +91,8 @@ class PythonStep(LooseStep):
         shown = batch.select(list(self.reads))
         answer = self._code(present(shown, self._form))
         if is_frame(answer):
+            if self._must_align and self._form == "pandas" and answer.index.name is None:
+                answer = answer.sort_index()
             output = from_frame(answer)
         else:
             rows = self._as_rows(answer, allow_none=False)
@@ -101,6 +104,10 @@ class PythonStep(LooseStep):
             )
         if self._must_align and len(output) != len(batch):
             raise invalid_config(f"{self._code.name} has `fields`, so it must return one row for each that it gets.")
+        for name in set(output.schema.names) & set(self.reads) if self._must_align else ():
+            new, old = to_text(output[name]), to_text(shown[name])
+            if not new.equals(old) and new.sort().equals(old.sort()):
+                raise invalid_config(f"{self._code.name} has `fields`, so it must keep the rows in their order.")
         self.multiplies |= len(output) > len(batch)
         return self._finish(self._restored(output, shown), batch)
 

@@ -6,6 +6,7 @@ import os
 import uuid
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
+from functools import partial
 
 import openpyxl
 import pyarrow as pa
@@ -25,6 +26,8 @@ from openetl_dagster.core.source import Query
 from openetl_dagster.core.text import to_text
 from tests.support.workspace import ROOT, file
 
+# With no time in it, so that the ids of the tests are the same in every worker.
+gzipped = partial(gzip.compress, mtime=0)
 CALAMINE = ROOT.parent / "shared/data/calamine-xlsx"
 FORMATS = {"json": "a.json.gz", "jsonl": "a.jsonl.zst", "xml": "a.xml", "excel": "a.xlsx"}
 
@@ -64,7 +67,7 @@ ORDERS = "<order><id>1</id><name>Åse</name></order><order><id>2</id></order>"
     [
         ("a.json", ARRAY, {}),
         ("a.json", ARRAY.encode("utf-16"), {}),
-        ("a.json.gz", gzip.compress(ARRAY.encode("utf-8-sig")), {}),
+        ("a.json.gz", gzipped(ARRAY.encode("utf-8-sig")), {}),
         ("a.json", f'{{"tags": ["x"], "errors": [], "orders": {ARRAY}, "next": null}}', {}),
         ("a.json", f'{{"x": [{{}}], "a.b": {{"c": {ARRAY}}}}}', {"records": "a.b.c"}),
         ("a.json", '{"id": 1,\n"name": "Åse"}\n{"id": 2}', {}),
@@ -100,7 +103,7 @@ BOMB = '<!DOCTYPE r [<!ENTITY a "aaaa"><!ENTITY b "&a;&a;">]><r><o>&b;</o></r>'
         ("a.json", '{"a": [{}], "b": [{}]}', 'Set records to "a" or "b"'),
         ("a.json", '{"a": {"b": [{}]}}', 'Set records to "a.b"'),
         ("a.json", " \n", "the file is empty"),
-        ("a.json.gz", gzip.compress(ARRAY.encode())[:-12], "cut short"),
+        ("a.json.gz", gzipped(ARRAY.encode())[:-12], "cut short"),
         ("a.jsonl", '{"a": 1}\n{"a": }\n', "line 2: this is not valid JSON at character 7"),
         ("a.xml", "<r><o><a>1</a></o>\n<o>", "line 2: the file is cut short"),
         ("a.xml", "<r>\n<o></r>", "line 2: this is not valid XML at character 6"),

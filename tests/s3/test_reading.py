@@ -107,6 +107,16 @@ def test_list_objects_pages_and_follows_etags(workspace, bucket, requests):
     assert datetime.now(UTC) - datetime.fromtimestamp(oldest, UTC) < timedelta(minutes=5)
 
 
+def test_list_objects_takes_the_prefix_as_a_filter(workspace, bucket, requests):
+    for key, content in (("a/1", b"x"), ("a/2", b""), ("b/1", b"x")):
+        bucket.put(key, content)
+    filters = [{"field": "prefix", "operator": "=", "value": "a/"}, {"field": "size", "operator": ">", "value": 0}]
+    workspace.pipeline(bucket() | {"endpoint_id": "list-objects", "filters": filters}, duck(table="t"))
+    workspace.sync()
+    assert workspace.duck("SELECT key FROM t") == [("a/1",)]
+    assert {request["Prefix"] for request in requests.of("ListObjectsV2")} == {"a/"}
+
+
 def test_download_object_gives_the_bytes(workspace, bucket):
     bucket.put("a/*.bin", content := bytes(range(256)))
     workspace.pipeline(bucket(id="a/*.bin"), duck(table="t"))

@@ -206,3 +206,26 @@ def test_a_dry_run_from_the_launchpad(workspace):
     (event,) = result.get_asset_observation_events()
     assert event.asset_observation_data.asset_observation.metadata["loaded_count"].value == 4
     assert not result.get_asset_materialization_events() and not (workspace / "warehouse.duckdb").exists()
+
+
+def test_a_replay_neither_puts_an_older_version_back_nor_appends_a_row_twice(workspace):
+    versions = duck(path="in.duckdb", table="t")
+    workspace.duck("CREATE TABLE t AS FROM (VALUES (1, -5, 1), (1, 7, 2)) AS v (id, v, u)", file="in.duckdb")
+    workspace.duck("CREATE TABLE log (id int, v int CHECK (v > 0), u int)")
+
+    def configure(least):
+        common = {"cdc": {"tracking_column": "u"}, **policy("quarantine")}
+        checked = {**versions, "validation": {"schema": {"v": {"min": least}}}}
+        workspace.pipelines(
+            {"id": "merged", "source": checked, "target": {"upsert": {"keys": ["id"]}}, **common},
+            {"id": "logged", "source": versions, "target": duck(table="log"), **common},
+        )
+
+    configure(0)
+    workspace.run()
+    configure(-9)
+    workspace.duck("CREATE OR REPLACE TABLE log AS FROM log")
+    workspace.run("logged")
+    assert workspace.cli("rejects", "replay").status == 0
+    assert workspace.duck("SELECT v FROM t") == [(7,)]
+    assert workspace.duck("SELECT v FROM log ORDER BY v") == [(-5,), (7,)]

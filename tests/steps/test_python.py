@@ -163,3 +163,50 @@ def test_the_api_does_not_import_dagster():
     probe = "import sys; from openetl_dagster import ETL\n"
     probe += "print(ETL.extract([{'a': 1}]).collect(), 'dagster' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", probe], text=True) == "[{'a': 1}] False\n"
+
+
+def contact(row):
+    return {"contact": row["email"].split("@")[1]}
+
+
+def test_a_row_that_fails_a_function_never_shows_what_the_function_would_have_dropped(workspace):
+    path = str(workspace / "warehouse.duckdb")
+
+    def etl(rows, policy):
+        return ETL.extract(rows).transform(contact, fields=["email"]).mask("contact", "redact").on_error(policy)
+
+    good, bad = {"id": 1, "email": "a@x"}, {"id": 2, "email": "SECRET"}
+    assert etl([good, bad], "ignore").collect() == [{"id": 1, "contact": "***"}, {"id": 2, "contact": None}]
+    with pytest.raises(AdapterError, match="Every row is bad"):
+        etl([bad], "quarantine").load({"config": {"path": path}})
+    for rows in ([good], [bad]):
+        etl(rows, "quarantine").load({"config": {"path": path}, "mode": "append"})
+    assert "SECRET" not in str(workspace.duck("FROM _openetl_rejects")) != "[]"
+
+
+def test_a_function_cannot_slip_a_masked_value_into_another_column():
+    split = ETL.extract([{"email": "a@x"}]).transform(lambda row: {"mail": row["email"], "user": row["email"][0]})
+    with pytest.raises(AdapterError, match='"user" is made from "mail"'):
+        split.mask("mail", "redact").collect()
+
+
+def test_rows_keep_their_places_when_sorted_or_repaired():
+    def running(frame: pd.DataFrame):
+        return frame.sort_values("v").assign(total=lambda sorted_: sorted_["v"].cumsum())
+
+    rows = ETL.extract([{"id": 1, "v": 30}, {"id": 2, "v": 10}]).transform(running, fields=["v"]).collect()
+    assert rows == [{"id": 1, "v": 30, "total": 40}, {"id": 2, "v": 10, "total": 10}]
+    numbers = ETL.extract([{"v": "x"}, {"v": "2"}]).transform("toNumber", field="v")
+    assert numbers.on_error(lambda row, error: {"v": "0"}).collect() == [{"v": 0}, {"v": 2}]
+
+
+def test_a_first_upsert_takes_repeated_keys_under_any_policy_and_no_rows_empty_the_table(workspace):
+    def parsed(row):
+        yield {**row, "v": int(row["v"])}
+
+    target = {"config": {"path": str(workspace / "warehouse.duckdb")}}
+    rows = [{"id": 1, "v": "1"}, {"id": 1, "v": "2"}, {"id": 2, "v": "x"}]
+    ETL.extract(rows).transform(parsed).on_error("skip_row").load({**target, "upsert": {"keys": ["id"]}})
+    assert workspace.duck("FROM etl") == [(1, 2)]
+    ETL.extract([]).transform(parsed).load(target)
+    assert workspace.duck("FROM etl") == []

@@ -26,6 +26,8 @@ class Publication:
     def create(self, staged: int, extra_columns: list[str]) -> None:
         self._index(self.departed)
         self.loaded = staged - self.settle_keys()
+        if self.loaded < staged:
+            self.session.forget_deleted()
         self.session.create_from(self.stage, self.load.table, self.keys, extra_columns)
         self._drop(self.departed)
 
@@ -57,7 +59,7 @@ class Publication:
         load = self.load
         if load.mode != "upsert":
             return self._append_once() if load.identity else self._insert()
-        known = self._matched(self.table, "t", "s")
+        known = self._known()
         if load.on_conflict == "update":
             self._update(list(load.update_fields or self.columns), self._not_older("s", "t"))
         elif load.on_conflict == "error" and (
@@ -74,6 +76,17 @@ class Publication:
         if self.keys:
             tests += [self._matched(self.stage, "d", "t"), *([self._departed("t", "TRUE")] if self.departed else [])]
         return " OR ".join(f"({test})" for test in tests) or "FALSE"
+
+    def _known(self) -> str:
+        """A condition on `s`: the table has its key."""
+        shape = None if self.session.has_hash_joins else self.session.shape(self.load.table)
+        if shape is None or (shape.primary_key and set(shape.primary_key) <= set(self.keys)):
+            return self._matched(self.table, "t", "s")
+        # The table may lack an index, so it is read once, and not once for each staged row.
+        own, joined = (self.session.digest(self._exact(self.keys, f"{alias}.")) for alias in "sd")
+        return (
+            f"({own} IN (SELECT {joined} FROM {self.table} AS t JOIN {self.stage} AS d ON {self._same_key('t', 'd')}))"
+        )
 
     def _clear(self, table_key: tuple[str, ...]) -> Load:
         if not self.session.is_referenced(self.load.table):

@@ -29,6 +29,8 @@ class Session(Dialect):
     incarnation_type = "VARCHAR"
     # Whether `attempt` works inside a transaction.
     has_savepoints = True
+    # Whether EXISTS is quick without an index.
+    has_hash_joins = True
     # Goes between the column list and the SELECT of an INSERT.
     insert_option = ""
 
@@ -124,6 +126,9 @@ class Session(Dialect):
 
     def add_column(self, table: str, field: pa.Field) -> None:
         self.execute(f"ALTER TABLE {self.relation(table)} ADD COLUMN {self.definition(field)}")
+
+    def forget_deleted(self) -> None:
+        """Called when rows have left a stage that is about to get a key."""
 
     def create_from(self, stage: str, table: str, keys: list[str], extra_columns: list[str]) -> None:
         """Makes the stage the table, less its extra columns."""

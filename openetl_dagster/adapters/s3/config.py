@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.config.base import Model, Name
+from openetl_dagster.config.filters import Condition, Filter
 from openetl_dagster.core.adapter import Action, Connection
 
 READ, LIST, DOWNLOAD, WRITE, UPLOAD = "read", "list-objects", "download-object", "write", "upload-object"
@@ -73,6 +74,13 @@ class S3Config(FileConfig):
 
     def default_endpoint(self) -> str:
         return READ if self.path else DOWNLOAD if self.id else LIST
+
+    def take_filters(self, filters: tuple[Filter, ...]) -> tuple[Self, tuple[Filter, ...]]:
+        for one in () if self.path or self.prefix else filters:
+            if isinstance(one, Condition) and (one.field, one.operator) == ("prefix", "="):
+                others = tuple(other for other in filters if other is not one)
+                return self.model_copy(update={"prefix": str(one.value)}), others
+        return self, filters
 
     def source_tables(self, endpoint: str) -> list[str]:
         if endpoint == READ:

@@ -169,6 +169,10 @@ class DuckSession(embedded.DuckDialect, Session):
         for field in fields:
             self.execute(f"ALTER TABLE {self.relation(table)} ALTER {self.quote(field.name)} TYPE {type_name(field)}")
 
+    def forget_deleted(self) -> None:
+        # A new index would still count them until their deletion is committed.
+        self.execute("COMMIT; BEGIN")
+
     def drop_key(self, table: str) -> None:
         self.execute(f"DELETE FROM {self.relation(table)}")
         self._rebuild(table, [], ())
