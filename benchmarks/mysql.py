@@ -41,7 +41,8 @@ import dlt
 from dlt.sources.sql_database import sql_table
 
 table = sql_table(credentials=sys.argv[1], table="orders", backend="pyarrow", chunk_size=100_000)
-pipeline = dlt.pipeline("bench", "dlt-work", dlt.destinations.duckdb("theirs.duckdb"), dataset_name="shop")
+destination = dlt.destinations.duckdb("theirs.duckdb")
+pipeline = dlt.pipeline("bench", pipelines_dir="dlt-work", destination=destination, dataset_name="shop")
 pipeline.run(table, loader_file_format="parquet")
 """
 

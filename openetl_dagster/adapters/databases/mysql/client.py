@@ -54,9 +54,10 @@ class Client(MySqlDialect):
         )
         self.is_mariadb = "MariaDB" in version
         mode = _WRITING_MODE if self._writes else ",".join(name for name in _SYNTAX_MODES if name in mode.split(","))
-        # That cache would answer for `a` with what it found for `A`.
-        no_cache = ", optimizer_switch = 'subquery_cache=off'" if self.is_mariadb and self._writes else ""
-        self.run(f"{_SETTINGS}'{mode}'{no_cache}")
+        self.run(f"{_SETTINGS}'{mode}'")
+        if self.is_mariadb and self._writes:
+            # That cache would answer for `a` with what it found for `A`.
+            self.run("SET optimizer_switch = 'subquery_cache=off'")
 
     def _connect(self, timeout: float) -> Any:
         try:

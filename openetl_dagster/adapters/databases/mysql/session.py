@@ -38,6 +38,7 @@ _COUNTED_UP_TO_BYTES = 2**28
 
 class MySqlSession(Client, Session):
     arrival_type = "bigint NOT NULL AUTO_INCREMENT UNIQUE"
+    has_hash_joins = False
     text_type = "longtext"
     name_type = incarnation_type = "varchar(255)"
 

@@ -29,6 +29,7 @@ _ARGUMENTS = 100
 class SqliteSession(Client, Session):
     schema = "main"
     arrival = "_rowid_"
+    has_hash_joins = False
     text_type = name_type = incarnation_type = "TEXT"
 
     def __init__(self, connection: Connection[SqliteConfig], *, writes: bool) -> None:
