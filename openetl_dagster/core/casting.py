@@ -118,7 +118,10 @@ def _number(array: pa.Array, type_: pa.DataType) -> pa.Array:
     if have == want == "float":
         result = array.cast(type_)
         wide, back = array.cast(pa.float64()), result.cast(pa.float64())
-        if pc.any(pc.and_(pc.not_equal(wide, back), pc.invert(pc.is_nan(wide)))).as_py():
+        changed = pc.and_(pc.not_equal(wide, back), pc.invert(pc.is_nan(wide)))
+        # The double 1.1 and the float 1.1 differ, but stand for the same decimal.
+        named = result.filter(changed).cast(pa.string()).cast(pa.float64())
+        if pc.any(pc.not_equal(wide.filter(changed), named)).as_py():
             raise _InexactError("it would be rounded")
         return result
     if want == "decimal" and have != "decimal":

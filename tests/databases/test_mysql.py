@@ -414,3 +414,29 @@ def test_an_example_of_the_manual_runs(workspace, db, text):
     workspace.vault(shop=db, warehouse=db)
     workspace.config.write_text(text)
     assert workspace.run().asset["loaded_count"] == 1
+
+
+def test_many_short_texts_fit_a_page(workspace, db):
+    columns, texts = ", ".join(f"c{n} varchar(50)" for n in range(42)), ["é" * 50] * 42
+    db.sql(f"CREATE TABLE t (id int PRIMARY KEY, {columns}); INSERT INTO t VALUES (1{', %s' * 42})", texts)
+    workspace.pipeline(mysql(table="t"), mysql(table="copy"))
+    workspace.sync()
+    assert db.sql("SELECT * FROM copy") == [(1, *texts)]
+
+
+def test_a_generated_column_is_left_to_the_table(workspace, db):
+    db.sql("""CREATE TABLE t (id int PRIMARY KEY, v int, a int AS (2 * v), b int AS (3 * v) STORED);
+        CREATE TABLE twin LIKE t; INSERT INTO t (id, v) VALUES (1, 3), (2, 4); INSERT INTO twin (id) VALUES (1)""")
+    workspace.pipeline(mysql(table="t"), {**mysql(table="twin"), "mode": "upsert"})
+    workspace.sync()
+    assert db.sql("SELECT * FROM twin ORDER BY 1") == [(1, 3, 6, 9), (2, 4, 8, 12)]
+
+
+def test_a_zero_date_in_a_key_is_a_bad_row(workspace, db):
+    db.sql("CREATE TABLE t (d date PRIMARY KEY); INSERT INTO t VALUES ('0000-00-00'), ('2026-03-01')")
+    workspace.pipeline(mysql(table="t"), mysql(table="copy"))
+    with pytest.raises(AdapterError, match='column "d" is in the primary key'):
+        workspace.sync()
+    workspace.pipeline(mysql(table="t"), mysql(table="copy"), error_handling={"on_error": "skip_row"})
+    workspace.sync()
+    assert db.sql("SELECT * FROM copy") == [(date(2026, 3, 1),)]

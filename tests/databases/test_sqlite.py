@@ -196,3 +196,35 @@ def test_the_example_of_the_manual_runs(workspace, sql):
     (text,) = re.findall(r"(?s)```yaml sqlite\n(.*?)```", (ROOT / "docs/adapters/sqlite.md").read_text())
     workspace.config.write_text(text)
     assert workspace.run().asset["loaded_count"] == 1
+
+
+@pytest.mark.parametrize("clause", ["REPLACE", "IGNORE"])
+@pytest.mark.parametrize("target, id_", [({"mode": "append"}, 3), ({"upsert": {"keys": ["id"]}}, 2)])
+def test_a_tables_conflict_clause_drops_no_row(workspace, sql, clause, target, id_):
+    sql(f"CREATE TABLE t (id INT, e TEXT UNIQUE ON CONFLICT {clause}); INSERT INTO t VALUES (1, 'a'), (2, 'b')")
+    with pytest.raises(AdapterError, match="UNIQUE"):
+        put(workspace, {"id": [id_], "e": ["a"]}, target)
+    assert sql("SELECT * FROM t ORDER BY 1") == [(1, "a"), (2, "b")]
+
+
+@pytest.mark.parametrize("key", [["at"], ["id", "at"]])
+@pytest.mark.parametrize("spelled", ["2026-03-01T12:00:00", "2026-03-01 12:00:00.000000"])
+def test_a_time_key_matches_in_any_spelling(workspace, sql, key, spelled):
+    sql(f"CREATE TABLE t (id TEXT, at DATETIME, v, PRIMARY KEY ({', '.join(key)}))")
+    sql(f"INSERT INTO t VALUES ('a', '{spelled}', 1)")
+    put(workspace, {"id": ["a", "a"], "at": [NOON, datetime(2027, 1, 1)], "v": [2, 3]}, {"upsert": {"keys": key}})
+    assert sql("SELECT at, v FROM t ORDER BY v") == [(spelled, 2), ("2027-01-01 00:00:00", 3)]
+
+
+def test_a_generated_column_is_left_to_the_table(workspace, sql):
+    sql("CREATE TABLE t (id INT PRIMARY KEY, v INT, twice INT AS (2 * v)); INSERT INTO t VALUES (1, 1)")
+    put(workspace, {"id": [1, 2], "v": [3, 4], "twice": [6, 8]}, {"upsert": {"keys": ["id"]}})
+    assert sql("SELECT * FROM t ORDER BY 1") == [(1, 3, 6), (2, 4, 8)]
+
+
+def test_a_strict_table_gains_columns(workspace, sql):
+    sql("CREATE TABLE t (id INTEGER) STRICT")
+    for id_ in (1, 2):
+        columns = {"id": [id_], "d": [NOON.date()], "b": [True], "n": [7], "m": [Decimal("1.50")]}
+        put(workspace, columns, {"mode": "append"})
+    assert sql("SELECT * FROM t") == [(id_, "2026-03-01", 1, 7, "1.50") for id_ in (1, 2)]

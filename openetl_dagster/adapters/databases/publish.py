@@ -80,7 +80,8 @@ class Publication:
     def _known(self) -> str:
         """A condition on `s`: the table has its key."""
         shape = None if self.session.has_hash_joins else self.session.shape(self.load.table)
-        if shape is None or (shape.primary_key and set(shape.primary_key) <= set(self.keys)):
+        as_stored = {key for key in self.keys if self._indexed_key(key, "t") == f"t.{self.session.quote(key)}"}
+        if shape is None or (shape.primary_key and set(shape.primary_key) <= as_stored):
             return self._matched(self.table, "t", "s")
         # The table may lack an index, so it is read once, and not once for each staged row.
         own, joined = (self.session.digest(self._exact(self.keys, f"{alias}.")) for alias in "sd")
@@ -172,9 +173,12 @@ class Publication:
     def _same_key(self, left: str, right: str, keys: Sequence[str] = ()) -> str:
         keys = keys or self.keys
         # The plain test can use an index. The exact one is the same unless the column has a loose collation.
-        plain = [(f"{left}.{key}", f"{right}.{key}") for key in map(self.session.quote, keys)]
+        plain = [(self._indexed_key(key, left), self._indexed_key(key, right)) for key in keys]
         exact = zip(self._exact(keys, f"{left}."), self._exact(keys, f"{right}."), strict=True)
         return " AND ".join(f"{one} = {other}" for one, other in dict.fromkeys([*plain, *exact]))
+
+    def _indexed_key(self, key: str, alias: str) -> str:
+        return self.session.indexed_key(f"{alias}.{self.session.quote(key)}", self.load.schema.field(key))
 
     def _departed(self, outer: str, also: str) -> str:
         same = self._same_key("d", outer, self.load.departure_keys)
@@ -187,7 +191,7 @@ class Publication:
         names, computed = self.session.names, self.session.computed_columns(self.load.table, updating=False)
         columns = [name for name in self.columns if name not in computed]
         self.loaded += self.session.execute(
-            f"INSERT INTO {self.table} ({names(columns)}) {self.session.insert_option} "
+            f"{self.session.insert_into(self.load.table, self.table)} ({names(columns)}) {self.session.insert_option} "
             f"SELECT {names(columns, 's')} FROM {rows or f'{self.stage} AS s'} WHERE {condition}"
         )
 

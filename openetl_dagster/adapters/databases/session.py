@@ -173,6 +173,13 @@ class Session(Dialect):
         """A column's value in a form that equals no other value, whatever the column's collation."""
         return value
 
+    def indexed_key(self, value: str, field: pa.Field) -> str:
+        """A key in the form that `index` holds."""
+        return value
+
+    def insert_into(self, table: str, relation: str) -> str:
+        return f"INSERT INTO {relation}"
+
     def ranked(self, value: str, field: pa.Field) -> str:
         """A column's number or time in a form that sorts by size."""
         return value

@@ -31,6 +31,8 @@ _LOOKUP = "_openetl_lookup"
 _PREFIX = 63
 # InnoDB's limits, less room for the columns that are not text.
 _KEY_BYTES, _ROW_BYTES, _OTHER_BYTES = 3072, 65000, 32
+# A row must also fit half a page. A value can leave the page only if its type allows more than 255 bytes.
+_PAGE_BYTES, _ALWAYS_IN_PAGE, _POINTER_BYTES = 8000, 255, 41
 _SHORTENED = {"longtext": "varchar", "json": "varchar", "longblob": "varbinary"}
 # Counting a larger table on every run would cost more than a small sync.
 _COUNTED_UP_TO_BYTES = 2**28
@@ -117,6 +119,7 @@ class MySqlSession(Client, Session):
         columns = {self.fit_name(field.name).lower(): Column.of(self.stored(field)) for field in load.schema}
         varying = {name: 4 * column.sizes[0] for name, column in columns.items() if column.base.startswith("var")}
         is_wide = sum(varying.values()) + _OTHER_BYTES * len(columns) + _KEY_BYTES > _ROW_BYTES
+        is_crowded = sum(_in_page(column, is_key=name in keys) for name, column in columns.items()) > _PAGE_BYTES
         fits = all(columns[key].base not in _SHORTENED for key in keys & columns.keys()) and (
             sum(varying.get(key, _OTHER_BYTES) for key in keys) <= _KEY_BYTES
         )
@@ -131,7 +134,11 @@ class MySqlSession(Client, Session):
                     column = Column(_SHORTENED[column.base], (share,), mark=mark)
                 elif column.base.startswith("var") and not fits:
                     column = replace(column, sizes=(min(column.sizes[0], share),))
-            elif is_wide and column.base.startswith("var") and not column.mark:
+            elif (
+                column.base.startswith("var")
+                and not column.mark
+                and (is_wide or (is_crowded and _in_page(column, is_key=False) > _POINTER_BYTES))
+            ):
                 column = Column("longtext" if column.base == "varchar" else "longblob")
             return self._field(column, field.name)
 
@@ -257,6 +264,10 @@ class MySqlSession(Client, Session):
         shape = self.shape(table)
         return {field.name: field for field in shape.schema} if shape else {}
 
+    def computed_columns(self, table: str, *, updating: bool) -> set[str]:
+        described = self.rows(f"SHOW COLUMNS FROM {self.relation(table)}")
+        return {name for name, *_, extra in described if re.search("VIRTUAL|STORED|PERSISTENT", extra or "")}
+
     def cast_text(self, value: str) -> str:
         return f"CAST({value} AS CHAR)"
 
@@ -305,3 +316,13 @@ class MySqlSession(Client, Session):
 
     def count(self, table: str) -> int | None:
         return super().count(table) if (self.about(table, "data_length") or 0) <= _COUNTED_UP_TO_BYTES else None
+
+
+def _in_page(column: Column, *, is_key: bool) -> int:
+    """The most bytes that the column takes of its row's page."""
+    if column.base in _SHORTENED:
+        return _KEY_BYTES if is_key else _POINTER_BYTES
+    if not column.base.startswith("var"):
+        return _OTHER_BYTES
+    size = column.sizes[0] * (4 if column.base == "varchar" else 1)
+    return size + 2 if is_key or size <= _ALWAYS_IN_PAGE else _POINTER_BYTES

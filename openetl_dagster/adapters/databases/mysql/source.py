@@ -13,7 +13,7 @@ from openetl_dagster.adapters.databases.mysql import MySqlConfig, decoding
 from openetl_dagster.adapters.databases.mysql.session import MySqlSession
 from openetl_dagster.adapters.databases.mysql.types import Column
 from openetl_dagster.adapters.databases.source import SqlSource
-from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode
 from openetl_dagster.core.source import Batches, Part, Query, Shape
 from openetl_dagster.core.types import family, select_fields
 
@@ -49,9 +49,25 @@ class MySqlSource(SqlSource[MySqlConfig, MySqlSession]):
         nulled: Counter[str] = Counter()
         with closing(self.session.stream(select, query.batch_size)) as blocks:
             for rows in blocks:
-                yield decoding.decode(rows, schema, nulled)
+                yield self._with_whole_keys(decoding.decode(rows, schema, nulled), query.table, nulled)
         for name, count in (+nulled).items():
             self.warn(f'Column "{name}": {count:,} zero or impossible dates, like 0000-00-00, were read as NULL.')
+
+    def _with_whole_keys(self, batch: pa.RecordBatch, table: str, nulled: Counter[str]) -> pa.RecordBatch:
+        """A primary key is NULL only where its date is on no calendar."""
+        for name in self.describe(table).primary_key:
+            if nulled.pop(name, 0):
+                error = BadValueError(
+                    name,
+                    "is in the primary key and has a zero or impossible date, like 0000-00-00. "
+                    "Correct it, or leave such rows out with a filter.",
+                )
+                if self.refuse is None:
+                    raise error
+                for _ in range(batch[name].null_count):
+                    self.refuse(error)
+                batch = batch.filter(batch[name].is_valid())
+        return batch
 
     def estimate_rows(self, query: Query) -> int | None:
         if not self.reads_table:

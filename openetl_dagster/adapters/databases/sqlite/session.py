@@ -1,6 +1,7 @@
 """What the shared SQL source and target need from SQLite."""
 
 import re
+import sqlite3
 import uuid
 from collections.abc import Callable, Iterable
 from contextlib import closing
@@ -17,13 +18,16 @@ from openetl_dagster.core.casting import cast_batch
 from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.source import Shape
 from openetl_dagster.core.target import Load
-from openetl_dagster.core.types import family, find_column, type_name
+from openetl_dagster.core.types import INSTANTS, family, find_column, type_name
 
 _MARK = "_openetl_mark_"
 _PLAIN_DECLARATION = re.compile(r"(?!ANY$)\w+( ?\([\d, ]+\))?", re.IGNORECASE)
 _INSERTED_ROWS = 8192
 # A function takes at most 127.
 _ARGUMENTS = 100
+_TIMES = (*INSTANTS, "time")
+_STRICT_SINCE = (3, 37)
+_STRICT_TYPES = {"boolean": "INTEGER", "integer": "INTEGER", "float": "REAL", "binary": "BLOB"}
 
 
 class SqliteSession(Client, Session):
@@ -36,6 +40,8 @@ class SqliteSession(Client, Session):
         super().__init__(connection, writes=writes)
         self._resumable = False
         self._defaults: dict[str, dict[str, str]] = {}
+        # The columns of a key with a time in it, which someone else's table may spell in any way.
+        self._loose_key: set[str] = set()
 
     def rollback(self) -> None:
         with self.translated():
@@ -83,10 +89,16 @@ class SqliteSession(Client, Session):
 
     def storing(self, load: Load, existing: Shape | None) -> Callable[[pa.Field], pa.Field]:
         """A column of someone else's that is declared as nothing definite takes values as they come."""
+        is_strict = sqlite3.sqlite_version_info >= _STRICT_SINCE and self.rows(
+            f"SELECT 1 FROM pragma_table_list({self.literal(load.table)}) WHERE schema = 'main' AND strict"
+        )
 
         def stored(field: pa.Field) -> pa.Field:
             own = types.stored(field)
-            if load.owned or not existing or not (name := find_column(existing.schema.names, field.name)):
+            name = existing and find_column(existing.schema.names, field.name)
+            if is_strict and not name:
+                return types.declared_field(field.name, _STRICT_TYPES.get(family(own.type), "TEXT"))
+            if load.owned or not existing or not name:
                 return own
             have = existing.schema.field(name)
             is_open = family(have.type) == "null" or (
@@ -101,7 +113,11 @@ class SqliteSession(Client, Session):
         return declared if _PLAIN_DECLARATION.fullmatch(declared) else types.affinity(declared)
 
     def prepare(self, load: Load, fields: list[pa.Field], tables: dict[str, tuple[str, str]]) -> None:
-        self._resumable = load.resumable
+        self._resumable, self._loose_key = load.resumable, set()
+        if not load.owned and (existing := self.shape(load.table)):
+            keys = {*load.renamed(pa.schema(fields)).keys, *(existing.primary_key if load.clears else ())}
+            if any(field.name in keys and family(field.type) in _TIMES for field in fields):
+                self._loose_key = keys
         for table, (columns, key) in tables.items():
             self.execute(f"CREATE TABLE IF NOT EXISTS {self.relation(table)} ({columns}, PRIMARY KEY ({key}))")
 
@@ -126,7 +142,7 @@ class SqliteSession(Client, Session):
 
     def index(self, stage: str, keys: list[pa.Field]) -> None:
         schema, _, table = stage.partition(".")
-        names = self.names(key.name for key in keys)
+        names = ", ".join(self.indexed_key(self.quote(key.name), key) for key in keys)
         self.execute(f'CREATE INDEX IF NOT EXISTS {schema}.{table[:-1]}_lookup" ON {table} ({names})')
 
     def start_publishing(self, existing: str | None) -> None:
@@ -191,7 +207,29 @@ class SqliteSession(Client, Session):
         return f"openetl_instant({text})"
 
     def exact(self, value: str, field: pa.Field) -> str:
+        value = self.indexed_key(value, field)
         return f"{value} COLLATE BINARY" if family(field.type) == "text" else value
+
+    def indexed_key(self, value: str, field: pa.Field) -> str:
+        if field.name not in self._loose_key:
+            return value
+        # The rest of the key is hidden from the table's index, or each row would search all times of its group.
+        return self.ranked(value, field) if family(field.type) in _TIMES else f"coalesce({value}, NULL)"
+
+    def insert_into(self, table: str, relation: str) -> str:
+        return f"INSERT {self._or_abort(table)}INTO {relation}"
+
+    def update(self, table: str, relation: str, stage: str, names: list[str], which: str) -> int:
+        return super().update(table, self._or_abort(table) + relation, stage, names, which)
+
+    def _or_abort(self, table: str) -> str:
+        """A table's own conflict clause would drop rows. Only then is it overruled, as those of triggers are too."""
+        has_clause = self.rows(f"SELECT 1 {self._attached(table)} AND type = 'table' AND sql LIKE '%CONFLICT%'")
+        return "OR ABORT " if has_clause else ""
+
+    def computed_columns(self, table: str, *, updating: bool) -> set[str]:
+        rows = self.rows(f"SELECT name FROM pragma_table_xinfo({self.literal(table)}, 'main') WHERE hidden IN (2, 3)")
+        return {name for (name,) in rows}
 
     def differs(self, left: list[str], right: list[str]) -> str:
         return f"({', '.join(left)}) IS NOT ({', '.join(right)})"
