@@ -228,3 +228,11 @@ def test_a_strict_table_gains_columns(workspace, sql):
         columns = {"id": [id_], "d": [NOON.date()], "b": [True], "n": [7], "m": [Decimal("1.50")]}
         put(workspace, columns, {"mode": "append"})
     assert sql("SELECT * FROM t") == [(id_, "2026-03-01", 1, 7, "1.50") for id_ in (1, 2)]
+
+
+def test_a_bad_row_among_time_keys_costs_only_itself(workspace, sql):
+    sql("CREATE TABLE t (at DATETIME PRIMARY KEY, v CHECK (v > 0)); INSERT INTO t VALUES ('2026-03-01T12:00', 1)")
+    columns = {"at": [NOON, datetime(2027, 1, 1)], "v": [2, 0]}
+    put(workspace, columns, {"upsert": {"keys": ["at"]}}, error_handling={"on_error": "skip_row"})
+    assert sql("SELECT * FROM t") == [("2026-03-01T12:00", 2)]
+    assert sql("SELECT name FROM sqlite_master WHERE sql LIKE '%openetl_instant%'") == []

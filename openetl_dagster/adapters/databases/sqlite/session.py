@@ -3,8 +3,8 @@
 import re
 import sqlite3
 import uuid
-from collections.abc import Callable, Iterable
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 
 import pyarrow as pa
@@ -42,6 +42,7 @@ class SqliteSession(Client, Session):
         self._defaults: dict[str, dict[str, str]] = {}
         # The columns of a key with a time in it, which someone else's table may spell in any way.
         self._loose_key: set[str] = set()
+        self._indexed: dict[str, list[pa.Field]] = {}
 
     def rollback(self) -> None:
         with self.translated():
@@ -113,7 +114,7 @@ class SqliteSession(Client, Session):
         return declared if _PLAIN_DECLARATION.fullmatch(declared) else types.affinity(declared)
 
     def prepare(self, load: Load, fields: list[pa.Field], tables: dict[str, tuple[str, str]]) -> None:
-        self._resumable, self._loose_key = load.resumable, set()
+        self._resumable, self._loose_key, self._indexed = load.resumable, set(), {}
         if not load.owned and (existing := self.shape(load.table)):
             keys = {*load.renamed(pa.schema(fields)).keys, *(existing.primary_key if load.clears else ())}
             if any(field.name in keys and family(field.type) in _TIMES for field in fields):
@@ -141,9 +142,22 @@ class SqliteSession(Client, Session):
         return count
 
     def index(self, stage: str, keys: list[pa.Field]) -> None:
+        self._indexed[stage] = keys
         schema, _, table = stage.partition(".")
         names = ", ".join(self.indexed_key(self.quote(key.name), key) for key in keys)
         self.execute(f'CREATE INDEX IF NOT EXISTS {schema}.{table[:-1]}_lookup" ON {table} ({names})')
+
+    @contextmanager
+    def rehearsal(self, table: str, alter: Callable[[str], None]) -> Iterator[str]:
+        """SQLite makes no index of its own on a loose key, and each of the many attempts searches by it."""
+        with super().rehearsal(table, alter) as relation:
+            if self._loose_key and self._indexed:
+                for stage, keys in list(self._indexed.items()):
+                    self.index(stage, keys)
+                whole = max(self._indexed.values(), key=len)
+                names = ", ".join(self.indexed_key(self.quote(key.name), key) for key in whole)
+                self.execute(f"CREATE INDEX main._openetl_rehearsal ON {self.quote(table)} ({names})")
+            yield relation
 
     def start_publishing(self, existing: str | None) -> None:
         # SQLite waits for another writer only when a transaction asks for the lock at its start.
