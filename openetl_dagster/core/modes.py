@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from openetl_dagster.config.filters import conditions, rename_fields
+from openetl_dagster.config.filters import all_of, conditions, rename_fields
 from openetl_dagster.config.pipeline import Mode, Upsert
 from openetl_dagster.core.chain import Chain
 from openetl_dagster.core.errors import AdapterError, invalid_config
@@ -11,7 +11,7 @@ from openetl_dagster.core.selection import Request, Selection
 from openetl_dagster.core.source import ORIGIN
 from openetl_dagster.core.steps import signature_of
 from openetl_dagster.core.target import Load, TableStatus
-from openetl_dagster.core.types import INSTANTS, family, require_column
+from openetl_dagster.core.types import INSTANTS, family, find_column, require_column
 from openetl_dagster.core.windows import Layout
 
 
@@ -25,6 +25,42 @@ def write_mode(plan: Plan, *, has_key: bool) -> Mode:
         return "append"
     named = target.endpoint_id or "replace" not in plan.target.adapter.capabilities.modes
     return (plan.target.endpoint.mode if named else None) or "replace"
+
+
+def with_default_mode(plan: Plan, status: TableStatus) -> Plan:
+    target = plan.target.connector
+    if status.default_mode is None or target.mode or write_mode(plan, has_key=False) != "replace":
+        return plan
+    return replace(plan, target=replace(plan.target, connector=target.model_copy(update={"mode": status.default_mode})))
+
+
+def columns_kept_as_text(plan: Plan, status: TableStatus, request: Request) -> list[str]:
+    """The target's text columns, less those whose type matters on the way. A guess would turn 1.10 into 1.1."""
+    source, cdc, partitions = plan.source.connector, plan.pipeline.cdc, plan.pipeline.partitions
+    replaces = write_mode(plan, has_key=False) == "replace" and request.window is None
+    rebuilds = replaces or (request.full_refresh and not plan.target.connector.shared)
+    if plan.steps or (rebuilds and status.forgets_types):
+        return []
+    compared = [
+        *(one.field for one in conditions(all_of(*source.filters))),
+        *(key.field for key in source.sort),
+        *((cdc.tracking_column, cdc.soft_delete_column) if cdc else ()),
+        partitions.column if partitions else None,
+    ]
+    typed = {name.casefold() for name in compared if name}
+    return [name for name in status.text_columns() if name.casefold() not in typed]
+
+
+def _check_key_spelling(load: Load, status: TableStatus, place: str) -> None:
+    """Someone else's text may spell a value in any way, so equal keys would not be found."""
+    kinds = {key: family(load.schema.field(key).type) for key in load.keys}
+    spelled = [key for key, kind in kinds.items() if kind in (*INSTANTS, "time", "decimal", "float", "boolean")]
+    texts = status.text_columns() if spelled else []
+    for key in (key for key in spelled if find_column(texts, key)):
+        raise invalid_config(
+            f'The key "{key}" arrives as {kinds[key]}, but {place} holds it as text, which may be spelled in another '
+            "way, so rows could double. Give the key as text in the target's spelling, or choose another key."
+        )
 
 
 def check_writers(plan: Plan, status: TableStatus) -> None:
@@ -113,6 +149,8 @@ def plan_load(
     load = _within(load, plan, request, selection, chain, version)
     if load.clears and not load.may_delete:
         raise not_ours(plan.target.place)
+    if mode == "upsert" and not load.owned and not load.clears:
+        _check_key_spelling(load, status, plan.target.place)
     if (
         load.identity
         and not set(load.identity) <= {*keys, version}

@@ -1,7 +1,7 @@
 """The contract of a source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -93,6 +93,10 @@ class Source(ABC, Generic[ConfigT]):
     def find(self, table: str) -> None:
         """Raise if the table is not there. Called before the target is touched."""
         self.describe(table)
+
+    def keep_text(self, columns: Collection[str]) -> None:
+        """Guess no type for these columns, so that their values keep their spelling. Called before `describe`."""
+        return
 
     def snapshot(self, query: Query) -> Shape:
         """Fix the moment that all later reads see, where the source can. They give exactly this shape's types."""

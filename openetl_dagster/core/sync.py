@@ -14,7 +14,7 @@ from openetl_dagster.core.events import Events
 from openetl_dagster.core.loading import Loading, Result, now
 from openetl_dagster.core.locks import lock_files, wait_for
 from openetl_dagster.core.metrics import Metrics, Observer
-from openetl_dagster.core.modes import check_masks, check_writers
+from openetl_dagster.core.modes import check_masks, check_writers, columns_kept_as_text, with_default_mode
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.policy import SOURCE, Policy
 from openetl_dagster.core.preview import Preview
@@ -98,6 +98,7 @@ class Sync:
     def _sync(self, source: Source[Any], target: Target[Any], missing: AdapterError | None) -> Result:
         plan, request = self.plan, self.request
         status = target.status(plan.target.table)
+        plan = with_default_mode(plan, status)
         previous = status.states.get(plan.pipeline.id)
         if previous and previous.load_id == self._load_id:
             # The commit went through, and only its answer was lost.
@@ -110,6 +111,7 @@ class Sync:
             self.metrics, self.policy = Metrics(), self._new_policy()
         if missing and not (previous and previous.progress and previous.progress.position):
             raise missing
+        source.keep_text(columns_kept_as_text(plan, status, request))
         selection = None if missing else select_rows(plan, source, status, request, self.events)
         if selection is None:
             assert previous is not None

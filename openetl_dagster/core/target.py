@@ -15,7 +15,7 @@ from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.refusals import Refuse
 from openetl_dagster.core.source import RawRows, Source
 from openetl_dagster.core.state import TableState
-from openetl_dagster.core.types import INSTANTS, family, is_number_text
+from openetl_dagster.core.types import INSTANTS, family, is_number_text, native_of
 from openetl_dagster.core.windows import Layout
 
 
@@ -26,6 +26,17 @@ class TableStatus:
     states: dict[str, TableState] = field(default_factory=dict)
     # It is empty or has lost a file, so no watermark can be trusted.
     lacks_rows: bool = False
+    # Gives its columns. It is a call, since someone else's file must be read to find them.
+    columns: Callable[[], Iterable[pa.Field]] = field(default=tuple, compare=False)
+    # Whether a load that replaces all rows brings its own column types.
+    forgets_types: bool = False
+    # The mode of a pipeline that sets none, where replace is not possible.
+    default_mode: Mode | None = None
+
+    def text_columns(self) -> list[str]:
+        """Without those of a type that only travels as text."""
+        texts = ((one.name, native_of(one)) for one in self.columns() if family(one.type) == "text")
+        return [name for name, native in texts if native is None or native.text in ("plain", "label")]
 
     @property
     def owned(self) -> bool:

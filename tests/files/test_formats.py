@@ -68,7 +68,7 @@ ORDERS = "<order><id>1</id><name>Åse</name></order><order><id>2</id></order>"
         ("a.json", ARRAY, {}),
         ("a.json", ARRAY.encode("utf-16"), {}),
         ("a.json.gz", gzipped(ARRAY.encode("utf-8-sig")), {}),
-        ("a.json", f'{{"tags": ["x"], "errors": [], "orders": {ARRAY}, "next": null}}', {}),
+        ("a.json", f'{{"links": ["x"], "errors": [], "orders": {ARRAY}, "next": null}}', {}),
         ("a.json", f'{{"x": [{{}}], "a.b": {{"c": {ARRAY}}}}}', {"records": "a.b.c"}),
         ("a.json", '{"id": 1,\n"name": "Åse"}\n{"id": 2}', {}),
         ("a.ndjson", '{"id": 1, "name": "Åse"}\r\n\r\n{"id": 2}', {}),

@@ -273,3 +273,10 @@ def test_a_bad_row_stops_upload_object_before_anything_is_sent(workspace, bucket
     with pytest.raises(AdapterError, match=f'column "{column}"') as caught:
         upload(workspace, bucket, ("good", "x", "a/b"), row)
     assert bucket.names() == [] and "private" not in caught.value.message
+
+
+def test_a_bucket_alone_implies_appending_uploads(workspace, bucket):
+    pq.write_table(pa.table({"key": ["a"], "content": [b"x"]}), workspace / "in.parquet")
+    workspace.pipeline(file("in.parquet"), bucket())
+    workspace.sync()
+    assert bucket.get("a") == b"x"

@@ -39,13 +39,12 @@ class SqlTarget(Target[SqlConfigT], Generic[SqlConfigT, SessionT]):
 
     def status(self, table: str) -> TableStatus:
         session = self.session
-        if session.shape(table) is None:
+        if (shape := session.shape(table)) is None:
             return TableStatus(exists=False)
         states = Books(session, table).states()
         follows = any(state.progress for state in states.values())
-        return TableStatus(
-            True, states, follows and not session.rows(f"SELECT 1 FROM {session.relation(table)} LIMIT 1")
-        )
+        lacks_rows = follows and not session.rows(f"SELECT 1 FROM {session.relation(table)} LIMIT 1")
+        return TableStatus(True, states, lacks_rows, lambda: shape.schema)
 
     def begin(self, load: Load) -> "SqlStaging":
         return SqlStaging(self.session, load)

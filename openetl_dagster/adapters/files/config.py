@@ -2,11 +2,12 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path, PurePath
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 from urllib.parse import quote
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr
 
 from openetl_dagster.config.base import Name, Names
 from openetl_dagster.config.type_names import TYPE_NAMES, TypeName
@@ -105,6 +106,17 @@ class FileConfig(AdapterConfig):
         description="Reading: cells that mean NULL, in any column. By default NA, N/A, #N/A, NULL, null and \\N "
         "do, but not in text columns.",
     )
+    _kept_text: frozenset[str] = PrivateAttr(frozenset())
+
+    @property
+    def kept_text(self) -> frozenset[str]:
+        """Columns whose type is not to be guessed. Unlike those in `types`, they need not exist."""
+        return self._kept_text
+
+    def keeping_text(self, columns: Iterable[str]) -> Self:
+        copy = self.model_copy()
+        copy._kept_text = self._kept_text.union(columns)
+        return copy
 
     def source_tables(self, endpoint: str) -> list[str]:
         if self.table:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,8 @@ class FileSource(Source[FileConfig]):
         if self._table is None:
             plans = plan_files(self.files, self.config, skips_bad_rows=self.refuse is not None)
             self._table = FileTable(plans, self.config)
+            if warning := next((f"{plan.file.name}: {plan.warning}" for plan in plans if plan.warning), None):
+                self.warn(warning)
         return self._table
 
     def check(self) -> None:
@@ -52,6 +55,9 @@ class FileSource(Source[FileConfig]):
     def describe(self, table: str) -> Shape:
         shape = self.table.shape
         return Shape(shape.schema.append(pa.field(ORIGIN, pa.string()))) if self._with_origin else shape
+
+    def keep_text(self, columns: Collection[str]) -> None:
+        self.config, self._table = self.config.keeping_text(columns), None
 
     def read(self, query: Query) -> Batches:
         own = [name for name in query.fields if not (self._with_origin and name == ORIGIN)]
@@ -70,9 +76,14 @@ class FileSource(Source[FileConfig]):
         # Of two rows with one key the later file's wins, so what follows a changed file is read again too.
         again = changed.index(True) if any(changed) and not with_origin else len(changed)
         self.files = [f for n, f in enumerate(self.files) if n >= again or known["files"].get(f.name) != f.version]
-        self._with_origin, self._table, texts = with_origin, None, set(known["text"])
+        # An empty file adds nothing to those that were loaded, unless it was one of them.
+        if position and all(not f.size and known["files"].get(f.name, "0:").startswith("0:") for f in self.files):
+            self.files = []
+        self._with_origin, texts = with_origin, set(known["text"])
+        # A column that was text stays text, or a later file's 1.50 could arrive as 1.5.
+        self.keep_text(texts)
         if self.files:
-            # A column that was text stays text, or a later file's 1.50 could arrive as 1.5.
+            # Values that bring their own type are not guessed, and so have to be converted.
             if retyped := [f.name for f in self.table.shape.schema if f.name in texts and family(f.type) != "text"]:
                 self.config = self.config.model_copy(
                     update={"types": dict.fromkeys(retyped, "text") | self.config.types}

@@ -41,7 +41,13 @@ class FileTarget(Target[FileConfig]):
 
     def status(self, table: str) -> TableStatus:
         stored = self.stored(table)
-        return TableStatus(stored.exists, stored.manifest.states if stored.is_ours else {}, not stored.is_whole)
+
+        def columns() -> Iterable[pa.Field]:
+            stored.check_rewritable(keeps_rows=True)
+            return list(stored.schema()) if stored.exists else []
+
+        states = stored.manifest.states if stored.is_ours else {}
+        return TableStatus(stored.exists, states, not stored.is_whole, columns, forgets_types=True)
 
     def begin(self, load: Load) -> Staging:
         return FileStaging(self.stored(load.table), load, self.resources)

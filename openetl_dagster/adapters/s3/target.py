@@ -67,7 +67,7 @@ class UploadTarget(S3Target):
 
     def status(self, table: str) -> TableStatus:
         states = Ledger(self.shelf(table)).load().states
-        return TableStatus(bool(states), states)
+        return TableStatus(bool(states), states, default_mode="append")
 
     def begin(self, load: Load) -> Staging:
         return Uploads(self.bucket, self.config.prefix, self.shelf(load.table), load, self.resources)

@@ -106,6 +106,10 @@ class FilePlan(ABC):
     rows: int | None
     primary_key: tuple[str, ...]
 
+    @property
+    def warning(self) -> str | None:
+        return None
+
     @abstractmethod
     def read(self, names: Sequence[str], batch_size: int, refuse: Refuse = None) -> Batches:
         """At least one of the schema's columns, in the order given, in batches of at most `batch_size` rows."""

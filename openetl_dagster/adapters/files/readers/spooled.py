@@ -67,6 +67,8 @@ class Notes:
     # These become the Grid's.
     stated: dict[str, pa.DataType] = field(default_factory=dict)
     numbers: set[str] = field(default_factory=set)
+    unspelled: set[str] = field(default_factory=set)
+    warning: str | None = None
 
 
 Parser = Callable[[File, FileConfig, Notes], Generator[Record, None, None]]
@@ -189,6 +191,8 @@ def _grid(file: File, notes: Notes, store: _Store, types: dict[str, pa.DataType]
         layout=Layout(Dialect(), tuple(distinct_names(names)), (len(keys),), 0, 1, is_exact=notes.is_exact),
         stated=stated | typed,
         numbers=long | {place for place, key in enumerate(keys) if key in notes.numbers},
+        unspelled={place for place, key in enumerate(keys) if key in notes.unspelled},
+        warning=notes.warning,
         store=store,
         keys=keys,
         long=long,

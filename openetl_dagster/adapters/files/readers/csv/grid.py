@@ -44,6 +44,9 @@ class Grid(ABC):
     stated: Mapping[int, pa.DataType] = field(default_factory=dict)
     # those with true numbers, whose point is a decimal point in any country.
     numbers: Collection[int] = ()
+    # Those with only true dates or booleans, which have no spelling of their own to keep.
+    unspelled: Collection[int] = ()
+    warning: str | None = None
 
     @abstractmethod
     def map(self, work: Callable[[Cells], T], refuse: Refuse) -> Generator[T, None, None]:

@@ -45,8 +45,7 @@ def count_titles(file: File, rows: Sequence[Row], lines: Sequence[int]) -> int:
     if any(map(_shape, header)):
         # Years and dates can name columns, but more often such a row is data.
         return count if (is_set_apart or are_lone) and _has_labels(header, rows[count + 1 :]) else 0
-    are_padded = full > 2 and all(len(row) == width for row in above)
-    if is_set_apart or _names_values(rows[count:]) or (are_lone and are_padded):
+    if is_set_apart or _names_values(rows[count:]):
         return count
     if are_lone:
         raise file.error(

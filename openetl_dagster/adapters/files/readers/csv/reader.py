@@ -21,13 +21,19 @@ from openetl_dagster.adapters.files.readers.csv.inference import (
 )
 from openetl_dagster.adapters.files.readers.csv.layout import detect_layout, known_layout
 from openetl_dagster.adapters.files.readers.csv.values import Column
+from openetl_dagster.core.adapter import WILDCARD
 from openetl_dagster.core.source import Batches
+from openetl_dagster.core.types import family
 
 
 @dataclass(frozen=True)
 class GridPlan(FilePlan):
     grid: Grid
     columns: Sequence[Column]
+
+    @property
+    def warning(self) -> str | None:
+        return self.grid.warning
 
     def read(self, names: Sequence[str], batch_size: int, refuse: Refuse = None) -> Batches:
         columns = [self.columns[self.schema.get_field_index(name)] for name in names]
@@ -54,6 +60,12 @@ def plan_grids(grids: Sequence[Grid], config: FileConfig, refuse: Refuse) -> lis
     own_names = unite_names([grid.layout.names for grid in grids])
     names = list(dict.fromkeys(name for own in own_names for name in own))
     declared = declared_types(config.types, names)
+    kept = declared_types(dict.fromkeys(config.kept_text - {WILDCARD}, "text"), names)
+    for grid, own in zip(grids, own_names, strict=True):
+        for place, name in enumerate(own):
+            if place in grid.unspelled or family(grid.stated.get(place, pa.null())) not in ("null", "text"):
+                kept.pop(name, None)
+    declared = kept | declared
     surveys = []
     for grid, own in zip(grids, own_names, strict=True):
         unknown = {name: place for place, name in enumerate(own) if name not in declared and place not in grid.stated}

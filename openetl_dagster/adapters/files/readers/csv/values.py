@@ -16,7 +16,7 @@ from openetl_dagster.core.types import INSTANTS, family, type_name
 
 # What programs write for a missing value. What people type, such as "n/a" or "-", is text, and so shows as drift.
 MISSING_MARKERS = ("NA", "N/A", "#N/A", "NULL", "null", "\\N")
-_BLANKS = " \t\u00a0"
+_BLANKS = " \t\r\n\u00a0"
 _UUID = "[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 _ADVICE: dict[Kind, str] = {
     "number": 'has numbers such as 1,234 or 1.234, which can be read in two ways. Set decimal to "." or ","',

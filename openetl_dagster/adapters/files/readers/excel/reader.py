@@ -110,6 +110,7 @@ def _parse(file: File, config: FileConfig, notes: Notes) -> Generator[Record, No
     note_shapes()
     # A column with neither a name nor a value is a gap.
     notes.gaps = {name for name, label in zip(names, header, strict=True) if not (label or kinds[name])}
+    notes.unspelled = {name for name, types in kinds.items() if types and types <= {date, datetime, bool}}
     notes.stated = {name: _STATED[key] for name, types in kinds.items() if (key := frozenset(types)) in _STATED}
     notes.stated |= {
         name: pa.string() for place, name in enumerate(names) if texts >> place & 1 and kinds[name] == {str}

@@ -10,6 +10,7 @@ import pyarrow as pa
 from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.adapters.files.readers.base import File, FilePlan, Refuse
 from openetl_dagster.adapters.files.readers.columns import declared_types
+from openetl_dagster.adapters.files.readers.envelopes import data_among, is_envelope, left_out
 from openetl_dagster.adapters.files.readers.json.scanner import CUT_SHORT, DECODER, Scanner, problem, texts
 from openetl_dagster.adapters.files.readers.spooled import (
     MAX_DEPTH,
@@ -25,7 +26,6 @@ from openetl_dagster.core.records import dumps
 from openetl_dagster.core.types import family
 
 TOP = "."
-_LIST_NAMES = ("data", "items", "records", "results", "rows", "value")
 Path = tuple[str, ...]
 
 
@@ -69,7 +69,7 @@ def _parse(file: File, config: FileConfig, notes: Notes) -> Generator[Record, No
         records = _lines(file, config.encoding)
     else:
         notes.is_blank = not (start := first_character(file, config.encoding))
-        notes.detected = None if config.records or start != "{" else _detect(file, config.encoding)
+        notes.detected = None if config.records or start != "{" else _detect(file, config.encoding, notes)
         records = _document(file, config.encoding, config.records or notes.detected or TOP)
     keys: tuple[str, ...] = ()
     declared: dict[str, pa.DataType] = {}
@@ -158,20 +158,29 @@ def _rows_at(scanner: Scanner, path: str, found: list[str]) -> Iterator[Record]:
         _arrays(scanner, ())
 
 
-def _detect(file: File, encoding: str | None) -> str:
+def _detect(file: File, encoding: str | None, notes: Notes) -> str:
+    arrays, holders = dict[Path, bool](), list[str]()
     with closing(texts(file, encoding)) as chunks:
         scanner = Scanner(file, chunks)
-        arrays = _arrays(scanner, ())
+        for key in scanner.members():
+            is_null = scanner.peek() == "n"
+            arrays |= _arrays(scanner, (key,))
+            if not is_null and arrays.get((key,), True):
+                holders.append(key)
         if scanner.peek():
             return TOP
     filled = [path for path, has_objects in arrays.items() if has_objects]
     # An object with only an empty array may be a row, or an export of no rows.
-    candidates = filled or list(arrays)
-    if not candidates:
+    empty = [path for path in arrays if path not in filled and is_envelope(path[-1])]
+    if not (candidates := [*empty, *filled] or list(arrays)):
         return TOP
     at_top = [path for path in filled if len(path) == 1]
-    if len(at_top) == 1 or (len(arrays) == 1 and candidates[0][-1].lower() in _LIST_NAMES and not filled):
-        return ".".join((at_top or candidates)[0])
+    if len(at_top) == 1 or (len(arrays) == 1 and empty):
+        rows = (at_top or empty)[0]
+        beside = data_among(key for key in holders if key != rows[0])
+        if is_envelope(rows[-1]) or not (beside or empty):
+            notes.warning = left_out(".".join(rows), beside)
+            return ".".join(rows)
     choices = " or ".join(f'"{".".join(path)}"' for path in candidates[:5])
     raise file.error(f'it is not clear where the rows are. Set records to {choices}, or to "." for the whole object.')
 

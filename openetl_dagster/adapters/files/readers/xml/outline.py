@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from openetl_dagster.adapters.files.readers.base import File
-from openetl_dagster.adapters.files.readers.spooled import MAX_COLUMNS, MAX_DEPTH, TOO_DEEP
+from openetl_dagster.adapters.files.readers.envelopes import data_among, is_envelope, left_out
+from openetl_dagster.adapters.files.readers.spooled import MAX_COLUMNS, MAX_DEPTH, TOO_DEEP, Notes
 from openetl_dagster.adapters.files.readers.xml.parsing import VERSION, feed, new_parser, split_name
 
 
@@ -17,6 +19,7 @@ class _Node:
     children: dict[str, "_Node"] = field(default_factory=dict)
     attributes: set[str] = field(default_factory=set)
     count: int = 0
+    has_text: bool = False
 
     @property
     def lineage(self) -> list["_Node"]:
@@ -30,12 +33,29 @@ class _Node:
     def fields(self) -> set[str]:
         return self.children.keys() | self.attributes
 
+    @property
+    def is_empty_list(self) -> bool:
+        is_named = is_envelope(self.name) and self.name.lower() != "value"
+        return is_named and self.count == 1 and not (self.children or self.has_text or data_among(self.attributes))
+
+    def is_plural_of(self, child: "_Node") -> bool:
+        stem = child.name.lower().removesuffix("y")
+        return self.name.lower() in (stem + "s", stem + "es", stem + "ies", stem + "ys")
+
+    def data_around(self) -> list[str]:
+        """What is lost if only these elements are read."""
+        names: list[str] = []
+        for outer, inner in pairwise(self.lineage):
+            names += [one.name for one in outer.children.values() if one is not inner and (one.fields or one.has_text)]
+            # The attributes of a list are about the list, and those with a prefix about the document.
+            if not (outer.is_plural_of(inner) or is_envelope(outer.name)):
+                names += [local for _, local, prefix in map(split_name, sorted(outer.attributes)) if not prefix]
+        return data_among(names)
+
     def lists(self) -> Iterator["_Node"]:
         """The outermost elements below that repeat, or that would: an `order` in `orders`."""
         for child in self.children.values():
-            stem = child.name.lower().removesuffix("y")
-            is_listed = self.name.lower() in (stem + "s", stem + "es", stem + "ies", stem + "ys")
-            if (child.count > 1 or is_listed) and (child.fields or len(self.children) == 1):
+            if (child.count > 1 or self.is_plural_of(child)) and (child.fields or len(self.children) == 1):
                 yield child
             else:
                 yield from child.lists()
@@ -45,7 +65,7 @@ class _OwnFileError(Exception):
     """Ends the pass early."""
 
 
-def detect_records(file: File, encoding: str | None) -> str | None:
+def detect_records(file: File, encoding: str | None, notes: Notes) -> str | None:
     """A path from the root. None if the document has no rows."""
     try:
         root = next(iter(_outline(file, encoding).children.values()), None)
@@ -54,16 +74,22 @@ def detect_records(file: File, encoding: str | None) -> str | None:
     if root is None or not root.children:
         return None
     lists = list(root.lists())
-    if len(lists) == 1 and _is_obvious(lists[0]):
-        return lists[0].path
-    if not lists:
-        only = root
-        while len(only.children) == 1 and (child := next(iter(only.children.values()))).fields:
-            only = child
-        if only is not root or not any(child.children for child in root.children.values()):
-            return only.path
-    lists = lists or [child for child in root.children.values() if child.fields]
-    choices = dict.fromkeys(node.name for one in lists for node in reversed(one.lineage))
+    only = root
+    while len(only.children) == 1 and (child := next(iter(only.children.values()))).fields and child not in lists:
+        only = child
+    empty = [child for child in only.children.values() if child.is_empty_list]
+    if len(lists) == 1 and _is_obvious(rows := lists[0]):
+        beside = rows.data_around()
+        if is_envelope(rows.lineage[-2].name) or is_envelope(rows.name) or not (beside or empty):
+            notes.warning = left_out(rows.name, beside)
+            return rows.path
+    if not lists and empty and not empty[0].data_around():
+        return None
+    if not (lists or empty) and (only is not root or not any(child.children for child in root.children.values())):
+        return only.path
+    lists = lists or [child for child in root.children.values() if child.fields] or [root]
+    names = (node.name for one in lists for node in reversed(one.lineage))
+    choices = dict.fromkeys([*(f"{node.name}.ROW" for node in empty), *names])
     raise file.error(
         f"it is not clear which element is a row. Set records, for example to {' or '.join(list(choices)[:6])}."
     )
@@ -96,6 +122,11 @@ def _outline(file: File, encoding: str | None) -> _Node:
             node.attributes.update(attributes)
         stack.append(node)
 
+    def characters(text: str) -> None:
+        if not text.isspace():
+            stack[-1].has_text = True
+
+    parser.CharacterDataHandler = characters
     parser.StartElementHandler, parser.EndElementHandler = start, lambda name: stack.pop()
     for _ in feed(file, parser):
         pass

@@ -47,7 +47,7 @@ def estimate_rows(file: File) -> None:
 
 def _parse(file: File, config: FileConfig, notes: Notes) -> Generator[Record, None, None]:
     notes.has_attributes, notes.is_blank = True, not file.size
-    if path := config.records or detect_records(file, config.encoding):
+    if path := config.records or detect_records(file, config.encoding, notes):
         notes.detected = None if config.records else path.rpartition("/")[2]
         yield from _Rows(file, config.encoding, path, notes).read()
 
