@@ -147,7 +147,8 @@ def test_a_replace_that_fails_half_way_leaves_the_old_rows(workspace, store):
     workspace.pipeline({**numbers("2"), "limit": 2}, store.target)
     workspace.sync()
     workspace.pipeline(numbers("n - 290000"), store.target)
-    assert "division by zero" in workspace.fail()
+    message = workspace.fail()
+    assert "division by zero" in message and "Retry" not in message
     assert store.rows() == [(1,), (2,)]
 
 

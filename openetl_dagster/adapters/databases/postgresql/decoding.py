@@ -63,12 +63,12 @@ def fetch(client: Client, snapshot_id: str | None, select: str, schema: pa.Schem
                 yield from batches
     except (adbc_driver_manager.Error, OSError, pa.ArrowException) as error:
         text = str(error)
-        said = re.search(r"(?:ERROR|FATAL): +(.*)", text)
-        lost = "FATAL" in text or (not said and re.search("onnect|server closed", text))
+        said = re.search(r"\b(ERROR|FATAL): +(.*)", text)
+        lost = said[1] == "FATAL" if said else re.search("onnect|server closed", text)
         state = getattr(error, "sqlstate", None) or ("08" if lost else "22" if said else "")
         if "would overflow" in text:
             text = "an interval is longer than 292 years of hours; list its column under config.as_text"
-        raise server_error(state, said[1] if said else text, client.failure, cause=error) from None
+        raise server_error(state, said[2] if said else text, client.failure, cause=error) from None
 
 
 def _mend(array: pa.Array, field: pa.Field) -> pa.Array:

@@ -30,7 +30,8 @@ def server_error(
     sqlstate: str, text: str, fallback: ErrorCode, column: str | None = None, cause: Exception | None = None
 ) -> AdapterError:
     text = text.strip().rstrip(".")
-    if sqlstate.startswith("22"):
+    # Messages about a value quote it, and so may one that a function raises.
+    if sqlstate.startswith(("22", "P0")):
         text = re.sub(r'(?s):? ?".*"', "", text)
     text = text.partition("\n")[0]
     if sqlstate.startswith(("22", "23")):
