@@ -52,7 +52,7 @@ def columns_kept_as_text(plan: Plan, status: TableStatus, request: Request) -> l
 
 
 def _check_key_spelling(load: Load, status: TableStatus, place: str) -> None:
-    """Someone else's text may spell a value in any way, so equal keys would not be found."""
+    """Text may spell a value in any way, so equal keys would not be found."""
     kinds = {key: family(load.schema.field(key).type) for key in load.keys}
     spelled = [key for key, kind in kinds.items() if kind in (*INSTANTS, "time", "decimal", "float", "boolean")]
     texts = status.text_columns() if spelled else []
@@ -149,7 +149,8 @@ def plan_load(
     load = _within(load, plan, request, selection, chain, version)
     if load.clears and not load.may_delete:
         raise not_ours(plan.target.place)
-    if mode == "upsert" and not load.owned and not load.clears:
+    # A file's types are guessed, so there even our own text may have been spelled in another way.
+    if mode == "upsert" and (not load.owned or plan.source.adapter.capabilities.own_cursor) and not load.clears:
         _check_key_spelling(load, status, plan.target.place)
     if (
         load.identity

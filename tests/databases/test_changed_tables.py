@@ -118,3 +118,12 @@ def test_files_that_are_touched_retyped_or_moved_away(workspace):
 def test_a_pipeline_id_may_start_with_a_digit(workspace):
     workspace.pipeline(TABLE, id="2024-orders", schedule={"frequency": "daily"})
     assert workspace.run().asset["key"] == "2024-orders/t"
+
+
+def test_a_guessed_number_is_never_matched_with_a_text_key(workspace):
+    source = {**file("t.csv"), "transform": [{"type": "trim", "options": {"field": "v"}}]}
+    workspace.pipeline(source, {"upsert": {"keys": ["sku"]}})
+    (workspace / "t.csv").write_text("sku,v\nA1,a\n2,a\n")
+    workspace.sync()
+    (workspace / "t.csv").write_text("sku,v\n2,b\n1.10,b\n")
+    assert 'The key "sku" arrives as decimal' in workspace.fail()

@@ -506,7 +506,7 @@ def test_any_written_table_reads_back_equal(read, tmp_path, small_blocks, table,
 
 def test_the_example_in_the_manual(read):
     page = (Path(__file__).parents[2] / "docs" / "adapters" / "file-reading.md").read_text("utf-8")
-    content, config = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
+    content, config = re.findall(r"```[\w ]+\n(.*?)```", page, re.DOTALL)
     config = YAML(typ="safe").load(config)
     assert read(content, config.pop("path"), **config).to_pydict() == {
         "id": [1, 2],
