@@ -1,11 +1,8 @@
 """Times whole processes in turn, so that a noisy machine affects all alike."""
 
-import os
 import statistics
 import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,15 +39,20 @@ def race(title: str, contenders: list[Contender], folder: Path, rounds: int) -> 
         print(f"| {one.name} | {one.median:.1f} | {spread} | {ratio:.2f} | {one.peak_mb:.0f} |", flush=True)
 
 
+# A process starts out with its parent's peak memory, so the parent must be a small one.
+_STARTER = """
+import os, sys, time
+started = time.monotonic()
+_, status, usage = os.wait4(os.spawnvp(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)
+print("\\n", time.monotonic() - started, usage.ru_maxrss)
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
+
+
 def run(command: list[str], folder: Path) -> tuple[float, float]:
     """Wall seconds, and the peak resident memory of the largest process."""
-    with tempfile.TemporaryFile() as output:
-        started = time.monotonic()
-        process = subprocess.Popen(command, cwd=folder, stdout=output, stderr=output)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.monotonic() - started
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
-            output.seek(0)
-            sys.exit(f"{command[0]} failed:\n{output.read().decode()}")
-    return seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    done = subprocess.run([sys.executable, "-Sc", _STARTER, *command], cwd=folder, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{command[0]} failed:\n{done.stdout}{done.stderr}")
+    seconds, peak = map(float, done.stdout.split()[-2:])
+    return seconds, peak / (2**20 if sys.platform == "darwin" else 2**10)

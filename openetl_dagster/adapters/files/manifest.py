@@ -4,7 +4,6 @@ A commit first notes what it is about to do, then puts the files in place. The f
 the next run finishes a commit that got that far and forgets one that did not.
 """
 
-
 import pyarrow as pa
 from pydantic import Field
 
