@@ -82,8 +82,9 @@ def test_data_beside_an_envelope_is_named_in_a_warning(workspace):
 def test_an_empty_envelope_has_no_rows(workspace):
     load(workspace, "a.xml", '<response><items><item n="1"/></items><status>ok</status></response>')
     assert written(workspace) == [{"n": 1}]
-    load(workspace, "a.xml", "<response><items/><status>ok</status></response>")
-    assert written(workspace) == []
+    for name in ("items", "orders"):
+        load(workspace, "a.xml", f"<response><{name}/><status>ok</status></response>")
+        assert written(workspace) == []
 
 
 def test_a_header_with_one_name_is_not_taken_for_a_title(workspace):

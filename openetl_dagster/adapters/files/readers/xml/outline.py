@@ -36,6 +36,8 @@ class _Node:
     @property
     def is_empty_list(self) -> bool:
         is_named = is_envelope(self.name) and self.name.lower() != "value"
+        # Whatever its name, so is the one element that holds no facts about the export.
+        is_named |= self.parent is not None and data_among(self.parent.children) == [self.name]
         return is_named and self.count == 1 and not (self.children or self.has_text or data_among(self.attributes))
 
     def is_plural_of(self, child: "_Node") -> bool:
