@@ -1,8 +1,11 @@
 """Works ahead in threads, so that reading, converting and writing overlap and a stalled read can be interrupted."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -10,28 +13,40 @@ R = TypeVar("R")
 _END: Any = object()
 
 
+@contextmanager
+def _worker(abort: Callable[[], object] | None) -> Iterator[Callable[[Callable[[], Any]], Future[Any]]]:
+    """One thread for calls, which is idle by the time this ends."""
+    busy, stopped = threading.Lock(), threading.Event()
+
+    def run(call: Callable[[], Any]) -> Any:
+        with busy:
+            return None if stopped.is_set() else call()
+
+    with ThreadPoolExecutor(1, "openetl-worker") as pool:
+        try:
+            yield lambda call: pool.submit(run, call)
+        finally:
+            stopped.set()
+            # Again and again, since an abort that comes just before its statement starts is lost.
+            while abort and not busy.acquire(timeout=0.05):
+                abort()
+            if abort:
+                busy.release()
+
+
 def prefetch(items: Iterator[T], *, abort: Callable[[], object] | None = None) -> Generator[T, None, None]:
     """`abort` must wake the thread if the consumer stops early while it is blocked."""
-    with ThreadPoolExecutor(1, "openetl-prefetch") as pool:
-        ahead = deque([pool.submit(next, items, _END)])
-        try:
-            while (item := _result(ahead[0])) is not _END:
-                ahead.append(pool.submit(next, items, _END))
-                ahead.popleft()
-                yield item
-        finally:
-            if abort and not all(future.done() for future in ahead):
-                abort()
+    with _worker(abort) as submit:
+        ahead = submit(partial(next, items, _END))
+        while (item := _result(ahead)) is not _END:
+            ahead = submit(partial(next, items, _END))
+            yield item
 
 
 def interruptible(call: Callable[[], T], abort: Callable[[], object]) -> T:
-    with ThreadPoolExecutor(1, "openetl-call") as pool:
-        future = pool.submit(call)
-        try:
-            return _result(future)
-        finally:
-            if not future.done():
-                abort()
+    with _worker(abort) as submit:
+        result: T = _result(submit(call))
+    return result
 
 
 def _result(future: Future[T]) -> T:
