@@ -4,21 +4,26 @@ import argparse
 import os
 import tempfile
 from pathlib import Path
+from pkgutil import resolve_name
 
-from benchmarks import first_load, incremental, mysql, readers, s3, search, steps
 from benchmarks.bench import Bench
 from benchmarks.data import make_orders
 from tests.support.servers import postgres_server
 
 WORKLOADS = {
-    "search": search.run,
-    "first_load": first_load.run,
-    "steps": steps.run,
-    "backfill": incremental.run_backfill,
-    "incremental": incremental.run_syncs,
-    "mysql": mysql.run,
-    "readers": readers.run,
-    "s3": s3.run,
+    "search": "search:run",
+    "first_load": "first_load:run",
+    "steps": "steps:run",
+    "backfill": "incremental:run_backfill",
+    "incremental": "incremental:run_syncs",
+    "mysql": "mysql:run",
+    "readers": "readers:run",
+    "s3": "s3:run",
+    "api": "api:run",
+    "log": "log:run",
+    "verify": "verify:run",
+    "flow": "flow:run",
+    "airbyte": "airbyte:run",
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -32,4 +37,4 @@ with postgres_server("-c max_wal_size=8GB -c autovacuum=off") as server, tempfil
     bench = Bench(server.database(), server.database(), Path(folder), options.rows, options.rounds)
     make_orders(bench.source, options.rows)
     for name in options.only or WORKLOADS:
-        WORKLOADS[name](bench)
+        resolve_name(f"benchmarks.{WORKLOADS[name]}")(bench)

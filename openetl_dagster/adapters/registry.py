@@ -15,8 +15,14 @@ def all_adapters() -> dict[str, Adapter]:
     return {adapter.id: adapter for adapter in sorted(adapters, key=lambda adapter: adapter.id)}
 
 
+@cache
+def _named(name: str) -> list[Adapter]:
+    """A run need not load the declarations of adapters that it does not use."""
+    return [adapter for entry in entry_points(group=GROUP, name=name) if (adapter := entry.load()).id == name]
+
+
 def find_adapter(adapter_id: str) -> Adapter:
-    for adapter in all_adapters().values():
+    for adapter in _named(adapter_id) or all_adapters().values():
         if adapter_id == adapter.id or adapter_id in adapter.aliases:
             return adapter
     raise ValueError(f'there is no adapter "{adapter_id}". {suggest(adapter_id, all_adapters())}')

@@ -159,6 +159,9 @@ class Pipeline(Model):
     partitions: Partitions | None = Field(None, description="Time windows, for backfills and file folders.")
     schedule: Schedule | None = Field(None, description="Sync at set times; see [automation](automation.md).")
     sensor: Sensor | None = Field(None, description="Sync when the source has changed.")
+    verify: bool = Field(
+        False, description="[Compare](verify.md) target and source after each sync, as an asset check."
+    )
     checks: Checks = Field(default_factory=Checks, description="Asset checks.")
     checkpoint: Checkpoints = Field(default_factory=Checkpoints, description="Resuming long loads.")
     schema_changes: Literal["evolve", "freeze"] = Field("evolve", description="What a changed source column does.")

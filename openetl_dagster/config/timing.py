@@ -44,6 +44,7 @@ Zone = Annotated[str, AfterValidator(_zone)]
 
 
 class Cdc(Model):
+    method: Literal["cursor", "log"] = Field("cursor", description="`log` reads the [database's log](log-cdc.md).")
     tracking_column: Name | None = Field(
         None, description="A timestamp, date, integer or ISO text that grows when a row changes. Files need none."
     )

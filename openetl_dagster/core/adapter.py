@@ -1,7 +1,7 @@
 """How an adapter declares itself. Validation, listings and the reference docs all derive from this."""
 
 import builtins
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from enum import StrEnum
@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
 
 from openetl_dagster.config.base import Model
 from openetl_dagster.config.filters import Filter
-from openetl_dagster.config.pipeline import Mode
+from openetl_dagster.config.pipeline import Connector, Mode, Pipeline
+from openetl_dagster.config.problems import KeyPath
 from openetl_dagster.config.vault import CredentialType
 from openetl_dagster.core.errors import invalid_config
 
 if TYPE_CHECKING:
+    from openetl_dagster.core.plan import Plan
     from openetl_dagster.core.source import Source
     from openetl_dagster.core.target import Target
 
@@ -43,6 +45,8 @@ class Endpoint:
     description: str
     # The write mode that naming this endpoint stands for.
     mode: Mode | None = None
+    # The date or time that puts a row in a partition, unless the pipeline names another.
+    partition_column: str | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,10 @@ class Capabilities:
     own_cursor: bool = False
     # Whether columns come from a survey of the rows, which a sync then extends (`Source.survey`).
     schemaless: bool = False
+    # Whether every run starts by fetching (`Source.follow`), and `cdc` goes by the position that this gives.
+    follows: bool = False
+    # Whether `cdc.method: log` works.
+    log: bool = False
 
 
 class AdapterConfig(Model):
@@ -114,6 +122,9 @@ class Connection(Generic[ConfigT]):
     trace: Callable[[str], None] | None = None
     # A driver's client that the caller made, for an adapter to use instead of making its own.
     client: Any = field(default=None, repr=False)
+    # As the user wrote them. A connection that is only tried may have no pipeline.
+    connector: Connector | None = field(default=None, repr=False)
+    pipeline: Pipeline | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -154,6 +165,9 @@ class Adapter:
     # The extra of this distribution that installs the driver.
     extra: str | None = None
     addresses: Addresses = field(default_factory=Addresses)
+    # What `validate` must refuse in a plan that reads or writes through this adapter: key paths, each with the reason.
+    source_rules: Callable[["Plan"], Iterable[tuple[KeyPath, str]]] = lambda plan: ()
+    target_rules: Callable[["Plan"], Iterable[tuple[KeyPath, str]]] = lambda plan: ()
 
     @property
     def actions(self) -> list[Action]:

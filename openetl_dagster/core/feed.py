@@ -37,7 +37,11 @@ class Feed:
     def read(self, query: Query) -> Batches:
         offset = self._plan.source.connector.pagination.page_offset_key
         query = replace(query, limit=query.limit + offset) if query.limit is not None else query
-        return skipping(read(self._source, query, pushdown=self._plan.source.adapter.capabilities.pushdown), offset)
+        pushdown = self._plan.source.adapter.capabilities.pushdown and not self._source.is_spooled
+        return skipping(read(self._source, query, pushdown=pushdown), offset)
+
+    def deleted(self, query: Query) -> Batches:
+        return self._source.deleted(query)
 
     def extract(self, query: Query) -> Batches:
         with closing(self.read(query)) as batches:

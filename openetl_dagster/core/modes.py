@@ -203,8 +203,16 @@ def _within(load: Load, plan: Plan, request: Request, selection: Selection, chai
         if load.mode == "upsert":
             return replace(load, scope=window, prunes=replaces)
         return replace(load, scope=window, clears=replaces or load.mode == "replace")
+    delta = selection.delta
+    if load.mode == "upsert" and delta:
+        prunes = delta.prunes and not shared
+        if prunes and selection.range and scope is None:
+            raise invalid_config(f'"{next(iter(found))}" must reach the target, at most under another name.')
+        return replace(load, scope=scope if prunes else window, prunes=prunes)
     if load.mode == "upsert":
         return replace(load, scope=window, prunes=cdc.include_deletes)
+    if delta and not delta.repeats:
+        return load
     if selection.tracking_column and not version and ORIGIN not in names:
         raise invalid_config(f'To append each row once, the target needs the column "{selection.tracking_column}".')
     if shared:

@@ -22,6 +22,7 @@ class Side(Generic[ConnectorT]):
     config: AdapterConfig
     directory: Path
     table: str
+    pipeline: Pipeline | None = None
 
     @property
     def place(self) -> str:
@@ -46,7 +47,15 @@ class Side(Generic[ConnectorT]):
             given = vault.entry(credential_id).type
             expected = given if given in adapter.other_credential_types else adapter.credential_type
             credentials = vault.credentials(credential_id, expected, adapter.credential_model)
-        return Connection(self.config, self.endpoint.id, self.directory, credentials, self.connector.timeout)
+        return Connection(
+            self.config,
+            self.endpoint.id,
+            self.directory,
+            credentials,
+            self.connector.timeout,
+            connector=self.connector,
+            pipeline=self.pipeline,
+        )
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,15 @@ class Plan:
     source: Side[SourceConnector]
     target: Side[TargetConnector]
     steps: tuple[StepSpec, ...] = ()
+
+    @property
+    def reads_log(self) -> bool:
+        return bool(self.pipeline.cdc and self.pipeline.cdc.method == "log")
+
+    @property
+    def follows(self) -> bool:
+        """Whether the source fetches its own changes."""
+        return self.source.adapter.capabilities.follows or self.reads_log
 
     @property
     def has_masks(self) -> bool:

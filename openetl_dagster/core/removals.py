@@ -1,6 +1,7 @@
 """Stages the keys by which an upsert deletes rows. They are read from the source and pass the steps that make them."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.feed import Feed
 from openetl_dagster.core.rejects import Rejects, key_texts
 from openetl_dagster.core.selection import Selection
+from openetl_dagster.core.source import Batches, Query
 from openetl_dagster.core.target import Load, Staging
 
 
@@ -20,16 +22,22 @@ def stage_removals(
 ) -> None:
     chain, wanted = feed.chain, selection.wanted
 
-    def keys(names: Sequence[str], filter_: Filter | None) -> Iterator[pa.RecordBatch]:
+    def keys(
+        names: Sequence[str], filter_: Filter | None, read: Callable[[Query], Batches] = feed.read
+    ) -> Iterator[pa.RecordBatch]:
         needed = chain.inputs_of(names)[1]
         fields = tuple(name for name in wanted.fields if name in needed) or wanted.fields[:1]
-        with closing(feed.read(replace(wanted, fields=fields, filter=filter_, sort=(), limit=None))) as batches:
+        with closing(read(replace(wanted, fields=fields, filter=filter_, sort=(), limit=None))) as batches:
             for batch in batches:
                 yield chain.project(batch, names)
 
     bad = [one for one in (*chain.policy.skipped, *chain.policy.quarantined) if one.rows is not None]
     # The stage lacks the keys of rows outside the range, and of bad rows, whose last good version must stay.
-    if has_rows and load.prunes and (chain.policy.count or (selection.progress and selection.range)):
+    if (
+        has_rows
+        and load.prunes
+        and (chain.policy.count or (selection.progress and selection.range and not selection.delta))
+    ):
         if any(key.null_count for one in bad for key in chain.project(one.rows, load.keys, one.stage).columns) and any(
             chain.steps[index].opaque for index in chain.inputs_of(load.keys)[0]
         ):
@@ -44,16 +52,19 @@ def stage_removals(
         return
     # A row that no longer matches the filters, or that a step drops or turns into fewer rows, leaves the target.
     if any(step.decides_by is not None for step in chain.steps) and wanted.limit is None:
-        looked_at = selection.range
+        departed = keys(load.departure_columns, selection.range)
     elif wanted.filter:
-        looked_at = all_of(complement(wanted.filter), selection.range)
+        departed = keys(load.departure_columns, all_of(complement(wanted.filter), selection.range))
+    elif selection.delta and not selection.delta.is_whole:
+        departed = iter(())
     else:
         return
     by = load.departure_keys or load.keys
     spared = pa.chunked_array([key_texts(chain.project(one.rows, by, one.stage), by) for one in bad], pa.string())
-    departed = keys(load.departure_columns, looked_at)
     if len(spared):
         departed = (batch.filter(pc.invert(pc.is_in(key_texts(batch, by), spared))) for batch in departed)
+    if selection.delta:
+        departed = itertools.chain(departed, keys(load.departure_columns, None, feed.deleted))
     gone: set[str] = set()
     staging.write_departed(_noting(departed, rejects, gone))
     rejects.outdate(gone)

@@ -15,7 +15,7 @@ from openetl_dagster.core.incremental import next_increment
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.reading import build_query
-from openetl_dagster.core.source import ORIGIN, Query, Source
+from openetl_dagster.core.source import ORIGIN, Delta, Query, Source
 from openetl_dagster.core.state import Progress
 from openetl_dagster.core.steps import signature_of
 from openetl_dagster.core.target import TableStatus
@@ -53,10 +53,14 @@ class Selection:
     has_more: bool = False
     # In the source's spelling.
     partition_column: str | None = None
+    # From a source that fetches its own changes.
+    delta: Delta | None = None
+    # Whether nothing is new, so that only the progress is saved.
+    is_quiet: bool = False
 
     @property
     def is_partial(self) -> bool:
-        return self.range is not None or bool(self.origins)
+        return self.range is not None or bool(self.origins) or bool(self.delta and not self.delta.is_whole)
 
     @property
     def query(self) -> Query:
@@ -73,17 +77,11 @@ def select_rows(
     """None if the source knows that nothing is new."""
     cdc, table = plan.pipeline.cdc, plan.source.table
     by_origin = cdc is not None and plan.source.adapter.capabilities.own_cursor
-    state = status.states.get(plan.pipeline.id)
-    stored = state.progress if state else None
     # Columns count only where their values can change without the cursor, as when one is added with a default.
     schemaless = plan.source.adapter.capabilities.schemaless
     has_columns = cdc and not by_origin and not schemaless
-    before = _valid_progress(plan, source, stored, source.describe(table).schema if has_columns else None)
-    if stored and cdc and stored.fingerprint not in ("", before.fingerprint) and not request.window:
-        observer.info("The pipeline or the source's columns have changed, so all rows are read again.")
-    if status.lacks_rows or request.full_refresh:
-        before = Progress(fingerprint=before.fingerprint, identity=None if request.full_refresh else before.identity)
-
+    described = source.describe(table).schema if has_columns else None
+    before = starting_progress(plan, source, status, request, observer, described)
     recalled = schemaless and before.position is not None
     if schemaless:
         source.recall(table, before.position)
@@ -96,7 +94,7 @@ def select_rows(
     schema = source.describe(table).schema
     if not schema.names:
         return Selection(Query(table, ()))
-    wanted = _wanted(plan, schema)
+    wanted = wanted_query(plan, schema)
     column = cdc.tracking_column if cdc else None
     tracked = require_column(schema.names, column, "cdc.tracking_column") if column else None
     layout = Layout.of(plan.pipeline, schema)
@@ -109,7 +107,7 @@ def select_rows(
     if request.window and layout:
         if recalled:
             source.survey(table, layout.filter(request.window, schema))
-            selection = replace(selection, wanted=_wanted(plan, source.describe(table).schema))
+            selection = replace(selection, wanted=wanted_query(plan, source.describe(table).schema))
         return replace(selection, range=layout.filter(request.window, schema), covers=None)
     if cdc is None:
         return selection
@@ -128,7 +126,7 @@ def select_rows(
         if retyped := _retyped(schema, source.describe(table).schema):
             observer.info(f'"{retyped[0]}" has a new type, so all rows are read again.')
             return select_rows(plan, source, replace(status, lacks_rows=True), request, observer)
-        wanted = _wanted(plan, source.describe(table).schema)
+        wanted = wanted_query(plan, source.describe(table).schema)
     # A sync that moves on from an earlier one keeps every window current, whatever column they divide.
     by_cursor = layout is not None and layout.column == tracked
     whole = floor is None and wanted.limit is None
@@ -153,6 +151,20 @@ def appends(plan: Plan) -> bool:
     """Whether a source with no key of its own is appended."""
     target = plan.target.connector
     return target.mode == "append" or not (target.mode or target.upsert)
+
+
+def starting_progress(
+    plan: Plan, source: Source[Any], status: TableStatus, request: Request, observer: Observer, schema: pa.Schema | None
+) -> Progress:
+    """The stored progress, where it still holds."""
+    state = status.states.get(plan.pipeline.id)
+    stored = state.progress if state else None
+    before = _valid_progress(plan, source, stored, schema)
+    if stored and plan.pipeline.cdc and stored.fingerprint not in ("", before.fingerprint) and not request.window:
+        observer.info("The pipeline or the source's columns have changed, so all rows are read again.")
+    if status.lacks_rows or request.full_refresh:
+        return Progress(fingerprint=before.fingerprint, identity=None if request.full_refresh else before.identity)
+    return before
 
 
 def _valid_progress(plan: Plan, opened: Source[Any], stored: Progress | None, schema: pa.Schema | None) -> Progress:
@@ -183,7 +195,7 @@ def _server(credentials: Any) -> list[str]:
     return [re.sub(r"//\S*@|\b(password|user)=('(\\.|[^'])*'|[^\s&]*)", "", part) for part in parts]
 
 
-def _wanted(plan: Plan, schema: pa.Schema) -> Query:
+def wanted_query(plan: Plan, schema: pa.Schema) -> Query:
     query = build_query(plan.source.connector, plan.source.table, schema, plan.pipeline.streaming.chunk_size)
     if (kept := plan.target.connector.fields) and not plan.steps:
         query = replace(query, fields=tuple(require_column(query.fields, name, "target.fields") for name in kept))

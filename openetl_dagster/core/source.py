@@ -5,13 +5,16 @@ from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Generic
+from typing import TYPE_CHECKING, Any, Generic
 
 import pyarrow as pa
 
 from openetl_dagster.config.filters import Filter, SortKey
 from openetl_dagster.core.adapter import ConfigT, Connection
 from openetl_dagster.core.errors import AdapterError, invalid_config
+
+if TYPE_CHECKING:
+    from openetl_dagster.core.windows import Window
 
 # Says which file a row came from, where rows have nothing else to tell them apart by.
 ORIGIN = "_openetl_file"
@@ -38,6 +41,46 @@ class Changes:
     origins: list[str]
     # JSON data, which `narrow` is given next time.
     position: Any
+
+
+@dataclass(frozen=True)
+class Ask:
+    """What a run wants of `Source.follow`. Fields, filters, limit and `cdc` are in the source's connection."""
+
+    table: str
+    # What the last committed Delta gave. None asks for all rows.
+    position: Any = None
+    # The columns of that sync, which rows that are fetched now may lack.
+    known: pa.Schema | None = None
+    # A backfill needs at least the rows of this window. It moves no position.
+    window: "Window | None" = None
+    full_refresh: bool = False
+    dry_run: bool = False
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What the source holds after `follow`."""
+
+    # JSON data. It commits with the rows.
+    position: Any = None
+    # Whether it holds every row, and not only those that changed.
+    is_whole: bool = True
+    # Whether the target's other rows are gone at the source, and must go. With `range`, only those within it.
+    prunes: bool = False
+    range: Filter | None = None
+    # Whether there is neither a row nor a delete, so that only the position is saved.
+    is_empty: bool = False
+    # Whether it may hold rows that earlier syncs gave, which an append must then leave out.
+    repeats: bool = True
+    # The column that grows when a row changes.
+    version: str | None = None
+    # The time since which it has every change.
+    since: datetime | None = None
+    # Whether a limit leaves new rows for the next sync. With `cdc`, keeping to the limit is the source's job.
+    has_more: bool = False
+    # What cut the fetch short. The rows and the position commit, and then the run fails with it.
+    failure: AdapterError | None = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +117,8 @@ class Source(ABC, Generic[ConfigT]):
         self.refuse: Callable[[AdapterError], None] | None = None
         # Tells the user, as about values that had to become NULL.
         self.warn: Callable[[str], None] = lambda message: None
+        # While set, the engine filters, sorts and limits even for an adapter that declares `pushdown`.
+        self.is_spooled = False
 
     def close(self) -> None:
         self.resources.close()
@@ -129,6 +174,16 @@ class Source(ABC, Generic[ConfigT]):
     def narrow(self, position: Any, *, with_origin: bool) -> Changes:
         """From now on hold only what is new since `position`, with an ORIGIN column if asked."""
         raise invalid_config("This source has no cursor of its own. Set cdc.tracking_column.")
+
+    # A source that declares `follows`, and one with `cdc.method: log`, has the next two in their place.
+
+    def follow(self, ask: Ask) -> Delta:
+        """Fetch, usually into a ChangeSet. From now on `describe` and `read` give just that, with no key twice."""
+        raise invalid_config("This source cannot follow changes.")
+
+    def deleted(self, query: Query) -> Batches:
+        """The query's fields of the rows that `follow` found deleted. Only the key need hold values."""
+        yield from ()
 
     # A source that declares `schemaless` has the next three, so that a sync surveys only the rows that it reads.
 

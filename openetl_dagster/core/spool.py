@@ -12,7 +12,7 @@ from openetl_dagster.core.casting import cast_exact
 from openetl_dagster.core.evolution import common_type
 from openetl_dagster.core.source import Batches
 from openetl_dagster.core.text import to_json
-from openetl_dagster.core.types import family
+from openetl_dagster.core.types import family, select_fields
 
 _EXACT_IN_FLOAT = 2**53
 
@@ -57,9 +57,10 @@ class Spool:
     def schema(self) -> pa.Schema:
         return pa.schema(self._unite(name, fields) for name, fields in self._fields.items())
 
-    def batches(self, batch_size: int = 65536, label: str = "") -> Batches:
+    def batches(self, batch_size: int = 65536, label: str = "", fields: Sequence[str] | None = None) -> Batches:
         """Small batches are joined, and large ones cut."""
-        schema, pending, rows, size = self.schema, [], 0, 0
+        schema = self.schema if fields is None else select_fields(self.schema, fields)
+        pending, rows, size = [], 0, 0
         places = self._places.get(label, [])
         for index, (start, length, count) in enumerate(places):
             self._file.seek(start)

@@ -50,6 +50,8 @@ class Progress(BaseModel):
     newest: str | None = None
     # For a source with a cursor of its own, or with a survey of its columns.
     position: Any = None
+    # The Arrow schema that a source which fetches its own changes has given so far.
+    columns: str | None = None
     # The columns by which appended rows are told apart.
     identity: list[str] | None = None
 

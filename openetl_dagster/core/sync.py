@@ -11,6 +11,7 @@ from typing import Any
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.errors import AdapterError, ErrorCode, LoadCalledOffError, invalid_config
 from openetl_dagster.core.events import Events
+from openetl_dagster.core.following import follow_rows
 from openetl_dagster.core.loading import Loading, Result, now
 from openetl_dagster.core.locks import lock_files, wait_for
 from openetl_dagster.core.metrics import Metrics, Observer
@@ -38,6 +39,7 @@ class Sync:
         self._target_connection = replace(target, read_only=request.dry_run, trace=traces[1])
         self._load_id = uuid.uuid4().hex
         self._loading: Loading | None = None
+        self._cut_short: AdapterError | None = None
 
     def run(self) -> Result:
         started, plan = time.monotonic(), self.plan
@@ -76,7 +78,12 @@ class Sync:
             if not self.request.dry_run:
                 # The source is read only under this lock, so that no run publishes older rows after another's newer.
                 wait_for(partial(target.try_lock, table), plan.target.place, self.events)
-            return self._sync(source, target, missing)
+            result = self._sync(source, target, missing)
+        if failure := self._cut_short:
+            failure.context["data"] = "The rows up to the source's last checkpoint were loaded."
+            self._load_id, self._loading = uuid.uuid4().hex, None
+            raise failure
+        return result
 
     def _find(self, source: Source[Any]) -> AdapterError | None:
         """An inbox whose files were all loaded and moved away is no error, if the target shows that."""
@@ -112,12 +119,15 @@ class Sync:
         if missing and not (previous and previous.progress and previous.progress.position):
             raise missing
         source.keep_text(columns_kept_as_text(plan, status, request))
-        selection = None if missing else select_rows(plan, source, status, request, self.events)
-        if selection is None:
+        choose = follow_rows if plan.follows else select_rows
+        selection = None if missing else choose(plan, source, status, request, self.events)
+        self._cut_short = selection.delta.failure if selection and selection.delta else None
+        if selection is None or selection.is_quiet:
             assert previous is not None
             if request.dry_run:
                 return Result(self.metrics, previous, preview=Preview(previous.mode))
-            state = previous.model_copy(update={"synced_at": now()})
+            progress = selection.progress if selection else previous.progress
+            state = previous.model_copy(update={"synced_at": now(), "progress": progress})
             target.save_states(plan.target.table, {**status.states, state.pipeline: state})
             return Result(self.metrics, state)
         self._loading = Loading(

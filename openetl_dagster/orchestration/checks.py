@@ -1,22 +1,25 @@
 """Asset checks: that no key is in the target twice, that it is fresh, and that its rows were valid."""
 
 from collections.abc import Collection
-from typing import Any
 
 import dagster as dg
 
+from openetl_dagster.config.vault import Vault
 from openetl_dagster.core import upkeep
-from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.modes import write_mode
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.policy import Policy
 from openetl_dagster.core.upkeep import Verdict
+from openetl_dagster.orchestration.connections import connect
 
 UNIQUE_KEY, FRESHNESS, VALIDATION = "unique_key", "freshness", "validation"
+VERIFY, LOG_LAG = "equals_source", "log_lag"
 SEVERITY = {
     UNIQUE_KEY: dg.AssetCheckSeverity.ERROR,
     FRESHNESS: dg.AssetCheckSeverity.WARN,
+    VERIFY: dg.AssetCheckSeverity.ERROR,
+    LOG_LAG: dg.AssetCheckSeverity.WARN,
     # When the run goes on, the user has asked it to.
     VALIDATION: dg.AssetCheckSeverity.WARN,
 }
@@ -40,18 +43,28 @@ def check_specs(plan: Plan) -> list[dg.AssetCheckSpec]:
         wanted[FRESHNESS] = "The last sync, and the newest row if asked, are recent enough."
     if any(step.kind == "validation" for step in plan.steps):
         wanted[VALIDATION] = "Every row of the last load met the validation rules."
+    if plan.pipeline.verify:
+        wanted[VERIFY] = "The target has the source's rows, apart from changes since the last sync."
+    if plan.reads_log:
+        wanted[LOG_LAG] = "The source does not have to keep much of its log for this pipeline."
     return [_CheckSpec(name, asset=dg.AssetKey(plan.key), description=text) for name, text in wanted.items()]
 
 
-def evaluate(plan: Plan, connection: Connection[Any], names: Collection[str], observer: Observer) -> dict[str, Verdict]:
-    if not {UNIQUE_KEY, FRESHNESS} & set(names):
-        return {}
-    with upkeep.opened_target(plan, connection, observer) as target:
-        state = upkeep.state_of(plan, target)
-        verdicts = {
-            UNIQUE_KEY: upkeep.check_keys(plan, target, state) if UNIQUE_KEY in names else None,
-            FRESHNESS: upkeep.check_freshness(plan, state) if FRESHNESS in names else None,
-        }
+def evaluate(plan: Plan, vault: Vault, names: Collection[str], observer: Observer) -> dict[str, Verdict]:
+    verdicts: dict[str, Verdict | None] = {}
+    if {UNIQUE_KEY, FRESHNESS} & set(names):
+        with upkeep.opened_target(plan, connect(plan.target, vault), observer) as target:
+            state = upkeep.state_of(plan, target)
+            verdicts[UNIQUE_KEY] = upkeep.check_keys(plan, target, state) if UNIQUE_KEY in names else None
+            verdicts[FRESHNESS] = upkeep.check_freshness(plan, state) if FRESHNESS in names else None
+    if VERIFY in names:
+        from openetl_dagster.core.verify import check_equal
+
+        verdicts[VERIFY] = check_equal(plan, connect(plan.source, vault), connect(plan.target, vault), observer)
+    if LOG_LAG in names:
+        from openetl_dagster.core.log import check_lag
+
+        verdicts[LOG_LAG] = check_lag(plan, connect(plan.source, vault), connect(plan.target, vault), observer)
     return {name: verdict for name, verdict in verdicts.items() if verdict}
 
 

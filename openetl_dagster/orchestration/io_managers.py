@@ -13,12 +13,12 @@ from openetl_dagster.core.sync import Result, Sync
 from openetl_dagster.core.upkeep import Verdict
 from openetl_dagster.orchestration.activity import heartbeat
 from openetl_dagster.orchestration.checks import SEVERITY, VALIDATION, evaluate, evaluation, validation_verdict
+from openetl_dagster.orchestration.connections import connect
 from openetl_dagster.orchestration.frames import load_frame
 from openetl_dagster.orchestration.metadata import result_metadata
 from openetl_dagster.orchestration.partitions import covered_keys, partitions_def, window_of
 from openetl_dagster.orchestration.resources import Extraction
 from openetl_dagster.orchestration.runtime import StepObserver, as_failure, runtime
-from openetl_dagster.orchestration.s3 import with_client
 
 
 class OpenETLIOManager(dg.ConfigurableIOManager):
@@ -51,7 +51,7 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
             plan = replace(plan, pipeline=plan.pipeline.model_copy(update={"error_handling": once}))
         listener.started(plan)
         with as_failure(plan, listener.finished), heartbeat(log):
-            target = with_client(plan.target.connection(self._vault))
+            target = connect(plan.target, self._vault)
             sync = Sync(plan, extraction.connection, target, StepObserver(log, listener), extraction.request)
             try:
                 result = sync.run()
@@ -70,8 +70,7 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
         loaded = runtime(self.project)
         plan = loaded.plan(key)
         with as_failure(plan, loaded.listener.finished), heartbeat(log):
-            connection = with_client(plan.target.connection(self._vault))
-            verdicts = evaluate(plan, connection, names, StepObserver(log, loaded.listener))
+            verdicts = evaluate(plan, self._vault, names, StepObserver(log, loaded.listener))
         if VALIDATION in names and plan.key in self._validated:
             verdicts[VALIDATION] = self._validated[plan.key]
         for name, verdict in verdicts.items():
@@ -91,5 +90,5 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
             window = window_of(definition, context.asset_partition_key_range)
         columns = (context.definition_metadata or {}).get("columns", ())
         with as_failure(plan):
-            connection = with_client(plan.target.connection(self._vault))
+            connection = connect(plan.target, self._vault)
             return load_frame(plan, connection, context.dagster_type.typing_type, columns, window)

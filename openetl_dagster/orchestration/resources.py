@@ -12,8 +12,8 @@ from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.selection import Request
 from openetl_dagster.core.windows import Window
+from openetl_dagster.orchestration.connections import connect
 from openetl_dagster.orchestration.runtime import as_failure, runtime
-from openetl_dagster.orchestration.s3 import with_client
 
 
 @dataclass(frozen=True)
@@ -51,4 +51,4 @@ class OpenETLSource(dg.ConfigurableResource["OpenETLSource"]):
         with as_failure(plan, loaded.listener.finished):
             if unset := loaded.project.unset_variables(plan.pipeline.id):
                 raise ConfigError(unset)
-            return Extraction(plan, with_client(plan.source.connection(self._vault)), request, upstream)
+            return Extraction(plan, connect(plan.source, self._vault), request, upstream)

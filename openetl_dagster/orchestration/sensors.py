@@ -20,10 +20,10 @@ from openetl_dagster.core.state import Stored
 from openetl_dagster.orchestration import checks
 from openetl_dagster.orchestration.activity import is_busy
 from openetl_dagster.orchestration.assets import dagster_name
+from openetl_dagster.orchestration.connections import connect
 from openetl_dagster.orchestration.metadata import HAS_MORE
 from openetl_dagster.orchestration.partitions import SYNC_TAG, current_key
 from openetl_dagster.orchestration.runtime import as_failure
-from openetl_dagster.orchestration.s3 import with_client
 from openetl_dagster.project.project import Project
 
 _LONGEST_PAUSE_SECONDS = 3600
@@ -110,7 +110,7 @@ def _probes(plans: list[Plan], vault: Vault) -> tuple[dict[str, str], list[tuple
     for plan in plans:
         side = plan.source
         with as_failure(plan):
-            connection = replace(with_client(side.connection(vault)), written_files=tuple(plan.target.local_files))
+            connection = replace(connect(side, vault), written_files=tuple(plan.target.local_files))
             try:
                 with (
                     lock_files(side.local_files, _Impatient()),
@@ -138,9 +138,8 @@ def freshness_sensor(project: Project, pipeline_id: str, plans: list[Plan]) -> d
             if last is None or not isinstance(said := last.evaluation, dg.AssetCheckEvaluation):
                 continue
             with as_failure(plan):
-                connection = with_client(plan.target.connection(vault))
                 try:
-                    (verdict,) = checks.evaluate(plan, connection, [key.name], _Impatient()).values()
+                    (verdict,) = checks.evaluate(plan, vault, [key.name], _Impatient()).values()
                 except _InUseError:
                     continue
             if verdict.passed != said.passed:

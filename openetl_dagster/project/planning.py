@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from openetl_dagster.adapters.registry import find_adapter
 from openetl_dagster.config.loader import PipelineEntry
-from openetl_dagster.config.pipeline import Connector, SourceConnector, TargetConnector
+from openetl_dagster.config.pipeline import Connector, Pipeline, SourceConnector, TargetConnector
 from openetl_dagster.config.problems import ConfigError, KeyPath, suggest
-from openetl_dagster.core.adapter import WILDCARD, Action
+from openetl_dagster.core.adapter import WILDCARD, Action, Endpoint
 from openetl_dagster.core.plan import Plan, Side
 from openetl_dagster.project.steps import steps_of
 
@@ -55,8 +55,18 @@ def plans_of(entry: PipelineEntry, known_tables: Iterable[str]) -> list[Plan]:
         own = entry.for_table(name)
         if own is not entry:
             side = replace(_side(own, own.pipeline.source, "source", "download"), table=table, endpoint=side.endpoint)
-        plans[name] = Plan(own.pipeline, name, side, target_side(own, name), steps_of(own))
+        pipeline = _with_partition_column(own.pipeline, side.endpoint)
+        plans[name] = Plan(pipeline, name, replace(side, pipeline=pipeline), target_side(own, name), steps_of(own))
     return list(plans.values())
+
+
+def _with_partition_column(pipeline: Pipeline, endpoint: Endpoint) -> Pipeline:
+    partitions = pipeline.partitions
+    if not partitions or partitions.column or (pipeline.cdc and pipeline.cdc.tracking_column):
+        return pipeline
+    return pipeline.model_copy(
+        update={"partitions": partitions.model_copy(update={"column": endpoint.partition_column})}
+    )
 
 
 def target_side(entry: PipelineEntry, name: str) -> Side[TargetConnector]:
@@ -83,7 +93,15 @@ def _side(entry: PipelineEntry, connector: ConnectorT, role: str, action: Action
             message = f'{adapter.id} has no {action} endpoint "{name}". {suggest(name, endpoints)}'
             raise ConfigError([entry.problem((role, "endpoint_id"), message)])
     default = (config.default_endpoint() if action == "download" else None) or next(iter(endpoints))
-    return Side(connector, adapter, endpoints[named[0] if named else default], config, entry.document.directory, "")
+    return Side(
+        connector,
+        adapter,
+        endpoints[named[0] if named else default],
+        config,
+        entry.document.directory,
+        "",
+        entry.pipeline,
+    )
 
 
 @contextmanager

@@ -12,6 +12,8 @@ Finding = tuple[KeyPath, str]
 def check_plan(plan: Plan, siblings: list[Plan]) -> Iterator[Finding]:
     yield from _check_mode(plan)
     yield from _check_cdc(plan)
+    yield from plan.source.adapter.source_rules(plan)
+    yield from plan.target.adapter.target_rules(plan)
     if not plan.target.adapter.capabilities.keeps_state:
         if plan.pipeline.cdc:
             yield ("cdc",), f"{plan.target.adapter.id} cannot keep a watermark"
@@ -35,11 +37,13 @@ def _check_mode(plan: Plan) -> Iterator[Finding]:
 def _check_cdc(plan: Plan) -> Iterator[Finding]:
     cdc, source, target = plan.pipeline.cdc, plan.source.connector, plan.target.connector
     own_cursor = plan.source.adapter.capabilities.own_cursor
-    if plan.pipeline.checks.newest_row and (not cdc or own_cursor):
+    if plan.pipeline.checks.newest_row and (not cdc or own_cursor or plan.follows):
         yield ("checks", "newest_row"), "needs cdc with a tracking column in a database"
     if cdc is None:
         return
-    if not cdc.tracking_column and not own_cursor:
+    if plan.reads_log and not plan.source.adapter.capabilities.log:
+        yield ("cdc", "method"), f"{plan.source.adapter.id} has no log to follow"
+    if not cdc.tracking_column and not own_cursor and not plan.follows:
         yield ("cdc",), f"{plan.source.adapter.id} has no cursor of its own. Set tracking_column."
     if own_cursor and (source.limit is not None or cdc.last_sync or cdc.lookback is not None):
         yield ("cdc",), "each new or changed file is read whole, so limit, lookback and last_sync do not apply"

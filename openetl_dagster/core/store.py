@@ -1,0 +1,133 @@
+"""What runs share and no target holds: tokens, the record of uploads, and each credential's pace."""
+
+import hashlib
+import os
+import sqlite3
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from openetl_dagster.core.errors import AdapterError, ErrorCode
+
+STORE_VERSION = 1
+_KEYS_AT_ONCE = 500
+
+
+class Store(ABC):
+    """Texts by space and key. Safe for threads and processes. A write is durable when it returns."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def get(self, space: str, keys: Collection[str] | None = None) -> dict[str, str]:
+        """Those that are there. None means all."""
+
+    @abstractmethod
+    def put(self, space: str, values: Mapping[str, str | None]) -> None:
+        """All or nothing. None removes a key."""
+
+    @abstractmethod
+    def clear(self, space: str) -> None: ...
+
+    @abstractmethod
+    def reserve(self, name: str, seconds: float, *, delay: float = 0) -> float:
+        """Books the next free `seconds` of a timeline, no sooner than `delay` from now. Gives the wait for them."""
+
+    @abstractmethod
+    def try_lock(self, name: str, held: ExitStack) -> bool:
+        """It lasts until `held` closes or the process dies."""
+
+    @contextmanager
+    def lock(self, *names: str) -> Iterator[None]:
+        """Waits for any one of them."""
+        with ExitStack() as held:
+            while not any(self.try_lock(name, held) for name in names):
+                time.sleep(0.01)
+            yield
+
+
+class LocalStore(Store):
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._turn = folder, threading.Lock()
+        try:
+            (folder / "locks").mkdir(parents=True, exist_ok=True)
+            with self.lock("store"):
+                self._entries = self._open("store.db", "FULL")
+                # Losing the pace in a power cut does no harm.
+                self._pace = self._open("pace.db", "OFF")
+        except (OSError, sqlite3.Error) as error:
+            raise AdapterError(f"Cannot use {folder}: {error}.", ErrorCode.INVALID_CONFIG) from error
+
+    def close(self) -> None:
+        self._entries.close()
+        self._pace.close()
+
+    def get(self, space: str, keys: Collection[str] | None = None) -> dict[str, str]:
+        select = "SELECT key, value FROM entries WHERE space = ?"
+        if keys is None:
+            return dict(self._run(select, [space]))
+        wanted, found = list(keys), dict[str, str]()
+        for start in range(0, len(wanted), _KEYS_AT_ONCE):
+            part = wanted[start : start + _KEYS_AT_ONCE]
+            found.update(self._run(f"{select} AND key IN ({','.join('?' * len(part))})", [space, *part]))
+        return found
+
+    def put(self, space: str, values: Mapping[str, str | None]) -> None:
+        with self._turn, self._entries:
+            self._entries.executemany("DELETE FROM entries WHERE space = ? AND key = ?", [(space, k) for k in values])
+            rows = [(space, key, value) for key, value in values.items() if value is not None]
+            self._entries.executemany("INSERT INTO entries VALUES (?, ?, ?)", rows)
+
+    def clear(self, space: str) -> None:
+        self._run("DELETE FROM entries WHERE space = ?", [space])
+
+    def reserve(self, name: str, seconds: float, *, delay: float = 0) -> float:
+        with self._turn, self._pace:
+            now = time.time()
+            ((end,),) = self._pace.execute(
+                "INSERT INTO entries VALUES ('', :name, :start + :seconds) "
+                "ON CONFLICT DO UPDATE SET value = max(value, :start) + :seconds RETURNING value",
+                {"name": name, "start": now + delay, "seconds": seconds},
+            ).fetchall()
+        return float(end) - seconds - now
+
+    def try_lock(self, name: str, held: ExitStack) -> bool:
+        lock = FileLock(self._folder / "locks" / hashlib.sha256(name.encode()).hexdigest()[:32], thread_local=False)
+        try:
+            held.enter_context(lock.acquire(blocking=False))
+        except Timeout:
+            return False
+        return True
+
+    def _run(self, statement: str, parameters: Sequence[str]) -> list[tuple[str, str]]:
+        with self._turn, self._entries:
+            return self._entries.execute(statement, parameters).fetchall()
+
+    def _open(self, name: str, synchronous: str) -> sqlite3.Connection:
+        path = self._folder / name
+        # SQLite gives its side files the same permissions. Closing a file that is in use would drop its locks.
+        if not path.exists():
+            os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+        database = sqlite3.connect(path, timeout=60, check_same_thread=False)
+        ((version,),) = database.execute("PRAGMA user_version")
+        if version > STORE_VERSION:
+            raise sqlite3.DatabaseError(f"{name} was written by a newer release. Upgrade openetl-dagster")
+        if not version:
+            database.executescript(
+                "PRAGMA journal_mode = WAL; "
+                "CREATE TABLE IF NOT EXISTS entries (space TEXT, key TEXT, value, PRIMARY KEY (space, key)); "
+                f"PRAGMA user_version = {STORE_VERSION}"
+            )
+        database.executescript(f"PRAGMA synchronous = {synchronous}; PRAGMA secure_delete = ON")
+        return database
+
+
+def open_store(directory: Path) -> Store:
+    """The store of the project in that folder."""
+    return LocalStore(directory / ".openetl")
