@@ -1,0 +1,78 @@
+"""Values as text: `str` and the fields of an f-string."""
+
+import re
+from datetime import date, datetime
+from decimal import Decimal
+
+import numpy as np
+import polars as pl
+
+from openetl_dagster.transforms.lambdas.numbers import MOST_FAST_DIGITS, scaled
+from openetl_dagster.transforms.lambdas.syntax import refusal
+from openetl_dagster.transforms.lambdas.values import (
+    BOOL,
+    DATE,
+    FLOAT,
+    INT,
+    TEXT,
+    Attempt,
+    Operation,
+    Overloads,
+    sure,
+    type_name,
+)
+
+MOST_WIDTH = 1000
+_SAMPLES: dict[type, object] = {
+    pl.Boolean: True,
+    pl.Int64: 1,
+    pl.Float64: 1.0,
+    pl.String: "a",
+    pl.Decimal: Decimal(1),
+    pl.Date: date(2000, 1, 1),
+    pl.Datetime: datetime(2000, 1, 1),
+}
+
+
+def _either(condition: pl.Series, yes: str, no: str) -> pl.Series:
+    return pl.Series([yes]).zip_with(condition, pl.Series([no]))
+
+
+def _float_text(values: pl.Series) -> Attempt:
+    size = values.abs()
+    return values.cast(TEXT), ((size < 1e-4) & (size != 0)) | (size >= 1e15)
+
+
+def to_text(type_: pl.DataType) -> Operation:
+    if type_ in (TEXT, INT, DATE):
+        return Operation(TEXT, str, sure(lambda a: a.cast(TEXT)))
+    if type_ == BOOL:
+        return Operation(TEXT, str, sure(lambda a: _either(a, "True", "False")))
+    return Operation(TEXT, str, _float_text if type_ == FLOAT else None)
+
+
+def _fixed_point(values: pl.Series, digits: int) -> Attempt:
+    values = values.cast(FLOAT)
+    nearest, doubtful = scaled(values, digits)
+    units = nearest.abs().cast(INT, strict=False)
+    text = _either(pl.Series(np.signbit(values.to_numpy())), "-", "") + (units // 10**digits).cast(TEXT)
+    return text + "." + (units % 10**digits).cast(TEXT).str.zfill(digits) if digits else text, doubtful
+
+
+def formatting(spec: str, source: str) -> Overloads:
+    def overloads(type_: pl.DataType) -> Operation:
+        if any(len(digits) > 9 or int(digits) > MOST_WIDTH for digits in re.findall(r"\d+", spec)):
+            raise refusal(f"{source} has a width or precision above {MOST_WIDTH:,}")
+        try:
+            format(_SAMPLES.get(type(type_), []), spec)
+        except (ValueError, TypeError):
+            raise refusal(f"{source} has a format that does not fit {type_name(type_)}") from None
+        vectorised = None
+        if type_ in (INT, FLOAT) and re.fullmatch(r"\.[0-9]+f", spec) and int(spec[1:-1]) <= MOST_FAST_DIGITS:
+            vectorised = lambda a: _fixed_point(a, int(spec[1:-1]))  # noqa: E731
+        elif type_ == INT and re.fullmatch(r"0[0-9]+d?", spec):
+            vectorised = sure(lambda a: a.cast(TEXT).str.zfill(int(spec.rstrip("d"))))
+        # The format `c` can give half a surrogate pair, which no column holds.
+        return Operation(TEXT, lambda value: format(value, spec).encode().decode(), vectorised)
+
+    return overloads

@@ -1,0 +1,95 @@
+"""A lambda bound to the types of its columns."""
+
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+
+import polars as pl
+
+from openetl_dagster.transforms.lambdas import numbers
+from openetl_dagster.transforms.lambdas.compiler import Compiler
+from openetl_dagster.transforms.lambdas.formatting import to_text
+from openetl_dagster.transforms.lambdas.syntax import LambdaError, Syntax, quoted, refusal
+from openetl_dagster.transforms.lambdas.values import (
+    FLOAT,
+    INT,
+    TEXT,
+    Node,
+    Operation,
+    RowFaultError,
+    Rows,
+    apply,
+    constant,
+    type_name,
+)
+
+
+class RowFunction:
+    def __init__(self, syntax: Syntax, schema: Mapping[str, pl.DataType]) -> None:
+        self.columns = list(dict.fromkeys(syntax.columns.values()))
+        known = pl.Schema(schema)
+        body = Compiler(syntax, {name: _column(name, known) for name in self.columns}).compile(syntax.body)
+        self._body = _in_one_type(body, quoted(syntax.body))
+        self.dtype = self._body.types[0] if self._body.types else pl.Null()
+
+    def evaluate(self, frame: pl.DataFrame) -> tuple[pl.Series, list[tuple[pl.Series, str]]]:
+        """The values, and the rows that failed, as masks with their reason. Such a row has no meaningful value."""
+        rows = Rows(frame)
+        if frame.is_empty():
+            return pl.Series(dtype=self.dtype), []
+        values = self._body(rows).get(self.dtype)
+        return rows.repeat(None, self.dtype) if values is None else values, rows.failures
+
+    def expression(self) -> pl.Expr:
+        def compute(columns: Sequence[pl.Series]) -> pl.Series:
+            values, failures = self.evaluate(pl.DataFrame(columns))
+            if failures:
+                raise LambdaError(failures[0][1])
+            return values
+
+        if not self.columns:
+            return pl.lit(compute([pl.Series([0])])).first()
+        return pl.map_batches([_named(name) for name in self.columns], compute, self.dtype, is_elementwise=True)
+
+
+def _named(name: str) -> pl.Expr:
+    # To `pl.col`, `*` and `^a$` are patterns.
+    if name == "*" or (name.startswith("^") and name.endswith("$")):
+        return pl.col("^" + pl.escape_regex(name) + "$")
+    return pl.col(name)
+
+
+def _column(name: str, schema: pl.Schema) -> Node:
+    """A column, in the widest type of its kind."""
+    if name not in schema:
+        hint = "".join(f' Did you mean "{near}"?' for near in get_close_matches(name, list(schema), 1))
+        raise LambdaError(f'the lambda reads column "{name}", which is not among: {", ".join(schema)}.{hint}')
+    type_, source = schema[name], f'column "{name}"'
+    if type_ == pl.Null:
+        return constant(None)
+    if type_.is_nested() or type_ in (pl.Binary, pl.Object):
+        raise refusal(f"a lambda cannot read {source}, of type {type_name(type_)}")
+    stored = Node((type_,), lambda rows: {type_: rows.frame[name]})
+    if type_.is_integer() and type_ != INT:
+        return apply(lambda _: numbers.to_int(INT), [stored], source)
+    if type_.is_float():
+        return apply(lambda _: numbers.to_float(FLOAT), [stored], source)
+    return apply(lambda _: to_text(TEXT), [stored], source) if type_ in (pl.Categorical, pl.Enum) else stored
+
+
+def _in_one_type(node: Node, source: str) -> Node:
+    """A column has one type, so mixed numbers take the widest."""
+    if len(node.types) < 2:
+        return node
+    if not all(type_ in numbers.NUMBERS for type_ in node.types):
+        names = " or ".join(map(type_name, node.types))
+        raise refusal(f"{source} can give {names}, but a column has one type. Convert with int(), float() or str()")
+    if FLOAT not in node.types:
+        return apply(numbers.to_int, [node], source)
+    widening = Operation(FLOAT, _exact_float, lambda a: (a.cast(FLOAT), numbers.beyond(a, numbers.EXACT)))
+    return apply(lambda _: widening, [node], source)
+
+
+def _exact_float(number: int) -> float:
+    if float(number) != number:
+        raise RowFaultError("gives floats, and also an integer that is too large for a float")
+    return float(number)
