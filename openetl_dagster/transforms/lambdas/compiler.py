@@ -11,6 +11,7 @@ from openetl_dagster.transforms.lambdas.formatting import formatting, to_text
 from openetl_dagster.transforms.lambdas.syntax import TEXT_METHODS, TIME_METHODS, Syntax, quoted, refusal
 from openetl_dagster.transforms.lambdas.values import (
     BOOL,
+    PIECES,
     TEXT,
     Node,
     Operation,
@@ -188,7 +189,8 @@ class Compiler:
             raise refusal(f"{source}: the values of a dict must have one type")
         python = entries.get if default else entries.__getitem__
         operation = Operation(types.pop(), python, None, "met a value that is not among its keys")
-        found = choose(is_none(wanted), constant(entries.get(None)), apply(lambda _: operation, [wanted], source))
+        looked_up = apply(lambda type_: None if type_ == PIECES else operation, [wanted], source)
+        found = choose(is_none(wanted), constant(entries.get(None)), looked_up)
         if default is None:
             return found
         chosen = choose(logic.among_constants(wanted, list(entries), source), found, default)

@@ -41,14 +41,18 @@ class RowFunction:
 
     def expression(self) -> pl.Expr:
         def compute(columns: Sequence[pl.Series]) -> pl.Series:
-            values, failures = self.evaluate(pl.DataFrame(columns))
+            values, failures = self.evaluate(pl.DataFrame(columns[: len(self.columns) or 1]))
             if failures:
                 raise LambdaError(failures[0][1])
             return values
 
         if not self.columns:
             return pl.lit(compute([pl.Series([0])])).first()
-        return pl.map_batches([_named(name) for name in self.columns], compute, self.dtype, is_elementwise=True)
+        columns = [_named(name) for name in self.columns]
+        # A strict cast tells Polars that this can fail. Else it may move a filter on it ahead of the filter or join
+        # that removes the rows on which it fails.
+        may_fail = columns[0].is_null().cast(pl.Int8)
+        return pl.map_batches([*columns, may_fail], compute, self.dtype, is_elementwise=True)
 
 
 def _named(name: str) -> pl.Expr:

@@ -105,6 +105,8 @@ def among_constants(node: Node, items: Sequence[object], source: str) -> Node:
 
     def overloads(type_: pl.DataType) -> Operation:
         wanted = {TEXT: str, INT: int}.get(type_)
+        if type_ == PIECES:
+            return Operation(BOOL, lambda _: False)
         if wanted is None or any(type(item) is not wanted for item in members - {None}):
             return Operation(BOOL, members.__contains__)
         return Operation(BOOL, members.__contains__, sure(lambda a: a.is_in(list(members - {None}))))

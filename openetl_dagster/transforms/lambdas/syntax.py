@@ -24,6 +24,10 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 class LambdaError(ValueError):
     """The text quotes the lambda, and never a row."""
 
+    def __init__(self, message: str) -> None:
+        # Polars raises it anew, with its own plan after a blank line.
+        super().__init__(message.partition("\n\n")[0])
+
 
 def refusal(reason: str) -> LambdaError:
     return LambdaError(f"{reason}. For anything that a lambda cannot do, use the `python` step.")
@@ -108,9 +112,9 @@ def _parts(node: ast.expr, syntax: Syntax) -> list[ast.expr]:
             return [body, test, orelse]
         case ast.Compare(left, operators, others):
             parts = [left]
-            for operator, other in zip(operators, others, strict=True):
+            for symbol, other in zip(operators, others, strict=True):
                 is_singleton = isinstance(other, ast.Constant) and isinstance(other.value, bool | None)
-                if isinstance(operator, ast.Is | ast.IsNot) and not is_singleton:
+                if isinstance(symbol, ast.Is | ast.IsNot) and not is_singleton:
                     raise refusal(f"{quoted(node)}: `is` takes only None, True or False. Use ==")
                 parts.append(other)
             return parts
