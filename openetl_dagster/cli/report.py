@@ -34,6 +34,9 @@ class Report(Narrator, RunListener):
     def ok(self) -> bool:
         return all(asset["ok"] for asset in self.assets)
 
+    def has_failed(self, pipeline_id: str) -> bool:
+        return any(not asset["ok"] and asset["key"].partition("/")[0] == pipeline_id for asset in self.assets)
+
     def started(self, plan: Plan) -> None:
         self._task = self.bar.add_task(plan.label, total=None)
 

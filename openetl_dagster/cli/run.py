@@ -22,7 +22,7 @@ def run(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Sync pipelines through Dagster, in the order of the file."""
+    """Sync pipelines and make outputs through Dagster, in the order of the file, but each after what it reads."""
     from openetl_dagster.config.problems import ConfigError
 
     if bool(first) != bool(last) or sum(map(bool, (partition, first, full_refresh))) > 1:
@@ -32,7 +32,7 @@ def run(
 
     from openetl_dagster.cli.output import FAILED
     from openetl_dagster.cli.report import Report
-    from openetl_dagster.core.errors import AdapterError
+    from openetl_dagster.core.errors import AdapterError, ErrorCode
     from openetl_dagster.orchestration.partitions import check_keys
     from openetl_dagster.orchestration.runner import Runner
     from openetl_dagster.project.discovery import discover
@@ -46,6 +46,9 @@ def run(
     with closing(Runner(project, report)) as runner, report.bar:
         for pipeline_id in chosen:
             try:
+                # Else it would be made from old rows, and look up to date.
+                for failed in filter(report.has_failed, project.needs.get(pipeline_id, ())):
+                    raise AdapterError(f'It was not run, since it reads "{failed}", which failed.', ErrorCode.NOT_FOUND)
                 if project.has_patterns(pipeline_id):
                     discover(project, pipeline_id, report, columns=False)
                 project.raise_errors(pipeline_id)

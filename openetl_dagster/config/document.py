@@ -65,15 +65,17 @@ def _yaml() -> YAML:
 class Document:
     """`data` has its `${NAME}` filled in. Names that are not set stay as written and are listed in `unset`."""
 
-    def __init__(self, raw: Any, directory: Path, name: str | None = None, content: bytes = b"") -> None:
-        self.directory, self.name, self._content = directory, name, content
+    def __init__(
+        self, raw: Any, directory: Path, name: str | None = None, content: bytes = b"", *, variables: bool = True
+    ) -> None:
+        self.directory, self.name, self._content, self._has_variables = directory, name, content, variables
         self.unset: dict[KeyPath, str] = {}
         self._budget = MAX_VALUES
         self._variables = {**dotenv_values(directory / ".env", interpolate=False), **os.environ}
         self.data = self._expand(raw, ())
 
     @classmethod
-    def read(cls, path: Path, env_directory: Path | None = None) -> "Document":
+    def read(cls, path: Path, env_directory: Path | None = None, *, variables: bool = True) -> "Document":
         name = os.path.relpath(path) if path.resolve().is_relative_to(Path.cwd()) else str(path)
         try:
             if path.stat().st_size > MAX_BYTES:
@@ -90,7 +92,7 @@ class Document:
             reason = re.sub(r""" ?(['"]).{2,}\1""", "", getattr(error, "problem", None) or "not UTF-8 text")
             reason = "a key is given twice" if isinstance(error, DuplicateKeyError) else reason
             raise ConfigError([Problem(f"not valid YAML or JSON: {reason}", name, mark and mark.line + 1)]) from None
-        return cls(raw, env_directory or path.resolve().parent, name, content)
+        return cls(raw, env_directory or path.resolve().parent, name, content, variables=variables)
 
     def problem(self, key: KeyPath, message: str) -> Problem:
         return Problem(message, self.name, self._locate(key)[1], key)
@@ -146,7 +148,7 @@ class Document:
             return [self._expand(item, (*key, index)) for index, item in enumerate(value)]
         if isinstance(value, os.PathLike):
             return os.fspath(value)
-        if isinstance(value, str):
+        if isinstance(value, str) and self._has_variables:
             return _VARIABLE.sub(lambda found: self._lookup(found, key), value)
         return value
 

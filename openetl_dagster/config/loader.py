@@ -17,6 +17,13 @@ DEFAULTS: KeyPath = ("defaults",)
 class _File(Model):
     pipelines: list[dict[str, Any]] = Field(min_length=1)
     defaults: dict[str, Any] = Field(default_factory=dict)
+    inputs: dict[str, Any] | None = None
+    outputs: dict[str, Any] | None = None
+
+
+class _FlowsOnly(Model):
+    inputs: dict[str, Any] = Field(min_length=1)
+    outputs: dict[str, Any] = Field(min_length=1)
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,7 @@ class PipelineEntry:
         places = ((*self.places[0], "overrides", name), *self.places)
         if fixed := {"id", "overrides", "schedule", "sensor"} & override.keys():
             raise ConfigError([self.document.problem((*places[0], key), "cannot be overridden") for key in fixed])
-        return _entry(self.document, merge(self.data, override), places)
+        return parse_entry(self.document, merge(self.data, override), places)
 
 
 def read_pipelines(document: Document) -> tuple[list[PipelineEntry], list[Problem]]:
@@ -46,6 +53,9 @@ def read_pipelines(document: Document) -> tuple[list[PipelineEntry], list[Proble
     data = document.data
     if not isinstance(data, dict) or not data:
         raise ConfigError([document.problem((), "expected `pipelines:` with a list, or the keys of one pipeline")])
+    if data.keys() & {"inputs", "outputs"} and not data.keys() & {"pipelines", "id", "source", "data"}:
+        document.parse(_FlowsOnly, data, ())
+        return [], []
     written: dict[KeyPath, dict[str, Any]]
     if data.keys() & {"id", "source", "data"} and "pipelines" not in data:
         single = {key: value for key, value in data.items() if key != "defaults"}
@@ -57,13 +67,13 @@ def read_pipelines(document: Document) -> tuple[list[PipelineEntry], list[Proble
     entries, problems = [], []
     for place, one in written.items():
         try:
-            entries.append(_entry(document, merge(file.defaults, one), (place, DEFAULTS)))
+            entries.append(parse_entry(document, merge(file.defaults, one), (place, DEFAULTS)))
         except ConfigError as error:
             problems += error.problems
     return entries, problems
 
 
-def _entry(document: Document, data: dict[str, Any], places: tuple[KeyPath, ...]) -> PipelineEntry:
+def parse_entry(document: Document, data: dict[str, Any], places: tuple[KeyPath, ...]) -> PipelineEntry:
     return PipelineEntry(document.parse(Pipeline, data, *places), document, places, data)
 
 

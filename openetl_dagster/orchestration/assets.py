@@ -2,16 +2,19 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import dagster as dg
 
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.windows import Window
+from openetl_dagster.flows.adapter import job_of
 from openetl_dagster.orchestration.checks import check_specs
+from openetl_dagster.orchestration.flows import write_missing_flow
 from openetl_dagster.orchestration.io_managers import OpenETLIOManager
-from openetl_dagster.orchestration.metadata import COLUMN_SCHEMA, preview_metadata, table_schema
+from openetl_dagster.orchestration.metadata import COLUMN_SCHEMA, declared_schema, preview_metadata, table_schema
 from openetl_dagster.orchestration.partitions import SYNC_TAG, partitions_def, window_of
 from openetl_dagster.orchestration.resources import OpenETLSource, RunOptions
 from openetl_dagster.project.catalog import CatalogTable
@@ -32,11 +35,13 @@ def source_spec(plan: Plan, table: CatalogTable | None) -> dg.AssetSpec:
     )
 
 
-def sync_asset(plan: Plan, upstream: dg.AssetKey, *, is_own_source: bool) -> dg.AssetsDefinition:
+def sync_asset(plan: Plan, upstreams: Sequence[dg.AssetKey], *, is_own_source: bool) -> dg.AssetsDefinition:
     key, partitions = dg.AssetKey(plan.key), partitions_def(plan.pipeline)
     source_key, target_key, options_key = (
         dagster_name(plan.pipeline.id, role) for role in ("source", "target", "options")
     )
+    job = job_of(plan)
+    declared = {COLUMN_SCHEMA: declared_schema(job.definition.file_schema.columns)} if job and not plan.steps else {}
     out = dg.AssetOut(
         key=key,
         io_manager_key=target_key,
@@ -44,11 +49,15 @@ def sync_asset(plan: Plan, upstream: dg.AssetKey, *, is_own_source: bool) -> dg.
         description=plan.pipeline.description or f"{plan.target.adapter.name}: {plan.target.place}",
         group_name=_group(plan),
         kinds={plan.source.adapter.image, plan.target.adapter.image},
-        metadata={"dagster/table_name": plan.target.place},
+        metadata={"dagster/table_name": plan.target.place, **declared},
     )
     # Not `deps`, which makes a Python name of the key, and so fails on a table with a space in its name.
     mapping = None if is_own_source else dg.AllPartitionMapping()
-    ins = {"upstream": dg.AssetIn(key=upstream, dagster_type=dg.Nothing, partition_mapping=mapping)}
+    ins = {
+        f"upstream{number or ''}": dg.AssetIn(key=one, dagster_type=dg.Nothing, partition_mapping=mapping)
+        for number, one in enumerate(upstreams)
+    }
+    upstream = upstreams[0] if upstreams else key
 
     @dg.multi_asset(
         name=_op_name(plan),
@@ -68,8 +77,11 @@ def sync_asset(plan: Plan, upstream: dg.AssetKey, *, is_own_source: bool) -> dg.
         if key in context.selected_asset_keys:
             extraction = source.extract(key, upstream, options.request(_window(context, partitions)))
             if extraction.request.dry_run:
+                if job:
+                    extraction = replace(extraction, connection=replace(extraction.connection, read_only=True))
                 yield dg.AssetObservation(key, "A dry run.", preview_metadata(target.sync(extraction, context.log)))
                 return
+            write_missing_flow(plan, source.project, context.log)
             yield dg.Output(extraction, "result")
             if is_own_source:
                 yield dg.AssetObservation(upstream, "Read by a sync.")
@@ -84,7 +96,7 @@ def _window(context: dg.AssetExecutionContext, partitions: dg.TimeWindowPartitio
 
 
 def _group(plan: Plan) -> str:
-    return dagster_name(plan.pipeline.id, "")[:-1]
+    return "outputs" if job_of(plan) else dagster_name(plan.pipeline.id, "")[:-1]
 
 
 def _op_name(plan: Plan) -> str:

@@ -5,8 +5,10 @@ import warnings
 import dagster as dg
 
 from openetl_dagster.core.listener import RunListener
+from openetl_dagster.flows.adapter import job_of
 from openetl_dagster.orchestration.assets import dagster_name, source_spec, sync_asset
 from openetl_dagster.orchestration.checks import watches_freshness
+from openetl_dagster.orchestration.flows import input_specs, upstream_keys
 from openetl_dagster.orchestration.io_managers import OpenETLIOManager
 from openetl_dagster.orchestration.resources import OpenETLSource, RunOptions
 from openetl_dagster.orchestration.runtime import register
@@ -34,7 +36,8 @@ def project_definitions(project: Project, pipeline_ids: list[str], listener: Run
         if pipeline_id in pipeline_ids and plans:
             parts.append(_pipeline_definitions(project, name, pipeline_id, writers))
         writers |= {plan.target.claim: dg.AssetKey(plan.key) for plan in plans}
-    return dg.Definitions.merge(dg.Definitions(), dg.Definitions(), *parts)
+    inputs = input_specs([job for pipeline_id, job in project.jobs.items() if pipeline_id in pipeline_ids])
+    return dg.Definitions.merge(dg.Definitions(), dg.Definitions(assets=inputs), *parts)
 
 
 def _pipeline_definitions(
@@ -44,11 +47,13 @@ def _pipeline_definitions(
     tables = project.catalog.tables(pipeline_id, pipeline.source) or {}
     assets: list[dg.AssetsDefinition | dg.AssetSpec] = []
     for plan in plans:
-        if writer := writers.get(plan.source.claim):
-            assets.append(sync_asset(plan, writer, is_own_source=False))
+        if output := job_of(plan):
+            assets.append(sync_asset(plan, upstream_keys(output), is_own_source=False))
+        elif writer := writers.get(plan.source.claim):
+            assets.append(sync_asset(plan, [writer], is_own_source=False))
         else:
             spec = source_spec(plan, tables.get(plan.source.table))
-            assets += [spec, sync_asset(plan, spec.key, is_own_source=True)]
+            assets += [spec, sync_asset(plan, [spec.key], is_own_source=True)]
     job = dg.define_asset_job(
         dagster_name(pipeline_id, "sync"),
         [dg.AssetKey(plan.key) for plan in plans],

@@ -17,6 +17,7 @@ from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.selection import fingerprint
 from openetl_dagster.core.state import Stored
+from openetl_dagster.flows.job import NotReadyError
 from openetl_dagster.orchestration import checks
 from openetl_dagster.orchestration.activity import is_busy
 from openetl_dagster.orchestration.assets import dagster_name
@@ -60,6 +61,8 @@ def change_sensor(project: Project, pipeline_id: str, sensor: Sensor, job: Any) 
         probes, problems = _probes(plans, project.open_vault())
         changed = [plan for plan in plans if probes.get(plan.name) not in (None, watch.synced.get(plan.name))]
         if not changed:
+            if problems and isinstance(problems[0][1], NotReadyError):
+                return dg.SkipReason(problems[0][1].message)
             if problems and not isinstance(problems[0][1], _InUseError):
                 with as_failure(problems[0][0]):
                     raise problems[0][1]

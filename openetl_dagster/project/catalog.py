@@ -53,6 +53,6 @@ def record(path: Path, pipeline_id: str, source: SourceConnector, tables: dict[s
 
 
 def _fingerprint(source: SourceConnector) -> str:
-    where = {key: value for key, value in source.config.items() if key not in ("table", "tables")}
+    where = {key: value for key, value in source.config.items() if key not in ("table", "tables", "streams")}
     text = orjson.dumps([source.adapter_id, source.credential_id, where], default=str, option=orjson.OPT_SORT_KEYS)
     return hashlib.sha256(text).hexdigest()[:16]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from openetl_dagster.adapters.registry import find_adapter
@@ -12,14 +12,30 @@ from openetl_dagster.config.pipeline import Connector, Pipeline, SourceConnector
 from openetl_dagster.config.problems import ConfigError, KeyPath, suggest
 from openetl_dagster.core.adapter import WILDCARD, Action, Endpoint
 from openetl_dagster.core.plan import Plan, Side
+from openetl_dagster.flows import adapter as flows
+from openetl_dagster.flows.job import Job
 from openetl_dagster.project.steps import steps_of
 
 ConnectorT = TypeVar("ConnectorT", bound=Connector)
 
 
+@dataclass(frozen=True)
+class OutputEntry(PipelineEntry):
+    """An output, as a pipeline from its flow to its target."""
+
+    job: Job
+
+
 def source_sides(entry: PipelineEntry) -> list[Side[SourceConnector]]:
     """One for each endpoint and table as written, so a table may still be a pattern."""
     connector = entry.pipeline.source
+    if isinstance(entry, OutputEntry):
+        config, directory = flows.FlowConfig.of(entry.job), entry.document.directory
+        return [
+            Side(
+                connector, flows.ADAPTER, flows.ADAPTER.endpoints[0], config, directory, entry.job.name, entry.pipeline
+            )
+        ]
     first = _side(entry, connector, "source", "download")
     endpoints = first.adapter.endpoints_for("download")
     everything = WILDCARD in connector.endpoint_id

@@ -1,7 +1,7 @@
 """A configuration with its vault and catalog."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,12 @@ from openetl_dagster.config.document import Document
 from openetl_dagster.config.loader import PipelineEntry, read_pipelines
 from openetl_dagster.config.problems import ConfigError, Problem, suggest
 from openetl_dagster.config.vault import Vault
-from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.plan import Plan, Side
+from openetl_dagster.flows.job import Job
 from openetl_dagster.project import rules
 from openetl_dagster.project.catalog import Catalog
-from openetl_dagster.project.planning import is_pattern, plans_of, source_sides, target_side
+from openetl_dagster.project.outputs import Outputs
+from openetl_dagster.project.planning import OutputEntry, is_pattern, plans_of, source_sides, target_side
 from openetl_dagster.project.steps import function_problems
 
 ConfigInput = str | os.PathLike[str] | Mapping[str, Any]
@@ -61,7 +63,8 @@ class Project:
         self.entries: dict[str, PipelineEntry] = {}
         self.plans: dict[str, list[Plan]] = {}
         claims: dict[tuple[str | None, ...], Plan] = {}
-        for entry in self._parsed:
+        self._outputs = Outputs(self.document, self.open_vault)
+        for entry in (*self._parsed, *self._outputs.entries):
             try:
                 errors = self._add(entry)
             except ConfigError as error:
@@ -76,9 +79,41 @@ class Project:
                 self._table_errors[entry.pipeline.id] = errors
             else:
                 self.fixed_errors += errors
+        self._link_outputs()
+
+    @property
+    def jobs(self) -> dict[str, Job]:
+        """The outputs, by their pipeline ids."""
+        return {name: entry.job for name, entry in self.entries.items() if isinstance(entry, OutputEntry)}
+
+    def _link_outputs(self) -> None:
+        # For each pipeline and output, the others that must have run.
+        self.needs: dict[str, list[str]] = {}
+        self._outputs.link(self.plans, self.has_patterns)
+        self.fixed_errors += self._outputs.errors
+        outputs = {name: entry for name, entry in self.entries.items() if isinstance(entry, OutputEntry)}
+        # A flow would only repeat that its input is broken.
+        if not outputs or self._outputs.errors:
+            return
+        from openetl_dagster.project import flow_rules
+
+        if problems := [problem for entry in outputs.values() for problem in flow_rules.check_output(entry)]:
+            self.fixed_errors += problems
+            return
+        self.needs, problems = flow_rules.link_needs(outputs, self.plans)
+        self.fixed_errors += problems
+        order = flow_rules.in_order(self.needs)
+        self.entries, self.plans = {n: self.entries[n] for n in order}, {n: self.plans[n] for n in order}
+        for name, entry in outputs.items():
+            if not entry.job.flow_path.exists():
+                place = self.plans[name][0].source.place
+                message = f"there is no {place} yet. A model writes it at `openetl generate` or `run`."
+                self.warnings.append(entry.problem((), message))
 
     def select(self, pipeline_ids: Sequence[str] | None) -> list[str]:
-        for name in pipeline_ids or ():
+        by_name = {job.name: name for name, job in self.jobs.items()}
+        pipeline_ids = [by_name.get(name, name) for name in pipeline_ids or ()]
+        for name in pipeline_ids:
             if name not in self.entries:
                 raise ConfigError(f'There is no pipeline "{name}". {suggest(name, self.entries)}')
         return [name for name in self.entries if not pipeline_ids or name in pipeline_ids]
@@ -91,7 +126,13 @@ class Project:
         return bool(pipeline.partitions) or any(own.get("partitions") for own in pipeline.overrides.values())
 
     def unset_variables(self, pipeline_id: str) -> list[Problem]:
-        return self.document.unset_problems(*self.entries[pipeline_id].places)
+        entries = [self.entries[pipeline_id], *self._input_entries(pipeline_id)]
+        return self.document.unset_problems(*(place for entry in entries for place in entry.places))
+
+    def _input_entries(self, pipeline_id: str) -> list[PipelineEntry]:
+        """Those of the files and connectors that an output reads."""
+        reads = self.jobs[pipeline_id].reads if pipeline_id in self.needs and pipeline_id in self.jobs else []
+        return [entry for one in reads if (entry := self._outputs.input_entry(one.name))]
 
     def secret_problems(self, pipeline_ids: Iterable[str]) -> list[Problem]:
         """What a run of these pipelines would miss in the environment, the vault and the user's modules."""
@@ -105,12 +146,10 @@ class Project:
             ]
             targets = [plan.target for plan in self.plans[name]] or [target_side(self.entries[name], "table")]
             sides = [*source_sides(self.entries[name]), *(plan.source for plan in self.plans[name]), *targets]
-            for side in {(side.adapter.id, side.connector.credential_id): side for side in sides}.values():
-                try:
-                    side.connection(vault)
-                except ConfigError as error:
-                    key = ("source" if side.endpoint.action == "download" else "target", "credential_id")
-                    problems += [p if p.file else self.entries[name].problem(key, p.message) for p in error.problems]
+            problems += _credential_problems(self.entries[name], sides, vault)
+            for entry in self._input_entries(name):
+                problems += function_problems(entry)
+                problems += _credential_problems(entry, source_sides(entry), vault)
         return list(dict.fromkeys(problems))
 
     def _add(self, entry: PipelineEntry) -> list[Problem]:
@@ -128,3 +167,12 @@ class Project:
         # A misspelt name would leave a table without the settings that were meant for it.
         unknown = [name for name in pipeline.overrides if name not in names]
         return [entry.problem(("overrides", name), f"no such table here. {suggest(name, names)}") for name in unknown]
+
+
+def _credential_problems(entry: PipelineEntry, sides: Iterable[Side[Any]], vault: Vault) -> Iterator[Problem]:
+    for side in {(side.adapter.id, side.connector.credential_id): side for side in sides}.values():
+        try:
+            side.connection(vault)
+        except ConfigError as error:
+            key = ("source" if side.endpoint.action == "download" else "target", "credential_id")
+            yield from (one if one.file else entry.problem(key, one.message) for one in error.problems)

@@ -4,7 +4,7 @@ from pydantic.alias_generators import to_snake
 
 from openetl_dagster.config.problems import suggest
 from openetl_dagster.core.steps import Transform
-from openetl_dagster.transforms import cast, nested, numbers, rows, shape, text
+from openetl_dagster.transforms import cast, nested, numbers, operations, rows, shape, text
 
 TRANSFORMS: dict[str, type[Transform]] = {
     "concat": text.Concat,
@@ -26,6 +26,7 @@ TRANSFORMS: dict[str, type[Transform]] = {
     "explode": nested.Explode,
     "filter": rows.FilterRows,
     "deduplicate": rows.Deduplicate,
+    **operations.ROW_OPERATIONS,
 }
 
 

@@ -1,0 +1,207 @@
+"""Turns a flow into one lazy Polars query. With no rows, the same walk checks it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import polars as pl
+
+from openetl_dagster.config.base import Model
+from openetl_dagster.config.problems import ConfigError, KeyPath, suggest
+from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.core.steps import Transform
+from openetl_dagster.flows import foreign, reshaping
+from openetl_dagster.flows.model import Aggregate, Bind, Filter, Flow, Fold, PythonOperation, Sort, Unfold, Union
+from openetl_dagster.flows.table import Table
+from openetl_dagster.transforms.formulas import Check, Formulas, RowError, reason_of, refusing
+from openetl_dagster.transforms.operations import Application, RowOperation
+from openetl_dagster.transforms.polars_types import column, polars_type, type_label
+
+Types = Mapping[str, str]
+# Takes what a flow calls an input. Gives its name and declared types, or raises `invalid_config`.
+Resolve = Callable[[str], tuple[str, Types]]
+# Gives an input's rows in these columns and types. Also takes the names of `right_schema_columns`, in their order.
+Scan = Callable[[str, Types, Sequence[str]], pl.LazyFrame]
+
+
+@dataclass
+class Walk:
+    """One pass over a flow. What does not fit raises ConfigError, with the step and the column."""
+
+    flow: Flow
+    resolve: Resolve
+    # With none, every input is empty.
+    scan: Scan | None = None
+    directory: Path = field(default_factory=Path.cwd)
+    # The columns of inputs that a step or the output looks at.
+    used: set[tuple[str, str]] = field(default_factory=set)
+    # The table after the source and after each step.
+    tables: list[Table] = field(default_factory=list)
+
+    def run(self) -> Table:
+        with self._at(("source",), ""):
+            self.tables = [self._input(self.flow.source, {})]
+        for index, (_, step) in enumerate(self.flow.operations):
+            with self._at(("operations", index), f"{self._label(index)}: "), self.running():
+                table = self._apply(self.tables[-1], step, self._label(index))
+                _ = table.schema
+            self.tables.append(table)
+        return self.tables[-1]
+
+    def output(self, types: Types) -> Table:
+        """The last table in just the declared columns. Numbers are converted, if their values allow it."""
+        table, problems, columns = self.tables[-1], [], []
+        for name, type_ in types.items():
+            try:
+                table = self._having(table, name)
+                have, want = table.schema[name], polars_type(type_)
+                if have not in (want, pl.Null) and not (have.is_numeric() and want.is_numeric()):
+                    raise invalid_config(
+                        f'"{name}" is {type_label(have)}, but is declared {type_}. Add a casting step.'
+                    )
+                columns.append(Formulas(table.schema, refusing("the output")).converted(name, type_).alias(name))
+            except AdapterError as error:
+                problems += self.flow.error((), f"the output: {error.message}").problems
+        if problems:
+            raise ConfigError(problems)
+        frame = table.frame.with_columns(columns).select(map(column, types))
+        return Table(frame, {name: table.origins[name] for name in types})
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around whatever collects rows. Polars' own errors may quote them, so only the step is named."""
+        try:
+            yield
+        except RowError as error:
+            raise AdapterError(reason_of(error), ErrorCode.VALIDATION_FAILED) from None
+        except (pl.exceptions.PolarsError, ValueError, ArithmeticError) as error:
+            if self.scan is None:
+                raise invalid_config(f"the columns' types do not fit: {str(error).splitlines()[0]}") from None
+            label, cause = self._failing_step() or ("the flow", error)
+            raise AdapterError(f"{label}: {_safe_reason(cause)}", ErrorCode.VALIDATION_FAILED) from None
+
+    def _failing_step(self) -> tuple[str, Exception] | None:
+        for index, table in enumerate(self.tables[1:]):
+            try:
+                for _ in table.frame.collect_batches():
+                    pass
+            except RowError:
+                continue
+            except (pl.exceptions.PolarsError, ValueError, ArithmeticError) as error:
+                return self._label(index), error
+        return None
+
+    def _label(self, index: int) -> str:
+        return f"step {index + 1} ({self.flow.operations[index][0]})"
+
+    @contextmanager
+    def _at(self, key: KeyPath, label: str) -> Iterator[None]:
+        try:
+            yield
+        except AdapterError as error:
+            if error.code != ErrorCode.INVALID_CONFIG:
+                raise
+            raise self.flow.error(key, label + error.message.replace("options.", "")) from None
+
+    def _input(self, reference: str, given: Types) -> Table:
+        name, declared = self.resolve(reference)
+        if not (types := {**declared, **given}):
+            raise invalid_config(f'"{reference}" is no input, so right_schema_columns must give its columns.')
+        schema = {one: polars_type(type_) for one, type_ in types.items()}
+        frame = self.scan(name, types, list(given)) if self.scan else pl.LazyFrame(schema=schema)
+        formulas = Formulas(frame.collect_schema(), refusing(f'input "{name}"'))
+        frame = frame.with_columns(formulas.converted(one, type_).alias(one) for one, type_ in types.items())
+        return Table(frame.select(map(column, types)), {one: frozenset([(name, one)]) for one in types})
+
+    def _having(self, table: Table, *names: str) -> Table:
+        table = table.having(names)
+        self.used |= table.made_of(names)
+        return table
+
+    def _apply(self, table: Table, step: Model, label: str) -> Table:
+        check = refusing(label)
+        match step:
+            case RowOperation():
+                table = self._having(table, *step.reads)
+                frame = table.frame.with_columns(step.formula(Formulas(table.schema, check)).alias(step.output_column))
+                return replace(
+                    table, frame=frame, origins={**table.origins, step.output_column: table.made_of(step.reads)}
+                )
+            case Bind():
+                right = self._input(step.right_file_path, step.right_schema_columns)
+                for name in (name for name in (*step.right_on, *step.columns_to_add) if name not in right.schema):
+                    raise invalid_config(
+                        f'"{step.right_file_path}" declares no column "{name}". {suggest(name, right.schema)}'
+                    )
+                return reshaping.bind(self._having(table, *step.left_on), self._having(right, *step.right_on), step)
+            case Union():
+                return reshaping.union(table, self._input(step.right_file_path, step.right_schema_columns), check)
+            case Fold():
+                return reshaping.fold(self._having(table, *step.id_columns, *step.value_columns), step, check)
+            case Unfold():
+                table = self._having(table, *step.index_columns, step.key_column, step.value_column)
+                return reshaping.unfold(table, step, check, has_rows=self.scan is not None)
+            case Aggregate():
+                names = filter(None, (one.input_column for one in step.aggregations))
+                return reshaping.aggregate(self._having(table, *step.group_by, *names), step, check)
+            case Filter():
+                return self._filter(table, step, check)
+            case Sort():
+                table = self._having(table, *step.by)
+                keys = list(map(column, step.by))
+                return replace(
+                    table,
+                    frame=table.frame.sort(keys, descending=step.descending, nulls_last=True, maintain_order=True),
+                )
+            case PythonOperation():
+                return foreign.python(self._having(table, *(step.fields or table.schema)), step, self.directory, label)
+        assert isinstance(step, Transform)
+        return foreign.transform(self._having(table, *table.schema), step, label)
+
+    def _filter(self, table: Table, step: Filter, check: Check) -> Table:
+        if step.function_str:
+            table = self._having(table, *Application(function_str=step.function_str, output_column="_").reads)
+            test = Formulas(table.schema, check).applied(step.function_str)
+            if (dtype := table.frame.select(test).collect_schema().dtypes()[0]) != pl.Boolean:
+                raise invalid_config(f"the lambda gives {type_label(dtype)}, and must give a boolean.")
+        else:
+            assert step.input_column
+            table = self._having(table, step.input_column)
+            test = Formulas(table.schema, check).compared(step.input_column, step.operator, step.value)
+        return replace(table, frame=table.frame.filter(test))
+
+
+def _safe_reason(error: Exception) -> str:
+    if isinstance(error, pl.exceptions.PolarsError):
+        return "a value cannot be computed exactly, as when a decimal needs more than 38 digits."
+    return reason_of(error)
+
+
+def _resolver(inputs: Mapping[str, Types]) -> Resolve:
+    def resolve(name: str) -> tuple[str, Types]:
+        if name not in inputs:
+            raise invalid_config(f'there is no input "{name}". {suggest(name, inputs)}')
+        return name, inputs[name]
+
+    return resolve
+
+
+def walk_schema(flow: Flow, inputs: Mapping[str, Types], output: Types | None = None) -> Table:
+    """The flow's last table, or its output, with no rows."""
+    walk = Walk(flow, _resolver(inputs))
+    table = walk.run()
+    return table if output is None else walk.output(output)
+
+
+def run_on(flow: Flow, frames: Mapping[str, pl.DataFrame], output: Types | None = None) -> pl.DataFrame:
+    """The rows of the flow's last table, or of its output, for inputs that are in memory."""
+
+    def scan(name: str, types: Types, listed: Sequence[str]) -> pl.LazyFrame:
+        return Table(frames[name].lazy(), {}).having(types).frame
+
+    inputs = {name: Table(frame.lazy(), {}).types for name, frame in frames.items()}
+    walk = Walk(flow, _resolver(inputs), scan)
+    table = walk.run()
+    with walk.running():
+        return (table if output is None else walk.output(output)).frame.collect(engine="streaming")

@@ -1,0 +1,79 @@
+"""The steps of pipelines, and the user's own Python, inside a flow."""
+
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import polars as pl
+import pyarrow as pa
+
+from openetl_dagster.core.casting import conform
+from openetl_dagster.core.errors import AdapterError, invalid_config
+from openetl_dagster.core.frames import from_frame, to_polars
+from openetl_dagster.core.python import UserCode
+from openetl_dagster.core.steps import Applied, Transform
+from openetl_dagster.flows.model import PythonOperation
+from openetl_dagster.flows.table import Table
+from openetl_dagster.transforms.formulas import RowError
+from openetl_dagster.transforms.polars_types import arrow_schema
+from openetl_dagster.transforms.python import PythonStep
+
+
+def transform(table: Table, options: Transform, label: str) -> Table:
+    def rows() -> Iterator[pa.RecordBatch]:
+        raise invalid_config(
+            "this step must see all rows first. Put it under an input's source or the output's target."
+        )
+
+    step = options.bind(_arrow(table), rows)
+    made_of = {name: step.lineage.get(name) or ([name] if name in table.origins else []) for name in step.schema.names}
+    origins = {name: table.made_of(names) for name, names in made_of.items()}
+    return replace(table, frame=_mapped(table, step.apply, step.schema, label), origins=origins)
+
+
+def python(table: Table, options: PythonOperation, directory: Path, label: str) -> Table:
+    before, declared = _arrow(table), arrow_schema(options.output_columns)
+    schema = pa.schema({field.name: field for field in [*before, *declared]}.values())
+    step, lock = PythonStep(options, UserCode(options.function, directory, discreet=True), before), threading.Lock()
+
+    def apply(batch: pa.RecordBatch) -> Applied:
+        with lock:
+            applied = step.apply(batch)
+        if len(applied.batch) and not applied.failures:
+            for name in (name for name in declared.names if name not in applied.batch.schema.names):
+                raise invalid_config(f'the function did not give "{name}", which output_columns declares.')
+        return applied
+
+    seen = table.made_of(step.reads)
+    origins = {name: seen if name in (*declared.names, *step.reads) else table.origins[name] for name in schema.names}
+    return replace(table, frame=_mapped(table, apply, schema, label), origins=origins)
+
+
+def _arrow(table: Table) -> pa.Schema:
+    return from_frame(pl.DataFrame(schema=table.schema)).schema
+
+
+def _mapped(table: Table, apply: Callable[[pa.RecordBatch], Applied], schema: pa.Schema, label: str) -> pl.LazyFrame:
+    empty = to_polars(schema.empty_table())
+
+    def work(frame: pl.DataFrame) -> pl.DataFrame:
+        if frame.is_empty():
+            return empty
+        try:
+            applied = apply(from_frame(frame))
+            for failure in (failure for failure in applied.failures if failure.rows.true_count):
+                named = f'column "{failure.column}" ' if failure.column else ""
+                raise RowError(f"{label}: {named}{failure.reason.rstrip('.')}.")
+            return to_polars(pa.Table.from_batches([conform(applied.batch, schema)]))
+        except AdapterError as error:
+            raise RowError(f"{label}: {error.message}") from None
+
+    return table.frame.map_batches(
+        work,
+        schema=empty.schema,
+        streamable=True,
+        predicate_pushdown=False,
+        projection_pushdown=False,
+        slice_pushdown=False,
+    )

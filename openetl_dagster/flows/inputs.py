@@ -1,0 +1,155 @@
+"""Reads an input through its own adapter, in the declared types."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from openetl_dagster.adapters.files.config import FileConfig
+from openetl_dagster.config.columns import plain_type
+from openetl_dagster.config.vault import Vault
+from openetl_dagster.core.adapter import WILDCARD
+from openetl_dagster.core.casting import cast_batch
+from openetl_dagster.core.chain import Chain, NoRowsError
+from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode
+from openetl_dagster.core.events import Events
+from openetl_dagster.core.feed import Feed
+from openetl_dagster.core.locks import lock_files
+from openetl_dagster.core.metrics import Metrics, Observer
+from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.policy import Policy
+from openetl_dagster.core.reading import read
+from openetl_dagster.core.selection import fingerprint, wanted_query
+from openetl_dagster.core.source import Ask, Batches, Query, Source
+from openetl_dagster.core.target import Target
+from openetl_dagster.core.types import has_special_times, require_column, select_fields
+from openetl_dagster.core.upkeep import state_of
+from openetl_dagster.flows.job import Input, NotReadyError
+from openetl_dagster.transforms.polars_types import arrow_schema
+
+
+@dataclass(frozen=True)
+class Opener:
+    vault: Vault
+    observer: Observer
+    # As in `Connection`.
+    written_files: tuple[Path, ...] = ()
+
+    def batches(self, one: Input, types: Mapping[str, str]) -> Batches:
+        schema = arrow_schema(types)
+        with (
+            _naming(one),
+            closing(self._extracted(one.reader, types) if one.reader else self._written(one, types)) as batches,
+        ):
+            for batch in batches:
+                names = [require_column(batch.schema.names, name, "file_schema") for name in types]
+                typed = cast_batch(batch.select(names), schema)
+                for name in (name for name in types if has_special_times(typed[name])):
+                    raise BadValueError(
+                        name, "holds infinity or 24:00:00, which a flow would change. Declare it string."
+                    )
+                yield typed
+
+    def header(self, one: Input) -> list[str]:
+        """Of an input that is just a file."""
+        if not one.reader or one.reader.steps or not isinstance(one.reader.source.config, FileConfig):
+            return []
+        with _naming(one), self.source(_typed(one.reader, {})) as source:
+            return list(source.describe(one.reader.source.table).schema.names)
+
+    def probe(self, one: Input) -> str | None:
+        """Changes when the rows do. None if the source cannot tell."""
+        with _naming(one):
+            if one.reader is None:
+                with self._target(one) as (plan, target):
+                    state = state_of(plan, target)
+                    return state.load_id if state else ""
+            with self.source(one.reader) as source:
+                try:
+                    return fingerprint(
+                        source.probe(one.reader.source.table), one.reader.pipeline.model_dump(exclude_defaults=True)
+                    )
+                except AdapterError as error:
+                    if error.code != ErrorCode.INVALID_CONFIG:
+                        raise
+                    return None
+
+    @contextmanager
+    def source(self, plan: Plan) -> Iterator[Source[Any]]:
+        connection = replace(plan.source.connection(self.vault), written_files=self.written_files)
+        with (
+            lock_files(plan.source.local_files, self.observer),
+            closing(plan.source.adapter.open_source(connection)) as source,
+        ):
+            source.warn = self.observer.warning
+            yield source
+
+    @contextmanager
+    def _target(self, one: Input) -> Iterator[tuple[Plan, Target[Any]]]:
+        not_ready = NotReadyError(f"it has not been written yet. Run `openetl run {one.writer_id}` first.")
+        if (plan := one.writer) is None:
+            raise not_ready
+        files = plan.target.local_files
+        if not all(file.parent.exists() for file in files):
+            raise not_ready
+        read_only = not set(files) & set(self.written_files)
+        connection = replace(plan.target.connection(self.vault), read_only=read_only)
+        with lock_files(files, self.observer), closing(plan.target.adapter.open_target(connection)) as target:
+            if not target.status(plan.target.table).exists:
+                raise not_ready
+            yield plan, target
+
+    def _written(self, one: Input, types: Mapping[str, str]) -> Batches:
+        with self._target(one) as (plan, target), closing(target.reader()) as source:
+            names = source.describe(plan.target.table).schema.names
+            query = Query(
+                plan.target.table, tuple(dict.fromkeys(require_column(names, name, "file_schema") for name in types))
+            )
+            source.snapshot(query)
+            yield from read(source, query, pushdown=plan.target.adapter.capabilities.pushdown)
+
+    def _extracted(self, plan: Plan, types: Mapping[str, str]) -> Batches:
+        with ExitStack() as stack:
+            source = stack.enter_context(self.source(plan := _typed(plan, types)))
+            source.keep_text([name for name, type_ in types.items() if type_ == "string"])
+            if plan.follows and (failure := source.follow(Ask(plan.source.table, full_refresh=True)).failure):
+                raise failure
+            if not (schema := source.describe(plan.source.table).schema).names:
+                return
+            query = wanted_query(plan, schema)
+            if not plan.steps:
+                wanted = (require_column(query.fields, name, "file_schema") for name in types)
+                query = replace(query, fields=tuple(dict.fromkeys(wanted)))
+            schema = select_fields(source.snapshot(query).schema, query.fields)
+            chain = stack.enter_context(closing(Chain(plan.steps, schema, Policy("fail", 0), plan.pipeline.streaming)))
+            feed = Feed(plan, source, chain, Metrics(), Events(self.observer, None, plan.label))
+            try:
+                chain.bind(partial(feed.extract, query), {}, masks_proven=False)
+            except NoRowsError:
+                return
+            yield from feed.output(query)
+            chain.policy.raise_gathered()
+
+
+def _typed(plan: Plan, types: Mapping[str, str]) -> Plan:
+    """A file's cells are read in the declared types, and no type is guessed for columns that nothing looks at."""
+    config, connector = plan.source.config, plan.source.connector
+    if not isinstance(config, FileConfig) or connector.transform:
+        return plan
+    masked = {rule.field for rule in connector.masking}
+    declared = {name: plain_type(type_) for name, type_ in types.items() if name not in masked}
+    others = {} if connector.filters or connector.sort or plan.steps else {WILDCARD: "text"}
+    config = config.model_copy(update={"types": others | declared | config.types})
+    return replace(plan, source=replace(plan.source, config=config))
+
+
+@contextmanager
+def _naming(one: Input) -> Iterator[None]:
+    try:
+        yield
+    except AdapterError as error:
+        error.message = f'input "{one.name}": {error.message.replace("types: there is", "file_schema: there is")}'
+        error.args = (error.message,)
+        raise

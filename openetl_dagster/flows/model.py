@@ -1,0 +1,224 @@
+"""A flow: its source, and the operations that lead from there to an output."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+from pydantic.alias_generators import to_snake
+
+from openetl_dagster.config.base import Model, Name, Names
+from openetl_dagster.config.columns import ColumnType
+from openetl_dagster.config.document import Document
+from openetl_dagster.config.problems import ConfigError, KeyPath, Problem, suggest
+from openetl_dagster.transforms.operations import ROW_OPERATIONS, Comparator, Lambda, Operation, Value
+from openetl_dagster.transforms.python import Python
+from openetl_dagster.transforms.registry import TRANSFORMS, find_transform
+
+MAX_OPERATIONS = 500
+Aggregator = Literal["sum", "mean", "min", "max", "count", "count_distinct", "first", "last"]
+
+
+class TableOperation(Operation):
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_placeholder(cls, data: Any) -> Any:
+        return {k: v for k, v in data.items() if k != "output_column"} if isinstance(data, dict) else data
+
+
+class Bind(TableOperation):
+    """Joins another input, and adds some of its columns. A name that is already present gets `_right`."""
+
+    right_file_path: Name = Field(description="The name of an input or output, or a file's path.")
+    right_schema_columns: dict[Name, ColumnType] = Field(
+        default_factory=dict, description="Its columns' types, where it does not declare them."
+    )
+    left_on: Names = Field((), description="The key here: one column, or several.")
+    right_on: Names = Field((), description="The key there.")
+    how: Literal["left", "inner", "outer", "cross"] = Field("left", description="`left`, `inner`, `outer` or `cross`.")
+    columns_to_add: Names = Field(description="The columns to take from it.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _cross_has_no_keys(cls, data: Any) -> Any:
+        is_cross = isinstance(data, dict) and data.get("how") == "cross"
+        return {k: v for k, v in data.items() if to_snake(k) not in ("left_on", "right_on")} if is_cross else data
+
+    @model_validator(mode="after")
+    def _keys_pair_up(self) -> Self:
+        if self.how != "cross" and not 0 < len(self.left_on) == len(self.right_on):
+            raise ValueError("left_on and right_on must name the same number of columns, and at least one")
+        return self
+
+
+def by_position(listed: Sequence[str], header: Sequence[str]) -> dict[str, str]:
+    """A `right_schema_columns` as long as the file's header renames the columns that it calls something else."""
+    pairs = zip(listed, header, strict=True) if len(listed) == len(header) else ()
+    known = {name.casefold() for name in header}
+    return {name: own for name, own in pairs if name.casefold() not in known and own not in listed}
+
+
+class Fold(TableOperation):
+    """Unpivots: makes one row of each value column. Only the id, key and value columns are left."""
+
+    id_columns: Names = Field(description="The columns that each new row repeats.")
+    value_columns: Names = Field(min_length=1, description="The columns that become rows.")
+    key_column_name: Name = Field(description="The new column for their names.")
+    value_column_name: Name = Field(description="The new column for their values.")
+
+
+class Unfold(TableOperation):
+    """Pivots: makes one column of each value of the key column, and one row for each index."""
+
+    index_columns: Names = Field(min_length=1, description="The columns that identify a new row.")
+    key_column: Name = Field(description="The column whose values name the new columns.")
+    value_column: Name = Field(description="The column that fills them.")
+    keys: Names = Field((), description="The new columns, if some may have no rows. Empty means those in the data.")
+    function: Aggregator | None = Field(
+        None, description="Combines the values of one cell. Without it they must agree."
+    )
+
+
+class Aggregation(Operation):
+    function: Aggregator = Field(
+        description="`sum`, `mean`, `min`, `max`, `count`, `count_distinct`, `first` or `last`. Nulls are left out."
+    )
+    input_column: Name | None = Field(None, description="The column to read. Without one, `count` counts rows.")
+    output_column: Name = Field(description="The column to write.")
+
+    @model_validator(mode="after")
+    def _has_input(self) -> Self:
+        if not self.input_column and self.function != "count":
+            raise ValueError(f"{self.function} needs input_column")
+        return self
+
+
+class Aggregate(TableOperation):
+    """Makes one row of each group. Only the group's columns and the aggregations are left."""
+
+    group_by: Names = Field((), description="The columns that make a group. Empty means one row for all.")
+    aggregations: tuple[Aggregation, ...] = Field(
+        (), description="Each has `function`, `input_column` and `output_column`."
+    )
+
+    @model_validator(mode="after")
+    def _has_columns(self) -> Self:
+        if not (self.group_by or self.aggregations):
+            raise ValueError("give group_by or aggregations")
+        return self
+
+
+class Filter(TableOperation):
+    """Keeps the rows where a column compares true with a constant, or else where a lambda is true."""
+
+    input_column: Name | None = Field(None, description="The column to test.")
+    operator: Comparator = Field("==", description="As for `comparison`.")
+    value: Value = Field(True, description="As for `comparison`. By default a boolean column must be true.")
+    function_str: Lambda | None = Field(None, description="In place of those three, a lambda that gives a boolean.")
+
+    @model_validator(mode="after")
+    def _has_one_test(self) -> Self:
+        if bool(self.input_column) == bool(self.function_str):
+            raise ValueError("give one of input_column and function_str")
+        return self
+
+
+class Sort(TableOperation):
+    """Orders the rows. Equal rows keep their order, and nulls come last."""
+
+    by: Names = Field(min_length=1, description="The columns to order by, the main one first.")
+    descending: bool | tuple[bool, ...] = Field(False, description="For all of them, or a list with one for each.")
+
+    @model_validator(mode="after")
+    def _directions_pair_up(self) -> Self:
+        if not isinstance(self.descending, bool) and len(self.descending) != len(self.by):
+            raise ValueError("descending must be true, false, or a list as long as by")
+        return self
+
+
+class Union(TableOperation):
+    """Adds the rows of another input below. Columns meet by name, and one that a side lacks is null there."""
+
+    right_file_path: Name = Field(description="The name of an input or output, or a file's path.")
+    right_schema_columns: dict[Name, ColumnType] = Field(
+        default_factory=dict, description="Its columns' types, where it does not declare them."
+    )
+
+
+class PythonOperation(Python, Operation):
+    output_columns: dict[Name, ColumnType] = Field(
+        default_factory=dict, description="The type of each column that the function adds or retypes."
+    )
+
+
+# All that a model may propose. A flow that a person writes may also use `python`, and the other steps of pipelines.
+OPERATIONS: dict[str, type[Operation]] = {
+    **ROW_OPERATIONS,
+    "bind": Bind,
+    "fold": Fold,
+    "unfold": Unfold,
+    "aggregate": Aggregate,
+    "filter": Filter,
+    "sort": Sort,
+    "union": Union,
+}
+
+
+class _File(Model):
+    source: Name
+    operations: Annotated[list[dict[str, Any]], Field(max_length=MAX_OPERATIONS)] | None = None
+
+
+@dataclass(frozen=True)
+class Flow:
+    source: str
+    # Each with its `operation_type`.
+    operations: tuple[tuple[str, Model], ...]
+    document: Document = field(compare=False, repr=False)
+
+    @property
+    def reads(self) -> list[str]:
+        """Names of inputs and outputs, and paths."""
+        others = (one.right_file_path for _, one in self.operations if isinstance(one, Bind | Union))
+        return list(dict.fromkeys([self.source, *others]))
+
+    def error(self, key: KeyPath, message: str) -> ConfigError:
+        return ConfigError([self.document.problem(key, message)])
+
+
+def parse_flow(data: Mapping[str, Any]) -> Flow:
+    return _parse(Document(data, Path.cwd(), variables=False))
+
+
+def read_flow(path: Path) -> Flow:
+    # `${price}` is common in an f-string, and a generated flow must not reach the environment.
+    return _parse(Document.read(path, variables=False))
+
+
+def _parse(document: Document) -> Flow:
+    file = document.parse(_File, document.data, ())
+    operations, problems = list[tuple[str, Model]](), list[Problem]()
+    for index, written in enumerate(file.operations or ()):
+        keys, place = dict(written), ("operations", index)
+        name = str(keys.pop("operation_type", None) or keys.pop("operationType", ""))
+        try:
+            operations.append((name, document.parse(_model(name), keys, place)))
+        except ValueError as error:
+            problems.append(document.problem((*place, "operation_type"), str(error)))
+        except ConfigError as error:
+            problems += error.problems
+    if problems:
+        raise ConfigError(problems)
+    return Flow(file.source, tuple(operations), document)
+
+
+def _model(name: str) -> type[Model]:
+    if name == "python":
+        return PythonOperation
+    try:
+        return OPERATIONS.get(name) or find_transform(name)
+    except ValueError:
+        known = dict.fromkeys([*OPERATIONS, "python", *TRANSFORMS])
+        lack = f'there is no operation "{name}"' if name else "this key is required"
+        raise ValueError(f"{lack}. {suggest(name, known)}") from None

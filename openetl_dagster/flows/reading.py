@@ -1,0 +1,129 @@
+"""Runs a job's flow over its real inputs."""
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+
+from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.core.metrics import Observer
+from openetl_dagster.core.reading import limited
+from openetl_dagster.core.source import Query
+from openetl_dagster.flows.adapter import job_of
+from openetl_dagster.flows.engine import Types, Walk
+from openetl_dagster.flows.inputs import Opener
+from openetl_dagster.flows.job import Input, Job
+from openetl_dagster.flows.model import Flow, by_position
+from openetl_dagster.transforms.formulas import exact_value
+from openetl_dagster.transforms.polars_types import arrow_schema, column, polars_type
+
+
+@dataclass
+class Run:
+    """Each input is read once, to disk. So the query sees one state of it, and no connection has to stay open."""
+
+    job: Job
+    opener: Opener
+    resources: ExitStack
+    # Outputs that this one reads are computed afresh, since a dry run has not written them.
+    is_dry: bool = False
+    _spooled: dict[tuple[Any, ...], pl.LazyFrame] = field(default_factory=dict)
+
+    @contextmanager
+    def output(self, flow: Flow) -> Iterator[pl.LazyFrame]:
+        """Collect it within this context, which explains errors."""
+        used = self.job.check(flow)[0].used
+
+        def scan(name: str, types: Types, listed: Sequence[str]) -> pl.LazyFrame:
+            wanted = {one: type_ for one, type_ in types.items() if (name, one) in used} or dict([*types.items()][:1])
+            key = (name, *wanted.items(), *listed)
+            if key not in self._spooled:
+                self._spooled[key] = self._scan_renamed(self.job.inputs.find(name), wanted, listed)
+            unread = (pl.lit(None, polars_type(type_)).alias(one) for one, type_ in types.items() if one not in wanted)
+            return self._spooled[key].with_columns(unread)
+
+        walk = Walk(flow, self.job.resolve, scan, self.job.inputs.directory)
+        walk.run()
+        frame = walk.output(self.job.types).frame
+        with walk.running():
+            yield frame
+
+    def _scan_renamed(self, one: Input, types: Types, listed: Sequence[str]) -> pl.LazyFrame:
+        renamed = by_position(listed, self.opener.header(one)) if set(listed) - one.columns.keys() else {}
+        renamed = {name: own for name, own in renamed.items() if name in types}
+        if renamed:
+            pairs = ", ".join(f'"{own}" for "{name}"' for name, own in renamed.items())
+            self.opener.observer.warning(
+                f'input "{one.name}": right_schema_columns goes by position, and takes {pairs}.'
+            )
+        frame = self._scan(one, {renamed.get(name, name): type_ for name, type_ in types.items()})
+        return frame.select(column(renamed.get(name, name)).alias(name) for name in types)
+
+    def _scan(self, one: Input, types: Types) -> pl.LazyFrame:
+        file = self.resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        upstream = job_of(one.writer) if self.is_dry and one.writer else None
+        if upstream and one.writer and not one.writer.steps and types.keys() <= upstream.types.keys():
+            with Run(upstream, self.opener, self.resources, is_dry=True).output(required_flow(upstream)) as frame:
+                frame.select(map(column, types)).sink_ipc(file)
+        else:
+            with (
+                pa.ipc.new_file(file, arrow_schema(types)) as writer,
+                closing(self.opener.batches(one, types)) as batches,
+            ):
+                for batch in batches:
+                    writer.write_batch(batch)
+        file.seek(0)
+        return pl.scan_ipc(file)
+
+
+def required_flow(job: Job) -> Flow:
+    try:
+        flow = job.flow
+    except ConfigError as error:
+        raise invalid_config(str(error)) from None
+    if flow is None:
+        raise invalid_config(f'"{job.name}" has no flow yet. `openetl generate` or `openetl run` writes one.')
+    return flow
+
+
+def sample(job: Job, name: str, rows: int, observer: Observer) -> pl.DataFrame:
+    one = job.inputs.find(name)
+    batches = Opener(job.inputs.open_vault(), observer).batches(one, one.types)
+    first = limited(batches, Query(name, tuple(one.types), limit=rows))
+    return pl.DataFrame(pa.Table.from_batches(list(first), arrow_schema(one.types)))
+
+
+@contextmanager
+def _output(job: Job, flow: Flow, observer: Observer) -> Iterator[pl.LazyFrame]:
+    with ExitStack() as resources, Run(job, Opener(job.inputs.open_vault(), observer), resources).output(flow) as frame:
+        yield frame
+
+
+def preview(job: Job, flow: Flow, rows: int, observer: Observer) -> pl.DataFrame:
+    with _output(job, flow, observer) as frame:
+        return frame.head(rows).collect(engine="streaming")
+
+
+def unmet_examples(job: Job, flow: Flow, observer: Observer) -> list[dict[str, Any]]:
+    if not (examples := job.definition.examples):
+        return []
+    with _output(job, flow, observer) as frame:
+        tests = [example_test(row, job.types).any().alias(str(number)) for number, row in enumerate(examples)]
+        met = frame.select(tests).collect(engine="streaming").row(0)
+    return [row for row, is_met in zip(examples, met, strict=True) if not is_met]
+
+
+def example_test(row: Mapping[str, Any], types: Types) -> pl.Expr:
+    """True for the rows that have these values. Floats need only be close: 8.99 * 5 is not quite 44.95."""
+    tests = [pl.lit(True)]
+    for name, written in row.items():
+        dtype = polars_type(types[name])
+        value = pl.lit(exact_value(written, dtype, name), dtype)
+        is_float = dtype.is_float() and written is not None
+        tests.append(column(name).is_close(value, abs_tol=1e-9) if is_float else column(name).eq_missing(value))
+    return pl.all_horizontal(tests)

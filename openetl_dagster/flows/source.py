@@ -1,0 +1,94 @@
+"""Gives an output's rows to the engine."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+
+import polars as pl
+
+from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.core.casting import cast_batch
+from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.core.metrics import Observer
+from openetl_dagster.core.selection import fingerprint
+from openetl_dagster.core.source import Batches, Query, Shape, Source
+from openetl_dagster.core.types import select_fields
+from openetl_dagster.flows.adapter import FlowConfig
+from openetl_dagster.flows.inputs import Opener
+from openetl_dagster.flows.job import NotReadyError
+from openetl_dagster.flows.reading import Run, required_flow
+from openetl_dagster.transforms.polars_types import arrow_schema, column
+
+
+class _Warnings(Observer):
+    def __init__(self, source: Source[FlowConfig]) -> None:
+        self._source = source
+
+    def warning(self, message: str) -> None:
+        self._source.warn(message)
+
+
+class FlowSource(Source[FlowConfig]):
+    @cached_property
+    def _opener(self) -> Opener:
+        return Opener(self.config.job.inputs.open_vault(), _Warnings(self), self.connection.written_files)
+
+    @cached_property
+    def _run(self) -> Run:
+        spools = self.resources.enter_context(ExitStack())
+        return Run(self.config.job, self._opener, spools, is_dry=self.connection.read_only)
+
+    def list_tables(self) -> list[str]:
+        return [self.config.job.name]
+
+    def describe(self, table: str) -> Shape:
+        return Shape(arrow_schema(self.config.job.types))
+
+    def check(self) -> None:
+        for plan in (one.reader for one in self.config.job.reads if one.reader and not one.writer):
+            with self._opener.source(plan) as source:
+                source.check()
+
+    def find(self, table: str) -> None:
+        # This reads the inputs, before the target is opened. It may be in the same database.
+        with self._output():
+            pass
+
+    def holds(self, table: str, identity: str) -> bool:
+        """No input of the project is written over, whether or not this flow reads it."""
+        job = self.config.job
+        others = [
+            one
+            for one in job.inputs.declared.values()
+            if not one.writer_id and one.side and one.side.adapter.id == "file"
+        ]
+        for plan in {one.name: one.reader for one in (*job.reads, *others)}.values():
+            if plan and not plan.follows:
+                with self._opener.source(plan) as source:
+                    if source.holds(plan.source.table, identity):
+                        return True
+        return False
+
+    def read(self, query: Query) -> Batches:
+        schema = select_fields(self.describe(query.table).schema, query.fields)
+        with self._output() as frame:
+            for part in frame.select(map(column, query.fields)).collect_batches(chunk_size=query.batch_size):
+                for batch in part.to_arrow().to_batches(query.batch_size):
+                    yield cast_batch(batch, schema)
+
+    def probe(self, table: str) -> str:
+        job = self.config.job
+        if not job.flow_path.exists():
+            # A model is asked only when a person asks for the output.
+            raise NotReadyError(f'"{job.name}" has no flow yet. Materialize it once.')
+        steps = [(name, step.model_dump()) for name, step in required_flow(job).operations]
+        probes = [(one.name, one.types, self._opener.probe(one)) for one in job.reads]
+        return fingerprint(steps, list(job.types.items()), probes)
+
+    @contextmanager
+    def _output(self) -> Iterator[pl.LazyFrame]:
+        try:
+            with self._run.output(required_flow(self.config.job)) as frame:
+                yield frame
+        except ConfigError as error:
+            raise invalid_config(str(error)) from None

@@ -1,0 +1,173 @@
+"""Joins `inputs` and `outputs` to adapters, flow files and the pipelines beside them."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+from typing import Any
+
+from openetl_dagster.adapters.files.config import COMPRESSIONS, EXTENSIONS, FileConfig
+from openetl_dagster.config.document import Document
+from openetl_dagster.config.flows import InputDefinition, OutputDefinition
+from openetl_dagster.config.loader import PipelineEntry, parse_entry
+from openetl_dagster.config.problems import ConfigError, KeyPath, Problem, suggest
+from openetl_dagster.config.timing import Sensor
+from openetl_dagster.config.vault import Vault
+from openetl_dagster.core.modes import write_mode
+from openetl_dagster.core.plan import Plan
+from openetl_dagster.flows.job import Input, Inputs, Job
+from openetl_dagster.project.planning import OutputEntry, is_pattern, plans_of, source_sides
+
+_PIPELINE_KEYS = {"description", "schedule", "sensor", "checks", "schema_changes", "error_handling"}
+
+
+def output_id(name: str) -> str:
+    """An output's name as a pipeline's id."""
+    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    return re.sub(r"[^\w-]", "_", plain) if re.search("[A-Za-z0-9]", plain) else f"output_{name.encode().hex()[:24]}"
+
+
+@dataclass(frozen=True)
+class _Declared:
+    definition: InputDefinition
+    # None for a table or an output.
+    entry: PipelineEntry | None
+    reader: Plan | None
+
+
+class Outputs:
+    """What is wrong is gathered in `errors`."""
+
+    def __init__(self, document: Document, open_vault: Callable[[], Vault]) -> None:
+        self.document, self.errors = document, list[Problem]()
+        self.inputs = Inputs(document.directory, open_vault, self._at_path)
+        self._declared: dict[str, _Declared] = self._each("inputs", self._input)
+        self._writers: dict[tuple[str | None, ...], Plan] = {}
+        self.entries: list[OutputEntry] = list(self._each("outputs", self._output).values())
+
+    def input_entry(self, name: str) -> PipelineEntry | None:
+        return self._declared[name].entry if name in self._declared else None
+
+    def link(self, plans: Mapping[str, list[Plan]], has_patterns: Callable[[str], bool]) -> None:
+        """Once all plans are made, finds who writes each input."""
+        self._writers = {plan.target.claim: plan for some in plans.values() for plan in some}
+        for entry in self.entries:
+            job, own = entry.job, plans.get(entry.pipeline.id)
+            self.inputs.outputs[job.name] = Input(
+                job.name,
+                job.definition.description,
+                job.definition.file_schema.columns,
+                None,
+                entry.pipeline.id,
+                own[0] if own else None,
+            )
+        for name, declared in self._declared.items():
+            try:
+                self.inputs.declared[name] = self._linked(name, declared, plans, has_patterns)
+            except ConfigError as error:
+                self.errors += error.problems
+
+    def _linked(
+        self, name: str, declared: _Declared, plans: Mapping[str, list[Plan]], has_patterns: Callable[[str], bool]
+    ) -> Input:
+        definition = declared.definition
+        one = Input(name, definition.description, definition.file_schema.columns if definition.file_schema else {})
+        if declared.reader:
+            return self._with_writer(replace(one, reader=declared.reader))
+        if definition.output:
+            if (output := self.inputs.outputs.get(definition.output)) is None:
+                raise self._error(
+                    ("inputs", name, "output"),
+                    f"there is no such output. {suggest(definition.output, self.inputs.outputs)}",
+                )
+            return replace(
+                output,
+                name=name,
+                description=one.description or output.description,
+                columns=one.columns or output.columns,
+            )
+        pipeline_id, _, table = str(definition.table).partition("/")
+        found = [plan for plan in plans.get(pipeline_id, ()) if table in ("", plan.name)]
+        if len(found) != 1 and not (table and pipeline_id in plans and has_patterns(pipeline_id)):
+            known = [plan.label for some in plans.values() for plan in some]
+            raise self._error(
+                ("inputs", name, "table"), f"expected pipeline/table. {suggest(str(definition.table), known)}"
+            )
+        return replace(one, writer_id=pipeline_id, writer=found[0] if found else None)
+
+    def _with_writer(self, one: Input) -> Input:
+        writer = self._writers.get(one.side.claim) if one.side else None
+        return replace(one, writer_id=writer and writer.pipeline.id, writer=writer)
+
+    def _each(self, section: str, make: Callable[[str, Any], Any]) -> dict[str, Any]:
+        made = {}
+        for name, written in (self.document.data.get(section) or {}).items():
+            try:
+                made[name] = make(name, written)
+            except ConfigError as error:
+                self.errors += error.problems
+        return made
+
+    def _input(self, name: str, written: Any) -> _Declared:
+        place = ("inputs", name)
+        definition = self.document.parse(InputDefinition, written, place)
+        if not (source := self._file(definition, place) if definition.path else definition.source):
+            return _Declared(definition, None, None)
+        return _Declared(definition, *self._reader(source, place))
+
+    def _reader(self, source: dict[str, Any], place: KeyPath) -> tuple[PipelineEntry, Plan]:
+        entry = parse_entry(
+            self.document, {"id": "inputs", "source": source, "target": {"adapter_id": "logger"}}, (place,)
+        )
+        if len(sides := source_sides(entry)) != 1 or is_pattern(sides[0]):
+            raise self._error((*place, "source"), "an input is one table or endpoint")
+        (plan,) = plans_of(entry, ())
+        if findings := list(plan.source.adapter.source_rules(plan)):
+            raise ConfigError([entry.problem(*finding) for finding in findings])
+        return entry, plan
+
+    def _at_path(self, path: str) -> Input:
+        source = self._file(InputDefinition.model_construct(path=path), ())
+        return self._with_writer(Input(path, None, {}, self._reader(source, ())[1]))
+
+    def _output(self, name: str, written: Any) -> OutputEntry:
+        place = ("outputs", name)
+        definition = self.document.parse(OutputDefinition, written, place)
+        if not name.strip() or "*" in name or (not definition.flow and re.search(r"[/\\\0]", name)):
+            raise self._error(place, 'an output\'s name names its flow file, and so cannot hold "/", "\\" or "*"')
+        target = definition.target or {}
+        if definition.path:
+            target = {**self._file(definition, place), **target}
+            # The format has always written over its outputs. But a file that is also an input may be the only copy.
+            path = (self.document.directory / definition.path).expanduser().resolve()
+            is_input = any(
+                one.reader and one.reader.source.claim == ("file", None, str(path)) for one in self._declared.values()
+            )
+            target = target if is_input or "upsert" in target else {"mode": "replace", **target}
+        keys = definition.model_dump(include=_PIPELINE_KEYS, exclude_unset=True)
+        entry = parse_entry(
+            self.document, {"id": output_id(name), "source": {"adapter_id": "flow"}, "target": target, **keys}, (place,)
+        )
+        output = OutputEntry(
+            entry.pipeline, entry.document, entry.places, entry.data, Job(name, definition, self.inputs)
+        )
+        # Into a target that appends, each change of an input would add all rows again.
+        if keys.keys() & {"sensor", "schedule"} or write_mode(plans_of(output, ())[0], has_key=False) == "append":
+            return output
+        return replace(output, pipeline=output.pipeline.model_copy(update={"sensor": Sensor()}))
+
+    def _file(self, definition: InputDefinition | OutputDefinition, place: KeyPath) -> dict[str, Any]:
+        path = PurePath(str(definition.path).lower())
+        extension = (path.with_suffix("") if path.suffix in COMPRESSIONS else path).suffix
+        is_known = extension in (*EXTENSIONS, ".xls", ".xlsm", ".ods")
+        config = {
+            "path": definition.path,
+            "format": definition.format or (None if is_known else "csv"),
+            **definition.config,
+        }
+        self.document.parse(FileConfig, config, (*place, "config"), place)
+        return {"adapter_id": "file", "config": config}
+
+    def _error(self, key: KeyPath, message: str) -> ConfigError:
+        return ConfigError([self.document.problem(key, message)])
