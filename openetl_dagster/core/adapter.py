@@ -1,7 +1,7 @@
 """How an adapter declares itself. Validation, listings and the reference docs all derive from this."""
 
 import builtins
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from enum import StrEnum
@@ -65,6 +65,8 @@ class Capabilities:
     follows: bool = False
     # Whether `cdc.method: log` works.
     log: bool = False
+    # Whether a target sends rows away. It sees every column, to know rows by, and sends only `target.fields`.
+    sends: bool = False
 
 
 class AdapterConfig(Model):
@@ -157,9 +159,9 @@ class Adapter:
     source: str | None = None
     target: str | None = None
     credential_type: CredentialType | None = None
-    # Further types of vault entry that `credential_model` reads.
-    other_credential_types: tuple[CredentialType, ...] = ()
     credential_model: builtins.type[Model] | None = None
+    # Further types of vault entry that it takes, each with its model.
+    other_credentials: Mapping[CredentialType, builtins.type[Model]] = field(default_factory=dict, hash=False)
     credential_required: bool = True
     aliases: tuple[str, ...] = ()
     # The extra of this distribution that installs the driver.

@@ -23,7 +23,7 @@ def follow_rows(
     schema = source.describe(table).schema
     progress = before.model_copy(update={"columns": encode_schema(schema)}) if cdc else None
     if progress and not request.window:
-        progress = progress.model_copy(update={"position": delta.position})
+        progress = progress.model_copy(update={"position": delta.position, "watermark": delta.watermark})
     if not schema.names:
         return Selection(Query(table, ()), delta=delta)
     wanted, layout = wanted_query(plan, schema), Layout.of(plan.pipeline, schema)

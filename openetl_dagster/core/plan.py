@@ -45,8 +45,9 @@ class Side(Generic[ConnectorT]):
         adapter, credential_id, credentials = self.adapter, self.connector.credential_id, None
         if credential_id and adapter.credential_type and adapter.credential_model:
             given = vault.entry(credential_id).type
-            expected = given if given in adapter.other_credential_types else adapter.credential_type
-            credentials = vault.credentials(credential_id, expected, adapter.credential_model)
+            expected = given if given in adapter.other_credentials else adapter.credential_type
+            model = adapter.other_credentials.get(given, adapter.credential_model)
+            credentials = vault.credentials(credential_id, expected, model)
         return Connection(
             self.config,
             self.endpoint.id,

@@ -57,9 +57,14 @@ def _result(future: Future[T]) -> T:
 
 
 def map_ahead(
-    convert: Callable[[T], R], items: Iterable[T], workers: int = 1, *, in_order: bool = True
+    convert: Callable[[T], R],
+    items: Iterable[T],
+    workers: int = 1,
+    *,
+    in_order: bool = True,
+    abort: Callable[[], object] | None = None,
 ) -> Generator[R, None, None]:
-    """At most `workers` items are under way beside the one that is being used."""
+    """At most `workers` items are under way beside the one that is being used. `abort` hurries them after an error."""
     with ThreadPoolExecutor(workers, "openetl-map") as pool:
         ahead: deque[Future[R]] = deque()
 
@@ -68,9 +73,16 @@ def map_ahead(
             ahead.remove(done)
             return _result(done)
 
-        for item in items:
-            ahead.append(pool.submit(convert, item))
-            if len(ahead) > workers:
+        try:
+            for item in items:
+                ahead.append(pool.submit(convert, item))
+                if len(ahead) > workers:
+                    yield take()
+            while ahead:
                 yield take()
-        while ahead:
-            yield take()
+        except BaseException as error:
+            for future in ahead:
+                future.cancel()
+            if abort and not isinstance(error, GeneratorExit):
+                abort()
+            raise

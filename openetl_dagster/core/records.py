@@ -5,8 +5,10 @@ import math
 import re
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -51,16 +53,24 @@ def dumps(value: Any) -> str:
     return orjson.dumps(_jsonable(value)).decode()
 
 
-def to_batch(records: Sequence[Mapping[Any, Any]], *, mixed_as_json: bool = False) -> pa.RecordBatch:
-    """Has a column for each key of any record. Batches differ in their types; a Spool unites them."""
-    keys = list(dict.fromkeys(key for record in records for key in record))
+def to_batch(
+    records: Sequence[Mapping[Any, Any]], *, mixed_as_json: bool = False, from_json: bool = False
+) -> pa.RecordBatch:
+    """Has a column for each key of any record. Batches differ in their types; a Spool unites them.
+
+    `from_json` promises values as `loads` gives them, which are quicker to write.
+    """
+    keys = list(dict.fromkeys(chain.from_iterable(records)))
     if not keys:
         return pa.record_batch([pa.nulls(len(records))], ["none"]).select([])
-    arrays = [to_column(str(key), [row.get(key) for row in records], mixed_as_json=mixed_as_json) for key in keys]
+    arrays = [
+        to_column(str(key), [row.get(key) for row in records], mixed_as_json=mixed_as_json, from_json=from_json)
+        for key in keys
+    ]
     return pa.record_batch(arrays, list(map(str, keys)))
 
 
-def to_column(name: str, values: Sequence[Any], *, mixed_as_json: bool = False) -> pa.Array:
+def to_column(name: str, values: Sequence[Any], *, mixed_as_json: bool = False, from_json: bool = False) -> pa.Array:
     """Nested values give JSON. A mix of plain types gives text, or JSON if 1 and "1" must stay apart."""
     try:
         kinds = set(map(type, values)) - {type(None)}
@@ -68,6 +78,11 @@ def to_column(name: str, values: Sequence[Any], *, mixed_as_json: bool = False) 
             return pa.nulls(len(values))
         if (array := _typed(values, kinds)) is not None:
             return array
+        if from_json and kinds <= {dict, list}:
+            # Only a number that is too long for orjson needs more care.
+            with suppress(TypeError):
+                texts = pa.array([None if value is None else orjson.dumps(value) for value in values], pa.string())
+                return pa.ExtensionArray.from_storage(pa.json_(), texts)
         if any(issubclass(kind, np.generic) and kind is not np.datetime64 for kind in kinds):
             plain = [value.item() if isinstance(value, np.generic) else value for value in values]
             return to_column(name, plain, mixed_as_json=mixed_as_json)
@@ -82,10 +97,10 @@ def to_column(name: str, values: Sequence[Any], *, mixed_as_json: bool = False) 
 
 
 def _typed(values: Sequence[Any], kinds: set[type]) -> pa.Array | None:
-    present = [value for value in values if value is not None]
     only = next(iter(kinds)) if len(kinds) == 1 else None
     if only in _PLAIN_TYPES:
         return pa.array(values, _PLAIN_TYPES[only])
+    present = [value for value in values if value is not None]
     if only is int and min(present) >= -(2**63) and max(present) < 2**63:
         return pa.array(values, pa.int64())
     if kinds == {int, float} and all(type(value) is float or abs(value) <= _EXACT_IN_FLOAT for value in present):

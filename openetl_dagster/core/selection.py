@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
@@ -33,6 +33,8 @@ class Request:
     window: Window | None = None
     full_refresh: bool = False
     dry_run: bool = False
+    # The same for the tables of one run, and for no others.
+    run: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
@@ -197,7 +199,7 @@ def _server(credentials: Any) -> list[str]:
 
 def wanted_query(plan: Plan, schema: pa.Schema) -> Query:
     query = build_query(plan.source.connector, plan.source.table, schema, plan.pipeline.streaming.chunk_size)
-    if (kept := plan.target.connector.fields) and not plan.steps:
+    if (kept := plan.target.connector.fields) and not plan.steps and not plan.target.adapter.capabilities.sends:
         query = replace(query, fields=tuple(require_column(query.fields, name, "target.fields") for name in kept))
     if ORIGIN in schema.names and ORIGIN not in query.fields and plan.pipeline.cdc:
         query = replace(query, fields=(*query.fields, ORIGIN))

@@ -79,6 +79,8 @@ class Delta:
     since: datetime | None = None
     # Whether a limit leaves new rows for the next sync. With `cdc`, keeping to the limit is the source's job.
     has_more: bool = False
+    # How far the position has come, for people.
+    watermark: str | None = None
     # What cut the fetch short. The rows and the position commit, and then the run fails with it.
     failure: AdapterError | None = None
 

@@ -29,6 +29,9 @@ class Store(ABC):
         """Those that are there. None means all."""
 
     @abstractmethod
+    def has(self, space: str) -> bool: ...
+
+    @abstractmethod
     def put(self, space: str, values: Mapping[str, str | None]) -> None:
         """All or nothing. None removes a key."""
 
@@ -58,6 +61,7 @@ class LocalStore(Store):
         try:
             (folder / "locks").mkdir(parents=True, exist_ok=True)
             with self.lock("store"):
+                (folder / ".gitignore").write_text("*\n")
                 self._entries = self._open("store.db", "FULL")
                 # Losing the pace in a power cut does no harm.
                 self._pace = self._open("pace.db", "OFF")
@@ -77,6 +81,9 @@ class LocalStore(Store):
             part = wanted[start : start + _KEYS_AT_ONCE]
             found.update(self._run(f"{select} AND key IN ({','.join('?' * len(part))})", [space, *part]))
         return found
+
+    def has(self, space: str) -> bool:
+        return bool(self._run("SELECT key, value FROM entries WHERE space = ? LIMIT 1", [space]))
 
     def put(self, space: str, values: Mapping[str, str | None]) -> None:
         with self._turn, self._entries:

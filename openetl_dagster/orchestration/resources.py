@@ -32,8 +32,8 @@ class RunOptions(dg.ConfigurableResource["RunOptions"]):
     dry_run: bool = Field(default=False, description="Read and check every row, and write nothing.")
     full_refresh: bool = Field(default=False, description="Read everything and rebuild the target.")
 
-    def request(self, window: Window | None) -> Request:
-        return Request(None if self.full_refresh else window, self.full_refresh, self.dry_run)
+    def request(self, window: Window | None, run: str = "") -> Request:
+        return Request(None if self.full_refresh else window, self.full_refresh, self.dry_run, run)
 
 
 class OpenETLSource(dg.ConfigurableResource["OpenETLSource"]):

@@ -14,9 +14,11 @@ Table = tuple[list[str], list[list[str]]]
 
 def describe_adapter(adapter: Adapter) -> dict[str, Any]:
     names = ("id", "name", "type", "category", "image", "actions", "aliases", "credential_type", "extra")
+    from openetl_dagster.core.modes import write_modes
+
     return {
         **{name: getattr(adapter, name) for name in names},
-        "capabilities": asdict(adapter.capabilities),
+        "capabilities": asdict(adapter.capabilities) | {"modes": write_modes(adapter)},
         "endpoints": [{"id": e.id, "action": e.action, "description": e.description} for e in adapter.endpoints],
         "config": adapter.config_model.model_json_schema(),
         "credentials": adapter.credential_model and adapter.credential_model.model_json_schema(),
@@ -28,6 +30,9 @@ def adapter_tables(adapter: Adapter) -> list[Table]:
     tables = [(["Endpoint", "Action", "Meaning"], endpoints), model_table(adapter.config_model, "Config key")]
     if adapter.credential_model:
         tables.append(model_table(adapter.credential_model, f"Credential key (`type: {adapter.credential_type}`)"))
+    for kind, model in adapter.other_credentials.items():
+        if model is not adapter.credential_model:
+            tables.append(model_table(model, f"Credential key (`type: {kind}`)"))
     return [table for table in tables if table[1]]
 
 

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from openetl_dagster.config.problems import KeyPath
 from openetl_dagster.core.modes import write_mode
 from openetl_dagster.core.plan import Plan
+from openetl_dagster.project.mode_rules import mode_findings
 
 Finding = tuple[KeyPath, str]
 
 
 def check_plan(plan: Plan, siblings: list[Plan]) -> Iterator[Finding]:
-    yield from _check_mode(plan)
+    yield from mode_findings(plan)
     yield from _check_cdc(plan)
     yield from plan.source.adapter.source_rules(plan)
     yield from plan.target.adapter.target_rules(plan)
@@ -22,16 +23,6 @@ def check_plan(plan: Plan, siblings: list[Plan]) -> Iterator[Finding]:
     if plan.source.connector.pagination.page_offset_key and (plan.pipeline.cdc or plan.pipeline.partitions):
         yield ("source", "pagination"), "page_offset_key would leave out rows of every sync or window"
     yield from _check_partitions(plan, siblings)
-
-
-def _check_mode(plan: Plan) -> Iterator[Finding]:
-    target, mode = plan.target.connector, write_mode(plan, has_key=True)
-    if mode not in (modes := plan.target.adapter.capabilities.modes):
-        yield ("target", "mode"), f"{plan.target.adapter.id} cannot {mode}. Its modes: {', '.join(modes)}."
-    if target.shared and mode == "replace":
-        yield ("target", "shared"), "a shared table is never emptied. Set mode to append or upsert."
-    if target.upsert and target.upsert.update_fields and target.upsert.on_conflict != "update":
-        yield ("target", "upsert", "update_fields"), "has no effect unless on_conflict is update"
 
 
 def _check_cdc(plan: Plan) -> Iterator[Finding]:

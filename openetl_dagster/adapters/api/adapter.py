@@ -1,0 +1,121 @@
+"""Declares an adapter from its Service."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+from openetl_dagster.adapters.api.config import ApiConfig, variables
+from openetl_dagster.adapters.api.credentials import OAuthClient
+from openetl_dagster.config.base import Model
+from openetl_dagster.config.problems import KeyPath
+from openetl_dagster.config.vault import CredentialType
+from openetl_dagster.core.adapter import Adapter, Capabilities, Category, Endpoint
+
+if TYPE_CHECKING:
+    from openetl_dagster.adapters.api.oauth import Consent
+    from openetl_dagster.core.plan import Plan
+
+Rules = Callable[["Plan"], Iterable[tuple[KeyPath, str]]]
+
+
+@dataclass(frozen=True)
+class ApiAdapter(Adapter):
+    def consent_url(
+        self, credentials: Mapping[str, Any], redirect_uri: str, scopes: Sequence[str] = (), **config: Any
+    ) -> "Consent":
+        """Send the user to its `url`. With no scopes here or in the credentials, it asks for every download's."""
+        from openetl_dagster.adapters.api.oauth import ask_consent
+
+        settings = self._settings(config)
+        needed = scopes or [scope for download in settings.service.downloads for scope in download.scopes]
+        return ask_consent(settings.oauth, OAuthClient.model_validate(credentials), redirect_uri, needed)
+
+    def exchange_code(
+        self, credentials: Mapping[str, Any], consent: "Consent", callback_url: str, **config: Any
+    ) -> dict[str, Any]:
+        """Gives the tokens for the URL that the service sent the user back to."""
+        from openetl_dagster.adapters.api.oauth import exchange_code
+
+        return exchange_code(
+            self._settings(config).oauth, OAuthClient.model_validate(credentials), consent, callback_url
+        )
+
+    def _settings(self, config: dict[str, Any]) -> ApiConfig:
+        assert issubclass(self.config_model, ApiConfig)
+        return self.config_model.model_construct(**config)
+
+
+def api_adapter(
+    id_: str,
+    name: str,
+    category: Category,
+    config_model: type[ApiConfig],
+    credentials: Mapping[CredentialType, type[Model]],
+    *,
+    source: str = "openetl_dagster.adapters.api.source:ApiSource",
+    target: str = "openetl_dagster.adapters.api.target:ApiTarget",
+    source_rules: Rules = lambda plan: (),
+    target_rules: Rules = lambda plan: (),
+    **more: Any,
+) -> ApiAdapter:
+    """The first of `credentials` is the usual kind. `more` are further fields of Adapter."""
+    service, (usual, *others) = config_model.service, credentials
+    downloads = [
+        Endpoint(one.id, "download", one.description, partition_column=one.partition_column or one.cursor)
+        for one in service.downloads
+    ]
+    uploads = [Endpoint(one.id, "upload", one.description, mode="append") for one in service.uploads]
+    return ApiAdapter(
+        id_,
+        name,
+        "http",
+        category,
+        more.pop("image", id_),
+        config_model,
+        (*downloads, *uploads),
+        Capabilities(modes=("append",) if uploads else (), follows=True, sends=True),
+        source=source,
+        target=target if uploads else None,
+        credential_type=usual,
+        credential_model=credentials[usual],
+        other_credentials={kind: credentials[kind] for kind in others},
+        source_rules=lambda plan: chain(_source_findings(plan), source_rules(plan)),
+        target_rules=lambda plan: chain(_target_findings(plan), target_rules(plan)),
+        **more,
+    )
+
+
+def _source_findings(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
+    config, cdc = plan.source.config, plan.pipeline.cdc
+    assert isinstance(config, ApiConfig)
+    download = config.download(plan.source.table)
+    if cdc and plan.source.connector.limit is not None and not download.keeps_limit:
+        yield ("source", "limit"), "the API gives rows in no fixed order, so with cdc those beyond it would be missed"
+    if cdc and cdc.tracking_column and download.cursor not in (None, cdc.tracking_column):
+        yield ("cdc", "tracking_column"), f'{download.id} goes by "{download.cursor}". Write cdc: {{}}.'
+    cursor = download.cursor or (cdc and cdc.tracking_column)
+    if cdc and cdc.last_sync and not cursor:
+        yield ("cdc", "last_sync"), f"{download.id} has no cursor, so every sync reads all of it"
+    if cdc and download.bounds and not cursor:
+        yield ("cdc",), "set tracking_column, to name the column that the API narrows rows by"
+    if download.bounds and (download.bounds.window or download.bounds.max_results) and not (config.key or download.key):
+        yield ("source", "config"), "set key, since the spans of window and max_results overlap at their ends"
+
+
+def _target_findings(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
+    config, target = plan.target.config, plan.target.connector
+    assert isinstance(config, ApiConfig)
+    if not target.endpoint_id and len(config.service.uploads) > 1:
+        yield ("target",), f"set endpoint_id to one of: {', '.join(one.id for one in config.service.uploads)}"
+        return
+    try:
+        upload = config.upload(plan.target.endpoint.id)
+    except ValueError as error:
+        yield ("target", "config"), str(error)
+        return
+    for name in variables(upload.path):
+        if name in type(config).model_fields and name not in config.values() and name not in config.row_variables:
+            yield ("target", "config"), f"{upload.id} needs {name}"
+    if target.shared:
+        yield ("target", "shared"), "has no effect, since an API is no table"

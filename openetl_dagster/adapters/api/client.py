@@ -1,0 +1,247 @@
+"""Sends calls with a credential, at its pace, and tries again where that is safe."""
+
+import time
+from base64 import b64encode
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pkgutil import resolve_name
+from typing import Any, Generic, TypeVar
+from urllib.parse import urlsplit
+
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_exponential_jitter
+
+from openetl_dagster.adapters.api.config import ApiConfig
+from openetl_dagster.adapters.api.credentials import Login, OAuthClient
+from openetl_dagster.adapters.api.messages import ABSENT, Call, Reply
+from openetl_dagster.adapters.api.pace import LONGEST_WAIT_SECONDS, Pace, quota_wait, retry_after
+from openetl_dagster.adapters.api.transport import NotSentError, Transport, is_same_site, resolve
+from openetl_dagster.config import secrets
+from openetl_dagster.config.pipeline import ErrorHandling, RateLimiting
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.prefetch import map_ahead
+from openetl_dagster.core.store import open_store
+
+ApiConfigT = TypeVar("ApiConfigT", bound=ApiConfig)
+T = TypeVar("T")
+R = TypeVar("R")
+_MAX_REDIRECTS = 10
+_RATE_LIMIT_RETRIES = 8
+_CODES = {401: ErrorCode.AUTHENTICATION_FAILED, 403: ErrorCode.AUTHENTICATION_FAILED, 404: ErrorCode.NOT_FOUND}
+_MESSAGE_PATHS = (
+    "error.message", "errors.0.message", "message", "detail", "error_description", "Message", "Detail", "error", "title"
+)  # fmt: skip
+
+
+class HttpError(AdapterError):
+    """A reply that is a failure. With the code RATE_LIMITED, the service has not acted on the request."""
+
+    def __init__(self, message: str, code: ErrorCode, reply: Reply, *, retryable: bool, wait: float | None) -> None:
+        super().__init__(message, code, retryable=retryable, context={"status": reply.status})
+        self.reply, self.wait = reply, wait
+
+
+class UnknownOutcomeError(AdapterError):
+    """The service may or may not have acted on the request."""
+
+
+class Client(Generic[ApiConfigT]):
+    """Safe for threads."""
+
+    def __init__(self, connection: Connection[ApiConfigT], resources: ExitStack) -> None:
+        self.connection, self.config, service = connection, connection.config, connection.config.service
+        pipeline, credential_id = connection.pipeline, connection.connector and connection.connector.credential_id
+        self._limits = pipeline.rate_limiting if pipeline else RateLimiting()
+        self._policy = pipeline.error_handling if pipeline else ErrorHandling(max_retries=0)
+        self.store = resources.enter_context(closing(open_store(connection.directory)))
+        name = f"{urlsplit(self.config.root).netloc}/{credential_id}"
+        self.pace = Pace(self.store, name, self._limits, service.rates, service.concurrency)
+        self._transport = resources.enter_context(
+            closing(Transport(connection.timeout.total_seconds(), self.pace.concurrency))
+        )
+        resources.callback(self.pace.stopping.set)
+        self._tokens = None
+        if isinstance(connection.credentials, OAuthClient):
+            from openetl_dagster.adapters.api.oauth import Tokens
+
+            self._tokens = Tokens(self.store, self.config.oauth, connection.credentials, str(credential_id))
+        # How far the service's clock is behind ours.
+        self.lag = 0.0
+
+    # A vendor's subclass overrides the next three.
+
+    def headers(self, call: Call) -> dict[str, str]:
+        return {**self.config.service.headers, **self.config.headers}
+
+    def judge(self, call: Call, reply: Reply) -> HttpError | None:
+        """None for a success."""
+        status = reply.status
+        if status == 429 or (status == 403 and (retry_after(reply), quota_wait(reply)) != (None, None)):
+            return self.throttled(call, reply)
+        if status in call.accept or status == 304:
+            return None
+        if status >= 300:
+            return self.failure(call, reply, retryable=status in (408, 423, 425) or (status >= 500 and status != 501))
+        if reply.body is ABSENT and call.repeatable:
+            kind = reply.headers.get("Content-Type", "no type")
+            return self.failure(
+                call, reply, retryable="json" in kind, said=f"the reply is no valid UTF-8 JSON ({kind})"
+            )
+        return None
+
+    def explain(self, reply: Reply) -> str:
+        """What the service says is wrong."""
+        return next((text for path in _MESSAGE_PATHS if isinstance(text := reply.get(path), str)), "")
+
+    def throttled(self, call: Call, reply: Reply, wait: float | None = None) -> HttpError:
+        asked = next((one for one in (wait, retry_after(reply), quota_wait(reply)) if one is not None), None)
+        return HttpError(self._message(call, reply), ErrorCode.RATE_LIMITED, reply, retryable=True, wait=asked)
+
+    def failure(self, call: Call, reply: Reply, *, retryable: bool = False, said: str | None = None) -> HttpError:
+        is_upload = any(self.connection.endpoint == upload.id for upload in self.config.service.uploads)
+        code = _CODES.get(reply.status) or (ErrorCode.UPLOAD_FAILED if is_upload else ErrorCode.DOWNLOAD_FAILED)
+        return HttpError(self._message(call, reply, said), code, reply, retryable=retryable, wait=retry_after(reply))
+
+    def send(self, call: Call) -> Reply:
+        """Its errors are final: all tries that can help have been made."""
+        failures, doubts = Counter[bool](), list[AdapterError]()
+
+        def attempt() -> Reply:
+            try:
+                return self._authorized(call)
+            except AdapterError as error:
+                failures[error.code == ErrorCode.RATE_LIMITED] += 1
+                doubts.extend([error] if _may_have_acted(error) else [])
+                raise
+
+        def error_of(state: RetryCallState) -> Any:
+            return state.outcome and state.outcome.exception()
+
+        def should_stop(state: RetryCallState) -> bool:
+            error, on_limit = error_of(state), self._limits.max_retries_on_rate_limit
+            return (
+                not error.retryable
+                or bool(doubts and not call.repeatable)
+                or (getattr(error, "wait", None) or 0) > LONGEST_WAIT_SECONDS
+                or failures[True] > (_RATE_LIMIT_RETRIES if on_limit is None else on_limit)
+                or failures[False] > self._policy.max_retries
+            )
+
+        def wait(state: RetryCallState) -> float:
+            asked = getattr(error_of(state), "wait", None)
+            return backoff(state) if asked is None else max(float(asked), first)
+
+        def hold_back_others(state: RetryCallState) -> None:
+            if error_of(state).code == ErrorCode.RATE_LIMITED:
+                self.pace.pause(call, state.upcoming_sleep)
+
+        first = self._policy.retry_interval.total_seconds()
+        backoff = wait_exponential_jitter(multiplier=first, max=self._policy.max_backoff, jitter=first / 2)
+        retry = retry_if_exception_type(AdapterError)
+        try:
+            return Retrying(self.pace.sleep, should_stop, wait, retry, before_sleep=hold_back_others, reraise=True)(
+                attempt
+            )
+        except AdapterError as error:
+            raise _final(error, failures.total(), in_doubt=bool(doubts) and call.method != "GET") from None
+
+    def each(self, work: Callable[[T], R], items: Iterable[T], *, in_order: bool = False) -> Generator[R, None, None]:
+        """As many at once as the credential allows."""
+        pipeline = self.connection.pipeline
+        if self.pace.concurrency == 1:
+            return (work(item) for item in items)
+        in_order = in_order or pipeline is None or pipeline.streaming.preserve_order
+        return map_ahead(work, items, self.pace.concurrency, in_order=in_order, abort=self.pace.stopping.set)
+
+    def _authorized(self, call: Call) -> Reply:
+        token = self._tokens.access_token() if self._tokens else None
+        reply = self._follow(call, token)
+        error = self.judge(call, reply)
+        if self._tokens and error and reply.status == 401 and self.may_be_expired(reply):
+            reply = self._follow(call, self._tokens.access_token(refused=token))
+            error = self.judge(call, reply)
+        if error:
+            raise error
+        if (wait := quota_wait(reply)) and wait <= LONGEST_WAIT_SECONDS:
+            self.pace.pause(call, wait)
+        return reply
+
+    def may_be_expired(self, reply: Reply) -> bool:
+        """Whether a new access token can help with this 401."""
+        return is_same_site(self.config.root, reply.url)
+
+    def _follow(self, call: Call, token: str | None) -> Reply:
+        root, is_whole = self.config.root, urlsplit(call.path).scheme in ("http", "https")
+        url = call.path if is_whole else f"{root.rstrip('/')}/{call.path.lstrip('/')}"
+        for _ in range(_MAX_REDIRECTS):
+            reply = self._once(call, url, token)
+            if reply.status not in (301, 302, 303, 307, 308) or "Location" not in reply.headers:
+                return reply
+            url, call = resolve(reply.url, reply.headers["Location"]), replace(call, params={})
+            # After a POST, all but 307 and 308 may mean that it was carried out.
+            if call.method != "GET" and (reply.status < 307 or not is_same_site(root, url)):
+                return reply
+        raise self.failure(call, reply, said=f"there are more than {_MAX_REDIRECTS} redirects")
+
+    def _once(self, call: Call, url: str, token: str | None) -> Reply:
+        params, headers = dict[str, Any](), dict[str, str]()
+        # Any header or parameter may hold a secret.
+        if is_same_site(self.config.root, url):
+            params, headers = dict(call.params), self.headers(call) | dict(call.headers)
+            self._sign(params, headers, token)
+        with self.pace.turn(call):
+            reply = self._transport.send(call, url, params, headers)
+        self.lag = max(self.lag, time.time() - reply.time)
+        if self.connection.trace:
+            self.connection.trace(f"{call.method} {urlsplit(url).netloc} ({', '.join(params)}): {reply.status}")
+        return reply
+
+    def _sign(self, params: dict[str, Any], headers: dict[str, str], token: str | None) -> None:
+        credentials, place = self.connection.credentials, self.config.key_place
+        key = token or getattr(credentials, "api_key", None)
+        if isinstance(credentials, Login) or (key and place.as_username):
+            pair = f"{key}:" if key else f"{credentials.username}:{credentials.password}"
+            secrets.remember(encoded := b64encode(pair.encode()).decode())
+            headers["Authorization"] = f"Basic {encoded}"
+        elif key and place.param:
+            params[place.param] = key
+        elif key:
+            usual = "Bearer" if place.header.lower() == "authorization" else ""
+            headers[place.header] = f"{usual if place.prefix is None else place.prefix.strip()} {key}".strip()
+
+    def _message(self, call: Call, reply: Reply, said: str | None = None) -> str:
+        said = " ".join(secrets.redact(said or self.explain(reply)).split())[:400].rstrip(".")
+        if not is_same_site(self.config.root, reply.url):
+            said += f"{'. ' * bool(said)}A link led to this host, which gets no credentials"
+        elif 300 <= reply.status < 400 and not said:
+            said = f"a {call.method} is not sent on to another address. Give the final URL"
+        return f"{urlsplit(reply.url).netloc} answered HTTP {reply.status}{': ' * bool(said)}{said}."
+
+
+def open_client(connection: Connection[ApiConfigT], resources: ExitStack) -> Client[ApiConfigT]:
+    client: Client[ApiConfigT] = resolve_name(connection.config.service.client)(connection, resources)
+    return client
+
+
+def _may_have_acted(error: AdapterError) -> bool:
+    if isinstance(error, HttpError):
+        status = error.reply.status
+        return error.code != ErrorCode.RATE_LIMITED and (status >= 500 or status < 300 or status in (302, 303))
+    return not isinstance(error, NotSentError) and error.code in (
+        ErrorCode.CONNECTION_FAILED,
+        ErrorCode.TIMEOUT,
+        ErrorCode.DOWNLOAD_FAILED,
+    )
+
+
+def _final(error: AdapterError, tries: int, *, in_doubt: bool) -> AdapterError:
+    if (wait := getattr(error, "wait", None) or 0) > LONGEST_WAIT_SECONDS:
+        error.message += f" It asks for a wait of {wait / 3600:.1f} hours. Run again after that."
+    elif tries > 1:
+        error.message += f" It was tried {tries} times."
+    if in_doubt:
+        return UnknownOutcomeError(error.message, error.code, retryable=False, context=error.context)
+    error.args, error.retryable = (error.message,), False
+    return error

@@ -1,0 +1,143 @@
+"""The config keys that all API adapters share."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+from urllib.parse import quote, urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from openetl_dagster.adapters.api.service import Download, KeyPlace, OAuth, Service, Upload
+from openetl_dagster.config import secrets
+from openetl_dagster.config.base import Names
+from openetl_dagster.config.filters import Condition, Filter
+from openetl_dagster.core.adapter import Action, AdapterConfig
+
+_VARIABLE = re.compile(r"(?<!\$)\{([^{}\s\":]+)\}")
+_SECRET_NAME = re.compile(r"auth|key|token|secret|pass|cookie|sig", re.IGNORECASE)
+
+
+def _web_address(url: str) -> str:
+    parts = urlsplit(url)
+    # An unset variable is reported as such, and only when a run needs it.
+    if "${" not in url and (parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0):
+        raise ValueError("expected a URL that starts with https:// or http://")
+    if "@" in parts.netloc:
+        raise ValueError("put the user and password in the vault, as a credential of type basic")
+    return url
+
+
+def _remembered(values: dict[str, Any]) -> dict[str, Any]:
+    for name, value in values.items():
+        if _SECRET_NAME.search(name) and isinstance(value, str) and len(secret := value.rpartition(" ")[2]) > 5:
+            secrets.remember(secret)
+    return values
+
+
+def _header_texts(headers: dict[str, str]) -> dict[str, str]:
+    for name, value in headers.items():
+        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) or not (value.isascii() and value.isprintable()):
+            raise ValueError(f"the header {name!r} must be one line of plain ASCII characters")
+    return _remembered({name: value.strip() for name, value in headers.items()})
+
+
+Url = Annotated[str, AfterValidator(_web_address)]
+_HeaderValue = Annotated[str, BeforeValidator(lambda value: str(value).lower() if isinstance(value, bool) else value)]
+Headers = Annotated[dict[str, _HeaderValue], AfterValidator(_header_texts)]
+Params = Annotated[dict[str, Any], AfterValidator(_remembered)]
+
+
+def variables(template: str) -> list[str]:
+    return _VARIABLE.findall(template)
+
+
+def fill_path(template: str, values: Mapping[str, Any]) -> str:
+    """Each value stays one piece of the path, whatever it holds. Raises ValueError."""
+
+    def piece(found: re.Match[str]) -> str:
+        if (value := values.get(found[1])) in (None, "", ".", "..") or isinstance(value, dict | list):
+            raise ValueError(f'"{found[1]}" has no value that can stand in a URL')
+        return quote(str(value), safe="")
+
+    return _VARIABLE.sub(piece, template)
+
+
+def fill_values(template: Any, values: Mapping[str, Any]) -> Any:
+    """Parameters or a body, with the names that `values` has filled in."""
+    if isinstance(template, Mapping):
+        return {name: fill_values(item, values) for name, item in template.items()}
+    if isinstance(template, list | tuple):
+        return [fill_values(item, values) for item in template]
+    if not isinstance(template, str):
+        return template
+    if (whole := _VARIABLE.fullmatch(template)) and whole[1] in values:
+        return values[whole[1]]
+    return _VARIABLE.sub(lambda found: str(values.get(found[1], found[0])), template)
+
+
+class ApiConfig(AdapterConfig):
+    service: ClassVar[Service]
+    # A filter with `=` on one of these names is a query parameter, and tests no column.
+    parameter_filters: ClassVar[tuple[str, ...]] = ()
+    # Config keys in an upload's path that each row may give instead.
+    row_variables: ClassVar[tuple[str, ...]] = ()
+
+    headers: Headers = Field(default_factory=dict, repr=False, description="Sent with every request.")
+    query_params: Params = Field(default_factory=dict, repr=False, description="Sent with the endpoint's requests.")
+    base_url: Url | None = Field(None, description="Replaces the vendor's.")
+    token_url: Url | None = Field(None, description="Where OAuth tokens come from.")
+    authorize_url: Url | None = Field(None, description="Where `openetl auth` asks for consent.")
+    key: Names = Field((), description="The columns that identify a row. By default, the source's key.")
+
+    @property
+    def root(self) -> str:
+        return self.base_url or self.service.base_url
+
+    @property
+    def key_place(self) -> KeyPlace:
+        return self.service.key_place or KeyPlace()
+
+    @property
+    def oauth(self) -> OAuth:
+        given = self.service.oauth or OAuth(None, None)
+        return replace(
+            given, authorize_url=self.authorize_url or given.authorize_url, token_url=self.token_url or given.token_url
+        )
+
+    def download(self, table: str) -> Download:
+        return next(download for download in self.service.downloads if download.id == table)
+
+    def upload(self, endpoint: str) -> Upload:
+        return next(upload for upload in self.service.uploads if upload.id == endpoint)
+
+    def values(self) -> dict[str, Any]:
+        """What can fill a `{name}`."""
+        return {name: value for name, value in self if isinstance(value, str | int)}
+
+    def take_filters(self, filters: tuple[Filter, ...]) -> tuple[Self, tuple[Filter, ...]]:
+        taken = [f for f in filters if isinstance(f, Condition) and f.field in self.parameter_filters]
+        if not (taken := [one for one in taken if one.operator == "="]):
+            return self, filters
+        params = self.query_params | {one.field: one.value for one in taken}
+        return self.model_copy(update={"query_params": params}), tuple(one for one in filters if one not in taken)
+
+    def source_tables(self, endpoint: str) -> list[str]:
+        self.check_download(self.download(endpoint))
+        return [endpoint]
+
+    def check_download(self, download: Download) -> None:
+        known = {*self.values(), *(download.parent.fields if download.parent else ())}
+        for name in (*variables(download.path), *download.needs):
+            if name not in known and not getattr(self, name, None):
+                raise ValueError(f"{download.id} needs {name}")
+        if download.parent:
+            self.check_download(self.download(download.parent.endpoint))
+
+    def place(self, directory: Path, table: str, action: Action) -> str:
+        return table if action == "download" else urlsplit(self.root).netloc
+
+    def claim(self, directory: Path, table: str, action: Action) -> str:
+        # Any number of pipelines may send to one service, and none reads back just what it sent.
+        return f"{action}/{id(self)}/{table}"

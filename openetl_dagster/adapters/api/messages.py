@@ -1,0 +1,101 @@
+"""A request and its reply."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from email.utils import parsedate_to_datetime
+from functools import cached_property
+from typing import Any, Self
+
+from openetl_dagster.core.records import loads
+
+# What `dig` gives for a path that is not there, which is not the same as null.
+ABSENT: Any = object()
+
+
+@dataclass(frozen=True)
+class Call:
+    # Below the base URL, or a whole URL.
+    path: str
+    # A list repeats its parameter, and None leaves it out.
+    params: Mapping[str, Any] = field(default_factory=dict)
+    method: str = "GET"
+    json: Any = None
+    form: Mapping[str, Any] | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    # Whether sending it twice does no harm.
+    repeatable: bool = True
+    # Statuses besides 2xx and 304 that the caller deals with.
+    accept: tuple[int, ...] = ()
+    lane: str = ""
+    # How many requests it counts as, against the vendor's default rate.
+    cost: float = 1
+
+    def with_params(self, params: Mapping[str, Any], *, in_body: bool = False) -> Self:
+        if in_body:
+            return replace(self, json=_merged(self.json or {}, params))
+        return replace(self, params={**self.params, **params})
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    # Names ignore letter case.
+    headers: Mapping[str, str]
+    content: bytes
+    url: str
+    # From the Link header.
+    next_url: str | None = None
+
+    @cached_property
+    def body(self) -> Any:
+        """The JSON. None if the reply is empty, and ABSENT if it is no JSON."""
+        try:
+            return loads(self.content.removeprefix(b"\xef\xbb\xbf")) if self.content.strip() else None
+        except (ValueError, RecursionError):
+            return ABSENT
+
+    def get(self, path: str | None) -> Any:
+        value = dig(self.body, path) if path is not None else None
+        return None if value is ABSENT else value
+
+    @property
+    def time(self) -> float:
+        """By the server's clock, where it tells."""
+        return http_time(self.headers.get("Date", "")) or time.time()
+
+
+def http_time(text: str) -> float | None:
+    try:
+        return parsedate_to_datetime(text).timestamp()
+    except ValueError:
+        return None
+
+
+def dig(value: Any, path: str) -> Any:
+    """A key may itself hold dots, as `@odata.nextLink` does. A number picks from a list."""
+    while path and value is not None:
+        if isinstance(value, dict) and path in value:
+            return value[path]
+        step, _, path = path.partition(".")
+        if isinstance(value, list) and step.isdecimal() and int(step) < len(value):
+            value = value[int(step)]
+        elif isinstance(value, dict) and step in value:
+            value = value[step]
+        else:
+            return ABSENT
+    return value
+
+
+def nest(path: str, value: Any) -> Any:
+    for step in reversed(path.split(".") if path else []):
+        value = {step: value}
+    return value
+
+
+def _merged(body: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(body)
+    for path, value in values.items():
+        step, _, rest = path.partition(".")
+        result[step] = _merged(result.get(step) or {}, {rest: value}) if rest else value
+    return result

@@ -1,0 +1,220 @@
+"""One load of an upload endpoint: all rows are vetted first, and then each that is new is sent once."""
+
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby, islice
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.api.client import UnknownOutcomeError
+from openetl_dagster.adapters.api.config import variables
+from openetl_dagster.adapters.api.ledger import Copies, Request, digest
+from openetl_dagster.adapters.api.paging import Record
+from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode, invalid_config
+from openetl_dagster.core.prefetch import map_ahead
+from openetl_dagster.core.records import dumps, loads
+from openetl_dagster.core.spool import Spool
+from openetl_dagster.core.state import BOOKKEEPING, TableState
+from openetl_dagster.core.target import Load, Outcome, Staging
+from openetl_dagster.core.text import to_json
+from openetl_dagster.core.types import encode_schema, require_column
+
+if TYPE_CHECKING:
+    from openetl_dagster.adapters.api.target import ApiTarget
+
+_ROWS_AT_ONCE = 2000
+_ADVICE = "Look at the service, and then say which it was: `openetl uploads list` shows how."
+
+
+@dataclass(frozen=True)
+class _Item:
+    id: str
+    mark: str
+    row: Record
+    # The row with all its columns, for the error policy. One that is sent again after a crash has none.
+    origin: pa.RecordBatch | None = None
+
+
+class Sending(Staging):
+    def __init__(self, target: "ApiTarget[Any]", load: Load) -> None:
+        self._target, self._upload, self._load = target, target.upload, load
+        self._ledger, self._spool, self._copies = target.ledger(load.table), Spool(), Copies()
+        connector, names = target.connection.connector, load.schema.names
+        chosen = [require_column(names, name, "target.fields") for name in connector.fields] if connector else []
+        own = [name for name in names if not name.startswith(BOOKKEEPING)]
+        self._sent_columns = chosen or own
+        self._columns = list(
+            dict.fromkeys([*self._sent_columns, *(n for n in variables(self._upload.path) if n in own)])
+        )
+        self._loaded, self._failed, self._turn = 0, threading.Event(), threading.Lock()
+
+    def close(self) -> None:
+        self._spool.close()
+        self._copies.close()
+
+    def write(self, batches: Iterable[pa.RecordBatch]) -> None:
+        for batch in batches:
+            good = []
+            for index, row in enumerate(_json_rows(batch, self._columns)):
+                try:
+                    self._target.path(row)
+                    self._target.prepare(row)
+                    good.append(index)
+                except BadValueError as error:
+                    if self._load.refuse is None:
+                        raise
+                    self._load.refuse(batch.slice(index, 1), error)
+            self._spool.add(batch.take(pa.array(good, pa.int64())))
+
+    def publish(self, state: TableState) -> Outcome:
+        identity, is_key = self._identity(state.steps)
+        limits = self._target.connection.pipeline and self._target.connection.pipeline.rate_limiting
+        # Order matters to many services, so requests overlap only where that is asked for.
+        workers = (limits and limits.concurrent_requests) or 1
+        try:
+            self._settle_doubts()
+            groups = self._groups(self._unsent(identity, is_key=is_key))
+            for _ in (
+                map_ahead(self._send, groups, workers, abort=self._failed.set)
+                if workers > 1
+                else map(self._send, groups)
+            ):
+                pass
+        except AdapterError as error:
+            error.context["data"] = f"This run sent {self._loaded:,} rows, and no later run sends them again."
+            raise
+        if (rejects := self._load.rejects()) is not None:
+            self._ledger.set_rejects(rejects)
+        self._ledger.update(state=state, columns=encode_schema(self._load.schema))
+        return Outcome(self._loaded, 0, None, self._load.schema)
+
+    def _identity(self, steps: str) -> tuple[list[str], bool]:
+        """Once a row is sent, rows must be told apart in the same way for good."""
+        book, names = self._ledger.book, self._load.schema.names
+        asked = [require_column(names, name, "target.config.key") for name in self._target.config.key]
+        if not book.identity or self._ledger.is_empty():
+            key = asked or list(self._load.keys)
+            self._ledger.update(identity=key or self._sent_columns, is_key=bool(key), steps=steps)
+            return key or self._sent_columns, bool(key)
+        if set(book.identity) - set(names) or (asked and asked != book.identity):
+            reason = f"Sent rows are known by ({', '.join(book.identity)}), which must stay the way to tell them apart"
+        elif not book.is_key and book.steps != steps:
+            reason = "The rows have no key and the steps have changed, so rows that were sent may look new"
+        else:
+            return book.identity, book.is_key
+        raise invalid_config(f"{reason}. Undo the change, or run `openetl uploads forget` to send all rows again.")
+
+    def _settle_doubts(self) -> None:
+        for request in self._ledger.in_doubt():
+            rows = loads(request.rows.encode())
+            if self._ledger.sent(list(request.marks)).items() & request.marks.items():
+                # Its outcome was noted just before a crash.
+                self._ledger.settle(request, [])
+            elif request.is_intact and time.time() - request.at < self._upload.repeatable_for.total_seconds():
+                items = [_Item(id_, mark, row) for (id_, mark), row in zip(request.marks.items(), rows, strict=True)]
+                self._exchange(request, items, was_tried=True)
+            else:
+                message = f"An earlier run sent {_count(rows)} and never learnt whether the service took it. {_ADVICE}"
+                raise AdapterError(message, ErrorCode.UPLOAD_FAILED)
+
+    def _unsent(self, identity: list[str], *, is_key: bool) -> Iterator[_Item]:
+        changes = self._upload.sends_changes and is_key
+        for batch in self._spool.batches(_ROWS_AT_ONCE):
+            items = []
+            rows = zip(_json_rows(batch, identity), _json_rows(batch, self._columns), strict=True)
+            for index, (key, row) in enumerate(rows):
+                if is_key and None in key.values():
+                    self._refuse(batch.slice(index, 1), f"The key ({', '.join(identity)}) holds a NULL.")
+                    continue
+                copy = self._copies.count(id_ := digest(key))
+                if copy > 1 and is_key and not changes:
+                    self._refuse(batch.slice(index, 1), f"An earlier row has the same key ({', '.join(identity)}).")
+                else:
+                    # With no key, two equal rows are two rows.
+                    items.append(_Item(id_ if is_key else f"{id_}/{copy}", digest(row), row, batch.slice(index, 1)))
+            sent = self._ledger.sent([item.id for item in items])
+            for item in items:
+                if item.id not in sent or (changes and sent[item.id] != item.mark):
+                    sent[item.id] = item.mark
+                    yield item
+
+    def _groups(self, items: Iterator[_Item]) -> Iterator[list[_Item]]:
+        connector, most = self._target.connection.connector, self._upload.batch_size or 1
+        size = min(most, (connector and connector.pagination.items_per_page) or most)
+        for _, alike in groupby(items, lambda item: self._target.path(item.row)):
+            while group := list(islice(alike, size)):
+                yield list({item.id: item for item in group}.values())
+
+    def _send(self, items: Sequence[_Item]) -> None:
+        if self._failed.is_set():
+            return
+        request = Request(marks={item.id: item.mark for item in items}, rows=dumps([item.row for item in items]))
+        self._ledger.open(request)
+        try:
+            self._exchange(request, items, was_tried=False)
+        except BaseException:
+            self._failed.set()
+            raise
+
+    def _exchange(self, request: Request, items: Sequence[_Item], *, was_tried: bool) -> None:
+        target, upload = self._target, self._upload
+        prepared = [target.prepare(item.row) for item in items]
+        try:
+            call = target.call(target.path(items[0].row), prepared)
+            headers = {**call.headers, **({upload.idempotency_header: request.id} if upload.idempotency_header else {})}
+            accept, repeatable = (*call.accept, *target.row_statuses), bool(upload.repeatable_for)
+            reply = target.client.send(replace(call, headers=headers, accept=accept, repeatable=repeatable))
+            failures = target.failures(reply, prepared)
+        except UnknownOutcomeError as error:
+            advice = "The next run asks again, safely." if upload.repeatable_for else _ADVICE
+            message = f"{error} It is unknown whether the service took {_count(items)}. {advice}"
+            raise AdapterError(message, ErrorCode.UPLOAD_FAILED) from None
+        except AdapterError:
+            if not was_tried:
+                self._ledger.settle(request, [])
+            raise
+        if failures is None and len(items) > 1:
+            self._ledger.settle(request, [])
+            # Rows from before a crash come up again among the others.
+            for half in () if was_tried else (items[: len(items) // 2], items[len(items) // 2 :]):
+                self._send(half)
+            return
+        if failures is None:
+            failures = {0: f"HTTP {reply.status} {target.client.explain(reply)}"}
+        self._record(request, items, failures)
+
+    def _record(self, request: Request, items: Sequence[_Item], failures: Mapping[int, str]) -> None:
+        self._ledger.settle(request, [item.id for index, item in enumerate(items) if index not in failures])
+        with self._turn:
+            self._loaded += len(items) - len(failures)
+        for index, reason in failures.items():
+            if (origin := items[index].origin) is not None:
+                said = _without_values(" ".join(reason.split()), items[index].row)[:300].rstrip(".")
+                self._refuse(origin, f"{self._upload.id} refused a row: {said}.")
+
+    def _refuse(self, row: pa.RecordBatch, message: str) -> None:
+        if self._load.refuse is None:
+            advice = "To send the other rows, set error_handling.on_error to skip_row or quarantine."
+            raise AdapterError(f"{message} {advice}", ErrorCode.VALIDATION_FAILED)
+        self._load.refuse(row, AdapterError(message, ErrorCode.VALIDATION_FAILED))
+
+
+def _json_rows(batch: pa.RecordBatch, columns: Sequence[str]) -> list[Record]:
+    if not batch.num_rows:
+        return []
+    return [loads(text) for text in to_json(batch.select(columns).to_struct_array()).cast(pa.binary()).to_pylist()]
+
+
+def _without_values(text: str, value: Any) -> str:
+    """A service often quotes the value that it refuses, and errors hold no row contents."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            text = _without_values(text, item)
+    return text.replace(value, "***") if isinstance(value, str) and len(value) > 3 else text
+
+
+def _count(rows: Sequence[Any]) -> str:
+    return "1 row" if len(rows) == 1 else f"a batch of {len(rows)} rows"

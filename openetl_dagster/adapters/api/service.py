@@ -1,0 +1,164 @@
+"""An API as data: where it is, how it pages, and its endpoints."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from openetl_dagster.config.base import Duration, Model, Name
+
+
+class Paging(Model):
+    type: Literal["page", "offset", "cursor", "link", "none"] = Field(description="How the next page is asked for.")
+    send: Name | None = Field(None, description="The parameter that takes the page number, offset or cursor.")
+    start: int | None = Field(None, ge=0, description="The first page (1) or offset (0).")
+    read: Name | None = Field(
+        None, description="The dotted path of the next cursor. For `link`, of the next URL, if it is not in the header."
+    )
+    last: Name | None = Field(None, description="In place of `read`: the last record's field that is the cursor.")
+    more: Name | None = Field(None, description="The dotted path of a flag that is false on the last page.")
+    total: Name | None = Field(None, description="The dotted path of the number of records in all.")
+    size: Name | None = Field(None, description="The parameter that takes `pagination.items_per_page`.")
+    max_size: int | None = Field(None, ge=1, description="The most that the API allows, and the default. Else 100.")
+    in_body: bool = Field(False, description="Whether these parameters go into the JSON body.")
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if self.type == "cursor" and not (self.send and bool(self.read) != bool(self.last)):
+            raise ValueError("cursor paging needs send, and either read or last")
+        return self
+
+
+class Bounds(Model):
+    """How the server narrows rows by their cursor."""
+
+    since: Name | None = Field(None, description="The parameter that takes the lower bound.")
+    until: Name | None = Field(None, description="The parameter that takes the upper bound.")
+    format: str = Field(
+        "iso", description="How times are sent, in UTC: `iso`, `date`, `epoch_s`, `epoch_ms` or a strftime pattern."
+    )
+    window: Duration | None = Field(None, gt=timedelta(0), description="The longest span that one request may cover.")
+    max_results: int | None = Field(
+        None, ge=2, description="The API's cap on one query. A span that reaches it is halved."
+    )
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if self.format not in ("iso", "date", "epoch_s", "epoch_ms") and "%" not in self.format:
+            raise ValueError("expected format to be iso, date, epoch_s, epoch_ms or a pattern such as %Y-%m-%d %H:%M")
+        if (self.window or self.max_results) and not (self.since and self.until):
+            raise ValueError("window and max_results need both since and until")
+        return self
+
+
+class KeyPlace(Model):
+    """Where an API key or access token goes."""
+
+    header: Name = Field("Authorization", description="The header that takes the key.")
+    prefix: str | None = Field(None, description="The word before it. For `Authorization`, `Bearer` by default.")
+    param: Name | None = Field(None, description="A query parameter that takes it instead.")
+    as_username: bool = Field(False, description="Send it as the user of basic authentication.")
+
+
+class Parent(Model):
+    endpoint: Name = Field(description="The endpoint whose rows each give one request.")
+    fields: dict[str, str] = Field(
+        min_length=1, description="By name, the parent's fields that fill `{name}` and become columns."
+    )
+
+
+@dataclass(frozen=True)
+class Download:
+    id: str
+    description: str
+    # `{name}` is filled from the parent's fields or from the config, here and in `params`.
+    path: str
+    # The dotted path of the list of records, or of the one record. "" is the body itself.
+    records: str = ""
+    # Whether a reply leaves that path out when there are no records.
+    may_lack_records: bool = False
+    key: tuple[str, ...] = ("id",)
+    # Columns that are always there, by type: a name of `config.type_names`, `epoch_s` or `epoch_ms`.
+    # Where a value does not fit, the column stays as the service sent it. All others take their types from the rows.
+    columns: Mapping[str, str] = field(default_factory=dict)
+    # Whether such a value makes a bad row instead.
+    strict: bool = False
+    method: Literal["GET", "POST"] = "GET"
+    params: Mapping[str, Any] = field(default_factory=dict)
+    body: Mapping[str, Any] | None = None
+    paging: Paging | None = None
+    # The column that grows when a row changes. With none, `cdc` reads all rows and merges them.
+    cursor: str | None = None
+    # The default of `cdc.lookback`.
+    lookback: timedelta | None = None
+    bounds: Bounds | None = None
+    # By default the cursor. A backfill uses `bounds` only where it goes by the cursor.
+    partition_column: str | None = None
+    parent: Parent | None = None
+    # With these parameters, the first page changes whenever any row does. That makes the sensor cheap.
+    probe: Mapping[str, Any] | None = None
+    # Whether `pages` calls `Fetch.delete`, so that `cdc.include_deletes` need not read all rows.
+    reports_deletes: bool = False
+    # Whether `pages` keeps to `limit` itself, so that it goes with `cdc`.
+    keeps_limit: bool = False
+    # Config keys that must be set, besides those in the path.
+    needs: tuple[str, ...] = ()
+    scopes: tuple[str, ...] = ()
+    # The entry of `Service.rates` that its requests count against.
+    lane: str = ""
+
+
+@dataclass(frozen=True)
+class Upload:
+    id: str
+    description: str
+    # `{name}` is filled from the config, or else from the row.
+    path: str
+    method: Literal["POST", "PUT", "PATCH"] = "POST"
+    params: Mapping[str, Any] = field(default_factory=dict)
+    # The most rows in one request. With None, each row is a body of its own and not in a list.
+    batch_size: int | None = None
+    # The dotted path under which the row or the list goes.
+    wrap: str = ""
+    # Columns that must hold a value.
+    required: tuple[str, ...] = ()
+    idempotency_header: str | None = None
+    # How long a request is surely safe to send again, under that header or by its nature.
+    repeatable_for: timedelta = timedelta(0)
+    # Whether a row that has changed since it was sent is sent again.
+    sends_changes: bool = False
+    scopes: tuple[str, ...] = ()
+    lane: str = ""
+
+
+@dataclass(frozen=True)
+class OAuth:
+    authorize_url: str | None
+    token_url: str | None
+    # Asked for besides the endpoints' own.
+    scopes: tuple[str, ...] = ()
+    scope_separator: str = " "
+    # Further parameters of the consent URL.
+    params: Mapping[str, str] = field(default_factory=dict)
+    # Whether the client's id and secret go as basic authentication, and not in the form.
+    basic: bool = False
+    pkce: bool = True
+
+
+@dataclass(frozen=True)
+class Service:
+    base_url: str
+    downloads: tuple[Download, ...] = ()
+    uploads: tuple[Upload, ...] = ()
+    headers: Mapping[str, str] = field(default_factory=dict)
+    # By default, a bearer token.
+    key_place: KeyPlace | None = None
+    oauth: OAuth | None = None
+    # Requests a second, by lane. "" is the usual one. A lane that is not here has no limit.
+    rates: Mapping[str, float] = field(default_factory=dict)
+    concurrency: int = 1
+    # A cheap GET that tries the credential. By default, the first page of the endpoint.
+    ping: str | None = None
+    client: str = "openetl_dagster.adapters.api.client:Client"

@@ -1,0 +1,270 @@
+"""Fetches one endpoint to disk, and then serves it as a table."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
+from itertools import chain, islice
+from typing import Any
+
+from openetl_dagster.adapters.api.client import ApiConfigT, open_client
+from openetl_dagster.adapters.api.config import fill_path, fill_values
+from openetl_dagster.adapters.api.messages import ABSENT, Call, Reply, dig
+from openetl_dagster.adapters.api.paging import Record, paginate, records_at
+from openetl_dagster.adapters.api.service import Download
+from openetl_dagster.adapters.api.spans import Records, Span, bound_params, read_span
+from openetl_dagster.adapters.api.table import RecordTable
+from openetl_dagster.adapters.api.watermarks import Position, next_watermark, span_to_read
+from openetl_dagster.config.filters import Filter
+from openetl_dagster.config.pipeline import SourceConnector
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.core.records import dumps
+from openetl_dagster.core.source import Ask, Batches, Delta, Query, Shape, Source
+from openetl_dagster.core.types import require_column
+
+_PROBED_PAGES = 50
+
+
+@dataclass
+class Fetch:
+    """One read of an endpoint. `pages` goes by its first fields, and may change the later ones."""
+
+    download: Download
+    # The cursor's values that are wanted: since the last sync, less the lookback, or those of a backfill.
+    span: Span = field(default_factory=Span)
+    # A backfill's times, and their column. Rows outside them are dropped later.
+    window: Span | None = None
+    window_column: str | None = None
+    # Set where nothing else decides which rows count, so that reading more is a waste.
+    limit: int | None = None
+    # When the last sync started. None means that all rows are wanted.
+    last_started: datetime | None = None
+    started: datetime = field(default_factory=lambda: datetime.now(UTC))
+    # Takes the keys of rows that are gone. It does nothing without `cdc.include_deletes`.
+    delete: Callable[[Sequence[Record]], None] = lambda keys: None
+
+    # JSON data of the adapter's own, as the last sync left it.
+    state: dict[str, Any] = field(default_factory=dict)
+    # Whether the pages hold every row. By default, whether all were wanted.
+    is_whole: bool | None = None
+    # The target's rows that the pages replace, so that those which are missing go.
+    replaces: Filter | None = None
+    has_more: bool = False
+
+
+class ApiSource(Source[ApiConfigT]):
+    def __init__(self, connection: Connection[ApiConfigT]) -> None:
+        super().__init__(connection)
+        self.client = open_client(connection, self.resources)
+        self.client.pace.warn = lambda message: self.warn(message)
+        self.cdc = connection.pipeline.cdc if connection.pipeline else None
+        connector = connection.connector
+        self.connector = connector if isinstance(connector, SourceConnector) else SourceConnector(adapter_id="http")
+        self._table: RecordTable | None = None
+
+    # A vendor's subclass overrides some of the next six.
+
+    def download(self, table: str) -> Download:
+        """May ask the service, as for the account's own columns."""
+        download = self.config.download(table)
+        cursor = download.cursor or (self.cdc.tracking_column if self.cdc else None)
+        return replace(download, key=self.config.key or download.key, cursor=cursor)
+
+    def pages(self, fetch: Fetch) -> Records:
+        """Lists of rows. A key may come twice, and then the later row counts."""
+        download = fetch.download
+        if download.parent is None:
+            yield from self.listing(download, fetch.span)
+            return
+
+        def children(parent: Record) -> chain[list[Record]]:
+            assert download.parent is not None
+            values = {name: dig(parent, path) for name, path in download.parent.fields.items()}
+            if missing := [download.parent.fields[name] for name, value in values.items() if value is ABSENT]:
+                raise invalid_config(f'A record of {download.parent.endpoint} has no "{missing[0]}".')
+            # Only the first page is fetched ahead, so that a large family never waits in memory.
+            pages = self.listing(download, fetch.span, values)
+            return chain([next(pages, [])], pages)
+
+        with (
+            closing(self.parents(fetch)) as parents,
+            closing(self.client.each(children, chain.from_iterable(parents))) as families,
+        ):
+            yield from chain.from_iterable(families)
+
+    def parents(self, fetch: Fetch) -> Records:
+        """All of them, since a child can change while its parent does not."""
+        assert fetch.download.parent is not None
+        return self.pages(Fetch(self.download(fetch.download.parent.endpoint)))
+
+    def call(self, download: Download, span: Span, parent: Mapping[str, Any]) -> Call:
+        """The request for the first page."""
+        values = self.config.values() | dict(parent)
+        is_own = download.id == self.connection.endpoint
+        try:
+            path = fill_path(download.path, values)
+        except ValueError as error:
+            raise AdapterError(f"{download.id}: {error}.", ErrorCode.DOWNLOAD_FAILED) from None
+        params = fill_values(download.params, values) | (self.config.query_params if is_own else {})
+        call = Call(path, params, download.method, fill_values(download.body, parent), lane=download.lane)
+        in_body = bool(download.paging and download.paging.in_body)
+        return call.with_params(bound_params(download.bounds, span), in_body=in_body)
+
+    def records(self, download: Download, reply: Reply) -> list[Any]:
+        return records_at(reply, download.records, may_lack=download.may_lack_records)
+
+    def row(self, download: Download, record: Any) -> Record:
+        """Its values are as JSON gives them."""
+        return record if isinstance(record, dict) else {"value": record}
+
+    def listing(self, download: Download, span: Span, parent: Mapping[str, Any] | None = None) -> Records:
+        """The rows of one list, through all its pages and spans."""
+        return read_span(
+            download.bounds, span, lambda part: self.paged(download, self.call(download, part, parent or {}), parent)
+        )
+
+    def paged(self, download: Download, call: Call, added: Mapping[str, Any] | None = None) -> Records:
+        with closing(
+            paginate(self.client, call, download.paging, lambda reply: self.records(download, reply))
+        ) as pages:
+            for page in pages:
+                rows = [self.row(download, record) for record in page.records]
+                yield [_with_parent(row, added) for row in rows] if added else rows
+
+    def check(self) -> None:
+        if self.config.service.ping:
+            self.client.send(Call(self.config.service.ping))
+        else:
+            self._sample(self.download(self.list_tables()[0]))
+
+    def list_tables(self) -> list[str]:
+        try:
+            return self.config.source_tables(self.connection.endpoint)
+        except ValueError as error:
+            raise invalid_config(f"{error}.") from None
+
+    def find(self, table: str) -> None:
+        return
+
+    def describe(self, table: str) -> Shape:
+        if self._table is not None:
+            return self._shape(self._table, self._download)
+        download = self.download(table)
+        with closing(RecordTable((), download.columns, None, None)) as sample:
+            sample.add([] if download.columns and not download.strict else self._sample(download))
+            sample.flush()
+            return self._shape(sample, download)
+
+    def follow(self, ask: Ask) -> Delta:
+        self._download = download = self.download(ask.table)
+        deletes = bool(self.cdc and self.cdc.include_deletes)
+        before = Position.of(ask.position) if download.reports_deletes or not deletes else None
+        table = RecordTable(download.key, download.columns, ask.known, self.refuse, strict=download.strict)
+        self._table = self.resources.enter_context(closing(table))
+        fetch = self._fetch(download, ask, before)
+        fetch.delete = table.delete if deletes else fetch.delete
+        with closing(self.pages(fetch)) as pages:
+            for rows in pages:
+                table.add(rows)
+                if fetch.limit is not None and len(table) >= fetch.limit and not download.keeps_limit:
+                    break
+        table.flush()
+        is_whole = fetch.is_whole
+        if is_whole is None:
+            is_whole = fetch.span == Span() and fetch.last_started is None and fetch.window is None
+        prunes = fetch.replaces is not None or (deletes and (is_whole or fetch.window is not None))
+        started = fetch.started - timedelta(seconds=self.client.lag)
+        watermark = next_watermark(table, download, self.cdc, before, started) if not ask.window else None
+        position = Position(watermark=watermark, started=started, state=fetch.state)
+        return Delta(
+            position.model_dump(mode="json"),
+            is_whole,
+            prunes,
+            fetch.replaces,
+            is_empty=not len(table) and not prunes,
+            version=download.cursor if download.cursor in table.schema.names else None,
+            since=fetch.span.since if isinstance(fetch.span.since, datetime) and not is_whole else None,
+            has_more=fetch.has_more,
+            watermark=watermark,
+        )
+
+    def read(self, query: Query) -> Batches:
+        if self._table is None:
+            self.follow(Ask(query.table))
+        assert self._table is not None
+        return self._table.rows(query.fields, query.batch_size)
+
+    def deleted(self, query: Query) -> Batches:
+        assert self._table is not None
+        return self._table.rows(query.fields, query.batch_size, deleted=True)
+
+    def estimate_rows(self, query: Query) -> int | None:
+        return None if self._table is None else len(self._table)
+
+    def is_current(self) -> bool:
+        return True
+
+    def probe(self, table: str) -> str:
+        download = self.download(table)
+        if download.probe is not None:
+            reply = self.client.send(self.call(download, Span(), {}).with_params(download.probe))
+            return hashlib.sha256(dumps(self.records(download, reply)).encode()).hexdigest()
+        # The bound moves once an hour and is part of the answer, so a change that no probe saw waits no longer.
+        hour = datetime.now(UTC).replace(minute=0, second=0, microsecond=0)
+        span = Span(hour - timedelta(hours=1)) if self.narrows_by_time(download) else Span()
+        digest = hashlib.sha256(str(span.since).encode())
+        with closing(self.pages(Fetch(download, span))) as pages:
+            for rows in islice(pages, _PROBED_PAGES):
+                digest.update(dumps(rows).encode())
+            if next(pages, None) is not None and span.since is None:
+                raise invalid_config(
+                    f"A sensor would have to read over {_PROBED_PAGES} pages of {table}. Use a schedule."
+                )
+        return digest.hexdigest()
+
+    def narrows_by_time(self, download: Download) -> bool:
+        return download.cursor is not None and download.bounds is not None
+
+    def _fetch(self, download: Download, ask: Ask, before: Position | None) -> Fetch:
+        connector, pipeline = self.connector, self.connection.pipeline
+        fetch = Fetch(download)
+        if download.keeps_limit or not (connector.filters or connector.sort or connector.limit is None):
+            fetch.limit = connector.limit and connector.limit + connector.pagination.page_offset_key
+        if ask.window and pipeline and pipeline.partitions:
+            fetch.window = Span(ask.window.start, ask.window.end)
+            fetch.window_column = pipeline.partitions.column or download.cursor
+            if fetch.window_column == download.cursor:
+                fetch.span = _widened(fetch.window, download)
+        elif self.cdc and download.cursor:
+            floor = None if ask.full_refresh or self.cdc.include_deletes else self.cdc.last_sync
+            fetch.span = span_to_read(download, self.cdc, before, floor, ask.known)
+        if before:
+            fetch.last_started, fetch.state = before.started, dict(before.state)
+        return fetch
+
+    def _sample(self, download: Download) -> Sequence[Record]:
+        with closing(self.pages(Fetch(download, limit=1))) as pages:
+            return next(pages, [])
+
+    def _shape(self, table: RecordTable, download: Download) -> Shape:
+        schema = table.schema
+        if not len(table) and not set(download.key) <= set(schema.names):
+            return Shape(schema)
+        return Shape(schema, tuple(require_column(schema.names, name, "config.key") for name in download.key))
+
+
+def _with_parent(row: Record, parent: Mapping[str, Any]) -> Record:
+    for name, value in parent.items():
+        if row.get(name) is not None and str(row[name]) != str(value):
+            raise invalid_config(f'The records have a "{name}" of their own. Give the parent\'s field another name.')
+    return {**parent, **{name: value for name, value in row.items() if value is not None or name not in parent}}
+
+
+def _widened(window: Span, download: Download) -> Span:
+    """A time with no zone is in the partitions' own, which the API may not share."""
+    zoned = download.columns.get(str(download.cursor), "").startswith(("epoch", "timestamptz"))
+    margin = timedelta(0) if zoned else timedelta(days=1)
+    assert isinstance(window.until, datetime) and not isinstance(window.since, int)
+    return Span(window.since and window.since - margin, window.until + margin)

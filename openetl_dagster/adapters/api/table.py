@@ -1,0 +1,139 @@
+"""JSON records as typed columns. They wait on disk as they came, so that a type is chosen only if all values fit it."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from openetl_dagster.core.casting import cast_exact, cast_rows
+from openetl_dagster.core.changes import DELETED, ChangeSet
+from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode
+from openetl_dagster.core.records import to_batch
+from openetl_dagster.core.refusals import bisect
+from openetl_dagster.core.source import Batches
+from openetl_dagster.core.text import to_json
+from openetl_dagster.core.types import INSTANTS, family, named_type
+
+MAX_COLUMNS = 16384
+_BATCH_ROWS, _BATCH_VALUES = 8192, 2**18
+_EPOCH_UNITS = {"epoch_s": "s", "epoch_ms": "ms"}
+_TIME = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d{1,6})?"
+_ISO_FORMS = {"date": r"\d{4}-\d\d-\d\d", "timestamp": _TIME, "timestamptz": _TIME + r"(Z|[+-]\d\d:?\d\d)"}
+
+
+class RecordTable:
+    def __init__(
+        self,
+        key: Sequence[str],
+        declared: Mapping[str, str],
+        known: pa.Schema | None,
+        refuse: Callable[[AdapterError], None] | None,
+        *,
+        strict: bool = False,
+    ) -> None:
+        """A column of `known`, from an earlier sync, keeps its type where the values allow."""
+        self._refuse, self._strict = refuse, set(declared) if strict else set()
+        earlier = {field.name: field for field in known or () if family(field.type) != "null"}
+        # The type that each column gets, for as long as its values fit.
+        self._types = {name: family(f.type) for name, f in earlier.items() if family(f.type) in INSTANTS} | {
+            name: kind
+            for name, kind in declared.items()
+            if strict or name not in earlier or earlier[name].type == _arrow_type(kind)
+        }
+        self._settled = {*earlier, *declared}
+        names = dict.fromkeys([*declared, *(known.names if known else ())])
+        seeds = [pa.field(n, pa.null()) if n in self._types or n not in earlier else earlier[n] for n in names]
+        self._changes = ChangeSet(key, pa.schema(seeds))
+        self._waiting: list[Mapping[str, Any]] = []
+        self._values = 0
+
+    def close(self) -> None:
+        self._changes.close()
+
+    def __len__(self) -> int:
+        return len(self._changes) + len(self._waiting)
+
+    def add(self, records: Sequence[Mapping[str, Any]]) -> None:
+        self._waiting += records
+        self._values += sum(map(len, records))
+        if len(self._waiting) >= _BATCH_ROWS or self._values >= _BATCH_VALUES:
+            self.flush()
+
+    def delete(self, keys: Sequence[Mapping[str, Any]]) -> None:
+        self.add([{**key, DELETED: True} for key in keys])
+
+    def flush(self) -> None:
+        records, self._waiting, self._values = self._waiting, [], 0
+        for _, batch in bisect(len(records), lambda start, size: self._batch(records[start : start + size])):
+            if not isinstance(batch, AdapterError):
+                self._note_types(batch)
+                self._changes.add(batch)
+            elif self._refuse:
+                self._refuse(batch)
+            else:
+                raise batch
+        if len(self._changes.schema) > MAX_COLUMNS:
+            raise AdapterError(
+                f"The records have over {MAX_COLUMNS:,} fields, which is the limit.", ErrorCode.DOWNLOAD_FAILED
+            )
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema(
+            pa.field(field.name, _arrow_type(self._types[field.name])) if field.name in self._types else field
+            for field in self._changes.schema
+        )
+
+    def rows(self, fields: Sequence[str], batch_size: int = 65536, *, deleted: bool = False) -> Batches:
+        schema = self.schema
+        with closing((self._changes.deleted if deleted else self._changes.rows)(fields, batch_size)) as batches:
+            for batch in batches:
+                arrays = [_convert(n, batch[n], self._types[n]) if n in self._types else batch[n] for n in fields]
+                yield pa.RecordBatch.from_arrays(arrays, schema=pa.schema(map(schema.field, fields)))
+
+    def _batch(self, records: Sequence[Mapping[str, Any]]) -> pa.RecordBatch:
+        batch = to_batch(records, from_json=True)
+        for name in self._strict.intersection(batch.schema.names):
+            _convert(name, batch[name], self._types[name])
+        return batch
+
+    def _note_types(self, batch: pa.RecordBatch) -> None:
+        for name, array in zip(batch.schema.names, batch.columns, strict=True):
+            if array.null_count == len(array) or name in self._strict:
+                continue
+            if name not in self._settled and family(array.type) == "text":
+                first = array.drop_null()[0].as_py()
+                if kinds := [kind for kind, form in _ISO_FORMS.items() if re.fullmatch(form, first)]:
+                    self._types[name] = kinds[0]
+            self._settled.add(name)
+            if name in self._types and not _fits(name, array, self._types[name]):
+                del self._types[name]
+
+
+def _arrow_type(kind: str) -> pa.DataType:
+    return named_type("timestamptz" if kind in _EPOCH_UNITS else kind)
+
+
+def _fits(name: str, array: pa.Array, kind: str) -> bool:
+    try:
+        _convert(name, array, kind)
+    except BadValueError:
+        return False
+    return True
+
+
+def _convert(name: str, array: pa.Array, kind: str) -> pa.Array:
+    field = pa.field(name, _arrow_type(kind))
+    if kind == "json" and family(array.type) == "text":
+        array = to_json(array)
+    if kind not in _EPOCH_UNITS:
+        return cast_exact(array, field)
+    ticks, failed = cast_rows(array, pa.field(name, pa.int64()))
+    # Past the year 9999, it is in another unit.
+    limit = 253402300800 * (1000 if kind == "epoch_ms" else 1)
+    if failed.true_count or pc.any(pc.greater_equal(pc.abs(ticks), limit)).as_py():
+        raise BadValueError(name, f"has a value that is no {kind} time.")
+    return ticks.cast(pa.timestamp(_EPOCH_UNITS[kind], "UTC")).cast(field.type)

@@ -1,0 +1,122 @@
+"""An upload endpoint as a target. Its state, rejects and record of sent rows are in the project's store."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from functools import cached_property
+from typing import Any
+
+from openetl_dagster.adapters.api.client import ApiConfigT, Client, open_client
+from openetl_dagster.adapters.api.config import fill_path, variables
+from openetl_dagster.adapters.api.ledger import Ledger
+from openetl_dagster.adapters.api.messages import Call, Reply, nest
+from openetl_dagster.adapters.api.paging import Record
+from openetl_dagster.adapters.api.sending import Sending
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.errors import BadValueError, invalid_config
+from openetl_dagster.core.selection import fingerprint
+from openetl_dagster.core.source import Batches, Query, Shape, Source
+from openetl_dagster.core.state import TableState
+from openetl_dagster.core.target import Load, Staging, TableStatus, Target
+from openetl_dagster.core.types import decode_schema
+
+
+class ApiTarget(Target[ApiConfigT]):
+    # The statuses that blame the rows of a request, and not the request as such.
+    row_statuses: tuple[int, ...] = (400, 409, 413, 422)
+
+    def __init__(self, connection: Connection[ApiConfigT]) -> None:
+        super().__init__(connection)
+        self.upload = self.config.upload(connection.endpoint)
+
+    @cached_property
+    def client(self) -> Client[ApiConfigT]:
+        return open_client(self.connection, self.resources)
+
+    # A vendor's subclass overrides some of the next four.
+
+    def prepare(self, row: Record) -> Any:
+        """One row as the service takes it. Raises BadValueError, and sends nothing: it also vets all rows first."""
+        for name in self.upload.required:
+            if row.get(name) in (None, ""):
+                raise BadValueError(name, f"needs a value for {self.upload.id}.")
+        in_path = set(variables(self.upload.path)) - self.config.values().keys()
+        return {name: value for name, value in row.items() if name not in in_path}
+
+    def call(self, path: str, prepared: Sequence[Any]) -> Call:
+        upload = self.upload
+        body = nest(upload.wrap, prepared[0] if upload.batch_size is None else list(prepared))
+        return Call(path, {**upload.params, **self.config.query_params}, upload.method, body, lane=upload.lane)
+
+    def failures(self, reply: Reply, prepared: Sequence[Any]) -> Mapping[int, str] | None:
+        """Why each row failed, by its place. The others were saved.
+
+        It gets successes and `row_statuses`. For the latter, None says that no row was saved and that the one at
+        fault is unknown. Where a reply does not tell which rows were saved, raise UnknownOutcomeError.
+        """
+        return None if reply.status >= 400 else {}
+
+    def destination(self) -> Any:
+        """JSON data that tells this place from the service's others, such as an organisation."""
+        return None
+
+    def path(self, row: Record) -> str:
+        try:
+            return fill_path(self.upload.path, row | self.config.values())
+        except ValueError as error:
+            raise BadValueError(str(error).split('"')[1], "has no value that can stand in a URL.") from None
+
+    def ledger(self, table: str) -> Ledger:
+        pipeline, connector, values = self.connection.pipeline, self.connection.connector, self.config.values()
+        place = [values.get(name) for name in variables(self.upload.path)]
+        who = [pipeline and pipeline.id, table, connector and connector.credential_id]
+        return Ledger(self.client.store, fingerprint(who, self.upload.id, place, self.destination()))
+
+    def check(self, table: str) -> None:
+        if self.config.service.ping:
+            self.client.send(Call(self.config.service.ping))
+
+    def try_lock(self, table: str) -> bool:
+        return self.client.store.try_lock(self.ledger(table).name, self.resources)
+
+    def identity(self, table: str) -> str:
+        return f"{self.config.root}/{self.upload.id}"
+
+    def status(self, table: str) -> TableStatus:
+        state = self.ledger(table).book.state
+        return TableStatus(state is not None, {state.pipeline: state} if state else {})
+
+    def begin(self, load: Load) -> Staging:
+        return self.resources.enter_context(closing(Sending(self, load)))
+
+    def save_states(self, table: str, states: dict[str, TableState]) -> None:
+        self.ledger(table).update(state=next(iter(states.values()), None))
+
+    def checkpoint(self, table: str, pipeline: str) -> None:
+        return None
+
+    def discard_stage(self, table: str, pipeline: str) -> None:
+        return
+
+    def rejects(self, table: str, pipeline: str) -> dict[str, str]:
+        return self.ledger(table).rejects()
+
+    def repeated_keys(self, table: str, keys: list[str]) -> int:
+        return 0
+
+    def reader(self) -> Source[Any]:
+        return _SentColumns(self)
+
+
+class _SentColumns(Source[Any]):
+    def __init__(self, target: ApiTarget[Any]) -> None:
+        super().__init__(target.connection)
+        self._target = target
+
+    def list_tables(self) -> list[str]:
+        return []
+
+    def describe(self, table: str) -> Shape:
+        return Shape(decode_schema(self._target.ledger(table).book.columns))
+
+    def read(self, query: Query) -> Batches:
+        raise invalid_config("Rows that were sent to an API cannot be read back.")

@@ -1,0 +1,116 @@
+"""One request on the wire, and which hosts may see credentials."""
+
+import time
+from collections.abc import Mapping
+from datetime import date
+from typing import Any
+from urllib.parse import parse_qsl, urljoin, urlsplit
+
+import requests
+from requests.adapters import HTTPAdapter
+from urllib3.exceptions import ConnectTimeoutError
+
+from openetl_dagster.adapters.api.messages import Call, Reply
+from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.core.records import dumps
+
+MAX_REPLY_MB = 256
+_HEADERS = {"Accept": "application/json", "Accept-Encoding": "gzip, deflate", "User-Agent": "openetl-dagster"}
+
+
+class NotSentError(AdapterError):
+    """No connection was made, so the service has seen nothing."""
+
+
+class Transport:
+    def __init__(self, timeout: float, connections: int) -> None:
+        self._timeout, self._pool = timeout, HTTPAdapter(pool_maxsize=connections)
+        self._settings: dict[str, dict[str, Any]] = {}
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def send(self, call: Call, url: str, params: Mapping[str, Any], headers: Mapping[str, str]) -> Reply:
+        """`params` leave alone what the URL has already, as a next link does."""
+        parts = urlsplit(url)
+        present = {name for name, _ in parse_qsl(parts.query, keep_blank_values=True)}
+        own = {"Content-Type": "application/json"} if call.json is not None else {}
+        if not call.repeatable:
+            # A kept connection may be closed just as it is used, and then nobody knows whether the request arrived.
+            own["Connection"] = "close"
+        try:
+            request = requests.Request(
+                call.method,
+                url,
+                _HEADERS | own | dict(headers),
+                params={name: _text(value) for name, value in params.items() if name not in present},
+                data=dumps(call.json).encode() if call.json is not None else _text(call.form),
+            ).prepare()
+        except (requests.RequestException, UnicodeError) as error:
+            raise invalid_config(f"No request to {parts.netloc} can be made: {type(error).__name__}.") from None
+        try:
+            return self._exchange(request, parts.netloc)
+        except requests.RequestException as error:
+            raise self._explained(error, parts.netloc) from None
+
+    def _exchange(self, request: requests.PreparedRequest, host: str) -> Reply:
+        if host not in self._settings:
+            # Proxies and certificates, from the environment.
+            self._settings[host] = dict(
+                requests.Session().merge_environment_settings(str(request.url), {}, True, None, None)
+            )
+        deadline, content = time.monotonic() + self._timeout, bytearray()
+        with self._pool.send(request, timeout=self._timeout, **self._settings[host]) as response:
+            for chunk in response.iter_content(2**16):
+                content += chunk
+                if time.monotonic() > deadline:
+                    raise requests.ReadTimeout
+                if len(content) > MAX_REPLY_MB << 20:
+                    message = f"A reply from {host} is over the limit of {MAX_REPLY_MB} MB. Ask for smaller pages."
+                    raise AdapterError(message, ErrorCode.DOWNLOAD_FAILED)
+            next_url = response.links.get("next", {}).get("url") if "Link" in response.headers else None
+        return Reply(response.status_code, response.headers, bytes(content), str(request.url), next_url)
+
+    def _explained(self, error: requests.RequestException, host: str) -> AdapterError:
+        """The library's own text holds the URL's query."""
+        reason = getattr(error.args[0], "reason", None) if error.args else None
+        if isinstance(error, requests.exceptions.SSLError) and "CERTIFICATE" in str(reason):
+            message = f"The certificate of {host} is not trusted. REQUESTS_CA_BUNDLE can name your own authority."
+            return NotSentError(message, ErrorCode.CONNECTION_FAILED, retryable=False)
+        if isinstance(reason, ConnectTimeoutError):
+            return NotSentError(f"Cannot connect to {host}.", ErrorCode.CONNECTION_FAILED)
+        if isinstance(error, requests.Timeout) or "timed out" in str(error):
+            return AdapterError(f"{host} did not answer within the timeout of {self._timeout:g} s.", ErrorCode.TIMEOUT)
+        return AdapterError(f"The connection to {host} broke ({type(error).__name__}).", ErrorCode.CONNECTION_FAILED)
+
+
+def resolve(base: str, link: str) -> str:
+    """Where a redirect or next link leads. It never leads from https to http."""
+    try:
+        start, parts = urlsplit(base), urlsplit(urljoin(base, link))
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError
+    except ValueError:
+        raise AdapterError(f"{urlsplit(base).netloc} gave a link that is no URL.", ErrorCode.DOWNLOAD_FAILED) from None
+    # An API behind a proxy often writes its own links with http.
+    return parts._replace(scheme="https" if start.scheme == "https" else parts.scheme).geturl()
+
+
+def is_same_site(root: str, url: str) -> bool:
+    home, other = urlsplit(root), urlsplit(url)
+    usual = {"http": 80, "https": 443}
+    same_port = (home.port or usual[home.scheme]) == (other.port or usual[other.scheme])
+    upgraded = other.scheme == "https" and not home.port and not other.port
+    # Parsers disagree about which part of such an address is the host.
+    plain = not set(other.netloc) & set("@\\")
+    return plain and home.hostname == other.hostname and ((same_port and home.scheme == other.scheme) or upgraded)
+
+
+def _text(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _text(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [dumps(item) if isinstance(item, Mapping) else _text(item) for item in value]
+    if isinstance(value, bool):
+        return str(value).lower()
+    return value.isoformat() if isinstance(value, date) else value

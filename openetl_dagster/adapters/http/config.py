@@ -1,0 +1,155 @@
+"""The `http` adapter's keys, and the endpoints that they describe."""
+
+from dataclasses import replace
+from datetime import date, timedelta
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from openetl_dagster.adapters.api import ApiConfig, Bounds, Download, KeyPlace, OAuth, Paging, Parent, Service, Upload
+from openetl_dagster.adapters.api.config import Params, Url, variables
+from openetl_dagster.config.base import Duration, Model, Name, Names
+from openetl_dagster.config.problems import suggest
+from openetl_dagster.config.type_names import canonical_type_name
+from openetl_dagster.core.adapter import Action
+
+# Stands for `records` that were not given, so that each reply's own shape decides.
+DETECT = "\0"
+_Type = Annotated[
+    str, AfterValidator(lambda name: name if name in ("epoch_s", "epoch_ms") else canonical_type_name(name))
+]
+_Method = Annotated[Literal["GET", "POST", "PUT", "PATCH"], BeforeValidator(lambda text: str(text).upper())]
+
+
+class Incremental(Bounds):
+    start: Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, date) else v)] | None = Field(
+        None, description="Where a read of all rows starts, for `window` and for an API that needs a lower bound."
+    )
+
+
+class HttpEndpoint(Model):
+    url: Name | None = Field(None, description="Below the config's own `url`. By default, the endpoint's name.")
+    method: _Method | None = Field(None, description="`GET` for reading and `POST` for sending, by default.")
+    body: dict[str, Any] | None = Field(None, description="Reading: the JSON body of a `POST`.")
+    query_params: Params = Field(default_factory=dict, repr=False, description="Sent with the endpoint's requests.")
+    records: str | None = Field(
+        None, description='The dotted path of the records, or `""` for the whole body. Sending: where they go.'
+    )
+    records_optional: bool | None = Field(None, description="Whether a reply with no records leaves that path out.")
+    paging: Paging | None = Field(None, description="By default, the `Link` header is followed.")
+    key: Names = Field((), description="The columns that identify a row. Sending: the source's key by default.")
+    types: dict[str, _Type] = Field(default_factory=dict, description="Column types, `epoch_s` and `epoch_ms` too.")
+    incremental: Incremental | None = Field(None, description="How the API narrows rows by `cdc.tracking_column`.")
+    parent: Parent | None = Field(None, description="Reads this endpoint once for each row of another.")
+
+
+class HttpConfig(HttpEndpoint, ApiConfig):
+    service = Service("", (Download("get", "Read records.", ""),), (Upload("send", "Send rows as JSON.", ""),))
+
+    url: Url = Field(description="The address. Sending: `{column}` takes a value from the row.")
+    base_url: None = Field(None, description="Not used here.")
+    table: Name | None = Field(None, description="The asset's name. By default, the last part of the URL.")
+    endpoints: dict[Name, HttpEndpoint | None] = Field(
+        default_factory=dict, description="Several assets by name. Each takes the keys from `url` to `parent`."
+    )
+    auth: KeyPlace | None = Field(None, description="Where an API key goes. By default, it is a bearer token.")
+    token_auth: Literal["body", "basic"] = Field("body", description="How the OAuth client's id and secret are sent.")
+    batch_size: int | None = Field(None, ge=1, le=100_000, description="Sending: rows go as lists of this many.")
+    idempotency_header: Name | None = Field(None, description="Sending: the header by which the API spots a repeat.")
+    idempotency_window: Duration = Field(timedelta(hours=1), description="Sending: how long it remembers one.")
+    results: str | None = Field(None, description="Sending: the dotted path of a reply's list with one item a row.")
+    error: Name | None = Field(None, description="Sending: the path, in an item or the reply, that is set on failure.")
+
+    @property
+    def root(self) -> str:
+        return self.url
+
+    @property
+    def key_place(self) -> KeyPlace:
+        return self.auth or KeyPlace()
+
+    @property
+    def oauth(self) -> OAuth:
+        return replace(super().oauth, basic=self.token_auth == "basic")
+
+    def values(self) -> dict[str, Any]:
+        return {}
+
+    def source_tables(self, endpoint: str) -> list[str]:
+        parts = [part for part in urlsplit(self.url).path.split("/") if part and not variables(part)]
+        names = list(self.endpoints) or [self.table or (parts[-1].removesuffix(".json") if parts else "records")]
+        for name in names:
+            lineage = [name]
+            while parent := self.endpoint(lineage[-1]).parent:
+                if parent.endpoint not in self.endpoints:
+                    raise ValueError(
+                        f'parent: endpoints has no "{parent.endpoint}". {suggest(parent.endpoint, self.endpoints)}'
+                    )
+                if parent.endpoint in lineage:
+                    raise ValueError(f'"{parent.endpoint}" is its own parent')
+                lineage.append(parent.endpoint)
+            self.check_download(self.download(name))
+        return names
+
+    def endpoint(self, table: str) -> HttpEndpoint:
+        """With the keys that it leaves to the config."""
+        own = self.endpoints.get(table) or HttpEndpoint()
+        given = {name: getattr(own, name) for name in own.model_fields_set}
+        url = self.url
+        if self.endpoints:
+            below = own.url or table
+            url = below if "://" in below else f"{self.url.rstrip('/')}/{below.lstrip('/')}"
+        merged = {"url": url, "query_params": self.query_params | own.query_params, "types": self.types | own.types}
+        return self.model_copy(update=given | merged)
+
+    def download(self, table: str) -> Download:
+        one = self.endpoint(table)
+        if one.method in ("PUT", "PATCH"):
+            raise ValueError(f"a source cannot use {one.method}")
+        _check_host(str(one.url), self.url)
+        return Download(
+            table,
+            "",
+            str(one.url),
+            DETECT if one.records is None else one.records,
+            bool(one.records_optional),
+            one.key,
+            one.types,
+            strict=True,
+            method=one.method or ("GET" if one.body is None else "POST"),
+            params=one.query_params,
+            body=one.body,
+            paging=one.paging or Paging(type="link"),
+            bounds=one.incremental,
+            parent=one.parent,
+        )
+
+    def upload(self, endpoint: str) -> Upload:
+        if self.method == "GET":
+            raise ValueError("a target cannot use GET")
+        _check_host(self.url, self.url)
+        updates = self.method in ("PUT", "PATCH")
+        remembered = self.idempotency_window if self.idempotency_header else timedelta(0)
+        return Upload(
+            endpoint,
+            "",
+            self.url,
+            self.method or "POST",
+            batch_size=self.batch_size,
+            wrap=self.records or "",
+            idempotency_header=self.idempotency_header,
+            repeatable_for=timedelta.max if self.method == "PUT" else remembered,
+            sends_changes=updates,
+        )
+
+    def place(self, directory: Path, table: str, action: Action) -> str:
+        parts = urlsplit(str(self.endpoint(table).url) if action == "download" else self.url)
+        # The path of a webhook's URL is often its secret.
+        return parts.netloc + parts.path * (action == "download")
+
+
+def _check_host(url: str, root: str) -> None:
+    if variables(host := urlsplit(url).netloc) or host != urlsplit(root).netloc:
+        raise ValueError("every request goes to the host of config.url, which must be written out")

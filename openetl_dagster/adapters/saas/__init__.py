@@ -1,0 +1,1 @@
+"""One folder for each hosted service, on the layer in `adapters.api`."""
