@@ -1,8 +1,11 @@
 """What the workloads share: a source with the orders table, a target, and a project folder."""
 
 import json
+import os
+import subprocess
 import sys
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from benchmarks.data import checksum
@@ -11,6 +14,10 @@ from tests.support.servers import Database
 OPENETL = str(Path(sys.executable).with_name("openetl"))
 SOURCE = {"adapter_id": "postgresql", "credential_id": "source", "config": {"table": "orders"}}
 TARGET = {"adapter_id": "postgresql", "credential_id": "target"}
+DLT_PACKAGES = [
+    "dlt[duckdb,parquet,postgres,sql_database,filesystem]>=1.31,<2",
+    *("adbc-driver-postgresql", "connectorx", "numpy", "pandas", "pymysql"),
+]
 
 
 @dataclass
@@ -28,6 +35,16 @@ class Bench:
         config = self.folder / f"{name}.json"
         config.write_text(json.dumps({"id": "bench", "source": SOURCE, "target": TARGET, **pipeline}))
         return [OPENETL, "run", "--config", str(config)]
+
+    @cached_property
+    def dlt(self) -> str:
+        """A Python with dlt, in an environment of its own, so that it gets the versions that it asks for."""
+        venv = self.folder / "dlt-venv"
+        uv, python = [sys.executable, "-m", "uv", "--quiet"], str(venv / "bin/python")
+        subprocess.run([*uv, "venv", "--python", sys.executable, str(venv)], check=True)
+        subprocess.run([*uv, "pip", "install", "--compile-bytecode", "--python", python, *DLT_PACKAGES], check=True)
+        os.environ.update(RUNTIME__DLTHUB_TELEMETRY="false", DLT_DATA_DIR=str(self.folder / "dlt-data"))
+        return python
 
     def clear_target(self) -> None:
         self.target.sql("DROP TABLE IF EXISTS orders")

@@ -1,12 +1,8 @@
 """A first load from MariaDB into DuckDB, beside dlt with its pyarrow backend."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 from urllib.parse import quote
 
 import duckdb
@@ -50,8 +46,7 @@ pipeline.run(table, loader_file_format="parquet")
 def run(bench: Bench) -> None:
     folder = bench.folder / "mysql"
     folder.mkdir()
-    python = _install_dlt(folder / "dlt-venv")
-    os.environ.update(RUNTIME__DLTHUB_TELEMETRY="false", DLT_DATA_DIR=str(folder / "dlt-work"))
+    python = bench.dlt
     with mysql_server("--character-set-server=utf8mb4", "--innodb-buffer-pool-size=2G") as admin:
         source = admin.database()
         definitions, values, texts = (", ".join(part) for part in zip(*COLUMNS, strict=True))
@@ -83,15 +78,6 @@ def run(bench: Bench) -> None:
             Contender("`openetl run`", ours, clear, partial(verify, "warehouse.duckdb", "orders")),
         ]
         race(f"MariaDB to DuckDB, {bench.rows:,} rows", contenders, folder, bench.rounds)
-
-
-def _install_dlt(venv: Path) -> str:
-    """In an environment of its own, so that it gets the versions that it asks for."""
-    uv, python = [sys.executable, "-m", "uv", "--quiet"], str(venv / "bin/python")
-    subprocess.run([*uv, "venv", "--python", sys.executable, str(venv)], check=True)
-    packages = ["dlt[duckdb,parquet,sql_database]>=1.31,<2", "pymysql", "numpy", "pandas"]
-    subprocess.run([*uv, "pip", "install", "--compile-bytecode", "--python", python, *packages], check=True)
-    return python
 
 
 def _url(database: Database) -> str:

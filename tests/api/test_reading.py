@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from openetl_dagster.core.errors import AdapterError
 from tests.api.conftest import KEY
 from tests.support.api import QUICK, FakeApi, Response, route
+from tests.support.docs import example
 
 ALL = [(number, f"n{number}") for number in range(1, 24)]
 STYLES = {
@@ -292,3 +293,11 @@ def test_validate_names_the_mistake(workspace, shop, connector, config, keys, me
     outcome = workspace.cli("validate")
     assert outcome.status == 2 and message in outcome.stderr + outcome.stdout
     assert not shop.requests
+
+
+def test_the_docs_examples_run(workspace, shop):
+    pipelines = json.dumps(example("adapters/http", "http")).replace("https://api.example.com", shop.url)
+    shop.rows = shop.rows[:6]
+    workspace.pipelines(*json.loads(pipelines))
+    assert [asset["loaded_count"] for asset in workspace.run().json["assets"]] == [6, 6, 42, 2]
+    assert shop.received == [{"email": "ada@example.com"}, {"email": "bo@example.com"}]

@@ -124,9 +124,7 @@ def test_put_sends_changes_and_vets_all_rows_first(workspace, shop, send, change
     workspace.sync()
     change("UPDATE people SET spent = 2 WHERE id = 1")
     workspace.sync()
-    assert sorted(map(str, shop.received[:6])) == [
-        str({email: {"spent": Decimal("0.1")}}) for email in EMAILS[:6]
-    ]
+    assert sorted(map(str, shop.received[:6])) == [str({email: {"spent": Decimal("0.1")}}) for email in EMAILS[:6]]
     assert shop.received[6:] == [{EMAILS[0]: {"spent": 2}}]
 
 
