@@ -6,14 +6,14 @@ from dataclasses import replace
 import polars as pl
 
 from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.core.state import BOOKKEEPING
 from openetl_dagster.flows.model import Aggregate, Aggregator, Bind, Fold, Unfold
 from openetl_dagster.flows.table import Pivot, Table, refuse_repeats
 from openetl_dagster.transforms.formulas import Check, Formulas
 from openetl_dagster.transforms.polars_types import MAX_DIGITS, column, common_type, type_label
 
 MAX_PIVOT_COLUMNS = 2000
-# No column of a user's can have this in its name.
-_OWN = "\0"
+_OWN = f"{BOOKKEEPING}key"
 
 
 def bind(left: Table, right: Table, step: Bind) -> Table:

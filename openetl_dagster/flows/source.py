@@ -1,23 +1,31 @@
 """Gives an output's rows to the engine."""
 
+import io
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 import polars as pl
+import pyarrow.parquet as pq
 
+from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.core.casting import cast_batch
 from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.selection import fingerprint
-from openetl_dagster.core.source import Batches, Query, Shape, Source
-from openetl_dagster.core.types import select_fields
+from openetl_dagster.core.source import Batches, Query, RawRows, Shape, Source
+from openetl_dagster.core.types import family, select_fields
 from openetl_dagster.flows.adapter import FlowConfig
 from openetl_dagster.flows.inputs import Opener
 from openetl_dagster.flows.job import NotReadyError
 from openetl_dagster.flows.reading import Run, required_flow
 from openetl_dagster.transforms.polars_types import arrow_schema, column
+
+# Polars spells these as our readers expect.
+_PLAIN = ("text", "integer", "float", "decimal", "boolean", "date")
+_BLOCK_BYTES = 2**22
 
 
 class _Warnings(Observer):
@@ -75,6 +83,34 @@ class FlowSource(Source[FlowConfig]):
             for part in frame.select(map(column, query.fields)).collect_batches(chunk_size=query.batch_size):
                 for batch in part.to_arrow().to_batches(query.batch_size):
                     yield cast_batch(batch, schema)
+
+    def read_raw(self, query: Query) -> RawRows | None:
+        """Polars writes a CSV or Parquet file much faster than Arrow does."""
+        job, schema = self.config.job, self.describe(query.table).schema
+        plan = job.inputs.outputs[job.name].writer
+        if not (plan and isinstance(config := plan.target.config, FileConfig)):
+            return None
+        format_ = config.target_format(config.target_file(plan.target.table))
+        if format_ == "parquet":
+            return RawRows(".parquet", partial(self._parquet, query))
+        is_plain = format_ == "csv" and all(family(field.type) in _PLAIN for field in schema)
+        return RawRows(".csv", partial(self._csv, query)) if is_plain else None
+
+    def _csv(self, query: Query) -> Iterator[tuple[bytes, int]]:
+        with self._output() as frame:
+            frame = frame.select(map(column, query.fields))
+            yield pl.DataFrame(schema=frame.collect_schema()).write_csv().encode(), 0
+            for part in frame.collect_batches():
+                part.write_csv(block := io.BytesIO(), include_header=False)
+                yield block.getvalue(), len(part)
+
+    def _parquet(self, query: Query) -> Iterator[tuple[bytes, int]]:
+        with self._output() as frame, tempfile.TemporaryFile() as file:
+            frame.select(map(column, query.fields)).sink_parquet(file)
+            rows = pq.read_metadata(file).num_rows
+            file.seek(0)
+            yield from ((block, 0) for block in iter(partial(file.read, _BLOCK_BYTES), b""))
+            yield b"", rows
 
     def probe(self, table: str) -> str:
         job = self.config.job

@@ -75,7 +75,9 @@ def sync_asset(plan: Plan, upstreams: Sequence[dg.AssetKey], *, is_own_source: b
         target: OpenETLIOManager = getattr(context.resources, target_key)
         options: RunOptions = getattr(context.resources, options_key)
         if key in context.selected_asset_keys:
-            extraction = source.extract(key, upstream, options.request(_window(context, partitions)))
+            extraction = source.extract(
+                key, upstream, options.request(_window(context, partitions), context.run.run_id)
+            )
             if extraction.request.dry_run:
                 if job:
                     extraction = replace(extraction, connection=replace(extraction.connection, read_only=True))

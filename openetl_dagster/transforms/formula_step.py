@@ -26,7 +26,7 @@ def formula_step(schema: pa.Schema, reads: Sequence[str], output: str, formula: 
             return result
 
         value = formula(Formulas(types, note))
-        wanted = {f"\0{number}": one for number, one in enumerate([value, *(rows for rows, _, _ in checks)])}
+        wanted = {f"_openetl_{number}": one for number, one in enumerate([value, *(rows for rows, _, _ in checks)])}
 
         def evaluate(frame: pl.DataFrame) -> tuple[pl.Series, list[tuple[pl.Series, str, str]]]:
             try:

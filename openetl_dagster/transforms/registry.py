@@ -26,13 +26,13 @@ TRANSFORMS: dict[str, type[Transform]] = {
     "explode": nested.Explode,
     "filter": rows.FilterRows,
     "deduplicate": rows.Deduplicate,
-    **operations.ROW_OPERATIONS,
 }
+STEPS: dict[str, type[Transform]] = {**TRANSFORMS, **operations.ROW_OPERATIONS}
 
 
 def find_transform(name: str) -> type[Transform]:
     """Takes a name or its snake_case form."""
-    for known, transform in TRANSFORMS.items():
+    for known, transform in STEPS.items():
         if name in (known, to_snake(known)):
             return transform
-    raise ValueError(f'there is no transformation "{name}". {suggest(name, TRANSFORMS)}')
+    raise ValueError(f'there is no transformation "{name}". {suggest(name, STEPS)}')
