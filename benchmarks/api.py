@@ -98,9 +98,7 @@ def run(bench: Bench) -> None:
         contenders = [Contender(f"{n} at once", ours(api, n), clear, partial(measured, n)) for n in spans]
         race(f"{len(api.pages)} pages with 50 ms of latency", contenders, folder, bench.rounds)
         for at_once, seconds in spans.items():
-            print(
-                f"{at_once} at once: {sorted(seconds)[len(seconds) // 2]:.1f} s from the first request to the last reply"
-            )
+            print(f"{at_once} at once: {sorted(seconds)[len(seconds) // 2]:.1f} s from first request to last reply")
     with Orders(bench.rows // 10) as api:
         theirs = [bench.dlt, "-c", DLT, api.url]
         contenders = [

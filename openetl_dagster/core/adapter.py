@@ -124,6 +124,8 @@ class Connection(Generic[ConfigT]):
     trace: Callable[[str], None] | None = None
     # A driver's client that the caller made, for an adapter to use instead of making its own.
     client: Any = field(default=None, repr=False)
+    # Hears the credential's keys that have changed, for a caller whose store does not outlast the process.
+    rotated: Callable[[dict[str, Any]], None] | None = field(default=None, repr=False)
     # As the user wrote them. A connection that is only tried may have no pipeline.
     connector: Connector | None = field(default=None, repr=False)
     pipeline: Pipeline | None = field(default=None, repr=False)

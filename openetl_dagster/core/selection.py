@@ -183,7 +183,7 @@ def _valid_progress(plan: Plan, opened: Source[Any], stored: Progress | None, sc
         target.model_dump(exclude_defaults=True, include={"fields", "upsert"}),
         cdc.model_dump(exclude_defaults=True, exclude={"lookback", "include_deletes"}),
         signature_of(plan.steps),
-        _server(opened.connection.credentials),
+        server_of(opened.connection.credentials),
         schema and [(field.name, type_name(field)) for field in schema],
     )
     if stored and stored.fingerprint == current:
@@ -191,7 +191,7 @@ def _valid_progress(plan: Plan, opened: Source[Any], stored: Progress | None, sc
     return Progress(fingerprint=current, identity=stored.identity if stored else None)
 
 
-def _server(credentials: Any) -> list[str]:
+def server_of(credentials: Any) -> list[str]:
     """Where the vault points, without who logs in."""
     parts = (str(getattr(credentials, name, None)) for name in ("url", "host", "port", "database"))
     return [re.sub(r"//\S*@|\b(password|user)=('(\\.|[^'])*'|[^\s&]*)", "", part) for part in parts]

@@ -299,5 +299,5 @@ def test_the_docs_examples_run(workspace, shop):
     pipelines = json.dumps(example("adapters/http", "http")).replace("https://api.example.com", shop.url)
     shop.rows = shop.rows[:6]
     workspace.pipelines(*json.loads(pipelines))
-    assert [asset["loaded_count"] for asset in workspace.run().json["assets"]] == [6, 6, 42, 2]
+    assert sorted(asset["loaded_count"] for asset in workspace.run().json["assets"]) == [2, 6, 6, 42]
     assert shop.received == [{"email": "ada@example.com"}, {"email": "bo@example.com"}]

@@ -67,6 +67,7 @@ class Client(Generic[ApiConfigT]):
             from openetl_dagster.adapters.api.oauth import Tokens
 
             self._tokens = Tokens(self.store, self.config.oauth, connection.credentials, str(credential_id))
+            self._tokens.rotated = connection.rotated
         # How far the service's clock is behind ours.
         self.lag = 0.0
 

@@ -3,7 +3,7 @@
 import secrets as random
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -106,6 +106,7 @@ class Tokens:
         origin = client.refresh_token or (credential_id, client.access_token)
         self._key = fingerprint(oauth.token_url, client.client_id, origin)
         self._turn = threading.Lock()
+        self.rotated: Callable[[dict[str, Any]], None] | None = None
         self._token = self._stored()
 
     def access_token(self, refused: str | None = None) -> str:
@@ -139,6 +140,8 @@ class Tokens:
             )
         )
         self._store.put(_SPACE, {self._key: self._token.model_dump_json()})
+        if self.rotated:
+            self.rotated(self._token.model_dump(include={"access_token", "refresh_token"}, exclude_none=True))
 
     def _renewed(self) -> dict[str, Any]:
         oauth, client, advice = self._oauth, self._client, f"Run: openetl auth {self._id}"
