@@ -45,7 +45,8 @@ COLUMNS = {
 }
 # Capitals in angle brackets are rules. N is any number, X anything, and i, s and p are written out.
 GRAMMAR = {
-    "I": "<I> + <I> | <I> - <I> | <I> * <I> | <I> // <I> | <I> % <I> | <I> ** <p> | <B> + <B> | -<I> | abs(<I>) | +<B> | "
+    "I": "<I> + <I> | <I> - <I> | <I> * <I> | <I> // <I> | <I> % <I> | <I> ** <p> | <B> + <B> | -<I> | abs(<I>) | "
+    "+<B> | "
     "int(<N>) | int(<S>) | round(<N>) | round(<I>, <i>) | len(<S>) | len(<L>) | <S>.find(<s>) | <S>.rfind(<S>) | "
     "<S>.count(<s>) | min(<I>, <I>) | <I> if <X> else <I> | <I> or <I> | <D>.year | <D>.day | <D>.weekday() | "
     "<D>.isoweekday() | (<D> - <D>).days | {'a': 1, '': 2, None: 4}.get(<S>, <I>) | {1: 5, 0: 6}[<N>]",
@@ -57,13 +58,15 @@ GRAMMAR = {
     "<S>.replace(<s>, <s>) | <S>.replace(<s>, <S>, <i>) | <S>.removeprefix(<s>) | <S>.removesuffix(<s>) | "
     "<S>.zfill(<i>) | <S>.ljust(<i>, 'é') | <S>.rjust(<i>) | <S>.center(<i>) | <S>[<I>] | <S>[<i>] | <S>[<i>:<i>] | "
     "<S>[<i>:] | <S>[:<i>] | <S>[<I>:<I>] | <S>[:<I>] | <S>[::-1] | <L>[<i>] | <L>[<I>] | <s>.join(<L>) | "
-    "<s>.join([<S>, <S>]) | <S> if <X> else <S> | <S> or <S> | max(<S>, <S>) | <D>.isoformat() | <D>.strftime('%d/%m') | "
+    "<s>.join([<S>, <S>]) | <S> if <X> else <S> | <S> or <S> | max(<S>, <S>) | <D>.isoformat() | "
+    "<D>.strftime('%d/%m') | "
     'f"{<x>}-{<x>!r}" | f"{<n>:.2f}" | f"{<n>:.0f}" | f"{<n>:,.1f}" | f"{<n>:+.3e}" | f"{<n>:>8}" | f"{<n>:.1%}" | '
     "f\"{r['i1']:05d}\" | f\"{r['i2']:03}{{}}\" | f\"{r['s1']:*^7.3}\" | f\"{r['b1']!s:6}\"",
     "L": "<S>.split() | <S>.split(',') | <S>.split(' ') | <S>.split('b', 1) | <S>.rsplit(None, 1) | <L>[<i>:] | "
     "<L>[<i>:<i>] | <L>[<I>:<I>]",
     "B": "<N> < <N> | <N> >= <N> | <N> == <N> | <X> == <X> | <X> != <X> | <S> <= <S> | <D> > <D> | <N> < <N> <= <N> | "
-    "<I> == <I> != <I> | not <X> | bool(<X>) | <X> is None | <X> is not None | <X> is True | <B> and <B> | <B> or <B> | "
+    "<I> == <I> != <I> | not <X> | bool(<X>) | <X> is None | <X> is not None | <X> is True | <B> and <B> | "
+    "<B> or <B> | "
     "<S> in <S> | <S> not in <L> | <s> in <L> | <X> in (<i>, <i>) | <X> not in [<s>, None] | <X> in (<I>, <S>, 1.5) | "
     "<S>.startswith(<s>) | <S>.endswith((<s>, <s>)) | <S>.endswith(<S>) | <S>.isdigit() | <S>.isalpha() | "
     "<S>.isalnum() | <S>.isspace() | <S>.islower() | <S>.isupper() | <S>.isnumeric()",

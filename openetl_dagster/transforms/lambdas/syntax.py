@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 MOST_CHARACTERS = 10_000
 MOST_DEPTH = 64
+PYTHON_ADVICE = " For anything that a lambda cannot do, use the `python` step."
 
 FUNCTIONS = ("abs", "bool", "float", "int", "len", "max", "min", "round", "str")
 TEXT_METHODS = (
@@ -30,7 +31,7 @@ class LambdaError(ValueError):
 
 
 def refusal(reason: str) -> LambdaError:
-    return LambdaError(f"{reason}. For anything that a lambda cannot do, use the `python` step.")
+    return LambdaError(f"{reason}.{PYTHON_ADVICE}")
 
 
 def quoted(node: ast.AST) -> str:

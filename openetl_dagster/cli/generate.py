@@ -1,0 +1,99 @@
+"""`openetl generate`."""
+
+import os
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, Json, VaultPath, open_project
+
+if TYPE_CHECKING:
+    from openetl_dagster.flows.job import Job
+
+PREVIEW_ROWS = 10
+
+
+def generate(
+    outputs: Annotated[list[str] | None, typer.Argument(help="Outputs. By default, all.", show_default=False)] = None,
+    config: Config = DEFAULT_CONFIG,
+    vault: VaultPath = None,
+    sample_rows: Annotated[
+        int | None,
+        typer.Option(min=0, max=20, help="Let the model see this many rows of each input, and the examples."),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the new flow, and do not save it.")] = False,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Have a model write the missing flows. Shows each flow and its first rows, and writes no output."""
+    from openetl_dagster.cli.output import FAILED, print_json, say, say_traceback
+    from openetl_dagster.config.problems import ConfigError
+    from openetl_dagster.core.errors import AdapterError
+
+    project, chosen = open_project(config, vault, outputs)
+    for name in (name for name in chosen if outputs and name not in project.jobs):
+        raise ConfigError(f'"{name}" is a pipeline, and only an output has a flow.')
+    if not project.jobs:
+        raise ConfigError(f"{config} has no outputs. Declare inputs and outputs in it, or pass --config.")
+    results, errors = [], []
+    for job in (project.jobs[name] for name in chosen if name in project.jobs):
+        try:
+            results.append(result := _flow_of(job, sample_rows, dry_run=dry_run))
+            if not as_json:
+                print(f"# {result['path']}\n{_printable(result['flow'])}")
+            result["preview"] = _preview(job, result.pop("parsed"), as_json=as_json)
+        except AdapterError as error:
+            say_traceback(error)
+            errors.append(f"{job.name}: {error.message}")
+            say("error", errors[-1])
+    if as_json:
+        print_json({"ok": not errors, "outputs": results, "errors": errors})
+    if errors:
+        raise typer.Exit(FAILED)
+
+
+def _printable(text: str) -> str:
+    return "".join(one if one.isprintable() or one == "\n" else ascii(one)[1:-1] for one in text.replace("\r\n", "\n"))
+
+
+def _flow_of(job: "Job", sample_rows: int | None, *, dry_run: bool) -> dict[str, Any]:
+    from openetl_dagster.cli.output import Narrator
+    from openetl_dagster.flows.generation.saving import Written, save_flow
+    from openetl_dagster.flows.generation.settings import read_settings
+    from openetl_dagster.flows.generation.writer import write_flow
+
+    if existing := job.flow:
+        written = Written(job.flow_path.read_text("utf-8", "replace"), existing)
+    else:
+        settings = read_settings(job.inputs.directory)
+        if sample_rows is not None:
+            settings = replace(settings, shared_rows=sample_rows)
+        written = write_flow(job, settings, Narrator())
+        if not dry_run:
+            save_flow(job, written, Narrator())
+    return {
+        "name": job.name,
+        "path": os.path.relpath(job.flow_path),
+        "generated": not existing,
+        "saved": job.flow_path.exists(),
+        "flow": written.text,
+        "preview": None,
+        "parsed": written.flow,
+    }
+
+
+def _preview(job: "Job", flow: Any, *, as_json: bool) -> list[dict[str, Any]] | None:
+    from openetl_dagster.cli.output import Narrator, print_table, say
+    from openetl_dagster.flows.generation.draft import masks_of
+    from openetl_dagster.flows.reading import preview
+
+    if masks_of(job):
+        say("note", f'"{job.name}" has masks, so `openetl run --dry-run` shows its rows.')
+        return None
+    frame = preview(job, flow, PREVIEW_ROWS, Narrator())
+    if not as_json:
+        # As text, since a table would write an id as 1,001.
+        rows = [[None if value is None else str(value) for value in row] for row in frame.rows()]
+        print_table(frame.columns, rows, f"The first rows of {job.name}")
+    return frame.to_dicts()

@@ -1,0 +1,143 @@
+"""A flow in the making, and the local trials of it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from itertools import permutations
+from typing import Any
+
+import polars as pl
+
+from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.config.steps import MaskEntry
+from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.metrics import Observer
+from openetl_dagster.flows.engine import run_on, walk_schema
+from openetl_dagster.flows.generation.answers import BadAnswerError, Step
+from openetl_dagster.flows.inputs import Opener
+from openetl_dagster.flows.job import Job
+from openetl_dagster.flows.model import Flow, parse_flow
+from openetl_dagster.flows.reading import Run, example_test, sample
+from openetl_dagster.flows.table import Origins, Table
+from openetl_dagster.transforms.polars_types import column, polars_type
+
+SAMPLE_ROWS = 100
+# One cross join of two samples fits, and a second does not.
+MOST_TRIAL_ROWS = 2 * SAMPLE_ROWS**2
+
+
+@dataclass(frozen=True)
+class Draft:
+    source: str
+    steps: tuple[Step, ...] = ()
+
+    @property
+    def data(self) -> dict[str, Any]:
+        return {"source": self.source, "operations": list(self.steps)}
+
+    @property
+    def flow(self) -> Flow:
+        return parse_flow(self.data)
+
+
+def masks_of(job: Job) -> Sequence[MaskEntry]:
+    plan = job.inputs.outputs[job.name].writer
+    return plan.pipeline.target.masking if plan else ()
+
+
+@contextmanager
+def as_feedback() -> Iterator[None]:
+    """The engine's errors name steps and columns, and never a value."""
+    try:
+        yield
+    except ConfigError as error:
+        messages = (f"{one.key[-1]}: {one.message}" if len(one.key) > 2 else one.message for one in error.problems[:10])
+        raise BadAnswerError(" ".join(messages)) from None
+    except AdapterError as error:
+        # No answer can mend an input that cannot be read, and its errors name files and hosts.
+        if error.code != ErrorCode.VALIDATION_FAILED or not error.message.startswith(
+            ("step ", "the output", "the flow")
+        ):
+            raise
+        raise BadAnswerError(error.message) from None
+
+
+@dataclass
+class Trials:
+    job: Job
+    observer: Observer
+    _samples: dict[str, pl.DataFrame] = field(default_factory=dict)
+
+    def sample(self, name: str) -> pl.DataFrame:
+        if name not in self._samples:
+            self._samples[name] = sample(self.job, name, SAMPLE_ROWS, self.observer)
+        return self._samples[name]
+
+    def first_rows(self, name: str, rows: int) -> list[dict[str, Any]]:
+        return self.sample(name).head(rows).to_dicts()
+
+    def walk(self, draft: Draft) -> Table:
+        with as_feedback():
+            return walk_schema(draft.flow, {name: one.types for name, one in self.job.offered.items()})
+
+    def columns(self, draft: Draft) -> dict[str, str]:
+        return self.walk(draft).types
+
+    def gap(self, draft: Draft) -> list[str]:
+        table, lacks = self.walk(draft), []
+        for name, type_ in self.job.types.items():
+            have, want = table.schema.get(name), polars_type(type_)
+            if have is None:
+                lacks.append(f'"{name}" ({type_}) is missing.')
+            elif have != want and not (have.is_numeric() and want.is_numeric()):
+                lacks.append(f'"{name}" is {table.types[name]}, and must be {type_}.')
+        return lacks
+
+    def run(self, draft: Draft) -> pl.DataFrame:
+        """On the first rows of each input."""
+        self.walk(draft)
+        flow = draft.flow
+        frames = {name: self.sample(name) for name in flow.reads}
+        with as_feedback():
+            result = run_on(flow, frames)
+        if result.height > MOST_TRIAL_ROWS:
+            raise BadAnswerError(f"this makes over {MOST_TRIAL_ROWS:,} rows out of {SAMPLE_ROWS}. Join on a key.")
+        return result
+
+    def prove(self, flow: Flow) -> list[str]:
+        """Runs it on the whole inputs, which must give the declared types and the examples. Gives what looks odd."""
+        job, types = self.job, self.job.types
+        with as_feedback():
+            origins = job.check(flow)[1]
+        self._refuse_leaks(origins)
+        facts = {("filled", 0, name): column(name).count() for name in types} | {("rows", 0, ""): pl.len()}
+        for number, row in enumerate(job.definition.examples, 1):
+            facts["met", number, ""] = example_test(row, types).any()
+            facts |= {("found", number, name): example_test({name: row[name]}, types).any() for name in row}
+        with ExitStack() as resources, as_feedback():
+            run = Run(job, Opener(job.inputs.open_vault(), self.observer), resources)
+            with run.output(flow) as frame:
+                query = frame.select(fact.alias(str(index)) for index, fact in enumerate(facts.values()))
+                found = dict(zip(facts, query.collect(engine="streaming").row(0), strict=True))
+        unmet = []
+        for number, row in enumerate(job.definition.examples, 1):
+            if not found["met", number, ""]:
+                wrong = ", ".join(f'"{name}"' for name in row if not found["found", number, name])
+                why = f"no row has its value of {wrong}" if wrong else "its values are there, but not in one row"
+                unmet.append(f"the output lacks the user's example {number}: {why}.")
+        if unmet:
+            raise BadAnswerError(" ".join(unmet[:5]))
+        if not found["rows", 0, ""]:
+            return ["The flow gives no rows."]
+        odd = {name: "comes from no column of an input" for name in types if not origins[name]}
+        odd |= {name: "is null in every row" for name in types if not found["filled", 0, name]}
+        return [f'In the flow, "{name}" {what}.' for name, what in odd.items()]
+
+    def _refuse_leaks(self, origins: Mapping[str, Origins]) -> None:
+        """The run that writes a flow goes on to use it, with no `validate` in between."""
+        rules = masks_of(self.job)
+        masked = {rule.field.casefold() for rule in rules}
+        guarded = {rule.field.casefold() for rule in rules if not rule.allow_derived}
+        for secret, name in permutations(origins, 2):
+            if secret.casefold() in guarded and name.casefold() not in masked and origins[name] & origins[secret]:
+                raise BadAnswerError(f'"{name}" is made from what the masked "{secret}" holds, and could give it away.')
