@@ -4,7 +4,17 @@ from typing import Annotated
 
 import typer
 
-from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, Json, Pipelines, Tables, VaultPath, targets
+from openetl_dagster.cli.options import (
+    DEFAULT_CONFIG,
+    Config,
+    Debug,
+    Json,
+    Pipelines,
+    Tables,
+    VaultPath,
+    open_project,
+    targets,
+)
 
 app = typer.Typer(help="Inspect or clear watermarks and checkpoints.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -20,12 +30,13 @@ def show(
 ) -> None:
     """Show each table's last sync, watermark and checkpoint."""
     from openetl_dagster.cli.output import Narrator, print_json, print_table
-    from openetl_dagster.core.upkeep import describe_state
+    from openetl_dagster.core.log import position_of
+    from openetl_dagster.core.upkeep import describe_state, state_of
 
-    assets = [
-        describe_state(plan, target, Narrator())
-        for plan, target in targets(config, vault, pipelines, table, read_only=True)
-    ]
+    assets = []
+    for plan, target in targets(config, vault, pipelines, table, read_only=True):
+        position = position_of(state_of(plan, target))
+        assets.append(describe_state(plan, target, Narrator()) | ({"watermark": position.place} if position else {}))
     if as_json:
         print_json({"ok": True, "assets": assets})
     else:
@@ -43,13 +54,20 @@ def reset(
     as_json: Json = False,
     debug: Debug = False,
 ) -> None:
-    """Forget watermarks and checkpoints, so that the next sync reads everything. No row is deleted."""
-    from openetl_dagster.cli.output import Narrator, print_json
-    from openetl_dagster.core.upkeep import reset_state
+    """Forget watermarks and checkpoints, so that the next sync reads everything. No row is deleted.
 
-    keys = []
+    A replication slot is dropped with its last table.
+    """
+    from openetl_dagster.cli.output import Narrator, print_json
+    from openetl_dagster.core.log import follower_of, release
+    from openetl_dagster.core.upkeep import reset_state, state_of
+
+    keys, secrets = [], open_project(config, vault, pipelines)[0].open_vault()
     for plan, target in targets(config, vault, pipelines, table):
+        follower = follower_of(plan, target.connection, state_of(plan, target), Narrator())
         reset_state(plan, target, Narrator(), take_over=take_over)
+        if plan.source.adapter.capabilities.log and (plan.reads_log or follower.last):
+            release(plan, plan.source.connection(secrets), follower)
         keys.append(plan.label)
     if as_json:
         print_json({"ok": True, "assets": [{"key": key} for key in keys]})

@@ -14,6 +14,7 @@ from openetl_dagster.core.events import Events
 from openetl_dagster.core.following import follow_rows
 from openetl_dagster.core.loading import Loading, Result, now
 from openetl_dagster.core.locks import lock_files, wait_for
+from openetl_dagster.core.log import LogSource, follower_of, settle
 from openetl_dagster.core.metrics import Metrics, Observer
 from openetl_dagster.core.modes import check_masks, check_writers, columns_kept_as_text, with_default_mode
 from openetl_dagster.core.plan import Plan
@@ -22,7 +23,7 @@ from openetl_dagster.core.preview import Preview
 from openetl_dagster.core.retry import retrying
 from openetl_dagster.core.selection import Request, select_rows
 from openetl_dagster.core.source import Source
-from openetl_dagster.core.target import Target
+from openetl_dagster.core.target import TableStatus, Target
 
 __all__ = ["Result", "Sync"]
 
@@ -78,7 +79,14 @@ class Sync:
             if not self.request.dry_run:
                 # The source is read only under this lock, so that no run publishes older rows after another's newer.
                 wait_for(partial(target.try_lock, table), plan.target.place, self.events)
-            result = self._sync(source, target, missing)
+            status = target.status(table)
+            if isinstance(source, LogSource):
+                state = status.states.get(plan.pipeline.id)
+                source.follower = follower_of(plan, self._target_connection, state, self.events, self.request.run)
+            result = self._sync(source, target, status, missing)
+            if isinstance(source, LogSource) and source.keeps_log and not self.request.dry_run:
+                source.close()
+                settle(plan, self._source_connection, source.follower, result.state)
         if failure := self._cut_short:
             failure.context["data"] = "The rows up to the source's last checkpoint were loaded."
             self._load_id, self._loading = uuid.uuid4().hex, None
@@ -102,9 +110,10 @@ class Sync:
             return error
         return None
 
-    def _sync(self, source: Source[Any], target: Target[Any], missing: AdapterError | None) -> Result:
+    def _sync(
+        self, source: Source[Any], target: Target[Any], status: TableStatus, missing: AdapterError | None
+    ) -> Result:
         plan, request = self.plan, self.request
-        status = target.status(plan.target.table)
         plan = with_default_mode(plan, status)
         previous = status.states.get(plan.pipeline.id)
         if previous and previous.load_id == self._load_id:

@@ -15,6 +15,7 @@ import pytest
 
 HOST = "127.0.0.1"
 PASSWORD = "s3cret/p@ss word"
+LOGICAL = "-c wal_level=logical -c max_replication_slots=20"
 
 
 class MissingServerError(Exception):
@@ -77,7 +78,7 @@ class Postgres:
         return Database(self, name)
 
     def start(self):
-        options = f"-p {self.port} -k '' -c listen_addresses={HOST} -c fsync=off {self._settings}"
+        options = f"-p {self.port} -k '' -c listen_addresses={HOST} -c fsync=off {LOGICAL} {self._settings}"
         self.run("pg_ctl", "-D", "data", "-l", "log", "-w", "-o", options, "start")
 
     def stop(self):

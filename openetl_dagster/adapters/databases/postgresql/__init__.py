@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from openetl_dagster.adapters.databases.config import ENDPOINTS, ServerCredentials, SqlConfig
+from openetl_dagster.adapters.databases.log_rules import sql_log_rules
 from openetl_dagster.config.base import Names
 from openetl_dagster.core.adapter import Adapter, Addresses, Capabilities, Category
 
@@ -33,7 +34,8 @@ ADAPTER = Adapter(
     credential_type="basic",
     credential_model=PostgresCredentials,
     endpoints=ENDPOINTS,
-    capabilities=Capabilities(pushdown=True, modes=("replace", "append", "upsert"), atomic=True),
+    capabilities=Capabilities(pushdown=True, modes=("replace", "append", "upsert"), atomic=True, log=True),
+    source_rules=sql_log_rules,
     addresses=Addresses(schemes=("postgresql", "postgres")),
     source=f"{__name__}.source:PostgresSource",
     target=f"{__name__}.target:PostgresTarget",

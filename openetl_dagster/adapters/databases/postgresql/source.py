@@ -7,24 +7,39 @@ from functools import partial
 
 import pyarrow as pa
 
+from openetl_dagster.adapters.databases.log import LoggedSqlSource
 from openetl_dagster.adapters.databases.postgresql import PostgresConfig, changes, decoding
 from openetl_dagster.adapters.databases.postgresql.copy import copy_out
+from openetl_dagster.adapters.databases.postgresql.log import tables
+from openetl_dagster.adapters.databases.postgresql.log.reader import PostgresLog
 from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
 from openetl_dagster.adapters.databases.postgresql.types import DIALECT, PgType
-from openetl_dagster.adapters.databases.source import SqlSource
 from openetl_dagster.core.errors import ErrorCode
 from openetl_dagster.core.source import Batches, Part, Query, RawRows, Shape
 from openetl_dagster.core.types import family, select_fields
 
 
-class PostgresSource(SqlSource[PostgresConfig, PostgresSession]):
-    _snapshot_id: str | None = None
+class PostgresSource(LoggedSqlSource[PostgresConfig, PostgresSession]):
+    keeps_log = True
+    snapshot_id: str | None = None
+    # The arrays that travel as text, where the log has decided that.
+    irregular: list[str] | None = None
 
     def connect(self) -> PostgresSession:
         return PostgresSession(self.connection, ErrorCode.DOWNLOAD_FAILED)
 
-    def snapshot(self, query: Query) -> Shape:
-        session, table = self.session, query.table
+    def open_log(self, table: str) -> PostgresLog:
+        return PostgresLog(self, table)
+
+    def describe(self, table: str) -> Shape:
+        is_new, shape = table not in self.shapes, super().describe(table)
+        if is_new and self.reads_log and not shape.primary_key:
+            identity = tables.pieces(self.session, table)[0].identity
+            self.shapes[table] = replace(shape, primary_key=tuple(identity))
+        return self.shapes[table]
+
+    def pin(self, table: str) -> None:
+        session = self.session
         relation = session.literal(session.relation(table))
         lockable = self.reads_table and session.rows(
             f"SELECT 1 FROM pg_class WHERE oid = to_regclass({relation}) AND relkind IN ('r', 'p') "
@@ -34,30 +49,43 @@ class PostgresSource(SqlSource[PostgresConfig, PostgresSession]):
         if lockable:
             # Before the snapshot is taken: a TRUNCATE or rewrite between the two would show an empty table.
             session.execute(f"LOCK {session.relation(table)} IN ACCESS SHARE MODE")
-        self._snapshot_id = session.scalar("SELECT pg_export_snapshot()")
+        self.snapshot_id = session.scalar("SELECT pg_export_snapshot()")
         self.shapes.clear()
         session.catalog.forget()
+
+    def snapshot(self, query: Query) -> Shape:
+        table = query.table
+        if self.log is None:
+            self.pin(table)
         shape = self.describe(table)
-        as_text = {*self.config.as_text, *self._irregular_arrays(query, shape.schema)}
+        irregular = self.irregular_arrays(query, shape.schema) if self.irregular is None else self.irregular
+        as_text = {*self.config.as_text, *irregular}
         fields = [field.with_type(pa.string()) if field.name in as_text else field for field in shape.schema]
         self.shapes[table] = replace(shape, schema=pa.schema(fields))
         return self.shapes[table]
 
     def read(self, query: Query) -> Batches:
+        return self.changed.rows(query) if self.changed else self.scan(query)
+
+    def scan(self, query: Query, within: str = "TRUE") -> Batches:
         schema = select_fields(self.describe(query.table).schema, query.fields)
-        select = self._select(query, [decoding.expression(self.session, field) for field in schema])
-        with closing(decoding.fetch(self.session, self._snapshot_id, select, schema)) as batches:
+        select = self._select(query, [decoding.expression(self.session, field) for field in schema], within)
+        with closing(decoding.fetch(self.session, self.snapshot_id, select, schema)) as batches:
             for batch in batches:
                 for start in range(0, batch.num_rows, query.batch_size):
                     yield batch.slice(start, query.batch_size)
 
-    def read_raw(self, query: Query) -> RawRows:
+    def read_raw(self, query: Query) -> RawRows | None:
+        if self.changed:
+            return None
         schema = select_fields(self.describe(query.table).schema, query.fields)
         format_ = "binary" if all(PgType.of(field).binary_is_portable for field in schema) else "text"
         select = self._select(query, list(map(self.session.quote, query.fields)))
         return RawRows(f"{DIALECT}/{format_}", partial(copy_out, self.session, select, format_))
 
     def estimate_rows(self, query: Query) -> int:
+        if self.changed:
+            return self.changed.count
         return int(self.session.scalar(f"EXPLAIN (FORMAT JSON) {self._select(query, ['1'])}")[0]["Plan"]["Plan Rows"])
 
     def clock(self) -> datetime:
@@ -70,10 +98,12 @@ class PostgresSource(SqlSource[PostgresConfig, PostgresSession]):
         return not self.session.scalar("SELECT pg_is_in_recovery()")
 
     def probe(self, table: str) -> str:
+        if self.reads_log:
+            return self.open_log(table).probe()
         return changes.probe(self.session, self.relation(table))
 
     def split(self, query: Query, rows: int) -> list[Part]:
-        if not self.reads_table:
+        if self.changed or not self.reads_table:
             return []
         return changes.split(self.session, self.relation(query.table), self.estimate_rows(query) / rows)
 
@@ -82,15 +112,15 @@ class PostgresSource(SqlSource[PostgresConfig, PostgresSession]):
         tests = changes.unchanged_tests(self.session, self.relation(query.table), query.part, rows)
         return all(self.session.rows(self._select(query, tests))[0])
 
-    def _select(self, query: Query, columns: list[str]) -> str:
-        schema, within = self.describe(query.table).schema, changes.part_condition(query.part)
+    def _select(self, query: Query, columns: list[str], within: str = "TRUE") -> str:
+        schema, within = self.describe(query.table).schema, f"{within} AND {changes.part_condition(query.part)}"
         return self.session.select(query, schema, self.relation(query.table), columns, within)
 
-    def _irregular_arrays(self, query: Query, schema: pa.Schema) -> list[str]:
+    def irregular_arrays(self, query: Query, schema: pa.Schema, within: str = "TRUE") -> list[str]:
         """Columns with an array that a list cannot stand for: it has more dimensions, or does not start at 1."""
         arrays = [field.name for field in schema if family(field.type) == "list" and field.name in query.fields]
         if not arrays:
             return []
         tests = [f"bool_or(array_ndims({a}) > 1 OR array_lower({a}, 1) <> 1)" for a in map(self.session.quote, arrays)]
-        (found,) = self.session.rows(self._select(replace(query, sort=(), limit=None), tests))
+        (found,) = self.session.rows(self._select(replace(query, sort=(), limit=None), tests, within))
         return [name for name, irregular in zip(arrays, found, strict=True) if irregular]

@@ -1,0 +1,104 @@
+"""What the logs of SQL databases share: the keys that were touched, and reading their rows."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.databases.source import SessionT, SqlConfigT, SqlSource
+from openetl_dagster.core.changes import ChangeSet
+from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.core.log import Log, LogSource
+from openetl_dagster.core.source import Batches, Query
+from openetl_dagster.core.types import find_column, select_fields
+
+
+class KeyedLog(Log):
+    """Keys may be in any spelling that `lookup` and `absent` understand."""
+
+    keys_at_once: int
+
+    def __init__(self, source: LogSource[Any], table: str) -> None:
+        super().__init__(table, source.follower)
+        self.source = source
+        self.key: tuple[str, ...] = ()
+
+    @abstractmethod
+    def lookup(self, query: Query, keys: pa.RecordBatch) -> Batches:
+        """The query's rows that have exactly these keys, whatever their collation takes for equal."""
+
+    @abstractmethod
+    def absent(self, keys: pa.RecordBatch) -> Batches:
+        """Those that no row has, in the types of their columns."""
+
+    def start(self) -> None:
+        """Call this inside the snapshot."""
+        self.key = self.followed_key()
+        self._touched, self._vacated = (self.source.resources.enter_context(closing(ChangeSet(self.key))) for _ in "tv")
+
+    def touch(self, keys: pa.RecordBatch) -> None:
+        """Rows were inserted or updated, and then had these keys."""
+        self._add(self._touched, keys)
+
+    def vacate(self, keys: pa.RecordBatch) -> None:
+        """Rows had these keys, and were deleted or given others."""
+        self._add(self._vacated, keys)
+        if set(self.key) != set(self.source.describe(self.table).primary_key):
+            # Another row with the same key may now take its place.
+            self.touch(keys)
+
+    @property
+    def count(self) -> int:
+        return len(self._touched) + len(self._vacated)
+
+    def rows(self, query: Query) -> Batches:
+        return self._each(self._touched, lambda keys: self.lookup(query, keys))
+
+    def deleted(self, query: Query) -> Batches:
+        for name in (name for name in query.fields if name not in self.key):
+            raise invalid_config(
+                f'The target\'s key is made from "{name}", but the log names rows by ({", ".join(self.key)}). '
+                "Let those columns reach the target, at most under another name."
+            )
+        with closing(self._each(self._vacated, self.absent)) as batches:
+            yield from (batch.select(list(query.fields)) for batch in batches)
+
+    def key_schema(self) -> pa.Schema:
+        return select_fields(self.source.describe(self.table).schema, self.key)
+
+    def key_query(self) -> Query:
+        return Query(self.table, self.key)
+
+    def followed_key(self) -> tuple[str, ...]:
+        """The source's columns by which the target's rows are found. Empty if there are none."""
+        pipeline, shape = self.source.connection.pipeline, self.source.describe(self.table)
+        assert pipeline is not None
+        source, target = pipeline.source, pipeline.target
+        # After steps, the target's fields may have other names.
+        lists = [
+            names for names in (source.fields, () if source.transform or target.transform else target.fields) if names
+        ]
+        if shape.primary_key and all(find_column(names, key) for names in lists for key in shape.primary_key):
+            return shape.primary_key
+        stated = [find_column(shape.schema.names, key) for key in (target.upsert.keys if target.upsert else ())]
+        return tuple(filter(None, stated)) if all(stated) else ()
+
+    def _add(self, changes: ChangeSet, keys: pa.RecordBatch) -> None:
+        if any(column.null_count for column in keys.columns):
+            self.reread("the log does not give the key of a changed row")
+        elif keys.num_rows:
+            changes.add(keys)
+
+    def _each(self, changes: ChangeSet, read: Callable[[pa.RecordBatch], Batches]) -> Batches:
+        with closing(changes.rows(self.key, self.keys_at_once)) as chunks:
+            for keys in chunks:
+                yield from read(keys)
+
+
+class LoggedSqlSource(SqlSource[SqlConfigT, SessionT], LogSource[SqlConfigT]):
+    @property
+    def changed(self) -> KeyedLog | None:
+        """The log, while reads give only the rows that it names."""
+        return self.log if isinstance(self.log, KeyedLog) and not self.log.is_whole else None

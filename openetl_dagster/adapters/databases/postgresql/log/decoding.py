@@ -1,0 +1,71 @@
+"""One pass over a slot: which transactions a snapshot sees, and what they did to one table."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from pydantic import Field
+
+from openetl_dagster.adapters.databases.postgresql.log.pgoutput import BEGIN, Attribute, Messages, malformed
+from openetl_dagster.core.state import Stored
+
+# A commit's place and time, which no other history of the server has.
+Witness = tuple[int, int]
+
+
+class Survey(Stored):
+    """What a pass has found out about all tables, so that the others need not each make their own."""
+
+    run: str = ""
+    resume: int = 0
+    witness: Witness | None = None
+    # The last commit that changed each table, in this pass or an earlier one.
+    latest: dict[int, int] = Field(default_factory=dict)
+    # The tables whose sensor has looked at it.
+    probed: list[int] = Field(default_factory=list)
+
+
+def visibility(snapshot: str) -> Callable[[np.ndarray], np.ndarray]:
+    """The log has only the lower 32 bits of a transaction's id."""
+    _, following, running = snapshot.split(":")
+    open_ids = [int(one) % 2**32 for one in running.split(",") if one]
+    return lambda ids: ((ids - int(following)) % 2**32 >= 2**31) & ~np.isin(ids, open_ids)
+
+
+@dataclass
+class Pass:
+    since: int
+    # Where the next pass must start: the end of this one, or the first commit that the snapshot does not see.
+    resume: int
+    sees: Callable[[np.ndarray], np.ndarray]
+    # It becomes None when the pass meets it.
+    expected: Witness | None = None
+    witness: Witness | None = None
+    latest: dict[int, int] = field(default_factory=dict)
+    _columns: dict[int, list[Attribute]] = field(default_factory=dict)
+    # The commit of the transaction that the last messages left open, and whether it is wanted.
+    _open: tuple[int, bool] | None = None
+
+    def changes(self, messages: Messages, tables: list[int]) -> Iterator[tuple[list[Attribute], np.ndarray]]:
+        """The numbers of the messages that are about these tables, new, and seen by the snapshot."""
+        begun, is_begin = messages.transactions(), messages.kinds == BEGIN
+        if self._open is None and not is_begin[0]:
+            raise malformed("a change comes before its transaction")
+        seen, is_new = self.sees(begun.ids), begun.commits >= self.since
+        self.resume = int(begun.commits[is_new & ~seen].min(initial=self.resume))
+        if self.expected and ((begun.commits == self.expected[0]) & (begun.times == self.expected[1])).any():
+            self.expected = None
+        if seen.any():
+            self.witness = int(begun.commits[seen][-1]), int(begun.times[seen][-1])
+        commit, is_wanted = self._open or (0, False)
+        transaction = np.cumsum(is_begin)
+        commits, wanted = (
+            np.append(commit, begun.commits)[transaction],
+            np.append(is_wanted, seen & is_new)[transaction],
+        )
+        self._open = int(commits[-1]), bool(wanted[-1])
+        changed, last = np.unique(messages.tables[~is_begin][::-1], return_index=True)
+        self.latest.update(zip(changed.tolist(), commits[~is_begin][::-1][last].tolist(), strict=True))
+        for columns, numbers in messages.runs(tables, self._columns):
+            if (numbers := numbers[wanted[numbers]]).size:
+                yield columns, numbers

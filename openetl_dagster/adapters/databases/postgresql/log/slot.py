@@ -1,0 +1,249 @@
+"""The replication slot and publication that the tables of a pipeline share. Both have the same name."""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import cached_property
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.databases.postgresql import PostgresConfig, decoding
+from openetl_dagster.adapters.databases.postgresql.log import pgoutput
+from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
+from openetl_dagster.core.adapter import WILDCARD, Connection
+from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.locks import wait_for
+from openetl_dagster.core.log import Follower
+from openetl_dagster.core.selection import fingerprint
+from openetl_dagster.core.store import Store, open_store
+
+_LONGEST_WAIT_SECONDS = 600
+_SEGMENT_BYTES = 2**24
+_PUBLISHES_GENERATED = 180000
+_CANCELLED, _UNDEFINED = "57014", "42704"
+# In place of a position: the table has left, but only someone else may take it out of the publication.
+_RELEASED = "released"
+
+
+def lsn_text(number: int) -> str:
+    return f"{number >> 32:X}/{number & 0xFFFFFFFF:X}"
+
+
+class Slot:
+    """Has a connection of its own, since the source's is inside a snapshot.
+
+    The project's store notes how far each table of the publication has committed. A note that is missing or old only
+    holds the slot back.
+    """
+
+    def __init__(self, connection: Connection[PostgresConfig], follower: Follower) -> None:
+        assert connection.pipeline is not None
+        self._connection, self._observer = connection, follower.observer
+        self.session = PostgresSession(connection, ErrorCode.DOWNLOAD_FAILED)
+        self.server: str = self.session.scalar(
+            "SELECT system_identifier || '/' || oid FROM pg_control_system(), pg_database "
+            "WHERE datname = current_database()"
+        )
+        self.prefix = f"openetl_{re.sub('[^a-z0-9]', '_', connection.pipeline.id.lower())[:40]}_"
+        self.name = self.prefix + fingerprint(follower.name, self.server, self.session.schema)[:12]
+        # A project that has moved keeps its slot.
+        last = follower.last.mark if follower.last else {}
+        if last.get("server") == self.server and re.fullmatch(r"openetl_\w+", last["slot"], re.ASCII):
+            self.name = last["slot"]
+
+    def close(self) -> None:
+        self.session.close()
+        if "_store" in vars(self):
+            self._store.close()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Only one connection at a time can use a slot."""
+        session, key = self.session, self.session.lock_key(self.name)
+        # The statement of a run that was killed may outlive its lock.
+        is_free = f"SELECT NOT EXISTS (SELECT {self._slot} AND active)"
+        while not session.scalar(f"SELECT pg_try_advisory_lock({key})"):
+            time.sleep(0.05)
+        wait_for(lambda: session.scalar(is_free), f"the slot {self.name}", self._observer)
+        yield
+        session.execute(f"SELECT pg_advisory_unlock({key})")
+
+    def confirmed(self) -> int | None:
+        """Where decoding starts. None if the slot is gone or useless."""
+        rows = self.session.rows(
+            f"SELECT confirmed_flush_lsn - '0/0' {self._slot} AND wal_status <> 'lost' "
+            f"AND EXISTS (SELECT {self._publication})"
+        )
+        return int(rows[0][0]) if rows else None
+
+    def members(self) -> dict[int, tuple[str, str]]:
+        """By table: an id that is new each time it joins, and its name."""
+        rows = self.session.rows(
+            "SELECT prrelid, r.oid::text, relname FROM pg_publication_rel r JOIN pg_class c ON c.oid = prrelid "
+            f"WHERE prpubid = (SELECT oid {self._publication})"
+        )
+        return {table: (member, name) for table, member, name in rows}
+
+    def join(self, tables: list[int]) -> None:
+        """The first is the table, and the others are its partitions."""
+        session = self.session
+        with self.held():
+            is_sound = self.confirmed() is not None
+            # The publication must be older than anything that the slot decodes.
+            if not session.rows(f"SELECT {self._publication}"):
+                is_new = session.connection.info.server_version >= _PUBLISHES_GENERATED
+                options = " WITH (publish_generated_columns = stored)" * is_new
+                session.execute(f"CREATE PUBLICATION {self.name}{options}")
+            if tables[0] not in self.members():
+                session.execute(f"ALTER PUBLICATION {self.name} ADD TABLE {self._relation(tables[0])}")
+            if not is_sound:
+                self._create()
+            member = self.members()[tables[0]][0]
+        if self.notes().get(member, _RELEASED) == _RELEASED:
+            self.note({member: None})
+            self._await_writers(tables)
+
+    def end(self, *, flush: bool) -> int:
+        """No commit that can be seen by now lies beyond this."""
+        query = "SELECT pg_current_wal_insert_lsn() - '0/0', pg_current_wal_flush_lsn() - '0/0'"
+        ((written, flushed),) = self.session.rows(query)
+        if flush and flushed < written:
+            # Only what is on disk is decoded, and an asynchronous commit may not be yet.
+            self.session.execute("SET synchronous_commit = local; SELECT pg_logical_emit_message(true, 'openetl', '')")
+        return int(written if flush else flushed)
+
+    def peek(self, end: int, tables: list[int]) -> Iterator[pgoutput.Messages]:
+        """Moves nothing. Messages about other tables are cut to their head."""
+        name, ids = self.session.literal(self.name), ", ".join(f"int4send({oid}::oid::int4)" for oid in tables)
+        is_wanted = f"substring(data FROM 2 FOR 4) = ANY (ARRAY[{ids}]::bytea[])"
+        select = (
+            f"SELECT CASE WHEN get_byte(data, 0) = {pgoutput.BEGIN} OR {is_wanted} THEN data "
+            f"ELSE substring(data FOR {pgoutput.HEAD_BYTES}) END FROM pg_logical_slot_peek_binary_changes({name}, "
+            f"'{lsn_text(end)}', NULL, 'proto_version', '1', 'publication_names', {name}) "
+            f"WHERE get_byte(data, 0) IN {tuple(pgoutput.KINDS)}"
+        )
+        with closing(decoding.fetch(self.session, None, select, pa.schema({"data": pa.binary()}))) as batches:
+            yield from (pgoutput.Messages(batch[0]) for batch in batches if batch.num_rows)
+
+    def is_stale(self, error: AdapterError) -> bool:
+        """Whether decoding failed since the publication is younger than the slot."""
+        return f'publication "{self.name}"' in error.message or error.context.get("sqlstate") == _UNDEFINED
+
+    def acknowledge(self, member: str, lsn: int) -> None:
+        with self.held():
+            self.note({member: str(lsn)})
+            notes = self.notes()
+            floor = min((int(notes.get(one, 0)) for one in self._remaining()), default=0)
+            confirmed = self.confirmed()
+            if confirmed is None or floor <= confirmed:
+                return
+            # The files behind the new position are freed only by the next call.
+            for _ in range(1 + (floor - confirmed > _SEGMENT_BYTES)):
+                self.session.execute(f"SELECT pg_replication_slot_advance('{self.name}', '{lsn_text(floor)}')")
+
+    def release(self, table: str) -> None:
+        with self.held():
+            if not self._remaining(lambda name: name != table):
+                self.drop()
+                if self._owns_publication():
+                    self.session.execute(f"DROP PUBLICATION {self.name}")
+
+    def drop(self) -> None:
+        self.session.execute(f"SELECT pg_drop_replication_slot(slot_name) {self._slot}")
+        self._store.clear(self._space)
+
+    def holding(self, table: int) -> list[str]:
+        """The slots of this pipeline that have the table, the furthest behind first."""
+        rows = self.session.rows(
+            "SELECT pubname FROM pg_publication p JOIN pg_publication_rel ON prpubid = p.oid "
+            f"JOIN pg_replication_slots ON slot_name = pubname WHERE prrelid = {table} "
+            f"AND pubname ~ '^{self.prefix}[0-9a-f]{{12}}$' ORDER BY confirmed_flush_lsn"
+        )
+        return [name for (name,) in rows]
+
+    def notes(self) -> dict[str, str]:
+        return self._store.get(self._space)
+
+    def note(self, notes: dict[str, str | None]) -> None:
+        self._store.put(self._space, notes)
+
+    def _remaining(self, stays: Callable[[str], bool] = lambda name: True) -> list[str]:
+        """Takes out the tables that the pipeline no longer names. If one comes back, it is read whole."""
+        named = self._connection.config.source_tables("table_query")
+        pattern = "|".join(".*".join(map(re.escape, name.split(WILDCARD))) for name in named)
+        notes, remaining = self.notes(), []
+        for table, (member, name) in self.members().items():
+            if re.fullmatch(pattern, name, re.DOTALL) and stays(name) and notes.get(member) != _RELEASED:
+                remaining.append(member)
+            elif self._owns_publication():
+                self.session.execute(f"ALTER PUBLICATION {self.name} DROP TABLE {self._relation(table)}")
+                self.note({member: None})
+            else:
+                self.note({member: _RELEASED})
+        return remaining
+
+    def _create(self) -> None:
+        session = self.session
+        self.drop()
+        for (other,) in session.rows(
+            "SELECT slot_name FROM pg_replication_slots WHERE database = current_database() "
+            f"AND slot_name ~ '^{self.prefix}[0-9a-f]{{12}}$'"
+        ):
+            self._observer.warning(
+                f"The slot {other} keeps log for a pipeline of this id with another target. "
+                f"If that is no longer synced, run: SELECT pg_drop_replication_slot('{other}');"
+            )
+        self._observer.info(f"Creating the slot {self.name}, which waits for transactions that are writing now.")
+        try:
+            session.execute(f"SET statement_timeout = '{_LONGEST_WAIT_SECONDS}s'")
+            session.execute(f"SELECT pg_create_logical_replication_slot('{self.name}', 'pgoutput')")
+        except AdapterError as error:
+            raise _kept_waiting() if error.context.get("sqlstate") == _CANCELLED else error from None
+        session.execute("RESET statement_timeout")
+
+    def _await_writers(self, tables: list[int]) -> None:
+        """What a transaction wrote before the table was published is never decoded, so the snapshot must have it."""
+        query = (
+            "SELECT virtualtransaction FROM pg_locks WHERE mode = 'RowExclusiveLock' AND granted "
+            f"AND relation = ANY ('{{{','.join(map(str, tables))}}}'::oid[]) "
+            "AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+        )
+        writers, deadline = set(self.session.rows(query)), time.monotonic() + _LONGEST_WAIT_SECONDS
+        if writers:
+            self._observer.info("Waiting for the transactions that are writing to the table now.")
+        while writers := writers and writers & set(self.session.rows(query)):
+            if time.monotonic() > deadline:
+                raise _kept_waiting()
+            time.sleep(0.05)
+
+    def _owns_publication(self) -> bool:
+        return bool(self.session.rows(f"SELECT {self._publication} AND pg_has_role(pubowner, 'USAGE')"))
+
+    def _relation(self, table: int) -> str:
+        return str(self.session.scalar(f"SELECT {table}::oid::regclass::text"))
+
+    @property
+    def _slot(self) -> str:
+        return f"FROM pg_replication_slots WHERE slot_name = '{self.name}'"
+
+    @property
+    def _publication(self) -> str:
+        return f"FROM pg_publication WHERE pubname = '{self.name}'"
+
+    @property
+    def _space(self) -> str:
+        return f"slot {self.server} {self.name}"
+
+    @cached_property
+    def _store(self) -> Store:
+        return open_store(self._connection.directory)
+
+
+def _kept_waiting() -> AdapterError:
+    return AdapterError(
+        f"A transaction has been writing for over {_LONGEST_WAIT_SECONDS // 60} minutes, and following the log can "
+        "start only after it. Find it in pg_stat_activity, and run again when it has ended.",
+        ErrorCode.TIMEOUT,
+        retryable=False,
+    )

@@ -1,0 +1,235 @@
+"""Following a database's log.
+
+The log is asked only which rows have changed. Those are then read from the table, in one snapshot that the log was
+read up to. So every sync leaves the target as the source was at one moment, and its values and filters are those of
+any other read.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+import orjson
+
+from openetl_dagster.config.vault import Vault
+from openetl_dagster.core.adapter import WILDCARD, ConfigT, Connection
+from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.core.metrics import Observer
+from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.selection import fingerprint, server_of
+from openetl_dagster.core.source import Ask, Batches, Delta, Query, Source
+from openetl_dagster.core.state import Stored, TableState
+from openetl_dagster.core.upkeep import Verdict, opened_target, state_of
+
+# A place in a log, as JSON data that means something only to its reader.
+Mark = dict[str, Any]
+
+
+class Position(Stored):
+    method: Literal["log"] = "log"
+    time: datetime
+    # For people.
+    place: str
+    mark: Mark
+
+    @classmethod
+    def of(cls, data: Any) -> "Position | None":
+        """None for the position of another kind of sync."""
+        if not (isinstance(data, dict) and data.get("method") == "log"):
+            return None
+        return cls.parse(orjson.dumps(data), "The log position")
+
+
+@dataclass(frozen=True)
+class Follower:
+    """Who reads the log."""
+
+    # The same for the tables that one pipeline writes to one target.
+    name: str = ""
+    # The same for the tables of one run.
+    run: str = ""
+    # The table's last position, even if a full refresh or a changed pipeline has made it void.
+    last: Position | None = None
+    observer: Observer = field(default_factory=Observer)
+
+
+class Log(ABC):
+    """A database's log, as far as it concerns one table."""
+
+    def __init__(self, table: str, follower: Follower) -> None:
+        self.table, self.follower = table, follower
+        # Whether the log cannot stand for what has happened, so that the whole table is compared.
+        self.is_whole = False
+
+    def reread(self, reason: str) -> None:
+        if not self.is_whole:
+            self.follower.observer.info(f'All rows of "{self.table}" are read again, since {reason}.')
+        self.is_whole = True
+
+    @abstractmethod
+    def server_problems(self) -> Iterator[str]:
+        """Missing settings and privileges, each with the statement that fixes it."""
+
+    @abstractmethod
+    def table_problems(self) -> Iterator[str]: ...
+
+    @abstractmethod
+    def catch_up(self, since: Mark | None, *, dry_run: bool) -> Mark:
+        """Fix the source's snapshot, and find what has changed up to it. Later changes all lie after the new mark."""
+
+    @abstractmethod
+    def place(self, mark: Mark) -> str: ...
+
+    @property
+    @abstractmethod
+    def count(self) -> int:
+        """At least the number of changed rows."""
+
+    @abstractmethod
+    def deleted(self, query: Query) -> Batches: ...
+
+    @abstractmethod
+    def lag(self, mark: Mark) -> int | None:
+        """The bytes of log that are yet to be read, if the server tells. Raises if some of them are gone."""
+
+    @abstractmethod
+    def probe(self) -> str:
+        """Changes with new entries about the table, and now and then without, so that a quiet table keeps up."""
+
+    # A server that keeps its log until it is told otherwise has the next two.
+
+    def acknowledge(self, mark: Mark) -> None:
+        return
+
+    def release(self) -> None:
+        return
+
+
+class LogSource(Source[ConfigT]):
+    follower = Follower()
+    keeps_log = False
+    # After `follow`.
+    log: Log | None = None
+
+    @abstractmethod
+    def open_log(self, table: str) -> Log: ...
+
+    @property
+    def reads_log(self) -> bool:
+        pipeline = self.connection.pipeline
+        return bool(pipeline and pipeline.cdc and pipeline.cdc.method == "log")
+
+    def follow(self, ask: Ask) -> Delta:
+        if ask.window:
+            # Whatever changes after a backfill is in the log.
+            return Delta()
+        log, since, now = self.open_log(ask.table), Position.of(ask.position), datetime.now(UTC)
+        _refuse([*log.server_problems(), *log.table_problems()])
+        log.is_whole = since is None
+        mark = log.catch_up(since.mark if since else None, dry_run=ask.dry_run)
+        self.log = log
+        return Delta(
+            Position(time=now, place=log.place(mark), mark=mark).model_dump(mode="json"),
+            is_whole=log.is_whole,
+            prunes=log.is_whole,
+            is_empty=not log.is_whole and not log.count,
+            since=since.time if since and not log.is_whole else None,
+        )
+
+    def deleted(self, query: Query) -> Batches:
+        if self.log and not self.log.is_whole:
+            yield from self.log.deleted(query)
+
+
+def _refuse(problems: list[str]) -> None:
+    if problems:
+        raise invalid_config("\n- ".join(["The log cannot be followed yet.", *dict.fromkeys(problems)]))
+
+
+def lost(what: str) -> AdapterError:
+    return AdapterError(
+        f"{what}, so the changes since the last sync are unknown. Run with --full-refresh to copy the table again.",
+        ErrorCode.DOWNLOAD_FAILED,
+    )
+
+
+def position_of(state: TableState | None) -> Position | None:
+    return Position.of(state.progress.position) if state and state.progress else None
+
+
+def follower_of(
+    plan: Plan, target: Connection[Any], state: TableState | None, observer: Observer, run: str = ""
+) -> Follower:
+    server = server_of(target.credentials) if target.credentials else target.directory
+    name = fingerprint(plan.pipeline.id, plan.target.adapter.id, server, getattr(target.config, "schema_", None))
+    return Follower(name, run, position_of(state), observer)
+
+
+@contextmanager
+def opened_log(plan: Plan, connection: Connection[Any], follower: Follower) -> Iterator[Log]:
+    with closing(plan.source.adapter.open_source(connection)) as source:
+        assert isinstance(source, LogSource)
+        source.follower = follower
+        yield source.open_log(plan.source.table)
+
+
+def settle(plan: Plan, connection: Connection[Any], follower: Follower, committed: TableState | None) -> None:
+    """Tells the source what the target has committed. If that fails, the next sync makes up for it."""
+    position = position_of(committed)
+    if not (position or follower.last):
+        return
+    try:
+        with opened_log(plan, connection, follower) as log:
+            if position:
+                log.acknowledge(position.mark)
+            else:
+                log.release()
+    except AdapterError as error:
+        follower.observer.warning(f"The rows are loaded, but the source still keeps their log. {error.message}")
+
+
+def release(plan: Plan, connection: Connection[Any], follower: Follower) -> None:
+    try:
+        with opened_log(plan, connection, follower) as log:
+            log.release()
+    except AdapterError as error:
+        message = f"{plan.label} is reset, but the source may still keep its log. {error.message} Then reset it again."
+        raise AdapterError(message, error.code) from None
+
+
+def check_readiness(plans: list[Plan], vault: Vault) -> None:
+    """Names all that is missing on the source of these tables."""
+    problems: list[str] = []
+    for plan in plans:
+        follower = follower_of(plan, plan.target.connection(vault), None, Observer())
+        with opened_log(plan, plan.source.connection(vault), follower) as log:
+            problems += log.server_problems()
+            try:
+                problems += log.table_problems() if WILDCARD not in log.table else ()
+            except AdapterError as error:
+                problems.append(error.message)
+    _refuse(problems)
+
+
+def check_lag(plan: Plan, source: Connection[Any], target: Connection[Any], observer: Observer) -> Verdict | None:
+    """None before the first sync."""
+    with opened_target(plan, target, observer) as opened:
+        follower = follower_of(plan, target, state_of(plan, opened), observer)
+    if (position := follower.last) is None:
+        return None
+    with opened_log(plan, source, follower) as log:
+        try:
+            size = log.lag(position.mark)
+        except AdapterError as error:
+            if error.retryable:
+                raise
+            return Verdict(False, error.message)
+    limit = plan.pipeline.checks.log_lag_mb
+    if size is None:
+        return Verdict(True, f"The log still reaches back to the last sync, at {position.place}.")
+    passed = size <= limit * 2**20
+    advice = "" if passed else " Sync every table of the pipeline, or drop one with `openetl state reset --table`."
+    return Verdict(passed, f"{size / 2**20:,.1f} MB of log are yet to be read, and {limit:,} MB may be.{advice}")

@@ -1,0 +1,432 @@
+"""PostgreSQL's log: values, schema changes, the shared slot, and what setup refuses."""
+
+import shutil
+import threading
+from pathlib import Path
+
+import dagster as dg
+import pytest
+
+from openetl_dagster import build_definitions
+from openetl_dagster.adapters.databases.postgresql.log import reader
+from openetl_dagster.adapters.databases.postgresql.log.slot import Slot
+from openetl_dagster.core.metrics import Observer
+from tests.support.servers import PASSWORD, postgres_server, wait_until
+from tests.support.workspace import Workspace, postgres
+
+LOG = {"method": "log"}
+RANDOM_TEXT = "(SELECT string_agg(md5(random()::text), '') FROM generate_series(1, 3200))"
+
+
+def follow(workspace, *tables, source=None, target=None, **keys):
+    sides = (
+        {**postgres("source", tables=list(tables or "t")), **(source or {})},
+        {**postgres("target"), **(target or {})},
+    )
+    workspace.pipeline(*sides, cdc=LOG, **keys)
+
+
+def rows(database, table="t"):
+    return sorted(database.sql(f"SELECT _row::text FROM {table} AS _row"))
+
+
+def slots(source):
+    query = "SELECT slot_name, confirmed_flush_lsn - '0/0' FROM pg_replication_slots WHERE database = %s"
+    return dict(source.sql(query, [source.name]))
+
+
+def published(source):
+    return sorted(name for (name,) in source.sql("SELECT prrelid::regclass::text FROM pg_publication_rel"))
+
+
+def now(source):
+    return source.sql("SELECT pg_current_wal_lsn() - '0/0'")[0][0]
+
+
+@pytest.fixture
+def table(workspace, source):
+    """Three rows, synced."""
+    source.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, v text NOT NULL); INSERT INTO t VALUES (1, 'a'), (2, 'b'), (3, 'c')"
+    )
+    follow(workspace)
+    workspace.sync()
+
+
+@pytest.fixture
+def two_tables(workspace, source):
+    for name in "ab":
+        source.sql(f"CREATE TABLE {name} (id int PRIMARY KEY, v text); INSERT INTO {name} VALUES (1, 'x'), (2, 'y')")
+    follow(workspace, "a", "b")
+    workspace.run()
+
+
+def materialize(workspace, table):
+    definitions = build_definitions(workspace.config)
+    result = definitions.resolve_job_def("p_sync").execute_in_process(asset_selection=[dg.AssetKey(["p", table])])
+    return {check.check_name: check for check in result.get_asset_check_evaluations()}
+
+
+@pytest.mark.parametrize("identity", ["DEFAULT", "FULL"])
+def test_a_toasted_value_survives_updates_and_key_changes(workspace, source, target, identity):
+    source.sql(f"CREATE TABLE t (big text, n int, id int PRIMARY KEY); ALTER TABLE t REPLICA IDENTITY {identity}")
+    source.sql(f"INSERT INTO t SELECT {RANDOM_TEXT}, 0, n FROM generate_series(1, 3) AS n")
+    follow(workspace, source={"transform": [{"type": "uppercase", "options": {"field": "big"}}]})
+    workspace.sync()
+    source.sql("UPDATE t SET n = 1 WHERE id = 1; UPDATE t SET id = 9 WHERE id = 2")
+    assert workspace.sync().metrics.extracted_count == 2
+    assert sorted(target.sql("SELECT big, n, id FROM t")) == sorted(source.sql("SELECT upper(big), n, id FROM t"))
+
+
+KEYS = {
+    "text": ["""'a"b\\c'""", "'NULL'", "'{ø, ''}'"],
+    "numeric": ["1.0", "'NaN'", "1e30"],
+    "numeric(30,10)": ["1.5", "-0.0000000001", "12345678901234567890"],
+    "float8": ["0.1", "'-Infinity'", "1e-300"],
+    "timestamptz": ["'2026-03-29 01:30:00.000001+02'", "'infinity'", "'0044-03-15 BC'"],
+    "uuid": ["gen_random_uuid()"] * 3,
+    "bytea": [r"'\x00ff'", "''", r"'\x5c22'"],
+    "char(4)": ["'a'", "' b'", "''"],
+    "mood": ["'sad'", "'so so'", "'fine'"],
+    "int[]": ["'{1,NULL}'", "'{}'", "'{2}'"],
+}
+
+
+def test_keys_and_values_of_many_types_are_the_same_by_both_paths(workspace, source, target):
+    source.sql("CREATE TYPE mood AS ENUM ('sad', 'so so', 'fine')")
+    source.sql(f"ALTER DATABASE {source.name} SET TimeZone = 'Asia/Kathmandu'")
+    names = ", ".join(f"k{n}" for n in range(len(KEYS)))
+    columns = ", ".join(f"k{n} {type_}" for n, type_ in enumerate(KEYS))
+    source.sql(f"""CREATE TABLE t ({columns}, n int, twice int GENERATED ALWAYS AS (2 * n) STORED,
+        j json DEFAULT '{{"b": 1.10,  "a": []}}', i interval DEFAULT '1 mon -2 days 0.000001 s',
+        PRIMARY KEY ({names}))""")
+    values = [f"({', '.join(row)}, {n})" for n, row in enumerate(zip(*KEYS.values(), strict=True))]
+    source.sql(f"INSERT INTO t ({names}, n) VALUES {values[0]}")
+    follow(workspace)
+    workspace.sync()
+    for change, count in (
+        (f"INSERT INTO t ({names}, n) VALUES {values[1]}, {values[2]}", 2),
+        ("UPDATE t SET k1 = 2 WHERE n = 0", 1),
+        ("DELETE FROM t WHERE n > 0", 0),
+    ):
+        source.sql(change)
+        assert workspace.sync().metrics.extracted_count == count
+        assert rows(target) == rows(source)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "ALTER TABLE t ALTER v TYPE text USING v || '!'",
+        "ALTER TABLE t DROP v, ADD v text NOT NULL DEFAULT 'new'",
+        "ALTER TABLE t ALTER id TYPE bigint; INSERT INTO t VALUES (5000000000, 'e')",
+        "DROP TABLE t; CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (2, 'again')",
+    ],
+)
+def test_changes_that_the_log_leaves_out_arrive(workspace, source, target, table, change):
+    source.sql(change)
+    workspace.sync()
+    assert rows(target) == rows(source)
+    source.sql("INSERT INTO t VALUES (7, 'g')")
+    assert workspace.sync().metrics.extracted_count == 1
+    assert rows(target) == rows(source)
+
+
+def test_an_array_that_turns_irregular_stays_text(workspace, source, target):
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, a int[]); INSERT INTO t VALUES (1, '{1}')")
+    workspace.pipeline(postgres("source", table="t"), cdc=LOG)
+    for change in ("SELECT", "INSERT INTO t VALUES (2, '{{1},{2}}')", "INSERT INTO t VALUES (3, '{3}')"):
+        source.sql(change)
+        workspace.sync()
+    assert workspace.duck("FROM t ORDER BY id") == [(1, "{1}"), (2, "{{1},{2}}"), (3, "{3}")]
+
+
+def test_partitions_that_come_and_go(workspace, source, target):
+    source.sql("""CREATE TABLE t (id int PRIMARY KEY, v text) PARTITION BY RANGE (id);
+        CREATE TABLE t0 PARTITION OF t FOR VALUES FROM (0) TO (10);
+        CREATE TABLE t1 PARTITION OF t FOR VALUES FROM (10) TO (20);
+        INSERT INTO t VALUES (1, 'a'), (2, 'b'), (11, 'c');
+        CREATE TABLE t2 (v text, id int PRIMARY KEY); INSERT INTO t2 VALUES ('brought', 21)""")
+    follow(workspace)
+    workspace.sync()
+    for change, count in (
+        ("UPDATE t SET id = 12 WHERE id = 1", 1),
+        ("ALTER TABLE t ATTACH PARTITION t2 FOR VALUES FROM (20) TO (30)", 1),
+        ("INSERT INTO t VALUES (22, 'd'); DELETE FROM t2 WHERE id = 21", 1),
+        ("TRUNCATE t0", 3),
+        ("ALTER TABLE t DETACH PARTITION t1", 1),
+    ):
+        source.sql(change)
+        assert workspace.sync().metrics.extracted_count == count
+        assert rows(target) == rows(source)
+
+
+def test_a_commit_that_is_logged_but_not_yet_visible_is_not_skipped(workspace, source, target):
+    with postgres_server("-c synchronous_standby_names=nobody -c synchronous_commit=local") as server:
+        source = server.database()
+        workspace.vault(source=source, target=target)
+        source.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
+        follow(workspace)
+        workspace.sync()
+        writer = threading.Thread(target=source.sql, args=["SET synchronous_commit = on; INSERT INTO t VALUES (2)"])
+        writer.start()
+        waiting = "FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+        wait_until(lambda: source.sql(f"SELECT pid {waiting}"))
+        source.sql("SET synchronous_commit = off; INSERT INTO t VALUES (3)")
+        workspace.sync()
+        assert target.sql("SELECT id FROM t ORDER BY 1") == [(1,), (3,)]
+        source.sql(f"SELECT pg_cancel_backend(pid) {waiting}")
+        writer.join()
+        workspace.sync()
+        assert rows(target) == rows(source)
+
+        # The same server, restored from a copy of its disk.
+        source.sql("CHECKPOINT")
+        server.stop()
+        shutil.copytree(f"{server.folder}/data", workspace / "backup")
+        server.start()
+        source.sql("INSERT INTO t VALUES (4)")
+        workspace.sync()
+        server.stop()
+        for file in (path for path in (workspace / "backup").rglob("*") if path.is_file()):
+            live = Path(server.folder, "data", file.relative_to(workspace / "backup"))
+            if file.name != "postmaster.pid" and live.exists():
+                shutil.copyfile(file, live)
+        server.start()
+        source.sql("INSERT INTO t SELECT generate_series(10, 999)")
+        assert "restored to a time before the last sync" in workspace.fail()
+        workspace.sync(full_refresh=True)
+        assert rows(target) == rows(source)
+
+
+def test_a_table_joins_only_after_the_writers_that_it_had(workspace, source, target, table):
+    source.sql("CREATE TABLE u (id int PRIMARY KEY); INSERT INTO u VALUES (1)")
+    workspace.pipeline(postgres("source", tables=["u"]), postgres("target"), cdc=LOG)
+    with source.connect(autocommit=False) as writer:
+        writer.execute("INSERT INTO u VALUES (2)")
+
+        class Committer(Observer):
+            def info(self, message):
+                if message.startswith("Waiting for the transactions"):
+                    writer.commit()
+
+        workspace.sync(Committer())
+    workspace.sync()
+    assert rows(target, "u") == [("(1)",), ("(2)",)]
+
+
+def test_the_slot_waits_for_the_slowest_table(workspace, source, target, two_tables):
+    source.sql("UPDATE b SET v = 'changed' WHERE id = 1; DELETE FROM b WHERE id = 2")
+    changed = now(source)
+    source.sql("INSERT INTO a VALUES (3, 'z')")
+    materialize(workspace, "a")
+    # Even without the project's own notes.
+    shutil.rmtree(workspace / ".openetl")
+    materialize(workspace, "a")
+    (position,) = slots(source).values()
+    assert position < changed and rows(target, "a") == rows(source, "a")
+    materialize(workspace, "b")
+    assert rows(target, "b") == [("(1,changed)",)]
+    assert min(slots(source).values()) > changed
+
+
+def test_the_slot_passes_other_tables_log_and_a_run_decodes_it_once(workspace, source, two_tables, monkeypatch):
+    # 200 MB, in values that are not compressed.
+    source.sql("CREATE TABLE noise (v text); ALTER TABLE noise ALTER v SET STORAGE EXTERNAL")
+    source.sql("INSERT INTO noise SELECT repeat('x', 1000000) FROM generate_series(1, 200); DROP TABLE noise")
+    written, peeks, peek = now(source), [], Slot.peek
+    source.sql("CHECKPOINT")
+    monkeypatch.setattr(Slot, "peek", lambda *arguments: peeks.append(1) or peek(*arguments))
+    assert [asset["extracted_count"] for asset in workspace.run().json["assets"]] == [0, 0]
+    assert min(slots(source).values()) >= written and len(peeks) == 1
+
+
+def test_the_source_is_acknowledged_only_after_the_commit(workspace, source, target, table):
+    before = slots(source)
+    target.sql("ALTER TABLE t ADD CHECK (v <> 'bad')")
+    source.sql("INSERT INTO t VALUES (4, 'bad'), (5, 'good')")
+    workspace.fail()
+    assert workspace.sync(dry_run=True).metrics.extracted_count == 2
+    assert slots(source) == before
+    target.sql("ALTER TABLE t DROP CONSTRAINT t_v_check")
+    workspace.sync()
+    assert rows(target) == rows(source) and slots(source) != before
+
+
+def test_a_first_dry_run_creates_nothing(workspace, source):
+    source.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
+    follow(workspace)
+    assert workspace.sync(dry_run=True).metrics.extracted_count == 1
+    assert not slots(source) and not source.sql("SELECT FROM pg_publication")
+
+
+def test_a_removed_table_does_not_hold_the_slot_and_loses_nothing(workspace, source, target, two_tables):
+    source.sql("DELETE FROM b WHERE id = 1")
+    changed = now(source)
+    follow(workspace, "a")
+    workspace.sync()
+    assert published(source) == ["a"] and min(slots(source).values()) >= changed
+    follow(workspace, "a", "b")
+    workspace.run()
+    assert rows(target, "b") == [("(2,y)",)]
+
+
+def test_reset_drops_the_slot_with_its_last_table(workspace, source, target, two_tables):
+    assert all("/" in asset["watermark"] for asset in workspace.cli("state", "show", "--json").json["assets"])
+    assert workspace.cli("state", "reset", "--table", "a").status == 0
+    assert len(slots(source)) == 1 and published(source) == ["b"]
+    assert workspace.cli("state", "reset", "--table", "b").status == 0
+    assert not slots(source) and not source.sql("SELECT FROM pg_publication")
+    source.sql("DELETE FROM a WHERE id = 1")
+    workspace.run()
+    assert rows(target, "a") == [("(2,y)",)]
+
+
+def test_a_pipeline_that_leaves_the_log_drops_its_slot(workspace, source, table):
+    workspace.pipeline(postgres("source", table="t"), postgres("target"), cdc={"tracking_column": "id"})
+    workspace.sync()
+    assert not slots(source)
+
+
+def test_two_projects_with_one_pipeline_id_have_a_slot_each_and_a_moved_one_keeps_it(workspace, source):
+    source.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
+    projects = [Workspace(workspace / name) for name in ("one", "two")]
+    for project in projects:
+        project.folder.mkdir()
+        project.vault(source=source)
+        project.pipeline(postgres("source", table="t"), cdc=LOG)
+        project.sync()
+    projects[1] = Workspace(projects[1].folder.rename(workspace / "moved"))
+    source.sql("INSERT INTO t VALUES (2)")
+    assert [project.sync().metrics.extracted_count for project in projects] == [1, 1]
+    assert len(slots(source)) == 2
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "SELECT pg_drop_replication_slot('{}')",
+        "SELECT pg_replication_slot_advance('{}', pg_current_wal_lsn())",
+        "DROP PUBLICATION {}",
+    ],
+)
+def test_a_lost_slot_is_an_error_that_offers_a_full_refresh(workspace, source, target, table, loss):
+    source.sql("DELETE FROM t WHERE id = 1")
+    source.sql(loss.format(*slots(source)))
+    assert "--full-refresh" in workspace.fail()
+    assert len(rows(target)) == 3
+    workspace.sync(full_refresh=True)
+    source.sql("DELETE FROM t WHERE id = 2")
+    workspace.sync()
+    assert rows(target) == [("(3,c)",)]
+
+
+@pytest.mark.parametrize(
+    "definition",
+    ["(id int)", "(id int PRIMARY KEY DEFERRABLE)", "(id int PRIMARY KEY); ALTER TABLE t REPLICA IDENTITY NOTHING"],
+)
+def test_a_table_with_no_replica_identity_never_joins_a_publication(workspace, source, target, definition):
+    source.sql(f"CREATE TABLE t {definition}; INSERT INTO t VALUES (1), (2)")
+    follow(workspace)
+    with pytest.raises(Exception, match="no replica identity") as refusal:
+        workspace.sync()
+    assert not published(source) and not slots(source)
+    source.sql(refusal.value.message.rpartition("or: ")[2])
+    workspace.sync()
+    source.sql("UPDATE t SET id = 5 WHERE id = 1")
+    workspace.sync()
+    assert rows(target) == [("(2)",), ("(5)",)]
+
+
+def test_an_identity_index_is_the_key(workspace, source, target):
+    source.sql("""CREATE TABLE t (code text NOT NULL, v int); CREATE UNIQUE INDEX i ON t (code) INCLUDE (v);
+        ALTER TABLE t REPLICA IDENTITY USING INDEX i; INSERT INTO t VALUES ('a', 1), ('b', 2)""")
+    follow(workspace)
+    workspace.sync()
+    source.sql("UPDATE t SET code = 'c' WHERE code = 'a'")
+    assert workspace.sync().metrics.extracted_count == 1
+    assert rows(target) == rows(source)
+
+
+def test_upsert_keys_follow_the_primary_key_or_else_need_their_old_values(workspace, source, target):
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a'), (2, 'b'), (3, 'c')")
+    follow(workspace, target={"upsert": {"keys": ["v"]}})
+    workspace.sync()
+    source.sql("UPDATE t SET v = 'z' WHERE id = 1; DELETE FROM t WHERE id = 3")
+    workspace.sync()
+    assert rows(target) == rows(source)
+    target.sql("DROP TABLE t")
+    follow(workspace, source={"fields": ["v"]}, target={"upsert": {"keys": ["v"]}})
+    source.sql(workspace.fail().partition("Run: ")[2].partition(";")[0])
+    source.sql("INSERT INTO t VALUES (4, 'b')")
+    workspace.sync()
+    source.sql("UPDATE t SET v = 'y' WHERE id = 1; DELETE FROM t WHERE id = 4")
+    workspace.sync()
+    assert rows(target) == [("(b)",), ("(y)",)]
+
+
+def test_an_equal_key_in_another_spelling_replaces_the_old(workspace, source):
+    source.sql("CREATE TABLE t (id numeric PRIMARY KEY); INSERT INTO t VALUES (1.0)")
+    workspace.pipeline(postgres("source", table="t"), cdc=LOG)
+    workspace.sync()
+    source.sql("UPDATE t SET id = 1.00")
+    workspace.sync()
+    assert workspace.duck("FROM t") == [("1.00",)]
+
+
+def test_test_connection_names_what_is_missing_and_its_statements_fix_it(workspace, source, target):
+    user = f"user_{source.name}"
+    source.sql(f"CREATE ROLE {user} LOGIN PASSWORD '{PASSWORD}'")
+    source.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1); CREATE VIEW v AS TABLE t")
+    credential = source.credential
+    credential["credentials"]["username"] = user
+    workspace.vault(source=credential, target=target)
+    follow(workspace, "v")
+    assert "public.v is a view" in workspace.cli("test-connection").stderr
+    follow(workspace)
+    outcome = workspace.cli("test-connection", "--json")
+    problems = outcome.json["connections"][0]["error"]["message"].split("\n- ")[1:]
+    assert outcome.status == 1 and len(problems) == 4
+    for problem in problems:
+        source.sql(problem.partition("un: ")[2])
+    assert workspace.cli("test-connection").status == 0
+    workspace.sync()
+    source.sql("INSERT INTO t VALUES (2)")
+    workspace.sync()
+    assert rows(target) == rows(source)
+    assert workspace.cli("state", "reset").status == 0 and not slots(source)
+
+
+def test_test_connection_names_server_settings(workspace, target):
+    with postgres_server("-c wal_level=replica -c max_replication_slots=0") as server:
+        workspace.vault(source=server.admin, target=target)
+        follow(workspace, "*")
+        said = " ".join(workspace.cli("test-connection").stderr.split())
+    assert "ALTER SYSTEM SET wal_level = logical;" in said and "ALTER SYSTEM SET max_replication_slots = 10;" in said
+
+
+def test_lag_is_an_asset_check(workspace, source, two_tables):
+    follow(workspace, "a", "b", checks={"log_lag_mb": 5})
+    source.sql("CREATE TABLE noise AS SELECT generate_series(1, 150000)")
+    check = materialize(workspace, "a")["log_lag"]
+    assert not check.passed and "Sync every table" in check.description
+    materialize(workspace, "b")
+    assert "MB of log" in materialize(workspace, "a")["log_lag"].description
+
+
+def test_the_probe_changes_with_a_tables_own_entries_and_with_much_other_log(
+    workspace, source, two_tables, probes, monkeypatch
+):
+    monkeypatch.setattr(reader, "_NUDGE_BYTES", 2**60)
+    first = probes()
+    source.sql("CREATE TABLE noise AS SELECT generate_series(1, 30000)")
+    assert probes() == first
+    source.sql("UPDATE b SET v = 'new'")
+    second = probes()
+    assert second["a"] == first["a"] and second["b"] != first["b"]
+    workspace.run()
+    assert probes() == second
+    monkeypatch.setattr(reader, "_NUDGE_BYTES", 2**20)
+    third = probes()
+    source.sql("INSERT INTO noise TABLE noise")
+    assert probes()["a"] != third["a"]
