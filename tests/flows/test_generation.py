@@ -13,6 +13,7 @@ from openetl_dagster.flows.generation.settings import DEFAULT_MODEL
 from openetl_dagster.orchestration.definitions import build_definitions
 from tests.support import model as scripted
 from tests.support.model import FINISH, KEY, Raw, Status, op
+from tests.support.workspace import ROOT
 
 model, no_hosted_model = scripted.model, scripted.no_hosted_model
 pytestmark = [pytest.mark.xdist_group("litellm"), pytest.mark.usefixtures("model")]
@@ -84,6 +85,7 @@ def assert_no_values_sent(model):
     assert [value for value in (*VALUES, "hidden", "sales.csv") if value in sent] == []
 
 
+@pytest.mark.filterwarnings("ignore:.*A model writes it")
 def test_run_writes_a_missing_flow_once_and_then_needs_no_model(workspace, model, monkeypatch):
     model.says(*RIGHT)
     build_definitions(workspace.config).get_repository_def().load_all_definitions()
@@ -307,6 +309,7 @@ def test_just_the_unused_steps_are_pruned(workspace, model, steps, kept, expecte
     assert saved_steps(workspace) == [steps[index]["operation"] for index in kept]
 
 
+@pytest.mark.filterwarnings("ignore:.*`ReadOnly` qualifier")
 def test_the_default_is_a_current_gemini_model_with_its_key_in_dot_env(workspace, model, monkeypatch):
     monkeypatch.delenv("MODEL")
     monkeypatch.delenv("OPENAI_API_BASE")
@@ -357,3 +360,11 @@ def test_a_model_whose_tokenizer_is_on_a_hub_downloads_nothing(workspace, model,
     model.says(*RIGHT)
     generate(workspace)
     assert json.loads(model.requests[0])["model"] == "meta-llama/llama-3-8b"
+
+
+def test_the_example_in_the_docs(workspace, model):
+    page = (ROOT / "docs/generation.md").read_text("utf-8")
+    workspace.config.write_text(page.split("```yaml generation\n")[1].split("```")[0], "utf-8")
+    model.says(*RIGHT)
+    assert rows(generate(workspace))[0] == ("Tromsø", 12.5)
+    assert DEFAULT_MODEL in page

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from datetime import UTC, date, datetime
@@ -6,8 +7,9 @@ from decimal import Decimal
 import polars as pl
 import pytest
 
-from openetl_dagster.transforms.lambdas import bind_lambda, check_lambda, compile_lambda, lambda_columns
+from openetl_dagster.transforms.lambdas import bind_lambda, check_lambda, compile_lambda, lambda_columns, syntax
 from openetl_dagster.transforms.lambdas.syntax import MOST_CHARACTERS, MOST_DEPTH
+from tests.support.workspace import ROOT
 
 ROWS = pl.DataFrame({"n": [4, 0, None], "s": ["$1.50", "secret", None]})
 
@@ -61,7 +63,7 @@ def test_a_filter_sees_no_row_that_an_earlier_filter_or_join_removed():
         ("9 ** 9 ** 9", "`9 ** 9 ** 9` overflows: the result does not fit in 64 bits"),
         ("int(r['s'])", "`int(r['s'])` met a value that is not a whole number"),
         ("r['s'].split('.')[1]", "`r['s'].split('.')[1]` has an index out of range"),
-        ("r['s'] * 10 ** 12", "`r['s'] * 10 ** 12` adds more than 10,000,000 characters to a value"),
+        ("r['s'] * 10 ** 12", "`r['s'] * 10 ** 12` adds more than 10,000 characters to a value"),
         ("2 ** -r['n']", "`2 ** (-r['n'])` has a negative exponent, which needs float() around the base"),
     ],
 )
@@ -168,3 +170,14 @@ def test_columns_are_listed_once_in_order():
 def test_checking_the_syntax_does_not_import_polars():
     code = "import sys, openetl_dagster.transforms.lambdas as m; m.check_lambda('lambda r: 1'); print(*sys.modules)"
     assert "polars" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+
+def test_the_docs_give_true_examples_and_list_all_that_is_allowed():
+    page = (ROOT / "docs/lambdas.md").read_text("utf-8")
+    row = {"price": "$1,050.00", "quantity": 3, "name": "ada lovelace", "day": date(2024, 2, 29), "note": None}
+    examples = re.findall(r"^\| `(.+)` \| `(.+)` \|$", page, re.MULTILINE)
+    assert len(examples) > 5
+    for body, expected in examples:
+        assert repr(run(body, pl.DataFrame([row]))[0]) == expected
+    names = (*syntax.FUNCTIONS, *syntax.TEXT_METHODS, *syntax.TIME_METHODS, *syntax.ATTRIBUTES)
+    assert [name for name in names if f"{name}`" not in page] == []

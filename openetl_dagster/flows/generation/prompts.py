@@ -7,6 +7,7 @@ from typing import Any
 import orjson
 
 from openetl_dagster.config.columns import Column
+from openetl_dagster.config.secrets import redact
 from openetl_dagster.flows.generation.answers import FINISH, UNDO, fields
 from openetl_dagster.flows.generation.draft import Draft, Trials
 from openetl_dagster.flows.model import OPERATIONS
@@ -53,10 +54,8 @@ def _json(value: Any) -> str:
 
 
 def _declared(label: str, description: str | None, columns: Mapping[str, Column]) -> list[str]:
-    lines = [f"{label}: {description}" if description else label]
-    for name, column in columns.items():
-        lines.append(f"  {_json(name)} ({column.type})" + (f": {column.description}" if column.description else ""))
-    return lines
+    described = [(f"  {_json(name)} ({column.type})", column.description) for name, column in columns.items()]
+    return [f"{what}: {redact(text)}" if text else what for what, text in [(label, description), *described]]
 
 
 def question(trials: Trials, draft: Draft | None, refused: Sequence[tuple[str, str]], shared_rows: int) -> str:

@@ -21,6 +21,7 @@ from openetl_dagster.transforms.lambdas.values import (
 )
 
 MOST_GROWTH = 10_000_000
+MOST_PADDING = 10_000
 END = sys.maxsize
 _SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))
 _CASES: dict[str, Callable[[pl.Series], pl.Series]] = {
@@ -50,14 +51,14 @@ def _on_ascii(vectorised: Callable[[pl.Series], pl.Series]) -> Callable[[pl.Seri
     return lambda a: (vectorised(a), a.str.len_bytes() != a.str.len_chars())
 
 
-def _check_growth(added: int) -> None:
-    if added > MOST_GROWTH:
-        raise RowFaultError(f"adds more than {MOST_GROWTH:,} characters to a value")
+def _check_growth(added: int, most: int = MOST_PADDING) -> None:
+    if added > most:
+        raise RowFaultError(f"adds more than {most:,} characters to a value")
 
 
 def _python_method(name: str) -> Callable[..., Any]:
     def replace(text: str, old: str, new: str, *count: int) -> str:
-        _check_growth(text.count(old) * (len(new) - len(old)))
+        _check_growth(text.count(old) * (len(new) - len(old)), MOST_GROWTH)
         return text.replace(old, new, *count)
 
     def pad(text: str, width: int, *fill: str) -> Any:
@@ -146,7 +147,7 @@ def varying_method(name: str) -> Overloads:
 
 def arithmetic(python: Callable[[Any, Any], Any], left: pl.DataType, right: pl.DataType) -> Operation | None:
     def repeat(a: Any, b: Any) -> Any:
-        _check_growth(len(a) * b if isinstance(a, str) else len(b) * a)
+        _check_growth(len(a) * (b - 1) if isinstance(a, str) else len(b) * (a - 1))
         return a * b
 
     if python is operator.add and left == right == TEXT:
