@@ -95,5 +95,5 @@ def _preview(job: "Job", flow: Any, *, as_json: bool) -> list[dict[str, Any]] | 
     if not as_json:
         # As text, since a table would write an id as 1,001.
         rows = [[None if value is None else str(value) for value in row] for row in frame.rows()]
-        print_table(frame.columns, rows, f"The first rows of {job.name}")
+        print_table(frame.columns, rows)
     return frame.to_dicts()
