@@ -12,7 +12,7 @@ from openetl_dagster.config.steps import MaskEntry, TransformEntry
 from openetl_dagster.config.timing import Cdc, Checks, Partitions, Schedule, Sensor
 from openetl_dagster.config.validation import Validation
 
-Mode = Literal["replace", "append", "upsert"]
+Mode = Literal["replace", "append", "upsert", "history"]
 _MAY_BE_EMPTY = (
     "filters",
     "sort",
@@ -50,7 +50,9 @@ class Connector(Model):
     credential_id: Name | None = Field(None, description="An entry of the vault.")
     config: dict[str, Any] = Field(default_factory=dict, description="The adapter's own keys.")
     fields: Names = Field((), description="The columns to keep, in this order. Empty means all.")
-    timeout: Duration = Field(timedelta(seconds=30), description="For one connection attempt, never a whole read.")
+    timeout: Duration = Field(
+        timedelta(seconds=30), description="For one request or connection attempt, never a whole read."
+    )
     pagination: Pagination = Field(default_factory=Pagination, description="`items_per_page` and `page_offset_key`.")
     transform: tuple[TransformEntry, ...] = Field(
         (), description="[Steps](transformations.md). The source's run first."
@@ -83,6 +85,7 @@ class Upsert(Model):
     keys: Names = Field((), description="The columns that identify a row. Empty means the source's primary key.")
     update_fields: Names | None = Field(None, description="The columns that a known key updates. Empty means all.")
     on_conflict: Literal["update", "ignore", "error"] = Field("update", description="What a known key does.")
+    soft_delete: bool = Field(False, description="Keep a deleted row, with the time in `_openetl_deleted_at`.")
 
 
 class TargetConnector(Connector):
@@ -93,8 +96,10 @@ class TargetConnector(Connector):
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
-        if self.upsert and self.mode not in (None, "upsert"):
+        if self.upsert and self.mode not in (None, "upsert", "history"):
             raise ValueError(f"upsert settings have no effect with mode: {self.mode}; remove one of them")
+        if self.upsert and self.mode == "history" and (self.upsert.soft_delete or self.upsert.on_conflict != "update"):
+            raise ValueError("history keeps every version, so upsert takes only keys and update_fields")
         if len(self.endpoint_id) > 1:
             raise ValueError("a target has one endpoint")
         return self
@@ -115,9 +120,11 @@ class ErrorHandling(Model):
 
 
 class RateLimiting(Model):
-    requests_per_second: float | None = Field(None, gt=0, description="For APIs. A database is read in one request.")
-    concurrent_requests: int | None = Field(None, ge=1, description="For APIs.")
-    max_retries_on_rate_limit: int | None = Field(None, ge=0, description="For APIs.")
+    requests_per_second: float | None = Field(
+        None, gt=0, description="For one credential. By default, the vendor's limit."
+    )
+    concurrent_requests: int | None = Field(None, ge=1, le=256, description="By default 1, or what the vendor allows.")
+    max_retries_on_rate_limit: int | None = Field(None, ge=0, description="For one request. By default 8.")
 
 
 class Hooks(Model):

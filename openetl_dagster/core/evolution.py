@@ -35,7 +35,8 @@ def plan_columns(load: Load, existing: pa.Schema | None, stored: Callable[[pa.Fi
         if name is None:
             plan.fields.append(new)
             plan.added.append(new)
-            plan.changes.append(f'column "{new.name}" ({type_name(new)}) is new')
+            if new.name != load.end_column:
+                plan.changes.append(f'column "{new.name}" ({type_name(new)}) is new')
             continue
         unclaimed.discard(name)
         have = existing.field(name)
@@ -56,7 +57,7 @@ def plan_columns(load: Load, existing: pa.Schema | None, stored: Callable[[pa.Fi
             ):
                 raise AdapterError(
                     f'Column "{name}" tells rows apart and is now text, in which its old values may be spelled in '
-                    "another way. Run with --full-refresh.",
+                    f"another way. {'Choose a new table' if load.end_column else 'Run with --full-refresh'}.",
                     ErrorCode.VALIDATION_FAILED,
                 )
             plan.widened.append(plan.fields[-1])

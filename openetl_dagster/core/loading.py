@@ -11,8 +11,9 @@ from openetl_dagster.core.checkpoints import CheckpointStore
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.events import Events
 from openetl_dagster.core.feed import Feed
+from openetl_dagster.core.history import begin, stamped, without_stamps
 from openetl_dagster.core.metrics import Metrics
-from openetl_dagster.core.modes import mask_fingerprints, plan_load, write_mode
+from openetl_dagster.core.modes import keeps_old_rows, mask_fingerprints, plan_load, write_mode
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.policy import TARGET, Policy
 from openetl_dagster.core.preview import Preview, Sampler, rehearse
@@ -57,6 +58,7 @@ class Loading:
     events: Events
     load_id: str
     commit_sent: bool = False
+    read_at: str = field(default_factory=lambda: now())
 
     def run(self) -> Result:
         query, previous = self.selection.query, self.status.states.get(self.plan.pipeline.id)
@@ -91,7 +93,7 @@ class Loading:
                 else ()
             )
             if self.request.dry_run:
-                preview = rehearse(feed, query, sampler, load.mode, self.target.preview(load))
+                preview = rehearse(feed, query, sampler, _mode_name(load), self.target.preview(stamped(load)))
                 self.metrics.loaded_count = self.metrics.transformed_count
                 return Result(self.metrics, previous, preview=preview)
             return self._write(feed, load)
@@ -104,15 +106,19 @@ class Loading:
             message = "Every row is bad, so the columns are unknown and none can be stored."
             raise AdapterError(" ".join([message, *self.policy.summary()]), ErrorCode.VALIDATION_FAILED)
         mode = write_mode(plan, has_key=True)
-        empties = mode == "replace" or self.request.full_refresh
+        ends_all = keeps_old_rows(plan) and not plan.pipeline.cdc and self.request.window is None
+        empties = mode == "replace" or self.request.full_refresh or ends_all
         if self.request.dry_run or not (self.status.exists and empties):
             self.events.warning("There are no rows, so the columns are unknown and nothing was loaded.")
             return Result(self.metrics, previous, preview=Preview(mode) if self.request.dry_run else None)
         with closing(self.target.reader()) as reader:
             shape = reader.describe(plan.target.table)
-        chain = Chain([], shape.schema, self.policy, plan.pipeline.streaming)
-        load = plan_load(plan, chain, shape.primary_key, self.status, self.request, self.selection, current=False)
-        staging, state = self.target.begin(replace(load, rejects=dict)), self._next_state(chain, load)
+        schema, key = select_fields(shape.schema, without_stamps(shape.schema.names)), without_stamps(shape.primary_key)
+        chain = Chain([], schema, self.policy, plan.pipeline.streaming)
+        if previous and keeps_old_rows(plan):
+            key = without_stamps(previous.keys)
+        load = plan_load(plan, chain, key, self.status, self.request, self.selection, current=False)
+        staging, state = begin(self.target, replace(load, rejects=dict)), self._next_state(chain, load)
         staging.write([])
         return Result(self.metrics, state, staging.publish(state))
 
@@ -148,9 +154,8 @@ class Loading:
     def _rejects(self, feed: Feed, load: Load) -> Rejects:
         keys = load.departure_keys or load.keys or ((ORIGIN,) if ORIGIN in load.schema.names else ())
         # A run that reads every row finds again all that is still bad.
-        start_over = (
-            self.request.full_refresh or not self.status.exists or not (self.selection.is_partial or load.only_adds)
-        )
+        adds = load.only_adds and not self.plan.target.adapter.capabilities.sends
+        start_over = self.request.full_refresh or not self.status.exists or not (self.selection.is_partial or adds)
         stored = self.target.rejects(load.table, load.pipeline)
         rejects = Rejects(stored, feed.chain, keys, start_over=start_over)
         rejects.outdate({str(file_key(name)) for name in self.selection.origins})
@@ -163,13 +168,13 @@ class Loading:
         is_long = settings.enabled and (feed.expected or 0) > settings.every
         streams = not (feed.chain.spool or feed.after or self.plan.source.connector.pagination.page_offset_key)
         if is_long and streams and (parts := ResumableRead(self.source, query, settings.every)).is_possible:
-            staging = self.target.begin(replace(load, resumable=True))
+            staging = begin(self.target, replace(load, resumable=True))
             settings_used = [self.plan.source.config.model_dump(), signature_of(self.plan.steps), load.keys]
             parts.stage(
                 feed, staging, store, fingerprint(settings_used, repr(query), encode_schema(feed.chain.schemas[0]))
             )
             return staging, True
-        staging = self.target.begin(load)
+        staging = begin(self.target, load)
         feed.stage(query, staging)
         return staging, False
 
@@ -178,13 +183,18 @@ class Loading:
         if progress and load.mode == "append" and not progress.identity:
             progress = progress.model_copy(update={"identity": load.schema.names})
         steps, cursor = signature_of(self.plan.steps), chain.lineage.follow(self.selection.tracking_column or "")
-        is_sync = self.request.window is None or progress is None
+        window = self.request.window
+        is_sync = window is None or progress is None
         return TableState(
             pipeline=load.pipeline,
             created=self.status.owned,
             shared=self.plan.target.connector.shared,
-            mode=load.mode,
-            keys=[] if load.mode == "append" else list(load.keys),
+            mode=_mode_name(load),
+            soft_delete=load.soft_delete,
+            keys=list(load.table_key),
+            read_at=self.read_at if is_sync else previous and previous.read_at,
+            window=window and (window.start and window.start.isoformat(), window.end.isoformat()),
+            source_key=list(load.keys) if load.mode == "append" else [],
             partition_column=load.layout and load.layout.column,
             version_column=cursor[0] if cursor else None,
             multiplies=any(step.multiplies for step in chain.steps)
@@ -196,6 +206,10 @@ class Loading:
             masks=mask_fingerprints(self.plan),
             found_columns={index: encode_schema(schema) for index, schema in chain.found.items()},
         )
+
+
+def _mode_name(load: Load) -> str:
+    return "history" if load.history else load.mode
 
 
 def now() -> str:

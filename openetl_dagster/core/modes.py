@@ -4,11 +4,14 @@ from dataclasses import replace
 
 from openetl_dagster.config.filters import all_of, conditions, rename_fields
 from openetl_dagster.config.pipeline import Mode, Upsert
+from openetl_dagster.core.adapter import Adapter
 from openetl_dagster.core.chain import Chain
 from openetl_dagster.core.errors import AdapterError, invalid_config
+from openetl_dagster.core.history import next_stamp
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.selection import Request, Selection
 from openetl_dagster.core.source import ORIGIN
+from openetl_dagster.core.state import VALID_FROM
 from openetl_dagster.core.steps import signature_of
 from openetl_dagster.core.target import Load, TableStatus
 from openetl_dagster.core.types import INSTANTS, family, find_column, require_column
@@ -19,12 +22,24 @@ def write_mode(plan: Plan, *, has_key: bool) -> Mode:
     target = plan.target.connector
     if target.mode:
         return target.mode
+    if plan.target.adapter.capabilities.sends and not target.upsert:
+        return "append"
     if target.upsert or (plan.pipeline.cdc and has_key):
         return "upsert"
     if plan.pipeline.cdc:
         return "append"
     named = target.endpoint_id or "replace" not in plan.target.adapter.capabilities.modes
     return (plan.target.endpoint.mode if named else None) or "replace"
+
+
+def write_modes(adapter: Adapter) -> tuple[Mode, ...]:
+    modes = adapter.capabilities.modes
+    return (*modes, "history") if "upsert" in modes and adapter.capabilities.keeps_state else modes
+
+
+def keeps_old_rows(plan: Plan) -> bool:
+    target = plan.target.connector
+    return target.mode == "history" or bool(target.upsert and target.upsert.soft_delete)
 
 
 def with_default_mode(plan: Plan, status: TableStatus) -> Plan:
@@ -38,7 +53,7 @@ def columns_kept_as_text(plan: Plan, status: TableStatus, request: Request) -> l
     """The target's text columns, less those whose type matters on the way. A guess would turn 1.10 into 1.1."""
     source, cdc, partitions = plan.source.connector, plan.pipeline.cdc, plan.pipeline.partitions
     replaces = write_mode(plan, has_key=False) == "replace" and request.window is None
-    rebuilds = replaces or (request.full_refresh and not plan.target.connector.shared)
+    rebuilds = replaces or (request.full_refresh and not plan.target.connector.shared and not keeps_old_rows(plan))
     if plan.steps or (rebuilds and status.forgets_types):
         return []
     compared = [
@@ -111,10 +126,11 @@ def plan_load(
     primary_key = () if multiplies else parent_key
     keys = tuple(require_column(names, key, "target.upsert.keys") for key in upsert.keys) or primary_key
     was_keyed = bool(source_key) and ORIGIN not in names and set(source_key) <= set(chain.schemas[0].names)
-    mode = write_mode(plan, has_key=was_keyed)
+    named_mode = write_mode(plan, has_key=was_keyed)
+    mode: Mode = "upsert" if named_mode == "history" else named_mode
     if mode == "upsert" and not keys:
         why = "the steps change or repeat the source's" if was_keyed else "these columns have no primary key"
-        raise invalid_config(f"upsert needs a key, and {why}. Set target.upsert.keys.")
+        raise invalid_config(f"{named_mode} needs a key, and {why}. Set target.upsert.keys.")
     if mode != "upsert" and cdc and (cdc.include_deletes or cdc.soft_delete_column):
         raise invalid_config("Following deletes needs a key, and the source has none. Set target.upsert.keys.")
     for key in keys:
@@ -129,6 +145,10 @@ def plan_load(
         else None
     )
     whole_keys = tuple(key for key in keys if not any(chain.steps[n].decides_by for n in chain.inputs_of([key])[0]))
+    # A fetched delete may carry only the source's key.
+    by_parent = any(step.decides_by for step in chain.steps) or (
+        cdc and selection.delta and not set(keys) <= set(parent_key)
+    )
     load = Load(
         table=plan.target.table,
         pipeline=plan.pipeline.id,
@@ -140,13 +160,20 @@ def plan_load(
         on_conflict=upsert.on_conflict,
         # Under the lock, a later read of a current source is the newer version, whatever its stamp says.
         version=None if unique and current and not target.shared else version,
-        departure_keys=(parent_key or whole_keys * multiplies) if any(step.decides_by for step in chain.steps) else (),
+        departure_keys=(parent_key or whole_keys * multiplies) if by_parent else (),
+        history=named_mode == "history",
+        soft_delete=upsert.soft_delete,
+        stamp=next_stamp(status),
         layout=Layout.of(plan.pipeline, chain.schema, _window_column(chain, selection.partition_column)),
         owned=status.owned,
         may_delete=status.owned or target.mode is not None,
         frozen=plan.pipeline.schema_changes == "freeze" and not request.full_refresh,
     )
     load = _within(load, plan, request, selection, chain, version)
+    if load.clears and load.end_column and _stays_as_it_is(load, plan, status):
+        # The source cannot give the old rows again, so a full refresh only puts the current ones right.
+        load = replace(load, clears=False, prunes=True, overrules=True)
+    _check_old_rows(load, plan, status, request)
     if load.clears and not load.may_delete:
         raise not_ours(plan.target.place)
     # A file's types are guessed, so there even our own text may have been spelled in another way.
@@ -163,14 +190,42 @@ def plan_load(
             f"The steps have changed, so the rows of {plan.target.place} would be appended again in their new form. "
             "Run with --full-refresh."
         )
-    if load.owned and state and state.keys != list(() if mode == "append" else keys):
+    if load.owned and state and state.keys != list(load.table_key):
         if not load.rebuilds and state.keys:
             raise invalid_config(
-                f"{plan.target.place} has the key ({', '.join(state.keys)}), which does not fit {mode}"
+                f"{plan.target.place} has the key ({', '.join(state.keys)}), which does not fit {named_mode}"
                 f"{' by (' + ', '.join(keys) + ')' if mode != 'append' else ''}. Run with --full-refresh."
             )
         load = replace(load, rekeys=load.rebuilds)
     return load
+
+
+def _stays_as_it_is(load: Load, plan: Plan, status: TableStatus) -> bool:
+    """Whether the table's old rows were written with the same key and masks."""
+    if (state := status.states.get(load.pipeline)) is None:
+        return status.exists
+    return state.keys == list(load.table_key) and state.masks == mask_fingerprints(plan)
+
+
+def _check_old_rows(load: Load, plan: Plan, status: TableStatus, request: Request) -> None:
+    """A table does not start or stop keeping old rows by a mere change of the configuration."""
+    place = plan.target.place
+    if request.full_refresh and load.clears:
+        return
+    advice = (
+        "Give all its pipelines the same." if plan.target.connector.shared else "To rebuild it, use --full-refresh."
+    )
+    for state in status.states.values():
+        if state.mode == "history" and not load.history:
+            raise invalid_config(f"{place} holds a history, which only mode: history keeps. {advice}")
+        if state.soft_delete and not load.soft_delete:
+            raise invalid_config(f"{place} holds deleted rows, which only upsert.soft_delete keeps. {advice}")
+        if load.history and state.mode != "history":
+            raise invalid_config(f"{place} was not written with mode: history. {advice}")
+    if load.history and status.exists and not status.states:
+        names = [column.name for column in status.columns()]
+        if names and VALID_FROM not in names:
+            raise invalid_config(f"{place} exists and holds no history. Choose a new table for mode: history.")
 
 
 def _time_column(chain: Chain, source_column: str | None, role: str) -> str | None:
@@ -201,7 +256,9 @@ def _within(load: Load, plan: Plan, request: Request, selection: Selection, chai
     if cdc is None:
         replaces = window is not None and not shared
         if load.mode == "upsert":
-            return replace(load, scope=window, prunes=replaces)
+            # Where nothing is lost by it, a read of all rows ends those that it lacks.
+            is_whole = not selection.is_partial and not (selection.delta and selection.delta.failure)
+            return replace(load, scope=window, prunes=replaces or bool(load.end_column and is_whole and not shared))
         return replace(load, scope=window, clears=replaces or load.mode == "replace")
     delta = selection.delta
     if load.mode == "upsert" and delta:
@@ -211,6 +268,9 @@ def _within(load: Load, plan: Plan, request: Request, selection: Selection, chai
         return replace(load, scope=scope if prunes else window, prunes=prunes)
     if load.mode == "upsert":
         return replace(load, scope=window, prunes=cdc.include_deletes)
+    if plan.reads_log and delta and delta.prunes and not shared:
+        # With no key, only a whole copy can follow updates and deletes.
+        return replace(load, clears=True)
     if delta and not delta.repeats:
         return load
     if selection.tracking_column and not version and ORIGIN not in names:

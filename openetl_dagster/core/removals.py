@@ -9,12 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.config.filters import Filter, all_of, complement
-from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.casting import conform
+from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.core.feed import Feed
 from openetl_dagster.core.rejects import Rejects, key_texts
 from openetl_dagster.core.selection import Selection
 from openetl_dagster.core.source import Batches, Query
 from openetl_dagster.core.target import Load, Staging
+from openetl_dagster.core.types import select_fields
 
 
 def stage_removals(
@@ -50,12 +52,14 @@ def stage_removals(
 
     if not has_rows and not load.version:
         return
-    # A row that no longer matches the filters, or that a step drops or turns into fewer rows, leaves the target.
-    if any(step.decides_by is not None for step in chain.steps) and wanted.limit is None:
+    # A row leaves the target if it no longer matches the filters, if a step drops it or turns it into fewer rows, or
+    # if it has got another key.
+    reshaped = load.departure_keys or any(step.decides_by is not None for step in chain.steps)
+    if reshaped and wanted.limit is None:
         departed = keys(load.departure_columns, selection.range)
     elif wanted.filter:
         departed = keys(load.departure_columns, all_of(complement(wanted.filter), selection.range))
-    elif selection.delta and not selection.delta.is_whole:
+    elif selection.delta:
         departed = iter(())
     else:
         return
@@ -64,10 +68,23 @@ def stage_removals(
     if len(spared):
         departed = (batch.filter(pc.invert(pc.is_in(key_texts(batch, by), spared))) for batch in departed)
     if selection.delta:
-        departed = itertools.chain(departed, keys(load.departure_columns, None, feed.deleted))
+        departed = itertools.chain(departed, (_deletes(batch, load) for batch in keys(by, None, feed.deleted)))
     gone: set[str] = set()
-    staging.write_departed(_noting(departed, rejects, gone))
+    departed = (batch for batch in departed if batch.num_rows)
+    # Looking for no keys would still read the whole table.
+    if (first := next(departed, None)) is not None:
+        staging.write_departed(_noting(itertools.chain([first], departed), rejects, gone))
     rejects.outdate(gone)
+
+
+def _deletes(keys: pa.RecordBatch, load: Load) -> pa.RecordBatch:
+    """With no version, since a delete is the last thing that happened to its row."""
+    for name in (name for name in keys.schema.names if keys[name].null_count):
+        raise invalid_config(
+            f'A delete at the source does not carry "{name}", so its row cannot be found. '
+            "Let the source's key reach the target, or choose upsert.keys from it."
+        )
+    return conform(keys, select_fields(load.schema, load.departure_columns))
 
 
 def _noting(batches: Iterator[pa.RecordBatch], rejects: Rejects, found: set[str]) -> Iterator[pa.RecordBatch]:

@@ -10,6 +10,7 @@ import pyarrow as pa
 from openetl_dagster.config.pipeline import Upsert
 from openetl_dagster.core.chain import Chain, NoRowsError
 from openetl_dagster.core.errors import AdapterError, invalid_config
+from openetl_dagster.core.history import begin, next_stamp, without_stamps
 from openetl_dagster.core.locks import wait_for
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.modes import check_masks
@@ -53,12 +54,13 @@ def replay(plan: Plan, target: Target[Any], observer: Observer) -> Replayed:
     with closing(target.reader()) as reader:
         columns = reader.describe(table).schema
     fields = {field.name: field for batch in reversed(batches) for field in batch.schema} or {
-        f.name: f for f in columns
+        name: columns.field(name) for name in without_stamps(columns.names)
     }
     schema, policy = pa.schema(fields.values()), Policy("quarantine", len(batches))
     # What the target refuses again is stored as having passed every step.
     done = Chain([], schema, policy, pipeline.streaming)
-    again = Rejects({}, done, state.keys, start_over=True)
+    keys = without_stamps(state.keys)
+    again = Rejects({}, done, keys or state.source_key, start_over=True)
 
     def rejects() -> dict[str, str]:
         refused = {id_: Reject.parse(text, "A reject") for id_, text in (again.final() or {}).items()}
@@ -73,11 +75,14 @@ def replay(plan: Plan, target: Target[Any], observer: Observer) -> Replayed:
         pipeline.id,
         schema,
         "upsert" if state.keys else "append",
-        tuple(state.keys),
+        keys,
         update_fields=tuple(find_column(fields, name) or name for name in upsert.update_fields or ()) or None,
         on_conflict=upsert.on_conflict,
         layout=(state.partition_column and Layout.of(pipeline, columns, state.partition_column)) or None,
         version=state.version_column if state.version_column in fields else None,
+        history=state.mode == "history",
+        soft_delete=state.soft_delete,
+        stamp=next_stamp(status),
         # A later sync may have appended the row already.
         identity=tuple(name for name in (state.progress.identity if state.progress else None) or () if name in fields),
         # Some of the rows are text, which must not widen the table.
@@ -85,7 +90,7 @@ def replay(plan: Plan, target: Target[Any], observer: Observer) -> Replayed:
         refuse=lambda rows, error: policy.refuse(0, TARGET, rows, error),
         rejects=rejects,
     )
-    staging = target.begin(load)
+    staging = begin(target, load)
     staging.write(_in_columns(batches, schema.names))
     return Replayed(staging.publish(state).loaded, remaining)
 

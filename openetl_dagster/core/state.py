@@ -10,6 +10,7 @@ from openetl_dagster.core.errors import AdapterError, ErrorCode
 STATE_VERSION = 1
 # Tables, columns and files that start like this are ours.
 BOOKKEEPING = "_openetl_"
+VALID_FROM, VALID_TO, DELETED_AT = (f"{BOOKKEEPING}{name}" for name in ("valid_from", "valid_to", "deleted_at"))
 
 
 class Stored(BaseModel):
@@ -62,7 +63,15 @@ class TableState(Stored):
     created: bool
     shared: bool = False
     mode: str = ""
+    soft_delete: bool = False
     keys: list[str] = Field(default_factory=list)
+    # The latest time that a load has given to a version or a deleted row.
+    stamp: str | None = None
+    # When the last sync was about to read, and the window of the last load if it had one.
+    read_at: str | None = None
+    window: tuple[str | None, str] | None = None
+    # Of appended rows. It may repeat, and only ties a reject to its row.
+    source_key: list[str] = Field(default_factory=list)
     # Tells a retry that the commit whose answer it lost went through.
     load_id: str = ""
     synced_at: str | None = None

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import Any, Generic, Literal
 
 import pyarrow as pa
@@ -13,10 +14,12 @@ from openetl_dagster.config.pipeline import Mode
 from openetl_dagster.core.adapter import ConfigT, Connection
 from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.refusals import Refuse
-from openetl_dagster.core.source import RawRows, Source
-from openetl_dagster.core.state import TableState
+from openetl_dagster.core.source import Query, RawRows, Source
+from openetl_dagster.core.state import DELETED_AT, VALID_FROM, VALID_TO, TableState
 from openetl_dagster.core.types import INSTANTS, family, is_number_text, native_of
 from openetl_dagster.core.windows import Layout
+
+STAMP = pa.timestamp("us", "UTC")
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Load:
     table: str
     pipeline: str
     schema: pa.Schema
+    # Never history, which is an upsert with `history` set.
     mode: Mode
     keys: tuple[str, ...] = ()
     # Whether the source promises that no key repeats.
@@ -58,6 +62,14 @@ class Load:
     on_conflict: Literal["update", "ignore", "error"] = "update"
     # Of two rows with one key, the one with the higher value here wins.
     version: str | None = None
+    # Whether a staged row also goes over a newer one in the table.
+    overrules: bool = False
+    # With the next two no row is deleted: it gets `stamp` in `end_column`. See `Staging.keeps_old_rows`.
+    # A changed row ends in that way too, and its new version is added.
+    history: bool = False
+    # A row that has ended and is staged again starts afresh.
+    soft_delete: bool = False
+    stamp: datetime | None = field(default=None, compare=False)
     # Where one source row gives several, the columns that they share. Departed rows are found by these.
     departure_keys: tuple[str, ...] = ()
     # The table's rows that the next three settings are about. None means all.
@@ -86,6 +98,25 @@ class Load:
     @property
     def departure_columns(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(filter(None, (*(self.departure_keys or self.keys), self.version))))
+
+    @property
+    def end_column(self) -> str | None:
+        return VALID_TO if self.history else DELETED_AT if self.soft_delete else None
+
+    @property
+    def table_key(self) -> tuple[str, ...]:
+        """What is unique in the table."""
+        return () if self.mode == "append" else (*self.keys, VALID_FROM) if self.history else self.keys
+
+    @property
+    def tracked_columns(self) -> list[str]:
+        """Those in which a change updates a row, or makes a new version."""
+        ours = (*self.table_key, self.end_column)
+        return [name for name in self.update_fields or self.schema.names if name not in ours]
+
+    def ending(self) -> pa.RecordBatch:
+        """One row that holds what ends a row."""
+        return pa.record_batch([pa.array([self.stamp], STAMP)], [self.end_column])
 
     @property
     def rebuilds(self) -> bool:
@@ -132,8 +163,19 @@ class Outcome:
     changes: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Checksums:
+    # How many rows are equal.
+    equal: int
+    # What all the others meet, on both sides. None if there are none.
+    suspects: Filter | None
+
+
 class Staging(ABC):
     """Nothing shows before `publish`. Closing the target first discards all but the saved parts."""
+
+    # Whether it heeds the load's `history` and `soft_delete`.
+    keeps_old_rows = False
 
     @abstractmethod
     def write(self, batches: Iterable[pa.RecordBatch]) -> None: ...
@@ -148,7 +190,7 @@ class Staging(ABC):
     # A target that can upsert has the next two.
 
     def write_departed(self, keys: Iterable[pa.RecordBatch]) -> None:
-        """Rows that must leave the table, in the load's `departure_columns`."""
+        """Rows that must leave the table, in the load's `departure_columns`. One with no version always does."""
         raise invalid_config("This target cannot delete rows.")
 
     def write_survivors(self, keys: Iterable[pa.RecordBatch]) -> None:
@@ -189,6 +231,10 @@ class Target(ABC, Generic[ConfigT]):
         """Keep other runs off the table until `close`. The engine itself locks the config's `local_files`."""
         return True
 
+    def check(self, table: str) -> None:
+        """Raise if the target cannot be reached."""
+        self.identity(table)
+
     @abstractmethod
     def identity(self, table: str) -> str:
         """The same text for the same table, however it is reached. See `Source.holds`."""
@@ -220,6 +266,14 @@ class Target(ABC, Generic[ConfigT]):
 
     @abstractmethod
     def repeated_keys(self, table: str, keys: list[str]) -> int: ...
+
+    def column_name(self, name: str) -> str:
+        """The name under which a column is stored, apart from letter case."""
+        return name
+
+    def compare_checksums(self, load: Load, source: Source[Any], query: Query, held: Filter | None) -> Checksums | None:
+        """Compares the query's rows with the table's that meet `held`, without reading them. None if it cannot."""
+        return None
 
     @abstractmethod
     def reader(self) -> Source[Any]:

@@ -11,7 +11,7 @@ from openetl_dagster.core.checkpoints import CheckpointStore
 from openetl_dagster.core.locks import lock_files, wait_for
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.state import Progress, TableState
+from openetl_dagster.core.state import VALID_FROM, VALID_TO, Progress, TableState
 from openetl_dagster.core.target import Target
 
 
@@ -67,7 +67,9 @@ def check_keys(plan: Plan, target: Target[Any], state: TableState | None) -> Ver
     """None where there is no key to check."""
     if state is None or not state.keys:
         return None
-    repeated, key = target.repeated_keys(plan.target.table, state.keys), ", ".join(state.keys)
+    # In a history, no two versions of a row are open or end together.
+    keys = [VALID_TO if name == VALID_FROM else name for name in state.keys]
+    repeated, key = target.repeated_keys(plan.target.table, keys), ", ".join(keys)
     return Verdict(not repeated, f"{repeated:,} values of ({key}) are in {plan.target.place} more than once.")
 
 

@@ -1,11 +1,12 @@
 """The statements that move staged rows into their table, for each write mode."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from openetl_dagster.adapters.databases.session import Session
 from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.core.modes import not_ours
+from openetl_dagster.core.state import VALID_FROM, VALID_TO
 from openetl_dagster.core.target import Load
 from openetl_dagster.core.types import family, is_number_text
 
@@ -21,14 +22,21 @@ class Publication:
         self.keys = [] if load.mode == "append" else list(load.keys)
         self.departed: str | None = None
         self.survivors: str | None = None
+        # One row, with the time at which rows end.
+        self.ending: str | None = None
         self.loaded = self.deleted = 0
+
+    def with_other(self, load: Load, stage: str, table: str) -> "Publication":
+        other = Publication(self.session, load, stage, table)
+        other.departed, other.survivors, other.ending = self.departed, self.survivors, self.ending
+        return other
 
     def create(self, staged: int, extra_columns: list[str]) -> None:
         self._index(self.departed)
         self.loaded = staged - self.settle_keys()
         if self.loaded < staged:
             self.session.forget_deleted()
-        self.session.create_from(self.stage, self.load.table, self.keys, extra_columns)
+        self.session.create_from(self.stage, self.load.table, list(self.load.table_key), extra_columns)
         self._drop(self.departed)
 
     def merge(self, table_key: tuple[str, ...]) -> None:
@@ -38,10 +46,10 @@ class Publication:
         if self.load.mode == "upsert" or self.load.scope:
             self._index(self.stage, self.departed, self.survivors)
         self.settle_keys()
-        rest = Publication(self.session, self.make_room(table_key), self.stage, self.table)
+        rest = self.with_other(self.make_room(table_key), self.stage, self.table)
         rest.add_rows()
         self.loaded = rest.loaded
-        self._drop(self.stage, self.departed, self.survivors)
+        self._drop(self.stage, self.departed, self.survivors, self.ending)
 
     def make_room(self, table_key: tuple[str, ...]) -> Load:
         """Deletes the rows that must go, and gives what is then left of the load, for `add_rows`."""
@@ -51,7 +59,7 @@ class Publication:
         if load.mode == "upsert" and load.prunes:
             self._delete(self._pruned())
         if load.mode == "upsert" and self.departed:
-            outdated = self._departed("t", self._not_older("d", "t"))
+            outdated = self._departed("t", f"({self._unversioned('d')} OR {self._not_older('d', 't')})")
             self._delete(f"{outdated} AND NOT {self._matched(self.stage, 's', 't')}")
         return load
 
@@ -59,14 +67,37 @@ class Publication:
         load = self.load
         if load.mode != "upsert":
             return self._append_once() if load.identity else self._insert()
-        known = self._known()
-        if load.on_conflict == "update":
-            self._update(list(load.update_fields or self.columns), self._not_older("s", "t"))
-        elif load.on_conflict == "error" and (
-            count := self.session.scalar(f"SELECT count(*) FROM {self.stage} AS s WHERE {known}")
+        if load.history:
+            return self._add_versions()
+        if load.on_conflict == "error" and (
+            count := self.session.scalar(
+                f"SELECT count(*) FROM {self.stage} AS s WHERE {self._known(lambda _: self._is_live())}"
+            )
         ):
             raise self._conflict(f"{count:,} rows have a key that the table holds already, and on_conflict is error")
-        return self._insert(f"NOT {known}")
+        if load.soft_delete:
+            self._update(self.columns, f"NOT {self._is_live()} AND {self._not_older('s', 't')}")
+        if load.on_conflict == "update":
+            self._update(load.tracked_columns, self._not_older("s", "t"))
+        return self._insert(f"NOT {self._known()}")
+
+    def _add_versions(self) -> None:
+        session, load = self.session, self.load
+        start, end = map(session.quote, (VALID_FROM, VALID_TO))
+        # A resumed stage holds the stamps of earlier tries.
+        own = session.names([name for name in self.columns if name not in (VALID_FROM, VALID_TO)], "r")
+        rows = f"(SELECT {own}, e.{end} AS {start}, e.{end} FROM {self.stage} AS r CROSS JOIN {self.ending} AS e)"
+        if names := load.tracked_columns:
+            changed = session.differs(self._exact(names, "t."), self._exact(names, "s."))
+            which = f"{self._same_key('t', 's')} AND {self._is_live()} AND {self._not_older('s', 't')} AND {changed}"
+            session.update(load.table, self.table, rows, [VALID_TO], which)
+        # Nor does an older version open a row that has ended.
+        known = self._known(lambda new: f"({self._is_live()} OR {self._not_older(new, 't')} IS NOT TRUE)")
+        self._insert(f"NOT {known}", f"{rows} AS s", without=VALID_TO)
+
+    def _is_live(self) -> str:
+        end = self.load.end_column
+        return f"(t.{self.session.quote(end)} IS NULL)" if end else "TRUE"
 
     def concerns(self) -> str:
         """A condition on `t` that holds for every row that the merge might read or change."""
@@ -77,17 +108,16 @@ class Publication:
             tests += [self._matched(self.stage, "d", "t"), *([self._departed("t", "TRUE")] if self.departed else [])]
         return " OR ".join(f"({test})" for test in tests) or "FALSE"
 
-    def _known(self) -> str:
-        """A condition on `s`: the table has its key."""
+    def _known(self, also: Callable[[str], str] = lambda new: "TRUE") -> str:
+        """A condition on `s`: the table has its key, in a row that meets what `also` gives for the stage's alias."""
         shape = None if self.session.has_hash_joins else self.session.shape(self.load.table)
         as_stored = {key for key in self.keys if self._indexed_key(key, "t") == f"t.{self.session.quote(key)}"}
-        if shape is None or (shape.primary_key and set(shape.primary_key) <= as_stored):
-            return self._matched(self.table, "t", "s")
+        if shape is None or (shape.primary_key and set(shape.primary_key) <= {*as_stored, VALID_FROM}):
+            return self._matched(self.table, "t", "s", also("s"))
         # The table may lack an index, so it is read once, and not once for each staged row.
         own, joined = (self.session.digest(self._exact(self.keys, f"{alias}.")) for alias in "sd")
-        return (
-            f"({own} IN (SELECT {joined} FROM {self.table} AS t JOIN {self.stage} AS d ON {self._same_key('t', 'd')}))"
-        )
+        pairs = f"{self.table} AS t JOIN {self.stage} AS d ON {self._same_key('t', 'd')} AND {also('d')}"
+        return f"({own} IN (SELECT {joined} FROM {pairs}))"
 
     def _clear(self, table_key: tuple[str, ...]) -> Load:
         if not self.session.is_referenced(self.load.table):
@@ -106,7 +136,8 @@ class Publication:
         self._index(self.stage)
         self._refuse_repeats()
         self._delete(self._pruned())
-        return replace(self.load, mode="upsert", keys=table_key, update_fields=None, on_conflict="update", version=None)
+        plain = replace(self.load, update_fields=None, on_conflict="update", history=False, soft_delete=False)
+        return replace(plain, mode="upsert", keys=table_key, version=None)
 
     def _append_once(self) -> None:
         """Equal rows are counted, so that a source with two of them gives the table two."""
@@ -166,9 +197,12 @@ class Publication:
         return self.session.as_instant(value) if family(field.type) == "text" else self.session.ranked(value, field)
 
     def _not_older(self, new: str, old: str) -> str:
-        if self.load.version is None:
+        if self.load.version is None or self.load.overrules:
             return "TRUE"
         return f"({self._version(old)} IS NULL OR {self._version(new)} >= {self._version(old)})"
+
+    def _unversioned(self, alias: str) -> str:
+        return f"{self._version(alias)} IS NULL" if self.load.version else "FALSE"
 
     def _same_key(self, left: str, right: str, keys: Sequence[str] = ()) -> str:
         keys = keys or self.keys
@@ -187,9 +221,9 @@ class Publication:
     def _matched(self, relation: str, alias: str, outer: str, also: str = "TRUE") -> str:
         return f"EXISTS (SELECT 1 FROM {relation} AS {alias} WHERE {self._same_key(alias, outer)} AND {also})"
 
-    def _insert(self, condition: str = "TRUE", rows: str | None = None) -> None:
+    def _insert(self, condition: str = "TRUE", rows: str | None = None, without: str = "") -> None:
         names, computed = self.session.names, self.session.computed_columns(self.load.table, updating=False)
-        columns = [name for name in self.columns if name not in computed]
+        columns = [name for name in self.columns if name not in (*computed, without)]
         self.loaded += self.session.execute(
             f"{self.session.insert_into(self.load.table, self.table)} ({names(columns)}) {self.session.insert_option} "
             f"SELECT {names(columns, 's')} FROM {rows or f'{self.stage} AS s'} WHERE {condition}"
@@ -204,11 +238,16 @@ class Publication:
         self.loaded += self.session.update(self.load.table, self.table, self.stage, names, which)
 
     def _delete(self, condition: str) -> None:
+        end = None if self.load.clears else self.load.end_column
+        condition = f"{condition} AND {self._is_live()}" if end else condition
         if not self.load.may_delete:
             if self.session.rows(f"SELECT 1 FROM {self.table} AS t WHERE {condition} LIMIT 1"):
                 raise not_ours(self.load.table)
             return
-        self.deleted += self._delete_rows(self.table, "t", condition)
+        if end and self.ending:
+            self.deleted += self.session.update(self.load.table, self.table, self.ending, [end], condition)
+        else:
+            self.deleted += self._delete_rows(self.table, "t", condition)
 
     def _delete_rows(self, relation: str, alias: str, condition: str) -> int:
         return self.session.execute(f"{self.session.delete_from(relation, alias)} WHERE {condition}")

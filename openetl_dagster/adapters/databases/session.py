@@ -227,6 +227,14 @@ class Session(Dialect):
     def digest(self, values: list[str]) -> str:
         """A text that is equal for equal lists of values, nulls included."""
 
+    @abstractmethod
+    def row_hash(self, fields: list[pa.Field]) -> str:
+        """A number that can be summed, and that is the same on two servers only if these columns' values are."""
+
+    def summary(self, select: str) -> list[tuple[Any, ...]]:
+        """`rows`, for a query that puts many rows in few groups."""
+        return self.rows(select)
+
     def as_instant(self, text: str) -> str:
         return f"CAST({text} AS TIMESTAMP WITH TIME ZONE)"
 

@@ -4,22 +4,24 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Generic
+from typing import Any, Generic
 
 import pyarrow as pa
 
+from openetl_dagster.adapters.databases import checksums
 from openetl_dagster.adapters.databases.bookkeeping import Books
 from openetl_dagster.adapters.databases.publish import Publication
 from openetl_dagster.adapters.databases.session import Lifetime, Session
-from openetl_dagster.adapters.databases.source import SessionT, SqlConfigT
+from openetl_dagster.adapters.databases.source import SessionT, SqlConfigT, SqlSource
 from openetl_dagster.adapters.databases.trial import refused_rows
+from openetl_dagster.config.filters import Filter, conditions
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.evolution import plan_columns
 from openetl_dagster.core.refusals import is_about_rows, sift
-from openetl_dagster.core.source import RawRows
+from openetl_dagster.core.source import Query, RawRows, Source
 from openetl_dagster.core.state import BOOKKEEPING, TableState
-from openetl_dagster.core.target import Load, Outcome, Staging, TableStatus, Target
-from openetl_dagster.core.types import find_column, select_fields, type_name
+from openetl_dagster.core.target import Checksums, Load, Outcome, Staging, TableStatus, Target
+from openetl_dagster.core.types import family, find_column, select_fields, type_name
 
 PART = f"{BOOKKEEPING}part"
 
@@ -71,9 +73,34 @@ class SqlTarget(Target[SqlConfigT], Generic[SqlConfigT, SessionT]):
             added = [f"ALTER TABLE {relation} ADD COLUMN {session.definition(field)}" for field in columns.added]
             widened = [(session.quote(field.name), session.type_sql(field)) for field in columns.widened]
             return added + [f"ALTER TABLE {relation} ALTER COLUMN {name} TYPE {type_}" for name, type_ in widened]
-        keys = () if load.mode == "append" else load.renamed(pa.schema(columns.fields)).keys
+        keys = load.renamed(pa.schema(columns.fields)).table_key
         parts = [*map(session.definition, columns.fields), *([f"PRIMARY KEY ({session.names(keys)})"] if keys else [])]
         return [f"CREATE TABLE {relation} ({', '.join(parts)})"]
+
+    def column_name(self, name: str) -> str:
+        return self.session.fit_name(name)
+
+    def compare_checksums(self, load: Load, source: Source[Any], query: Query, held: Filter | None) -> Checksums | None:
+        session, shape = self.session, self.session.shape(load.table)
+        if not (isinstance(source, SqlSource) and type(source.session) is type(session) and shape):
+            return None
+        given, keys = source.describe(query.table).schema, load.keys if load.table_key else ()
+        compared = [] if keys and load.on_conflict == "ignore" else load.tracked_columns
+        names = [*keys, *compared]
+        stored = {field.name: field for field in shape.schema}
+        if not {*names, *(one.field for one in conditions(held))} <= stored.keys() or any(
+            family(stored[name].type) not in ("null", "text", family(given.field(name).type)) for name in names
+        ):
+            return None
+        if keys and family(stored[keys[0]].type) != family(given.field(keys[0]).type):
+            return None
+        ours = f"FROM {source.relation(query.table)} WHERE {source.session.where(query.filter, given)}"
+        theirs = f"FROM {session.relation(load.table)} WHERE {session.where(held, shape.schema)}"
+        return checksums.compare(
+            checksums.Rows(source.session, ours, [given.field(name) for name in names]),
+            checksums.Rows(session, theirs, [stored[name] for name in names]),
+            is_keyed=bool(keys),
+        )
 
     def repeated_keys(self, table: str, keys: list[str]) -> int:
         session, shape = self.session, self.session.shape(table)
@@ -88,6 +115,8 @@ class SqlTarget(Target[SqlConfigT], Generic[SqlConfigT, SessionT]):
 
 
 class SqlStaging(Staging):
+    keeps_old_rows = True
+
     def __init__(self, session: Session, load: Load) -> None:
         self.session, self.incoming, self.books = session, load.schema, Books(session, load.table)
         self.existing = session.shape(load.table)
@@ -142,6 +171,8 @@ class SqlStaging(Staging):
         self._commit_and_go_on()
 
     def publish(self, state: TableState) -> Outcome:
+        if self.load.end_column and self.existing:
+            self.publication.ending = self._fill("ending", (self.load.end_column,), [self.load.ending()])
         if self.load.refuse and self.existing:
             self._commit_and_go_on()
             try:
@@ -161,7 +192,7 @@ class SqlStaging(Staging):
             self._alter(table)
             publication.merge(self.existing.primary_key)
             if publication.keys and self.load.rekeys and self.existing.primary_key:
-                session.add_key(table, publication.keys)
+                session.add_key(table, list(self.load.table_key) or publication.keys)
         self.books.save_states({**others, state.pipeline: state})
         self.books.discard_stage(state.pipeline)
         if (rejects := self.load.rejects()) is not None:

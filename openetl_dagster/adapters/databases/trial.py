@@ -17,14 +17,12 @@ def refused_rows(
     if first is None:
         return
     with session.rehearsal(real.load.table, alter) as table:
-        whole = Publication(session, real.load, real.stage, table)
-        whole.departed, whole.survivors = real.departed, real.survivors
-        rest = whole.make_room(table_key)
+        rest = real.with_other(real.load, real.stage, table).make_room(table_key)
 
         def attempt(start: int, size: int) -> None:
             piece = f"(SELECT * FROM {real.stage} WHERE {arrival} BETWEEN {start:d} AND {start + size - 1:d})"
             with session.attempt():
-                Publication(session, replace(rest, unique=True), piece, table).add_rows()
+                real.with_other(replace(rest, unique=True), piece, table).add_rows()
 
         found = [(number, result) for number, result in bisect(last - first + 1, attempt, first) if result]
     yield from found

@@ -5,6 +5,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from itertools import pairwise
 
 import pyarrow as pa
 
@@ -16,6 +17,7 @@ from openetl_dagster.config.filters import conditions
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.modes import not_ours
 from openetl_dagster.core.reading import row_mask
+from openetl_dagster.core.state import VALID_FROM, VALID_TO
 from openetl_dagster.core.target import Load
 
 _TABLES = """
@@ -25,6 +27,8 @@ CREATE TABLE survivors (key TEXT PRIMARY KEY) WITHOUT ROWID;
 CREATE TABLE copies (key TEXT PRIMARY KEY, present INT, met INT) WITHOUT ROWID;
 CREATE TABLE deletes (document BLOB, id TEXT UNIQUE);
 CREATE TABLE writes (document BLOB, id TEXT UNIQUE, kind TEXT, changed TEXT);
+CREATE TABLE endings (document BLOB, id TEXT UNIQUE, key TEXT);
+CREATE INDEX endings_by_key ON endings (key);
 """
 _KEEP = "ON CONFLICT DO UPDATE SET document = excluded.document, rank = excluded.rank WHERE"
 # Of two rows with one key, which stays.
@@ -44,6 +48,9 @@ class Merge:
         # What the rows from one row of the source share.
         self._origin = load.departure_keys or self._keys
         self._disk = scratch(_TABLES)
+        self._ending: Document = {}
+        # Rows that end in place of being deleted.
+        self.ended = 0
 
     def close(self) -> None:
         self._disk.close()
@@ -58,7 +65,8 @@ class Merge:
 
     def depart(self, documents: Sequence[Document]) -> None:
         rows = [self._row(document, self._origin) for document in documents]
-        self._disk.executemany(f"INSERT INTO departed VALUES (?, ?, ?) {_REPEATS['update']}", rows)
+        repeats = f"{_KEEP} rank != '' AND (excluded.rank = '' OR excluded.rank >= rank)"
+        self._disk.executemany(f"INSERT INTO departed VALUES (?, ?, ?) {repeats}", rows)
 
     def survive(self, documents: Sequence[Document]) -> None:
         self._disk.executemany("INSERT OR IGNORE INTO survivors VALUES (?)", [(self._key(one),) for one in documents])
@@ -70,9 +78,9 @@ class Merge:
         )
         return self._documents("SELECT document FROM staged ORDER BY rowid")
 
-    def plan(self, columns: Mapping[str, Column], generation: str) -> None:
+    def plan(self, columns: Mapping[str, Column], generation: str, ending: Document) -> None:
         """`generation` is the same for all tries of one load, and gives appended rows the same ids."""
-        load = self._load
+        load, self._ending = self._load, ending
         staged = self.staged()
         if load.clears or load.prunes or load.identity:
             for page in self._in_scope(columns):
@@ -80,11 +88,12 @@ class Merge:
         for departed in self._documents("SELECT document FROM departed"):
             for new, old in self._pairs(departed, self._origin):
                 is_staged = self._disk.execute("SELECT 1 FROM staged WHERE key = ?", (self._key(old),)).fetchone()
-                if not is_staged and self._rank(new) >= self._rank(old):
+                if not is_staged and (not self._rank(new) or self._is_not_older(new, old)):
                     self._delete(old)
+        new_ones = self._new_versions if load.history else self._unknown
         for documents in staged:
-            self._create(self._unknown(documents) if self._keys else self._numbered(documents, generation))
-        if not load.may_delete and self._disk.execute("SELECT 1 FROM deletes").fetchone():
+            self._create(new_ones(documents) if self._keys else self._numbered(documents, generation))
+        if not load.may_delete and (self.ended or self._disk.execute("SELECT 1 FROM deletes").fetchone()):
             raise not_ours(load.table)
 
     def deletes(self) -> Iterator[list[Action]]:
@@ -95,8 +104,17 @@ class Merge:
         for chunk in chunks(self._disk.execute("SELECT document, kind, changed FROM writes ORDER BY rowid")):
             yield [Action(kind, self._codec.load(data), json.loads(changed)) for data, kind, changed in chunk]
 
+    def endings(self) -> Iterator[list[Action]]:
+        for documents in self._documents("SELECT document FROM endings"):
+            yield [Action("update", document, list(self._ending)) for document in documents]
+
     def withdraw(self, document: Document) -> None:
         self._disk.execute("DELETE FROM writes WHERE id = ?", (self._id(document),))
+        self.spare_earlier(document)
+
+    def spare_earlier(self, refused: Document) -> None:
+        """A version stays open if its successor cannot be written."""
+        self._disk.execute("DELETE FROM endings WHERE key = ?", (self._key(refused),))
 
     def _take_stock(self, page: list[Document]) -> None:
         load = self._load
@@ -112,7 +130,8 @@ class Merge:
         load = self._load
         schema = pa.schema(columns[name].field for name in dict.fromkeys(one.field for one in conditions(load.scope)))
         mask = row_mask(load.scope, schema) if load.scope else None
-        fields = list(dict.fromkeys((*self._keys, *load.identity, *schema.names)))
+        # A row that ends is written back whole.
+        fields = None if load.end_column else list(dict.fromkeys((*self._keys, *load.identity, *schema.names)))
         with closing(self._store.scan(Scan(load.table, columns, load.scope, fields))) as pages:
             for page in pages:
                 passed = mask(self._codec.batch(page, schema)).to_pylist() if mask else [True] * len(page)
@@ -126,14 +145,50 @@ class Merge:
                 self._delete(old)
                 continue
             known.add(id(new))
-            if load.on_conflict == "error":
+            if not self._is_live(old):
+                if self._is_not_older(new, old):
+                    self._update(new, old, load.schema.names)
+            elif load.on_conflict == "error":
                 raise self._conflict("a row has a key that the table holds already, and on_conflict is error")
-            if load.on_conflict == "update" and self._rank(new) >= self._rank(old):
-                self._update(new, old)
+            elif load.on_conflict == "update" and self._is_not_older(new, old):
+                self._update(
+                    new, old, load.tracked_columns if load.end_column else load.update_fields or load.schema.names
+                )
         return [new for new in documents if id(new) not in known]
 
-    def _update(self, new: Document, old: Document) -> None:
-        changed = self._differences(new, old, self._load.update_fields or self._load.schema.names)
+    def _new_versions(self, documents: list[Document]) -> list[Document]:
+        """Ends the versions that these follow, and gives those that are to be added."""
+        unwanted, open_versions = set(), defaultdict(list)
+        for new, old in self._pairs(documents, self._keys):
+            if not self._is_not_older(new, old):
+                unwanted.add(id(new))
+            if self._is_live(old):
+                open_versions[id(new)].append(old)
+        for new in documents:
+            versions = sorted(open_versions[id(new)], key=lambda old: rank(self._codec, old, VALID_FROM))
+            # Only a run that was killed leaves more than one.
+            for earlier, later in pairwise(versions):
+                self._end(earlier, {VALID_TO: later[VALID_FROM]})
+            for current in versions[-1:]:
+                if self._is_not_older(new, current) and self._differences(new, current, self._load.tracked_columns):
+                    self._end(current, self._ending, self._key(new))
+                    unwanted.discard(id(new))
+                else:
+                    unwanted.add(id(new))
+        return [new for new in documents if id(new) not in unwanted]
+
+    def _is_live(self, old: Document) -> bool:
+        return self._load.end_column is None or old.get(self._load.end_column) is None
+
+    def _is_not_older(self, new: Document, old: Document) -> bool:
+        return self._load.overrules or self._rank(new) >= self._rank(old)
+
+    def _end(self, old: Document, ending: Document, successor: str | None = None) -> int:
+        row = self._codec.dump(old | ending), self._id(old), successor
+        return self._disk.execute("INSERT OR IGNORE INTO endings VALUES (?, ?, ?)", row).rowcount
+
+    def _update(self, new: Document, old: Document, names: Iterable[str]) -> None:
+        changed = self._differences(new, old, names)
         if changed:
             result = {name: value for name, value in old.items() if name in new or name not in changed}
             result |= {name: new[name] for name in changed if name in new}
@@ -164,8 +219,8 @@ class Merge:
     def _create(self, documents: list[Document]) -> None:
         for document in documents:
             if ID not in document:
-                seed = hashlib.sha256(self._key(document).encode()).digest()
-                document[ID] = self._store.new_id(document, self._keys) or self._store.hashed_id(seed)
+                seed = hashlib.sha256(token(self._codec, document, self._load.table_key).encode()).digest()
+                document[ID] = self._store.new_id(document, self._load.table_key) or self._store.hashed_id(seed)
         taken = set()
         for new, old in self._pairs(documents, [ID]) if self._keys != (ID,) else ():
             if not self._disk.execute("SELECT 1 FROM deletes WHERE id = ?", (self._id(old),)).fetchone():
@@ -183,6 +238,9 @@ class Merge:
             self._refuse(action.document, f"another row has its {ID}")
 
     def _delete(self, old: Document) -> None:
+        if self._load.end_column:
+            self.ended += self._is_live(old) and self._end(old, self._ending)
+            return
         self._disk.execute("INSERT OR IGNORE INTO deletes VALUES (?, ?)", (self._codec.dump(old), self._id(old)))
 
     def _pairs(self, documents: list[Document], keys: Sequence[str]) -> Iterator[tuple[Document, Document]]:

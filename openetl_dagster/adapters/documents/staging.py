@@ -18,7 +18,7 @@ from openetl_dagster.adapters.documents.merge import Merge
 from openetl_dagster.adapters.documents.scratch import scratch
 from openetl_dagster.adapters.documents.store import PAGE_ROWS, Action, Column, Design, Scan, Store
 from openetl_dagster.core.casting import cast_batch
-from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode
+from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode, invalid_config
 from openetl_dagster.core.evolution import frozen_error, plan_columns
 from openetl_dagster.core.refusals import sift
 from openetl_dagster.core.source import RawRows
@@ -29,14 +29,17 @@ from openetl_dagster.core.types import family, select_fields, type_name
 
 
 class DocumentStaging(Staging):
+    keeps_old_rows = True
+
     def __init__(self, store: Store, load: Load, lease: Lease) -> None:
         self._store, self._codec, self._lease, self._incoming = store, store.codec, lease, load
         self.incarnation, self._book = store.incarnation(load.table), Book.of(store, load.table)
         self._anew = self.incarnation is None or (load.clears and load.scope is None)
         self._earlier = self._book.written if load.owned else None
         self._plan_columns(load)
-        keys = () if load.mode == "append" else self._load.keys
-        self._design = Design(self._schema, keys, self._earlier)
+        if load.history and ID in self._load.schema.names:
+            raise invalid_config(f"Only one document can have an {ID}, so for a history, rename {ID} with a step.")
+        self._design = Design(self._schema, self._load.table_key, self._earlier)
         store.check(load.table, self._design, merges=not self._anew)
         self._as_text = set() if self._anew else set(self._book.as_text)
         self._resources = ExitStack()
@@ -142,7 +145,8 @@ class DocumentStaging(Staging):
         store.show(load.table)
         columns = {f.name: Column(f, self._codec.kinds(f, as_text=f.name in self._as_text)) for f in load.schema}
         previous = self._book.table_states().get(load.pipeline)
-        merge.plan(columns, f"{load.pipeline}/{previous and previous.load_id}")
+        ending = self._codec.documents(load.ending(), self._as_text)[0] if load.end_column else {}
+        merge.plan(columns, f"{load.pipeline}/{previous and previous.load_id}", ending)
         self._rehearse(merge)
         # New columns are declared first, since a reader or the next run may meet them after a kill.
         book = self._with_columns(self._book.keys if self._design.keys == self._book.keys else ())
@@ -153,7 +157,14 @@ class DocumentStaging(Staging):
         for actions in merge.deletes():
             self._deleted += len(actions) - len(self._apply(load.table, actions))
         for actions in merge.writes():
-            self._loaded += len(actions) - len(self._apply(load.table, actions))
+            refused = self._apply(load.table, actions)
+            self._loaded += len(actions) - len(refused)
+            for document in refused if load.history else ():
+                merge.spare_earlier(document)
+        # Last, so that a kill leaves two versions open, which the next run mends, and not a gap between them.
+        for actions in merge.endings():
+            self._apply(load.table, actions)
+        self._deleted += merge.ended
         store.show(load.table)
         book = self._closed(book, state)
         self._lease.confirm()
@@ -249,7 +260,7 @@ class DocumentStaging(Staging):
         self._lease.confirm()
         refused = self._store.apply(table, actions) if actions else {}
         for index, reason in refused.items():
-            if actions[index].kind == "delete":
+            if actions[index].kind == "delete" or actions[index].document.get(self._load.end_column or "") is not None:
                 raise AdapterError(f"A document cannot be deleted: {reason}.", ErrorCode.UPLOAD_FAILED)
             self._refuse(actions[index].document, reason)
         return [actions[index].document for index in refused]

@@ -23,6 +23,7 @@ from openetl_dagster.adapters.files.table import StoredTable, WrittenFiles, tran
 from openetl_dagster.core.casting import cast_batch, conform
 from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.evolution import ColumnPlan, plan_columns
+from openetl_dagster.core.source import RawRows
 from openetl_dagster.core.spool import Spool
 from openetl_dagster.core.state import TableState
 from openetl_dagster.core.target import Load, Outcome, Staging, TableStatus, Target
@@ -77,6 +78,10 @@ class FileTarget(Target[FileConfig]):
 
 
 class FileStaging(ShelfStaging):
+    keeps_old_rows = True
+    # The rows of a file that the source has written whole.
+    _raw_rows: int | None = None
+
     def __init__(self, table: StoredTable, load: Load, resources: ExitStack) -> None:
         self.table, self.resources = table, resources
         self.keeps_rows = table.exists and not (load.clears and load.scope is None)
@@ -85,6 +90,18 @@ class FileStaging(ShelfStaging):
 
     def storable(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         return writers.checked(self.table.format, cast_batch(batch, self.load.schema))
+
+    def write_raw(self, rows: RawRows) -> bool:
+        """Takes the bytes of the whole file, in the format that its extension names."""
+        is_plain = rows.format == self.shelf.naming.extension == f".{self.table.format}" and self.table.delimiter == ","
+        if not is_plain or self.keeps_rows or self.load.mode != "replace" or self.load.layout:
+            return False
+        self._raw_rows = 0
+        with translated(self.table.label), (self.work / f"0{rows.format}").open("wb") as file:
+            for block, count in rows.blocks():
+                file.write(block)
+                self._raw_rows += count
+        return True
 
     def write_departed(self, keys: Iterable[pa.RecordBatch]) -> None:
         with translated(self.table.label):
@@ -100,14 +117,15 @@ class FileStaging(ShelfStaging):
             rows, replaced, loaded, deleted = self._new_rows(state)
             files = {name: old.files[name] for name in table.files if name not in replaced}
             drafts = {}
-            keys = self.load.keys if self.load.mode != "append" and not self.load.layout else ()
+            keys = () if self.load.layout else self.load.table_key
             for number, (window, batches) in enumerate(() if rows is None else self._by_window(rows)):
                 name, path = self.shelf.naming.of(window), self.work / f"{number}{self.shelf.naming.extension}"
                 if name in table.strangers:
                     raise invalid_config(
                         f"{name} is in the way, and no pipeline wrote it. Move it, or change the path."
                     )
-                count = writers.write(path, table.format, self.schema, batches, keys, table.delimiter)
+                if (count := self._raw_rows) is None:
+                    count = writers.write(path, table.format, self.schema, batches, keys, table.delimiter)
                 draft = self.shelf.draft(name, path)
                 files[name], drafts[name] = WrittenFile(rows=count, signature=draft.signature), draft.id
             rejects = self.load.rejects()
@@ -145,7 +163,7 @@ class FileStaging(ShelfStaging):
 
     def _new_rows(self, state: TableState) -> tuple[Iterable[pa.RecordBatch] | None, set[str], int, int]:
         """The rows of the files to write, the files that they replace, and how many rows were loaded and deleted."""
-        table, load, staged = self.table, self.load, sum(self.parts.counts().values())
+        table, load, staged = self.table, self.load, self._raw_rows or sum(self.parts.counts().values())
         fresh = (conform(batch, self.schema) for batch in self.parts.batches())
         if not self.keeps_rows and (load.mode != "upsert" or load.unique):
             return fresh, set(table.files), staged, 0

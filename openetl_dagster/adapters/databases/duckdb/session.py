@@ -19,7 +19,7 @@ from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.prefetch import interruptible
 from openetl_dagster.core.source import Shape
 from openetl_dagster.core.target import Load
-from openetl_dagster.core.types import family, type_name
+from openetl_dagster.core.types import INSTANTS, family, type_name
 
 _MARK = "openetl:"
 _ABOUT_VALUES = (duckdb.DataError, duckdb.IntegrityError, duckdb.TransactionException, duckdb.InvalidInputException)
@@ -238,6 +238,17 @@ class DuckSession(embedded.DuckDialect, Session):
 
     def digest(self, values: list[str]) -> str:
         return f"md5_number(to_json([{', '.join(f'CAST({value} AS VARCHAR)' for value in values)}]))"
+
+    def row_hash(self, fields: list[pa.Field]) -> str:
+        # Its hash of a nested value ignores how the items are divided, and that of a wide number folds it in half.
+        def is_plain(field: pa.Field) -> bool:
+            kind = family(field.type)
+            return kind in (*INSTANTS, "float", "boolean") or (kind == "decimal" and field.type.precision <= 18)
+
+        values = [
+            self.quote(field.name) if is_plain(field) else self.cast_text(self.quote(field.name)) for field in fields
+        ]
+        return f"hash(hash({', '.join(values)}))"
 
     def is_referenced(self, table: str) -> bool:
         name = self.literal(table.lower())

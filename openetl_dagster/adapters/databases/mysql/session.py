@@ -114,7 +114,7 @@ class MySqlSession(Client, Session):
 
     def storing(self, load: Load, existing: Shape | None) -> Callable[[pa.Field], pa.Field]:
         """A key's text needs a length, and the lengths of a key and of a row are limited."""
-        named = existing.primary_key if existing else () if load.mode == "append" else load.keys
+        named = existing.primary_key if existing else load.table_key
         keys = {self.fit_name(key).lower() for key in named}
         columns = {self.fit_name(field.name).lower(): Column.of(self.stored(field)) for field in load.schema}
         varying = {name: 4 * column.sizes[0] for name, column in columns.items() if column.base.startswith("var")}
@@ -305,6 +305,13 @@ class MySqlSession(Client, Session):
         # Each value on its own, since a text longer than max_allowed_packet would become NULL.
         each = ", ".join(f"COALESCE(SHA2({value}, 256), '-')" for value in values)
         return f"CAST(SHA2(CONCAT({each}), 256) AS BINARY(64))"
+
+    def row_hash(self, fields: list[pa.Field]) -> str:
+        values = [f"CAST({self.exact(self.quote(field.name), field)} AS BINARY)" for field in fields]
+        row = ", ".join(f"COALESCE(LENGTH({value}), -1), {value}" for value in values)
+        # A row that is longer than max_allowed_packet becomes NULL, and must then count as different.
+        digest = f"COALESCE(SHA2(CONCAT_WS(',', {row}), 256), SHA2(UUID(), 256))"
+        return f"CAST(CONV(LEFT({digest}, 15), 16, 10) AS SIGNED)"
 
     def is_referenced(self, table: str) -> bool:
         return bool(

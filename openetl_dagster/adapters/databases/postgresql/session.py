@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain
+from typing import Any
 
 import pyarrow as pa
 
@@ -140,6 +141,17 @@ class PostgresSession(Client, Session):
 
     def digest(self, values: list[str]) -> str:
         return f"sha256(convert_to(ROW({', '.join(values)})::text, 'UTF8'))"
+
+    def row_hash(self, fields: list[pa.Field]) -> str:
+        # Not hash_record: that takes -1.5 for 1.5, and misses values that have changed places.
+        return f'hashtextextended(ROW({self.names(field.name for field in fields)})::text COLLATE "C", 0)'
+
+    def summary(self, select: str) -> list[tuple[Any, ...]]:
+        # The planner expects as many groups as there are keys, and would sort all rows.
+        self.execute("SET enable_sort = off")
+        rows = self.rows(select)
+        self.execute("RESET enable_sort")
+        return rows
 
     def is_referenced(self, table: str) -> bool:
         return bool(self.rows(f"SELECT 1 FROM pg_constraint WHERE confrelid = {self.incarnation(table)} LIMIT 1"))

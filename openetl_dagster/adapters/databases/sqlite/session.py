@@ -253,6 +253,10 @@ class SqliteSession(Client, Session):
         calls = [f"openetl_digest({', '.join(group)})" for group in groups]
         return calls[0] if len(calls) == 1 else self.digest(calls)
 
+    def row_hash(self, fields: list[pa.Field]) -> str:
+        # A longer number would make the sum overflow.
+        return f"openetl_crc32({self.digest([self.quote(field.name) for field in fields])})"
+
     def is_referenced(self, table: str) -> bool:
         keys = "sqlite_master AS m, pragma_foreign_key_list(m.name) AS k WHERE m.type = 'table'"
         return bool(self.rows(f'SELECT 1 FROM {keys} AND k."table" = {self.literal(table)} COLLATE NOCASE LIMIT 1'))

@@ -20,6 +20,7 @@ from openetl_dagster.config.filters import Filter, Group
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.core.records import dumps
+from openetl_dagster.core.state import VALID_FROM
 
 # An index name cannot start with an underscore.
 _OURS = "openetl-"
@@ -137,6 +138,12 @@ class ElasticStore(Store):
 
     def check(self, table: str, design: Design, *, merges: bool) -> None:
         mappings.check_names(design.schema.names)
+        # A version's id holds its time, so the versions of a row can be found only by searching.
+        for key in design.keys if VALID_FROM in design.keys else ():
+            if not mappings.exact_field(mappings.mapping_for(design.schema.field(key)), key):
+                raise invalid_config(
+                    f'An index cannot be searched for the key "{key}". For a history, cast it to text.'
+                )
         definitions = self._definitions(table)
         if table.startswith(_OURS):
             raise invalid_config(f'Names that start with "{_OURS}" are reserved. Choose another target index.')

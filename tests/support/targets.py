@@ -1,0 +1,73 @@
+"""Every kind of target that can upsert, and a source to fill it from."""
+
+from contextlib import closing
+
+import pyarrow as pa
+import pytest
+
+from openetl_dagster.core.metrics import Observer
+from openetl_dagster.core.source import Query
+from openetl_dagster.core.upkeep import opened_target
+from openetl_dagster.project.project import Project
+from tests.support.mongodb import credential, mongo
+from tests.support.mysql import mysql
+from tests.support.workspace import duck, file, postgres
+
+SOURCE = duck(path="source.duckdb", table="t")
+_GROUPS = {"mysql": "mysql", "mongodb": "mongodb", "elasticsearch": "opensearch"}
+
+
+def targets(*names):
+    """Runs a test on these kinds of target, as the fixture `place`."""
+    cases = [
+        pytest.param(name, marks=[pytest.mark.xdist_group(_GROUPS[name])] if name in _GROUPS else []) for name in names
+    ]
+    return pytest.mark.parametrize("place", cases, indirect=True)
+
+
+everywhere = targets("postgresql", "mysql", "duckdb", "sqlite", "parquet", "csv", "s3", "mongodb", "elasticsearch")
+# One for each way of merging.
+in_each_merge = targets("postgresql", "mysql", "duckdb", "sqlite", "parquet", "mongodb")
+
+
+@pytest.fixture
+def place(request, workspace):
+    """The connector for the table `t`."""
+    fixture = request.getfixturevalue
+    match getattr(request, "param", "duckdb"):
+        case "postgresql":
+            fixture("target")
+            return postgres("target", table="t")
+        case "mysql":
+            fixture("mysql_database")
+            return mysql(table="t")
+        case "duckdb":
+            return duck(table="t")
+        case "sqlite":
+            return {"adapter_id": "sqlite", "config": {"path": "warehouse.db", "table": "t"}}
+        case "s3":
+            return fixture("bucket")("lake/t.parquet")
+        case "mongodb":
+            workspace.vault(mongo=credential(fixture("mongodb")))
+            return mongo(table="t")
+        case "elasticsearch":
+            return fixture("opensearch").connector(index="t")
+        case extension:
+            return file(f"out/t.{extension}")
+
+
+@pytest.fixture
+def change(workspace):
+    """Runs statements on SOURCE."""
+    return lambda statements: workspace.duck(statements, file="source.duckdb")
+
+
+def stored_rows(workspace):
+    """The rows of the only pipeline's target, as dicts."""
+    project = Project.load(workspace.config)
+    ((plan,),) = project.plans.values()
+    connection = plan.target.connection(project.open_vault())
+    with opened_target(plan, connection, Observer()) as target, closing(target.reader()) as reader:
+        query = Query(plan.target.table, tuple(reader.describe(plan.target.table).schema.names))
+        schema = reader.snapshot(query).schema
+        return pa.Table.from_batches(list(reader.read(query)) or schema.empty_table().to_batches()).to_pylist()
