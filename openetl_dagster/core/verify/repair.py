@@ -1,0 +1,52 @@
+"""Rewrites the rows that a comparison found wrong, in one load that leaves the state as it is."""
+
+from dataclasses import replace
+
+import pyarrow as pa
+
+from openetl_dagster.core.history import begin
+from openetl_dagster.core.modes import mask_fingerprints, not_ours
+from openetl_dagster.core.state import TableState
+from openetl_dagster.core.verify.comparison import Comparison
+from openetl_dagster.core.verify.report import Report
+
+
+def rewrite(comparison: Comparison, found: Report) -> None:
+    planned, tally, rows = comparison.load, comparison.tally, comparison.expected.batches()
+    is_keyed = bool(planned.table_key)
+    load = replace(
+        planned,
+        mode="upsert" if is_keyed else "append",
+        on_conflict="ignore" if planned.on_conflict == "ignore" else "update",
+        overrules=True,
+        departure_keys=(),
+        scope=None,
+        # With no key, one row cannot be deleted on its own.
+        clears=not is_keyed and found.counts["extra"] > 0,
+        prunes=False,
+        identity=(),
+        # The second comparison finds such rows again.
+        refuse=(lambda rows, error: None) if comparison.policy.is_lenient else None,
+    )
+    if load.clears and not load.may_delete:
+        raise not_ours(comparison.plan.target.place)
+    staging = begin(comparison.target, load)
+    staging.write(rows if load.clears else tally.to_write(rows))
+    if is_keyed and found.counts["extra"]:
+        staging.write_departed(_without_version(keys, load.departure_columns) for keys in tally.to_delete())
+    staging.publish(
+        comparison.state
+        or TableState(
+            pipeline=load.pipeline,
+            created=False,
+            shared=comparison.plan.target.connector.shared,
+            mode="history" if load.history else planned.mode,
+            soft_delete=load.soft_delete,
+            keys=list(load.table_key),
+            masks=mask_fingerprints(comparison.plan),
+        )
+    )
+
+
+def _without_version(keys: pa.RecordBatch, names: tuple[str, ...]) -> pa.RecordBatch:
+    return pa.record_batch([keys[name] if name in keys.schema.names else pa.nulls(len(keys)) for name in names], names)

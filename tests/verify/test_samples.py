@@ -1,0 +1,31 @@
+import json
+
+import pytest
+
+from tests.support.workspace import duck, file, postgres
+
+
+def assert_equal(workspace, counts, pipelines):
+    workspace.run()
+    outcome = workspace.cli("verify", "--json", "--debug")
+    assert outcome.status == 0, outcome.stderr + outcome.stdout
+    equal = {asset["key"]: asset["equal_count"] for asset in outcome.json["assets"]}
+    assert equal == {f"{name}/{table}": count for name in pipelines for table, count in counts.items()}
+
+
+def test_pagila_raises_no_alarm(workspace, samples, source):
+    source.psql("-f", samples / "pagila/pagila-schema.sql", "-f", samples / "pagila/pagila-data.sql")
+    counts = json.loads((samples / "pagila/row_counts.json").read_text())
+    places = {"same": postgres("target"), "other": duck()}
+    everything = postgres("source", tables=["*"])
+    workspace.pipelines(*({"id": name, "source": everything, "target": place} for name, place in places.items()))
+    assert_equal(workspace, {n.split()[0]: count for n, count in counts.items() if "payment_p" not in n}, places)
+
+
+@pytest.mark.usefixtures("target")
+def test_chinook_raises_no_alarm(workspace, samples):
+    (workspace / "chinook.db").write_bytes((samples / "chinook/Chinook_Sqlite.sqlite").read_bytes())
+    everything = {"adapter_id": "sqlite", "config": {"path": "chinook.db", "tables": ["*"]}}
+    places = {"server": postgres("target"), "text": file("out/{table}.csv")}
+    workspace.pipelines(*({"id": name, "source": everything, "target": place} for name, place in places.items()))
+    assert_equal(workspace, json.loads((samples / "chinook/row_counts.json").read_text()), places)
