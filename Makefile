@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo ui test lint docs bench pins
+.PHONY: demo ui cluster test lint docs bench pins
 
 demo: .venv/installed
 	$(BIN)/openetl demo
 
 ui: demo
 	$(BIN)/openetl ui --config openetl-demo/openetl.yaml
+
+cluster: .venv/installed-dev
+	scripts/install-servers base
+	$(BIN)/python -m scripts.cluster $(ARGS)
 
 test: lint
 	scripts/install-servers

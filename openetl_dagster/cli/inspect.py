@@ -10,6 +10,7 @@ from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, Json, Pip
 
 def validate(
     pipelines: Pipelines = None,
+    cluster: Annotated[bool, typer.Option("--cluster", help="Also report what cannot work across machines.")] = False,
     config: Config = DEFAULT_CONFIG,
     vault: VaultPath = None,
     as_json: Json = False,
@@ -19,7 +20,7 @@ def validate(
     from openetl_dagster.cli.output import BAD_USAGE, print_json, say
     from openetl_dagster.project.validation import validate_pipeline
 
-    result = validate_pipeline(config, vault, pipelines)
+    result = validate_pipeline(config, vault, pipelines, cluster=cluster)
     for label, messages in (("warning", result.warnings), ("error", result.errors)):
         for message in messages:
             say(label, message)

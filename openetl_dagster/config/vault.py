@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field
-from pydantic.alias_generators import to_snake
+from pydantic.alias_generators import to_camel, to_snake
 
 from openetl_dagster.config import secrets
 from openetl_dagster.config.base import Model
 from openetl_dagster.config.document import Document, ModelT
 from openetl_dagster.config.problems import ConfigError, Problem, suggest
+from openetl_dagster.config.secrets_manager import fetch_secret
 
 CredentialType = Literal["basic", "api_key", "oauth2"]
 VAULT_NAMES = ("vault.yaml", "vault.yml", "vault.json")
@@ -20,7 +21,11 @@ _SECRET_WORDS = ("pass", "secret", "token", "key", "url")
 
 class Credential(Model):
     type: CredentialType
-    credentials: dict[str, Any] = Field(repr=False)
+    credentials: dict[str, Any] = Field(default_factory=dict, repr=False)
+    # The name or ARN of a secret in AWS Secrets Manager. What `credentials` has goes over it.
+    aws_secret: str | None = Field(None, min_length=1)
+    # For all runs of the project together.
+    max_connections: int | None = Field(None, ge=1, le=1000)
     # Labels that a TypeScript OpenETL vault may carry.
     id: str | None = None
     name: str | None = None
@@ -38,6 +43,7 @@ class Vault:
 
     def __init__(self, directory: Path, path: Path | None = None) -> None:
         self._directory = directory
+        self._fetched: dict[tuple[str, type], dict[str, Any]] = {}
         self.path = path or next((directory / name for name in VAULT_NAMES if (directory / name).exists()), None)
 
     @cached_property
@@ -66,12 +72,29 @@ class Vault:
             raise ConfigError([self._document.problem((credential_id, "type"), f"this adapter needs type: {expected}")])
         if unset := self._document.unset_problems((credential_id,)):
             raise ConfigError(unset)
-        return self._document.parse(model, entry.credentials, (credential_id, "credentials"))
+        fetched = self._fetch(credential_id, entry.aws_secret, model) if entry.aws_secret else {}
+        given = {key: value for key, value in fetched.items() if to_camel(key) not in entry.credentials}
+        return self._document.parse(model, given | entry.credentials, (credential_id, "credentials"))
+
+    def _fetch(self, credential_id: str, secret_id: str, model: type[ModelT]) -> dict[str, Any]:
+        if (secret_id, model) not in self._fetched:
+            try:
+                self._fetched[secret_id, model] = fetch_secret(secret_id, model.model_fields)
+            except ValueError as error:
+                raise ConfigError([self._document.problem((credential_id, "aws_secret"), str(error))]) from None
+            for value in _secret_values(self._fetched[secret_id, model]):
+                secrets.remember(value)
+        return self._fetched[secret_id, model]
 
 
 def _secret_values(data: Any) -> Iterator[str]:
     for key, value in data.items() if isinstance(data, dict) else ():
         if isinstance(value, dict):
             yield from _secret_values(value)
-        elif value is not None and not isinstance(value, bool) and to_snake(key).endswith((*_SECRET_WORDS, "password")):
+        elif (
+            key != "aws_secret"
+            and value is not None
+            and not isinstance(value, bool)
+            and to_snake(key).endswith((*_SECRET_WORDS, "password"))
+        ):
             yield str(value)

@@ -15,6 +15,8 @@ from filelock import FileLock, Timeout
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 
 STORE_VERSION = 1
+# Set where runs take turns on several machines.
+STORE_URL = "OPENETL_STORE_URL"
 _KEYS_AT_ONCE = 500
 
 
@@ -135,6 +137,14 @@ class LocalStore(Store):
         return database
 
 
+def is_shared() -> bool:
+    return bool(os.environ.get(STORE_URL))
+
+
 def open_store(directory: Path) -> Store:
     """The store of the project in that folder."""
+    if is_shared():
+        from openetl_dagster.core.shared_store import SharedStore
+
+        return SharedStore(os.environ[STORE_URL])
     return LocalStore(directory / ".openetl")

@@ -10,7 +10,11 @@ from openetl_dagster.orchestration.activity import is_busy
 from openetl_dagster.orchestration.assets import dagster_name
 from openetl_dagster.orchestration.partitions import SYNC_TAG, current_key
 
-_RETRY_TAGS = {"dagster/max_retries": "3", "dagster/retry_strategy": "FROM_FAILURE"}
+_RETRY_TAGS = {
+    "dagster/max_retries": "3",
+    "dagster/retry_strategy": "FROM_FAILURE",
+    "dagster/retry_on_asset_or_op_failure": "true",
+}
 
 
 def sync_schedule(job: Any, pipeline_id: str, schedule: Schedule, plans: list[Plan]) -> dg.ScheduleDefinition:

@@ -1,6 +1,7 @@
 """The catalog file: what each source held when it was last asked, so that definitions load without connecting."""
 
 import hashlib
+from contextlib import closing
 from pathlib import Path
 
 import orjson
@@ -11,6 +12,7 @@ from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.core.disk import write_atomically
 from openetl_dagster.core.errors import AdapterError
 from openetl_dagster.core.state import Stored
+from openetl_dagster.core.store import is_shared, open_store
 
 
 class CatalogTable(BaseModel):
@@ -32,7 +34,12 @@ class Catalog(Stored):
     @classmethod
     def read(cls, path: Path) -> "Catalog":
         try:
-            return cls.parse(path.read_bytes(), str(path)) if path.exists() else cls()
+            catalog = cls.parse(path.read_bytes(), str(path)) if path.exists() else cls()
+            if is_shared():
+                with closing(open_store(path.parent)) as store:
+                    for text in store.get(_space(path)).values():
+                        catalog.pipelines.update(cls.parse(text, "The shared catalog").pipelines)
+            return catalog
         except AdapterError as error:
             raise ConfigError(error.message) from None
 
@@ -45,11 +52,19 @@ def record(path: Path, pipeline_id: str, source: SourceConnector, tables: dict[s
     catalog = Catalog.read(path)
     if catalog.tables(pipeline_id, source) != tables:
         entry = CatalogSource(fingerprint=_fingerprint(source), tables=tables)
+        if is_shared():
+            with closing(open_store(path.parent)) as store:
+                store.put(_space(path), {pipeline_id: Catalog(pipelines={pipeline_id: entry}).model_dump_json()})
+            return
         updated = Catalog(pipelines={**catalog.pipelines, pipeline_id: entry})
         try:
             write_atomically(path, updated.model_dump_json(indent=2).encode() + b"\n")
         except OSError as error:
             raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _space(path: Path) -> str:
+    return f"catalog/{path.name}"
 
 
 def _fingerprint(source: SourceConnector) -> str:

@@ -11,9 +11,11 @@ from openetl_dagster.config.loader import PipelineEntry, read_pipelines
 from openetl_dagster.config.problems import ConfigError, Problem, suggest
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.plan import Plan, Side
+from openetl_dagster.core.store import is_shared
 from openetl_dagster.flows.job import Job
 from openetl_dagster.project import rules
 from openetl_dagster.project.catalog import Catalog
+from openetl_dagster.project.cluster_rules import cluster_errors, cluster_warnings
 from openetl_dagster.project.outputs import Outputs
 from openetl_dagster.project.planning import OutputEntry, is_pattern, plans_of, source_sides, target_side
 from openetl_dagster.project.steps import function_problems
@@ -25,7 +27,8 @@ PathInput = str | os.PathLike[str] | None
 class Project:
     """Making one opens no connection and reads no secret. What is wrong is gathered in `errors`."""
 
-    def __init__(self, config: ConfigInput, vault: PathInput = None) -> None:
+    def __init__(self, config: ConfigInput, vault: PathInput = None, *, cluster: bool = False) -> None:
+        self.is_clustered = cluster or is_shared()
         if isinstance(config, Mapping):
             self.path, self.document = None, Document(config, Path.cwd())
         else:
@@ -74,6 +77,9 @@ class Project:
                 findings = list(rules.check_plan(plan, self.plans[entry.pipeline.id]))
                 if (earlier := claims.setdefault(plan.target.claim, plan)) is not plan:
                     findings += rules.check_claim(plan, earlier)
+                if self.is_clustered:
+                    findings += cluster_errors(plan)
+                    self.warnings += [entry.problem(*finding) for finding in cluster_warnings(plan)]
                 errors += [entry.for_table(plan.name).problem(*finding) for finding in findings]
             if self.has_patterns(entry.pipeline.id):
                 self._table_errors[entry.pipeline.id] = errors
@@ -108,7 +114,9 @@ class Project:
             if not entry.job.flow_path.exists():
                 place = self.plans[name][0].source.place
                 message = f"there is no {place} yet. A model writes it at `openetl generate` or `run`."
-                self.warnings.append(entry.problem((), message))
+                if self.is_clustered:
+                    message = f"there is no {place}, and a worker must not write its own. Run `openetl generate` first."
+                (self.fixed_errors if self.is_clustered else self.warnings).append(entry.problem((), message))
 
     def select(self, pipeline_ids: Sequence[str] | None) -> list[str]:
         by_name = {job.name: name for name, job in self.jobs.items()}
@@ -172,7 +180,9 @@ class Project:
 def _credential_problems(entry: PipelineEntry, sides: Iterable[Side[Any]], vault: Vault) -> Iterator[Problem]:
     for side in {(side.adapter.id, side.connector.credential_id): side for side in sides}.values():
         try:
-            side.connection(vault)
+            # A secret that must be fetched is left to the run, since checking opens no connection.
+            if not ((name := side.connector.credential_id) in vault.ids() and vault.entry(name).aws_secret):
+                side.connection(vault)
         except ConfigError as error:
             key = ("source" if side.endpoint.action == "download" else "target", "credential_id")
             yield from (one if one.file else entry.problem(key, one.message) for one in error.problems)

@@ -13,10 +13,12 @@ class Validation:
     warnings: list[str]
 
 
-def validate_pipeline(config: ConfigInput, vault: PathInput = None, pipelines: list[str] | None = None) -> Validation:
+def validate_pipeline(
+    config: ConfigInput, vault: PathInput = None, pipelines: list[str] | None = None, *, cluster: bool = False
+) -> Validation:
     """`config` is a file's path, or its contents as a mapping. Credentials are checked for `pipelines`, or for all."""
     try:
-        project = Project(config, vault)
+        project = Project(config, vault, cluster=cluster)
         errors = project.errors + project.secret_problems(project.select(None if project.errors else pipelines))
     except ConfigError as error:
         return Validation(False, list(map(str, error.problems)), [])

@@ -111,11 +111,11 @@ def postgres_server(settings=""):
 
 
 @contextmanager
-def redis_server():
+def redis_server(port=None):
     """Gives its URL."""
     if not shutil.which("redis-server"):
         raise MissingServerError("Redis is not installed; run scripts/install-servers")
-    port = free_port()
+    port = port or free_port()
     command = ["redis-server", "--bind", HOST, "--port", str(port), "--save", "", "--appendonly", "no"]
     with running(command, port):
         yield f"redis://{HOST}:{port}/0"
