@@ -56,7 +56,9 @@ class Walk:
             try:
                 table = self._having(table, name)
                 have, want = table.schema[name], polars_type(type_)
-                if have not in (want, pl.Null) and not (have.is_numeric() and want.is_numeric()):
+                # YAML has no other way to give `assignation` a date.
+                is_date = have == pl.String and want.is_temporal() and not table.origins[name]
+                if have not in (want, pl.Null) and not (have.is_numeric() and want.is_numeric()) and not is_date:
                     raise invalid_config(
                         f'"{name}" is {type_label(have)}, but is declared {type_}. Add a casting step.'
                     )
@@ -104,9 +106,10 @@ class Walk:
                 raise
             raise self.flow.error(key, label + error.message.replace("options.", "")) from None
 
-    def _input(self, reference: str, given: Types) -> Table:
+    def _input(self, reference: str, given: Types, named: Sequence[str] = ()) -> Table:
         name, declared = self.resolve(reference)
-        if not (types := {**declared, **given}):
+        # A file that is no input has whatever columns the step names, as text.
+        if not (types := {**(declared or dict.fromkeys(named, "string")), **given}):
             raise invalid_config(f'"{reference}" is no input, so right_schema_columns must give its columns.')
         schema = {one: polars_type(type_) for one, type_ in types.items()}
         frame = self.scan(name, types, list(given)) if self.scan else pl.LazyFrame(schema=schema)
@@ -129,8 +132,9 @@ class Walk:
                     table, frame=frame, origins={**table.origins, step.output_column: table.made_of(step.reads)}
                 )
             case Bind():
-                right = self._input(step.right_file_path, step.right_schema_columns)
-                for name in (name for name in (*step.right_on, *step.columns_to_add) if name not in right.schema):
+                named = (*step.right_on, *step.columns_to_add)
+                right = self._input(step.right_file_path, step.right_schema_columns, named)
+                for name in (name for name in named if name not in right.schema):
                     raise invalid_config(
                         f'"{step.right_file_path}" declares no column "{name}". {suggest(name, right.schema)}'
                     )

@@ -14,6 +14,7 @@ from openetl_dagster.core.frames import from_frame, to_polars
 from openetl_dagster.core.python import UserCode
 from openetl_dagster.core.steps import Applied, Transform
 from openetl_dagster.flows.model import PythonOperation
+from openetl_dagster.flows.streaming import opaque
 from openetl_dagster.flows.table import Table
 from openetl_dagster.transforms.formulas import RowError
 from openetl_dagster.transforms.polars_types import arrow_schema
@@ -69,11 +70,4 @@ def _mapped(table: Table, apply: Callable[[pa.RecordBatch], Applied], schema: pa
         except AdapterError as error:
             raise RowError(f"{label}: {error.message}") from None
 
-    return table.frame.map_batches(
-        work,
-        schema=empty.schema,
-        streamable=True,
-        predicate_pushdown=False,
-        projection_pushdown=False,
-        slice_pushdown=False,
-    )
+    return opaque(table.frame, work, empty.schema)

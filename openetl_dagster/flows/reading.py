@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import polars as pl
@@ -18,14 +19,15 @@ from openetl_dagster.flows.adapter import job_of
 from openetl_dagster.flows.engine import Types, Walk
 from openetl_dagster.flows.inputs import Opener
 from openetl_dagster.flows.job import Input, Job
-from openetl_dagster.flows.model import Flow, by_position
+from openetl_dagster.flows.model import Bind, Flow, Fold, Unfold, Union, by_position
+from openetl_dagster.flows.streaming import Stream
 from openetl_dagster.transforms.formulas import exact_value
 from openetl_dagster.transforms.polars_types import arrow_schema, column, polars_type
 
 
 @dataclass
 class Run:
-    """Each input is read once, to disk. So the query sees one state of it, and no connection has to stay open."""
+    """Each input is read once: as the query goes, or else to disk first, so that no connection has to stay open."""
 
     job: Job
     opener: Opener
@@ -33,6 +35,7 @@ class Run:
     # Outputs that this one reads are computed afresh, since a dry run has not written them.
     is_dry: bool = False
     _spooled: dict[tuple[Any, ...], pl.LazyFrame] = field(default_factory=dict)
+    _stream: Stream | None = None
 
     @contextmanager
     def output(self, flow: Flow) -> Iterator[pl.LazyFrame]:
@@ -43,7 +46,9 @@ class Run:
             wanted = {one: type_ for one, type_ in types.items() if (name, one) in used} or dict([*types.items()][:1])
             key = (name, *wanted.items(), *listed)
             if key not in self._spooled:
-                self._spooled[key] = self._scan_renamed(self.job.inputs.find(name), wanted, listed)
+                one = self.job.inputs.find(name)
+                streams = self._may_stream(one, flow)
+                self._spooled[key] = self._streamed(one, wanted) if streams else self._scan_renamed(one, wanted, listed)
             unread = (pl.lit(None, polars_type(type_)).alias(one) for one, type_ in types.items() if one not in wanted)
             return self._spooled[key].with_columns(unread)
 
@@ -51,7 +56,23 @@ class Run:
         walk.run()
         frame = walk.output(self.job.types).frame
         with walk.running():
-            yield frame
+            try:
+                yield frame
+            finally:
+                if self._stream and self._stream.failure:
+                    raise self._stream.failure
+
+    def _may_stream(self, one: Input, flow: Flow) -> bool:
+        """Whether it is a local file that the query goes through just once."""
+        others = [step.right_file_path for _, step in flow.operations if isinstance(step, Bind | Union)]
+        is_file = one.reader and one.reader.source.adapter.id == "file" and not one.writer
+        repeats = any(isinstance(step, Fold | Unfold) for _, step in flow.operations)
+        return bool(is_file) and not repeats and all(self.job.inputs.find(name).name != one.name for name in others)
+
+    def _streamed(self, one: Input, types: Types) -> pl.LazyFrame:
+        schema = pl.Schema({name: polars_type(type_) for name, type_ in types.items()})
+        self._stream = self.resources.enter_context(closing(Stream(partial(self.opener.batches, one, types), schema)))
+        return self._stream.frame
 
     def _scan_renamed(self, one: Input, types: Types, listed: Sequence[str]) -> pl.LazyFrame:
         renamed = by_position(listed, self.opener.header(one)) if set(listed) - one.columns.keys() else {}

@@ -178,7 +178,7 @@ def unfold(table: Table, step: Unfold, check: Check, *, has_rows: bool) -> Table
             )
     refuse_repeats([*index, *keys])
     spread = [pl.when(column(_OWN) == pl.lit(name)).then(column(value)).max().alias(name) for name in keys]
-    pivot = Pivot(dtype, table.made_of([step.key_column, step.value_column]), is_open=not keys)
+    pivot = Pivot(dtype, table.made_of([step.key_column, step.value_column]), tuple(keys))
     origins = {name: table.origins[name] for name in index} | dict.fromkeys(keys, pivot.origins)
     return Table(
         cells.group_by(map(column, index), maintain_order=True).agg(spread), origins, None if step.keys else pivot

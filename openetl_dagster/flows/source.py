@@ -2,8 +2,8 @@
 
 import io
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property, partial
 
 import polars as pl
@@ -21,6 +21,7 @@ from openetl_dagster.flows.adapter import FlowConfig
 from openetl_dagster.flows.inputs import Opener
 from openetl_dagster.flows.job import NotReadyError
 from openetl_dagster.flows.reading import Run, required_flow
+from openetl_dagster.flows.streaming import batches_of
 from openetl_dagster.transforms.polars_types import arrow_schema, column
 
 # Polars spells these as our readers expect.
@@ -58,8 +59,8 @@ class FlowSource(Source[FlowConfig]):
                 source.check()
 
     def find(self, table: str) -> None:
-        # This reads the inputs, before the target is opened. It may be in the same database.
-        with self._output():
+        # This reads all inputs but a streamed file, before the target is opened. It may be in the same database.
+        with self._output(Query(table, ())):
             pass
 
     def holds(self, table: str, identity: str) -> bool:
@@ -79,8 +80,8 @@ class FlowSource(Source[FlowConfig]):
 
     def read(self, query: Query) -> Batches:
         schema = select_fields(self.describe(query.table).schema, query.fields)
-        with self._output() as frame:
-            for part in frame.select(map(column, query.fields)).collect_batches(chunk_size=query.batch_size):
+        with self._output(query) as frame, closing(batches_of(frame, query.batch_size)) as parts:
+            for part in parts:
                 for batch in part.to_arrow().to_batches(query.batch_size):
                     yield cast_batch(batch, schema)
 
@@ -94,19 +95,18 @@ class FlowSource(Source[FlowConfig]):
         if format_ == "parquet":
             return RawRows(".parquet", partial(self._parquet, query))
         is_plain = format_ == "csv" and all(family(field.type) in _PLAIN for field in schema)
-        return RawRows(".csv", partial(self._csv, query)) if is_plain else None
+        return RawRows(".csv", lambda: self.resources.enter_context(closing(self._csv(query)))) if is_plain else None
 
-    def _csv(self, query: Query) -> Iterator[tuple[bytes, int]]:
-        with self._output() as frame:
-            frame = frame.select(map(column, query.fields))
+    def _csv(self, query: Query) -> Generator[tuple[bytes, int], None, None]:
+        with self._output(query) as frame, closing(batches_of(frame)) as parts:
             yield pl.DataFrame(schema=frame.collect_schema()).write_csv().encode(), 0
-            for part in frame.collect_batches():
+            for part in parts:
                 part.write_csv(block := io.BytesIO(), include_header=False)
                 yield block.getvalue(), len(part)
 
     def _parquet(self, query: Query) -> Iterator[tuple[bytes, int]]:
-        with self._output() as frame, tempfile.TemporaryFile() as file:
-            frame.select(map(column, query.fields)).sink_parquet(file)
+        with self._output(query) as frame, tempfile.TemporaryFile() as file:
+            frame.sink_parquet(file)
             rows = pq.read_metadata(file).num_rows
             file.seek(0)
             yield from ((block, 0) for block in iter(partial(file.read, _BLOCK_BYTES), b""))
@@ -122,9 +122,9 @@ class FlowSource(Source[FlowConfig]):
         return fingerprint(steps, list(job.types.items()), probes)
 
     @contextmanager
-    def _output(self) -> Iterator[pl.LazyFrame]:
+    def _output(self, query: Query) -> Iterator[pl.LazyFrame]:
         try:
             with self._run.output(required_flow(self.config.job)) as frame:
-                yield frame
+                yield frame.select(map(column, query.fields))
         except ConfigError as error:
             raise invalid_config(str(error)) from None

@@ -20,8 +20,8 @@ class Pivot:
 
     dtype: pl.DataType
     origins: Origins
-    # Whether any name may be one of them, since there are no rows to say.
-    is_open: bool
+    # They are values of rows. With none, there were no rows to say, and any name may be one.
+    names: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,9 @@ class Table:
         """Raises for a column that is not there."""
         table = self
         for name in (name for name in dict.fromkeys(names) if name not in self.schema):
-            if not (self.pivot and self.pivot.is_open):
+            if not self.pivot or self.pivot.names:
                 hint = " If unfold has no rows for it this time, list it in that step's `keys`." if self.pivot else ""
-                # The names that unfold made are values of rows.
-                known = [one for one in self.schema if not self.pivot or self.origins[one] is not self.pivot.origins]
+                known = [one for one in self.schema if not self.pivot or one not in self.pivot.names]
                 raise invalid_config(f'there is no column "{name}". {suggest(name, known)}{hint}')
             frame = table.frame.with_columns(pl.lit(None, self.pivot.dtype).alias(name))
             table = replace(table, frame=frame, origins={**table.origins, name: self.pivot.origins})

@@ -98,7 +98,7 @@ class Outputs:
 
     def _with_writer(self, one: Input) -> Input:
         writer = self._writers.get(one.side.claim) if one.side else None
-        return replace(one, writer_id=writer and writer.pipeline.id, writer=writer)
+        return replace(one, writer_id=writer.pipeline.id if writer else None, writer=writer)
 
     def _each(self, section: str, make: Callable[[str, Any], Any]) -> dict[str, Any]:
         made = {}
@@ -146,6 +146,8 @@ class Outputs:
             )
             target = target if is_input or "upsert" in target else {"mode": "replace", **target}
         keys = definition.model_dump(include=_PIPELINE_KEYS, exclude_unset=True)
+        # Only an upsert has a key to check.
+        keys.setdefault("checks", {"unique": "upsert" in target})
         entry = parse_entry(
             self.document, {"id": output_id(name), "source": {"adapter_id": "flow"}, "target": target, **keys}, (place,)
         )

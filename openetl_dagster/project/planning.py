@@ -102,7 +102,8 @@ def _side(entry: PipelineEntry, connector: ConnectorT, role: str, action: Action
     config = entry.document.parse(adapter.config_model, connector.config, *places)
     if isinstance(connector, SourceConnector):
         config, filters = config.take_filters(connector.filters)
-        connector = connector.model_copy(update={"filters": filters})
+        fields = connector.fields and (*connector.fields, *config.added_fields(entry.pipeline))
+        connector = connector.model_copy(update={"filters": filters, "fields": fields})
     named = [name for name in connector.endpoint_id if name != WILDCARD]
     for name in named:
         if name not in endpoints:

@@ -124,7 +124,7 @@ class Formulas:
         result = (
             self.widened(default_column, dtype) if default_column else pl.lit(exact_value(default, dtype, name), dtype)
         )
-        for key, source in reversed(mapping.items()):
+        for key, source in reversed(list(mapping.items())):
             matches = column(name) == pl.lit(exact_value(key, self.schema[name], name), self.schema[name])
             result = pl.when(matches).then(self.widened(source, dtype)).otherwise(result)
         return result

@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from datetime import date
+from datetime import UTC, date, datetime, time
 from decimal import Decimal
 
 import dagster as dg
@@ -196,8 +196,10 @@ def test_an_output_with_no_flow_and_no_key_fails_alone(sales, monkeypatch):
 
 
 @pytest.mark.parametrize("format_", ["csv", "json", "parquet"])
-def test_values_survive_each_format(workspace, format_):
+@pytest.mark.parametrize("with_times", [False, True])
+def test_values_survive_each_format(workspace, format_, with_times):
     columns = {"t": "string", "n": "integer", "f": "float", "d": "date", "b": "boolean", "x": "decimal(30,10)"}
+    moments = {"at": datetime(2024, 1, 1, 1, 2, 3, 4), "tz": datetime(2024, 1, 1, tzinfo=UTC), "tm": time(1, 2, 3, 4)}
     rows = [
         ("01220", 2**63 - 1, 0.1 + 0.2, date(2024, 2, 29), True, Decimal("1234567890123.0000000001")),
         ("", -1, 1e-7, date(1, 1, 1), False, Decimal(0)),
@@ -205,6 +207,9 @@ def test_values_survive_each_format(workspace, format_):
         ("NULL", 0, None, None, None, None),
         (None,) * 6,
     ]
+    if with_times:
+        columns |= {"at": "timestamp", "tz": "timestamptz", "tm": "time"}
+        rows = [(*row, *moments.values()) for row in rows]
     frame = pl.DataFrame(rows, list(columns), orient="row")
     frame.write_parquet(workspace / "in.parquet")
     outputs = {"a": place("a.data", {"format": format_}, **columns), "b": place(f"b.{format_}", **columns)}
@@ -216,7 +221,7 @@ def test_values_survive_each_format(workspace, format_):
     assert pl.read_parquet(workspace / "c.parquet").rows() == rows
     frame.clear().write_parquet(workspace / "in.parquet")
     make(workspace)
-    assert pl.read_parquet(workspace / "c.parquet").shape == (0, 6)
+    assert pl.read_parquet(workspace / "c.parquet").shape == (0, len(columns))
 
 
 def test_a_file_from_a_spreadsheet_gives_the_declared_types(workspace):
@@ -342,3 +347,12 @@ def test_validate_checks_inputs_and_outputs(workspace, input_, keys, message):
     write_project(workspace, {"sales": input_}, {"out": place("out.csv", keys, id="integer", copy="integer")})
     write_flow(workspace, "out", "sales", op("equality", input_column="id", output_column="copy"))
     assert re.search(message, errors(workspace))
+
+
+def test_a_target_that_fails_half_way_stops_the_query_and_the_process_ends_cleanly(workspace):
+    pl.select(id=pl.int_range(1_500_000)).write_parquet(workspace / "in.parquet")
+    target = {"target": {"validation": {"schema": {"id": {"type": "integer", "max": 5}}}}}
+    write_project(workspace, {"in": place("in.parquet", id="integer")}, {"out": place("out.csv", target, id="integer")})
+    write_flow(workspace, "out", "in", DOUBLE)
+    outcome = workspace.process("run")
+    assert outcome.status == 1 and "validation" in outcome.stderr and not (workspace / "out.csv").exists()
