@@ -22,6 +22,7 @@ from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.selection import fingerprint, server_of
 from openetl_dagster.core.source import Ask, Batches, Delta, Query, Source
 from openetl_dagster.core.state import Stored, TableState
+from openetl_dagster.core.types import find_column
 from openetl_dagster.core.upkeep import Verdict, opened_target, state_of
 
 # A place in a log, as JSON data that means something only to its reader.
@@ -59,8 +60,10 @@ class Follower:
 class Log(ABC):
     """A database's log, as far as it concerns one table."""
 
-    def __init__(self, table: str, follower: Follower) -> None:
-        self.table, self.follower = table, follower
+    def __init__(self, source: "LogSource[Any]", table: str) -> None:
+        self.source, self.table, self.follower = source, table, source.follower
+        # What `followed_key` gave inside the snapshot.
+        self.key: tuple[str, ...] = ()
         # Whether the log cannot stand for what has happened, so that the whole table is compared.
         self.is_whole = False
 
@@ -68,6 +71,20 @@ class Log(ABC):
         if not self.is_whole:
             self.follower.observer.info(f'All rows of "{self.table}" are read again, since {reason}.')
         self.is_whole = True
+
+    def followed_key(self) -> tuple[str, ...]:
+        """The source's columns by which the target's rows are found. Empty if there are none."""
+        pipeline, shape = self.source.connection.pipeline, self.source.describe(self.table)
+        assert pipeline is not None
+        source, target = pipeline.source, pipeline.target
+        # After steps, the target's fields may have other names.
+        lists = [
+            names for names in (source.fields, () if source.transform or target.transform else target.fields) if names
+        ]
+        if shape.primary_key and all(find_column(names, key) for names in lists for key in shape.primary_key):
+            return shape.primary_key
+        stated = [find_column(shape.schema.names, key) for key in (target.upsert.keys if target.upsert else ())]
+        return tuple(filter(None, stated)) if all(stated) else ()
 
     @abstractmethod
     def server_problems(self) -> Iterator[str]:
@@ -140,8 +157,14 @@ class LogSource(Source[ConfigT]):
         )
 
     def deleted(self, query: Query) -> Batches:
-        if self.log and not self.log.is_whole:
-            yield from self.log.deleted(query)
+        if self.log is None or self.log.is_whole:
+            return
+        for name in (name for name in query.fields if name not in self.log.key):
+            raise invalid_config(
+                f'The target\'s key is made from "{name}", but the log names rows by ({", ".join(self.log.key)}). '
+                "Let those columns reach the target, at most under another name."
+            )
+        yield from self.log.deleted(query)
 
 
 def _refuse(problems: list[str]) -> None:

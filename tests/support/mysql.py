@@ -101,7 +101,7 @@ def _accounts(admin):
 
 @pytest.fixture(scope="session")
 def mysql_admin():
-    with required(mysql_server()) as admin:
+    with required(mysql_server("--server-id=1", "--log-bin=binlog", "--binlog-format=ROW")) as admin:
         yield admin
 
 

@@ -3,27 +3,20 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import closing
-from typing import Any
 
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.source import SessionT, SqlConfigT, SqlSource
 from openetl_dagster.core.changes import ChangeSet
-from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.log import Log, LogSource
 from openetl_dagster.core.source import Batches, Query
-from openetl_dagster.core.types import find_column, select_fields
+from openetl_dagster.core.types import select_fields
 
 
 class KeyedLog(Log):
     """Keys may be in any spelling that `lookup` and `absent` understand."""
 
     keys_at_once: int
-
-    def __init__(self, source: LogSource[Any], table: str) -> None:
-        super().__init__(table, source.follower)
-        self.source = source
-        self.key: tuple[str, ...] = ()
 
     @abstractmethod
     def lookup(self, query: Query, keys: pa.RecordBatch) -> Batches:
@@ -57,11 +50,6 @@ class KeyedLog(Log):
         return self._each(self._touched, lambda keys: self.lookup(query, keys))
 
     def deleted(self, query: Query) -> Batches:
-        for name in (name for name in query.fields if name not in self.key):
-            raise invalid_config(
-                f'The target\'s key is made from "{name}", but the log names rows by ({", ".join(self.key)}). '
-                "Let those columns reach the target, at most under another name."
-            )
         with closing(self._each(self._vacated, self.absent)) as batches:
             yield from (batch.select(list(query.fields)) for batch in batches)
 
@@ -70,20 +58,6 @@ class KeyedLog(Log):
 
     def key_query(self) -> Query:
         return Query(self.table, self.key)
-
-    def followed_key(self) -> tuple[str, ...]:
-        """The source's columns by which the target's rows are found. Empty if there are none."""
-        pipeline, shape = self.source.connection.pipeline, self.source.describe(self.table)
-        assert pipeline is not None
-        source, target = pipeline.source, pipeline.target
-        # After steps, the target's fields may have other names.
-        lists = [
-            names for names in (source.fields, () if source.transform or target.transform else target.fields) if names
-        ]
-        if shape.primary_key and all(find_column(names, key) for names in lists for key in shape.primary_key):
-            return shape.primary_key
-        stated = [find_column(shape.schema.names, key) for key in (target.upsert.keys if target.upsert else ())]
-        return tuple(filter(None, stated)) if all(stated) else ()
 
     def _add(self, changes: ChangeSet, keys: pa.RecordBatch) -> None:
         if any(column.null_count for column in keys.columns):

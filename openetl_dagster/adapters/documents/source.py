@@ -15,7 +15,7 @@ from openetl_dagster.adapters.documents.book import Book
 from openetl_dagster.adapters.documents.census import ID, Census, Tally, field_of, united
 from openetl_dagster.adapters.documents.codec import Document
 from openetl_dagster.adapters.documents.scratch import scratch, token
-from openetl_dagster.adapters.documents.store import PAGE_BYTES, PAGE_ROWS, Column, Scan, Store
+from openetl_dagster.adapters.documents.store import PAGE_BYTES, PAGE_ROWS, Column, Pages, Scan, Store
 from openetl_dagster.config.filters import Condition, Filter, SortKey, all_of, conditions
 from openetl_dagster.config.problems import suggest
 from openetl_dagster.core.adapter import ConfigT, Connection
@@ -75,9 +75,11 @@ class DocumentSource(Source[ConfigT]):
             self._censuses[table] = {name: Tally.model_validate(tally) for name, tally in survey}
 
     def survey(self, table: str, within: Filter | None) -> None:
-        found = self.store.census(Scan(table, self._description(table)[0], within))
-        self._censuses[table] = united(self._censuses[table], found)
-        del self._described[table]
+        self.add_census(table, self.store.census(Scan(table, self._description(table)[0], within)))
+
+    def add_census(self, table: str, found: Census) -> None:
+        self._censuses[table] = united(self._censuses.get(table, {}), found)
+        self._described.pop(table, None)
 
     def surveyed(self, table: str) -> Any:
         self._description(table)
@@ -133,7 +135,7 @@ class DocumentSource(Source[ConfigT]):
         fields = None if len(fetched) == len(whole) else fetched
         size = min(PAGE_ROWS, max(query.limit or PAGE_ROWS, 100))
         scan = Scan(query.table, columns, query.filter, fields, order, size, top)
-        with closing(self.store.scan(scan)) as pages:
+        with closing(self.pages(scan)) as pages:
             for page in self._once(pages, query.table):
                 if fields is None and (unknown := set().union(*page) - {ID, *self._censuses[query.table], *columns}):
                     raise _changed(query.table, min(unknown))
@@ -144,6 +146,9 @@ class DocumentSource(Source[ConfigT]):
                         batch = batch.filter(passed)
                     if documents:
                         yield documents, batch.select(list(query.fields))
+
+    def pages(self, scan: Scan) -> Pages:
+        return self.store.scan(scan)
 
     def _in_order(self, query: Query) -> Batches:
         """In two scans, since nulls come last."""

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from openetl_dagster.adapters.databases.config import ENDPOINTS, ServerCredentials, SqlConfig
+from openetl_dagster.adapters.databases.log_rules import sql_log_rules
 from openetl_dagster.core.adapter import Action, Adapter, Addresses, Capabilities, Category
 
 
@@ -38,7 +39,8 @@ ADAPTER = Adapter(
     credential_type="basic",
     credential_model=MySqlCredentials,
     endpoints=ENDPOINTS,
-    capabilities=Capabilities(pushdown=True, modes=("replace", "append", "upsert"), atomic=True),
+    capabilities=Capabilities(pushdown=True, modes=("replace", "append", "upsert"), atomic=True, log=True),
+    source_rules=sql_log_rules,
     addresses=Addresses(schemes=("mysql", "mariadb")),
     source=f"{__name__}.source:MySqlSource",
     target=f"{__name__}.target:MySqlTarget",

@@ -74,6 +74,11 @@ class Client(MySqlDialect):
         except pymysql.Error as error:
             raise connect_error(error, f"{self._login['host']}:{self._login['port']}") from None
 
+    def stream_login(self) -> dict[str, Any]:
+        """The driver's arguments for a connection that reads the binlog."""
+        patient = f"SET net_write_timeout = {_A_WEEK}"
+        return {**self._login, "database": None, "connect_timeout": self._timeout, "init_command": patient}
+
     def close(self) -> None:
         with suppress(pymysql.Error):
             self.driver.close()

@@ -9,11 +9,12 @@ from datetime import UTC, datetime
 
 import pyarrow as pa
 
+from openetl_dagster.adapters.databases.log import LoggedSqlSource
 from openetl_dagster.adapters.databases.mysql import MySqlConfig, decoding
 from openetl_dagster.adapters.databases.mysql.session import MySqlSession
 from openetl_dagster.adapters.databases.mysql.types import Column
-from openetl_dagster.adapters.databases.source import SqlSource
 from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode
+from openetl_dagster.core.log import Log
 from openetl_dagster.core.source import Batches, Part, Query, Shape
 from openetl_dagster.core.types import family, select_fields
 
@@ -21,7 +22,7 @@ from openetl_dagster.core.types import family, select_fields
 _STALE_LIST_SECONDS = 0.12
 
 
-class MySqlSource(SqlSource[MySqlConfig, MySqlSession]):
+class MySqlSource(LoggedSqlSource[MySqlConfig, MySqlSession]):
     _parts: tuple[Part, ...] = ()
 
     def connect(self) -> MySqlSession:
@@ -33,19 +34,34 @@ class MySqlSource(SqlSource[MySqlConfig, MySqlSession]):
             self.shapes[table] = replace(shape, schema=pa.schema(self._by_values(table, f) for f in shape.schema))
         return self.shapes[table]
 
-    def snapshot(self, query: Query) -> Shape:
+    def open_log(self, table: str) -> Log:
+        # Imported here, since only the log needs its library.
+        from openetl_dagster.adapters.databases.mysql.log.reader import MySqlLog
+
+        return MySqlLog(self, table)
+
+    def pin(self, table: str, *, consistent: bool = False) -> None:
         session = self.session
         session.execute("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ")
-        session.execute("START TRANSACTION READ ONLY")
+        session.execute("START TRANSACTION READ ONLY" + ", WITH CONSISTENT SNAPSHOT" * consistent)
         session.is_replaceable = False
-        # The first read locks the table's definition, and only then takes the snapshot.
-        session.execute(f"SELECT 1 FROM {self.relation(query.table)} LIMIT {self.reads_table:d}")
+        # The first read locks the table's definition, and only then takes the snapshot, unless it is taken.
+        session.execute(f"SELECT 1 FROM {self.relation(table)} LIMIT {self.reads_table:d}")
         self.shapes.clear()
+
+    def snapshot(self, query: Query) -> Shape:
+        if self.log is None:
+            self.pin(query.table)
         return self.describe(query.table)
 
     def read(self, query: Query) -> Batches:
+        return self.changed.rows(query) if self.changed else self.scan(query)
+
+    def scan(self, query: Query, within: str = "TRUE") -> Batches:
         schema = select_fields(self.describe(query.table).schema, query.fields)
-        select = self._select(query, [decoding.expression(self.session.quote(field.name), field) for field in schema])
+        select = self._select(
+            query, [decoding.expression(self.session.quote(field.name), field) for field in schema], within
+        )
         nulled: Counter[str] = Counter()
         with closing(self.session.stream(select, query.batch_size)) as blocks:
             for rows in blocks:
@@ -70,6 +86,8 @@ class MySqlSource(SqlSource[MySqlConfig, MySqlSession]):
         return batch
 
     def estimate_rows(self, query: Query) -> int | None:
+        if self.changed:
+            return self.changed.count
         if not self.reads_table:
             return None
         explain = "EXPLAIN" if self.session.is_mariadb else "EXPLAIN FORMAT=TRADITIONAL"
@@ -107,13 +125,15 @@ class MySqlSource(SqlSource[MySqlConfig, MySqlSession]):
 
     def probe(self, table: str) -> str:
         """The server's own time of the last update counts whole seconds and is lost at a restart, so rows are read."""
+        if self.reads_log:
+            return self.open_log(table).probe()
         checksum = self._checksum(super().describe(table).schema)
         return repr(self.session.rows(f"SELECT {checksum} FROM {self.relation(table)}"))
 
     def split(self, query: Query, rows: int) -> list[Part]:
         """Ranges of a numeric key, each stamped with a checksum of its rows."""
         session, shape = self.session, self.describe(query.table)
-        if not shape.primary_key or family(shape.schema.field(shape.primary_key[0]).type) != "integer":
+        if self.changed or not shape.primary_key or family(shape.schema.field(shape.primary_key[0]).type) != "integer":
             return []
         key = session.quote(shape.primary_key[0])
         ((low, high),) = session.rows(f"SELECT min({key}), max({key}) FROM {self.relation(query.table)}")
@@ -132,8 +152,8 @@ class MySqlSource(SqlSource[MySqlConfig, MySqlSession]):
     def is_unchanged(self, query: Query, rows: int) -> bool:
         return query.part in self._parts
 
-    def _select(self, query: Query, columns: list[str]) -> str:
-        shape, within = self.describe(query.table), "TRUE"
+    def _select(self, query: Query, columns: list[str], within: str = "TRUE") -> str:
+        shape = self.describe(query.table)
         if query.part:
             first, last = map(int, query.part.id.split())
             within = f"{self.session.quote(shape.primary_key[0])} BETWEEN {first} AND {last}"

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from openetl_dagster.adapters.databases.config import ServerCredentials
+from openetl_dagster.adapters.databases.log_rules import log_rules
 from openetl_dagster.config.base import Name, Names
 from openetl_dagster.core.adapter import Adapter, AdapterConfig, Addresses, Capabilities, Category, Endpoint
 
@@ -63,7 +64,8 @@ ADAPTER = Adapter(
         Endpoint("custom_query", "download", "Those that match your filter. Filters, sort and limit apply on top."),
         Endpoint("collection_insert", "upload", "Write to a collection. Naming it selects `append`.", mode="append"),
     ),
-    capabilities=Capabilities(pushdown=True, schemaless=True, modes=("replace", "append", "upsert")),
+    capabilities=Capabilities(pushdown=True, schemaless=True, modes=("replace", "append", "upsert"), log=True),
+    source_rules=log_rules,
     source=f"{__name__}.endpoints:MongoSource",
     target=f"{__name__}.endpoints:MongoTarget",
     extra="mongodb",

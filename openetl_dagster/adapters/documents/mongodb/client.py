@@ -75,4 +75,4 @@ def failure(details: Mapping[str, Any], otherwise: ErrorCode) -> AdapterError:
     if code in _BAD_QUERY and otherwise == ErrorCode.DOWNLOAD_FAILED:
         return invalid_config(f"MongoDB refuses the query: {str(details.get('errmsg')).split('. ')[0]}.")
     message = f"MongoDB answered with error {code} ({details.get('codeName', 'see its log')})."
-    return AdapterError(message, otherwise, retryable=code in _PASSING)
+    return AdapterError(message, otherwise, retryable=code in _PASSING, context={"code": code})

@@ -7,17 +7,34 @@ from dataclasses import replace
 import bson
 
 from openetl_dagster.adapters.documents.mongodb import MongoConfig
+from openetl_dagster.adapters.documents.mongodb.log import MongoLog
 from openetl_dagster.adapters.documents.mongodb.store import MongoStore
+from openetl_dagster.adapters.documents.mongodb.streams import WatchedStore
 from openetl_dagster.adapters.documents.source import DocumentSource
+from openetl_dagster.adapters.documents.store import Pages, Scan
 from openetl_dagster.adapters.documents.target import DocumentTarget
+from openetl_dagster.core.log import LogSource
 from openetl_dagster.core.source import Query, RawRows
 
 
-class MongoSource(DocumentSource[MongoConfig]):
-    store: MongoStore
+class MongoSource(DocumentSource[MongoConfig], LogSource[MongoConfig]):
+    store: WatchedStore
+    log: MongoLog | None = None
 
-    def connect(self) -> MongoStore:
-        return MongoStore(self.connection)
+    def connect(self) -> WatchedStore:
+        return WatchedStore(self.connection, follows=self.reads_log)
+
+    def open_log(self, table: str) -> MongoLog:
+        return MongoLog(self, table)
+
+    def pages(self, scan: Scan) -> Pages:
+        return self.log.pages() if self.log else super().pages(scan)
+
+    def estimate_rows(self, query: Query) -> int | None:
+        return self.log.count if self.log else super().estimate_rows(query)
+
+    def probe(self, table: str) -> str:
+        return self.open_log(table).probe() if self.reads_log else super().probe(table)
 
     def is_current(self) -> bool:
         return self.store.reads_primary

@@ -51,7 +51,8 @@ def malformed(what: str) -> AdapterError:
 
 class Messages:
     def __init__(self, messages: pa.Array) -> None:
-        _, offsets, content = messages.cast(pa.large_binary()).buffers()
+        messages = messages.cast(pa.large_binary())
+        _, offsets, content = messages.buffers()
         bounds = np.frombuffer(offsets, np.int64)[messages.offset : messages.offset + len(messages) + 1]
         self._starts, self._ends = bounds[:-1], bounds[1:]
         # With room to read a number at any place up to the end.
@@ -150,4 +151,4 @@ class Messages:
     def _numbers(self, places: np.ndarray, size: int) -> np.ndarray:
         """The big-endian number at each place."""
         everywhere = np.ndarray((len(self._bytes) - size + 1,), f">u{size}", self._bytes, strides=(1,))
-        return everywhere[places].astype(np.int64)
+        return np.asarray(everywhere[places], np.int64)

@@ -1,0 +1,67 @@
+"""PostgreSQL's log: keeping up with pgbench, many small transactions, and a single large one."""
+
+import re
+import subprocess
+import time
+from dataclasses import replace
+
+from benchmarks import measure
+from benchmarks.bench import SOURCE, Bench
+from benchmarks.data import make_orders
+from tests.support.servers import postgres_program
+
+LARGEST_TRANSACTION = 2_000_000
+PGBENCH_TABLES = [f"pgbench_{name}" for name in ("accounts", "branches", "tellers", "history")]
+
+
+def run(bench: Bench) -> None:
+    server = bench.source.server
+    own = replace(bench, source=server.database(), target=server.database(), rows=min(bench.rows, LARGEST_TRANSACTION))
+    print("\n| Log CDC | Changes | Made a second | Applied a second | Sync s | Peak MB |\n|---|--:|--:|--:|--:|--:|")
+    _pgbench(own)
+    _orders(own)
+    for database in (own.source, own.target):
+        server.admin.sql(f"DROP DATABASE {database.name} WITH (FORCE)")
+
+
+def _pgbench(bench: Bench) -> None:
+    pgbench, scale = [postgres_program("pgbench"), bench.source.dsn], max(bench.rows // 200_000, 1)
+    subprocess.run([*pgbench, "--initialize", "--quiet", f"--scale={scale}"], check=True, capture_output=True)
+    bench.source.sql("ALTER TABLE pgbench_history ADD id bigserial PRIMARY KEY")
+    command = bench.command("pgbench", source={**SOURCE, "config": {"tables": PGBENCH_TABLES}}, cdc={"method": "log"})
+    measure.run(command, bench.folder)
+    seconds = 6 * scale
+    load = [*pgbench, "--no-vacuum", "--client=2", "--protocol=prepared", f"--time={seconds}"]
+    said = subprocess.run(load, check=True, capture_output=True, text=True).stdout
+    # Each transaction changes a row of each table.
+    _sync("pgbench", bench, command, 4 * int(re.findall(r"actually processed: (\d+)", said)[0]), seconds)
+    for table in PGBENCH_TABLES:
+        checksum = f"SELECT count(*), sum(hash_record_extended(t, 0)) FROM {table} AS t"
+        assert bench.target.sql(checksum) == bench.source.sql(checksum), f"{table} differs from the source"
+    measure.run([command[0], "state", "reset", *command[2:]], bench.folder)
+
+
+def _orders(bench: Bench) -> None:
+    make_orders(bench.source, bench.rows)
+    command, half = bench.command("log", cdc={"method": "log"}), bench.rows // 2
+    measure.run(command, bench.folder)
+    small = f"""DO $$ BEGIN FOR n IN 0..{half // 100 - 1} LOOP
+        UPDATE orders SET quantity = quantity + 1 WHERE id BETWEEN n * 200 + 1 AND n * 200 + 90;
+        DELETE FROM orders WHERE id BETWEEN n * 200 + 91 AND n * 200 + 95;
+        UPDATE orders SET id = -id WHERE id BETWEEN n * 200 + 96 AND n * 200 + 100;
+        COMMIT; END LOOP; END $$"""
+    for name, changes, statement in (
+        ("One transaction", bench.rows, "UPDATE orders SET amount = amount + 1"),
+        ("Transactions of 100", half, small),
+    ):
+        started = time.monotonic()
+        bench.source.sql(statement)
+        _sync(name, bench, command, changes, time.monotonic() - started)
+        bench.verify_copy()
+
+
+def _sync(name: str, bench: Bench, command: list[str], changes: int, made_in: float) -> None:
+    """The time is that of the whole process."""
+    seconds, peak_mb = measure.run(command, bench.folder)
+    rates = f"{changes / made_in:,.0f} | {changes / seconds:,.0f}"
+    print(f"| {name} | {changes:,} | {rates} | {seconds:.1f} | {peak_mb:.0f} |", flush=True)

@@ -1,0 +1,173 @@
+"""Finds the changed rows of one table in the binlog, and reads them."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pymysqlreplication.row_event import DeleteRowsEvent, RowsEvent, UpdateRowsEvent, WriteRowsEvent
+
+from openetl_dagster.adapters.databases.log import KeyedLog
+from openetl_dagster.adapters.databases.mysql.log import binlog, tables
+from openetl_dagster.adapters.databases.mysql.log.binlog import Name, Place
+from openetl_dagster.adapters.databases.mysql.log.keys import RowReader, among, key_batch
+from openetl_dagster.adapters.databases.mysql.log.survey import last_change
+from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.log import Mark, lost
+from openetl_dagster.core.rejects import key_texts
+from openetl_dagster.core.selection import fingerprint
+from openetl_dagster.core.source import Batches, Query
+from openetl_dagster.core.types import encode_schema, family
+
+if TYPE_CHECKING:
+    from openetl_dagster.adapters.databases.mysql.source import MySqlSource
+
+
+class MySqlLog(KeyedLog):
+    source: "MySqlSource"
+    # With more, the optimizer gives up on the index.
+    keys_at_once = 5000
+
+    def __init__(self, source: "MySqlSource", table: str) -> None:
+        super().__init__(source, table)
+        self.session = source.session
+        self._name: Name = self.session.schema.lower(), table.lower()
+        self._new: list[tuple[Any, ...]] = []
+        self._old: list[tuple[Any, ...]] = []
+
+    def server_problems(self) -> Iterator[str]:
+        return tables.server_problems(self.session)
+
+    def table_problems(self) -> Iterator[str]:
+        self.source.describe(self.table)
+        if self.session.about(self.table, "table_type") == "VIEW":
+            yield f'"{self.table}" is a view, which has no log. Follow its tables, or use cdc.tracking_column.'
+            return
+        try:
+            _ = self._parents
+        except AdapterError as error:
+            if error.code != ErrorCode.AUTHENTICATION_FAILED:
+                raise
+            yield (
+                f'The foreign keys of "{self.table}", and the tables that they point at, must be readable. '
+                f"{error.message} Run: GRANT SELECT ON {self.session.quote(self.session.schema)}.* TO the user;"
+            )
+
+    def place(self, mark: Mark) -> str:
+        return f"{mark['file']}:{mark['offset']}"
+
+    def catch_up(self, since: Mark | None, *, dry_run: bool) -> Mark:
+        session = self.session
+        start = self._start_of(since) if since else None
+        resume = None if session.is_mariadb else binlog.settled(session)
+        self.source.pin(self.table, consistent=session.is_mariadb)
+        end = binlog.end(session) if resume else binlog.snapshot_place(session)
+        resume = max(resume or end, start or resume or end)
+        self.start()
+        columns = fingerprint(encode_schema(self.source.describe(self.table).schema), self.key)
+        if since and since["columns"] != columns:
+            self.reread("its columns have changed")
+        latest = end if dry_run else self._last_change(end)
+        if start and start < min(latest, end) and not self.is_whole:
+            try:
+                self._read(start, end)
+            except binlog.UnreadableError as error:
+                self.reread(f"the log has an event that cannot be decoded ({error})")
+        origin = since["origin"] if since and since["file"] == resume.file else binlog.origin(session, resume)
+        return {"file": resume.file, "offset": resume.offset, "origin": origin, "columns": columns}
+
+    def lookup(self, query: Query, keys: pa.RecordBatch) -> Batches:
+        if all(family(type_) == "integer" for type_ in keys.schema.types):
+            yield from self.source.scan(query, among(self.session, keys))
+            return
+        wanted, keyed = key_texts(keys, self.key), replace(query, fields=tuple(dict.fromkeys(query.fields + self.key)))
+        with closing(self.source.scan(keyed, among(self.session, keys))) as batches:
+            for batch in batches:
+                yield batch.filter(pc.is_in(key_texts(batch, self.key), wanted)).select(list(query.fields))
+
+    def absent(self, keys: pa.RecordBatch) -> Batches:
+        batches = self.source.scan(self.key_query(), among(self.session, keys))
+        found = pa.chunked_array([key_texts(batch, self.key) for batch in batches], pa.string())
+        yield keys.filter(pc.invert(pc.is_in(key_texts(keys, self.key), found)))
+
+    def lag(self, mark: Mark) -> int:
+        start = self._start_of(mark)
+        return sum(file.offset for file in binlog.files(self.session) if file >= start) - start.offset
+
+    def probe(self) -> str:
+        end = binlog.end(self.session)
+        # With each new file even a quiet table moves on, before the server purges its place.
+        return repr((self._last_change(end), end.file))
+
+    @cached_property
+    def _parents(self) -> dict[Name, tables.Parent]:
+        return tables.parents(self.session, self.table)
+
+    def _last_change(self, end: Place) -> Place:
+        return last_change(self.session, self.source.connection.directory, [self._name, *self._parents], end)
+
+    def _start_of(self, mark: Mark) -> Place:
+        start = Place.at(mark["file"], mark["offset"])
+        if not binlog.holds(self.session, start, mark["origin"]):
+            raise lost(f"The binlog at {self.place(mark)} was purged, or this server is another or a restored one")
+        return start
+
+    def _read(self, start: Place, end: Place) -> None:
+        names, prepared = [self._name, *self._parents], set[str]()
+        reader = RowReader(self.source.describe(self.table).schema, self.key)
+        kinds = WriteRowsEvent, UpdateRowsEvent, DeleteRowsEvent
+        with closing(binlog.read(self.session, start, end, names, kinds)) as events:
+            for _, event in events:
+                if isinstance(event, RowsEvent):
+                    name = event.schema.lower(), event.table.lower()
+                    if name in self._parents and _cascades(self._parents[name], event):
+                        self.reread(
+                            f'a foreign key may have passed on a change of "{event.table}", which is not logged'
+                        )
+                    elif name == self._name:
+                        self._take(reader, event)
+                elif binlog.is_opaque(event):
+                    self.reread("the log has an event that does not say which rows it changes")
+                elif binlog.named_by(event, names):
+                    self.reread("a statement such as TRUNCATE or ALTER names it")
+                elif step := binlog.two_phase(event):
+                    if step[0] == "COMMIT" and step[1] not in prepared:
+                        self.reread("an XA transaction that was prepared before the last sync has committed")
+                    prepared ^= {step[1]}
+                if self.is_whole:
+                    return
+        self._flush()
+
+    def _take(self, reader: RowReader, event: Any) -> None:
+        key = self.key
+        if not key:
+            return self.reread("it has changed, and has no key")
+        if isinstance(event, UpdateRowsEvent):
+            # Where the server keeps versions in hidden columns, it logs a delete as an update.
+            may_delete = reader.has_hidden_columns(event)
+            for row in reader.rows(event):
+                old, new = (tuple(row[image][name] for name in key) for image in ("before_values", "after_values"))
+                self._new.append(new)
+                if may_delete or old != new:
+                    self._old.append(old)
+        else:
+            keys = self._new if isinstance(event, WriteRowsEvent) else self._old
+            keys.extend(tuple(row["values"][name] for name in key) for row in reader.rows(event))
+        return self._flush() if len(self._new) + len(self._old) >= self.keys_at_once else None
+
+    def _flush(self) -> None:
+        for keys, add in ((self._new, self.touch), (self._old, self.vacate)):
+            if keys:
+                add(key_batch(keys, self.key_schema()))
+                keys.clear()
+
+
+def _cascades(parent: tables.Parent, event: Any) -> bool:
+    if not isinstance(event, UpdateRowsEvent):
+        return parent.cascades_deletes and isinstance(event, DeleteRowsEvent)
+    names = [name for name in parent.schema.names if name.lower() in parent.cascading_columns]
+    rows = RowReader(parent.schema, names).rows(event) if names else []
+    return any(row["before_values"][name] != row["after_values"][name] for row in rows for name in names)

@@ -1,0 +1,83 @@
+"""What the server must allow, and the tables whose changes reach a followed one unlogged."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.databases.mysql import catalog
+from openetl_dagster.adapters.databases.mysql.log import binlog
+from openetl_dagster.adapters.databases.mysql.session import MySqlSession
+
+_NEEDED = {
+    "binlog_format": "ROW",
+    "binlog_row_image": "FULL",
+    "binlog_transaction_compression": "OFF",
+    "log_bin_compress": "OFF",
+}
+_PRIVILEGES = {"REPLICATION SLAVE": "REPLICATION REPLICA", "REPLICATION CLIENT": "BINLOG MONITOR"}
+_NAME = r"""(?:`(?:[^`]|``)+`|"(?:[^"]|"")+")"""
+_FOREIGN_KEY = re.compile(
+    rf"^\s*CONSTRAINT .* REFERENCES (?:({_NAME})\.)?({_NAME}) ?\(((?:{_NAME},? ?)+)\)(.*)$", re.MULTILINE
+)
+
+
+@dataclass
+class Parent:
+    """A table that a cascading foreign key points at. InnoDB does not log what such a key does."""
+
+    schema: pa.Schema
+    cascades_deletes: bool = False
+    cascading_columns: set[str] = field(default_factory=set)
+
+
+def parents(session: MySqlSession, table: str) -> dict[binlog.Name, Parent]:
+    """Also their parents, and so on."""
+    found: dict[binlog.Name, Parent] = {}
+    children = [(session.schema, table)]
+    for schema, child in children:
+        definition = session.rows(f"SHOW CREATE TABLE {session.quote(schema)}.{session.quote(child)}")[0][1]
+        for other_schema, other, columns, rules in _FOREIGN_KEY.findall(definition):
+            actions = re.findall(r"ON (DELETE|UPDATE) (?:CASCADE|SET)", rules)
+            name = _unquoted(other_schema) or schema, _unquoted(other)
+            if not actions or not (shape := catalog.table_shape(session, ".".join(map(session.quote, name)))):
+                continue
+            parent = found.setdefault((name[0].lower(), name[1].lower()), Parent(shape.schema))
+            parent.cascades_deletes |= "DELETE" in actions
+            if "UPDATE" in actions:
+                parent.cascading_columns |= {_unquoted(column).lower() for column in re.findall(_NAME, columns)}
+            if name not in children:
+                children.append(name)
+    return found
+
+
+def server_problems(session: MySqlSession) -> Iterator[str]:
+    names = ", ".join(f"'{name}'" for name in (*_NEEDED, "log_bin", "log_slave_updates", "read_only"))
+    settings = dict(session.rows(f"SHOW GLOBAL VARIABLES WHERE Variable_name IN ({names})"))
+    restart = "under [mysqld] in the server's configuration, and restart it."
+    if settings["log_bin"] != "ON":
+        yield f"The binary log is off. Put log_bin = binlog {restart}"
+    for name, value in _NEEDED.items():
+        if settings.get(name, value) != value:
+            how = f"GLOBAL {name} = '{value}'; and put it in the configuration" if session.is_mariadb else None
+            yield f"{name} is {settings[name]}. Run: SET {how or f'PERSIST {name} = {value!r};'}"
+    is_replica = settings["read_only"] != "OFF" or session.rows(
+        "SHOW STATUS WHERE Variable_name = 'Slave_running' AND Value = 'ON'"
+    )
+    if is_replica and settings.get("log_slave_updates") == "OFF":
+        yield f"This replica does not log what it replicates. Put log_slave_updates = ON {restart}"
+    grants = " ".join(grant for (grant,) in session.rows("SHOW GRANTS") if " ON *.* TO " in grant)
+    missing = [name for name, alias in _PRIVILEGES.items() if not re.search(f"ALL PRIVILEGES|{name}|{alias}", grants)]
+    if missing:
+        user, _, host = session.scalar("SELECT current_user()").rpartition("@")
+        account = f"{session.quote(user)}@{session.quote(host)}"
+        yield f"The user may not read the log. Run: GRANT {', '.join(missing)} ON *.* TO {account};"
+    elif settings["log_bin"] == "ON":
+        logged, ignored = (set(filter(None, str(names).split(","))) for names in binlog.status(session)[2:4])
+        if session.schema in ignored or (logged and session.schema not in logged):
+            yield f'The log leaves out "{session.schema}". Remove binlog_do_db and binlog_ignore_db {restart}'
+
+
+def _unquoted(name: str) -> str:
+    return name and name[1:-1].replace(name[0] * 2, name[0])

@@ -1,0 +1,181 @@
+"""Finds the changed documents of a collection in its change stream, and holds them on disk.
+
+MongoDB keeps a snapshot for only minutes. So a long read takes documents as they are, and those that changed
+meanwhile are then read again, in a snapshot.
+"""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from datetime import UTC, datetime
+from itertools import islice
+from typing import TYPE_CHECKING
+
+import bson
+
+from openetl_dagster.adapters.documents.census import ID
+from openetl_dagster.adapters.documents.codec import Document
+from openetl_dagster.adapters.documents.mongodb.streams import HISTORY_LOST, NO_SNAPSHOT
+from openetl_dagster.adapters.documents.scratch import chunks, scratch, token
+from openetl_dagster.adapters.documents.store import Pages, Scan
+from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.log import Log, Mark, lost
+from openetl_dagster.core.source import Batches, Query
+from openetl_dagster.core.types import family, select_fields
+
+if TYPE_CHECKING:
+    from openetl_dagster.adapters.documents.mongodb.endpoints import MongoSource
+
+_ROUNDS = 10
+_TABLES = (
+    # A document that is gone has only its key.
+    "CREATE TABLE documents (token TEXT PRIMARY KEY, key BLOB, document BLOB); "
+    "CREATE TABLE touched (token TEXT PRIMARY KEY, key BLOB)"
+)
+
+
+class MongoLog(Log):
+    source: "MongoSource"
+
+    def __init__(self, source: "MongoSource", table: str) -> None:
+        super().__init__(source, table)
+        self._store, self._codec = source.store, source.store.codec
+        self._disk = source.resources.enter_context(closing(scratch(_TABLES)))
+        # The time of the last event that was met.
+        self._witness = 0
+
+    def server_problems(self) -> Iterator[str]:
+        return self._store.server_problems()
+
+    def table_problems(self) -> Iterator[str]:
+        self.source.find(self.table)
+        return self._store.table_problems(self.table)
+
+    def place(self, mark: Mark) -> str:
+        return datetime.fromtimestamp(mark["time"] >> 32, UTC).isoformat()
+
+    def catch_up(self, since: Mark | None, *, dry_run: bool) -> Mark:
+        source, store, table, time = self.source, self._store, self.table, 0
+        incarnation = store.incarnation(table)
+        if since and since["incarnation"] != incarnation:
+            self.reread("it is a new collection")
+        elif since and since["process"] != store.process and not self._has_event(since["witness"]):
+            self.reread("the server has restarted, perhaps from a backup")
+        elif since:
+            self._witness = since["witness"]
+            source.recall(table, since["census"])
+            before, self.key = source.describe(table).schema, self.followed_key()
+            time = self._advance(since["time"]) or 0
+            after = source.describe(table).schema
+            for field in before if time else ():
+                if len({family(field.type), family(after.field(field.name).type)} - {"null"}) > 1:
+                    self.reread(f'"{field.name}" has a new type')
+            if not time:
+                self.reread("it was renamed or dropped for a time")
+            elif self.count and self.key != (ID,):
+                self.reread(f"it has changed, and the target's rows are not found by {ID}")
+        if self.is_whole:
+            time = self._copy()
+        return {
+            "time": time,
+            "witness": self._witness,
+            "process": store.process,
+            "incarnation": incarnation,
+            "census": source.surveyed(table),
+        }
+
+    @property
+    def count(self) -> int:
+        return int(self._disk.execute("SELECT count(*) FROM documents").fetchone()[0])
+
+    def pages(self) -> Pages:
+        return self._loaded("SELECT document FROM documents WHERE document IS NOT NULL")
+
+    def deleted(self, query: Query) -> Batches:
+        schema = select_fields(self.source.describe(self.table).schema, query.fields)
+        kinds = dict(self.source.surveyed(self.table))[ID]["kinds"]
+        for page in self._loaded("SELECT key FROM documents WHERE document IS NULL"):
+            # One with an id of another type came and went between two syncs.
+            if known := [key for key in page if self._codec.fits([key[ID]], kinds)]:
+                yield self._codec.batch(known, schema)
+
+    def lag(self, mark: Mark) -> None:
+        with closing(self._events(mark["time"], mark["time"])) as events:
+            next(events, None)
+
+    def probe(self) -> str:
+        self.source.find(self.table)
+        # Every hour even a quiet collection moves on, before the oplog drops its place.
+        return f"{self._store.activity(self.table)} {datetime.now(UTC):%F %H}"
+
+    def _copy(self) -> int:
+        source, store, table = self.source, self._store, self.table
+        self._disk.execute("DELETE FROM documents")
+        self._witness, start = 0, store.now(table)
+        source.recall(table, None)
+        source.add_census(table, store.census(Scan(table, {})))
+        for page in store.scan(Scan(table, {})):
+            self._keep(page)
+        if (time := self._advance(start)) is None:
+            raise AdapterError(f'"{table}" was dropped or renamed during the read.', retryable=True)
+        if not source.describe(table).schema.names and self.follower.last:
+            # With no columns, the target could not be emptied.
+            source.recall(table, self.follower.last.mark.get("census"))
+        return time
+
+    def _advance(self, time: int) -> int | None:
+        """Gives the time that the documents on disk now stand for. None if the collection itself has changed."""
+        for _ in range(_ROUNDS):
+            since, time = time, max(self._store.now(self.table), time)
+            self._disk.execute("DELETE FROM touched")
+            with closing(self._events(since + 1, time)) as events:
+                for self._witness, key in events:
+                    if key is None:
+                        return None
+                    row = token(self._codec, key, [ID]), bson.encode({ID: key[ID]})
+                    self._disk.execute("INSERT OR IGNORE INTO touched VALUES (?, ?)", row)
+            try:
+                self._fetch(time)
+            except AdapterError as error:
+                if error.context.get("code") not in NO_SNAPSHOT:
+                    raise
+                self._fetch(None)
+            else:
+                return time
+        raise AdapterError(
+            f'"{self.table}" changes faster than it can be read. Raise minSnapshotHistoryWindowInSeconds.',
+            ErrorCode.DOWNLOAD_FAILED,
+        )
+
+    def _fetch(self, time: int | None) -> None:
+        self._disk.execute("REPLACE INTO documents SELECT token, key, NULL FROM touched")
+        for page in self._loaded("SELECT key FROM touched"):
+            ids = [key[ID] for key in page]
+            self.source.add_census(self.table, self._store.census_at(self.table, ids, time))
+            self._keep(self._store.fetch(self.table, ids, time))
+
+    def _keep(self, documents: Iterable[Document]) -> None:
+        rows = ((token(self._codec, one, [ID]), bson.encode(one)) for one in documents)
+        self._disk.executemany("REPLACE INTO documents VALUES (?, NULL, ?)", rows)
+
+    def _loaded(self, select: str) -> Pages:
+        for chunk in chunks(self._disk.execute(select)):
+            yield [self._codec.load(data) for (data,) in chunk]
+
+    def _events(self, first: int, last: int) -> Generator[tuple[int, Document | None], None, None]:
+        try:
+            yield from self._store.events(self.table, first, last) if first <= last else ()
+        except AdapterError as error:
+            if error.context.get("code") == HISTORY_LOST:
+                raise lost("MongoDB's oplog no longer reaches back far enough") from None
+            raise
+
+    def _has_event(self, time: int) -> bool:
+        """A server that was restored to an earlier time does not have it."""
+        if not 0 < time <= self._store.now(self.table):
+            return False
+        try:
+            return bool(list(islice(self._store.events(self.table, time, time), 1)))
+        except AdapterError as error:
+            if error.context.get("code") != HISTORY_LOST:
+                raise
+            return False

@@ -1,0 +1,117 @@
+"""MongoDB's change streams."""
+
+import datetime
+import uuid
+from unittest import mock
+
+import pytest
+from bson import Binary, Decimal128, Int64, ObjectId
+from pymongo.collection import Collection
+from pymongo.errors import OperationFailure
+
+from openetl_dagster.adapters.documents.mongodb.streams import WatchedStore
+from openetl_dagster.core.errors import AdapterError
+from tests.support.mongodb import credential, mongo
+from tests.support.servers import PASSWORD
+
+pytestmark = pytest.mark.xdist_group("mongodb")
+LOG = {"method": "log"}
+
+
+@pytest.fixture
+def things(workspace, mongodb):
+    """Two documents, synced."""
+    workspace.vault(mongo=credential(mongodb))
+    mongodb.t.insert_many([{"_id": 1, "v": 1}, {"_id": 2, "v": 2}])
+    workspace.pipeline(mongo(table="t"), cdc=LOG)
+    workspace.sync()
+    return mongodb.t
+
+
+def copied(workspace):
+    return workspace.duck("SELECT _id, v FROM t ORDER BY 1")
+
+
+def test_both_paths_give_the_same_values(workspace, mongodb):
+    document = {
+        "long": Int64(2**62),
+        "exact": Decimal128("1.10"),
+        "time": datetime.datetime(1901, 1, 1, 0, 0, 0, 1000),
+        "uuid": Binary(uuid.UUID(int=5).bytes, 4),
+        "nested": {"b": [1.5, None, ObjectId("0" * 24)], "a": {}},
+    }
+    workspace.vault(mongo=credential(mongodb))
+    first = mongodb.t.insert_one({**document, "kept": True}).inserted_id
+    workspace.pipeline(mongo(table="t", custom_query='{"kept": true}'), cdc=LOG)
+    workspace.sync()
+    select = "SELECT COLUMNS(* EXCLUDE _id)::VARCHAR FROM t"
+    snapshot = workspace.duck(select)
+    mongodb.t.insert_many([{**document, "kept": True}, {"kept": False}])
+    mongodb.t.update_one({"_id": first}, {"$set": {"kept": False}})
+    assert workspace.sync().metrics.extracted_count == 1
+    assert workspace.duck(select) == snapshot
+
+
+def test_removed_fields_and_new_types_arrive(workspace, things):
+    things.update_one({"_id": 1}, {"$unset": {"v": ""}})
+    things.insert_one({"_id": "2"})
+    things.delete_one({"_id": "2"})
+    workspace.sync()
+    assert copied(workspace) == [(1, None), (2, 2)]
+    things.insert_one({"_id": 3, "v": "text"})
+    assert workspace.sync().metrics.extracted_count == 3
+    assert copied(workspace) == [(1, None), (2, "2"), (3, '"text"')]
+
+
+def test_a_transaction_during_a_read_that_outlasts_its_snapshot_shows_whole(workspace, things, monkeypatch):
+    fetch, times = WatchedStore.fetch, []
+
+    def slow(store, table, ids, time):
+        times.append(time)
+        if len(times) == 1:
+            things.update_many({}, {"$inc": {"v": 10}})
+            raise AdapterError("SnapshotTooOld", context={"code": 239})
+        return fetch(store, table, ids, time)
+
+    monkeypatch.setattr(WatchedStore, "fetch", slow)
+    things.update_one({"_id": 1}, {"$set": {"v": 5}})
+    workspace.sync()
+    assert copied(workspace) == [(1, 15), (2, 12)] and times[1] is None
+
+
+def test_after_a_restart_the_last_event_must_still_be_there(workspace, things, monkeypatch):
+    counts = []
+    for process in ("with no event to look for", "with one"):
+        monkeypatch.setattr(WatchedStore, "process", process)
+        counts.append(workspace.sync().metrics.extracted_count)
+        things.update_one({"_id": 1}, {"$inc": {"v": 1}})
+        workspace.sync()
+    assert counts == [2, 0]
+
+
+def test_a_position_before_the_oplog_is_an_error_that_offers_a_full_refresh(workspace, things):
+    things.delete_one({"_id": 1})
+    # Making a real oplog roll over takes a minute.
+    refusal = OperationFailure("ChangeStreamHistoryLost", 286, {"code": 286})
+    with mock.patch.object(Collection, "watch", side_effect=[mock.Mock(), refusal]):
+        assert "--full-refresh" in workspace.fail()
+    workspace.sync(full_refresh=True)
+    assert copied(workspace) == [(2, 2)]
+
+
+def test_test_connection_names_a_missing_role(workspace, mongodb):
+    mongodb.t.insert_one({"_id": 1})
+    privileges = [{"resource": {"db": mongodb.name, "collection": ""}, "actions": ["find", "listCollections"]}]
+    mongodb.command("createRole", "finder", privileges=privileges, roles=[])
+    mongodb.command("createUser", "someone", pwd=PASSWORD, roles=["finder"])
+    workspace.vault(mongo=credential(mongodb, username="someone", auth_source=mongodb.name))
+    workspace.pipeline(mongo(table="t"), cdc=LOG)
+    assert "grantRolesToUser('someone'" in workspace.cli("test-connection").stderr
+    mongodb.command("grantRolesToUser", "someone", roles=["read"])
+    assert workspace.sync().metrics.loaded_count == 1
+
+
+def test_the_probe_changes_with_a_write(things, probes):
+    first = probes()
+    things.update_one({"_id": 1}, {"$set": {"v": 3}})
+    assert probes() != first

@@ -1,0 +1,200 @@
+"""The binlog of MySQL and MariaDB."""
+
+from contextlib import closing
+
+import pytest
+
+from openetl_dagster.adapters.databases.mysql.log.reader import MySqlLog
+from tests.support.mysql import IS_MYSQL, mysql
+from tests.support.servers import PASSWORD, wait_until
+
+LOG = {"method": "log"}
+KEYS = {
+    "bigint unsigned": ["18446744073709551615", "0"],
+    "mediumint": ["-8388608", "8388607"],
+    "decimal(65,30)": ["-0.000000000000000000000000000001", "12345678901234567890.5"],
+    "datetime(6)": ["'2026-03-29 02:30:00.000001'", "'1000-01-01'"],
+    "timestamp(3) DEFAULT '2000-01-01'": ["'2026-10-25 01:30:00.5'", "'1970-01-01 00:00:01'"],
+    "date": ["'9999-12-31'", "'2024-02-29'"],
+    "year": ["0", "2155"],
+    "varchar(20) CHARSET latin1": ["'€ø''\\\\'", "''"],
+    "char(80) CHARSET utf8mb4": ["'😀 a'", "' '"],
+    "binary(4)": ["X'00ff'", "''"],
+    "enum('a','ø''')": ["'ø'''", "'a'"],
+    "bit(9)": ["257", "0"],
+    **(
+        {}
+        if IS_MYSQL
+        else {"uuid": ["'123e4567-e89b-12d3-a456-426614174000'", "'0192f0c1-7a2b-7c3d-8e4f-5a6b7c8d9e01'"]}
+    ),
+}
+VALUES = {
+    "time(6)": "'-838:59:58.999999'",
+    "float": "1.2345678",
+    "json": """'{"b": 1.50, "a": [null]}'""",
+    "set('x','y')": "'y,x'",
+    "tinyint(1)": "2",
+    "date": "'2026-02-31'",
+    "datetime": "'0000-00-00'",
+    "blob": "X'ff00'",
+    "point": "POINT(1, 2)",
+}
+
+
+@pytest.fixture
+def database(mysql_database, workspace):
+    """Three rows, synced."""
+    mysql_database.sql("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a'), (2, 'b'), (3, 'c')")
+    workspace.pipeline(mysql(table="t"), cdc=LOG)
+    workspace.sync()
+    return mysql_database
+
+
+def is_copied(workspace, database):
+    return sorted(workspace.duck("FROM t")) == sorted(database.sql("SELECT * FROM t"))
+
+
+def test_both_paths_give_the_same_keys_and_values_on_a_server_outside_utc(workspace, mysql_database):
+    keys = ", ".join(f"k{n}" for n in range(len(KEYS)))
+    columns = [
+        f"{letter}{n} {type_}" for letter, types in (("k", KEYS), ("v", VALUES)) for n, type_ in enumerate(types)
+    ]
+    mysql_database.sql(f"CREATE TABLE t (n int, {', '.join(columns)}, PRIMARY KEY ({keys}, n))")
+
+    def insert(n):
+        for key in zip(*KEYS.values(), strict=True):
+            mysql_database.sql(f"INSERT INTO t VALUES ({n}, {', '.join([*key, *VALUES.values()])})")
+
+    def rows(n):
+        return sorted(workspace.duck(f"SELECT COLUMNS(* EXCLUDE n)::VARCHAR FROM t WHERE n = {n}"))
+
+    insert(1)
+    workspace.pipeline(mysql(table="t"), cdc=LOG)
+    workspace.sync()
+    insert(2)
+    assert workspace.sync().metrics.extracted_count == 2
+    assert rows(2) == rows(1) and "2026-03-29 02:30:00.000001" in {row[3] for row in rows(2)}
+    mysql_database.sql("DELETE FROM t WHERE n = 1")
+    metrics = workspace.sync().metrics
+    assert (metrics.extracted_count, metrics.deleted_count, rows(1)) == (0, 2, [])
+
+
+def test_keys_and_filters_count_case_whatever_the_collation(workspace, mysql_database, monkeypatch):
+    monkeypatch.setattr(MySqlLog, "keys_at_once", 1)
+    mysql_database.sql(
+        "CREATE TABLE t (id varchar(9) PRIMARY KEY, v text); INSERT INTO t VALUES ('a', 'x'), ('b', 'x')"
+    )
+    workspace.pipeline({**mysql(table="t"), "filters": [{"field": "v", "operator": "=", "value": "x"}]}, cdc=LOG)
+    workspace.sync()
+    mysql_database.sql("UPDATE t SET id = 'a ' WHERE id = 'a'")
+    mysql_database.sql("UPDATE t SET id = 'A' WHERE id = 'a '; UPDATE t SET v = 'X' WHERE id = 'b'")
+    assert workspace.sync().metrics.extracted_count == 1
+    assert workspace.duck("FROM t") == [("A", "x")]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "SET binlog_format = STATEMENT; UPDATE `t` SET v = 'stated'",
+        "SET binlog_row_image = MINIMAL; UPDATE t SET v = 'least' WHERE id = 1",
+        "CREATE TABLE u LIKE t; INSERT INTO u VALUES (8, 'swapped'); RENAME TABLE t TO old, u TO t",
+        "DELETE FROM t WHERE id = 1; ALTER TABLE t MODIFY id bigint AFTER v, MODIFY v text AFTER id",
+    ],
+)
+def test_changes_that_have_no_full_row_events_arrive(workspace, database, change):
+    database.sql(change)
+    workspace.sync()
+    assert is_copied(workspace, database)
+
+
+def test_a_table_of_the_same_name_elsewhere_does_not_count(workspace, database, mysql_admin):
+    other = mysql_admin.database()
+    other.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1); TRUNCATE t")
+    database.sql(f"DROP TABLE `{other.name}`.`t`; DROP DATABASE {other.name}; INSERT INTO t VALUES (4, 'd')")
+    assert workspace.sync().metrics.extracted_count == 1
+
+
+def test_what_a_foreign_key_cascades_arrives(workspace, mysql_database):
+    mysql_database.sql("""CREATE TABLE top (id int PRIMARY KEY, v int);
+        CREATE TABLE middle (id int PRIMARY KEY,
+            FOREIGN KEY (id) REFERENCES top (id) ON DELETE CASCADE ON UPDATE CASCADE);
+        CREATE TABLE t (id int PRIMARY KEY, up int,
+            FOREIGN KEY (up) REFERENCES middle (id) ON DELETE SET NULL ON UPDATE CASCADE);
+        INSERT INTO top VALUES (1, 0), (2, 0); INSERT INTO middle VALUES (1), (2);
+        INSERT INTO t VALUES (1, 1), (2, 2)""")
+    workspace.pipeline(mysql(table="t"), cdc=LOG)
+    workspace.sync()
+    for change, count in (
+        ("UPDATE top SET v = 1", 0),
+        ("UPDATE top SET id = 5 WHERE id = 1", 2),
+        ("DELETE FROM top", 2),
+    ):
+        mysql_database.sql(change)
+        assert workspace.sync().metrics.extracted_count == count
+        assert is_copied(workspace, mysql_database)
+
+
+def test_an_xa_transaction_shows_only_when_it_commits(workspace, database):
+    with closing(database.connect()) as connection, connection.cursor() as cursor:
+        for statement in ("XA START 'x'", "DELETE FROM t WHERE id = 1", "XA END 'x'", "XA PREPARE 'x'"):
+            cursor.execute(statement)
+        workspace.sync()
+        held = len(workspace.duck("FROM t"))
+        cursor.execute("XA COMMIT 'x'")
+    workspace.sync()
+    assert held == 3 and is_copied(workspace, database)
+
+
+def test_a_table_with_no_key_is_copied_when_it_changes(workspace, mysql_database):
+    mysql_database.sql("CREATE TABLE t (v int); INSERT INTO t VALUES (1), (1), (2)")
+    workspace.pipeline(mysql(table="t"), cdc=LOG)
+    assert [workspace.sync().metrics.extracted_count for _ in range(2)] == [3, 0]
+    mysql_database.sql("DELETE FROM t WHERE v = 1 LIMIT 1")
+    workspace.sync()
+    assert is_copied(workspace, mysql_database)
+
+
+def test_changes_cross_files_and_a_purged_one_is_an_error(workspace, database):
+    database.sql("DELETE FROM t WHERE id = 1; FLUSH BINARY LOGS; INSERT INTO t VALUES (4, 'd'); FLUSH BINARY LOGS")
+    assert workspace.sync().metrics.extracted_count == 1 and is_copied(workspace, database)
+    database.sql("DELETE FROM t WHERE id = 2; FLUSH BINARY LOGS")
+    newest = database.sql("SHOW BINARY LOGS")[-1][0]
+    wait_until(lambda: len(database.sql(f"PURGE BINARY LOGS TO '{newest}'; SHOW BINARY LOGS")) == 1)
+    assert "--full-refresh" in workspace.fail()
+    workspace.sync(full_refresh=True)
+    assert is_copied(workspace, database)
+
+
+def test_test_connection_names_what_is_missing_and_its_statements_fix_it(workspace, mysql_database):
+    user = mysql_database.name
+    mysql_database.sql(f"""CREATE TABLE t (id int PRIMARY KEY); CREATE USER {user}@localhost IDENTIFIED BY '{PASSWORD}';
+        GRANT SELECT ON {user}.* TO {user}@localhost; INSERT INTO t VALUES (1)""")
+    credential = mysql_database.credential
+    credential["credentials"]["username"] = user
+    workspace.vault(mysql=credential)
+    workspace.pipeline(mysql(table="t"), cdc=LOG)
+    try:
+        mysql_database.sql("SET GLOBAL binlog_format = MIXED, GLOBAL binlog_row_image = MINIMAL")
+        (tried,) = workspace.cli("test-connection", "--json").json["connections"]
+        problems = tried["error"]["message"].split("\n- ")[1:]
+        assert len(problems) == 3
+        for problem in problems:
+            mysql_database.sql(problem.partition("Run: ")[2].partition(";")[0])
+        assert workspace.cli("test-connection").status == 0
+    finally:
+        mysql_database.sql("SET GLOBAL binlog_format = ROW, GLOBAL binlog_row_image = FULL")
+    workspace.sync()
+    mysql_database.sql("INSERT INTO t VALUES (2)")
+    assert workspace.sync().metrics.extracted_count == 1
+
+
+def test_the_probe_changes_with_a_tables_own_entries(workspace, database, probes):
+    database.sql("CREATE TABLE u (id int PRIMARY KEY)")
+    workspace.pipeline(mysql(tables=["t", "u"]), cdc=LOG)
+    first = probes()
+    assert probes() == first
+    database.sql("INSERT INTO u VALUES (1)")
+    second = probes()
+    assert second["t"] == first["t"] and second["u"] != first["u"]
+    database.sql("TRUNCATE t")
+    assert probes()["t"] != second["t"]
