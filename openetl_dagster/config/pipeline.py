@@ -11,6 +11,7 @@ from openetl_dagster.config.problems import suggest
 from openetl_dagster.config.steps import MaskEntry, TransformEntry
 from openetl_dagster.config.timing import Cdc, Checks, Partitions, Schedule, Sensor
 from openetl_dagster.config.validation import Validation
+from openetl_dagster.config.webhooks import Webhook
 
 Mode = Literal["replace", "append", "upsert", "history"]
 _MAY_BE_EMPTY = (
@@ -175,11 +176,20 @@ class Pipeline(Model):
     error_handling: ErrorHandling = Field(default_factory=ErrorHandling, description="Retries.")
     streaming: Streaming = Field(default_factory=Streaming, description="How rows move.")
     rate_limiting: RateLimiting = Field(default_factory=RateLimiting, description="Limits for APIs.")
+    webhooks: tuple[Webhook, ...] = Field((), description="Who is [told](monitoring.md) of errors and changes.")
+    asset_key: Names = Field(
+        (), description='The [asset\'s key](dagster.md), such as `[raw, "{table}"]`. By default the id and the table.'
+    )
     hooks: Hooks = Field(default_factory=Hooks, description="[Functions](python.md) that see the rows.")
     logging: Function | None = Field(None, description="A function that gets each [event](python.md).")
     overrides: dict[str, dict[str, Any]] = Field(
         default_factory=dict, description="Pipeline keys for single tables or endpoints, by name."
     )
+
+    @property
+    def merges(self) -> bool:
+        """Whether rows meet those of earlier runs, so that their keys matter."""
+        return bool(self.cdc or self.target.upsert or self.target.mode in ("upsert", "history"))
 
     @model_validator(mode="before")
     @classmethod

@@ -87,11 +87,10 @@ class Loading:
                 self.selection,
                 current=self.source.is_current(),
             )
-            feed.required = (
-                load.keys
-                if load.mode == "upsert" and not (load.unique and len(load.keys) == len(shape.primary_key))
-                else ()
-            )
+            is_own_key = load.unique and len(load.keys) == len(shape.primary_key)
+            # A database keeps NULL out of its key. An API only says what its key is.
+            unproven = self.plan.source.adapter.capabilities.follows if is_own_key else load.mode == "upsert"
+            feed.required = load.keys if unproven and load.mode != "append" else ()
             if self.request.dry_run:
                 preview = rehearse(feed, query, sampler, _mode_name(load), self.target.preview(stamped(load)))
                 self.metrics.loaded_count = self.metrics.transformed_count
@@ -132,7 +131,8 @@ class Loading:
         self.policy.raise_gathered()
         if load.mode == "upsert" and not self.plan.target.connector.shared:
             self.source.refuse = self.source.refuse and (lambda error: None)
-            stage_removals(feed, staging, load, selection, rejects, has_rows=self.status.exists and not load.clears)
+            has_rows = self.status.exists and not load.clears
+            stage_removals(feed, staging, load, selection, rejects, has_rows=has_rows, from_log=self.plan.reads_log)
         state = self._next_state(chain, load)
         # Its snapshot may hold a lock that the target is about to need.
         self.source.close()

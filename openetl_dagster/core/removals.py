@@ -20,7 +20,7 @@ from openetl_dagster.core.types import select_fields
 
 
 def stage_removals(
-    feed: Feed, staging: Staging, load: Load, selection: Selection, rejects: Rejects, *, has_rows: bool
+    feed: Feed, staging: Staging, load: Load, selection: Selection, rejects: Rejects, *, has_rows: bool, from_log: bool
 ) -> None:
     chain, wanted = feed.chain, selection.wanted
 
@@ -53,8 +53,8 @@ def stage_removals(
     if not has_rows and not load.version:
         return
     # A row leaves the target if it no longer matches the filters, if a step drops it or turns it into fewer rows, or
-    # if it has got another key.
-    reshaped = load.departure_keys or any(step.decides_by is not None for step in chain.steps)
+    # if the log shows that it has got another key.
+    reshaped = (from_log and load.departure_keys) or any(step.decides_by is not None for step in chain.steps)
     if reshaped and wanted.limit is None:
         departed = keys(load.departure_columns, selection.range)
     elif wanted.filter:

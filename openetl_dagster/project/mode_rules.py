@@ -25,7 +25,8 @@ def mode_findings(plan: Plan) -> Iterator[tuple[KeyPath, str]]:
 
 
 def can_be_read_back(plan: Plan) -> bool:
-    return plan.target.adapter.capabilities.keeps_state and not _lacks_path(plan)
+    capabilities = plan.target.adapter.capabilities
+    return capabilities.keeps_state and not capabilities.sends and not _lacks_path(plan)
 
 
 def _lacks_path(plan: Plan) -> bool:

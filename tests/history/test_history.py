@@ -3,11 +3,16 @@ import itertools
 import json
 import random
 
+import pyarrow as pa
 import pytest
 
+from openetl_dagster.adapters.databases.duckdb.endpoints import DuckSource
 from openetl_dagster.adapters.documents.merge import Merge
 from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.source import Delta
 from openetl_dagster.core.windows import Window
+from tests.support.api import FakeApi, route
 from tests.support.mongodb import mongo
 from tests.support.targets import SOURCE, everywhere, in_each_merge, stored_rows, targets
 from tests.support.workspace import duck, file, postgres
@@ -37,7 +42,7 @@ def marked(workspace):
 @everywhere
 def test_a_full_sync_keeps_each_version_and_a_delete_closes_one(workspace, place, change):
     change(PEOPLE)
-    workspace.pipeline(SOURCE, place | HISTORY)
+    workspace.pipeline(SOURCE, place | HISTORY, checkpoint={"every": 2}, streaming={"chunk_size": 2})
     workspace.sync()
     assert workspace.sync().metrics.loaded_count == 0
     change("UPDATE t SET name = 'Cy' WHERE id = 3; DELETE FROM t WHERE id = 2; INSERT INTO t VALUES (4, 'Di', NULL)")
@@ -188,6 +193,70 @@ def test_a_store_without_transactions_has_no_gap_or_overlap_after_a_failure(work
         *((2, "Bo", 1, 2), (2, "Al", 2, 3), (2, "Bob", 3, None)),
         (3, None, 1, None),
     ]
+
+
+@pytest.mark.parametrize("keys", [["id"], ["name"]], ids=["own key", "other key"])
+def test_the_log_opens_and_closes_versions_and_verify_takes_what_is_unread_for_pending(workspace, source, keys):
+    source.sql(f"{PEOPLE}; UPDATE t SET name = 'Cy' WHERE id = 3; INSERT INTO t VALUES (4, 'Di')")
+    target = duck() | HISTORY | {"upsert": {"keys": keys}}
+    workspace.pipeline(postgres("source", table="t"), target, cdc={"method": "log"})
+    workspace.sync()
+    source.sql("UPDATE t SET name = 'Al' WHERE id = 1; DELETE FROM t WHERE id = 2")
+    workspace.duck("UPDATE t SET seen = NULL WHERE id = 3")
+    outcome = workspace.cli("verify", "--repair", "--json", "--debug")
+    assert outcome.status == 0, outcome.stderr
+    report = outcome.asset
+    assert (report["ok"], report["pending_count"], report["repaired_count"]) == (True, 2 + (keys != ["id"]), 1)
+    workspace.sync()
+    source.sql("TRUNCATE t")
+    assert workspace.cli("verify", "--json").asset["pending_count"] == 3
+    workspace.sync()
+    assert versions(workspace) == [
+        *((1, "Ada", 1, 3), (1, "Al", 3, 4), (2, "Bo", 1, 3)),
+        *((3, "Cy", 1, 2), (3, "Cy", 2, 4), (4, "Di", 1, 4)),
+    ]
+
+
+class People(FakeApi):
+    rows = ()
+
+    @route("GET", "/people")
+    def people(self, request):
+        return [row for row in self.rows if row["seen"] >= request.query.get("since", "")]
+
+
+def test_an_api_makes_versions_and_verify_takes_its_new_rows_for_pending(workspace, place):
+    def person(number, name, month):
+        return {"id": number, "name": name, "seen": f"2026-0{month}-01T00:00:00Z"}
+
+    with People() as api:
+        config = {"url": f"{api.url}/people", "key": "id", "incremental": {"since": "since"}}
+        workspace.pipeline({"adapter_id": "http", "config": config}, place | HISTORY, cdc={"tracking_column": "seen"})
+        api.rows = [person(1, "Ada", 1), person(2, "Bo", 1), person(3, "Cy", 2)]
+        workspace.sync()
+        api.rows[:2] = [person(1, "Al", 3), person(2, "Bob", 1)]
+        report = workspace.cli("verify", "--json").asset
+        assert (report["equal_count"], report["pending_count"], report["changed_keys"]) == (1, 1, [{"id": "2"}])
+        workspace.sync()
+    assert versions(workspace) == [(1, "Ada", 1, 2), (1, "Al", 2, None), (2, "Bo", 1, None), (3, "Cy", 1, None)]
+
+
+@targets("sqlite", "parquet", "mongodb")
+def test_a_fetched_delete_applies_although_it_carries_no_version(workspace, place, change, monkeypatch):
+    def deleted(self, query):
+        assert query.fields == ("id",)
+        yield pa.record_batch({"id": pa.array(gone, pa.int32())})
+
+    change(PEOPLE)
+    monkeypatch.setattr(Plan, "follows", True)
+    monkeypatch.setattr(DuckSource, "follow", lambda self, ask: Delta(1, is_whole=not gone, version="seen"))
+    monkeypatch.setattr(DuckSource, "is_current", lambda self: False)
+    monkeypatch.setattr(DuckSource, "deleted", deleted)
+    workspace.pipeline(SOURCE, place, cdc={"tracking_column": "seen"})
+    for gone in ([], [2]):
+        change(f"DELETE FROM t WHERE id IN {[0, *gone]}")
+        workspace.sync()
+    assert sorted(row["id"] for row in stored_rows(workspace)) == [1, 3]
 
 
 def test_a_source_that_is_empty_closes_every_version(workspace, place):

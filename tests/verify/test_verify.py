@@ -1,4 +1,6 @@
 import json
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -125,9 +127,6 @@ def test_within_one_engine_only_rows_near_a_difference_are_read(workspace, reque
 
 
 def _sqlite(workspace):
-    import sqlite3
-    from contextlib import closing
-
     def sql(text):
         with closing(sqlite3.connect(workspace / "one.db", isolation_level=None)) as database:
             return [database.execute(statement).fetchall() for statement in text.split(";")][-1]
@@ -236,6 +235,9 @@ def test_an_unread_file_is_pending_and_the_rows_of_one_that_was_moved_away_stay(
     assert counts(workspace) == {"missing": 1, "pending": 1, "kept": 1}
     assert counts(workspace, "--repair") == {"pending": 1, "kept": 1, "repaired": 1}
     assert workspace.duck("FROM t ORDER BY id") == rows
+    for path in (workspace / "in").iterdir():
+        path.unlink()
+    assert counts(workspace, "--repair") == {} and workspace.duck("FROM t ORDER BY id") == rows
 
 
 def test_of_a_key_that_the_source_repeats_only_the_newest_row_is_right(workspace, place, change):

@@ -1,6 +1,7 @@
 """One comparison: the rows that a load of everything would give, against those that the target holds."""
 
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import datetime
@@ -12,11 +13,13 @@ import pyarrow as pa
 from openetl_dagster.config.filters import Condition, Filter, all_of, conditions, rename_fields
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.chain import Chain, NoRowsError
+from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.events import Events
 from openetl_dagster.core.feed import Feed
 from openetl_dagster.core.history import without_stamps
+from openetl_dagster.core.log import LogSource, follower_of
 from openetl_dagster.core.metrics import Metrics, Observer
-from openetl_dagster.core.modes import check_masks, columns_kept_as_text, plan_load, with_default_mode
+from openetl_dagster.core.modes import check_masks, check_writers, columns_kept_as_text, plan_load, with_default_mode
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.policy import SOURCE, TARGET, Policy
 from openetl_dagster.core.reading import read
@@ -24,7 +27,7 @@ from openetl_dagster.core.rejects import Reject, unpack
 from openetl_dagster.core.selection import Request, Selection, appends, starting_progress, wanted_query
 from openetl_dagster.core.source import ORIGIN, Ask, Delta, Query, Shape, Source
 from openetl_dagster.core.spool import Spool
-from openetl_dagster.core.steps import signature_of
+from openetl_dagster.core.steps import StepSpec, signature_of
 from openetl_dagster.core.target import Load, Target
 from openetl_dagster.core.types import decode_schema, find_column, require_column, select_fields
 from openetl_dagster.core.verify.forms import Form
@@ -50,6 +53,7 @@ class Comparison:
         self.status = target.status(plan.target.table)
         self.state = self.status.states.get(plan.pipeline.id)
         self.plan = _without_hooks(with_default_mode(plan, self.status))
+        check_writers(plan, self.status)
         check_masks(plan, self.status)
         self.policy = _policy(plan)
         # What reads must be closed before a repair writes.
@@ -64,7 +68,8 @@ class Comparison:
         with self._readers:
             source = self._open_source()
             reader = self._readers.enter_context(closing(self.target.reader()))
-            selection = self._select(source)
+            if (selection := self._select(source)) is None:
+                return Report()
             feed, selection = self._bind(source, reader, selection)
             load, given = self.load, selection.query
             stored = self._stored_columns(reader)
@@ -88,18 +93,39 @@ class Comparison:
     def _skips_rows(self) -> bool:
         return bool(self.plan.source.connector.pagination.page_offset_key)
 
+    @property
+    def _is_inbox(self) -> bool:
+        """Its files may be moved away once they are loaded."""
+        cdc = self.plan.pipeline.cdc
+        return bool(cdc and self.plan.source.adapter.capabilities.own_cursor and not cdc.include_deletes)
+
+    def _is_partial(self, selection: Selection) -> bool:
+        """Whether the source may hold rows that it has not given."""
+        delta, cdc = selection.delta, self.plan.pipeline.cdc
+        starts_late = cdc and cdc.last_sync is not None
+        is_cut = delta and (delta.has_more or delta.range or starts_late or not delta.is_whole)
+        return bool(is_cut or selection.wanted.limit is not None or self._skips_rows)
+
     def _open_source(self) -> Source[Any]:
         source = self._readers.enter_context(closing(self.plan.source.adapter.open_source(self._connection)))
+        if isinstance(source, LogSource) and self.plan.reads_log:
+            source.follower = follower_of(self.plan, self.target.connection, self.state, self._observer)
         source.keep_text(columns_kept_as_text(self.plan, self.status, Request()))
         if self.policy.is_lenient:
             source.refuse = lambda error: self.policy.refuse(0, SOURCE, None, error)
         return source
 
-    def _select(self, source: Source[Any]) -> Selection:
+    def _select(self, source: Source[Any]) -> Selection | None:
         """All rows, with the progress that the next sync would start from."""
         plan, cdc, table = self.plan, self.plan.pipeline.cdc, self.plan.source.table
         can = plan.source.adapter.capabilities
-        source.find(table)
+        try:
+            source.find(table)
+        except AdapterError as error:
+            if not (self._is_inbox and error.code == ErrorCode.NOT_FOUND):
+                raise
+            self._observer.info(f"{plan.source.place} has no files left to compare with.")
+            return None
         has_columns = cdc and not (plan.follows or can.own_cursor or can.schemaless)
         described = source.describe(table).schema if has_columns else None
         progress = starting_progress(plan, source, self.status, Request(), Observer(), described)
@@ -158,7 +184,7 @@ class Comparison:
         feed.required = load.keys if load.mode == "upsert" and not load.unique else ()
         return feed, selection
 
-    def _feed(self, source: Source[Any], steps: Any, schema: pa.Schema) -> Feed:
+    def _feed(self, source: Source[Any], steps: Sequence[StepSpec], schema: pa.Schema) -> Feed:
         chain = self._readers.enter_context(closing(Chain(steps, schema, self.policy, self.plan.pipeline.streaming)))
         return Feed(self.plan, source, chain, Metrics(), Events(self._observer, None, self.plan.label))
 
@@ -205,7 +231,6 @@ class Comparison:
         bad = [*self.policy.skipped, *self.policy.quarantined]
         all_pending, unreadable = False, any(one.rows is None for one in bad)
         left_out = sum(1 if one.rows is None else len(one.rows) for one in bad)
-        is_inbox = bool(cdc and plan.source.adapter.capabilities.own_cursor and not cdc.include_deletes)
         if self.tally.match(repeats=not load.unique and load.version is not None):
             for one in bad:
                 if one.rows is not None:
@@ -217,12 +242,8 @@ class Comparison:
                     all_pending = pending.by_position(self._open_source())
                 elif selection.wanted.fields:
                     all_pending = pending.by_cursor(source, self.state.read_at, just_synced=self._purpose == "check")
-        delta = selection.delta
-        is_partial = (
-            selection.wanted.limit is not None or self._skips_rows or (delta and (delta.has_more or not delta.is_whole))
-        )
-        collects = plan.target.connector.shared or is_inbox
-        if collects or unreadable or (not load.clears and (load.mode == "append" or is_partial)):
+        collects = plan.target.connector.shared or self._is_inbox
+        if collects or unreadable or (not load.clears and (load.mode == "append" or self._is_partial(selection))):
             extra = "kept"
         else:
             extra = "pending" if cdc and cdc.include_deletes and not plan.reads_log and self.state else "extra"

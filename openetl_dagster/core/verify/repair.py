@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.history import begin
 from openetl_dagster.core.modes import mask_fingerprints, not_ours
 from openetl_dagster.core.state import TableState
@@ -24,12 +25,16 @@ def rewrite(comparison: Comparison, found: Report) -> None:
         # With no key, one row cannot be deleted on its own.
         clears=not is_keyed and found.counts["extra"] > 0,
         prunes=False,
+        rekeys=False,
         identity=(),
         # The second comparison finds such rows again.
         refuse=(lambda rows, error: None) if comparison.policy.is_lenient else None,
     )
-    if load.clears and not load.may_delete:
-        raise not_ours(comparison.plan.target.place)
+    place = comparison.plan.target.place
+    if planned.clears and not planned.may_delete:
+        raise not_ours(place)
+    if load.end_column and comparison.state is None:
+        raise invalid_config(f"This pipeline has not written {place}. Run it first.")
     staging = begin(comparison.target, load)
     staging.write(rows if load.clears else tally.to_write(rows))
     if is_keyed and found.counts["extra"]:
@@ -40,8 +45,7 @@ def rewrite(comparison: Comparison, found: Report) -> None:
             pipeline=load.pipeline,
             created=False,
             shared=comparison.plan.target.connector.shared,
-            mode="history" if load.history else planned.mode,
-            soft_delete=load.soft_delete,
+            mode=planned.mode,
             keys=list(load.table_key),
             masks=mask_fingerprints(comparison.plan),
         )

@@ -147,10 +147,10 @@ class PostgresSession(Client, Session):
         return f'hashtextextended(ROW({self.names(field.name for field in fields)})::text COLLATE "C", 0)'
 
     def summary(self, select: str) -> list[tuple[Any, ...]]:
-        # The planner expects as many groups as there are keys, and would sort all rows.
-        self.execute("SET enable_sort = off")
+        # The planner expects as many groups as there are keys, and would sort all rows. Servers differ in their zones.
+        self.execute("SET enable_sort = off; SET TimeZone = 'UTC'")
         rows = self.rows(select)
-        self.execute("RESET enable_sort")
+        self.execute("RESET enable_sort; RESET TimeZone")
         return rows
 
     def is_referenced(self, table: str) -> bool:
