@@ -1,0 +1,70 @@
+"""Holds names against the account's own fields, since a CRM passes over an unknown one in silence."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+from openetl_dagster.adapters.api import Download
+from openetl_dagster.adapters.api.client import Client
+from openetl_dagster.adapters.api.paging import Record
+from openetl_dagster.adapters.api.source import ApiSource
+from openetl_dagster.adapters.api.target import ApiTarget
+from openetl_dagster.adapters.saas.crm import CrmConfig
+from openetl_dagster.config.filters import all_of, conditions
+from openetl_dagster.core.types import require_column
+
+CrmConfigT = TypeVar("CrmConfigT", bound=CrmConfig)
+_TIME = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(?:\.0+|(\.\d+?)0*)?(Z|[+-]\d\d:\d\d)?")
+
+
+class CrmClient(Client[CrmConfigT]):
+    def fields(self, path: str) -> dict[str, str]:
+        """The type of each field of the records that an endpoint's path stands for."""
+        raise NotImplementedError
+
+
+class CrmSource(ApiSource[CrmConfigT]):
+    """An endpoint's declared columns are its usual ones. Their types come from the account."""
+
+    client: CrmClient[CrmConfigT]
+
+    def download(self, table: str) -> Download:
+        download = super().download(table)
+        offered = {"id": "text"} | self.client.fields(download.path)
+        usual = [*download.columns, *(offered if self.config.all_fields else ())]
+        names = [*download.key, *(self.connector.fields or filter(offered.__contains__, usual))]
+        names += [*self._tested(), str(download.cursor)]
+        found = [require_column(offered, name, f"The account's {table}") for name in names]
+        return replace(download, columns={name: offered[name] for name in found})
+
+    def _tested(self) -> Iterator[str]:
+        """The columns that the engine looks at, whether or not it keeps them."""
+        pipeline = self.connection.pipeline
+        yield from (one.field for one in conditions(all_of(*self.connector.filters)))
+        yield from (one.field for one in self.connector.sort)
+        if pipeline and pipeline.partitions and pipeline.partitions.column:
+            yield pipeline.partitions.column
+        if self.cdc and self.cdc.soft_delete_column:
+            yield self.cdc.soft_delete_column
+
+
+class CrmTarget(ApiTarget[CrmConfigT]):
+    client: CrmClient[CrmConfigT]
+
+    @cached_property
+    def fields(self) -> dict[str, str]:
+        return self.client.fields(self.upload.path)
+
+    def field(self, name: str) -> str:
+        return name if name in self.fields else require_column(self.fields, name, f"The fields of {self.upload.id}")
+
+    def spelled(self, row: Record) -> Record:
+        """Names and times as the account has them."""
+        named = {self.field(name): value for name, value in row.items()}
+        return {name: _iso(value) if self.fields[name] == "timestamptz" else value for name, value in named.items()}
+
+
+def _iso(value: Any) -> Any:
+    return found.expand(r"\1T\2\3\4") if (found := _TIME.fullmatch(str(value))) else value

@@ -1,0 +1,33 @@
+"""One public post for each row."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from openetl_dagster.adapters.api.client import UnknownOutcomeError
+from openetl_dagster.adapters.api.messages import Call, Reply
+from openetl_dagster.adapters.api.paging import Record
+from openetl_dagster.adapters.api.target import ApiTarget
+from openetl_dagster.adapters.saas.twitter import TwitterConfig
+from openetl_dagster.core.errors import BadValueError
+
+_SENT = ("text", "reply", "media", "poll", "reply_settings", "quote_tweet_id")
+# X forbids one post and a whole app with the same status.
+_ABOUT_THE_POST = re.compile(r"duplicate|too long|reply|quot|cashtag", re.IGNORECASE)
+
+
+class TwitterTarget(ApiTarget[TwitterConfig]):
+    row_statuses = (400, 403)
+
+    def prepare(self, row: Record) -> Record:
+        if not isinstance(super().prepare(row)["text"], str):
+            raise BadValueError("text", "must hold text.")
+        return {name: row[name] for name in _SENT if row.get(name) not in (None, "")}
+
+    def failures(self, reply: Reply, prepared: Sequence[Any]) -> Mapping[int, str] | None:
+        if reply.status == 403 and not _ABOUT_THE_POST.search(self.client.explain(reply)):
+            said = f"{self.client.explain(reply).rstrip('.')}. Posting needs a user's token with the scope tweet.write"
+            raise self.client.failure(Call(self.upload.path), reply, said=said)
+        if reply.status < 400 and not reply.get("data.id"):
+            raise UnknownOutcomeError(f"X's HTTP {reply.status} reply holds no post.")
+        return super().failures(reply, prepared)

@@ -1,0 +1,138 @@
+"""Zoho CRM's modules."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import timedelta
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import Field
+
+from openetl_dagster.adapters.api import Download, KeyPlace, OAuth, OAuthClient, Paging, Service, Upload, api_adapter
+from openetl_dagster.adapters.saas.crm import CrmConfig, sensor_findings
+from openetl_dagster.config.base import Names
+from openetl_dagster.config.problems import KeyPath
+from openetl_dagster.core.adapter import Category
+
+if TYPE_CHECKING:
+    from openetl_dagster.core.plan import Plan
+
+CRM = "/crm/v8/"
+_ENDINGS = {"us": "com", "au": "com.au", "cn": "com.cn"}
+_PERSON = "First_Name Last_Name Description Email Phone Mobile"
+_CAMPAIGN = "Campaign_Name Type Description Status Start_Date End_Date Expected_Revenue Actual_Cost Budgeted_Cost"
+# The module, its usual fields, and those that every layout requires.
+_MODULES = (
+    ("leads", f"{_PERSON} Company Converted__s", "Last_Name"),
+    ("contacts", _PERSON, "Last_Name"),
+    ("deals", "Deal_Name Contact_Name Description Type Amount Stage Closing_Date", "Deal_Name Stage"),
+    ("campaigns", f"{_CAMPAIGN} Expected_Response Num_sent", "Campaign_Name"),
+)
+_PAGING = Paging(
+    type="cursor",
+    read="info.next_page_token",
+    send="page_token",
+    more="info.more_records",
+    size="per_page",
+    max_size=200,
+)
+
+
+def _download(name: str, usual: str) -> Download:
+    return Download(
+        name,
+        f"{name.capitalize()}{', also those that were converted' * (name == 'leads')}.",
+        CRM + name.capitalize(),
+        records="data",
+        columns=dict.fromkeys([*usual.split(), "Created_Time"], "text"),
+        params={"converted": "both"} if name == "leads" else {},
+        paging=_PAGING,
+        cursor="Modified_Time",
+        partition_column="Created_Time",
+        reports_deletes=True,
+        scopes=(f"ZohoCRM.modules.{name}.READ",),
+    )
+
+
+def _upload(name: str, required: str) -> Upload:
+    return Upload(
+        f"create-{name.removesuffix('s')}",
+        f"Creates {name}, or with `match_on` updates those that exist.",
+        CRM + name.capitalize(),
+        batch_size=100,
+        wrap="data",
+        required=tuple(required.split()),
+        scopes=(f"ZohoCRM.modules.{name}.ALL",),
+    )
+
+
+class ZohoConfig(CrmConfig):
+    service = Service(
+        "https://www.zohoapis.com",
+        downloads=tuple(_download(name, usual) for name, usual, _ in _MODULES),
+        uploads=tuple(_upload(name, required) for name, _, required in _MODULES),
+        key_place=KeyPlace(prefix="Zoho-oauthtoken"),
+        oauth=OAuth(
+            "https://accounts.zoho.com/oauth/v2/auth",
+            "https://accounts.zoho.com/oauth/v2/token",
+            scopes=("ZohoCRM.settings.fields.READ",),
+            scope_separator=",",
+            # Without `prompt`, only the first consent brings a refresh token.
+            params={"access_type": "offline", "prompt": "consent"},
+            pkce=False,
+        ),
+        concurrency=5,
+        client=f"{__name__}.client:ZohoClient",
+    )
+
+    region: Literal["us", "eu", "in", "au", "jp", "ca", "cn", "sa", "uk", "ae"] = Field(
+        "us", description="The data centre that the account lives in."
+    )
+    environment: Literal["production", "sandbox", "developer"] = Field("production", description="The kind of account.")
+    match_on: Names = Field((), description="For uploads: unique fields. A record with the row's value is updated.")
+    trigger: tuple[Literal["workflow", "approval", "blueprint", "pathfinder", "orchestration"], ...] | None = Field(
+        None, description="For uploads: the automation that runs. By default all, and with `[]` none."
+    )
+
+    @property
+    def root(self) -> str:
+        host = "www" if self.environment == "production" else self.environment
+        return self.base_url or f"https://{host}.zohoapis.{_ENDINGS.get(self.region, self.region)}"
+
+    @property
+    def oauth(self) -> OAuth:
+        domain = "zohocloud.ca" if self.region == "ca" else f"zoho.{_ENDINGS.get(self.region, self.region)}"
+        return replace(
+            super().oauth,
+            authorize_url=self.authorize_url or f"https://accounts.{domain}/oauth/v2/auth",
+            token_url=self.token_url or f"https://accounts.{domain}/oauth/v2/token",
+        )
+
+    def upload(self, endpoint: str) -> Upload:
+        upload = super().upload(endpoint)
+        if not self.match_on:
+            return upload
+        # A repeat would run the automation again, which may send mail.
+        repeatable_for = timedelta.max if self.trigger == () else timedelta(0)
+        return replace(
+            upload, path=f"{upload.path}/upsert", required=(), sends_changes=True, repeatable_for=repeatable_for
+        )
+
+
+def _source_findings(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
+    config, cdc = plan.source.config, plan.pipeline.cdc
+    assert isinstance(config, ZohoConfig)
+    yield from sensor_findings(plan, "5m" if cdc else "1h", reads_all=not cdc)
+    if cdc and cdc.include_deletes and config.key not in ((), ("id",)):
+        yield ("source", "config", "key"), "Zoho names a deleted record only by its id"
+
+
+ADAPTER = api_adapter(
+    "zoho",
+    "Zoho CRM",
+    Category.CRM,
+    ZohoConfig,
+    {"oauth2": OAuthClient},
+    source=f"{__name__}.source:ZohoSource",
+    target=f"{__name__}.target:ZohoTarget",
+    source_rules=_source_findings,
+)

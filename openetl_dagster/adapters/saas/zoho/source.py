@@ -1,0 +1,131 @@
+"""Reads a module through its list, since the search lags and ends at 2,000 rows."""
+
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from openetl_dagster.adapters.api import Download, Paging
+from openetl_dagster.adapters.api.messages import Call, Reply
+from openetl_dagster.adapters.api.paging import Record
+from openetl_dagster.adapters.api.source import Fetch
+from openetl_dagster.adapters.api.spans import Mark, Records, Span, spell
+from openetl_dagster.adapters.saas.crm.fields import CrmSource
+from openetl_dagster.adapters.saas.zoho import ZohoConfig
+from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.records import dumps
+
+_CREATED, _MODIFIED = "Created_Time", "Modified_Time"
+_FIELDS_AT_ONCE, _IDS_AT_ONCE = 50, 100
+# One page short of the 100,000 rows that a list reaches.
+MOST_ROWS = 99_800
+_DELETED_PAGING = Paging(type="page", more="info.more_records", size="per_page", max_size=200)
+# Numbered pages reach 2,000 rows.
+MOST_DELETED = 1800
+# The list of deleted records forgets after 60 days, and never tells of one that was restored.
+WHOLE_READ_EVERY = timedelta(days=7)
+_DELETES_OVERLAP = timedelta(hours=1)
+_SECOND = timedelta(seconds=1)
+
+
+class ZohoSource(CrmSource[ZohoConfig]):
+    def pages(self, fetch: Fetch) -> Records:
+        download = fetch.download
+        if self.cdc and self.cdc.include_deletes and not fetch.window:
+            self._follow_deletes(fetch)
+        else:
+            fetch.state.clear()
+        # The times come first, since paging goes by them. The id always comes.
+        names = [name for name in dict.fromkeys([_MODIFIED, _CREATED, *download.columns]) if name != "id"]
+        first, *others = [names[start : start + _FIELDS_AT_ONCE] for start in range(0, len(names), _FIELDS_AT_ONCE)]
+        for rows in self._listed(fetch, first):
+            for more in others:
+                rows = self._joined(download, rows, more)
+            yield [{name: row.get(name) for name in download.columns} for row in rows]
+
+    def records(self, download: Download, reply: Reply) -> list[Any]:
+        return super().records(download, reply) if reply.content else []
+
+    def probe(self, table: str) -> str:
+        download = self.config.download(table)
+        calls = [self._list(download, [_MODIFIED], _MODIFIED, None).with_params({"sort_order": "desc"})]
+        if not self.cdc or self.cdc.include_deletes:
+            calls.append(Call(f"{download.path}/deleted", {"type": "all"}))
+        pages = [self.records(download, self.client.send(call)) for call in calls]
+        return dumps([(one["id"], one.get(_MODIFIED)) for page in pages for one in page])
+
+    def _follow_deletes(self, fetch: Fetch) -> None:
+        """Turns to a whole read where the list of deleted records may not tell all."""
+        whole = fetch.state.get("whole_read")
+        if whole and fetch.last_started and fetch.started - datetime.fromisoformat(whole) < WHOLE_READ_EVERY:
+            call = Call(f"{fetch.download.path}/deleted", {"type": "all"})
+            gone: list[Record] = []
+            listing = replace(fetch.download, paging=_DELETED_PAGING)
+            with closing(self.paged(listing, _since(call, fetch.last_started - _DELETES_OVERLAP))) as pages:
+                while len(gone) < MOST_DELETED and (page := next(pages, None)) is not None:
+                    gone += [{"id": one["id"]} for one in page]
+            if len(gone) < MOST_DELETED:
+                fetch.delete(gone)
+                return
+        fetch.span, fetch.is_whole, fetch.state["whole_read"] = Span(), True, fetch.started.isoformat()
+
+    def _listed(self, fetch: Fetch, names: list[str]) -> Records:
+        """In an order that edits do not change, for as long as the cap allows."""
+        download, since, order, end = fetch.download, fetch.span.since, "id", None
+        if fetch.window and fetch.window_column == _CREATED:
+            since, order, end = fetch.window.since, _CREATED, fetch.window.until
+        count = 0
+        with closing(self.paged(download, self._list(download, names, order, since))) as pages:
+            for rows in filter(None, pages):
+                yield rows
+                if isinstance(end, datetime) and _time(rows[-1], _CREATED) >= end:
+                    return
+                if (count := count + len(rows)) >= MOST_ROWS:
+                    break
+            else:
+                return
+        while since := (yield from self._by_time(download, names, since)):
+            pass
+
+    def _by_time(
+        self, download: Download, names: list[str], since: Mark | None
+    ) -> Generator[list[Record], None, datetime | None]:
+        """Gives the time to go on from. It stops as early as it can, since an edit reorders the pages."""
+        count = 0
+        with closing(self.paged(download, self._list(download, names, _MODIFIED, since))) as pages:
+            for rows in filter(None, pages):
+                yield rows
+                count, last = count + len(rows), _time(rows[-1], _MODIFIED)
+                since = since if isinstance(since, datetime) else _time(rows[0], _MODIFIED)
+                if last > since and (last - _SECOND > _time(rows[0], _MODIFIED) or count >= MOST_ROWS):
+                    return last
+                if count >= MOST_ROWS:
+                    message = f"{count:,} or more {download.id} were changed at {spell(last)}, which is Zoho's cap."
+                    advice = "Set cdc.last_sync to a later time, and backfill the rest with partitions."
+                    raise AdapterError(f"{message} {advice}", ErrorCode.DOWNLOAD_FAILED)
+        return None
+
+    def _list(self, download: Download, names: list[str], order: str, since: Mark | None) -> Call:
+        params = {"fields": ",".join(names), "sort_by": order, "sort_order": "asc"}
+        return _since(self.call(download, Span(), {}).with_params(params), since)
+
+    def _joined(self, download: Download, rows: list[Record], names: list[str]) -> list[Record]:
+        """A row that was deleted meanwhile is left out."""
+        found: dict[str, Record] = {}
+        for start in range(0, len(rows), _IDS_AT_ONCE):
+            ids = ",".join(row["id"] for row in rows[start : start + _IDS_AT_ONCE])
+            call = self.call(download, Span(), {}).with_params({"ids": ids, "fields": ",".join(names)})
+            found |= {one["id"]: one for one in self.records(download, self.client.send(call))}
+        return [found[row["id"]] | row for row in rows if row["id"] in found]
+
+
+def _since(call: Call, moment: Mark | None) -> Call:
+    """A second early, so that it does not matter whether Zoho includes the bound."""
+    if not isinstance(moment, datetime):
+        return call
+    return replace(call, headers={"If-Modified-Since": (moment - _SECOND).astimezone(UTC).isoformat("T", "seconds")})
+
+
+def _time(row: Record, name: str) -> datetime:
+    return datetime.fromisoformat(row[name])

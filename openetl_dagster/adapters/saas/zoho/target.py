@@ -1,0 +1,40 @@
+"""Zoho answers for each row in its place, whatever the status."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from openetl_dagster.adapters.api.client import UnknownOutcomeError
+from openetl_dagster.adapters.api.messages import Call, Reply
+from openetl_dagster.adapters.api.paging import Record
+from openetl_dagster.adapters.saas.crm.fields import CrmTarget
+from openetl_dagster.adapters.saas.zoho import ZohoConfig
+from openetl_dagster.adapters.saas.zoho.client import described
+from openetl_dagster.core.errors import BadValueError
+
+
+class ZohoTarget(CrmTarget[ZohoConfig]):
+    def prepare(self, row: Record) -> Any:
+        # An `id` is the source's own, and names that start with `$` are options and no fields.
+        options = {name: value for name, value in row.items() if name.startswith("$")}
+        values = self.spelled({name: row[name] for name in row if name.lower() != "id" and name not in options})
+        if (names := self._match_on()) and all(values.get(name) in (None, "") for name in names):
+            raise BadValueError(names[0], "needs a value, since it is match_on.")
+        return super().prepare(values | options)
+
+    def call(self, path: str, prepared: Sequence[Any]) -> Call:
+        settings = {"duplicate_check_fields": self._match_on() or None, "trigger": self.config.trigger}
+        given = {name: value for name, value in settings.items() if value is not None}
+        return super().call(path, prepared).with_params(given, in_body=True)
+
+    def failures(self, reply: Reply, prepared: Sequence[Any]) -> Mapping[int, str] | None:
+        results = reply.get("data")
+        if isinstance(results, list) and len(results) == len(prepared):
+            return {index: described(one) for index, one in enumerate(results) if one.get("status") != "success"}
+        if reply.status < 400:
+            raise UnknownOutcomeError(f"Zoho's HTTP {reply.status} reply does not account for every row.")
+        if reply.get("code") in (None, "INVALID_DATA"):
+            return None
+        raise self.client.failure(Call(self.upload.path), reply)
+
+    def _match_on(self) -> list[str]:
+        return [self.field(name) for name in self.config.match_on]
