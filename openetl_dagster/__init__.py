@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from openetl_dagster.config.problems import ConfigError
     from openetl_dagster.core.errors import AdapterError, ErrorCode
     from openetl_dagster.core.events import MetricsCollector
+    from openetl_dagster.orchestration.component import OpenETLComponent
     from openetl_dagster.orchestration.definitions import build_definitions
     from openetl_dagster.project.validation import validate_pipeline
 
@@ -17,6 +18,7 @@ __all__ = [
     "ConfigError",
     "ErrorCode",
     "MetricsCollector",
+    "OpenETLComponent",
     "build_definitions",
     "validate_pipeline",
 ]
@@ -27,6 +29,7 @@ _HOMES = {
     "AdapterError": "core.errors",
     "ConfigError": "config.problems",
     "ErrorCode": "core.errors",
+    "OpenETLComponent": "orchestration.component",
     "build_definitions": "orchestration.definitions",
     "validate_pipeline": "project.validation",
 }

@@ -1,9 +1,10 @@
 """Fills the reference tables of the docs from the code. A test fails when they are out of date.
 
 A table stands between `<!-- reference: WHAT -->` and `<!-- end -->`.
-WHAT is `commands`, `adapter ID` or `module:Model`.
+WHAT is `commands`, `metrics`, `adapter ID` or `module:Model`.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,9 +15,12 @@ import typer.main
 
 from openetl_dagster.adapters.registry import find_adapter
 from openetl_dagster.cli.main import app
+from openetl_dagster.orchestration.prometheus import GAUGES
+from openetl_dagster.project.json_schema import config_schema
 from openetl_dagster.project.reference import Table, adapter_tables, model_table
 
 DOCS = Path(__file__).parents[1] / "docs"
+SCHEMA = DOCS / "openetl.schema.json"
 _BLOCK = re.compile(r"(<!-- reference: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -24,9 +28,18 @@ def filled(page: str) -> str:
     return _BLOCK.sub(lambda block: block[1] + "\n".join(map(_markdown, _tables(block[2]))) + block[3], page)
 
 
+def schema_text() -> str:
+    """One definition a line, which keeps the file small and its changes readable."""
+    schema = config_schema()
+    lines = [f"{json.dumps(name)}: {json.dumps(one)}" for name, one in schema.pop("$defs").items()]
+    return json.dumps(schema)[:-1] + ', "$defs": {\n' + ",\n".join(lines) + "\n}}\n"
+
+
 def _tables(what: str) -> list[Table]:
     if what == "commands":
         return [(["Command", "Options", "Job"], list(_commands(typer.main.get_command(app), "openetl")))]
+    if what == "metrics":
+        return [(["Gauge", "Meaning"], [[f"`openetl_{name}`", meaning] for name, (meaning, _) in GAUGES.items()])]
     if what.startswith("adapter "):
         return adapter_tables(find_adapter(what.removeprefix("adapter ")))
     return [model_table(resolve_name(f"openetl_dagster.{what}"))]
@@ -48,5 +61,6 @@ def _markdown(table: Table) -> str:
 
 
 if __name__ == "__main__":
+    SCHEMA.write_text(schema_text(), "utf-8")
     for path in DOCS.rglob("*.md"):
         path.write_text(filled(path.read_text("utf-8")), "utf-8")

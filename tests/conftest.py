@@ -11,7 +11,16 @@ from tests.support.workspace import ROOT, Workspace
 pytest_plugins = ["tests.support.mongodb", "tests.support.mysql", "tests.support.opensearch", "tests.support.s3"]
 
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", DAGSTER_DISABLE_TELEMETRY="true")
-for name in ("OPENETL_CONFIG", "OPENETL_VAULT"):
+# No test may reach a developer's own project, store or model.
+for name in (
+    "OPENETL_CONFIG",
+    "OPENETL_VAULT",
+    "OPENETL_STORE_URL",
+    "MODEL",
+    "GEMINI_API_KEY",
+    "GOOGLE_API_KEY",
+    "OPENAI_API_BASE",
+):
     os.environ.pop(name, None)
 
 hypothesis.settings.register_profile(

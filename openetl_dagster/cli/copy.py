@@ -22,7 +22,7 @@ def copy(
         list[str] | None, typer.Option("--table", help="A table or pattern; may be repeated. By default, all.")
     ] = None,
     to_table: Annotated[str | None, typer.Option(help="Its name in the target, in which {table} is its own.")] = None,
-    mode: Annotated[str | None, typer.Option(help="replace (the default), append or upsert.")] = None,
+    mode: Annotated[str | None, typer.Option(help="replace (the default), append, upsert or history.")] = None,
     keys: Annotated[list[str] | None, typer.Option("--key", help="Upsert by this column. May be repeated.")] = None,
     query: Annotated[str | None, typer.Option(help="Copy the rows of this query instead of a table.")] = None,
     source_config: Annotated[

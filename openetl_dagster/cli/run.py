@@ -33,6 +33,7 @@ def run(
     from openetl_dagster.cli.output import FAILED
     from openetl_dagster.cli.report import Report
     from openetl_dagster.core.errors import AdapterError, ErrorCode
+    from openetl_dagster.core.notices import Notices
     from openetl_dagster.orchestration.partitions import check_keys
     from openetl_dagster.orchestration.runner import Runner
     from openetl_dagster.project.discovery import discover
@@ -57,6 +58,11 @@ def run(
                 runner.run(pipeline_id, keys, full_refresh=full_refresh, dry_run=dry_run)
             except AdapterError as error:
                 report.failed(pipeline_id, error)
+                if not dry_run:
+                    # It never became a run, which would have told the webhooks itself.
+                    notices, pipeline = Notices(), project.entries[pipeline_id].pipeline
+                    notices.add(pipeline, "error", pipeline_id, error.message, code=error.code.value)
+                    notices.send(report)
     report.print(as_json=as_json)
     if not report.ok:
         raise typer.Exit(FAILED)

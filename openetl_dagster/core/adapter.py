@@ -83,6 +83,10 @@ class AdapterConfig(Model):
         """Turns the filters that name a setting, and no column, into keys. Gives the others back."""
         return self, filters
 
+    def added_fields(self, pipeline: Pipeline) -> tuple[str, ...]:
+        """Columns that are read besides `source.fields`, such as a key that the adapter makes."""
+        return ()
+
     def source_tables(self, endpoint: str) -> list[str]:
         """The name of each asset. One that holds `*` is expanded from the catalog."""
         return [endpoint]

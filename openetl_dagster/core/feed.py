@@ -83,7 +83,7 @@ class Feed:
                 self._events.emit("transform", f"Transformed {batch.num_rows:,} rows.", batch.num_rows)
             for key in self.required:
                 if batch.column(key).null_count:
-                    error = BadValueError(key, "is an upsert key and holds a NULL.")
+                    error = BadValueError(key, "is a key and holds a NULL.")
                     self.chain.policy.refuse(len(self.chain.steps), TARGET, batch.filter(batch[key].is_null()), error)
                     batch = batch.filter(pc.is_valid(batch[key]))
             if self.after:

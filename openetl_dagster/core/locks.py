@@ -12,6 +12,17 @@ from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.metrics import Observer
 
 
+class InUseError(AdapterError):
+    pass
+
+
+class Impatient(Observer):
+    """For those who only look, and would rather give up than wait for a run."""
+
+    def waiting(self, what: str) -> None:
+        raise InUseError(f"A run is using {what}.")
+
+
 def wait_for(try_lock: Callable[[], bool], what: str, observer: Observer) -> None:
     if not try_lock():
         observer.waiting(what)

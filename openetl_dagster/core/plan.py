@@ -90,5 +90,10 @@ class Plan:
         return self.pipeline.id, self.name
 
     @property
+    def asset_key(self) -> tuple[str, ...]:
+        parts = (part.replace("{pipeline}", self.pipeline.id) for part in self.pipeline.asset_key)
+        return tuple(piece.replace("{table}", self.name) for part in parts for piece in part.split("/")) or self.key
+
+    @property
     def label(self) -> str:
         return "/".join(self.key)

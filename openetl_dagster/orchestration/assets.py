@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -36,7 +37,7 @@ def source_spec(plan: Plan, table: CatalogTable | None) -> dg.AssetSpec:
 
 
 def sync_asset(plan: Plan, upstreams: Sequence[dg.AssetKey], *, is_own_source: bool) -> dg.AssetsDefinition:
-    key, partitions = dg.AssetKey(plan.key), partitions_def(plan.pipeline)
+    key, partitions = dg.AssetKey(plan.asset_key), partitions_def(plan.pipeline)
     source_key, target_key, options_key = (
         dagster_name(plan.pipeline.id, role) for role in ("source", "target", "options")
     )
@@ -75,15 +76,16 @@ def sync_asset(plan: Plan, upstreams: Sequence[dg.AssetKey], *, is_own_source: b
         target: OpenETLIOManager = getattr(context.resources, target_key)
         options: RunOptions = getattr(context.resources, options_key)
         if key in context.selected_asset_keys:
-            extraction = source.extract(
-                key, upstream, options.request(_window(context, partitions), context.run.run_id)
-            )
+            request = options.request(_window(context, partitions), context.run.run_id)
+            with nullcontext() if request.dry_run else target.noticing(plan):
+                extraction = source.extract(key, upstream, request)
             if extraction.request.dry_run:
                 if job:
                     extraction = replace(extraction, connection=replace(extraction.connection, read_only=True))
                 yield dg.AssetObservation(key, "A dry run.", preview_metadata(target.sync(extraction, context.log)))
                 return
-            write_missing_flow(plan, source.project, context.log)
+            with target.noticing(plan):
+                write_missing_flow(plan, source.project, context.log)
             yield dg.Output(extraction, "result")
             if is_own_source:
                 yield dg.AssetObservation(upstream, "Read by a sync.")

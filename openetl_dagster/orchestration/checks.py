@@ -47,7 +47,7 @@ def check_specs(plan: Plan) -> list[dg.AssetCheckSpec]:
         wanted[VERIFY] = "The target has the source's rows, apart from changes since the last sync."
     if plan.reads_log:
         wanted[LOG_LAG] = "The source does not have to keep much of its log for this pipeline."
-    return [_CheckSpec(name, asset=dg.AssetKey(plan.key), description=text) for name, text in wanted.items()]
+    return [_CheckSpec(name, asset=dg.AssetKey(plan.asset_key), description=text) for name, text in wanted.items()]
 
 
 def evaluate(plan: Plan, vault: Vault, names: Collection[str], observer: Observer) -> dict[str, Verdict]:
@@ -76,5 +76,5 @@ def validation_verdict(policy: Policy) -> Verdict:
 def evaluation(plan: Plan, name: str, verdict: Verdict, *, is_error: bool) -> dg.AssetCheckEvaluation:
     severity = dg.AssetCheckSeverity.ERROR if is_error else dg.AssetCheckSeverity.WARN
     return dg.AssetCheckEvaluation(
-        dg.AssetKey(plan.key), name, verdict.passed, severity=severity, description=verdict.description
+        dg.AssetKey(plan.asset_key), name, verdict.passed, severity=severity, description=verdict.description
     )

@@ -6,6 +6,7 @@ import dagster as dg
 
 from openetl_dagster.core.listener import RunListener
 from openetl_dagster.flows.adapter import job_of
+from openetl_dagster.orchestration.alarms import alarm_sensor
 from openetl_dagster.orchestration.assets import dagster_name, source_spec, sync_asset
 from openetl_dagster.orchestration.checks import watches_freshness
 from openetl_dagster.orchestration.flows import input_specs, upstream_keys
@@ -17,12 +18,13 @@ from openetl_dagster.orchestration.sensors import change_sensor, freshness_senso
 from openetl_dagster.project.project import ConfigInput, PathInput, Project
 
 
-def build_definitions(config: ConfigInput, *, vault: PathInput = None) -> dg.Definitions:
+def build_definitions(config: ConfigInput, *, vault: PathInput = None, directory: PathInput = None) -> dg.Definitions:
     """Assets, jobs and resources for a configuration file or mapping, ready for `Definitions.merge`.
 
-    Opens no connection and needs no secret.
+    Opens no connection and needs no secret. A mapping's paths start at `directory`, or else the working folder.
     """
-    project = Project.load(config, vault)
+    project = Project(config, vault, directory=directory)
+    project.raise_errors()
     for problem in project.warnings:
         warnings.warn(str(problem), stacklevel=2)
     return project_definitions(project, list(project.entries), RunListener())
@@ -35,7 +37,7 @@ def project_definitions(project: Project, pipeline_ids: list[str], listener: Run
     for pipeline_id, plans in project.plans.items():
         if pipeline_id in pipeline_ids and plans:
             parts.append(_pipeline_definitions(project, name, pipeline_id, writers))
-        writers |= {plan.target.claim: dg.AssetKey(plan.key) for plan in plans}
+        writers |= {plan.target.claim: dg.AssetKey(plan.asset_key) for plan in plans}
     inputs = input_specs([job for pipeline_id, job in project.jobs.items() if pipeline_id in pipeline_ids])
     return dg.Definitions.merge(dg.Definitions(), dg.Definitions(assets=inputs), *parts)
 
@@ -56,7 +58,7 @@ def _pipeline_definitions(
             assets += [spec, sync_asset(plan, [spec.key], is_own_source=True)]
     job = dg.define_asset_job(
         dagster_name(pipeline_id, "sync"),
-        [dg.AssetKey(plan.key) for plan in plans],
+        [dg.AssetKey(plan.asset_key) for plan in plans],
         description=pipeline.description,
         # A process for each table would take longer to start than most tables take to sync.
         executor_def=dg.in_process_executor,
@@ -64,6 +66,8 @@ def _pipeline_definitions(
     sensors = [change_sensor(project, pipeline_id, pipeline.sensor, job)] if pipeline.sensor else []
     if watched := list(filter(watches_freshness, plans)):
         sensors.append(freshness_sensor(project, pipeline_id, watched))
+    if any("error" in webhook.events for plan in plans for webhook in plan.pipeline.webhooks):
+        sensors.append(alarm_sensor(pipeline_id, plans))
     return dg.Definitions(
         assets=assets,
         jobs=[job],

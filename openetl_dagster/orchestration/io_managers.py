@@ -1,7 +1,9 @@
 """The IO manager that loads a pipeline's target, and hands its tables to downstream assets."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from logging import getLogger
 from typing import Any
 
 import dagster as dg
@@ -9,6 +11,8 @@ from pydantic import Field, PrivateAttr
 
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.notices import Notices
+from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.sync import Result, Sync
 from openetl_dagster.core.upkeep import Verdict
 from openetl_dagster.orchestration.activity import heartbeat
@@ -27,15 +31,35 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
     project: str = Field(description="The configuration that holds the pipeline.")
     _vault: Vault = PrivateAttr()
     _instance: dg.DagsterInstance | None = PrivateAttr(None)
+    _notices: Notices = PrivateAttr(default_factory=Notices)
     _out_of_reach: bool = PrivateAttr(False)
     _validated: dict[tuple[str, str], Verdict] = PrivateAttr(default_factory=dict)
 
     def setup_for_execution(self, context: dg.InitResourceContext) -> None:
         self._vault = runtime(self.project).project.open_vault()
         self._instance = context.instance
+        self._notices = Notices(context.run.run_id if context.run else None)
+
+    def teardown_after_execution(self, context: dg.InitResourceContext) -> None:
+        self._notices.send(StepObserver(context.log or getLogger(__name__), runtime(self.project).listener))
+
+    @contextmanager
+    def noticing(self, plan: Plan) -> Iterator[None]:
+        """Keeps a failure for the webhooks."""
+        try:
+            yield
+        except dg.Failure as failure:
+            message, code = str(failure.description).removeprefix(f"{plan.label}: "), failure.metadata["code"].value
+            self._notices.add(plan.pipeline, "error", plan.label, message, code=code)
+            raise
 
     def handle_output(self, context: dg.OutputContext, obj: Extraction) -> None:
-        plan, result = obj.plan, self.sync(obj, context.log)
+        with self.noticing(plan := obj.plan):
+            result = self.sync(obj, context.log)
+        loaded = f"Loaded {result.metrics.loaded_count:,} rows."
+        self._notices.add(plan.pipeline, "complete", plan.label, loaded, **result.metrics.to_json())
+        if changes := result.outcome and result.outcome.changes:
+            self._notices.add(plan.pipeline, "schema_change", plan.label, f"{'; '.join(changes)}.", changes=changes)
         context.add_output_metadata(result_metadata(plan, result, obj.upstream))
         if (definition := partitions_def(plan.pipeline)) and result.covers:
             own = context.asset_partition_keys if context.has_asset_partitions else []
@@ -69,13 +93,15 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
     def check(self, key: dg.AssetKey, names: list[str], log: dg.DagsterLogManager) -> Iterator[dg.AssetCheckResult]:
         loaded = runtime(self.project)
         plan = loaded.plan(key)
-        with as_failure(plan, loaded.listener.finished), heartbeat(log):
+        with self.noticing(plan), as_failure(plan, loaded.listener.finished), heartbeat(log):
             verdicts = evaluate(plan, self._vault, names, StepObserver(log, loaded.listener))
         if VALIDATION in names and plan.key in self._validated:
             verdicts[VALIDATION] = self._validated[plan.key]
         for name, verdict in verdicts.items():
             severity = SEVERITY[name]
             loaded.listener.checked(plan, name, verdict, is_error=severity == dg.AssetCheckSeverity.ERROR)
+            if not verdict.passed:
+                self._notices.add(plan.pipeline, "check_failed", plan.label, verdict.description, check=name)
             yield dg.AssetCheckResult(
                 asset_key=key,
                 check_name=name,

@@ -28,7 +28,7 @@ def declared_schema(columns: Mapping[str, Column]) -> dg.TableSchema:
 
 
 def input_key(one: Input) -> dg.AssetKey:
-    return dg.AssetKey(one.writer.key if one.writer else ["inputs", one.name])
+    return dg.AssetKey(one.writer.asset_key if one.writer else ["inputs", one.name])
 
 
 def flow_lineage(job: Job, made_of: Mapping[str, Collection[str]]) -> dict[str, list[dg.TableColumnDep]]:

@@ -50,7 +50,7 @@ class Runner:
             raise_on_error=False,
             tags=tags,
             partition_key=partition_key,
-            asset_selection=None if keys is None else [dg.AssetKey(plan.key) for plan in plans],
+            asset_selection=None if keys is None else [dg.AssetKey(plan.asset_key) for plan in plans],
         )
         for event in result.get_step_failure_events():
             failure = event.step_failure_data

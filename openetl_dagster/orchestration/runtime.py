@@ -7,6 +7,8 @@ import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+from logging import Logger
 
 import dagster as dg
 
@@ -24,7 +26,11 @@ class Runtime:
     listener: RunListener
 
     def plan(self, key: dg.AssetKey) -> Plan:
-        return next(plan for plan in self.project.plans[key.path[0]] if plan.name == key.path[1])
+        return self._plans[tuple(key.path)]
+
+    @cached_property
+    def _plans(self) -> dict[tuple[str, ...], Plan]:
+        return {plan.asset_key: plan for plans in self.project.plans.values() for plan in plans}
 
 
 _runtimes: dict[str, Runtime] = {}
@@ -45,7 +51,7 @@ def runtime(name: str) -> Runtime:
 class StepObserver(Observer):
     """Tells both Dagster's event log and the listener."""
 
-    def __init__(self, log: dg.DagsterLogManager, listener: RunListener) -> None:
+    def __init__(self, log: Logger, listener: RunListener) -> None:
         self._log, self._listener = log, listener
 
     def progress(self, rows: int, expected: int | None) -> None:

@@ -12,8 +12,9 @@ from pydantic import Field
 from openetl_dagster.config.timing import Sensor
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.locks import lock_files
-from openetl_dagster.core.metrics import Observer
+from openetl_dagster.core.listener import RunListener
+from openetl_dagster.core.locks import Impatient, InUseError, lock_files
+from openetl_dagster.core.notices import Notices
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.selection import fingerprint
 from openetl_dagster.core.state import Stored
@@ -24,7 +25,7 @@ from openetl_dagster.orchestration.assets import dagster_name
 from openetl_dagster.orchestration.connections import connect
 from openetl_dagster.orchestration.metadata import HAS_MORE
 from openetl_dagster.orchestration.partitions import SYNC_TAG, current_key
-from openetl_dagster.orchestration.runtime import as_failure
+from openetl_dagster.orchestration.runtime import StepObserver, as_failure
 from openetl_dagster.project.project import Project
 
 _LONGEST_PAUSE_SECONDS = 3600
@@ -41,29 +42,22 @@ class Watch(Stored):
     failures: int = 0
 
 
-class _InUseError(AdapterError):
-    pass
-
-
-class _Impatient(Observer):
-    def waiting(self, what: str) -> None:
-        raise _InUseError(f"A run is using {what}.")
-
-
 def change_sensor(project: Project, pipeline_id: str, sensor: Sensor, job: Any) -> dg.SensorDefinition:
     plans, interval = project.plans[pipeline_id], int(sensor.interval.total_seconds())
 
     def tick(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
-        if is_busy(context.instance, job.name, {dg.AssetKey(plan.key) for plan in plans}):
+        if is_busy(context.instance, job.name, {dg.AssetKey(plan.asset_key) for plan in plans}):
             return dg.SkipReason("A run is under way.")
-        watch = _settled(Watch.parse(context.cursor, "The sensor's cursor") if context.cursor else Watch(), context)
+        watch = _settled(
+            Watch.parse(context.cursor, "The sensor's cursor") if context.cursor else Watch(), plans, context
+        )
         context.update_cursor(watch.model_dump_json())
         probes, problems = _probes(plans, project.open_vault())
         changed = [plan for plan in plans if probes.get(plan.name) not in (None, watch.synced.get(plan.name))]
         if not changed:
             if problems and isinstance(problems[0][1], NotReadyError):
                 return dg.SkipReason(problems[0][1].message)
-            if problems and not isinstance(problems[0][1], _InUseError):
+            if problems and not isinstance(problems[0][1], InUseError):
                 with as_failure(problems[0][0]):
                     raise problems[0][1]
             return dg.SkipReason("Nothing has changed.")
@@ -78,7 +72,7 @@ def change_sensor(project: Project, pipeline_id: str, sensor: Sensor, job: Any) 
         return dg.RunRequest(
             run_key=str(update["run_key"]),
             tags={SYNC_TAG: "true"},
-            asset_selection=[dg.AssetKey(plan.key) for plan in changed],
+            asset_selection=[dg.AssetKey(plan.asset_key) for plan in changed],
             partition_key=current_key(changed),
         )
 
@@ -92,7 +86,7 @@ def change_sensor(project: Project, pipeline_id: str, sensor: Sensor, job: Any) 
     )
 
 
-def _settled(watch: Watch, context: dg.SensorEvaluationContext) -> Watch:
+def _settled(watch: Watch, plans: list[Plan], context: dg.SensorEvaluationContext) -> Watch:
     """A probe counts as synced only once its table was materialized by the run that it started."""
     if not watch.run_key:
         return watch
@@ -101,8 +95,9 @@ def _settled(watch: Watch, context: dg.SensorEvaluationContext) -> Watch:
     events = [entry.dagster_event for run in runs for entry in context.instance.all_logs(run.run_id, of_type=kind)]
     made = [event.materialization for event in events if event]
     # A sync that a limit cut short is no failure, and no reason to stop either.
-    going = {one.asset_key.path[-1] for one in made if HAS_MORE in one.metadata}
-    done = {one.asset_key.path[-1] for one in made} & watch.asked.keys()
+    names = {dg.AssetKey(plan.asset_key): plan.name for plan in plans}
+    going = {names.get(one.asset_key, "") for one in made if HAS_MORE in one.metadata}
+    done = {names.get(one.asset_key, "") for one in made} & watch.asked.keys()
     left = {name: probe for name, probe in watch.asked.items() if name not in done}
     synced = watch.synced | {name: watch.asked[name] for name in done - going}
     return Watch(synced=synced, asked=left, asked_at=watch.asked_at, failures=watch.failures + 1 if left else 0)
@@ -116,7 +111,7 @@ def _probes(plans: list[Plan], vault: Vault) -> tuple[dict[str, str], list[tuple
             connection = replace(connect(side, vault), written_files=tuple(plan.target.local_files))
             try:
                 with (
-                    lock_files(side.local_files, _Impatient()),
+                    lock_files(side.local_files, Impatient()),
                     closing(side.adapter.open_source(connection)) as source,
                 ):
                     # A changed pipeline needs a sync too.
@@ -134,19 +129,22 @@ def freshness_sensor(project: Project, pipeline_id: str, plans: list[Plan]) -> d
     """A check that only ran after each sync could never see that the syncs have stopped."""
 
     def tick(context: dg.SensorEvaluationContext) -> dg.SensorResult:
-        vault, events = project.open_vault(), []
+        vault, events, notices = project.open_vault(), [], Notices()
         for plan in plans:
-            key = dg.AssetCheckKey(dg.AssetKey(plan.key), checks.FRESHNESS)
+            key = dg.AssetCheckKey(dg.AssetKey(plan.asset_key), checks.FRESHNESS)
             last = context.instance.get_latest_asset_check_evaluation_record(key)
             if last is None or not isinstance(said := last.evaluation, dg.AssetCheckEvaluation):
                 continue
             with as_failure(plan):
                 try:
-                    (verdict,) = checks.evaluate(plan, vault, [key.name], _Impatient()).values()
-                except _InUseError:
+                    (verdict,) = checks.evaluate(plan, vault, [key.name], Impatient()).values()
+                except InUseError:
                     continue
             if verdict.passed != said.passed:
                 events.append(checks.evaluation(plan, key.name, verdict, is_error=False))
+                if not verdict.passed:
+                    notices.add(plan.pipeline, "check_failed", plan.label, verdict.description, check=key.name)
+        notices.send(StepObserver(context.log, RunListener()))
         return dg.SensorResult(asset_events=list(events))
 
     return dg.SensorDefinition(

@@ -27,10 +27,12 @@ PathInput = str | os.PathLike[str] | None
 class Project:
     """Making one opens no connection and reads no secret. What is wrong is gathered in `errors`."""
 
-    def __init__(self, config: ConfigInput, vault: PathInput = None, *, cluster: bool = False) -> None:
+    def __init__(
+        self, config: ConfigInput, vault: PathInput = None, *, directory: PathInput = None, cluster: bool = False
+    ) -> None:
         self.is_clustered = cluster or is_shared()
         if isinstance(config, Mapping):
-            self.path, self.document = None, Document(config, Path.cwd())
+            self.path, self.document = None, Document(config, Path(directory or "").resolve())
         else:
             self.path, self.document = Path(config).resolve(), Document.read(Path(config))
         self.directory = self.document.directory
@@ -66,6 +68,7 @@ class Project:
         self.entries: dict[str, PipelineEntry] = {}
         self.plans: dict[str, list[Plan]] = {}
         claims: dict[tuple[str | None, ...], Plan] = {}
+        asset_keys: dict[tuple[str, ...], Plan] = {}
         self._outputs = Outputs(self.document, self.open_vault)
         for entry in (*self._parsed, *self._outputs.entries):
             try:
@@ -77,6 +80,7 @@ class Project:
                 findings = list(rules.check_plan(plan, self.plans[entry.pipeline.id]))
                 if (earlier := claims.setdefault(plan.target.claim, plan)) is not plan:
                     findings += rules.check_claim(plan, earlier)
+                findings += rules.check_asset_key(plan, asset_keys.setdefault(plan.asset_key, plan))
                 if self.is_clustered:
                     findings += cluster_errors(plan)
                     self.warnings += [entry.problem(*finding) for finding in cluster_warnings(plan)]

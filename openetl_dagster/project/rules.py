@@ -1,5 +1,6 @@
 """Settings that are each valid, and wrong together."""
 
+import re
 from collections.abc import Iterator
 
 from openetl_dagster.config.problems import KeyPath
@@ -83,3 +84,14 @@ def check_claim(plan: Plan, earlier: Plan) -> Iterator[Finding]:
             f'pipeline "{earlier.pipeline.id}" also writes {plan.target.place}. '
             "Give one of them another table, or set target.shared: true in both.",
         )
+
+
+def check_asset_key(plan: Plan, first: Plan) -> Iterator[Finding]:
+    """`first` is the first plan with that key."""
+    if (
+        any("{" in re.sub(r"\{(table|pipeline)\}", "", part) for part in plan.pipeline.asset_key)
+        or "" in plan.asset_key
+    ):
+        yield ("asset_key",), "expected names, which may hold {table} and {pipeline}"
+    elif first is not plan:
+        yield ("asset_key",), f"{first.label} has the key {'/'.join(plan.asset_key)} too. Put {{table}} in it."

@@ -5,6 +5,7 @@ from functools import cache, partial
 from typing import Any
 
 from openetl_dagster.config.base import Model
+from openetl_dagster.adapters.registry import find_adapter
 from openetl_dagster.config.loader import PipelineEntry
 from openetl_dagster.config.pipeline import POLICIES, Connector
 from openetl_dagster.config.problems import ConfigError, KeyPath, Problem, suggest
@@ -21,7 +22,8 @@ def steps_of(entry: PipelineEntry) -> tuple[StepSpec, ...]:
         builder.add_side(role, connector)
     if builder.problems:
         raise ConfigError(builder.problems)
-    if pipeline.target.fields and (builder.specs or pipeline.hooks.onbeforesend):
+    picks = pipeline.target.fields and (builder.specs or pipeline.hooks.onbeforesend)
+    if picks and not find_adapter(pipeline.target.adapter_id).capabilities.sends:
         from openetl_dagster.transforms.shape import Select
 
         builder.add_transform("target.fields", Select(fields=pipeline.target.fields))

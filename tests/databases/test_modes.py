@@ -68,7 +68,7 @@ def test_a_repeated_key_gives_one_row(workspace, store, on_conflict, kept):
 def test_upsert_refuses_a_null_key_and_no_key(workspace, store):
     query = postgres("source", custom_query="SELECT NULL::int AS id")
     workspace.pipeline(query, {**store.target, "upsert": {"keys": ["id"]}})
-    assert 'column "id" is an upsert key and holds a NULL' in workspace.fail()
+    assert 'column "id" is a key and holds a NULL' in workspace.fail()
     workspace.pipeline(query, {**store.target, "mode": "upsert"})
     assert "Set target.upsert.keys" in workspace.fail()
 

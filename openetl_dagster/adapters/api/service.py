@@ -80,7 +80,7 @@ class Download:
     # Whether a reply leaves that path out when there are no records.
     may_lack_records: bool = False
     key: tuple[str, ...] = ("id",)
-    # Columns that are always there, by type: a name of `config.type_names`, `epoch_s` or `epoch_ms`.
+    # Columns that are always there, by type: a name of `config.type_names`, `epoch_s`, `epoch_ms` or "" for any.
     # Where a value does not fit, the column stays as the service sent it. All others take their types from the rows.
     columns: Mapping[str, str] = field(default_factory=dict)
     # Whether such a value makes a bad row instead.

@@ -44,6 +44,8 @@ class Fetch:
     started: datetime = field(default_factory=lambda: datetime.now(UTC))
     # Takes the keys of rows that are gone. It does nothing without `cdc.include_deletes`.
     delete: Callable[[Sequence[Record]], None] = lambda keys: None
+    # Takes the keys of rows that no longer match what the server was asked for. They leave in any case.
+    leave: Callable[[Sequence[Record]], None] = lambda keys: None
 
     # JSON data of the adapter's own, as the last sync left it.
     state: dict[str, Any] = field(default_factory=dict)
@@ -165,6 +167,7 @@ class ApiSource(Source[ApiConfigT]):
         self._table = self.resources.enter_context(closing(table))
         fetch = self._fetch(download, ask, before)
         fetch.delete = table.delete if deletes else fetch.delete
+        fetch.leave = table.delete
         with closing(self.pages(fetch)) as pages:
             for rows in pages:
                 table.add(rows)

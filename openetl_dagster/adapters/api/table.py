@@ -41,7 +41,7 @@ class RecordTable:
         self._types = {name: family(f.type) for name, f in earlier.items() if family(f.type) in INSTANTS} | {
             name: kind
             for name, kind in declared.items()
-            if strict or name not in earlier or earlier[name].type == _arrow_type(kind)
+            if kind and (strict or name not in earlier or earlier[name].type == _arrow_type(kind))
         }
         self._settled = {*earlier, *declared}
         names = dict.fromkeys([*declared, *(known.names if known else ())])
