@@ -1,0 +1,98 @@
+"""How each asset stands: its last run from Dagster's history, and its lag and rejects from its target."""
+
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+
+import dagster as dg
+
+from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.config.vault import Vault
+from openetl_dagster.core import upkeep
+from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.core.locks import Impatient, InUseError
+from openetl_dagster.core.plan import Plan
+from openetl_dagster.orchestration.activity import unfinished_runs
+from openetl_dagster.orchestration.partitions import MAX_MARKED
+
+_ROW_COUNT = "dagster/row_count"
+
+
+@dataclass
+class AssetStatus:
+    key: str
+    # success, failure, canceled, running or never.
+    last_run: str = "never"
+    last_run_id: str | None = None
+    last_run_at: datetime | None = None
+    # Since the last sync that committed.
+    lag_seconds: int | None = None
+    # In the target, where it can count them.
+    rows: int | None = None
+    # These three are of the last run that succeeded.
+    loaded_count: int | None = None
+    error_count: int | None = None
+    duration_ms: int | None = None
+    rejects: int | None = None
+    # Why the target cannot be read.
+    problem: str | None = None
+
+
+def asset_statuses(plans: list[Plan], vault: Vault, instance: dg.DagsterInstance) -> list[AssetStatus]:
+    unfinished_runs(instance)
+    records = instance.get_asset_records([dg.AssetKey(plan.asset_key) for plan in plans])
+    last_runs = {record.asset_entry.asset_key: record.asset_entry.last_run_id for record in records}
+    statuses, out_of_reach = [], dict[tuple[str | None, ...], str]()
+    for plan in plans:
+        statuses.append(status := AssetStatus(plan.label))
+        _add_history(status, instance, key := dg.AssetKey(plan.asset_key), last_runs.get(key))
+        # One wait for a server that is down is enough.
+        if problem := out_of_reach.get(server := plan.target.claim[:2]):
+            status.problem = problem
+            continue
+        try:
+            _add_target(status, plan, vault)
+        except InUseError:
+            pass
+        except (AdapterError, ConfigError) as error:
+            status.problem = str(error)
+            out_of_reach |= {server: status.problem} if getattr(error, "retryable", False) else {}
+    return statuses
+
+
+def _add_history(status: AssetStatus, instance: dg.DagsterInstance, key: dg.AssetKey, run_id: str | None) -> None:
+    made_by, cursor = None, None
+    # A quiet sync counts no rows, and the partitions that a sync covers have no figures at all.
+    for _ in range(MAX_MARKED // 20 + 5):
+        page = instance.fetch_materializations(key, limit=20, cursor=cursor)
+        for record in page.records:
+            figures = record.asset_materialization.metadata if record.asset_materialization else {}
+            if made_by is None and "loaded_count" in figures:
+                made_by, status.last_run_at = record.run_id, datetime.fromtimestamp(int(record.timestamp), UTC)
+                status.lag_seconds = _age(status.last_run_at)
+                for name in ("loaded_count", "error_count", "duration_ms"):
+                    setattr(status, name, figures[name].value)
+            if made_by and status.rows is None and isinstance(count := figures.get(_ROW_COUNT), dg.IntMetadataValue):
+                status.rows = count.value
+        if status.rows is not None or not page.has_more:
+            break
+        cursor = page.cursor
+    status.last_run, status.last_run_id = "success" if made_by else "never", made_by
+    record = instance.get_run_record_by_id(run_id) if run_id and run_id != made_by else None
+    # A run that succeeded and made nothing was a dry run.
+    if record and not (run := record.dagster_run).is_success:
+        status.last_run = run.status.value.lower() if run.is_finished else "running"
+        status.last_run_id, status.last_run_at = run.run_id, record.create_timestamp.replace(microsecond=0)
+
+
+def _add_target(status: AssetStatus, plan: Plan, vault: Vault) -> None:
+    if not plan.target.adapter.capabilities.keeps_state:
+        return
+    connection = replace(plan.target.connection(vault), read_only=True)
+    with upkeep.opened_target(plan, connection, Impatient()) as target:
+        state = upkeep.state_of(plan, target)
+        status.lag_seconds = _age(datetime.fromisoformat(state.synced_at)) if state and state.synced_at else None
+        status.rejects = len(target.rejects(plan.target.table, plan.pipeline.id)) if state else 0
+
+
+def _age(moment: datetime) -> int:
+    return max(int((datetime.now(UTC) - moment).total_seconds()), 0)

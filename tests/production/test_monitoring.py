@@ -1,0 +1,132 @@
+"""Webhooks, `openetl status` and its metrics."""
+
+import base64
+
+import dagster as dg
+import pytest
+import requests
+from prometheus_client.parser import text_string_to_metric_families
+from standardwebhooks import Webhook
+
+from openetl_dagster import build_definitions
+from tests.support.api import FakeApi, route
+from tests.support.docs import example
+from tests.support.servers import HOST, free_port, running
+from tests.support.workspace import OPENETL, postgres
+
+SECRET = "whsec_" + base64.b64encode(b"a key that signs the messages").decode()
+EVENTS = ["complete", "error", "check_failed", "schema_change"]
+
+
+class Receiver(FakeApi):
+    def __init__(self):
+        super().__init__()
+        self.messages = []
+
+    @route("POST", "/hook/private-path")
+    def hook(self, request):
+        self.messages.append(Webhook(SECRET).verify(request.content, dict(request.headers)))
+
+    def take(self):
+        messages, self.messages = self.messages, []
+        return {message["type"]: message for message in messages}
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as fake:
+        fake.keys = {
+            "webhooks": [{"url": f"{fake.url}/hook/private-path", "events": EVENTS, "secret": SECRET}],
+            "error_handling": {"retry_interval": 1, "on_error": "quarantine"},
+        }
+        yield fake
+
+
+def test_each_kind_of_event_is_one_signed_message_a_run(workspace, source, receiver):
+    source.sql('CREATE TABLE a AS SELECT 1 AS id; CREATE TABLE "<!channel>" AS SELECT 1 AS id')
+    rules = {"validation": {"schema": {"id": {"type": "integer", "required": True}}}}
+    workspace.pipeline(postgres("source", tables=["a", "<!channel>"]) | rules, postgres("target"), **receiver.keys)
+    workspace.run("--dry-run")
+    receiver.fault(500)
+    receiver.fault("drop", after=1)
+    workspace.run()
+    (message,) = receiver.take().values()
+    assert len({request.headers["webhook-id"] for request in receiver.requests}) == 1
+    assert "p/&lt;!channel&gt;: Loaded 1 rows." in message["text"]
+    assert {(one["key"], one["loaded_count"]) for one in message["data"]["assets"]} == {("p/a", 1), ("p/<!channel>", 1)}
+
+    source.sql('ALTER TABLE a ADD note text; INSERT INTO a VALUES (NULL); DROP TABLE "<!channel>"')
+    workspace.fail()
+    told = {event: message["data"]["assets"][0] for event, message in receiver.take().items()}
+    assert {event: asset["key"] for event, asset in told.items()} == dict.fromkeys(EVENTS, "p/a") | {
+        "error": "p/<!channel>"
+    }
+    assert (told["error"]["code"], told["check_failed"]["check"]) == ("NOT_FOUND", "validation")
+    assert '"note"' in told["schema_change"]["message"]
+
+
+def test_a_dead_webhook_fails_no_sync_and_keeps_its_path_secret(workspace, receiver):
+    keys = receiver.keys | {"webhooks": [{"url": f"http://{HOST}:{free_port()}/private-path", "events": "complete"}]}
+    workspace.pipelines({"id": "p", "data": [{"id": 1}], **keys})
+    said = workspace.run().stderr
+    assert "missed a complete event" in said and "private-path" not in said
+    assert workspace.duck("FROM p") == [(1,)]
+
+
+def test_a_failure_before_the_run_and_a_run_that_dies_are_told_too(workspace, source, receiver):
+    workspace.pipeline(postgres("source", tables=["nothing*"]), **receiver.keys)
+    workspace.fail()
+    assert "No table matches" in receiver.take()["error"]["text"]
+
+    workspace.pipelines({"id": "p", "data": [{"id": 1}], **receiver.keys})
+    definitions = build_definitions(workspace.config)
+    with dg.DagsterInstance.ephemeral() as instance:
+        run = instance.create_run_for_job(definitions.resolve_job_def("p_sync"))
+        event = instance.report_run_failed(run, "Its worker is gone.")
+        context = dg.build_run_status_sensor_context("p_alarm", event, instance, run).for_run_failure()
+        definitions.resolve_sensor_def("p_alarm")(context)
+    assert receiver.take()["error"]["text"] == "Pipeline p failed.\np/p: Its worker is gone."
+
+
+def test_the_docs_example_tells_of_an_error(workspace, source, receiver, monkeypatch):
+    monkeypatch.setenv("SLACK_URL", receiver.keys["webhooks"][0]["url"])
+    monkeypatch.setenv("WEBHOOK_SECRET", SECRET)
+    workspace.vault(shop=source)
+    workspace.pipelines(*example("monitoring", "webhooks"))
+    workspace.fail()
+    assert list(receiver.take()) == ["error"]
+
+
+def test_status_shows_the_last_run_lag_rows_and_rejects(workspace, source):
+    source.sql("CREATE TABLE good AS SELECT nullif(n, 3) AS id FROM generate_series(1, 5) n")
+    rules = {"validation": {"schema": {"id": {"type": "integer", "required": True}}}}
+    keys = {"target": postgres("target"), "error_handling": {"on_error": "quarantine"}}
+    workspace.pipelines(
+        {"id": "seen", "source": postgres("source", tables=["good", "gone"]) | rules, **keys},
+        {"id": "unseen", "data": [{"id": 1}]},
+    )
+    workspace.fail("seen")
+    workspace.cli("run", "unseen", "--dry-run")
+    outcome = workspace.cli("status", "--json")
+    shown = [[one[name] for name in ("key", "last_run", "rows", "rejects")] for one in outcome.json["assets"]]
+    assert shown == [
+        ["seen/good", "success", 4, 1],
+        ["seen/gone", "failure", None, 0],
+        ["unseen/unseen", "never", None, 0],
+    ]
+    assert outcome.status == 1
+    assert [one["lag_seconds"] is None for one in outcome.json["assets"]] == [False, True, True]
+    assert not (workspace / "warehouse.duckdb").exists()
+
+    def samples(text):
+        families = text_string_to_metric_families(text)
+        return {(one.name, one.labels["table"]): one.value for family in families for one in family.samples}
+
+    expected = {("openetl_rows", "good"): 4, ("openetl_rejects", "good"): 1, ("openetl_last_run_failed", "gone"): 1}
+    assert samples(workspace.cli("status", "--prometheus").stdout).items() >= expected.items()
+    port = free_port()
+    with running([OPENETL, "status", "--serve", str(port)], port, cwd=workspace.folder):
+        assert samples(requests.get(f"http://{HOST}:{port}/metrics").text).items() >= expected.items()
+        source.sql("CREATE TABLE gone AS SELECT 1 AS id")
+        workspace.run("seen")
+        assert samples(requests.get(f"http://{HOST}:{port}/metrics").text)["openetl_last_run_failed", "gone"] == 0
