@@ -1,0 +1,81 @@
+"""GitHub's REST API."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import TYPE_CHECKING, Self
+
+from pydantic import Field
+
+from openetl_dagster.adapters.api import ApiConfig, ApiKey, OAuth, OAuthClient, Service, api_adapter
+from openetl_dagster.adapters.saas.github.endpoints import DOWNLOADS, UPLOADS
+from openetl_dagster.config.base import Name
+from openetl_dagster.config.filters import Condition, Filter
+from openetl_dagster.config.problems import KeyPath
+from openetl_dagster.core.adapter import Category
+
+if TYPE_CHECKING:
+    from openetl_dagster.core.plan import Plan
+
+# A row can stop matching these, and the list then says nothing of it.
+_PASSING = ("state", "labels", "assignee", "milestone", "mentioned", "type", "visibility", "before", "base", "status")
+_SHORTEST_INTERVAL = timedelta(seconds=30)
+
+
+class GitHubConfig(ApiConfig):
+    service = Service(
+        "https://api.github.com",
+        DOWNLOADS,
+        UPLOADS,
+        headers={"Accept": "application/vnd.github+json", "X-GitHub-Api-Version": "2022-11-28"},
+        oauth=OAuth("https://github.com/login/oauth/authorize", "https://github.com/login/oauth/access_token"),
+        rates={"": 14, "create": 1},
+        concurrency=4,
+        ping="/user",
+        client=f"{__name__}.client:GitHubClient",
+    )
+    parameter_filters = (
+        "labels", "assignee", "creator", "mentioned", "milestone", "type", "visibility", "affiliation",
+        "sha", "path", "author", "committer", "since", "until", "before", "sort", "direction", "per_page",
+    )  # fmt: skip
+
+    owner: Name | None = Field(None, description="The user or organisation.")
+    repo: Name | None = Field(None, pattern="^[^/]+$", description="The repository's name, without its owner.")
+    username: Name | None = Field(None, description="For `user_info`.")
+
+    def take_filters(self, filters: tuple[Filter, ...]) -> tuple[Self, tuple[Filter, ...]]:
+        # All states are read anyway. Any other state tests the column, so that a closed issue leaves the target.
+        everything = Condition(field="state", operator="=", value="all")
+        kept = (_as_parameter(one) for one in filters if one != everything)
+        return super().take_filters(tuple(kept))
+
+
+def _as_parameter(one: Filter) -> Filter:
+    """`since > X` can only mean `since = X`."""
+    directions = {"since": ">", "until": "<", "before": "<"}
+    is_bound = isinstance(one, Condition) and directions.get(one.field) == one.operator.rstrip("=")
+    return one.model_copy(update={"operator": "="}) if is_bound else one
+
+
+def _source_rules(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
+    config, cdc, sensor = plan.source.config, plan.pipeline.cdc, plan.pipeline.sensor
+    assert isinstance(config, GitHubConfig)
+    passing = [name for name in _PASSING if config.query_params.get(name, "all") != "all"]
+    if cdc and passing and not cdc.include_deletes:
+        advice = "Set include_deletes: true, which reads all matching rows on each sync."
+        yield ("cdc",), f'GitHub does not tell when a row stops matching the parameter "{passing[0]}". {advice}'
+    if plan.source.table == "repo_workflow_runs" and "created" in config.query_params:
+        yield ("source", "config"), "the parameter created is set by the adapter. Filter on the column created_at."
+    if sensor and sensor.interval < _SHORTEST_INTERVAL:
+        yield ("sensor", "interval"), "each probe uses one of GitHub's 5,000 requests an hour. Set 30s or more."
+
+
+ADAPTER = api_adapter(
+    "github",
+    "GitHub",
+    Category.DEVELOPER,
+    GitHubConfig,
+    {"api_key": ApiKey, "oauth2": OAuthClient},
+    source=f"{__name__}.source:GitHubSource",
+    target=f"{__name__}.target:GitHubTarget",
+    source_rules=_source_rules,
+)

@@ -1,0 +1,26 @@
+"""GitHub's errors."""
+
+from openetl_dagster.adapters.api.client import Client, HttpError
+from openetl_dagster.adapters.api.messages import Call, Reply
+from openetl_dagster.adapters.api.pace import quota_wait, retry_after
+from openetl_dagster.adapters.saas.github import GitHubConfig
+
+# What GitHub asks for where it names no wait.
+_SECONDARY_WAIT_SECONDS = 60
+
+
+class GitHubClient(Client[GitHubConfig]):
+    def judge(self, call: Call, reply: Reply) -> HttpError | None:
+        is_secondary = reply.status in (403, 429) and "secondary rate limit" in str(reply.get("message"))
+        if is_secondary and retry_after(reply) is None and quota_wait(reply) is None:
+            return self.throttled(call, reply, _SECONDARY_WAIT_SECONDS)
+        return super().judge(call, reply)
+
+    def explain(self, reply: Reply) -> str:
+        said = [str(reply.get("message") or "")]
+        for error in reply.get("errors") or ():
+            is_text = not isinstance(error, dict)
+            said.append(str(error) if is_text else f"{error.get('field')}: {error.get('message') or error.get('code')}")
+        if reply.status == 404:
+            said.append("Check the names in config. A private repository that the token cannot see looks the same")
+        return ". ".join(text.rstrip(".") for text in said if text)

@@ -1,0 +1,109 @@
+"""What can be read from GitHub, and sent to it."""
+
+from functools import partial
+
+from openetl_dagster.adapters.api import Bounds, Download, Paging, Parent, Upload
+
+REPO = "/repos/{owner}/{repo}"
+_TIME = "timestamptz"
+_STAMPED = {"id": "integer", "created_at": _TIME, "updated_at": _TIME}
+_POST = _STAMPED | {"repo": "text", "body": "text", "user": "json", "html_url": "text"}
+_TICKET = _POST | {
+    "number": "integer", "state": "text", "title": "text", "labels": "json", "assignee": "json", "assignees": "json",
+    "milestone": "json", "closed_at": _TIME,
+}  # fmt: skip
+_REPOSITORY = _STAMPED | {
+    "name": "text", "full_name": "text", "description": "text", "private": "boolean", "language": "text",
+    "stargazers_count": "integer", "pushed_at": _TIME,
+}  # fmt: skip
+_USER = _STAMPED | {"login": "text", "name": "text", "email": "text", "company": "text", "bio": "text"}
+_LATEST = {"sort": "updated", "direction": "desc", "per_page": 10}
+
+_list = partial(Download, paging=Paging(type="link", size="per_page", max_size=100), scopes=("repo",), probe={})
+_updated = partial(_list, cursor="updated_at", bounds=Bounds(since="since"), probe=_LATEST)
+# No cursor, since a repository that is newly shared with the user keeps its old times.
+_repositories = partial(_list, columns=_REPOSITORY, partition_column="updated_at", probe=_LATEST | {"per_page": 100})
+
+DOWNLOADS = (
+    _updated(
+        "repo_issues",
+        "Issues, open and closed, without pull requests.",
+        f"{REPO}/issues",
+        params={"state": "all"},
+        columns=_TICKET | {"state_reason": "text", "comments": "integer", "closed_by": "json"},
+    ),
+    _list(
+        "repo_commits",
+        "Commits of the default branch, or of the parameter `sha`.",
+        f"{REPO}/commits",
+        key=("sha",),
+        columns={"sha": "text", "repo": "text", "committed_at": _TIME}
+        | dict.fromkeys(("commit", "author", "committer", "parents"), "json"),
+        cursor="committed_at",
+        bounds=Bounds(since="since", until="until"),
+        probe={"per_page": 1},
+    ),
+    _updated(
+        "repo_pull_requests",
+        "Pull requests, open and closed.",
+        f"{REPO}/pulls",
+        params={"state": "all"},
+        columns=_TICKET | {"draft": "boolean", "merged_at": _TIME, "merge_commit_sha": "text"},
+        bounds=None,
+    ),
+    _updated("repo_issue_comments", "Comments on issues and pull requests.", f"{REPO}/issues/comments", columns=_POST),
+    _updated(
+        "repo_review_comments",
+        "Comments on the lines of pull requests.",
+        f"{REPO}/pulls/comments",
+        columns=_POST | {"path": "text", "line": "integer", "in_reply_to_id": "integer"},
+    ),
+    _list(
+        "repo_reviews",
+        "Reviews of pull requests.",
+        REPO + "/pulls/{pull_number}/reviews",
+        parent=Parent(endpoint="repo_pull_requests", fields={"pull_number": "number", "pull_updated_at": "updated_at"}),
+        columns={"id": "integer", "repo": "text", "pull_number": "integer", "state": "text", "body": "text"}
+        | {"user": "json", "submitted_at": _TIME, "pull_updated_at": _TIME},
+        cursor="pull_updated_at",
+        partition_column="submitted_at",
+    ),
+    _list(
+        "repo_releases",
+        "Releases.",
+        f"{REPO}/releases",
+        columns=_STAMPED
+        | dict.fromkeys(("repo", "tag_name", "name", "body"), "text")
+        | {"draft": "boolean", "prerelease": "boolean", "published_at": _TIME},
+        partition_column="created_at",
+    ),
+    _list(
+        "repo_workflow_runs",
+        "Runs of GitHub Actions, each as its latest attempt.",
+        f"{REPO}/actions/runs",
+        "workflow_runs",
+        columns=_STAMPED
+        | dict.fromkeys(("repo", "name", "event", "status", "conclusion", "head_branch", "head_sha"), "text")
+        | {"run_attempt": "integer", "run_started_at": _TIME},
+        cursor="updated_at",
+        partition_column="created_at",
+    ),
+    _repositories("user_repos", "The repositories that the credential can reach.", "/user/repos"),
+    _repositories("user_public_repos", "The owner's public repositories.", "/users/{owner}/repos", scopes=()),
+    Download("user_profile", "The credential's user.", "/user", columns=_USER, scopes=("read:user",)),
+    Download("user_info", "Any user's public profile.", "/users/{username}", columns=_USER),
+    _list(
+        "user_emails",
+        "The user's addresses.",
+        "/user/emails",
+        key=("email",),
+        columns={"email": "text", "primary": "boolean", "verified": "boolean", "visibility": "text"},
+        scopes=("user:email",),
+    ),
+)
+
+_create = partial(Upload, scopes=("repo",), lane="create")
+UPLOADS = (
+    _create("create_issue", "An issue for each row.", f"{REPO}/issues", required=("title",)),
+    _create("create_repository", "A repository for each row, private by default.", "/user/repos", required=("name",)),
+)

@@ -1,0 +1,163 @@
+"""Reads GitHub's lists, each in the order in which a change during the read loses no row."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from itertools import chain
+from typing import Any
+
+from openetl_dagster.adapters.api.messages import Call, dig
+from openetl_dagster.adapters.api.paging import Pages, Record, paginate
+from openetl_dagster.adapters.api.service import Download
+from openetl_dagster.adapters.api.source import ApiSource, Fetch
+from openetl_dagster.adapters.api.spans import Records, Span, spell
+from openetl_dagster.adapters.api.watermarks import parse_mark
+from openetl_dagster.adapters.saas.github import GitHubConfig
+from openetl_dagster.config.filters import Condition
+from openetl_dagster.core.errors import AdapterError, ErrorCode
+
+_RUN_CAP = 1000
+_FIRST_RUN = datetime(2018, 1, 1, tzinfo=UTC)
+# A run can be started again for 30 days, and can last 35.
+_RUN_LIFE = timedelta(days=35)
+_SECOND = timedelta(seconds=1)
+
+
+class GitHubSource(ApiSource[GitHubConfig]):
+    def pages(self, fetch: Fetch) -> Records:
+        download = fetch.download
+        reader = {
+            "repo_issues": self._by_update,
+            "repo_issue_comments": self._by_update,
+            "repo_review_comments": self._by_update,
+            "repo_pull_requests": self._pulls,
+            "repo_commits": self._commits,
+            "repo_workflow_runs": self._runs,
+        }.get(download.id, super().pages)
+        # With a limit, the first rows in GitHub's own order are wanted.
+        with closing(super().pages(fetch) if fetch.limit is not None else reader(fetch)) as pages:
+            for rows in pages:
+                yield [row for row in rows if download.id != "repo_issues" or not row.get("pull_request")]
+
+    def parents(self, fetch: Fetch) -> Records:
+        """A review moves its pull request's `updated_at`."""
+        since = fetch.window.since if fetch.window and fetch.window_column == "submitted_at" else fetch.span.since
+        return self._pulls(Fetch(self.download("repo_pull_requests"), Span(since)))
+
+    def call(self, download: Download, span: Span, parent: Mapping[str, Any]) -> Call:
+        call, pipeline = super().call(download, span, parent), self.connection.pipeline
+        for name, narrower in (("since", max), ("until", min)):
+            if (own := self.config.query_params.get(name)) and name in call.params:
+                ends = (parse_mark(str(end), f"The parameter {name}") for end in (own, call.params[name]))
+                call = call.with_params({name: narrower(str(spell(end)) for end in ends)})
+        # Where no row has to leave the target, GitHub can do the filtering.
+        if "state" in download.params and download.id == self.connection.endpoint and pipeline and not pipeline.merges:
+            for state in ("open", "closed"):
+                if Condition(field="state", operator="=", value=state) in self.connector.filters:
+                    call = call.with_params({"state": state})
+        # An empty repository answers 409.
+        return replace(call, accept=(409,)) if download.id == "repo_commits" else call
+
+    def row(self, download: Download, record: Any) -> Record:
+        row = super().row(download, record)
+        if "repo" in download.columns:
+            row["repo"] = f"{self.config.owner}/{self.config.repo}"
+        if download.id == "repo_commits":
+            row["committed_at"] = dig(row, "commit.committer.date")
+        return row
+
+    def probe(self, table: str) -> str:
+        return super().probe("repo_pull_requests" if table == "repo_reviews" else table)
+
+    def _paginate(self, download: Download, span: Span, **params: Any) -> Pages:
+        call = self.call(download, span, {}).with_params(params)
+        return paginate(
+            self.client,
+            call,
+            download.paging,
+            lambda reply: [self.row(download, record) for record in self.records(download, reply)],
+        )
+
+    def _by_update(self, fetch: Fetch) -> Records:
+        """Each page is asked for by the time at which the last one ended.
+
+        By number, an edit would move an unread row onto a page already read, and long lists end in an error.
+        """
+        since, until = fetch.span.since, fetch.span.until
+        while True:
+            with closing(self._paginate(fetch.download, Span(since), sort="updated", direction="asc")) as pages:
+                for page in pages:
+                    yield page.records
+                    if page.records and page.reply.next_url and not _is_by(last := _updated(page.records[-1]), since):
+                        break
+                else:
+                    return
+            if until is not None and not _is_by(last, until):
+                return
+            since = last
+
+    def _pulls(self, fetch: Fetch) -> Records:
+        """There is no `since`. A row that an edit moves onto a page already read is new to the next sync."""
+        since = fetch.span.since
+        sort, direction = ("created", "asc") if since is None else ("updated", "desc")
+        with closing(self._paginate(fetch.download, Span(), sort=sort, direction=direction)) as pages:
+            for page in pages:
+                yield (changed := _changed(page.records, since))
+                if len(changed) < len(page.records):
+                    return
+
+    def _commits(self, fetch: Fetch) -> Records:
+        """A merge brings commits of any age, so the list is read until every new one leads back to a known one."""
+        # A list that parameters thin out lacks the links between its commits.
+        is_linked = not {"path", "author", "committer"} & set(self.config.query_params)
+        head, span = fetch.state.pop("head", None), fetch.span
+        if self.cdc and fetch.last_started:
+            span = Span(parse_mark(self.cdc.last_sync, "cdc.last_sync") if self.cdc.last_sync else None)
+        known, awaited = {head} if head and is_linked else set[str](), set[str]()
+        with closing(self._paginate(fetch.download, span)) as pages:
+            for page in pages:
+                new = []
+                for commit in page.records:
+                    fetch.state.setdefault("head", commit["sha"])
+                    parents = {parent["sha"] for parent in commit["parents"]}
+                    if commit["sha"] in known:
+                        known |= parents
+                    else:
+                        new.append(commit)
+                    awaited = (awaited | parents) - known - {commit["sha"]} if known else awaited
+                yield new
+                if known and not awaited:
+                    return
+
+    def _runs(self, fetch: Fetch) -> Records:
+        """They can be narrowed only by when they were created."""
+        by_creation = fetch.window if fetch.window_column == "created_at" else None
+        span = by_creation or fetch.span
+        since = span.since - _RUN_LIFE * (not by_creation) if isinstance(span.since, datetime) else _FIRST_RUN
+        until = span.until if isinstance(span.until, datetime) else fetch.started + timedelta(days=1)
+        spans = [(since.replace(microsecond=0), until.replace(microsecond=0))]
+        while spans:
+            since, until = spans.pop()
+            with closing(self._paginate(fetch.download, Span(), created=f"{spell(since)}..{spell(until)}")) as pages:
+                first = next(pages)
+                if first.reply.get("total_count") < _RUN_CAP:
+                    yield from (_changed(page.records, fetch.span.since) for page in chain([first], pages))
+                elif since < until:
+                    middle = since + (until - since) // _SECOND // 2 * _SECOND
+                    spans += [(middle + _SECOND, until), (since, middle)]
+                else:
+                    message = f"{_RUN_CAP:,} or more runs were created at {spell(since)}, which is GitHub's cap."
+                    raise AdapterError(f"{message} Narrow them with query_params.", ErrorCode.DOWNLOAD_FAILED)
+
+
+def _updated(row: Record) -> datetime:
+    return datetime.fromisoformat(row["updated_at"])
+
+
+def _is_by(moment: datetime, bound: object) -> bool:
+    return isinstance(bound, datetime) and moment <= bound
+
+
+def _changed(rows: list[Record], since: object) -> list[Record]:
+    return [row for row in rows if _updated(row) >= since] if isinstance(since, datetime) else rows

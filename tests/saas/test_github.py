@@ -1,0 +1,257 @@
+import json
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+
+from openetl_dagster.adapters.api.pace import Pace
+from openetl_dagster.adapters.saas.github import GitHubConfig
+from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.core.windows import Window
+from openetl_dagster.project.project import Project
+from tests.saas.fake_github import SPEC, START, TOKEN, GitHub, at, commit, issue, refusal, stamped
+from tests.support.api import QUICK
+from tests.support.docs import example
+from tests.support.specs import need_spec
+from tests.support.workspace import file
+
+CDC = {"cdc": {}}
+
+
+@pytest.fixture
+def github(workspace):
+    with GitHub() as fake:
+        workspace.vault(github={"type": "api_key", "credentials": {"api_key": TOKEN}}, app=fake.tokens.credential())
+        yield fake
+
+
+@pytest.fixture
+def connector(github):
+    config = {"base_url": github.url, "owner": "acme", "repo": "shop", **github.tokens.config}
+    base = {"adapter_id": "github", "credential_id": "github"}
+    return lambda endpoint, own=None, **keys: base | {"endpoint_id": endpoint, "config": config | (own or {})} | keys
+
+
+@pytest.fixture
+def read(workspace, connector):
+    return lambda endpoint, keys=CDC, **source: workspace.pipeline(connector(endpoint, **source), **QUICK | keys)
+
+
+@pytest.fixture
+def column(workspace):
+    return lambda table, value: [row[0] for row in workspace.duck(f"SELECT {value} FROM {table} ORDER BY 1")]
+
+
+def where(field, value, operator="="):
+    return [{"field": field, "operator": operator, "value": value}]
+
+
+def test_traffic_is_checked_against_the_spec():
+    need_spec(SPEC)
+
+
+def test_every_download_runs_through_dagster(workspace, read, column):
+    read("*", own={"username": "a/b"})
+    assert len(workspace.run().json["assets"]) == 13
+    assert workspace.duck("SELECT id, state, repo, epoch(updated_at) FROM repo_issues ORDER BY 1") == [
+        (3_000_000_000 + n, "open" if n % 3 else "closed", "acme/shop", START.timestamp() + n * 18000)
+        for n in range(1, 15)
+    ]
+    assert column("repo_commits", "sha || day(committed_at)") == [f"c{n}{n + 1}" for n in range(1, 9)]
+    assert column("repo_pull_requests", "number") == [101, 102, 103, 104, 105]
+    assert column("repo_issue_comments", "body") == [f"issues c{n}" for n in range(1, 6)]
+    assert column("repo_review_comments", "body") == [f"pulls c{n}" for n in range(1, 6)]
+    assert column("repo_reviews", "[id, pull_number]") == [[n, 101] for n in range(1, 5)]
+    assert column("repo_releases", "(tag_name, hour(published_at))") == [("1.10", 2), ("2", None)]
+    assert column("repo_workflow_runs", "id") == [21_000_000_000 + n for n in range(1, 5)]
+    assert column("user_repos", "name") == ["r1", "r2", "r3", "r4", "r5"]
+    assert column("user_public_repos", "name") == ["r2", "r3", "r4", "r5"]
+    assert column("user_profile", "login") + column("user_info", "login") == ["me", "a/b"]
+    assert column("user_emails", "email") == [f"{n}@example.com" for n in range(4)]
+
+
+def test_the_examples_in_the_docs(workspace, github, column):
+    (workspace / "bugs.csv").write_text('id,title,body,labels\n1,Crash,,"bug, ui"\n2,404,Gone,\n')
+    (workspace / "repos.csv").write_text("name,title,private\na,x,\nb,x,false\nc,x,yes\n")
+    pipelines = example("adapters/github", "github")
+    for side in (one[role] for one in pipelines for role in ("source", "target") if role in one):
+        if side["adapter_id"] == "github":
+            side["config"] = side.get("config", {}) | {"base_url": github.url}
+    workspace.pipelines(*(one | QUICK for one in pipelines))
+    workspace.run()
+    assert column("repo_pull_requests", "number") == [101, 102, 103, 104, 105]
+    assert [row for row in github.created if "title" in row] == [
+        {"title": "Crash", "labels": ["bug", "ui"]},
+        {"title": "404", "body": "Gone"},
+    ]
+    assert [row for row in github.created if "name" in row] == [
+        {"name": "a", "private": True},
+        {"name": "b", "private": False},
+        {"name": "c", "private": True},
+    ]
+
+
+def test_faults_in_the_middle_of_paging_lose_no_row(workspace, github, read, column):
+    read("repo_issues", credential_id="app")
+    slow_down = refusal(429, "You have exceeded a secondary rate limit", {"retry-after": 0})
+    for after, kind in enumerate(["throttle", slow_down, 502, "drop", "expire", "cut"], 1):
+        github.fault(kind, after * 2 - 1)
+    workspace.sync()
+    assert column("repo_issues", "number") == list(range(1, 15))
+    assert github.tokens.grants == ["refresh_token"] * 2
+    github.tokens.live.clear()
+    workspace.sync()
+    assert github.tokens.grants == ["refresh_token"] * 3
+
+
+def test_a_secondary_limit_that_names_no_wait_gets_a_minute(workspace, github, read, monkeypatch):
+    waits = []
+    monkeypatch.setattr(Pace, "sleep", lambda self, seconds: waits.append(seconds))
+    read("user_profile")
+    github.fault(refusal(403, "You have exceeded a secondary rate limit."))
+    assert workspace.sync().metrics.loaded_count == 1
+    assert 60 in waits
+
+
+def test_an_edit_during_the_read_hides_no_row_and_long_lists_have_no_end(workspace, github, read, column):
+    github.comments = [stamped(n, n // 4, body=f"c{n}") for n in range(30)]
+    read("repo_issue_comments", {})
+    github.fault(lambda: github.comments[0].update(updated_at=at(99), body="edited"), after=3)
+    workspace.sync()
+    assert column("repo_issue_comments", "(id, body)") == [
+        (n, f"issues {f'c{n}' if n else 'edited'}") for n in range(30)
+    ]
+
+
+def test_a_closed_issue_leaves_a_target_of_open_ones(workspace, github, read, column):
+    read("repo_issues", filters=where("state", "open"))
+    workspace.sync()
+    github.issues[0].update(state="closed", updated_at=at(200))
+    github.issues.append(issue(15, 200))
+    github.requests.clear()
+    workspace.sync()
+    assert column("repo_issues", "number") == [2, 4, 5, 7, 8, 10, 11, 13, 14, 15]
+    assert github.requests[0].query["since"] == "2026-03-03T20:59:59Z"
+
+
+def test_the_original_filters_are_parameters(workspace, github, read, column):
+    for row in github.issues[:6]:
+        row["labels"] = ["a&b"]
+    filters = where("labels", "a&b") + where("state", "closed") + where("since", at(16), ">")
+    read("repo_issues", {}, filters=filters, fields=["number"])
+    workspace.sync()
+    assert (column("repo_issues", "number"), github.requests[0].query["state"]) == ([6], "closed")
+    read("repo_issues", {}, filters=where("state", "all"), limit=4)
+    workspace.sync()
+    assert column("repo_issues", "number") == [11, 12, 13, 14]
+    read("repo_issues", CDC | {"sensor": {"interval": "5s"}}, filters=filters)
+    outcome = workspace.cli("validate")
+    assert "include_deletes" in outcome.stderr + outcome.stdout and "30s or more" in outcome.stderr + outcome.stdout
+
+
+def test_a_merge_brings_commits_of_any_age(workspace, github, read, column):
+    history, github.commits = github.commits, []
+    read("repo_commits")
+    assert workspace.sync().metrics.loaded_count == 0
+    github.commits = history
+    workspace.sync()
+    github.commits += [commit("old", 100, "c4"), commit("merge", 1000, "c8", "old")]
+    assert workspace.sync().metrics.extracted_count == 2
+    assert column("repo_commits", "sha") == [*(f"c{n}" for n in range(1, 9)), "merge", "old"]
+    github.requests.clear()
+    assert (workspace.sync().metrics.extracted_count, len(github.requests)) == (0, 1)
+
+
+def test_reviews_are_read_only_for_changed_pull_requests(workspace, github, read, column):
+    github.reviews[105] = [{"id": 9, "state": "APPROVED", "submitted_at": at(5)}]
+    read("repo_reviews", {"cdc": {"lookback": "1s"}})
+    workspace.sync()
+    github.reviews[101][0]["state"] = "DISMISSED"
+    github.pulls[0]["updated_at"] = at(50)
+    github.requests.clear()
+    workspace.sync()
+    assert column("repo_reviews", "id || state") == ["1DISMISSED", "2APPROVED", "3APPROVED", "4APPROVED", "9APPROVED"]
+    assert {request.path.split("/")[-2] for request in github.requests} == {"shop", "101", "105"}
+
+
+def test_runs_beyond_the_cap_and_a_rerun_of_an_old_one(workspace, github, read, column):
+    github.max_size, github.runs = 100, [stamped(n, n // 500 * 300, run_attempt=1) for n in range(1050)]
+    read("repo_workflow_runs")
+    workspace.sync()
+    github.runs[0].update(run_attempt=2, updated_at=at(700))
+    workspace.sync()
+    assert column("repo_workflow_runs", "(id, run_attempt)") == [(n, 1 if n else 2) for n in range(1050)]
+    github.runs = [stamped(n, 701) for n in range(1000)]
+    with pytest.raises(AdapterError, match="1,000 or more runs were created at"):
+        workspace.sync()
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "value", "expected"),
+    [
+        ("repo_issues", "number", [5, 6, 7, 8, 9]),
+        ("repo_commits", "sha", ["c1"]),
+        ("repo_workflow_runs", "id % 10", [3, 4]),
+    ],
+)
+def test_a_partition_holds_its_own_day(workspace, read, column, endpoint, value, expected):
+    read(endpoint, {"partitions": {"every": "daily", "start": "2026-03-01"}})
+    workspace.sync(window=Window(START + timedelta(days=1), START + timedelta(days=2)))
+    assert column(endpoint, value) == expected
+
+
+def test_a_probe_is_one_request_and_sees_an_edit(workspace, github, read):
+    read("repo_reviews")
+    project = Project.load(workspace.config)
+    side = project.plans["p"][0].source
+    source = side.adapter.open_source(side.connection(project.open_vault()))
+    with source.resources:
+        before = source.probe("repo_reviews")
+        assert source.probe("repo_reviews") == before
+        github.pulls[0]["updated_at"] = at(50)
+        assert (source.probe("repo_reviews") != before, len(github.requests)) == (True, 3)
+
+
+def test_an_issue_is_never_created_twice(workspace, github, connector):
+    (workspace / "in.csv").write_text("title\na\nb\nc\n")
+    workspace.pipeline(file("in.csv"), connector("create_issue"), **QUICK)
+    github.fault("throttle")
+    github.fault("cut", after=2)
+    for message in ("It is unknown whether", "never learnt"):
+        with pytest.raises(AdapterError, match=message):
+            workspace.sync()
+    assert github.created == [{"title": "a"}, {"title": "b"}]
+
+
+def test_refused_rows_go_to_the_error_policy(workspace, github, connector):
+    rows = [{"name": "r1"}, {"name": "unsure", "private": "maybe"}, {"name": "new", "visibility": "public"}]
+    (workspace / "in.json").write_text(json.dumps(rows))
+    keys = QUICK | {"error_handling": {"on_error": "skip_row"}}
+    workspace.pipeline(file("in.json"), connector("create_repository"), **keys)
+    assert (workspace.sync().metrics.error_count, github.created) == (2, [{"name": "new", "private": True}])
+
+
+def test_labels_that_github_would_drop_stop_the_run(workspace, github, connector):
+    github.may_push = False
+    (workspace / "in.csv").write_text("title,labels\na,bug\n")
+    workspace.pipeline(file("in.csv"), connector("create_issue"), **QUICK)
+    with pytest.raises(AdapterError, match='would drop "labels"'):
+        workspace.sync()
+    github.may_push = True
+    workspace.sync()
+    assert github.created == [{"title": "a", "labels": ["bug"]}]
+
+
+def test_the_connection_is_tried(workspace, github, read):
+    read("repo_issues")
+    assert workspace.cli("test-connection", "--adapter", "github").status == 0
+    workspace.vault(github={"type": "api_key", "credentials": {"api_key": "another-token"}})
+    outcome = workspace.cli("test-connection")
+    assert outcome.status == 1 and "Bad credentials" in outcome.stdout + outcome.stderr
+
+
+def test_a_vault_alone_is_enough_to_try_the_connection(workspace, github, monkeypatch):
+    service = GitHubConfig.service
+    oauth = replace(service.oauth, **github.tokens.config)
+    monkeypatch.setattr(GitHubConfig, "service", replace(service, base_url=github.url, oauth=oauth))
+    assert (workspace.cli("test-connection", "--adapter", "github").status, bool(github.requests)) == (0, True)
