@@ -1,0 +1,20 @@
+"""Gmail's errors."""
+
+from openetl_dagster.adapters.api.client import Client, HttpError
+from openetl_dagster.adapters.api.messages import Call, Reply
+from openetl_dagster.adapters.saas.gmail import GmailConfig
+
+
+class GmailClient(Client[GmailConfig]):
+    def judge(self, call: Call, reply: Reply) -> HttpError | None:
+        if reply.status == 403 and _reason(reply) in ("rateLimitExceeded", "userRateLimitExceeded"):
+            return self.throttled(call, reply)
+        return super().judge(call, reply)
+
+    def explain(self, reply: Reply) -> str:
+        said = super().explain(reply).rstrip(".")
+        return f"{said}. Run `openetl auth` again" if _reason(reply) == "insufficientPermissions" else said
+
+
+def _reason(reply: Reply) -> object:
+    return reply.get("error.errors.0.reason")
