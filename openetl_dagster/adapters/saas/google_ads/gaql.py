@@ -1,0 +1,124 @@
+"""Google's query language: filters written in it, and queries taken apart so that days can be added."""
+
+import re
+from dataclasses import dataclass, replace
+from datetime import date, timedelta
+from decimal import Decimal
+from typing import Any, Self
+
+from openetl_dagster.config.filters import Condition, Filter
+
+DAY = "segments.date"
+# The tables that list changes, each with its time.
+CHANGES = {"change_event": "change_event.change_date_time", "change_status": "change_status.last_change_date_time"}
+CHANGES_CAP = 10_000
+FIELD = re.compile(r"[a-z][a-z0-9_]*(\.[a-z0-9_]+)+")
+_STRING = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
+_QUERY = re.compile(
+    r"SELECT (?P<fields>.+?) FROM (?P<table>\w+)(?: WHERE (?P<where>.+?))?(?: ORDER BY (?P<order>.+?))?"
+    r"(?: LIMIT (?P<limit>\d+))?(?: PARAMETERS (?P<parameters>.+?))?(?: ?;)?",
+    re.IGNORECASE,
+)
+_CONDITION = re.compile(r"(\S+ BETWEEN .+? AND .+?|.+?)(?: AND |$)", re.IGNORECASE)
+_DATE = r"""['"](\d{4}-?\d\d-?\d\d)['"]"""
+_DAY_BOUND = re.compile(rf"segments\.date ?(?:([<>]=?|=) ?{_DATE}|BETWEEN {_DATE} AND {_DATE})", re.IGNORECASE)
+_OPERATORS = ("=", "!=", "<>", "<", "<=", ">", ">=", "IN", "NOT IN", "BETWEEN")
+
+
+@dataclass(frozen=True)
+class Gaql:
+    fields: tuple[str, ...]
+    table: str
+    where: tuple[str, ...] = ()
+    order: str | None = None
+    limit: int | None = None
+    parameters: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Raises ValueError."""
+        plain, strings = _without_strings(text)
+        if not (found := _QUERY.fullmatch(plain)):
+            raise ValueError("expected a query like SELECT campaign.id, metrics.clicks FROM campaign")
+        fields = tuple(name.strip() for name in found["fields"].split(","))
+        where = tuple(one.format(*strings) for one in _CONDITION.findall(found["where"] or ""))
+        limit = int(found["limit"]) if found["limit"] else None
+        if found["table"] in CHANGES and limit == CHANGES_CAP:
+            # Google demands one, so the highest stands for none.
+            limit = None
+        return cls(fields, found["table"], where, found["order"], limit, found["parameters"])
+
+    def __str__(self) -> str:
+        clauses = {
+            "SELECT": ", ".join(dict.fromkeys(self.fields)),
+            "FROM": self.table,
+            "WHERE": " AND ".join(self.where),
+            "ORDER BY": self.order,
+            "LIMIT": self.limit,
+            "PARAMETERS": self.parameters,
+        }
+        return " ".join(f"{word} {text}" for word, text in clauses.items() if text)
+
+    @property
+    def clock(self) -> str | None:
+        """The column by which the rows divide into days."""
+        return CHANGES.get(self.table) or (DAY if DAY in self.fields else None)
+
+    @property
+    def picks_own_days(self) -> bool:
+        """Whether it has a condition on time that cannot be narrowed, such as DURING."""
+        return any(
+            re.match(rf"{re.escape(CHANGES.get(self.table, DAY))} (DURING|IN)\b", one, re.IGNORECASE)
+            for one in self.where
+        )
+
+    def narrowed(self, *where: str) -> Self:
+        return replace(self, where=(*self.where, *where))
+
+    def without_days(self) -> tuple[Self, date | None, date | None]:
+        """The query less its bounds on `segments.date`, and the first and last day that they allow."""
+        firsts, lasts, others = [], [], []
+        for one in self.where:
+            if not (found := _DAY_BOUND.fullmatch(one)):
+                others.append(one)
+                continue
+            operator, margin = found[1] or "=", timedelta(days=found[1] in ("<", ">"))
+            firsts += [date.fromisoformat(found[2] or found[3]) + margin] if "<" not in operator else []
+            lasts += [date.fromisoformat(found[2] or found[4]) - margin] if ">" not in operator else []
+        return replace(self, where=tuple(others)), max(firsts, default=None), min(lasts, default=None)
+
+
+def condition(one: Filter) -> str | None:
+    """None where the language cannot say the same."""
+    if not isinstance(one, Condition) or one.operator not in _OPERATORS or not FIELD.fullmatch(one.field):
+        return None
+    if not one.values or not all(str(value).isprintable() for value in one.values):
+        return None
+    values = list(map(_literal, one.values))
+    operand = f"({', '.join(values)})" if one.operator.endswith("IN") else " AND ".join(values)
+    return f"{one.field} {one.operator.replace('<>', '!=')} {operand}"
+
+
+def split_conditions(text: str) -> tuple[str, ...]:
+    return Gaql.parse(f"SELECT x FROM x WHERE {text}").where
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, int | float | Decimal):
+        return format(Decimal(str(value)), "f")
+    return "'" + re.sub(r"['\\]", r"\\\g<0>", str(value)) + "'"
+
+
+def _without_strings(text: str) -> tuple[str, list[str]]:
+    """A template on one line, in which no word of a string can pass for a keyword."""
+    strings: list[str] = []
+
+    def set_aside(found: re.Match[str]) -> str:
+        strings.append(found[0])
+        return f"{{{len(strings) - 1}}}"
+
+    if set(_STRING.sub("", text)) & set("'\"{}"):
+        raise ValueError("the query has a quote that is not closed, or a brace outside quotes")
+    return " ".join(_STRING.sub(set_aside, text).split()), strings
