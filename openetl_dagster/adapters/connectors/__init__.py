@@ -1,0 +1,1 @@
+"""Other ecosystems' connectors, run as subprocesses: Airbyte sources and Singer taps."""

@@ -1,0 +1,179 @@
+"""One call of a connector: its private files, its output, and how it ended."""
+
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from openetl_dagster.adapters.connectors.config import ConnectorConfig
+from openetl_dagster.adapters.connectors.environments import command_of, variables_of
+from openetl_dagster.adapters.connectors.intake import Intake
+from openetl_dagster.adapters.connectors.messages import BROKEN, Message, parse
+from openetl_dagster.adapters.connectors.process import Process
+from openetl_dagster.adapters.connectors.settings import Settings
+from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.records import dumps, loads
+
+_CONTAINER_TOOLS = ("docker", "podman", "nerdctl")
+_TROUBLE = re.compile(r"\S.*?(rror|xception|CRITICAL|FATAL|ERROR)|(Error|CRITICAL|FATAL|ERROR)")
+_MAX_QUOTED = 1000
+
+
+class ExitError(AdapterError):
+    """The connector ended with a status other than 0."""
+
+
+@dataclass(frozen=True)
+class Caller:
+    config: ConnectorConfig
+    directory: Path
+    settings: Settings
+    # The longest that it may print nothing but logs.
+    patience: timedelta
+    # Another thread gives it each line of stderr.
+    on_log: Callable[[str], None]
+    # Whether its text is withheld, since it might quote a value that is to be masked.
+    is_discreet: bool = False
+
+    def messages(
+        self, arguments: Sequence[str], files: Mapping[str, Any] | None = None, intake: Intake | None = None
+    ) -> Generator[Message, None, None]:
+        """`files` gives the contents for each option beside --config. Close it, and the process is gone."""
+        broken, label, keep_zeros = False, self.config.label, intake is not None and intake.has_exact_numbers
+        with self._running(arguments, files or {}) as (process, watch):
+            for block in process.blocks():
+                is_busy = False
+                for message in parse(block, keep_zeros=keep_zeros) if block else ():
+                    kind = message.get("type")
+                    # A state that follows a lost record must not be kept.
+                    broken = broken or kind == BROKEN
+                    if not broken:
+                        is_busy = is_busy or kind != "LOG"
+                        yield message
+                # A last line that is cut off points to a crash, whose status says more.
+                if broken and block.endswith(b"\n"):
+                    break
+                if intake:
+                    intake.grow(len(block))
+                watch(is_busy)
+        if broken:
+            raise AdapterError(
+                f"{label} printed a record that is no valid line of UTF-8 JSON.", ErrorCode.DOWNLOAD_FAILED
+            )
+
+    def blocks(self, arguments: Sequence[str], files: Mapping[str, Any] | None = None) -> Generator[bytes, None, None]:
+        """Its output as it is. Here the patience is for the whole call."""
+        with self._running(arguments, files or {}) as (process, watch):
+            for block in process.blocks():
+                yield block
+                watch(False)
+
+    def quoted(self, text: object) -> str:
+        """The connector's own words, fit to be shown."""
+        if self.is_discreet:
+            return "its message is withheld, since this pipeline masks values"
+        shown = " ".join(self.settings.hidden(str(text)).split())
+        return shown.rstrip(".") if len(shown) <= _MAX_QUOTED else f"{shown[:_MAX_QUOTED]} .."
+
+    @contextmanager
+    def _running(
+        self, arguments: Sequence[str], files: Mapping[str, Any]
+    ) -> Iterator[tuple[Process, Callable[[bool], None]]]:
+        command = command_of(self.config, self.directory)
+        with self.settings.turn(), tempfile.TemporaryDirectory(prefix="openetl-") as private:
+            folder = Path(private, "files")
+            mounted = _mounting(command, folder)
+            # A container's user is not ours. On this machine the folder above keeps others out.
+            options = _write(folder, {"--config": self.settings.current(), **files}, is_open=mounted != command)
+            options = [] if list(arguments) == ["spec"] else options
+            rewritten = _FileWatch(folder / "config.json", self.settings)
+            process = Process(
+                [*mounted, *arguments, *options],
+                self.directory,
+                variables_of(self.config),
+                on_output=partial(_store_updates, self.settings),
+                on_log=self.on_log,
+            )
+            heard = time.monotonic()
+
+            def watch(is_busy: bool) -> None:
+                nonlocal heard
+                rewritten.look()
+                if is_busy:
+                    heard = time.monotonic()
+                elif time.monotonic() - heard > (limit := self.patience.total_seconds()):
+                    stalled = f"{self.config.label} sent nothing for {limit:g} s, and was stopped."
+                    raise AdapterError(f"{stalled} If it needs longer, raise source.timeout.", ErrorCode.TIMEOUT)
+
+            try:
+                with closing(process):
+                    yield process, watch
+            finally:
+                rewritten.look()
+        if process.status and process.ended_by_itself:
+            raise ExitError(self._ending(process), ErrorCode.DOWNLOAD_FAILED)
+
+    def _ending(self, process: Process) -> str:
+        how = f"was killed by signal {-process.status}" if process.status < 0 else f"exited with {process.status}"
+        logs = list(process.last_logs)
+        telling = [line for line in logs if _TROUBLE.match(line)] or logs
+        return f"{self.config.label} {how}{': ' + self.quoted(telling[-1]) if telling else ''}."
+
+
+class _FileWatch:
+    """Taps save a rotated token, and Airbyte sources a migration, by rewriting their config file."""
+
+    def __init__(self, path: Path, settings: Settings) -> None:
+        self._path, self._settings, self._seen = path, settings, path.read_bytes()
+        self._before = loads(self._seen)
+
+    def look(self) -> None:
+        # It may be half written.
+        with suppress(OSError, ValueError):
+            if (content := self._path.read_bytes()) != self._seen and isinstance(items := loads(content), dict):
+                self._settings.update(_changed(self._before, items))
+                self._seen, self._before = content, items
+
+
+def _changed(before: Any, after: dict[str, Any]) -> dict[str, Any]:
+    """What it left alone must not undo an update that came as a message."""
+    old = before if isinstance(before, dict) else {}
+    differing = {key: value for key, value in after.items() if key not in old or old[key] != value}
+    return {
+        key: _changed(old.get(key), value) if isinstance(value, dict) else value for key, value in differing.items()
+    }
+
+
+def _store_updates(settings: Settings, block: bytes) -> None:
+    """As they arrive, and not when the rows before them have been read, which may be never."""
+    for message in parse(block) if b"CONNECTOR_CONFIG" in block else ():
+        match message:
+            case {"type": "CONTROL", "control": {"connectorConfig": {"config": dict(items)}}}:
+                settings.update(items)
+
+
+def _mounting(command: list[str], folder: Path) -> list[str]:
+    tool = next((index for index, word in enumerate(command) if Path(word).stem in _CONTAINER_TOOLS), len(command))
+    if "run" not in command[tool:]:
+        return command
+    after = command.index("run", tool) + 1
+    return [*command[:after], "-v", f"{folder}:{folder}", *command[after:]]
+
+
+def _write(folder: Path, files: Mapping[str, Any], *, is_open: bool) -> list[str]:
+    folder.mkdir()
+    folder.chmod(0o777 if is_open else 0o700)
+    options = []
+    for option, content in files.items():
+        path = folder / f"{option.lstrip('-')}.json"
+        path.write_bytes(dumps(content).encode())
+        path.chmod(0o666 if is_open else 0o600)
+        options += [option, os.fspath(path)]
+    return options

@@ -1,0 +1,135 @@
+"""A child process whose output is read in blocks of whole lines, and which never outlives its reader."""
+
+import os
+import signal
+import subprocess
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from io import BufferedReader
+from pathlib import Path
+from queue import Empty, Queue
+from typing import cast
+
+from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+
+MAX_LINE_BYTES = 256 << 20
+_TICK_SECONDS = 0.1
+_GRACE_SECONDS = 5
+
+
+class Process:
+    def __init__(
+        self,
+        command: Sequence[str],
+        directory: Path,
+        variables: Mapping[str, str],
+        *,
+        on_output: Callable[[bytes], None],
+        on_log: Callable[[str], None],
+    ) -> None:
+        """Other threads call `on_output` with each block, even one that is never read, and `on_log` with stderr."""
+        try:
+            self._child = subprocess.Popen(
+                command,
+                cwd=directory,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise invalid_config(f"Cannot start {command[0]}: {error.strerror}. Check config.command.") from None
+        self.last_logs: deque[str] = deque(maxlen=50)
+        self._on_output, self._on_log = on_output, on_log
+        self._blocks: Queue[bytes | Exception | None] = Queue(16)
+        self._unwanted = self.ended_by_itself = False
+        self._threads = [threading.Thread(target=pump, daemon=True) for pump in (self._pump_output, self._pump_logs)]
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def status(self) -> int:
+        return self._child.returncode
+
+    def blocks(self) -> Iterator[bytes]:
+        """Until the process has ended. While it is silent, an empty one comes several times a second."""
+        while (block := self._next()) is not None:
+            if isinstance(block, Exception):
+                raise block
+            yield block
+        while not self._ends_within(_TICK_SECONDS):
+            yield b""
+        self.ended_by_itself = True
+
+    def close(self) -> None:
+        self._unwanted = True
+        with suppress(Empty):
+            while True:
+                self._blocks.get_nowait()
+        try:
+            if self._child.poll() is None:
+                # Politely first: `docker run` passes only that on to its container.
+                self._stop(politely=True)
+                self._ends_within(_GRACE_SECONDS)
+        finally:
+            self._stop(politely=False)
+            self._child.wait()
+        for thread in self._threads:
+            thread.join(_GRACE_SECONDS)
+
+    def _next(self) -> bytes | Exception | None:
+        try:
+            return self._blocks.get(timeout=_TICK_SECONDS)
+        except Empty:
+            if self._child.poll() is not None:
+                # Workers that it left behind hold the pipe open.
+                self._stop(politely=False)
+            return b""
+
+    def _ends_within(self, seconds: float) -> bool:
+        with suppress(subprocess.TimeoutExpired):
+            self._child.wait(seconds)
+        return self._child.returncode is not None
+
+    def _stop(self, *, politely: bool) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            if os.name == "posix":
+                os.killpg(self._child.pid, signal.SIGTERM if politely else signal.SIGKILL)
+            else:
+                self._child.kill()
+
+    def _pump_output(self) -> None:
+        end: Exception | None = None
+        with cast(BufferedReader, self._child.stdout) as pipe:
+            try:
+                for block in _whole_lines(pipe):
+                    self._on_output(block)
+                    if not self._unwanted:
+                        self._blocks.put(block)
+            except Exception as error:
+                end = error
+            self._blocks.put(end)
+
+    def _pump_logs(self) -> None:
+        with cast(BufferedReader, self._child.stderr) as pipe:
+            while line := pipe.readline(2**18):
+                if text := line.decode(errors="replace").rstrip():
+                    self.last_logs.append(text)
+                    self._on_log(text)
+
+
+def _whole_lines(pipe: BufferedReader) -> Iterator[bytes]:
+    begun = bytearray()
+    while chunk := pipe.read1(2**18):
+        if end := chunk.rfind(b"\n") + 1:
+            yield bytes(begun) + chunk[:end]
+            begun.clear()
+        begun += chunk[end:]
+        if len(begun) > MAX_LINE_BYTES:
+            limit = f"The connector printed a line of over {MAX_LINE_BYTES >> 20} MB, which is the limit."
+            raise AdapterError(limit, ErrorCode.DOWNLOAD_FAILED)
+    if begun:
+        yield bytes(begun)

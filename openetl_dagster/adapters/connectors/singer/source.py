@@ -1,0 +1,128 @@
+"""The Singer specification, as the side that reads."""
+
+import json
+import re
+from contextlib import closing, suppress
+from typing import Any
+
+from openetl_dagster.adapters.connectors.columns import declared_schema
+from openetl_dagster.adapters.connectors.intake import Intake
+from openetl_dagster.adapters.connectors.singer import SingerConfig
+from openetl_dagster.adapters.connectors.source import ConnectorSource, Reading, Stream
+from openetl_dagster.config.problems import suggest
+from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.core.records import exact_number
+
+_WHOLE = "FULL_TABLE"
+# What Meltano's SDK logs when it drops data.
+_DROPPED = re.compile(r"Properties \((.+)\) were present in the .* not found in catalog schema")
+
+
+class SingerSource(ConnectorSource[SingerConfig]):
+    def log(self, text: str) -> None:
+        if found := _DROPPED.search(text):
+            self.warn_once(f"{self.config.label} drops fields that its schema lacks: {self.caller.quoted(found[1])}.")
+        super().log(text)
+
+    def discover(self) -> list[Stream]:
+        text = b"".join(self.caller.blocks(["--discover"])).decode("utf-8-sig", errors="replace")
+        # Some taps log to stdout too.
+        for start in re.finditer(r"^\{", text, re.MULTILINE):
+            with suppress(ValueError, KeyError, TypeError, AttributeError):
+                catalog, _ = json.JSONDecoder(parse_float=exact_number).raw_decode(text, start.start())
+                return list(map(_stream, catalog["streams"]))
+        problem = f"{self.config.label} printed no catalog for --discover. Is it a Singer tap?"
+        raise AdapterError(problem, ErrorCode.DOWNLOAD_FAILED)
+
+    def reading(self, stream: Stream, tracking_column: str | None, *, incremental: bool) -> Reading:
+        notes = _own_metadata(stream.entry) | self.config.metadata
+        valid = notes.get("valid-replication-keys") or []
+        own = notes.get("replication-key") or stream.entry.get("replication_key")
+        forced = notes.get("forced-replication-method")
+        forced = forced.get("replication-method") if isinstance(forced, dict) else forced
+        cursor = tracking_column or own or (valid[0] if valid else None)
+        allowed = valid or list((stream.json_schema or {}).get("properties") or ())
+        if incremental and tracking_column and forced != _WHOLE and allowed and tracking_column not in (*allowed, own):
+            hint = suggest(tracking_column, allowed)
+            raise invalid_config(f'cdc.tracking_column: "{stream.name}" cannot follow "{tracking_column}". {hint}')
+        method = self.config.metadata.get("replication-method") or forced
+        if not method and not tracking_column:
+            method = notes.get("replication-method") or stream.entry.get("replication_method")
+        method = method or ("INCREMENTAL" if cursor else _WHOLE)
+        # A tap that may choose would leave out rows whose cursor is NULL.
+        method = method if incremental or forced else _WHOLE
+        chosen = {"replication-method": method} | ({"replication-key": cursor} if method == "INCREMENTAL" else {})
+        entries = [
+            _selected(one.entry, self.config.metadata | chosen if one is stream else None) for one in self.streams
+        ]
+        return Reading(
+            incremental and method != _WHOLE, cursor if method != "LOG_BASED" else None, {"streams": entries}
+        )
+
+    def fetch(self, stream: Stream, reading: Reading, state: Any, intake: Intake) -> bool:
+        files = {self.config.catalog_option: reading.catalog, **({} if state is None else {"--state": state})}
+        others = {name for one in self.streams if one is not stream for name in _names(one)}
+        ours, strangers, has_begun, supersedes = _names(stream), set(), False, False
+        with closing(self.caller.messages([], files, intake)) as messages:
+            for message in messages:
+                kind, name = message.get("type"), message.get("stream")
+                if kind == "STATE":
+                    intake.checkpoint(message.get("value") or None)
+                elif not isinstance(name, str):
+                    continue
+                elif name not in ours:
+                    strangers.update([name] * (kind in ("RECORD", "BATCH")))
+                elif kind == "RECORD":
+                    intake.add(message.get("record"))
+                elif kind == "SCHEMA":
+                    has_begun = True
+                    intake.declare(declared_schema(message.get("schema")))
+                    intake.changes.key = _columns(message.get("key_properties")) or intake.changes.key
+                elif kind == "ACTIVATE_VERSION":
+                    supersedes = True
+                elif kind == "BATCH":
+                    raise invalid_config(
+                        f"{self.config.label} sends its rows in files. Remove its batch_config setting."
+                    )
+        self.refuse_strangers(stream, strangers - others, intake)
+        if state is None and not (has_begun or intake.received):
+            raise AdapterError(
+                f'{self.config.label} ended without sending "{stream.name}" or its schema. If it is an older tap, set '
+                "config.catalog_option to --properties. If the stream has no parent rows yet, leave it out.",
+                ErrorCode.DOWNLOAD_FAILED,
+            )
+        return supersedes
+
+
+def _stream(entry: dict[str, Any]) -> Stream:
+    notes = _own_metadata(entry)
+    key = notes.get("table-key-properties") or notes.get("view-key-properties") or entry.get("key_properties")
+    name = entry.get("tap_stream_id") or entry["stream"]
+    return Stream(name, None, entry.get("schema"), _columns(key), entry)
+
+
+def _columns(names: Any) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names or ())
+
+
+def _names(stream: Stream) -> set[str]:
+    """Taps differ in which of these their messages use."""
+    return {stream.entry.get(key) or stream.name for key in ("tap_stream_id", "stream", "stream_alias", "table_name")}
+
+
+def _own_metadata(entry: dict[str, Any]) -> dict[str, Any]:
+    return next((one.get("metadata") or {} for one in entry.get("metadata") or () if not one.get("breadcrumb")), {})
+
+
+def _selected(entry: dict[str, Any], chosen: dict[str, Any] | None) -> dict[str, Any]:
+    """With None, the stream is switched off. Left out of the catalog, some taps would run it."""
+    is_on = chosen is not None
+    own = {"breadcrumb": [], "metadata": _own_metadata(entry) | (chosen or {}) | {"selected": is_on}}
+    fields = [one for one in entry.get("metadata") or () if one.get("breadcrumb")]
+    if chosen is not None:
+        fields = [one | {"metadata": (one.get("metadata") or {}) | {"selected": True}} for one in fields]
+        # Older taps, and Meltano's SDK, look for these beside the metadata.
+        keys = ("replication-method", "replication-key")
+        entry = entry | {key.replace("-", "_"): chosen[key] for key in keys if chosen.get(key)}
+    schema = (entry.get("schema") or {}) | {"selected": is_on}
+    return entry | {"schema": schema, "metadata": [own, *fields]}

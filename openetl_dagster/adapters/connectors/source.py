@@ -1,0 +1,239 @@
+"""A connector as a source. Each stream is read by a process of its own, with a state of its own."""
+
+import time
+from abc import abstractmethod
+from collections import Counter
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.connectors.calls import Caller
+from openetl_dagster.adapters.connectors.columns import declared_schema
+from openetl_dagster.adapters.connectors.config import ConnectorConfig
+from openetl_dagster.adapters.connectors.intake import Intake
+from openetl_dagster.adapters.connectors.settings import Settings
+from openetl_dagster.config.problems import suggest
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.changes import ChangeSet
+from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.records import dumps, loads
+from openetl_dagster.core.source import Ask, Batches, Delta, Query, Shape, Source
+from openetl_dagster.core.state import Stored
+from openetl_dagster.core.store import open_store
+from openetl_dagster.core.types import INSTANTS, family
+
+ConnectorConfigT = TypeVar("ConnectorConfigT", bound=ConnectorConfig)
+# Connectors sit out rate limits in silence.
+DEFAULT_PATIENCE = timedelta(minutes=30)
+_CATALOG_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Stream:
+    name: str
+    namespace: str | None
+    json_schema: Any
+    key: tuple[str, ...]
+    # As the connector described it.
+    entry: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a stream is asked for."""
+
+    # Whether its states are kept and handed back.
+    is_incremental: bool
+    cursor: str | None
+    catalog: dict[str, Any]
+
+
+class Position(Stored):
+    # As JSON text, which keeps every digit.
+    state: str
+    # Whether rows came after that state, and so will come again.
+    is_behind: bool = False
+    # A digest of the fetch. Many connectors send their last rows again when nothing is new.
+    rows: str | None = None
+
+
+@dataclass
+class _Discovery:
+    streams: list[Stream]
+    made: float = field(default_factory=time.monotonic)
+    used_by: set[tuple[str, str]] = field(default_factory=set)
+
+
+# The streams of one run share a discovery. Connectors drop fields that an old catalog lacks, so none uses it twice.
+_discoveries: dict[tuple[object, ...], _Discovery] = {}
+
+
+class ConnectorSource(Source[ConnectorConfigT]):
+    def __init__(self, connection: Connection[ConnectorConfigT]) -> None:
+        super().__init__(connection)
+        store = self.resources.enter_context(closing(open_store(connection.directory)))
+        secrets = connection.credentials.model_extra if connection.credentials else {}
+        is_set = connection.connector is not None and "timeout" in connection.connector.model_fields_set
+        patience = connection.timeout if is_set else DEFAULT_PATIENCE
+        settings = Settings(self.config, secrets, store)
+        self.caller = Caller(self.config, connection.directory, settings, patience, self.log)
+        self._found: _Discovery | None = None
+        self._changes: ChangeSet | None = None
+        self._warned: set[str] = set()
+
+    @abstractmethod
+    def discover(self) -> list[Stream]: ...
+
+    @abstractmethod
+    def reading(self, stream: Stream, tracking_column: str | None, *, incremental: bool) -> Reading:
+        """Incremental only if that is asked for and the stream can be."""
+
+    @abstractmethod
+    def fetch(self, stream: Stream, reading: Reading, state: Any, intake: Intake) -> bool:
+        """Feeds the intake, or raises. Gives whether the connector says that all other rows are gone."""
+
+    def log(self, text: str) -> None:
+        if self.connection.trace and not self.caller.is_discreet:
+            self.connection.trace(f"{self.config.label}: {self.caller.quoted(text)}")
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned and len(self._warned) < 100:
+            self._warned.add(message)
+            self.warn(message)
+
+    def refuse_strangers(self, stream: Stream, names: set[str], intake: Intake) -> None:
+        """Rows that came under another name must not pass for an empty stream."""
+        if names and not intake.received:
+            raise AdapterError(
+                f'{self.config.label} was asked for "{stream.name}", and sent records of "{min(names)}", which its '
+                "catalog lacks. Remove the setting that renames streams.",
+                ErrorCode.DOWNLOAD_FAILED,
+            )
+
+    @property
+    def streams(self) -> list[Stream]:
+        return self._discovery(None).streams
+
+    def list_tables(self) -> list[str]:
+        return list(self._by_name(self.streams))
+
+    def describe(self, table: str) -> Shape:
+        if self._changes is not None:
+            schema, key = self._changes.schema, self._changes.key
+        else:
+            stream = self._stream(table)
+            schema, key = declared_schema(stream.json_schema), stream.key
+        return Shape(schema, key if set(key) <= set(schema.names) else ())
+
+    def read(self, query: Query) -> Batches:
+        if self._changes is None:
+            self.follow(Ask(query.table))
+        assert self._changes is not None
+        return self._changes.rows(query.fields, query.batch_size)
+
+    def deleted(self, query: Query) -> Batches:
+        assert self._changes is not None
+        return self._changes.deleted(query.fields, query.batch_size)
+
+    def follow(self, ask: Ask) -> Delta:
+        stream, pipeline = self._stream(ask.table), self.connection.pipeline
+        cdc = pipeline.cdc if pipeline and not ask.window else None
+        compares = bool(cdc and cdc.include_deletes)
+        reading = self.reading(
+            stream, cdc.tracking_column if cdc else None, incremental=cdc is not None and not compares
+        )
+        before = None
+        if ask.position and reading.is_incremental:
+            before = Position.parse(dumps(ask.position), f"The state of {ask.table}")
+        state = before and loads(before.state.encode())
+        intake, failure, supersedes = self._intake(stream, ask), None, False
+        try:
+            supersedes = self.fetch(stream, reading, state, intake)
+        except AdapterError as error:
+            moved = reading.is_incremental and intake.covered is not None and intake.state not in (None, state)
+            # A full refresh empties the table, and so takes all rows or none.
+            if not moved or intake.is_spoilt or ask.full_refresh or ask.dry_run:
+                raise
+            failure = error
+        intake.finish(at_checkpoint=failure is not None)
+        changes = self._changes = intake.changes
+        changes.version = _version(changes.schema, reading.cursor)
+        after = self._position(intake, before, is_cut=failure is not None) if reading.is_incremental else None
+        is_whole = before is None and failure is None
+        # With nothing to tell rows apart by, one that comes after a state is new even if it equals an old one.
+        repeats = before is None or before.is_behind or bool(reading.cursor or changes.key)
+        is_echo = bool(repeats and before and after and after.rows and after.rows == before.rows)
+        return Delta(
+            after.model_dump() if after else None,
+            is_whole=is_whole,
+            prunes=is_whole and (compares or supersedes),
+            is_empty=before is not None and (is_echo or not len(changes)),
+            repeats=repeats,
+            version=changes.version,
+            failure=failure,
+        )
+
+    def _position(self, intake: Intake, before: Position | None, *, is_cut: bool) -> Position | None:
+        has_state = intake.covered is not None
+        if intake.state is None if has_state else before is None:
+            return None
+        was_behind = before is not None and before.is_behind
+        return Position(
+            state=before.state if before and not has_state else dumps(intake.state),
+            is_behind=was_behind
+            if is_cut
+            else intake.received > (intake.covered or 0) or (was_behind and not has_state),
+            # The digest of a few rows would let a masked value be guessed.
+            rows=None if is_cut or self.caller.is_discreet else intake.digest.hexdigest(),
+        )
+
+    def _intake(self, stream: Stream, ask: Ask) -> Intake:
+        pipeline, declared = self.connection.pipeline, declared_schema(stream.json_schema)
+        key, applies_deletes = stream.key, True
+        if pipeline:
+            source, target = pipeline.source, pipeline.target
+            self.caller = replace(self.caller, is_discreet=bool(source.masking or target.masking))
+            applies_deletes = target.mode != "append" and not target.shared
+            if not key and target.upsert and not (source.transform or target.transform):
+                key = target.upsert.keys if set(target.upsert.keys) <= set(declared.names) else ()
+        changes = self.resources.enter_context(closing(ChangeSet(key, ask.known)))
+        return Intake(changes, declared, applies_deletes=applies_deletes, refuse=self.refuse, warn=self.warn_once)
+
+    def _stream(self, table: str) -> Stream:
+        streams = self._discovery(table).streams
+        named = self._by_name(streams)
+        if stream := named.get(table) or next((one for one in streams if _qualified(one) == table), None):
+            return stream
+        alike = [name for name, one in named.items() if one.name == table]
+        hint = f"Name one of: {', '.join(alike)}." if alike else suggest(table, named)
+        raise AdapterError(f'{self.config.label} has no stream "{table}". {hint}', ErrorCode.NOT_FOUND)
+
+    def _discovery(self, table: str | None) -> _Discovery:
+        place = (type(self), self.connection.directory, self.caller.settings.identity, self.config.streams)
+        user = (self.connection.pipeline.id if self.connection.pipeline else "", table or "")
+        if self._found is None:
+            found = _discoveries.get(place) if table else None
+            if found is None or user in found.used_by or time.monotonic() - found.made > _CATALOG_SECONDS:
+                found = _discoveries[place] = _Discovery(self.discover())
+            self._found = found
+        self._found.used_by.add(user)
+        return self._found
+
+    @staticmethod
+    def _by_name(streams: list[Stream]) -> dict[str, Stream]:
+        counts = Counter(stream.name for stream in streams)
+        return {stream.name if counts[stream.name] == 1 else _qualified(stream): stream for stream in streams}
+
+
+def _qualified(stream: Stream) -> str:
+    return f"{stream.namespace}.{stream.name}" if stream.namespace else stream.name
+
+
+def _version(schema: pa.Schema, cursor: str | None) -> str | None:
+    """Text may sort in any way, so there the order of arrival decides."""
+    if cursor not in schema.names or pa.types.is_decimal256(type_ := schema.field(cursor).type):
+        return None
+    return cursor if family(type_) in (*INSTANTS, "integer", "decimal", "float") else None
