@@ -18,13 +18,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from openetl_dagster.testing.acceptance.cases import AirbyteAcceptance
     from openetl_dagster.testing.contract import AdapterContract
     from openetl_dagster.testing.diff import diff_rows
-    from openetl_dagster.testing.rig import Store
+    from openetl_dagster.testing.rig import Store, json_records
 
-__all__ = ["AdapterContract", "Store", "diff_rows"]
+__all__ = ["AdapterContract", "AirbyteAcceptance", "Store", "diff_rows", "json_records"]
 
-_HOMES = {"AdapterContract": "contract", "Store": "rig", "diff_rows": "diff"}
+_HOMES = {
+    "AdapterContract": "contract",
+    "AirbyteAcceptance": "acceptance.cases",
+    "Store": "rig",
+    "json_records": "rig",
+    "diff_rows": "diff",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -23,7 +23,7 @@ from openetl_dagster.core.selection import Request
 from openetl_dagster.core.source import Query, Source
 from openetl_dagster.core.sync import Result, Sync
 from openetl_dagster.core.target import Target
-from openetl_dagster.core.text import to_text
+from openetl_dagster.core.text import to_json, to_text
 from openetl_dagster.core.types import Family, family
 from openetl_dagster.core.upkeep import opened_target
 from openetl_dagster.project.project import Project
@@ -39,6 +39,15 @@ class Store:
     vault: Mapping[str, Any] = field(default_factory=dict)
     # Only for an adapter that cannot upload: makes the table of that name hold just these rows.
     fill: Callable[[str, pa.Table], None] | None = None
+    # For an endpoint that goes by a time of its own: that column. The cases then give it instants, and no NULL.
+    cursor: str | None = None
+    # The pipeline's `cdc`, if the usual one does not fit.
+    cdc: Mapping[str, Any] | None = None
+
+
+def json_records(rows: pa.Table) -> list[str]:
+    """Each row as a JSON object with every digit, for the `fill` of an API."""
+    return [text for batch in rows.to_batches() for text in to_json(batch.to_struct_array()).to_pylist()]
 
 
 class Rig:
@@ -53,6 +62,17 @@ class Rig:
     @property
     def place(self) -> Connector:
         return self.store.place(self.name)
+
+    @property
+    def seen(self) -> str:
+        """The store's name for the cases' time column."""
+        return self.store.cursor or "seen"
+
+    @property
+    def cdc(self) -> dict[str, Any]:
+        if self.store.cdc is not None or self.adapter.capabilities.own_cursor:
+            return dict(self.store.cdc or {})
+        return {"tracking_column": self.seen, "lookback": 0}
 
     def can(self, mode: Mode) -> bool:
         return "upload" in self.adapter.actions and mode in self.adapter.capabilities.modes
@@ -94,7 +114,7 @@ class Rig:
     def fill(self, rows: pa.Table) -> None:
         """Make the table hold these rows, in whichever way the store allows."""
         if self.store.fill:
-            self.store.fill(self.name, rows)
+            self.store.fill(self.name, self._in_its_terms(rows))
         elif self.adapter.capabilities.modes:
             self.write(rows, merging() if self.can("upsert") and not self.can("replace") else {"mode": self._mode})
         else:
@@ -127,8 +147,10 @@ class Rig:
 
     def expect(self, expected: pa.Table, found: pa.Table | None = None) -> None:
         """The table, or else `found`, has these rows in any order, and no other columns but the store's own."""
-        found = self.read() if found is None else found
-        if extra := [name for name in found.column_names if name not in expected.column_names and name[0] != "_"]:
+        expected, found = self._in_its_terms(expected), self.read() if found is None else found
+        # An API's endpoint may declare columns, which are there even if no row has them.
+        held = [name for name in found.column_names if not self.store.fill or found[name].null_count < len(found)]
+        if extra := [name for name in held if name not in expected.column_names and name[0] != "_"]:
             raise AssertionError(f"columns that were never written: {extra}")
         columns = {one.name: self._comparable(found, one) for one in expected.schema}
         have = sorted(zip(*columns.values(), strict=True), key=repr)
@@ -138,6 +160,11 @@ class Rig:
         for index, name in enumerate(columns):
             if (wanted := [row[index] for row in want]) != (got := [row[index] for row in have]):
                 raise AssertionError(f'column "{name}": expected {wanted!s:.500}, and found {got!s:.500}')
+
+    def _in_its_terms(self, rows: pa.Table) -> pa.Table:
+        if self.store.cursor is None or "seen" not in rows.column_names:
+            return rows
+        return rows.set_column(rows.column_names.index("seen"), self.seen, rows["seen"].cast(pa.timestamp("us", "UTC")))
 
     def _comparable(self, table: pa.Table, wanted: pa.Field) -> list[Any]:
         # A store of documents has no column that holds no value.

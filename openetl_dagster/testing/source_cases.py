@@ -1,6 +1,6 @@
 """What a source must do."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -55,7 +55,8 @@ class SourceCases:
         with pytest.raises(AdapterError) as caught:
             rig.read()
         assert caught.value.code == ErrorCode.NOT_FOUND
-        assert rig.name in caught.value.message
+        # An API's error leaves the path out, since that may hold a secret.
+        assert rig.name in caught.value.message or rig.adapter.type == "http"
 
     def test_discovery_gives_the_table_and_its_columns(self, rig: Rig) -> None:
         rig.needs("download")
@@ -65,7 +66,10 @@ class SourceCases:
             listed, shape = source.list_tables(), source.describe(table)
         assert table in listed
         assert not [name for name in listed if BOOKKEEPING in name]
-        assert {name for name in shape.schema.names if name[0] != "_"} == set(PEOPLE.column_names)
+        named = {name for name in shape.schema.names if name[0] != "_"}
+        # An API is described from its declaration, and its other fields show only in a read.
+        is_declared = rig.adapter.capabilities.follows and rig.store.cursor
+        assert named >= {"id", rig.seen} if is_declared else named == set(PEOPLE.column_names)
         assert set(shape.primary_key) <= set(shape.schema.names)
 
     @pytest.mark.parametrize("kind", FILTERS)
@@ -73,7 +77,8 @@ class SourceCases:
         rig.needs("download")
         rig.fill(PEOPLE)
         for one, ids in FILTERS[kind]:
-            assert sorted(_ids(rig.read(filters=[one]))) == ids, one
+            named = one | {"field": rig.seen} if one.get("field") == "seen" else one
+            assert sorted(_ids(rig.read(filters=[named]))) == ids, one
 
     def test_fields_sort_and_limit_agree_with_the_engine(self, rig: Rig) -> None:
         rig.needs("download")
@@ -87,18 +92,21 @@ class SourceCases:
     def test_incremental_reads_give_each_row_once(self, rig: Rig) -> None:
         rig.needs("download")
         rows: list[tuple[Any, ...]] = [(1, "first", T1), (2, "newest", T2)]
-        source = rig.place | {"fields": ["id", "name", "seen"]}
-        sync = partial(rig.sync, source, rig.parquet("found") | {"mode": "append"}, cdc=_cdc(rig))
+        source = rig.place | {"fields": ["id", "name", rig.seen]}
+        sync = partial(rig.sync, source, rig.parquet("found") | {"mode": "append"}, cdc=rig.cdc)
         rig.fill(people(*rows))
         sync()
-        rows += [(3, "tied", T2), (4, "no cursor", None)]
+        rows += [(3, "tied", T2), (4, "later", T3) if rig.store.cursor else (4, "no cursor", None)]
         rig.fill(people(*rows))
         before = sync()
         rig.expect(people(*rows), rig.found())
 
         quiet = sync()
         rig.expect(people(*rows), rig.found())
-        assert quiet.state and before.state and quiet.state.progress == before.state.progress
+        assert quiet.state and quiet.state.progress and before.state and before.state.progress
+        # A position may hold the time of the fetch.
+        moving = {"position"} if rig.adapter.capabilities.follows else set()
+        assert quiet.state.progress.model_dump(exclude=moving) == before.state.progress.model_dump(exclude=moving)
         assert quiet.metrics.loaded_count == 0
         assert quiet.metrics.extracted_count < len(rows)
 
@@ -106,7 +114,7 @@ class SourceCases:
         rig.needs("download")
         for rows in (people((1, "old", T1), (2, "same", T2)), people((1, "changed", T3), (2, "same", T2))):
             rig.fill(rows)
-            rig.sync(rig.place, rig.parquet("found") | merging(), cdc=_cdc(rig))
+            rig.sync(rig.place, rig.parquet("found") | merging(), cdc=rig.cdc)
             rig.expect(rows, rig.found())
 
     def test_the_probe_changes_after_a_write(self, rig: Rig) -> None:
@@ -116,7 +124,11 @@ class SourceCases:
             with rig.source() as (source, table):
                 return source.probe(table)
 
-        rig.fill(people((1, "Ada")))
+        def person(name: str) -> pa.Table:
+            now = datetime.now(UTC).replace(tzinfo=None)
+            return people((1, name, now) if rig.store.cursor else (1, name))
+
+        rig.fill(person("Ada"))
         try:
             before = probe()
         except AdapterError as error:
@@ -124,13 +136,9 @@ class SourceCases:
                 raise
             pytest.skip(error.message)
         # As many rows and bytes as before.
-        rig.fill(people((1, "Eve")))
+        rig.fill(person("Eve"))
         assert probe() != before
 
 
 def _ids(rows: pa.Table) -> list[int]:
     return [int(row["id"]) for row in rows.to_pylist()]
-
-
-def _cdc(rig: Rig) -> dict[str, Any]:
-    return {} if rig.adapter.capabilities.own_cursor else {"tracking_column": "seen", "lookback": 0}

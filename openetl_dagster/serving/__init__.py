@@ -1,0 +1,1 @@
+"""Makes any of our sources an Airbyte source."""

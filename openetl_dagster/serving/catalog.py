@@ -1,0 +1,62 @@
+"""Describes a stream: its schema, its key, and how it can be followed."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.api import ApiConfig
+from openetl_dagster.config.pipeline import SourceConnector
+from openetl_dagster.core.plan import Plan, Side
+from openetl_dagster.core.source import Query, Source
+from openetl_dagster.core.types import INSTANTS, family
+from openetl_dagster.serving.offer import Offer
+from openetl_dagster.serving.values import json_schema
+
+_CHANGE_TIME = re.compile(r"(last|date)?_?(updated?|modified|changed|edited)_?(at|on|date|time|ts)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Cursors:
+    # Whether the source goes by something of its own, so that no field can be chosen.
+    are_fixed: bool
+    default: str | None = None
+
+
+def describe_stream(offer: Offer, name: str, side: Side[SourceConnector]) -> dict[str, Any]:
+    plan = offer.plan(side)
+    with offer.opened(plan) as source:
+        shape = source.describe(side.table)
+        if not plan.follows and shape.schema.names:
+            # Only this gives the very types that a read has.
+            shape = source.snapshot(Query(side.table, tuple(shape.schema.names)))
+        cursors = cursors_of(plan, source, shape.schema)
+    stream = {
+        "name": name,
+        "json_schema": json_schema(shape.schema),
+        "supported_sync_modes": ["full_refresh", *["incremental"] * bool(cursors)],
+        "source_defined_cursor": bool(cursors and cursors.are_fixed),
+        "default_cursor_field": [cursors.default] if cursors and cursors.default in shape.schema.names else None,
+        "source_defined_primary_key": [[key] for key in shape.primary_key] or None,
+        "is_resumable": False,
+    }
+    return {key: value for key, value in stream.items() if value is not None}
+
+
+def cursors_of(plan: Plan, source: Source[Any], schema: pa.Schema | None) -> Cursors | None:
+    """None if every read would give all rows. Without a schema, no field is suggested."""
+    config = plan.source.config
+    times = [field.name for field in schema or () if family(field.type) in (*INSTANTS, "text")]
+    chosen = Cursors(False, next(filter(_CHANGE_TIME.fullmatch, times), None))
+    if isinstance(config, ApiConfig):
+        from openetl_dagster.adapters.api.source import ApiSource
+
+        download = config.download(plan.source.table)
+        if download.bounds and not download.cursor:
+            return chosen
+        has_own_way = getattr(type(source), "pages", None) is not ApiSource.pages
+        return Cursors(True, download.cursor) if download.cursor or has_own_way else None
+    if plan.follows or plan.source.adapter.capabilities.own_cursor:
+        return Cursors(True)
+    return None if type(source).maximum is Source.maximum else chosen

@@ -1,0 +1,122 @@
+"""Turns a flat config into streams, each with the plan by which the engine would read it."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from openetl_dagster.adapters.python import MEMORY, MemoryConfig
+from openetl_dagster.config.base import Model
+from openetl_dagster.config.document import Document
+from openetl_dagster.config.pipeline import Pipeline, SourceConnector, TargetConnector
+from openetl_dagster.config.problems import ConfigError, suggest
+from openetl_dagster.config.secrets import remember
+from openetl_dagster.config.timing import Cdc
+from openetl_dagster.core.adapter import WILDCARD, Adapter, AdapterConfig, Connection
+from openetl_dagster.core.metrics import Observer
+from openetl_dagster.core.plan import Plan, Side
+from openetl_dagster.core.source import Source
+from openetl_dagster.serving.spec import Options, credential_models, keys_of
+
+PIPELINE = "airbyte"
+
+
+class Offer:
+    """Values are taken as they are: `${NAME}` reads no variable here."""
+
+    def __init__(
+        self, adapter: Adapter, flat: dict[str, Any], observer: Observer, rotated: Callable[[dict[str, Any]], None]
+    ) -> None:
+        self.adapter, self.observer, self._rotated = adapter, observer, rotated
+        self._document = Document({}, Path.cwd())
+        # Airbyte adds keys of its own.
+        given = {key: value for key, value in flat.items() if value is not None and not key.startswith("__")}
+        own, logins = keys_of(adapter.config_model), credential_models(adapter)
+        of_logins = {key: is_secret for model in logins for key, is_secret in keys_of(model).items()}
+        for key in given:
+            if of_logins.get(key):
+                remember(str(given[key]))
+        known = [*of_logins, *own, *keys_of(Options)]
+        if unknown := [key for key in given if key not in known]:
+            raise ConfigError(f"{unknown[0]}: unknown key. {suggest(unknown[0], known, 'Keys here')}")
+        keys = {key: given.pop(key) for key in own if key in given}
+        login = {key: value for key in of_logins if (value := given.pop(key, "")) != ""}
+        self.options = self._document.parse(Options, given, ())
+        self._credentials = self._login(logins, login)
+        self._config = self._document.parse(adapter.config_model, keys, ())
+        if adapter.addresses.tables_key in own and not self._sides(self._config, strict=False):
+            self._config = self._document.parse(
+                adapter.config_model, keys | {adapter.addresses.tables_key: WILDCARD}, ()
+            )
+        self.written = self._sides(self._config, strict=True)
+
+    @cached_property
+    def streams(self) -> dict[str, Side[SourceConnector]]:
+        streams: dict[str, Side[SourceConnector]] = {}
+        for side in self.written:
+            tables = [side.table]
+            if WILDCARD in side.table:
+                pattern = re.compile(".*".join(map(re.escape, side.table.split(WILDCARD))), re.DOTALL)
+                with self.opened(self.plan(side)) as source:
+                    tables = list(filter(pattern.fullmatch, source.list_tables()))
+            for table in tables:
+                taken = table in streams and streams[table].endpoint != side.endpoint
+                streams[f"{table}_{side.endpoint.id}" if taken else table] = replace(side, table=table)
+        return streams
+
+    def plan(self, side: Side[SourceConnector], *, incremental: bool = False, cursor: str | None = None) -> Plan:
+        settings = {"tracking_column": cursor, **self.options.model_dump(include={"lookback", "timezone"})}
+        cdc = self._document.parse(Cdc, settings, ()) if incremental else None
+        target = TargetConnector(adapter_id=MEMORY.id, mode="append")
+        pipeline = Pipeline(id=PIPELINE, source=side.connector, target=target, cdc=cdc)
+        nowhere = Side(target, MEMORY, MEMORY.endpoints[-1], MemoryConfig(), side.directory, side.table)
+        return Plan(pipeline, side.table, replace(side, pipeline=pipeline), nowhere)
+
+    @contextmanager
+    def opened(self, plan: Plan) -> Iterator[Source[Any]]:
+        side = plan.source
+        connection = Connection(
+            side.config,
+            side.endpoint.id,
+            side.directory,
+            self._credentials,
+            self.options.timeout,
+            connector=side.connector,
+            pipeline=plan.pipeline,
+            rotated=self._rotated,
+        )
+        with closing(self.adapter.open_source(connection)) as source:
+            source.warn = self.observer.warning
+            yield source
+
+    def _login(self, models: list[type[Model]], given: dict[str, Any]) -> Model | None:
+        if not models or not (given or self.adapter.credential_required):
+            return None
+        fitting = [model for model in models if given.keys() <= keys_of(model).keys()]
+        if not fitting:
+            raise ConfigError(f"{', '.join(given)}: these belong to different ways of signing in. Give only one way.")
+        return self._document.parse(fitting[0], given, ())
+
+    def _sides(self, config: AdapterConfig, *, strict: bool) -> list[Side[SourceConnector]]:
+        """Endpoints that were not asked for, and that lack a key, are left out."""
+        endpoints, asked = self.adapter.endpoints_for("download"), self.options.endpoint_id
+        connector = SourceConnector(adapter_id=self.adapter.id, credential_id=PIPELINE if self._credentials else None)
+        if "timeout" in self.options.model_fields_set:
+            connector = connector.model_copy(update={"timeout": self.options.timeout})
+        usual = config.default_endpoint() or (None if self.adapter.type == "http" else next(iter(endpoints)))
+        sides, reasons = [], []
+        for name in asked or ([usual] if usual else endpoints):
+            if name not in endpoints:
+                raise ConfigError(f'endpoint_id: there is no "{name}". {suggest(name, endpoints)}')
+            try:
+                tables = config.source_tables(name)
+            except ValueError as error:
+                reasons.append(f"{error}.")
+            else:
+                sides += [Side(connector, self.adapter, endpoints[name], config, Path.cwd(), table) for table in tables]
+        if strict and reasons and (asked or not sides):
+            raise ConfigError(reasons[0])
+        return sides

@@ -1,0 +1,188 @@
+"""Reads one stream. The engine chooses the rows, and each slice of them ends in a state."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from openetl_dagster.config.filters import Condition, SortKey, all_of
+from openetl_dagster.config.pipeline import SourceConnector
+from openetl_dagster.core.cursor import Cursor
+from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.core.following import follow_rows
+from openetl_dagster.core.plan import Plan, Side
+from openetl_dagster.core.reading import read, row_mask
+from openetl_dagster.core.selection import Request, Selection, select_rows
+from openetl_dagster.core.source import ORIGIN, Batches, Query, Source
+from openetl_dagster.core.state import Progress, TableState
+from openetl_dagster.core.target import TableStatus
+from openetl_dagster.core.text import to_text
+from openetl_dagster.serving.catalog import cursors_of
+from openetl_dagster.serving.offer import PIPELINE, Offer
+from openetl_dagster.serving.output import StreamOutput
+from openetl_dagster.serving.states import Bookmark, Repeats, read_state
+from openetl_dagster.serving.values import json_objects
+
+_BATCH_ROWS = 8192
+
+
+@dataclass
+class StreamRead:
+    offer: Offer
+    name: str
+    side: Side[SourceConnector]
+    out: StreamOutput
+
+    def everything(self) -> None:
+        plan = self.offer.plan(self.side)
+        with self.offer.opened(plan) as source:
+            if selection := self._select(plan, source, None):
+                with closing(self._batches(source, selection.query)) as batches:
+                    for batch in batches:
+                        self.out.records(json_objects(batch))
+        self.out.state({"__ab_no_cursor_state_message": True})
+
+    def changes(self, cursor_field: list[str], state: dict[str, Any]) -> None:
+        plan, cursor = self._incremental_plan(cursor_field)
+        bookmark, floor = read_state(state, self.name, cursor)
+        has_more = True
+        while has_more:
+            before = bookmark.progress
+            with self.offer.opened(plan) as source:
+                selection = self._select(plan, source, before)
+                if selection is None or selection.progress is None:
+                    break
+                bookmark = self._send(plan, source, selection, bookmark, floor)
+            if selection.delta and selection.delta.failure:
+                self.out.state(bookmark.to_state())
+                raise selection.delta.failure
+            if has_more := selection.has_more and bookmark.progress != before:
+                self.out.state(bookmark.to_state())
+        self.out.state(bookmark.to_state(), is_last=True)
+
+    def _incremental_plan(self, cursor_field: list[str]) -> tuple[Plan, str | None]:
+        plain = self.offer.plan(self.side)
+        with self.offer.opened(plain) as source:
+            is_free = not cursor_field and not self.side.adapter.capabilities.own_cursor
+            cursors = cursors_of(plain, source, source.describe(self.side.table).schema if is_free else None)
+        if cursors is None:
+            raise invalid_config(f'"{self.name}" cannot be read incrementally. Choose full_refresh.')
+        chosen = None if cursors.are_fixed else ".".join(cursor_field) or cursors.default
+        if not (cursors.are_fixed or chosen):
+            raise invalid_config(f'"{self.name}" needs a cursor_field: a time or an integer that grows with changes.')
+        plan = self.offer.plan(self.side, incremental=True, cursor=chosen)
+        for _, reason in self.side.adapter.source_rules(plan):
+            raise invalid_config(f'"{self.name}": {reason}')
+        # A source that can stop at a limit and go on from there makes its own slices.
+        limited = self.side.connector.model_copy(update={"limit": self.offer.options.checkpoint_interval})
+        sliced = self.offer.plan(replace(self.side, connector=limited), incremental=True, cursor=chosen)
+        can_slice = plan.follows and not any(self.side.adapter.source_rules(sliced))
+        return sliced if can_slice else plan, chosen or cursors.default
+
+    def _select(self, plan: Plan, source: Source[Any], progress: Progress | None) -> Selection | None:
+        status = TableStatus(True, {PIPELINE: TableState(pipeline=PIPELINE, created=True, progress=progress)})
+        try:
+            source.find(self.side.table)
+        except AdapterError as error:
+            # An inbox whose files were all read and moved away.
+            if error.code == ErrorCode.NOT_FOUND and self.side.adapter.capabilities.own_cursor and progress:
+                return None
+            raise
+        selection = (follow_rows if plan.follows else select_rows)(plan, source, status, Request(), self.offer.observer)
+        return selection if selection and selection.wanted.fields else None
+
+    def _batches(self, source: Source[Any], query: Query) -> Batches:
+        query = replace(query, batch_size=min(self.offer.options.checkpoint_interval, _BATCH_ROWS))
+        source.snapshot(query)
+        self.out.estimate(source.estimate_rows(query))
+        return read(source, query, pushdown=self.side.adapter.capabilities.pushdown and not source.is_spooled)
+
+    def _send(
+        self, plan: Plan, source: Source[Any], selection: Selection, before: Bookmark, floor: str | None
+    ) -> Bookmark:
+        query, progress, cdc = selection.query, selection.progress, plan.pipeline.cdc
+        assert progress is not None and cdc is not None
+        if self.side.adapter.capabilities.own_cursor:
+            self._send_files(source, query, before.progress, progress)
+            return Bookmark(progress=progress)
+        schema, column = source.describe(query.table).schema, selection.tracking_column
+        cursor = Cursor(schema.field(column), cdc) if column and not plan.follows else None
+        if floor is not None and column:
+            query = replace(query, filter=all_of(query.filter, Condition(field=column, operator=">=", value=floor)))
+        if cursor:
+            query = replace(query, sort=(SortKey(field=cursor.name),))
+        repeats, comes_again = Repeats(before.sent), _coming_again(cursor, progress, schema)
+        with closing(self._batches(source, query)) as batches:
+            for batch in self._cut(batches):
+                rows = json_objects(batch)
+                if repeats.has_room:
+                    repeats.remember([row for row, again in zip(rows, comes_again(batch), strict=True) if again])
+                self.out.records(repeats.new_among(rows))
+                if cursor and self._is_due and (part := _as_far_as(batch, cursor, progress)):
+                    self.out.state(_bookmark(part, cursor).to_state())
+        return _bookmark(progress, cursor, repeats.remembered)
+
+    def _send_files(self, source: Source[Any], query: Query, before: Progress | None, after: Progress) -> None:
+        versions = after.position.get("files") if ORIGIN in query.fields else None
+        earlier = before.position if before and before.fingerprint == after.fingerprint else None
+        done, current = dict((earlier or {}).get("files") or {}) if versions else {}, None
+        with closing(self._batches(source, query)) as batches:
+            for batch in filter(len, batches):
+                if isinstance(versions, dict) and (origin := batch[ORIGIN][0].as_py()) != current:
+                    done |= {current: versions[current]} if current in versions else {}
+                    current = origin
+                    if self._is_due:
+                        part = after.model_copy(update={"position": after.position | {"files": done}})
+                        self.out.state(Bookmark(progress=part).to_state())
+                self.out.records(json_objects(batch.select([name for name in query.fields if name != ORIGIN])))
+
+    @property
+    def _is_due(self) -> bool:
+        return self.out.since_state >= self.offer.options.checkpoint_interval
+
+    def _cut(self, batches: Batches) -> Iterator[pa.RecordBatch]:
+        """So that one ends where a state is due."""
+        for batch in batches:
+            while len(batch):
+                left = self.offer.options.checkpoint_interval - self.out.since_state
+                size = left if left > 0 else len(batch)
+                yield batch[:size]
+                batch = batch[size:]
+
+
+def _next_start(cursor: Cursor | None, progress: Progress) -> Condition | None:
+    if cursor is None or progress.watermark is None:
+        return None
+    return cursor.at_least(cursor.less_lookback(cursor.parse(progress.watermark)))
+
+
+def _bookmark(progress: Progress, cursor: Cursor | None, sent: str = "") -> Bookmark:
+    start = _next_start(cursor, progress)
+    return Bookmark(progress=progress, cursor=start and str(start.value), sent=sent)
+
+
+def _coming_again(cursor: Cursor | None, progress: Progress, schema: pa.Schema) -> Callable[[Any], list[bool]]:
+    if cursor is None or (start := _next_start(cursor, progress)) is None:
+        return lambda batch: [True] * len(batch)
+    mask = row_mask(cursor.or_null(start), schema)
+    return lambda batch: list(mask(batch).to_pylist())
+
+
+def _as_far_as(batch: pa.RecordBatch, cursor: Cursor, final: Progress) -> Progress | None:
+    """Rows come in the cursor's order. The engine's own watermark allows for open transactions, and so is the cap."""
+    last = to_text(batch[cursor.name][-1:])[0].as_py()
+    if last is None or final.watermark is None:
+        return None
+    with suppress(AdapterError):
+        value: Any = cursor.parse(last)
+        reached = (
+            final.watermark
+            if value >= cursor.parse(final.watermark)
+            else last
+            if cursor.kind == "text"
+            else cursor.spell(value)
+        )
+        return final.model_copy(update={"watermark": reached, "pending": None})
+    return None

@@ -1,0 +1,37 @@
+"""The acceptance checks as pytest cases."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import pytest
+
+from openetl_dagster.testing.acceptance import CHECKS, judge
+from openetl_dagster.testing.acceptance.subject import Subject
+
+
+class AirbyteAcceptance:
+    """Give a subclass the `command` that starts the source, and if need be its own fixture `acceptance_config`."""
+
+    command: Sequence[str]
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def acceptance_config(cls, pytestconfig: pytest.Config) -> Path:
+        return pytestconfig.rootpath / "acceptance-test-config.yml"
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def subject(cls, acceptance_config: Path) -> Subject:
+        return Subject(cls.command, acceptance_config)
+
+    @pytest.mark.parametrize("check", CHECKS)
+    def test_acceptance(self, subject: Subject, check: str) -> None:
+        verdict = judge(subject, check)
+        reasons = "\n".join(verdict.reasons)
+        if verdict.status == "failed":
+            pytest.fail(reasons, pytrace=False)
+        if verdict.status == "skipped":
+            pytest.skip(reasons)
+        if reasons:
+            warnings.warn(reasons, stacklevel=1)
