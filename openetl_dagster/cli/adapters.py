@@ -1,12 +1,13 @@
-"""`openetl adapters list` and `show`."""
+"""`openetl adapters list`, `show` and `new`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from openetl_dagster.cli.options import Json
 
-app = typer.Typer(help="Describe the adapters.", no_args_is_help=True, rich_markup_mode=None)
+app = typer.Typer(help="Describe the adapters, or start a new one.", no_args_is_help=True, rich_markup_mode=None)
 
 
 @app.command("list")
@@ -30,6 +31,7 @@ def show(adapter_id: Annotated[str, typer.Argument(metavar="ID", help="The adapt
     from openetl_dagster.adapters.registry import find_adapter
     from openetl_dagster.cli.output import print_json, print_table
     from openetl_dagster.config.problems import ConfigError
+    from openetl_dagster.core.modes import write_modes
     from openetl_dagster.project.reference import adapter_tables, describe_adapter
 
     try:
@@ -40,7 +42,31 @@ def show(adapter_id: Annotated[str, typer.Argument(metavar="ID", help="The adapt
         print_json(describe_adapter(adapter))
         return
     print(f"{adapter.name} ({adapter.id}): {adapter.category}")
-    print(f"Write modes: {', '.join(adapter.capabilities.modes) or 'none'}")
+    print(f"Write modes: {', '.join(write_modes(adapter)) or 'none'}")
     for headings, rows in adapter_tables(adapter):
         print()
         print_table(headings, rows)
+
+
+@app.command()
+def new(
+    adapter_id: Annotated[str, typer.Argument(metavar="ID", help="Its id, such as acme or acme-crm.")],
+    directory: Annotated[
+        Path | None, typer.Argument(metavar="[DIR]", help="Where it goes. By default, openetl-ID.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write an installable adapter package, with a working example and its tests."""
+    import shlex
+
+    from openetl_dagster.cli.output import print_json
+    from openetl_dagster.project.scaffold import scaffold
+
+    directory = directory or Path(f"openetl-{adapter_id}")
+    written = scaffold(adapter_id, directory)
+    if as_json:
+        print_json({"ok": True, "directory": str(directory), "files": list(map(str, written))})
+        return
+    for path in written:
+        print(f"Wrote {path}")
+    print(f"Next: cd {shlex.quote(str(directory))} && pip install -e '.[test]' && pytest")
