@@ -2,6 +2,7 @@
 
 import operator
 from datetime import UTC, datetime, timedelta
+from functools import cache
 
 from tests.support.api import FakeApi, Response, route
 
@@ -29,6 +30,7 @@ def error(status, category, message, headers=None, **more):
     return Response(status, body, headers)
 
 
+@cache
 def _number(text):
     return int(text) if text.isdecimal() else int(datetime.fromisoformat(text).timestamp() * 1000)
 
