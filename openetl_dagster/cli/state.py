@@ -73,3 +73,18 @@ def reset(
         print_json({"ok": True, "assets": [{"key": key} for key in keys]})
     else:
         print("\n".join(f"Reset {key}." for key in keys))
+
+
+@app.command()
+def share(config: Config = DEFAULT_CONFIG, debug: Debug = False) -> None:
+    """Copy this machine's tokens and record of sent rows into the store at OPENETL_STORE_URL."""
+    from contextlib import closing
+
+    from openetl_dagster.config.problems import ConfigError
+    from openetl_dagster.core.store import STORE_URL, LocalStore, is_shared, open_store
+
+    folder = config.resolve().parent / ".openetl"
+    if not is_shared() or not folder.is_dir():
+        raise ConfigError(f"Set {STORE_URL}." if folder.is_dir() else f"There is no {folder}. Pass --config.")
+    with closing(LocalStore(folder)) as local, closing(open_store(folder.parent)) as shared:
+        print(f"Copied {local.copy_to(shared):,} entries.")

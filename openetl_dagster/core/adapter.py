@@ -65,6 +65,8 @@ class Capabilities:
     follows: bool = False
     # Whether `cdc.method: log` works.
     log: bool = False
+    # Whether `streaming.readers` works.
+    parallel: bool = False
     # Whether a target sends rows away. It sees every column, to know rows by, and sends only `target.fields`.
     sends: bool = False
 
@@ -130,6 +132,8 @@ class Connection(Generic[ConfigT]):
     client: Any = field(default=None, repr=False)
     # Hears the credential's keys that have changed, for a caller whose store does not outlast the process.
     rotated: Callable[[dict[str, Any]], None] | None = field(default=None, repr=False)
+    # The credential's cap.
+    max_connections: int | None = None
     # As the user wrote them. A connection that is only tried may have no pipeline.
     connector: Connector | None = field(default=None, repr=False)
     pipeline: Pipeline | None = field(default=None, repr=False)

@@ -1,5 +1,6 @@
 """Moves the rows of a query through the steps into a stage, and counts them."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -25,6 +26,7 @@ class Feed:
         self._plan, self._source, self.chain, self.metrics, self._events = plan, source, chain, metrics, events
         self.expected: int | None = None
         self.passthrough = False
+        self._turn = threading.Lock()
         # Columns that must not be NULL.
         self.required: tuple[str, ...] = ()
         # Each sees the batches that are read, and those that are staged.
@@ -52,11 +54,14 @@ class Feed:
             yield from self._transformed(batches)
 
     def stage(self, query: Query, staging: Staging) -> None:
-        raw = self._source.read_raw(query) if self._may_pass_through() else None
-        self.passthrough = bool(raw and staging.write_raw(RawRows(raw.format, lambda: self._counted_blocks(raw))))
+        raw = self._source.read_raw(query) if self.may_pass_through() else None
+        self.passthrough = bool(raw and staging.write_raw(self.counted(raw)))
         if not self.passthrough:
             with closing(self.output(query)) as batches:
                 staging.write(batches)
+
+    def counted(self, raw: RawRows) -> RawRows:
+        return RawRows(raw.format, lambda: self._counted_blocks(raw))
 
     def stage_batches(self, batches: Iterable[pa.RecordBatch], staging: Staging) -> None:
         staging.write(self._transformed(self._extracted(batches)))
@@ -65,7 +70,7 @@ class Feed:
         self.metrics.resumed_count = rows
         self._events.info(f"Resuming: {rows:,} rows are staged already.")
 
-    def _may_pass_through(self) -> bool:
+    def may_pass_through(self) -> bool:
         pipeline = self._plan.pipeline
         looked_at = self.chain.steps or self.required or self.after or self._onload or self.chain.policy.is_lenient
         return pipeline.streaming.passthrough and not looked_at and not pipeline.source.pagination.page_offset_key
@@ -95,9 +100,11 @@ class Feed:
 
     def _counted_blocks(self, raw: RawRows) -> Iterator[tuple[bytes | bytearray, int]]:
         for block, rows in raw.blocks():
-            self._count(rows, len(block))
+            with self._turn:
+                self._count(rows, len(block))
             yield block, rows
-            self._handed_over(rows)
+            with self._turn:
+                self._handed_over(rows)
 
     def _count(self, rows: int, size: int) -> None:
         self.metrics.extracted_count += rows

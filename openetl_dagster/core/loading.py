@@ -14,6 +14,7 @@ from openetl_dagster.core.feed import Feed
 from openetl_dagster.core.history import begin, stamped, without_stamps
 from openetl_dagster.core.metrics import Metrics
 from openetl_dagster.core.modes import keeps_old_rows, mask_fingerprints, plan_load, write_mode
+from openetl_dagster.core.parallel import ParallelRead
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.policy import TARGET, Policy
 from openetl_dagster.core.preview import Preview, Sampler, rehearse
@@ -167,6 +168,12 @@ class Loading:
         query, settings = self.selection.query, self.plan.pipeline.checkpoint
         is_long = settings.enabled and (feed.expected or 0) > settings.every
         streams = not (feed.chain.spool or feed.after or self.plan.source.connector.pagination.page_offset_key)
+        if streams and (readers := self.plan.pipeline.streaming.readers) > 1:
+            parallel = ParallelRead(self.source, query, readers, feed.expected or 0)
+            if parallel.readers > 1:
+                self.events.info(f"Reading over {parallel.readers} connections.")
+                parallel.stage(feed, staging := begin(self.target, replace(load, parallel=True)))
+                return staging, False
         if is_long and streams and (parts := ResumableRead(self.source, query, settings.every)).is_possible:
             staging = begin(self.target, replace(load, resumable=True))
             settings_used = [self.plan.source.config.model_dump(), signature_of(self.plan.steps), load.keys]

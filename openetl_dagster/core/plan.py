@@ -54,6 +54,7 @@ class Side(Generic[ConnectorT]):
             self.directory,
             credentials,
             self.connector.timeout,
+            max_connections=vault.entry(credential_id).max_connections if credential_id and credentials else None,
             connector=self.connector,
             pipeline=self.pipeline,
         )

@@ -2,9 +2,9 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -54,6 +54,22 @@ def _result(future: Future[T]) -> T:
     while not wait([future], timeout=0.2).done:
         pass
     return future.result()
+
+
+def interleave(lanes: Sequence[Generator[T, None, None]], abort: Callable[[], object]) -> Generator[T, None, None]:
+    """The items of all lanes as they come. Each lane works one item ahead, in a thread."""
+    with ExitStack() as stack:
+        for lane in lanes:
+            stack.enter_context(closing(lane))
+        pool = stack.enter_context(ThreadPoolExecutor(len(lanes), "openetl-lane"))
+        stack.callback(abort)
+        ahead = {pool.submit(next, lane, _END): lane for lane in lanes}
+        while ahead:
+            for future in wait(ahead, timeout=0.2, return_when=FIRST_COMPLETED).done:
+                lane = ahead.pop(future)
+                if (item := future.result()) is not _END:
+                    ahead[pool.submit(next, lane, _END)] = lane
+                    yield item
 
 
 def map_ahead(

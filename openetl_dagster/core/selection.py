@@ -35,6 +35,8 @@ class Request:
     dry_run: bool = False
     # The same for the tables of one run, and for no others.
     run: str = field(default="", compare=False)
+    # The same for a run and its automatic retries, which must not append again what it has committed.
+    load_id: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)

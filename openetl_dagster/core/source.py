@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, Generic, Self
 
 import pyarrow as pa
 
@@ -228,6 +228,16 @@ class Source(ABC, Generic[ConfigT]):
     def is_unchanged(self, query: Query, rows: int) -> bool:
         """Whether the query's part still has just the `rows` rows that it had when it was stamped."""
         return False
+
+    # A source that declares `parallel` has `split` and the next two.
+
+    def twin(self) -> Self:
+        """Another connection, for one thread to read parts over. Call this after `snapshot`."""
+        raise invalid_config("This source cannot be read in parallel.")
+
+    def sees(self, query: Query) -> bool:
+        """Whether this twin has the rows of the query's part just as the snapshot does."""
+        return True
 
     def version(self, table: str) -> str | None:
         """The same only while reads give the same rows in the same order."""

@@ -84,6 +84,17 @@ class LocalStore(Store):
             found.update(self._run(f"{select} AND key IN ({','.join('?' * len(part))})", [space, *part]))
         return found
 
+    def copy_to(self, other: Store) -> int:
+        """Leaves what the other has already, which is newer. Gives the number of entries copied."""
+        count = 0
+        for (space,) in self._entries.execute("SELECT DISTINCT space FROM entries").fetchall():
+            rows = self._entries.execute("SELECT key, value FROM entries WHERE space = ?", [space])
+            while entries := dict(rows.fetchmany(10_000)):
+                there = other.get(space, entries)
+                other.put(space, {key: value for key, value in entries.items() if key not in there})
+                count += len(entries) - len(there)
+        return count
+
     def has(self, space: str) -> bool:
         return bool(self._run("SELECT key, value FROM entries WHERE space = ? LIMIT 1", [space]))
 

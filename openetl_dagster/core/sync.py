@@ -14,11 +14,12 @@ from openetl_dagster.core.events import Events
 from openetl_dagster.core.following import follow_rows
 from openetl_dagster.core.loading import Loading, Result, now
 from openetl_dagster.core.locks import lock_files, wait_for
-from openetl_dagster.core.log import LogSource, follower_of, settle
+from openetl_dagster.core.log import LOG_CONNECTIONS, LogSource, RunScope, follower_of, settle
 from openetl_dagster.core.metrics import Metrics, Observer
-from openetl_dagster.core.modes import check_masks, check_writers, columns_kept_as_text, with_default_mode
+from openetl_dagster.core.modes import check_masks, check_writers, columns_kept_as_text, with_default_mode, write_mode
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.policy import SOURCE, Policy
+from openetl_dagster.core.pool import SOURCE_CONNECTIONS, within_caps
 from openetl_dagster.core.preview import Preview
 from openetl_dagster.core.retry import retrying
 from openetl_dagster.core.selection import Request, select_rows
@@ -38,8 +39,11 @@ class Sync:
         traces = [self.events.info if side.connector.debug else None for side in (plan.source, plan.target)]
         self._source_connection = replace(source, written_files=tuple(plan.target.local_files), trace=traces[0])
         self._target_connection = replace(target, read_only=request.dry_run, trace=traces[1])
-        self._load_id = uuid.uuid4().hex
+        only_adds = not plan.pipeline.cdc and write_mode(plan, has_key=False) == "append"
+        self._load_id = (request.load_id if only_adds else "") or uuid.uuid4().hex
         self._loading: Loading | None = None
+        # For the caller to set, if it syncs several tables in one run.
+        self.scope: RunScope | None = None
         self._cut_short: AdapterError | None = None
 
     def run(self) -> Result:
@@ -67,6 +71,7 @@ class Sync:
             *(f for f in plan.target.local_files if f.exists() or not self.request.dry_run),
         ]
         with ExitStack() as stack:
+            stack.enter_context(within_caps(self._connections(), self.events))
             stack.enter_context(lock_files(files, self.events))
             source = stack.enter_context(closing(plan.source.adapter.open_source(self._source_connection)))
             source.warn = self.events.warning
@@ -82,7 +87,7 @@ class Sync:
             status = target.status(table)
             if isinstance(source, LogSource):
                 state = status.states.get(plan.pipeline.id)
-                source.follower = follower_of(plan, self._target_connection, state, self.events, self.request.run)
+                source.follower = follower_of(plan, self._target_connection, state, self.events, self.scope)
             result = self._sync(source, target, status, missing)
             if isinstance(source, LogSource) and source.keeps_log and not self.request.dry_run:
                 source.close()
@@ -92,6 +97,13 @@ class Sync:
             self._load_id, self._loading = uuid.uuid4().hex, None
             raise failure
         return result
+
+    def _connections(self) -> list[tuple[Connection[Any], int]]:
+        """The most that each side has open at once."""
+        readers = self.plan.pipeline.streaming.readers
+        sessions = 1 if readers == 1 else 1 + readers
+        reading = SOURCE_CONNECTIONS * sessions + LOG_CONNECTIONS * self.plan.reads_log
+        return [(self._source_connection, reading), (self._target_connection, sessions)]
 
     def _find(self, source: Source[Any]) -> AdapterError | None:
         """An inbox whose files were all loaded and moved away is no error, if the target shows that."""

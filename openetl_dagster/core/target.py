@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Generic, Literal
@@ -89,6 +89,8 @@ class Load:
     frozen: bool = False
     # Whether rows are staged in parts that outlive a crash.
     resumable: bool = False
+    # Whether several connections may write the stage.
+    parallel: bool = False
     # Takes rows that the target cannot store, in the columns of `schema`. With none, such a row stops the load.
     refuse: Refuse | None = field(default=None, compare=False)
     # Called last in `publish`. It adds none without `refuse`.
@@ -183,6 +185,13 @@ class Staging(ABC):
     def write_raw(self, rows: RawRows) -> bool:
         """Take the rows undecoded. False, without touching them, where that could alter a value."""
         return False
+
+    def takes_raw_in_parallel(self, rows: RawRows) -> bool:
+        return False
+
+    def writers(self, count: int) -> AbstractContextManager[list[Callable[[RawRows], None]]]:
+        """Each is for one thread. What they wrote is staged once this has ended."""
+        raise invalid_config("This target has one writer.")
 
     @abstractmethod
     def publish(self, state: TableState) -> Outcome: ...

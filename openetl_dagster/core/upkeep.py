@@ -11,6 +11,7 @@ from openetl_dagster.core.checkpoints import CheckpointStore
 from openetl_dagster.core.locks import lock_files, wait_for
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.pool import within_caps
 from openetl_dagster.core.state import VALID_FROM, VALID_TO, Progress, TableState
 from openetl_dagster.core.target import Target
 
@@ -23,7 +24,11 @@ class Verdict:
 
 @contextmanager
 def opened_target(plan: Plan, connection: Connection[Any], observer: Observer) -> Iterator[Target[Any]]:
-    with lock_files(plan.target.local_files, observer), closing(plan.target.adapter.open_target(connection)) as target:
+    with (
+        within_caps([(connection, 1)], observer),
+        lock_files(plan.target.local_files, observer),
+        closing(plan.target.adapter.open_target(connection)) as target,
+    ):
         yield target
 
 

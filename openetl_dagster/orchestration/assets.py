@@ -76,7 +76,7 @@ def sync_asset(plan: Plan, upstreams: Sequence[dg.AssetKey], *, is_own_source: b
         target: OpenETLIOManager = getattr(context.resources, target_key)
         options: RunOptions = getattr(context.resources, options_key)
         if key in context.selected_asset_keys:
-            request = options.request(_window(context, partitions), context.run.run_id)
+            request = options.request(_window(context, partitions), context.run, context.instance)
             with nullcontext() if request.dry_run else target.noticing(plan):
                 extraction = source.extract(key, upstream, request)
             if extraction.request.dry_run:

@@ -1,6 +1,7 @@
 """Asset checks: that no key is in the target twice, that it is fresh, and that its rows were valid."""
 
 from collections.abc import Collection
+from pkgutil import resolve_name
 
 import dagster as dg
 
@@ -10,11 +11,13 @@ from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.modes import write_mode
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.policy import Policy
+from openetl_dagster.core.pool import SOURCE_CONNECTIONS, within_caps
 from openetl_dagster.core.upkeep import Verdict
 from openetl_dagster.orchestration.connections import connect
 
 UNIQUE_KEY, FRESHNESS, VALIDATION = "unique_key", "freshness", "validation"
 VERIFY, LOG_LAG = "equals_source", "log_lag"
+_OF_BOTH_SIDES = {VERIFY: "openetl_dagster.core.verify:check_equal", LOG_LAG: "openetl_dagster.core.log:check_lag"}
 SEVERITY = {
     UNIQUE_KEY: dg.AssetCheckSeverity.ERROR,
     FRESHNESS: dg.AssetCheckSeverity.WARN,
@@ -57,14 +60,10 @@ def evaluate(plan: Plan, vault: Vault, names: Collection[str], observer: Observe
             state = upkeep.state_of(plan, target)
             verdicts[UNIQUE_KEY] = upkeep.check_keys(plan, target, state) if UNIQUE_KEY in names else None
             verdicts[FRESHNESS] = upkeep.check_freshness(plan, state) if FRESHNESS in names else None
-    if VERIFY in names:
-        from openetl_dagster.core.verify import check_equal
-
-        verdicts[VERIFY] = check_equal(plan, connect(plan.source, vault), connect(plan.target, vault), observer)
-    if LOG_LAG in names:
-        from openetl_dagster.core.log import check_lag
-
-        verdicts[LOG_LAG] = check_lag(plan, connect(plan.source, vault), connect(plan.target, vault), observer)
+    for name in _OF_BOTH_SIDES.keys() & set(names):
+        source, target = connect(plan.source, vault), connect(plan.target, vault)
+        with within_caps([(source, SOURCE_CONNECTIONS), (target, 1 + SOURCE_CONNECTIONS * (name == VERIFY))], observer):
+            verdicts[name] = resolve_name(_OF_BOTH_SIDES[name])(plan, source, target, observer)
     return {name: verdict for name, verdict in verdicts.items() if verdict}
 
 

@@ -1,7 +1,7 @@
 """The IO manager that loads a pipeline's target, and hands its tables to downstream assets."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from logging import getLogger
 from typing import Any
@@ -13,6 +13,7 @@ from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.notices import Notices
 from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.pool import pooling
 from openetl_dagster.core.sync import Result, Sync
 from openetl_dagster.core.upkeep import Verdict
 from openetl_dagster.orchestration.activity import heartbeat
@@ -32,6 +33,7 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
     _vault: Vault = PrivateAttr()
     _instance: dg.DagsterInstance | None = PrivateAttr(None)
     _notices: Notices = PrivateAttr(default_factory=Notices)
+    _held: ExitStack = PrivateAttr(default_factory=ExitStack)
     _out_of_reach: bool = PrivateAttr(False)
     _validated: dict[tuple[str, str], Verdict] = PrivateAttr(default_factory=dict)
 
@@ -39,8 +41,11 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
         self._vault = runtime(self.project).project.open_vault()
         self._instance = context.instance
         self._notices = Notices(context.run.run_id if context.run else None)
+        self._held = ExitStack()
+        self._held.enter_context(pooling())
 
     def teardown_after_execution(self, context: dg.InitResourceContext) -> None:
+        self._held.close()
         self._notices.send(StepObserver(context.log or getLogger(__name__), runtime(self.project).listener))
 
     @contextmanager

@@ -32,8 +32,11 @@ class RunOptions(dg.ConfigurableResource["RunOptions"]):
     dry_run: bool = Field(default=False, description="Read and check every row, and write nothing.")
     full_refresh: bool = Field(default=False, description="Read everything and rebuild the target.")
 
-    def request(self, window: Window | None, run: str = "") -> Request:
-        return Request(None if self.full_refresh else window, self.full_refresh, self.dry_run, run)
+    def request(self, window: Window | None, run: dg.DagsterRun, instance: dg.DagsterInstance) -> Request:
+        first = run
+        while "dagster/retry_number" in first.tags and (parent := instance.get_run_by_id(first.parent_run_id or "")):
+            first = parent
+        return Request(None if self.full_refresh else window, self.full_refresh, self.dry_run, run.run_id, first.run_id)
 
 
 class OpenETLSource(dg.ConfigurableResource["OpenETLSource"]):

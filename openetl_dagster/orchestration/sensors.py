@@ -16,6 +16,7 @@ from openetl_dagster.core.listener import RunListener
 from openetl_dagster.core.locks import Impatient, InUseError, lock_files
 from openetl_dagster.core.notices import Notices
 from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.pool import within_caps
 from openetl_dagster.core.selection import fingerprint
 from openetl_dagster.core.state import Stored
 from openetl_dagster.flows.job import NotReadyError
@@ -111,6 +112,7 @@ def _probes(plans: list[Plan], vault: Vault) -> tuple[dict[str, str], list[tuple
             connection = replace(connect(side, vault), written_files=tuple(plan.target.local_files))
             try:
                 with (
+                    within_caps([(connection, 1)], Impatient()),
                     lock_files(side.local_files, Impatient()),
                     closing(side.adapter.open_source(connection)) as source,
                 ):

@@ -11,6 +11,7 @@ from openetl_dagster.core import upkeep
 from openetl_dagster.core.errors import AdapterError
 from openetl_dagster.core.locks import Impatient, InUseError
 from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.pool import pooling
 from openetl_dagster.orchestration.activity import unfinished_runs
 from openetl_dagster.orchestration.partitions import MAX_MARKED
 
@@ -37,6 +38,7 @@ class AssetStatus:
     problem: str | None = None
 
 
+@pooling()
 def asset_statuses(plans: list[Plan], vault: Vault, instance: dg.DagsterInstance) -> list[AssetStatus]:
     unfinished_runs(instance)
     records = instance.get_asset_records([dg.AssetKey(plan.asset_key) for plan in plans])

@@ -23,7 +23,7 @@ class _AsWritten(GenerateJsonSchema):
 
     def function_before_schema(self, schema: Any) -> JsonSchemaValue:
         inner = super().function_before_schema(schema)
-        if "properties" in inner:
+        if "properties" in inner and schema["function"]["function"].__name__ != "_other_spellings":
             return inner
         # Such a validator takes shorter spellings, as of a duration or a list of one.
         return {"anyOf": [inner, {"type": _PLAIN}]}

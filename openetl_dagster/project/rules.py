@@ -23,6 +23,12 @@ def check_plan(plan: Plan, siblings: list[Plan]) -> Iterator[Finding]:
             yield ("error_handling", "on_error"), f"{plan.target.adapter.id} cannot keep rejects"
     if plan.source.connector.pagination.page_offset_key and (plan.pipeline.cdc or plan.pipeline.partitions):
         yield ("source", "pagination"), "page_offset_key would leave out rows of every sync or window"
+    if plan.pipeline.streaming.readers > 1 and not plan.source.adapter.capabilities.parallel:
+        yield ("streaming", "readers"), f"{plan.source.adapter.id} cannot divide a table among readers"
+    elif plan.pipeline.streaming.readers > 1 and (
+        plan.source.connector.sort or plan.source.connector.limit is not None
+    ):
+        yield ("streaming", "readers"), "rows then come in no order, so sort and limit do not apply"
     yield from _check_partitions(plan, siblings)
 
 

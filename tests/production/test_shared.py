@@ -13,7 +13,7 @@ import pytest
 from openetl_dagster.core.errors import AdapterError
 from openetl_dagster.core.store import open_store
 from openetl_dagster.project.project import Project
-from tests.api.conftest import Shop
+from tests.api.conftest import KEY, Shop
 from tests.support.api import QUICK
 from tests.support.s3 import KEY_ID, SECRET
 from tests.support.servers import HOST, PASSWORD
@@ -127,3 +127,16 @@ def test_a_credential_comes_from_secrets_manager(workspace, source, moto, monkey
     boto3.session.Session().client("secretsmanager").create_secret(Name=source.name, SecretString=secret)
     workspace.run()
     assert workspace.duck("FROM t") == [(7,)]
+
+
+def test_what_one_machine_has_sent_moves_to_the_shared_store(workspace, request):
+    with Shop() as shop:
+        api = {"adapter_id": "http", "credential_id": "shop", "config": {"url": f"{shop.url}/contacts"}}
+        request.getfixturevalue("target")
+        workspace.vault(shop={"type": "api_key", "credentials": {"api_key": KEY}})
+        workspace.pipelines({"id": "p", "data": [{"email": "a@example.com"}], "target": api})
+        workspace.sync()
+        request.getfixturevalue("shared")
+        assert workspace.cli("state", "share").stdout == "Copied 2 entries.\n"
+        workspace.sync()
+    assert shop.received == [{"email": "a@example.com"}]

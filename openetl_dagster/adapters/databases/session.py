@@ -31,6 +31,8 @@ class Session(Dialect):
     has_savepoints = True
     # Whether EXISTS is quick without an index.
     has_hash_joins = True
+    # Whether several sessions can fill one stage with raw rows.
+    shares_stages = False
     # Goes between the column list and the SELECT of an INSERT.
     insert_option = ""
 
@@ -117,6 +119,10 @@ class Session(Dialect):
     def insert_raw(self, relation: str, incoming: pa.Schema, schema: pa.Schema, rows: RawRows) -> int | None:
         """None where the rows cannot be taken undecoded."""
         return None
+
+    def takes_raw(self, incoming: pa.Schema, schema: pa.Schema, rows: RawRows) -> bool:
+        """Whether `insert_raw` would take them."""
+        return False
 
     def set_default(self, stage: str, column: str, number: int) -> None:
         self.execute(f"ALTER TABLE {stage} ALTER COLUMN {column} SET DEFAULT {number:d}")

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections import Counter
 from dataclasses import replace
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 import pyarrow as pa
 
@@ -43,6 +43,11 @@ class SqlSource(Source[SqlConfigT], Generic[SqlConfigT, SessionT]):
                 raise invalid_config(f'custom_query gives two columns named "{repeated[0]}". Rename one with AS.')
             self.shapes[table] = shape
         return self.shapes[table]
+
+    def twin(self) -> Self:
+        twin = type(self)(self.connection)
+        twin.shapes, twin.refuse, twin.warn = dict(self.shapes), self.refuse, self.warn
+        return twin
 
     def holds(self, table: str, identity: str) -> bool:
         return self.reads_table and self.session.identity(table) == identity

@@ -1,9 +1,9 @@
 """Writing to any SQL database. Rows go to a stage table; one transaction then publishes them with the state."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import cached_property, partial
 from typing import Any, Generic
 
 import pyarrow as pa
@@ -49,7 +49,7 @@ class SqlTarget(Target[SqlConfigT], Generic[SqlConfigT, SessionT]):
         return TableStatus(True, states, lacks_rows, lambda: shape.schema)
 
     def begin(self, load: Load) -> "SqlStaging":
-        return SqlStaging(self.session, load)
+        return SqlStaging(self.session, load, self.connect)
 
     def save_states(self, table: str, states: dict[str, TableState]) -> None:
         self.session.execute("BEGIN")
@@ -88,8 +88,11 @@ class SqlTarget(Target[SqlConfigT], Generic[SqlConfigT, SessionT]):
         compared = [] if keys and load.on_conflict == "ignore" else load.tracked_columns
         names = [*keys, *compared]
         stored = {field.name: field for field in shape.schema}
-        if not {*names, *(one.field for one in conditions(held))} <= stored.keys() or any(
-            family(stored[name].type) not in ("null", "text", family(given.field(name).type)) for name in names
+        if not {*names, *(one.field for one in conditions(held))} <= stored.keys():
+            return None
+        # Values of other types are spelled in other ways, so the sums would differ in any case.
+        if any(
+            len({family(stored[name].type), family(given.field(name).type)} - {"null", "text"}) > 1 for name in names
         ):
             return None
         if keys and family(stored[keys[0]].type) != family(given.field(keys[0]).type):
@@ -117,7 +120,8 @@ class SqlTarget(Target[SqlConfigT], Generic[SqlConfigT, SessionT]):
 class SqlStaging(Staging):
     keeps_old_rows = True
 
-    def __init__(self, session: Session, load: Load) -> None:
+    def __init__(self, session: Session, load: Load, connect: Callable[[], Session]) -> None:
+        self._connect = connect
         self.session, self.incoming, self.books = session, load.schema, Books(session, load.table)
         self.existing = session.shape(load.table)
         self.columns = plan_columns(load, self.existing and self.existing.schema, session.storing(load, self.existing))
@@ -145,6 +149,28 @@ class SqlStaging(Staging):
         count = self.session.insert_raw(self.stage, self.incoming, self.schema, rows)
         self._staged += count or 0
         return count is not None
+
+    def takes_raw_in_parallel(self, rows: RawRows) -> bool:
+        return self.session.shares_stages and self.session.takes_raw(self.incoming, self.schema, rows)
+
+    @contextmanager
+    def writers(self, count: int) -> Iterator[list[Callable[[RawRows], None]]]:
+        counts: list[int] = []
+
+        def write(session: Session, rows: RawRows) -> None:
+            counts.append(session.insert_raw(self.stage, self.incoming, self.schema, rows) or 0)
+
+        self._commit_and_go_on()
+        with ExitStack() as stack:
+            sessions = [stack.enter_context(closing(self._connect())) for _ in range(count)]
+            for session in sessions:
+                # Each holds on to this very table, which a later run could otherwise replace with one of its name.
+                session.execute("BEGIN")
+                session.rows(f"SELECT 1 FROM {self.stage} LIMIT 0")
+            yield [partial(write, session) for session in sessions]
+            for session in sessions:
+                session.execute("COMMIT")
+        self._staged += sum(counts)
 
     def write_departed(self, keys: Iterable[pa.RecordBatch]) -> None:
         self.publication.departed = self._fill("departed", self.load.departure_columns, keys)
@@ -242,14 +268,15 @@ class SqlStaging(Staging):
 
     def _open_stage(self) -> str:
         # A new table is its stage, renamed.
-        lifetime: Lifetime = "table" if self.existing is None else "load" if self.load.resumable else "session"
-        if not self.load.resumable:
+        lasts = self.load.resumable or (self.load.parallel and self.session.shares_stages)
+        lifetime: Lifetime = "table" if self.existing is None else "load" if lasts else "session"
+        if not lasts:
             return self._create("stage", self.schema, self._extra, lifetime)
         name = self.books.work_table("parts", self.load.pipeline)
         if left := self.session.shape(name):
             columns = [(field.name, type_name(field)) for field in left.schema]
             same = columns[: len(self.schema)] == [(field.name, type_name(field)) for field in self.schema]
-            if same and left.schema.names[len(self.schema) :] == list(self._extra):
+            if self.load.resumable and same and left.schema.names[len(self.schema) :] == list(self._extra):
                 return self.session.relation(name)
             self.books.discard_stage(self.load.pipeline)
         return self._create("parts", self.schema, self._extra, lifetime)

@@ -12,6 +12,7 @@ from openetl_dagster.adapters.databases.mysql import MySqlConfig
 from openetl_dagster.adapters.databases.mysql.dialect import MySqlDialect
 from openetl_dagster.adapters.databases.mysql.errors import connect_error, translated
 from openetl_dagster.adapters.databases.mysql.login import login
+from openetl_dagster.core import pool
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.core.prefetch import interruptible, prefetch
@@ -20,6 +21,7 @@ T = TypeVar("T")
 SORTED_BYTES = 16384
 _BATCH_BYTES = 2**23
 _PACKET_BYTES = 2**16
+_RESET_CONNECTION = 0x1F
 _A_WEEK = 7 * 86400
 _SETTINGS = (
     f"SET time_zone = '+00:00', sql_select_limit = {2**64 - 1}, sql_safe_updates = 0, sql_auto_is_null = 0, "
@@ -44,10 +46,13 @@ class Client(MySqlDialect):
             self._login["database"] = self.schema
         # Whether a new connection would do as well, since this one holds no lock or snapshot.
         self.is_replaceable = not writes
+        self._pooled_as = (connection.credentials, connection.directory, self._login["database"], writes)
         self._open()
 
     def _open(self) -> None:
-        self.driver, self._abandoned = self._connect(self._timeout), False
+        while (idle := pool.take(self._pooled_as)) and not _reset(idle):
+            _hang_up(idle)
+        self.driver, self._abandoned = idle or self._connect(self._timeout), False
         self.driver._read_timeout = None
         ((version, mode, self.folds_tables, self.max_packet, self.takes_files),) = self.rows(
             "SELECT version(), @@sql_mode, @@lower_case_table_names, @@max_allowed_packet, @@local_infile"
@@ -77,11 +82,13 @@ class Client(MySqlDialect):
     def stream_login(self) -> dict[str, Any]:
         """The driver's arguments for a connection that reads the binlog."""
         patient = f"SET net_write_timeout = {_A_WEEK}"
-        return {**self._login, "database": None, "connect_timeout": self._timeout, "init_command": patient}
+        # Each new TLS context takes the driver 30 ms.
+        tls = {"ssl": self.driver.ctx} if self.driver._secure else {"ssl_disabled": True}
+        return {**self._login, **tls, "database": None, "connect_timeout": self._timeout, "init_command": patient}
 
     def close(self) -> None:
-        with suppress(pymysql.Error):
-            self.driver.close()
+        driver = self.driver
+        pool.give(self._pooled_as, driver, lambda: _hang_up(driver), lambda: not self._abandoned and _reset(driver))
 
     def run(self, sql: str, noted: str = "") -> Any:
         """Gives the cursor, with its rows fetched. `noted` is logged in place of a statement that holds rows."""
@@ -160,3 +167,18 @@ class Client(MySqlDialect):
             socket.socket.shutdown(self.driver._sock, socket.SHUT_RDWR)
         with suppress(AdapterError, pymysql.Error), closing(self._connect(2)) as other:
             other.kill(self.driver.thread_id())
+
+
+def _reset(driver: Any) -> bool:
+    """Ends its transaction, and drops its locks, temporary tables and settings."""
+    with suppress(pymysql.Error):
+        driver._execute_command(_RESET_CONNECTION, b"")
+        driver._read_ok_packet()
+        driver.query("SET NAMES utf8mb4, autocommit = 1")
+        return True
+    return False
+
+
+def _hang_up(driver: Any) -> None:
+    with suppress(pymysql.Error):
+        driver.close()

@@ -149,6 +149,17 @@ class MySqlSource(LoggedSqlSource[MySqlConfig, MySqlSession]):
         )
         return list(self._parts)
 
+    def sees(self, query: Query) -> bool:
+        """MySQL cannot hand a snapshot on. So the twin takes its own, and proves the part the same in it."""
+        assert query.part is not None
+        shape = self.describe(query.table)
+        # An ALTER TABLE that waits for the first connection would hold up this one for ever.
+        self.session.execute(f"SET lock_wait_timeout = {math.ceil(self.connection.timeout.total_seconds())}")
+        self.pin(query.table)
+        self.shapes[query.table] = shape
+        checksum = self._checksum(select_fields(shape.schema, query.fields))
+        return bool(self.session.scalar(self._select(query, [checksum])) == query.part.stamp)
+
     def is_unchanged(self, query: Query, rows: int) -> bool:
         return query.part in self._parts
 

@@ -34,7 +34,9 @@ ADAPTER = Adapter(
     credential_type="basic",
     credential_model=PostgresCredentials,
     endpoints=ENDPOINTS,
-    capabilities=Capabilities(pushdown=True, modes=("replace", "append", "upsert"), atomic=True, log=True),
+    capabilities=Capabilities(
+        pushdown=True, modes=("replace", "append", "upsert"), atomic=True, log=True, parallel=True
+    ),
     source_rules=sql_log_rules,
     addresses=Addresses(schemes=("postgresql", "postgres")),
     source=f"{__name__}.source:PostgresSource",

@@ -14,8 +14,9 @@ from psycopg.sql import Literal
 from openetl_dagster.adapters.databases.postgresql import PostgresConfig, PostgresCredentials
 from openetl_dagster.adapters.databases.postgresql.errors import connect_error, translated
 from openetl_dagster.adapters.databases.postgresql.types import TEXTS, PgType
+from openetl_dagster.core import pool
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import ErrorCode, invalid_config
+from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.core.sql import Dialect
 
 MAX_NAME_BYTES = 63
@@ -58,7 +59,13 @@ def connection_string(connection: Connection[PostgresConfig]) -> str:
 class Client(Dialect):
     def __init__(self, connection: Connection[PostgresConfig], failure: ErrorCode) -> None:
         self.schema, self.failure, self.trace = connection.config.schema_, failure, connection.trace
-        self.dsn = connection_string(connection)
+        self.dsn, self.timeout = connection_string(connection), connection.timeout
+        while (idle := pool.take(self.dsn)) is not None:
+            self.connection: psycopg.Connection[Any] = idle
+            with contextlib.suppress(AdapterError):
+                self.execute(SETTINGS)
+                return
+            idle.close()
         try:
             self.connection = psycopg.connect(self.dsn, autocommit=True, prepare_threshold=None)
         except psycopg.Error as error:
@@ -74,7 +81,24 @@ class Client(Dialect):
             # The server would otherwise work on, holding its locks, until it next writes to the socket.
             with contextlib.suppress(psycopg.Error):
                 self.connection.cancel_safe(timeout=5)
-        self.connection.close()
+            self.connection.close()
+        pool.give(self.dsn, self.connection, self.connection.close, self._reset)
+
+    def _reset(self) -> bool:
+        with contextlib.suppress(psycopg.Error):
+            self.connection.rollback()
+            self.connection.execute("DISCARD ALL")
+            return True
+        return False
+
+    def joining(self, snapshot_id: str | None) -> list[str]:
+        """The statements by which another connection sees this one's snapshot."""
+        begin = ["BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"]
+        if snapshot_id is None:
+            return begin
+        # An ALTER TABLE that waits for this connection would hold up the other for ever, unseen by the server.
+        patience = f"SET LOCAL lock_timeout = {max(int(self.timeout.total_seconds() * 1000), 1)}"
+        return [*begin, f"SET TRANSACTION SNAPSHOT {self.literal(snapshot_id)}", patience]
 
     def rows(self, sql: str) -> list[tuple[Any, ...]]:
         self.note(sql)

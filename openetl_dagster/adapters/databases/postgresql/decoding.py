@@ -1,7 +1,9 @@
 """Reads a SELECT into Arrow through ADBC, and mends what ADBC would change in silence."""
 
 import re
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +13,7 @@ from openetl_dagster.adapters.databases.postgresql.client import SETTINGS, Clien
 from openetl_dagster.adapters.databases.postgresql.encoding import EPOCH_SHIFT
 from openetl_dagster.adapters.databases.postgresql.errors import server_error
 from openetl_dagster.adapters.databases.postgresql.types import TEXTS, PgType
+from openetl_dagster.core import pool
 from openetl_dagster.core.casting import cast_exact
 from openetl_dagster.core.errors import BadValueError
 from openetl_dagster.core.prefetch import prefetch
@@ -31,21 +34,41 @@ def expression(client: Client, field: pa.Field) -> str:
     return f"{name}::{plain}{'[]' * bool(type_.element)}"
 
 
+@contextmanager
+def _connected(client: Client) -> Iterator[Any]:
+    import adbc_driver_manager
+    import adbc_driver_postgresql
+
+    def run(connection: Any, sql: str) -> bool:
+        with suppress(adbc_driver_manager.Error), adbc_driver_manager.AdbcStatement(connection) as statement:
+            statement.set_sql_query(sql)
+            statement.execute_update()
+            return True
+        return False
+
+    key = ("adbc", client.dsn)
+    while (idle := pool.take(key)) and not run(idle[1], "SELECT 1"):
+        idle[0].close()
+    with idle[0] if idle else ExitStack() as opened:
+        if idle:
+            connection = idle[1]
+        else:
+            database = opened.enter_context(adbc_driver_postgresql.connect(client.dsn))
+            connection = opened.enter_context(adbc_driver_manager.AdbcConnection(database))
+        yield connection
+        # Only after a whole read: one that was cut short may have a cancel on its way.
+        kept = opened.pop_all()
+        pool.give(key, (kept, connection), kept.close, lambda: run(connection, "ROLLBACK"))
+
+
 def fetch(client: Client, snapshot_id: str | None, select: str, schema: pa.Schema) -> Batches:
     # Imported here, since a passthrough never needs it.
     import adbc_driver_manager
     import adbc_driver_postgresql
 
     try:
-        with (
-            adbc_driver_postgresql.connect(client.dsn) as database,
-            adbc_driver_manager.AdbcConnection(database) as connection,
-            adbc_driver_manager.AdbcStatement(connection) as statement,
-        ):
-            setup = [SETTINGS, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"]
-            if snapshot_id:
-                setup.append(f"SET TRANSACTION SNAPSHOT {client.literal(snapshot_id)}")
-            for sql in setup:
+        with _connected(client) as connection, adbc_driver_manager.AdbcStatement(connection) as statement:
+            for sql in [SETTINGS, *client.joining(snapshot_id)]:
                 statement.set_sql_query(sql)
                 statement.execute_update()
             hint = adbc_driver_postgresql.StatementOptions.BATCH_SIZE_HINT_BYTES

@@ -28,6 +28,7 @@ class PostgresSession(Client, Session):
     arrival_type = "bigint GENERATED ALWAYS AS IDENTITY (CACHE 10000)"
     incarnation_type = "regclass"
     insert_option = "OVERRIDING SYSTEM VALUE"
+    shares_stages = True
 
     @cached_property
     def catalog(self) -> Catalog:
@@ -97,10 +98,13 @@ class PostgresSession(Client, Session):
         blocks = map_ahead(lambda b: encoding.to_csv(cast_batch(b, _parsed_by_server(b, schema))), filled)
         return copy_in(self, target, "csv", blocks)
 
+    def takes_raw(self, incoming: pa.Schema, schema: pa.Schema, rows: RawRows) -> bool:
+        return rows.format.startswith(f"{DIALECT}/") and list(map(type_name, incoming)) == list(map(type_name, schema))
+
     def insert_raw(self, relation: str, incoming: pa.Schema, schema: pa.Schema, rows: RawRows) -> int | None:
-        dialect, _, format_ = rows.format.partition("/")
-        if dialect != DIALECT or list(map(type_name, incoming)) != list(map(type_name, schema)):
+        if not self.takes_raw(incoming, schema, rows):
             return None
+        format_ = rows.format.partition("/")[2]
         return copy_in(self, f"{relation} ({self.names(schema.names)})", format_, (block for block, _ in rows.blocks()))
 
     @contextmanager

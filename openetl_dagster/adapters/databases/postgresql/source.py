@@ -1,15 +1,17 @@
 """PostgreSQL as a source. All reads of one sync see one snapshot."""
 
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from datetime import datetime
-from functools import partial
+from typing import Self
 
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.log import LoggedSqlSource
 from openetl_dagster.adapters.databases.postgresql import PostgresConfig, changes, decoding
 from openetl_dagster.adapters.databases.postgresql.copy import copy_out
+from openetl_dagster.adapters.databases.postgresql.encoding import BINARY_HEADER, BINARY_TRAILER
 from openetl_dagster.adapters.databases.postgresql.log import tables
 from openetl_dagster.adapters.databases.postgresql.log.reader import PostgresLog
 from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
@@ -38,7 +40,8 @@ class PostgresSource(LoggedSqlSource[PostgresConfig, PostgresSession]):
             self.shapes[table] = replace(shape, primary_key=tuple(identity))
         return self.shapes[table]
 
-    def pin(self, table: str) -> None:
+    def pin(self, table: str, exported: str | None = None) -> None:
+        """Takes a snapshot, or the one that another connection has exported."""
         session = self.session
         relation = session.literal(session.relation(table))
         lockable = self.reads_table and session.rows(
@@ -49,6 +52,8 @@ class PostgresSource(LoggedSqlSource[PostgresConfig, PostgresSession]):
         if lockable:
             # Before the snapshot is taken: a TRUNCATE or rewrite between the two would show an empty table.
             session.execute(f"LOCK {session.relation(table)} IN ACCESS SHARE MODE")
+        if exported:
+            session.execute(f"SET TRANSACTION SNAPSHOT {session.literal(exported)}")
         self.snapshot_id = session.scalar("SELECT pg_export_snapshot()")
         self.shapes.clear()
         session.catalog.forget()
@@ -75,13 +80,29 @@ class PostgresSource(LoggedSqlSource[PostgresConfig, PostgresSession]):
                 for start in range(0, batch.num_rows, query.batch_size):
                     yield batch.slice(start, query.batch_size)
 
-    def read_raw(self, query: Query) -> RawRows | None:
-        if self.changed:
-            return None
+    def read_raw(self, query: Query) -> RawRows:
         schema = select_fields(self.describe(query.table).schema, query.fields)
         format_ = "binary" if all(PgType.of(field).binary_is_portable for field in schema) else "text"
-        select = self._select(query, list(map(self.session.quote, query.fields)))
-        return RawRows(f"{DIALECT}/{format_}", partial(copy_out, self.session, select, format_))
+        columns, changed = list(map(self.session.quote, query.fields)), self.changed
+
+        def blocks() -> Iterator[tuple[bytes | bytearray, int]]:
+            if not isinstance(changed, PostgresLog):
+                yield from copy_out(self.session, self._select(query, columns), format_)
+                return
+            # The parts must make one stream.
+            header, trailer = (BINARY_HEADER, BINARY_TRAILER) if format_ == "binary" else (b"", b"")
+            yield header, 0
+            for within in changed.conditions():
+                part = copy_out(self.session, self._select(query, columns, within), format_)
+                last, rows = next(part)
+                del last[: len(header)]
+                for following in part:
+                    yield last, rows
+                    last, rows = following
+                yield last[: len(last) - len(trailer)], rows
+            yield trailer, 0
+
+        return RawRows(f"{DIALECT}/{format_}", blocks)
 
     def estimate_rows(self, query: Query) -> int:
         if self.changed:
@@ -106,6 +127,12 @@ class PostgresSource(LoggedSqlSource[PostgresConfig, PostgresSession]):
         if self.changed or not self.reads_table:
             return []
         return changes.split(self.session, self.relation(query.table), self.estimate_rows(query) / rows)
+
+    def twin(self) -> Self:
+        twin = super().twin()
+        twin.snapshot_id = self.snapshot_id
+        twin.session.execute("; ".join(self.session.joining(self.snapshot_id)))
+        return twin
 
     def is_unchanged(self, query: Query, rows: int) -> bool:
         assert query.part is not None
