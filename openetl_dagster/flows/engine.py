@@ -14,7 +14,8 @@ from openetl_dagster.core.steps import Transform
 from openetl_dagster.flows import foreign, reshaping
 from openetl_dagster.flows.model import Aggregate, Bind, Filter, Flow, Fold, PythonOperation, Sort, Unfold, Union
 from openetl_dagster.flows.table import Table
-from openetl_dagster.transforms.formulas import Check, Formulas, RowError, reason_of, refusing
+from openetl_dagster.transforms.formulas import Formulas, RowError, reason_of, refusing
+from openetl_dagster.transforms.lambdas import LambdaError
 from openetl_dagster.transforms.operations import Application, RowOperation
 from openetl_dagster.transforms.polars_types import column, polars_type, type_label
 
@@ -72,27 +73,27 @@ class Walk:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Around whatever collects rows. Polars' own errors may quote them, so only the step is named."""
+        """Around whatever collects rows. The errors of libraries may quote them, so only the step is named."""
         try:
             yield
-        except RowError as error:
+        except (RowError, LambdaError) as error:
             raise AdapterError(reason_of(error), ErrorCode.VALIDATION_FAILED) from None
         except (pl.exceptions.PolarsError, ValueError, ArithmeticError) as error:
             if self.scan is None:
                 raise invalid_config(f"the columns' types do not fit: {str(error).splitlines()[0]}") from None
-            label, cause = self._failing_step() or ("the flow", error)
-            raise AdapterError(f"{label}: {_safe_reason(cause)}", ErrorCode.VALIDATION_FAILED) from None
+            reason = "a value cannot be computed exactly, as when a decimal needs more than 38 digits."
+            raise AdapterError(f"{self._failing_step()}: {reason}", ErrorCode.VALIDATION_FAILED) from None
 
-    def _failing_step(self) -> tuple[str, Exception] | None:
+    def _failing_step(self) -> str:
         for index, table in enumerate(self.tables[1:]):
             try:
                 for _ in table.frame.collect_batches():
                     pass
-            except RowError:
+            except (RowError, LambdaError):
                 continue
-            except (pl.exceptions.PolarsError, ValueError, ArithmeticError) as error:
-                return self._label(index), error
-        return None
+            except (pl.exceptions.PolarsError, ValueError, ArithmeticError):
+                return self._label(index)
+        return "the flow"
 
     def _label(self, index: int) -> str:
         return f"step {index + 1} ({self.flow.operations[index][0]})"
@@ -127,7 +128,8 @@ class Walk:
         match step:
             case RowOperation():
                 table = self._having(table, *step.reads)
-                frame = table.frame.with_columns(step.formula(Formulas(table.schema, check)).alias(step.output_column))
+                formula = step.formula(Formulas(table.schema, check, label))
+                frame = table.frame.with_columns(formula.alias(step.output_column))
                 return replace(
                     table, frame=frame, origins={**table.origins, step.output_column: table.made_of(step.reads)}
                 )
@@ -150,7 +152,7 @@ class Walk:
                 names = filter(None, (one.input_column for one in step.aggregations))
                 return reshaping.aggregate(self._having(table, *step.group_by, *names), step, check)
             case Filter():
-                return self._filter(table, step, check)
+                return self._filter(table, step, label)
             case Sort():
                 table = self._having(table, *step.by)
                 keys = list(map(column, step.by))
@@ -163,23 +165,17 @@ class Walk:
         assert isinstance(step, Transform)
         return foreign.transform(self._having(table, *table.schema), step, label)
 
-    def _filter(self, table: Table, step: Filter, check: Check) -> Table:
+    def _filter(self, table: Table, step: Filter, label: str) -> Table:
         if step.function_str:
             table = self._having(table, *Application(function_str=step.function_str, output_column="_").reads)
-            test = Formulas(table.schema, check).applied(step.function_str)
+            test = Formulas(table.schema, refusing(label), label).applied(step.function_str)
             if (dtype := table.frame.select(test).collect_schema().dtypes()[0]) != pl.Boolean:
                 raise invalid_config(f"the lambda gives {type_label(dtype)}, and must give a boolean.")
         else:
             assert step.input_column
             table = self._having(table, step.input_column)
-            test = Formulas(table.schema, check).compared(step.input_column, step.operator, step.value)
+            test = Formulas(table.schema, refusing(label)).compared(step.input_column, step.operator, step.value)
         return replace(table, frame=table.frame.filter(test))
-
-
-def _safe_reason(error: Exception) -> str:
-    if isinstance(error, pl.exceptions.PolarsError):
-        return "a value cannot be computed exactly, as when a decimal needs more than 38 digits."
-    return reason_of(error)
 
 
 def _resolver(inputs: Mapping[str, Types]) -> Resolve:

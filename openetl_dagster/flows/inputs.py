@@ -29,6 +29,17 @@ from openetl_dagster.core.upkeep import state_of
 from openetl_dagster.flows.job import Input, NotReadyError
 from openetl_dagster.transforms.polars_types import arrow_schema
 
+# Readers speak of their own settings and types, and here the user has written a `file_schema`.
+_WORDING = {
+    "types: there is": "file_schema: there is",
+    "null_values or types.": "null_values under the input's config, or change its type in file_schema.",
+    "or declare the column as text under types.": "under the input's config.",
+    " int64 cannot": " integer cannot",
+    " double cannot": " float cannot",
+    " date32[day] cannot": " date cannot",
+    " bool cannot": " boolean cannot",
+}
+
 
 @dataclass(frozen=True)
 class Opener:
@@ -150,6 +161,8 @@ def _naming(one: Input) -> Iterator[None]:
     try:
         yield
     except AdapterError as error:
-        error.message = f'input "{one.name}": {error.message.replace("types: there is", "file_schema: there is")}'
+        for theirs, ours in _WORDING.items():
+            error.message = error.message.replace(theirs, ours)
+        error.message = f'input "{one.name}": {error.message}'
         error.args = (error.message,)
         raise

@@ -112,7 +112,7 @@ class Job:
     def check(self, flow: "Flow") -> "tuple[Walk, Mapping[str, frozenset[tuple[str, str]]]]":
         """The walk without data, and for each column of the output those of inputs that go into it."""
         from openetl_dagster.flows.engine import Walk
-        from openetl_dagster.flows.model import Bind, by_position
+        from openetl_dagster.flows.model import Bind, Union, by_position
 
         walk = Walk(flow, self.resolve, None, self.inputs.directory)
         walk.run()
@@ -120,7 +120,7 @@ class Job:
         renamed = {
             (one.name, name): (one.name, own)
             for _, step in flow.operations
-            if isinstance(step, Bind) and (one := self.inputs.find(step.right_file_path))
+            if isinstance(step, Bind | Union) and (one := self.inputs.find(step.right_file_path))
             for name, own in by_position(list(step.right_schema_columns), list(one.columns)).items()
         }
         return walk, {name: frozenset(renamed.get(pair, pair) for pair in pairs) for name, pairs in origins.items()}

@@ -53,10 +53,12 @@ class Bind(TableOperation):
 
 
 def by_position(listed: Sequence[str], header: Sequence[str]) -> dict[str, str]:
-    """A `right_schema_columns` as long as the file's header renames the columns that it calls something else."""
-    pairs = zip(listed, header, strict=True) if len(listed) == len(header) else ()
-    known = {name.casefold() for name in header}
-    return {name: own for name, own in pairs if name.casefold() not in known and own not in listed}
+    """A `right_schema_columns` that goes through the header in its order renames what it calls something else."""
+    if len(listed) != len(header):
+        return {}
+    pairs = {name: own for name, own in zip(listed, header, strict=True) if name.casefold() != own.casefold()}
+    # A known name in another place shows that the list is in no such order.
+    return {} if {name.casefold() for name in pairs} & {name.casefold() for name in header} else pairs
 
 
 class Fold(TableOperation):

@@ -76,6 +76,10 @@ class Run:
 
     def _scan_renamed(self, one: Input, types: Types, listed: Sequence[str]) -> pl.LazyFrame:
         renamed = by_position(listed, self.opener.header(one)) if set(listed) - one.columns.keys() else {}
+        if one.columns:
+            # The declaration must agree, or an export with its columns in another order would give other values.
+            meant = by_position(listed, list(one.columns))
+            renamed = {name: own for name, own in renamed.items() if meant.get(name, "").casefold() == own.casefold()}
         renamed = {name: own for name, own in renamed.items() if name in types}
         if renamed:
             pairs = ", ".join(f'"{own}" for "{name}"' for name, own in renamed.items())

@@ -36,6 +36,8 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 class Formulas:
     schema: Mapping[str, pl.DataType]
     check: Check
+    # Starts the error of a lambda, which checks its rows itself.
+    label: str = ""
 
     def column(self, name: str) -> pl.Expr:
         return column(name)
@@ -53,6 +55,9 @@ class Formulas:
         if have in (want, pl.Null) or want == pl.String:
             result = value.cast(want)
         else:
+            if have == pl.String:
+                # As in a file's column of that type. Some programs write every missing value as "".
+                value = pl.when((bare := value.str.strip_chars()) != "").then(bare)
             convert = _converter(name, have, type_, format)
             result = value.map_batches(convert, want, is_elementwise=True)
         if type_ == POSITIVE:
@@ -133,7 +138,7 @@ class Formulas:
         from openetl_dagster.transforms.lambdas import compile_lambda
 
         try:
-            return compile_lambda(text, self.schema)
+            return compile_lambda(text, self.schema, self.label)
         except ValueError as error:
             raise invalid_config(str(error)) from None
 
@@ -165,6 +170,12 @@ def _converter(name: str, have: pl.DataType, type_: str, format: str | None) -> 
         step = Cast(field=name, type=plain_type(type_), format=format).bind(schema, lambda: iter(()))
     except (AdapterError, ValueError):
         how = " by that format" if format else ""
+        if (
+            have.is_temporal()
+            and "timestamptz" in (type_label(have), type_)
+            and type_.startswith(("date", "timestamp"))
+        ):
+            how = " without a zone. Use the `cast` step, with its `timezone`"
         raise invalid_config(f'"{name}" is {type_label(have)}, which cannot become {type_}{how}.') from None
     return lambda values: pl.Series(step.apply(pa.record_batch([to_arrow(values)], schema=schema)).batch.column(0))
 

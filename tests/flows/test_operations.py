@@ -98,7 +98,7 @@ def test_overflow_and_division_by_zero_stop_a_flow(a, operator, b, message):
         (2.0, "integer", 2),
         (1050.0, "string", "1050.0"),
         ("2024-02-29", "date", date(2024, 2, 29)),
-        ("true", "boolean", True),
+        (" true", "boolean", True),
         ("0.10", "decimal(4,2)", Decimal("0.10")),
         ("3", "positive integer", 3),
         (2.5, "integer", None),
@@ -116,6 +116,11 @@ def test_a_cast_is_exact_or_fails_by_name(value, type_, expected):
         return
     with pytest.raises(AdapterError, match=r'step 1 \(casting\): column "a" has a value that'):
         column({"a": [value]}, "casting", input_column="a", target_type=type_)
+
+
+def test_blank_text_is_cast_to_null():
+    assert column({"a": ["", " ", "2"]}, "casting", input_column="a", target_type="integer") == [None, None, 2]
+    assert column({"a": ["", " "]}, "casting", input_column="a", target_type="string") == ["", " "]
 
 
 def test_constants_take_the_type_of_their_column():
@@ -215,6 +220,9 @@ def test_a_lambda_that_fails_names_its_step_and_no_value():
     with pytest.raises(AdapterError, match=r"^step 2 \(application\): ") as raised:
         run({"a": ["1"], "b": ["secret"]}, *steps)
     assert "secret" not in str(raised.value)
+    # The first step would fail too, but nothing needs it.
+    with pytest.raises(AdapterError, match=r"^step 2 \(application\): "):
+        run({"a": ["x"], "b": ["x"]}, *steps, output={"b": "integer"})
 
 
 def test_names_that_look_like_patterns_are_names():

@@ -111,6 +111,25 @@ def test_open_etl_agents_sample_gives_its_expected_file(workspace, samples):
     assert (workspace / "out/enriched.csv").read_text() == expected.read_text()
 
 
+@pytest.mark.parametrize(
+    ("header", "listed", "reads"),
+    [
+        ("email,id,name", ["mail", "full_name", "id"], "people.csv"),
+        ("id,email,name", ["id", "full_name", "email"], "people.csv"),
+        ("id,email,name", ["id", "full_name", "mail"], "people"),
+        ("id,email,secret", ["id", "email", "full_name"], "people"),
+    ],
+)
+def test_a_name_goes_by_position_only_where_all_orders_agree(sales, header, listed, reads):
+    (sales / "people.csv").write_text(f"{header}\n1,1,1\n")
+    people = {"people": place("people.csv", id="integer", name="string", email="string")} if reads == "people" else {}
+    write_project(sales, {"sales": SALES, **people}, {"out": place("out.csv", full_name="string")})
+    keys = {"right_schema_columns": dict.fromkeys(listed, "string") | {"id": "integer"}, "columns_to_add": "full_name"}
+    write_flow(sales, "out", "sales", op("bind", right_file_path=reads, left_on="id", right_on="id", **keys))
+    with pytest.raises(AdapterError, match='no column "full_name"'):
+        make(sales)
+
+
 def test_a_dry_run_writes_nothing_and_a_failed_run_keeps_the_last_output(report):
     assert report.run("--dry-run").asset["dry_run"]["after"][0] == {"region": "North", "revenue": "3.5"}
     assert not (report / "out").exists()
@@ -182,7 +201,8 @@ def test_outputs_run_after_what_they_read_and_not_when_that_failed(sales):
     assert sales.duck("FROM last") == [(4,), (8,)]
     (sales / "sales.csv").write_text("id,price\nx,1\n")
     message = sales.fail()
-    assert 'input "sales": sales.csv, line 2: column "id"' in message and 'reads "first", which failed' in message
+    assert 'input "sales": sales.csv, line 2: column "id" has a value that integer cannot' in message
+    assert "under the input's config" in message and 'reads "first", which failed' in message
 
 
 def test_an_output_with_no_flow_and_no_key_fails_alone(sales, monkeypatch):

@@ -33,5 +33,6 @@ def bind_lambda(text: str, schema: "Mapping[str, pl.DataType]") -> "RowFunction"
     return RowFunction(parse(text), schema)
 
 
-def compile_lambda(text: str, schema: "Mapping[str, pl.DataType]") -> "pl.Expr":
-    return bind_lambda(text, schema).expression()
+def compile_lambda(text: str, schema: "Mapping[str, pl.DataType]", label: str = "") -> "pl.Expr":
+    """The error of a row starts with `label`."""
+    return bind_lambda(text, schema).expression(label)

@@ -39,14 +39,16 @@ class RowFunction:
         values = self._body(rows).get(self.dtype)
         return rows.repeat(None, self.dtype) if values is None else values, rows.failures
 
-    def expression(self) -> pl.Expr:
+    def expression(self, label: str = "") -> pl.Expr:
         def compute(columns: Sequence[pl.Series]) -> pl.Series:
             values, failures = self.evaluate(pl.DataFrame(columns[: len(self.columns) or 1]))
             if failures:
-                raise LambdaError(failures[0][1])
+                raise LambdaError(f"{label}: {failures[0][1]}." if label else failures[0][1])
             return values
 
         if not self.columns:
+            # This fails at once, where the caller knows the step.
+            label = ""
             return pl.lit(compute([pl.Series([0])])).first()
         columns = [_named(name) for name in self.columns]
         # A strict cast tells Polars that this can fail. Else it may move a filter on it ahead of the filter or join
