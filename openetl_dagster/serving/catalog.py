@@ -1,7 +1,7 @@
 """Describes a stream: its schema, its key, and how it can be followed."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -9,11 +9,12 @@ import pyarrow as pa
 from openetl_dagster.adapters.api import ApiConfig
 from openetl_dagster.config.pipeline import SourceConnector
 from openetl_dagster.core.plan import Plan, Side
-from openetl_dagster.core.source import Query, Source
+from openetl_dagster.core.source import Ask, Query, Shape, Source
 from openetl_dagster.core.types import INSTANTS, family
 from openetl_dagster.serving.offer import Offer
 from openetl_dagster.serving.values import json_schema
 
+_SAMPLED_ROWS = 100
 _CHANGE_TIME = re.compile(r"(last|date)?_?(updated?|modified|changed|edited)_?(at|on|date|time|ts)?", re.IGNORECASE)
 
 
@@ -25,10 +26,12 @@ class Cursors:
 
 
 def describe_stream(offer: Offer, name: str, side: Side[SourceConnector]) -> dict[str, Any]:
-    plan = offer.plan(side)
+    plan = offer.plan(replace(side, connector=side.connector.model_copy(update={"limit": _SAMPLED_ROWS})))
     with offer.opened(plan) as source:
         shape = source.describe(side.table)
-        if not plan.follows and shape.schema.names:
+        if isinstance(side.config, ApiConfig):
+            shape = _with_sampled_fields(source, side.config, side.table, shape)
+        elif not plan.follows and shape.schema.names:
             # Only this gives the very types that a read has.
             shape = source.snapshot(Query(side.table, tuple(shape.schema.names)))
         cursors = cursors_of(plan, source, shape.schema)
@@ -42,6 +45,20 @@ def describe_stream(offer: Offer, name: str, side: Side[SourceConnector]) -> dic
         "is_resumable": False,
     }
     return {key: value for key, value in stream.items() if value is not None}
+
+
+def _with_sampled_fields(source: Source[Any], config: ApiConfig, table: str, declared: Shape) -> Shape:
+    """Airbyte drops the fields that a catalog lacks, and an endpoint declares only its main ones."""
+    source.follow(Ask(table))
+    found, download = source.describe(table), config.download(table)
+    key = found.primary_key or declared.primary_key
+    certain = {*download.columns, *key}
+    # A later row may hold a fraction.
+    fields = [
+        field.with_type(pa.float64()) if family(field.type) == "integer" and field.name not in certain else field
+        for field in found.schema
+    ]
+    return Shape(pa.schema(fields), key)
 
 
 def cursors_of(plan: Plan, source: Source[Any], schema: pa.Schema | None) -> Cursors | None:
