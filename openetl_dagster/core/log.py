@@ -7,7 +7,7 @@ any other read.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -27,6 +27,8 @@ from openetl_dagster.core.upkeep import Verdict, opened_target, state_of
 
 # A place in a log, as JSON data that means something only to its reader.
 Mark = dict[str, Any]
+# What a log's reader has open beside the source's own connections.
+LOG_CONNECTIONS = 2
 
 
 class Position(Stored):
@@ -44,14 +46,21 @@ class Position(Stored):
         return cls.parse(orjson.dumps(data), "The log position")
 
 
+class RunScope(ExitStack):
+    """What the tables of one run share. Closing it ends the run."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kept: dict[str, Any] = {}
+
+
 @dataclass(frozen=True)
 class Follower:
     """Who reads the log."""
 
     # The same for the tables that one pipeline writes to one target.
     name: str = ""
-    # The same for the tables of one run.
-    run: str = ""
+    run: RunScope | None = None
     # The table's last position, even if a full refresh or a changed pipeline has made it void.
     last: Position | None = None
     observer: Observer = field(default_factory=Observer)
@@ -184,7 +193,7 @@ def position_of(state: TableState | None) -> Position | None:
 
 
 def follower_of(
-    plan: Plan, target: Connection[Any], state: TableState | None, observer: Observer, run: str = ""
+    plan: Plan, target: Connection[Any], state: TableState | None, observer: Observer, run: RunScope | None = None
 ) -> Follower:
     server = server_of(target.credentials) if target.credentials else target.directory
     name = fingerprint(plan.pipeline.id, plan.target.adapter.id, server, getattr(target.config, "schema_", None))

@@ -8,7 +8,6 @@ import pyarrow as pa
 import pytest
 
 from openetl_dagster.adapters.databases.postgresql.log.decoding import Pass, visibility
-from openetl_dagster.adapters.databases.postgresql.log.pgoutput import Messages
 from openetl_dagster.core.errors import AdapterError
 
 TABLE = 2**31 + 5
@@ -41,11 +40,10 @@ def history(dice):
 
 def parse(messages, cut):
     found, keys = Pass(0, 200, visibility("8:8:")), []
-    whole = pa.array(messages, pa.binary())
-    for batch in (Messages(part) for part in (whole[:cut], whole[cut:]) if len(part)):
-        for columns, numbers in found.changes(batch, [TABLE]):
-            read = batch.keys(numbers, len(columns), [1] if len(columns) > 1 else [])
-            keys += zip(*(column.to_pylist() for column in (*read.old, *read.new)), strict=True)
+    whole = pa.record_batch([pa.array(messages, pa.binary())], ["data"])
+    for batch, columns, numbers in found.changes((part for part in (whole[:cut], whole[cut:])), [TABLE]):
+        read = batch.keys(numbers, len(columns), [1] if len(columns) > 1 else [])
+        keys += zip(*(column.to_pylist() for column in (*read.old, *read.new)), strict=True)
     return keys
 
 

@@ -8,9 +8,11 @@ import dagster as dg
 import pytest
 
 from openetl_dagster import build_definitions
-from openetl_dagster.adapters.databases.postgresql.log import reader
+from openetl_dagster.adapters.databases.postgresql.log import sensor
+from openetl_dagster.adapters.databases.postgresql.log.reader import PostgresLog
 from openetl_dagster.adapters.databases.postgresql.log.slot import Slot
 from openetl_dagster.core.metrics import Observer
+from tests.orchestration.test_automation import Daemon
 from tests.support.servers import PASSWORD, postgres_server, wait_until
 from tests.support.workspace import Workspace, postgres
 
@@ -241,6 +243,49 @@ def test_the_slot_passes_other_tables_log_and_a_run_decodes_it_once(workspace, s
     assert min(slots(source).values()) >= written and len(peeks) == 1
 
 
+def test_the_tables_of_a_run_show_one_moment_unless_one_is_truncated(
+    workspace, source, target, two_tables, monkeypatch
+):
+    acknowledge, meanwhile = Slot.acknowledge, []
+
+    def after_each_table(*arguments):
+        acknowledge(*arguments)
+        while meanwhile:
+            source.sql(meanwhile.pop())
+
+    monkeypatch.setattr(Slot, "acknowledge", after_each_table)
+    source.sql("UPDATE a SET v = '1'; UPDATE b SET v = '1'")
+    meanwhile.append("UPDATE a SET v = '2'; UPDATE b SET v = '2'")
+    workspace.run()
+    assert rows(target, "a") == rows(target, "b") == [("(1,1)",), ("(2,1)",)]
+    meanwhile.append("TRUNCATE b; INSERT INTO b VALUES (3, '3')")
+    workspace.run()
+    assert (rows(target, "a"), rows(target, "b")) == ([("(1,2)",), ("(2,2)",)], [("(3,3)",)])
+
+
+@pytest.mark.parametrize("type_", ["text", "money"], ids=["binary", "text"])
+def test_many_changes_cross_undecoded_in_parts(workspace, source, target, type_, monkeypatch):
+    monkeypatch.setattr(PostgresLog, "keys_at_once", 9000)
+    source.sql(f"CREATE TABLE t (id int PRIMARY KEY, v {type_}); INSERT INTO t VALUES (0, '1')")
+    follow(workspace)
+    workspace.sync()
+    source.sql(f"INSERT INTO t SELECT n, n::text::{type_} FROM generate_series(1, 20000) n WHERE n <> 15000")
+    result = workspace.sync()
+    assert result.passthrough and result.metrics.extracted_count == 19999
+    assert rows(target) == rows(source)
+
+
+def test_the_sensor_syncs_just_the_tables_with_new_entries(workspace, source, target, two_tables, monkeypatch):
+    monkeypatch.setattr(sensor, "_NUDGE_BYTES", 2**60)
+    follow(workspace, "a", "b", sensor={})
+    with dg.instance_for_test() as instance:
+        daemon = Daemon(workspace, instance)
+        assert [daemon.sync(), daemon.sync()] == [["a", "b"], None]
+        source.sql("DELETE FROM b WHERE id = 1")
+        assert [daemon.sync(), daemon.sync()] == [["b"], None]
+    assert rows(target, "b") == [("(2,y)",)]
+
+
 def test_the_source_is_acknowledged_only_after_the_commit(workspace, source, target, table):
     before = slots(source)
     target.sql("ALTER TABLE t ADD CHECK (v <> 'bad')")
@@ -414,19 +459,8 @@ def test_lag_is_an_asset_check(workspace, source, two_tables):
     assert "MB of log" in materialize(workspace, "a")["log_lag"].description
 
 
-def test_the_probe_changes_with_a_tables_own_entries_and_with_much_other_log(
-    workspace, source, two_tables, probes, monkeypatch
-):
-    monkeypatch.setattr(reader, "_NUDGE_BYTES", 2**60)
+def test_much_other_log_makes_the_sensor_sync_a_quiet_table(source, table, probes, monkeypatch):
+    monkeypatch.setattr(sensor, "_NUDGE_BYTES", 2**20)
     first = probes()
     source.sql("CREATE TABLE noise AS SELECT generate_series(1, 30000)")
-    assert probes() == first
-    source.sql("UPDATE b SET v = 'new'")
-    second = probes()
-    assert second["a"] == first["a"] and second["b"] != first["b"]
-    workspace.run()
-    assert probes() == second
-    monkeypatch.setattr(reader, "_NUDGE_BYTES", 2**20)
-    third = probes()
-    source.sql("INSERT INTO noise TABLE noise")
-    assert probes()["a"] != third["a"]
+    assert probes() != first

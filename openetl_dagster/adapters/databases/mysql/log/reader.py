@@ -42,18 +42,19 @@ class MySqlLog(KeyedLog):
         return tables.server_problems(self.session)
 
     def table_problems(self) -> Iterator[str]:
-        self.source.describe(self.table)
-        if self.session.about(self.table, "table_type") == "VIEW":
-            yield f'"{self.table}" is a view, which has no log. Follow its tables, or use cdc.tracking_column.'
-            return
+        session = self.session
         try:
-            _ = self._parents
+            self.source.describe(self.table)
+            if session.about(self.table, "table_type") == "VIEW":
+                yield f'"{self.table}" is a view, which has no log. Follow its tables, or use cdc.tracking_column.'
+            else:
+                _ = self._parents
         except AdapterError as error:
             if error.code != ErrorCode.AUTHENTICATION_FAILED:
                 raise
             yield (
-                f'The foreign keys of "{self.table}", and the tables that they point at, must be readable. '
-                f"{error.message} Run: GRANT SELECT ON {self.session.quote(self.session.schema)}.* TO the user;"
+                f'The user must be able to read "{self.table}" and the tables that cascade into it. {error.message} '
+                f"Run: GRANT SELECT ON {session.quote(session.schema)}.* TO {tables.account(session)};"
             )
 
     def place(self, mark: Mark) -> str:

@@ -70,13 +70,16 @@ def server_problems(session: MySqlSession) -> Iterator[str]:
     grants = " ".join(grant for (grant,) in session.rows("SHOW GRANTS") if " ON *.* TO " in grant)
     missing = [name for name, alias in _PRIVILEGES.items() if not re.search(f"ALL PRIVILEGES|{name}|{alias}", grants)]
     if missing:
-        user, _, host = session.scalar("SELECT current_user()").rpartition("@")
-        account = f"{session.quote(user)}@{session.quote(host)}"
-        yield f"The user may not read the log. Run: GRANT {', '.join(missing)} ON *.* TO {account};"
+        yield f"The user may not read the log. Run: GRANT {', '.join(missing)} ON *.* TO {account(session)};"
     elif settings["log_bin"] == "ON":
         logged, ignored = (set(filter(None, str(names).split(","))) for names in binlog.status(session)[2:4])
         if session.schema in ignored or (logged and session.schema not in logged):
             yield f'The log leaves out "{session.schema}". Remove binlog_do_db and binlog_ignore_db {restart}'
+
+
+def account(session: MySqlSession) -> str:
+    user, _, host = session.scalar("SELECT current_user()").rpartition("@")
+    return f"{session.quote(user)}@{session.quote(host)}"
 
 
 def _unquoted(name: str) -> str:

@@ -1,28 +1,18 @@
 """One pass over a slot: which transactions a snapshot sees, and what they did to one table."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
-from pydantic import Field
 
 from openetl_dagster.adapters.databases.postgresql.log.pgoutput import BEGIN, Attribute, Messages, malformed
-from openetl_dagster.core.state import Stored
+from openetl_dagster.core.source import Batches
 
 # A commit's place and time, which no other history of the server has.
 Witness = tuple[int, int]
-
-
-class Survey(Stored):
-    """What a pass has found out about all tables, so that the others need not each make their own."""
-
-    run: str = ""
-    resume: int = 0
-    witness: Witness | None = None
-    # The last commit that changed each table, in this pass or an earlier one.
-    latest: dict[int, int] = Field(default_factory=dict)
-    # The tables whose sensor has looked at it.
-    probed: list[int] = Field(default_factory=list)
 
 
 def visibility(snapshot: str) -> Callable[[np.ndarray], np.ndarray]:
@@ -46,8 +36,20 @@ class Pass:
     # The commit of the transaction that the last messages left open, and whether it is wanted.
     _open: tuple[int, bool] | None = None
 
-    def changes(self, messages: Messages, tables: list[int]) -> Iterator[tuple[list[Attribute], np.ndarray]]:
+    def skim(self, batches: Batches) -> Self:
+        deque(self.changes(batches, []), maxlen=0)
+        return self
+
+    def changes(self, batches: Batches, tables: list[int]) -> Iterator[tuple[Messages, list[Attribute], np.ndarray]]:
         """The numbers of the messages that are about these tables, new, and seen by the snapshot."""
+        with closing(batches):
+            for messages in (Messages(batch[0]) for batch in batches if batch.num_rows):
+                wanted = self._wanted(messages)
+                for columns, numbers in messages.runs(tables, self._columns):
+                    if (numbers := numbers[wanted[numbers]]).size:
+                        yield messages, columns, numbers
+
+    def _wanted(self, messages: Messages) -> np.ndarray:
         begun, is_begin = messages.transactions(), messages.kinds == BEGIN
         if self._open is None and not is_begin[0]:
             raise malformed("a change comes before its transaction")
@@ -66,6 +68,4 @@ class Pass:
         self._open = int(commits[-1]), bool(wanted[-1])
         changed, last = np.unique(messages.tables[~is_begin][::-1], return_index=True)
         self.latest.update(zip(changed.tolist(), commits[~is_begin][::-1][last].tolist(), strict=True))
-        for columns, numbers in messages.runs(tables, self._columns):
-            if (numbers := numbers[wanted[numbers]]).size:
-                yield columns, numbers
+        return wanted

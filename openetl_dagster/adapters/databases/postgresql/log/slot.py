@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
 
 import pyarrow as pa
@@ -16,6 +16,7 @@ from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.locks import wait_for
 from openetl_dagster.core.log import Follower
 from openetl_dagster.core.selection import fingerprint
+from openetl_dagster.core.source import Batches
 from openetl_dagster.core.store import Store, open_store
 
 _LONGEST_WAIT_SECONDS = 600
@@ -113,18 +114,20 @@ class Slot:
             self.session.execute("SET synchronous_commit = local; SELECT pg_logical_emit_message(true, 'openetl', '')")
         return int(written if flush else flushed)
 
-    def peek(self, end: int, tables: list[int]) -> Iterator[pgoutput.Messages]:
-        """Moves nothing. Messages about other tables are cut to their head."""
-        name, ids = self.session.literal(self.name), ", ".join(f"int4send({oid}::oid::int4)" for oid in tables)
-        is_wanted = f"substring(data FROM 2 FOR 4) = ANY (ARRAY[{ids}]::bytea[])"
+    def peek(self, end: int, tables: list[int] | None) -> Batches:
+        """Moves nothing. Messages about other tables are cut to their head. None stands for all tables."""
+        name, data = self.session.literal(self.name), "data"
+        if tables is not None:
+            ids = ", ".join(f"int4send({oid}::oid::int4)" for oid in tables)
+            data = (
+                f"CASE WHEN get_byte(data, 0) = {pgoutput.BEGIN} OR substring(data FROM 2 FOR 4) "
+                f"= ANY (ARRAY[{ids}]::bytea[]) THEN data ELSE substring(data FOR {pgoutput.HEAD_BYTES}) END"
+            )
         select = (
-            f"SELECT CASE WHEN get_byte(data, 0) = {pgoutput.BEGIN} OR {is_wanted} THEN data "
-            f"ELSE substring(data FOR {pgoutput.HEAD_BYTES}) END FROM pg_logical_slot_peek_binary_changes({name}, "
-            f"'{lsn_text(end)}', NULL, 'proto_version', '1', 'publication_names', {name}) "
-            f"WHERE get_byte(data, 0) IN {tuple(pgoutput.KINDS)}"
+            f"SELECT {data} FROM pg_logical_slot_peek_binary_changes({name}, '{lsn_text(end)}', NULL, "
+            f"'proto_version', '1', 'publication_names', {name}) WHERE get_byte(data, 0) IN {tuple(pgoutput.KINDS)}"
         )
-        with closing(decoding.fetch(self.session, None, select, pa.schema({"data": pa.binary()}))) as batches:
-            yield from (pgoutput.Messages(batch[0]) for batch in batches if batch.num_rows)
+        return decoding.fetch(self.session, None, select, pa.schema({"data": pa.binary()}))
 
     def is_stale(self, error: AdapterError) -> bool:
         """Whether decoding failed since the publication is younger than the slot."""

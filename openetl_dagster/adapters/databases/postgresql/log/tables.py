@@ -48,6 +48,11 @@ def attributes(session: PostgresSession, oid: int) -> dict[str, tuple[int, int]]
     return {name: (number, type_) for name, number, type_ in rows}
 
 
+def structure(session: PostgresSession, table: str) -> object:
+    found = pieces(session, table)
+    return found, found and attributes(session, found[0].oid)
+
+
 def server_problems(session: PostgresSession, slot: str) -> Iterator[str]:
     if session.connection.info.server_version < _OLDEST_VERSION:
         yield "The log needs PostgreSQL 13 or later."

@@ -1,0 +1,62 @@
+"""Keys from the log, in SQL."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
+from openetl_dagster.adapters.databases.postgresql.types import PgType
+from openetl_dagster.core.types import family
+
+
+class KeySql:
+    def __init__(self, session: PostgresSession, schema: pa.Schema) -> None:
+        self._session, self._schema = session, schema
+        self._spelling = pa.schema(
+            (field.name, pa.int64() if family(field.type) == "integer" else pa.string()) for field in schema
+        )
+
+    def spelled(self, texts: pa.RecordBatch) -> pa.RecordBatch:
+        """Integers are quicker to compare. All else stays in the server's own text."""
+        return texts.cast(self._spelling)
+
+    def among(self, keys: pa.RecordBatch) -> str:
+        """A condition for the rows that have these keys, each of which is there once."""
+        if keys.schema.types == [pa.int64()]:
+            name, (low, high) = self._session.quote(keys.schema.names[0]), pc.min_max(keys[0]).as_py().values()
+            # A bulk load or update leaves no gaps, and a range takes one descent of the index.
+            is_range = high - low + 1 == keys.num_rows
+            return f"{name} BETWEEN {low} AND {high}" if is_range else f"{name} = ANY ({self._array(keys[0].sort())})"
+        ours, theirs = (", ".join(side) for side in zip(*self._pairs(), strict=True))
+        return f"({ours}) IN (SELECT {theirs} FROM {self._listed(keys)})"
+
+    def absent(self, keys: pa.RecordBatch, relation: str) -> str:
+        """A relation with those keys that no row has."""
+        same = " AND ".join(f"{ours} = {theirs}" for ours, theirs in self._pairs())
+        columns = ", ".join(
+            f"{self._cast(n)} AS {self._session.quote(name)}" for n, name in enumerate(self._schema.names)
+        )
+        is_gone = f"NOT EXISTS (SELECT FROM {relation} WHERE {same})"
+        return f"(SELECT {columns} FROM {self._listed(keys)} WHERE {is_gone}) AS gone"
+
+    def _pairs(self) -> Iterator[tuple[str, str]]:
+        """The first test of a column can use an index. The second tells 1.0 from 1.00, and `a` from `A`."""
+        for number, field in enumerate(self._spelling):
+            name = self._session.quote(field.name)
+            yield name, self._cast(number)
+            if field.type != pa.int64():
+                yield f'concat({name}) COLLATE "C"', f"_openetl_key{number}"
+
+    def _cast(self, number: int) -> str:
+        return f"_openetl_key{number}::{self._session.catalog.sql(PgType.of(self._schema.field(number)).base)}"
+
+    def _listed(self, keys: pa.RecordBatch) -> str:
+        names = ", ".join(f"_openetl_key{number}" for number in range(keys.num_columns))
+        return f"unnest({', '.join(map(self._array, keys.columns))}) AS _openetl_keys ({names})"
+
+    def _array(self, values: pa.Array) -> str:
+        is_text = values.type != pa.int64()
+        texts = pc.replace_substring_regex(values, r'["\\]', r"\\\0") if is_text else values.cast(pa.string())
+        items = '"' + '","'.join(texts.to_pylist()) + '"'
+        return f"{self._session.literal('{' + items + '}')}::{'text' if is_text else 'bigint'}[]"
