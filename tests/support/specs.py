@@ -85,7 +85,10 @@ class Spec:
     def check_request(self, request, prefix="", unlisted=(), body=True):
         operation = self._operation(request, prefix)
         assert operation, f"the spec has no {request.method} {request.path}"
-        query = unbracketed({name: values[-1] for name, values in request.lists.items()})
+        lists = request.lists.items()
+        query = unbracketed(
+            {name.removesuffix("[]"): many if name.endswith("[]") else many[-1] for name, many in lists}
+        )
         listed = {(one["in"], one["name"]): one for one in map(self._resolved, operation["parameters"])}
         unknown = {name for name in query if ("query", name) not in listed} - set(unlisted)
         assert not unknown, f"the spec has no parameter {unknown} for {request.path}"

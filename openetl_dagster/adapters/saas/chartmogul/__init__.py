@@ -1,0 +1,180 @@
+"""ChartMogul's subscription analytics."""
+
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Self
+
+from pydantic import Field
+
+from openetl_dagster.adapters.api import (
+    ApiConfig,
+    ApiKey,
+    Download,
+    KeyPlace,
+    Paging,
+    Parent,
+    Service,
+    Upload,
+    api_adapter,
+)
+from openetl_dagster.config.base import Name
+from openetl_dagster.config.filters import Condition, Filter
+from openetl_dagster.config.problems import KeyPath
+from openetl_dagster.core.adapter import Category
+
+if TYPE_CHECKING:
+    from openetl_dagster.core.plan import Plan
+
+_PAGING = Paging(type="cursor", send="cursor", read="cursor", more="has_more", size="per_page", max_size=200)
+_CENTS = "decimal(28,8)"
+# The filters that each endpoint takes as parameters. Those of subscriptions choose their customers.
+PARAMETERS = {
+    "sources": ("system",),
+    "customers": ("data_source_uuid", "system"),
+    "plans": ("data_source_uuid", "system"),
+    "subscriptions": ("data_source_uuid", "system"),
+    "invoices": ("data_source_uuid", "validation_type", "with_disabled"),
+}
+
+
+def _list(id_: str, description: str, path: str, records: str, columns: dict[str, str], **more: Any) -> Download:
+    """`columns` has the names of each type."""
+    types = {"uuid": "text"} | {name: type_ for type_, names in columns.items() for name in names.split()}
+    more.setdefault("paging", _PAGING)
+    return Download(id_, description, path, records, key=("uuid",), columns=types, **more)
+
+
+def _create(kind: str, path: str, *required: str, **more: Any) -> Upload:
+    needs = ", ".join(f"`{name}`" for name in required)
+    return Upload(f"create-{kind}", f"Create {kind}s. Needs {needs}.", path, required=required, **more)
+
+
+_DOWNLOADS = (
+    _list(
+        "sources",
+        "Data sources.",
+        "/data_sources",
+        "data_sources",
+        {"text": "name system status", "timestamptz": "created_at"},
+        paging=None,
+        partition_column="created_at",
+    ),
+    _list(
+        "customers",
+        "Customers and leads.",
+        "/customers",
+        "entries",
+        {
+            "text": "external_id data_source_uuid name email status currency country",
+            _CENTS: "mrr arr",
+            "timestamptz": "customer-since lead_created_at free_trial_started_at",
+            "json": "external_ids attributes",
+        },
+        partition_column="customer-since",
+    ),
+    _list(
+        "plans",
+        "Plans.",
+        "/plans",
+        "plans",
+        {"text": "external_id data_source_uuid name interval_unit", "integer": "interval_count"},
+    ),
+    _list(
+        "subscriptions",
+        "The subscriptions of `customer_uuid`, or else of every customer.",
+        "/customers/{customer_uuid}/subscriptions",
+        "entries",
+        {
+            "text": "customer_uuid external_id plan status billing-cycle currency",
+            "integer": "id quantity billing-cycle-count",
+            _CENTS: "mrr arr",
+            "timestamptz": "start-date end-date",
+        },
+        parent=Parent(endpoint="customers", fields={"customer_uuid": "uuid"}),
+        partition_column="start-date",
+    ),
+    _list(
+        "invoices",
+        "Invoices, invalid and disabled ones too.",
+        "/invoices",
+        "invoices",
+        {
+            "text": "customer_uuid external_id currency",
+            "timestamptz": "date due_date",
+            "json": "line_items transactions",
+        },
+        params={"validation_type": "all", "with_disabled": True},
+        partition_column="date",
+    ),
+)
+
+
+class ChartMogulConfig(ApiConfig):
+    service = Service(
+        "https://api.chartmogul.com/v1",
+        _DOWNLOADS,
+        (
+            _create("source", "/data_sources", "name"),
+            _create("customer", "/customers", "data_source_uuid", "external_id"),
+            _create("plan", "/plans", "data_source_uuid", "name", "interval_count", "interval_unit"),
+            # One a request: ChartMogul does not say what becomes of the other invoices when it refuses one.
+            _create(
+                "invoice",
+                "/import/customers/{customer_uuid}/invoices",
+                *("external_id", "date", "currency", "line_items"),
+                batch_size=1,
+                wrap="invoices",
+            ),
+        ),
+        key_place=KeyPlace(as_username=True),
+        rates={"": 30},
+        concurrency=8,
+        ping="/ping",
+        client=f"{__name__}.client:ChartMogulClient",
+    )
+    parameter_filters = tuple({name: None for names in PARAMETERS.values() for name in names})
+    row_variables = ("customer_uuid",)
+
+    customer_uuid: Name | None = Field(
+        None, description="The customer of `subscriptions` and `create-invoice`. An invoice's row may give it instead."
+    )
+
+    def take_filters(self, filters: tuple[Filter, ...]) -> tuple[Self, tuple[Filter, ...]]:
+        return super().take_filters(tuple(map(_in_both_spellings, filters)))
+
+
+def _in_both_spellings(one: Filter) -> Filter:
+    """The API is asked for `New_Lead`, and answers `New Lead`."""
+    if isinstance(one, Condition) and (one.field, one.operator) == ("status", "=") and "_" in str(one.value):
+        return Condition(field="status", operator="IN", value=[one.value, one.value.replace("_", " ")])
+    return one
+
+
+def _source_rules(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
+    config, endpoint, cdc, sensor = plan.source.config, plan.source.table, plan.pipeline.cdc, plan.pipeline.sensor
+    assert isinstance(config, ChartMogulConfig)
+    for_one = endpoint == "subscriptions" and config.customer_uuid
+    for name in config.parameter_filters:
+        if name in config.query_params and (for_one or name not in PARAMETERS[endpoint]):
+            yield ("source", "filters"), f'ChartMogul would ignore "{name}" here, and give all {endpoint}'
+    if cdc and cdc.tracking_column:
+        yield ("cdc", "tracking_column"), "no column tells when a row changed. Write cdc: {}, which compares all rows."
+    if cdc and not cdc.include_deletes and "status" in config.query_params:
+        yield ("cdc",), 'a row that stops matching "status" would stay. Filter the column, or set include_deletes.'
+    if sensor and endpoint == "subscriptions" and not for_one:
+        yield ("sensor",), "each probe of subscriptions would cost a request for every customer. Use a schedule."
+    elif sensor and sensor.interval < timedelta(minutes=5):
+        yield ("sensor",), "each probe reads all rows, from the account's shared budget. Set interval to 5m or more."
+
+
+ADAPTER = api_adapter(
+    "chartmogul",
+    "ChartMogul",
+    Category.ANALYTICS,
+    ChartMogulConfig,
+    {"api_key": ApiKey},
+    source=f"{__name__}.source:ChartMogulSource",
+    target=f"{__name__}.target:ChartMogulTarget",
+    source_rules=_source_rules,
+    aliases=("chartmogul-adapter",),
+)

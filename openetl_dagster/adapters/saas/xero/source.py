@@ -1,0 +1,121 @@
+"""Reads Xero's lists in the order of their changes, so that an edit during the read hides no row."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import UTC, datetime, time, timedelta
+from typing import Any
+
+from openetl_dagster.adapters.api import Download
+from openetl_dagster.adapters.api.messages import Call
+from openetl_dagster.adapters.api.paging import Record, page_size
+from openetl_dagster.adapters.api.source import ApiSource, Fetch
+from openetl_dagster.adapters.api.spans import Records, Span, spell
+from openetl_dagster.adapters.api.watermarks import parse_mark
+from openetl_dagster.adapters.saas.xero import MODIFIED_AFTER, UPDATED, XeroConfig
+from openetl_dagster.adapters.saas.xero.client import XeroClient
+from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+
+_DOT_NET_DATE = re.compile(r"/Date\((-?\d{1,15})(?:[+-]\d{4})?\)/")
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+class XeroSource(ApiSource[XeroConfig]):
+    client: XeroClient
+
+    def check(self) -> None:
+        self.client.check()
+
+    def pages(self, fetch: Fetch) -> Records:
+        download = fetch.download
+        if fetch.last_started is None:
+            fetch.state["read_whole"] = fetch.started.timestamp()
+        elif fetch.started.timestamp() - fetch.state["read_whole"] >= self.config.full_read_every.total_seconds():
+            floor = self.cdc and self.cdc.last_sync
+            fetch.span, fetch.is_whole = Span(_time(floor, "cdc.last_sync") if floor else None), not floor
+            fetch.state["read_whole"] = fetch.started.timestamp()
+        if download.id == "invoices" and fetch.window and fetch.window_column == "Date":
+            download = replace(download, params={**download.params, **_dated(fetch.window)})
+        if download.paging is None:
+            yield from self.paged(download, self.call(download, fetch.span, {}))
+        else:
+            yield from self._by_time(download, fetch.span, page_size(self.client, download.paging))
+
+    def call(self, download: Download, span: Span, parent: Mapping[str, Any]) -> Call:
+        call = super().call(download, span, parent)
+        params = dict(call.params)
+        asked = params.pop(MODIFIED_AFTER, None)
+        # Xero does not say whether the second itself counts.
+        bounds = [span.since - timedelta(seconds=1)] if isinstance(span.since, datetime) else []
+        bounds += [_time(str(asked), MODIFIED_AFTER)] if asked else []
+        headers = {"If-Modified-Since": str(spell(max(bounds), "%Y-%m-%dT%H:%M:%S"))} if bounds else {}
+        return replace(call, params=params, headers=headers)
+
+    def row(self, download: Download, record: Any) -> Record:
+        return {name: _with_iso_dates(name, value) for name, value in record.items()}
+
+    def _by_time(self, download: Download, span: Span, size: int) -> Records:
+        """An edited row jumps to the end and shifts all after it. So the time moves on, and not the page number."""
+        since, number = span.since, 1
+        given: dict[str, datetime] = {}
+
+        def page(number: int) -> tuple[list[Record], bool]:
+            reply = self.client.send(
+                self.call(download, Span(since), {}).with_params({"page": number, "pageSize": size})
+            )
+            rows = [] if reply.status == 304 else [self.row(download, one) for one in self.records(download, reply)]
+            return rows, not rows or number >= (reply.get("pagination.pageCount") or number + 1)
+
+        def unseen(rows: list[Record]) -> list[Record]:
+            fresh = [row for row in rows if given.get(row[download.key[0]]) != _stamp(row)]
+            given.update((row[download.key[0]], _stamp(row)) for row in fresh)
+            return fresh
+
+        download = replace(download, key=self.config.download(download.id).key)
+        while True:
+            rows, is_last = page(number)
+            yield unseen(rows)
+            seconds = [_stamp(row).replace(microsecond=0) for row in rows if row.get(UPDATED)]
+            if not is_last and seconds != sorted(seconds):
+                message = f"Xero gave {download.id} out of the order of {UPDATED}, so paging could skip rows."
+                raise AdapterError(message, ErrorCode.DOWNLOAD_FAILED)
+            if not is_last and (not seconds or (isinstance(since, datetime) and seconds[-1] <= since)):
+                number += 1
+                continue
+            # Whole pages shared one second. Rows shift only towards the front, so going back meets any that slipped by.
+            for earlier in range(number - 1, 0, -1):
+                yield unseen(page(earlier)[0])
+            if is_last or (isinstance(span.until, datetime) and seconds[-1] > span.until):
+                return
+            since, number = seconds[-1], 1
+            given = {key: stamp for key, stamp in given.items() if stamp >= seconds[-1] - timedelta(seconds=1)}
+
+
+def _stamp(row: Record) -> datetime:
+    return _time(row[UPDATED], UPDATED) if row.get(UPDATED) else _EPOCH
+
+
+def _time(text: str, name: str) -> datetime:
+    if not isinstance(moment := parse_mark(text, name), datetime):
+        raise invalid_config(f"{name}: expected a time like 2026-03-01T12:00:00Z.")
+    return moment
+
+
+def _dated(window: Span) -> dict[str, str]:
+    """The first window also holds invoices with no date. A day's margin covers the partitions' time zone."""
+    if not (isinstance(window.since, datetime) and isinstance(window.until, datetime)):
+        return {}
+    first, last = window.since - timedelta(days=1), window.until + timedelta(days=1)
+    return {"where": f"Date>=DateTime({first:%Y,%m,%d}) AND Date<=DateTime({last:%Y,%m,%d})"}
+
+
+def _with_iso_dates(name: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_iso_dates(key, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_iso_dates(name, item) for item in value]
+    if "Date" not in name or not isinstance(value, str) or not (found := _DOT_NET_DATE.fullmatch(value)):
+        return value
+    moment = _EPOCH + timedelta(milliseconds=int(found[1]))
+    is_day = not name.endswith("UTC") and moment.time() == time()
+    return moment.date().isoformat() if is_day else moment.isoformat(timespec="milliseconds")

@@ -1,0 +1,1 @@
+need_python localstripe==1.15.10
