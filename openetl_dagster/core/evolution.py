@@ -23,8 +23,16 @@ class ColumnPlan:
     changes: list[str] = field(default_factory=list)
 
 
-def plan_columns(load: Load, existing: pa.Schema | None, stored: Callable[[pa.Field], pa.Field]) -> ColumnPlan:
-    """`stored` gives the name and type under which this target would hold a column."""
+def plan_columns(
+    load: Load,
+    existing: pa.Schema | None,
+    stored: Callable[[pa.Field], pa.Field],
+    is_blank: Callable[[str], bool] = lambda name: False,
+) -> ColumnPlan:
+    """`stored` gives the name and type under which this target would hold a column.
+
+    `is_blank` tells whether a column of the table holds only NULL.
+    """
     plan = ColumnPlan()
     wanted = [stored(incoming) for incoming in load.schema]
     if existing is None:
@@ -43,6 +51,10 @@ def plan_columns(load: Load, existing: pa.Schema | None, stored: Callable[[pa.Fi
         if type_name(have) == type_name(new):
             # The same type can travel in two forms, such as an array or its text.
             plan.fields.append(have.with_type(new.type))
+        elif _may_stand_in(load, have, incoming) and is_blank(name):
+            plan.fields.append(new.with_name(name))
+            plan.widened.append(plan.fields[-1])
+            plan.changes.append(f'column "{name}" has held only NULL, and becomes {type_name(new)}')
         elif (
             load.owned
             and family(incoming.type) != "null"
@@ -76,6 +88,12 @@ def frozen_error(changes: list[str]) -> AdapterError:
         "Change the target table to match, or set schema_changes: evolve.",
         ErrorCode.VALIDATION_FAILED,
     )
+
+
+def _may_stand_in(load: Load, have: pa.Field, incoming: pa.Field) -> bool:
+    """A column that has no value to take its type from is made as text."""
+    is_text = family(have.type) == "text" and not is_number_text(have)
+    return load.owned and not load.frozen and is_text and family(incoming.type) not in ("null", "text")
 
 
 def _rezoned(load: Load, have: pa.Field, incoming: pa.Field) -> pa.Field | None:
