@@ -32,7 +32,7 @@ from openetl_dagster.transforms.polars_types import arrow_schema
 # Readers speak of their own settings and types, and here the user has written a `file_schema`.
 _WORDING = {
     "types: there is": "file_schema: there is",
-    "null_values or types.": "null_values under the input's config, or change its type in file_schema.",
+    "null_values or types.": "null_values (under the input's config) or its type in file_schema.",
     "or declare the column as text under types.": "under the input's config.",
     " int64 cannot": " integer cannot",
     " double cannot": " float cannot",

@@ -98,6 +98,10 @@ class Outputs:
 
     def _with_writer(self, one: Input) -> Input:
         writer = self._writers.get(one.side.claim) if one.side else None
+        if writer and (reader := one.reader) and isinstance(config := reader.source.config, FileConfig):
+            # In a file of our own, neither a row of nulls nor a last row named Total is decoration.
+            config = config.model_copy(update={"empty_rows": "keep", "skip_footer": config.skip_footer or 0})
+            one = replace(one, reader=replace(reader, source=replace(reader.source, config=config)))
         return replace(one, writer_id=writer.pipeline.id if writer else None, writer=writer)
 
     def _each(self, section: str, make: Callable[[str, Any], Any]) -> dict[str, Any]:

@@ -252,6 +252,16 @@ def test_an_input_that_cannot_be_read_is_the_users_to_mend(workspace, model):
     assert_no_values_sent(model)
 
 
+def test_what_a_connector_says_of_its_columns_stays_from_the_model(workspace, model):
+    workspace.duck("CREATE TABLE sales AS SELECT 1 AS hidden", file="shop.duckdb")
+    source = {"adapter_id": "duckdb", "config": {"path": "shop.duckdb", "table": "sales"}}
+    declare(workspace, {"buyer": "string"}, sales={"source": source})
+    model.says(SOURCE, *[FINISH] * 6)
+    assert 'no column "buyer"' in refused(workspace)
+    assert_no_values_sent(model)
+    assert len(model.requests) == 2
+
+
 def test_rows_are_sent_only_on_request_and_after_the_inputs_masks(workspace, model):
     source = {"adapter_id": "file", "config": {"path": "sales.csv"}, "masking": [{"field": "buyer", "type": "redact"}]}
     declare(workspace, sales={"source": source}, examples=[{"amount": 8}])

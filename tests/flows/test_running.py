@@ -205,6 +205,17 @@ def test_outputs_run_after_what_they_read_and_not_when_that_failed(sales):
     assert "under the input's config" in message and 'reads "first", which failed' in message
 
 
+def test_an_input_at_an_outputs_path_gets_all_its_rows(workspace):
+    columns, rows = {"t": "string", "n": "integer"}, [("a", 1), (None, None), ("b", 2), ("Total", 3)]
+    pl.DataFrame(rows, list(columns), orient="row").write_parquet(workspace / "in.parquet")
+    inputs = {"in": place("in.parquet", **columns), "again": place("a.csv", **columns)}
+    write_project(workspace, inputs, {"a": place("a.csv", **columns), "b": place("b.parquet", **columns)})
+    write_flow(workspace, "a", "in")
+    write_flow(workspace, "b", "again")
+    make(workspace)
+    assert pl.read_parquet(workspace / "b.parquet").rows() == rows
+
+
 def test_an_output_with_no_flow_and_no_key_fails_alone(sales, monkeypatch):
     for name in ("MODEL", "GEMINI_API_KEY", "GOOGLE_API_KEY", "OPENAI_API_BASE"):
         monkeypatch.delenv(name, raising=False)

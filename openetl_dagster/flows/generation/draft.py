@@ -10,7 +10,7 @@ import polars as pl
 
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.config.steps import MaskEntry
-from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.flows.engine import run_on, walk_schema
 from openetl_dagster.flows.generation.answers import BadAnswerError, Step
@@ -60,6 +60,15 @@ def as_feedback() -> Iterator[None]:
         ):
             raise
         raise BadAnswerError(error.message) from None
+
+
+@contextmanager
+def _blaming_inputs() -> Iterator[None]:
+    """For a flow that has passed its check. What an input then says may list columns that the user did not declare."""
+    try:
+        yield
+    except ConfigError as error:
+        raise invalid_config(" ".join(one.message for one in error.problems)) from None
 
 
 @dataclass
@@ -114,7 +123,7 @@ class Trials:
         for number, row in enumerate(job.definition.examples, 1):
             facts["met", number, ""] = example_test(row, types).any()
             facts |= {("found", number, name): example_test({name: row[name]}, types).any() for name in row}
-        with ExitStack() as resources, as_feedback():
+        with ExitStack() as resources, as_feedback(), _blaming_inputs():
             run = Run(job, Opener(job.inputs.open_vault(), self.observer), resources)
             with run.output(flow) as frame:
                 query = frame.select(fact.alias(str(index)) for index, fact in enumerate(facts.values()))
