@@ -33,8 +33,6 @@ class Request:
     window: Window | None = None
     full_refresh: bool = False
     dry_run: bool = False
-    # The same for the tables of one run, and for no others.
-    run: str = field(default="", compare=False)
     # The same for a run and its automatic retries, which must not append again what it has committed.
     load_id: str = field(default="", compare=False)
 

@@ -2,10 +2,12 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import dagster as dg
 from dagster._core.instance.ref import InstanceRef
 from filelock import FileLock
+from ruamel.yaml import YAML
 
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.project.project import Project
@@ -27,11 +29,20 @@ def dagster_home(project: Project) -> Path:
 
 
 def open_instance(home: Path) -> dg.DagsterInstance:
-    overrides = {
+    overrides: dict[str, Any] = {
         "telemetry": {"enabled": False},
         # Capturing the terminal's streams would break the progress bar. The event log holds all that we say.
         "compute_logs": {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"},
     }
+    if (
+        not {"storage", "event_log_storage"}
+        & (YAML(typ="safe").load((home / "dagster.yaml").read_bytes()) or {}).keys()
+    ):
+        overrides["event_log_storage"] = {
+            "module": "openetl_dagster.orchestration.event_log",
+            "class": "KeptOpenEventLog",
+            "config": {"base_dir": str(home / "history" / "runs")},
+        }
     # Two first runs would race to create the tables.
     with FileLock(home / ".openetl.lock"):
         return dg.DagsterInstance.from_ref(InstanceRef.from_dir(str(home), overrides=overrides))

@@ -11,6 +11,7 @@ from pydantic import Field, PrivateAttr
 
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.log import RunScope
 from openetl_dagster.core.notices import Notices
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.pool import pooling
@@ -34,6 +35,7 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
     _instance: dg.DagsterInstance | None = PrivateAttr(None)
     _notices: Notices = PrivateAttr(default_factory=Notices)
     _held: ExitStack = PrivateAttr(default_factory=ExitStack)
+    _scope: RunScope | None = PrivateAttr(None)
     _out_of_reach: bool = PrivateAttr(False)
     _validated: dict[tuple[str, str], Verdict] = PrivateAttr(default_factory=dict)
 
@@ -43,6 +45,7 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
         self._notices = Notices(context.run.run_id if context.run else None)
         self._held = ExitStack()
         self._held.enter_context(pooling())
+        self._scope = self._held.enter_context(RunScope())
 
     def teardown_after_execution(self, context: dg.InitResourceContext) -> None:
         self._held.close()
@@ -82,6 +85,7 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
         with as_failure(plan, listener.finished), heartbeat(log):
             target = connect(plan.target, self._vault)
             sync = Sync(plan, extraction.connection, target, StepObserver(log, listener), extraction.request)
+            sync.scope = self._scope
             try:
                 result = sync.run()
             except AdapterError as error:

@@ -36,7 +36,7 @@ class RunOptions(dg.ConfigurableResource["RunOptions"]):
         first = run
         while "dagster/retry_number" in first.tags and (parent := instance.get_run_by_id(first.parent_run_id or "")):
             first = parent
-        return Request(None if self.full_refresh else window, self.full_refresh, self.dry_run, run.run_id, first.run_id)
+        return Request(None if self.full_refresh else window, self.full_refresh, self.dry_run, first.run_id)
 
 
 class OpenETLSource(dg.ConfigurableResource["OpenETLSource"]):

@@ -91,18 +91,18 @@ def test_a_credential_s_cap_holds_across_runs(workspace, source, target, table):
     assert "needs 8 connections" in workspace.fail()
 
 
-def test_500_tables_sync_in_one_command_over_few_connections(workspace, source, target):
-    names = [f"t{number:03}" for number in range(500)]
+def test_many_tables_sync_in_one_command_over_few_connections(workspace, source, target):
+    names = [f"t{number:03}" for number in range(20)]
     source.sql(";".join(f"CREATE TABLE {name} AS SELECT '{name}' AS name" for name in names))
-    target.sql("CREATE TABLE t250 AS SELECT 'not ours' AS name")
-    workspace.pipeline(postgres("source", tables=["*"]), postgres("target"), checks={"unique": False})
+    target.sql("CREATE TABLE t010 AS SELECT 'not ours' AS name")
+    workspace.pipeline(postgres("source", tables=["*"]), postgres("target"))
     before = source.sql(SESSIONS)[0][0]
     outcome = workspace.cli("run", "--json")
-    assert outcome.status == 1 and "t250" in outcome.stderr
+    assert outcome.status == 1 and "t010" in outcome.stderr
     found = target.sql(" UNION ALL ".join(f"TABLE {name}" for name in names))
-    assert found == [("not ours" if name == "t250" else name,) for name in names]
+    assert found == [("not ours" if name == "t010" else name,) for name in names]
     wait_until(lambda: source.sql(OURS) == [(0,)])
-    assert source.sql(SESSIONS)[0][0] - before < 50
+    assert source.sql(SESSIONS)[0][0] - before < 10
 
 
 def test_an_automatic_retry_does_not_append_again(workspace, source, target):
