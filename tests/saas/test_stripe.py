@@ -256,25 +256,26 @@ def test_against_localstripe(workspace):
         for customer in (first, third):
             token = call("POST", "/tokens", **{f"card[{name}]": value for name, value in card.items()})
             call("POST", f"/customers/{customer}/sources", source=token["id"])
-        call("POST", "/invoiceitems", customer=first, amount=700, currency="eur")
-        workspace.pipelines({"id": "i", "data": [{"customer": first}], "target": connector(url, "create-invoice")})
-        workspace.sync()
         charge = call("POST", "/charges", customer=first, amount=300, currency="eur")
         call("POST", "/refunds", charge=charge["id"], amount=100)
         call("POST", "/payment_intents", amount=900, currency="eur")
         plan = call("POST", "/plans", amount=5, currency="eur", interval="month", **{"product[name]": "Club"})
         call("POST", "/subscriptions", customer=third, **{"items[0][plan]": plan["id"]})
+        # localstripe makes an invoice only for a subscriber.
+        call("POST", "/invoiceitems", customer=third, amount=700, currency="eur")
+        workspace.pipelines({"id": "i", "data": [{"customer": third}], "target": connector(url, "create-invoice")})
+        workspace.sync()
         endpoints = ["charges", "customers", "invoices", "products", "subscriptions", "refunds", "payment_intents"]
         source = connector(url, endpoints, pagination={"items_per_page": 2})
         workspace.pipeline(source, duck(path="warehouse.duckdb"), cdc={"include_deletes": True}, **QUICK)
         workspace.run()
         for query, rows in {
-            "amount, amount_refunded FROM charges": [(300, 100)],
+            "amount, amount_refunded FROM charges ORDER BY 1": [(5, 0), (300, 100)],
             "amount FROM refunds": [(100,)],
             "max(amount) FROM payment_intents": [(900,)],
             "name FROM products ORDER BY 1": [("Club",), ("Tea",)],
             "customer FROM subscriptions": [(third,)],
-            "max(total) FROM invoices": [(700,)],
+            "total FROM invoices ORDER BY 1": [(5,), (705,)],
         }.items():
             assert workspace.duck(f"SELECT {query}") == rows
         call("POST", f"/customers/{first}", email="moved@example.com")
