@@ -32,6 +32,13 @@ ModelT = TypeVar("ModelT", bound=BaseModel)
 class _AsWritten(SafeConstructor):
     """Keeps what YAML would alter: the zeros of 01220, the digits of 0.10 and the spelling of a date."""
 
+    def flatten_mapping(self, node: Any) -> None:
+        super().flatten_mapping(node)
+        # As a key, such as a value of a column to look up, `true` would become "True" and `null` "None".
+        for key, _ in node.value:
+            if key.tag in ("tag:yaml.org,2002:bool", "tag:yaml.org,2002:null"):
+                key.tag = "tag:yaml.org,2002:str"
+
     def number(self, node: ScalarNode) -> int | Decimal | str:
         text = str(node.value)
         if re.fullmatch(r"-?(0|[1-9][\d_]{0,999})", text):

@@ -514,3 +514,10 @@ def test_the_example_in_the_manual(read):
         "amount": decimals("1234.50", None),
         "ordered": [date(2026, 2, 1), date(2026, 4, 3)],
     }
+
+
+def test_other_rows_and_columns_settle_a_declared_column(read, small_blocks):
+    for text in ('n,f\n"1,200","1,050.25"\n', "n;f\n1.200;1.050,25\n"):
+        assert read(text, types={"n": "integer", "f": "float"}).to_pylist() == [{"n": 1200, "f": 1050.25}]
+    days = read("d,t\n" + "01/02/2026,x\n" * 50 + "25/01/2026,x\n", types={"d": "date", "t": "text"})["d"]
+    assert days.to_pylist() == [date(2026, 2, 1)] * 50 + [date(2026, 1, 25)]

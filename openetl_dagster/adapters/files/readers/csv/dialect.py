@@ -59,6 +59,8 @@ class Dialect:
         # A CR at the very end may be half of a CRLF.
         end = len(data) if is_last else _line_start(data, len(data) - data.endswith(b"\r"))
         if not self.spaced:
+            if end and self._is_bare(data, end):
+                return end, True
             cut = end
             # An odd number of quotes most likely means that the last line break is inside a cell.
             if self.quote and _count(data, self.quote, end) % 2:
@@ -67,6 +69,15 @@ class Dialect:
                 return cut, True
         found = self._any_records.match(data, 0, end)
         return found.end() if found else 0, False
+
+    def _is_bare(self, data: bytes, end: int) -> bool:
+        """Much faster than `_tidy_records`: there are no quotes, and no row starts as a blank one would."""
+        if any(char and char.encode() in data for char in (self.quote, self.escape)) or data[end - 1] not in b"\r\n":
+            return False
+        codes = np.frombuffer(data, np.uint8, end)
+        controls = np.flatnonzero(codes[:-1] <= 13)
+        firsts = data[:1] + codes[controls[codes[controls] != 9] + 1].tobytes()
+        return not any(char.encode() in firsts for char in f" \t{self.delimiter}")
 
     @cached_property
     def _record(self) -> re.Pattern[bytes]:

@@ -1,14 +1,15 @@
 """Decides each column's type from all files, and how each file spells it."""
 
+import threading
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from operator import or_
 
 import pyarrow as pa
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.readers.base import Refuse
+from openetl_dagster.adapters.files.readers.base import Refuse, ignore
 from openetl_dagster.adapters.files.readers.csv.dates import LOCAL_DATES, SHORT_YEAR_DATES, DateSpelling, date_type
 from openetl_dagster.adapters.files.readers.csv.grid import Grid
 from openetl_dagster.adapters.files.readers.csv.layout import Layout
@@ -40,6 +41,20 @@ class Survey:
     rows: int | None
     # True numbers say nothing of how people wrote the others.
     numbers: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        self._lock = threading.Lock()
+
+    @cached_property
+    def _whole(self) -> "Survey":
+        places = [place for place in range(len(self.grid.layout.names)) if place not in self.grid.stated]
+        return survey(self.grid, {str(place): place for place in places}, self.config, ignore)
+
+    def declared_sides(self, kind: Kind, place: int) -> set[str]:
+        """What a declared column's other rows show, or else the other columns. Only this costs it a first pass."""
+        with self._lock:
+            sides = self._whole.sides(kind, [str(place)]) or self._whole.sides(kind)
+        return set() if "," in sides and self.grid.layout.dialect.delimiter == "," else sides
 
     @cached_property
     def fits(self) -> dict[str, Mapping[Spelling, Fit]]:
@@ -143,7 +158,8 @@ def declared_column(field: pa.Field, place: int, one: Survey) -> Column:
         spellings = [spelling for spelling in spellings if spelling.is_stated or spelling.side in (None, *sides)]
     if kind == "number":
         prefers_plain = spellings[0].side == "." and (len(spellings) == 1 or _expects_points(one.grid.layout))
-    return Column(field, place, tuple(spellings), null_values, missing, prefers_plain=prefers_plain)
+    shown = partial(one.declared_sides, kind, place)
+    return Column(field, place, tuple(spellings), null_values, missing, prefers_plain=prefers_plain, sides=shown)
 
 
 def _choose(name: str, kind: Kind, one: Survey, surveys: Sequence[Survey]) -> Spelling:

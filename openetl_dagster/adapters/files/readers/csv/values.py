@@ -1,6 +1,6 @@
 """Turns a column's cells into values of its type."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -59,6 +59,8 @@ class Column:
     is_plain: bool = False
     # Whether cells that Arrow's cast accepts mean what it takes them to mean.
     prefers_plain: bool = True
+    # The conventions that the whole file shows, for cells that fit several.
+    sides: Callable[[], Collection[str]] = tuple
 
     def read(self, text: pa.Array, block: Cells) -> tuple[pa.Array, list[int]]:
         """The values, and the places of those that the block has let it leave out."""
@@ -118,15 +120,18 @@ class Column:
         return None
 
     def _reading(self, text: pa.Array) -> Reading | None:
-        head, readings = text.drop_null()[:8].to_pylist(), []
+        head, readings = text.drop_null()[:8].to_pylist(), dict[Spelling, Reading]()
         for spelling in self.spellings:
             if all(map(spelling.admits, head)) and (reading := spelling.read(text)):
                 if spelling.is_stated or (self.prefers_plain and reading.text is text):
                     return reading
-                readings.append(reading)
-        if any(not reading.text.equals(readings[0].text) for reading in readings[1:]):
+                readings[spelling] = reading
+        first = next(iter(readings.values()), None)
+        if first is None or all(reading.text.equals(first.text) for reading in readings.values()):
+            return first
+        if len(decided := [reading for spelling, reading in readings.items() if {spelling.side} == self.sides()]) != 1:
             raise _AmbiguousError
-        return readings[0] if readings else None
+        return decided[0]
 
     def _first_bad(self, text: pa.Array) -> int:
         """The end of the shortest run of cells that cannot be read together."""
