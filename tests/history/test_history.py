@@ -59,7 +59,7 @@ def test_a_full_sync_keeps_each_version_and_a_delete_closes_one(workspace, place
     assert workspace.cli("verify", "--json").asset["equal_count"] == 4
 
 
-@everywhere
+@in_each_merge
 def test_soft_delete_marks_a_row_once_and_a_return_clears_the_mark(workspace, place, change):
     change(PEOPLE)
     workspace.pipeline(SOURCE, place | SOFT)

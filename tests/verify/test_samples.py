@@ -2,11 +2,19 @@ import json
 
 import pytest
 
+from openetl_dagster.core.metrics import Observer
+from openetl_dagster.core.selection import Request
+from openetl_dagster.core.sync import Sync
+from openetl_dagster.project.project import Project
 from tests.support.workspace import duck, file, postgres
 
 
 def assert_equal(workspace, counts, pipelines):
-    workspace.run()
+    workspace.cli("discover")
+    project = Project.load(workspace.config)
+    for plan in (plan for plans in project.plans.values() for plan in plans):
+        sides = (side.connection(project.open_vault()) for side in (plan.source, plan.target))
+        Sync(plan, *sides, Observer(), Request()).run()
     outcome = workspace.cli("verify", "--json", "--debug")
     assert outcome.status == 0, outcome.stderr + outcome.stdout
     equal = {asset["key"]: asset["equal_count"] for asset in outcome.json["assets"]}

@@ -73,7 +73,6 @@ class Comparison:
             feed, selection = self._bind(source, reader, selection)
             load, given = self.load, selection.query
             stored = self._stored_columns(reader)
-            self.tally = self._resources.enter_context(closing(self._new_tally(stored)))
             live = Condition(field=load.end_column, operator="IS NULL") if load.end_column in stored else None
             held, equal = all_of(live, load.scope if selection.range else None), 0
             is_plain = not feed.chain.steps and given.limit is None and not self._skips_rows and given.fields
@@ -82,6 +81,7 @@ class Comparison:
                     return Report(counts=Counter(equal=sums.equal))
                 given = replace(given, filter=all_of(given.filter, sums.suspects))
                 held, equal = all_of(held, sums.suspects), sums.equal
+            self.tally = self._resources.enter_context(closing(self._new_tally(stored)))
             if given.fields:
                 self._read_source(feed, given)
             self._read_target(reader, stored, held)

@@ -68,7 +68,7 @@ class Tally:
     def add(self, side: Side, batch: pa.RecordBatch) -> None:
         start, self._rows[side] = self._rows[side], self._rows[side] + batch.num_rows
         columns = {"place": pa.array(np.arange(start, self._rows[side]))}
-        digest = self._digest(batch, columns)
+        digest = self._digest(side, batch, columns)
         key, origin = digest, digest
         if self._keys:
             key = f"to_json([{', '.join(self._texts(batch, self._keys, columns))}])"
@@ -82,7 +82,7 @@ class Tally:
         if self._keys:
             origin = f"hash({', '.join(self._texts(origins, self.origin, columns))})"
         else:
-            origin = self._digest(origins, columns)
+            origin = self._digest("expected", origins, columns)
         self._insert("excuses", f"{origin}, {reason:d}", columns)
 
     def match(self, *, repeats: bool) -> bool:
@@ -174,14 +174,14 @@ class Tally:
 
     # The next three add the arrays that they need to `columns`, and give SQL over them.
 
-    def _digest(self, batch: pa.RecordBatch, columns: dict[str, pa.Array]) -> str:
+    def _digest(self, side: Side, batch: pa.RecordBatch, columns: dict[str, pa.Array]) -> str:
         unfit = pa.repeat(False, len(batch))
         for number, name in enumerate(self._compared):
             columns[f"v{number}"], failed = self._forms[name].values(batch[name])
             unfit = pc.or_(unfit, failed)
         columns["unfit"] = unfit
-        # Such a row equals no other.
-        start = "CASE WHEN unfit THEN hash(random()) ELSE 0 END" if unfit.true_count else "0::UBIGINT"
+        # Such a row equals none on the other side.
+        start = f"CASE WHEN unfit THEN '{side}' END"
         return f"hash({', '.join([start, *(f'v{number}' for number in range(len(self._compared)))])})"
 
     def _texts(self, batch: pa.RecordBatch, names: Collection[str], columns: dict[str, pa.Array]) -> list[str]:
