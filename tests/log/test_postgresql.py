@@ -233,6 +233,9 @@ def test_the_slot_waits_for_the_slowest_table(workspace, source, target, two_tab
 
 
 def test_the_slot_passes_other_tables_log_and_a_run_decodes_it_once(workspace, source, two_tables, monkeypatch):
+    # An empty target is read whole every time.
+    source.sql("DELETE FROM b")
+    workspace.run()
     # 200 MB, in values that are not compressed.
     source.sql("CREATE TABLE noise (v text); ALTER TABLE noise ALTER v SET STORAGE EXTERNAL")
     source.sql("INSERT INTO noise SELECT repeat('x', 1000000) FROM generate_series(1, 200); DROP TABLE noise")
@@ -296,6 +299,14 @@ def test_the_source_is_acknowledged_only_after_the_commit(workspace, source, tar
     target.sql("ALTER TABLE t DROP CONSTRAINT t_v_check")
     workspace.sync()
     assert rows(target) == rows(source) and slots(source) != before
+
+
+def test_verify_takes_unread_changes_for_pending(workspace, source, target, table):
+    source.sql("UPDATE t SET v = 'new' WHERE id = 1; DELETE FROM t WHERE id = 2")
+    before = slots(source)
+    assert workspace.cli("verify").status == 0
+    target.sql("UPDATE t SET v = 'wrong' WHERE id = 3")
+    assert workspace.cli("verify").status == 1 and slots(source) == before
 
 
 def test_a_first_dry_run_creates_nothing(workspace, source):

@@ -1,7 +1,7 @@
 """Finds the changed rows of one table in its pipeline's slot, and reads them."""
 
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from functools import reduce
 from typing import TYPE_CHECKING
 
@@ -74,7 +74,7 @@ class PostgresLog(KeyedLog):
             before = None
         if before is None and not dry_run:
             slot.join(oids)
-        moment = self._pin(before if not dry_run else None)
+        moment = self._pin(None if dry_run else self._shared_moment(oids[0]))
         self.start()
         self._keys = KeySql(self.session, self.key_schema())
         pieces = tables.pieces(self.session, self.table)
@@ -143,25 +143,29 @@ class PostgresLog(KeyedLog):
             raise lost(f"The replication slot {self.slot.name} is new, or someone else has moved it on")
         return confirmed
 
-    def _pin(self, before: Place | None) -> Moment | None:
-        """Gives the run's moment, if the table can be read as it was then."""
-        slot, session, run = self.slot, self.session, self.follower.run
-        if before and run is not None and len(slot.members()) > 1:
-            try:
-                if slot.name not in run.kept:
-                    self._start_of(before)
-                    run.kept[slot.name] = Moment(self.source.connection, slot, run)
-                moment: Moment = run.kept[slot.name]
-                if before.taken < moment.taken:
-                    self.source.pin(self.table, moment.exported)
-                    # A snapshot does not hide a later TRUNCATE or ALTER.
-                    if tables.structure(session, self.table) == tables.structure(slot.session, self.table):
-                        return moment
-            except AdapterError as error:
-                # If more is wrong than a snapshot that has ended, reading alone will show it.
-                if error.retryable:
-                    raise
-            session.execute("ROLLBACK")
+    def _shared_moment(self, oid: int) -> Moment | None:
+        """The run's, if the table was published before it and has not been synced since."""
+        slot, run, last, members = self.slot, self.follower.run, self.follower.last, self.slot.members()
+        if run is None or last is None or len(members) < 2:
+            return None
+        place = Place.model_validate(last.mark)
+        if (place.server, place.member) != (slot.server, members[oid][0]):
+            return None
+        with _or_alone():
+            if slot.name not in run.kept:
+                run.kept[slot.name] = Moment(self.source.connection, slot, run)
+        moment: Moment | None = run.kept.setdefault(slot.name, None)
+        return moment if moment and place.taken < moment.taken else None
+
+    def _pin(self, moment: Moment | None) -> Moment | None:
+        """Gives the moment back if the table can be read as it was then."""
+        if moment:
+            with _or_alone():
+                self.source.pin(self.table, moment.exported)
+                # A snapshot does not hide a later TRUNCATE or ALTER.
+                if tables.structure(self.session, self.table) == tables.structure(self.slot.session, self.table):
+                    return moment
+            self.session.execute("ROLLBACK")
         self.source.pin(self.table)
         return None
 
@@ -228,3 +232,13 @@ class PostgresLog(KeyedLog):
                 return before.irregular
             self.reread("an array has more dimensions than before")
         return self.source.irregular_arrays(query, schema)
+
+
+@contextmanager
+def _or_alone() -> Iterator[None]:
+    """The table is then read by itself, which will name any fault that is its own too."""
+    try:
+        yield
+    except AdapterError as error:
+        if error.retryable:
+            raise
