@@ -16,9 +16,9 @@ from openetl_dagster.adapters.databases.source import SessionT, SqlConfigT, SqlS
 from openetl_dagster.adapters.databases.trial import refused_rows
 from openetl_dagster.config.filters import Filter, conditions
 from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.evolution import plan_columns
+from openetl_dagster.core.evolution import ColumnPlan, plan_columns
 from openetl_dagster.core.refusals import is_about_rows, sift
-from openetl_dagster.core.source import Query, RawRows, Source
+from openetl_dagster.core.source import Query, RawRows, Shape, Source
 from openetl_dagster.core.state import BOOKKEEPING, TableState
 from openetl_dagster.core.target import Checksums, Load, Outcome, Staging, TableStatus, Target
 from openetl_dagster.core.types import family, find_column, select_fields, type_name
@@ -68,7 +68,7 @@ class SqlTarget(Target[SqlConfigT], Generic[SqlConfigT, SessionT]):
     def preview(self, load: Load) -> list[str]:
         session, relation = self.session, self.session.relation(load.table)
         existing = session.shape(load.table)
-        columns = plan_columns(load, existing and existing.schema, session.storing(load, existing))
+        columns = _plan(session, load, existing)
         if existing:
             added = [f"ALTER TABLE {relation} ADD COLUMN {session.definition(field)}" for field in columns.added]
             widened = [(session.quote(field.name), session.type_sql(field)) for field in columns.widened]
@@ -117,6 +117,14 @@ class SqlTarget(Target[SqlConfigT], Generic[SqlConfigT, SessionT]):
         return int(session.scalar(f"SELECT count(*) FROM ({repeats}) AS repeats"))
 
 
+def _plan(session: Session, load: Load, existing: Shape | None) -> ColumnPlan:
+    def is_blank(name: str) -> bool:
+        filled = f"{session.relation(load.table)} WHERE {session.quote(name)} IS NOT NULL"
+        return not session.rows(f"SELECT 1 FROM {filled} LIMIT 1")
+
+    return plan_columns(load, existing and existing.schema, session.storing(load, existing), is_blank)
+
+
 class SqlStaging(Staging):
     keeps_old_rows = True
 
@@ -124,7 +132,7 @@ class SqlStaging(Staging):
         self._connect = connect
         self.session, self.incoming, self.books = session, load.schema, Books(session, load.table)
         self.existing = session.shape(load.table)
-        self.columns = plan_columns(load, self.existing and self.existing.schema, session.storing(load, self.existing))
+        self.columns = _plan(session, load, self.existing)
         self.schema = pa.schema(self.columns.fields)
         self._refuse_name_clash()
         self.load = load.renamed(self.schema)
