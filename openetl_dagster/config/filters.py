@@ -13,18 +13,44 @@ Operator = Literal[
     "IN", "NOT IN", "IS NULL", "IS NOT NULL", "BETWEEN", "NOT BETWEEN",
 ]  # fmt: skip
 
+# Other spellings, the original OpenETL's among them. An underscore counts as a space.
+_SPELLINGS: dict[str, Operator] = {
+    "==": "=", "EQUALS": "=", "NOT EQUAL": "!=", "NOT EQUALS": "!=",
+    "GREATER THAN": ">", "GREATER EQUAL": ">=", "LESS THAN": "<", "LESS EQUAL": "<=",
+}  # fmt: skip
+# They ignore letter case, as the searches of the services that know them do.
+_SEARCHES: dict[str, tuple[Operator, str]] = {
+    "CONTAINS": ("ILIKE", "%{}%"),
+    "NOT CONTAINS": ("NOT ILIKE", "%{}%"),
+    "STARTS WITH": ("ILIKE", "{}%"),
+    "ENDS WITH": ("ILIKE", "%{}"),
+}
+
 _upper = BeforeValidator(lambda value: " ".join(value.upper().split()) if isinstance(value, str) else value)
 _lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
 class Condition(Model):
     field: Name = Field(description="The column to test.")
-    operator: Annotated[Operator, _upper] = Field(description="How to test it.")
+    operator: Operator = Field(description="How to test it.")
     value: Any = Field(None, description="One value; a list for `IN`; two values for `BETWEEN`; none for `IS NULL`.")
 
     @property
     def values(self) -> list[Any]:
         return list(self.value) if isinstance(self.value, list | tuple) else [self.value]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_our_spelling(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or not isinstance(data.get("operator"), str):
+            return data
+        name, value = " ".join(data["operator"].upper().replace("_", " ").split()), data.get("value")
+        if name not in _SEARCHES:
+            return data | {"operator": _SPELLINGS.get(name, name)}
+        if value is None or isinstance(value, list | tuple | dict):
+            raise ValueError(f"{data['operator']} needs one text as its value")
+        operator, pattern = _SEARCHES[name]
+        return data | {"operator": operator, "value": pattern.format(re.sub(r"[\\%_]", r"\\\g<0>", str(value)))}
 
     @model_validator(mode="after")
     def _value_fits_operator(self) -> Self:
