@@ -90,6 +90,10 @@ def _source_findings(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
     config, cdc = plan.source.config, plan.pipeline.cdc
     assert isinstance(config, ApiConfig)
     download = config.download(plan.source.table)
+    kept = {"source": plan.source.connector.fields, "target": () if plan.steps else plan.target.connector.fields}
+    for role, fields in kept.items():
+        for name in config.lacking_key(plan.pipeline, plan.source.table, fields):
+            yield (role, "fields"), f'add "{name}", the key of {download.id}, or set target.upsert.keys'
     if cdc and plan.source.connector.limit is not None and not download.keeps_limit:
         yield ("source", "limit"), "the API gives rows in no fixed order, so with cdc those beyond it would be missed"
     if cdc and cdc.tracking_column and download.cursor not in (None, cdc.tracking_column):

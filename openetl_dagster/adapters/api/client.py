@@ -16,7 +16,7 @@ from openetl_dagster.adapters.api.config import ApiConfig
 from openetl_dagster.adapters.api.credentials import Login, OAuthClient
 from openetl_dagster.adapters.api.messages import ABSENT, Call, Reply
 from openetl_dagster.adapters.api.pace import LONGEST_WAIT_SECONDS, Pace, quota_wait, retry_after
-from openetl_dagster.adapters.api.transport import NotSentError, Transport, is_same_site, resolve
+from openetl_dagster.adapters.api.transport import NotSentError, Transport, is_same_site, resolve, without_params
 from openetl_dagster.config import secrets
 from openetl_dagster.config.pipeline import ErrorHandling, RateLimiting
 from openetl_dagster.core.adapter import Connection
@@ -62,6 +62,7 @@ class Client(Generic[ApiConfigT]):
             closing(Transport(connection.timeout.total_seconds(), self.pace.concurrency))
         )
         resources.callback(self.pace.stopping.set)
+        self._is_upload = any(connection.endpoint == upload.id for upload in service.uploads)
         self._tokens = None
         if isinstance(connection.credentials, OAuthClient):
             from openetl_dagster.adapters.api.oauth import Tokens
@@ -85,7 +86,9 @@ class Client(Generic[ApiConfigT]):
             return None
         if status >= 300:
             return self.failure(call, reply, retryable=status in (408, 423, 425) or (status >= 500 and status != 501))
-        if reply.body is ABSENT and call.repeatable:
+        # A write may be answered with a plain "OK".
+        is_write = self._is_upload and call.method != "GET"
+        if reply.body is ABSENT and call.repeatable and not (is_write and b"{" not in reply.content):
             kind = reply.headers.get("Content-Type", "no type")
             return self.failure(
                 call, reply, retryable="json" in kind, said=f"the reply is no valid UTF-8 JSON ({kind})"
@@ -101,30 +104,35 @@ class Client(Generic[ApiConfigT]):
         return HttpError(self._message(call, reply), ErrorCode.RATE_LIMITED, reply, retryable=True, wait=asked)
 
     def failure(self, call: Call, reply: Reply, *, retryable: bool = False, said: str | None = None) -> HttpError:
-        is_upload = any(self.connection.endpoint == upload.id for upload in self.config.service.uploads)
-        code = _CODES.get(reply.status) or (ErrorCode.UPLOAD_FAILED if is_upload else ErrorCode.DOWNLOAD_FAILED)
+        code = _CODES.get(reply.status) or (ErrorCode.UPLOAD_FAILED if self._is_upload else ErrorCode.DOWNLOAD_FAILED)
         return HttpError(self._message(call, reply, said), code, reply, retryable=retryable, wait=retry_after(reply))
 
     def send(self, call: Call) -> Reply:
         """Its errors are final: all tries that can help have been made."""
-        failures, doubts = Counter[bool](), list[AdapterError]()
+        failures, in_doubt = Counter[bool](), call.was_tried
 
         def attempt() -> Reply:
+            nonlocal in_doubt
             try:
-                return self._authorized(call)
+                reply = self._authorized(call)
+                # So a service says that it is still at work on the earlier try.
+                if reply.status == 409 and call.is_keyed and in_doubt:
+                    raise self.failure(call, reply, retryable=True)
             except AdapterError as error:
                 failures[error.code == ErrorCode.RATE_LIMITED] += 1
-                doubts.extend([error] if _may_have_acted(error) else [])
+                in_doubt |= _may_have_acted(error)
                 raise
+            return reply
 
         def error_of(state: RetryCallState) -> Any:
             return state.outcome and state.outcome.exception()
 
         def should_stop(state: RetryCallState) -> bool:
             error, on_limit = error_of(state), self._limits.max_retries_on_rate_limit
+            is_harmless = call.repeatable and time.time() + state.upcoming_sleep < call.repeatable_until
             return (
                 not error.retryable
-                or bool(doubts and not call.repeatable)
+                or (in_doubt and not is_harmless)
                 or (getattr(error, "wait", None) or 0) > LONGEST_WAIT_SECONDS
                 or failures[True] > (_RATE_LIMIT_RETRIES if on_limit is None else on_limit)
                 or failures[False] > self._policy.max_retries
@@ -146,7 +154,7 @@ class Client(Generic[ApiConfigT]):
                 attempt
             )
         except AdapterError as error:
-            raise _final(error, failures.total(), in_doubt=bool(doubts) and call.method != "GET") from None
+            raise _final(error, failures.total(), in_doubt=in_doubt and call.method != "GET") from None
 
     def each(self, work: Callable[[T], R], items: Iterable[T], *, in_order: bool = False) -> Generator[R, None, None]:
         """As many at once as the credential allows."""
@@ -192,6 +200,12 @@ class Client(Generic[ApiConfigT]):
         if is_same_site(self.config.root, url):
             params, headers = dict(call.params), self.headers(call) | dict(call.headers)
             self._sign(params, headers, token)
+        elif call.method == "GET":
+            # A link often repeats the query that it answers.
+            url = without_params(url, lambda name, value: secrets.redact(value) == "***")
+        else:
+            message = f"A link leads to another host, {urlsplit(url).netloc}, which may not see a {call.method}'s body."
+            raise NotSentError(message, ErrorCode.DOWNLOAD_FAILED)
         with self.pace.turn(call):
             reply = self._transport.send(call, url, params, headers)
         self.lag = max(self.lag, time.time() - reply.time)

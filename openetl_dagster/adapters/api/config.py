@@ -1,11 +1,11 @@
 """The config keys that all API adapters share."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
-from urllib.parse import quote, urlsplit
+from urllib.parse import parse_qsl, quote, urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -13,6 +13,7 @@ from openetl_dagster.adapters.api.service import Download, KeyPlace, OAuth, Serv
 from openetl_dagster.config import secrets
 from openetl_dagster.config.base import Names
 from openetl_dagster.config.filters import Condition, Filter
+from openetl_dagster.config.pipeline import Pipeline
 from openetl_dagster.core.adapter import Action, AdapterConfig
 
 _VARIABLE = re.compile(r"(?<!\$)\{([^{}\s\":]+)\}")
@@ -26,12 +27,15 @@ def _web_address(url: str) -> str:
         raise ValueError("expected a URL that starts with https:// or http://")
     if "@" in parts.netloc:
         raise ValueError("put the user and password in the vault, as a credential of type basic")
+    _remembered(dict(parse_qsl(parts.query)))
     return url
 
 
 def _remembered(values: dict[str, Any]) -> dict[str, Any]:
     for name, value in values.items():
-        if _SECRET_NAME.search(name) and isinstance(value, str) and len(secret := value.rpartition(" ")[2]) > 5:
+        if isinstance(value, dict):
+            _remembered(value)
+        elif _SECRET_NAME.search(str(name)) and isinstance(value, str) and len(secret := value.rpartition(" ")[2]) > 5:
             secrets.remember(secret)
     return values
 
@@ -111,6 +115,31 @@ class ApiConfig(AdapterConfig):
 
     def upload(self, endpoint: str) -> Upload:
         return next(upload for upload in self.service.uploads if upload.id == endpoint)
+
+    def key_of(self, table: str, fields: Sequence[str]) -> tuple[str, ...]:
+        """`fields` are the source's, for an API whose key has several names."""
+        return self.key or self.download(table).key
+
+    def lacking_key(self, pipeline: Pipeline, table: str, fields: Sequence[str]) -> tuple[str, ...]:
+        """What these fields leave out of the key that rows are merged by."""
+        from openetl_dagster.adapters.registry import find_adapter
+
+        target, given = pipeline.target, {name.casefold() for name in fields}
+        is_decided = target.mode in ("append", "replace") or (target.upsert and target.upsert.keys)
+        if not fields or not pipeline.merges or is_decided or find_adapter(target.adapter_id).capabilities.sends:
+            return ()
+        return tuple(name for name in self.key_of(table, fields) if name.casefold() not in given)
+
+    def added_fields(self, pipeline: Pipeline) -> tuple[str, ...]:
+        """The key, if all endpoints lack the same. Without it, each update would be appended as a new row."""
+        named = pipeline.source.endpoint_id or (self.default_endpoint() or self.service.downloads[0].id,)
+        try:
+            tables = [t for one in self.service.downloads if one.id in named for t in self.source_tables(one.id)]
+            lacking = {self.lacking_key(pipeline, table, pipeline.source.fields) for table in tables}
+        except ValueError:
+            # The mistake is reported in its own place.
+            return ()
+        return lacking.pop() if len(lacking) == 1 else ()
 
     def values(self) -> dict[str, Any]:
         """What can fill a `{name}`."""

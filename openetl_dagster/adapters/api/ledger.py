@@ -22,6 +22,8 @@ class Book(Stored):
     identity: list[str] = Field(default_factory=list)
     is_key: bool = False
     steps: str = ""
+    # The kind of each of those columns that has held a value. Another kind may spell the same value in another way.
+    kinds: dict[str, str] = Field(default_factory=dict)
     # The Arrow schema of the last load.
     columns: str = ""
     state: TableState | None = None

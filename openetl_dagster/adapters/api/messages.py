@@ -25,6 +25,11 @@ class Call:
     headers: Mapping[str, str] = field(default_factory=dict)
     # Whether sending it twice does no harm.
     repeatable: bool = True
+    # When that ends, as a Unix time.
+    repeatable_until: float = float("inf")
+    # Whether it has an idempotency key, and whether an earlier run may have sent it.
+    is_keyed: bool = False
+    was_tried: bool = False
     # Statuses besides 2xx and 304 that the caller deals with.
     accept: tuple[int, ...] = ()
     lane: str = ""

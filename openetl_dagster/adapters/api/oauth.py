@@ -15,6 +15,7 @@ from authlib.integrations.requests_client import OAuth2Session
 
 from openetl_dagster.adapters.api.credentials import OAuthClient
 from openetl_dagster.adapters.api.service import OAuth
+from openetl_dagster.adapters.api.transport import NotSentError
 from openetl_dagster.config import secrets
 from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.core.selection import fingerprint
@@ -94,7 +95,7 @@ def _session(oauth: OAuth, client: OAuthClient, advice: str = "", **more: Any) -
         what = type(error).__name__ if reply is None else f"HTTP {reply.status_code}"
         passing = isinstance(error, OSError) and (reply is None or reply.status_code == 429 or reply.status_code >= 500)
         code = ErrorCode.CONNECTION_FAILED if passing else ErrorCode.AUTHENTICATION_FAILED
-        raise AdapterError(f"{host} gave no token ({what}).", code) from None
+        raise NotSentError(f"{host} gave no token ({what}).", code) from None
 
 
 class Tokens:

@@ -26,6 +26,8 @@ Pages = Generator[Page, None, None]
 
 
 def records_at(reply: Reply, path: str, *, may_lack: bool = False) -> list[Any]:
+    if reply.status != 204 and not reply.content.strip() and not may_lack:
+        raise _failed(f"A reply with HTTP {reply.status} is empty, and does not say that there are no records.")
     found = dig(reply.body, path)
     if found is ABSENT and not may_lack:
         keys = ", ".join(list(reply.body)[:10]) if isinstance(reply.body, dict) else ""
@@ -64,8 +66,12 @@ def paginate(client: Client[Any], call: Call, paging: Paging | None, records: Ca
                 if is_numbered and total is not None and int(now) < total:
                     message = "Records were removed while the pages were read, so that others may have been skipped."
                     raise AdapterError(message, ErrorCode.DOWNLOAD_FAILED, retryable=True)
-                total = int(now)
-            if _setting(page, paging.more, "more") in (False, "false") or (total is not None and seen >= total):
+                # Rows that were added behind a cursor are not to be expected.
+                total = int(now) if is_numbered or total is None else min(int(now), total)
+            more = _setting(page, paging.more, "more")
+            # A total can be capped or shrink, so that it never outweighs a cursor or a flag.
+            is_complete = total is not None and seen >= total and (is_numbered or not page.records)
+            if more in (False, "false") or (is_complete and more is not True):
                 return
     if total is not None and seen < total:
         raise _failed(f"The pages ended after {seen:,} of {total:,} records. The API may cap its results.")

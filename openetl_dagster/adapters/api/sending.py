@@ -13,13 +13,13 @@ from openetl_dagster.adapters.api.client import UnknownOutcomeError
 from openetl_dagster.adapters.api.config import variables
 from openetl_dagster.adapters.api.ledger import Copies, Request, digest
 from openetl_dagster.adapters.api.paging import Record
+from openetl_dagster.adapters.api.rows import as_sent, json_rows, spelling, without_values
 from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode, invalid_config
 from openetl_dagster.core.prefetch import map_ahead
 from openetl_dagster.core.records import dumps, loads
 from openetl_dagster.core.spool import Spool
 from openetl_dagster.core.state import BOOKKEEPING, TableState
 from openetl_dagster.core.target import Load, Outcome, Staging
-from openetl_dagster.core.text import to_json
 from openetl_dagster.core.types import encode_schema, require_column
 
 if TYPE_CHECKING:
@@ -45,10 +45,8 @@ class Sending(Staging):
         connector, names = target.connection.connector, load.schema.names
         chosen = [require_column(names, name, "target.fields") for name in connector.fields] if connector else []
         own = [name for name in names if not name.startswith(BOOKKEEPING)]
-        self._sent_columns = chosen or own
-        self._columns = list(
-            dict.fromkeys([*self._sent_columns, *(n for n in variables(self._upload.path) if n in own)])
-        )
+        in_path = [name for name in variables(self._upload.path) if name in own]
+        self._columns, self._filled = list(dict.fromkeys([*(chosen or own), *in_path])), set[str]()
         self._loaded, self._failed, self._turn = 0, threading.Event(), threading.Lock()
 
     def close(self) -> None:
@@ -58,9 +56,10 @@ class Sending(Staging):
     def write(self, batches: Iterable[pa.RecordBatch]) -> None:
         for batch in batches:
             good = []
-            for index, row in enumerate(_json_rows(batch, self._columns)):
+            self._filled.update(name for name in batch.schema.names if batch[name].null_count < batch.num_rows)
+            for index, plain in enumerate(json_rows(batch, self._columns)):
                 try:
-                    self._target.path(row)
+                    self._target.path(row := as_sent(plain, batch.schema))
                     self._target.prepare(row)
                     good.append(index)
                 except BadValueError as error:
@@ -71,6 +70,7 @@ class Sending(Staging):
 
     def publish(self, state: TableState) -> Outcome:
         identity, is_key = self._identity(state.steps)
+        self._check_spelling(identity)
         limits = self._target.connection.pipeline and self._target.connection.pipeline.rate_limiting
         # Order matters to many services, so requests overlap only where that is asked for.
         workers = (limits and limits.concurrent_requests) or 1
@@ -97,8 +97,8 @@ class Sending(Staging):
         asked = [require_column(names, name, "target.config.key") for name in self._target.config.key]
         if not book.identity or self._ledger.is_empty():
             key = asked or list(self._load.keys)
-            self._ledger.update(identity=key or self._sent_columns, is_key=bool(key), steps=steps)
-            return key or self._sent_columns, bool(key)
+            self._ledger.update(identity=key or self._columns, is_key=bool(key), steps=steps, kinds={})
+            return key or self._columns, bool(key)
         if set(book.identity) - set(names) or (asked and asked != book.identity):
             reason = f"Sent rows are known by ({', '.join(book.identity)}), which must stay the way to tell them apart"
         elif not book.is_key and book.steps != steps:
@@ -106,6 +106,18 @@ class Sending(Staging):
         else:
             return book.identity, book.is_key
         raise invalid_config(f"{reason}. Undo the change, or run `openetl uploads forget` to send all rows again.")
+
+    def _check_spelling(self, identity: list[str]) -> None:
+        """A file's types are guessed, and one odd value can turn a column of times into text."""
+        before = self._ledger.book.kinds
+        kinds = {name: spelling(self._load.schema.field(name).type) for name in identity if name in self._filled}
+        for name, kind in kinds.items():
+            if before.get(name, kind) != kind and "integer" not in (before[name], kind):
+                raise invalid_config(
+                    f'"{name}" tells sent rows apart. It was {before[name]} and is now {kind}, so they may look new. '
+                    "Correct the values that changed its type, or run `openetl uploads forget` to send all rows again."
+                )
+        self._ledger.update(kinds=before | kinds)
 
     def _settle_doubts(self) -> None:
         for request in self._ledger.in_doubt():
@@ -124,7 +136,7 @@ class Sending(Staging):
         changes = self._upload.sends_changes and is_key
         for batch in self._spool.batches(_ROWS_AT_ONCE):
             items = []
-            rows = zip(_json_rows(batch, identity), _json_rows(batch, self._columns), strict=True)
+            rows = zip(json_rows(batch, identity), json_rows(batch, self._columns), strict=True)
             for index, (key, row) in enumerate(rows):
                 if is_key and None in key.values():
                     self._refuse(batch.slice(index, 1), f"The key ({', '.join(identity)}) holds a NULL.")
@@ -134,7 +146,8 @@ class Sending(Staging):
                     self._refuse(batch.slice(index, 1), f"An earlier row has the same key ({', '.join(identity)}).")
                 else:
                     # With no key, two equal rows are two rows.
-                    items.append(_Item(id_ if is_key else f"{id_}/{copy}", digest(row), row, batch.slice(index, 1)))
+                    id_ = id_ if is_key else f"{id_}/{copy}"
+                    items.append(_Item(id_, digest(row), as_sent(row, batch.schema), batch.slice(index, 1)))
             sent = self._ledger.sent([item.id for item in items])
             for item in items:
                 if item.id not in sent or (changes and sent[item.id] != item.mark):
@@ -165,11 +178,20 @@ class Sending(Staging):
         try:
             call = target.call(target.path(items[0].row), prepared)
             headers = {**call.headers, **({upload.idempotency_header: request.id} if upload.idempotency_header else {})}
-            accept, repeatable = (*call.accept, *target.row_statuses), bool(upload.repeatable_for)
-            reply = target.client.send(replace(call, headers=headers, accept=accept, repeatable=repeatable))
+            call = replace(
+                call,
+                headers=headers,
+                accept=(*call.accept, *target.row_statuses),
+                repeatable=bool(upload.repeatable_for),
+                repeatable_until=request.at + upload.repeatable_for.total_seconds(),
+                is_keyed=bool(upload.idempotency_header),
+                was_tried=was_tried,
+            )
+            reply = target.client.send(call)
             failures = target.failures(reply, prepared)
         except UnknownOutcomeError as error:
-            advice = "The next run asks again, safely." if upload.repeatable_for else _ADVICE
+            left = request.at + upload.repeatable_for.total_seconds() - time.time()
+            advice = "The next run asks again, if that is still safe." if left > 0 else _ADVICE
             message = f"{error} It is unknown whether the service took {_count(items)}. {advice}"
             raise AdapterError(message, ErrorCode.UPLOAD_FAILED) from None
         except AdapterError:
@@ -192,7 +214,7 @@ class Sending(Staging):
             self._loaded += len(items) - len(failures)
         for index, reason in failures.items():
             if (origin := items[index].origin) is not None:
-                said = _without_values(" ".join(reason.split()), items[index].row)[:300].rstrip(".")
+                said = without_values(" ".join(reason.split()), items[index].row)[:300].rstrip(".")
                 self._refuse(origin, f"{self._upload.id} refused a row: {said}.")
 
     def _refuse(self, row: pa.RecordBatch, message: str) -> None:
@@ -200,20 +222,6 @@ class Sending(Staging):
             advice = "To send the other rows, set error_handling.on_error to skip_row or quarantine."
             raise AdapterError(f"{message} {advice}", ErrorCode.VALIDATION_FAILED)
         self._load.refuse(row, AdapterError(message, ErrorCode.VALIDATION_FAILED))
-
-
-def _json_rows(batch: pa.RecordBatch, columns: Sequence[str]) -> list[Record]:
-    if not batch.num_rows:
-        return []
-    return [loads(text) for text in to_json(batch.select(columns).to_struct_array()).cast(pa.binary()).to_pylist()]
-
-
-def _without_values(text: str, value: Any) -> str:
-    """A service often quotes the value that it refuses, and errors hold no row contents."""
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            text = _without_values(text, item)
-    return text.replace(value, "***") if isinstance(value, str) and len(value) > 3 else text
 
 
 def _count(rows: Sequence[Any]) -> str:

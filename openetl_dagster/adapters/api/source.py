@@ -11,7 +11,7 @@ from typing import Any
 from openetl_dagster.adapters.api.client import ApiConfigT, open_client
 from openetl_dagster.adapters.api.config import fill_path, fill_values
 from openetl_dagster.adapters.api.messages import ABSENT, Call, Reply, dig
-from openetl_dagster.adapters.api.paging import Record, paginate, records_at
+from openetl_dagster.adapters.api.paging import Pages, Record, paginate, records_at
 from openetl_dagster.adapters.api.service import Download
 from openetl_dagster.adapters.api.spans import Records, Span, bound_params, read_span
 from openetl_dagster.adapters.api.table import RecordTable
@@ -72,7 +72,7 @@ class ApiSource(Source[ApiConfigT]):
         """May ask the service, as for the account's own columns."""
         download = self.config.download(table)
         cursor = download.cursor or (self.cdc.tracking_column if self.cdc else None)
-        return replace(download, key=self.config.key or download.key, cursor=cursor)
+        return replace(download, key=self.config.key_of(table, self.connector.fields), cursor=cursor)
 
     def pages(self, fetch: Fetch) -> Records:
         """Lists of rows. A key may come twice, and then the later row counts."""
@@ -128,12 +128,13 @@ class ApiSource(Source[ApiConfigT]):
         )
 
     def paged(self, download: Download, call: Call, added: Mapping[str, Any] | None = None) -> Records:
-        with closing(
-            paginate(self.client, call, download.paging, lambda reply: self.records(download, reply))
-        ) as pages:
+        with closing(self.replies(download, call)) as pages:
             for page in pages:
                 rows = [self.row(download, record) for record in page.records]
                 yield [_with_parent(row, added) for row in rows] if added else rows
+
+    def replies(self, download: Download, call: Call) -> Pages:
+        return paginate(self.client, call, download.paging, lambda reply: self.records(download, reply))
 
     def check(self) -> None:
         if self.config.service.ping:

@@ -1,10 +1,11 @@
 """One request on the wire, and which hosts may see credentials."""
 
+import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import date
 from typing import Any
-from urllib.parse import parse_qsl, urljoin, urlsplit
+from urllib.parse import unquote_plus, urljoin, urlsplit
 
 import requests
 from requests.adapters import HTTPAdapter
@@ -16,6 +17,7 @@ from openetl_dagster.core.records import dumps
 
 MAX_REPLY_MB = 256
 _HEADERS = {"Accept": "application/json", "Accept-Encoding": "gzip, deflate", "User-Agent": "openetl-dagster"}
+_LINK = re.compile(r"""<([^>]*)>[^<]*?;\s*rel\s*=\s*(["'][^"']*|[^\s;,]+)""", re.IGNORECASE)
 
 
 class NotSentError(AdapterError):
@@ -31,9 +33,8 @@ class Transport:
         self._pool.close()
 
     def send(self, call: Call, url: str, params: Mapping[str, Any], headers: Mapping[str, str]) -> Reply:
-        """`params` leave alone what the URL has already, as a next link does."""
+        """`params` go over those that the URL has already."""
         parts = urlsplit(url)
-        present = {name for name, _ in parse_qsl(parts.query, keep_blank_values=True)}
         own = {"Content-Type": "application/json"} if call.json is not None else {}
         if not call.repeatable:
             # A kept connection may be closed just as it is used, and then nobody knows whether the request arrived.
@@ -41,9 +42,9 @@ class Transport:
         try:
             request = requests.Request(
                 call.method,
-                url,
+                without_params(url, lambda name, value: params.get(name) is not None),
                 _HEADERS | own | dict(headers),
-                params={name: _text(value) for name, value in params.items() if name not in present},
+                params=_text(params),
                 data=dumps(call.json).encode() if call.json is not None else _text(call.form),
             ).prepare()
         except (requests.RequestException, UnicodeError) as error:
@@ -68,7 +69,7 @@ class Transport:
                 if len(content) > MAX_REPLY_MB << 20:
                     message = f"A reply from {host} is over the limit of {MAX_REPLY_MB} MB. Ask for smaller pages."
                     raise AdapterError(message, ErrorCode.DOWNLOAD_FAILED)
-            next_url = response.links.get("next", {}).get("url") if "Link" in response.headers else None
+        next_url = _next_link(response.headers.get("Link", ""))
         return Reply(response.status_code, response.headers, bytes(content), str(request.url), next_url)
 
     def _explained(self, error: requests.RequestException, host: str) -> AdapterError:
@@ -96,6 +97,13 @@ def resolve(base: str, link: str) -> str:
     return parts._replace(scheme="https" if start.scheme == "https" else parts.scheme).geturl()
 
 
+def without_params(url: str, is_unwanted: Callable[[str, str], bool]) -> str:
+    """The others keep their spelling, which may be signed."""
+    parts = urlsplit(url)
+    kept = [pair for pair in parts.query.split("&") if not is_unwanted(*map(unquote_plus, pair.partition("=")[::2]))]
+    return parts._replace(query="&".join(kept)).geturl()
+
+
 def is_same_site(root: str, url: str) -> bool:
     home, other = urlsplit(root), urlsplit(url)
     usual = {"http": 80, "https": 443}
@@ -104,6 +112,12 @@ def is_same_site(root: str, url: str) -> bool:
     # Parsers disagree about which part of such an address is the host.
     plain = not set(other.netloc) & set("@\\")
     return plain and home.hostname == other.hostname and ((same_port and home.scheme == other.scheme) or upgraded)
+
+
+def _next_link(header: str) -> str | None:
+    """The parser of requests loses a link that holds a semicolon, has several relations or is not in lower case."""
+    links = _LINK.findall(header)
+    return next((url.strip() for url, kinds in links if "next" in kinds.lstrip("\"'").lower().split()), None)
 
 
 def _text(value: Any) -> Any:

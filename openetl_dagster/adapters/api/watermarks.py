@@ -1,7 +1,7 @@
 """Where an endpoint's next sync starts."""
 
 from contextlib import closing
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import pyarrow as pa
@@ -19,6 +19,9 @@ from openetl_dagster.core.state import Stored
 from openetl_dagster.core.text import to_text
 from openetl_dagster.core.types import family, require_column
 
+# A search index or a replica shows a change a little after its stamp.
+_SHOWS_WITHIN = timedelta(minutes=5)
+
 
 class Position(Stored):
     watermark: str | None = None
@@ -35,7 +38,11 @@ def span_to_read(
 ) -> Span:
     if before and before.watermark is not None and known is not None:
         cursor = _cursor(known, download, cdc)
-        return Span(_mark(cursor.less_lookback(cursor.parse(before.watermark))))
+        marks: list[Any] = [cursor.parse(before.watermark)]
+        # From the watermark, each quiet sync would read the last import again.
+        if download.stamps_on_time and (read_until := cursor.cap(before.started - _SHOWS_WITHIN)):
+            marks.append(read_until)
+        return Span(_mark(cursor.less_lookback(max(marks))))
     return Span(None if floor is None else parse_mark(floor, "cdc.last_sync"))
 
 

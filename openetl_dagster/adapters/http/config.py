@@ -1,5 +1,6 @@
 """The `http` adapter's keys, and the endpoints that they describe."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import date, timedelta
 from pathlib import Path
@@ -32,7 +33,7 @@ class Incremental(Bounds):
 class HttpEndpoint(Model):
     url: Name | None = Field(None, description="Below the config's own `url`. By default, the endpoint's name.")
     method: _Method | None = Field(None, description="`GET` for reading and `POST` for sending, by default.")
-    body: dict[str, Any] | None = Field(None, description="Reading: the JSON body of a `POST`.")
+    body: Params | None = Field(None, repr=False, description="Reading: the JSON body of a `POST`.")
     query_params: Params = Field(default_factory=dict, repr=False, description="Sent with the endpoint's requests.")
     records: str | None = Field(
         None, description='The dotted path of the records, or `""` for the whole body. Sending: where they go.'
@@ -60,7 +61,7 @@ class HttpConfig(HttpEndpoint, ApiConfig):
     idempotency_header: Name | None = Field(None, description="Sending: the header by which the API spots a repeat.")
     idempotency_window: Duration = Field(timedelta(hours=1), description="Sending: how long it remembers one.")
     results: str | None = Field(None, description="Sending: the dotted path of a reply's list with one item a row.")
-    error: Name | None = Field(None, description="Sending: the path, in an item or the reply, that is set on failure.")
+    error: Name | None = Field(None, description="The path, in a reply or an item of `results`, that shows a failure.")
 
     @property
     def root(self) -> str:
@@ -73,6 +74,9 @@ class HttpConfig(HttpEndpoint, ApiConfig):
     @property
     def oauth(self) -> OAuth:
         return replace(super().oauth, basic=self.token_auth == "basic")
+
+    def key_of(self, table: str, fields: Sequence[str]) -> tuple[str, ...]:
+        return self.endpoint(table).key
 
     def values(self) -> dict[str, Any]:
         return {}

@@ -5,12 +5,12 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from openetl_dagster.adapters.api.client import UnknownOutcomeError
-from openetl_dagster.adapters.api.messages import ABSENT, Reply, dig
+from openetl_dagster.adapters.api.messages import ABSENT, Reply
 from openetl_dagster.adapters.api.target import ApiTarget
 from openetl_dagster.adapters.http.config import HttpConfig
-from openetl_dagster.core.records import dumps
+from openetl_dagster.adapters.http.replies import failure_in
 
-_USUAL_ERRORS = ("error", "errors")
+_PAGE_STARTS = (b"<!doctype html", b"<html")
 
 
 class HttpTarget(ApiTarget[HttpConfig]):
@@ -19,30 +19,34 @@ class HttpTarget(ApiTarget[HttpConfig]):
         return [parts.netloc, parts.path]
 
     def failures(self, reply: Reply, prepared: Sequence[Any]) -> Mapping[int, str] | None:
-        path = self.config.results
+        path, is_batch = self.config.results, bool(self.upload.batch_size)
         results = reply.get(path) if path is not None else reply.body
-        if self.upload.batch_size and isinstance(results, list) and len(results) == len(prepared):
-            failures = {index: error for index, item in enumerate(results) if (error := self._error(item))}
+        if (is_batch or path is not None) and isinstance(results, list) and len(results) == len(prepared):
+            errors = map(self._error, results, prepared)
+            failures = {index: error for index, error in enumerate(errors) if error}
+            if reply.status >= 400 and path is None and 0 < len(failures) < len(prepared):
+                raise UnknownOutcomeError(
+                    f"The HTTP {reply.status} reply blames some rows, and does not say that the others were saved. "
+                    'If this API saves them, set config.results to "".'
+                )
             return failures if failures or reply.status < 400 else None
         if reply.status >= 400:
             return None
-        error = self._error(reply.body)
+        if reply.content.lstrip()[:20].lower().startswith(_PAGE_STARTS):
+            raise UnknownOutcomeError(f"The HTTP {reply.status} reply is a web page. Check config.url and the login.")
+        error = self._error(reply.body, prepared[0])
         if len(prepared) == 1 and error:
             return {0: error}
         listed = reply.body.values() if isinstance(reply.body, dict) else [reply.body]
-        hidden = any(self._error(item) for items in listed if isinstance(items, list) for item in items)
-        if error or reply.status == 207 or path is not None or (hidden and self.upload.batch_size):
+        hidden = any(self._error(item, {}) for items in listed if isinstance(items, list) for item in items)
+        if error or reply.status == 207 or path is not None or (hidden and is_batch):
             raise UnknownOutcomeError(
                 f"The HTTP {reply.status} reply does not say which rows failed. Set config.results and config.error."
             )
         return {}
 
-    def _error(self, item: Any) -> str | None:
-        if not isinstance(item, dict):
-            return None
-        for path in [self.config.error] if self.config.error else _USUAL_ERRORS:
-            if (value := dig(item, path)) and value is not ABSENT:
-                return value if isinstance(value, str) else dumps(value)
-        status = item.get("status")
-        failed = False in (item.get("ok"), item.get("success")) or (type(status) is int and 400 <= status < 600)
-        return str(item.get("message") or "it failed") if failed and not self.config.error else None
+    def _error(self, item: Any, row: Mapping[str, Any]) -> str | None:
+        """An API often repeats what it has saved, and a row may have an `error` of its own."""
+        if isinstance(item, dict):
+            item = {name: value for name, value in item.items() if row.get(name, ABSENT) != value}
+        return failure_in(item, self.config.error)

@@ -1,0 +1,117 @@
+"""Rows and replies that could make an upload go twice, or never."""
+
+import pytest
+
+from openetl_dagster.core.errors import AdapterError
+from tests.support.api import QUICK, FakeApi, Response, route
+
+CSV = {"adapter_id": "file", "config": {"path": "in.csv"}}
+
+
+class Hook(FakeApi):
+    def __init__(self):
+        super().__init__()
+        self.received, self.reply = [], lambda request: {}
+
+    @route("POST", "/{name}")
+    def post(self, request, name):
+        self.received.append((name, request.json))
+        return self.reply(request)
+
+    @route("PUT", "/{name}")
+    def put(self, request, name):
+        return self.post(request, name)
+
+
+@pytest.fixture
+def hook():
+    with Hook() as fake:
+        yield fake
+
+
+@pytest.fixture
+def send(workspace, hook):
+    def sync(rows, path="/in", target=None, keys=None, **config):
+        if isinstance(rows, str):
+            (workspace / "in.csv").write_text(rows)
+        target = {"adapter_id": "http", "config": {"url": hook.url + path, **config}} | (target or {})
+        workspace.pipeline(CSV if isinstance(rows, str) else rows, target, **QUICK | (keys or {}))
+        return workspace.sync()
+
+    return sync
+
+
+def test_times_go_as_rfc_3339_and_text_stays_as_it_is(workspace, hook, send):
+    columns = (
+        "timestamptz '2026-01-01 00:00:00Z' AS zoned, timestamp '2026-01-01 10:00:10.5' AS naive, "
+        "[{'at': zoned}] AS nested, '2026-01-01 00:00:00' AS note, NULL::timestamp AS never"
+    )
+    workspace.duck(f"CREATE TABLE t AS SELECT {columns}", file="in.duckdb")
+    send({"adapter_id": "duckdb", "config": {"path": "in.duckdb", "table": "t"}})
+    zoned = "2026-01-01T00:00:00+00:00"
+    row = {"zoned": zoned, "naive": "2026-01-01T10:00:10.5", "nested": [{"at": zoned}], "note": "2026-01-01 00:00:00"}
+    assert hook.received == [("in", row | {"never": None})]
+
+
+def test_with_no_key_the_values_in_the_url_tell_rows_apart(hook, send):
+    for rows in ("user,text\nada,hi\n", "user,text\nbo,hi\nada,hi\n"):
+        send(rows, "/{user}", {"fields": ["text"]})
+    assert hook.received == [("ada", {"text": "hi"}), ("bo", {"text": "hi"})]
+
+
+def test_with_no_key_a_column_that_turns_into_text_sends_nothing_again(hook, send):
+    send("user,paid\nada,2026-01-01T10:00:00Z\n")
+    with pytest.raises(AdapterError, match=r'"paid" .* now text'):
+        send("user,paid\nada,2026-01-01T10:00:00Z\nbo,n/a\n")
+    assert len(hook.received) == 1
+
+
+def test_an_echo_of_the_rows_own_error_is_no_refusal(hook, send):
+    hook.reply = lambda request: request.json | {"id": 1}
+    for _ in range(2):
+        send("job,error,status\nbackup,disk full,507\n", keys={"error_handling": {"on_error": "skip_row"}})
+    assert len(hook.received) == 1
+
+
+def test_a_409_for_a_request_that_is_still_under_way_gets_no_new_key(hook, send):
+    config = {"idempotency_header": "Key", "batch_size": 2}
+    for place, status in enumerate([504, 409, 409, 409, 409]):
+        hook.fault(status, after=place)
+    with pytest.raises(AdapterError, match="unknown whether"):
+        send("n\n1\n2\n", **config)
+    send("n\n1\n2\n", **config)
+    assert hook.received == [("in", [{"n": 1}, {"n": 2}])]
+    assert len({request.headers["Key"] for request in hook.requests}) == 1
+
+
+def test_no_retry_outlasts_its_idempotency_key(hook, send):
+    hook.fault("cut")
+    hook.fault(Response(429, headers={"Retry-After": "400"}), after=1)
+    with pytest.raises(AdapterError, match="unknown whether"):
+        send("n\n1\n", idempotency_header="Key", idempotency_window="6m")
+    assert len(hook.received) == 1
+
+
+@pytest.mark.parametrize("config", [{}, {"method": "PUT"}, {"idempotency_header": "Key"}])
+def test_a_plain_ok_is_a_success(hook, send, config):
+    hook.reply = lambda request: b"OK"
+    assert send("n\n1\n", **config).metrics.loaded_count == 1
+
+
+@pytest.mark.parametrize(
+    "reply", [b"\n<!DOCTYPE html><title>Log in</title>", Response(422, [{}, {"error": "too short"}])]
+)
+def test_a_reply_that_may_have_saved_nothing_is_no_success(hook, send, reply):
+    hook.reply = lambda request: reply
+    with pytest.raises(AdapterError, match="unknown whether"):
+        send("n\n1\n2\n", batch_size=2, keys={"error_handling": {"on_error": "skip_row"}})
+
+
+def test_a_token_server_that_is_down_leaves_no_row_in_doubt(workspace, hook, send):
+    workspace.vault(app=hook.tokens.credential())
+    answer, hook.tokens.answer = hook.tokens.answer, lambda request: Response(503)
+    with pytest.raises(AdapterError, match="gave no token"):
+        send("n\n1\n", target={"credential_id": "app"}, **hook.tokens.config)
+    hook.tokens.answer = answer
+    workspace.sync()
+    assert hook.received == [("in", {"n": 1})]
