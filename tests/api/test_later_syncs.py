@@ -1,6 +1,6 @@
 """What a sync makes of the one before it."""
 
-from datetime import UTC, datetime
+from datetime import datetime, timedelta
 from decimal import Decimal
 
 import pytest
@@ -25,12 +25,16 @@ def test_a_column_of_only_null_takes_the_type_of_its_first_values(workspace, sho
     ]
 
 
-def test_a_quiet_sync_does_not_read_a_vendors_last_import_again(workspace):
+def test_a_quiet_sync_stops_reading_a_vendors_last_import_again(workspace):
     with HubSpot() as hub:
         workspace.vault(hubspot=hub.tokens.credential())
         hub.add("contacts", START, email="imported@example.com")
         workspace.pipelines(Using(workspace, hub, "hubspot").download("contacts", cdc={}))
-        first, quiet = workspace.sync(), workspace.sync()
+        first, _, quiet = (workspace.sync() for _ in range(3))
         assert (quiet.metrics.extracted_count, quiet.state.progress.watermark) == (0, first.state.progress.watermark)
-        hub.add("contacts", datetime.now(UTC), email="new@example.com")
-        assert workspace.sync().metrics.extracted_count == 1
+        hub.add("contacts", START + timedelta(minutes=1), email="new@example.com")
+        workspace.sync()
+        assert workspace.duck("SELECT email FROM contacts ORDER BY 1") == [
+            ("imported@example.com",),
+            ("new@example.com",),
+        ]

@@ -91,7 +91,7 @@ class Download:
     paging: Paging | None = None
     # The column that grows when a row changes. With none, `cdc` reads all rows and merges them.
     cursor: str | None = None
-    # Whether the service sets it by its own clock, as the row changes. A sync then goes on from the last one's start.
+    # Whether the service sets it by its own clock, as the row changes. The lookback then runs out.
     stamps_on_time: bool = False
     # The default of `cdc.lookback`.
     lookback: timedelta | None = None

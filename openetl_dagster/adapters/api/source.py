@@ -181,7 +181,8 @@ class ApiSource(Source[ApiConfigT]):
         prunes = fetch.replaces is not None or (deletes and (is_whole or fetch.window is not None))
         started = fetch.started - timedelta(seconds=self.client.lag)
         watermark = next_watermark(table, download, self.cdc, before, started) if not ask.window else None
-        position = Position(watermark=watermark, started=started, state=fetch.state)
+        was_quiet = before is not None and before.watermark == watermark
+        position = Position(watermark=watermark, started=started, was_quiet=was_quiet, state=fetch.state)
         return Delta(
             position.model_dump(mode="json"),
             is_whole,

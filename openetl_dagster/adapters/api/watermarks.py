@@ -26,6 +26,8 @@ _SHOWS_WITHIN = timedelta(minutes=5)
 class Position(Stored):
     watermark: str | None = None
     started: datetime
+    # Whether that sync left the watermark where it was.
+    was_quiet: bool = False
     state: dict[str, Any] = Field(default_factory=dict)
 
     @classmethod
@@ -38,11 +40,12 @@ def span_to_read(
 ) -> Span:
     if before and before.watermark is not None and known is not None:
         cursor = _cursor(known, download, cdc)
-        marks: list[Any] = [cursor.parse(before.watermark)]
-        # From the watermark, each quiet sync would read the last import again.
-        if download.stamps_on_time and (read_until := cursor.cap(before.started - _SHOWS_WITHIN)):
-            marks.append(read_until)
-        return Span(_mark(cursor.less_lookback(max(marks))))
+        watermark: Any = cursor.parse(before.watermark)
+        since: Any = cursor.less_lookback(watermark)
+        # Otherwise each quiet sync would read the last import again. Newer stamps count whatever the clocks say.
+        if download.stamps_on_time and before.was_quiet and (read_until := cursor.cap(before.started - _SHOWS_WITHIN)):
+            since = max(since, min(cursor.less_lookback(read_until), watermark + timedelta(seconds=1)))
+        return Span(_mark(since))
     return Span(None if floor is None else parse_mark(floor, "cdc.last_sync"))
 
 

@@ -1,14 +1,14 @@
 """Holds names against the account's own fields, since a CRM passes over an unknown one in silence."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from openetl_dagster.adapters.api import Download
 from openetl_dagster.adapters.api.client import Client
 from openetl_dagster.adapters.api.paging import Record
+from openetl_dagster.adapters.api.rows import rfc_3339
 from openetl_dagster.adapters.api.source import ApiSource
 from openetl_dagster.adapters.api.target import ApiTarget
 from openetl_dagster.adapters.saas.crm import CrmConfig
@@ -16,7 +16,6 @@ from openetl_dagster.config.filters import all_of, conditions
 from openetl_dagster.core.types import require_column
 
 CrmConfigT = TypeVar("CrmConfigT", bound=CrmConfig)
-_TIME = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(?:\.0+|(\.\d+?)0*)?(Z|[+-]\d\d:\d\d)?")
 
 
 class CrmClient(Client[CrmConfigT]):
@@ -61,10 +60,6 @@ class CrmTarget(ApiTarget[CrmConfigT]):
         return name if name in self.fields else require_column(self.fields, name, f"The fields of {self.upload.id}")
 
     def spelled(self, row: Record) -> Record:
-        """Names and times as the account has them."""
+        """Names as the account has them. Only it can tell that a text is meant as a time."""
         named = {self.field(name): value for name, value in row.items()}
-        return {name: _iso(value) if self.fields[name] == "timestamptz" else value for name, value in named.items()}
-
-
-def _iso(value: Any) -> Any:
-    return found.expand(r"\1T\2\3\4") if (found := _TIME.fullmatch(str(value))) else value
+        return {name: rfc_3339(one) if self.fields[name] == "timestamptz" else one for name, one in named.items()}

@@ -20,7 +20,7 @@ _USER = _STAMPED | {"login": "text", "name": "text", "email": "text", "company":
 _LATEST = {"sort": "updated", "direction": "desc", "per_page": 10}
 
 _list = partial(Download, paging=Paging(type="link", size="per_page", max_size=100), scopes=("repo",), probe={})
-_updated = partial(_list, cursor="updated_at", bounds=Bounds(since="since"), probe=_LATEST)
+_updated = partial(_list, cursor="updated_at", stamps_on_time=True, bounds=Bounds(since="since"), probe=_LATEST)
 # No cursor, since a repository that is newly shared with the user keeps its old times.
 _repositories = partial(_list, columns=_REPOSITORY, partition_column="updated_at", probe=_LATEST | {"per_page": 100})
 
@@ -66,6 +66,7 @@ DOWNLOADS = (
         columns={"id": "integer", "repo": "text", "pull_number": "integer", "state": "text", "body": "text"}
         | {"user": "json", "submitted_at": _TIME, "pull_updated_at": _TIME},
         cursor="pull_updated_at",
+        stamps_on_time=True,
         partition_column="submitted_at",
     ),
     _list(
@@ -86,6 +87,7 @@ DOWNLOADS = (
         | dict.fromkeys(("repo", "name", "event", "status", "conclusion", "head_branch", "head_sha"), "text")
         | {"run_attempt": "integer", "run_started_at": _TIME},
         cursor="updated_at",
+        stamps_on_time=True,
         partition_column="created_at",
     ),
     _repositories("user_repos", "The repositories that the credential can reach.", "/user/repos"),

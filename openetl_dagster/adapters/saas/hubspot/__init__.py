@@ -1,6 +1,6 @@
 """HubSpot's CRM objects."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -40,6 +40,7 @@ def _download(name: str, usual: str, scope: str | None) -> Download:
         columns=dict.fromkeys(["hs_object_id", *usual.split(), "createdate"], "text"),
         paging=Paging(type="cursor", read="paging.next.after", send="after", size="limit", max_size=100),
         cursor=cursor,
+        stamps_on_time=True,
         partition_column="createdate",
         scopes=(scope or f"crm.objects.{name}.read",),
     )
@@ -76,6 +77,9 @@ class HubSpotConfig(CrmConfig):
     match_on: Name | None = Field(
         None, description="For uploads: `email`, or a unique property. A record that has the row's value is updated."
     )
+
+    def key_of(self, table: str, fields: Sequence[str]) -> tuple[str, ...]:
+        return self.key or (("hs_object_id",) if "hs_object_id" in fields and "id" not in fields else ("id",))
 
     def upload(self, endpoint: str) -> Upload:
         upload = super().upload(endpoint)

@@ -1,6 +1,5 @@
 """Whole reads go through the list, which has no cap and no lag. Changes and windows go through the search."""
 
-from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import chain
 from typing import Any
@@ -24,10 +23,6 @@ _INDEX_LAG_SECONDS = 30
 
 
 class HubSpotSource(CrmSource[HubSpotConfig]):
-    def download(self, table: str) -> Download:
-        download, kept = super().download(table), self.connector.fields
-        return replace(download, key=(_ID,)) if _ID in kept and "id" not in kept and not self.config.key else download
-
     def pages(self, fetch: Fetch) -> Records:
         download = fetch.download
         names = [name for name in download.columns if name != "id"]

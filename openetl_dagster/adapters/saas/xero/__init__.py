@@ -37,6 +37,7 @@ def _list(kind: str, description: str, scope: str, columns: dict[str, str], **mo
         key=(f"{kind}ID",),
         columns={f"{kind}ID": "text", **types, UPDATED: "timestamptz"},
         cursor=UPDATED,
+        stamps_on_time=True,
         scopes=(f"accounting.{scope}.read",),
         **more,
     )

@@ -47,6 +47,7 @@ def _download(name: str, usual: str) -> Download:
         params={"converted": "both"} if name == "leads" else {},
         paging=_PAGING,
         cursor="Modified_Time",
+        stamps_on_time=True,
         partition_column="Created_Time",
         reports_deletes=True,
         scopes=(f"ZohoCRM.modules.{name}.READ",),
