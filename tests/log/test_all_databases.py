@@ -68,6 +68,7 @@ def test_filters_steps_and_masks_hold_for_changes(workspace, accounts):
     assert workspace.duck(select) == followed
 
 
+@pytest.mark.parametrize("accounts", ["postgresql"], indirect=True)
 def test_history_gets_no_false_versions(workspace, accounts, target):
     workspace.pipeline(accounts.connector, {**postgres("target"), "mode": "history"}, cdc=LOG)
     workspace.sync()

@@ -68,4 +68,4 @@ class Pass:
         self._open = int(commits[-1]), bool(wanted[-1])
         changed, last = np.unique(messages.tables[~is_begin][::-1], return_index=True)
         self.latest.update(zip(changed.tolist(), commits[~is_begin][::-1][last].tolist(), strict=True))
-        return wanted
+        return np.asarray(wanted)
