@@ -40,7 +40,8 @@ def test_one_stream_is_selected_and_its_state_commits_with_the_rows_before_it(wo
     assert [one["selected"] for one in (*ours, *other)] == [True, True, False]
     assert (ours[0]["replication-method"], ours[0]["replication-key"]) == ("INCREMENTAL", "seen")
 
-    script.reads(SCHEMA, row(1, "Ada L"), row(2, None, _sdc_deleted_at="2026-01-01T00:00:00Z"), mark(2))
+    in_small_letters = row(1, "Ada L") | {"type": "record"}
+    script.reads(SCHEMA, in_small_letters, row(2, None, _sdc_deleted_at="2026-01-01T00:00:00Z"), mark(2))
     workspace.sync()
     assert script.last["state"] == mark(1)["value"] and people(workspace) == [(1, "Ada L")]
 

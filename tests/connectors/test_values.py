@@ -36,6 +36,7 @@ COLUMNS = {
     "octets": ({"type": "string", "contentEncoding": "base64"}, ['"AP8="', "null"], [b"\0\xff", None]),
     "union": ({"type": ["string", "integer"]}, ['"1"', "1"], ['"1"', "1"]),
     "nested": ({"type": "object"}, [f'{{"n":{10**30}}}', "null"], [f'{{"n":{10**30}}}', None]),
+    "not_a_number": ({"type": "object"}, ['{"n":NaN}', '{"n":null}'], ['{"n":"NaN"}', '{"n":null}']),
     "undeclared": (None, ["null", "true"], [None, True]),
 }
 

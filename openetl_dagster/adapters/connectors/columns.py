@@ -6,6 +6,7 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -98,7 +99,7 @@ class Converter:
     def _declared(self, field: pa.Field, values: list[Any]) -> pa.Array:
         name, kind = field.name, family(field.type)
         if kind == "json":
-            return cast_exact(to_column(name, [None if one is None else _json(name, one) for one in values]), field)
+            return cast_exact(_documents(name, values), field)
         if is_number_text(field):
             values = [
                 format(one, "f") if type(one) is Decimal and abs(one.adjusted()) < 1000 else one for one in values
@@ -144,6 +145,15 @@ class Converter:
         if not pc.all(zoned).as_py():
             self.warn(f'"{field.name}" is declared as an instant, so its times that name no zone are taken as UTC.')
         return result
+
+
+def _documents(name: str, values: list[Any]) -> pa.Array:
+    with suppress(TypeError):
+        texts = [None if one is None else orjson.dumps(one).decode() for one in values]
+        # orjson writes NaN as null.
+        if all(orjson.loads(text) == one for text, one in zip(texts, values, strict=True) if text and "null" in text):
+            return pa.array(texts, pa.string())
+    return to_column(name, [None if one is None else _json(name, one) for one in values])
 
 
 def _spelled(values: list[Any]) -> list[str | None]:

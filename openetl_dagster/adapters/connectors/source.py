@@ -1,9 +1,11 @@
 """A connector as a source. Each stream is read by a process of its own, with a state of its own."""
 
+import gc
 import time
 from abc import abstractmethod
 from collections import Counter
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -29,6 +31,7 @@ ConnectorConfigT = TypeVar("ConnectorConfigT", bound=ConnectorConfig)
 # Connectors sit out rate limits in silence.
 DEFAULT_PATIENCE = timedelta(minutes=30)
 _CATALOG_SECONDS = 600
+_OBJECTS_BEFORE_COLLECTING = 100_000
 
 
 @dataclass(frozen=True)
@@ -151,7 +154,8 @@ class ConnectorSource(Source[ConnectorConfigT]):
         state = before and loads(before.state.encode())
         intake, failure, supersedes = self._intake(stream, ask), None, False
         try:
-            supersedes = self.fetch(stream, reading, state, intake)
+            with _seldom_collecting():
+                supersedes = self.fetch(stream, reading, state, intake)
         except AdapterError as error:
             moved = reading.is_incremental and intake.covered is not None and intake.state not in (None, state)
             # A full refresh empties the table, and so takes all rows or none.
@@ -226,6 +230,20 @@ class ConnectorSource(Source[ConnectorConfigT]):
     def _by_name(streams: list[Stream]) -> dict[str, Stream]:
         counts = Counter(stream.name for stream in streams)
         return {stream.name if counts[stream.name] == 1 else _qualified(stream): stream for stream in streams}
+
+
+@contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """Records hold no cycles, but a batch of them sets off the collector again and again."""
+    usual = gc.get_threshold()
+    if not 0 < usual[0] < _OBJECTS_BEFORE_COLLECTING:
+        yield
+        return
+    gc.set_threshold(_OBJECTS_BEFORE_COLLECTING, *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def _qualified(stream: Stream) -> str:

@@ -65,7 +65,7 @@ class SingerSource(ConnectorSource[SingerConfig]):
         ours, strangers, has_begun, supersedes = _names(stream), set(), False, False
         with closing(self.caller.messages([], files, intake)) as messages:
             for message in messages:
-                kind, name = message.get("type"), message.get("stream")
+                kind, name = str(message.get("type")).upper(), message.get("stream")
                 if kind == "STATE":
                     intake.checkpoint(message.get("value") or None)
                 elif not isinstance(name, str):
