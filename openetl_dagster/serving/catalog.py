@@ -9,8 +9,9 @@ import pyarrow as pa
 from openetl_dagster.adapters.api import ApiConfig
 from openetl_dagster.config.pipeline import SourceConnector
 from openetl_dagster.core.plan import Plan, Side
+from openetl_dagster.core.selection import wanted_query
 from openetl_dagster.core.source import Ask, Query, Shape, Source
-from openetl_dagster.core.types import INSTANTS, family
+from openetl_dagster.core.types import INSTANTS, family, select_fields
 from openetl_dagster.serving.offer import Offer
 from openetl_dagster.serving.values import json_schema
 
@@ -26,7 +27,8 @@ class Cursors:
 
 
 def describe_stream(offer: Offer, name: str, side: Side[SourceConnector]) -> dict[str, Any]:
-    plan = offer.plan(replace(side, connector=side.connector.model_copy(update={"limit": _SAMPLED_ROWS})))
+    limit = min(side.connector.limit or _SAMPLED_ROWS, _SAMPLED_ROWS)
+    plan = offer.plan(replace(side, connector=side.connector.model_copy(update={"limit": limit})))
     with offer.opened(plan) as source:
         shape = source.describe(side.table)
         if isinstance(side.config, ApiConfig):
@@ -35,6 +37,10 @@ def describe_stream(offer: Offer, name: str, side: Side[SourceConnector]) -> dic
             # Only this gives the very types that a read has.
             shape = source.snapshot(Query(side.table, tuple(shape.schema.names)))
         cursors = cursors_of(plan, source, shape.schema)
+    if cursors and cursors.are_fixed and any(side.adapter.source_rules(offer.plan(side, incremental=True))):
+        cursors = None
+    if plan.source.connector.fields and shape.schema.names:
+        shape = replace(shape, schema=select_fields(shape.schema, wanted_query(plan, shape.schema).fields))
     stream = {
         "name": name,
         "json_schema": json_schema(shape.schema),

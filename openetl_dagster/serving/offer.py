@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from openetl_dagster.adapters.api import ApiConfig
 from openetl_dagster.adapters.python import MEMORY, MemoryConfig
 from openetl_dagster.config.base import Model
 from openetl_dagster.config.document import Document
@@ -16,10 +17,11 @@ from openetl_dagster.config.problems import ConfigError, suggest
 from openetl_dagster.config.secrets import remember
 from openetl_dagster.config.timing import Cdc
 from openetl_dagster.core.adapter import WILDCARD, Adapter, AdapterConfig, Connection
+from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.plan import Plan, Side
 from openetl_dagster.core.source import Source
-from openetl_dagster.serving.spec import Options, credential_models, keys_of
+from openetl_dagster.serving.spec import credential_models, keys_of, options_model
 
 PIPELINE = "airbyte"
 
@@ -39,12 +41,12 @@ class Offer:
         for key in given:
             if of_logins.get(key):
                 remember(str(given[key]))
-        known = [*of_logins, *own, *keys_of(Options)]
+        known = [*of_logins, *own, *keys_of(options_model(adapter))]
         if unknown := [key for key in given if key not in known]:
             raise ConfigError(f"{unknown[0]}: unknown key. {suggest(unknown[0], known, 'Keys here')}")
         keys = {key: given.pop(key) for key in own if key in given}
         login = {key: value for key in of_logins if (value := given.pop(key, "")) != ""}
-        self.options = self._document.parse(Options, given, ())
+        self.options = self._document.parse(options_model(adapter), given, ())
         self._credentials = self._login(logins, login)
         self._config = self._document.parse(adapter.config_model, keys, ())
         if adapter.addresses.tables_key in own and not self._sides(self._config, strict=False):
@@ -70,10 +72,21 @@ class Offer:
     def plan(self, side: Side[SourceConnector], *, incremental: bool = False, cursor: str | None = None) -> Plan:
         settings = {"tracking_column": cursor, **self.options.model_dump(include={"lookback", "timezone"})}
         cdc = self._document.parse(Cdc, settings, ()) if incremental else None
-        target = TargetConnector(adapter_id=MEMORY.id, mode="append")
-        pipeline = Pipeline(id=PIPELINE, source=side.connector, target=target, cdc=cdc)
+        # An API may restate rows, which Airbyte then merges by their key.
+        target = TargetConnector(
+            adapter_id=MEMORY.id, mode="upsert" if isinstance(side.config, ApiConfig) else "append"
+        )
+        connector = side.connector.model_copy(update={"endpoint_id": (side.endpoint.id,)})
+        pipeline = Pipeline(id=PIPELINE, source=connector, target=target, cdc=cdc)
+        fields = connector.fields and (*connector.fields, *side.config.added_fields(pipeline))
+        side = replace(side, connector=connector.model_copy(update={"fields": fields}), pipeline=pipeline)
         nowhere = Side(target, MEMORY, MEMORY.endpoints[-1], MemoryConfig(), side.directory, side.table)
-        return Plan(pipeline, side.table, replace(side, pipeline=pipeline), nowhere)
+        return Plan(pipeline, side.table, side, nowhere)
+
+    def refuse_faults(self, plan: Plan) -> None:
+        """What `validate` would refuse, such as a billed search with no limit."""
+        for _, reason in self.adapter.source_rules(plan):
+            raise invalid_config(f'"{plan.source.table}": {reason}')
 
     @contextmanager
     def opened(self, plan: Plan) -> Iterator[Source[Any]]:
@@ -104,8 +117,8 @@ class Offer:
         """Endpoints that were not asked for, and that lack a key, are left out."""
         endpoints, asked = self.adapter.endpoints_for("download"), self.options.endpoint_id
         connector = SourceConnector(adapter_id=self.adapter.id, credential_id=PIPELINE if self._credentials else None)
-        if "timeout" in self.options.model_fields_set:
-            connector = connector.model_copy(update={"timeout": self.options.timeout})
+        written = self.options.model_fields_set & {"timeout", "fields", "limit"}
+        connector = connector.model_copy(update={key: getattr(self.options, key) for key in written})
         usual = config.default_endpoint() or (None if self.adapter.type == "http" else next(iter(endpoints)))
         sides, reasons = [], []
         for name in asked or ([usual] if usual else endpoints):

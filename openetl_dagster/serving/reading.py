@@ -37,6 +37,7 @@ class StreamRead:
 
     def everything(self) -> None:
         plan = self.offer.plan(self.side)
+        self.offer.refuse_faults(plan)
         with self.offer.opened(plan) as source:
             if selection := self._select(plan, source, None):
                 with closing(self._batches(source, selection.query)) as batches:
@@ -58,7 +59,7 @@ class StreamRead:
             if selection.delta and selection.delta.failure:
                 self.out.state(bookmark.to_state())
                 raise selection.delta.failure
-            if has_more := selection.has_more and bookmark.progress != before:
+            if has_more := selection.has_more and bookmark.progress != before and not self.side.connector.limit:
                 self.out.state(bookmark.to_state())
         self.out.state(bookmark.to_state(), is_last=True)
 
@@ -73,12 +74,11 @@ class StreamRead:
         if not (cursors.are_fixed or chosen):
             raise invalid_config(f'"{self.name}" needs a cursor_field: a time or an integer that grows with changes.')
         plan = self.offer.plan(self.side, incremental=True, cursor=chosen)
-        for _, reason in self.side.adapter.source_rules(plan):
-            raise invalid_config(f'"{self.name}": {reason}')
+        self.offer.refuse_faults(plan)
         # A source that can stop at a limit and go on from there makes its own slices.
         limited = self.side.connector.model_copy(update={"limit": self.offer.options.checkpoint_interval})
         sliced = self.offer.plan(replace(self.side, connector=limited), incremental=True, cursor=chosen)
-        can_slice = plan.follows and not any(self.side.adapter.source_rules(sliced))
+        can_slice = plan.follows and not self.side.connector.limit and not any(self.side.adapter.source_rules(sliced))
         return sliced if can_slice else plan, chosen or cursors.default
 
     def _select(self, plan: Plan, source: Source[Any], progress: Progress | None) -> Selection | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import Field
 
+from openetl_dagster.adapters.api import ApiConfig
 from openetl_dagster.config.base import Duration, Model, Names
 from openetl_dagster.config.timing import Zone
 from openetl_dagster.core.adapter import Adapter
@@ -27,6 +28,15 @@ class Options(Model):
     timeout: Duration = Field(timedelta(seconds=30), description="For one request or connection attempt, as in 30s.")
 
 
+class ApiOptions(Options):
+    fields: Names = Field((), description="APIs only: the fields to ask for and send, the key among them.")
+    limit: int | None = Field(None, ge=1, description="APIs only: the most rows that a stream gives in one read.")
+
+
+def options_model(adapter: Adapter) -> type[Options]:
+    return ApiOptions if issubclass(adapter.config_model, ApiConfig) else Options
+
+
 def keys_of(model: type[Model]) -> dict[str, bool]:
     """Each key, with whether it is secret."""
     return {field.alias or name: not field.repr for name, field in model.model_fields.items()}
@@ -40,7 +50,7 @@ def specification(adapter: Adapter) -> dict[str, Any]:
     logins = credential_models(adapter)
     properties: dict[str, Any] = {}
     required: list[str] = []
-    models: list[type[Model]] = [*logins, adapter.config_model, Options]
+    models: list[type[Model]] = [*logins, adapter.config_model, options_model(adapter)]
     for model in models:
         schema, secrets = model.model_json_schema(), keys_of(model)
         for name, raw in schema.get("properties", {}).items():

@@ -174,8 +174,8 @@ def test_filters_masks_a_dry_run_and_a_backfill_work_on_a_stream(workspace, scri
     }
     workspace.pipeline(source, cdc={}, partitions={"every": "monthly", "start": "2026-01-01", "column": "day"})
     script.reads(person(1, "Ada", day="2026-01-05"), person(3, "Cy", day="2026-01-05"), state({"at": 1}))
-    workspace.run("--dry-run")
-    workspace.run()
+    workspace.sync(dry_run=True)
+    workspace.sync()
     assert "state" not in script.last
     script.reads(person(2, "Bo", day="2026-02-05"), person(0, "other window", day="2026-03-05"), state({"at": 9}))
     workspace.run("--partition", "2026-02-01")

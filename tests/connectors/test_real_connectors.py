@@ -36,8 +36,8 @@ def test_source_faker_syncs_and_then_has_nothing_new(workspace, target, source_f
         ([1],)
     ]
 
-    assert counts(workspace.run()) == [0, 0]
-    assert workspace.duck(users) == target.sql(users) == rows
+    assert counts(workspace.run("pg")) == [0]
+    assert target.sql(users) == rows
 
 
 def test_tap_jsonl_syncs_and_then_goes_on_from_its_bookmark(workspace, target, tap_jsonl):
@@ -49,12 +49,13 @@ def test_tap_jsonl_syncs_and_then_goes_on_from_its_bookmark(workspace, target, t
     into_both(workspace, "singer", tap_jsonl, debug=True)
     assert counts(workspace.run()) == [2, 2]
 
-    second = workspace.run()
-    assert counts(second) == [0, 0] and "with bookmark value: 2023-11-14T22:13:20" in second.stderr
+    second = workspace.run("duck")
+    assert counts(second) == [0] and "with bookmark value: 2023-11-14T22:13:20" in second.stderr
     select = "SELECT id, name, price FROM jsonl ORDER BY id"
     assert workspace.duck(select) == target.sql(select) == [(1, "Zoë", 1.5), (2, "Bo", 2)]
 
     # This release of the tap sends every file, whatever its bookmark.
     write("b.jsonl", 1_700_000_100, {"id": 2, "name": "Bob", "price": 2.25, "note": "new field"})
-    workspace.run("duck")
+    workspace.pipelines(json.loads(workspace.config.read_text())["pipelines"][0])
+    workspace.sync()
     assert workspace.duck("SELECT id, name, note FROM jsonl ORDER BY id") == [(1, "Zoë", None), (2, "Bob", "new field")]

@@ -13,10 +13,14 @@ import pytest
 from ruamel.yaml import YAML
 
 from openetl_dagster.adapters.registry import all_adapters
+from openetl_dagster.adapters.saas.twitter import ids
+from openetl_dagster.core.records import dumps
 from openetl_dagster.serving.commands import Files, serve
-from openetl_dagster.testing.acceptance import declarations, run_acceptance
+from openetl_dagster.testing.acceptance import CHECKS, declarations, judge
 from openetl_dagster.testing.acceptance.scenarios import Scenario
-from openetl_dagster.testing.acceptance.subject import Transcript
+from openetl_dagster.testing.acceptance.subject import ServedSubject, Subject, Transcript
+from tests.saas.fake_google_ads import CUSTOMER, GoogleAds
+from tests.saas.fake_twitter import APP_TOKEN, X
 from tests.support.api import FakeApi, Response, route
 from tests.support.connectors import saved
 from tests.support.workspace import OPENETL, ROOT, postgres
@@ -51,7 +55,7 @@ class Served:
     def call(self, command, **files):
         paths = {name: self.folder / f"{name}.json" for name in ("config", *files)}
         for name, content in {"config": self.config, **files}.items():
-            paths[name].write_text(json.dumps(content))
+            paths[name].write_text(dumps(content))
         self.ok = serve(self.adapter, command, Files(**paths), sink := io.BytesIO(), debug=True)
         self.lines += (lines := sink.getvalue().splitlines())
         self.messages = [json.loads(line, parse_float=Decimal) for line in lines]
@@ -60,7 +64,7 @@ class Served:
     def of(self, kind):
         return [message[kind.lower()] for message in self.messages if message["type"] == kind]
 
-    def read(self, name="t", cursor=None, mode="incremental", state=None):
+    def read(self, name="t", cursor=None, mode="incremental", state=None, key="id"):
         """The ids that come, from `state` or else from the last one."""
         stream = {"stream": {"name": name}, "sync_mode": mode, "destination_sync_mode": "append"}
         state = state or self.state
@@ -68,7 +72,7 @@ class Served:
         self.call("read", catalog=catalog, **({"state": [saved(state, name)]} if state else {}))
         self.states = [one["stream"]["stream_state"] for one in self.of("STATE")]
         self.state = self.states[-1] if self.states else self.state
-        return [record["data"]["id"] for record in self.of("RECORD")]
+        return [record["data"][key] for record in self.of("RECORD")]
 
     @property
     def errors(self):
@@ -104,8 +108,11 @@ def test_every_message_fits_the_protocols_schema(every_message):
 
 
 def test_the_official_models_parse_every_message(every_message, source_faker):
+    # The package's own __init__ would import the whole CDK, which takes seconds.
     program = (
-        "import json, sys; from airbyte_cdk.models import AirbyteMessageSerializer as reader\n"
+        "import importlib.util as u, json, sys\n"
+        "sys.modules['airbyte_cdk'] = u.module_from_spec(u.find_spec('airbyte_cdk'))\n"
+        "from airbyte_cdk.models import AirbyteMessageSerializer as reader\n"
         "for line in sys.stdin.buffer: print(reader.load(json.loads(line)).type.value)"
     )
     command = [source_faker.with_name("python"), "-c", program]
@@ -118,11 +125,13 @@ def test_postgresql_passes_the_acceptance_checks(workspace, source):
     config = source.credential["credentials"] | {"checkpoint_interval": 5}
     files = {"config": config, "invalid": config | {"password": "not the password"}}
     for name, content in (files | {"future": [saved({"cursor": "2999-01-01T00:00:00Z"}, "things")]}).items():
-        (workspace / f"{name}.json").write_text(json.dumps(content))
+        (workspace / f"{name}.json").write_text(dumps(content))
     (example,) = re.findall(r"```yaml acceptance\n(.*?)```", (ROOT / "docs/airbyte-source.md").read_text("utf-8"), re.S)
     (workspace / "acceptance-test-config.yml").write_text(example.replace("drafts", "nothing"))
-    verdicts = run_acceptance([OPENETL, "airbyte", "postgresql"], workspace / "acceptance-test-config.yml")
-    assert [(verdict.status, verdict.reasons) for verdict in verdicts] == [("passed", [])] * 6
+    subject = ServedSubject("postgresql", workspace / "acceptance-test-config.yml")
+    verdicts = [judge(subject, check) for check in CHECKS]
+    verdicts.append(judge(Subject([OPENETL, "airbyte", "postgresql"], subject.config), "discovery"))
+    assert [(verdict.status, verdict.reasons) for verdict in verdicts] == [("passed", [])] * 7
 
 
 def test_reading_it_back_gives_the_values_of_the_native_path(workspace, source, target):
@@ -218,6 +227,36 @@ def test_an_api_is_followed_and_its_rotated_token_is_handed_out(workspace, monke
         assert served.read() == [3] and api.requests[-1].query["since"].startswith("2026-01-31T2")
 
 
+def test_a_report_takes_its_fields_and_sends_restated_days_under_their_key(workspace, monkeypatch):
+    monkeypatch.chdir(workspace.folder)
+    with GoogleAds() as ads:
+        fields = ["campaign.id", "segments.date", "metrics.clicks"]
+        config = {"customer_id": CUSTOMER, "table": "campaign", "endpoint_id": ["table_query"], "fields": fields}
+        config |= {"base_url": ads.url, **ads.tokens.config, **ads.tokens.credential()["credentials"]}
+        served = Served(workspace.folder, "google-ads", config)
+        (stream,) = served.call("discover")[-1]["catalog"]["streams"]
+        assert list(stream["json_schema"]["properties"]) == [*fields, "row_id"]
+        assert stream["source_defined_primary_key"] == [["row_id"]]
+        keys = served.read("campaign", key="row_id")
+        assert len(set(keys)) == len(ads.facts)
+        max(ads.facts, key=lambda fact: fact["segments.date"])["metrics.clicks"] = 987654
+        (key,) = served.read("campaign", key="row_id")
+        assert key in keys and served.of("RECORD")[0]["data"]["metrics.clicks"] == 987654
+
+
+def test_a_billed_search_needs_a_limit_and_keeps_to_it(workspace, monkeypatch):
+    monkeypatch.chdir(workspace.folder)
+    with X() as x:
+        monkeypatch.setattr(ids, "now", x.now)
+        posts = [x.add(f"etl {number}") for number in range(15)]
+        served = Served(workspace.folder, "twitter", x.config | {"api_key": APP_TOKEN, "query": "etl"})
+        assert served.read("tweets_search", mode="full_refresh") == [] == x.requests
+        assert "Set limit" in served.errors[0]["message"]
+        served.config |= {"limit": 10}
+        first, second = served.read("tweets_search"), served.read("tweets_search")
+        assert len(first) == 10 and sorted(first + second) == sorted(posts)
+
+
 def test_mistakes_become_messages_with_no_secret(served, source):
     served.config |= {"tabel": "t"}
     (answer,) = served.call("check")
@@ -240,14 +279,14 @@ def test_mistakes_become_messages_with_no_secret(served, source):
 def test_each_sources_spec_is_acceptable(workspace, adapter):
     (message,) = Served(workspace.folder, adapter, {}).call("spec")
 
-    class Subject:
+    class Known:
         config = workspace / "acceptance.yml"
 
         def ask(self, *_):
             return Transcript("spec", [("SPEC", message["spec"])])
 
-    Subject.config.write_text("tests: {}")
-    assert list(declarations.spec(Subject(), Scenario())) == []
+    Known.config.write_text("tests: {}")
+    assert list(declarations.spec(Known(), Scenario())) == []
     assert "$ref" not in json.dumps(message, default=str)
 
 

@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 
 from openetl_dagster.testing.acceptance import CHECKS, judge
-from openetl_dagster.testing.acceptance.subject import Subject
+from openetl_dagster.testing.acceptance.subject import ServedSubject, Subject
 
 
 class AirbyteAcceptance:
-    """Give a subclass the `command` that starts the source, and if need be its own fixture `acceptance_config`."""
+    """Give a subclass the `command` that starts the source or an `adapter_id`, and if need be `acceptance_config`."""
 
     command: Sequence[str]
+    adapter_id: str | None = None
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -23,6 +24,8 @@ class AirbyteAcceptance:
     @pytest.fixture(scope="class")
     @classmethod
     def subject(cls, acceptance_config: Path) -> Subject:
+        if cls.adapter_id:
+            return ServedSubject(cls.adapter_id, acceptance_config)
         return Subject(cls.command, acceptance_config)
 
     @pytest.mark.parametrize("check", CHECKS)

@@ -1,7 +1,9 @@
 """Calls the source under test, once for each distinct question, and checks the form of all that it prints."""
 
+import io
+import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, redirect_stderr
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -12,6 +14,7 @@ from openetl_dagster.adapters.connectors.config import ConnectorConfig
 from openetl_dagster.adapters.connectors.settings import Settings
 from openetl_dagster.core.records import dumps, loads
 from openetl_dagster.core.store import open_store
+from openetl_dagster.serving.commands import Files, serve
 from openetl_dagster.testing.acceptance.scenarios import Scenario
 
 Findings = Iterator[str]
@@ -100,9 +103,34 @@ class Subject:
                         _note(transcript, line)
             except ExitError as error:
                 transcript.crash = error.message
-        errors = [trace.get("error") or {} for trace in transcript.of("TRACE") if trace["type"] == "ERROR"]
-        transcript.errors = [f"{caller.quoted(error.get('message'))}." for error in errors]
+        transcript.errors = [f"{caller.quoted(text)}." for text in _errors(transcript)]
         return transcript
+
+
+class ServedSubject(Subject):
+    """`openetl airbyte ADAPTER` within this process, which saves a start for each of a dozen calls."""
+
+    def __init__(self, adapter_id: str, config: Path) -> None:
+        super().__init__((), config)
+        self._adapter_id = adapter_id
+
+    def _call(self, command: str, settings: dict[str, Any], files: dict[str, Any], seconds: int) -> Transcript:
+        transcript, stdout, stderr = Transcript(command), io.BytesIO(), io.StringIO()
+        with tempfile.TemporaryDirectory(prefix="openetl-") as folder, redirect_stderr(stderr):
+            contents = {"config": settings} | {option.lstrip("-"): content for option, content in files.items()}
+            for name, content in contents.items():
+                Path(folder, name).write_text(dumps(content), "utf-8")
+            serve(self._adapter_id, command, Files(**{name: Path(folder, name) for name in contents}), stdout)
+        transcript.lines += stderr.getvalue().splitlines()
+        for line in stdout.getvalue().splitlines():
+            _note(transcript, line)
+        transcript.errors = _errors(transcript)
+        return transcript
+
+
+def _errors(transcript: Transcript) -> list[str]:
+    traces = [trace for trace in transcript.of("TRACE") if trace["type"] == "ERROR"]
+    return [str((trace.get("error") or {}).get("message")) for trace in traces]
 
 
 def _note(transcript: Transcript, line: bytes) -> None:
