@@ -15,7 +15,7 @@ Operator = Literal[
 
 # Other spellings, the original OpenETL's among them. An underscore counts as a space.
 _SPELLINGS: dict[str, Operator] = {
-    "==": "=", "EQUALS": "=", "NOT EQUAL": "!=", "NOT EQUALS": "!=",
+    "EQUALS": "=", "NOT EQUAL": "!=", "NOT EQUALS": "!=",
     "GREATER THAN": ">", "GREATER EQUAL": ">=", "LESS THAN": "<", "LESS EQUAL": "<=",
 }  # fmt: skip
 # They ignore letter case, as the searches of the services that know them do.
