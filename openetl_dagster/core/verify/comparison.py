@@ -128,7 +128,9 @@ class Comparison:
             return None
         has_columns = cdc and not (plan.follows or can.own_cursor or can.schemaless)
         described = source.describe(table).schema if has_columns else None
-        progress = starting_progress(plan, source, self.status, Request(), Observer(), described)
+        # Rows that the target has lost are missing, although the next sync would bring them again.
+        status = replace(self.status, lacks_rows=False)
+        progress = starting_progress(plan, source, status, Request(), Observer(), described)
         window, delta = self._window(), Delta(prunes=True) if plan.reads_log else None
         if can.follows:
             known = decode_schema(progress.columns) if progress.columns else None

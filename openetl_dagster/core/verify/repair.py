@@ -4,9 +4,12 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from openetl_dagster.core.chain import Chain
 from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.history import begin
 from openetl_dagster.core.modes import mask_fingerprints, not_ours
+from openetl_dagster.core.policy import Policy
+from openetl_dagster.core.rejects import Rejects
 from openetl_dagster.core.state import TableState
 from openetl_dagster.core.verify.comparison import Comparison
 from openetl_dagster.core.verify.report import Report
@@ -15,6 +18,14 @@ from openetl_dagster.core.verify.report import Report
 def rewrite(comparison: Comparison, found: Report) -> None:
     planned, tally, rows = comparison.load, comparison.tally, comparison.expected.batches()
     is_keyed = bool(planned.table_key)
+    stored = comparison.target.rejects(planned.table, planned.pipeline)
+    no_steps = Chain([], planned.schema, Policy("fail", 0), comparison.plan.pipeline.streaming)
+    rejects = Rejects(stored, no_steps, planned.departure_keys or planned.keys, start_over=False)
+
+    def outdating(batch: pa.RecordBatch) -> pa.RecordBatch:
+        rejects.outdate(rejects.among(batch))
+        return batch
+
     load = replace(
         planned,
         mode="upsert" if is_keyed else "append",
@@ -29,6 +40,7 @@ def rewrite(comparison: Comparison, found: Report) -> None:
         identity=(),
         # The second comparison finds such rows again.
         refuse=(lambda rows, error: None) if comparison.policy.is_lenient else None,
+        rejects=rejects.final,
     )
     place = comparison.plan.target.place
     if planned.clears and not planned.may_delete:
@@ -36,9 +48,9 @@ def rewrite(comparison: Comparison, found: Report) -> None:
     if load.end_column and comparison.state is None:
         raise invalid_config(f"This pipeline has not written {place}. Run it first.")
     staging = begin(comparison.target, load)
-    staging.write(rows if load.clears else tally.to_write(rows))
+    staging.write(map(outdating, rows if load.clears else tally.to_write(rows)))
     if is_keyed and found.counts["extra"]:
-        staging.write_departed(_without_version(keys, load.departure_columns) for keys in tally.to_delete())
+        staging.write_departed(_without_version(outdating(keys), load.departure_columns) for keys in tally.to_delete())
     staging.publish(
         comparison.state
         or TableState(

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.core import embedded
+from openetl_dagster.core.text import to_text
 from openetl_dagster.core.types import INSTANTS, family
 from openetl_dagster.core.verify.forms import Form
 from openetl_dagster.core.verify.report import WRONG, Report
@@ -23,7 +24,7 @@ _RANGES = 65536
 _MATCHED_AT_ONCE = 250_000
 _ROW = "key VARCHAR, range USMALLINT, origin UBIGINT, digest UBIGINT, marks USMALLINT[], rank HUGEINT, place BIGINT"
 _TABLES = f"""
-CREATE TABLE expected ({_ROW}); CREATE TABLE actual ({_ROW});
+CREATE TABLE expected ({_ROW}); CREATE TABLE actual ({_ROW}, spelled VARCHAR);
 CREATE TABLE excuses (origin UBIGINT, reason TINYINT);
 CREATE TABLE differences (
     key VARCHAR, origin UBIGINT, kind VARCHAR, copies BIGINT, is_wanted BOOLEAN, lead INT, columns INT[]
@@ -75,6 +76,7 @@ class Tally:
             origin = f"hash({', '.join(self._texts(batch, self.origin, columns))})"
         marks = [f"hash(v{number}) % 65536" for number in range(len(self._compared)) if self._keys]
         values = f"{origin}, {digest}, [{', '.join(marks)}], {self._rank(batch, columns)}, place"
+        values += f", {self._spelled(batch, columns)}" if side == "actual" else ""
         self._insert(side, f"CAST({key} AS VARCHAR) AS key, hash(key) % {_RANGES}, {values}", columns)
 
     def excuse(self, reason: Excuse, origins: pa.RecordBatch) -> None:
@@ -138,7 +140,8 @@ class Tally:
     def to_delete(self) -> Iterator[pa.RecordBatch]:
         """The keys that only the target has, as text."""
         texts = ", ".join(f"key ->> {number}" for number in range(len(self._keys)))
-        select = f"SELECT {texts} FROM verdicts WHERE verdict = 'extra' AND NOT is_wanted"
+        extra = "SELECT key FROM verdicts WHERE verdict = 'extra' AND NOT is_wanted"
+        select = f"SELECT {texts} FROM (SELECT coalesce(spelled, key) AS key FROM actual WHERE key IN ({extra}))"
         with closing(embedded.stream(self._database, select, 65536)) as batches:  # type: ignore[type-var]
             yield from (batch.rename_columns(list(self._keys)) for batch in batches)
 
@@ -172,7 +175,7 @@ class Tally:
             for (key,) in self._database.execute(select).fetchall()
         ]
 
-    # The next three add the arrays that they need to `columns`, and give SQL over them.
+    # The next four add the arrays that they need to `columns`, and give SQL over them.
 
     def _digest(self, side: Side, batch: pa.RecordBatch, columns: dict[str, pa.Array]) -> str:
         unfit = pa.repeat(False, len(batch))
@@ -190,6 +193,14 @@ class Tally:
             alias: self._forms[name].texts(batch[name]) for alias, name in aliases.items() if alias not in columns
         }
         return list(aliases)
+
+    def _spelled(self, batch: pa.RecordBatch, columns: dict[str, pa.Array]) -> str:
+        """A target that holds the key 1.50 as text does not find it under 1.5."""
+        if not any(self._forms[name].is_number or self._forms[name].is_document for name in self._keys):
+            return "NULL"
+        texts = {f"s{number}": to_text(batch[name]) for number, name in enumerate(self._keys)}
+        columns |= texts
+        return f"to_json([{', '.join(texts)}])"
 
     def _rank(self, batch: pa.RecordBatch, columns: dict[str, pa.Array]) -> str:
         if self._version is None:
