@@ -211,6 +211,8 @@ def test_the_user_chooses_a_cursor_only_where_the_stream_lets_them(workspace, sc
     ("config", "steps", "message"),
     [
         ({"streams": ["tt"]}, [], 'has no stream "tt". Did you mean "t"'),
+        ({}, [{"type": "LOG", "log": {"level": "FATAL", "message": "No access"}}, {"exit": 1}], "1: FATAL No access"),
+        ({}, [{"raw": "Error: no module\nbye\n"}, {"exit": 1}], "exited with 1: Error: no module"),
         ({}, [record({"id": 1}, "renamed")], 'sent records of "renamed"'),
         ({"command": "source-x --token hush; touch pwned"}, [], 'no executable "source-x ..." on the PATH. Write'),
         ({"command": [], "package": "airbyte-source-x==1"}, [], "airbyte-source-x is not installed. Run: openetl conn"),

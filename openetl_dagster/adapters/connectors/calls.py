@@ -55,7 +55,10 @@ class Caller:
                     # A state that follows a lost record must not be kept.
                     broken = broken or kind == BROKEN
                     if not broken:
-                        is_busy = is_busy or kind != "LOG"
+                        if kind != "LOG":
+                            is_busy = True
+                        elif trouble := _trouble_in(message):
+                            process.last_logs.append(trouble)
                         yield message
                 # A last line that is cut off points to a crash, whose status says more.
                 if broken and block.endswith(b"\n"):
@@ -140,6 +143,16 @@ class _FileWatch:
             if (content := self._path.read_bytes()) != self._seen and isinstance(items := loads(content), dict):
                 self._settings.update(_changed(self._before, items))
                 self._seen, self._before = content, items
+
+
+def _trouble_in(message: Message) -> str | None:
+    """Many connectors say why they fail only in a log on stdout."""
+    match message.get("log"):
+        case {"level": "ERROR" | "FATAL" as level, "message": text}:
+            return f"{level} {text}"
+        case {"message": str(text), **others} if not others and _TROUBLE.match(text):
+            return text
+    return None
 
 
 def _changed(before: Any, after: dict[str, Any]) -> dict[str, Any]:

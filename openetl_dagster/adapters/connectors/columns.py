@@ -30,7 +30,8 @@ def declared_field(name: str, schema: Any) -> pa.Field:
     """Its type is null where the schema leaves it open."""
     if not isinstance(schema, Mapping):
         return pa.field(name, pa.null())
-    choices = [one for one in (schema, *schema.get("anyOf", ()), *schema.get("oneOf", ())) if isinstance(one, Mapping)]
+    others = (*(schema.get("anyOf") or ()), *(schema.get("oneOf") or ()))
+    choices = [one for one in (schema, *others) if isinstance(one, Mapping)]
     kinds = {kind for one in choices for kind in _listed(one.get("type"))} - {"null"}
     notes = {key: value for one in reversed(choices) for key, value in one.items()}
     own, format_ = notes.get("airbyte_type"), notes.get("format")

@@ -22,7 +22,7 @@ _RECORD = re.compile(rb'"type"\s*:\s*"RECORD"|^\s*\{\s*"record"\s*:')
 
 
 def parse(block: bytes, *, keep_zeros: bool = False) -> Iterator[Message]:
-    """Leaves out other lines. With `keep_zeros`, 1.50 stays 1.50."""
+    """A line that is no JSON comes as a log. With `keep_zeros`, 1.50 stays 1.50."""
     exact = json.JSONDecoder(parse_float=_as_written if keep_zeros else exact_number).decode
     has_doubts = keep_zeros or _may_round(block)
     for line in block.removeprefix(b"\xef\xbb\xbf").rstrip().split(b"\n"):
@@ -45,7 +45,9 @@ def _slowly(line: bytes, exact: Callable[[str], Any]) -> Any:
     try:
         return exact(line.decode())
     except (ValueError, ArithmeticError, RecursionError):
-        return {"type": BROKEN} if _RECORD.search(line) else None
+        if _RECORD.search(line):
+            return {"type": BROKEN}
+        return {"type": "LOG", "log": {"message": line.decode(errors="replace")}} if line.strip() else None
 
 
 def _as_written(text: str) -> float | Decimal:

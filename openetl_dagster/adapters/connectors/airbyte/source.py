@@ -109,7 +109,8 @@ class AirbyteSource(ConnectorSource[ConnectorConfig]):
         if troubles:
             raise next((error for error in troubles if error is not incomplete), troubles[0])
 
-    def _error(self, error: dict[str, Any]) -> AdapterError:
+    def _error(self, said: Any) -> AdapterError:
+        error = said if isinstance(said, dict) else {"message": said}
         texts = dict.fromkeys(
             self.caller.quoted(error[key]) for key in ("message", "internal_message") if error.get(key)
         )
