@@ -18,6 +18,7 @@ from pymysql.constants import SERVER_STATUS
 from openetl_dagster.adapters.databases.mysql import MySqlConfig, catalog, decoding, loading
 from openetl_dagster.adapters.databases.mysql.client import Client
 from openetl_dagster.adapters.databases.mysql.types import Column, holder
+from openetl_dagster.adapters.databases.ordering import parents_first
 from openetl_dagster.adapters.databases.session import Lifetime, Session
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.errors import AdapterError, invalid_config
@@ -86,7 +87,12 @@ class MySqlSession(Client, Session):
 
     def list_tables(self) -> list[str]:
         tables = self.rows(f"SHOW FULL TABLES FROM {self.quote(self.schema)}")
-        return sorted(name for name, kind in tables if kind in ("BASE TABLE", "SYSTEM VERSIONED"))
+        references = self.rows(
+            "SELECT table_name, referenced_table_name FROM information_schema.key_column_usage "
+            f"WHERE table_schema = {self.literal(self.schema)} AND referenced_table_schema = table_schema"
+        )
+        names = sorted(name for name, kind in tables if kind in ("BASE TABLE", "SYSTEM VERSIONED"))
+        return parents_first(names, references)
 
     def shape(self, table: str) -> Shape | None:
         unborn = self._unborn and self._unborn[0] == table and self._unborn[1]

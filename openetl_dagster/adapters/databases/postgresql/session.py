@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from openetl_dagster.adapters.databases.ordering import parents_first
 from openetl_dagster.adapters.databases.postgresql import encoding, views
 from openetl_dagster.adapters.databases.postgresql.catalog import Catalog
 from openetl_dagster.adapters.databases.postgresql.client import Client
@@ -35,7 +36,12 @@ class PostgresSession(Client, Session):
         return Catalog(self)
 
     def list_tables(self) -> list[str]:
-        return self.catalog.tables()
+        references = self.rows(
+            "SELECT c.relname, p.relname FROM pg_constraint JOIN pg_class c ON c.oid = conrelid "
+            "JOIN pg_class p ON p.oid = confrelid AND p.relnamespace = c.relnamespace "
+            f"JOIN pg_namespace n ON n.oid = c.relnamespace WHERE nspname = {self.literal(self.schema)}"
+        )
+        return parents_first(self.catalog.tables(), references)
 
     def shape(self, table: str) -> Shape | None:
         return self.catalog.table(self.relation(table))

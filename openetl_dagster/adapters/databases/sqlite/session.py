@@ -9,6 +9,7 @@ from functools import partial
 
 import pyarrow as pa
 
+from openetl_dagster.adapters.databases.ordering import parents_first
 from openetl_dagster.adapters.databases.session import Lifetime, Session
 from openetl_dagster.adapters.databases.sqlite import SqliteConfig, types, values
 from openetl_dagster.adapters.databases.sqlite.client import Client
@@ -62,7 +63,9 @@ class SqliteSession(Client, Session):
         )
         shadow = f"t.sql LIKE 'CREATE TABLE ''%' AND EXISTS ({inner})"
         found = f"FROM sqlite_master AS t WHERE type = 'table' AND name NOT GLOB 'sqlite_*' AND NOT ({shadow})"
-        return [name for (name,) in self.rows(f"SELECT name {found} ORDER BY 1")]
+        keys = "sqlite_master AS m, pragma_foreign_key_list(m.name) AS k WHERE m.type = 'table'"
+        references = self.rows(f'SELECT m.name, k."table" FROM {keys}')
+        return parents_first([name for (name,) in self.rows(f"SELECT name {found} ORDER BY 1")], references)
 
     def shape(self, table: str) -> Shape | None:
         return self._declared(table, "main")
