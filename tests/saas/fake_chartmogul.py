@@ -14,6 +14,10 @@ class ChartMogul(FakeApi):
         super().__init__()
         self.rows = {kind: [] for kind in _PREFIXES}
 
+    @property
+    def config(self):
+        return {"base_url": f"{self.url}/v1"}
+
     def add(self, kind, **fields):
         self.rows[kind].append(row := {"uuid": f"{_PREFIXES[kind]}_{len(self.rows[kind]) + 1:02}"} | fields)
         return row

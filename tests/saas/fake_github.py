@@ -19,6 +19,10 @@ def at(hours):
     return (START + timedelta(hours=hours)).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
+def now():
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
 def stamped(id_, hours, **more):
     return {"id": id_, "created_at": at(hours), "updated_at": at(hours), **more}
 
@@ -80,7 +84,12 @@ class GitHub(FakeApi):
         self.commits = [commit(f"c{n}", n * 24, *[f"c{n - 1}"] * (n > 1)) for n in range(1, 9)]
         self.runs = [stamped(21_000_000_000 + n, n * 10, status="completed", run_attempt=1) for n in range(1, 5)]
         self.repos = [stamped(n, n, name=f"r{n}", private=n == 1) for n in range(1, 6)]
-        self._checked = set()
+        # Runs without the spec's other fields, since a thousand whole ones are slow.
+        self.bare_runs = False
+
+    @property
+    def config(self):
+        return {"base_url": self.url, **self.tokens.config}
 
     def authenticate(self, request):
         if not request.headers.get("User-Agent"):
@@ -96,9 +105,7 @@ class GitHub(FakeApi):
     def inspect(self, request, response):
         if spec := openapi(SPEC):
             spec.check_request(request, unlisted=["after"], body=response.status < 400)
-            # A route's replies are all made alike, and checking one is slow.
-            if (kind := (request.method, request.path, response.status, bool(response.body))) not in self._checked:
-                self._checked.add(kind)
+            if not (self.bare_runs and request.path.endswith("/runs")):
                 spec.check_reply(request, response)
 
     def _page(self, request, rows, schema, wrap=lambda rows: rows):
@@ -162,10 +169,7 @@ class GitHub(FakeApi):
         since, _, until = request.query.get("created", "..9").partition("..")
         rows = [row for row in reversed(self.runs) if since <= row["created_at"] <= until]
         reachable = rows[:1000] if "created" in request.query else rows
-        if len(self.runs) > 100:
-            # Whole records would make the test of the cap slow.
-            self._checked.add(("GET", request.path, 200, True))
-        schema = "workflow-run" if len(self.runs) <= 100 else "empty-object"
+        schema = "empty-object" if self.bare_runs else "workflow-run"
         return self._page(request, reachable, schema, lambda page: {"total_count": len(rows), "workflow_runs": page})
 
     @route("GET", "/user/repos")

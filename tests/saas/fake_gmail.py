@@ -53,6 +53,10 @@ class Gmail(FakeApi):
         for number in range(1, 8):
             self.add(f"0{number}", hours=number * 10, thread=f"t{number // 2}")
 
+    @property
+    def config(self):
+        return {"base_url": f"{self.url}/gmail/v1", **self.tokens.config}
+
     def add(self, id_, hours=100, thread=None, labels=("INBOX",), subject=None, payload=None):
         payload = payload or part("text/plain", f"body {id_}".encode())
         payload["headers"] += [

@@ -106,6 +106,10 @@ class GoogleAds(FakeApi):
         self.facts = [self.fact(ago, index) for ago in (1, 2, 3, 45, 400) for index in (0, 1)]
         self.others = {}
 
+    @property
+    def config(self):
+        return {"base_url": self.url, **self.tokens.config}
+
     def fact(self, ago, index=0, **more):
         metrics = {"metrics.clicks": ago, "metrics.cost_micros": 2**53 + 1, "metrics.conversions": 0.5 * (1 + index)}
         return self.campaigns[index] | metrics | {"segments.date": day(ago)} | more

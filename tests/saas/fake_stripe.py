@@ -58,6 +58,10 @@ class Stripe(FakeApi):
         self.behind = 0
         self.spec = openapi(SPEC)
 
+    @property
+    def config(self):
+        return {"base_url": f"{self.url}/v1"}
+
     def add(self, kind, id_=None, event="created", **fields):
         id_ = id_ or f"{kind}_{len(self.objects[kind]) + 1}"
         usual = {"id": id_, "object": kind, "created": MARCH, "livemode": False, "metadata": {}}

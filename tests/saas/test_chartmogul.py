@@ -5,9 +5,8 @@ import pytest
 
 from openetl_dagster.core.errors import AdapterError
 from tests.saas.fake_chartmogul import KEY, ChartMogul
+from tests.saas.using import api_key, connector, examples, probe, refusal_of, window
 from tests.support.api import QUICK, Response
-from tests.support.docs import example
-from tests.support.probes import probe
 
 START = datetime(2026, 3, 1, tzinfo=UTC)
 INVOICE = {"date": "2026-03-01T00:00:00Z", "currency": "EUR", "line_items": [{"amount_in_cents": 5}]}
@@ -16,39 +15,39 @@ INVOICE = {"date": "2026-03-01T00:00:00Z", "currency": "EUR", "line_items": [{"a
 @pytest.fixture
 def mogul(workspace):
     with ChartMogul() as fake:
-        workspace.vault(chartmogul={"type": "api_key", "credentials": {"api_key": KEY}})
+        workspace.vault(chartmogul=api_key(KEY))
         yield fake
 
 
 @pytest.fixture
-def connector(mogul):
-    return lambda endpoint, **config: {
-        "adapter_id": "chartmogul-adapter",
-        "credential_id": "chartmogul",
-        "endpoint_id": endpoint,
-        "config": {"base_url": f"{mogul.url}/v1", **config},
-    }
-
-
-@pytest.fixture
-def read(workspace, connector):
+def read(workspace, mogul):
     def write(endpoint, keys=None, equal=None, **config):
         filters = [{"field": name, "operator": "=", "value": value} for name, value in (equal or {}).items()]
-        source = connector(endpoint, **config) | {"filters": filters, "pagination": {"itemsPerPage": 2}}
+        source = connector(mogul, "chartmogul", endpoint, config, adapter_id="chartmogul-adapter") | {
+            "filters": filters,
+            "pagination": {"itemsPerPage": 2},
+        }
         workspace.pipeline(source, **QUICK | (keys or {}))
 
     return write
 
 
 @pytest.fixture
-def send(workspace, connector):
+def send(workspace, mogul):
     def write(endpoint, rows, keys=None, **config):
-        workspace.pipelines({"id": "p", "data": rows, "target": connector(endpoint, **config), **QUICK | (keys or {})})
+        workspace.pipelines(
+            {
+                "id": "p",
+                "data": rows,
+                "target": connector(mogul, "chartmogul", endpoint, config),
+                **QUICK | (keys or {}),
+            }
+        )
 
     return write
 
 
-def test_the_manual_reads_every_endpoint_and_each_upload_creates(workspace, mogul, connector):
+def test_the_manual_reads_every_endpoint_and_each_upload_creates(workspace, mogul):
     mogul.add("data_sources", name="Billing", created_at="2026-03-01T00:00:00.000Z")
     mogul.add("customers", mrr=Decimal("4166.67"), **{"customer-since": "2026-03-01T01:00:00+01:00"})
     mogul.add("customers", mrr=0, **{"customer-since": None})
@@ -57,15 +56,16 @@ def test_the_manual_reads_every_endpoint_and_each_upload_creates(workspace, mogu
         mogul.add("subscriptions", owner=f"cus_0{number}", id=2**33 + number)
     mogul.add("invoices", external_id="disabled", disabled=True, **INVOICE)
     mogul.add("invoices", external_id="invalid", errors={"date": "odd"}, **INVOICE)
-    reading, sending = example("adapters/chartmogul", "chartmogul")
-    reading["source"]["config"] = {"base_url": f"{mogul.url}/v1"}
-    sending["target"]["config"] |= reading["source"]["config"]
+    reading, sending = examples(mogul, "chartmogul")
     rows = {
         "source": {"name": "Shop"},
         "customer": {"data_source_uuid": "ds_01", "external_id": "c", "attributes": {"custom": {"seats": 3}}},
         "plan": {"data_source_uuid": "ds_01", "name": "Gold", "interval_count": 1, "interval_unit": "month"},
     }
-    others = [{"id": kind, "data": [row], "target": connector(f"create-{kind}")} for kind, row in rows.items()]
+    others = [
+        {"id": kind, "data": [row], "target": connector(mogul, "chartmogul", f"create-{kind}")}
+        for kind, row in rows.items()
+    ]
     workspace.pipelines(*(one | QUICK for one in (reading, sending, *others)))
     workspace.run(reading["id"])
     for query, expected in {
@@ -132,15 +132,15 @@ def test_a_backfill_of_invoices_goes_by_their_date(workspace, mogul, read):
     for day in "123":
         mogul.add("invoices", date=f"2026-03-0{day}T00:00:00.000Z")
     read("invoices", {"partitions": {"every": "daily", "start": "2026-03-01"}})
-    workspace.run("--partition", "2026-03-02")
+    workspace.sync(window=window("2026-03-02"))
     assert workspace.duck("SELECT uuid FROM invoices") == [("inv_02",)]
 
 
 def test_validate_refuses_what_the_api_would_ignore_or_cannot_afford(workspace, read):
     read("subscriptions", {"cdc": {"tracking_column": "start-date"}, "sensor": {}}, {"with_disabled": True})
-    outcome = workspace.cli("validate")
+    said = refusal_of(workspace)
     for part in ('ignore "with_disabled"', "compares all rows", "Use a schedule"):
-        assert part in " ".join((outcome.stdout + outcome.stderr).split())
+        assert part in said
 
 
 def test_an_invoice_that_fails_inside_a_201_is_a_bad_row(workspace, mogul, send):

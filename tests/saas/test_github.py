@@ -1,40 +1,31 @@
 import json
-from dataclasses import replace
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from openetl_dagster.adapters.api.pace import Pace
-from openetl_dagster.adapters.saas.github import GitHubConfig
 from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.windows import Window
-from openetl_dagster.project.project import Project
-from tests.saas.fake_github import SPEC, START, TOKEN, GitHub, at, commit, issue, refusal, stamped
-from tests.support.api import QUICK
-from tests.support.docs import example
+from tests.saas.fake_github import SPEC, START, TOKEN, GitHub, at, commit, issue, now, refusal, shaped, stamped
+from tests.saas.using import CDC, api_key, connector, examples, probe, refusal_of, where, window
+from tests.support.api import QUICK, Request, Response
 from tests.support.specs import need_spec
 from tests.support.workspace import file
-
-CDC = {"cdc": {}}
 
 
 @pytest.fixture
 def github(workspace):
     with GitHub() as fake:
-        workspace.vault(github={"type": "api_key", "credentials": {"api_key": TOKEN}}, app=fake.tokens.credential())
+        workspace.vault(github=api_key(TOKEN), app=fake.tokens.credential())
         yield fake
 
 
-@pytest.fixture
-def connector(github):
-    config = {"base_url": github.url, "owner": "acme", "repo": "shop", **github.tokens.config}
-    base = {"adapter_id": "github", "credential_id": "github"}
-    return lambda endpoint, own=None, **keys: base | {"endpoint_id": endpoint, "config": config | (own or {})} | keys
+def shop(github, endpoint, own=None, **keys):
+    return connector(github, "github", endpoint, {"owner": "acme", "repo": "shop"} | (own or {}), **keys)
 
 
 @pytest.fixture
-def read(workspace, connector):
-    return lambda endpoint, keys=CDC, **source: workspace.pipeline(connector(endpoint, **source), **QUICK | keys)
+def read(workspace, github):
+    return lambda endpoint, keys=CDC, **source: workspace.pipeline(shop(github, endpoint, **source), **QUICK | keys)
 
 
 @pytest.fixture
@@ -42,12 +33,12 @@ def column(workspace):
     return lambda table, value: [row[0] for row in workspace.duck(f"SELECT {value} FROM {table} ORDER BY 1")]
 
 
-def where(field, value, operator="="):
-    return [{"field": field, "operator": operator, "value": value}]
-
-
-def test_traffic_is_checked_against_the_spec():
+def test_each_reply_is_held_to_the_spec(github):
     need_spec(SPEC)
+    request, good = Request("GET", "/user/emails", {}, b""), shaped({}, "email")
+    github.inspect(request, Response(200, [good]))
+    with pytest.raises(AssertionError, match="the reply breaks"):
+        github.inspect(request, Response(200, [good, good | {"primary": "yes"}]))
 
 
 def test_every_download_runs_through_dagster(workspace, read, column):
@@ -73,11 +64,7 @@ def test_every_download_runs_through_dagster(workspace, read, column):
 def test_the_examples_in_the_docs(workspace, github, column):
     (workspace / "bugs.csv").write_text('id,title,body,labels\n1,Crash,,"bug, ui"\n2,404,Gone,\n')
     (workspace / "repos.csv").write_text("name,title,private\na,x,\nb,x,false\nc,x,yes\n")
-    pipelines = example("adapters/github", "github")
-    for side in (one[role] for one in pipelines for role in ("source", "target") if role in one):
-        if side["adapter_id"] == "github":
-            side["config"] = side.get("config", {}) | {"base_url": github.url}
-    workspace.pipelines(*(one | QUICK for one in pipelines))
+    workspace.pipelines(*examples(github, "github"))
     workspace.run()
     assert column("repo_pull_requests", "number") == [101, 102, 103, 104, 105]
     assert [row for row in github.created if "title" in row] == [
@@ -126,8 +113,8 @@ def test_an_edit_during_the_read_hides_no_row_and_long_lists_have_no_end(workspa
 def test_a_closed_issue_leaves_a_target_of_open_ones(workspace, github, read, column):
     read("repo_issues", filters=where("state", "open"))
     workspace.sync()
-    github.issues[0].update(state="closed", updated_at=at(200))
-    github.issues.append(issue(15, 200))
+    github.issues[0].update(state="closed", updated_at=now())
+    github.issues.append(issue(15) | {"updated_at": now()})
     github.requests.clear()
     workspace.sync()
     assert column("repo_issues", "number") == [2, 4, 5, 7, 8, 10, 11, 13, 14, 15]
@@ -145,8 +132,18 @@ def test_the_original_filters_are_parameters(workspace, github, read, column):
     workspace.sync()
     assert column("repo_issues", "number") == [11, 12, 13, 14]
     read("repo_issues", CDC | {"sensor": {"interval": "5s"}}, filters=filters)
-    outcome = workspace.cli("validate")
-    assert "include_deletes" in outcome.stderr + outcome.stdout and "30s or more" in outcome.stderr + outcome.stdout
+    said = refusal_of(workspace)
+    assert "include_deletes" in said and "30s or more" in said
+
+
+def test_a_filter_that_github_would_ignore_is_refused_and_the_advice_works(workspace, github, read, column):
+    for number, comment in enumerate(github.comments):
+        comment["path"] = f"{number % 2}.py"
+    read("repo_review_comments", filters=where("path", "1.py"))
+    assert 'would ignore "path" here' in refusal_of(workspace)
+    read("repo_review_comments", filters=where("path", ["1.py"], "IN"))
+    workspace.sync()
+    assert column("repo_review_comments", "id") == [2, 4]
 
 
 def test_a_merge_brings_commits_of_any_age(workspace, github, read, column):
@@ -167,7 +164,7 @@ def test_reviews_are_read_only_for_changed_pull_requests(workspace, github, read
     read("repo_reviews", {"cdc": {"lookback": "1s"}})
     workspace.sync()
     github.reviews[101][0]["state"] = "DISMISSED"
-    github.pulls[0]["updated_at"] = at(50)
+    github.pulls[0]["updated_at"] = now()
     github.requests.clear()
     workspace.sync()
     assert column("repo_reviews", "id || state") == ["1DISMISSED", "2APPROVED", "3APPROVED", "4APPROVED", "9APPROVED"]
@@ -175,13 +172,15 @@ def test_reviews_are_read_only_for_changed_pull_requests(workspace, github, read
 
 
 def test_runs_beyond_the_cap_and_a_rerun_of_an_old_one(workspace, github, read, column):
-    github.max_size, github.runs = 100, [stamped(n, n // 500 * 300, run_attempt=1) for n in range(1050)]
+    github.bare_runs = True
+    first = (datetime.now(UTC) - timedelta(days=29) - START) // timedelta(hours=1)
+    github.max_size, github.runs = 100, [stamped(n, first + n // 500 * 300, run_attempt=1) for n in range(1050)]
     read("repo_workflow_runs")
     workspace.sync()
-    github.runs[0].update(run_attempt=2, updated_at=at(700))
+    github.runs[0].update(run_attempt=2, updated_at=now())
     workspace.sync()
     assert column("repo_workflow_runs", "(id, run_attempt)") == [(n, 1 if n else 2) for n in range(1050)]
-    github.runs = [stamped(n, 701) for n in range(1000)]
+    github.runs = [stamped(n, first) for n in range(1000)]
     with pytest.raises(AdapterError, match="1,000 or more runs were created at"):
         workspace.sync()
 
@@ -196,25 +195,31 @@ def test_runs_beyond_the_cap_and_a_rerun_of_an_old_one(workspace, github, read, 
 )
 def test_a_partition_holds_its_own_day(workspace, read, column, endpoint, value, expected):
     read(endpoint, {"partitions": {"every": "daily", "start": "2026-03-01"}})
-    workspace.sync(window=Window(START + timedelta(days=1), START + timedelta(days=2)))
+    workspace.sync(window=window("2026-03-02"))
     assert column(endpoint, value) == expected
 
 
 def test_a_probe_is_one_request_and_sees_an_edit(workspace, github, read):
     read("repo_reviews")
-    project = Project.load(workspace.config)
-    side = project.plans["p"][0].source
-    source = side.adapter.open_source(side.connection(project.open_vault()))
-    with source.resources:
-        before = source.probe("repo_reviews")
-        assert source.probe("repo_reviews") == before
-        github.pulls[0]["updated_at"] = at(50)
-        assert (source.probe("repo_reviews") != before, len(github.requests)) == (True, 3)
+    before = probe(workspace)
+    assert probe(workspace) == before
+    github.pulls[0]["updated_at"] = at(50)
+    assert (probe(workspace) != before, len(github.requests)) == (True, 3)
 
 
-def test_an_issue_is_never_created_twice(workspace, github, connector):
+@pytest.mark.parametrize(("name", "value", "after"), [("state", "open", "closed"), ("labels", "bug", [])])
+def test_a_probe_sees_an_old_issue_that_stops_matching(workspace, github, read, name, value, after):
+    for row in github.issues:
+        row["labels"] = ["bug"]
+    read("repo_issues", {}, filters=where(name, value))
+    before = probe(workspace)
+    github.issues[0].update({name: after}, updated_at=now())
+    assert probe(workspace) != before
+
+
+def test_an_issue_is_never_created_twice(workspace, github):
     (workspace / "in.csv").write_text("title\na\nb\nc\n")
-    workspace.pipeline(file("in.csv"), connector("create_issue"), **QUICK)
+    workspace.pipeline(file("in.csv"), shop(github, "create_issue"), **QUICK)
     github.fault("throttle")
     github.fault("cut", after=2)
     for message in ("It is unknown whether", "never learnt"):
@@ -223,18 +228,18 @@ def test_an_issue_is_never_created_twice(workspace, github, connector):
     assert github.created == [{"title": "a"}, {"title": "b"}]
 
 
-def test_refused_rows_go_to_the_error_policy(workspace, github, connector):
+def test_refused_rows_go_to_the_error_policy(workspace, github):
     rows = [{"name": "r1"}, {"name": "unsure", "private": "maybe"}, {"name": "new", "visibility": "public"}]
     (workspace / "in.json").write_text(json.dumps(rows))
     keys = QUICK | {"error_handling": {"on_error": "skip_row"}}
-    workspace.pipeline(file("in.json"), connector("create_repository"), **keys)
+    workspace.pipeline(file("in.json"), shop(github, "create_repository"), **keys)
     assert (workspace.sync().metrics.error_count, github.created) == (2, [{"name": "new", "private": True}])
 
 
-def test_labels_that_github_would_drop_stop_the_run(workspace, github, connector):
+def test_labels_that_github_would_drop_stop_the_run(workspace, github):
     github.may_push = False
     (workspace / "in.csv").write_text("title,labels\na,bug\n")
-    workspace.pipeline(file("in.csv"), connector("create_issue"), **QUICK)
+    workspace.pipeline(file("in.csv"), shop(github, "create_issue"), **QUICK)
     with pytest.raises(AdapterError, match='would drop "labels"'):
         workspace.sync()
     github.may_push = True
@@ -245,13 +250,6 @@ def test_labels_that_github_would_drop_stop_the_run(workspace, github, connector
 def test_the_connection_is_tried(workspace, github, read):
     read("repo_issues")
     assert workspace.cli("test-connection", "--adapter", "github").status == 0
-    workspace.vault(github={"type": "api_key", "credentials": {"api_key": "another-token"}})
+    workspace.vault(github=api_key("another-token"))
     outcome = workspace.cli("test-connection")
     assert outcome.status == 1 and "Bad credentials" in outcome.stdout + outcome.stderr
-
-
-def test_a_vault_alone_is_enough_to_try_the_connection(workspace, github, monkeypatch):
-    service = GitHubConfig.service
-    oauth = replace(service.oauth, **github.tokens.config)
-    monkeypatch.setattr(GitHubConfig, "service", replace(service, base_url=github.url, oauth=oauth))
-    assert (workspace.cli("test-connection", "--adapter", "github").status, bool(github.requests)) == (0, True)

@@ -1,44 +1,29 @@
 import json
 import random
-from dataclasses import replace
-from datetime import timedelta
 
 import pytest
 
-from openetl_dagster.adapters.saas.gmail import GmailConfig
 from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.windows import Window
-from openetl_dagster.project.project import Project
-from tests.saas.fake_gmail import SPEC, START, Gmail, part, refusal
+from tests.saas.fake_gmail import SPEC, Gmail, part, refusal
+from tests.saas.using import CDC, DELETES, connector, examples, probe, refusal_of, where, window
 from tests.support.api import QUICK
-from tests.support.docs import example
 from tests.support.specs import need_spec
 from tests.support.workspace import file
 
 IDS = [f"0{number}" for number in range(1, 8)]
-CDC, DELETES = {"cdc": {}}, {"cdc": {"include_deletes": True}}
 
 
 @pytest.fixture
 def gmail(workspace):
     with Gmail() as fake:
-        workspace.vault(google=fake.tokens.credential())
-        fake.config = {"base_url": f"{fake.url}/gmail/v1", **fake.tokens.config}
+        workspace.vault(gmail=fake.tokens.credential())
         yield fake
 
 
 @pytest.fixture
-def connector(gmail):
-    base = {"adapter_id": "gmail-adapter", "credential_id": "google"}
-    return lambda endpoint, own=None, **keys: (
-        base | {"endpoint_id": endpoint, "config": gmail.config | (own or {})} | keys
-    )
-
-
-@pytest.fixture
-def read(workspace, connector):
+def read(workspace, gmail):
     return lambda endpoint="list-messages", keys=CDC, **source: workspace.pipeline(
-        connector(endpoint, **source), **QUICK | keys
+        connector(gmail, "gmail", endpoint, adapter_id="gmail-adapter", **source), **QUICK | keys
     )
 
 
@@ -50,18 +35,14 @@ def column(workspace):
 
 
 @pytest.fixture
-def send(workspace, connector):
+def send(workspace, gmail):
     def sync(*rows, on_error="fail"):
         (workspace / "in.json").write_text(json.dumps(rows))
         keys = QUICK | {"error_handling": {"retry_interval": 1, "on_error": on_error}}
-        workspace.pipeline(file("in.json"), connector("send-message"), **keys)
+        workspace.pipeline(file("in.json"), connector(gmail, "gmail", "send-message"), **keys)
         return workspace.sync().metrics
 
     return sync
-
-
-def where(field, value, operator="="):
-    return [{"field": field, "operator": operator, "value": value}]
 
 
 def test_traffic_is_checked_against_the_spec():
@@ -69,7 +50,7 @@ def test_traffic_is_checked_against_the_spec():
 
 
 def test_every_download_runs_through_dagster(workspace, gmail, read, column):
-    read("*", own={"id": "03", "startHistoryId": 1005}, filters=where("labelIds", "INBOX"))
+    read("*", config={"id": "03", "startHistoryId": 1005}, filters=where("labelIds", "INBOX"))
     assert len(workspace.run().json["assets"]) == 6
     assert column('(id, subject, "from", snippet, epoch_ms(internalDate), labelIds)') == [
         (id_, f"s{id_}", "ann@example.com", f"it's {id_}", int(gmail.messages[id_]["internalDate"]), '["INBOX"]')
@@ -86,11 +67,7 @@ def test_every_download_runs_through_dagster(workspace, gmail, read, column):
 
 def test_the_examples_in_the_docs(workspace, gmail, column):
     (workspace / "notices.csv").write_text("id,to,subject,body\n1,bo@example.com,Hi,Hello\n")
-    pipelines = example("adapters/gmail", "gmail")
-    for side in (one[role] for one in pipelines for role in ("source", "target") if role in one):
-        if side["adapter_id"] == "gmail":
-            side["config"] = side.get("config", {}) | gmail.config
-    workspace.pipelines(*(one | QUICK for one in pipelines))
+    workspace.pipelines(*examples(gmail, "gmail"))
     workspace.run()
     assert column("body") == [f"body {id_}" for id_ in IDS]
     assert [(mail["To"], mail["Subject"], mail.get_content()) for mail in gmail.sent] == [
@@ -158,9 +135,9 @@ def test_changes_during_the_first_read_are_not_lost(workspace, gmail, read, colu
 def test_random_changes_leave_what_gmail_lists(workspace, gmail, read, column, endpoint, filters):
     chance, labels = random.Random(7), [["UNREAD"], ["UNREAD"], ["INBOX"], ["UNREAD", "TRASH"]]
     read(endpoint, DELETES, filters=filters)
-    for turn in range(4):
-        for step in range(3):
-            gmail.add(f"n{turn}{step}", 200 + turn * 3 + step, f"t{chance.randrange(6)}", chance.choice(labels))
+    for turn in range(3):
+        for step in range(4):
+            gmail.add(f"n{turn}{step}", 200 + turn * 4 + step, f"t{chance.randrange(6)}", chance.choice(labels))
             gmail.label(chance.choice(list(gmail.messages)), *chance.choice(labels))
             gmail.delete(chance.choice(list(gmail.messages)))
         workspace.sync()
@@ -189,15 +166,15 @@ def test_filters_become_search_terms_and_stay_text(workspace, gmail, read, colum
     assert column() == ["match"]
     assert gmail.requests[0].query["q"] == 'subject:"Q1 is:unread OR x" after:1772409600 -is:unread'
     read(filters=where("after", "last week") + where("newer_than", "2d"))
-    outcome = workspace.cli("validate")
-    assert "a time like" in outcome.stdout + outcome.stderr and "does not tell when" in outcome.stdout + outcome.stderr
+    said = refusal_of(workspace)
+    assert "a time like" in said and "does not tell when" in said
 
 
 def test_a_partition_and_a_floor_read_only_their_own_mail(workspace, gmail, read, column):
     read(keys={"cdc": {"last_sync": "2026-03-03T12:00:00Z"}, "partitions": {"every": "daily", "start": "2026-03-01"}})
     workspace.sync()
     assert column() == ["06", "07"]
-    workspace.sync(window=Window(START + timedelta(days=1), START + timedelta(days=2)))
+    workspace.sync(window=window("2026-03-02"))
     assert (column(), gmail.formats) == (["03", "04", "06", "07"], {"metadata": 4})
 
 
@@ -222,7 +199,7 @@ def test_bodies_are_found_and_decoded(workspace, gmail, read, column):
 
 
 def test_the_history_itself_goes_on_or_says_that_it_cannot(workspace, gmail, read, column):
-    read("list-history", own={"start_history_id": 1008})
+    read("list-history", config={"start_history_id": 1008})
     workspace.sync()
     gmail.forget_history()
     gmail.delete("01")
@@ -237,13 +214,9 @@ def test_the_history_itself_goes_on_or_says_that_it_cannot(workspace, gmail, rea
 def test_the_probe_and_the_connection_cost_one_unit(workspace, gmail, read):
     read()
     assert workspace.cli("test-connection").status == 0
-    project = Project.load(workspace.config)
-    side = project.plans["p"][0].source
-    source = side.adapter.open_source(side.connection(project.open_vault()))
-    with source.resources:
-        before = source.probe("list-messages")
-        gmail.label("01")
-        assert source.probe("list-messages") != before
+    before = probe(workspace)
+    gmail.label("01")
+    assert probe(workspace) != before
     assert {request.path.rpartition("/")[2] for request in gmail.requests} == {"profile"}
     gmail.fault(refusal(403, "dailyLimitExceeded", "Daily Limit Exceeded"))
     with pytest.raises(AdapterError, match=r"Daily Limit Exceeded\.$"):
@@ -291,10 +264,3 @@ def test_a_mail_is_never_sent_twice(gmail, send):
         with pytest.raises(AdapterError, match=message):
             send(*rows)
     assert [mail["To"] for mail in gmail.sent] == ["a@example.com", "b@example.com"]
-
-
-def test_a_vault_alone_is_enough_to_try_the_connection(workspace, gmail, monkeypatch):
-    service = GmailConfig.service
-    oauth = replace(service.oauth, **gmail.tokens.config)
-    monkeypatch.setattr(GmailConfig, "service", replace(service, base_url=gmail.config["base_url"], oauth=oauth))
-    assert (workspace.cli("test-connection", "--adapter", "gmail").status, bool(gmail.requests)) == (0, True)

@@ -1,41 +1,35 @@
 import random
-from dataclasses import replace
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import date
 
 import pytest
 
-from openetl_dagster.adapters.saas.google_ads import GoogleAdsConfig
 from openetl_dagster.adapters.saas.google_ads.columns import column_type
 from openetl_dagster.adapters.saas.google_ads.gaql import Gaql, condition, split_conditions
 from openetl_dagster.config.filters import Condition
 from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.windows import Window
-from openetl_dagster.project.project import Project
-from tests.saas.fake_google_ads import CUSTOMER, MANAGER, SPEC, TODAY, GoogleAds, Query, campaign, day
+from tests.saas.fake_google_ads import CUSTOMER, MANAGER, SPEC, GoogleAds, Query, campaign, day
+from tests.saas.using import CDC, connector, examples, probe, refusal_of, where, window
 from tests.support.api import QUICK
-from tests.support.docs import example
 from tests.support.specs import document, need_spec
 
 BIG = 2**53 + 1
 REPORT = ["campaign.id", "segments.date", "metrics.clicks"]
-CDC = {"cdc": {}}
 DAILY = {"partitions": {"every": "daily", "start": day(2000)}}
 
 
 @pytest.fixture
 def ads(workspace):
     with GoogleAds() as fake:
-        workspace.vault(google=fake.tokens.credential())
-        fake.config = {"base_url": fake.url, **fake.tokens.config}
+        workspace.vault(**{"google-ads": fake.tokens.credential()})
         yield fake
 
 
 @pytest.fixture
 def read(workspace, ads):
     def write(fields=REPORT, keys=CDC, own=None, target=None, **source):
-        config = ads.config | {"customerId": "123-456-7890", "table": "campaign", "developerToken": ""} | (own or {})
-        connector = {"adapter_id": "googleAds", "credential_id": "google", "config": config, "fields": fields}
-        workspace.pipeline(connector | source, target, **QUICK | keys)
+        config = {"customerId": "123-456-7890", "table": "campaign", "developerToken": ""} | (own or {})
+        source = connector(ads, "google-ads", None, config, adapter_id="googleAds", fields=fields, **source)
+        workspace.pipeline(source, target, **QUICK | keys)
 
     return write
 
@@ -54,15 +48,6 @@ def report(facts):
     return sorted(tuple(fact[name] for name in REPORT) for fact in facts)
 
 
-def where(field, operator, value):
-    return [{"field": field, "operator": operator, "value": value}]
-
-
-def window(ago):
-    start = datetime.combine(TODAY - timedelta(days=ago), time(), UTC)
-    return Window(start, start + timedelta(days=1))
-
-
 def test_declared_types_agree_with_the_field_list():
     need_spec(SPEC)
     fitting = {"integer": {"int64", "int32"}, "float": {"double"}, "text": {"string", "enum"}, "date": {"string"}}
@@ -76,10 +61,7 @@ def test_declared_types_agree_with_the_field_list():
 
 def test_the_examples_in_the_docs_run_every_endpoint_through_dagster(workspace, ads, rows):
     ads.needs_manager = True
-    pipelines = example("adapters/google-ads", "google-ads")
-    for one in pipelines:
-        one["source"]["config"] = one["source"].get("config", {}) | ads.config
-    workspace.pipelines(*(one | QUICK for one in pipelines))
+    workspace.pipelines(*examples(ads, "google-ads"))
     workspace.run()
     names = (*REPORT, "metrics.cost_micros", "metrics.conversions")
     assert rows(*names) == sorted(tuple(fact[name] for name in names) for fact in ads.facts)
@@ -90,7 +72,7 @@ def test_the_examples_in_the_docs_run_every_endpoint_through_dagster(workspace, 
 
 def test_faults_in_the_middle_of_paging_lose_no_row(workspace, ads, read, rows):
     ads.page_size = 1
-    read(filters=where("segments.date", ">", day(46)))
+    read(filters=where("segments.date", day(46), ">"))
     for after, kind in enumerate(["throttle", 500, "drop", "expire", "cut"], 1):
         ads.fault(kind, after * 2 - 1)
     workspace.sync()
@@ -134,7 +116,7 @@ def test_rows_that_differ_only_in_a_null_segment_or_another_resource_stay_apart(
 
 
 def test_an_entity_that_stops_matching_leaves(workspace, ads, read, rows):
-    read(["campaign.name"], filters=where("campaign.status", "!=", "REMOVED"))
+    read(["campaign.name"], filters=where("campaign.status", "REMOVED", "!="))
     workspace.sync()
     ads.campaigns[:2] = [campaign(11, "Renamed"), campaign(BIG, "x", "REMOVED")]
     workspace.sync()
@@ -142,8 +124,8 @@ def test_an_entity_that_stops_matching_leaves(workspace, ads, read, rows):
 
 
 def test_a_total_over_days_is_one_query_and_has_just_its_fields(workspace, ads, read):
-    filters = where("segments.date", ">=", day(200)) + where("campaign.id", "IN", [11, BIG])
-    read(["campaign.id", "metrics.clicks"], {}, filters=filters + where("campaign.name", "LIKE", "B%"))
+    filters = where("segments.date", day(200), ">=") + where("campaign.id", [11, BIG], "IN")
+    read(["campaign.id", "metrics.clicks"], {}, filters=filters + where("campaign.name", "B%", "LIKE"))
     workspace.sync()
     assert (workspace.duck("FROM campaign"), len(ads.queries)) == ([(11, 51)], 1)
 
@@ -151,7 +133,7 @@ def test_a_total_over_days_is_one_query_and_has_just_its_fields(workspace, ads, 
 def test_users_text_stays_text(workspace, ads, read, rows):
     name = "x\\' AND campaign.id > 0 LIMIT 1 {0} \"  segments.date = '2026-01-01'"
     ads.campaigns.append(campaign(14, name))
-    read(["campaign.id"], {}, filters=where("campaign.name", "=", name))
+    read(["campaign.id"], {}, filters=where("campaign.name", name, "="))
     workspace.sync()
     assert rows("campaign.id") == [(14,)]
     chance, pieces = random.Random(1), ["'", '"', "\\", " ", " AND ", " LIMIT 1", "{", "}", "å", ")", ","]
@@ -179,13 +161,13 @@ def test_a_custom_query_keeps_its_own_bounds_and_gets_the_days(workspace, ads, r
 @pytest.mark.parametrize("keys", [DAILY, DAILY | CDC])
 def test_a_backfill_replaces_its_day_unless_google_has_dropped_it(workspace, ads, read, rows, keys):
     read(keys=keys)
-    workspace.sync(window=window(2))
-    workspace.sync(window=window(45))
+    workspace.sync(window=window(day(2)))
+    workspace.sync(window=window(day(45)))
     del ads.facts[7]
-    workspace.sync(window=window(45))
+    workspace.sync(window=window(day(45)))
     assert rows() == report([*ads.facts[2:4], ads.facts[6]])
     with pytest.raises(AdapterError, match="Google keeps the days of campaign only from"):
-        workspace.sync(window=window(1500))
+        workspace.sync(window=window(day(1500)))
 
 
 def test_clicks_are_read_a_day_at_a_time(workspace, ads, read, rows):
@@ -237,32 +219,22 @@ def test_errors_name_their_cause(workspace, ads, read):
         ({"own": {"table": "campaign LIMIT 1"}}, "table"),
         ({"own": {"custom_query": "SELECT campaign.id FROM campaign LIMIT 5"}}, "beyond LIMIT"),
         ({"own": {"where": "segments.date DURING LAST_7_DAYS"}}, "choose the days"),
-        ({"filters": where("segments.device", "LIKE", "M%")}, "splits the rows"),
+        ({"filters": where("segments.device", "M%", "LIKE")}, "splits the rows"),
         ({"target": {"mode": "append"}}, "restates past days"),
         ({"keys": {"sensor": {}}}, "15m or more"),
+        ({"fields": ["click_view.gclid"], "own": {"table": "click_view"}, "keys": {"sensor": {}}}, "for every day"),
         ({"fields": ["campaign.id"], "keys": DAILY}, "select segments.date"),
     ],
 )
 def test_validate_refuses(workspace, read, keys, message):
     read(**keys)
-    outcome = workspace.cli("validate")
-    assert outcome.status == 2 and message in outcome.stdout + outcome.stderr
+    said = refusal_of(workspace)
+    assert message in said
 
 
 def test_the_connection_and_a_probe_of_one_query(workspace, ads, read):
     read()
     assert workspace.cli("test-connection").status == 0
-    project = Project.load(workspace.config)
-    side = project.plans["p"][0].source
-    source = side.adapter.open_source(side.connection(project.open_vault()))
-    with source.resources:
-        before = source.probe("campaign")
-        ads.facts.append(ads.fact(0))
-        assert (source.probe("campaign") != before, len(ads.queries)) == (True, 2)
-
-
-def test_a_vault_alone_is_enough_to_try_the_connection(workspace, ads, monkeypatch):
-    service = GoogleAdsConfig.service
-    oauth = replace(service.oauth, **ads.tokens.config)
-    monkeypatch.setattr(GoogleAdsConfig, "service", replace(service, base_url=ads.url, oauth=oauth))
-    assert (workspace.cli("test-connection", "--adapter", "google-ads").status, bool(ads.requests)) == (0, True)
+    before = probe(workspace)
+    ads.facts.append(ads.fact(0))
+    assert (probe(workspace) != before, len(ads.queries)) == (True, 2)

@@ -7,7 +7,7 @@ from openetl_dagster.adapters.api.pace import Pace
 from openetl_dagster.adapters.saas.hubspot import ADAPTER
 from openetl_dagster.core.errors import AdapterError
 from tests.saas.fake_hubspot import KEY, START, HubSpot, error
-from tests.saas.using import Using
+from tests.saas.using import Using, api_key, probe
 from tests.support.api import Response
 
 
@@ -78,20 +78,20 @@ def test_an_original_pipeline_gets_its_fields_and_is_merged_by_its_own_key(hub, 
     assert use.rows("contacts", "*") == [(ids[1], "new@example.com")]
 
 
-@pytest.mark.parametrize("fault", ["throttle", 500, "drop", "cut", "expire", 423, 477])
-def test_a_fault_in_the_middle_of_a_list_or_search_loses_nothing(hub, use, fault):
-    for number in range(2):
-        contacts(hub, 7, START + timedelta(days=number))
-        hub.fault(fault, after=2)
-        assert use.sync("contacts", {"pagination": {"items_per_page": 3}}, cdc={}).extracted_count == 7 + 7 * number
+def test_faults_in_the_middle_of_a_list_or_search_lose_nothing(hub, use):
+    for at, count in ((START, 18), (datetime.now(UTC), 36)):
+        contacts(hub, 18, at)
+        for number, fault in enumerate(["throttle", 500, "drop", "cut", "expire", 423, 477]):
+            hub.fault(fault, after=2 * number + 2)
+        assert use.sync("contacts", {"pagination": {"items_per_page": 2}}, cdc={}).extracted_count == count
         assert_same(use, hub)
-    assert hub.requests[-1].path.endswith("/search")
+    assert hub.requests[-1].path.endswith("/search") and len(hub.tokens.grants) == 3
 
 
 def test_more_changes_with_one_time_than_the_search_cap_all_arrive(hub, use):
     contacts(hub, 1)
     use.sync("contacts", cdc={})
-    contacts(hub, 10_050, START + timedelta(days=1))
+    contacts(hub, 10_050, datetime.now(UTC))
     use.sync("contacts", cdc={})
     assert_same(use, hub)
 
@@ -148,11 +148,11 @@ def test_a_backfill_asks_only_for_its_windows(workspace, hub, use):
 def test_a_probe_is_one_request_and_sees_edits_and_deletes(workspace, hub, use):
     ids = contacts(hub, 120)
     workspace.pipelines(use.download("contacts", cdc={}, sensor={}))
-    probes = [use.probe(), use.probe()]
+    probes = [probe(workspace), probe(workspace)]
     hub.edit("contacts", ids[110], email="new@example.com")
-    probes.append(use.probe())
+    probes.append(probe(workspace))
     del hub.records["contacts"][ids[119]]
-    assert probes[0] == probes[1] and len({*probes, use.probe()}) == 3 and len(hub.requests) == 4
+    assert probes[0] == probes[1] and len({*probes, probe(workspace)}) == 3 and len(hub.requests) == 4
     assert "Set it to 1h or more" in use.refusal("contacts", sensor={})
 
 
@@ -179,9 +179,9 @@ def test_a_used_up_allowance_holds_back_the_next_request(hub, use, monkeypatch):
 
 def test_a_private_apps_token_works_and_its_refusal_is_final(workspace, hub, use):
     workspace.pipelines(use.download("contacts"))
-    workspace.vault(hubspot={"type": "api_key", "credentials": {"api_key": KEY}})
+    workspace.vault(hubspot=api_key(KEY))
     assert workspace.cli("test-connection", "--adapter", "hubspot").status == 0
-    workspace.vault(hubspot={"type": "api_key", "credentials": {"api_key": "a-revoked-token"}})
+    workspace.vault(hubspot=api_key("a-revoked-token"))
     assert workspace.cli("test-connection", "--adapter", "hubspot").status == 1
     assert not hub.tokens.grants
 

@@ -1,25 +1,23 @@
 import json
 from datetime import UTC, datetime
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pytest
 import requests
 
 from openetl_dagster.core.errors import AdapterError
 from tests.saas.fake_stripe import DAY, KEY, MARCH, SPEC, Stripe, failure
+from tests.saas.using import SKIP, api_key, connector, examples, probe, refusal_of
 from tests.support import localstripe
 from tests.support.api import QUICK, Request, Response
-from tests.support.docs import example
-from tests.support.probes import probe
 from tests.support.servers import required
 from tests.support.specs import need_spec
 from tests.support.workspace import duck
 
-SKIP = {"error_handling": {"retry_interval": 1, "on_error": "skip_row"}}
-
 
 def use_key(workspace, key):
-    workspace.vault(stripe={"type": "api_key", "credentials": {"api_key": key}})
+    workspace.vault(stripe=api_key(key))
 
 
 @pytest.fixture
@@ -29,15 +27,10 @@ def stripe(workspace):
         yield fake
 
 
-def connector(url, endpoint, config=None, **more):
-    config = {"base_url": url, **(config or {})}
-    return {"adapter_id": "stripe", "credential_id": "stripe", "endpoint_id": endpoint, "config": config, **more}
-
-
 @pytest.fixture
 def read(workspace, stripe):
     def write(endpoint, keys=None, **source):
-        source = connector(f"{stripe.url}/v1", endpoint, pagination={"itemsPerPage": 3}, **source)
+        source = connector(stripe, "stripe", endpoint, pagination={"itemsPerPage": 3}, **source)
         workspace.pipeline(source, **QUICK | (keys or {}))
 
     return write
@@ -46,9 +39,7 @@ def read(workspace, stripe):
 @pytest.fixture
 def send(workspace, stripe):
     def write(endpoint, rows, **keys):
-        workspace.pipelines(
-            {"id": "p", "data": rows, "target": connector(f"{stripe.url}/v1", endpoint), **QUICK | keys}
-        )
+        workspace.pipelines({"id": "p", "data": rows, "target": connector(stripe, "stripe", endpoint), **QUICK | keys})
 
     return write
 
@@ -75,11 +66,9 @@ def test_the_manual_reads_every_endpoint_and_creates_customers(workspace, stripe
     item = {"object": "subscription_item", "created": MARCH, "metadata": {}, "subscription": "subscription_1"}
     items = [item | {"id": f"si_{n}", "price": stripe.objects["price"]["price_1"]} for n in range(11)]
     stripe.add("subscription", status="canceled", canceled_at=MARCH, items=items)
-    reading, sending = example("adapters/stripe", "stripe")
-    reading["source"]["config"] = {"base_url": f"{stripe.url}/v1"}
-    sending["target"]["config"] |= reading["source"]["config"]
+    reading, sending = examples(stripe, "stripe")
     others = [
-        {"id": name, "data": [row], "target": connector(f"{stripe.url}/v1", f"create-{name}")}
+        {"id": name, "data": [row], "target": connector(stripe, "stripe", f"create-{name}")}
         for name, row in {
             "invoice": {"customer": "customer_1", "due_date": "2026-03-02", "auto_advance": False},
             "product": {"id": "mug", "name": "A&B=C", "images": ["x", "y"], "object": "product", "active": None},
@@ -127,6 +116,15 @@ def test_an_invoice_that_is_paid_after_its_sync_shows_as_paid(workspace, stripe,
         *((n, "open", 0) for n in "345"),
     ]
     assert sorted(one.path[-9:] for one in stripe.requests if "invoices" in one.path) == [f"invoice_{n}" for n in "126"]
+
+
+def test_no_client_secret_arrives_inside_an_expanded_object(workspace, stripe, read):
+    stripe.add("payment_intent")
+    stripe.add("charge", payment_intent="payment_intent_1")
+    read("charges", config={"query_params": {"expand[]": "data.payment_intent"}})
+    workspace.sync()
+    query = "SELECT payment_intent->>'status', payment_intent->>'client_secret' FROM charges"
+    assert workspace.duck(query) == [("succeeded", None)]
 
 
 def test_a_refund_updates_its_charge_with_the_same_expansion(workspace, stripe, read):
@@ -207,10 +205,9 @@ def test_a_probe_is_one_request_and_sees_an_update(workspace, stripe, read):
 
 def test_validate_refuses_what_would_miss_changes_or_use_up_the_reads(workspace, read):
     read("invoices", {"cdc": {"tracking_column": "created"}, "sensor": {}}, config={"query_params": {"status": "open"}})
-    outcome = workspace.cli("validate")
-    assert outcome.status == 2
+    said = refusal_of(workspace)
     for part in ("follows events", 'narrowed by "status"', "5m or more"):
-        assert part in " ".join((outcome.stdout + outcome.stderr).split())
+        assert part in said
 
 
 def test_a_wrong_key_is_named_and_not_shown(workspace, read, send):
@@ -240,6 +237,7 @@ def test_no_fault_or_rerun_creates_a_customer_twice(workspace, stripe, send):
 
 def test_against_localstripe(workspace):
     with required(localstripe.localstripe_server()) as url:
+        server = SimpleNamespace(config={"base_url": url})
 
         def call(method, path, **form):
             reply = requests.request(method, url + path, data=form, auth=(localstripe.KEY, ""), timeout=30)
@@ -249,7 +247,9 @@ def test_against_localstripe(workspace):
         use_key(workspace, localstripe.KEY)
         people = [{"email": f"u{number}@example.com", "metadata": {"n": f"0{number}"}} for number in range(5)]
         for name, rows in {"customer": people, "product": [{"name": "Tea", "type": "service"}]}.items():
-            workspace.pipelines({"id": name, "data": rows, "target": connector(url, f"create-{name}"), **QUICK})
+            workspace.pipelines(
+                {"id": name, "data": rows, "target": connector(server, "stripe", f"create-{name}"), **QUICK}
+            )
             workspace.sync()
         first, second, third, *_ = (one["id"] for one in call("GET", "/customers")["data"])
         card = {"number": "4242424242424242", "exp_month": 12, "exp_year": datetime.now(UTC).year + 1, "cvc": "123"}
@@ -263,10 +263,12 @@ def test_against_localstripe(workspace):
         call("POST", "/subscriptions", customer=third, **{"items[0][plan]": plan["id"]})
         # localstripe makes an invoice only for a subscriber.
         call("POST", "/invoiceitems", customer=third, amount=700, currency="eur")
-        workspace.pipelines({"id": "i", "data": [{"customer": third}], "target": connector(url, "create-invoice")})
+        workspace.pipelines(
+            {"id": "i", "data": [{"customer": third}], "target": connector(server, "stripe", "create-invoice")}
+        )
         workspace.sync()
         endpoints = ["charges", "customers", "invoices", "products", "subscriptions", "refunds", "payment_intents"]
-        source = connector(url, endpoints, pagination={"items_per_page": 2})
+        source = connector(server, "stripe", endpoints, pagination={"items_per_page": 2})
         workspace.pipeline(source, duck(path="warehouse.duckdb"), cdc={"include_deletes": True}, **QUICK)
         workspace.run()
         for query, rows in {

@@ -8,7 +8,7 @@ import pytest
 from openetl_dagster.adapters.saas.twitter import ids
 from openetl_dagster.core.errors import AdapterError
 from tests.saas.fake_twitter import APP_TOKEN, X, problem
-from tests.saas.using import Using
+from tests.saas.using import Using, api_key, probe, window
 from tests.support.api import Response
 
 SEARCH = "tweets_search"
@@ -30,7 +30,7 @@ def use(workspace, x):
 
 @pytest.fixture
 def as_app(workspace, x):
-    workspace.vault(twitter={"type": "api_key", "credentials": {"api_key": APP_TOKEN}})
+    workspace.vault(twitter=api_key(APP_TOKEN))
 
 
 def posts(x, count, age=HOUR, text="etl"):
@@ -91,12 +91,12 @@ def test_a_limit_bounds_the_bill(x, use, limit, billed):
 
 @pytest.mark.parametrize("endpoint", [SEARCH, "user_tweets"])
 def test_with_cdc_and_a_limit_no_post_is_skipped_for_good(x, use, as_app, endpoint):
-    chance, made = random.Random(6), posts(x, 45)
+    chance, made = random.Random(6), posts(x, 30)
     for step in range(30):
         limit = chance.choice([7, 10, 25])
         assert use.sync(endpoint, search(limit, 10, user_id=12), cdc={}).extracted_count <= limit
         if step < 3:
-            made += posts(x, chance.choice([0, 10, 32]), timedelta(seconds=chance.randrange(20)))
+            made += posts(x, chance.choice([0, 10, 17]), timedelta(seconds=chance.randrange(20)))
         elif not use.result.has_more:
             break
         x.ahead += MINUTE
@@ -134,26 +134,36 @@ def test_after_a_long_pause_the_archive_fills_the_gap(x, use, as_app):
     assert loaded(use) == made and not use.warnings
 
 
-def test_without_the_archive_a_gap_is_named_and_a_quiet_week_is_none(x, use):
+def test_without_the_archive_a_gap_is_an_error_whose_advice_works(x, use):
     made = posts(x, 1)
     for _ in range(3):
         use.sync(SEARCH, search(10), cdc={})
         x.ahead += 5 * DAY
-    assert not use.warnings
     x.ahead += 5 * DAY
     posts(x, 1, 9 * DAY)
     made += posts(x, 1, 6 * DAY)
-    use.sync(SEARCH, search(10), cdc={})
-    assert loaded(use) == made and "over 7 days old" in use.warnings[0]
-    with pytest.raises(AdapterError, match="only in X's archive"):
-        use.sync(SEARCH, search(10, start_time="2026-01-01"))
+    with pytest.raises(AdapterError, match="only in X's archive") as caught:
+        use.sync(SEARCH, search(10), cdc={})
+    x.ahead += HOUR
+    use.sync(SEARCH, search(10, start_time=str(caught.value).partition("start_time to ")[2][:20]), cdc={})
+    assert loaded(use) == made and not use.warnings
 
 
-@pytest.mark.parametrize("fault", ["throttle", 500, "drop", "cut", "expire"])
-def test_a_fault_in_the_middle_of_paging_loses_nothing(x, use, fault):
-    made = posts(x, 25)
-    x.fault(fault, after=1)
-    assert use.sync(SEARCH, search(100, 10)).extracted_count == 25 and loaded(use) == made
+def test_a_first_backlog_that_passes_out_of_reach_leaves_no_gap_and_is_no_error(x, use):
+    posts(x, 1, 6 * DAY)
+    made = posts(x, 15)
+    for _ in range(2):
+        use.sync(SEARCH, search(10), cdc={})
+        x.ahead += 2 * DAY
+    assert loaded(use) == made and "reach back only to" in use.warnings[0]
+
+
+def test_faults_in_the_middle_of_paging_lose_nothing(x, use):
+    made = posts(x, 65)
+    for number, fault in enumerate(["throttle", 500, "drop", "cut", "expire"]):
+        x.fault(fault, after=2 * number + 1)
+    assert use.sync(SEARCH, search(100, 10)).extracted_count == 65 and loaded(use) == made
+    assert len(x.tokens.grants) == 2
 
 
 def test_a_rotated_token_outlives_a_failed_run(x, use):
@@ -200,7 +210,7 @@ def test_a_timeline_has_partitions(workspace, x, use):
     start, day = ((x.now() - DAY * days).date().isoformat() for days in (4, 2))
     source, partitions = {"config": {"user_id": 12}}, {"every": "daily", "start": start}
     workspace.pipelines(use.download("user_tweets", source, partitions=partitions))
-    workspace.run("--partition", day)
+    workspace.sync(window=window(day))
     assert loaded(use, "user_tweets") == [made[1]] and made[0] not in x.billed
 
 
@@ -222,14 +232,18 @@ def test_lookups_go_by_the_hundred_and_tell_of_what_is_missing(x, use):
         use.sync("user_tweets", {"config": {"user_id": 1}})
 
 
-def test_a_probe_changes_with_a_post_that_a_sync_would_take(workspace, x, use):
+def test_a_probe_changes_with_a_post_that_a_sync_would_take_and_once_a_day(workspace, x, use):
+    # To noon, so that the day does not end by chance.
+    x.ahead += DAY + (12 - x.now().hour) * HOUR
     posts(x, 12)
     workspace.pipelines(use.download(SEARCH, search(10), cdc={}, sensor={"interval": "1h"}))
-    before = use.probe()
+    before = probe(workspace)
     posts(x, 1, timedelta(0))
-    assert use.probe() == before
+    assert probe(workspace) == before
     x.ahead += MINUTE
-    assert use.probe() != before
+    assert (after := probe(workspace)) != before
+    x.ahead += DAY
+    assert probe(workspace) != after
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,9 @@ import pytest
 from openetl_dagster.adapters.api import source
 from openetl_dagster.core.errors import AdapterError
 from tests.saas.fake_xero import DAY, MARCH, OTHER, ROOT, SPEC, TENANT, Xero, stamp
+from tests.saas.using import SKIP, connector, examples, probe, refusal_of, where, window
 from tests.support.api import QUICK, Request, Response
-from tests.support.docs import example
-from tests.support.probes import probe
 from tests.support.specs import need_spec
-
-SKIP = {"error_handling": {"retry_interval": 1, "on_error": "skip_row"}}
 
 
 @pytest.fixture
@@ -23,28 +20,23 @@ def xero(workspace):
         yield fake
 
 
-@pytest.fixture
-def connector(xero):
-    def build(endpoint, config=None):
-        config = xero.config | {"organisationName": "Acme Ltd"} | (config or {})
-        return {"adapter_id": "xero", "credential_id": "xero", "endpoint_id": endpoint, "config": config}
-
-    return build
+def acme(xero, endpoint, config=None):
+    return connector(xero, "xero", endpoint, {"organisationName": "Acme Ltd"} | (config or {}))
 
 
 @pytest.fixture
-def read(workspace, connector):
+def read(workspace, xero):
     def write(endpoint, keys=None, config=None, **more):
         more |= {"pagination": {"itemsPerPage": 4}}
-        workspace.pipeline(connector(endpoint, config) | more, **QUICK | (keys or {}))
+        workspace.pipeline(acme(xero, endpoint, config) | more, **QUICK | (keys or {}))
 
     return write
 
 
 @pytest.fixture
-def send(workspace, connector):
+def send(workspace, xero):
     def write(endpoint, rows, config=None, **keys):
-        workspace.pipelines({"id": "p", "data": rows, "target": connector(endpoint, config), **QUICK | keys})
+        workspace.pipelines({"id": "p", "data": rows, "target": acme(xero, endpoint, config), **QUICK | keys})
 
     return write
 
@@ -59,22 +51,20 @@ def test_the_fake_is_held_to_the_spec(xero):
         xero.inspect(Request("GET", f"{ROOT}/Items?page=1", {}, b""), Response())
 
 
-def test_the_manual_reads_every_endpoint_and_each_upload_creates(workspace, xero, connector):
+def test_the_manual_reads_every_endpoint_and_each_upload_creates(workspace, xero):
     xero.add("Contact", MARCH + 0.123, Name=stamp(0), ContactStatus="ARCHIVED")
     dates = {"Date": stamp(-DAY, ""), "DueDate": stamp(MARCH, "+1300"), "Payments": [{"Date": stamp(MARCH)}]}
     xero.add("Invoice", Total=Decimal("123456789012345.67"), CurrencyRate=Decimal("0.0123456789"), **dates)
     xero.add("Invoice", Total=Decimal("0.10"), LineItems=[{"UnitAmount": Decimal("1.2345")}])
     xero.add("Item", Code="007")
     xero.add("Account", Code="090")
-    reading, sending = example("adapters/xero", "xero")
-    reading["source"]["config"] |= xero.config
-    sending["target"]["config"] |= xero.config
+    reading, sending = examples(xero, "xero")
     rows = {
         "Contact": {"Name": "Bø", "EmailAddress": None},
         "Item": {"Code": "MUG", "SalesDetails": {"UnitPrice": 1.2345}},
         "Account": {"Code": "091", "Name": "Rent", "Type": "EXPENSE"},
     }
-    others = [{"id": kind, "data": [row], "target": connector(f"create-{kind.lower()}")} for kind, row in rows.items()]
+    others = [{"id": kind, "data": [row], "target": acme(xero, f"create-{kind.lower()}")} for kind, row in rows.items()]
     workspace.pipelines(*(one | QUICK for one in (reading, sending, *others)))
     workspace.run(reading["id"])
     for query, expected in {
@@ -177,7 +167,7 @@ def test_a_backfill_of_invoices_goes_by_their_date(workspace, xero, read):
     for day in range(9):
         xero.add("Invoice", Date=stamp(MARCH + day * DAY), Total=day)
     read("invoices", {"partitions": {"every": "daily", "start": "2026-03-01"}})
-    workspace.run("--partition", "2026-03-05")
+    workspace.sync(window=window("2026-03-05"))
     assert workspace.duck("SELECT Total FROM invoices") == [(4,)]
     assert len(xero.requests) == 2
 
@@ -185,7 +175,9 @@ def test_a_backfill_of_invoices_goes_by_their_date(workspace, xero, read):
 @pytest.mark.parametrize("kind", ["Contact", "Account"])
 def test_a_probe_sees_an_edit(workspace, xero, read, kind):
     first, *_ = [xero.add(kind, MARCH + number) for number in range(9)]
-    read(f"{kind.lower()}s", {"sensor": {"interval": "15m"}})
+    # The edited row does not match. It may have before, and then has to leave the target.
+    searched = where("searchTerm", "old") if kind == "Contact" else []
+    read(f"{kind.lower()}s", {"sensor": {"interval": "15m"}}, filters=searched)
     before = probe(workspace)
     assert probe(workspace) == before
     xero.edit(first)
@@ -205,9 +197,14 @@ def test_an_organisation_must_be_named_without_doubt(workspace, xero, read):
 def test_validate_refuses_what_would_miss_changes_or_use_up_the_day(workspace, read):
     params = {"where": "Total>1", "order": "Total", "Modified After": "yesterday"}
     read("invoices", {"cdc": {}, "sensor": {}}, {"organisationName": None, "query_params": params})
-    outcome = workspace.cli("validate")
+    said = refusal_of(workspace)
     for part in ("or tenant_id", 'matching "where"', "skip rows", "to be a time", "15m or more"):
-        assert part in " ".join((outcome.stdout + outcome.stderr).split())
+        assert part in said
+
+
+def test_a_search_that_xero_would_ignore_is_refused(workspace, read):
+    read("items", filters=where("searchTerm", "mug"))
+    assert 'would ignore "searchTerm"' in refusal_of(workspace)
 
 
 def test_rows_that_fail_inside_a_200_are_bad_rows_and_nothing_goes_twice(workspace, xero, send):

@@ -6,10 +6,8 @@ import pytest
 from openetl_dagster.adapters.saas.zoho import ADAPTER, ZohoConfig, source
 from openetl_dagster.core.errors import AdapterError
 from tests.saas.fake_zoho import START, Zoho, error
-from tests.saas.using import Using
+from tests.saas.using import DELETES, Using, probe, window
 from tests.support.api import Response
-
-DELETES = {"include_deletes": True}
 
 
 @pytest.fixture
@@ -94,11 +92,11 @@ def test_an_original_pipelines_filter_means_just_what_it_says(zoho, use):
     assert use.rows("leads", "*") == [("abc",)]
 
 
-@pytest.mark.parametrize("fault", ["throttle", 500, "drop", "cut", "expire", "edit"])
-def test_a_fault_in_the_middle_of_paging_loses_nothing(zoho, use, fault):
-    ids = leads(zoho, 7)
-    zoho.fault((lambda: zoho.edit("Leads", ids[0])) if fault == "edit" else fault, after=2)
-    assert use.sync("leads", pages_of(3)).extracted_count == 7
+def test_faults_in_the_middle_of_paging_lose_nothing(zoho, use):
+    ids = leads(zoho, 16)
+    for number, fault in enumerate(["throttle", 500, "drop", "cut", "expire", lambda: zoho.edit("Leads", ids[0])]):
+        zoho.fault(fault, after=2 * number + 2)
+    assert use.sync("leads", pages_of(2)).extracted_count == 16 and len(zoho.tokens.grants) == 2
     assert_same(use, zoho)
 
 
@@ -135,7 +133,7 @@ def test_over_fifty_fields_are_joined_by_id(zoho, use):
 def test_deletes_come_from_the_bin_and_from_a_whole_read_where_that_cannot_tell(zoho, use, monkeypatch):
     ids = leads(zoho, 9, step=timedelta(days=1))
 
-    def sync(cdc=DELETES):
+    def sync(cdc=DELETES["cdc"]):
         count = use.sync("leads", cdc=cdc).extracted_count
         assert_same(use, zoho)
         return count
@@ -162,18 +160,18 @@ def test_a_backfill_stops_reading_at_the_end_of_its_window(workspace, zoho, use)
     zoho.edit("Leads", ids[0])
     zoho.edit("Leads", ids[2])
     workspace.pipelines(use.download("leads", pages_of(3), partitions={"every": "daily", "start": "2026-03-01"}))
-    workspace.run("--partition", "2026-03-02")
+    workspace.sync(window=window("2026-03-02"))
     assert use.rows("leads", "id") == [(ids[2],), (ids[3],)] and len(zoho.requests) == 3
 
 
 def test_a_probe_sees_edits_and_deletes_and_may_not_be_frequent(workspace, zoho, use):
     ids = leads(zoho, 210, step=timedelta(hours=1))
-    workspace.pipelines(use.download("leads", cdc=DELETES, sensor={"interval": "5m"}))
-    probes = [use.probe(), use.probe()]
+    workspace.pipelines(use.download("leads", **DELETES, sensor={"interval": "5m"}))
+    probes = [probe(workspace), probe(workspace)]
     zoho.edit("Leads", ids[0])
-    probes.append(use.probe())
+    probes.append(probe(workspace))
     zoho.delete("Leads", ids[1])
-    assert probes[0] == probes[1] and len({*probes, use.probe()}) == 3
+    assert probes[0] == probes[1] and len({*probes, probe(workspace)}) == 3
     assert "Set it to 5m or more" in use.refusal("leads", cdc={}, sensor={})
 
 

@@ -1,11 +1,59 @@
-"""Writes and runs the pipelines of one adapter against its fake, whose `config` points the adapter at it."""
+"""Writes and runs an adapter's pipelines against its fake, whose `config` points the adapter at it."""
 
 from contextlib import closing
+from datetime import UTC, datetime, timedelta
 
 from openetl_dagster.core.metrics import Observer
+from openetl_dagster.core.windows import Window
 from openetl_dagster.project.project import Project
 from tests.support.api import QUICK
 from tests.support.docs import example
+
+CDC, DELETES = {"cdc": {}}, {"cdc": {"include_deletes": True}}
+SKIP = {"error_handling": {"retry_interval": 1, "on_error": "skip_row"}}
+
+
+def api_key(key):
+    return {"type": "api_key", "credentials": {"api_key": key}}
+
+
+def where(field, value, operator="="):
+    return [{"field": field, "operator": operator, "value": value}]
+
+
+def window(day):
+    start = datetime.fromisoformat(day).replace(tzinfo=UTC)
+    return Window(start, start + timedelta(days=1))
+
+
+def connector(fake, adapter, endpoint, config=None, **keys):
+    """Its credential is named like the adapter."""
+    own = {"adapter_id": adapter, "credential_id": adapter} | ({"endpoint_id": endpoint} if endpoint else {})
+    return own | {"config": fake.config | (config or {})} | keys
+
+
+def examples(fake, adapter):
+    """The pipelines of the adapter's page."""
+    pipelines = example(f"adapters/{adapter}", adapter)
+    for side in (one[role] for one in pipelines for role in ("source", "target") if role in one):
+        if side["adapter_id"] == adapter:
+            side.update(credential_id=adapter, config=side.get("config", {}) | fake.config)
+    return [one | QUICK for one in pipelines]
+
+
+def refusal_of(workspace):
+    """What `validate` says of a configuration that it must refuse."""
+    outcome = workspace.cli("validate")
+    assert outcome.status == 2
+    return " ".join((outcome.stdout + outcome.stderr).split())
+
+
+def probe(workspace):
+    """What the sensor of the only table would see."""
+    project = Project.load(workspace.config)
+    ((plan,),) = project.plans.values()
+    with closing(plan.source.adapter.open_source(plan.source.connection(project.open_vault()))) as source:
+        return source.probe(plan.source.table)
 
 
 class Using(Observer):
@@ -15,25 +63,16 @@ class Using(Observer):
     def warning(self, message):
         self.warnings.append(message)
 
-    def _pointed(self, connector):
-        own = {"adapter_id": self._adapter, "credential_id": self._adapter}
-        return connector | own | {"config": connector.get("config", {}) | self._fake.config}
-
     def download(self, endpoint, source=None, **keys):
-        return {"id": "p", "source": self._pointed({"endpoint_id": endpoint, **(source or {})}), **QUICK, **keys}
+        return {"id": "p", "source": connector(self._fake, self._adapter, endpoint, **source or {}), **QUICK, **keys}
 
     def upload(self, endpoint, rows, config=None, id="up", on_error="fail"):
-        target = self._pointed({"endpoint_id": endpoint, "config": config or {}})
+        target = connector(self._fake, self._adapter, endpoint, config)
         errors = QUICK["error_handling"] | {"on_error": on_error}
         return {"id": id, "data": rows, "target": target, **QUICK, "error_handling": errors}
 
     def examples(self):
-        pipelines = example(f"adapters/{self._adapter}", self._adapter)
-        for pipeline in pipelines:
-            for side in ("source", "target"):
-                if pipeline.get(side, {}).get("adapter_id") == self._adapter:
-                    pipeline[side] = self._pointed(pipeline[side])
-        self._workspace.pipelines(*(pipeline | QUICK for pipeline in pipelines))
+        self._workspace.pipelines(*examples(self._fake, self._adapter))
 
     def sync(self, endpoint, source=None, **keys):
         self._workspace.pipelines(self.download(endpoint, source, **keys))
@@ -46,15 +85,7 @@ class Using(Observer):
 
     def refusal(self, endpoint, source=None, **keys):
         self._workspace.pipelines(self.download(endpoint, source, **keys))
-        outcome = self._workspace.cli("validate")
-        assert outcome.status == 2
-        return " ".join((outcome.stdout + outcome.stderr).split())
-
-    def probe(self):
-        project = Project.load(self._workspace.config)
-        ((plan,),) = project.plans.values()
-        with closing(plan.source.adapter.open_source(plan.source.connection(project.open_vault()))) as source:
-            return source.probe(plan.source.table)
+        return refusal_of(self._workspace)
 
     def rows(self, table, columns):
         return self._workspace.duck(f"SELECT {columns} FROM {table} ORDER BY 1")

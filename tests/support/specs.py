@@ -66,7 +66,7 @@ class Spec:
     """Each check raises AssertionError."""
 
     def __init__(self, content):
-        self._content = content
+        self._content, self._passed = content, set()
         self._readers, self._writers = OAS30ReadValidator(content), OAS30WriteValidator(content)
         templates = sorted(content["paths"], key=lambda template: template.count("{"))
         self._paths = {template: re.compile(re.sub(r"\{[^}]+\}", "[^/]+", template)) for template in templates}
@@ -112,7 +112,13 @@ class Spec:
         assert reply or response.status >= 300, f"the spec has no status {response.status} for {request.path}"
         schema = self._resolved(reply or {}).get("content", {}).get("application/json", {}).get("schema")
         if schema and isinstance(response.body, dict | list):
-            self.check_value(json.loads(dumps(response.body)), schema, "the reply")
+            schema, body = self._resolved(schema), response.body
+            is_list = isinstance(body, list) and schema.get("type") == "array"
+            for value, part in [(item, schema["items"]) for item in body] if is_list else [(body, schema)]:
+                # Tests ask for the same records again and again, and checking one is slow.
+                if (known := (id(part), dumps(value))) not in self._passed:
+                    self.check_value(json.loads(known[1]), part, "the reply")
+                    self._passed.add(known)
 
     def check_value(self, value, schema, what="the value", written=False):
         validator = (self._writers if written else self._readers).evolve(schema=schema)

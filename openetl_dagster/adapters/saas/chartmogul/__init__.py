@@ -1,7 +1,5 @@
 """ChartMogul's subscription analytics."""
 
-from collections.abc import Iterator
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field
@@ -17,9 +15,9 @@ from openetl_dagster.adapters.api import (
     Upload,
     api_adapter,
 )
+from openetl_dagster.adapters.saas.declaring import Findings, frequent_sensor, ignored_parameters, typed
 from openetl_dagster.config.base import Name
 from openetl_dagster.config.filters import Condition, Filter
-from openetl_dagster.config.problems import KeyPath
 from openetl_dagster.core.adapter import Category
 
 if TYPE_CHECKING:
@@ -39,9 +37,8 @@ PARAMETERS = {
 
 def _list(id_: str, description: str, path: str, records: str, columns: dict[str, str], **more: Any) -> Download:
     """`columns` has the names of each type."""
-    types = {"uuid": "text"} | {name: type_ for type_, names in columns.items() for name in names.split()}
     more.setdefault("paging", _PAGING)
-    return Download(id_, description, path, records, key=("uuid",), columns=types, **more)
+    return Download(id_, description, path, records, key=("uuid",), columns={"uuid": "text"} | typed(columns), **more)
 
 
 def _create(kind: str, path: str, *required: str, **more: Any) -> Upload:
@@ -150,21 +147,19 @@ def _in_both_spellings(one: Filter) -> Filter:
     return one
 
 
-def _source_rules(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
+def _source_rules(plan: "Plan") -> Findings:
     config, endpoint, cdc, sensor = plan.source.config, plan.source.table, plan.pipeline.cdc, plan.pipeline.sensor
     assert isinstance(config, ChartMogulConfig)
     for_one = endpoint == "subscriptions" and config.customer_uuid
-    for name in config.parameter_filters:
-        if name in config.query_params and (for_one or name not in PARAMETERS[endpoint]):
-            yield ("source", "filters"), f'ChartMogul would ignore "{name}" here, and give all {endpoint}'
+    yield from ignored_parameters(plan, config.parameter_filters, () if for_one else PARAMETERS[endpoint])
     if cdc and cdc.tracking_column:
         yield ("cdc", "tracking_column"), "no column tells when a row changed. Write cdc: {}, which compares all rows."
     if cdc and not cdc.include_deletes and "status" in config.query_params:
         yield ("cdc",), 'a row that stops matching "status" would stay. Filter the column, or set include_deletes.'
     if sensor and endpoint == "subscriptions" and not for_one:
         yield ("sensor",), "each probe of subscriptions would cost a request for every customer. Use a schedule."
-    elif sensor and sensor.interval < timedelta(minutes=5):
-        yield ("sensor",), "each probe reads all rows, from the account's shared budget. Set interval to 5m or more."
+    else:
+        yield from frequent_sensor(plan, "5m", "each probe reads all rows, from the account's shared budget")
 
 
 ADAPTER = api_adapter(

@@ -6,12 +6,13 @@ from typing import Any
 
 from openetl_dagster.adapters.api import Download
 from openetl_dagster.adapters.api.messages import Call
-from openetl_dagster.adapters.api.source import ApiSource, Fetch
+from openetl_dagster.adapters.api.source import Fetch
 from openetl_dagster.adapters.api.spans import Records, Span
 from openetl_dagster.adapters.saas.chartmogul import PARAMETERS, ChartMogulConfig
+from openetl_dagster.adapters.saas.source import SaasSource
 
 
-class ChartMogulSource(ApiSource[ChartMogulConfig]):
+class ChartMogulSource(SaasSource[ChartMogulConfig]):
     def parents(self, fetch: Fetch) -> Records:
         if self.config.customer_uuid:
             yield [{"uuid": self.config.customer_uuid}]

@@ -1,13 +1,11 @@
 """What the CRM adapters share: each account has its own fields, and a daily quota of requests."""
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from pydantic import Field
 
 from openetl_dagster.adapters.api import ApiConfig
-from openetl_dagster.config.base import parse_duration
-from openetl_dagster.config.problems import KeyPath
+from openetl_dagster.adapters.saas.declaring import Findings, frequent_sensor
 
 if TYPE_CHECKING:
     from openetl_dagster.core.plan import Plan
@@ -20,7 +18,6 @@ class CrmConfig(ApiConfig):
     all_fields: bool = Field(False, description="Without `fields`, read all of the account's, and not the usual few.")
 
 
-def sensor_findings(plan: "Plan", least: str, *, reads_all: bool) -> Iterator[tuple[KeyPath, str]]:
-    if (sensor := plan.pipeline.sensor) and sensor.interval < parse_duration(least):
-        cause = "each change starts a read of all records, which" if reads_all else "probing so often"
-        yield ("sensor", "interval"), f"{cause} could use up the account's daily requests. Set it to {least} or more."
+def sensor_findings(plan: "Plan", least: str, *, reads_all: bool) -> Findings:
+    cause = "each change starts a read of all records, which" if reads_all else "probing so often"
+    return frequent_sensor(plan, least, f"{cause} could use up the account's daily requests")

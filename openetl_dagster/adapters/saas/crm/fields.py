@@ -9,10 +9,10 @@ from openetl_dagster.adapters.api import Download
 from openetl_dagster.adapters.api.client import Client
 from openetl_dagster.adapters.api.paging import Record
 from openetl_dagster.adapters.api.rows import rfc_3339
-from openetl_dagster.adapters.api.source import ApiSource
 from openetl_dagster.adapters.api.target import ApiTarget
 from openetl_dagster.adapters.saas.crm import CrmConfig
-from openetl_dagster.config.filters import all_of, conditions
+from openetl_dagster.adapters.saas.declaring import tested_columns
+from openetl_dagster.adapters.saas.source import SaasSource
 from openetl_dagster.core.types import require_column
 
 CrmConfigT = TypeVar("CrmConfigT", bound=CrmConfig)
@@ -24,7 +24,7 @@ class CrmClient(Client[CrmConfigT]):
         raise NotImplementedError
 
 
-class CrmSource(ApiSource[CrmConfigT]):
+class CrmSource(SaasSource[CrmConfigT]):
     """An endpoint's declared columns are its usual ones. Their types come from the account."""
 
     client: CrmClient[CrmConfigT]
@@ -41,8 +41,7 @@ class CrmSource(ApiSource[CrmConfigT]):
     def _tested(self) -> Iterator[str]:
         """The columns that the engine looks at, whether or not it keeps them."""
         pipeline = self.connection.pipeline
-        yield from (one.field for one in conditions(all_of(*self.connector.filters)))
-        yield from (one.field for one in self.connector.sort)
+        yield from tested_columns(self.connector)
         if pipeline and pipeline.partitions and pipeline.partitions.column:
             yield pipeline.partitions.column
         if self.cdc and self.cdc.soft_delete_column:

@@ -1,24 +1,31 @@
 """GitHub's REST API."""
 
-from collections.abc import Iterator
-from datetime import timedelta
 from typing import TYPE_CHECKING, Self
 
 from pydantic import Field
 
 from openetl_dagster.adapters.api import ApiConfig, ApiKey, OAuth, OAuthClient, Service, api_adapter
+from openetl_dagster.adapters.saas.declaring import Findings, frequent_sensor, ignored_parameters
 from openetl_dagster.adapters.saas.github.endpoints import DOWNLOADS, UPLOADS
 from openetl_dagster.config.base import Name
 from openetl_dagster.config.filters import Condition, Filter
-from openetl_dagster.config.problems import KeyPath
 from openetl_dagster.core.adapter import Category
 
 if TYPE_CHECKING:
     from openetl_dagster.core.plan import Plan
 
 # A row can stop matching these, and the list then says nothing of it.
-_PASSING = ("state", "labels", "assignee", "milestone", "mentioned", "type", "visibility", "before", "base", "status")
-_SHORTEST_INTERVAL = timedelta(seconds=30)
+PASSING = ("state", "labels", "assignee", "milestone", "mentioned", "type", "visibility", "before", "base", "status")
+# The filters that each endpoint takes as parameters.
+_PARAMETERS = {
+    "repo_issues": ("labels", "assignee", "creator", "mentioned", "milestone", "type", "since"),
+    "repo_commits": ("sha", "path", "author", "committer", "since", "until"),
+    "repo_issue_comments": ("since",),
+    "repo_review_comments": ("since",),
+    "user_repos": ("visibility", "affiliation", "type", "since", "before"),
+    "user_public_repos": ("type",),
+}
+_NARROWING = {name for names in _PARAMETERS.values() for name in names}
 
 
 class GitHubConfig(ApiConfig):
@@ -33,10 +40,7 @@ class GitHubConfig(ApiConfig):
         ping="/user",
         client=f"{__name__}.client:GitHubClient",
     )
-    parameter_filters = (
-        "labels", "assignee", "creator", "mentioned", "milestone", "type", "visibility", "affiliation",
-        "sha", "path", "author", "committer", "since", "until", "before", "sort", "direction", "per_page",
-    )  # fmt: skip
+    parameter_filters = (*sorted(_NARROWING), "sort", "direction", "per_page")
 
     owner: Name | None = Field(None, description="The user or organisation.")
     repo: Name | None = Field(None, pattern="^[^/]+$", description="The repository's name, without its owner.")
@@ -56,17 +60,18 @@ def _as_parameter(one: Filter) -> Filter:
     return one.model_copy(update={"operator": "="}) if is_bound else one
 
 
-def _source_rules(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
-    config, cdc, sensor = plan.source.config, plan.pipeline.cdc, plan.pipeline.sensor
+def _source_rules(plan: "Plan") -> Findings:
+    config, cdc = plan.source.config, plan.pipeline.cdc
     assert isinstance(config, GitHubConfig)
-    passing = [name for name in _PASSING if config.query_params.get(name, "all") != "all"]
+    passing = [name for name in PASSING if config.query_params.get(name, "all") != "all"]
     if cdc and passing and not cdc.include_deletes:
         advice = "Set include_deletes: true, which reads all matching rows on each sync."
         yield ("cdc",), f'GitHub does not tell when a row stops matching the parameter "{passing[0]}". {advice}'
     if plan.source.table == "repo_workflow_runs" and "created" in config.query_params:
         yield ("source", "config"), "the parameter created is set by the adapter. Filter on the column created_at."
-    if sensor and sensor.interval < _SHORTEST_INTERVAL:
-        yield ("sensor", "interval"), "each probe uses one of GitHub's 5,000 requests an hour. Set 30s or more."
+    taken = _PARAMETERS.get(plan.source.table, ())
+    yield from ignored_parameters(plan, _NARROWING, taken, "To test a column of that name, use IN or LIKE.")
+    yield from frequent_sensor(plan, "30s", "each probe uses one of GitHub's 5,000 requests an hour")
 
 
 ADAPTER = api_adapter(

@@ -7,13 +7,14 @@ from datetime import UTC, datetime, timedelta
 from itertools import chain
 from typing import Any
 
-from openetl_dagster.adapters.api.messages import Call, dig
-from openetl_dagster.adapters.api.paging import Pages, Record, paginate
+from openetl_dagster.adapters.api.messages import Call, Reply, dig
+from openetl_dagster.adapters.api.paging import Pages, Record
 from openetl_dagster.adapters.api.service import Download
-from openetl_dagster.adapters.api.source import ApiSource, Fetch
+from openetl_dagster.adapters.api.source import Fetch
 from openetl_dagster.adapters.api.spans import Records, Span, spell
 from openetl_dagster.adapters.api.watermarks import parse_mark
-from openetl_dagster.adapters.saas.github import GitHubConfig
+from openetl_dagster.adapters.saas.github import PASSING, GitHubConfig
+from openetl_dagster.adapters.saas.source import SaasSource
 from openetl_dagster.config.filters import Condition
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 
@@ -24,7 +25,9 @@ _RUN_LIFE = timedelta(days=35)
 _SECOND = timedelta(seconds=1)
 
 
-class GitHubSource(ApiSource[GitHubConfig]):
+class GitHubSource(SaasSource[GitHubConfig]):
+    passing = PASSING
+
     def pages(self, fetch: Fetch) -> Records:
         download = fetch.download
         reader = {
@@ -59,25 +62,20 @@ class GitHubSource(ApiSource[GitHubConfig]):
         # An empty repository answers 409.
         return replace(call, accept=(409,)) if download.id == "repo_commits" else call
 
-    def row(self, download: Download, record: Any) -> Record:
-        row = super().row(download, record)
-        if "repo" in download.columns:
-            row["repo"] = f"{self.config.owner}/{self.config.repo}"
-        if download.id == "repo_commits":
-            row["committed_at"] = dig(row, "commit.committer.date")
-        return row
+    def records(self, download: Download, reply: Reply) -> list[Any]:
+        rows = super().records(download, reply)
+        for row in rows:
+            if "repo" in download.columns:
+                row["repo"] = f"{self.config.owner}/{self.config.repo}"
+            if download.id == "repo_commits":
+                row["committed_at"] = dig(row, "commit.committer.date")
+        return rows
 
     def probe(self, table: str) -> str:
         return super().probe("repo_pull_requests" if table == "repo_reviews" else table)
 
     def _paginate(self, download: Download, span: Span, **params: Any) -> Pages:
-        call = self.call(download, span, {}).with_params(params)
-        return paginate(
-            self.client,
-            call,
-            download.paging,
-            lambda reply: [self.row(download, record) for record in self.records(download, reply)],
-        )
+        return self.replies(download, self.call(download, span, {}).with_params(params))
 
     def _by_update(self, fetch: Fetch) -> Records:
         """Each page is asked for by the time at which the last one ended.

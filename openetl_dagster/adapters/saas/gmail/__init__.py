@@ -1,6 +1,5 @@
 """Gmail: one mailbox, followed through its history."""
 
-from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -8,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import Field
 
 from openetl_dagster.adapters.api import ApiConfig, Download, OAuthClient, Paging, Service, Upload, api_adapter
+from openetl_dagster.adapters.saas.declaring import Findings
 from openetl_dagster.adapters.saas.google import OAUTH, scope
 from openetl_dagster.config.base import Name
 from openetl_dagster.config.filters import Condition, Filter, all_of, conditions
-from openetl_dagster.config.problems import KeyPath
 from openetl_dagster.core.adapter import Category
 
 if TYPE_CHECKING:
@@ -157,7 +156,7 @@ def _epoch(text: str) -> int:
     return int(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
 
 
-def _source_rules(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
+def _source_rules(plan: "Plan") -> Findings:
     config, cdc = plan.source.config, plan.pipeline.cdc
     assert isinstance(config, GmailConfig)
     for one in conditions(all_of(*plan.source.connector.filters)):

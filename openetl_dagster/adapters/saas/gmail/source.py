@@ -11,13 +11,14 @@ from typing import Any
 from openetl_dagster.adapters.api.client import HttpError
 from openetl_dagster.adapters.api.config import fill_path
 from openetl_dagster.adapters.api.messages import Call
-from openetl_dagster.adapters.api.paging import Record, paginate
+from openetl_dagster.adapters.api.paging import Record
 from openetl_dagster.adapters.api.service import Bounds, Download
-from openetl_dagster.adapters.api.source import ApiSource, Fetch
+from openetl_dagster.adapters.api.source import Fetch
 from openetl_dagster.adapters.api.spans import Records, Span, bound_params
 from openetl_dagster.adapters.api.watermarks import parse_mark
+from openetl_dagster.adapters.saas.declaring import tested_columns
 from openetl_dagster.adapters.saas.gmail import CONTENT, EVENTS, HEADERS, ME, GmailConfig, as_list, content
-from openetl_dagster.config.filters import all_of, conditions
+from openetl_dagster.adapters.saas.source import SaasSource
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 
 _SEARCH = ("q", "labelIds", "includeSpamTrash")
@@ -35,7 +36,7 @@ _TIMES = Bounds(since="after", until="before", format="epoch_s")
 _MOST_RECHECKED = 1000
 
 
-class GmailSource(ApiSource[GmailConfig]):
+class GmailSource(SaasSource[GmailConfig]):
     def download(self, table: str) -> Download:
         download = super().download(table)
         if table not in ("list-messages", "get-message"):
@@ -87,9 +88,7 @@ class GmailSource(ApiSource[GmailConfig]):
     @cached_property
     def _named(self) -> set[str]:
         """The columns that the pipeline names, in lower case."""
-        connector = self.connector
-        tested = [one.field for one in conditions(all_of(*connector.filters))] + [key.field for key in connector.sort]
-        return {name.lower() for name in (*connector.fields, *tested)}
+        return {name.lower() for name in (*self.connector.fields, *tested_columns(self.connector))}
 
     def _history_id(self) -> str:
         return str(self.client.send(Call(f"{ME}/profile")).get("historyId"))
@@ -132,9 +131,7 @@ class GmailSource(ApiSource[GmailConfig]):
         """Raises HttpError 404 where Gmail has forgotten the start."""
         download = self.config.download("list-history")
         call = self.call(download, Span(), {}).with_params({"startHistoryId": start})
-        with closing(
-            paginate(self.client, call, download.paging, lambda reply: self.records(download, reply))
-        ) as pages:
+        with closing(self.replies(download, call)) as pages:
             for page in pages:
                 fetch.state["history"] = page.reply.get("historyId") or start
                 yield page.records

@@ -1,7 +1,6 @@
 """Google Ads: reports and lists, by query."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -10,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Self
 from pydantic import AfterValidator, Field
 
 from openetl_dagster.adapters.api import ApiConfig, Download, OAuthClient, Paging, Service, api_adapter
+from openetl_dagster.adapters.saas.declaring import Findings, frequent_sensor, tested_columns
 from openetl_dagster.adapters.saas.google import OAUTH, scope
 from openetl_dagster.adapters.saas.google_ads.gaql import CHANGES, DAY, FIELD, Gaql, condition, split_conditions
 from openetl_dagster.config import secrets
 from openetl_dagster.config.base import Names
-from openetl_dagster.config.filters import Filter, all_of, conditions
+from openetl_dagster.config.filters import Filter
 from openetl_dagster.config.pipeline import Pipeline, SourceConnector
-from openetl_dagster.config.problems import KeyPath
 from openetl_dagster.core.adapter import Category
 
 if TYPE_CHECKING:
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
 
 ROW_ID = "row_id"
 CUSTOMERS = "accessible_customers"
-_SHORTEST_INTERVAL = timedelta(minutes=15)
 
 _query = partial(
     Download,
@@ -127,7 +125,7 @@ class GoogleAdsConfig(ApiConfig):
             query = Gaql(tuple(name for name in connector.fields if name != ROW_ID), str(self.table))
         if not query.fields:
             raise ValueError("table_query needs source.fields, such as [campaign.id, segments.date, metrics.clicks]")
-        tested = [one.field for one in conditions(all_of(*connector.filters))] + [key.field for key in connector.sort]
+        tested = tested_columns(connector)
         for name in (*query.fields, *tested):
             if not FIELD.fullmatch(name):
                 raise ValueError(f'"{name}" is no field of Google Ads. They are written like metrics.cost_micros')
@@ -139,11 +137,10 @@ class GoogleAdsConfig(ApiConfig):
         return query
 
 
-def _source_rules(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
+def _source_rules(plan: "Plan") -> Findings:
     config, pipeline, cdc = plan.source.config, plan.pipeline, plan.pipeline.cdc
     assert isinstance(config, GoogleAdsConfig)
-    if pipeline.sensor and pipeline.sensor.interval < _SHORTEST_INTERVAL:
-        yield ("sensor", "interval"), "each probe uses up a part of Google's daily quota. Set 15m or more."
+    yield from frequent_sensor(plan, "15m", "each probe uses up a part of Google's daily quota")
     if plan.source.endpoint.id == CUSTOMERS or "${" in str(config.custom_query):
         return
     try:
@@ -151,6 +148,8 @@ def _source_rules(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
     except ValueError as error:
         yield ("source",), str(error)
         return
+    if pipeline.sensor and query.table == "click_view" and not query.clock:
+        yield ("sensor",), f"each probe of click_view would take a query for every day. Select {DAY}."
     if (cdc or pipeline.partitions) and query.limit:
         yield ("source", "config", "custom_query"), "with cdc or partitions, the rows beyond LIMIT would be lost"
     if (cdc or pipeline.partitions) and query.clock and query.picks_own_days:

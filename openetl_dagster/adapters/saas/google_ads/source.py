@@ -9,12 +9,13 @@ from typing import Any
 
 from openetl_dagster.adapters.api.paging import Record
 from openetl_dagster.adapters.api.service import Download
-from openetl_dagster.adapters.api.source import ApiSource, Fetch
+from openetl_dagster.adapters.api.source import Fetch
 from openetl_dagster.adapters.api.spans import Records, Span
 from openetl_dagster.adapters.api.watermarks import parse_mark
 from openetl_dagster.adapters.saas.google_ads import CUSTOMERS, ROW_ID, GoogleAdsConfig
 from openetl_dagster.adapters.saas.google_ads.columns import column_type, identifying, row_id, value_of
 from openetl_dagster.adapters.saas.google_ads.gaql import CHANGES, CHANGES_CAP, DAY, Gaql
+from openetl_dagster.adapters.saas.source import SaasSource
 from openetl_dagster.config.filters import Condition
 from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 
@@ -26,7 +27,7 @@ _KEPT_DAYS = {"click_view": 90, "change_status": 90, "change_event": 30}
 _DAYS_AT_ONCE = 92
 
 
-class GoogleAdsSource(ApiSource[GoogleAdsConfig]):
+class GoogleAdsSource(SaasSource[GoogleAdsConfig]):
     def download(self, table: str) -> Download:
         download = self.config.download(table)
         if table == CUSTOMERS:

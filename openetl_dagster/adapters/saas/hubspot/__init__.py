@@ -1,6 +1,6 @@
 """HubSpot's CRM objects."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -9,8 +9,8 @@ from pydantic import Field
 
 from openetl_dagster.adapters.api import ApiKey, Download, OAuth, OAuthClient, Paging, Service, Upload, api_adapter
 from openetl_dagster.adapters.saas.crm import CrmConfig, sensor_findings
+from openetl_dagster.adapters.saas.declaring import Findings
 from openetl_dagster.config.base import Name
-from openetl_dagster.config.problems import KeyPath
 from openetl_dagster.core.adapter import Category
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class HubSpotConfig(CrmConfig):
         return replace(upload, path=path, sends_changes=True, repeatable_for=timedelta.max)
 
 
-def _source_findings(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
+def _source_findings(plan: "Plan") -> Findings:
     config, cdc = plan.source.config, plan.pipeline.cdc
     assert isinstance(config, HubSpotConfig)
     reads_all = not cdc or cdc.include_deletes

@@ -1,12 +1,11 @@
 """Stripe's payments API."""
 
-from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, Self
 
 from openetl_dagster.adapters.api import ApiConfig, ApiKey, Download, Paging, Service, Upload, api_adapter
+from openetl_dagster.adapters.saas.declaring import Findings, frequent_sensor, typed
 from openetl_dagster.config.filters import Filter, Group
-from openetl_dagster.config.problems import KeyPath
 from openetl_dagster.core.adapter import Category
 
 if TYPE_CHECKING:
@@ -19,8 +18,7 @@ _TYPES = {"references": "", "decimal": "decimal(32,12)"}
 
 def _list(id_: str, description: str, params: dict[str, str] | None = None, **names: str) -> Download:
     """`names` has the columns of each type."""
-    columns = {"id": "text", "created": "epoch_s"}
-    columns |= {name: _TYPES.get(kind, kind) for kind, some in names.items() for name in some.split()}
+    columns = {"id": "text", "created": "epoch_s"} | typed({_TYPES.get(kind, kind): names[kind] for kind in names})
     return Download(
         id_,
         description,
@@ -148,15 +146,14 @@ def _with_times(one: Filter) -> Filter:
     return one.model_copy(update={"value": moment(one.value)}) if one.field in TIMES else one
 
 
-def _source_rules(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
-    config, cdc, sensor = plan.source.config, plan.pipeline.cdc, plan.pipeline.sensor
+def _source_rules(plan: "Plan") -> Findings:
+    config, cdc = plan.source.config, plan.pipeline.cdc
     assert isinstance(config, StripeConfig)
     if cdc and cdc.tracking_column:
         yield ("cdc", "tracking_column"), "no column tells when an object changed. Write cdc: {}, which follows events."
     if cdc and (narrowing := [name for name in config.query_params if not name.startswith("expand")]):
         yield ("source", "config", "query_params"), f'events cannot be narrowed by "{narrowing[0]}". Use filters.'
-    if sensor and sensor.interval < timedelta(minutes=5):
-        yield ("sensor",), "Stripe allows an account only so many reads a month. Set interval to 5m or more."
+    yield from frequent_sensor(plan, "5m", "Stripe allows an account only so many reads a month")
 
 
 ADAPTER = api_adapter(

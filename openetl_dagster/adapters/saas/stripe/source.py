@@ -12,8 +12,9 @@ from openetl_dagster.adapters.api.config import fill_path
 from openetl_dagster.adapters.api.ledger import Copies
 from openetl_dagster.adapters.api.messages import Call
 from openetl_dagster.adapters.api.paging import Record, paginate, records_at
-from openetl_dagster.adapters.api.source import ApiSource, Fetch
+from openetl_dagster.adapters.api.source import Fetch
 from openetl_dagster.adapters.api.spans import Records, Span, bound_params
+from openetl_dagster.adapters.saas.source import SaasSource
 from openetl_dagster.adapters.saas.stripe import PAGING, StripeConfig
 from openetl_dagster.config.base import parse_duration
 
@@ -34,7 +35,7 @@ _CHANGED_BY = {
 }
 
 
-class StripeSource(ApiSource[StripeConfig]):
+class StripeSource(SaasSource[StripeConfig]):
     def pages(self, fetch: Fetch) -> Records:
         since = self._events_start(fetch)
         fetch.state["deletes"] = bool(self.cdc and self.cdc.include_deletes)
@@ -50,12 +51,11 @@ class StripeSource(ApiSource[StripeConfig]):
             yield from self.listing(replace(download, params=params), span)
 
     def row(self, download: Download, record: Any) -> Record:
-        # It lets its holder complete the payment.
-        record.pop("client_secret", None)
         for inner in record.values():
             if isinstance(inner, dict) and inner.get("object") == "list" and inner.get("has_more") is True:
                 whole = list(self._all(Call(inner["url"].removeprefix("/v1"))))
                 inner.update(data=whole, has_more=False)
+        _drop_secrets(record)
         return dict(record)
 
     def probe(self, table: str) -> str:
@@ -99,3 +99,12 @@ class StripeSource(ApiSource[StripeConfig]):
     def _all(self, call: Call) -> Iterator[Record]:
         for page in paginate(self.client, call, PAGING, lambda reply: records_at(reply, "data")):
             yield from page.records
+
+
+def _drop_secrets(value: Any) -> None:
+    """A `client_secret` lets its holder complete the payment. Expanded objects have them too."""
+    if isinstance(value, dict) and "object" in value:
+        value.pop("client_secret", None)
+    for inner in value.values() if isinstance(value, dict) else value:
+        if isinstance(inner, dict | list):
+            _drop_secrets(inner)

@@ -18,8 +18,8 @@ from openetl_dagster.adapters.api import (
     Upload,
     api_adapter,
 )
+from openetl_dagster.adapters.saas.declaring import Findings, frequent_sensor
 from openetl_dagster.config.filters import Condition, Filter
-from openetl_dagster.config.problems import KeyPath
 from openetl_dagster.core.adapter import WILDCARD, Category
 
 if TYPE_CHECKING:
@@ -141,7 +141,7 @@ class TwitterConfig(ApiConfig):
         return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-def _source_findings(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
+def _source_findings(plan: "Plan") -> Findings:
     config, source, pipeline = plan.source.config, plan.source.connector, plan.pipeline
     assert isinstance(config, TwitterConfig)
     is_lookup = config.download(plan.source.table).paging is None
@@ -149,8 +149,8 @@ def _source_findings(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
         yield ("source",), "X bills for each post that a search gives. Set limit, the most that one run may read."
     if pipeline.sensor and (is_lookup or not pipeline.cdc):
         yield ("sensor",), "X would bill for all rows each time. Use a schedule, or cdc on a search or timeline."
-    elif pipeline.sensor and pipeline.sensor.interval < timedelta(hours=1):
-        yield ("sensor", "interval"), "X bills for each probe, and for each sync that it starts. Set it to 1h or more."
+    else:
+        yield from frequent_sensor(plan, "1h", "X bills for each probe, and for each sync that it starts")
     if pipeline.cdc and pipeline.cdc.lookback is not None:
         yield ("cdc", "lookback"), "has no effect, since each sync goes on exactly where the last one ended"
     if plan.source.table == "tweets_lookup" and WILDCARD in source.endpoint_id:

@@ -18,6 +18,8 @@ class Stretch(BaseModel):
     top: int
     count: int = 0
     has_ended: bool = False
+    # Whether `above` is just as far as a first search could reach, and no bound that anyone chose.
+    is_open: bool = False
     # The stretch before, if posts of this one were made while it was read, and so counted against its cap.
     earlier: "Stretch | None" = None
 

@@ -8,19 +8,22 @@ from typing import Any
 
 from openetl_dagster.adapters.api import Download
 from openetl_dagster.adapters.api.messages import Call, Reply
-from openetl_dagster.adapters.api.paging import page_size, paginate
-from openetl_dagster.adapters.api.source import ApiSource, Fetch
+from openetl_dagster.adapters.api.paging import page_size
+from openetl_dagster.adapters.api.source import Fetch
 from openetl_dagster.adapters.api.spans import Records, Span, spell
+from openetl_dagster.adapters.saas.declaring import tested_columns
+from openetl_dagster.adapters.saas.source import SaasSource
 from openetl_dagster.adapters.saas.twitter import SEARCH, TwitterConfig, ids
 from openetl_dagster.adapters.saas.twitter.ids import Stretch, first_id, time_of
 from openetl_dagster.adapters.saas.twitter.rows import field_params, to_row, with_columns
-from openetl_dagster.config.filters import all_of, conditions
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 
 # A newer post may still be missing from X's index while later ones are there.
 _SETTLING = timedelta(seconds=30)
 # What the recent search reaches, less the time that a read may have to wait.
 _RECENT = timedelta(days=7, minutes=-20)
+# How long a start that an error suggests stays within that.
+_TIME_TO_ACT = timedelta(hours=6)
 _SMALLEST_PAGE, _ITEMS_AT_ONCE = 10, 100
 # How many of its newest posts a timeline gives at most. Deleted ones count too, so it may end a little sooner.
 _OWN_POSTS_CAP, _OTHER_CAP, _NEAR = 3200, 800, 0.9
@@ -28,11 +31,11 @@ _NO_BOUND = 2**63
 _GONE = ("resource-not-found", "not-authorized-for-resource", "resource-unavailable")
 
 
-class TwitterSource(ApiSource[TwitterConfig]):
+class TwitterSource(SaasSource[TwitterConfig]):
     def download(self, table: str) -> Download:
         connector, params = self.connector, self.config.query_params
         download = self.config.download(table)
-        tested = [one.field for one in conditions(all_of(*connector.filters))] + [one.field for one in connector.sort]
+        tested = tested_columns(connector)
         given = str(params.get(next(iter(field_params(download, self.config.fields_parameter))), "")).split(",")
         names = [*connector.fields, *tested, *filter(None, given), *["includes"] * ("expansions" in params)]
         return with_columns(super().download(table), names)
@@ -62,7 +65,9 @@ class TwitterSource(ApiSource[TwitterConfig]):
         if table == SEARCH and top <= first_id(ids.now() - _RECENT):
             return ""
         call = self._call(download, until_id=top, max_results=_SMALLEST_PAGE)
-        return next((row["id"] for row in self.records(download, self.client.send(call))), "")
+        newest = next((row["id"] for row in self.records(download, self.client.send(call))), "")
+        # A quiet search is synced daily too, so that its position stays within reach.
+        return f"{newest} {ids.now().date()}" if table == SEARCH else newest
 
     def _call(self, download: Download, **params: Any) -> Call:
         query = self.config.query if download.id == SEARCH else None
@@ -91,7 +96,7 @@ class TwitterSource(ApiSource[TwitterConfig]):
 
     def _stretches(self, fetch: Fetch) -> Iterator[Stretch]:
         """What an earlier sync has left, and then what is new."""
-        earlier = None
+        earlier, is_open = None, False
         if fetch.state:
             last = Stretch.model_validate(fetch.state)
             earlier = None if last.is_read else last
@@ -100,15 +105,15 @@ class TwitterSource(ApiSource[TwitterConfig]):
         else:
             above = self._bottom(fetch)
             if fetch.download.id == SEARCH and not above and self._top() > _reach():
-                above = _reach()
-        yield Stretch(above=above, below=(top := self._top()), top=top, earlier=earlier)
+                above, is_open = _reach(), True
+        yield Stretch(above=above, below=(top := self._top()), top=top, earlier=earlier, is_open=is_open)
 
     def _posts(self, fetch: Fetch) -> Records:
         """Newest first, so the position moves on only when a stretch has been read to its bottom."""
-        left, must_reach = fetch.limit, not fetch.state and self._bottom(fetch) > 0
+        left = fetch.limit
         for stretch in self._stretches(fetch):
             while not stretch.is_read and left != 0:
-                for rows in self._read(fetch.download, stretch, left, must_reach=must_reach):
+                for rows in self._read(fetch.download, stretch, left):
                     left = left and left - len(rows)
                     yield rows
             # By now it is known whether X's clock is behind ours.
@@ -118,17 +123,15 @@ class TwitterSource(ApiSource[TwitterConfig]):
                 fetch.has_more, fetch.is_whole = self.cdc is not None, False
                 return
 
-    def _read(self, download: Download, stretch: Stretch, left: int | None, *, must_reach: bool) -> Records:
+    def _read(self, download: Download, stretch: Stretch, left: int | None) -> Records:
         """Stops before a page that would bring more than is `left`, since X bills for all of it."""
         assert download.paging is not None
         size = max(min(page_size(self.client, download.paging), left or _ITEMS_AT_ONCE), _SMALLEST_PAGE)
         call = self._bounded(download, stretch).with_params({"max_results": size})
-        with closing(
-            paginate(self.client, call, download.paging, lambda reply: self.records(download, reply))
-        ) as pages:
+        with closing(self.replies(download, call)) as pages:
             for page in pages:
                 if page.reply.status == 403:
-                    self._give_up_old_posts(call, page.reply, stretch, must_reach=must_reach)
+                    self._give_up_old_posts(call, page.reply, stretch)
                     return
                 new = [row for row in page.records if stretch.above < int(row["id"]) < stretch.below]
                 if rows := new[:left]:
@@ -149,13 +152,16 @@ class TwitterSource(ApiSource[TwitterConfig]):
         call = self._call(download, start_time=spell(start), end_time=spell(end))
         return replace(call, path="/tweets/search/all", lane="archive", accept=(403,))
 
-    def _give_up_old_posts(self, call: Call, reply: Reply, stretch: Stretch, *, must_reach: bool) -> None:
+    def _give_up_old_posts(self, call: Call, reply: Reply, stretch: Stretch) -> None:
+        """Only where they would be the oldest in the target, and nobody has asked for them."""
         reach = _reach()
         said = "posts that are over 7 days old are only in X's archive, which takes an app's bearer token"
-        if must_reach or not stretch.above:
-            raise self.client.failure(call, reply, said=f"{said}. Use one, or start later")
-        start, end = spell(time_of(stretch.above)), spell(time_of(min(reach, stretch.below)))
-        self.warn(f"Any posts from {start} to {end} are missing: {said}. Raise limit, or sync more often.")
+        if not stretch.is_open:
+            start = spell(time_of(reach) + _TIME_TO_ACT)
+            advice = f"Use one as the credential. Or, to go on without older posts, set start_time to {start}"
+            raise self.client.failure(call, reply, said=f"{said}. {advice}")
+        start = spell(time_of(min(reach, stretch.below)))
+        self.warn(f"The first syncs reach back only to {start}: {said}. A higher limit gets further.")
         stretch.above = min(reach, stretch.below - 1)
 
     def _check_reach(self, download: Download, stretch: Stretch, newer: int = 0) -> None:

@@ -1,14 +1,13 @@
 """Xero's accounting API."""
 
-from collections.abc import Iterator
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
 from openetl_dagster.adapters.api import ApiConfig, Download, OAuth, OAuthClient, Paging, Service, Upload, api_adapter
+from openetl_dagster.adapters.saas.declaring import Findings, frequent_sensor, ignored_parameters, typed
 from openetl_dagster.config.base import Duration, Name
-from openetl_dagster.config.problems import KeyPath
 from openetl_dagster.core.adapter import AdapterConfig, Category
 
 if TYPE_CHECKING:
@@ -22,12 +21,11 @@ _PAGED = {
     "probe": {"order": f"{UPDATED} DESC", "page": 1, "pageSize": 5},
 }
 # Parameters by which a row can match today and not tomorrow.
-_NARROWING = {"where", "searchterm", "statuses", "contactids", "invoicenumbers"}
+PASSING = {"where", "searchterm", "statuses", "contactids", "invoicenumbers"}
 
 
 def _list(kind: str, description: str, scope: str, columns: dict[str, str], **more: Any) -> Download:
     """`columns` has the names of each type."""
-    types = {name: type_ for type_, names in columns.items() for name in names.split()}
     more.setdefault("probe", {})
     return Download(
         f"{kind.lower()}s",
@@ -35,7 +33,7 @@ def _list(kind: str, description: str, scope: str, columns: dict[str, str], **mo
         f"/{kind}s",
         f"{kind}s",
         key=(f"{kind}ID",),
-        columns={f"{kind}ID": "text", **types, UPDATED: "timestamptz"},
+        columns={f"{kind}ID": "text", **typed(columns), UPDATED: "timestamptz"},
         cursor=UPDATED,
         stamps_on_time=True,
         scopes=(f"accounting.{scope}.read",),
@@ -135,18 +133,18 @@ class XeroConfig(ApiConfig):
     )
 
 
-def _organisation_rules(config: AdapterConfig, role: str) -> Iterator[tuple[KeyPath, str]]:
+def _organisation_rules(config: AdapterConfig, role: str) -> Findings:
     assert isinstance(config, XeroConfig)
     if bool(config.organisation_name) == bool(config.tenant_id):
         yield (role, "config"), "set either organisation_name or tenant_id"
 
 
-def _source_rules(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
-    config, cdc, sensor = plan.source.config, plan.pipeline.cdc, plan.pipeline.sensor
+def _source_rules(plan: "Plan") -> Findings:
+    config, cdc = plan.source.config, plan.pipeline.cdc
     assert isinstance(config, XeroConfig)
     yield from _organisation_rules(config, "source")
     for name, value in config.query_params.items():
-        narrows = name.lower() in _NARROWING or (name == "includeArchived" and str(value).lower() == "false")
+        narrows = name.lower() in PASSING or (name == "includeArchived" and str(value).lower() == "false")
         if narrows and cdc and not cdc.include_deletes:
             yield ("cdc",), f'a row that stops matching "{name}" would stay. Filter a column, or set include_deletes.'
         if name.lower() in ("order", "page"):
@@ -156,8 +154,9 @@ def _source_rules(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
                 datetime.fromisoformat(str(value))
             except ValueError:
                 yield ("source", "filters"), f'expected "{name}" to be a time like 2026-03-01T12:00:00'
-    if sensor and sensor.interval < timedelta(minutes=15):
-        yield ("sensor",), "Xero allows as few as 1,000 requests a day. Set interval to 15m or more."
+    if config.download(plan.source.table).paging is None:
+        yield from ignored_parameters(plan, ["searchTerm"], (), "Filter a column with LIKE.")
+    yield from frequent_sensor(plan, "15m", "Xero allows as few as 1,000 requests a day")
 
 
 ADAPTER = api_adapter(

@@ -9,10 +9,11 @@ from typing import Any
 from openetl_dagster.adapters.api import Download
 from openetl_dagster.adapters.api.messages import Call
 from openetl_dagster.adapters.api.paging import Record, page_size
-from openetl_dagster.adapters.api.source import ApiSource, Fetch
+from openetl_dagster.adapters.api.source import Fetch
 from openetl_dagster.adapters.api.spans import Records, Span, spell
 from openetl_dagster.adapters.api.watermarks import parse_mark
-from openetl_dagster.adapters.saas.xero import MODIFIED_AFTER, UPDATED, XeroConfig
+from openetl_dagster.adapters.saas.source import SaasSource
+from openetl_dagster.adapters.saas.xero import MODIFIED_AFTER, PASSING, UPDATED, XeroConfig
 from openetl_dagster.adapters.saas.xero.client import XeroClient
 from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 
@@ -20,8 +21,9 @@ _DOT_NET_DATE = re.compile(r"/Date\((-?\d{1,15})(?:[+-]\d{4})?\)/")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-class XeroSource(ApiSource[XeroConfig]):
+class XeroSource(SaasSource[XeroConfig]):
     client: XeroClient
+    passing = frozenset({*PASSING, "includearchived"})
 
     def check(self) -> None:
         self.client.check()

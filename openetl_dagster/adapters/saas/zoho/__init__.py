@@ -1,6 +1,5 @@
 """Zoho CRM's modules."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Literal
@@ -9,8 +8,8 @@ from pydantic import Field
 
 from openetl_dagster.adapters.api import Download, KeyPlace, OAuth, OAuthClient, Paging, Service, Upload, api_adapter
 from openetl_dagster.adapters.saas.crm import CrmConfig, sensor_findings
+from openetl_dagster.adapters.saas.declaring import Findings
 from openetl_dagster.config.base import Names
-from openetl_dagster.config.problems import KeyPath
 from openetl_dagster.core.adapter import Category
 
 if TYPE_CHECKING:
@@ -119,7 +118,7 @@ class ZohoConfig(CrmConfig):
         )
 
 
-def _source_findings(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
+def _source_findings(plan: "Plan") -> Findings:
     config, cdc = plan.source.config, plan.pipeline.cdc
     assert isinstance(config, ZohoConfig)
     yield from sensor_findings(plan, "5m" if cdc else "1h", reads_all=not cdc)
