@@ -240,3 +240,21 @@ def test_two_runs_on_one_table_wait_for_each_other(workspace, store):
     workspace.sync(First())
     second.join()
     assert store.rows("id") == [(1,), (1,), (2,), (2,)]
+
+
+def test_a_large_duckdb_table_keeps_its_key_without_an_index(workspace, source, monkeypatch):
+    monkeypatch.setattr("openetl_dagster.adapters.databases.duckdb.session.INDEXED_UP_TO_ROWS", 2)
+    source.sql("DROP TABLE t")
+    source.sql(
+        "CREATE TABLE t (a int, b int, n int, PRIMARY KEY (b, a)); INSERT INTO t VALUES (1,1,0), (1,2,0), (2,1,0)"
+    )
+    workspace.pipeline(postgres("source", table="t"), {"mode": "upsert"})
+    workspace.sync()
+    source.sql("ALTER TABLE t ALTER a TYPE bigint; UPDATE t SET n = a; INSERT INTO t VALUES (3, 3, 3)")
+    workspace.run()
+    assert workspace.duck("FROM t ORDER BY a, b") == source.sql("TABLE t ORDER BY a, b")
+    assert workspace.duck("SELECT index_count FROM duckdb_tables() WHERE table_name = 't'") == [(0,)]
+    workspace.duck("INSERT INTO t VALUES (3, 3, 3)")
+    assert "more than once" in workspace.fail()
+    workspace.pipeline({"adapter_id": "duckdb", "config": {"table": "t"}}, postgres("target"))
+    assert '"primary_key":["b","a"]' in workspace.cli("discover", "--json").stdout

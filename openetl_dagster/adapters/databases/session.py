@@ -201,6 +201,10 @@ class Session(Dialect):
         """Empties the table, and takes its primary key away, in the load's transaction."""
         raise invalid_config(f"The key of {table} has changed, which cannot be done here in one step. Drop the table.")
 
+    def enforces_key(self, table: str) -> bool:
+        """Whether the database itself keeps the key of the table's shape unique."""
+        return True
+
     def add_key(self, table: str, keys: list[str]) -> None:
         self.reserve([self.relation(table)])
         self.execute(f"ALTER TABLE {self.relation(table)} ADD PRIMARY KEY ({self.names(keys)})")

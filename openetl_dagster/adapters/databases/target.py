@@ -109,7 +109,7 @@ class SqlTarget(Target[SqlConfigT], Generic[SqlConfigT, SessionT]):
         session, shape = self.session, self.session.shape(table)
         assert shape is not None
         names = [find_column(shape.schema.names, session.fit_name(key)) or key for key in keys]
-        if shape.primary_key and set(shape.primary_key) <= set(names):
+        if shape.primary_key and set(shape.primary_key) <= set(names) and session.enforces_key(table):
             return 0
         known = {field.name: session.exact(session.quote(field.name), field) for field in shape.schema}
         values = ", ".join(known.get(name) or session.quote(name) for name in names)
@@ -308,6 +308,9 @@ class SqlStaging(Staging):
     def _refuse_name_clash(self) -> None:
         seen: dict[str, str] = {}
         for incoming, name in zip(self.incoming.names, self.schema.names, strict=True):
+            if not name:
+                message = "A column has no name. Rename it, or leave it out with source.fields."
+                raise AdapterError(message, ErrorCode.VALIDATION_FAILED)
             other = seen.setdefault(self.session.fold_column(name), incoming)
             if other != incoming:
                 raise AdapterError(

@@ -7,20 +7,17 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.databases.duckdb import DuckConfig, types
 from openetl_dagster.adapters.databases.duckdb.session import DuckSession
-from openetl_dagster.adapters.databases.source import SqlSource
+from openetl_dagster.adapters.databases.file_source import FileDatabaseSource
 from openetl_dagster.adapters.databases.target import SqlTarget
 from openetl_dagster.core.casting import cast_batch
 from openetl_dagster.core.embedded import holdable, stream
-from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.source import Batches, Query
 from openetl_dagster.core.types import select_fields
 
 
-class DuckSource(SqlSource[DuckConfig, DuckSession]):
+class DuckSource(FileDatabaseSource[DuckConfig, DuckSession]):
     def connect(self) -> DuckSession:
-        file = self.config.file(self.connection.directory)
-        if not file.is_file():
-            raise AdapterError(f"There is no DuckDB file {file}. Check config.path.", ErrorCode.NOT_FOUND)
+        file = self.existing_file(self.config.file(self.connection.directory), "DuckDB")
         return DuckSession(
             file, self.config.schema_, read_only=file not in self.connection.written_files, trace=self.connection.trace
         )
@@ -28,20 +25,8 @@ class DuckSource(SqlSource[DuckConfig, DuckSession]):
     def read(self, query: Query) -> Batches:
         return read_rows(self.session, query, self.describe(query.table).schema, self.relation(query.table))
 
-    def estimate_rows(self, query: Query) -> int | None:
-        return self.session.count(query.table) if self.reads_table and not query.filter and not query.limit else None
-
-    def is_current(self) -> bool:
-        return True
-
     def version(self, table: str) -> str | None:
-        # A query or view may read other files, or give its rows in any order.
-        if not self.reads_table or self.session.file in self.connection.written_files:
-            return None
-        if self.session.fold_name(table) not in map(self.session.fold_name, self.session.list_tables()):
-            return None
-        files = [self.session.file, self.session.file.with_name(f"{self.session.file.name}.wal")]
-        return repr([(file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()])
+        return self.stamp(self.session.file, ".wal") if self.is_plain_table(table, self.session.file) else None
 
     def probe(self, table: str) -> str:
         content = f"SELECT count(*), sum(hash(_openetl_row)) FROM (FROM {self.relation(table)}) AS _openetl_row"

@@ -12,6 +12,7 @@ import duckdb
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.duckdb import types
+from openetl_dagster.adapters.databases.ordering import parents_first
 from openetl_dagster.adapters.databases.session import Lifetime, Session
 from openetl_dagster.core import embedded
 from openetl_dagster.core.casting import cast_batch
@@ -27,6 +28,9 @@ _REHEARSAL = "_openetl_rehearsal"
 _UP_TO_COLUMNS = re.compile(r'^(?:"[^"]*"|[^"(])*')
 # DuckDB keeps a key's index in memory, whatever the limit.
 _INDEX_BYTES_A_ROW = 160
+# So a larger table's key is only noted in the comments of its columns.
+INDEXED_UP_TO_ROWS = 500_000
+_KEY_NOTE = re.compile(r" ?openetl-key:(\d+)/\d+")
 _UPDATED_IN_MEMORY_BYTES = 32 * 2**20
 
 
@@ -81,16 +85,42 @@ class DuckSession(embedded.DuckDialect, Session):
         return f"{self.database}.{super().relation(table)}"
 
     def list_tables(self) -> list[str]:
-        return [name for (name,) in self.rows(f"SELECT table_name FROM duckdb_tables() WHERE {self._in()} ORDER BY 1")]
+        names = [name for (name,) in self.rows(f"SELECT table_name FROM duckdb_tables() WHERE {self._in()} ORDER BY 1")]
+        keys = f"duckdb_constraints() WHERE {self._in()} AND constraint_type = 'FOREIGN KEY'"
+        return parents_first(names, self.rows(f"SELECT table_name, referenced_table FROM {keys}"))
 
     def shape(self, table: str) -> Shape | None:
-        if not self.rows(f"SELECT 1 FROM duckdb_columns() WHERE {self._in(table)} LIMIT 1"):
+        if not (comments := self._column_comments(table)):
             return None
-        key = self.rows(
+        noted = {int(found[1]): name for name, text in comments.items() if (found := _KEY_NOTE.search(text))}
+        # A key that has lost a column is none.
+        is_whole = all(f"/{len(noted)}" in comments[name] for name in noted.values())
+        key = self._declared_key(table) or [noted[place] for place in sorted(noted) if is_whole]
+        return Shape(self.query_shape(self.relation(table)).schema, tuple(key))
+
+    def enforces_key(self, table: str) -> bool:
+        return bool(self._declared_key(table))
+
+    def _declared_key(self, table: str) -> list[str]:
+        keys = self.rows(
             f"SELECT constraint_column_names FROM duckdb_constraints() WHERE {self._in(table)} "
             "AND constraint_type = 'PRIMARY KEY'"
         )
-        return Shape(self.query_shape(self.relation(table)).schema, tuple(key[0][0]) if key else ())
+        return list(keys[0][0]) if keys else []
+
+    def _column_comments(self, table: str) -> dict[str, str]:
+        return dict(
+            self.rows(
+                f"SELECT column_name, coalesce(comment, '') FROM duckdb_columns() WHERE {self._in(table)} "
+                "ORDER BY column_index"
+            )
+        )
+
+    def _note_key(self, table: str, keys: list[str]) -> None:
+        for name, old in self._column_comments(table).items():
+            note = f" openetl-key:{keys.index(name) + 1}/{len(keys)}" if name in keys else ""
+            if (new := (_KEY_NOTE.sub("", old) + note).strip()) != old:
+                self.execute(f"COMMENT ON COLUMN {self.relation(table)}.{self.quote(name)} IS {self.literal(new)}")
 
     def query_shape(self, relation: str) -> Shape:
         with self.translated():
@@ -122,7 +152,11 @@ class DuckSession(embedded.DuckDialect, Session):
         for batch in batches:
             self._staged_bytes += batch.nbytes
             with self.translated():
-                self.connection.register("_openetl_batch", cast_batch(cast_batch(batch, schema), carried))
+                # The transaction keeps whatever was registered in it, and a spent reader holds nothing.
+                reader = pa.RecordBatchReader.from_batches(
+                    carried, iter([cast_batch(cast_batch(batch, schema), carried)])
+                )
+                self.connection.register("_openetl_batch", reader)
             rows += self.execute(f"INSERT INTO {relation} ({self.names(schema.names)}) FROM _openetl_batch")
         return rows
 
@@ -153,7 +187,13 @@ class DuckSession(embedded.DuckDialect, Session):
         self.execute(f"DROP TABLE {copy}")
 
     def reserve(self, relations: list[str]) -> None:
+        indexed = {
+            self.relation(name)
+            for (name,) in self.rows(f"SELECT table_name FROM duckdb_tables() WHERE {self._in()} AND index_count > 0")
+        }
         rows = sum(self.scalar(f"SELECT count(*) FROM {relation}") for relation in relations)
+        if not {*map(self.fold_name, indexed)} & {*map(self.fold_name, relations)}:
+            rows = min(rows, INDEXED_UP_TO_ROWS) * (len(relations) == 1)
         self.execute(f"SET memory_limit = '{embedded.MEMORY_LIMIT_MB + rows * _INDEX_BYTES_A_ROW // 10**6}MB'")
 
     def widen(self, table: str, fields: list[pa.Field]) -> None:
@@ -175,13 +215,22 @@ class DuckSession(embedded.DuckDialect, Session):
 
     def drop_key(self, table: str) -> None:
         self.execute(f"DELETE FROM {self.relation(table)}")
+        self._note_key(table, [])
         self._rebuild(table, [], ())
 
     def add_key(self, table: str, keys: list[str]) -> None:
         shape = self.shape(table)
         # DuckDB cannot index these. The merge keeps keys unique all the same.
         if shape and not any(family(shape.schema.field(key).type) in ("interval", "list", "nested") for key in keys):
-            super().add_key(table, keys)
+            if (self.count(table) or 0) <= INDEXED_UP_TO_ROWS:
+                super().add_key(table, keys)
+                return
+            missing = " OR ".join(f"{self.quote(key)} IS NULL" for key in keys)
+            groups = f"SELECT 1 FROM {self.relation(table)} GROUP BY {self.names(keys)}"
+            if self.rows(f"{groups} HAVING count(*) > 1 OR {missing} LIMIT 1"):
+                message = f"DuckDB, {self.file.name}: a key would be NULL, or in the table twice."
+                raise AdapterError(message, ErrorCode.VALIDATION_FAILED)
+            self._note_key(table, keys)
 
     def _rebuild(self, table: str, fields: list[pa.Field], key: tuple[str, ...]) -> None:
         """DuckDB can drop no key, and change the type of no column under a constraint or beside an index."""
@@ -209,8 +258,8 @@ class DuckSession(embedded.DuckDialect, Session):
         for name, *_, note in columns:
             if note:
                 self.execute(f"COMMENT ON COLUMN {relation}.{self.quote(name)} IS {self.literal(note)}")
-        if key:
-            self.add_key(table, list(key))
+        if key and old_key:
+            super().add_key(table, list(key))
         for statement in indexes:
             self.execute(statement)
 
@@ -256,13 +305,11 @@ class DuckSession(embedded.DuckDialect, Session):
 
     def incarnation(self, table: str, *, create: bool = False) -> str:
         """A mark in the comments of the table and of its first column. Either is enough, so one can be rewritten."""
-        first = self.rows(
-            f"SELECT column_name, comment FROM duckdb_columns() WHERE {self._in(table)} ORDER BY column_index"
-        )[0]
+        first = next(iter(self._column_comments(table).items()))
         relation = self.relation(table)
         comments = {
             f"TABLE {relation}": self._comment(table),
-            f"COLUMN {relation}.{self.quote(first[0])}": first[1] or "",
+            f"COLUMN {relation}.{self.quote(first[0])}": first[1],
         }
         found = re.search(rf"{_MARK}(\w+)", " ".join(comments.values()))
         mark = found[1] if found else uuid.uuid4().hex[:12]

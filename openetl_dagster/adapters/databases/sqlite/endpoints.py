@@ -2,25 +2,22 @@
 
 from dataclasses import replace
 
-from openetl_dagster.adapters.databases.source import SqlSource
+from openetl_dagster.adapters.databases.file_source import FileDatabaseSource
 from openetl_dagster.adapters.databases.sqlite import SqliteConfig
 from openetl_dagster.adapters.databases.sqlite.session import SqliteSession
 from openetl_dagster.adapters.databases.sqlite.survey import observe
 from openetl_dagster.adapters.databases.target import SqlTarget
-from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.source import Batches, Query, Shape
 from openetl_dagster.core.types import select_fields
 
 
-class SqliteSource(SqlSource[SqliteConfig, SqliteSession]):
+class SqliteSource(FileDatabaseSource[SqliteConfig, SqliteSession]):
     # The file's count of changes when the types were found, and its stamp as of the snapshot.
     _surveyed: int | None = None
     _pinned: list[str] | None = None
 
     def connect(self) -> SqliteSession:
-        file = self.config.file(self.connection.directory)
-        if not file.is_file():
-            raise AdapterError(f"There is no SQLite file {file}. Check config.path.", ErrorCode.NOT_FOUND)
+        self.existing_file(self.config.file(self.connection.directory), "SQLite")
         return SqliteSession(self.connection, writes=False)
 
     def describe(self, table: str) -> Shape:
@@ -45,17 +42,8 @@ class SqliteSource(SqlSource[SqliteConfig, SqliteSession]):
         select = self.session.select(query, whole, self.relation(query.table), map(self.session.quote, query.fields))
         return self.session.stream(select, select_fields(whole, query.fields), query.batch_size)
 
-    def estimate_rows(self, query: Query) -> int | None:
-        return self.session.count(query.table) if self.reads_table and not query.filter and not query.limit else None
-
-    def is_current(self) -> bool:
-        return True
-
     def version(self, table: str) -> str | None:
-        # A query or view may give other rows from the same file, and a file that we write changes by itself.
-        if not self.reads_table or self.session.file in self.connection.written_files:
-            return None
-        if self.session.fold_name(table) not in map(self.session.fold_name, self.session.list_tables()):
+        if not self.is_plain_table(table, self.session.file):
             return None
         stamps = set(self._pinned or [self._stamp()])
         return stamps.pop() if len(stamps) == 1 else None
@@ -68,10 +56,7 @@ class SqliteSource(SqlSource[SqliteConfig, SqliteSession]):
         return repr(session.rows(f"SELECT count(*), sum(openetl_crc32({digest})) FROM {relation}"))
 
     def _stamp(self) -> str:
-        files = [self.session.file, self.session.file.with_name(f"{self.session.file.name}-wal")]
-        # Even a reader makes an empty log.
-        stats = [file.stat() for file in files if file.exists()]
-        return repr([(stat.st_size, stat.st_mtime_ns) for stat in stats if stat.st_size])
+        return self.stamp(self.session.file, "-wal")
 
 
 class SqliteTarget(SqlTarget[SqliteConfig, SqliteSession]):
