@@ -1,27 +1,50 @@
 """The entry point: gathers the commands, and turns errors into messages and exit statuses."""
 
+import atexit
+import gc
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from openetl_dagster.cli import adapters, copy, decrypt, inspect, rejects, run, start, state, ui
+from openetl_dagster.cli import (
+    adapters,
+    airbyte,
+    auth,
+    connectors,
+    copy,
+    decrypt,
+    generate,
+    inspect,
+    rejects,
+    run,
+    schema,
+    start,
+    state,
+    status,
+    ui,
+    uploads,
+    verify,
+)
 
 app = typer.Typer(
     name="openetl",
-    help="Sync databases and files through Dagster. Try: openetl demo",
+    help="Sync databases, files and APIs through Dagster. Try: openetl demo",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (start.demo, start.init, run.run, ui.ui, inspect.validate, inspect.test_connection, inspect.discover):
+_COMMANDS: list[Callable[..., None]] = [
+    *(start.demo, start.init, run.run, ui.ui, status.status, verify.verify, copy.copy),
+    *(inspect.validate, inspect.test_connection, inspect.discover),
+    *(generate.generate, auth.auth, decrypt.decrypt, airbyte.airbyte, schema.schema),
+]
+for command in _COMMANDS:
     app.command()(command)
-app.command()(copy.copy)
-app.add_typer(adapters.app, name="adapters")
-app.add_typer(state.app, name="state")
-app.add_typer(rejects.app, name="rejects")
-app.command()(decrypt.decrypt)
+for group in (adapters, state, rejects, uploads, connectors):
+    app.add_typer(group.app, name=group.__name__.rpartition(".")[2])
 
 
 def _version(asked: bool) -> None:
@@ -41,6 +64,9 @@ def _options(
 
 
 def main() -> None:
+    # Start-up makes a million objects that stay, and the default would look through them again and again.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     try:
         app()
     except Exception as error:

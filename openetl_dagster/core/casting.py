@@ -2,6 +2,7 @@
 
 import re
 import uuid
+from binascii import unhexlify
 from decimal import Context, Decimal, Inexact, InvalidOperation
 
 import pyarrow as pa
@@ -23,6 +24,7 @@ from openetl_dagster.core.types import (
 
 _NUMBERS = ("boolean", "integer", "decimal", "float")
 _ISO_DURATION = re.compile(r"P(-?\d+)M(-?\d+)DT(-?[\d.]+)S")
+_USUAL_UUID = r"^[[:xdigit:]]{8}(-[[:xdigit:]]{4}){3}-[[:xdigit:]]{12}$"
 _PIECES = 16
 _DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 
@@ -142,8 +144,7 @@ def _parse(text: pa.Array, type_: pa.DataType) -> pa.Array:
     """The reverse of `to_text`."""
     want = family(type_)
     if want == "uuid":
-        values = [None if value is None else uuid.UUID(value).bytes for value in text.to_pylist()]
-        return pa.ExtensionArray.from_storage(type_, pa.array(values, pa.binary(16)))
+        return pa.ExtensionArray.from_storage(type_, _parse_uuids(text))
     if want == "binary":
         return pa.array([None if value is None else _parse_bytes(value) for value in text.to_pylist()], type_)
     if want == "interval":
@@ -155,6 +156,17 @@ def _parse(text: pa.Array, type_: pa.DataType) -> pa.Array:
     if want == "time":
         return pc.binary_join_element_wise("1970-01-01", text, " ").cast(pa.timestamp(type_.unit)).cast(type_)
     return _parse_number(text, type_) if want in ("integer", "decimal", "float") else text.cast(type_)
+
+
+def _parse_uuids(text: pa.Array) -> pa.Array:
+    if not pc.all(pc.match_substring_regex(text, _USUAL_UUID), min_count=0).as_py():
+        return pa.array(
+            [None if value is None else uuid.UUID(value).bytes for value in text.to_pylist()], pa.binary(16)
+        )
+    spelled = text.fill_null(str(uuid.UUID(int=0))).cast(pa.binary(36))
+    digits = bytes(spelled.buffers()[1][spelled.offset * 36 :][: len(text) * 36]).replace(b"-", b"")
+    values = pa.Array.from_buffers(pa.binary(16), len(text), [None, pa.py_buffer(unhexlify(digits))])
+    return pc.if_else(text.is_valid(), values, None) if text.null_count else values
 
 
 def _parse_number(text: pa.Array, type_: pa.DataType) -> pa.Array:

@@ -4,9 +4,10 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
-from typing import Any, TypeVar
+from queue import Full, Queue
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -54,6 +55,38 @@ def _result(future: Future[T]) -> T:
     while not wait([future], timeout=0.2).done:
         pass
     return future.result()
+
+
+class Consumer(Generic[T, R]):
+    """Runs a function that wants to pull its items, in a thread, on items that are pushed."""
+
+    def __init__(self, consume: Callable[[Iterator[T]], R]) -> None:
+        self._queue: Queue[T] = Queue(2)
+        self._pool = ThreadPoolExecutor(1, "openetl-consumer")
+        self._outcome = self._pool.submit(consume, self._items())
+
+    def put(self, item: T) -> None:
+        self._hand_over(item)
+        if self._outcome.done():
+            self._outcome.result()
+
+    def finish(self) -> R:
+        self.close()
+        return self._outcome.result()
+
+    def close(self) -> None:
+        self._hand_over(_END)
+        self._pool.shutdown()
+
+    def _hand_over(self, item: T) -> None:
+        while not self._outcome.done():
+            with suppress(Full):
+                return self._queue.put(item, timeout=0.2)
+        return None
+
+    def _items(self) -> Iterator[T]:
+        while (item := self._queue.get()) is not _END:
+            yield item
 
 
 def interleave(lanes: Sequence[Generator[T, None, None]], abort: Callable[[], object]) -> Generator[T, None, None]:

@@ -81,7 +81,8 @@ def to_column(name: str, values: Sequence[Any], *, mixed_as_json: bool = False, 
         if from_json and kinds <= {dict, list}:
             # Only a number that is too long for orjson needs more care.
             with suppress(TypeError):
-                texts = pa.array([None if value is None else orjson.dumps(value) for value in values], pa.string())
+                # Decoded at once, since orjson leaves a large buffer behind each of its results.
+                texts = pa.array([None if v is None else orjson.dumps(v).decode() for v in values], pa.string())
                 return pa.ExtensionArray.from_storage(pa.json_(), texts)
         if any(issubclass(kind, np.generic) and kind is not np.datetime64 for kind in kinds):
             plain = [value.item() if isinstance(value, np.generic) else value for value in values]

@@ -6,6 +6,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -72,11 +73,16 @@ class Rejects:
         self._stored, self._chain, self._keys = stored, chain, keys
         self._kept = {} if start_over else {id_: Reject.parse(text, "A reject") for id_, text in stored.items()}
         self._outdated: set[str] = set()
-        self._watched = pa.array({reject.key for reject in self._kept.values() if reject.key}, pa.string())
+        self._watched_keys = {reject.key for reject in self._kept.values() if reject.key}
+
+    @cached_property
+    def _watched(self) -> pa.Array:
+        # Not sooner, since pyarrow imports pandas to make it, and a passthrough needs neither.
+        return pa.array(self._watched_keys, pa.string())
 
     @property
     def is_watching(self) -> bool:
-        return bool(len(self._watched) and self._keys)
+        return bool(self._watched_keys and self._keys)
 
     def among(self, batch: pa.RecordBatch) -> set[str]:
         """The keys of this batch that stored rejects have."""
@@ -90,7 +96,7 @@ class Rejects:
         self._outdated |= keys
 
     def outdate_all_but(self, keys: set[str]) -> None:
-        self._outdated |= set(self._watched.to_pylist()) - keys
+        self._outdated |= self._watched_keys - keys
 
     def final(self) -> dict[str, str] | None:
         fresh, copies = dict[str, Reject](), Counter[str]()

@@ -96,10 +96,14 @@ class ShelfStaging(Staging):
     def storable(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Raises for a row that the target cannot hold."""
 
+    def staged(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """Sees each batch that goes into the stage, and gives it back."""
+        return batch
+
     def write(self, batches: Iterable[pa.RecordBatch]) -> None:
         with translated(self.shelf.label):
             good = (piece for batch in batches for piece in sift(batch, self.storable, self.load.refuse))
-            self.parts.add(self._part, good, durable=self.load.resumable)
+            self.parts.add(self._part, map(self.staged, good), durable=self.load.resumable)
 
     def staged_parts(self) -> dict[int, int]:
         return self.parts.counts()

@@ -23,11 +23,12 @@ from openetl_dagster.adapters.files.table import StoredTable, WrittenFiles, tran
 from openetl_dagster.core.casting import cast_batch, conform
 from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.evolution import ColumnPlan, plan_columns
+from openetl_dagster.core.prefetch import Consumer
 from openetl_dagster.core.source import RawRows
 from openetl_dagster.core.spool import Spool
 from openetl_dagster.core.state import TableState
 from openetl_dagster.core.target import Load, Outcome, Staging, TableStatus, Target
-from openetl_dagster.core.types import encode_schema, find_column, select_fields
+from openetl_dagster.core.types import encode_schema, family, find_column, select_fields
 
 
 class FileTarget(Target[FileConfig]):
@@ -68,10 +69,15 @@ class FileTarget(Target[FileConfig]):
         return self.stored(table).manifest.rejects.get(pipeline, {})
 
     def repeated_keys(self, table: str, keys: list[str]) -> int:
+        stored = self.stored(table)
+        names = [find_column(stored.schema().names, key) or key for key in keys]
+        first = select_fields(stored.schema(), names[:1])
+        with closing(stored.rows(first, stored.files)) as batches:
+            if family(first[0].type) == "integer" and _ascends(batch[0] for batch in batches):
+                return 0
         from openetl_dagster.adapters.files.merge import count_repeats
 
-        stored = self.stored(table)
-        return count_repeats(stored, [find_column(stored.schema().names, key) or key for key in keys])
+        return count_repeats(stored, names)
 
     def reader(self) -> WrittenFiles:
         return WrittenFiles(self.connection, self.stored)
@@ -87,6 +93,24 @@ class FileStaging(ShelfStaging):
         self.keeps_rows = table.exists and not (load.clears and load.scope is None)
         self.columns, self.schema = self._plan(load)
         super().__init__(table.shelf, load.renamed(pa.schema(self.columns.fields)), resources)
+        is_plain = load.mode == "replace" and not (self.keeps_rows or load.layout)
+        self._is_whole_file = is_plain and table.format in ("parquet", "csv")
+        self._file: Consumer[pa.RecordBatch, int] | None = None
+
+    def write(self, batches: Iterable[pa.RecordBatch]) -> None:
+        # The rows of a plain replace are the new file, so it is written while they come.
+        if self._file is None and self._is_whole_file and not self.parts.counts():
+            path, table = self.work / f"0{self.shelf.naming.extension}", self.table
+            write = partial(
+                writers.write, path, table.format, self.schema, keys=self.load.table_key, delimiter=table.delimiter
+            )
+            self._file = self.resources.enter_context(closing(Consumer(write)))
+        super().write(batches)
+
+    def staged(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        if self._file:
+            self._file.put(conform(batch, self.schema))
+        return batch
 
     def storable(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         return writers.checked(self.table.format, cast_batch(batch, self.load.schema))
@@ -124,7 +148,7 @@ class FileStaging(ShelfStaging):
                     raise invalid_config(
                         f"{name} is in the way, and no pipeline wrote it. Move it, or change the path."
                     )
-                if (count := self._raw_rows) is None:
+                if (count := self._file.finish() if self._file else self._raw_rows) is None:
                     count = writers.write(path, table.format, self.schema, batches, keys, table.delimiter)
                 draft = self.shelf.draft(name, path)
                 files[name], drafts[name] = WrittenFile(rows=count, signature=draft.signature), draft.id
@@ -207,3 +231,13 @@ class FileStaging(ShelfStaging):
                     start = end
             for window in spool.labels:
                 yield window, spool.batches(label=window)
+
+
+def _ascends(arrays: Iterable[pa.Array]) -> bool:
+    last = None
+    for array in filter(len, arrays):
+        values = array.to_numpy(zero_copy_only=False)
+        if array.null_count or (values[1:] <= values[:-1]).any() or (last is not None and values[0] <= last):
+            return False
+        last = values[-1]
+    return True

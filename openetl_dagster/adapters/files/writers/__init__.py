@@ -1,6 +1,7 @@
 """How each format stores a column, and how it is written."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from types import ModuleType
 
@@ -13,7 +14,7 @@ from openetl_dagster.adapters.files.config import Format
 from openetl_dagster.adapters.files.readers.base import File, load_module
 from openetl_dagster.core.errors import BadValueError, invalid_config
 from openetl_dagster.core.text import to_text
-from openetl_dagster.core.types import family, has_special_times
+from openetl_dagster.core.types import family, has_special_times, storage
 
 # For a format with a module of its own: that module, and its function that makes a column fit to be written.
 _MODULES: dict[Format, tuple[str, str]] = {
@@ -22,6 +23,7 @@ _MODULES: dict[Format, tuple[str, str]] = {
     "xml": ("documents", "fit_xml"),
     "excel": ("excel", "fit_excel"),
 }
+_SAMPLED_ROWS = 8192
 _ROW_GROUP_ROWS = 128 * 1024
 _ROW_GROUP_BYTES = 32 * 2**20
 
@@ -60,10 +62,16 @@ def write(
     rows = 0
     if format_ == "parquet":
         schema = schema.with_metadata({"openetl.primary_key": orjson.dumps(keys)} if keys else {})
-        with pq.ParquetWriter(path, schema) as writer:
+        with ExitStack() as stack:
+            writer = None
             for group in _row_groups(batches):
+                writer = writer or stack.enter_context(
+                    pq.ParquetWriter(path, schema, use_dictionary=_repetitive(group))
+                )
                 writer.write_table(group)
                 rows += group.num_rows
+            if writer is None:
+                pq.ParquetWriter(path, schema).close()
         return rows
     texts = pa.schema([(field.name, field.type if _prints_plainly(field.type) else pa.string()) for field in schema])
     options = pyarrow.csv.WriteOptions(delimiter=delimiter)
@@ -112,6 +120,15 @@ def _parquet_type(type_: pa.DataType) -> pa.DataType:
             pa.struct([(child.name, _parquet_type(child.type)) for child in type_]) if type_.num_fields else pa.json_()
         )
     return type_
+
+
+def _repetitive(rows: pa.Table) -> list[str] | bool:
+    """The columns that a dictionary makes smaller. Trying one on all others would take most of the time."""
+    if any(family(field.type) in ("list", "nested") or "." in field.name for field in rows.schema):
+        return True
+    sample = rows.slice(0, _SAMPLED_ROWS).combine_chunks()
+    distinct = (len(storage(column.chunk(0)).unique()) for column in sample.columns)
+    return [name for name, count in zip(rows.schema.names, distinct, strict=True) if count <= len(sample) // 2]
 
 
 def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
