@@ -67,8 +67,8 @@ class Condition(Model):
             raise ValueError(f"{self.operator} takes a list of two values")
         if (is_list and operator not in ("IN", "BETWEEN")) or any(isinstance(v, list | dict) for v in self.values):
             raise ValueError(f"{self.operator} compares with plain values, not with a list or mapping")
-        if any("\0" in str(value) for value in self.values):
-            raise ValueError("a filter value cannot hold a NUL character")
+        if any(re.search("[\0\ud800-\udfff]", str(value)) for value in self.values):
+            raise ValueError("a filter value cannot hold a NUL character, or half of a surrogate pair")
         if operator.endswith("LIKE") and re.sub(r"(?s)\\.", "", str(self.value)).endswith("\\"):
             raise ValueError("a pattern cannot end in a lone backslash; write two to match one")
         return self

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from typing import Any
 from zoneinfo import ZoneInfo
 
 import pyarrow as pa
@@ -44,7 +45,8 @@ class Cursor:
         whole = self.kind == "decimal" and self.field.type.scale == 0
         return self.kind == "integer" or whole or is_number_text(self.field)
 
-    def parse(self, text: str) -> Value:
+    def parse(self, text: str) -> Any:
+        """A Value. One cursor's are all of one type, so they compare."""
         try:
             if self.counts:
                 return int(text)

@@ -37,7 +37,7 @@ def next_increment(
     newest = source.maximum(whole)
     watermark = None if before.watermark is None else cursor.parse(before.watermark)
     lower = None if watermark is None else cursor.less_lookback(watermark)
-    if lower is not None and (newest is None or _key(cursor.parse(newest)) < _key(lower)):
+    if lower is not None and (newest is None or cursor.parse(newest) < lower):
         warn(f'"{cursor.name}" has gone back below the watermark, so all rows are read again.')
         before, watermark, lower = before.model_copy(update={"pending": None}), None, None
 
@@ -67,7 +67,7 @@ def next_increment(
         settled.append(candidate)
     elif pending is None and candidate is not None:
         pending = Pending(watermark=candidate, writers=writers)
-    best = max(filter(None, settled), key=lambda text: _key(cursor.parse(text)), default=None)
+    best = max(filter(None, settled), key=cursor.parse, default=None)
 
     seen = None if newest is None else cursor.instant(cursor.parse(newest))
     progress = before.model_copy(update={"watermark": best, "pending": pending, "newest": seen and seen.isoformat()})
@@ -82,11 +82,6 @@ def next_increment(
     )
 
 
-def _key(value: Value) -> Any:
-    """One cursor's values are all of one type."""
-    return value
-
-
 def _above(cursor: Cursor, text: str | None, watermark: Value | None) -> Condition:
     return cursor.compare("IS NOT NULL") if watermark is None else cursor.compare(">", text)
 
@@ -94,7 +89,7 @@ def _above(cursor: Cursor, text: str | None, watermark: Value | None) -> Conditi
 def _capped(source: Source[Any], whole: Query, cursor: Cursor, reach: str | None, now: datetime) -> str | None:
     """A row that is dated in the future must not carry the watermark there."""
     cap = cursor.cap(now)
-    if reach is not None and cap is not None and _key(cursor.parse(reach)) > cap:
+    if reach is not None and cap is not None and cursor.parse(reach) > cap:
         below = cursor.compare("<", cap.date().isoformat()) if cursor.kind == "text" else None
         reach = source.maximum(replace(whole, filter=below or cursor.compare("<=", cursor.spell(cap))))
     return reach if reach is None or cursor.kind == "text" else cursor.spell(cursor.parse(reach))

@@ -10,12 +10,13 @@ import orjson
 import pyarrow as pa
 
 from openetl_dagster.config.filters import Condition, Filter, Group, all_of
+from openetl_dagster.config.timing import Cdc
 from openetl_dagster.core.cursor import Cursor
 from openetl_dagster.core.incremental import next_increment
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.reading import build_query
-from openetl_dagster.core.source import ORIGIN, Delta, Query, Source
+from openetl_dagster.core.source import ORIGIN, Changes, Delta, Query, Source
 from openetl_dagster.core.state import Progress
 from openetl_dagster.core.steps import signature_of
 from openetl_dagster.core.target import TableStatus
@@ -77,15 +78,13 @@ def select_rows(
     plan: Plan, source: Source[Any], status: TableStatus, request: Request, observer: Observer
 ) -> Selection | None:
     """None if the source knows that nothing is new."""
-    cdc, table = plan.pipeline.cdc, plan.source.table
-    by_origin = cdc is not None and plan.source.adapter.capabilities.own_cursor
+    cdc, table, capabilities = plan.pipeline.cdc, plan.source.table, plan.source.adapter.capabilities
+    by_origin = cdc is not None and capabilities.own_cursor
     # Columns count only where their values can change without the cursor, as when one is added with a default.
-    schemaless = plan.source.adapter.capabilities.schemaless
-    has_columns = cdc and not by_origin and not schemaless
-    described = source.describe(table).schema if has_columns else None
+    described = source.describe(table).schema if cdc and not by_origin and not capabilities.schemaless else None
     before = starting_progress(plan, source, status, request, observer, described)
-    recalled = schemaless and before.position is not None
-    if schemaless:
+    recalled = capabilities.schemaless and before.position is not None
+    if capabilities.schemaless:
         source.recall(table, before.position)
     changes = None
     if cdc and by_origin:
@@ -96,49 +95,58 @@ def select_rows(
     schema = source.describe(table).schema
     if not schema.names:
         return Selection(Query(table, ()))
-    wanted = wanted_query(plan, schema)
-    column = cdc.tracking_column if cdc else None
-    tracked = require_column(schema.names, column, "cdc.tracking_column") if column else None
-    layout = Layout.of(plan.pipeline, schema)
-    selection = Selection(
-        wanted,
+    column, layout = cdc.tracking_column if cdc else None, Layout.of(plan.pipeline, schema)
+    whole = Selection(
+        wanted_query(plan, schema),
         progress=before if cdc else None,
-        tracking_column=tracked,
+        tracking_column=require_column(schema.names, column, "cdc.tracking_column") if column else None,
         partition_column=layout.column if layout else None,
     )
     if request.window and layout:
-        if recalled:
-            source.survey(table, layout.filter(request.window, schema))
-            selection = replace(selection, wanted=wanted_query(plan, source.describe(table).schema))
-        return replace(selection, range=layout.filter(request.window, schema), covers=None)
-    if cdc is None:
-        return selection
-    if changes:
-        partial = ORIGIN in schema.names and before.position is not None and not cdc.include_deletes
-        return replace(
-            selection,
-            range=Condition(field=ORIGIN, operator="IN", value=changes.origins) if partial else None,
-            origins=tuple(changes.origins) if before.position is not None and not cdc.include_deletes else (),
-            progress=before.model_copy(update={"position": changes.position}),
-        )
-    floor = None if request.full_refresh else cdc.last_sync
-    increment = next_increment(source, wanted, Cursor(schema.field(tracked), cdc), before, floor, observer.warning)
+        selection = replace(whole, range=layout.filter(request.window, schema), covers=None)
+    elif cdc is None:
+        return whole
+    elif changes:
+        return _new_origins(whole, changes, before, cdc, schema)
+    else:
+        selection = _past_watermark(whole, source, before, cdc, request, observer)
     if recalled:
-        source.survey(table, increment.filter)
-        if retyped := _retyped(schema, source.describe(table).schema):
+        source.survey(table, selection.range)
+        surveyed = source.describe(table).schema
+        if not request.window and (retyped := _retyped(schema, surveyed)):
             observer.info(f'"{retyped[0]}" has a new type, so all rows are read again.')
             return select_rows(plan, source, replace(status, lacks_rows=True), request, observer)
-        wanted = wanted_query(plan, source.describe(table).schema)
-    # A sync that moves on from an earlier one keeps every window current, whatever column they divide.
-    by_cursor = layout is not None and layout.column == tracked
-    whole = floor is None and wanted.limit is None
-    covers = (increment.since, increment.until) if by_cursor else (increment.since, None) if whole else None
+        selection = replace(selection, wanted=replace(wanted_query(plan, surveyed), limit=selection.wanted.limit))
+    if request.window or selection.progress is None:
+        return selection
+    return replace(selection, progress=selection.progress.model_copy(update={"position": source.surveyed(table)}))
+
+
+def _new_origins(whole: Selection, changes: Changes, before: Progress, cdc: Cdc, schema: pa.Schema) -> Selection:
+    is_partial = before.position is not None and not cdc.include_deletes
+    named = is_partial and ORIGIN in schema.names
     return replace(
-        selection,
+        whole,
+        range=Condition(field=ORIGIN, operator="IN", value=changes.origins) if named else None,
+        origins=tuple(changes.origins) if is_partial else (),
+        progress=before.model_copy(update={"position": changes.position}),
+    )
+
+
+def _past_watermark(
+    whole: Selection, source: Source[Any], before: Progress, cdc: Cdc, request: Request, observer: Observer
+) -> Selection:
+    wanted, floor = whole.wanted, None if request.full_refresh else cdc.last_sync
+    cursor = Cursor(source.describe(wanted.table).schema.field(whole.tracking_column), cdc)
+    increment = next_increment(source, wanted, cursor, before, floor, observer.warning)
+    # A sync that moves on from an earlier one keeps every window current, whatever column they divide.
+    by_cursor, is_unbounded = whole.partition_column == cursor.name, floor is None and wanted.limit is None
+    return replace(
+        whole,
         wanted=replace(wanted, limit=None),
         range=increment.filter,
-        progress=increment.progress.model_copy(update={"position": source.surveyed(table)}),
-        covers=covers,
+        progress=increment.progress,
+        covers=(increment.since, increment.until) if by_cursor else (increment.since, None) if is_unbounded else None,
         has_more=increment.has_more,
     )
 

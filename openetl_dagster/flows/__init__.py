@@ -13,8 +13,7 @@ An output is an ordinary plan whose source runs its flow, so it has every target
   `flow_path`, and `offered`: the `Input`s, each with `description`, `columns` and `types`, that a new flow may read.
   `Project.jobs` has them by pipeline id.
 - `reading`: `sample(job, name, rows, observer)` gives the first rows of an input as a frame. `preview(job, flow, rows,
-  observer)` gives those of the output, from the whole inputs. `unmet_examples(job, flow, observer)` gives the examples
-  that this output lacks.
+  observer)` gives those of the output, from the whole inputs.
 
 Before an output with no flow file is materialized, by `run` or from the UI, this is called:
 `generation.generate_missing(job, observer)`. It saves a flow at `job.flow_path`, or raises AdapterError.

@@ -134,15 +134,6 @@ def preview(job: Job, flow: Flow, rows: int, observer: Observer) -> pl.DataFrame
         return frame.head(rows).collect(engine="streaming")
 
 
-def unmet_examples(job: Job, flow: Flow, observer: Observer) -> list[dict[str, Any]]:
-    if not (examples := job.definition.examples):
-        return []
-    with _output(job, flow, observer) as frame:
-        tests = [example_test(row, job.types).any().alias(str(number)) for number, row in enumerate(examples)]
-        met = frame.select(tests).collect(engine="streaming").row(0)
-    return [row for row, is_met in zip(examples, met, strict=True) if not is_met]
-
-
 def example_test(row: Mapping[str, Any], types: Types) -> pl.Expr:
     """True for the rows that have these values. Floats need only be close: 8.99 * 5 is not quite 44.95."""
     tests = [pl.lit(True)]
