@@ -213,6 +213,10 @@ class Source(ABC, Generic[ConfigT]):
         """Whether a read is sure to give each row's latest version, unlike a replica's or a late file's."""
         return False
 
+    def may_track(self, table: str, column: str) -> bool:
+        """Whether `discover` may offer this column for `cdc.tracking_column`."""
+        return True
+
     def probe(self, table: str) -> str:
         """A cheap text that changes whenever the table's rows do."""
         if (version := self.version(table)) is None:

@@ -36,7 +36,9 @@ def source_spec(plan: Plan, table: CatalogTable | None) -> dg.AssetSpec:
     )
 
 
-def sync_asset(plan: Plan, upstreams: Sequence[dg.AssetKey], *, is_own_source: bool) -> dg.AssetsDefinition:
+def sync_asset(
+    plan: Plan, upstreams: Sequence[dg.AssetKey], *, is_own_source: bool, place: int = 0
+) -> dg.AssetsDefinition:
     key, partitions = dg.AssetKey(plan.asset_key), partitions_def(plan.pipeline)
     source_key, target_key, options_key = (
         dagster_name(plan.pipeline.id, role) for role in ("source", "target", "options")
@@ -70,6 +72,8 @@ def sync_asset(plan: Plan, upstreams: Sequence[dg.AssetKey], *, is_own_source: b
         check_specs=check_specs(plan),
         # So that checks can run alone.
         can_subset=True,
+        # Dagster would go by name, and so might load a table before one that it points at.
+        op_tags={"dagster/priority": str(-place)},
     )
     def sync(context: dg.AssetExecutionContext) -> Iterator[Any]:
         source: OpenETLSource = getattr(context.resources, source_key)

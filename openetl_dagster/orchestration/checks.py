@@ -61,9 +61,10 @@ def evaluate(plan: Plan, vault: Vault, names: Collection[str], observer: Observe
             verdicts[UNIQUE_KEY] = upkeep.check_keys(plan, target, state) if UNIQUE_KEY in names else None
             verdicts[FRESHNESS] = upkeep.check_freshness(plan, state) if FRESHNESS in names else None
     for name in _OF_BOTH_SIDES.keys() & set(names):
-        source, target = connect(plan.source, vault), connect(plan.target, vault)
-        with within_caps([(source, SOURCE_CONNECTIONS), (target, 1 + SOURCE_CONNECTIONS * (name == VERIFY))], observer):
-            verdicts[name] = resolve_name(_OF_BOTH_SIDES[name])(plan, source, target, observer)
+        both = connect(plan.source, vault), connect(plan.target, vault)
+        counts = SOURCE_CONNECTIONS, 1 + SOURCE_CONNECTIONS * (name == VERIFY)
+        with within_caps(list(zip(both, counts, strict=True)), observer):
+            verdicts[name] = resolve_name(_OF_BOTH_SIDES[name])(plan, *both, observer)
     return {name: verdict for name, verdict in verdicts.items() if verdict}
 
 

@@ -48,14 +48,14 @@ def _pipeline_definitions(
     pipeline, plans = project.entries[pipeline_id].pipeline, project.plans[pipeline_id]
     tables = project.catalog.tables(pipeline_id, pipeline.source) or {}
     assets: list[dg.AssetsDefinition | dg.AssetSpec] = []
-    for plan in plans:
+    for place, plan in enumerate(plans):
         if output := job_of(plan):
             assets.append(sync_asset(plan, upstream_keys(output), is_own_source=False))
         elif writer := writers.get(plan.source.claim):
-            assets.append(sync_asset(plan, [writer], is_own_source=False))
+            assets.append(sync_asset(plan, [writer], is_own_source=False, place=place))
         else:
             spec = source_spec(plan, tables.get(plan.source.table))
-            assets += [spec, sync_asset(plan, [spec.key], is_own_source=True)]
+            assets += [spec, sync_asset(plan, [spec.key], is_own_source=True, place=place)]
     job = dg.define_asset_job(
         dagster_name(pipeline_id, "sync"),
         [dg.AssetKey(plan.asset_key) for plan in plans],

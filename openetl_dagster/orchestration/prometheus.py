@@ -11,7 +11,10 @@ from openetl_dagster.orchestration.status import AssetStatus
 GAUGES: dict[str, tuple[str, Callable[[AssetStatus], float | None]]] = {
     "last_run_failed": ("1 if the last run failed.", lambda one: one.last_run == "failure"),
     "running": ("1 while a run is queued or under way.", lambda one: one.last_run == "running"),
-    "last_run_timestamp_seconds": ("When that run was.", lambda one: one.last_run_at and one.last_run_at.timestamp()),
+    "last_run_timestamp_seconds": (
+        "When that run was.",
+        lambda one: one.last_run_at.timestamp() if one.last_run_at else None,
+    ),
     "lag_seconds": ("The time since the last sync that committed.", lambda one: one.lag_seconds),
     "rows": ("Rows in the target.", lambda one: one.rows),
     "rejects": ("Rows in quarantine.", lambda one: one.rejects),

@@ -79,11 +79,11 @@ def _add_history(status: AssetStatus, instance: dg.DagsterInstance, key: dg.Asse
             break
         cursor = page.cursor
     status.last_run, status.last_run_id = "success" if made_by else "never", made_by
-    record = instance.get_run_record_by_id(run_id) if run_id and run_id != made_by else None
+    last = instance.get_run_record_by_id(run_id) if run_id and run_id != made_by else None
     # A run that succeeded and made nothing was a dry run.
-    if record and not (run := record.dagster_run).is_success:
+    if last and not (run := last.dagster_run).is_success:
         status.last_run = run.status.value.lower() if run.is_finished else "running"
-        status.last_run_id, status.last_run_at = run.run_id, record.create_timestamp.replace(microsecond=0)
+        status.last_run_id, status.last_run_at = run.run_id, last.create_timestamp.replace(microsecond=0)
 
 
 def _add_target(status: AssetStatus, plan: Plan, vault: Vault) -> None:

@@ -16,7 +16,7 @@ _PATIENCE_SECONDS = 3
 # One silence may be a hiccup of the broker.
 _SILENCES = 2
 
-app = make_app({"broker": _BROKER, "backend": _BROKER})
+app = make_app({"broker": _BROKER, "backend": _BROKER})  # type: ignore[no-untyped-call]
 app.conf.update(
     # A busy worker must not hold a run that an idle one could start.
     worker_disable_prefetch=True,

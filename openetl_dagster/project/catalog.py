@@ -50,7 +50,9 @@ class Catalog(Stored):
 
 def record(path: Path, pipeline_id: str, source: SourceConnector, tables: dict[str, CatalogTable]) -> None:
     catalog = Catalog.read(path)
-    if catalog.tables(pipeline_id, source) != tables:
+    # Their order counts too.
+    known = catalog.tables(pipeline_id, source)
+    if known != tables or list(known) != list(tables):
         entry = CatalogSource(fingerprint=_fingerprint(source), tables=tables)
         if is_shared():
             with closing(open_store(path.parent)) as store:

@@ -47,9 +47,10 @@ def discover(project: Project, pipeline_id: str, observer: Observer, *, columns:
 def _describe(source: Source[Any], table: str) -> CatalogTable:
     shape = source.describe(table)
     counts_up = [key for key in shape.primary_key if family(shape.schema.field(key).type) == "integer"]
+    times = [field.name for field in shape.schema if family(field.type) in INSTANTS]
+    cursors = times + (counts_up if len(shape.primary_key) == 1 else [])
     return CatalogTable(
         columns={field.name: type_name(field) for field in shape.schema},
         primary_key=list(shape.primary_key),
-        cursors=[field.name for field in shape.schema if family(field.type) in INSTANTS]
-        + (counts_up if len(shape.primary_key) == 1 else []),
+        cursors=[name for name in cursors if source.may_track(table, name)],
     )

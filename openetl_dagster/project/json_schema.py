@@ -62,7 +62,7 @@ def config_schema() -> dict[str, Any]:
     adapters = all_adapters().values()
     configs = {name: one.config_model for one in adapters for name in (one.id, *one.aliases)}
     steps = {spelling: model for name, model in STEPS.items() for spelling in (name, to_snake(name))}
-    models = dict.fromkeys([Pipeline, InputDefinition, OutputDefinition, *configs.values(), *steps.values()])
+    models: list[type[BaseModel]] = [Pipeline, InputDefinition, OutputDefinition, *configs.values(), *steps.values()]
     found, top = models_json_schema([(model, "validation") for model in models], schema_generator=_AsWritten)
     refs, definitions = {model: ref for (model, _), ref in found.items()}, top["$defs"]
 

@@ -310,3 +310,8 @@ def test_the_docs_examples_run(workspace, shop):
     workspace.pipelines(*json.loads(pipelines))
     assert sorted(asset["loaded_count"] for asset in workspace.run().json["assets"]) == [2, 6, 6, 42]
     assert shop.received == [{"email": "ada@example.com"}, {"email": "bo@example.com"}]
+
+
+def test_a_key_is_tried_at_a_vendor_only_where_it_is_meant_for_it(workspace, shop):
+    outcome = workspace.cli("test-connection", "--adapter", "http")
+    assert outcome.status == 2 and "Pass --credential" in outcome.stderr

@@ -38,3 +38,12 @@ def test_tables_are_listed_after_those_that_they_point_at(workspace, request, en
         source = postgres("source", tables=["*"]) if engine == "postgresql" else mysql(tables=["*"])
     workspace.pipeline(source)
     assert [table["name"] for table in workspace.cli("discover", "--json").json["tables"]] == ["z", "m", "a"]
+
+
+def test_a_first_run_fills_a_schema_that_has_foreign_keys(workspace, source, target):
+    for database in (source, target):
+        database.sql(";".join(SHOP))
+    source.sql("INSERT INTO z VALUES (1); INSERT INTO m VALUES (2, 1); INSERT INTO a VALUES (3, 2)")
+    workspace.pipeline(postgres("source", tables=["*"]), postgres("target") | {"mode": "upsert"})
+    workspace.run()
+    assert target.sql("TABLE a") == [(3, 2)]
