@@ -11,8 +11,14 @@ from benchmarks.data import make_orders
 from tests.support.servers import postgres_server
 
 WORKLOADS = {
+    "copy": "peers:run_copy",
+    "merge": "peers:run_merge",
+    "csv": "peers:run_csv",
+    "files": "peers:run_files",
+    "startup": "overhead:run_startup",
+    "tables": "overhead:run_tables",
+    "memory": "overhead:run_memory",
     "search": "search:run",
-    "first_load": "first_load:run",
     "steps": "steps:run",
     "backfill": "incremental:run_backfill",
     "incremental": "incremental:run_syncs",

@@ -16,7 +16,7 @@ SOURCE = {"adapter_id": "postgresql", "credential_id": "source", "config": {"tab
 TARGET = {"adapter_id": "postgresql", "credential_id": "target"}
 DLT_PACKAGES = [
     "dlt[duckdb,parquet,postgres,sql_database,filesystem]>=1.31,<2",
-    *("adbc-driver-postgresql", "connectorx", "numpy", "pandas", "pymysql"),
+    *("adbc-driver-postgresql", "connectorx", "numpy", "pandas", "psycopg[binary]", "pymysql"),
 ]
 
 
@@ -39,12 +39,15 @@ class Bench:
     @cached_property
     def dlt(self) -> str:
         """A Python with dlt, in an environment of its own, so that it gets the versions that it asks for."""
-        venv = self.folder / "dlt-venv"
+        venv = Path(sys.prefix, "dlt")
         uv, python = [sys.executable, "-m", "uv", "--quiet"], str(venv / "bin/python")
-        subprocess.run([*uv, "venv", "--python", sys.executable, str(venv)], check=True)
+        subprocess.run([*uv, "venv", "--allow-existing", "--python", sys.executable, str(venv)], check=True)
         subprocess.run([*uv, "pip", "install", "--compile-bytecode", "--python", python, *DLT_PACKAGES], check=True)
         os.environ.update(RUNTIME__DLTHUB_TELEMETRY="false", DLT_DATA_DIR=str(self.folder / "dlt-data"))
         return python
+
+    def shell(self, line: str) -> None:
+        subprocess.run(["sh", "-c", line], check=True)
 
     def clear_target(self) -> None:
         self.target.sql("DROP TABLE IF EXISTS orders")

@@ -18,6 +18,7 @@ COLUMNS = {
         ('{web,phone,shop}'::text[])[n % 3 + 1], n % 97, n % 9, n % 19)::jsonb END""",
 }
 DEFINITION = ", ".join(COLUMNS)
+TYPES = {name: {"jsonb": "json"}.get(type_, type_) for name, type_ in map(str.split, COLUMNS)}
 
 
 def make_orders(database: Database, rows: int) -> None:
@@ -28,5 +29,21 @@ def make_orders(database: Database, rows: int) -> None:
     database.sql("VACUUM (FREEZE, ANALYZE) orders")
 
 
-def checksum(database: Database, where: str = "TRUE") -> tuple[int, int]:
-    return database.sql(f"SELECT count(*), sum(hash_record_extended(orders, 0)) FROM orders WHERE {where}")[0]
+def checksum(database: Database, table: str = "orders", where: str = "TRUE", **changed: str) -> tuple[int, int]:
+    """Goes by the values, whatever types the table has for them. `changed` has SQL in place of columns."""
+    values = [f"({changed.get(name, name)})::{type_}" for name, type_ in map(str.split, COLUMNS)]
+    hashed = f"hash_record_extended(ROW({', '.join(values)}), 0)"
+    return database.sql(f"SELECT count(*), sum({hashed}) FROM {table} WHERE {where}")[0]
+
+
+def portable_checksum(dialect: str, table: str) -> str:
+    """A query with the same result in PostgreSQL and in DuckDB."""
+    is_duck = dialect == "duckdb"
+    instant = "epoch_us(updated_at)" if is_duck else "(extract(epoch FROM updated_at) * 1000000)::bigint"
+    row = (
+        "concat_ws('|', id, customer_id, quantity, amount::decimal(12,2), status, email, note, is_gift::int, "
+        f"{instant}, ship_date, order_uuid::uuid, attrs::json->>'channel', attrs::json->>'score', "
+        "attrs::json->'tags'->>1)"
+    )
+    number = f"('0x' || left(md5({row}), 12))::bigint" if is_duck else f"('x' || left(md5({row}), 12))::bit(48)::bigint"
+    return f"SELECT count(*), sum({number}) FROM {table}"

@@ -36,7 +36,7 @@ def run_backfill(bench: Bench) -> None:
 
     def verify() -> None:
         assert runs() == before + 1, "the backfill was not a single run"
-        assert checksum(bench.target) == checksum(bench.source, "updated_at < '2026-01-01'")
+        assert checksum(bench.target) == checksum(bench.source, where="updated_at < '2026-01-01'")
 
     before = runs()
     year = Contender("One run", [*command, "--from", "2025-01-01", "--to", "2025-12-31"], bench.clear_target, verify)
