@@ -15,6 +15,7 @@ cluster: .venv/installed-dev
 
 test: lint
 	scripts/install-servers
+	$(BIN)/python -m compileall -q openetl_dagster
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 	scripts/check-install
 
@@ -29,6 +30,7 @@ docs: .venv/installed-dev
 
 bench: .venv/installed-dev
 	scripts/install-servers
+	$(BIN)/python -m compileall -q openetl_dagster
 	$(BIN)/python -m benchmarks $(ARGS)
 
 pins: .venv/installed-dev
@@ -42,5 +44,6 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[all,dev]'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python -c constraints.txt -e '.[all,dev]'
 	touch $@ .venv/installed
