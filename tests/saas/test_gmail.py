@@ -6,7 +6,7 @@ import pytest
 from openetl_dagster.core.errors import AdapterError
 from tests.saas.fake_gmail import SPEC, Gmail, part, refusal
 from tests.saas.using import CDC, DELETES, connector, examples, probe, refusal_of, where, window
-from tests.support.api import QUICK
+from tests.support.api import QUICK, Request, Response
 from tests.support.specs import need_spec
 from tests.support.workspace import file
 
@@ -45,8 +45,10 @@ def send(workspace, gmail):
     return sync
 
 
-def test_traffic_is_checked_against_the_spec():
+def test_traffic_is_checked_against_the_spec(gmail):
     need_spec(SPEC)
+    with pytest.raises(AssertionError, match="format"):
+        gmail.inspect(Request("GET", "/gmail/v1/users/me/messages/1?format=short", {}, b""), Response(400))
 
 
 def test_every_download_runs_through_dagster(workspace, gmail, read, column):

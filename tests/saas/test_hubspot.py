@@ -57,8 +57,7 @@ def test_every_endpoint_runs_through_dagster(workspace, hub, use):
 def test_the_examples_in_the_docs(workspace, hub, use):
     hub.add("deals", dealname="Big", amount="10.10")
     (workspace / "people.csv").write_text("email,firstname\nann@example.com,Ann\n")
-    use.examples()
-    workspace.run()
+    use.run_examples()
     assert use.rows("deals", "dealname, amount") == [("Big", Decimal("10.10"))]
     assert [one["firstname"] for one in hub.records["contacts"].values()] == ["Ann"]
 

@@ -138,22 +138,31 @@ def test_a_refund_updates_its_charge_with_the_same_expansion(workspace, stripe, 
     assert workspace.duck("SELECT amount_refunded, customer->>'email' FROM charges") == [(1, "a@x")]
 
 
-@pytest.mark.parametrize("kind", ["customer", "product"])
-def test_deletes_are_followed_also_from_before_they_were_asked_for(workspace, stripe, read, kind):
+def test_deletes_are_followed_also_from_before_they_were_asked_for(workspace, stripe, read):
     for _ in range(3):
-        stripe.add(kind)
-    read(f"{kind}s", {"cdc": {}})
+        stripe.add("customer")
+    read("customers", {"cdc": {}})
     workspace.sync()
-    stripe.delete(kind, f"{kind}_1")
+    stripe.delete("customer", "customer_1")
     workspace.sync()
-    assert workspace.duck(f"SELECT count(created) FROM {kind}s") == [(3,)]
+    assert workspace.duck("SELECT count(created) FROM customers") == [(3,)]
     stripe.events.clear()
-    read(f"{kind}s", {"cdc": {"include_deletes": True}})
+    read("customers", {"cdc": {"include_deletes": True}})
     workspace.sync()
-    stripe.delete(kind, f"{kind}_2")
+    stripe.delete("customer", "customer_2")
     workspace.sync()
-    assert workspace.duck(f"SELECT id FROM {kind}s") == [(f"{kind}_3",)]
-    assert stripe.requests[-1].path.endswith(f"{kind}_2")
+    assert workspace.duck("SELECT id FROM customers") == [("customer_3",)]
+    assert stripe.requests[-1].path.endswith("customer_2")
+
+
+def test_an_object_that_is_no_longer_found_is_deleted(workspace, stripe, read):
+    for _ in range(2):
+        stripe.add("product")
+    read("products", {"cdc": {"include_deletes": True}})
+    workspace.sync()
+    stripe.delete("product", "product_1")
+    workspace.sync()
+    assert workspace.duck("SELECT id FROM products") == [("product_2",)]
 
 
 def test_all_is_read_again_when_the_events_have_expired(workspace, stripe, read):

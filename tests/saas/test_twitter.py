@@ -69,8 +69,7 @@ def test_every_endpoint_runs_through_dagster(workspace, x, use):
 def test_the_examples_in_the_docs(workspace, x, use):
     id_ = x.add("dagster -is:retweet")
     (workspace / "posts.csv").write_text("id,text\n1,Hello\n")
-    use.examples()
-    workspace.run()
+    use.run_examples()
     assert loaded(use) == [id_] and x.posts[-1]["text"] == "Hello"
 
 

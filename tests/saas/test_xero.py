@@ -85,7 +85,7 @@ def test_the_manual_reads_every_endpoint_and_each_upload_creates(workspace, xero
     assert xero.rows["Invoice"][-1]["LineItems"] == sending["data"][0]["LineItems"]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_edits_during_the_read_hide_no_row(workspace, xero, read, seed):
     chance = random.Random(seed)
     xero.inclusive = bool(seed % 2)

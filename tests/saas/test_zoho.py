@@ -68,8 +68,7 @@ def test_every_endpoint_runs_through_dagster(workspace, zoho, use):
 def test_the_examples_in_the_docs(workspace, zoho, use):
     zoho.add("Deals", Deal_Name="Big", Amount=Decimal("1234567890123456.78"))
     (workspace / "leads.csv").write_text("Last_Name,Email\nNg,ng@example.com\n")
-    use.examples()
-    workspace.run()
+    use.run_examples()
     assert use.rows("deals", "Deal_Name, Amount") == [("Big", Decimal("1234567890123456.78"))]
     assert [one["Email"] for one in zoho.records["Leads"].values()] == ["ng@example.com"] and zoho.triggers == [[]]
 

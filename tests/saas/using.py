@@ -71,8 +71,9 @@ class Using(Observer):
         errors = QUICK["error_handling"] | {"on_error": on_error}
         return {"id": id, "data": rows, "target": target, **QUICK, "error_handling": errors}
 
-    def examples(self):
+    def run_examples(self):
         self._workspace.pipelines(*examples(self._fake, self._adapter))
+        self._workspace.run()
 
     def sync(self, endpoint, source=None, **keys):
         self._workspace.pipelines(self.download(endpoint, source, **keys))
