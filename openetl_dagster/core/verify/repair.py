@@ -51,6 +51,8 @@ def rewrite(comparison: Comparison, found: Report) -> None:
     staging.write(map(outdating, rows if load.clears else tally.to_write(rows)))
     if is_keyed and found.counts["extra"]:
         staging.write_departed(_without_version(outdating(keys), load.departure_columns) for keys in tally.to_delete())
+    # The merge needs its memory.
+    tally.close()
     staging.publish(
         comparison.state
         or TableState(
