@@ -14,11 +14,13 @@ from openetl_dagster.core.source import Delta
 from openetl_dagster.core.windows import Window
 from tests.support.api import FakeApi, route
 from tests.support.mongodb import mongo
-from tests.support.targets import SOURCE, everywhere, in_each_merge, stored_rows, targets
+from tests.support.targets import SOURCE, stored_rows, targets
 from tests.support.workspace import duck, file, postgres
 
 FROM, TO, DELETED = "_openetl_valid_from", "_openetl_valid_to", "_openetl_deleted_at"
 HISTORY, SOFT = {"mode": "history"}, {"upsert": {"soft_delete": True}}
+# Files are merged by the statements of DuckDB.
+in_each_merge = targets("postgresql", "mysql", "sqlite", "parquet", "mongodb")
 PEOPLE = """
 CREATE TABLE t (id integer PRIMARY KEY, name text, seen timestamp);
 INSERT INTO t VALUES (1, 'Ada', '2026-01-01'), (2, 'Bo', '2026-01-02'), (3, NULL, '2026-01-03')
@@ -39,7 +41,7 @@ def marked(workspace):
     return sorted((row["id"], row["name"], row[DELETED] is not None) for row in stored_rows(workspace))
 
 
-@everywhere
+@targets("postgresql", "mysql", "duckdb", "sqlite", "csv", "s3", "mongodb", "elasticsearch")
 def test_a_full_sync_keeps_each_version_and_a_delete_closes_one(workspace, place, change):
     change(PEOPLE)
     workspace.pipeline(SOURCE, place | HISTORY, checkpoint={"every": 2}, streaming={"chunk_size": 2})
@@ -86,7 +88,7 @@ def test_a_late_file_never_puts_an_older_version_over_a_newer_or_reopens_it(work
     assert versions(workspace) == [(1, "new", 1, 3), (1, "newer", 3, None), (2, "two", 1, 2)]
 
 
-@targets("duckdb", "parquet", "elasticsearch")
+@targets("sqlite", "elasticsearch")
 def test_history_follows_a_random_life_through_a_cursor(workspace, place, change):
     change("CREATE TABLE t (id text, part integer, name text, seen bigint, PRIMARY KEY (id, part))")
     change("INSERT INTO t VALUES ('first', 0, 'x', 0)")
@@ -115,12 +117,13 @@ def test_a_backfill_closes_only_within_its_window(workspace, place, change):
     assert versions(workspace) == [(1, "Ada", 1, None), (2, "Bo", 1, 2), (3, None, 1, 2), (3, None, 2, None)]
 
 
+@targets("parquet")
 def test_a_full_refresh_keeps_the_history_unless_a_mask_has_changed(workspace, place, change):
     change(PEOPLE)
     workspace.pipeline(SOURCE, place | HISTORY, cdc={"tracking_column": "seen"})
     workspace.sync()
     change("UPDATE t SET name = 'Al', seen = '2020-01-01' WHERE id = 1; DELETE FROM t WHERE id = 2")
-    workspace.run("--full-refresh")
+    workspace.sync(full_refresh=True)
     assert versions(workspace) == [(1, "Ada", 1, 2), (1, "Al", 2, None), (2, "Bo", 1, 2), (3, None, 1, None)]
     masked = SOURCE | {"masking": [{"field": "name", "type": "redact"}]}
     workspace.pipeline(masked, place | HISTORY, cdc={"tracking_column": "seen"})
@@ -195,10 +198,10 @@ def test_a_store_without_transactions_has_no_gap_or_overlap_after_a_failure(work
     ]
 
 
-@pytest.mark.parametrize("keys", [["id"], ["name"]], ids=["own key", "other key"])
-def test_the_log_opens_and_closes_versions_and_verify_takes_what_is_unread_for_pending(workspace, source, keys):
+def test_the_log_opens_and_closes_versions_and_verify_takes_what_is_unread_for_pending(workspace, source):
+    """By a key that is not the source's. Its own is tried in tests/log."""
     source.sql(f"{PEOPLE}; UPDATE t SET name = 'Cy' WHERE id = 3; INSERT INTO t VALUES (4, 'Di')")
-    target = duck() | HISTORY | {"upsert": {"keys": keys}}
+    target = duck() | HISTORY | {"upsert": {"keys": ["name"]}}
     workspace.pipeline(postgres("source", table="t"), target, cdc={"method": "log"})
     workspace.sync()
     source.sql("UPDATE t SET name = 'Al' WHERE id = 1; DELETE FROM t WHERE id = 2")
@@ -206,7 +209,7 @@ def test_the_log_opens_and_closes_versions_and_verify_takes_what_is_unread_for_p
     outcome = workspace.cli("verify", "--repair", "--json", "--debug")
     assert outcome.status == 0, outcome.stderr
     report = outcome.asset
-    assert (report["ok"], report["pending_count"], report["repaired_count"]) == (True, 2 + (keys != ["id"]), 1)
+    assert (report["ok"], report["pending_count"], report["repaired_count"]) == (True, 3, 1)
     workspace.sync()
     source.sql("TRUNCATE t")
     assert workspace.cli("verify", "--json").asset["pending_count"] == 3

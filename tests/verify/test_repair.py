@@ -27,8 +27,8 @@ def test_a_replay_does_not_undo_a_repair(workspace, place, change):
     assert workspace.duck("SELECT id, name FROM t WHERE id < 3 ORDER BY id") == [(1, "mended"), (2, None)]
 
 
-@targets("duckdb", "parquet")
-def test_rows_that_a_target_has_lost_are_missing_and_not_pending(workspace, place, change):
+@targets("postgresql", "parquet")
+def test_rows_that_a_target_has_lost_are_missing_and_not_pending(workspace, place, change, request):
     change(f"{PEOPLE}; UPDATE t SET seen = '2026-01-02' WHERE id > 15")
     partitions = {"every": "daily", "start": "2026-01-01"}
     workspace.pipeline(SOURCE, place, cdc={"tracking_column": "seen"}, partitions=partitions)
@@ -36,7 +36,7 @@ def test_rows_that_a_target_has_lost_are_missing_and_not_pending(workspace, plac
     if files := sorted(workspace.folder.glob("out/t/*/*.parquet")):
         files[0].unlink()
     else:
-        workspace.duck("DELETE FROM t")
+        request.getfixturevalue("target").sql("DELETE FROM t")
     change("INSERT INTO t VALUES (21, 'new', '2026-02-01')")
     assert counts(workspace, "--repair") == {"pending": 1, "repaired": 15 if files else 20}
     workspace.sync()

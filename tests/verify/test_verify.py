@@ -53,8 +53,8 @@ def test_three_wrong_rows_among_many_are_found_and_only_they_are_rewritten(works
         assert sql("SELECT count(*) FROM t GROUP BY xmin::text ORDER BY 1") == [(2,), (rows - 2,)]
 
 
-@targets("mysql", "sqlite", "csv", "s3", "mongodb", "elasticsearch")
-def test_every_target_is_compared_and_repaired(workspace, place, change):
+@targets("csv", "s3", "mongodb", "elasticsearch")
+def test_a_target_that_is_no_sql_database_is_compared_and_repaired(workspace, place, change):
     change(PEOPLE)
     workspace.pipeline(SOURCE, place)
     workspace.sync()
@@ -97,7 +97,7 @@ def test_values_are_equal_in_whatever_type_holds_them_and_the_smallest_change_sh
 @pytest.mark.parametrize(
     ("engine", "key"),
     [
-        *(("postgresql", "code, n"), ("duckdb", "n, code"), ("duckdb", None), ("sqlite", "code, n")),
+        *(("postgresql", "code, n"), ("duckdb", "n, code"), ("sqlite", None), ("sqlite", "code, n")),
         *(pytest.param("mysql", key, marks=pytest.mark.xdist_group("mysql")) for key in ("code, n", "n, code")),
     ],
 )
@@ -159,6 +159,7 @@ def test_past_the_watermark_is_pending_and_a_repair_leaves_those_rows_and_the_wa
     assert counts(workspace) == {}
 
 
+@targets("sqlite")
 def test_deletes_that_the_next_sync_follows_are_pending_and_rows_before_last_sync_are_left_out(
     workspace, place, change
 ):
@@ -210,6 +211,7 @@ def test_steps_masks_and_bad_rows_raise_no_alarm_and_no_hidden_value_is_shown(wo
         ({"upsert": {"soft_delete": True}}, {"missing": 1, "extra": 1, "changed": 2}),
     ],
 )
+@targets("sqlite")
 def test_each_mode_answers_for_what_it_promises(workspace, place, change, settings, expected):
     change(PEOPLE)
     workspace.pipeline(SOURCE, place | settings)
@@ -221,7 +223,7 @@ def test_each_mode_answers_for_what_it_promises(workspace, place, change, settin
     kept = {"kept": expected.pop("kept")} if "kept" in expected else {}
     assert counts(workspace, "--repair") == kept | {"repaired": sum(expected.values())}
     keeps = kept or "history" in str(settings) or "soft_delete" in str(settings)
-    assert workspace.duck("SELECT name FROM t WHERE id = 3") == ([("name3",)] if keeps else [])
+    assert [row["name"] for row in stored_rows(workspace) if row["id"] == 3] == (["name3"] if keeps else [])
 
 
 @pytest.mark.parametrize("settings", [{"upsert": {"keys": ["id"]}}, {}], ids=["upsert", "append"])
