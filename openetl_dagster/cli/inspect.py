@@ -49,11 +49,19 @@ def test_connection(
     ok = all(result.error is None for result in results)
     rows = [(r.adapter, r.subject, r.error.code.value if r.error else "ok") for r in results]
     for result in results:
+        for warning in result.warnings:
+            say("warning", f"{result.subject}: {warning}")
         if result.error:
             say("error", f"{result.subject}: {result.error.message}")
     if as_json:
         tried = [
-            {"adapter": r.adapter, "subject": r.subject, "ok": not r.error, "error": r.error and r.error.to_json()}
+            {
+                "adapter": r.adapter,
+                "subject": r.subject,
+                "ok": not r.error,
+                "error": r.error and r.error.to_json(),
+                "warnings": r.warnings,
+            }
             for r in results
         ]
         print_json({"ok": ok, "connections": tried})

@@ -25,11 +25,6 @@ def targets(*names):
     return pytest.mark.parametrize("place", cases, indirect=True)
 
 
-everywhere = targets("postgresql", "mysql", "duckdb", "sqlite", "parquet", "csv", "s3", "mongodb", "elasticsearch")
-# One for each way of merging.
-in_each_merge = targets("postgresql", "mysql", "duckdb", "sqlite", "parquet", "mongodb")
-
-
 @pytest.fixture
 def place(request, workspace):
     """The connector for the table `t`."""
