@@ -97,6 +97,7 @@ def test_keys_and_filters_count_case_whatever_the_collation(workspace, mysql_dat
     [
         "SET binlog_format = STATEMENT; UPDATE `t` SET v = 'stated'",
         "SET binlog_row_image = MINIMAL; UPDATE t SET v = 'least' WHERE id = 1",
+        "TRUNCATE -- All of it.\n t",
         "CREATE TABLE u LIKE t; INSERT INTO u VALUES (8, 'swapped'); RENAME TABLE t TO old, u TO t",
         "DELETE FROM t WHERE id = 1; ALTER TABLE t MODIFY id bigint AFTER v, MODIFY v text AFTER id",
     ],
@@ -105,6 +106,15 @@ def test_changes_that_have_no_full_row_events_arrive(workspace, database, change
     database.sql(change)
     workspace.sync()
     assert is_copied(workspace, database)
+
+
+def test_a_truncate_in_another_character_set_arrives(workspace, mysql_database):
+    mysql_database.sql("CREATE TABLE größe (id int PRIMARY KEY); INSERT INTO größe VALUES (1)")
+    workspace.pipeline(mysql(table="größe"), cdc=LOG)
+    workspace.sync()
+    mysql_database.sql("SET NAMES latin1; TRUNCATE größe".encode("latin1"))
+    workspace.sync()
+    assert workspace.duck("FROM größe") == []
 
 
 def test_a_table_of_the_same_name_elsewhere_does_not_count(workspace, database, mysql_admin):
@@ -198,3 +208,20 @@ def test_the_probe_changes_with_a_tables_own_entries(workspace, database, probes
     assert second["t"] == first["t"] and second["u"] != first["u"]
     database.sql("TRUNCATE t")
     assert probes()["t"] != second["t"]
+
+
+def test_a_time_column_is_checked_only_in_the_changed_rows(workspace, mysql_database):
+    mysql_database.sql("CREATE TABLE t (hidden int INVISIBLE, id int PRIMARY KEY, v time)")
+    mysql_database.sql("INSERT INTO t VALUES " + ", ".join(f"({n}, '01:00')" for n in range(1, 2001)))
+    workspace.pipeline(mysql(table="t"), cdc=LOG)
+    workspace.sync()
+
+    def scanned():
+        return int(mysql_database.sql("SHOW GLOBAL STATUS LIKE 'Handler_read_rnd_next'")[0][1])
+
+    for value, count in (("02:00", 1), ("-30:00", 2000), ("40:00", 1)):
+        mysql_database.sql(f"UPDATE t SET v = '{value}' WHERE id = 1")
+        before = scanned()
+        assert workspace.sync().metrics.extracted_count == count
+        assert (scanned() - before >= 2000) == (count == 2000)
+    assert workspace.duck("SELECT v::VARCHAR FROM t WHERE id < 3 ORDER BY id") == [("P0M0DT144000S",), ("P0M0DT3600S",)]

@@ -24,6 +24,8 @@ _STALE_LIST_SECONDS = 0.12
 
 class MySqlSource(LoggedSqlSource[MySqlConfig, MySqlSession]):
     _parts: tuple[Part, ...] = ()
+    # The TIME columns that hold lengths of time, where the log knows that without a look at every row.
+    intervals: list[str] | None = None
 
     def connect(self) -> MySqlSession:
         return MySqlSession(self.connection, writes=False)
@@ -31,8 +33,19 @@ class MySqlSource(LoggedSqlSource[MySqlConfig, MySqlSession]):
     def describe(self, table: str) -> Shape:
         if table not in self.shapes:
             shape = super().describe(table)
-            self.shapes[table] = replace(shape, schema=pa.schema(self._by_values(table, f) for f in shape.schema))
+            names = self.long_times(table, shape.schema) if self.intervals is None else self.intervals
+            fields = (
+                replace(Column.of(f), mark="interval").field(f.name) if f.name in names and _is_time(f) else f
+                for f in shape.schema
+            )
+            self.shapes[table] = replace(shape, schema=pa.schema(fields))
         return self.shapes[table]
+
+    def find(self, table: str) -> None:
+        """Looks at no row."""
+        if table not in self.shapes:
+            super().describe(table)
+            del self.shapes[table]
 
     def open_log(self, table: str) -> Log:
         # Imported here, since only the log needs its library.
@@ -175,12 +188,17 @@ class MySqlSource(LoggedSqlSource[MySqlConfig, MySqlSession]):
         row = ", ".join(f"COALESCE(CRC32({value}), -1)" for value in values)
         return f"CONCAT_WS(' ', count(*), sum(CRC32(CONCAT_WS(',', {row}))))"
 
-    def _by_values(self, table: str, field: pa.Field) -> pa.Field:
+    def long_times(self, table: str, schema: pa.Schema, within: str = "TRUE") -> list[str]:
         """A TIME is a time of day, unless one of its values can only be a length of time."""
-        name = self.session.quote(field.name)
-        if family(field.type) == "time" and self.session.rows(
-            f"SELECT 1 FROM {self.relation(table)} WHERE {name} < CAST('0' AS TIME) "
-            f"OR {name} > CAST('24:00:00' AS TIME) LIMIT 1"
-        ):
-            return replace(Column.of(field), mark="interval").field(field.name)
-        return field
+        return [
+            field.name
+            for field in filter(_is_time, schema)
+            if self.session.rows(
+                f"SELECT 1 FROM {self.relation(table)} WHERE {within} AND {self.session.quote(field.name)} "
+                "NOT BETWEEN CAST('0' AS TIME) AND CAST('24:00:00' AS TIME) LIMIT 1"
+            )
+        ]
+
+
+def _is_time(field: pa.Field) -> bool:
+    return family(field.type) == "time"

@@ -32,6 +32,8 @@ _ALWAYS = (
     PartialUpdateRowsEvent,
 )
 _CHANGES_NO_ROW = re.compile(r"\s*(BEGIN|COMMIT|ROLLBACK|SAVEPOINT|XA|GRANT|REVOKE|ANALYZE|OPTIMIZE|FLUSH)\b", re.I)
+# A statement is logged in its client's character set, and the library escapes what is not UTF-8.
+_UNDECODED = re.compile(r"\\x[89a-f][0-9a-f]")
 
 # It warns about metadata that we have no need of.
 logging.getLogger("pymysqlreplication").addHandler(logging.NullHandler())
@@ -160,8 +162,14 @@ def named_by(event: Any, tables: Collection[Name]) -> list[Name]:
     text, default = event.query.lower().replace("``", "`"), event.schema.decode(errors="replace").lower()
 
     def is_named(schema: str, table: str) -> bool:
+        if not (schema + table).isascii() and _UNDECODED.search(text):
+            return True
         name = rf'(?:([\w$]+|`[^`]+`|"[^"]+")\s*\.\s*)?[`"]?(?<![\w$]){re.escape(table)}(?![\w$])'
-        return table in text and any((one[1] or default).strip('`"') == schema for one in re.finditer(name, text))
+        return table in text and any(
+            # What looks like a database's name may be the last word of a comment on the line before.
+            (one[1] or default).strip('`"') == schema or ("\n" in one[0] and default == schema)
+            for one in re.finditer(name, text)
+        )
 
     return [name for name in tables if is_named(*name)]
 

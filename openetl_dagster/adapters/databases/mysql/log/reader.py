@@ -44,7 +44,7 @@ class MySqlLog(KeyedLog):
     def table_problems(self) -> Iterator[str]:
         session = self.session
         try:
-            self.source.describe(self.table)
+            self.source.find(self.table)
             if session.about(self.table, "table_type") == "VIEW":
                 yield f'"{self.table}" is a view, which has no log. Follow its tables, or use cdc.tracking_column.'
             else:
@@ -67,9 +67,9 @@ class MySqlLog(KeyedLog):
         self.source.pin(self.table, consistent=session.is_mariadb)
         end = binlog.end(session) if resume else binlog.snapshot_place(session)
         resume = max(resume or end, start or resume or end)
+        self.source.intervals = since.get("intervals") if since else None
         self.start()
-        columns = fingerprint(encode_schema(self.source.describe(self.table).schema), self.key)
-        if since and since["columns"] != columns:
+        if since and since["columns"] != self._columns()["columns"]:
             self.reread("its columns have changed")
         latest = end if dry_run else self._last_change(end)
         if start and start < min(latest, end) and not self.is_whole:
@@ -77,8 +77,13 @@ class MySqlLog(KeyedLog):
                 self._read(start, end)
             except binlog.UnreadableError as error:
                 self.reread(f"the log has an event that cannot be decoded ({error})")
+        if not self.is_whole and self._has_long_times():
+            self.reread("a TIME column now has a value that is no time of day")
+        if self.is_whole and self.source.intervals is not None:
+            self.source.intervals = None
+            self.source.shapes.clear()
         origin = since["origin"] if since and since["file"] == resume.file else binlog.origin(session, resume)
-        return {"file": resume.file, "offset": resume.offset, "origin": origin, "columns": columns}
+        return {"file": resume.file, "offset": resume.offset, "origin": origin, **self._columns()}
 
     def lookup(self, query: Query, keys: pa.RecordBatch) -> Batches:
         if all(family(type_) == "integer" for type_ in keys.schema.types):
@@ -106,6 +111,18 @@ class MySqlLog(KeyedLog):
     @cached_property
     def _parents(self) -> dict[Name, tables.Parent]:
         return tables.parents(self.session, self.table)
+
+    def _columns(self) -> Mark:
+        schema = self.source.describe(self.table).schema
+        intervals = [field.name for field in schema if family(field.type) == "interval"]
+        return {"columns": fingerprint(encode_schema(schema), self.key), "intervals": intervals}
+
+    def _has_long_times(self) -> bool:
+        schema = self.source.describe(self.table).schema
+        if not any(family(field.type) == "time" for field in schema):
+            return False
+        with closing(self._touched.rows(self.key, self.keys_at_once)) as chunks:
+            return any(self.source.long_times(self.table, schema, among(self.session, keys)) for keys in chunks)
 
     def _last_change(self, end: Place) -> Place:
         return last_change(self.session, self.source.connection.directory, [self._name, *self._parents], end)
