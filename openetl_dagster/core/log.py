@@ -6,7 +6,7 @@ any other read.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -142,6 +142,10 @@ class LogSource(Source[ConfigT]):
 
     @abstractmethod
     def open_log(self, table: str) -> Log: ...
+
+    def leftovers(self, pipelines: Collection[str]) -> list[str]:
+        """A warning for each log that the server keeps for none of these pipelines."""
+        return []
 
     @property
     def reads_log(self) -> bool:

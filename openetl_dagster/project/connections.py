@@ -1,6 +1,6 @@
 """Tries the connections that a project or a vault describes."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.adapter import Adapter
 from openetl_dagster.core.errors import AdapterError
 from openetl_dagster.core.locks import lock_files
-from openetl_dagster.core.log import check_readiness
+from openetl_dagster.core.log import LogSource, check_readiness
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.plan import Plan, Side
 from openetl_dagster.project.planning import source_sides, target_side
@@ -26,6 +26,7 @@ class Trial:
     # A credential's id, or the place of a source that needs none.
     subject: str
     error: AdapterError | None
+    warnings: tuple[str, ...] = ()
 
 
 def try_connections(
@@ -39,27 +40,47 @@ def try_connections(
     vault = Vault(directory, vault_path)
     sides: list[Side[Any]] = []
     logged: list[Plan] = []
+    followers: list[str] = []
     if config.exists() or not adapter:
         project = Project.load(config, vault_path)
+        followers = [name for name, entry in project.entries.items() if _reads_log(entry)]
         for entry in map(project.entries.__getitem__, project.select(pipelines)):
             target = target_side(entry, "table")
             sides += [source_sides(entry)[0], *([target] if target.connector.credential_id else [])]
             logged += [plan for plan in project.plans[entry.pipeline.id] or _patterns(entry) if plan.reads_log]
     sides = [s for s in sides if adapter in (None, s.adapter) and credential in (None, s.connector.credential_id)]
     if adapter and not sides:
-        ids = [name for name in vault.ids() if vault.entry(name).type == adapter.credential_type]
+        kinds = (adapter.credential_type, *adapter.other_credentials)
+        ids = [name for name in vault.ids() if vault.entry(name).type in kinds]
+        if adapter.type == "http" and not credential:
+            # A key does not say whose it is, and trying one would show it to this vendor.
+            if adapter.id not in ids:
+                raise ConfigError(f"No pipeline uses {adapter.id}, and no entry is named so. Pass --credential.")
+            ids = [adapter.id]
         sides = [_bare_side(adapter, name, directory) for name in ([credential] if credential else ids)]
     if not sides:
         raise ConfigError("There is nothing to try: no pipeline or vault entry fits. Check --config and --vault.")
     distinct = {(side.adapter.id, side.connector.credential_id or side.claim): side for side in sides}
-    return [
-        Trial(
-            side.adapter.id,
-            side.connector.credential_id or side.place,
-            _try(side, vault) or _try_log(side, logged, vault),
-        )
-        for side in distinct.values()
-    ]
+    trials = []
+    for side in distinct.values():
+        subject, failure = side.connector.credential_id or side.place, _try(side, vault)
+        warnings = () if failure else _leftovers(side, followers, vault)
+        trials.append(Trial(side.adapter.id, subject, failure or _try_log(side, logged, vault), warnings))
+    return trials
+
+
+def _reads_log(entry: PipelineEntry) -> bool:
+    settings = (one.pipeline.cdc for one in (entry, *map(entry.for_table, entry.pipeline.overrides)))
+    return any(cdc and cdc.method == "log" for cdc in settings)
+
+
+def _leftovers(side: Side[Any], followers: list[str], vault: Vault) -> tuple[str, ...]:
+    """Also where no pipeline reads the log, since the last one that did may have been deleted."""
+    if side.adapter.capabilities.log:
+        with suppress(AdapterError), closing(side.adapter.open_source(side.connection(vault))) as source:
+            assert isinstance(source, LogSource)
+            return tuple(source.leftovers(followers))
+    return ()
 
 
 def _patterns(entry: PipelineEntry) -> list[Plan]:

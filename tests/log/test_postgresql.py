@@ -3,6 +3,7 @@
 import shutil
 import threading
 from pathlib import Path
+from unittest import mock
 
 import dagster as dg
 import pytest
@@ -11,7 +12,13 @@ from openetl_dagster import build_definitions
 from openetl_dagster.adapters.databases.postgresql.log import sensor
 from openetl_dagster.adapters.databases.postgresql.log.reader import PostgresLog
 from openetl_dagster.adapters.databases.postgresql.log.slot import Slot
+from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.core.log import RunScope
 from openetl_dagster.core.metrics import Observer
+from openetl_dagster.core.selection import Request
+from openetl_dagster.core.sync import Sync
+from openetl_dagster.project.connections import try_connections
+from openetl_dagster.project.project import Project
 from tests.orchestration.test_automation import Daemon
 from tests.support.servers import PASSWORD, postgres_server, wait_until
 from tests.support.workspace import Workspace, postgres
@@ -60,7 +67,18 @@ def two_tables(workspace, source):
     for name in "ab":
         source.sql(f"CREATE TABLE {name} (id int PRIMARY KEY, v text); INSERT INTO {name} VALUES (1, 'x'), (2, 'y')")
     follow(workspace, "a", "b")
-    workspace.run()
+    sync(workspace, "a", "b")
+
+
+def sync(workspace, *tables):
+    """Some tables in one run, without the time that Dagster takes."""
+    project = Project.load(workspace.config)
+    vault = project.open_vault()
+    with RunScope() as scope:
+        for plan in (plan for plan in project.plans["p"] if plan.name in tables):
+            one = Sync(plan, plan.source.connection(vault), plan.target.connection(vault), Observer(), Request())
+            one.scope = scope
+            one.run()
 
 
 def materialize(workspace, table):
@@ -221,13 +239,13 @@ def test_the_slot_waits_for_the_slowest_table(workspace, source, target, two_tab
     source.sql("UPDATE b SET v = 'changed' WHERE id = 1; DELETE FROM b WHERE id = 2")
     changed = now(source)
     source.sql("INSERT INTO a VALUES (3, 'z')")
-    materialize(workspace, "a")
+    sync(workspace, "a")
     # Even without the project's own notes.
     shutil.rmtree(workspace / ".openetl")
-    materialize(workspace, "a")
+    sync(workspace, "a")
     (position,) = slots(source).values()
     assert position < changed and rows(target, "a") == rows(source, "a")
-    materialize(workspace, "b")
+    sync(workspace, "b")
     assert rows(target, "b") == [("(1,changed)",)]
     assert min(slots(source).values()) > changed
 
@@ -235,7 +253,7 @@ def test_the_slot_waits_for_the_slowest_table(workspace, source, target, two_tab
 def test_the_slot_passes_other_tables_log_and_a_run_decodes_it_once(workspace, source, two_tables, monkeypatch):
     # An empty target is read whole every time.
     source.sql("DELETE FROM b")
-    workspace.run()
+    sync(workspace, "a", "b")
     # 200 MB, in values that are not compressed.
     source.sql("CREATE TABLE noise (v text); ALTER TABLE noise ALTER v SET STORAGE EXTERNAL")
     source.sql("INSERT INTO noise SELECT repeat('x', 1000000) FROM generate_series(1, 200); DROP TABLE noise")
@@ -262,7 +280,7 @@ def test_the_tables_of_a_run_show_one_moment_unless_one_is_truncated(
     workspace.run()
     assert rows(target, "a") == rows(target, "b") == [("(1,1)",), ("(2,1)",)]
     meanwhile.append("TRUNCATE b; INSERT INTO b VALUES (3, '3')")
-    workspace.run()
+    sync(workspace, "a", "b")
     assert (rows(target, "a"), rows(target, "b")) == ([("(1,2)",), ("(2,2)",)], [("(3,3)",)])
 
 
@@ -293,7 +311,8 @@ def test_the_source_is_acknowledged_only_after_the_commit(workspace, source, tar
     before = slots(source)
     target.sql("ALTER TABLE t ADD CHECK (v <> 'bad')")
     source.sql("INSERT INTO t VALUES (4, 'bad'), (5, 'good')")
-    workspace.fail()
+    with pytest.raises(AdapterError, match="t_v_check"):
+        workspace.sync()
     assert workspace.sync(dry_run=True).metrics.extracted_count == 2
     assert slots(source) == before
     target.sql("ALTER TABLE t DROP CONSTRAINT t_v_check")
@@ -323,7 +342,7 @@ def test_a_removed_table_does_not_hold_the_slot_and_loses_nothing(workspace, sou
     workspace.sync()
     assert published(source) == ["a"] and min(slots(source).values()) >= changed
     follow(workspace, "a", "b")
-    workspace.run()
+    sync(workspace, "a", "b")
     assert rows(target, "b") == [("(2,y)",)]
 
 
@@ -334,7 +353,7 @@ def test_reset_drops_the_slot_with_its_last_table(workspace, source, target, two
     assert workspace.cli("state", "reset", "--table", "b").status == 0
     assert not slots(source) and not source.sql("SELECT FROM pg_publication")
     source.sql("DELETE FROM a WHERE id = 1")
-    workspace.run()
+    sync(workspace, "a", "b")
     assert rows(target, "a") == [("(2,y)",)]
 
 
@@ -369,7 +388,8 @@ def test_two_projects_with_one_pipeline_id_have_a_slot_each_and_a_moved_one_keep
 def test_a_lost_slot_is_an_error_that_offers_a_full_refresh(workspace, source, target, table, loss):
     source.sql("DELETE FROM t WHERE id = 1")
     source.sql(loss.format(*slots(source)))
-    assert "--full-refresh" in workspace.fail()
+    with pytest.raises(AdapterError, match="--full-refresh"):
+        workspace.sync()
     assert len(rows(target)) == 3
     workspace.sync(full_refresh=True)
     source.sql("DELETE FROM t WHERE id = 2")
@@ -466,7 +486,7 @@ def test_lag_is_an_asset_check(workspace, source, two_tables):
     source.sql("CREATE TABLE noise AS SELECT generate_series(1, 150000)")
     check = materialize(workspace, "a")["log_lag"]
     assert not check.passed and "Sync every table" in check.description
-    materialize(workspace, "b")
+    sync(workspace, "b")
     assert "MB of log" in materialize(workspace, "a")["log_lag"].description
 
 
@@ -475,3 +495,31 @@ def test_much_other_log_makes_the_sensor_sync_a_quiet_table(source, table, probe
     first = probes()
     source.sql("CREATE TABLE noise AS SELECT generate_series(1, 30000)")
     assert probes() != first
+
+
+def test_a_table_that_was_swapped_out_to_another_schema_does_not_hold_the_slot(workspace, source, target, table):
+    source.sql("CREATE SCHEMA old; ALTER TABLE t SET SCHEMA old")
+    source.sql("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (9, 'new')")
+    swapped = now(source)
+    workspace.sync()
+    assert rows(target) == rows(source) and published(source) == ["t"] and min(slots(source).values()) >= swapped
+
+
+def test_a_slot_that_was_left_behind_is_named_with_the_statement_that_drops_it(workspace, source, table):
+    def warnings():
+        return [line for one in try_connections(workspace.config, None, None, None, None) for line in one.warnings]
+
+    (old,) = slots(source)
+    assert not warnings()
+    workspace.pipeline(postgres("source", table="t"), id="renamed", cdc=LOG, checks={"log_lag_mb": 1})
+    source.sql("CREATE TABLE noise AS SELECT generate_series(1, 30000)")
+    observer = mock.Mock(spec=Observer)
+    workspace.sync(observer)
+    assert any(f"pg_drop_replication_slot('{old}')" in call.args[0] for call in observer.warning.call_args_list)
+    (warning,) = warnings()
+    source.sql(warning.rpartition(": ")[2])
+    assert not warnings() and len(slots(source)) == 1 and old not in slots(source)
+    # The last pipeline that read the log is deleted.
+    workspace.pipeline(postgres("source", table="t"), id="other")
+    assert "openetl_renamed_" in workspace.cli("test-connection").stderr
+    assert try_connections(workspace / "none.yaml", None, None, "postgresql", "source")[0].warnings

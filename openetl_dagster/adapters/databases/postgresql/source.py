@@ -1,6 +1,6 @@
 """PostgreSQL as a source. All reads of one sync see one snapshot."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import replace
 from datetime import datetime
@@ -12,7 +12,7 @@ from openetl_dagster.adapters.databases.log import LoggedSqlSource
 from openetl_dagster.adapters.databases.postgresql import PostgresConfig, changes, decoding
 from openetl_dagster.adapters.databases.postgresql.copy import copy_out
 from openetl_dagster.adapters.databases.postgresql.encoding import BINARY_HEADER, BINARY_TRAILER
-from openetl_dagster.adapters.databases.postgresql.log import tables
+from openetl_dagster.adapters.databases.postgresql.log import leftovers, tables
 from openetl_dagster.adapters.databases.postgresql.log.reader import PostgresLog
 from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
 from openetl_dagster.adapters.databases.postgresql.types import DIALECT, PgType
@@ -32,6 +32,9 @@ class PostgresSource(LoggedSqlSource[PostgresConfig, PostgresSession]):
 
     def open_log(self, table: str) -> PostgresLog:
         return PostgresLog(self, table)
+
+    def leftovers(self, pipelines: Collection[str]) -> list[str]:
+        return [kept.advice for kept in leftovers.unclaimed(self.session, pipelines)]
 
     def describe(self, table: str) -> Shape:
         is_new, shape = table not in self.shapes, super().describe(table)

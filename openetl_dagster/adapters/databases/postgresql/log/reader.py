@@ -117,6 +117,11 @@ class PostgresLog(KeyedLog):
     def acknowledge(self, mark: Mark) -> None:
         self.slot.name = mark["slot"]
         self.slot.acknowledge(mark["member"], mark["lsn"])
+        run = self.follower.run
+        if run is None or self.slot.server not in run.kept:
+            self.slot.warn_of_others()
+        if run:
+            run.kept[self.slot.server] = True
 
     def release(self) -> None:
         self.slot.release(self.table)

@@ -9,7 +9,7 @@ from functools import cached_property
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.postgresql import PostgresConfig, decoding
-from openetl_dagster.adapters.databases.postgresql.log import pgoutput
+from openetl_dagster.adapters.databases.postgresql.log import leftovers, pgoutput
 from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
 from openetl_dagster.core.adapter import WILDCARD, Connection
 from openetl_dagster.core.errors import AdapterError, ErrorCode
@@ -40,13 +40,13 @@ class Slot:
 
     def __init__(self, connection: Connection[PostgresConfig], follower: Follower) -> None:
         assert connection.pipeline is not None
-        self._connection, self._observer = connection, follower.observer
+        self._connection, self._pipeline, self._observer = connection, connection.pipeline, follower.observer
         self.session = PostgresSession(connection, ErrorCode.DOWNLOAD_FAILED)
         self.server: str = self.session.scalar(
             "SELECT system_identifier || '/' || oid FROM pg_control_system(), pg_database "
             "WHERE datname = current_database()"
         )
-        self.prefix = f"openetl_{re.sub('[^a-z0-9]', '_', connection.pipeline.id.lower())[:40]}_"
+        self.prefix = leftovers.prefix_of(connection.pipeline.id)
         self.name = self.prefix + fingerprint(follower.name, self.server, self.session.schema)[:12]
         # A project that has moved keeps its slot.
         last = follower.last.mark if follower.last else {}
@@ -145,6 +145,11 @@ class Slot:
             for _ in range(1 + (floor - confirmed > _SEGMENT_BYTES)):
                 self.session.execute(f"SELECT pg_replication_slot_advance('{self.name}', '{lsn_text(floor)}')")
 
+    def warn_of_others(self) -> None:
+        for kept in leftovers.kept_logs(self.session):
+            if kept.slot != self.name and kept.megabytes > self._pipeline.checks.log_lag_mb:
+                self._observer.warning(kept.advice)
+
     def release(self, table: str) -> None:
         with self.held():
             if not self._remaining(lambda name: name != table):
@@ -175,9 +180,10 @@ class Slot:
         """Takes out the tables that the pipeline no longer names. If one comes back, it is read whole."""
         named = self._connection.config.source_tables("table_query")
         pattern = "|".join(".*".join(map(re.escape, name.split(WILDCARD))) for name in named)
-        notes, remaining = self.notes(), []
+        notes, remaining, strays = self.notes(), [], self._strays()
         for table, (member, name) in self.members().items():
-            if re.fullmatch(pattern, name, re.DOTALL) and stays(name) and notes.get(member) != _RELEASED:
+            is_named = re.fullmatch(pattern, name, re.DOTALL) and table not in strays
+            if is_named and stays(name) and notes.get(member) != _RELEASED:
                 remaining.append(member)
             elif self._owns_publication():
                 self.session.execute(f"ALTER PUBLICATION {self.name} DROP TABLE {self._relation(table)}")
@@ -186,17 +192,23 @@ class Slot:
                 self.note({member: _RELEASED})
         return remaining
 
+    def _strays(self) -> set[int]:
+        """The published tables of other schemas, unless the pipeline's tables may each have their own."""
+        configs = ((one.get("source") or {}).get("config") or {} for one in self._pipeline.overrides.values())
+        if any("schema" in config for config in configs):
+            return set()
+        rows = self.session.rows(
+            "SELECT prrelid FROM pg_publication_rel JOIN pg_class c ON c.oid = prrelid JOIN pg_namespace n "
+            f"ON n.oid = relnamespace WHERE nspname <> {self.session.literal(self.session.schema)}::name"
+        )
+        return {table for (table,) in rows}
+
     def _create(self) -> None:
         session = self.session
         self.drop()
-        for (other,) in session.rows(
-            "SELECT slot_name FROM pg_replication_slots WHERE database = current_database() "
-            f"AND slot_name ~ '^{self.prefix}[0-9a-f]{{12}}$'"
-        ):
-            self._observer.warning(
-                f"The slot {other} keeps log for a pipeline of this id with another target. "
-                f"If that is no longer synced, run: SELECT pg_drop_replication_slot('{other}');"
-            )
+        for kept in leftovers.kept_logs(session):
+            if kept.is_here and kept.prefix == self.prefix:
+                self._observer.warning(f"A pipeline of this id has had another target or schema. {kept.advice}")
         self._observer.info(f"Creating the slot {self.name}, which waits for transactions that are writing now.")
         try:
             session.execute(f"SET statement_timeout = '{_LONGEST_WAIT_SECONDS}s'")
