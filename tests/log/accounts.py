@@ -1,5 +1,6 @@
 """One table of accounts, changed in the same ways on each of the three databases."""
 
+import threading
 from contextlib import closing
 
 from tests.support.mongodb import credential, mongo
@@ -8,13 +9,16 @@ from tests.support.workspace import postgres
 
 
 class SqlAccounts:
-    def __init__(self, database, connector):
+    def __init__(self, database, connector, resources):
+        self._own, self._resources = threading.local(), resources
         self.database, self.credential, self.connector = database, database.credential, connector
         database.sql("CREATE TABLE t (_id int PRIMARY KEY, name varchar(20) NOT NULL, balance int NOT NULL)")
 
     def apply(self, *changes):
         """In one transaction."""
-        with closing(self.database.connect()) as connection, connection.cursor() as cursor:
+        if not hasattr(self._own, "connection"):
+            self._own.connection = self._resources.enter_context(closing(self.database.connect()))
+        with self._own.connection.cursor() as cursor:
             cursor.execute("BEGIN")
             for kind, *values in changes:
                 statement = {
@@ -67,9 +71,9 @@ class MongoAccounts:
         return [(one["_id"], one["name"], one["balance"]) for one in self.collection.find(sort=[("_id", 1)])]
 
 
-def open_accounts(kind, request):
+def open_accounts(kind, request, resources):
     if kind == "mongodb":
         return MongoAccounts(request.getfixturevalue("mongodb"))
     if kind == "mysql":
-        return SqlAccounts(request.getfixturevalue("mysql_database"), mysql("source", table="t"))
-    return SqlAccounts(request.getfixturevalue("source"), postgres("source", table="t"))
+        return SqlAccounts(request.getfixturevalue("mysql_database"), mysql("source", table="t"), resources)
+    return SqlAccounts(request.getfixturevalue("source"), postgres("source", table="t"), resources)

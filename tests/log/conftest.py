@@ -1,8 +1,17 @@
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import pytest
 
+from openetl_dagster.core.pool import pooling
 from openetl_dagster.project.project import Project
+
+
+@pytest.fixture(autouse=True)
+def pooled(request):
+    """The syncs of a test hand their connections on, as the tables of a run do. So a lock that one kept would show."""
+    # A new privilege may reach only new connections.
+    with nullcontext() if "test_connection" in request.node.name else pooling():
+        yield
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """For each line of its input, syncs over and over in a new process, and kills that.
 
-A line has the number of syncs to let finish, and how far into the next the kill comes. The processes are forks, so that
-their time goes into syncs and not into imports.
+A line has the number of syncs to let finish, how far into the next the kill comes, and the project's folder. The
+processes are forks, so that their time goes into syncs and not into imports.
 """
 
 import os
@@ -11,16 +11,21 @@ import time
 from pathlib import Path
 from pkgutil import resolve_name
 
+from openetl_dagster.adapters.registry import find_adapter
 from openetl_dagster.project.project import Project
 from tests.support.workspace import Workspace
 
-workspace = Workspace(Path(sys.argv[1]))
-((plan,),) = Project.load(workspace.config).plans.values()
-for module in (plan.source.adapter.source, plan.target.adapter.target, "adbc_driver_postgresql", "pandas", "duckdb"):
+for adapter in map(find_adapter, ("postgresql", "mysql", "mongodb")):
+    resolve_name(adapter.source), resolve_name(adapter.target)
+for module in ("openetl_dagster.adapters.databases.mysql.log.reader", "adbc_driver_postgresql", "pandas", "duckdb"):
     resolve_name(module)
+print("ready", flush=True)
 
-seconds = 0.6
-for finished, share in map(str.split, sys.stdin):
+seconds = 0.4
+for line in sys.stdin:
+    finished, share, folder = line.rstrip("\n").split(" ", 2)
+    workspace = Workspace(Path(folder))
+    Project.load(workspace.config)
     hearing, telling = os.pipe()
     if not (child := os.fork()):
         while True:
@@ -34,3 +39,4 @@ for finished, share in map(str.split, sys.stdin):
     time.sleep(float(share) * seconds)
     os.kill(child, signal.SIGKILL)
     print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+    os.close(hearing)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -19,11 +20,20 @@ LOG = {"method": "log"}
 
 @pytest.fixture(params=["postgresql", "mysql", pytest.param("mongodb", marks=pytest.mark.xdist_group("mongodb"))])
 def accounts(request, workspace, target):
-    opened = open_accounts(request.param, request)
-    opened.apply(*(("insert", n, f"n{n}", 100) for n in range(2, 6)))
-    workspace.vault(source=opened, target=target)
-    workspace.pipeline(opened.connector, postgres("target"), cdc=LOG)
-    return opened
+    with ExitStack() as resources:
+        opened = open_accounts(request.param, request, resources)
+        opened.apply(*(("insert", n, f"n{n}", 100) for n in range(2, 6)))
+        workspace.vault(source=opened, target=target)
+        workspace.pipeline(opened.connector, postgres("target"), cdc=LOG)
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def killer():
+    command = [sys.executable, "-m", "tests.log.killer"]
+    with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "ready\n"
+        yield process
 
 
 def copied(target):
@@ -31,7 +41,7 @@ def copied(target):
 
 
 def test_changes_apply_in_order(workspace, accounts, target):
-    assert workspace.run().asset["loaded_count"] == 4
+    assert workspace.sync().metrics.loaded_count == 4
     for change in (("insert", 1, "new", 1), ("pay", 5, 1), ("delete", 1), ("delete", 2), ("insert", 2, "back", 2)):
         accounts.apply(change)
     # A delete carries only the key, and the other columns are required.
@@ -78,7 +88,7 @@ def test_history_gets_no_false_versions(workspace, accounts, target):
     assert versions == [(2, 100, False), (2, 101, True), (3, 100, False), (4, 100, True), (5, 100, True)]
 
 
-def test_kills_under_load_show_only_whole_transactions_and_lose_nothing(workspace, accounts, target, request):
+def test_kills_under_load_show_only_whole_transactions_and_lose_nothing(workspace, accounts, target, killer, request):
     accounts.apply(*(("insert", n, f"n{n}", 100) for n in range(6, 32)))
     stopped, dice = threading.Event(), random.Random(request.node.name)
 
@@ -92,17 +102,13 @@ def test_kills_under_load_show_only_whole_transactions_and_lose_nothing(workspac
             accounts.apply(*changes, ("delete", passing), ("pay", -amount, ids[1]))
             ids[2] = new
 
-    command = [sys.executable, "-m", "tests.log.killer", workspace.folder]
-    with (
-        ThreadPoolExecutor() as pool,
-        subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as killer,
-    ):
+    with ThreadPoolExecutor() as pool:
         writers = [pool.submit(write, list(range(2 + n, 32, 2)), itertools.count(100 + n, 2)) for n in range(2)]
         seen = set()
         try:
             for turn in range(7):
                 # The first two kills hit the first load.
-                print(int(turn >= 2), dice.random(), file=killer.stdin, flush=True)
+                print(int(turn >= 2), dice.random(), workspace.folder, file=killer.stdin, flush=True)
                 assert int(killer.stdout.readline()) == -signal.SIGKILL
                 rows = copied(target) if target.sql("SELECT to_regclass('t')")[0][0] else []
                 assert not rows or (len(rows), sum(row[2] for row in rows)) == (30, 3000)

@@ -12,7 +12,7 @@ from pymongo.errors import OperationFailure
 from openetl_dagster.adapters.documents.mongodb.streams import WatchedStore
 from openetl_dagster.core.errors import AdapterError
 from tests.support.mongodb import credential, mongo
-from tests.support.servers import PASSWORD
+from tests.support.servers import PASSWORD, wait_until
 
 pytestmark = pytest.mark.xdist_group("mongodb")
 LOG = {"method": "log"}
@@ -64,13 +64,24 @@ def test_removed_fields_and_new_types_arrive(workspace, things):
 
 
 def test_a_transaction_during_a_read_that_outlasts_its_snapshot_shows_whole(workspace, things, monkeypatch):
-    fetch, times = WatchedStore.fetch, []
+    fetch, times, admin = WatchedStore.fetch, [], things.database.client.admin
+
+    def is_too_old(store, table, ids, time):
+        things.database.noise.insert_one({})
+        try:
+            list(fetch(store, table, ids, time))
+        except AdapterError:
+            return True
 
     def slow(store, table, ids, time):
         times.append(time)
         if len(times) == 1:
             things.update_many({}, {"$inc": {"v": 10}})
-            raise AdapterError("SnapshotTooOld", context={"code": 239})
+            was = admin.command("setParameter", minSnapshotHistoryWindowInSeconds=0)["was"]
+            try:
+                wait_until(lambda: is_too_old(store, table, ids, time))
+            finally:
+                admin.command("setParameter", minSnapshotHistoryWindowInSeconds=was)
         return fetch(store, table, ids, time)
 
     monkeypatch.setattr(WatchedStore, "fetch", slow)
@@ -94,7 +105,9 @@ def test_a_position_before_the_oplog_is_an_error_that_offers_a_full_refresh(work
     # Making a real oplog roll over takes a minute.
     refusal = OperationFailure("ChangeStreamHistoryLost", 286, {"code": 286})
     with mock.patch.object(Collection, "watch", side_effect=[mock.Mock(), refusal]):
-        assert "--full-refresh" in workspace.fail()
+        said = " ".join(workspace.fail().split())
+    assert "oplog no longer reaches back" in said and "--full-refresh" in said
+    assert copied(workspace) == [(1, 1), (2, 2)]
     workspace.sync(full_refresh=True)
     assert copied(workspace) == [(2, 2)]
 

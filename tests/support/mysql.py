@@ -46,6 +46,8 @@ class Database:
             password=self._password,
             database=self.name,
             autocommit=True,
+            # Each TLS context takes the driver 30 ms. MySQL needs one to log in.
+            ssl_disabled=not IS_MYSQL,
             client_flag=CLIENT.MULTI_STATEMENTS,
             init_command="SET time_zone = '+00:00', sql_mode = 'ALLOW_INVALID_DATES'",
         )
