@@ -225,12 +225,16 @@ class DuckSession(embedded.DuckDialect, Session):
             if (self.count(table) or 0) <= INDEXED_UP_TO_ROWS:
                 super().add_key(table, keys)
                 return
-            missing = " OR ".join(f"{self.quote(key)} IS NULL" for key in keys)
-            groups = f"SELECT 1 FROM {self.relation(table)} GROUP BY {self.names(keys)}"
-            if self.rows(f"{groups} HAVING count(*) > 1 OR {missing} LIMIT 1"):
+            if not self.is_key(table, keys):
                 message = f"DuckDB, {self.file.name}: a key would be NULL, or in the table twice."
                 raise AdapterError(message, ErrorCode.VALIDATION_FAILED)
             self._note_key(table, keys)
+
+    def is_key(self, table: str, keys: list[str]) -> bool:
+        """Whether the rows bear it out."""
+        missing = " OR ".join(f"{self.quote(key)} IS NULL" for key in keys)
+        groups = f"SELECT 1 FROM {self.relation(table)} GROUP BY {self.names(keys)}"
+        return not self.rows(f"{groups} HAVING count(*) > 1 OR {missing} LIMIT 1")
 
     def _rebuild(self, table: str, fields: list[pa.Field], key: tuple[str, ...]) -> None:
         """DuckDB can drop no key, and change the type of no column under a constraint or beside an index."""
