@@ -79,15 +79,12 @@ class Loading:
                 )
             except NoRowsError:
                 return self._nothing_to_load()
+            current = self.source.is_current()
             load = plan_load(
-                self.plan,
-                chain,
-                shape.primary_key,
-                self.status,
-                self.request,
-                self.selection,
-                current=self.source.is_current(),
+                self.plan, chain, shape.primary_key, self.status, self.request, self.selection, current=current
             )
+            if current and self.status.exists and self._reads_newest_versions(chain, load):
+                load = replace(load, overrules=True)
             is_own_key = load.unique and len(load.keys) == len(shape.primary_key)
             # A database keeps NULL out of its key. An API only says what its key is.
             unproven = self.plan.source.adapter.capabilities.follows if is_own_key else load.mode == "upsert"
@@ -98,6 +95,16 @@ class Loading:
                 return Result(self.metrics, previous, preview=preview)
             return self._write(feed, load)
 
+    def _reads_newest_versions(self, chain: Chain, load: Load) -> bool:
+        """Whether each key that is read comes with its newest row, which is then right even if its stamp moved back."""
+        selection, cursor = self.selection, self.selection.tracking_column
+        is_cut = self.request.window or selection.has_more or selection.delta
+        if is_cut or self.plan.target.connector.shared or not (cursor and load.version and load.mode == "upsert"):
+            return False
+        followed = {name: chain.lineage.follow(name) for name in chain.schemas[0].names}
+        keys = [name for name, found in followed.items() if found and found[0] in load.keys and not found[1].rewritten]
+        return bool(keys) and self.source.shows_present_rows(selection.wanted.table, keys, cursor)
+
     def _nothing_to_load(self) -> Result:
         """There are no rows, and so no columns. A table that is to be replaced must still be emptied."""
         plan, previous = self.plan, self.status.states.get(self.plan.pipeline.id)
@@ -106,7 +113,9 @@ class Loading:
             message = "Every row is bad, so the columns are unknown and none can be stored."
             raise AdapterError(" ".join([message, *self.policy.summary()]), ErrorCode.VALIDATION_FAILED)
         mode = write_mode(plan, has_key=True)
-        ends_all = keeps_old_rows(plan) and not plan.pipeline.cdc and self.request.window is None
+        cdc, delta = plan.pipeline.cdc, self.selection.delta
+        is_whole = not (self.selection.is_partial or self.policy.count or (delta and delta.failure))
+        ends_all = self.request.window is None and (cdc.include_deletes and is_whole if cdc else keeps_old_rows(plan))
         empties = mode == "replace" or self.request.full_refresh or ends_all
         if self.request.dry_run or not (self.status.exists and empties):
             self.events.warning("There are no rows, so the columns are unknown and nothing was loaded.")
@@ -115,7 +124,7 @@ class Loading:
             shape = reader.describe(plan.target.table)
         schema, key = select_fields(shape.schema, without_stamps(shape.schema.names)), without_stamps(shape.primary_key)
         chain = Chain([], schema, self.policy, plan.pipeline.streaming)
-        if previous and keeps_old_rows(plan):
+        if previous and (keeps_old_rows(plan) or ends_all):
             key = without_stamps(previous.keys)
         load = plan_load(plan, chain, key, self.status, self.request, self.selection, current=False)
         staging, state = begin(self.target, replace(load, rejects=dict)), self._next_state(chain, load)

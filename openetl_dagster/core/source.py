@@ -1,7 +1,7 @@
 """The contract of a source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -121,6 +121,8 @@ class Source(ABC, Generic[ConfigT]):
         self.warn: Callable[[str], None] = lambda message: None
         # While set, the engine filters, sorts and limits even for an adapter that declares `pushdown`.
         self.is_spooled = False
+        # Whether the target lets a later row go over an earlier one, although `narrow` is asked for origins.
+        self.later_rows_win = False
 
     def close(self) -> None:
         self.resources.close()
@@ -211,6 +213,10 @@ class Source(ABC, Generic[ConfigT]):
 
     def is_current(self) -> bool:
         """Whether a read is sure to give each row's latest version, unlike a replica's or a late file's."""
+        return False
+
+    def shows_present_rows(self, table: str, keys: Sequence[str], cursor: str) -> bool:
+        """Whether a key's newest row in a sync's range is the key as it stands now, though it is no primary key."""
         return False
 
     def may_track(self, table: str, column: str) -> bool:

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Generic, Self, TypeVar
 
@@ -62,6 +63,20 @@ class SqlSource(Source[SqlConfigT], Generic[SqlConfigT, SessionT]):
             self.session.select(query, schema, self.relation(query.table), [highest])
         )
         return text
+
+    def shows_present_rows(self, table: str, keys: Sequence[str], cursor: str) -> bool:
+        """A view or query does. A table may be a queue, which is emptied and then gets an old version late."""
+        if self.reads_table and self.session.fold_name(table) in map(self.session.fold_name, self.list_tables()):
+            return False
+        session, schema, relation = self.session, self.describe(table).schema, self.relation(table)
+        unstamped, stamped = (
+            session.where(Condition(field=cursor, operator=test), schema) for test in ("IS NULL", "IS NOT NULL")
+        )
+        first, names = f"SELECT 1 FROM {relation} WHERE {unstamped}", session.names(keys)
+        # A row with no stamp is always read, while a stamped one of its key may lie below the range.
+        mixed = f"{first} AND ({names}) IN (SELECT {names} FROM {relation} WHERE {stamped})"
+        # The first test is cheap, and most often settles it.
+        return not all(session.rows(f"{statement} LIMIT 1") for statement in (first, mixed))
 
     def relation(self, table: str) -> str:
         if self.config.custom_query:
