@@ -96,6 +96,10 @@ class AdapterConfig(Model):
     def target_table(self, source_table: str) -> str:
         return source_table
 
+    def overwrites(self, endpoint: str) -> bool:
+        """Whether this upload, although it appends, puts a row in the place of an earlier one with its key."""
+        return False
+
     def place(self, directory: Path, table: str, action: Action) -> str:
         """Where the table is, for people."""
         return table

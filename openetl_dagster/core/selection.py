@@ -89,6 +89,7 @@ def select_rows(
     changes = None
     if cdc and by_origin:
         everything = request.window is not None or cdc.include_deletes
+        source.later_rows_win = plan.target.config.overwrites(plan.target.endpoint.id)
         changes = source.narrow(None if everything else before.position, with_origin=appends(plan))
         if not changes.origins and before.position is not None:
             return None

@@ -115,3 +115,36 @@ def test_a_token_server_that_is_down_leaves_no_row_in_doubt(workspace, hook, sen
     hook.tokens.answer = answer
     workspace.sync()
     assert hook.received == [("in", {"n": 1})]
+
+
+def test_changes_with_no_key_are_refused_where_a_new_row_could_pass_for_a_sent_one(workspace, hook, send):
+    workspace.duck("CREATE TABLE t AS SELECT 'ada' AS name, 1 AS seen", file="in.duckdb")
+    table = {"adapter_id": "duckdb", "config": {"path": "in.duckdb", "table": "t"}}
+    for rows, cdc in ("name\nada\n", {}), (table, {"tracking_column": "seen"}):
+        with pytest.raises(AdapterError, match=r"Set target\.config\.key"):
+            send(rows, target={"fields": ["name"]}, keys={"cdc": cdc})
+    assert not hook.received
+
+
+def test_an_edit_of_an_earlier_file_puts_no_older_row_back(workspace, hook, send):
+    files = {"adapter_id": "file", "config": {"path": "day_*.csv"}}
+    (workspace / "day_2.csv").write_text("id,v\n1,new\n")
+    for first in ("id,v\n1,old\n", "id,v\n1,old\n2,added\n"):
+        (workspace / "day_1.csv").write_text(first)
+        send(files, "/{id}", keys={"cdc": {}}, key="id", method="PUT")
+    assert dict(hook.received) == {"1": {"v": "new"}, "2": {"v": "added"}}
+
+
+def test_rows_are_not_sent_again_when_their_file_gets_another_name(workspace, hook, send):
+    renamed = {"adapter_id": "file", "config": {"path": "april.csv"}}
+    (workspace / "april.csv").write_text("id\n2\n1\n")
+    send("id\n1\n", key="id")
+    with pytest.raises(AdapterError, match='already sent there by pipeline "p" from table "in"'):
+        send(renamed, key="id")
+    send({**renamed, "config": {"path": "april.csv", "table": "in"}}, key="id")
+    assert [row["id"] for _, row in hook.received] == [1, 2]
+    with pytest.raises(AdapterError, match="uploads forget p"):
+        send(renamed, key="id")
+    assert workspace.cli("uploads", "forget", "p", "--table", "april").status == 0
+    send(renamed, key="id")
+    assert [row["id"] for _, row in hook.received] == [1, 2, 2, 1]

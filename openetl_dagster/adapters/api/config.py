@@ -116,6 +116,9 @@ class ApiConfig(AdapterConfig):
     def upload(self, endpoint: str) -> Upload:
         return next(upload for upload in self.service.uploads if upload.id == endpoint)
 
+    def overwrites(self, endpoint: str) -> bool:
+        return self.upload(endpoint).sends_changes
+
     def key_of(self, table: str, fields: Sequence[str]) -> tuple[str, ...]:
         """`fields` are the source's, for an API whose key has several names."""
         return self.key or self.download(table).key

@@ -27,6 +27,8 @@ class Book(Stored):
     # The Arrow schema of the last load.
     columns: str = ""
     state: TableState | None = None
+    # Whether the user has asked for all rows to be sent again.
+    is_forgotten: bool = False
 
 
 class Request(Stored):
@@ -44,8 +46,8 @@ class Request(Stored):
 class Ledger:
     """Holds digests of the rows that were sent, and the rows themselves only while they are in doubt."""
 
-    def __init__(self, store: Store, name: str) -> None:
-        self._store, self.name = store, name
+    def __init__(self, store: Store, name: str, destination: str = "") -> None:
+        self._store, self.name, self._senders = store, name, f"senders/{destination}"
         self._sent, self._open, self._rejects = (f"{kind}/{name}" for kind in ("sent", "sending", "rejects"))
 
     @property
@@ -58,6 +60,14 @@ class Ledger:
 
     def sent(self, ids: Sequence[str]) -> dict[str, str]:
         return self._store.get(self._sent, ids)
+
+    def sign(self, sender: str) -> None:
+        """Makes this record known, under a name for people, to the others of its destination."""
+        self._store.put(self._senders, {self.name: sender})
+
+    def others(self) -> dict[str, "Ledger"]:
+        senders = self._store.get(self._senders)
+        return {sender: Ledger(self._store, name) for name, sender in senders.items() if name != self.name}
 
     def open(self, request: Request) -> None:
         self._store.put(self._open, {request.id: request.model_dump_json()})
@@ -97,6 +107,7 @@ class Ledger:
     def forget(self) -> None:
         for space in (self._sent, self._open, self._rejects, f"{_BOOK}/{self.name}"):
             self._store.clear(space)
+        self.update(is_forgotten=True)
 
 
 class Copies:

@@ -17,6 +17,7 @@ from openetl_dagster.adapters.api.rows import as_sent, json_rows, spelling, with
 from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode, invalid_config
 from openetl_dagster.core.prefetch import map_ahead
 from openetl_dagster.core.records import dumps, loads
+from openetl_dagster.core.source import ORIGIN
 from openetl_dagster.core.spool import Spool
 from openetl_dagster.core.state import BOOKKEEPING, TableState
 from openetl_dagster.core.target import Load, Outcome, Staging
@@ -71,6 +72,7 @@ class Sending(Staging):
     def publish(self, state: TableState) -> Outcome:
         identity, is_key = self._identity(state.steps)
         self._check_spelling(identity)
+        self._check_other_senders(identity, is_key=is_key)
         limits = self._target.connection.pipeline and self._target.connection.pipeline.rate_limiting
         # Order matters to many services, so requests overlap only where that is asked for.
         workers = (limits and limits.concurrent_requests) or 1
@@ -96,7 +98,12 @@ class Sending(Staging):
         book, names = self._ledger.book, self._load.schema.names
         asked = [require_column(names, name, "target.config.key") for name in self._target.config.key]
         if not book.identity or self._ledger.is_empty():
-            key = asked or list(self._load.keys)
+            key, version = asked or list(self._load.keys), self._load.version
+            if not key and (ORIGIN in names or (version and version not in self._columns)):
+                raise invalid_config(
+                    "With cdc and no key, a new row that equals a sent one cannot be told from it, and would be left "
+                    "out. Set target.config.key to the columns that identify a row, or remove cdc."
+                )
             self._ledger.update(identity=key or self._columns, is_key=bool(key), steps=steps, kinds={})
             return key or self._columns, bool(key)
         if set(book.identity) - set(names) or (asked and asked != book.identity):
@@ -118,6 +125,23 @@ class Sending(Staging):
                     "Correct the values that changed its type, or run `openetl uploads forget` to send all rows again."
                 )
         self._ledger.update(kinds=before | kinds)
+
+    def _check_other_senders(self, identity: list[str], *, is_key: bool) -> None:
+        """A renamed pipeline, table or file starts a new record, which knows nothing of the rows that were sent."""
+        ledger, load = self._ledger, self._load
+        is_new = ledger.is_empty() and not ledger.book.is_forgotten and not (self._upload.sends_changes and is_key)
+        others = ledger.others() if is_new else {}
+        for batch in self._spool.batches(_ROWS_AT_ONCE) if others else ():
+            rows = zip(json_rows(batch, identity), json_rows(batch, self._columns), strict=True)
+            marks = {digest(key) + ("" if is_key else "/1"): digest(row) for key, row in rows}
+            for sender, other in others.items():
+                if other.sent(list(marks)).items() & marks.items():
+                    raise invalid_config(
+                        f"Some of these rows were already sent there by {sender}. To go on from that record, use "
+                        "those names again; a file's is source.config.table. To send all rows anyway, run "
+                        f"`openetl uploads forget {load.pipeline} --table {load.table}`."
+                    )
+        ledger.sign(f'pipeline "{load.pipeline}" from table "{load.table}"')
 
     def _settle_doubts(self) -> None:
         for request in self._ledger.in_doubt():

@@ -68,8 +68,9 @@ class ApiTarget(Target[ApiConfigT]):
     def ledger(self, table: str) -> Ledger:
         pipeline, connector, values = self.connection.pipeline, self.connection.connector, self.config.values()
         place = [values.get(name) for name in variables(self.upload.path)]
-        who = [pipeline and pipeline.id, table, connector and connector.credential_id]
-        return Ledger(self.client.store, fingerprint(who, self.upload.id, place, self.destination()))
+        credential, where = connector and connector.credential_id, (self.upload.id, place, self.destination())
+        name = fingerprint([pipeline and pipeline.id, table, credential], *where)
+        return Ledger(self.client.store, name, fingerprint(credential, *where))
 
     def check(self, table: str) -> None:
         if self.config.service.ping:

@@ -74,7 +74,7 @@ class FileSource(Source[FileConfig]):
         present = {file.name: file.version for file in self.files}
         changed = [known["files"].get(file.name, file.version) != file.version for file in self.files]
         # Of two rows with one key the later file's wins, so what follows a changed file is read again too.
-        again = changed.index(True) if any(changed) and not with_origin else len(changed)
+        again = changed.index(True) if any(changed) and (self.later_rows_win or not with_origin) else len(changed)
         self.files = [f for n, f in enumerate(self.files) if n >= again or known["files"].get(f.name) != f.version]
         # An empty file adds nothing to those that were loaded, unless it was one of them.
         if position and all(not f.size and known["files"].get(f.name, "0:").startswith("0:") for f in self.files):
