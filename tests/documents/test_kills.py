@@ -12,7 +12,7 @@ from openetl_dagster.adapters.documents import lease
 from openetl_dagster.core.errors import AdapterError
 from openetl_dagster.testing.rig import Rig, Store, merging, people
 from tests.support.mongodb import credential, mongo
-from tests.support.workspace import ROOT
+from tests.support.workspace import ROOT, file
 
 # Runs the rig's last pipeline, and dies when it has written half of its first request.
 KILLED = """
@@ -84,3 +84,10 @@ def test_rows_that_a_step_no_longer_gives_leave_the_table(rig):
         steps = {"transform": [{"type": "explode", "options": {"field": "tags"}}]}
         rig.write(rows, steps | {"upsert": {"keys": ["id", "tags"]}})
     rig.expect(pa.table({"id": [1, 1], "tags": ["b", "c"]}))
+
+
+def test_a_files_key_keeps_its_spelling_where_the_store_holds_text(rig, workspace):
+    rig.write(pa.table({"id": ["1.10", "x"], "name": ["old", "old"]}), merging())
+    (workspace / "more.csv").write_text("id,name\n1.10,new\n2.125,new\n")
+    rig.sync(file("more.csv"), rig.place | merging())
+    rig.expect(pa.table({"id": ["1.10", "2.125", "x"], "name": ["new", "new", "old"]}))

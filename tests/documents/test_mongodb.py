@@ -285,3 +285,12 @@ def test_the_examples_in_the_manual_run(workspace, source, db):
         workspace.config.write_text(example)
         (workspace / "warehouse.duckdb").unlink(missing_ok=True)
         assert {asset["loaded_count"] for asset in workspace.run().json["assets"]} == {1}
+
+
+def test_schema_names_another_database(workspace, db):
+    other = db.client[f"{db.name}_other"]
+    db.t.insert_one({"_id": 1, "v": "a"})
+    workspace.pipeline(mongo(table="t"), mongo(schema=other.name))
+    workspace.sync()
+    assert list(other.t.find()) == [{"_id": 1, "v": "a"}]
+    db.client.drop_database(other)

@@ -2,10 +2,12 @@
 
 from abc import abstractmethod
 from contextlib import closing
-from functools import cached_property
+from functools import cached_property, partial
+
+import pyarrow as pa
 
 from openetl_dagster.adapters.documents.book import Book
-from openetl_dagster.adapters.documents.census import ID
+from openetl_dagster.adapters.documents.census import ID, field_of
 from openetl_dagster.adapters.documents.lease import Lease
 from openetl_dagster.adapters.documents.scratch import scratch, token
 from openetl_dagster.adapters.documents.staging import DocumentStaging
@@ -38,10 +40,12 @@ class DocumentTarget(Target[ConfigT]):
     def status(self, table: str) -> TableStatus:
         if self.store.incarnation(table) is None:
             return TableStatus(exists=False)
-        states = Book.of(self.store, table).table_states()
+        book = Book.of(self.store, table)
+        states = book.table_states()
         follows = any(state.progress for state in states.values())
         with closing(self.store.scan(Scan(table, {}, fields=(), page_rows=1))) as pages:
-            return TableStatus(True, states, follows and next(pages, None) is None)
+            lacks_rows = follows and next(pages, None) is None
+        return TableStatus(True, states, lacks_rows, partial(self._columns, table, book), forgets_types=True)
 
     def begin(self, load: Load) -> DocumentStaging:
         return self.resources.enter_context(closing(DocumentStaging(self.store, load, self._lease(load.table))))
@@ -75,6 +79,13 @@ class DocumentTarget(Target[ConfigT]):
             disk.executemany("INSERT INTO keys VALUES (?)", rows)
             repeats = "SELECT count(*) FROM (SELECT 1 FROM keys GROUP BY key HAVING count(*) > 1)"
             return int(disk.execute(repeats).fetchone()[0])
+
+    def _columns(self, table: str, book: Book) -> list[pa.Field]:
+        """Those that were written, or else those of the first documents."""
+        if (written := book.written) is not None:
+            return list(written)
+        census = self.store.census(Scan(table, {}, page_rows=100, top=100))
+        return [field_of(name, tally, self.store.codec.dialect) for name, tally in census.items()]
 
     def _lease(self, table: str) -> Lease:
         if table not in self._leases:

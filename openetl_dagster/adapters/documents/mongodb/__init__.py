@@ -1,6 +1,7 @@
 """MongoDB."""
 
 import json
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
@@ -8,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from openetl_dagster.adapters.databases.config import ServerCredentials
 from openetl_dagster.adapters.databases.log_rules import log_rules
 from openetl_dagster.config.base import Name, Names
-from openetl_dagster.core.adapter import Adapter, AdapterConfig, Addresses, Capabilities, Category, Endpoint
+from openetl_dagster.core.adapter import Action, Adapter, AdapterConfig, Addresses, Capabilities, Category, Endpoint
 
 
 def _as_json(value: Any) -> Any:
@@ -16,6 +17,7 @@ def _as_json(value: Any) -> Any:
 
 
 class MongoConfig(AdapterConfig):
+    schema_: Name | None = Field(None, alias="schema", description="A database other than the credential's.")
     table: Name | None = Field(
         None, description="One collection. On a target, the source's name by default; `{table}` stands for that name."
     )
@@ -41,6 +43,9 @@ class MongoConfig(AdapterConfig):
         if self.tables or self.custom_query:
             raise ValueError("a target takes table, not tables or custom_query")
         return (self.table or "{table}").replace("{table}", source_table)
+
+    def place(self, directory: Path, table: str, action: Action) -> str:
+        return f"{self.schema_}.{table}" if self.schema_ else table
 
 
 class MongoCredentials(ServerCredentials):

@@ -39,7 +39,7 @@ def connect(connection: Connection[MongoConfig]) -> Database[Document]:
     try:
         options = {option: value for option, value in given.items() if value is not None}
         client: MongoClient[Document] = MongoClient(keys.url or keys.host or "localhost", **options)
-        name = keys.database or client.get_default_database("test").name
+        name = connection.config.schema_ or keys.database or client.get_default_database("test").name
         # Whatever the URL says, a write that is not confirmed could be lost behind a saved watermark.
         return client.get_database(name, codec_options=OPTIONS, write_concern=WriteConcern("majority"))
     except OSError as error:
