@@ -51,7 +51,7 @@ def _commands(group: Any, prefix: str) -> Iterator[list[str]]:
             yield from _commands(command, f"{prefix} {name}")
         else:
             options = [f"`{one.opts[0]}`" for one in command.params if one.opts[0].startswith("--")]
-            yield [f"`{prefix} {name}`", " ".join(options), command.help]
+            yield [f"`{prefix} {name}`", " ".join(options), " ".join(command.help.split())]
 
 
 def _markdown(table: Table) -> str:

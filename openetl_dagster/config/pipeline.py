@@ -175,8 +175,12 @@ class Pipeline(Model):
     )
     checks: Checks = Field(default_factory=Checks, description="Asset checks.")
     checkpoint: Checkpoints = Field(default_factory=Checkpoints, description="Resuming long loads.")
-    schema_changes: Literal["evolve", "freeze"] = Field("evolve", description="What a changed source column does.")
-    error_handling: ErrorHandling = Field(default_factory=ErrorHandling, description="Retries.")
+    schema_changes: Literal["evolve", "freeze"] = Field(
+        "evolve", description="What a [changed source column](write-modes.md#schema-changes) does."
+    )
+    error_handling: ErrorHandling = Field(
+        default_factory=ErrorHandling, description="Retries, and what a [bad row](bad-rows.md) does."
+    )
     streaming: Streaming = Field(default_factory=Streaming, description="How rows move.")
     rate_limiting: RateLimiting = Field(default_factory=RateLimiting, description="Limits for APIs.")
     webhooks: tuple[Webhook, ...] = Field((), description="Who is [told](monitoring.md) of errors and changes.")

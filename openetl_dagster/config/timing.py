@@ -46,7 +46,7 @@ Zone = Annotated[str, AfterValidator(_zone)]
 class Cdc(Model):
     method: Literal["cursor", "log"] = Field("cursor", description="`log` reads the [database's log](log-cdc.md).")
     tracking_column: Name | None = Field(
-        None, description="A timestamp, date, integer or ISO text that grows when a row changes. Files need none."
+        None, description="A timestamp, date, integer or ISO text that grows when a row changes."
     )
     lookback: Annotated[int | timedelta, BeforeValidator(_lookback)] | None = Field(
         None, description="How far below the watermark to read. 1h for a time, 1d for a date, 1,000 for an integer."
@@ -54,7 +54,9 @@ class Cdc(Model):
     last_sync: Annotated[str, BeforeValidator(_cursor_value)] | None = Field(
         None, description="Where syncs start. Rows below this are read only by a backfill or `--full-refresh`."
     )
-    include_deletes: bool = Field(False, description="Compare all keys on each sync, and delete rows that are gone.")
+    include_deletes: bool = Field(
+        False, description="Delete rows that are gone at the source. In a database, each sync compares all keys."
+    )
     soft_delete_column: Name | None = Field(
         None, description="A row leaves the target when this is true, not 0, a time, or text such as `Y` or `deleted`."
     )

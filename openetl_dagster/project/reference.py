@@ -48,8 +48,11 @@ def _default(field: FieldInfo) -> str:
     value = field.default
     if field.is_required():
         return "required"
-    if field.default_factory or value in (None, ()):
+    if field.default_factory or value in (None, (), ""):
         return ""
     if isinstance(value, timedelta):
-        return f"`{value.total_seconds():g}s`"
+        hours, rest = divmod(value, timedelta(hours=1))
+        return f"`{value.total_seconds():g}s`" if rest else f"`{hours}h`"
+    if isinstance(value, tuple):
+        return f"`[{', '.join(value)}]`"
     return f"`{str(value).lower() if isinstance(value, bool) else value}`"

@@ -8,3 +8,6 @@ pipelines:
     target:
       adapter_id: duckdb
       config: {path: warehouse.duckdb}
+    # Each run replaces the tables. To read only what changed, add one of:
+    # cdc: {tracking_column: updated_at, include_deletes: true}
+    # cdc: {method: log}
