@@ -50,7 +50,7 @@ class Notices:
         for post, (_, webhook, event) in posts.items():
             if error := post.exception():
                 reason = error.message if isinstance(error, AdapterError) else type(error).__name__
-                observer.warning(f"The webhook at {urlsplit(webhook.url).hostname} missed a {event} event: {reason}.")
+                observer.warning(f"The webhook at {urlsplit(webhook.url).hostname} missed the {event} event: {reason}.")
 
     def _deliver(self, pipeline_id: str, webhook: Webhook, event: WebhookEvent, assets: list[dict[str, Any]]) -> None:
         body = {

@@ -53,11 +53,15 @@ def unfinished_runs(instance: dg.DagsterInstance) -> list[dg.DagsterRun]:
 
 def is_busy(instance: dg.DagsterInstance, job_name: str, keys: set[dg.AssetKey]) -> bool:
     for run in unfinished_runs(instance):
-        if run.job_name == job_name or keys & set(run.asset_selection or ()):
-            latest = instance.get_records_for_run(run.run_id, limit=1, ascending=False).records
-            if run.status == _UNFINISHED[0] or not latest or time.time() - latest[0].timestamp < 3 * HEARTBEAT_SECONDS:
-                return True
+        concerns = run.job_name == job_name or keys & set(run.asset_selection or ())
+        if concerns and (run.status == dg.DagsterRunStatus.QUEUED or not is_silent(instance, run)):
+            return True
     return False
+
+
+def is_silent(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
+    latest = instance.get_records_for_run(run.run_id, limit=1, ascending=False).records
+    return bool(latest) and time.time() - latest[0].timestamp >= 3 * HEARTBEAT_SECONDS
 
 
 def _is_alive(pid: int) -> bool:

@@ -23,9 +23,12 @@ def alarm_sensor(pipeline_id: str, plans: list[Plan]) -> dg.SensorDefinition:
         if reason == "STEP_FAILURE":
             return
         notices, is_whole = Notices(run.run_id), run.job_name == dagster_name(pipeline_id, "sync")
+        message = context.failure_event.message or "The run died."
+        # This may arrive after the retry's own message.
+        message += " Another run takes its place." * (run.tags.get("dagster/will_retry") == "true")
         for plan in plans:
             if dg.AssetKey(plan.asset_key) in run.asset_selection if run.asset_selection else is_whole:
-                notices.add(plan.pipeline, "error", plan.label, context.failure_event.message or "The run died.")
+                notices.add(plan.pipeline, "error", plan.label, message)
         notices.send(StepObserver(context.log, RunListener()))
 
     return alarm

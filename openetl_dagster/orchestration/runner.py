@@ -30,7 +30,8 @@ class Runner:
         dry_run: bool = False,
     ) -> None:
         """A sync, or with `keys` a backfill of the partitioned tables from the first key to the last."""
-        plans, tags = self._project.plans[pipeline_id], {PROCESS_TAG: this_process()}
+        # The daemon cannot start such a run again, so it must not promise to.
+        plans, tags = self._project.plans[pipeline_id], {PROCESS_TAG: this_process(), "dagster/max_retries": "0"}
         partition_key = None
         if keys is None:
             tags |= {SYNC_TAG: "true"}

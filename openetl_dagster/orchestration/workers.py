@@ -11,6 +11,8 @@ from dagster_celery.make_app import make_app
 from dagster_celery.tags import DAGSTER_CELERY_TASK_ID_TAG
 from dagster_celery.tasks import create_execute_job_task
 
+from openetl_dagster.orchestration.activity import is_silent
+
 _BROKER = os.environ.get("OPENETL_BROKER_URL")
 _PATIENCE_SECONDS = 3
 # One silence may be a hiccup of the broker.
@@ -39,8 +41,9 @@ class WorkerLauncher(CeleryRunLauncher):
         return False
 
     def check_run_worker_health(self, run: dg.DagsterRun) -> CheckRunHealthResult:
-        # A run with no task is one that `openetl run` executes itself.
-        if (task := run.tags.get(DAGSTER_CELERY_TASK_ID_TAG)) is None or self._is_running(task):
+        # A run with no task is one that `openetl run` executes itself. Dead, it would keep a place in the queue.
+        task = run.tags.get(DAGSTER_CELERY_TASK_ID_TAG)
+        if self._is_running(task) if task else not is_silent(self._instance, run):
             del self._silences[run.run_id]
             return CheckRunHealthResult(WorkerStatus.RUNNING)
         self._silences[run.run_id] += 1

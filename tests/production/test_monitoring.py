@@ -9,6 +9,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from standardwebhooks import Webhook
 
 from openetl_dagster import build_definitions
+from openetl_dagster.orchestration import activity
+from openetl_dagster.orchestration.instance import dagster_home, open_instance
+from openetl_dagster.project.project import Project
 from tests.support.api import FakeApi, route
 from tests.support.docs import example
 from tests.support.servers import HOST, free_port, running
@@ -69,7 +72,7 @@ def test_a_dead_webhook_fails_no_sync_and_keeps_its_path_secret(workspace, recei
     keys = receiver.keys | {"webhooks": [{"url": f"http://{HOST}:{free_port()}/private-path", "events": "complete"}]}
     workspace.pipelines({"id": "p", "data": [{"id": 1}], **keys})
     said = workspace.run().stderr
-    assert "missed a complete event" in said and "private-path" not in said
+    assert "missed the complete event" in said and "private-path" not in said
     assert workspace.duck("FROM p") == [(1,)]
 
 
@@ -83,9 +86,27 @@ def test_a_failure_before_the_run_and_a_run_that_dies_are_told_too(workspace, so
     with dg.DagsterInstance.ephemeral() as instance:
         run = instance.create_run_for_job(definitions.resolve_job_def("p_sync"))
         event = instance.report_run_failed(run, "Its worker is gone.")
+        run = run.with_tags({"dagster/will_retry": "true"})
         context = dg.build_run_status_sensor_context("p_alarm", event, instance, run).for_run_failure()
         definitions.resolve_sensor_def("p_alarm")(context)
-    assert receiver.take()["error"]["text"] == "Pipeline p failed.\np/p: Its worker is gone."
+    assert (
+        receiver.take()["error"]["text"] == "Pipeline p failed.\np/p: Its worker is gone. Another run takes its place."
+    )
+
+
+def test_a_run_of_a_command_that_fell_silent_gives_up_its_place_in_the_queue(workspace, monkeypatch):
+    from openetl_dagster.orchestration.workers import WorkerLauncher
+
+    monkeypatch.setattr(activity, "HEARTBEAT_SECONDS", 0.01)
+    workspace.pipelines({"id": "p", "data": [{"id": 1}]})
+    workspace.run()
+    with open_instance(dagster_home(Project(workspace.config))) as instance:
+        (run,), launcher = instance.get_runs(limit=1), WorkerLauncher("dagster", "memory://")
+        launcher.register_instance(instance)
+        assert "Still running." in [entry.user_message for entry in instance.all_logs(run.run_id)]
+        for seconds, last in ((60, "RUNNING"), (0, "NOT_FOUND")):
+            monkeypatch.setattr(activity, "HEARTBEAT_SECONDS", seconds)
+            assert [launcher.check_run_worker_health(run).status.value for _ in range(2)] == ["RUNNING", last]
 
 
 def test_the_docs_example_tells_of_an_error(workspace, source, receiver, monkeypatch):
