@@ -6,8 +6,10 @@ All but the project's own targets is thrown away when it stops. With no configur
 import argparse
 import json
 import os
+import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -77,7 +79,7 @@ def cluster(config: Path | None, port: int) -> Iterator[Cluster]:
         postgres, s3 = stack.enter_context(postgres_server()), stack.enter_context(moto_server())
         storage, redis_port = postgres.database(), free_port()
         login = f"postgres:{quote(PASSWORD, safe='')}@{HOST}:{postgres.port}"
-        environment = os.environ | {
+        settings = {
             "DAGSTER_HOME": str(home),
             "OPENETL_CONFIG": str((config or _sample(home, postgres.database())).resolve()),
             "OPENETL_STORE_URL": f"postgresql+psycopg2://{login}/{storage.name}",
@@ -91,6 +93,9 @@ def cluster(config: Path | None, port: int) -> Iterator[Cluster]:
             # Celery asks for this before it runs as root.
             "C_FORCE_ROOT": "true",
         }
+        (home / "env").write_text("".join(f"export {name}={shlex.quote(value)}\n" for name, value in settings.items()))
+        # Dagster leaves a temporary folder for each run's logs.
+        environment = os.environ | settings | {"TMPDIR": str(home)}
         one = Cluster(f"http://{HOST}:{port}", home, storage, s3.bucket("dagster"), redis_port, environment)
         stack.enter_context(one.redis)
         one.restart_redis()
@@ -126,7 +131,17 @@ if __name__ == "__main__":
     parser.add_argument("--config", type=Path)
     parser.add_argument("--port", type=int, default=3000)
     options = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        socket.create_server((HOST, options.port)).close()
+    except OSError as error:
+        parser.error(f"cannot serve on port {options.port}: {error.strerror}. Choose another with --port.")
+    if options.config and not options.config.is_file():
+        parser.error(f"there is no file {options.config}")
+    # The processes have sessions of their own, so they would outlive a closed terminal.
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, signal.default_int_handler)
+    print("Starting the stack.", flush=True)
     with suppress(KeyboardInterrupt), cluster(options.config, options.port) as started:
-        print(f"Dagster is at {started.url}, and its logs are in {started.home}. Ctrl-C stops it.", flush=True)
+        print(f"Dagster is at {started.url}, and its logs are in {started.home}. Ctrl-C stops it.")
+        print(f"For `openetl status` and `openetl run`, in another shell: . {started.home / 'env'}", flush=True)
         signal.pause()
