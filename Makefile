@@ -27,6 +27,7 @@ lint: .venv/installed-dev
 
 docs: .venv/installed-dev
 	$(BIN)/python -m scripts.reference
+	$(BIN)/python -m benchmarks.chart
 
 bench: .venv/installed-dev
 	scripts/install-servers

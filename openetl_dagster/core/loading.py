@@ -12,8 +12,9 @@ from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.events import Events
 from openetl_dagster.core.feed import Feed
 from openetl_dagster.core.history import begin, stamped, without_stamps
+from openetl_dagster.core.load_planning import plan_load
 from openetl_dagster.core.metrics import Metrics
-from openetl_dagster.core.modes import keeps_old_rows, mask_fingerprints, plan_load, write_mode
+from openetl_dagster.core.modes import keeps_old_rows, mask_fingerprints, write_mode
 from openetl_dagster.core.parallel import ParallelRead
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.policy import TARGET, Policy

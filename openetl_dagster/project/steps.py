@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
-from openetl_dagster.config.base import Model
 from openetl_dagster.adapters.registry import find_adapter
+from openetl_dagster.config.base import Model
 from openetl_dagster.config.loader import PipelineEntry
 from openetl_dagster.config.pipeline import POLICIES, Connector
 from openetl_dagster.config.problems import ConfigError, KeyPath, Problem, suggest

@@ -1,7 +1,7 @@
 import pytest
 
 from openetl_dagster import AdapterError, ErrorCode
-from openetl_dagster.adapters.databases.target import SqlStaging
+from openetl_dagster.adapters.databases.staging import SqlStaging
 from openetl_dagster.config.pipeline import ErrorHandling
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.retry import retrying

@@ -257,4 +257,6 @@ def test_a_large_duckdb_table_keeps_its_key_without_an_index(workspace, source, 
     workspace.duck("INSERT INTO t VALUES (3, 3, 3)")
     assert "more than once" in workspace.fail()
     workspace.pipeline({"adapter_id": "duckdb", "config": {"table": "t"}}, postgres("target"))
+    assert '"primary_key":[]' in workspace.cli("discover", "--json").stdout
+    workspace.duck("DELETE FROM t WHERE a = 3")
     assert '"primary_key":["b","a"]' in workspace.cli("discover", "--json").stdout

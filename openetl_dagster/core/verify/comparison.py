@@ -17,9 +17,10 @@ from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.events import Events
 from openetl_dagster.core.feed import Feed
 from openetl_dagster.core.history import without_stamps
+from openetl_dagster.core.load_planning import plan_load
 from openetl_dagster.core.log import LogSource, follower_of
 from openetl_dagster.core.metrics import Metrics, Observer
-from openetl_dagster.core.modes import check_masks, check_writers, columns_kept_as_text, plan_load, with_default_mode
+from openetl_dagster.core.modes import check_masks, check_writers, columns_kept_as_text, with_default_mode
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.policy import SOURCE, TARGET, Policy
 from openetl_dagster.core.reading import read

@@ -11,7 +11,7 @@ from openetl_dagster.adapters.databases.file_source import FileDatabaseSource
 from openetl_dagster.adapters.databases.target import SqlTarget
 from openetl_dagster.core.casting import cast_batch
 from openetl_dagster.core.embedded import holdable, stream
-from openetl_dagster.core.source import Batches, Query
+from openetl_dagster.core.source import Batches, Query, Shape
 from openetl_dagster.core.types import select_fields
 
 
@@ -24,6 +24,13 @@ class DuckSource(FileDatabaseSource[DuckConfig, DuckSession]):
 
     def read(self, query: Query) -> Batches:
         return read_rows(self.session, query, self.describe(query.table).schema, self.relation(query.table))
+
+    def _table_shape(self, table: str) -> Shape:
+        shape = super()._table_shape(table)
+        key = list(shape.primary_key)
+        # Nothing stops another program from breaking a key that is only noted.
+        is_true = not key or self.session.enforces_key(table) or self.session.is_key(table, key)
+        return shape if is_true else replace(shape, primary_key=())
 
     def version(self, table: str) -> str | None:
         return self.stamp(self.session.file, ".wal") if self.is_plain_table(table, self.session.file) else None
