@@ -5,6 +5,7 @@ import uuid
 from binascii import unhexlify
 from decimal import Context, Decimal, Inexact, InvalidOperation
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -24,7 +25,8 @@ from openetl_dagster.core.types import (
 
 _NUMBERS = ("boolean", "integer", "decimal", "float")
 _ISO_DURATION = re.compile(r"P(-?\d+)M(-?\d+)DT(-?[\d.]+)S")
-_USUAL_UUID = r"^[[:xdigit:]]{8}(-[[:xdigit:]]{4}){3}-[[:xdigit:]]{12}$"
+_UUID_DASHES = [8, 13, 18, 23]
+_UUID_DIGITS = [place for place in range(36) if place not in _UUID_DASHES]
 _PIECES = 16
 _DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 
@@ -144,7 +146,10 @@ def _parse(text: pa.Array, type_: pa.DataType) -> pa.Array:
     """The reverse of `to_text`."""
     want = family(type_)
     if want == "uuid":
-        return pa.ExtensionArray.from_storage(type_, _parse_uuids(text))
+        if (usual := usual_uuids(text)) is not None:
+            return usual
+        values = [None if value is None else uuid.UUID(value).bytes for value in text.to_pylist()]
+        return pa.ExtensionArray.from_storage(type_, pa.array(values, pa.binary(16)))
     if want == "binary":
         return pa.array([None if value is None else _parse_bytes(value) for value in text.to_pylist()], type_)
     if want == "interval":
@@ -158,15 +163,20 @@ def _parse(text: pa.Array, type_: pa.DataType) -> pa.Array:
     return _parse_number(text, type_) if want in ("integer", "decimal", "float") else text.cast(type_)
 
 
-def _parse_uuids(text: pa.Array) -> pa.Array:
-    if not pc.all(pc.match_substring_regex(text, _USUAL_UUID), min_count=0).as_py():
-        return pa.array(
-            [None if value is None else uuid.UUID(value).bytes for value in text.to_pylist()], pa.binary(16)
-        )
-    spelled = text.fill_null(str(uuid.UUID(int=0))).cast(pa.binary(36))
-    digits = bytes(spelled.buffers()[1][spelled.offset * 36 :][: len(text) * 36]).replace(b"-", b"")
-    values = pa.Array.from_buffers(pa.binary(16), len(text), [None, pa.py_buffer(unhexlify(digits))])
-    return pc.if_else(text.is_valid(), values, None) if text.null_count else values
+def usual_uuids(text: pa.Array) -> pa.Array | None:
+    """None unless all are spelled as 8-4-4-4-12 digits."""
+    try:
+        spelled = text.fill_null(str(uuid.UUID(int=0))).cast(pa.binary(36))
+        letters = np.frombuffer(spelled.buffers()[1], np.uint8, len(text) * 36, spelled.offset * 36).reshape(-1, 36)
+        data = unhexlify(letters.take(_UUID_DIGITS, axis=1))
+    except ValueError:
+        return None
+    if (letters[:, _UUID_DASHES] != ord("-")).any():
+        return None
+    values = pa.Array.from_buffers(pa.binary(16), len(text), [None, pa.py_buffer(data)])
+    return pa.ExtensionArray.from_storage(
+        pa.uuid(), pc.if_else(text.is_valid(), values, None) if text.null_count else values
+    )
 
 
 def _parse_number(text: pa.Array, type_: pa.DataType) -> pa.Array:

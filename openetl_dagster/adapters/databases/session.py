@@ -201,8 +201,8 @@ class Session(Dialect):
         """Empties the table, and takes its primary key away, in the load's transaction."""
         raise invalid_config(f"The key of {table} has changed, which cannot be done here in one step. Drop the table.")
 
-    def enforces_key(self, table: str) -> bool:
-        """Whether the database itself keeps the key of the table's shape unique."""
+    def key_holds(self, table: str, shape: Shape) -> bool:
+        """Whether the shape's key is unique, as it is wherever the database enforces it."""
         return True
 
     def add_key(self, table: str, keys: list[str]) -> None:

@@ -100,7 +100,7 @@ class SqlTarget(Target[SqlConfigT], Generic[SqlConfigT, SessionT]):
         session, shape = self.session, self.session.shape(table)
         assert shape is not None
         names = [find_column(shape.schema.names, session.fit_name(key)) or key for key in keys]
-        if shape.primary_key and set(shape.primary_key) <= set(names) and session.enforces_key(table):
+        if shape.primary_key and set(shape.primary_key) <= set(names) and session.key_holds(table, shape):
             return 0
         known = {field.name: session.exact(session.quote(field.name), field) for field in shape.schema}
         values = ", ".join(known.get(name) or session.quote(name) for name in names)

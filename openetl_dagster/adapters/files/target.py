@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from itertools import chain
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -29,6 +30,8 @@ from openetl_dagster.core.spool import Spool
 from openetl_dagster.core.state import TableState
 from openetl_dagster.core.target import Load, Outcome, Staging, TableStatus, Target
 from openetl_dagster.core.types import encode_schema, family, find_column, select_fields
+
+_SMALL_KEYS = 2**26
 
 
 class FileTarget(Target[FileConfig]):
@@ -73,7 +76,7 @@ class FileTarget(Target[FileConfig]):
         names = [find_column(stored.schema().names, key) or key for key in keys]
         first = select_fields(stored.schema(), names[:1])
         with closing(stored.rows(first, stored.files)) as batches:
-            if family(first[0].type) == "integer" and _ascends(batch[0] for batch in batches):
+            if family(first[0].type) == "integer" and _small_and_distinct(batch[0] for batch in batches):
                 return 0
         from openetl_dagster.adapters.files.merge import count_repeats
 
@@ -233,11 +236,11 @@ class FileStaging(ShelfStaging):
                 yield window, spool.batches(label=window)
 
 
-def _ascends(arrays: Iterable[pa.Array]) -> bool:
-    last = None
+def _small_and_distinct(arrays: Iterable[pa.Array]) -> bool:
+    """Settles the usual kind of key without a database. Only the pages of the table that are touched take memory."""
+    seen, count = np.zeros(_SMALL_KEYS, bool), 0
     for array in filter(len, arrays):
-        values = array.to_numpy(zero_copy_only=False)
-        if array.null_count or (values[1:] <= values[:-1]).any() or (last is not None and values[0] <= last):
+        if array.null_count or (values := array.to_numpy()).min() < 0 or values.max() >= _SMALL_KEYS:
             return False
-        last = values[-1]
-    return True
+        seen[values], count = True, count + len(values)
+    return bool(np.count_nonzero(seen) == count)

@@ -27,10 +27,7 @@ class DuckSource(FileDatabaseSource[DuckConfig, DuckSession]):
 
     def _table_shape(self, table: str) -> Shape:
         shape = super()._table_shape(table)
-        key = list(shape.primary_key)
-        # Nothing stops another program from breaking a key that is only noted.
-        is_true = not key or self.session.enforces_key(table) or self.session.is_key(table, key)
-        return shape if is_true else replace(shape, primary_key=())
+        return shape if self.session.key_holds(table, shape) else replace(shape, primary_key=())
 
     def version(self, table: str) -> str | None:
         return self.stamp(self.session.file, ".wal") if self.is_plain_table(table, self.session.file) else None

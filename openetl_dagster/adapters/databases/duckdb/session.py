@@ -31,6 +31,8 @@ _INDEX_BYTES_A_ROW = 160
 # So a larger table's key is only noted in the comments of its columns.
 INDEXED_UP_TO_ROWS = 500_000
 _KEY_NOTE = re.compile(r" ?openetl-key:(\d+)/\d+")
+_NARROW_COLUMNS, _NARROW_ROW_BYTES = 32, 400
+_BITMAP_KEYS = 2**27
 _UPDATED_IN_MEMORY_BYTES = 32 * 2**20
 
 
@@ -38,7 +40,8 @@ class DuckSession(embedded.DuckDialect, Session):
     # Rows keep their order here, so the built-in number serves.
     arrival = "rowid"
     has_savepoints = False
-    _staged_bytes = 0
+    _staged_bytes = _reserved_mb = 0
+    _limit_mb = embedded.MEMORY_LIMIT_MB
 
     def __init__(self, file: Path, schema: str, *, read_only: bool, trace: Callable[[str], None] | None) -> None:
         self.file, self.schema, self.trace = file, schema, trace
@@ -98,8 +101,9 @@ class DuckSession(embedded.DuckDialect, Session):
         key = self._declared_key(table) or [noted[place] for place in sorted(noted) if is_whole]
         return Shape(self.query_shape(self.relation(table)).schema, tuple(key))
 
-    def enforces_key(self, table: str) -> bool:
-        return bool(self._declared_key(table))
+    def key_holds(self, table: str, shape: Shape) -> bool:
+        # Nothing stops another program from breaking a key that is only noted.
+        return not shape.primary_key or bool(self._declared_key(table)) or self.is_key(table, list(shape.primary_key))
 
     def _declared_key(self, table: str) -> list[str]:
         keys = self.rows(
@@ -151,6 +155,7 @@ class DuckSession(embedded.DuckDialect, Session):
         carried, rows = pa.schema(map(types.carrier, schema)), 0
         for batch in batches:
             self._staged_bytes += batch.nbytes
+            self._limit_memory(self._staging_memory(batch))
             with self.translated():
                 # The transaction keeps whatever was registered in it, and a spent reader holds nothing.
                 reader = pa.RecordBatchReader.from_batches(
@@ -158,7 +163,21 @@ class DuckSession(embedded.DuckDialect, Session):
                 )
                 self.connection.register("_openetl_batch", reader)
             rows += self.execute(f"INSERT INTO {relation} ({self.names(schema.names)}) FROM _openetl_batch")
+        self._limit_memory(embedded.MEMORY_LIMIT_MB)
         return rows
+
+    def _staging_memory(self, batch: pa.RecordBatch) -> int:
+        """DuckDB fills whatever it may with blocks that it has written already. Narrow rows need much less."""
+        is_narrow = batch.num_columns <= _NARROW_COLUMNS and batch.nbytes <= batch.num_rows * _NARROW_ROW_BYTES
+        is_long = self._staged_bytes > _UPDATED_IN_MEMORY_BYTES
+        # A source in the same file shares the limit.
+        is_alone = is_narrow and is_long and self.scalar("FROM duckdb_connection_count()") == 1
+        return embedded.MEMORY_LIMIT_MB // (2 if is_alone else 1)
+
+    def _limit_memory(self, megabytes: int) -> None:
+        if self._reserved_mb + megabytes != self._limit_mb:
+            self._limit_mb = self._reserved_mb + megabytes
+            self.execute(f"SET memory_limit = '{self._limit_mb}MB'")
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
@@ -194,7 +213,8 @@ class DuckSession(embedded.DuckDialect, Session):
         rows = sum(self.scalar(f"SELECT count(*) FROM {relation}") for relation in relations)
         if not {*map(self.fold_name, indexed)} & {*map(self.fold_name, relations)}:
             rows = min(rows, INDEXED_UP_TO_ROWS) * (len(relations) == 1)
-        self.execute(f"SET memory_limit = '{embedded.MEMORY_LIMIT_MB + rows * _INDEX_BYTES_A_ROW // 10**6}MB'")
+        self._reserved_mb = rows * _INDEX_BYTES_A_ROW // 10**6
+        self._limit_memory(embedded.MEMORY_LIMIT_MB)
 
     def widen(self, table: str, fields: list[pa.Field]) -> None:
         shape, names = self.shape(table), {field.name for field in fields}
@@ -232,6 +252,13 @@ class DuckSession(embedded.DuckDialect, Session):
 
     def is_key(self, table: str, keys: list[str]) -> bool:
         """Whether the rows bear it out."""
+        relation, shape, first = self.relation(table), self.query_shape(self.relation(table)), self.quote(keys[0])
+        if len(keys) == 1 and family(shape.schema.field(keys[0]).type) == "integer":
+            ((low, high),) = self.rows(f"SELECT min({first}), max({first}) FROM {relation}")
+            # A bit for each number takes far less time and memory than grouping.
+            if low is not None and high - low < _BITMAP_KEYS:
+                bits = f"bitstring_agg(({first}::HUGEINT - ({low:d}))::BIGINT, 0, {high - low:d})"
+                return bool(self.scalar(f"SELECT bit_count({bits}) = count(*) FROM {relation}"))
         missing = " OR ".join(f"{self.quote(key)} IS NULL" for key in keys)
         groups = f"SELECT 1 FROM {self.relation(table)} GROUP BY {self.names(keys)}"
         return not self.rows(f"{groups} HAVING count(*) > 1 OR {missing} LIMIT 1")

@@ -129,11 +129,14 @@ class Block(Cells):
 
 @dataclass(frozen=True, kw_only=True)
 class CsvGrid(Grid):
+    # By a piece's offset and size: its block's length, tidiness and lines. A second pass need not find them again.
+    cuts: dict[tuple[int, int], tuple[int, bool, int]] = field(default_factory=dict, compare=False)
+
     def map(self, work: Callable[[Cells], T], refuse: Refuse) -> Generator[T, None, None]:
-        return _map_blocks(self.file, self.layout, work, refuse)
+        return _map_blocks(self, work, refuse)
 
 
-def _map_blocks(file: File, layout: Layout, work: Callable[[Block], T], refuse: Refuse) -> Generator[T, None, None]:
+def _map_blocks(grid: CsvGrid, work: Callable[[Block], T], refuse: Refuse) -> Generator[T, None, None]:
     """In order, with a few blocks being worked on at a time. `refuse` is called on the caller's thread."""
     ahead: deque[tuple[Block, Future[T]]] = deque()
 
@@ -145,7 +148,7 @@ def _map_blocks(file: File, layout: Layout, work: Callable[[Block], T], refuse: 
 
     with (
         ThreadPoolExecutor(_WORKERS, "openetl-csv") as pool,
-        closing(_blocks(file, layout, refuse is not None)) as blocks,
+        closing(_blocks(grid, refuse is not None)) as blocks,
     ):
         while True:
             try:
@@ -164,7 +167,8 @@ def _map_blocks(file: File, layout: Layout, work: Callable[[Block], T], refuse: 
             yield finished()
 
 
-def _blocks(file: File, layout: Layout, skips_bad_rows: bool) -> Generator[Block, None, None]:
+def _blocks(grid: CsvGrid, skips_bad_rows: bool) -> Generator[Block, None, None]:
+    file, layout, offset = grid.file, grid.layout, 0
     rest, skip, line = b"", layout.offset, layout.line
     with closing(text_chunks(file, layout.encoding, layout.skip_footer)) as chunks:
         for chunk, is_last in chunks:
@@ -172,10 +176,13 @@ def _blocks(file: File, layout: Layout, skips_bad_rows: bool) -> Generator[Block
             if is_last and layout.skip_footer is None and not layout.is_exact:
                 _refuse_total(file, layout, rest, line)
             while rest:
-                end, is_tidy = layout.dialect.whole_records(rest, is_last)
+                if (piece := (offset, len(rest))) not in grid.cuts:
+                    end, is_tidy = layout.dialect.whole_records(rest, is_last)
+                    grid.cuts[piece] = end, is_tidy, end and count_lines(rest, end)
+                end, is_tidy, lines = grid.cuts[piece]
                 if end:
                     yield Block(file, layout, skips_bad_rows, rest[:end], line, is_tidy)
-                    rest, line = rest[end:], line + count_lines(rest, end)
+                    rest, line, offset = rest[end:], line + lines, offset + end
                 elif is_last or len(rest) > MAX_ROW_BYTES:
                     raise quote_error(file, line)
                 if not is_last:

@@ -10,14 +10,13 @@ import pyarrow.compute as pc
 from openetl_dagster.adapters.files.readers.csv.grid import Cells
 from openetl_dagster.adapters.files.readers.csv.numbers import cast_number
 from openetl_dagster.adapters.files.readers.csv.spelling import Kind, Reading, Spelling, all_match
-from openetl_dagster.core.casting import cast_exact
+from openetl_dagster.core.casting import cast_exact, usual_uuids
 from openetl_dagster.core.errors import BadValueError
 from openetl_dagster.core.types import INSTANTS, family, type_name
 
 # What programs write for a missing value. What people type, such as "n/a" or "-", is text, and so shows as drift.
 MISSING_MARKERS = ("NA", "N/A", "#N/A", "NULL", "null", "\\N")
 _BLANKS = " \t\r\n\u00a0"
-_UUID = "[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 _ADVICE: dict[Kind, str] = {
     "number": 'has numbers such as 1,234 or 1.234, which can be read in two ways. Set decimal to "." or ","',
     "date": "has dates such as 01/02/2026 or 1/2/26, which can be read in more than one way. "
@@ -153,7 +152,7 @@ def _cast_if_plain(text: pa.Array, type_: pa.DataType) -> pa.Array | None:
     elif kind == "float":
         is_plain = all_match(text, r"-?\d{1,30}(?:\.\d+)?(?:e-\d+)?")
     elif kind == "uuid":
-        return _uuids(text) if all_match(text, _UUID) else None
+        return usual_uuids(text) if len(text) else None
     elif kind in (*INSTANTS, "boolean"):
         # A cast is slow to fail, so it is tried on a few cells first.
         text[:16].cast(type_)
@@ -161,14 +160,6 @@ def _cast_if_plain(text: pa.Array, type_: pa.DataType) -> pa.Array | None:
     else:
         is_plain = kind == "text"
     return text.cast(type_) if is_plain else None
-
-
-def _uuids(text: pa.Array) -> pa.Array:
-    filled = text.fill_null("00000000-0000-0000-0000-000000000000")
-    joined = pc.binary_join(pa.ListArray.from_arrays([0, len(filled)], filled), "")[0].as_buffer().to_pybytes()
-    data = pa.py_buffer(bytes.fromhex(joined.replace(b"-", b"").decode()))
-    values = pa.Array.from_buffers(pa.binary(16), len(text), [None, data])
-    return pa.ExtensionArray.from_storage(pa.uuid(), pc.if_else(text.is_valid(), values, None))
 
 
 def _cast(reading: Reading, field: pa.Field) -> pa.Array:
