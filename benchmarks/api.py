@@ -77,7 +77,7 @@ def run(bench: Bench) -> None:
 
     def verify(api: Orders, file: str = "warehouse.duckdb", table: str = "orders") -> None:
         with duckdb.connect(folder / file) as target:
-            assert list(target.sql(SUMS.format(table)).fetchone()) == api.sums, f"{file} differs from the API"
+            assert list(target.sql(SUMS.format(table)).fetchall()[0]) == api.sums, f"{file} differs from the API"
 
     def ours(api: Orders, at_once: int) -> list[str]:
         source = {"adapter_id": "http", "config": {"url": f"{api.url}/orders", "paging": {"type": "page"}}}

@@ -64,8 +64,8 @@ def _options(
 
 
 def main() -> None:
-    # Start-up makes a million objects that stay, and the default would look through them again and again.
-    gc.set_threshold(20_000)
+    # Start-up and each batch of records make many objects, which the default would look through again and again.
+    gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     try:
         app()

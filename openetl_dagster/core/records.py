@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -19,7 +18,9 @@ from openetl_dagster.core.errors import BadValueError
 from openetl_dagster.core.text import to_text
 
 # A float names every number of up to 15 digits, with an exponent of up to two.
-_LONG_NUMBER = re.compile(rb"[\d.]{16}|\d[eE][-+]?\d{3}")
+_LONG_NUMBERS = (b"0" * 16, b"0e000", b"0e-000")
+# Searching for these shapes is much faster than a regular expression.
+_SHAPES = bytes.maketrans(b"123456789.E+", b"0000000000e-")
 _EXACT_IN_FLOAT = 2**53
 _PLAIN_TYPES = {
     str: pa.string(),
@@ -33,7 +34,8 @@ _PLAIN_TYPES = {
 
 def loads(text: bytes) -> Any:
     """Parses JSON. A number that a float would round becomes a Decimal. Raises ValueError."""
-    return json.loads(text, parse_float=exact_number) if _LONG_NUMBER.search(text) else orjson.loads(text)
+    may_round = any(map(text.translate(_SHAPES).__contains__, _LONG_NUMBERS))
+    return json.loads(text, parse_float=exact_number) if may_round else orjson.loads(text)
 
 
 def exact_number(text: str) -> float | Decimal:

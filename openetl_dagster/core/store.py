@@ -110,6 +110,10 @@ class LocalStore(Store):
     def reserve(self, name: str, seconds: float, *, delay: float = 0) -> float:
         with self._turn, self._pace:
             now = time.time()
+            if not seconds and not delay:
+                # Every request asks this, and it books nothing.
+                ends = self._pace.execute("SELECT value FROM entries WHERE space = '' AND key = ?", [name]).fetchall()
+                return max([0.0, *(end - now for (end,) in ends)])
             ((end,),) = self._pace.execute(
                 "INSERT INTO entries VALUES ('', :name, :start + :seconds) "
                 "ON CONFLICT DO UPDATE SET value = max(value, :start) + :seconds RETURNING value",
