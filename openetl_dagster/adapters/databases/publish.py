@@ -77,6 +77,8 @@ class Publication:
             raise self._conflict(f"{count:,} rows have a key that the table holds already, and on_conflict is error")
         if load.soft_delete:
             self._update(self.columns, f"NOT {self._is_live()} AND {self._not_older('s', 't')}")
+        if load.on_conflict == "update" and self.session.merges_in_one_pass(load.table, self.keys):
+            return self._merge(load.tracked_columns, self._not_older("s", "t"))
         if load.on_conflict == "update":
             self._update(load.tracked_columns, self._not_older("s", "t"))
         return self._insert(f"NOT {self._known()}")
@@ -230,12 +232,27 @@ class Publication:
         )
 
     def _update(self, columns: list[str], condition: str) -> None:
+        if names := self._updatable(columns):
+            which = f"{self._same_key('t', 's')} AND {condition} AND {self._changed(names)}"
+            self.loaded += self.session.update(self.load.table, self.table, self.stage, names, which)
+
+    def _merge(self, columns: list[str], condition: str) -> None:
+        """`_update` and `_insert`, with one search of the table."""
+        session, computed = self.session, self.session.computed_columns(self.load.table, updating=False)
+        statement = f"MERGE INTO {self.table} AS t USING {self.stage} AS s ON {self._same_key('t', 's')} "
+        if names := self._updatable(columns):
+            values = ", ".join(f"{name} = s.{name}" for name in map(session.quote, names))
+            statement += f"WHEN MATCHED AND {condition} AND {self._changed(names)} THEN UPDATE SET {values} "
+        new = [name for name in self.columns if name not in computed]
+        insert = f"INSERT ({session.names(new)}) {session.insert_option} VALUES ({session.names(new, 's')})"
+        self.loaded += session.execute(f"{statement}WHEN NOT MATCHED THEN {insert}")
+
+    def _updatable(self, columns: list[str]) -> list[str]:
         fixed = {*self.keys, *self.session.computed_columns(self.load.table, updating=True)}
-        if not (names := [name for name in columns if name not in fixed]):
-            return
-        changed = self.session.differs(self._exact(names, "t."), self._exact(names, "s."))
-        which = f"{self._same_key('t', 's')} AND {condition} AND {changed}"
-        self.loaded += self.session.update(self.load.table, self.table, self.stage, names, which)
+        return [name for name in columns if name not in fixed]
+
+    def _changed(self, names: list[str]) -> str:
+        return self.session.differs(self._exact(names, "t."), self._exact(names, "s."))
 
     def _delete(self, condition: str) -> None:
         end = None if self.load.clears else self.load.end_column

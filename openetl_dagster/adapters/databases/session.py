@@ -213,6 +213,10 @@ class Session(Dialect):
         """Copies these columns from `s` to `t` where `which` holds."""
         return self.execute(f"{self.update_from(relation, stage, list(map(self.quote, names)))} WHERE {which}")
 
+    def merges_in_one_pass(self, table: str, keys: list[str]) -> bool:
+        """Whether MERGE does the same to the table as an UPDATE and then an INSERT."""
+        return False
+
     def update_from(self, table: str, stage: str, names: list[str]) -> str:
         """Up to its WHERE, the statement that copies these quoted columns from `s` to `t`."""
         return f"UPDATE {table} AS t SET {', '.join(f'{name} = s.{name}' for name in names)} FROM {stage} AS s"

@@ -23,6 +23,7 @@ from openetl_dagster.core.types import family, native_of, type_name
 
 # Counting a larger table on every run would cost more than a small sync.
 _COUNTED_UP_TO_BYTES = 2 * 2**30
+_HAS_MERGE = 150000
 
 
 class PostgresSession(Client, Session):
@@ -144,6 +145,18 @@ class PostgresSession(Client, Session):
         name = self.scalar(f"SELECT conname FROM pg_constraint WHERE conrelid = {oid} AND contype = 'p'")
         freed = "".join(f", ALTER {self.quote(key)} DROP NOT NULL" for key in shape.primary_key)
         self.execute(f"ALTER TABLE {self.relation(table)} DROP CONSTRAINT {self.quote(name)}{freed}")
+
+    def merges_in_one_pass(self, table: str, keys: list[str]) -> bool:
+        # With a second unique index, an update must first free the value that an insert takes.
+        shape = self.shape(table)
+        if self.connection.info.server_version < _HAS_MERGE or not shape or set(shape.primary_key) != set(keys):
+            return False
+        is_plain: bool = self.scalar(
+            "SELECT relkind = 'r' AND NOT (relhasrules OR relhassubclass OR relrowsecurity) AND NOT EXISTS ("
+            "SELECT FROM pg_index WHERE indrelid = c.oid AND (indisunique OR indisexclusion) AND NOT indisprimary) "
+            f"FROM pg_class AS c WHERE oid = {self.incarnation(table)}"
+        )
+        return is_plain
 
     def differs(self, left: list[str], right: list[str]) -> str:
         # Compares stored bytes, so it works for types with no equality, such as json.
