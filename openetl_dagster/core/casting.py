@@ -168,7 +168,7 @@ def usual_uuids(text: pa.Array) -> pa.Array | None:
     try:
         spelled = text.fill_null(str(uuid.UUID(int=0))).cast(pa.binary(36))
         letters = np.frombuffer(spelled.buffers()[1], np.uint8, len(text) * 36, spelled.offset * 36).reshape(-1, 36)
-        data = unhexlify(letters.take(_UUID_DIGITS, axis=1))
+        data = unhexlify(letters.take(_UUID_DIGITS, axis=1).tobytes())
     except ValueError:
         return None
     if (letters[:, _UUID_DASHES] != ord("-")).any():
