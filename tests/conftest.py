@@ -3,6 +3,7 @@ import os
 import hypothesis
 import pytest
 
+from openetl_dagster.config import secrets
 from tests.support.servers import postgres_server, redis_server, required
 from tests.support.stores import STORES
 from tests.support.ui import browser_page
@@ -27,6 +28,13 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def forget_secrets():
+    """One test's password must not be blanked out of another's messages."""
+    yield
+    secrets._patterns.clear()
 
 
 @pytest.fixture(scope="session")

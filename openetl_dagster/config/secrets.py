@@ -16,6 +16,6 @@ def remember(secret: str) -> None:
 
 
 def redact(text: str) -> str:
-    for secret in sorted(_patterns, key=len, reverse=True):
+    for secret in sorted((secret for secret in list(_patterns) if secret in text), key=len, reverse=True):
         text = re.sub(_patterns[secret], "***", text)
     return _URL_PASSWORD.sub(r"\1***\3", text)

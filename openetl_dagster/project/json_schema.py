@@ -23,7 +23,13 @@ class _AsWritten(GenerateJsonSchema):
 
     def function_before_schema(self, schema: Any) -> JsonSchemaValue:
         inner = super().function_before_schema(schema)
-        if "properties" in inner and schema["function"]["function"].__name__ != "_other_spellings":
+        if "allowed" in inner.get("properties", ()):
+            # A column's rule may be just its type, and takes `enum` for `allowed`.
+            return inner | {
+                "type": ["object", "string"],
+                "properties": inner["properties"] | {"enum": {"type": "array"}},
+            }
+        if "properties" in inner:
             return inner
         # Such a validator takes shorter spellings, as of a duration or a list of one.
         return {"anyOf": [inner, {"type": _PLAIN}]}

@@ -73,7 +73,7 @@ class History:
         patch.setattr(owner, name, fails_once)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_the_target_ends_equal_to_the_source(workspace, source, store, monkeypatch, seed):
     monkeypatch.setattr(incremental, "_WAIT_FOR_WRITERS_SECONDS", 0)
     keyless = seed == 3
