@@ -4,6 +4,7 @@ import os
 import re
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from openetl_dagster.core.records import dumps, loads
 
 _CONTAINER_TOOLS = ("docker", "podman", "nerdctl")
 _TROUBLE = re.compile(r"\S.*?(rror|xception|CRITICAL|FATAL|ERROR)|(Error|CRITICAL|FATAL|ERROR)")
+_LOG_LINES = 2000
 _MAX_QUOTED = 1000
 
 
@@ -37,7 +39,7 @@ class Caller:
     settings: Settings
     # The longest that it may print nothing but logs.
     patience: timedelta
-    # Another thread gives it each line of stderr.
+    # Gets the last lines of stderr, once the process has ended.
     on_log: Callable[[str], None]
     # Whether its text is withheld, since it might quote a value that is to be masked.
     is_discreet: bool = False
@@ -97,12 +99,14 @@ class Caller:
             options = _write(folder, {"--config": self.settings.current(), **files}, is_open=mounted != command)
             options = [] if list(arguments) == ["spec"] else options
             rewritten = _FileWatch(folder / "config.json", self.settings)
+            # They wait, since one may quote a new token before its update has been read from the other pipe.
+            logs: deque[str] = deque(maxlen=_LOG_LINES)
             process = Process(
                 [*mounted, *arguments, *options],
                 self.directory,
                 variables_of(self.config),
                 on_output=partial(_store_updates, self.settings),
-                on_log=self.on_log,
+                on_log=logs.append,
             )
             heard = time.monotonic()
 
@@ -120,6 +124,8 @@ class Caller:
                     yield process, watch
             finally:
                 rewritten.look()
+                for line in list(logs):
+                    self.on_log(line)
         if process.status and process.ended_by_itself:
             raise ExitError(self._ending(process), ErrorCode.DOWNLOAD_FAILED)
 
