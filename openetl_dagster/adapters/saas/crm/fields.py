@@ -1,5 +1,6 @@
 """Holds names against the account's own fields, since a CRM passes over an unknown one in silence."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -18,10 +19,10 @@ from openetl_dagster.core.types import require_column
 CrmConfigT = TypeVar("CrmConfigT", bound=CrmConfig)
 
 
-class CrmClient(Client[CrmConfigT]):
+class CrmClient(Client[CrmConfigT], ABC):
+    @abstractmethod
     def fields(self, path: str) -> dict[str, str]:
         """The type of each field of the records that an endpoint's path stands for."""
-        raise NotImplementedError
 
 
 class CrmSource(SaasSource[CrmConfigT]):
