@@ -22,6 +22,7 @@ from openetl_dagster.core.policy import SOURCE, Policy
 from openetl_dagster.core.pool import SOURCE_CONNECTIONS, within_caps
 from openetl_dagster.core.preview import Preview
 from openetl_dagster.core.retry import retrying
+from openetl_dagster.core.scratch import remove_abandoned_folders
 from openetl_dagster.core.selection import Request, select_rows
 from openetl_dagster.core.source import Source
 from openetl_dagster.core.target import TableStatus, Target
@@ -48,6 +49,7 @@ class Sync:
 
     def run(self) -> Result:
         started, plan = time.monotonic(), self.plan
+        remove_abandoned_folders()
         self.events.emit("start", f"Syncing {plan.source.place} to {plan.target.place}.")
         try:
             result = retrying(plan.pipeline.error_handling, self.events)(self._attempt)
