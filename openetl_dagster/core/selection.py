@@ -9,9 +9,10 @@ from typing import Any
 import orjson
 import pyarrow as pa
 
-from openetl_dagster.config.filters import Condition, Filter, Group, all_of
+from openetl_dagster.config.filters import Condition, Filter, Group, all_of, conditions
 from openetl_dagster.config.timing import Cdc
 from openetl_dagster.core.cursor import Cursor
+from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.incremental import next_increment
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.plan import Plan
@@ -36,6 +37,8 @@ class Request:
     dry_run: bool = False
     # The same for a run and its automatic retries, which must not append again what it has committed.
     load_id: str = field(default="", compare=False)
+    # Lets a full refresh give up the rows of files that are gone.
+    drop_missing: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,11 +86,15 @@ def select_rows(
     # Columns count only where their values can change without the cursor, as when one is added with a default.
     described = source.describe(table).schema if cdc and not by_origin and not capabilities.schemaless else None
     before = starting_progress(plan, source, status, request, observer, described)
+    if described is not None:
+        before = _unless_redefined(before, _definition(plan, source, described), observer)
     recalled = capabilities.schemaless and before.position is not None
     if capabilities.schemaless:
         source.recall(table, before.position)
     changes = None
     if cdc and by_origin:
+        if request.full_refresh and not request.drop_missing:
+            _refuse_to_drop_missing(plan, source, status)
         everything = request.window is not None or cdc.include_deletes
         source.later_rows_win = plan.target.config.overwrites(plan.target.endpoint.id)
         changes = source.narrow(None if everything else before.position, with_origin=appends(plan))
@@ -121,6 +128,34 @@ def select_rows(
     if request.window or selection.progress is None:
         return selection
     return replace(selection, progress=selection.progress.model_copy(update={"position": source.surveyed(table)}))
+
+
+def _refuse_to_drop_missing(plan: Plan, source: Source[Any], status: TableStatus) -> None:
+    """The target may hold the only copy of the rows of files that were loaded and then moved away."""
+    state, cdc = status.states.get(plan.pipeline.id), plan.pipeline.cdc
+    # These pipelines lose no row by a full refresh that they would otherwise keep.
+    if plan.target.connector.shared or plan.target.adapter.capabilities.sends or (cdc and cdc.include_deletes):
+        return
+    if state and state.progress and (count := source.count_missing(state.progress.position)):
+        raise invalid_config(
+            f"{count:,} of the files that were loaded into {plan.target.place} {'is' if count == 1 else 'are'} gone "
+            f"from {plan.source.place}, and --full-refresh would erase the rows. "
+            "Put the files back, or add --drop-missing to give those rows up."
+        )
+
+
+def _definition(plan: Plan, source: Source[Any], schema: pa.Schema) -> dict[str, str]:
+    """Without the marks of columns that the pipeline does not look at."""
+    query = wanted_query(plan, schema)
+    used = {"", *query.fields, *(one.field for one in conditions(query.filter))}
+    return {name: mark for name, mark in source.definition(query.table).items() if name in used}
+
+
+def _unless_redefined(before: Progress, definition: dict[str, str], observer: Observer) -> Progress:
+    if all(before.definition.get(name, mark) == mark for name, mark in definition.items()):
+        return before.model_copy(update={"definition": definition})
+    observer.info("The source table was altered in a way that can change values, so all rows are read again.")
+    return Progress(fingerprint=before.fingerprint, identity=before.identity, definition=definition)
 
 
 def _new_origins(whole: Selection, changes: Changes, before: Progress, cdc: Cdc, schema: pa.Schema) -> Selection:

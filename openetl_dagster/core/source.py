@@ -175,9 +175,20 @@ class Source(ABC, Generic[ConfigT]):
         """The highest finite value of the query's one field, as text."""
         raise invalid_config("This source cannot follow a tracking column.")
 
+    def definition(self, table: str) -> dict[str, str]:
+        """Marks that change when DDL may have changed values, which moves no tracking column.
+
+        A mark is filed under its column's name, or under "" if it is about the whole table. Called after `describe`.
+        """
+        return {}
+
     def narrow(self, position: Any, *, with_origin: bool) -> Changes:
         """From now on hold only what is new since `position`, with an ORIGIN column if asked."""
         raise invalid_config("This source has no cursor of its own. Set cdc.tracking_column.")
+
+    def count_missing(self, position: Any) -> int:
+        """How many files that were loaded up to `position` are gone. Called before `narrow`."""
+        return 0
 
     # A source that declares `follows`, and one with `cdc.method: log`, has the next two in their place.
 

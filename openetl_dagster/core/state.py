@@ -55,6 +55,8 @@ class Progress(BaseModel):
     columns: str | None = None
     # The columns by which appended rows are told apart.
     identity: list[str] | None = None
+    # What `Source.definition` gave.
+    definition: dict[str, str] = Field(default_factory=dict)
 
 
 class TableState(Stored):
