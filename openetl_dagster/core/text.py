@@ -1,5 +1,6 @@
 """The one text form of every value, for targets that hold it only as text."""
 
+import re
 import uuid
 from typing import Any
 
@@ -12,6 +13,10 @@ from openetl_dagster.core.types import INSTANTS, TICKS_A_DAY, as_integers, famil
 
 # The years 1 to 9999, in days since 1970.
 _FIRST_DAY, _LAST_DAY = -719162, 2932896
+# The start of a date whose year has a sign or over four digits. Release 0.1.0 wrote the year -43 as -043.
+FAR_YEAR = r"^([-+]\d{3,7}|[1-9]\d{4,6})(-\d\d-\d\d)"
+# The calendar repeats every 400 years.
+_CYCLE_YEARS, _CYCLE_DAYS = 400, 146097
 
 
 def to_text(array: pa.Array) -> pa.Array:
@@ -72,6 +77,24 @@ def to_interval(array: pa.Array) -> pa.Array:
     return pa.array([None if n is None else (0, 0, n) for n in nanoseconds], pa.month_day_nano_interval())
 
 
+def parse_instants(text: pa.Array, type_: pa.DataType) -> pa.Array:
+    """Arrow's cast of ISO text to a date or a timestamp, but also for years before 0 and after 9999."""
+    try:
+        return text.cast(type_)
+    except pa.ArrowInvalid:
+        if not pc.any(pc.match_substring_regex(text, FAR_YEAR)).as_py():
+            raise
+    near, days = text.to_pylist(), [0] * len(text)
+    for row, value in enumerate(near):
+        if value and (found := re.match(FAR_YEAR, value)):
+            cycles, year = divmod(int(found[1]) - 2000, _CYCLE_YEARS)
+            near[row], days[row] = f"{2000 + year}{value[found.end(1) :]}", cycles * _CYCLE_DAYS
+    ticks = as_integers(pa.array(near, pa.string()).cast(type_))
+    unit = "ms" if pa.types.is_date64(type_) else getattr(type_, "unit", "D")
+    shift = pc.multiply_checked(pa.array(days), TICKS_A_DAY.get(unit, 1))
+    return pc.add_checked(ticks, shift).cast(ticks.type).view(type_)
+
+
 def _instants(array: pa.Array) -> pa.Array:
     if pa.types.is_date64(array.type):
         array = array.cast(pa.date32())
@@ -84,7 +107,9 @@ def _instants(array: pa.Array) -> pa.Array:
     if pc.any(unusual).as_py():
         # Arrow prints a wrong year past 32767.
         far = np.datetime_as_string(ticks.fill_null(0).to_numpy().astype(f"datetime64[{unit}]"))
-        text = pc.if_else(unusual, pc.replace_substring(pa.array(far, pa.string()), "T", " "), text)
+        # ISO 8601 has at least four digits after the sign, and NumPy only three.
+        far = pc.replace_substring_regex(pa.array(far, pa.string()), r"^-(\d{3})-", r"-0\1-")
+        text = pc.if_else(unusual, pc.replace_substring(far, "T", " "), text)
     if zoned:
         text = _wrap("", text, "+00:00")
     return pc.if_else(is_infinite(array), pc.if_else(pc.greater(ticks, 0), "infinity", "-infinity"), text)
