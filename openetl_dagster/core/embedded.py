@@ -1,6 +1,5 @@
 """DuckDB as the engine's own workbench, and what the DuckDB adapter shares with it."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -10,6 +9,7 @@ import pyarrow as pa
 
 from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.prefetch import prefetch
+from openetl_dagster.core.scratch import scratch_folder
 from openetl_dagster.core.sql import Dialect
 from openetl_dagster.core.types import Native, column, family, is_number_text
 
@@ -67,7 +67,7 @@ def stream(connection: duckdb.DuckDBPyConnection, select: str, batch_size: int) 
 @contextmanager
 def workbench() -> Iterator[duckdb.DuckDBPyConnection]:
     """A throwaway database that spills to the temporary folder."""
-    with tempfile.TemporaryDirectory(prefix="openetl-") as folder, closing(connect(Path(folder) / "work.db")) as work:
+    with scratch_folder() as folder, closing(connect(folder / "work.db")) as work:
         yield work
 
 

@@ -1,9 +1,10 @@
 """What happens to a bad row."""
 
+import pickle
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
@@ -11,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.core.casting import conform
+from openetl_dagster.core.disk_map import DiskMap
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.python import UserCode, from_rows, to_rows
 from openetl_dagster.core.spool import unite
@@ -33,6 +35,48 @@ class BadRows:
     context: Mapping[str, Any] = field(default_factory=dict)
 
 
+class BadRowsError(AdapterError):
+    """Stops a run. `reason` is its message without the advice."""
+
+    def __init__(self, reason: str, advice: str) -> None:
+        super().__init__(f"{reason} {advice}", ErrorCode.VALIDATION_FAILED)
+        self.reason = reason
+
+
+class BadRowLog:
+    """A list on disk, since a run may leave out more rows than fit in memory."""
+
+    def __init__(self) -> None:
+        self._entries: DiskMap[bytes] = DiskMap()
+        self._count, self._lock = 0, threading.Lock()
+
+    def append(self, bad: BadRows) -> None:
+        rows = None if bad.rows is None else to_bytes(bad.rows)
+        entry = pickle.dumps((replace(bad, rows=None, context=dict(bad.context)), rows))
+        with self._lock:
+            self._entries[str(self._count)] = entry
+            self._count += 1
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[BadRows]:
+        for number in range(self._count):
+            bad, rows = pickle.loads(self._entries[str(number)])
+            yield replace(bad, rows=rows and from_bytes(rows))
+
+
+def to_bytes(batch: pa.RecordBatch) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as stream:
+        stream.write_batch(batch)
+    return bytes(sink.getvalue())
+
+
+def from_bytes(data: bytes) -> pa.RecordBatch:
+    return pa.ipc.open_stream(data).read_next_batch()
+
+
 class Policy:
     """Steps in several threads share one."""
 
@@ -44,8 +88,7 @@ class Policy:
         self.count = 0
         # Rows by step and reason.
         self.reasons: Counter[tuple[str, str]] = Counter()
-        self.skipped: list[BadRows] = []
-        self.quarantined: list[BadRows] = []
+        self.skipped, self.quarantined = BadRowLog(), BadRowLog()
 
     @property
     def is_lenient(self) -> bool:
@@ -90,16 +133,22 @@ class Policy:
         if self._dispose(BadRows(stage, step, error.context.get("column"), error.message, rows, error.context)):
             raise AdapterError(f"{step}: on_error can repair rows only for steps. {error}", ErrorCode.VALIDATION_FAILED)
 
-    def summary(self) -> list[str]:
+    def left_out(self) -> Iterator[BadRows]:
+        """The skipped and the quarantined rows, read from disk. Do not gather them in a list."""
+        yield from self.skipped
+        yield from self.quarantined
+
+    def summary(self, step: str | None = None) -> list[str]:
+        """The commonest reasons of all steps, or of the one with this label."""
+        reasons = Counter({cause: rows for cause, rows in self.reasons.items() if step in (None, cause[0])})
         return [
-            f"{step}: {reason} ({rows:,} row{'s' * (rows > 1)})."
-            for (step, reason), rows in self.reasons.most_common(50)
+            f"{label}: {reason} ({rows:,} row{'s' * (rows > 1)})." for (label, reason), rows in reasons.most_common(50)
         ]
 
     def raise_gathered(self) -> None:
         if self.count and not self.is_lenient:
             advice = "To load the other rows, set error_handling.on_error to skip_row or quarantine."
-            raise AdapterError(" ".join([*self.summary(), advice]), ErrorCode.VALIDATION_FAILED)
+            raise BadRowsError(" ".join(self.summary()), advice)
 
     def _note(self, rows: int, reasons: dict[tuple[str, str], int], *, stops: bool) -> None:
         with self._lock:

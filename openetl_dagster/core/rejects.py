@@ -15,7 +15,8 @@ from pydantic import Field
 
 from openetl_dagster.core.casting import conform
 from openetl_dagster.core.chain import Chain
-from openetl_dagster.core.policy import BadRows
+from openetl_dagster.core.disk_map import DiskMap
+from openetl_dagster.core.policy import BadRows, from_bytes, to_bytes
 from openetl_dagster.core.state import Stored
 from openetl_dagster.core.steps import signature_of
 from openetl_dagster.core.text import to_json, to_text
@@ -44,14 +45,11 @@ class Reject(Stored):
 
 
 def pack(batch: pa.RecordBatch) -> str:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.schema) as stream:
-        stream.write_batch(batch)
-    return base64.b64encode(zlib.compress(sink.getvalue())).decode()
+    return base64.b64encode(zlib.compress(to_bytes(batch))).decode()
 
 
 def unpack(text: str) -> pa.RecordBatch:
-    return pa.ipc.open_stream(zlib.decompress(base64.b64decode(text))).read_next_batch()
+    return from_bytes(zlib.decompress(base64.b64decode(text)))
 
 
 def key_texts(batch: pa.RecordBatch, keys: Sequence[str]) -> pa.Array:
@@ -71,9 +69,10 @@ class Rejects:
 
     def __init__(self, stored: Mapping[str, str], chain: Chain, keys: Sequence[str], *, start_over: bool) -> None:
         self._stored, self._chain, self._keys = stored, chain, keys
-        self._kept = {} if start_over else {id_: Reject.parse(text, "A reject") for id_, text in stored.items()}
+        # The key of each stored reject that may stay, by its id.
+        self._kept = {} if start_over else {id_: Reject.parse(text, "A reject").key for id_, text in stored.items()}
         self._outdated: set[str] = set()
-        self._watched_keys = {reject.key for reject in self._kept.values() if reject.key}
+        self._watched_keys = set(filter(None, self._kept.values()))
 
     @cached_property
     def _watched(self) -> pa.Array:
@@ -98,20 +97,26 @@ class Rejects:
     def outdate_all_but(self, keys: set[str]) -> None:
         self._outdated |= self._watched_keys - keys
 
-    def final(self) -> dict[str, str] | None:
-        fresh, copies = dict[str, Reject](), Counter[str]()
+    def final(self) -> Mapping[str, str] | None:
+        """All rejects that the table is to have, or None if those are the stored ones."""
+        fresh: DiskMap[str] = DiskMap()
+        copies, outdated = Counter[str](), set(self._outdated)
         for bad in self._chain.policy.quarantined:
             for reject in self._mask(bad):
                 digest = hashlib.sha256(
                     repr((reject.step, reject.reason, reject.key, reject.row)).encode()
                 ).hexdigest()[:16]
                 copies[digest] += 1
-                fresh[digest + f"-{copies[digest]}" * (copies[digest] > 1)] = reject
-        outdated = self._outdated | {reject.key for reject in fresh.values() if reject.key}
-        result = {id_: self._stored[id_] for id_, reject in self._kept.items() if reject.key not in outdated}
-        for id_, reject in fresh.items():
-            first_seen = Reject.parse(self._stored[id_], "A reject").rejected_at if id_ in self._stored else _now()
-            result[id_] = reject.model_copy(update={"rejected_at": first_seen}).model_dump_json()
+                id_ = digest + f"-{copies[digest]}" * (copies[digest] > 1)
+                first_seen = Reject.parse(self._stored[id_], "A reject").rejected_at if id_ in self._stored else _now()
+                fresh[id_] = reject.model_copy(update={"rejected_at": first_seen}).model_dump_json()
+                outdated.update(self._watched_keys & {reject.key})
+        result = fresh
+        if kept := [id_ for id_, key in self._kept.items() if key not in outdated]:
+            if not fresh and len(kept) == len(self._stored):
+                return None
+            result = DiskMap((id_, self._stored[id_]) for id_ in kept)
+            result.update(fresh)
         return None if result == self._stored else result
 
     def _mask(self, bad: BadRows) -> Iterator[Reject]:

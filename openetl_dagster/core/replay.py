@@ -15,7 +15,7 @@ from openetl_dagster.core.locks import wait_for
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.modes import check_masks
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.policy import TARGET, Policy
+from openetl_dagster.core.policy import TARGET, BadRowsError, Policy
 from openetl_dagster.core.rejects import Reject, Rejects, unpack
 from openetl_dagster.core.source import Batches
 from openetl_dagster.core.steps import Applied, Rows, Step, StepSpec, signature_of
@@ -47,7 +47,7 @@ def replay(plan: Plan, target: Target[Any], observer: Observer) -> Replayed:
         try:
             batches += _rerun(plan, Reject.parse(text, "A reject"), is_keyed=bool(state.keys))
         except AdapterError as error:
-            remaining[id_] = error.message.partition(" To load the other rows")[0]
+            remaining[id_] = error.reason if isinstance(error, BadRowsError) else error.message
     if len(remaining) == len(stored):
         return Replayed(0, remaining)
 
