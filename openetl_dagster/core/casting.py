@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.core.errors import BadValueError
-from openetl_dagster.core.text import to_interval, to_json, to_text
+from openetl_dagster.core.text import parse_instants, to_interval, to_json, to_text
 from openetl_dagster.core.types import (
     INSTANTS,
     as_integers,
@@ -134,7 +134,7 @@ def _number(array: pa.Array, type_: pa.DataType) -> pa.Array:
 
 
 def _keeping_infinity(signs: pa.Array, infinite: pa.Array, array: pa.Array, type_: pa.DataType) -> pa.Array:
-    convert = pc.cast if family(array.type) == "text" else _reversibly
+    convert = parse_instants if family(array.type) == "text" else _reversibly
     if not pc.any(infinite).as_py():
         return convert(array, type_)
     finite = as_integers(convert(pc.if_else(infinite, None, array), type_))
