@@ -1,0 +1,3 @@
+from tests.support.targets import change, place
+
+__all__ = ["change", "place"]
