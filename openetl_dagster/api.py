@@ -60,9 +60,11 @@ class ETL:
         """Any other pipeline keys, such as `cdc`, `streaming` or `hooks`."""
         return replace(self, _keys={**self._keys, **keys})
 
-    def load(self, target: Place | Callable[..., Any], *, full_refresh: bool = False) -> Result:
+    def load(
+        self, target: Place | Callable[..., Any], *, full_refresh: bool = False, drop_missing: bool = False
+    ) -> Result:
         """Into a connector, a file's path, or a function that gets each batch. Raises AdapterError or ConfigError."""
-        return self._run(target, Request(full_refresh=full_refresh))
+        return self._run(target, Request(full_refresh=full_refresh, drop_missing=drop_missing))
 
     def collect(self) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = []

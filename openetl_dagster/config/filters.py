@@ -99,6 +99,11 @@ def all_of(*filters: Filter | None) -> Filter | None:
     return Group(op="AND", filters=present) if len(present) > 1 else next(iter(present), None)
 
 
+def any_of(*filters: Filter | None) -> Filter | None:
+    present = tuple(one for one in filters if one is not None)
+    return Group(op="OR", filters=present) if len(present) > 1 else next(iter(present), None)
+
+
 def conditions(root: Filter | None) -> Iterator[Condition]:
     if isinstance(root, Group):
         for child in root.filters:

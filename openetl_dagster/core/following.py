@@ -19,7 +19,8 @@ def follow_rows(
     before = starting_progress(plan, source, status, request, observer, None)
     known = decode_schema(before.columns) if before.columns else None
     position = None if request.window else before.position
-    delta = source.follow(Ask(table, position, known, request.window, request.full_refresh, request.dry_run))
+    window = None if request.fetch_all else request.window
+    delta = source.follow(Ask(table, position, known, window, request.full_refresh, request.dry_run))
     schema = source.describe(table).schema
     progress = before.model_copy(update={"columns": encode_schema(schema)}) if cdc else None
     if progress and not request.window:
@@ -36,6 +37,7 @@ def follow_rows(
         has_more=delta.has_more,
         partition_column=layout.column if layout else None,
         delta=delta,
+        also=request.also,
         is_quiet=delta.is_empty and position is not None and status.exists,
     )
     if request.window and layout:

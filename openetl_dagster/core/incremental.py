@@ -26,6 +26,8 @@ class Increment:
     since: datetime | None = None
     until: datetime | None = None
     has_more: bool = False
+    # The rows below the filter that earlier syncs have read.
+    loaded_before: Filter | None = None
 
 
 def next_increment(
@@ -41,10 +43,12 @@ def next_increment(
         warn(f'"{cursor.name}" has gone back below the watermark, so all rows are read again.')
         before, watermark, lower = before.model_copy(update={"pending": None}), None, None
 
-    bounds: list[Condition] = [] if lower is None else [cursor.at_least(lower)]
+    from_watermark = None if lower is None else cursor.at_least(lower)
+    from_floor = None
     if floor is not None:
         start = cursor.parse(floor)
-        bounds.append(cursor.compare(">=", floor if cursor.kind == "text" else cursor.spell(start)))
+        from_floor = cursor.compare(">=", floor if cursor.kind == "text" else cursor.spell(start))
+    bounds = [bound for bound in (from_watermark, from_floor) if bound]
     reach = newest
     if query.limit is not None:
         new_rows = replace(query, filter=all_of(query.filter, *bounds, _above(cursor, before.watermark, watermark)))
@@ -79,6 +83,7 @@ def next_increment(
         None if since is None else cursor.instant(since),
         None if reach is None or reach == newest else cursor.instant(cursor.parse(reach)),
         reach != newest,
+        from_watermark and all_of(cursor.compare("<", from_watermark.value), from_floor),
     )
 
 

@@ -11,7 +11,7 @@ from openetl_dagster.core.modes import mask_fingerprints, not_ours, write_mode
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.selection import Request, Selection
 from openetl_dagster.core.source import ORIGIN
-from openetl_dagster.core.state import VALID_FROM
+from openetl_dagster.core.state import VALID_FROM, TableState
 from openetl_dagster.core.steps import signature_of
 from openetl_dagster.core.target import Load, TableStatus
 from openetl_dagster.core.types import INSTANTS, family, find_column, require_column
@@ -87,6 +87,7 @@ def plan_load(
         # The source cannot give the old rows again, so a full refresh only puts the current ones right.
         load = replace(load, clears=False, prunes=True, overrules=True)
     _check_old_rows(load, plan, status, request)
+    _check_lost_columns(load, plan, status)
     if load.clears and not load.may_delete:
         raise not_ours(plan.target.place)
     # A file's types are guessed, so there even our own text may have been spelled in another way.
@@ -110,7 +111,36 @@ def plan_load(
                 f"{' by (' + ', '.join(keys) + ')' if mode != 'append' else ''}. Run with --full-refresh."
             )
         load = replace(load, rekeys=load.rebuilds)
+    if state and not cdc and load.only_adds and request.has_failed(state.load_id):
+        load = _after_failed_run(load, plan, state)
     return load
+
+
+def _after_failed_run(load: Load, plan: Plan, state: TableState) -> Load:
+    """Leaves out the rows that the failed run has appended."""
+    if plan.target.adapter.capabilities.sends or state.mode != "append" or state.window:
+        return load
+    names = load.schema.names
+    known = tuple(name for name in state.columns if name in names) or tuple(names)
+    if load.keys and state.steps != signature_of(plan.steps):
+        # Other steps give other values, so only the key can tell a row.
+        known = load.keys
+    # Where others add rows too, or rows are spread over partitions, the newest need not be that run's.
+    is_ordered = load.owned and not plan.target.connector.shared and not load.layout
+    return replace(load, identity=known, newest=state.appended if is_ordered else None)
+
+
+def _check_lost_columns(load: Load, plan: Plan, status: TableStatus) -> None:
+    """A column that was dropped from the target comes back empty, unless the load writes it in every row."""
+    if load.clears:
+        return
+    updates = load.mode == "upsert" and load.on_conflict == "update"
+    for name in status.lost_columns:
+        if name in load.schema.names and not (updates and name in load.tracked_columns):
+            raise invalid_config(
+                f'{plan.target.place} has lost the column "{name}", and this pipeline does not update it in rows that '
+                "are loaded already. Run with --full-refresh, or leave the column out with source.fields."
+            )
 
 
 def _stays_as_it_is(load: Load, plan: Plan, status: TableStatus) -> bool:

@@ -6,12 +6,14 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
+from openetl_dagster.config.filters import any_of
 from openetl_dagster.core.chain import Chain, NoRowsError
 from openetl_dagster.core.checkpoints import CheckpointStore
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.events import Events
 from openetl_dagster.core.feed import Feed
 from openetl_dagster.core.history import begin, stamped, without_stamps
+from openetl_dagster.core.key_comparison import compare_keys
 from openetl_dagster.core.load_planning import plan_load
 from openetl_dagster.core.metrics import Metrics
 from openetl_dagster.core.modes import keeps_old_rows, mask_fingerprints, write_mode
@@ -24,10 +26,10 @@ from openetl_dagster.core.removals import stage_removals
 from openetl_dagster.core.resume import ResumableRead
 from openetl_dagster.core.selection import Request, Selection, fingerprint
 from openetl_dagster.core.source import ORIGIN, Source
-from openetl_dagster.core.state import TableState
+from openetl_dagster.core.state import BOOKKEEPING, TableState
 from openetl_dagster.core.steps import signature_of
 from openetl_dagster.core.target import Load, Outcome, Staging, TableStatus, Target
-from openetl_dagster.core.types import decode_schema, encode_schema, select_fields
+from openetl_dagster.core.types import decode_schema, encode_schema, find_column, select_fields
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,14 @@ class Result:
     preview: Preview | None = None
     # Whether a limit has left new rows for the next sync.
     has_more: bool = False
+
+
+class MoreRowsNeededError(Exception):
+    """The run must start over with this request, since steps and schema inference have to see the added rows too."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__()
+        self.request = request
 
 
 @dataclass
@@ -94,7 +104,27 @@ class Loading:
                 preview = rehearse(feed, query, sampler, _mode_name(load), self.target.preview(stamped(load)))
                 self.metrics.loaded_count = self.metrics.transformed_count
                 return Result(self.metrics, previous, preview=preview)
-            return self._write(feed, load)
+            return self._write(feed, self._after_comparing_keys(feed, load))
+
+    def _after_comparing_keys(self, feed: Feed, load: Load) -> Load:
+        plan, request, selection = self.plan, self.request, self.selection
+        can = plan.target.adapter.capabilities
+        is_keyed = self.status.exists and load.table_key and can.keeps_state and not can.sends
+        follows_deletes = load.prunes and selection.loaded_before and not request.also
+        if not (is_keyed and ((request.window and load.scope) or follows_deletes)):
+            return load
+        # Rows that cannot be read are counted once, by the load itself.
+        refuse, self.source.refuse = self.source.refuse, self.source.refuse and (lambda error: None)
+        found = compare_keys(feed, self.target, load, selection, pushdown=can.pushdown)
+        self.source.refuse = refuse
+        if found.wanted:
+            raise MoreRowsNeededError(replace(request, also=any_of(request.also, found.wanted)))
+        saw_only_window = selection.delta and not selection.delta.is_whole and not request.fetch_all
+        if found.has_extra and saw_only_window and not plan.pipeline.cdc:
+            raise MoreRowsNeededError(replace(request, fetch_all=True))
+        # With nothing to delete, the source's keys need not be sent to the target. Rejects need them to be outdated.
+        is_spared = follows_deletes and not (found.has_extra or load.departure_keys or self.policy.is_lenient)
+        return replace(load, prunes=False) if is_spared else load
 
     def _reads_newest_versions(self, chain: Chain, load: Load) -> bool:
         """Whether each key that is read comes with its newest row, which is then right even if its stamp moved back."""
@@ -129,6 +159,7 @@ class Loading:
             key = without_stamps(previous.keys)
         load = plan_load(plan, chain, key, self.status, self.request, self.selection, current=False)
         staging, state = begin(self.target, replace(load, rejects=dict)), self._next_state(chain, load)
+        state = state.model_copy(update={"columns": previous.columns if previous else []})
         staging.write([])
         return Result(self.metrics, state, staging.publish(state))
 
@@ -144,11 +175,16 @@ class Loading:
             self.source.refuse = self.source.refuse and (lambda error: None)
             has_rows = self.status.exists and not load.clears
             stage_removals(feed, staging, load, selection, rejects, has_rows=has_rows, from_log=self.plan.reads_log)
-        state = self._next_state(chain, load)
+        state, gone = self._next_state(chain, load), self._gone_columns(load)
         # Its snapshot may hold a lock that the target is about to need.
         self.source.close()
         self.commit_sent = True
         outcome = staging.publish(state)
+        outcome = replace(outcome, changes=tuple(dict.fromkeys((*outcome.changes, *gone))))
+        if load.newest is not None:
+            # The committed state counts every staged row, since only now is it known how many were left out.
+            state = state.model_copy(update={"appended": load.newest + outcome.loaded})
+            self.target.save_states(load.table, {**self.status.states, state.pipeline: state})
         if resumable:
             store.hint(None)
         self.metrics.loaded_count, self.metrics.deleted_count = outcome.loaded, outcome.deleted
@@ -162,10 +198,20 @@ class Loading:
             has_more=selection.has_more,
         )
 
+    def _gone_columns(self, load: Load) -> list[str]:
+        if (previous := self.status.states.get(load.pipeline)) is None:
+            return []
+        before, names = previous.columns, load.schema.names
+        if not before and previous.created and not previous.shared:
+            before = [column.name for column in self.status.columns() if not column.name.startswith(BOOKKEEPING)]
+            names = [self.target.column_name(name) for name in names]
+        return [f'column "{name}" is gone' for name in before if not find_column(names, name)]
+
     def _rejects(self, feed: Feed, load: Load) -> Rejects:
         keys = load.departure_keys or load.keys or ((ORIGIN,) if ORIGIN in load.schema.names else ())
         # A run that reads every row finds again all that is still bad.
-        adds = load.only_adds and not self.plan.target.adapter.capabilities.sends
+        is_plain_append = load.mode == "append" and not load.clears and not self.plan.pipeline.cdc
+        adds = (load.only_adds or is_plain_append) and not self.plan.target.adapter.capabilities.sends
         start_over = self.request.full_refresh or not self.status.exists or not (self.selection.is_partial or adds)
         stored = self.target.rejects(load.table, load.pipeline)
         rejects = Rejects(stored, feed.chain, keys, start_over=start_over)
@@ -218,6 +264,10 @@ class Loading:
             or bool(previous and previous.multiplies and previous.steps == steps),
             load_id=self.load_id,
             synced_at=now() if is_sync else previous and previous.synced_at,
+            columns=load.schema.names,
+            appended=(load.newest or 0) + self.metrics.resumed_count + self.metrics.transformed_count
+            if load.only_adds or load.newest is not None
+            else None,
             progress=progress,
             steps=steps,
             masks=mask_fingerprints(self.plan),

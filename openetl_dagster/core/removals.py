@@ -56,9 +56,9 @@ def stage_removals(
     # if the log shows that it has got another key.
     reshaped = (from_log and load.departure_keys) or any(step.decides_by is not None for step in chain.steps)
     if reshaped and wanted.limit is None:
-        departed = keys(load.departure_columns, selection.range)
+        departed = keys(load.departure_columns, selection.reach)
     elif wanted.filter:
-        departed = keys(load.departure_columns, all_of(complement(wanted.filter), selection.range))
+        departed = keys(load.departure_columns, all_of(complement(wanted.filter), selection.reach))
     elif selection.delta:
         departed = iter(())
     else:

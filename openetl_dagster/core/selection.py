@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
@@ -9,8 +10,9 @@ from typing import Any
 import orjson
 import pyarrow as pa
 
-from openetl_dagster.config.filters import Condition, Filter, Group, all_of, conditions
+from openetl_dagster.config.filters import Condition, Filter, all_of, any_of, conditions
 from openetl_dagster.config.timing import Cdc
+from openetl_dagster.core import soft_deletes
 from openetl_dagster.core.cursor import Cursor
 from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.incremental import next_increment
@@ -24,9 +26,6 @@ from openetl_dagster.core.target import TableStatus
 from openetl_dagster.core.types import family, require_column, select_fields, type_name
 from openetl_dagster.core.windows import Layout, Window
 
-# In a text column, these say that a row is deleted. The last is a date.
-_DELETED_MARKS = ("y", "yes", "t", "true", "1", "deleted", "____-__-__%")
-
 
 @dataclass(frozen=True)
 class Request:
@@ -39,6 +38,12 @@ class Request:
     load_id: str = field(default="", compare=False)
     # Lets a full refresh give up the rows of files that are gone.
     drop_missing: bool = False
+    # Given an earlier load's id, whether its run failed. Rows that such a run appended are not appended again.
+    has_failed: Callable[[str], bool] = field(default=lambda load_id: False, compare=False)
+    # The engine sets the next two when it finds that a run needs more rows, and starts it over.
+    also: Filter | None = field(default=None, compare=False)
+    # An API is then asked for all its rows, and not only for the window's.
+    fetch_all: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,15 @@ class Selection:
     delta: Delta | None = None
     # Whether nothing is new, so that only the progress is saved.
     is_quiet: bool = False
+    # The rows below the range, which earlier syncs have loaded.
+    loaded_before: Filter | None = None
+    # Rows outside the range that are read too.
+    also: Filter | None = None
+
+    @property
+    def reach(self) -> Filter | None:
+        """All that the run reads of the source. None means all of it."""
+        return self.range and any_of(self.range, self.also)
 
     @property
     def is_partial(self) -> bool:
@@ -70,7 +84,7 @@ class Selection:
 
     @property
     def query(self) -> Query:
-        return replace(self.wanted, filter=all_of(self.wanted.filter, self.range))
+        return replace(self.wanted, filter=all_of(self.wanted.filter, self.reach))
 
 
 def fingerprint(*things: Any) -> str:
@@ -93,8 +107,11 @@ def select_rows(
         source.recall(table, before.position)
     changes = None
     if cdc and by_origin:
-        if request.full_refresh and not request.drop_missing:
-            _refuse_to_drop_missing(plan, source, status)
+        loaded = (stored_progress(plan, status) or Progress()).position
+        if request.full_refresh and loaded and not request.drop_missing:
+            _refuse_to_drop_missing(plan, source.count_missing(loaded))
+        if not (request.full_refresh or cdc.include_deletes):
+            source.loaded = loaded
         everything = request.window is not None or cdc.include_deletes
         source.later_rows_win = plan.target.config.overwrites(plan.target.endpoint.id)
         changes = source.narrow(None if everything else before.position, with_origin=appends(plan))
@@ -109,8 +126,12 @@ def select_rows(
         progress=before if cdc else None,
         tracking_column=require_column(schema.names, column, "cdc.tracking_column") if column else None,
         partition_column=layout.column if layout else None,
+        also=request.also,
     )
     if request.window and layout:
+        if by_origin and before.position is None:
+            # The position is void, but its list of files still guards the rows of those that are gone.
+            whole = replace(whole, progress=before.model_copy(update={"fingerprint": "", "position": source.loaded}))
         selection = replace(whole, range=layout.filter(request.window, schema), covers=None)
     elif cdc is None:
         return whole
@@ -119,7 +140,7 @@ def select_rows(
     else:
         selection = _past_watermark(whole, source, before, cdc, request, observer)
     if recalled:
-        source.survey(table, selection.range)
+        source.survey(table, selection.reach)
         surveyed = source.describe(table).schema
         if not request.window and (retyped := _retyped(schema, surveyed)):
             observer.info(f'"{retyped[0]}" has a new type, so all rows are read again.')
@@ -130,13 +151,13 @@ def select_rows(
     return replace(selection, progress=selection.progress.model_copy(update={"position": source.surveyed(table)}))
 
 
-def _refuse_to_drop_missing(plan: Plan, source: Source[Any], status: TableStatus) -> None:
+def _refuse_to_drop_missing(plan: Plan, count: int) -> None:
     """The target may hold the only copy of the rows of files that were loaded and then moved away."""
-    state, cdc = status.states.get(plan.pipeline.id), plan.pipeline.cdc
-    # These pipelines lose no row by a full refresh that they would otherwise keep.
+    cdc = plan.pipeline.cdc
+    # A full refresh deletes nothing from the first two, and the third follows deletes in every sync.
     if plan.target.connector.shared or plan.target.adapter.capabilities.sends or (cdc and cdc.include_deletes):
         return
-    if state and state.progress and (count := source.count_missing(state.progress.position)):
+    if count:
         raise invalid_config(
             f"{count:,} of the files that were loaded into {plan.target.place} {'is' if count == 1 else 'are'} gone "
             f"from {plan.source.place}, and --full-refresh would erase the rows. "
@@ -152,10 +173,10 @@ def _definition(plan: Plan, source: Source[Any], schema: pa.Schema) -> dict[str,
 
 
 def _unless_redefined(before: Progress, definition: dict[str, str], observer: Observer) -> Progress:
-    if all(before.definition.get(name, mark) == mark for name, mark in definition.items()):
-        return before.model_copy(update={"definition": definition})
-    observer.info("The source table was altered in a way that can change values, so all rows are read again.")
-    return Progress(fingerprint=before.fingerprint, identity=before.identity, definition=definition)
+    if any(before.definition.get(name, mark) != mark for name, mark in definition.items()):
+        observer.info("The source table was altered in a way that can change values, so all rows are read again.")
+        before = before.model_copy(update={"watermark": None, "pending": None})
+    return before.model_copy(update={"definition": definition})
 
 
 def _new_origins(whole: Selection, changes: Changes, before: Progress, cdc: Cdc, schema: pa.Schema) -> Selection:
@@ -184,6 +205,7 @@ def _past_watermark(
         progress=increment.progress,
         covers=(increment.since, increment.until) if by_cursor else (increment.since, None) if is_unbounded else None,
         has_more=increment.has_more,
+        loaded_before=increment.loaded_before,
     )
 
 
@@ -203,14 +225,30 @@ def starting_progress(
     plan: Plan, source: Source[Any], status: TableStatus, request: Request, observer: Observer, schema: pa.Schema | None
 ) -> Progress:
     """The stored progress, where it still holds."""
-    state = status.states.get(plan.pipeline.id)
-    stored = state.progress if state else None
+    stored, cdc = stored_progress(plan, status), plan.pipeline.cdc
     before = _valid_progress(plan, source, stored, schema)
-    if stored and plan.pipeline.cdc and stored.fingerprint not in ("", before.fingerprint) and not request.window:
-        observer.info("The pipeline or the source's columns have changed, so all rows are read again.")
-    if status.lacks_rows or request.full_refresh:
-        return Progress(fingerprint=before.fingerprint, identity=None if request.full_refresh else before.identity)
-    return before
+    if cdc is None:
+        return before
+    if stored is None or stored.fingerprint == "":
+        reason = None
+    elif stored.fingerprint != before.fingerprint:
+        reason = "The pipeline or the source's columns have changed"
+    elif status.lost_columns:
+        reason = f'{plan.target.place} has lost the column "{status.lost_columns[0]}"'
+    elif soft_deletes.may_have_lost_rows(cdc.soft_delete_column, stored, schema):
+        reason = f'An earlier release may have taken rows with 0 in "{cdc.soft_delete_column}" for deleted'
+    else:
+        reason = None
+    if reason and not request.window:
+        observer.info(f"{reason}, so all rows are read again.")
+    if reason or status.lacks_rows or request.full_refresh:
+        before = Progress(fingerprint=before.fingerprint, identity=None if request.full_refresh else before.identity)
+    return before.model_copy(update={"soft_delete_rule": soft_deletes.RULE})
+
+
+def stored_progress(plan: Plan, status: TableStatus) -> Progress | None:
+    state = status.states.get(plan.pipeline.id)
+    return state.progress if state else None
 
 
 def _valid_progress(plan: Plan, opened: Source[Any], stored: Progress | None, schema: pa.Schema | None) -> Progress:
@@ -249,11 +287,5 @@ def wanted_query(plan: Plan, schema: pa.Schema) -> Query:
         query = replace(query, fields=(*query.fields, ORIGIN))
     if (cdc := plan.pipeline.cdc) and cdc.soft_delete_column:
         flag = schema.field(require_column(schema.names, cdc.soft_delete_column, "cdc.soft_delete_column"))
-        alive: Filter = Condition(field=flag.name, operator="IS NULL")
-        if family(flag.type) in ("boolean", "integer"):
-            alive = Group(op="OR", filters=(alive, Condition(field=flag.name, operator="=", value=0)))
-        elif family(flag.type) == "text":
-            marks = [Condition(field=flag.name, operator="NOT ILIKE", value=mark) for mark in _DELETED_MARKS]
-            alive = Group(op="OR", filters=(alive, Group(filters=tuple(marks))))
-        query = replace(query, filter=all_of(query.filter, alive))
+        query = replace(query, filter=all_of(query.filter, soft_deletes.not_deleted(flag)))
     return query

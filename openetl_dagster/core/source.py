@@ -123,6 +123,8 @@ class Source(ABC, Generic[ConfigT]):
         self.is_spooled = False
         # Whether the target lets a later row go over an earlier one, although `narrow` is asked for origins.
         self.later_rows_win = False
+        # The position that the target's rows were loaded up to, even if it is void. Set before `narrow`.
+        self.loaded: Any = None
 
     def close(self) -> None:
         self.resources.close()

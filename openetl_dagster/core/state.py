@@ -57,6 +57,8 @@ class Progress(BaseModel):
     identity: list[str] | None = None
     # What `Source.definition` gave.
     definition: dict[str, str] = Field(default_factory=dict)
+    # Which values of a soft delete column counted as deleted. See `soft_deletes.RULE`.
+    soft_delete_rule: int = 1
 
 
 class TableState(Stored):
@@ -77,6 +79,10 @@ class TableState(Stored):
     # Tells a retry that the commit whose answer it lost went through.
     load_id: str = ""
     synced_at: str | None = None
+    # The columns that the last load wrote.
+    columns: list[str] = Field(default_factory=list)
+    # At most how many of the table's newest rows the last load appended, with the failed runs just before it.
+    appended: int | None = None
     progress: Progress | None = None
     partition_column: str | None = None
     version_column: str | None = None

@@ -12,7 +12,7 @@ from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.errors import AdapterError, ErrorCode, LoadCalledOffError, invalid_config
 from openetl_dagster.core.events import Events
 from openetl_dagster.core.following import follow_rows
-from openetl_dagster.core.loading import Loading, Result, now
+from openetl_dagster.core.loading import Loading, MoreRowsNeededError, Result, now
 from openetl_dagster.core.locks import lock_files, wait_for
 from openetl_dagster.core.log import LOG_CONNECTIONS, LogSource, RunScope, follower_of, settle
 from openetl_dagster.core.metrics import Metrics, Observer
@@ -28,6 +28,8 @@ from openetl_dagster.core.source import Source
 from openetl_dagster.core.target import TableStatus, Target
 
 __all__ = ["Result", "Sync"]
+
+_MOST_RESTARTS = 5
 
 
 class Sync:
@@ -46,6 +48,7 @@ class Sync:
         # For the caller to set, if it syncs several tables in one run.
         self.scope: RunScope | None = None
         self._cut_short: AdapterError | None = None
+        self._goes_on = False
 
     def run(self) -> Result:
         started, plan = time.monotonic(), self.plan
@@ -67,6 +70,18 @@ class Sync:
         return result
 
     def _attempt(self) -> Result:
+        for _ in range(_MOST_RESTARTS):
+            try:
+                return self._read_and_load()
+            except MoreRowsNeededError as restart:
+                self.request = restart.request
+        raise AdapterError("Rows kept leaving the window while it was read. Run the backfill again.", retryable=True)
+
+    def _read_and_load(self) -> Result:
+        # Every attempt counts afresh, unless it goes on after rows that the last one committed.
+        if not self._goes_on:
+            self.metrics, self.policy = Metrics(), self._new_policy()
+        self._goes_on = False
         plan, table = self.plan, self.plan.target.table
         files = [
             *plan.source.local_files,
@@ -96,7 +111,7 @@ class Sync:
                 settle(plan, self._source_connection, source.follower, result.state)
         if failure := self._cut_short:
             failure.context["data"] = "The rows up to the source's last checkpoint were loaded."
-            self._load_id, self._loading = uuid.uuid4().hex, None
+            self._load_id, self._loading, self._goes_on = uuid.uuid4().hex, None, True
             raise failure
         return result
 
@@ -105,7 +120,11 @@ class Sync:
         readers = self.plan.pipeline.streaming.readers
         sessions = 1 if readers == 1 else 1 + readers
         reading = SOURCE_CONNECTIONS * sessions + LOG_CONNECTIONS * self.plan.reads_log
-        return [(self._source_connection, reading), (self._target_connection, sessions)]
+        cdc = self.plan.pipeline.cdc
+        # The target's keys are read back, before any row is staged.
+        compares_keys = self.request.window or (cdc and cdc.include_deletes and not self.plan.follows)
+        writing = max(sessions, 1 + SOURCE_CONNECTIONS) if compares_keys else sessions
+        return [(self._source_connection, reading), (self._target_connection, writing)]
 
     def _find(self, source: Source[Any]) -> AdapterError | None:
         """An inbox whose files were all loaded and moved away is no error, if the target shows that."""
@@ -132,13 +151,13 @@ class Sync:
         previous = status.states.get(plan.pipeline.id)
         if previous and previous.load_id == self._load_id:
             # The commit went through, and only its answer was lost.
+            if self._loading:
+                self.metrics, self.policy = self._loading.metrics, self._loading.policy
             self.metrics.loaded_count = self.metrics.transformed_count
             return Result(self.metrics, previous)
         check_writers(plan, status)
         if not request.full_refresh or plan.target.connector.shared:
             check_masks(plan, status)
-        if self._loading:
-            self.metrics, self.policy = Metrics(), self._new_policy()
         if missing and not (previous and previous.progress and previous.progress.position):
             raise missing
         source.keep_text(columns_kept_as_text(plan, status, request))
@@ -179,7 +198,7 @@ class Sync:
 
     def _report(self, result: Result) -> None:
         for change in result.outcome.changes if result.outcome else ():
-            self.events.warning(f"Schema change: {change}.")
+            self.events.warning(f"Schema change in {self.plan.target.place}: {change}.")
         for line in self.policy.summary() if result.preview is None else ():
             self.events.warning(f"{line} on_error is {self.policy.name}.")
         if result.outcome and (onupload := self.plan.code(self.plan.pipeline.hooks.onupload)):

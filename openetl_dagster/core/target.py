@@ -35,6 +35,8 @@ class TableStatus:
     forgets_types: bool = False
     # The mode of a pipeline that sets none, where replace is not possible.
     default_mode: Mode | None = None
+    # Columns that a pipeline's last load wrote, and that someone has dropped since.
+    lost_columns: tuple[str, ...] = ()
 
     def text_columns(self) -> list[str]:
         """Without those of a type that only travels as text."""
@@ -80,6 +82,8 @@ class Load:
     prunes: bool = False
     # A staged row is not appended if it stands for one of them, going by these columns.
     identity: tuple[str, ...] = ()
+    # Only this many of the table's newest rows are looked at for that. A target that cannot tell them looks at all.
+    newest: int | None = None
     layout: Layout | None = None
     # Whether a pipeline created the table. Only then may its types change.
     owned: bool = True

@@ -60,12 +60,23 @@ def reset_state(plan: Plan, target: Target[Any], observer: Observer, *, take_ove
         inherited = states.get(pipeline) or next(iter(states.values()))
         states = {pipeline: inherited.model_copy(update={"pipeline": pipeline, "created": status.owned})}
     if (state := states.get(pipeline)) and state.progress:
-        states[pipeline] = state.model_copy(update={"progress": Progress(identity=state.progress.identity)})
+        # With no fingerprint a position is void, but its list of files still guards the rows of those that are gone.
+        files = state.progress.position if plan.source.adapter.capabilities.own_cursor else None
+        void = Progress(identity=state.progress.identity, position=files)
+        states[pipeline] = state.model_copy(update={"progress": void})
     if states:
         target.save_states(table, states)
     for name in {pipeline, *(status.states.keys() - states.keys())}:
         target.discard_stage(table, name)
     CheckpointStore(plan, target, observer).hint(None)
+
+
+def mark_finished(plan: Plan, target: Target[Any], observer: Observer) -> None:
+    """Forgets which run wrote last, for a caller that has no record of how its runs ended."""
+    wait_for(lambda: target.try_lock(plan.target.table), plan.target.place, observer)
+    states = target.status(plan.target.table).states
+    if state := states.get(plan.pipeline.id):
+        target.save_states(plan.target.table, {**states, state.pipeline: state.model_copy(update={"load_id": ""})})
 
 
 def check_keys(plan: Plan, target: Target[Any], state: TableState | None) -> Verdict | None:

@@ -2,10 +2,11 @@ import pytest
 
 from openetl_dagster import AdapterError, ErrorCode
 from openetl_dagster.adapters.databases.staging import SqlStaging
+from openetl_dagster.adapters.files.source import FileSource
 from openetl_dagster.config.pipeline import ErrorHandling
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.retry import retrying
-from tests.support.workspace import postgres
+from tests.support.workspace import file, postgres
 
 
 def waits(code):
@@ -72,6 +73,25 @@ def test_a_commit_whose_answer_is_lost_is_not_repeated(workspace, source, target
     monkeypatch.setattr(SqlStaging, "publish", publish_unheard)
     workspace.sync()
     assert target.sql("TABLE t") == [(1,)]
+
+
+def test_a_fetch_that_is_retried_counts_its_bad_rows_once(workspace, monkeypatch):
+    (workspace / "t.csv").write_text("id\n1\n")
+    handling = {"retry_interval": 1, "on_error": "skip_row", "max_errors": 1}
+    workspace.pipeline(file("t.csv"), error_handling=handling)
+    describe, tries = FileSource.describe, []
+
+    def fetch(self, table):
+        if self not in tries:
+            tries.append(self)
+            self.refuse(AdapterError("unreadable", ErrorCode.VALIDATION_FAILED))
+            if len(tries) == 1:
+                raise AdapterError("connection lost", ErrorCode.CONNECTION_FAILED)
+        return describe(self, table)
+
+    monkeypatch.setattr(FileSource, "describe", fetch)
+    assert workspace.sync().metrics.error_count == 1
+    assert workspace.duck("FROM t") == [(1,)]
 
 
 def test_an_error_as_json_names_its_cause_without_quoting_it():

@@ -124,7 +124,8 @@ class Publication:
     def _clear(self, table_key: tuple[str, ...]) -> Load:
         if not self.session.is_referenced(self.load.table):
             # Not TRUNCATE: that would show an empty table to a reader whose snapshot is older.
-            self.session.execute(f"DELETE FROM {self.table} WHERE {self._scope()}")
+            rows = f"FROM {self.table} WHERE {self._scope()}"
+            self.session.change(f"DELETE {rows}", rows)
             if self.load.scope and self.keys:
                 # A row whose time has changed leaves its old window.
                 self._delete_rows(self.table, "t", self._matched(self.stage, "s", "t"))
@@ -149,7 +150,9 @@ class Publication:
             f"SELECT *, row_number() OVER (PARTITION BY _openetl_digest) AS _openetl_copy "
             f"FROM (SELECT *, {digest} AS _openetl_digest FROM {self.stage}) AS digested"
         )
-        present = f"SELECT {digest} AS _openetl_digest, count(*) AS _openetl_copies FROM {self.table}"
+        newest = self.load.newest
+        rows = self.table if newest is None else f"({session.newest_rows(self.table, newest)}) AS newest"
+        present = f"SELECT {digest} AS _openetl_digest, count(*) AS _openetl_copies FROM {rows}"
         self._insert(
             "_openetl_copy > coalesce(_openetl_copies, 0)",
             f"({numbered}) AS s LEFT JOIN ({present} WHERE {self._scope()} GROUP BY 1) AS t USING (_openetl_digest)",
@@ -226,10 +229,10 @@ class Publication:
     def _insert(self, condition: str = "TRUE", rows: str | None = None, without: str = "") -> None:
         names, computed = self.session.names, self.session.computed_columns(self.load.table, updating=False)
         columns = [name for name in self.columns if name not in (*computed, without)]
-        self.loaded += self.session.execute(
-            f"{self.session.insert_into(self.load.table, self.table)} ({names(columns)}) {self.session.insert_option} "
-            f"SELECT {names(columns, 's')} FROM {rows or f'{self.stage} AS s'} WHERE {condition}"
-        )
+        into = f"{self.session.insert_into(self.load.table, self.table)} ({names(columns)})"
+        new = f"FROM {rows or f'{self.stage} AS s'} WHERE {condition}"
+        statement = f"{into} {self.session.insert_option} SELECT {names(columns, 's')} {new}"
+        self.loaded += self.session.change(statement, new, adds=True)
 
     def _update(self, columns: list[str], condition: str) -> None:
         if names := self._updatable(columns):
@@ -267,7 +270,8 @@ class Publication:
             self.deleted += self._delete_rows(self.table, "t", condition)
 
     def _delete_rows(self, relation: str, alias: str, condition: str) -> int:
-        return self.session.execute(f"{self.session.delete_from(relation, alias)} WHERE {condition}")
+        statement = f"{self.session.delete_from(relation, alias)} WHERE {condition}"
+        return self.session.change(statement, f"FROM {relation} AS {alias} WHERE {condition}")
 
     def _index(self, *relations: str | None) -> None:
         for relation in filter(None, relations if self.keys else ()):

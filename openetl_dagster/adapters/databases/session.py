@@ -47,6 +47,10 @@ class Session(Dialect):
     def execute(self, sql: str) -> int:
         """The number of rows that the statement changed."""
 
+    def change(self, statement: str, rows: str, *, adds: bool = False) -> int:
+        """`execute`, for a write to a target table. `rows` is the FROM and WHERE of the rows that it must change."""
+        return self.execute(statement)
+
     def scalar(self, sql: str) -> Any:
         return self.rows(sql)[0][0]
 
@@ -255,6 +259,11 @@ class Session(Dialect):
     @abstractmethod
     def is_referenced(self, table: str) -> bool:
         """Whether a foreign key points at the table."""
+
+    def newest_rows(self, relation: str, count: int) -> str:
+        """A SELECT of the rows that were added last. A table that only grows is read in the order of its inserts."""
+        earlier = max(self.scalar(f"SELECT count(*) FROM {relation}") - count, 0)
+        return f"SELECT * FROM {relation} LIMIT {count:d} OFFSET {earlier:d}"
 
     def count(self, table: str) -> int | None:
         return int(self.scalar(f"SELECT count(*) FROM {self.relation(table)}"))

@@ -37,7 +37,9 @@ class SqlTarget(Target[SqlConfigT], Generic[SqlConfigT, SessionT]):
         states = Books(session, table).states()
         follows = any(state.progress for state in states.values())
         lacks_rows = follows and not session.rows(f"SELECT 1 FROM {session.relation(table)} LIMIT 1")
-        return TableStatus(True, states, lacks_rows, lambda: shape.schema)
+        written = (name for state in states.values() for name in state.columns)
+        lost = tuple(name for name in written if not find_column(shape.schema.names, session.fit_name(name)))
+        return TableStatus(True, states, lacks_rows, lambda: shape.schema, lost_columns=lost)
 
     def begin(self, load: Load) -> SqlStaging:
         return SqlStaging(self.session, load, self.connect)
