@@ -33,14 +33,16 @@ def stage_removals(
             for batch in batches:
                 yield chain.project(batch, names)
 
-    bad = [one for one in (*chain.policy.skipped, *chain.policy.quarantined) if one.rows is not None]
+    def bad_keys(names: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        return (chain.project(one.rows, names, one.stage) for one in chain.policy.left_out() if one.rows is not None)
+
     # The stage lacks the keys of rows outside the range, and of bad rows, whose last good version must stay.
     if (
         has_rows
         and load.prunes
         and (chain.policy.count or (selection.progress and selection.range and not selection.delta))
     ):
-        if any(key.null_count for one in bad for key in chain.project(one.rows, load.keys, one.stage).columns) and any(
+        if any(key.null_count for batch in bad_keys(load.keys) for key in batch.columns) and any(
             chain.steps[index].opaque for index in chain.inputs_of(load.keys)[0]
         ):
             message = "A python step makes the key and failed on a row, which would so be taken for deleted."
@@ -64,7 +66,7 @@ def stage_removals(
     else:
         return
     by = load.departure_keys or load.keys
-    spared = pa.chunked_array([key_texts(chain.project(one.rows, by, one.stage), by) for one in bad], pa.string())
+    spared = pa.chunked_array([key_texts(batch, by) for batch in bad_keys(by)], pa.string())
     if len(spared):
         departed = (batch.filter(pc.invert(pc.is_in(key_texts(batch, by), spared))) for batch in departed)
     if selection.delta:

@@ -270,8 +270,8 @@ class Target(ABC, Generic[ConfigT]):
         """Remove the saved parts and the checkpoint."""
 
     @abstractmethod
-    def rejects(self, table: str, pipeline: str) -> dict[str, str]:
-        """What the last load's `rejects` gave."""
+    def rejects(self, table: str, pipeline: str) -> Mapping[str, str]:
+        """What the last load's `rejects` gave. There may be many: see `core.reject_storage`."""
 
     def preview(self, load: Load) -> list[str]:
         """What the load would do to the table's definition, as DDL if there is any. Changes nothing."""

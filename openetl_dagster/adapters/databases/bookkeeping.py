@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.session import Session
+from openetl_dagster.core.reject_storage import fetch_in_pieces, in_pieces
 from openetl_dagster.core.state import BOOKKEEPING, TableState
 from openetl_dagster.core.target import Load
 
@@ -75,20 +76,29 @@ class Books:
                 self.session.drop(self.session.relation(stage))
         self.save_checkpoint(pipeline, None)
 
-    def rejects(self, pipeline: str) -> dict[str, str]:
+    def rejects(self, pipeline: str) -> Mapping[str, str]:
         if self.session.shape(REJECTS) is None:
             return {}
-        return dict(self.session.rows(f"SELECT id, reject FROM {self._entries(REJECTS, pipeline)}"))
+        session, entries = self.session, self._entries(REJECTS, pipeline)
+
+        def fetch(ids: list[str]) -> dict[str, str]:
+            listed = ", ".join(map(session.literal, ids))
+            return dict(session.rows(f"SELECT id, reject FROM {entries} AND id IN ({listed})"))
+
+        return fetch_in_pieces(session.rows(f"SELECT id, length(reject) FROM {entries}"), fetch)
 
     def save_rejects(self, pipeline: str, rejects: Mapping[str, str]) -> None:
         session, shape = self.session, self.session.shape(REJECTS)
         if shape is None:
             return
         session.execute(f"DELETE FROM {self._entries(REJECTS, pipeline)}")
-        count, table = len(rejects), session.fold_name(self.table)
-        columns = [[table] * count, [pipeline] * count, list(rejects), list(rejects.values())]
-        batch = pa.record_batch([pa.array(column, pa.string()) for column in columns], shape.schema.names)
-        session.insert(session.relation(REJECTS), shape.schema, [batch])
+        table = session.fold_name(self.table)
+
+        def batch(piece: dict[str, str]) -> pa.RecordBatch:
+            columns = [[table] * len(piece), [pipeline] * len(piece), list(piece), list(piece.values())]
+            return pa.record_batch([pa.array(column, pa.string()) for column in columns], shape.schema.names)
+
+        session.insert(session.relation(REJECTS), shape.schema, map(batch, in_pieces(rejects)))
 
     def _entries(self, table: str, pipeline: str) -> str:
         about = f"table_name = {self._name} AND pipeline = {self.session.literal(pipeline)}"

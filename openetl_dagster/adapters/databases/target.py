@@ -1,6 +1,7 @@
 """Any SQL database as a target: what it holds, and how a load begins."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Generic
 
@@ -55,7 +56,7 @@ class SqlTarget(Target[SqlConfigT], Generic[SqlConfigT, SessionT]):
     def discard_stage(self, table: str, pipeline: str) -> None:
         Books(self.session, table).discard_stage(pipeline)
 
-    def rejects(self, table: str, pipeline: str) -> dict[str, str]:
+    def rejects(self, table: str, pipeline: str) -> Mapping[str, str]:
         return Books(self.session, table).rejects(pipeline)
 
     def preview(self, load: Load) -> list[str]:
