@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +11,11 @@ from filelock import FileLock, Timeout
 
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.metrics import Observer
+
+# Long, since the other run may be a first load.
+LONGEST_WAIT_SECONDS = 6 * 3600.0
+_REMINDER_SECONDS = 600
+_listener: ContextVar[Observer | None] = ContextVar("listener", default=None)
 
 
 class InUseError(AdapterError):
@@ -23,11 +29,42 @@ class Impatient(Observer):
         raise InUseError(f"A run is using {what}.")
 
 
-def wait_for(try_lock: Callable[[], bool], what: str, observer: Observer) -> None:
-    if not try_lock():
-        observer.waiting(what)
-        while not try_lock():
-            time.sleep(0.1)
+@contextmanager
+def announcing_to(observer: Observer) -> Iterator[None]:
+    """Lets drivers and stores, which are given no observer, tell the user what they wait for."""
+    token = _listener.set(observer)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def listener() -> Observer:
+    return _listener.get() or Observer()
+
+
+def announce(message: str) -> None:
+    listener().info(message)
+
+
+def wait_for(
+    try_lock: Callable[[], bool], what: str, observer: Observer, *, silent_for: float = 0, pause: float = 0.1
+) -> None:
+    """Says what it waits for after `silent_for` seconds, and again from time to time."""
+    started, due = time.monotonic(), silent_for
+    while not try_lock():
+        waited = time.monotonic() - started
+        if waited >= due:
+            observer.waiting(what)
+            due += _REMINDER_SECONDS
+        if waited >= LONGEST_WAIT_SECONDS:
+            raise AdapterError(
+                f"Gave up after waiting {LONGEST_WAIT_SECONDS / 3600:g} hours for another run to finish with {what}. "
+                "Stop that run if it is stuck, and run again.",
+                ErrorCode.TIMEOUT,
+                retryable=False,
+            )
+        time.sleep(pause)
 
 
 @contextmanager

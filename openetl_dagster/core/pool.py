@@ -8,7 +8,7 @@ from typing import Any
 
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.errors import invalid_config
-from openetl_dagster.core.locks import wait_for
+from openetl_dagster.core.locks import announcing_to, wait_for
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.store import open_store
 
@@ -87,7 +87,7 @@ def within_caps(uses: Sequence[tuple[Connection[Any], int]], observer: Observer)
             _pool.share, _pool.slots = needs, held.pop_all()
         return True
 
-    with pooling():
+    with pooling(), announcing_to(observer):
         if needs - _pool.share:
             wait_for(try_all, f"the connections of {' and '.join(needs)}", observer)
         yield

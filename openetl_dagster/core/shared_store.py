@@ -6,10 +6,11 @@ from contextlib import ExitStack, suppress
 from typing import Any, LiteralString
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from openetl_dagster.config import secrets
 from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.core.postgres import WatchedConnection
 from openetl_dagster.core.store import STORE_URL, STORE_VERSION, Store
 
 _SETUP = """
@@ -17,8 +18,6 @@ _SETUP = """
     CREATE TABLE IF NOT EXISTS _openetl_store (space text, key text, value text NOT NULL, PRIMARY KEY (space, key));
     CREATE UNLOGGED TABLE IF NOT EXISTS _openetl_pace (name text PRIMARY KEY, free_at float8 NOT NULL)
 """
-# The server frees a dead machine's locks only once it notices that the machine is gone.
-_KEEPALIVE = "SET tcp_keepalives_idle = 30; SET tcp_keepalives_interval = 10; SET tcp_keepalives_count = 3"
 _NOW = "extract(epoch FROM statement_timestamp())::float8"
 
 
@@ -42,10 +41,13 @@ class SharedStore(Store):
             **given,
         }
         try:
-            self._connection = psycopg.connect(autocommit=True, **settings)
+            self._connection = WatchedConnection.open(make_conninfo("", **settings))
+            with ExitStack() as on_error:
+                on_error.callback(self.close)
+                self._connection.start()
+                on_error.pop_all()
         except psycopg.Error as error:
             raise _unreachable(error) from None
-        self._run(_KEEPALIVE)
         if self._run("SELECT to_regclass('_openetl_pace')") == [(None,)]:
             self._run(_SETUP)
         if not (version := self.get("format").get("version")):

@@ -13,6 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.locks import listener, wait_for
 
 STORE_VERSION = 1
 # Set where runs take turns on several machines.
@@ -49,11 +50,14 @@ class Store(ABC):
         """It lasts until `held` closes or the process dies."""
 
     @contextmanager
-    def lock(self, *names: str) -> Iterator[None]:
-        """Waits for any one of them."""
+    def lock(self, *names: str, what: str = "a credential that both use") -> Iterator[None]:
+        """Waits for any one of them. `what` is for the user, if that takes long."""
         with ExitStack() as held:
-            while not any(self.try_lock(name, held) for name in names):
-                time.sleep(0.01)
+
+            def try_any() -> bool:
+                return any(self.try_lock(name, held) for name in names)
+
+            wait_for(try_any, what, listener(), silent_for=30, pause=0.01)
             yield
 
 
@@ -62,7 +66,7 @@ class LocalStore(Store):
         self._folder, self._turn = folder, threading.Lock()
         try:
             (folder / "locks").mkdir(parents=True, exist_ok=True)
-            with self.lock("store"):
+            with self.lock("store", what=str(folder)):
                 (folder / ".gitignore").write_text("*\n")
                 self._entries = self._open("store.db", "FULL")
                 # Losing the pace in a power cut does no harm.

@@ -17,14 +17,15 @@ from openetl_dagster.adapters.databases.postgresql.types import TEXTS, PgType
 from openetl_dagster.core import pool
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.core.postgres import WatchedConnection
 from openetl_dagster.core.sql import Dialect
 
 MAX_NAME_BYTES = 63
-# Text forms that every server reads back exactly, and no limit on a transaction that waits for the other side.
-SETTINGS = (
-    "SELECT set_config('DateStyle', 'ISO', false), set_config('IntervalStyle', 'postgres', false), "
+# Text forms that every server reads back exactly.
+_SETTINGS = (
+    "set_config('DateStyle', 'ISO', false), set_config('IntervalStyle', 'postgres', false), "
     "set_config('extra_float_digits', '3', false), set_config('bytea_output', 'hex', false), "
-    "set_config('idle_in_transaction_session_timeout', '0', false), set_config('jit', 'off', false)"
+    "set_config('jit', 'off', false)"
 )
 
 
@@ -60,36 +61,29 @@ class Client(Dialect):
     def __init__(self, connection: Connection[PostgresConfig], failure: ErrorCode) -> None:
         self.schema, self.failure, self.trace = connection.config.schema_, failure, connection.trace
         self.dsn, self.timeout = connection_string(connection), connection.timeout
+        self.settings = _SETTINGS
         while (idle := pool.take(self.dsn)) is not None:
-            self.connection: psycopg.Connection[Any] = idle
+            self.connection: WatchedConnection = idle
             with contextlib.suppress(AdapterError):
-                self.execute(SETTINGS)
+                self._start()
                 return
-            idle.close()
         try:
-            self.connection = psycopg.connect(self.dsn, autocommit=True, prepare_threshold=None)
+            self.connection = WatchedConnection.open(self.dsn)
         except psycopg.Error as error:
             parts = conninfo_to_dict(self.dsn)
             raise connect_error(error, f"{parts.get('host', 'localhost')}:{parts.get('port', 5432)}") from None
-        self.execute(SETTINGS)
+        self._start()
+
+    def _start(self) -> None:
+        try:
+            with translated(self.failure):
+                self.connection.start(self.settings)
+        except BaseException:
+            self.connection.close()
+            raise
 
     def close(self) -> None:
-        if (
-            not self.connection.closed
-            and self.connection.pgconn.transaction_status == psycopg.pq.TransactionStatus.ACTIVE
-        ):
-            # The server would otherwise work on, holding its locks, until it next writes to the socket.
-            with contextlib.suppress(psycopg.Error):
-                self.connection.cancel_safe(timeout=5)
-            self.connection.close()
-        pool.give(self.dsn, self.connection, self.connection.close, self._reset)
-
-    def _reset(self) -> bool:
-        with contextlib.suppress(psycopg.Error):
-            self.connection.rollback()
-            self.connection.execute("DISCARD ALL")
-            return True
-        return False
+        pool.give(self.dsn, self.connection, self.connection.close, self.connection.reset)
 
     def joining(self, snapshot_id: str | None) -> list[str]:
         """The statements by which another connection sees this one's snapshot."""

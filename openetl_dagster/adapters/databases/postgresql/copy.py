@@ -1,7 +1,7 @@
 """COPY in both directions, with bounded buffers."""
 
 import selectors
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import psycopg
@@ -19,9 +19,17 @@ def copy_out(client: Client, select: str, format_: str) -> Iterator[tuple[bytear
     client.note(statement := f"COPY ({select}) TO STDOUT (FORMAT {format_})")
     with translated(client.failure), selectors.DefaultSelector() as selector:
         selector.register(connection.socket, selectors.EVENT_READ)
-        connection.send_query(statement.encode())
-        _flush(connection)
-        _next_result(connection, selector)
+
+        def receive() -> None:
+            with client.connection.watchdog.waiting():
+                selector.select()
+                connection.consume_input()
+
+        # The lock keeps the heartbeat away until the connection is seen to be busy.
+        with client.connection.lock, client.connection.watchdog.waiting():
+            connection.send_query(statement.encode())
+            _flush(connection)
+        _next_result(connection, receive)
         next_row, block, rows = connection.get_copy_data, bytearray(), 0
         while True:
             size, row = next_row(1)
@@ -34,9 +42,8 @@ def copy_out(client: Client, select: str, format_: str) -> Iterator[tuple[bytear
                 yield block, rows
                 block, rows = bytearray(), 0
             else:
-                selector.select()
-                connection.consume_input()
-        while _next_result(connection, selector):
+                receive()
+        while _next_result(connection, receive):
             pass
         # The binary trailer comes as one more message.
         yield block, rows - (format_ == "binary")
@@ -59,10 +66,9 @@ def _flush(connection: pq.abc.PGconn) -> None:
         connection.consume_input()
 
 
-def _next_result(connection: pq.abc.PGconn, selector: selectors.BaseSelector) -> bool:
+def _next_result(connection: pq.abc.PGconn, receive: Callable[[], None]) -> bool:
     while connection.is_busy():
-        selector.select()
-        connection.consume_input()
+        receive()
     result = connection.get_result()
     if result is not None and result.status == pq.ExecStatus.FATAL_ERROR:
         if not result.error_field(pq.DiagnosticField.SQLSTATE):

@@ -1,26 +1,21 @@
 """Reads a SELECT into Arrow through ADBC, and mends what ADBC would change in silence."""
 
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import Any
+from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.adapters.databases.postgresql.client import SETTINGS, Client
+from openetl_dagster.adapters.databases.postgresql.client import Client
 from openetl_dagster.adapters.databases.postgresql.encoding import EPOCH_SHIFT
 from openetl_dagster.adapters.databases.postgresql.errors import server_error
 from openetl_dagster.adapters.databases.postgresql.types import TEXTS, PgType
-from openetl_dagster.core import pool
 from openetl_dagster.core.casting import cast_exact
 from openetl_dagster.core.errors import BadValueError
 from openetl_dagster.core.prefetch import prefetch
 from openetl_dagster.core.source import Batches
 from openetl_dagster.core.types import INSTANTS, as_integers, family, infinity, storage, with_values
-
-_BATCH_BYTES = 8 * 2**20
 
 
 def expression(client: Client, field: pa.Field) -> str:
@@ -34,55 +29,23 @@ def expression(client: Client, field: pa.Field) -> str:
     return f"{name}::{plain}{'[]' * bool(type_.element)}"
 
 
-@contextmanager
-def _connected(client: Client) -> Iterator[Any]:
-    import adbc_driver_manager
-    import adbc_driver_postgresql
-
-    def run(connection: Any, sql: str) -> bool:
-        with suppress(adbc_driver_manager.Error), adbc_driver_manager.AdbcStatement(connection) as statement:
-            statement.set_sql_query(sql)
-            statement.execute_update()
-            return True
-        return False
-
-    key = ("adbc", client.dsn)
-    while (idle := pool.take(key)) and not run(idle[1], "SELECT 1"):
-        idle[0].close()
-    with idle[0] if idle else ExitStack() as opened:
-        if idle:
-            connection = idle[1]
-        else:
-            database = opened.enter_context(adbc_driver_postgresql.connect(client.dsn))
-            connection = opened.enter_context(adbc_driver_manager.AdbcConnection(database))
-        yield connection
-        # Only after a whole read: one that was cut short may have a cancel on its way.
-        kept = opened.pop_all()
-        pool.give(key, (kept, connection), kept.close, lambda: run(connection, "ROLLBACK"))
-
-
 def fetch(client: Client, snapshot_id: str | None, select: str, schema: pa.Schema) -> Batches:
     # Imported here, since a passthrough never needs it.
     import adbc_driver_manager
-    import adbc_driver_postgresql
+
+    from openetl_dagster.adapters.databases.postgresql.arrow_connection import connected
 
     try:
-        with _connected(client) as connection, adbc_driver_manager.AdbcStatement(connection) as statement:
-            for sql in [SETTINGS, *client.joining(snapshot_id)]:
-                statement.set_sql_query(sql)
-                statement.execute_update()
-            hint = adbc_driver_postgresql.StatementOptions.BATCH_SIZE_HINT_BYTES
-            statement.set_options(**{hint.value: str(_BATCH_BYTES)})
+        with connected(client, client.joining(snapshot_id)) as connection:
             client.note(select)
-            statement.set_sql_query(select)
 
             def decoded() -> Batches:
-                with pa.RecordBatchReader.from_stream(statement.execute_query()[0]) as reader:
-                    for batch in reader:
+                with closing(connection.read(select)) as batches:
+                    for batch in batches:
                         arrays = [_mend(array, field) for array, field in zip(batch.columns, schema, strict=True)]
                         yield pa.RecordBatch.from_arrays(arrays, schema=schema)
 
-            with closing(decoded()) as read, closing(prefetch(read, abort=connection.cancel)) as batches:
+            with closing(decoded()) as read, closing(prefetch(read, abort=connection.abort)) as batches:
                 yield from batches
     except (adbc_driver_manager.Error, OSError, pa.ArrowException) as error:
         text = str(error)

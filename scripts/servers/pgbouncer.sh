@@ -1,0 +1,1 @@
+need_debian /usr/sbin/pgbouncer pgbouncer

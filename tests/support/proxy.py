@@ -1,0 +1,98 @@
+"""A TCP proxy on loopback that can stop forwarding and close nothing, as a broken tunnel or firewall does."""
+
+import socket
+import threading
+import time
+from contextlib import contextmanager, suppress
+
+from tests.support.servers import HOST
+
+
+class Proxy:
+    def __init__(self, server_port):
+        self._server_port, self._listener = server_port, socket.create_server((HOST, 0))
+        self.port = self._listener.getsockname()[1]
+        self._links, self._trigger = [], None
+        # How many times a trigger has fired.
+        self.stalls = 0
+        # Seconds to pause after each 16 kB, for a slow network.
+        self.delay = 0
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def stall(self):
+        """Stalls the connections that are open now. Later ones work."""
+        for link in self._links:
+            link.stalled = True
+
+    def stall_after(self, *, received=None, sent=None, seeing=None, everything=False, hang_up=False):
+        """Once: stalls the first connection whose client has received or sent that many bytes, or sends `seeing`.
+
+        `everything` stalls the other open connections with it. With `hang_up` the client's side is closed, and only
+        the server believes that the connection is still there.
+        """
+        self._trigger = (received, sent, seeing, everything, hang_up)
+
+    def close(self):
+        for one in [self._listener, *(end for link in self._links for end in (link.client, link.server))]:
+            with suppress(OSError):
+                one.shutdown(socket.SHUT_RDWR)
+            one.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                client = self._listener.accept()[0]
+                link = _Link(client, socket.create_connection((HOST, self._server_port)))
+                self._links.append(link)
+                for ends in ((link.client, link.server), (link.server, link.client)):
+                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=self._forward, args=(link, *ends), daemon=True).start()
+
+    def _forward(self, link, origin, destination):
+        count = 0
+        with suppress(OSError):
+            while data := origin.recv(2**14 if self.delay else 2**16):
+                count += len(data)
+                self._fire(link, origin is link.client, count, data)
+                if link.stalled:
+                    return
+                destination.sendall(data)
+                time.sleep(self.delay)
+        if not link.stalled:
+            with suppress(OSError):
+                destination.shutdown(socket.SHUT_RDWR)
+
+    def _fire(self, link, from_client, count, data):
+        if (trigger := self._trigger) is None:
+            return
+        received, sent, seeing, everything, hang_up = trigger
+        limit = sent if from_client else received
+        if (limit is not None and count > limit) or (from_client and seeing and seeing in data):
+            self._trigger, link.stalled = None, True
+            self.stalls += 1
+            if everything:
+                self.stall()
+            for one in self._links if hang_up else ():
+                if one.stalled:
+                    with suppress(OSError):
+                        one.client.shutdown(socket.SHUT_RDWR)
+                    one.client.close()
+
+
+class _Link:
+    def __init__(self, client, server):
+        self.client, self.server, self.stalled = client, server, False
+
+
+@contextmanager
+def proxy_to(server_port):
+    proxy = Proxy(server_port)
+    try:
+        yield proxy
+    finally:
+        proxy.close()
+
+
+def quick_stalls(monkeypatch, seconds=0.6):
+    """Makes a stall take this long to notice."""
+    monkeypatch.setattr("openetl_dagster.core.stalls.STALL_SECONDS", seconds)
