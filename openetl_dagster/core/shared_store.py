@@ -64,6 +64,9 @@ class SharedStore(Store):
             self._run(select, space) if keys is None else self._run(select + " AND key = ANY(%s)", space, [*keys])
         )
 
+    def sizes(self, space: str) -> list[tuple[str, int]]:
+        return self._run("SELECT key, octet_length(value) FROM _openetl_store WHERE space = %s", space)
+
     def has(self, space: str) -> bool:
         return bool(self._run("SELECT 1 FROM _openetl_store WHERE space = %s LIMIT 1", space))
 

@@ -32,6 +32,10 @@ class Store(ABC):
         """Those that are there. None means all."""
 
     @abstractmethod
+    def sizes(self, space: str) -> list[tuple[str, int]]:
+        """Each key, with the length of its text."""
+
+    @abstractmethod
     def has(self, space: str) -> bool: ...
 
     @abstractmethod
@@ -87,6 +91,10 @@ class LocalStore(Store):
             part = wanted[start : start + _KEYS_AT_ONCE]
             found.update(self._run(f"{select} AND key IN ({','.join('?' * len(part))})", [space, *part]))
         return found
+
+    def sizes(self, space: str) -> list[tuple[str, int]]:
+        rows = self._run("SELECT key, length(value) FROM entries WHERE space = ?", [space])
+        return [(key, int(size)) for key, size in rows]
 
     def copy_to(self, other: Store) -> int:
         """Leaves what the other has already, which is newer. Gives the number of entries copied."""
