@@ -4,11 +4,15 @@ A commit first notes what it is about to do, then puts the files in place. The f
 the next run finishes a commit that got that far and forgets one that did not.
 """
 
+import uuid
+from collections.abc import Mapping
+
 import pyarrow as pa
 from pydantic import Field
 
-from openetl_dagster.adapters.files.shelf import Draft, Shelf
+from openetl_dagster.adapters.files.shelf import REJECT_NOTES, Draft, Shelf
 from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.reject_storage import fits_one_piece, from_notes, to_notes
 from openetl_dagster.core.state import Stored, TableState
 from openetl_dagster.core.types import decode_schema
 
@@ -19,12 +23,16 @@ class WrittenFile(Stored):
 
 
 class Manifest(Stored):
+    # It is saved as version 1 unless it has `reject_notes`.
+    version: int = 2
     states: dict[str, TableState] = Field(default_factory=dict)
     # By path from the folder that holds the table.
     files: dict[str, WrittenFile] = Field(default_factory=dict)
     arrow_schema: str = ""
     # By pipeline, then by id.
     rejects: dict[str, dict[str, str]] = Field(default_factory=dict)
+    # By pipeline, the notes that hold its rejects where they are too large for the manifest.
+    reject_notes: dict[str, list[str]] = Field(default_factory=dict)
     # How the files divide over time. Empty for one file.
     layout: str = ""
     # While a commit is under way: what it leads to, its drafts by the path that each will have, and what goes.
@@ -56,7 +64,30 @@ class Ledger:
         noted = current.model_copy(update={"upcoming": upcoming, "drafts": drafts, "removals": sorted(removals)})
         self._finish(self.save(noted), is_recovery=False)
 
+    def rejects(self, manifest: Manifest, pipeline: str) -> Mapping[str, str]:
+        if names := manifest.reject_notes.get(pipeline):
+            return from_notes(map(self._shelf.read_note, names))
+        return manifest.rejects.get(pipeline, {})
+
+    def with_rejects(self, manifest: Manifest, pipeline: str, rejects: Mapping[str, str] | None) -> Manifest:
+        """Any notes are written at once, and count when the result is saved. None leaves the rejects as they are."""
+        if rejects is None:
+            return manifest
+        is_small, names = fits_one_piece(rejects), []
+        for note in () if is_small else to_notes(rejects):
+            names.append(REJECT_NOTES + uuid.uuid4().hex)
+            self._shelf.write_note(names[-1], note)
+        inline = manifest.rejects | {pipeline: dict(rejects) if is_small else {}}
+        notes = manifest.reject_notes | ({pipeline: names} if names or pipeline in manifest.reject_notes else {})
+        return manifest.model_copy(update={"rejects": inline, "reject_notes": notes})
+
+    def discard_unused_notes(self, manifest: Manifest) -> None:
+        used = {name for names in manifest.reject_notes.values() for name in names}
+        for name in set(self._shelf.notes()) - used:
+            self._shelf.remove(f"{self._shelf.naming.hidden}/{name}")
+
     def save(self, manifest: Manifest) -> Manifest:
+        manifest = manifest.model_copy(update={"version": 2 if (manifest.upcoming or manifest).reject_notes else 1})
         self._shelf.write_manifest(manifest.model_dump_json().encode())
         return manifest
 

@@ -17,6 +17,8 @@ from openetl_dagster.adapters.files.readers.base import File
 from openetl_dagster.core.disk import flush, write_atomically
 
 MANIFEST = "manifest.json"
+# How the names of the notes start that hold a large set of rejects, beside the manifest.
+REJECT_NOTES = "rejects-"
 _SAMPLE_BYTES = 64 * 1024
 
 
@@ -77,6 +79,15 @@ class Shelf(ABC):
     def write_manifest(self, content: bytes) -> None: ...
 
     @abstractmethod
+    def notes(self) -> list[str]: ...
+
+    @abstractmethod
+    def read_note(self, name: str) -> str | None: ...
+
+    @abstractmethod
+    def write_note(self, name: str, text: str) -> None: ...
+
+    @abstractmethod
     def draft(self, name: str, written: Path) -> Draft:
         """Takes over a file in the scratch folder."""
 
@@ -123,6 +134,17 @@ class LocalShelf(Shelf):
 
     def write_manifest(self, content: bytes) -> None:
         write_atomically(self.scratch / MANIFEST, content)
+
+    def notes(self) -> list[str]:
+        return [path.name for path in self.scratch.glob(f"{REJECT_NOTES}*")]
+
+    def read_note(self, name: str) -> str | None:
+        path = self.scratch / name
+        return path.read_text("utf-8") if path.exists() else None
+
+    def write_note(self, name: str, text: str) -> None:
+        (self.scratch / name).write_text(text, "utf-8")
+        flush(self.scratch / name)
 
     def draft(self, name: str, written: Path) -> Draft:
         for path in (written, written.parent, self.scratch):

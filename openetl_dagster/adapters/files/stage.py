@@ -122,6 +122,8 @@ class ShelfStaging(Staging):
     def _tidy(self) -> None:
         # Settles a commit that was cut short, before its drafts go.
         with translated(self.shelf.label):
-            Ledger(self.shelf).load()
+            manifest = (ledger := Ledger(self.shelf)).load()
+            if self.load.refuse or manifest.reject_notes:
+                ledger.discard_unused_notes(manifest)
             self.shelf.discard_drafts()
         shutil.rmtree(self.work, ignore_errors=True)

@@ -1,6 +1,6 @@
 """Files as a target. Rows wait beside the table; the files that they change are then written afresh and renamed."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import chain
@@ -68,8 +68,9 @@ class FileTarget(Target[FileConfig]):
     def discard_stage(self, table: str, pipeline: str) -> None:
         discard_parts(self.shelf(table), pipeline)
 
-    def rejects(self, table: str, pipeline: str) -> dict[str, str]:
-        return self.stored(table).manifest.rejects.get(pipeline, {})
+    def rejects(self, table: str, pipeline: str) -> Mapping[str, str]:
+        stored = self.stored(table)
+        return stored.ledger.rejects(stored.manifest, pipeline)
 
     def repeated_keys(self, table: str, keys: list[str]) -> int:
         stored = self.stored(table)
@@ -155,14 +156,15 @@ class FileStaging(ShelfStaging):
                     count = writers.write(path, table.format, self.schema, batches, keys, table.delimiter)
                 draft = self.shelf.draft(name, path)
                 files[name], drafts[name] = WrittenFile(rows=count, signature=draft.signature), draft.id
-            rejects = self.load.rejects()
             upcoming = Manifest(
                 states={**(old.states if table.is_ours else {}), state.pipeline: state},
                 files=files,
                 arrow_schema=encode_schema(self.schema),
                 layout=self._layout,
-                rejects=old.rejects | ({} if rejects is None else {state.pipeline: dict(rejects)}),
+                rejects=old.rejects,
+                reject_notes=old.reject_notes,
             )
+            upcoming = table.ledger.with_rejects(upcoming, state.pipeline, self.load.rejects())
             table.ledger.commit(old, upcoming, drafts, replaced - files.keys())
         discard_parts(self.shelf, state.pipeline)
         total = sum(file.rows for file in files.values())

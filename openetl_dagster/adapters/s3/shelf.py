@@ -11,7 +11,7 @@ import orjson
 
 from openetl_dagster.adapters.files.config import Format
 from openetl_dagster.adapters.files.readers.base import File
-from openetl_dagster.adapters.files.shelf import MANIFEST, Draft, Shelf
+from openetl_dagster.adapters.files.shelf import MANIFEST, REJECT_NOTES, Draft, Shelf
 from openetl_dagster.adapters.s3.bucket import Bucket, answered
 from openetl_dagster.adapters.s3.lease import Lease, lost
 from openetl_dagster.adapters.s3.objects import Objects
@@ -66,6 +66,19 @@ class S3Shelf(Shelf):
         if not (etag := self._bucket.swap(self._manifest_key, content, self._manifest[1])):
             raise lost(self.label)
         self._manifest = content, etag
+
+    def notes(self) -> list[str]:
+        return [PurePosixPath(entry.key).name for entry in self._bucket.entries(self._note_key(REJECT_NOTES))]
+
+    def read_note(self, name: str) -> str | None:
+        found = self._bucket.find("get_object", self._note_key(name))
+        return found["Body"].decode() if found else None
+
+    def write_note(self, name: str, text: str) -> None:
+        self._bucket.call("put_object", Key=self._note_key(name), Body=text.encode())
+
+    def _note_key(self, name: str) -> str:
+        return f"{self._root}{self.naming.hidden}/{name}"
 
     def draft(self, name: str, written: Path) -> Draft:
         key, mark, size = self._root + name, uuid.uuid4().hex, written.stat().st_size

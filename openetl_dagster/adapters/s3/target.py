@@ -1,5 +1,6 @@
 """A bucket as a target: files that hold a table, or an object for each row."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from openetl_dagster.adapters.files.manifest import Ledger
@@ -76,8 +77,9 @@ class UploadTarget(S3Target):
         ledger = Ledger(self.shelf(table))
         ledger.save(ledger.load().model_copy(update={"states": states}))
 
-    def rejects(self, table: str, pipeline: str) -> dict[str, str]:
-        return Ledger(self.shelf(table)).load().rejects.get(pipeline, {})
+    def rejects(self, table: str, pipeline: str) -> Mapping[str, str]:
+        ledger = Ledger(self.shelf(table))
+        return ledger.rejects(ledger.load(), pipeline)
 
     def repeated_keys(self, table: str, keys: list[str]) -> int:
         """A bucket holds each key once."""

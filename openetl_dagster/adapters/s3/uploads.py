@@ -67,10 +67,9 @@ class Uploads(ShelfStaging):
             # Of rows with one key the last counts, so two of them are never under way together.
             objects = dict(zip(keys, zip(bodies, types, strict=True), strict=True))
             sent += sum(map_ahead(self._put, objects.items(), _PARALLEL_OBJECTS))
-        ledger, rejects = Ledger(self.shelf), self.load.rejects()
-        old = ledger.load()
-        kept = old.rejects | ({} if rejects is None else {state.pipeline: dict(rejects)})
-        ledger.save(old.model_copy(update={"states": old.states | {state.pipeline: state}, "rejects": kept}))
+        ledger = Ledger(self.shelf)
+        old = ledger.with_rejects(ledger.load(), state.pipeline, self.load.rejects())
+        ledger.save(old.model_copy(update={"states": old.states | {state.pipeline: state}}))
         discard_parts(self.shelf, state.pipeline)
         return Outcome(sent, 0, None, self.load.schema)
 
