@@ -4,7 +4,7 @@ import hypothesis
 import pytest
 
 from openetl_dagster.config import secrets
-from tests.support.servers import postgres_server, redis_server, required
+from tests.support.servers import missing, postgres_server, redis_server, required
 from tests.support.stores import STORES
 from tests.support.ui import browser_page
 from tests.support.workspace import ROOT, Workspace
@@ -59,7 +59,7 @@ def page():
 def samples():
     folder = ROOT.parent / "shared" / "data"
     if not folder.is_dir():
-        pytest.skip("the public sample data is not beside this checkout")
+        missing("the public sample data is not beside this checkout")
     return folder
 
 

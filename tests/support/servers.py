@@ -149,11 +149,15 @@ def conda_program(package, path):
     return [*emulator, str(program)]
 
 
+def missing(reason):
+    """What a test needs and does not find is a skip, except in CI."""
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
 @contextmanager
 def required(server):
-    """A missing server is a skip, except in CI."""
     try:
         with server as started:
             yield started
     except MissingServerError as error:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
+        missing(str(error))

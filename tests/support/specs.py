@@ -4,7 +4,7 @@
         if spec := openapi("xero/xero_accounting.yaml.gz"):
             spec.check(request, response, prefix="/api.xro/2.0")
 
-One test of each service calls `need_spec`, so that a missing spec shows as a skip.
+One test of each service calls `need_spec`, so that a missing spec shows as a skip, and in CI as a failure.
 """
 
 import gzip
@@ -12,12 +12,12 @@ import json
 import re
 from functools import cache
 
-import pytest
 import yaml
 from jsonschema.exceptions import best_match
 from openapi_schema_validator import OAS30ReadValidator, OAS30WriteValidator
 
 from openetl_dagster.core.records import dumps
+from tests.support.servers import missing
 from tests.support.workspace import ROOT
 
 SPECS = ROOT.parent / "shared" / "services" / "specs"
@@ -40,7 +40,7 @@ def openapi(name):
 
 def need_spec(name):
     if document(name) is None:
-        pytest.skip(f"the vendor's spec is not at {SPECS / name}")
+        missing(f"the vendor's spec is not at {SPECS / name}")
 
 
 def unbracketed(pairs):
