@@ -132,7 +132,8 @@ def _after_failed_run(load: Load, plan: Plan, state: TableState) -> Load:
 
 def _check_lost_columns(load: Load, plan: Plan, status: TableStatus) -> None:
     """A column that was dropped from the target comes back empty, unless the load writes it in every row."""
-    if load.clears:
+    # A plain append never held the source's present rows, so there is nothing to fill the column from.
+    if load.clears or (load.mode == "append" and not plan.pipeline.cdc):
         return
     updates = load.mode == "upsert" and load.on_conflict == "update"
     for name in status.lost_columns:
