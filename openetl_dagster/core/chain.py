@@ -125,7 +125,7 @@ class Chain:
     def _rows_and_bad_rows(self, read: Callable[[], Batches]) -> Batches:
         """A nested field that only a bad row has is no misspelling."""
         yield from self._rows(read)
-        for bad in (*self.policy.skipped, *self.policy.quarantined):
+        for bad in self.policy.left_out():
             if bad.rows is not None:
                 yield self.project(bad.rows, self.schema.names, bad.stage)
 
