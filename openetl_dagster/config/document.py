@@ -1,5 +1,6 @@
 """A YAML or JSON file as plain data, which can say on what line a key stands."""
 
+import codecs
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -9,15 +10,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dotenv import dotenv_values
 from pydantic import BaseModel, ValidationError
 from pydantic.alias_generators import to_snake
 from ruamel.yaml import YAML, MappingNode, ScalarNode, SequenceNode
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
-from ruamel.yaml.error import YAMLError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from openetl_dagster.config import secrets
 from openetl_dagster.config.base import UNKNOWN_KEY
+from openetl_dagster.config.environment import read_variables
 from openetl_dagster.config.problems import ConfigError, KeyPath, Problem
 
 MAX_BYTES = 16 * 2**20
@@ -78,7 +79,7 @@ class Document:
         self.directory, self.name, self._content, self._has_variables = directory, name, content, variables
         self.unset: dict[KeyPath, str] = {}
         self._budget = MAX_VALUES
-        self._variables = {**dotenv_values(directory / ".env", interpolate=False), **os.environ}
+        self._variables = read_variables(directory)
         self.data = self._expand(raw, ())
 
     @classmethod
@@ -98,6 +99,8 @@ class Document:
             mark = getattr(error, "problem_mark", None)
             reason = re.sub(r""" ?(['"]).{2,}\1""", "", getattr(error, "problem", None) or "not UTF-8 text")
             reason = "a key is given twice" if isinstance(error, DuplicateKeyError) else reason
+            if _stopped_at_tab(error, content):
+                reason = "this line has a tab where YAML allows only spaces. Replace it with spaces"
             raise ConfigError([Problem(f"not valid YAML or JSON: {reason}", name, mark and mark.line + 1)]) from None
         return cls(raw, env_directory or path.resolve().parent, name, content, variables=variables)
 
@@ -170,6 +173,14 @@ class Document:
         if _SECRET_NAME.search(name):
             secrets.remember(value)
         return value
+
+
+def _stopped_at_tab(error: Exception, content: bytes) -> bool:
+    if not isinstance(error, MarkedYAMLError) or not (mark := error.problem_mark):
+        return False
+    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    lines = content.decode(encoding, "replace").split("\n")
+    return mark.line < len(lines) and lines[mark.line][mark.column :].startswith("\t")
 
 
 def _explain(error: ValidationError) -> Iterator[tuple[KeyPath, str]]:

@@ -1,5 +1,6 @@
 """The vault: credentials by id, kept apart from the pipelines."""
 
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +17,10 @@ from openetl_dagster.config.secrets_manager import fetch_secret
 
 CredentialType = Literal["basic", "api_key", "oauth2"]
 VAULT_NAMES = ("vault.yaml", "vault.yml", "vault.json")
-_SECRET_WORDS = ("pass", "secret", "token", "key", "url")
+# A value is a secret if its key ends in one of these.
+_SECRET_KEY = re.compile(
+    r"(pass|password|passphrase|pwd|secret|token|key|url|uri|dsn|connection_string|authorization|cookie|_json)s?$"
+)
 
 
 class Credential(Model):
@@ -87,14 +91,12 @@ class Vault:
         return self._fetched[secret_id, model]
 
 
-def _secret_values(data: Any) -> Iterator[str]:
-    for key, value in data.items() if isinstance(data, dict) else ():
-        if isinstance(value, dict):
-            yield from _secret_values(value)
-        elif (
-            key != "aws_secret"
-            and value is not None
-            and not isinstance(value, bool)
-            and to_snake(key).endswith((*_SECRET_WORDS, "password"))
-        ):
-            yield str(value)
+def _secret_values(data: Any, key: str = "") -> Iterator[str]:
+    if isinstance(data, dict):
+        for name, value in data.items():
+            yield from _secret_values(value, name)
+    elif isinstance(data, list):
+        for value in data:
+            yield from _secret_values(value, key)
+    elif key != "aws_secret" and not isinstance(data, bool | None) and _SECRET_KEY.search(to_snake(key)):
+        yield str(data)

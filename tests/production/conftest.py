@@ -1,0 +1,3 @@
+from tests.support.webhooks import receiver
+
+__all__ = ["receiver"]
