@@ -12,6 +12,7 @@ x-openetl: &openetl
   environment:
     OPENETL_STORE_URL: postgresql+psycopg2://dagster:${POSTGRES_PASSWORD:?a password}@postgres/dagster
     OPENETL_BROKER_URL: redis://redis:6379/0
+    OPENETL_UI_URL: http://webserver:3000
     OPENETL_MAX_RUNS: 2
     OPENETL_LOG_BUCKET: dagster
     AWS_ENDPOINT_URL_S3: http://s3:8333

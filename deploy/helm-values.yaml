@@ -18,10 +18,13 @@ dagster-user-deployments:
   deployments:
     - name: openetl
       image: {repository: registry.example.com/openetl, tag: "1", pullPolicy: IfNotPresent}
-      dagsterApiGrpcArgs: [--module-name, openetl_dagster.orchestration.location]
+      # This kind of server can be reloaded, which a wildcard's new tables need.
+      codeServerArgs: [--module-name, openetl_dagster.orchestration.location]
       port: 3030
       env:
         - {name: OPENETL_CONFIG, value: /project/openetl.yaml}
+        # The webserver's service, as `kubectl get services` names it.
+        - {name: OPENETL_UI_URL, value: "http://openetl-dagster-webserver"}
       envSecrets:
         - name: openetl
       includeConfigInLaunchedRuns: {enabled: true}

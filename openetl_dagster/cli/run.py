@@ -18,6 +18,9 @@ def run(
     full_refresh: Annotated[
         bool, typer.Option("--full-refresh", help="Read everything and rebuild the target.")
     ] = False,
+    drop_missing: Annotated[
+        bool, typer.Option("--drop-missing", help="With --full-refresh, also give up the rows of files that are gone.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would happen, and write nothing.")] = False,
     as_json: Json = False,
     debug: Debug = False,
@@ -27,6 +30,8 @@ def run(
 
     if bool(first) != bool(last) or sum(map(bool, (partition, first, full_refresh))) > 1:
         raise ConfigError("Give only one of --partition, --from with --to, and --full-refresh.")
+    if drop_missing and not full_refresh:
+        raise ConfigError("--drop-missing is an option of --full-refresh. Give both.")
     keys = (partition, partition) if partition else (first, last) if first and last else None
     project, chosen = open_project(config, vault, pipelines)
 
@@ -35,27 +40,27 @@ def run(
     from openetl_dagster.core.errors import AdapterError, ErrorCode
     from openetl_dagster.core.notices import Notices
     from openetl_dagster.orchestration.partitions import check_keys
+    from openetl_dagster.orchestration.resources import RunOptions
     from openetl_dagster.orchestration.runner import Runner
-    from openetl_dagster.project.discovery import discover
 
     if keys:
         partitioned = [name for name in chosen if project.is_partitioned(name)]
         if not partitioned or (pipelines and partitioned != chosen):
             raise ConfigError(f'Pipeline "{next(n for n in chosen if n not in partitioned)}" has no partitions.')
         chosen = partitioned
-    report = Report()
-    with closing(Runner(project, report)) as runner, report.bar:
+    report, options = Report(), RunOptions(dry_run=dry_run, full_refresh=full_refresh, drop_missing=drop_missing)
+    with closing(Runner(project, report, options)) as runner, report.bar:
         for pipeline_id in chosen:
             try:
                 # Else it would be made from old rows, and look up to date.
                 for failed in filter(report.has_failed, project.needs.get(pipeline_id, ())):
                     raise AdapterError(f'It was not run, since it reads "{failed}", which failed.', ErrorCode.NOT_FOUND)
                 if project.has_patterns(pipeline_id):
-                    discover(project, pipeline_id, report, columns=False)
+                    runner.refresh_tables(pipeline_id)
                 project.raise_errors(pipeline_id)
                 if keys:
                     check_keys(project.plans[pipeline_id], *keys)
-                runner.run(pipeline_id, keys, full_refresh=full_refresh, dry_run=dry_run)
+                runner.run(pipeline_id, keys)
             except AdapterError as error:
                 report.failed(pipeline_id, error)
                 if not dry_run:

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -21,12 +22,16 @@ def ui(
 ) -> None:
     """Serve Dagster's UI and daemon on this machine only, with the history of `run`."""
     import orjson
+    from dotenv import load_dotenv
 
-    from openetl_dagster.cli.output import Narrator, say
+    from openetl_dagster.cli.output import say
+    from openetl_dagster.config.environment import note_copies
     from openetl_dagster.config.problems import ConfigError
     from openetl_dagster.core.errors import AdapterError
-    from openetl_dagster.orchestration.instance import dagster_home, open_instance
-    from openetl_dagster.project.discovery import discover
+    from openetl_dagster.core.locks import Impatient
+    from openetl_dagster.orchestration.instance import LOCATION_NAME, dagster_home, open_instance
+    from openetl_dagster.orchestration.wildcards import UI_URL
+    from openetl_dagster.project.discovery import complete_catalog
     from openetl_dagster.project.project import Project
 
     project = Project.load(config, vault)
@@ -36,23 +41,39 @@ def ui(
         raise ConfigError(
             f"Cannot serve on port {port}: {os.strerror(error.errno or 0)}. Pass another --port."
         ) from None
-    for pipeline_id in [name for name, plans in project.plans.items() if not plans]:
+    written = {plan.target.claim for plans in project.plans.values() for plan in plans}
+    for pipeline_id, plans in list(project.plans.items()):
+        # What the project writes itself has no source asset.
+        if pipeline_id in project.jobs or (plans and all(plan.source.claim in written for plan in plans)):
+            continue
         try:
-            discover(project, pipeline_id, Narrator(), columns=True)
+            complete_catalog(project, pipeline_id, Impatient())
         except (AdapterError, ConfigError) as error:
-            say("warning", f"{pipeline_id} has no assets yet: {error}")
+            lacks = "may lack tables or columns" if project.plans.get(pipeline_id) else "has no assets yet"
+            say("warning", f"{pipeline_id} {lacks}: {error}")
+    project.raise_errors()
     home = dagster_home(project)
     open_instance(home).dispose()
-    location = {"module_name": "openetl_dagster.orchestration.location", "location_name": "openetl"}
+    location = {
+        "module_name": "openetl_dagster.orchestration.location",
+        "location_name": LOCATION_NAME,
+        "working_directory": str(Path.cwd()),
+    }
     workspace = home / "openetl-workspace.yaml"
     workspace.write_bytes(orjson.dumps({"load_from": [{"python_module": location}]}))
+    # Dagster would put this folder's .env over the environment. So it starts in its home, and gets only what is unset.
+    load_dotenv(".env")
+    note_copies(project.directory)
     environment = {
         **os.environ,
         "DAGSTER_HOME": str(home),
         "DAGSTER_DISABLE_TELEMETRY": "true",
         "OPENETL_CONFIG": str(project.path),
         "OPENETL_VAULT": str(project.vault_path or ""),
+        "OPENETL_WORKING_DIRECTORY": str(Path.cwd()),
+        UI_URL: f"http://{HOST}:{port}",
     }
+    os.chdir(home)
     say("note", f"Starting Dagster at http://{HOST}:{port}. Ctrl-C stops it.")
     # A script that starts us in the background turns SIGINT off, and Dagster stops its children with that signal.
     signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -25,7 +25,7 @@ _HEADLINES = {
     "complete": "synced",
     "error": "failed",
     "check_failed": "failed a check",
-    "schema_change": "changed its columns",
+    "schema_change": "changed its tables or columns",
 }
 
 

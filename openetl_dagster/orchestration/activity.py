@@ -24,6 +24,11 @@ def this_process() -> str:
     return f"{socket.gethostname()}:{os.getpid()}"
 
 
+def is_command_run(run: dg.DagsterRun) -> bool:
+    """Whether `openetl run` executes it. A copy that the UI launches has the same tags, but also a code origin."""
+    return PROCESS_TAG in run.tags and run.job_code_origin is None and not run.parent_run_id
+
+
 @contextmanager
 def heartbeat(log: dg.DagsterLogManager) -> Iterator[None]:
     done = threading.Event()
@@ -43,20 +48,34 @@ def unfinished_runs(instance: dg.DagsterInstance) -> list[dg.DagsterRun]:
     """Marks those as failed whose `openetl run` on this machine is gone."""
     runs = []
     for run in instance.get_runs(dg.RunsFilter(statuses=_UNFINISHED)):
-        host, _, pid = run.tags.get(PROCESS_TAG, "").rpartition(":")
-        if host == socket.gethostname() and not run.parent_run_id and not _is_alive(int(pid)):
+        if _was_killed(run):
             instance.report_run_failed(run, "Its process was killed. The target is as its last commit left it.")
         else:
             runs.append(run)
     return runs
 
 
-def is_busy(instance: dg.DagsterInstance, job_name: str, keys: set[dg.AssetKey]) -> bool:
+def live_runs(instance: dg.DagsterInstance, job_name: str, keys: set[dg.AssetKey]) -> Iterator[dg.DagsterRun]:
+    """The runs of this job, or of one of these assets, that are queued or under way."""
     for run in unfinished_runs(instance):
         concerns = run.job_name == job_name or keys & set(run.asset_selection or ())
         if concerns and (run.status == dg.DagsterRunStatus.QUEUED or not is_silent(instance, run)):
-            return True
-    return False
+            yield run
+
+
+def has_failed(instance: dg.DagsterInstance, run_id: str) -> bool:
+    """Whether that run failed, was terminated or is dead, and no retry or re-execution of it has succeeded."""
+    if (run := instance.get_run_by_id(run_id)) is None or run.is_success:
+        return False
+    if not (run.is_finished or _was_killed(run) or is_silent(instance, run)):
+        return False
+    _, group = instance.get_run_group(run_id) or (run_id, [])
+    return not any(one.is_success for one in group)
+
+
+def _was_killed(run: dg.DagsterRun) -> bool:
+    host, _, pid = run.tags.get(PROCESS_TAG, "").rpartition(":")
+    return is_command_run(run) and host == socket.gethostname() and not _is_alive(int(pid))
 
 
 def is_silent(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:

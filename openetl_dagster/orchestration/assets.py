@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from datetime import UTC, datetime
 from typing import Any
 
 import dagster as dg
@@ -90,7 +91,8 @@ def sync_asset(
                 return
             with target.noticing(plan):
                 write_missing_flow(plan, source.project, context.log)
-            yield dg.Output(extraction, "result")
+            also_syncs = bool(plan.pipeline.cdc and request.window and _is_latest(request.window, context))
+            yield dg.Output(replace(extraction, also_syncs=also_syncs), "result")
             if is_own_source:
                 yield dg.AssetObservation(upstream, "Read by a sync.")
         yield from target.check(key, [check.name for check in context.selected_asset_check_keys], context.log)
@@ -101,6 +103,12 @@ def sync_asset(
 def _window(context: dg.AssetExecutionContext, partitions: dg.TimeWindowPartitionsDefinition | None) -> Window | None:
     is_sync = SYNC_TAG in context.run.tags or not (context.has_partition_key or context.has_partition_key_range)
     return None if partitions is None or is_sync else window_of(partitions, context.partition_key_range)
+
+
+def _is_latest(window: Window, context: dg.AssetExecutionContext) -> bool:
+    """As of the launch, since a run may wait in the queue until the next partition has begun."""
+    record = context.instance.get_run_record_by_id(context.run.run_id)
+    return window.end > (record.create_timestamp if record else datetime.now(UTC))
 
 
 def _group(plan: Plan) -> str:

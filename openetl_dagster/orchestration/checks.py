@@ -7,6 +7,7 @@ import dagster as dg
 
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core import upkeep
+from openetl_dagster.core.log import LOG_CONNECTIONS
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.modes import write_mode
 from openetl_dagster.core.plan import Plan
@@ -62,14 +63,14 @@ def evaluate(plan: Plan, vault: Vault, names: Collection[str], observer: Observe
             verdicts[FRESHNESS] = upkeep.check_freshness(plan, state) if FRESHNESS in names else None
     for name in _OF_BOTH_SIDES.keys() & set(names):
         both = connect(plan.source, vault), connect(plan.target, vault)
-        counts = SOURCE_CONNECTIONS, 1 + SOURCE_CONNECTIONS * (name == VERIFY)
+        counts = SOURCE_CONNECTIONS + LOG_CONNECTIONS * plan.reads_log, 1 + SOURCE_CONNECTIONS * (name == VERIFY)
         with within_caps(list(zip(both, counts, strict=True)), observer):
             verdicts[name] = resolve_name(_OF_BOTH_SIDES[name])(plan, *both, observer)
     return {name: verdict for name, verdict in verdicts.items() if verdict}
 
 
-def validation_verdict(policy: Policy) -> Verdict:
-    broken = [line for line in policy.summary() if line.startswith(f"{VALIDATION}: ")]
+def validation_verdict(*policies: Policy) -> Verdict:
+    broken = dict.fromkeys(line for policy in policies for line in policy.summary(VALIDATION))
     return Verdict(not broken, " ".join(broken) or "No rule was broken.")
 
 

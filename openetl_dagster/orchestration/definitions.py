@@ -4,6 +4,7 @@ import warnings
 
 import dagster as dg
 
+from openetl_dagster.config.environment import note_copies
 from openetl_dagster.core.listener import RunListener
 from openetl_dagster.flows.adapter import job_of
 from openetl_dagster.orchestration.alarms import alarm_sensor
@@ -15,6 +16,7 @@ from openetl_dagster.orchestration.resources import OpenETLSource, RunOptions
 from openetl_dagster.orchestration.runtime import register
 from openetl_dagster.orchestration.schedules import sync_schedule
 from openetl_dagster.orchestration.sensors import change_sensor, freshness_sensor
+from openetl_dagster.orchestration.wildcards import tables_sensor
 from openetl_dagster.project.project import ConfigInput, PathInput, Project
 
 
@@ -24,6 +26,7 @@ def build_definitions(config: ConfigInput, *, vault: PathInput = None, directory
     Opens no connection and needs no secret. A mapping's paths start at `directory`, or else the working folder.
     """
     project = Project(config, vault, directory=directory)
+    note_copies(project.directory)
     project.raise_errors()
     for problem in project.warnings:
         warnings.warn(str(problem), stacklevel=2)
@@ -37,6 +40,8 @@ def project_definitions(project: Project, pipeline_ids: list[str], listener: Run
     for pipeline_id, plans in project.plans.items():
         if pipeline_id in pipeline_ids and plans:
             parts.append(_pipeline_definitions(project, name, pipeline_id, writers))
+        elif pipeline_id in pipeline_ids and project.has_patterns(pipeline_id):
+            parts.append(dg.Definitions(sensors=[tables_sensor(project, pipeline_id, None)]))
         writers |= {plan.target.claim: dg.AssetKey(plan.asset_key) for plan in plans}
     inputs = input_specs([job for pipeline_id, job in project.jobs.items() if pipeline_id in pipeline_ids])
     return dg.Definitions.merge(dg.Definitions(), dg.Definitions(assets=inputs), *parts)
@@ -64,6 +69,8 @@ def _pipeline_definitions(
         executor_def=dg.in_process_executor,
     )
     sensors = [change_sensor(project, pipeline_id, pipeline.sensor, job)] if pipeline.sensor else []
+    if project.has_patterns(pipeline_id):
+        sensors.append(tables_sensor(project, pipeline_id, job))
     if watched := list(filter(watches_freshness, plans)):
         sensors.append(freshness_sensor(project, pipeline_id, watched))
     if any("error" in webhook.events for plan in plans for webhook in plan.pipeline.webhooks):
@@ -71,7 +78,7 @@ def _pipeline_definitions(
     return dg.Definitions(
         assets=assets,
         jobs=[job],
-        schedules=[sync_schedule(job, pipeline_id, pipeline.schedule, plans)] if pipeline.schedule else [],
+        schedules=[sync_schedule(project, pipeline_id, pipeline.schedule, job)] if pipeline.schedule else [],
         sensors=sensors,
         resources={
             dagster_name(pipeline_id, "source"): OpenETLSource(project=name),

@@ -12,7 +12,9 @@ from ruamel.yaml import YAML
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.project.project import Project
 
+LOCATION_NAME = "openetl"
 _SETTINGS = "telemetry:\n  enabled: false\nnux:\n  enabled: false\nrun_retries:\n  enabled: true\n"
+_LAUNCHER = "run_launcher:\n  module: openetl_dagster.orchestration.launcher\n  class: LocalLauncher\n"
 
 
 def dagster_home(project: Project) -> Path:
@@ -21,8 +23,15 @@ def dagster_home(project: Project) -> Path:
     try:
         home.mkdir(parents=True, exist_ok=True)
         with FileLock(home / ".openetl.lock"):
-            if not (home / "dagster.yaml").exists():
-                (home / "dagster.yaml").write_text(_SETTINGS)
+            settings = home / "dagster.yaml"
+            if not settings.exists():
+                settings.write_text(_SETTINGS)
+            # Other projects may use DAGSTER_HOME without having this package. Edited settings are left alone too.
+            if (
+                not os.environ.get("DAGSTER_HOME")
+                and settings.read_bytes().splitlines() == _SETTINGS.encode().splitlines()
+            ):
+                settings.write_text(_SETTINGS + _LAUNCHER)
     except OSError as error:
         raise ConfigError(f"Cannot keep run history in {home}: {error.strerror}. Set DAGSTER_HOME.") from None
     return home

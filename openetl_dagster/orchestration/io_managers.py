@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import astuple, replace
 from logging import getLogger
 from typing import Any
 
@@ -12,9 +12,11 @@ from pydantic import Field, PrivateAttr
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.log import RunScope
+from openetl_dagster.core.metrics import Metrics
 from openetl_dagster.core.notices import Notices
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.pool import pooling
+from openetl_dagster.core.selection import Request
 from openetl_dagster.core.sync import Result, Sync
 from openetl_dagster.core.upkeep import Verdict
 from openetl_dagster.orchestration.activity import heartbeat
@@ -67,7 +69,8 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
         loaded = f"Loaded {result.metrics.loaded_count:,} rows."
         self._notices.add(plan.pipeline, "complete", plan.label, loaded, **result.metrics.to_json())
         if changes := result.outcome and result.outcome.changes:
-            self._notices.add(plan.pipeline, "schema_change", plan.label, f"{'; '.join(changes)}.", changes=changes)
+            message = f"{'; '.join(changes)}."
+            self._notices.add(plan.pipeline, "schema_change", plan.label, message, table=plan.name, changes=changes)
         context.add_output_metadata(result_metadata(plan, result, obj.upstream))
         if (definition := partitions_def(plan.pipeline)) and result.covers:
             own = context.asset_partition_keys if context.has_asset_partitions else []
@@ -84,18 +87,28 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
         listener.started(plan)
         with as_failure(plan, listener.finished), heartbeat(log):
             target = connect(plan.target, self._vault)
-            sync = Sync(plan, extraction.connection, target, StepObserver(log, listener), extraction.request)
-            sync.scope = self._scope
+            request, policies = extraction.request, []
+
+            def run(request: Request) -> Result:
+                sync = Sync(plan, extraction.connection, target, StepObserver(log, listener), request)
+                sync.scope = self._scope
+                try:
+                    return sync.run()
+                finally:
+                    policies.append(sync.policy)
+
             try:
-                result = sync.run()
+                result = run(replace(request, window=None) if extraction.also_syncs else request)
+                if extraction.also_syncs:
+                    result = _combined(result, run(request))
             except AdapterError as error:
                 self._out_of_reach = error.code in (ErrorCode.CONNECTION_FAILED, ErrorCode.TIMEOUT)
                 # A step that fails can yield no check result, so this one goes straight to the instance.
-                if self._instance and not (verdict := validation_verdict(sync.policy)).passed:
+                if self._instance and policies and not (verdict := validation_verdict(*policies)).passed:
                     self._instance.report_runless_asset_event(evaluation(plan, VALIDATION, verdict, is_error=True))
                 raise
         self._out_of_reach = False
-        self._validated[plan.key] = validation_verdict(sync.policy)
+        self._validated[plan.key] = validation_verdict(*policies)
         listener.finished(plan, result)
         return result
 
@@ -118,6 +131,12 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
                 description=verdict.description,
                 severity=severity,
             )
+        errors = [name for name in verdicts if SEVERITY[name] == dg.AssetCheckSeverity.ERROR]
+        if failed := [
+            f"check {name} failed. {verdicts[name].description}" for name in errors if not verdicts[name].passed
+        ]:
+            # Dagster would end the run green, although the target is known to be wrong.
+            raise dg.Failure(f"{plan.label}: {' '.join(failed)}", allow_retries=False)
 
     def load_input(self, context: dg.InputContext) -> Any:
         plan, window = runtime(self.project).plan(context.asset_key), None
@@ -127,3 +146,11 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
         with as_failure(plan):
             connection = connect(plan.target, self._vault)
             return load_frame(plan, connection, context.dagster_type.typing_type, columns, window)
+
+
+def _combined(sync: Result, backfill: Result) -> Result:
+    counts = Metrics(*map(sum, zip(astuple(sync.metrics), astuple(backfill.metrics), strict=True)))
+    last = backfill if backfill.outcome else sync
+    changes = dict.fromkeys(change for one in (sync, backfill) if one.outcome for change in one.outcome.changes)
+    outcome = last.outcome and replace(last.outcome, changes=tuple(changes))
+    return replace(last, metrics=counts, outcome=outcome, covers=sync.covers, has_more=sync.has_more)

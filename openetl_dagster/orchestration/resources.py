@@ -1,6 +1,7 @@
 """The resource behind a pipeline's source assets."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import dagster as dg
@@ -12,6 +13,7 @@ from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.selection import Request
 from openetl_dagster.core.windows import Window
+from openetl_dagster.orchestration.activity import has_failed
 from openetl_dagster.orchestration.connections import connect
 from openetl_dagster.orchestration.runtime import as_failure, runtime
 
@@ -24,6 +26,8 @@ class Extraction:
     connection: Connection[Any]
     request: Request
     upstream: dg.AssetKey
+    # Whether a sync goes before the request's window is read.
+    also_syncs: bool = False
 
 
 class RunOptions(dg.ConfigurableResource["RunOptions"]):
@@ -31,12 +35,22 @@ class RunOptions(dg.ConfigurableResource["RunOptions"]):
 
     dry_run: bool = Field(default=False, description="Read and check every row, and write nothing.")
     full_refresh: bool = Field(default=False, description="Read everything and rebuild the target.")
+    drop_missing: bool = Field(
+        default=False, description="With full_refresh, also give up the rows of files that are gone."
+    )
 
     def request(self, window: Window | None, run: dg.DagsterRun, instance: dg.DagsterInstance) -> Request:
         first = run
         while "dagster/retry_number" in first.tags and (parent := instance.get_run_by_id(first.parent_run_id or "")):
             first = parent
-        return Request(None if self.full_refresh else window, self.full_refresh, self.dry_run, first.run_id)
+        return Request(
+            window=None if self.full_refresh else window,
+            full_refresh=self.full_refresh,
+            dry_run=self.dry_run,
+            load_id=first.run_id,
+            drop_missing=self.drop_missing,
+            has_failed=partial(has_failed, instance),
+        )
 
 
 class OpenETLSource(dg.ConfigurableResource["OpenETLSource"]):
@@ -54,4 +68,6 @@ class OpenETLSource(dg.ConfigurableResource["OpenETLSource"]):
         with as_failure(plan, loaded.listener.finished):
             if unset := loaded.project.unset_variables(plan.pipeline.id):
                 raise ConfigError(unset)
+            if request.drop_missing and not request.full_refresh:
+                raise ConfigError("drop_missing is an option of a full refresh. Set full_refresh too.")
             return Extraction(plan, connect(plan.source, self._vault), request, upstream)

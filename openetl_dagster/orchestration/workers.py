@@ -12,6 +12,7 @@ from dagster_celery.tags import DAGSTER_CELERY_TASK_ID_TAG
 from dagster_celery.tasks import create_execute_job_task
 
 from openetl_dagster.orchestration.activity import is_silent
+from openetl_dagster.orchestration.launcher import terminate_command_run
 
 _BROKER = os.environ.get("OPENETL_BROKER_URL")
 _PATIENCE_SECONDS = 3
@@ -55,7 +56,7 @@ class WorkerLauncher(CeleryRunLauncher):
     def terminate(self, run_id: str) -> bool:
         run = self._instance.get_run_by_id(run_id)
         if run is None or run.is_finished or DAGSTER_CELERY_TASK_ID_TAG not in run.tags:
-            return False
+            return terminate_command_run(self._instance, run_id)
         # Without this, the run would count as failed, and be retried.
         self._instance.report_run_canceling(run)
         return super().terminate(run_id)

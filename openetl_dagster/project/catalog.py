@@ -11,6 +11,8 @@ from openetl_dagster.config.pipeline import SourceConnector
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.core.disk import write_atomically
 from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.core.locks import lock_files
+from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.state import Stored
 from openetl_dagster.core.store import is_shared, open_store
 
@@ -26,6 +28,14 @@ class CatalogSource(BaseModel):
     # Tells whether the entry is still about the same source.
     fingerprint: str
     tables: dict[str, CatalogTable]
+    # Synced tables that have left the source, while `overrides` still names them.
+    dropped: list[str] = Field(default_factory=list)
+    # Those that have left, and that no run has told of yet.
+    unreported: list[str] = Field(default_factory=list)
+
+    def equals(self, other: "CatalogSource | None") -> bool:
+        """The order of the tables counts too, since they are loaded in it."""
+        return other is not None and self == other and list(self.tables) == list(other.tables)
 
 
 class Catalog(Stored):
@@ -43,33 +53,38 @@ class Catalog(Stored):
         except AdapterError as error:
             raise ConfigError(error.message) from None
 
-    def tables(self, pipeline_id: str, source: SourceConnector) -> dict[str, CatalogTable] | None:
+    def entry(self, pipeline_id: str, source: SourceConnector) -> CatalogSource | None:
         entry = self.pipelines.get(pipeline_id)
-        return entry.tables if entry and entry.fingerprint == _fingerprint(source) else None
+        return entry if entry and entry.fingerprint == source_fingerprint(source) else None
+
+    def tables(self, pipeline_id: str, source: SourceConnector) -> dict[str, CatalogTable] | None:
+        return entry.tables if (entry := self.entry(pipeline_id, source)) else None
+
+    def with_entry(self, pipeline_id: str, entry: CatalogSource) -> "Catalog":
+        return Catalog(pipelines={**self.pipelines, pipeline_id: entry})
 
 
-def record(path: Path, pipeline_id: str, source: SourceConnector, tables: dict[str, CatalogTable]) -> None:
-    catalog = Catalog.read(path)
-    # Their order counts too.
-    known = catalog.tables(pipeline_id, source)
-    if known != tables or list(known) != list(tables):
-        entry = CatalogSource(fingerprint=_fingerprint(source), tables=tables)
-        if is_shared():
-            with closing(open_store(path.parent)) as store:
-                store.put(_space(path), {pipeline_id: Catalog(pipelines={pipeline_id: entry}).model_dump_json()})
-            return
-        updated = Catalog(pipelines={**catalog.pipelines, pipeline_id: entry})
-        try:
+def record(path: Path, pipeline_id: str, entry: CatalogSource) -> None:
+    if entry.equals(Catalog.read(path).pipelines.get(pipeline_id)):
+        return
+    if is_shared():
+        with closing(open_store(path.parent)) as store:
+            store.put(_space(path), {pipeline_id: Catalog(pipelines={pipeline_id: entry}).model_dump_json()})
+        return
+    try:
+        # Other pipelines' ticks write the same file.
+        with lock_files([path], Observer()):
+            updated = Catalog.read(path).with_entry(pipeline_id, entry)
             write_atomically(path, updated.model_dump_json(indent=2).encode() + b"\n")
-        except OSError as error:
-            raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
+    except (OSError, AdapterError) as error:
+        raise ConfigError(f"Cannot write {path}: {getattr(error.__cause__ or error, 'strerror', error)}.") from None
 
 
 def _space(path: Path) -> str:
     return f"catalog/{path.name}"
 
 
-def _fingerprint(source: SourceConnector) -> str:
+def source_fingerprint(source: SourceConnector) -> str:
     where = {key: value for key, value in source.config.items() if key not in ("table", "tables", "streams")}
     text = orjson.dumps([source.adapter_id, source.credential_id, where], default=str, option=orjson.OPT_SORT_KEYS)
     return hashlib.sha256(text).hexdigest()[:16]

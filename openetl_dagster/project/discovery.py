@@ -1,47 +1,92 @@
 """Asks a source what it holds, and notes the answer in the catalog."""
 
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
+from openetl_dagster.config.pipeline import SourceConnector
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.locks import lock_files
 from openetl_dagster.core.metrics import Observer
+from openetl_dagster.core.plan import Side
+from openetl_dagster.core.pool import within_caps
 from openetl_dagster.core.retry import retrying
 from openetl_dagster.core.source import Source
 from openetl_dagster.core.types import INSTANTS, family, type_name
 from openetl_dagster.project import catalog
 from openetl_dagster.project.catalog import CatalogTable
-from openetl_dagster.project.planning import is_pattern, source_sides
+from openetl_dagster.project.planning import is_pattern, plans_of, source_sides
 from openetl_dagster.project.project import Project
 
 
 def discover(project: Project, pipeline_id: str, observer: Observer, *, columns: bool) -> dict[str, CatalogTable]:
     """Without `columns`, only the names of the tables are refreshed."""
-    pipeline = project.entries[pipeline_id].pipeline
-    sides = source_sides(project.entries[pipeline_id])
-    known = project.catalog.tables(pipeline_id, pipeline.source) or {}
-
-    def look() -> dict[str, CatalogTable]:
-        tables = {}
-        for endpoint in dict.fromkeys(side.endpoint.id for side in sides):
-            named = [side for side in sides if side.endpoint.id == endpoint]
-            connection = named[0].connection(project.open_vault())
-            with (
-                lock_files(named[0].local_files, observer),
-                closing(named[0].adapter.open_source(connection)) as source,
-            ):
-                listed = source.list_tables()
-                for name in dict.fromkeys([*listed, *(side.table for side in named if not is_pattern(side))]):
-                    if name not in tables:
-                        tables[name] = _describe(source, name) if columns else known.get(name, CatalogTable())
-        return tables
-
-    tables = retrying(pipeline.error_handling, observer)(look)
-    catalog.record(project.catalog_path, pipeline_id, pipeline.source, tables)
-    project.replan()
+    entry = project.entries[pipeline_id]
+    look = retrying(entry.pipeline.error_handling, observer)
+    tables = look(list_tables, project, pipeline_id, observer, columns=columns)
+    _record(project, pipeline_id, tables)
     if not columns and not project.plans.get(pipeline_id) and not project.errors:
-        raise AdapterError(f"No table matches {sides[0].place}. Check the source's config.", ErrorCode.NOT_FOUND)
+        place = source_sides(entry)[0].place
+        raise AdapterError(f"No table matches {place}. Check the source's config.", ErrorCode.NOT_FOUND)
     return tables
+
+
+def list_tables(project: Project, pipeline_id: str, observer: Observer, *, columns: bool) -> dict[str, CatalogTable]:
+    """Asks once, and records nothing."""
+    entry, tables = project.entries[pipeline_id], {}
+    sides, known = source_sides(entry), project.catalog.tables(pipeline_id, entry.pipeline.source) or {}
+    for endpoint in dict.fromkeys(side.endpoint.id for side in sides):
+        named = [side for side in sides if side.endpoint.id == endpoint]
+        with _opened(project, named[0], observer) as source:
+            for name in dict.fromkeys([*source.list_tables(), *(one.table for one in named if not is_pattern(one))]):
+                if name not in tables:
+                    tables[name] = _describe(source, name) if columns else known.get(name, CatalogTable())
+    return tables
+
+
+def complete_catalog(project: Project, pipeline_id: str, observer: Observer) -> None:
+    """Finds a wildcard's tables, and the columns of those synced tables that the catalog has none for."""
+    entry = project.entries[pipeline_id]
+    tables = dict(project.catalog.tables(pipeline_id, entry.pipeline.source) or {})
+    if project.has_patterns(pipeline_id):
+        tables = list_tables(project, pipeline_id, observer, columns=False)
+    sides = [plan.source for plan in plans_of(entry, tables)]
+    bare = [side for side in sides if not tables.get(side.table, CatalogTable()).columns]
+    try:
+        for endpoint in dict.fromkeys(side.endpoint.id for side in bare):
+            _add_columns(project, [side for side in bare if side.endpoint.id == endpoint], tables, observer)
+    finally:
+        if tables:
+            _record(project, pipeline_id, tables)
+
+
+def _add_columns(
+    project: Project, sides: list[Side[SourceConnector]], tables: dict[str, CatalogTable], observer: Observer
+) -> None:
+    with _opened(project, sides[0], observer) as source:
+        for side in sides:
+            try:
+                tables[side.table] = _describe(source, side.table)
+            except AdapterError as error:
+                if error.retryable:
+                    raise
+                observer.warning(f"The columns of {side.place} are not known. {error}")
+
+
+def _record(project: Project, pipeline_id: str, tables: dict[str, CatalogTable]) -> None:
+    catalog.record(project.catalog_path, pipeline_id, project.catalog_entry(pipeline_id, tables))
+    project.replan()
+
+
+@contextmanager
+def _opened(project: Project, side: Side[SourceConnector], observer: Observer) -> Iterator[Source[Any]]:
+    connection = side.connection(project.open_vault())
+    with (
+        within_caps([(connection, 1)], observer),
+        lock_files(side.local_files, observer),
+        closing(side.adapter.open_source(connection)) as source,
+    ):
+        yield source
 
 
 def _describe(source: Source[Any], table: str) -> CatalogTable:

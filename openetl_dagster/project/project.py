@@ -14,7 +14,7 @@ from openetl_dagster.core.plan import Plan, Side
 from openetl_dagster.core.store import is_shared
 from openetl_dagster.flows.job import Job
 from openetl_dagster.project import rules
-from openetl_dagster.project.catalog import Catalog
+from openetl_dagster.project.catalog import Catalog, CatalogSource, CatalogTable, source_fingerprint
 from openetl_dagster.project.cluster_rules import cluster_errors, cluster_warnings
 from openetl_dagster.project.outputs import Outputs
 from openetl_dagster.project.planning import OutputEntry, is_pattern, plans_of, source_sides, target_side
@@ -58,9 +58,20 @@ class Project:
     def open_vault(self) -> Vault:
         return Vault(self.directory, self.vault_path)
 
-    def replan(self) -> None:
-        """Expand the pipelines from the catalog as it now stands."""
-        self.catalog = Catalog.read(self.catalog_path)
+    def catalog_entry(self, pipeline_id: str, tables: dict[str, CatalogTable]) -> CatalogSource:
+        """What the catalog is to say of a source that now has these tables."""
+        pipeline = self.entries[pipeline_id].pipeline
+        entry = CatalogSource(fingerprint=source_fingerprint(pipeline.source), tables=tables)
+        if (before := self.catalog.entry(pipeline_id, pipeline.source)) and self.has_patterns(pipeline_id):
+            synced = [plan.source.table for plan in self.plans[pipeline_id] if plan.source.table in before.tables]
+            entry.unreported = [name for name in dict.fromkeys([*before.unreported, *synced]) if name not in tables]
+            gone = {*before.dropped, *entry.unreported} - tables.keys()
+            entry.dropped = sorted(gone & pipeline.overrides.keys())
+        return entry
+
+    def replan(self, catalog: Catalog | None = None) -> None:
+        """Expand the pipelines from this catalog, or else from the stored one as it now stands."""
+        self.catalog = catalog or Catalog.read(self.catalog_path)
         self.fixed_errors: list[Problem] = list(self._parse_errors)
         # Of pipelines with patterns. A fresh catalog may mend these.
         self._table_errors: dict[str, list[Problem]] = {}
@@ -168,8 +179,8 @@ class Project:
         pipeline = entry.pipeline
         if any(name.replace("-", "_") == pipeline.id.replace("-", "_") for name in self.entries):
             raise ConfigError([entry.problem(("id",), f'another pipeline has the id "{pipeline.id}"')])
-        known = self.catalog.tables(pipeline.id, pipeline.source)
-        plans = plans_of(entry, known or ())
+        known = self.catalog.entry(pipeline.id, pipeline.source)
+        plans = plans_of(entry, known.tables if known else ())
         self.entries[pipeline.id], self.plans[pipeline.id] = entry, plans
         names = [plan.name for plan in plans]
         if known is None and self.has_patterns(pipeline.id):
@@ -177,7 +188,7 @@ class Project:
             self.warnings.append(entry.problem(("source", "config"), message))
             return []
         # A misspelt name would leave a table without the settings that were meant for it.
-        unknown = [name for name in pipeline.overrides if name not in names]
+        unknown = [name for name in pipeline.overrides if name not in (*names, *(known.dropped if known else ()))]
         return [entry.problem(("overrides", name), f"no such table here. {suggest(name, names)}") for name in unknown]
 
 

@@ -1,48 +1,17 @@
 """Webhooks, `openetl status` and its metrics."""
 
-import base64
-
 import dagster as dg
-import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
-from standardwebhooks import Webhook
 
 from openetl_dagster import build_definitions
 from openetl_dagster.orchestration import activity
 from openetl_dagster.orchestration.instance import dagster_home, open_instance
 from openetl_dagster.project.project import Project
-from tests.support.api import FakeApi, route
 from tests.support.docs import example
 from tests.support.servers import HOST, free_port, running
+from tests.support.webhooks import EVENTS, SECRET
 from tests.support.workspace import OPENETL, postgres
-
-SECRET = "whsec_" + base64.b64encode(b"a key that signs the messages").decode()
-EVENTS = ["complete", "error", "check_failed", "schema_change"]
-
-
-class Receiver(FakeApi):
-    def __init__(self):
-        super().__init__()
-        self.messages = []
-
-    @route("POST", "/hook/private-path")
-    def hook(self, request):
-        self.messages.append(Webhook(SECRET).verify(request.content, dict(request.headers)))
-
-    def take(self):
-        messages, self.messages = self.messages, []
-        return {message["type"]: message for message in messages}
-
-
-@pytest.fixture
-def receiver():
-    with Receiver() as fake:
-        fake.keys = {
-            "webhooks": [{"url": f"{fake.url}/hook/private-path", "events": EVENTS, "secret": SECRET}],
-            "error_handling": {"retry_interval": 1, "on_error": "quarantine"},
-        }
-        yield fake
 
 
 def test_each_kind_of_event_is_one_signed_message_a_run(workspace, source, receiver):

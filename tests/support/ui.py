@@ -14,11 +14,11 @@ from tests.support.workspace import OPENETL
 
 
 @contextmanager
-def served(workspace):
+def served(workspace, **variables):
     """Gives the UI's address. History is kept in the project, as it is by default."""
     port = free_port()
     url = f"http://{HOST}:{port}"
-    environment = {name: value for name, value in os.environ.items() if name != "DAGSTER_HOME"}
+    environment = {name: value for name, value in os.environ.items() if name != "DAGSTER_HOME"} | variables
     command = [OPENETL, "ui", "--port", str(port)]
     process = subprocess.Popen(command, cwd=workspace.folder, env=environment, start_new_session=True)
 

@@ -23,4 +23,5 @@ pipelines:
     target:
       adapter_id: file
       config: {path: exports/large_orders.parquet}
+    sensor: {interval: 5s}
     schedule: {cron: "*/10 * * * *"}
