@@ -47,6 +47,8 @@ class Result:
     preview: Preview | None = None
     # Whether a limit has left new rows for the next sync.
     has_more: bool = False
+    # Whether the run read every row that belongs in the target.
+    is_whole: bool = False
 
 
 class MoreRowsNeededError(Exception):
@@ -196,6 +198,7 @@ class Loading:
             selection.covers,
             chain.lineage.source_columns(),
             has_more=selection.has_more,
+            is_whole=not selection.is_partial and not selection.has_more and selection.wanted.limit is None,
         )
 
     def _gone_columns(self, load: Load) -> list[str]:
