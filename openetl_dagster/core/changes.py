@@ -13,6 +13,7 @@ from openetl_dagster.core.types import family
 
 # A boolean column that a batch may have: true where the row stands for a delete.
 DELETED = "\0deleted"
+KEYS_AT_ONCE = 2**17
 
 
 class ChangeSet:
@@ -34,11 +35,11 @@ class ChangeSet:
     def keep_first(self, rows: int) -> None:
         """Forget what was added after that many rows and deletes. Nothing may be added from now on."""
         self._end: int | None = rows
-        self._last: np.ndarray | None = None
+        self._outdated: np.ndarray | None = None
 
     def add(self, batch: pa.RecordBatch) -> None:
         self._spool.add(batch)
-        self._last = None
+        self._outdated = None
 
     def delete(self, keys: pa.RecordBatch) -> None:
         self.add(keys.append_column(DELETED, pa.repeat(True, keys.num_rows)))
@@ -68,48 +69,62 @@ class ChangeSet:
         marks = [DELETED] if DELETED in self._spool.schema.names else []
         if not len(self) or (deleted and not marks):
             return
-        last, start = self._last_versions(), 0
+        outdated, start = self._outdated_rows(), 0
         with closing(self._spool.batches(batch_size, fields=[*fields, *marks])) as batches:
             for batch in batches:
-                keep = last[start : start + batch.num_rows]
+                keep = ~outdated[start : start + batch.num_rows]
                 start += batch.num_rows
                 if marks:
                     keep = keep & (batch[DELETED].fill_null(False).to_numpy(zero_copy_only=False) == deleted)
                 if keep.any():
                     yield batch.select(list(fields)) if keep.all() else batch.select(list(fields)).filter(keep)
 
-    def _last_versions(self) -> np.ndarray:
-        if self._last is None:
-            last = np.ones(self._spool.rows, bool)
-            last[len(self) :] = False
+    def _outdated_rows(self) -> np.ndarray:
+        if self._outdated is None:
+            # Zeros take no memory until they are written to.
+            outdated = np.zeros(self._spool.rows, bool)
+            outdated[len(self) :] = True
             if self.key and set(self.key) <= set(self.schema.names) and len(self) > 1:
-                for batch in self._outdated():
-                    last[batch[0].to_numpy()] = False
-            self._last = last
-        return self._last
+                for batch in self._outdated_places():
+                    outdated[batch[0].to_numpy()] = True
+            self._outdated = outdated
+        return self._outdated
 
-    def _outdated(self) -> Batches:
+    def _outdated_places(self) -> Batches:
+        """Keys are split by their hash and compared one part at a time, so that memory does not grow with them."""
         from openetl_dagster.core import embedded
 
         names = [f"k{index}" for index in range(len(self.key))]
-        with embedded.workbench() as database:
-            start = 0
-            fields = list(dict.fromkeys([*self.key, *filter(None, [self.version])]))
-            for batch in self._spool.batches(2**18, fields=fields):
-                keys = [
-                    one if family(one.type) in ("integer", "binary") else to_text(one)
-                    for one in batch.select(self.key).columns
-                ]
-                places = pa.array(np.arange(start, start + batch.num_rows))
-                versions = batch[self.version] if self.version else pa.nulls(batch.num_rows, pa.int8())
-                numbered = pa.record_batch([*keys, places, versions], [*names, "place", "version"])
-                rows = database.from_arrow(numbered[: max(len(self) - start, 0)])
-                rows.insert_into("keys") if start else rows.create("keys")
-                start += batch.num_rows
-            # A row with no key is a bad row, and must reach the error policy.
-            present, key = " AND ".join(f"{name} IS NOT NULL" for name in names), ", ".join(names)
-            tops = f"JOIN (SELECT {key}, max(version) AS top FROM keys GROUP BY ALL) USING ({key})"
-            current = f"{tops} WHERE version < top IS NOT TRUE" if self.version else ""
-            newest = f"SELECT max(place) AS place FROM keys {current} GROUP BY {key}"
-            select = f"SELECT place FROM keys ANTI JOIN ({newest}) USING (place) WHERE {present}"
-            yield from embedded.stream(database, select, 2**18)
+        # A row with no key is a bad row, and must reach the error policy.
+        present, key = " AND ".join(f"{name} IS NOT NULL" for name in names), ", ".join(names)
+        tops = f"JOIN (SELECT {key}, max(version) AS top FROM keys GROUP BY ALL) USING ({key})"
+        current = f"{tops} WHERE version < top IS NOT TRUE" if self.version else ""
+        newest = f"SELECT max(place) AS place FROM keys {current} GROUP BY {key}"
+        select = f"SELECT place FROM keys ANTI JOIN ({newest}) USING (place) WHERE {present}"
+        count = -(-len(self) // KEYS_AT_ONCE)
+        with embedded.workbench() as database, closing(Spool()) as parts:
+            for batch in self._numbered_keys(names):
+                labels = database.from_arrow(batch).select(f"(hash({key}) % {count})::int").to_arrow_table()[0]
+                order = np.argsort(labels := labels.to_numpy(), kind="stable")
+                for places in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
+                    parts.add(batch.take(places), str(labels[places[0]]))
+            for label in parts.labels:
+                for index, batch in enumerate(parts.batches(KEYS_AT_ONCE, label)):
+                    rows = database.from_arrow(batch)
+                    rows.insert_into("keys") if index else rows.create("keys")
+                yield from embedded.stream(database, select, KEYS_AT_ONCE)
+                database.execute("DROP TABLE keys")
+
+    def _numbered_keys(self, names: list[str]) -> Batches:
+        start, fields = 0, list(dict.fromkeys([*self.key, *filter(None, [self.version])]))
+        for batch in self._spool.batches(KEYS_AT_ONCE, fields=fields):
+            if not (batch := batch[: len(self) - start]).num_rows:
+                return
+            keys = [
+                one if family(one.type) in ("integer", "binary") else to_text(one)
+                for one in batch.select(self.key).columns
+            ]
+            places = pa.array(np.arange(start, start + batch.num_rows))
+            versions = batch[self.version] if self.version else pa.nulls(batch.num_rows, pa.int8())
+            yield pa.record_batch([*keys, places, versions], [*names, "place", "version"])
+            start += batch.num_rows

@@ -68,7 +68,7 @@ class Spool:
             have = dict(zip(batch.schema.names, batch.columns, strict=True))
             arrays = [_convert(have.get(field.name, pa.nulls(count)), field) for field in schema]
             pending.append(pa.RecordBatch.from_arrays(arrays, schema=schema))
-            rows, size = rows + count, size + batch.nbytes
+            rows, size = rows + count, size + pending[-1].nbytes
             if rows >= batch_size or size >= 2**23 or index == len(places) - 1:
                 joined = pa.concat_batches(pending) if len(pending) > 1 else pending[0]
                 yield from (joined.slice(offset, batch_size) for offset in range(0, rows, batch_size))

@@ -11,14 +11,14 @@ import pyarrow.compute as pc
 from openetl_dagster.core.casting import cast_exact, cast_rows
 from openetl_dagster.core.changes import DELETED, ChangeSet
 from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode
-from openetl_dagster.core.records import to_batch
+from openetl_dagster.core.records import CHUNK_BYTES, CHUNK_ROWS, chunks, size_of, to_batch
 from openetl_dagster.core.refusals import bisect
 from openetl_dagster.core.source import Batches
 from openetl_dagster.core.text import to_json
 from openetl_dagster.core.types import INSTANTS, family, named_type
 
 MAX_COLUMNS = 16384
-_BATCH_ROWS, _BATCH_VALUES = 8192, 2**18
+_BATCH_VALUES = 2**18
 _EPOCH_UNITS = {"epoch_s": "s", "epoch_ms": "ms"}
 _TIME = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d{1,6})?"
 _ISO_FORMS = {"date": r"\d{4}-\d\d-\d\d", "timestamp": _TIME, "timestamptz": _TIME + r"(Z|[+-]\d\d:?\d\d)"}
@@ -48,7 +48,7 @@ class RecordTable:
         seeds = [pa.field(n, pa.null()) if n in self._types or n not in earlier else earlier[n] for n in names]
         self._changes = ChangeSet(key, pa.schema(seeds))
         self._waiting: list[Mapping[str, Any]] = []
-        self._values = 0
+        self._values = self._bytes = 0
 
     def close(self) -> None:
         self._changes.close()
@@ -57,16 +57,17 @@ class RecordTable:
         return len(self._changes) + len(self._waiting)
 
     def add(self, records: Sequence[Mapping[str, Any]]) -> None:
-        self._waiting += records
-        self._values += sum(map(len, records))
-        if len(self._waiting) >= _BATCH_ROWS or self._values >= _BATCH_VALUES:
-            self.flush()
+        if (size := size_of(records)) < CHUNK_BYTES:
+            self._add(records, size)
+        else:
+            for chunk in chunks(records):
+                self._add(chunk, CHUNK_BYTES)
 
     def delete(self, keys: Sequence[Mapping[str, Any]]) -> None:
         self.add([{**key, DELETED: True} for key in keys])
 
     def flush(self) -> None:
-        records, self._waiting, self._values = self._waiting, [], 0
+        records, self._waiting, self._values, self._bytes = self._waiting, [], 0, 0
         for _, batch in bisect(len(records), lambda start, size: self._batch(records[start : start + size])):
             if not isinstance(batch, AdapterError):
                 self._note_types(batch)
@@ -93,6 +94,12 @@ class RecordTable:
             for batch in batches:
                 arrays = [_convert(n, batch[n], self._types[n]) if n in self._types else batch[n] for n in fields]
                 yield pa.RecordBatch.from_arrays(arrays, schema=pa.schema(map(schema.field, fields)))
+
+    def _add(self, records: Sequence[Mapping[str, Any]], size: int) -> None:
+        self._waiting += records
+        self._values, self._bytes = self._values + sum(map(len, records)), self._bytes + size
+        if len(self._waiting) >= CHUNK_ROWS or self._values >= _BATCH_VALUES or self._bytes >= CHUNK_BYTES:
+            self.flush()
 
     def _batch(self, records: Sequence[Mapping[str, Any]]) -> pa.RecordBatch:
         batch = to_batch(records, from_json=True)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
-from itertools import groupby, islice
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +19,12 @@ from openetl_dagster.adapters.python import MemoryConfig
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.core.frames import from_frame, is_frame
-from openetl_dagster.core.records import to_batch
+from openetl_dagster.core.records import chunks, to_batch
 from openetl_dagster.core.refusals import bisect
 from openetl_dagster.core.source import Batches, Query, Shape, Source
 from openetl_dagster.core.spool import Spool
 
 _DATABASE = Path(":memory:openetl")
-_RECORDS_AT_ONCE = 8192
 _locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
@@ -54,13 +53,15 @@ class Records:
 
     def _batches(self, items: Iterable[Any]) -> Iterator[pa.RecordBatch]:
         for are_rows, group in groupby(items, lambda item: isinstance(item, Mapping)):
-            while some := list(islice(group, _RECORDS_AT_ONCE if are_rows else 1)):
-                if are_rows:
-                    yield from self._from_rows(some)
-                elif is_frame(some[0]):
-                    yield from_frame(some[0])
-                else:
-                    raise invalid_config(f"A source must give dicts or frames, and gave {type(some[0]).__name__}.")
+            if are_rows:
+                # Each is copied as it comes, since a generator may change one dict and yield it again.
+                for rows in chunks(map(dict, group)):
+                    yield from self._from_rows(rows)
+                continue
+            for item in group:
+                if not is_frame(item):
+                    raise invalid_config(f"A source must give dicts or frames, and gave {type(item).__name__}.")
+                yield from_frame(item)
 
     def _from_rows(self, rows: list[Any]) -> Iterator[pa.RecordBatch]:
         for _, result in bisect(len(rows), lambda start, size: to_batch(rows[start : start + size])):
