@@ -15,7 +15,7 @@ from authlib.integrations.requests_client import OAuth2Session
 
 from openetl_dagster.adapters.api.credentials import OAuthClient
 from openetl_dagster.adapters.api.service import OAuth
-from openetl_dagster.adapters.api.transport import NotSentError
+from openetl_dagster.adapters.api.transport import NotSentError, within
 from openetl_dagster.config import secrets
 from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.core.selection import fingerprint
@@ -66,13 +66,19 @@ def exchange_code(oauth: OAuth, client: OAuthClient, consent: Consent, callback_
         return dict(session.fetch_token(oauth.token_url, grant_type="authorization_code", code=answer["code"], **proof))
 
 
+class _Session(OAuth2Session):  # type: ignore[misc]
+    def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
+        send = super().send
+        return within(2 * _TIMEOUT_SECONDS, lambda: send(request, **options))
+
+
 @contextmanager
 def _session(oauth: OAuth, client: OAuthClient, advice: str = "", **more: Any) -> Iterator[OAuth2Session]:
     if not oauth.token_url:
         raise invalid_config("An oauth2 credential needs config.token_url.")
     host = urlsplit(oauth.token_url).netloc
     method = "none" if not client.client_secret else "client_secret_basic" if oauth.basic else "client_secret_post"
-    session = OAuth2Session(
+    session = _Session(
         client.client_id,
         client.client_secret,
         token_endpoint_auth_method=method,

@@ -1,10 +1,12 @@
 """One request on the wire, and which hosts may see credentials."""
 
 import re
+import threading
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
 from datetime import date
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote_plus, urljoin, urlsplit
 
 import requests
@@ -15,6 +17,7 @@ from openetl_dagster.adapters.api.messages import Call, Reply
 from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.core.records import dumps
 
+T = TypeVar("T")
 MAX_REPLY_MB = 256
 _HEADERS = {"Accept": "application/json", "Accept-Encoding": "gzip, deflate", "User-Agent": "openetl-dagster"}
 _LINK = re.compile(r"""<([^>]*)>[^<]*?;\s*rel\s*=\s*(["'][^"']*|[^\s;,]+)""", re.IGNORECASE)
@@ -50,7 +53,8 @@ class Transport:
         except (requests.RequestException, UnicodeError) as error:
             raise invalid_config(f"No request to {parts.netloc} can be made: {type(error).__name__}.") from None
         try:
-            return self._exchange(request, parts.netloc)
+            # Connecting has a timeout of its own, which tells that nothing was sent.
+            return within(2 * self._timeout, lambda: self._exchange(request, parts.netloc))
         except requests.RequestException as error:
             raise self._explained(error, parts.netloc) from None
 
@@ -83,6 +87,24 @@ class Transport:
         if isinstance(error, requests.Timeout) or "timed out" in str(error):
             return AdapterError(f"{host} did not answer within the timeout of {self._timeout:g} s.", ErrorCode.TIMEOUT)
         return AdapterError(f"The connection to {host} broke ({type(error).__name__}).", ErrorCode.CONNECTION_FAILED)
+
+
+def within(seconds: float, exchange: Callable[[], T]) -> T:
+    """Raises ReadTimeout after that time. The timeout of requests is for each byte, so a trickle never reaches it."""
+    outcome, deadline = Future[T](), time.monotonic() + seconds
+
+    def run() -> None:
+        try:
+            outcome.set_result(exchange())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    # Nothing can stop a thread that is reading, so it is left behind and must not keep the process alive.
+    threading.Thread(target=run, name="openetl-request", daemon=True).start()
+    while not wait([outcome], timeout=min(seconds, 0.2)).done:
+        if time.monotonic() > deadline:
+            raise requests.ReadTimeout
+    return outcome.result()
 
 
 def resolve(base: str, link: str) -> str:
