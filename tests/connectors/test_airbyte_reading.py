@@ -1,11 +1,17 @@
 """States, failures and streams of the `airbyte` adapter."""
 
 import os
+import signal
+import subprocess
+import sys
+import tempfile
 
 import pytest
 
+from openetl_dagster.core import changes
 from openetl_dagster.core.errors import AdapterError
 from tests.support.connectors import PEOPLE, error, person, record, saved, scripted, state, status, stream
+from tests.support.workspace import ROOT
 
 ONCE = {"error_handling": {"max_retries": 0}}
 
@@ -74,7 +80,7 @@ def test_a_failure_keeps_the_rows_before_the_last_state_and_leaves_a_replace_who
     workspace.pipeline(source, cdc={}, **ONCE)
     workspace.sync()
     script.reads(person(2, "Bo"), state({"at": 2}), person(2, "later", 2), person(3, "Cy"), *ending)
-    source |= {"timeout": "1s"} if "sent nothing" in message else {}
+    source |= {"timeout": "500ms"} if "sent nothing" in message else {}
     for keys, request in (({}, {}), ({"cdc": {}}, {"full_refresh": True}), ({"cdc": {}}, {})):
         assert people(workspace) == [(1, "Ada")]
         workspace.pipeline(source, **keys, **ONCE)
@@ -234,3 +240,63 @@ def test_validate_refuses_what_a_connector_cannot_do(workspace):
         "lookback",
         "limit",
     ]
+
+
+@pytest.mark.parametrize("beat", [state({"at": 1}), {"level": "info", "event": "waiting"}], ids=["state", "log"])
+def test_a_heartbeat_is_no_progress(workspace, script, beat):
+    script.reads(*[beat, {"sleep": 0.05}] * 100)
+    workspace.pipeline(scripted() | {"timeout": "500ms"}, **ONCE)
+    with pytest.raises(AdapterError, match="sent nothing for"):
+        workspace.sync()
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        ([status("STARTED"), person(2, "Bo")], "without reporting it as complete"),
+        ([record({"id": 2}, namespace="other")], 'sent records of "other.t"'),
+    ],
+)
+def test_a_read_that_only_seems_whole_replaces_nothing(workspace, script, steps, message):
+    workspace.duck("CREATE TABLE t AS SELECT 1 AS id, 'Ada' AS name")
+    script.offers(stream(namespace="shop"))
+    script.reads(*steps)
+    workspace.pipeline(scripted(), {"mode": "replace"})
+    with pytest.raises(AdapterError, match=message):
+        workspace.sync()
+    assert people(workspace) == [(1, "Ada")]
+
+
+def test_a_new_field_in_the_catalog_is_fetched_for_older_rows(workspace, script):
+    script.reads(person(1, "Ada"), state({"at": 1}))
+    workspace.pipeline(scripted(), cdc={})
+    workspace.sync()
+    script.offers(stream(properties=PEOPLE | {"city": {"type": "string"}}))
+    script.reads(person(1, "Ada", city="Oslo"), state({"at": 1}))
+    for expected in (None, [saved({"at": 1})]):
+        workspace.sync()
+        assert script.last.get("state") == expected
+    assert people(workspace, "id, city") == [(1, "Oslo")]
+
+
+def test_the_last_version_of_each_key_wins_however_many_keys_there_are(workspace, script, monkeypatch):
+    monkeypatch.setattr(changes, "KEYS_AT_ONCE", 16)
+    script.reads(*(person(n, name, seen) for name, seen in (("a", 1), ("b", 3), ("c", 2)) for n in range(30)))
+    workspace.pipeline(scripted(), {"mode": "append"})
+    workspace.sync()
+    assert people(workspace) == [(n, "b") for n in range(30)]
+
+
+def test_the_next_run_removes_the_secrets_that_a_killed_run_left(workspace, script, monkeypatch):
+    (temporary := workspace / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    script.reads({"kill": "parent"})
+    workspace.pipeline(scripted(settings={"token": "the-secret"}))
+    sync = "from tests.support.workspace import *; Workspace(Path(sys.argv[1])).sync()"
+    killed = subprocess.run(
+        [sys.executable, "-c", sync, workspace.folder], cwd=ROOT, env=os.environ | {"TMPDIR": str(temporary)}
+    )
+    assert killed.returncode == -signal.SIGKILL and "the-secret" in next(temporary.rglob("config.json")).read_text()
+    script.reads(person(1, "Ada"))
+    workspace.sync()
+    assert not list(temporary.rglob("config.json"))

@@ -34,6 +34,8 @@ for step in steps:
         case {"vary": stream}:
             record = {"stream": stream, "emitted_at": 1, "data": {"id": 1, "seen": os.getpid()}}
             print(json.dumps({"type": "RECORD", "record": record}))
+        case {"kill": "parent"}:
+            os.kill(os.getppid(), 9)
         case {"orphan": seconds}:
             if not os.fork():
                 time.sleep(seconds)

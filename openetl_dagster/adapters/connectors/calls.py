@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -21,9 +20,11 @@ from openetl_dagster.adapters.connectors.process import Process
 from openetl_dagster.adapters.connectors.settings import Settings
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.records import dumps, loads
+from openetl_dagster.core.scratch import scratch_folder
 
 _CONTAINER_TOOLS = ("docker", "podman", "nerdctl")
 _TROUBLE = re.compile(r"\S.*?(rror|xception|CRITICAL|FATAL|ERROR)|(Error|CRITICAL|FATAL|ERROR)")
+_PROGRESS = ("RECORD", "STATE", "SCHEMA", "CATALOG", "CONNECTION_STATUS", "SPEC")
 _LOG_LINES = 2000
 _MAX_QUOTED = 1000
 
@@ -37,7 +38,7 @@ class Caller:
     config: ConnectorConfig
     directory: Path
     settings: Settings
-    # The longest that it may print nothing but logs.
+    # The longest that it may go without a record or a new state.
     patience: timedelta
     # Gets the last lines of stderr, once the process has ended.
     on_log: Callable[[str], None]
@@ -49,6 +50,7 @@ class Caller:
     ) -> Generator[Message, None, None]:
         """`files` gives the contents for each option beside --config. Close it, and the process is gone."""
         broken, label, keep_zeros = False, self.config.label, intake is not None and intake.has_exact_numbers
+        previous = None
         with self._running(arguments, files or {}) as (process, watch):
             for block in process.blocks():
                 is_busy = False
@@ -57,9 +59,11 @@ class Caller:
                     # A state that follows a lost record must not be kept.
                     broken = broken or kind == BROKEN
                     if not broken:
-                        if kind != "LOG":
-                            is_busy = True
-                        elif trouble := _trouble_in(message):
+                        if kind == "RECORD" or str(kind).upper() in _PROGRESS:
+                            # A connector that is stuck may still repeat its state.
+                            is_busy = is_busy or kind == "RECORD" or message != previous
+                            previous = message
+                        elif kind == "LOG" and (trouble := _trouble_in(message)):
                             process.last_logs.append(trouble)
                         yield message
                 # A last line that is cut off points to a crash, whose status says more.
@@ -92,8 +96,9 @@ class Caller:
         self, arguments: Sequence[str], files: Mapping[str, Any]
     ) -> Iterator[tuple[Process, Callable[[bool], None]]]:
         command = command_of(self.config, self.directory)
-        with self.settings.turn(), tempfile.TemporaryDirectory(prefix="openetl-") as private:
-            folder = Path(private, "files")
+        with self.settings.turn(), scratch_folder() as private:
+            private.chmod(0o700)
+            folder = private / "files"
             mounted = _mounting(command, folder)
             # A container's user is not ours. On this machine the folder above keeps others out.
             options = _write(folder, {"--config": self.settings.current(), **files}, is_open=mounted != command)

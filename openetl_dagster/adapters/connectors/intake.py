@@ -13,7 +13,7 @@ from openetl_dagster.core.refusals import bisect
 from openetl_dagster.core.types import family, is_number_text
 
 # Where each protocol marks a record that stands for a delete.
-_DELETE_MARKS = ("_ab_cdc_deleted_at", "_sdc_deleted_at")
+DELETE_MARKS = ("_ab_cdc_deleted_at", "_sdc_deleted_at")
 _CHUNK_ROWS, _CHUNK_BYTES = 4096, 4 << 20
 
 
@@ -27,7 +27,7 @@ class Intake:
         refuse: Callable[[AdapterError], None] | None,
         warn: Callable[[str], None],
     ) -> None:
-        self.changes, self._applies_deletes, self._refuse, self._warn = changes, applies_deletes, refuse, warn
+        self.changes, self.applies_deletes, self._refuse, self._warn = changes, applies_deletes, refuse, warn
         self._records: list[dict[str, Any]] = []
         self._declared: dict[str, pa.Field] = {}
         self._bytes = 0
@@ -100,7 +100,7 @@ class Intake:
         batch = self._converter.batch(records)
         if not batch.num_columns:
             raise AdapterError("The stream's records and its schema have no fields.", ErrorCode.DOWNLOAD_FAILED)
-        mark = next((name for name in _DELETE_MARKS if name in batch.schema.names), None)
-        if not (mark and self._applies_deletes and self.changes.key):
+        mark = next((name for name in DELETE_MARKS if name in batch.schema.names), None)
+        if not (mark and self.applies_deletes and self.changes.key):
             return batch
         return batch.append_column(DELETED, pa.array([bool(row.get(mark)) for row in records]))

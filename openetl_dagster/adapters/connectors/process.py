@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 MAX_LINE_BYTES = 256 << 20
 _TICK_SECONDS = 0.1
 _GRACE_SECONDS = 5
+_LARGE_BLOCK_BYTES = 1 << 20
 
 
 class Process:
@@ -109,6 +111,9 @@ class Process:
                     self._on_output(block)
                     if not self._unwanted:
                         self._blocks.put(block)
+                    # The queue counts blocks and not bytes, so it holds one very long line at a time.
+                    while len(block) > _LARGE_BLOCK_BYTES and not (self._blocks.empty() or self._unwanted):
+                        time.sleep(0.002)
             except Exception as error:
                 end = error
             self._blocks.put(end)

@@ -15,7 +15,7 @@ import pyarrow as pa
 from openetl_dagster.adapters.connectors.calls import Caller
 from openetl_dagster.adapters.connectors.columns import declared_schema
 from openetl_dagster.adapters.connectors.config import ConnectorConfig
-from openetl_dagster.adapters.connectors.intake import Intake
+from openetl_dagster.adapters.connectors.intake import DELETE_MARKS, Intake
 from openetl_dagster.adapters.connectors.settings import Settings
 from openetl_dagster.config.problems import suggest
 from openetl_dagster.core.adapter import Connection
@@ -151,8 +151,10 @@ class ConnectorSource(Source[ConnectorConfigT]):
         before = None
         if ask.position and reading.is_incremental:
             before = Position.parse(dumps(ask.position), f"The state of {ask.table}")
-        state = before and loads(before.state.encode())
         intake, failure, supersedes = self._intake(stream, ask), None, False
+        if before and self._needs_all_rows(ask, reading, intake):
+            before = None
+        state = before and loads(before.state.encode())
         try:
             with _seldom_collecting():
                 supersedes = self.fetch(stream, reading, state, intake)
@@ -179,6 +181,22 @@ class ConnectorSource(Source[ConnectorConfigT]):
             version=changes.version,
             failure=failure,
         )
+
+    def _needs_all_rows(self, ask: Ask, reading: Reading, intake: Intake) -> bool:
+        """Whether the catalog has a new field, whose values in older rows only a read with no state brings."""
+        names, connector = intake.changes.schema.names, self.connection.connector
+        if ask.known is None or (connector and connector.fields):
+            return False
+        if not (new := [name for name in names if name not in ask.known.names]):
+            return False
+        # Without its state, a stream that follows a log would never tell of the latest deletes.
+        if intake.changes.key and intake.applies_deletes and reading.cursor and set(names).isdisjoint(DELETE_MARKS):
+            self.warn(f'{ask.table} has the new field "{new[0]}", so all its rows are read again.')
+            return True
+        self.warn(
+            f'{ask.table} has the new field "{new[0]}". It is NULL in older rows until a run with --full-refresh.'
+        )
+        return False
 
     def _position(self, intake: Intake, before: Position | None, *, is_cut: bool) -> Position | None:
         has_state = intake.covered is not None

@@ -66,11 +66,16 @@ class AirbyteSource(ConnectorSource[ConnectorConfig]):
                         if record.get("meta"):
                             self._tell_of_changes(record["meta"])
                     else:
-                        strangers.add(str(record.get("stream")))
+                        strangers.add((record.get("namespace"), str(record.get("stream"))))
                 elif message["type"] == "STATE" and not troubles:
                     state = _with_state(state, message.get("state") or {})
                     intake.checkpoint(state)
-        self.refuse_strangers(stream, strangers - {one.name for one in self.streams}, intake)
+        unknown = {
+            f"{namespace}.{name}" if namespace else name
+            for namespace, name in strangers
+            if not any(one.name == name and _within(namespace, one) for one in self.streams)
+        }
+        self.refuse_strangers(stream, unknown, intake)
         return False
 
     def _answer(self, command: str, kind: str, key: str) -> dict[str, Any]:
@@ -88,7 +93,7 @@ class AirbyteSource(ConnectorSource[ConnectorConfig]):
         intake: Intake | None = None,
     ) -> Generator[Message, None, None]:
         """Without logs and traces. It notes each error in `troubles`, and in the end raises the most telling."""
-        incomplete = None
+        incomplete, running = None, set()
         try:
             with closing(self.caller.messages([command], files, intake)) as messages:
                 for message in messages:
@@ -104,8 +109,14 @@ class AirbyteSource(ConnectorSource[ConnectorConfig]):
                         case {"type": "TRACE", "trace": {"stream_status": {"status": "INCOMPLETE"}}} if not incomplete:
                             problem = f"{self.config.label} reported the stream as incomplete, and gave no reason."
                             troubles.append(incomplete := AdapterError(problem, ErrorCode.DOWNLOAD_FAILED))
+                        case {"trace": {"stream_status": {"status": word, "stream_descriptor": {"name": name}}}}:
+                            running = running - {name} if word == "COMPLETE" else running | {name}
         except ExitError as error:
             troubles.append(error)
+        # A wrapper script can exit with 0 although the connector was killed.
+        if running and not troubles:
+            problem = f'{self.config.label} started "{min(running)}", and ended without reporting it as complete.'
+            troubles.append(AdapterError(problem, ErrorCode.DOWNLOAD_FAILED))
         if troubles:
             raise next((error for error in troubles if error is not incomplete), troubles[0])
 
