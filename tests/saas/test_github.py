@@ -253,3 +253,23 @@ def test_the_connection_is_tried(workspace, github, read):
     workspace.vault(github=api_key("another-token"))
     outcome = workspace.cli("test-connection")
     assert outcome.status == 1 and "Bad credentials" in outcome.stdout + outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "kind"), [("user_repos", "repos"), ("repo_workflow_runs", "runs"), ("repo_issue_comments", "comments")]
+)
+def test_a_delete_during_the_read_hides_no_other_row(workspace, github, read, column, endpoint, kind):
+    rows = getattr(github, kind)
+    rows[:] = [rows[0] | {"id": number} for number in range(1, 9)]
+    read(endpoint, {})
+    # The comments share one second, so that their first page is asked for twice.
+    github.fault(lambda: rows.pop(-1 if kind == "runs" else 0), after=2 if kind == "comments" else 1)
+    workspace.sync()
+    assert {row["id"] for row in rows} <= set(column(endpoint, "id"))
+
+
+def test_a_pull_request_that_is_closed_during_the_read_hides_no_open_one(workspace, github, read, column):
+    read("repo_pull_requests", {}, filters=where("state", "open"))
+    github.fault(lambda: github.pulls[0].update(state="closed"), after=1)
+    workspace.sync()
+    assert column("repo_pull_requests", "number") == [102, 103, 104, 105]

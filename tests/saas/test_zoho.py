@@ -160,7 +160,8 @@ def test_a_backfill_stops_reading_at_the_end_of_its_window(workspace, zoho, use)
     zoho.edit("Leads", ids[2])
     workspace.pipelines(use.download("leads", pages_of(3), partitions={"every": "daily", "start": "2026-03-01"}))
     workspace.sync(window=window("2026-03-02"))
-    assert use.rows("leads", "id") == [(ids[2],), (ids[3],)] and len(zoho.requests) == 3
+    assert use.rows("leads", "id") == [(ids[2],), (ids[3],)]
+    assert [request.path for request in zoho.requests].count("/crm/v8/Leads") == 2
 
 
 def test_a_probe_sees_edits_and_deletes_and_may_not_be_frequent(workspace, zoho, use):
@@ -235,3 +236,10 @@ def test_match_on_updates_and_without_automation_is_safe_to_repeat(zoho, use):
     for name in ("Ng", "Ng", "Oh"):
         use.send("create-lead", [{"Email": "a@example.com", "Last_Name": name}], config)
     assert [one["Last_Name"] for one in zoho.records["Leads"].values()] == ["Oh"] and zoho.triggers == [[]] * 3
+
+
+def test_a_delete_during_the_read_hides_no_other_row(zoho, use):
+    ids = leads(zoho, 9)
+    zoho.fault(lambda: zoho.delete("Leads", ids[0]), after=3)
+    use.sync("leads", pages_of(2))
+    assert use.rows("leads", "id") == [(id_,) for id_ in ids]

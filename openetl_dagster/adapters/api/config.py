@@ -20,6 +20,12 @@ _VARIABLE = re.compile(r"(?<!\$)\{([^{}\s\":]+)\}")
 _SECRET_NAME = re.compile(r"auth|key|token|secret|pass|cookie|sig", re.IGNORECASE)
 
 
+class PathValueError(ValueError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f'"{name}" has no value that can stand in a URL')
+        self.name = name
+
+
 def _web_address(url: str) -> str:
     parts = urlsplit(url)
     # An unset variable is reported as such, and only when a run needs it.
@@ -57,12 +63,22 @@ def variables(template: str) -> list[str]:
     return _VARIABLE.findall(template)
 
 
+def variables_in(template: Any) -> list[str]:
+    """Those anywhere in parameters or a body."""
+    if isinstance(template, str):
+        return variables(template)
+    items = (
+        template.values() if isinstance(template, Mapping) else template if isinstance(template, list | tuple) else ()
+    )
+    return [name for item in items for name in variables_in(item)]
+
+
 def fill_path(template: str, values: Mapping[str, Any]) -> str:
-    """Each value stays one piece of the path, whatever it holds. Raises ValueError."""
+    """Each value stays one piece of the path, whatever it holds. Raises PathValueError."""
 
     def piece(found: re.Match[str]) -> str:
         if (value := values.get(found[1])) in (None, "", ".", "..") or isinstance(value, dict | list):
-            raise ValueError(f'"{found[1]}" has no value that can stand in a URL')
+            raise PathValueError(found[1])
         return quote(str(value), safe="")
 
     return _VARIABLE.sub(piece, template)

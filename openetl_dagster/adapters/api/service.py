@@ -5,29 +5,64 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from openetl_dagster.config.base import Duration, Model, Name
+
+_CURSOR_KEYS = ("read", "header", "last")
+# The keys that mean nothing to each type of paging.
+_UNUSED_KEYS = {
+    "page": (*_CURSOR_KEYS, "in_header"),
+    "offset": (*_CURSOR_KEYS, "in_header", "total_pages"),
+    "cursor": ("total_pages",),
+    "link": ("send", "start", "last", "in_header", "total_pages"),
+    "none": (*_CURSOR_KEYS, "send", "start", "in_header", "total_pages"),
+}
 
 
 class Paging(Model):
     type: Literal["page", "offset", "cursor", "link", "none"] = Field(description="How the next page is asked for.")
     send: Name | None = Field(None, description="The parameter that takes the page number, offset or cursor.")
-    start: int | None = Field(None, ge=0, description="The first page (1) or offset (0).")
+    start: int | str | None = Field(None, description="The first page (1), offset (0) or cursor (none).")
     read: Name | None = Field(
-        None, description="The dotted path of the next cursor. For `link`, of the next URL, if it is not in the header."
+        None, description="The dotted path of the next cursor. For `link`, of the next URL, if it is not in `Link`."
     )
+    header: Name | None = Field(None, description="In place of `read`: the reply's header that holds it.")
     last: Name | None = Field(None, description="In place of `read`: the last record's field that is the cursor.")
     more: Name | None = Field(None, description="The dotted path of a flag that is false on the last page.")
-    total: Name | None = Field(None, description="The dotted path of the number of records in all.")
+    total: Name | None = Field(None, description="The dotted path, or the header, of the number of records in all.")
+    total_pages: Name | None = Field(None, description="The dotted path, or the header, of the number of pages.")
     size: Name | None = Field(None, description="The parameter that takes `pagination.items_per_page`.")
     max_size: int | None = Field(None, ge=1, description="The most that the API allows, and the default. Else 100.")
     in_body: bool = Field(False, description="Whether these parameters go into the JSON body.")
+    in_header: bool = Field(False, description="Whether the cursor goes into the header that `send` names.")
+    recheck: bool | None = Field(
+        None, description="Whether the list is read twice to find skipped records. By default, where pages can shift."
+    )
+
+    @property
+    def is_numbered(self) -> bool:
+        return self.type in ("page", "offset")
+
+    @field_validator("start")
+    @classmethod
+    def _fits_the_type(cls, start: int | str | None, known: ValidationInfo) -> int | str | None:
+        if start is None or known.data.get("type") not in ("page", "offset"):
+            return start
+        if not str(start).isdecimal():
+            raise ValueError("expected a whole number, 0 or more")
+        return int(start)
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        if self.type == "cursor" and not (self.send and bool(self.read) != bool(self.last)):
-            raise ValueError("cursor paging needs send, and either read or last")
+        for name in _UNUSED_KEYS[self.type]:
+            if getattr(self, name) is not None and getattr(self, name) is not False:
+                raise ValueError(f"{name} has no effect with `type: {self.type}`. Remove it, or change the type")
+        places = sum(bool(getattr(self, name)) for name in _CURSOR_KEYS)
+        if self.type == "cursor" and not (self.send and places == 1):
+            raise ValueError("cursor paging needs send, and one of read, header and last")
+        if places > 1:
+            raise ValueError("set either read or header")
         return self
 
 
@@ -61,12 +96,19 @@ class KeyPlace(Model):
     param: Name | None = Field(None, description="A query parameter that takes it instead.")
     as_username: bool = Field(False, description="Send it as the user of basic authentication.")
 
+    @model_validator(mode="after")
+    def _names_one_place(self) -> Self:
+        if bool(self.header != "Authorization" or self.prefix) + bool(self.param) + self.as_username > 1:
+            raise ValueError("the key goes to one place: set header and prefix, or param, or as_username")
+        return self
+
 
 class Parent(Model):
     endpoint: Name = Field(description="The endpoint whose rows each give one request.")
     fields: dict[str, str] = Field(
         min_length=1, description="By name, the parent's fields that fill `{name}` and become columns."
     )
+    skip_not_found: bool = Field(False, description="Whether a 404 means that this parent has no records.")
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,22 @@
 """Fetches one endpoint to disk, and then serves it as a table."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-from openetl_dagster.adapters.api.client import ApiConfigT, open_client
-from openetl_dagster.adapters.api.config import fill_path, fill_values
+from openetl_dagster.adapters.api.client import ApiConfigT, HttpError, open_client
+from openetl_dagster.adapters.api.config import fill_path, fill_values, variables_in
+from openetl_dagster.adapters.api.ledger import Copies, digest
 from openetl_dagster.adapters.api.messages import ABSENT, Call, Reply, dig
-from openetl_dagster.adapters.api.paging import Pages, Record, paginate, records_at
-from openetl_dagster.adapters.api.service import Download
+from openetl_dagster.adapters.api.paging import Pages, Record, number_at, paginate, records_at
+from openetl_dagster.adapters.api.service import Download, Parent
+from openetl_dagster.adapters.api.shifts import rechecked
 from openetl_dagster.adapters.api.spans import Records, Span, bound_params, read_span
 from openetl_dagster.adapters.api.table import RecordTable
 from openetl_dagster.adapters.api.watermarks import Position, next_watermark, span_to_read
@@ -76,25 +80,10 @@ class ApiSource(Source[ApiConfigT]):
 
     def pages(self, fetch: Fetch) -> Records:
         """Lists of rows. A key may come twice, and then the later row counts."""
-        download = fetch.download
-        if download.parent is None:
-            yield from self.listing(download, fetch.span)
-            return
-
-        def children(parent: Record) -> chain[list[Record]]:
-            assert download.parent is not None
-            values = {name: dig(parent, path) for name, path in download.parent.fields.items()}
-            if missing := [download.parent.fields[name] for name, value in values.items() if value is ABSENT]:
-                raise invalid_config(f'A record of {download.parent.endpoint} has no "{missing[0]}".')
-            # Only the first page is fetched ahead, so that a large family never waits in memory.
-            pages = self.listing(download, fetch.span, values)
-            return chain([next(pages, [])], pages)
-
-        with (
-            closing(self.parents(fetch)) as parents,
-            closing(self.client.each(children, chain.from_iterable(parents))) as families,
-        ):
-            yield from chain.from_iterable(families)
+        if fetch.download.parent is None:
+            yield from self.listing(fetch.download, fetch.span)
+        else:
+            yield from self._children(fetch, fetch.download.parent)
 
     def parents(self, fetch: Fetch) -> Records:
         """All of them, since a child can change while its parent does not."""
@@ -134,7 +123,16 @@ class ApiSource(Source[ApiConfigT]):
                 yield [_with_parent(row, added) for row in rows] if added else rows
 
     def replies(self, download: Download, call: Call) -> Pages:
-        return paginate(self.client, call, download.paging, lambda reply: self.records(download, reply))
+        """The pages of one list, and then the records that a change during the read made them skip."""
+        read = partial(self.read_pages, download, call)
+        return rechecked(read, download.paging, download.key, partial(self.total, download))
+
+    def read_pages(self, download: Download, call: Call) -> Pages:
+        return paginate(self.client, call, download.paging, partial(self.records, download))
+
+    def total(self, download: Download, reply: Reply) -> int | None:
+        """How many records the list has, if the reply says."""
+        return number_at(reply, download.paging.total if download.paging else None)
 
     def check(self) -> None:
         if self.config.service.ping:
@@ -219,18 +217,67 @@ class ApiSource(Source[ApiConfigT]):
         # The bound moves once an hour and is part of the answer, so a change that no probe saw waits no longer.
         hour = datetime.now(UTC).replace(minute=0, second=0, microsecond=0)
         span = Span(hour - timedelta(hours=1)) if self.narrows_by_time(download) else Span()
-        digest = hashlib.sha256(str(span.since).encode())
+        seen = hashlib.sha256(str(span.since).encode())
         with closing(self.pages(Fetch(download, span))) as pages:
             for rows in islice(pages, _PROBED_PAGES):
-                digest.update(dumps(rows).encode())
+                seen.update(dumps(rows).encode())
             if next(pages, None) is not None and span.since is None:
                 raise invalid_config(
                     f"A sensor would have to read over {_PROBED_PAGES} pages of {table}. Use a schedule."
                 )
-        return digest.hexdigest()
+        return seen.hexdigest()
 
     def narrows_by_time(self, download: Download) -> bool:
         return download.cursor is not None and download.bounds is not None
+
+    def _children(self, fetch: Fetch, parent: Parent) -> Records:
+        download, lacking = fetch.download, Counter[str]()
+        sent = set(variables_in([download.params, download.body]))
+
+        def children(place: int, values: Record) -> Iterator[list[Record]]:
+            try:
+                # A parameter with no value would be left out, and the API would give the records of all parents.
+                if empty := [name for name, value in values.items() if name in sent and value is None]:
+                    raise AdapterError(f'{download.id}: "{empty[0]}" has no value.', ErrorCode.DOWNLOAD_FAILED)
+                yield from self.listing(download, fetch.span, values)
+            except AdapterError as error:
+                is_missing = isinstance(error, HttpError) and error.reply.status == 404
+                if is_missing and parent.skip_not_found:
+                    lacking[download.id] += 1
+                    return
+                advice = " To pass over such parents, set parent.skip_not_found." * is_missing
+                said = f"{error} The parent is record {place:,} of {parent.endpoint}{self._shown(values)}.{advice}"
+                raise AdapterError(said, error.code, retryable=error.retryable, context=error.context) from None
+
+        def started(numbered: tuple[int, Record]) -> Iterator[list[Record]]:
+            # Only the first page is fetched ahead, so that a large family never waits in memory.
+            pages = children(*numbered)
+            return chain([next(pages, [])], pages)
+
+        with (
+            closing(self._parent_values(fetch, parent)) as parents,
+            closing(self.client.each(started, enumerate(parents, 1))) as families,
+        ):
+            yield from chain.from_iterable(families)
+        if count := lacking[download.id]:
+            self.warn(f"{download.id}: the API answered 404 for {count:,} of the records of {parent.endpoint}.")
+
+    def _parent_values(self, fetch: Fetch, parent: Parent) -> Generator[Record, None, None]:
+        """A parent that comes twice, where pages shift or spans overlap, must not bring its children twice."""
+        key = self.config.key_of(parent.endpoint, ())
+        with closing(self.parents(fetch)) as pages, closing(Copies()) as copies:
+            for row in chain.from_iterable(pages):
+                values = {name: dig(row, path) for name, path in parent.fields.items()}
+                if missing := [parent.fields[name] for name, value in values.items() if value is ABSENT]:
+                    raise invalid_config(f'A record of {parent.endpoint} has no "{missing[0]}".')
+                if not key or copies.count(digest([values, [row.get(name) for name in key]])) == 1:
+                    yield values
+
+    def _shown(self, values: Record) -> str:
+        pipeline = self.connection.pipeline
+        if pipeline and (pipeline.source.masking or pipeline.target.masking):
+            return ""
+        return f" ({', '.join(f'{name} = {dumps(value)[:100]}' for name, value in values.items())})"
 
     def _fetch(self, download: Download, ask: Ask, before: Position | None) -> Fetch:
         connector, pipeline = self.connector, self.connection.pipeline

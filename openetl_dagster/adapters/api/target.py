@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from openetl_dagster.adapters.api.client import ApiConfigT, Client, open_client
-from openetl_dagster.adapters.api.config import fill_path, variables
+from openetl_dagster.adapters.api.config import PathValueError, fill_path, variables
 from openetl_dagster.adapters.api.ledger import Ledger
 from openetl_dagster.adapters.api.messages import Call, Reply, nest
 from openetl_dagster.adapters.api.paging import Record
@@ -62,8 +62,8 @@ class ApiTarget(Target[ApiConfigT]):
     def path(self, row: Record) -> str:
         try:
             return fill_path(self.upload.path, row | self.config.values())
-        except ValueError as error:
-            raise BadValueError(str(error).split('"')[1], "has no value that can stand in a URL.") from None
+        except PathValueError as error:
+            raise BadValueError(error.name, "has no value that can stand in a URL.") from None
 
     def ledger(self, table: str) -> Ledger:
         pipeline, connector, values = self.connection.pipeline, self.connection.connector, self.config.values()

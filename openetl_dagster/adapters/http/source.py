@@ -3,19 +3,22 @@
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from openetl_dagster.adapters.api.messages import ABSENT, Call, Reply, dig
-from openetl_dagster.adapters.api.paging import Page, Pages
+from openetl_dagster.adapters.api.paging import Page, Pages, RepeatedPageError, peek
 from openetl_dagster.adapters.api.service import Download, Paging
+from openetl_dagster.adapters.api.shifts import identities
 from openetl_dagster.adapters.api.source import ApiSource
 from openetl_dagster.adapters.api.spans import Records, Span
 from openetl_dagster.adapters.api.watermarks import parse_mark
 from openetl_dagster.adapters.files.readers.envelopes import data_among
 from openetl_dagster.adapters.http.config import DETECT, HttpConfig
-from openetl_dagster.adapters.http.replies import failure_in, records_path, signs_of_more, stated_total
+from openetl_dagster.adapters.http.endings import check_last_page, cursor_advice, stated_total
+from openetl_dagster.adapters.http.replies import failed_read_in, other_list, records_path
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.core.errors import AdapterError, invalid_config
 
 
 class HttpSource(ApiSource[HttpConfig]):
@@ -23,6 +26,7 @@ class HttpSource(ApiSource[HttpConfig]):
         super().__init__(connection)
         # By endpoint, where an earlier reply had its records.
         self._found: dict[str, str] = {}
+        self._counted_from_one: set[str] = set()
 
     def listing(self, download: Download, span: Span, parent: Mapping[str, Any] | None = None) -> Records:
         incremental = self.config.endpoint(download.id).incremental
@@ -32,27 +36,63 @@ class HttpSource(ApiSource[HttpConfig]):
 
     def records(self, download: Download, reply: Reply) -> list[Any]:
         self._check_success(download, reply)
-        return super().records(replace(download, records=self._path(download, reply)), reply)
+        path = self._path(download, reply)
+        if download.may_lack_records and dig(reply.body, path) is ABSENT and (other := other_list(reply.body)):
+            raise invalid_config(f'records: the reply has no "{path}", but it has a list at "{other}".')
+        return super().records(replace(download, records=path), reply)
 
-    def replies(self, download: Download, call: Call) -> Pages:
-        paging, seen, total = self.config.endpoint(download.id).paging, 0, 0
-        with closing(super().replies(download, call)) as pages:
-            for page in pages:
-                if page.records:
-                    path = self._path(download, page.reply)
-                    _check_end(paging, page, path, is_first=not seen)
-                    seen, total = seen + len(page.records), stated_total(page.reply, path)
-                yield page
-        if paging and paging.type == "page" and paging.start is None and seen < total:
+    def total(self, download: Download, reply: Reply) -> int | None:
+        return super().total(download, reply) or stated_total(reply, self._path(download, reply))
+
+    def read_pages(self, download: Download, call: Call) -> Pages:
+        """A part of the list must never pass for the whole."""
+        paging = self.config.endpoint(download.id).paging
+        # The first and the latest page that have records, and the latest that was answered.
+        ends: list[Page] = []
+        last, seen, total = None, 0, None
+        try:
+            with closing(super().read_pages(download, call)) as pages:
+                for page in pages:
+                    if page.reply.status == 304 and (self.cdc is None or self.cdc.include_deletes):
+                        raise self.client.failure(call, page.reply, said="it gives no records. Check config.headers")
+                    if page.reply.status < 300:
+                        if page.following is None and not (paging and (paging.is_numbered or paging.type == "none")):
+                            check_last_page(paging, page, self._path(download, page.reply), is_first=last is None)
+                        total = min(filter(None, (total, self.total(download, page.reply))), default=None)
+                        last, seen = page, seen + len(page.records)
+                        ends = [*ends[:1], page] if page.records else ends
+                    yield page
+        except RepeatedPageError as error:
+            advice = cursor_advice(ends[0].reply, self._path(download, ends[0].reply))
+            raise AdapterError(error.message + advice, error.code) from None
+        if paging and paging.is_numbered and last:
+            check_last_page(paging, last, self._path(download, last.reply), is_first=False)
+        if paging and paging.type == "page" and paging.start is None and (total is None or seen < total):
+            self._check_page_zero(download, call, ends, f"{seen:,} of {total:,}" if total else f"{seen:,}")
+        if total and seen < total and _trusts_total(paging, download, call):
             raise invalid_config(
-                f"The pages held {seen:,} of {total:,} records, so they may be numbered from 0. "
-                "Set paging.start to the number of the first, even if that is 1."
+                f"The pages held {seen:,} of {total:,} records. If the API caps its results, narrow the query or set "
+                "incremental.max_results. If its total counts something else, set `total: null` under paging."
             )
 
     def narrows_by_time(self, download: Download) -> bool:
         # The tracking column may be a number, unless the settings speak of times.
         bounds = download.bounds
         return bounds is not None and bool({"format", "window"} & bounds.model_fields_set)
+
+    def _check_page_zero(self, download: Download, call: Call, ends: list[Page], held: str) -> None:
+        """An API that counts from 1 refuses page 0, or answers with its first or last page."""
+        if download.id in self._counted_from_one or download.paging is None:
+            return
+        known = {one for page in ends for one in identities(page.records, download.key)}
+        page = peek(self.client, call, download.paging, partial(self.records, download), 0)
+        if page and known.isdisjoint(identities(page.records, download.key)):
+            raise invalid_config(
+                f"The pages held {held} records, and page 0 has others, so they may be numbered from 0. "
+                "Set paging.start to the number of the first, even if that is 1."
+            )
+        if ends:
+            self._counted_from_one.add(download.id)
 
     def _path(self, download: Download, reply: Reply) -> str:
         if download.records != DETECT:
@@ -70,7 +110,7 @@ class HttpSource(ApiSource[HttpConfig]):
         body, error = reply.body, self.config.error
         if reply.status == 202:
             raise self.client.failure(Call(""), reply, said="the records are not ready. Run again later")
-        if not isinstance(body, dict) or not (failure := failure_in(body, error)):
+        if not isinstance(body, dict) or not (failure := failed_read_in(body, error)):
             return
         # The fields of a record say nothing of the request.
         is_record = "id" in body or (len(data_among(body)) > 3 and not self._path(download, reply))
@@ -80,14 +120,10 @@ class HttpSource(ApiSource[HttpConfig]):
             raise self.client.failure(Call(""), reply, said=said)
 
 
-def _check_end(paging: Paging | None, page: Page, path: str, *, is_first: bool) -> None:
-    """A first page must never pass for the whole list."""
-    reply, count = page.reply, len(page.records) if is_first else None
-    if paging is None or (paging.type == "link" and not paging.read and "Link" not in reply.headers):
-        if not reply.next_url and (sign := next(signs_of_more(reply, path, count), None)):
-            advice = "Set config.paging, or `paging: {type: none}` if one page is all that you want."
-            raise invalid_config(f'The reply has "{sign}", so there seem to be more pages. {advice}')
-    elif paging.read and not reply.get(paging.read) and not paging.more:
-        signs = signs_of_more(reply, path, count if dig(reply.body, paging.read) is ABSENT else None)
-        if sign := next((one for one in signs if not paging.read.startswith(one)), None):
-            raise invalid_config(f'paging.read: the reply has no "{paging.read}", but it has "{sign}".')
+def _trusts_total(paging: Paging | None, download: Download, call: Call) -> bool:
+    """Whether a total that the user has not named says how many records must come."""
+    # Some APIs count all their records, and not only those that have changed.
+    if download.bounds and {download.bounds.since, download.bounds.until} & call.params.keys():
+        return False
+    is_whole = paging is None or (paging.type != "none" and not (paging.is_numbered and paging.start))
+    return is_whole and not (paging and "total" in paging.model_fields_set)

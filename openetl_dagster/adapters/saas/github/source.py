@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from openetl_dagster.adapters.api.messages import Call, Reply, dig
-from openetl_dagster.adapters.api.paging import Pages, Record
+from openetl_dagster.adapters.api.paging import Pages, Record, number_at
 from openetl_dagster.adapters.api.service import Download
 from openetl_dagster.adapters.api.source import Fetch
 from openetl_dagster.adapters.api.spans import Records, Span, spell
@@ -74,8 +74,16 @@ class GitHubSource(SaasSource[GitHubConfig]):
     def probe(self, table: str) -> str:
         return super().probe("repo_pull_requests" if table == "repo_reviews" else table)
 
+    def total(self, download: Download, reply: Reply) -> int | None:
+        return number_at(reply, "total_count")
+
     def _paginate(self, download: Download, span: Span, **params: Any) -> Pages:
-        return self.replies(download, self.call(download, span, {}).with_params(params))
+        call = self.call(download, span, {}).with_params(params)
+        # Only where rows can vanish from numbered pages is a second read worth its share of the rate limit.
+        can_lose_rows = download.id == "repo_workflow_runs" or (
+            download.id == "repo_pull_requests" and (call.params["state"] != "all" or "base" in call.params)
+        )
+        return (self.replies if can_lose_rows else self.read_pages)(download, call)
 
     def _by_update(self, fetch: Fetch) -> Records:
         """Each page is asked for by the time at which the last one ended.
@@ -84,14 +92,18 @@ class GitHubSource(SaasSource[GitHubConfig]):
         """
         since, until = fetch.span.since, fetch.span.until
         while True:
+            urls, last = [], None
             with closing(self._paginate(fetch.download, Span(since), sort="updated", direction="asc")) as pages:
                 for page in pages:
                     yield page.records
-                    if page.records and page.reply.next_url and not _is_by(last := _updated(page.records[-1]), since):
+                    urls.append(page.reply.url)
+                    if page.records and page.reply.next_url and not _is_by(_updated(page.records[-1]), since):
+                        last = _updated(page.records[-1])
                         break
-                else:
-                    return
-            if until is not None and not _is_by(last, until):
+            # Whole pages shared one second. Rows shift only towards the front, so going back meets any that slipped by.
+            for url in reversed(urls[:-1]):
+                yield self.records(fetch.download, self.client.send(Call(url)))
+            if last is None or (until is not None and not _is_by(last, until)):
                 return
             since = last
 

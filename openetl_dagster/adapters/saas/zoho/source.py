@@ -1,5 +1,6 @@
 """Reads a module through its list, since the search lags and ends at 2,000 rows."""
 
+import itertools
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import replace
@@ -7,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from openetl_dagster.adapters.api import Download, Paging
+from openetl_dagster.adapters.api.ledger import Copies
 from openetl_dagster.adapters.api.messages import Call, Reply
 from openetl_dagster.adapters.api.paging import Record
 from openetl_dagster.adapters.api.source import Fetch
@@ -39,7 +41,7 @@ class ZohoSource(CrmSource[ZohoConfig]):
         # The times come first, since paging goes by them. The id always comes.
         names = [name for name in dict.fromkeys([_MODIFIED, _CREATED, *download.columns]) if name != "id"]
         first, *others = [names[start : start + _FIELDS_AT_ONCE] for start in range(0, len(names), _FIELDS_AT_ONCE)]
-        for rows in self._listed(fetch, first):
+        for rows in self._without_gaps(fetch, first):
             for more in others:
                 rows = self._joined(download, rows, more)
             yield [{name: row.get(name) for name in download.columns} for row in rows]
@@ -51,7 +53,7 @@ class ZohoSource(CrmSource[ZohoConfig]):
         download = self.config.download(table)
         calls = [self._list(download, [_MODIFIED], _MODIFIED, None).with_params({"sort_order": "desc"})]
         if not self.cdc or self.cdc.include_deletes:
-            calls.append(Call(f"{download.path}/deleted", {"type": "all"}))
+            calls.append(_deleted(download))
         pages = [self.records(download, self.client.send(call)) for call in calls]
         return dumps([(one["id"], one.get(_MODIFIED)) for page in pages for one in page])
 
@@ -59,7 +61,7 @@ class ZohoSource(CrmSource[ZohoConfig]):
         """Turns to a whole read where the list of deleted records may not tell all."""
         whole = fetch.state.get("whole_read")
         if whole and fetch.last_started and fetch.started - datetime.fromisoformat(whole) < WHOLE_READ_EVERY:
-            call = Call(f"{fetch.download.path}/deleted", {"type": "all"})
+            call = _deleted(fetch.download)
             gone: list[Record] = []
             listing = replace(fetch.download, paging=_DELETED_PAGING)
             with closing(self.paged(listing, _since(call, fetch.last_started - _DELETES_OVERLAP))) as pages:
@@ -70,6 +72,23 @@ class ZohoSource(CrmSource[ZohoConfig]):
                 return
         fetch.span, fetch.is_whole, fetch.state["whole_read"] = Span(), True, fetch.started.isoformat()
 
+    def _without_gaps(self, fetch: Fetch, names: list[str]) -> Records:
+        """A page token may be an offset. Then a delete during the read moves an unread record onto a page already read.
+
+        So after a delete the list is read again, until a read finds no record that the earlier ones should have had.
+        """
+        with closing(Copies()) as seen:
+            for attempt in itertools.count():
+                started, pages, has_missed = datetime.now(UTC), 0, not attempt
+                for rows in self._listed(fetch, names):
+                    pages += 1
+                    unseen = [row for row in rows if seen.count(row["id"]) == 1]
+                    has_missed = has_missed or any(_time(row, _MODIFIED) < fetch.started for row in unseen)
+                    yield unseen if attempt else rows
+                deleted = _since(_deleted(fetch.download), started - timedelta(seconds=self.client.lag))
+                if pages < 2 or not has_missed or not self.records(fetch.download, self.client.send(deleted)):
+                    return
+
     def _listed(self, fetch: Fetch, names: list[str]) -> Records:
         """In an order that edits do not change, for as long as the cap allows."""
         download, since, order, end = fetch.download, fetch.span.since, "id", None
@@ -77,9 +96,9 @@ class ZohoSource(CrmSource[ZohoConfig]):
             since, order, end = fetch.window.since, _CREATED, fetch.window.until
         count = 0
         with closing(self.paged(download, self._list(download, names, order, since))) as pages:
-            for rows in filter(None, pages):
+            for rows in pages:
                 yield rows
-                if isinstance(end, datetime) and _time(rows[-1], _CREATED) >= end:
+                if rows and isinstance(end, datetime) and _time(rows[-1], _CREATED) >= end:
                     return
                 if (count := count + len(rows)) >= MOST_ROWS:
                     break
@@ -118,6 +137,10 @@ class ZohoSource(CrmSource[ZohoConfig]):
             call = self.call(download, Span(), {}).with_params({"ids": ids, "fields": ",".join(names)})
             found |= {one["id"]: one for one in self.records(download, self.client.send(call))}
         return [found[row["id"]] | row for row in rows if row["id"] in found]
+
+
+def _deleted(download: Download) -> Call:
+    return Call(f"{download.path}/deleted", {"type": "all"})
 
 
 def _since(call: Call, moment: Mark | None) -> Call:

@@ -1,0 +1,193 @@
+"""What the reply of an unknown API says, by its usual names, about further pages."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from typing import Any
+
+from openetl_dagster.adapters.api.messages import ABSENT, Reply, dig
+from openetl_dagster.adapters.api.paging import Page, flag, is_cursor, whole_number
+from openetl_dagster.adapters.api.service import Paging
+from openetl_dagster.core.errors import invalid_config
+
+# All patterns are for names in lower case, with only their letters and digits.
+_ABOUT_PAGES = re.compile(r".*(meta|metadata|links?|pages?|paging|pagination|info|cursors?)|response|result")
+_HAS_MORE = re.compile(
+    r"has(more|next)(pages?|results?|items|records|data)?|more(records|results|items|data)?(available)?"
+    r"|(is)?truncated|exceededtransferlimit"
+)
+_IS_LAST = re.compile(r"(is)?(last(page)?|done|finished)|endofstream")
+_NEXT_WORDS = (
+    "page|records?|results?|items?|rows?|cursor|mark|marker|token|continuation|key|id|link|url|uri|href|offset|index"
+    "|position|start|after|batch|chunk|set|range|number|params"
+)
+_NEXT = re.compile(rf"(odata)?next({_NEXT_WORDS})*")
+# On a later page, these may only repeat what was asked for.
+_CURSOR_WORDS = (
+    r"cursor(mark|token|id|after|key|value)?|marker|scrollid|bookmark|locator|continuation.*|continue(token)?|searchafter"
+    r"|(page|paging|pagination|skip|resumption|resume|scroll)(token|key)|lastevaluatedkey"
+)
+_CURSOR = re.compile(rf"(end|after|page)?({_CURSOR_WORDS})|after|offset|startingafter")
+_NOT_FORWARD = re.compile(r"prev|before|first|current|self|sync|delta|delete|ratelimit|retry")
+_TOTAL = re.compile(
+    r"total(count|results|items|records|elements|entries|size|rows|hits|itemcount|recordcount)?|(odata)?count|nbhits"
+    r"|numfound"
+)
+_PAGE_COUNT = re.compile(r"(total|nb|num|numberof)?pages|(total)?pagecount|lastpage")
+_PAGE_SIZE = re.compile(r"(items|results)?perpage|pagesize|maxresults|limit")
+# A header's name may start with anything, such as its vendor's.
+_IN_HEADER = re.compile(
+    rf"(next({_NEXT_WORDS})*|{_CURSOR_WORDS}|hasmore|total(count|results|items|records|pages)|pagecount)$"
+)
+# With another prefix, these may mean anything, such as milliseconds.
+_PLAIN_HEADER = re.compile(r"x?(?:wp|pagination|paging|page)?(total|after)")
+_SIMILAR, _MAX_DEPTH = 0.8, 5
+
+
+@dataclass(frozen=True)
+class _Fact:
+    """A header, or a value beside the records."""
+
+    name: str
+    plain: str
+    value: Any
+    is_header: bool = False
+
+    def __str__(self) -> str:
+        return f'the header "{self.name}"' if self.is_header else f'"{self.name}"'
+
+
+def stated_total(reply: Reply, records_path: str) -> int | None:
+    totals = [whole_number(fact.value) for fact in _facts(reply, records_path) if _TOTAL.fullmatch(fact.plain)]
+    return max(filter(None, totals), default=None)
+
+
+def check_last_page(paging: Paging | None, page: Page, records_path: str, *, is_first: bool) -> None:
+    """Raises if the page at which paging ends shows that the list goes on."""
+    facts = list(_facts(page.reply, records_path))
+    sign = next(filter(_says_more, facts), None)
+    if sign is None and not any(map(_says_no_more, facts)) and not _is_declared_last(paging, page):
+        sign = _sign_of_more(paging, page, records_path, facts, is_first=is_first)
+    if sign is None:
+        return
+    advice = "Set paging.header to that name." if sign.is_header and _holds_cursor(sign) else ""
+    if paging is None:
+        advice = f"{advice or 'Set config.paging.'} If one page is all that you want, set `paging: {{type: none}}`."
+        raise invalid_config(f"The reply has {sign}, so there seem to be more pages. {advice}")
+    if setting := "read" if paging.read else "header" if paging.header else None:
+        message = f'paging.{setting}: the reply has no "{paging.read or paging.header}", but it has {sign}.'
+        raise invalid_config(f"{message} {advice}".strip())
+    raise invalid_config(f"The last reply has {sign}, so there seem to be more pages. {advice or 'Check paging.'}")
+
+
+def cursor_advice(reply: Reply, records_path: str) -> str:
+    """For an API that ignores page numbers."""
+    facts = (fact for fact in _facts(reply, records_path) if _holds_cursor(fact))
+    if fact := next(facts, None):
+        return f" The reply has {fact}, so try `type: cursor` with paging.{'header' if fact.is_header else 'read'}."
+    return ""
+
+
+def _is_declared_last(paging: Paging | None, page: Page) -> bool:
+    return paging is not None and (paging.is_numbered or flag(page.reply.get(paging.more)) is False)
+
+
+def _sign_of_more(
+    paging: Paging | None, page: Page, records_path: str, facts: list[_Fact], *, is_first: bool
+) -> _Fact | None:
+    count, read = len(page.records), paging.read if paging else None
+    if paging and paging.last:
+        return None
+    own = paging and (paging.read or paging.header)
+    # Where the cursor's own place is there and empty, the API has said that this is the end.
+    has_place = bool(own) and (dig(page.reply.body, read) is not ABSENT if read else own in page.reply.headers)
+    others = [fact for fact in facts if fact.is_header or not f"{read}.".startswith(f"{fact.name}.")]
+    # A feed of changes gives a cursor for later even when it has no records.
+    if count and (sign := next((f for f in others if _NEXT.fullmatch(f.plain) and _holds_cursor(f)), None)):
+        return sign
+    if has_place or not is_first:
+        return None
+    if read and count and (sign := _similar(page.reply.body, read, records_path)):
+        return sign
+    # A bare "count" is often the number of records in this reply.
+    is_counted = any(_TOTAL.fullmatch(f.plain) and f.plain != "count" and whole_number(f.value) == count for f in facts)
+    has_ended = is_counted or any(_NEXT.fullmatch(f.plain) or _PAGE_COUNT.fullmatch(f.plain) for f in facts)
+    signs = (
+        *(fact for fact in others if count and not is_counted and _holds_cursor(fact)),
+        *(fact for fact in facts if _PAGE_COUNT.fullmatch(fact.plain) and (whole_number(fact.value) or 0) > 1),
+        *(f for f in facts if _TOTAL.fullmatch(f.plain) and (whole_number(f.value) or 0) > count and not own),
+        *(f for f in facts if _PAGE_SIZE.fullmatch(f.plain) and f.value == count > 1 and not (paging or has_ended)),
+    )
+    return next(iter(signs), None)
+
+
+def _says_more(fact: _Fact) -> bool:
+    return _more(fact) is True
+
+
+def _says_no_more(fact: _Fact) -> bool:
+    # Only a flag about the pages outweighs a cursor.
+    return _more(fact) is False and "truncated" not in fact.plain
+
+
+def _more(fact: _Fact) -> bool | None:
+    if _HAS_MORE.fullmatch(fact.plain):
+        return flag(fact.value)
+    return not fact.value if _IS_LAST.fullmatch(fact.plain) and isinstance(fact.value, bool) else None
+
+
+def _holds_cursor(fact: _Fact) -> bool:
+    values = fact.value.values() if isinstance(fact.value, dict) else [fact.value]
+    if not any(is_cursor(value) and str(value).strip("0") not in ("", "-1", "[]", "{}") for value in values):
+        return False
+    # A number under such a name is the position of this page.
+    return bool(_NEXT.fullmatch(fact.plain) or (_CURSOR.fullmatch(fact.plain) and isinstance(fact.value, str | dict)))
+
+
+def _similar(body: Any, read: str, records_path: str) -> _Fact | None:
+    wanted = _plain(read.rpartition(".")[2])
+    for fact in _members(body, records_path, everywhere=True):
+        ratio = SequenceMatcher(None, wanted, fact.plain).ratio()
+        if ratio >= _SIMILAR and fact.value and type(fact.value) in (str, int) and fact.value != "0":
+            return fact
+    return None
+
+
+def _facts(reply: Reply, records_path: str) -> Iterator[_Fact]:
+    if reply.next_url:
+        yield _Fact("Link: rel=next", "next", reply.next_url)
+    for name, value in reply.headers.items():
+        if name.lower() == "content-range" and not value.startswith("bytes"):
+            yield _Fact(name, "total", value.rpartition("/")[2], is_header=True)
+        elif (found := _IN_HEADER.search(_plain(name))) and not _NOT_FORWARD.search(_plain(name)):
+            yield _Fact(name, found[0], value, is_header=True)
+        elif found := _PLAIN_HEADER.fullmatch(_plain(name)):
+            yield _Fact(name, found[1], value, is_header=True)
+    if records_path:
+        yield from _members(reply.body, records_path)
+
+
+def _members(body: Any, records_path: str, prefix: str = "", *, everywhere: bool = False) -> Iterator[_Fact]:
+    if not isinstance(body, dict) or prefix.count(".") > _MAX_DEPTH:
+        return
+    for name, value in body.items():
+        path, plain = prefix + name, _plain(name)
+        # A pair of `before` and `after` marks this page's own ends, and comes with the last page too.
+        if path == records_path or _NOT_FORWARD.search(plain) or (name == "after" and "before" in body):
+            continue
+        if isinstance(value, list) and plain in ("link", "links"):
+            if any(isinstance(one, dict) and "next" in (one.get("rel"), one.get("relation")) for one in value):
+                yield _Fact(path, "next", "next")
+        elif isinstance(value, dict) and (everywhere or records_path.startswith(f"{path}.") or _holds_paging(plain)):
+            yield from _members(value, records_path, f"{path}.", everywhere=everywhere)
+        else:
+            yield _Fact(path, plain, value)
+
+
+def _holds_paging(plain: str) -> bool:
+    return bool(_ABOUT_PAGES.fullmatch(plain)) and not _NEXT.fullmatch(plain)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())

@@ -1,0 +1,82 @@
+"""Lists that change while their pages are read."""
+
+import pytest
+
+from openetl_dagster.core.errors import AdapterError
+from tests.api.test_reading import ALL
+from tests.support.api import Response
+
+CHANGES = {
+    "moved earlier": lambda shop: shop.rows.insert(0, shop.rows.pop(17)),
+    "moved later": lambda shop: shop.rows.append(shop.rows.pop(1)),
+    "deleted": lambda shop: shop.rows.pop(1),
+    "inserted": lambda shop: shop.rows.insert(0, shop.row(99)),
+}
+OFFSET = {"type": "offset"}
+
+
+def listed(shop):
+    return sorted((row["id"], row["name"]) for row in shop.rows)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(
+    ("path", "config"),
+    [("/page", {"paging": {"type": "page"}, "key": "id"}), ("/offset", {"paging": OFFSET})],
+    ids=["with a key and a total", "with neither"],
+)
+def test_a_change_during_the_read_loses_and_doubles_no_record(workspace, shop, read, loaded, path, config, change):
+    read(path, **config)
+    shop.fault(lambda: CHANGES[change](shop), after=2)
+    workspace.sync()
+    assert loaded() == listed(shop)
+
+
+@pytest.mark.parametrize("paging", [{"type": "link", "read": "url"}, {"type": "cursor", "read": "n", "send": "skip"}])
+def test_a_link_or_cursor_that_is_an_offset_shifts_too(workspace, shop, read, loaded, paging):
+    def reply(request):
+        end = int(request.query.get("skip", 0)) + 5
+        return {"data": shop.rows[end - 5 : end]} | ({"url": f"?skip={end}", "n": end} if shop.rows[end:] else {})
+
+    shop.reply = reply
+    read("/fixed", paging=paging, records="data", key="id")
+    shop.fault(lambda: shop.rows.pop(1), after=2)
+    workspace.sync()
+    assert loaded() == listed(shop)
+
+
+def test_a_list_that_grows_at_its_top_all_the_time_is_read_whole(workspace, shop, read, loaded):
+    def reply(request):
+        if len(shop.requests) % 2:
+            shop.rows.insert(0, shop.row(100 + len(shop.requests)))
+        return shop.rows[int(request.query["offset"]) :][:5]
+
+    shop.reply = reply
+    read("/fixed", {"error_handling": {"max_retries": 0}}, paging=OFFSET, key="id")
+    shop.fault(lambda: shop.rows.insert(0, shop.rows.pop()), after=2)
+    workspace.sync()
+    assert loaded()[:23] == ALL and len(set(loaded())) == len(loaded())
+
+
+def test_an_order_that_hides_records_on_every_read_is_refused(workspace, shop, read):
+    pages = {"0": shop.rows[:3], "3": shop.rows[2:5]}
+    shop.reply = lambda request: Response(200, pages.get(request.query["offset"], []), {"X-Total-Count": 6})
+    read("/fixed", paging=OFFSET, key="id")
+    with pytest.raises(AdapterError, match="only 5 different ones of 6"):
+        workspace.sync()
+
+
+def test_records_that_the_list_itself_repeats_are_kept(workspace, shop, read, loaded):
+    shop.rows.insert(5, shop.rows[4])
+    read("/offset", paging=OFFSET)
+    workspace.sync()
+    assert loaded() == listed(shop)
+
+
+@pytest.mark.parametrize(
+    ("path", "paging"), [("/page", {"type": "page"}), ("/offset", OFFSET | {"recheck": False})], ids=["total", "off"]
+)
+def test_a_steady_total_or_the_setting_saves_the_second_read(workspace, shop, read, loaded, path, paging):
+    read(path, paging=paging, key="id")
+    workspace.sync()
+    assert (loaded(), len(shop.requests)) == (ALL, 6)
