@@ -11,6 +11,7 @@ import orjson
 from pydantic import Field
 
 from openetl_dagster.core.records import dumps, loads
+from openetl_dagster.core.reject_storage import fetch_in_pieces, in_pieces
 from openetl_dagster.core.state import Stored, TableState
 from openetl_dagster.core.store import Store
 
@@ -98,11 +99,14 @@ class Ledger:
         requests = [Request.parse(text, "The record of uploads") for text in self._store.get(self._open).values()]
         return sorted(requests, key=lambda request: request.at)
 
-    def rejects(self) -> dict[str, str]:
-        return self._store.get(self._rejects)
+    def rejects(self) -> Mapping[str, str]:
+        return fetch_in_pieces(self._store.sizes(self._rejects), lambda ids: self._store.get(self._rejects, ids))
 
     def set_rejects(self, rejects: Mapping[str, str]) -> None:
-        self._store.put(self._rejects, dict.fromkeys(self.rejects()) | dict(rejects))
+        # The new ones first, so that a kill in between loses none.
+        for piece in in_pieces(rejects):
+            self._store.put(self._rejects, piece)
+        self._store.put(self._rejects, {id_: None for id_, _ in self._store.sizes(self._rejects) if id_ not in rejects})
 
     def forget(self) -> None:
         for space in (self._sent, self._open, self._rejects, f"{_BOOK}/{self.name}"):

@@ -98,7 +98,7 @@ class ApiTarget(Target[ApiConfigT]):
     def discard_stage(self, table: str, pipeline: str) -> None:
         return
 
-    def rejects(self, table: str, pipeline: str) -> dict[str, str]:
+    def rejects(self, table: str, pipeline: str) -> Mapping[str, str]:
         return self.ledger(table).rejects()
 
     def repeated_keys(self, table: str, keys: list[str]) -> int:
