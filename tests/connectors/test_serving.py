@@ -23,6 +23,7 @@ from tests.saas.fake_google_ads import CUSTOMER, GoogleAds
 from tests.saas.fake_twitter import APP_TOKEN, X
 from tests.support.api import FakeApi, Response, route
 from tests.support.connectors import saved
+from tests.support.servers import missing
 from tests.support.workspace import OPENETL, ROOT, postgres
 
 EVERY_TYPE = r"""
@@ -100,7 +101,7 @@ def every_message(served, source):
 def test_every_message_fits_the_protocols_schema(every_message):
     path = ROOT.parent / "shared/services/specs/airbyte/airbyte_protocol.yaml.gz"
     if not path.exists():
-        pytest.skip("Airbyte's protocol schema is not beside this checkout")
+        missing("Airbyte's protocol schema is not beside this checkout")
     definitions = YAML(typ="safe").load(gzip.decompress(path.read_bytes()))["definitions"]
     validator = jsonschema.Draft7Validator({"$ref": "#/definitions/AirbyteMessage", "definitions": definitions})
     for line in every_message:

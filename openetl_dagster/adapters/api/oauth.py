@@ -66,7 +66,7 @@ def exchange_code(oauth: OAuth, client: OAuthClient, consent: Consent, callback_
         return dict(session.fetch_token(oauth.token_url, grant_type="authorization_code", code=answer["code"], **proof))
 
 
-class _Session(OAuth2Session):  # type: ignore[misc]
+class _Session(OAuth2Session):
     def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
         send = super().send
         return within(2 * _TIMEOUT_SECONDS, lambda: send(request, **options))

@@ -62,7 +62,7 @@ def other_list(body: Any, prefix: str = "") -> str | None:
         if _NO_RECORDS.fullmatch(name):
             continue
         if isinstance(value, list) and value and isinstance(value[0], dict):
-            return prefix + name
+            return f"{prefix}{name}"
         if prefix.count(".") < 3 and (found := other_list(value, f"{prefix}{name}.")):
             return found
     return None

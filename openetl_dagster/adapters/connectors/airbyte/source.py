@@ -93,7 +93,7 @@ class AirbyteSource(ConnectorSource[ConnectorConfig]):
         intake: Intake | None = None,
     ) -> Generator[Message, None, None]:
         """Without logs and traces. It notes each error in `troubles`, and in the end raises the most telling."""
-        incomplete, running = None, set()
+        incomplete, running = None, set[str]()
         try:
             with closing(self.caller.messages([command], files, intake)) as messages:
                 for message in messages:
