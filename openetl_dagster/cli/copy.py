@@ -2,12 +2,14 @@
 
 import re
 import sys
+import uuid
 from typing import Annotated, Any
 
 import typer
 
 from openetl_dagster.cli.options import Debug, Json
 
+_LOAD = "copy-"
 # The engine's errors name keys of the configuration, which are options here.
 _OPTIONS = {
     r"target\.mode": "--mode",
@@ -38,6 +40,7 @@ def copy(
     from openetl_dagster.cli.output import FAILED
     from openetl_dagster.cli.report import Report
     from openetl_dagster.config.problems import ConfigError, Problem
+    from openetl_dagster.core import upkeep
     from openetl_dagster.core.errors import AdapterError
     from openetl_dagster.core.selection import Request
     from openetl_dagster.core.sync import Sync
@@ -55,14 +58,22 @@ def copy(
         plans = [(p, p.source.connection(job.vault), p.target.connection(job.vault)) for p in job.plans(report)]
     except ConfigError as error:
         raise ConfigError([Problem(_with_options(str(problem))) for problem in error.problems]) from None
+    request = Request()
+    if mode == "append" and len(plans) > 1:
+        # The tables that a failed copy has committed keep its id, so that repeating it adds none of their rows twice.
+        request = Request(load_id=_LOAD + uuid.uuid4().hex, has_failed=lambda load_id: load_id.startswith(_LOAD))
     with report.bar:
         for plan, reading, writing in plans:
             report.started(plan)
             try:
-                report.finished(plan, Sync(plan, reading, writing, report, Request()).run())
+                report.finished(plan, Sync(plan, reading, writing, report, request).run())
             except AdapterError as error:
                 error.message = _with_options(error.message)
                 report.finished(plan, error)
+    for plan, _, writing in plans if report.ok and request.load_id else ():
+        if plan.target.adapter.capabilities.keeps_state:
+            with upkeep.opened_target(plan, writing, report) as opened:
+                upkeep.mark_finished(plan, opened, report)
     report.print(as_json=as_json)
     if not report.ok:
         raise typer.Exit(FAILED)
