@@ -2,11 +2,13 @@
 
 import re
 import socket
+import tempfile
 from pathlib import Path
 
 import dagster as dg
 import pyarrow as pa
 import pytest
+from botocore.httpsession import URLLib3Session
 from dagster_aws.s3 import S3Resource
 
 from openetl_dagster import build_definitions
@@ -134,3 +136,31 @@ def test_a_wrong_secret_is_named_and_not_shown(workspace, seaweed):
     workspace.vault(s3=bucket)
     workspace.config.unlink()
     assert workspace.cli("test-connection", "--adapter", "s3").status == 0
+
+
+def test_a_target_works_where_the_project_cannot_be_written(workspace, bucket, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary := tmp_path_factory.mktemp("temporary")))
+    # Unlike a read-only folder, a file in the way also stops root.
+    (workspace / ".openetl").write_text("")
+    (workspace / "in.csv").write_text("id\n1\n")
+    workspace.pipeline(file("in.csv"), bucket("out/t.parquet"))
+    workspace.sync()
+    assert bucket.rows("out/t") == [(1,)]
+    assert [path.stat().st_mode & 0o777 for path in temporary.iterdir()] == [0o700]
+
+
+@pytest.mark.parametrize("way", ["sync", "run"])
+def test_a_store_other_than_amazons_is_sent_no_checksums(workspace, bucket, monkeypatch, way):
+    send, headers = URLLib3Session.send, set()
+
+    def watched(session, request):
+        headers.update(name.lower() for name in request.headers)
+        return send(session, request)
+
+    bucket.put("in.csv", b"id\n1\n")
+    workspace.pipeline(bucket("in.csv"), bucket("out/t.parquet"))
+    with monkeypatch.context() as patch:
+        patch.setattr(URLLib3Session, "send", watched)
+        getattr(workspace, way)()
+    assert "x-amz-meta-openetl-file" in headers and not [name for name in headers if "checksum" in name]
+    assert bucket.rows("out/t") == [(1,)]

@@ -56,7 +56,7 @@ class Ledger:
         self._shelf.lock()
         if (manifest := self._read()).upcoming is None:
             return manifest
-        if (first := next(iter(_drafts(manifest).items()), None)) and not self._shelf.was_placed(*first):
+        if manifest.drafts and not self._shelf.has_begun(_drafts(manifest)):
             return self.save(manifest.model_copy(update={"upcoming": None, "drafts": {}, "removals": []}))
         return self._finish(manifest, is_recovery=True)
 
@@ -98,15 +98,14 @@ class Ledger:
     def _finish(self, manifest: Manifest, *, is_recovery: bool) -> Manifest:
         assert manifest.upcoming is not None
         files = dict(manifest.upcoming.files)
-        for name, draft in _drafts(manifest).items():
-            if signature := self._shelf.place(name, draft):
+        signatures = self._shelf.place(_drafts(manifest), manifest.removals)
+        for name in manifest.drafts:
+            if signature := signatures.get(name):
                 files[name] = files[name].model_copy(update={"signature": signature})
             elif not is_recovery:
                 message = f"Something else discarded the new {name} of {self._shelf.label}. Run again."
                 raise AdapterError(message, ErrorCode.UPLOAD_FAILED)
-            # Otherwise the table now lacks a file, which makes the next sync read all rows.
-        for name in manifest.removals:
-            self._shelf.remove(name)
+            # Otherwise the table lacks a file, which makes the next sync read all rows.
         return self.save(manifest.upcoming.model_copy(update={"files": files}))
 
 

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePath, PurePosixPath
 from typing import NamedTuple
@@ -92,12 +92,15 @@ class Shelf(ABC):
         """Takes over a file in the scratch folder."""
 
     @abstractmethod
-    def place(self, name: str, draft: Draft) -> str | None:
-        """Atomic, and harmless to repeat. Gives the file's signature, or None if the draft has been lost."""
+    def place(self, drafts: Mapping[str, Draft], removals: Sequence[str]) -> dict[str, str | None]:
+        """Harmless to repeat. Gives each file's signature, unless its draft has been lost.
+
+        Each file appears atomically, but readers may see old beside new ones, so nothing slow comes between two.
+        """
 
     @abstractmethod
-    def was_placed(self, name: str, draft: Draft) -> bool:
-        """If it was not, it never will be."""
+    def has_begun(self, drafts: Mapping[str, Draft]) -> bool:
+        """Whether any was placed. If none was, none ever will be."""
 
     @abstractmethod
     def remove(self, name: str) -> None: ...
@@ -108,7 +111,7 @@ class Shelf(ABC):
 
     @abstractmethod
     def discard_drafts(self) -> None:
-        """Those outside the scratch folder."""
+        """Those outside the scratch folder's `work`."""
 
 
 class LocalShelf(Shelf):
@@ -151,31 +154,39 @@ class LocalShelf(Shelf):
             flush(path)
         return Draft(str(written.relative_to(self.scratch)), _signature(written))
 
-    def place(self, name: str, draft: Draft) -> str | None:
-        path = self._root / name
-        if (source := self.scratch / draft.id).exists():
+    def place(self, drafts: Mapping[str, Draft], removals: Sequence[str]) -> dict[str, str | None]:
+        moves = {self._root / name: self.scratch / draft.id for name, draft in drafts.items()}
+        moves = {path: source for path, source in moves.items() if source.exists()}
+        gone = [path for name in removals if (path := self._root / name).is_file()]
+        for path, source in moves.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             if path.exists():
                 shutil.copymode(path, source)
+        for path, source in moves.items():
             source.replace(path)
-            flush(path.parent)
-        return draft.signature
+        for path in gone:
+            path.unlink()
+        folders = {path.parent for path in (*moves, *gone)}
+        for folder in folders | {folder.parent for folder in folders - {self._root}}:
+            flush(folder)
+        for folder in {path.parent for path in gone} - {self._root}:
+            with suppress(OSError):
+                folder.rmdir()
+        return {name: draft.signature for name, draft in drafts.items()}
 
-    def was_placed(self, name: str, draft: Draft) -> bool:
-        return not (self.scratch / draft.id).exists()
+    def has_begun(self, drafts: Mapping[str, Draft]) -> bool:
+        # After a power cut, a later rename may have reached the disk without the first.
+        return not all((self.scratch / draft.id).exists() for draft in drafts.values())
 
     def remove(self, name: str) -> None:
-        if (path := self._root / name).is_file():
-            path.unlink()
-            if path.parent != self._root:
-                with suppress(OSError):
-                    path.parent.rmdir()
+        (self._root / name).unlink(missing_ok=True)
 
     def lock(self) -> None:
         """The engine holds the lock on every local file."""
 
     def discard_drafts(self) -> None:
-        """They are all in the scratch folder."""
+        for path in self.scratch.glob(".*.tmp"):
+            path.unlink()
 
 
 def _signature(path: Path) -> str:

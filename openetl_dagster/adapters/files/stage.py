@@ -16,7 +16,7 @@ from openetl_dagster.core.disk import flush, write_atomically
 from openetl_dagster.core.refusals import sift
 from openetl_dagster.core.target import Load, Staging
 
-_CHECKPOINT = "checkpoint.json"
+_CHECKPOINT, _WORK = "checkpoint.json", "work"
 
 
 def write_stream(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
@@ -75,6 +75,17 @@ def discard_parts(shelf: Shelf, pipeline: str) -> None:
     shutil.rmtree(_parts_folder(shelf, pipeline), ignore_errors=True)
 
 
+def tidy(shelf: Shelf, *, may_have_notes: bool = False) -> None:
+    """Removes a load's drafts and waiting rows, but not its saved parts. The caller holds the table's lock."""
+    with translated(shelf.label):
+        # Settles a commit that was cut short, before its drafts go.
+        manifest = (ledger := Ledger(shelf)).load()
+        if may_have_notes or manifest.reject_notes:
+            ledger.discard_unused_notes(manifest)
+        shelf.discard_drafts()
+    shutil.rmtree(shelf.scratch / _WORK, ignore_errors=True)
+
+
 def _parts_folder(shelf: Shelf, pipeline: str) -> Path:
     return shelf.scratch / f"parts-{pipeline}"
 
@@ -83,7 +94,7 @@ class ShelfStaging(Staging):
     """Keeps the rows in the shelf's scratch folder."""
 
     def __init__(self, shelf: Shelf, load: Load, resources: ExitStack) -> None:
-        self.shelf, self.load, self.work = shelf, load, shelf.scratch / "work"
+        self.shelf, self.load, self.work = shelf, load, shelf.scratch / _WORK
         with translated(shelf.label):
             shutil.rmtree(self.work, ignore_errors=True)
             self.work.mkdir(parents=True)
@@ -120,10 +131,4 @@ class ShelfStaging(Staging):
                 write_atomically(self.parts.folder / _CHECKPOINT, checkpoint.encode())
 
     def _tidy(self) -> None:
-        # Settles a commit that was cut short, before its drafts go.
-        with translated(self.shelf.label):
-            manifest = (ledger := Ledger(self.shelf)).load()
-            if self.load.refuse or manifest.reject_notes:
-                ledger.discard_unused_notes(manifest)
-            self.shelf.discard_drafts()
-        shutil.rmtree(self.work, ignore_errors=True)
+        tidy(self.shelf, may_have_notes=bool(self.load.refuse))

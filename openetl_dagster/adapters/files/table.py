@@ -4,12 +4,15 @@ import csv
 import io
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
+from itertools import chain
 
 import pyarrow as pa
 
 from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.adapters.files.manifest import Ledger
 from openetl_dagster.adapters.files.readers import plan_files, read_known
+from openetl_dagster.adapters.files.readers.base import File
 from openetl_dagster.adapters.files.shelf import Shelf
 from openetl_dagster.adapters.files.writers import check_foreign
 from openetl_dagster.core.adapter import Connection
@@ -62,7 +65,28 @@ class StoredTable:
     def schema(self) -> pa.Schema:
         if self.is_ours:
             return self.manifest.columns
-        file = self._found[self.files[0]]
+        fields: dict[str, pa.Field] = {}
+        for field in chain.from_iterable(self._schemas_found):
+            if field.name not in fields or pa.types.is_null(fields[field.name].type):
+                fields[field.name] = field
+        return self._schemas_found[0] if len(self.files) == 1 else pa.schema(fields.values())
+
+    def lost_columns(self) -> tuple[str, ...]:
+        """Those that we wrote, and that someone has dropped from a file since."""
+        if self.is_ours or not self.manifest.states or self.format in ("xml", "excel"):
+            return ()
+        try:
+            found = [set(schema.names) for schema in self._schemas_found if schema.names]
+        except (AdapterError, csv.Error):
+            # A file that cannot be read can still be replaced.
+            return ()
+        return tuple(name for name in self.manifest.columns.names if not all(name in names for names in found))
+
+    @cached_property
+    def _schemas_found(self) -> list[pa.Schema]:
+        return [self._schema_of(file) for file in self._found.values()]
+
+    def _schema_of(self, file: File) -> pa.Schema:
         if self.format != "csv":
             config = FileConfig(path=file.name, format=self.format)
             return plan_files([file], config)[0].schema
@@ -76,8 +100,8 @@ class StoredTable:
 
     def rows(self, schema: pa.Schema, files: Iterable[str]) -> Batches:
         """In the columns of `schema`, with nulls in those that the table lacks."""
-        for name in files:
-            if len(have := self.schema()):
+        if (files := list(files)) and len(have := self.schema()):
+            for name in files:
                 for batch in read_known(self._found[name], self.format, have, self.delimiter, only=schema.names):
                     yield conform(batch, schema)
 

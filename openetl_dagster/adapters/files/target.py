@@ -18,6 +18,7 @@ from openetl_dagster.adapters.files.stage import (
     discard_parts,
     read_stream,
     saved_checkpoint,
+    tidy,
     write_stream,
 )
 from openetl_dagster.adapters.files.table import StoredTable, WrittenFiles, translated
@@ -44,6 +45,13 @@ class FileTarget(Target[FileConfig]):
     def identity(self, table: str) -> str:
         return self.shelf(table).label
 
+    def try_lock(self, table: str) -> bool:
+        """The engine has locked the file. What a killed run left goes, even if this run finds nothing to load."""
+        shelf = self.shelf(table)
+        if any(shelf.scratch.glob("work")) or any(shelf.scratch.glob(".*.tmp")):
+            tidy(shelf, may_have_notes=True)
+        return True
+
     def status(self, table: str) -> TableStatus:
         stored = self.stored(table)
 
@@ -52,7 +60,8 @@ class FileTarget(Target[FileConfig]):
             return list(stored.schema()) if stored.exists else []
 
         states = stored.manifest.states if stored.is_ours else {}
-        return TableStatus(stored.exists, states, not stored.is_whole, columns, forgets_types=True)
+        lost = stored.lost_columns()
+        return TableStatus(stored.exists, states, not stored.is_whole, columns, forgets_types=True, lost_columns=lost)
 
     def begin(self, load: Load) -> Staging:
         return FileStaging(self.stored(load.table), load, self.resources)

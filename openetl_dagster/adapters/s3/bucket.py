@@ -1,5 +1,6 @@
 """One bucket, through a boto3 client. Every request goes through here, and fails only with an AdapterError."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -44,11 +45,20 @@ class Bucket:
         if self._client is None:
             self._client = _own_client(connection)
             resources.callback(self._client.close)
+        if not self._is_amazon:
+            # Other stores, such as Google's, may refuse the checksums that boto3 adds unasked.
+            for setting in ("request_checksum_calculation", "response_checksum_validation"):
+                if f"AWS_{setting.upper()}" not in os.environ:
+                    setattr(self._client.meta.config, setting, "when_required")
         seconds = connection.timeout.total_seconds()
         # A client that was made elsewhere can be given a timeout in no other way.
         self._client.meta.events.register(
             "before-call.s3", lambda context, **_: context.update(read_timeout=seconds), "openetl-timeout"
         )
+
+    @property
+    def _is_amazon(self) -> bool:
+        return str(urlsplit(self._client.meta.endpoint_url).hostname).endswith((".amazonaws.com", ".amazonaws.com.cn"))
 
     def url(self, key: object) -> str:
         return f"s3://{self.name}/{key}"

@@ -1,7 +1,10 @@
 """A table's place in a bucket. A draft is a multipart upload that lacks only its last request."""
 
 import hashlib
+import os
+import tempfile
 import uuid
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path, PurePosixPath
@@ -12,17 +15,18 @@ import orjson
 from openetl_dagster.adapters.files.config import Format
 from openetl_dagster.adapters.files.readers.base import File
 from openetl_dagster.adapters.files.shelf import MANIFEST, REJECT_NOTES, Draft, Shelf
+from openetl_dagster.adapters.files.table import translated
 from openetl_dagster.adapters.s3.bucket import Bucket, answered
 from openetl_dagster.adapters.s3.lease import Lease, lost
 from openetl_dagster.adapters.s3.objects import Objects
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.core.errors import AdapterError, invalid_config
 from openetl_dagster.core.locks import wait_for
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.prefetch import map_ahead
 
 PART_BYTES = 8 << 20
 _MOST_PARTS = 10_000
-_PARALLEL_PARTS = 4
+_PARALLEL_PARTS, _PARALLEL_OBJECTS = 4, 8
 # Object metadata. An ETag is known only once the file is in place, and changes when the bucket is copied.
 _MARK = "openetl-file"
 
@@ -31,7 +35,7 @@ class S3Shelf(Shelf):
     """A signature is the file's mark and then, once it is placed, its ETag."""
 
     def __init__(self, bucket: Bucket, key: PurePosixPath, directory: Path, resources: ExitStack) -> None:
-        scratch = directory / ".openetl" / "s3" / hashlib.sha256(bucket.identity(key).encode()).hexdigest()[:16]
+        scratch = _scratch_root(directory) / hashlib.sha256(bucket.identity(key).encode()).hexdigest()[:16]
         super().__init__(key, bucket.url(key), scratch)
         self._bucket, self._objects, self._root = bucket, Objects(bucket), str(key).removesuffix(key.name)
         self._manifest_key = f"{self._root}{self.naming.hidden}/{MANIFEST}"
@@ -95,14 +99,27 @@ class S3Shelf(Shelf):
         written.unlink()
         return Draft(orjson.dumps([upload, *etags]).decode(), mark)
 
-    def place(self, name: str, draft: Draft) -> str | None:
-        upload, *etags = orjson.loads(draft.id)
-        parts = [{"PartNumber": number, "ETag": etag} for number, etag in enumerate(etags, 1)]
-        if not (signature := self._signature(self._root + name, draft.signature)):
-            self._end("complete_multipart_upload", self._root + name, upload, MultipartUpload={"Parts": parts})
-        return signature or self._signature(self._root + name, draft.signature)
+    def place(self, drafts: Mapping[str, Draft], removals: Sequence[str]) -> dict[str, str | None]:
+        def signature(name: str) -> str | None:
+            return self._signature(self._root + name, drafts[name].signature)
 
-    def was_placed(self, name: str, draft: Draft) -> bool:
+        def complete(name: str) -> bool:
+            upload, *etags = orjson.loads(drafts[name].id)
+            parts = [{"PartNumber": number, "ETag": etag} for number, etag in enumerate(etags, 1)]
+            return self._end("complete_multipart_upload", self._root + name, upload, MultipartUpload={"Parts": parts})
+
+        signatures = dict(zip(drafts, map_ahead(signature, drafts, _PARALLEL_OBJECTS), strict=True))
+        waiting = [name for name, found in signatures.items() if not found]
+        # The first object decides whether the commit counts, so it goes alone.
+        first = next(iter(drafts), None)
+        if first in waiting and not (complete(first) or signature(first)):
+            return signatures
+        list(map_ahead(complete, [name for name in waiting if name != first], _PARALLEL_OBJECTS))
+        list(map_ahead(self.remove, removals, _PARALLEL_OBJECTS))
+        return signatures | dict(zip(waiting, map_ahead(signature, waiting, _PARALLEL_OBJECTS), strict=True))
+
+    def has_begun(self, drafts: Mapping[str, Draft]) -> bool:
+        name, draft = next(iter(drafts.items()))
         key = self._root + name
         if not self._signature(key, draft.signature):
             # Its run may only be stalled, and must not complete it later.
@@ -130,9 +147,27 @@ class S3Shelf(Shelf):
             return " ".join((mark, head["ETag"].strip('"')))
         return None
 
-    def _end(self, operation: str, key: str, upload: str, **parameters: Any) -> None:
+    def _end(self, operation: str, key: str, upload: str, **parameters: Any) -> bool:
+        """False if there is no such upload."""
         try:
             self._bucket.call(operation, Key=key, UploadId=upload, **parameters)
         except AdapterError as error:
             if not answered(error, "NoSuchUpload"):
                 raise
+            return False
+        return True
+
+
+def _scratch_root(project: Path) -> Path:
+    """In the project, unless that is read-only. It is the same for each run, so that a long load can resume."""
+    folder = project / ".openetl" / "s3"
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    if nearest.is_dir() and os.access(nearest, os.W_OK):
+        return folder
+    user = os.getuid() if os.name == "posix" else 0
+    folder = Path(tempfile.gettempdir(), f"openetl-s3-{user}")
+    with translated(str(folder)):
+        folder.mkdir(0o700, exist_ok=True)
+    if folder.lstat().st_uid != user:
+        raise invalid_config(f"{folder} belongs to another user, so rows cannot wait there. Remove it, or set TMPDIR.")
+    return folder / hashlib.sha256(os.fsencode(project.resolve())).hexdigest()[:16]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from openetl_dagster.adapters.files.manifest import Ledger
+from openetl_dagster.adapters.files.stage import tidy
 from openetl_dagster.adapters.files.table import StoredTable, WrittenFiles, translated
 from openetl_dagster.adapters.files.target import FileTarget
 from openetl_dagster.adapters.s3.bucket import Bucket
@@ -45,8 +46,7 @@ class S3Target(FileTarget):
         with translated(str(shelf.scratch)):
             if not shelf.lease.is_held and shelf.lease.try_acquire():
                 # What a killed run left goes now, even if this run finds nothing to load.
-                Ledger(shelf).load()
-                shelf.discard_drafts()
+                tidy(shelf)
         return shelf.lease.is_held
 
     def repeated_keys(self, table: str, keys: list[str]) -> int:
