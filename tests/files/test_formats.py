@@ -24,11 +24,10 @@ from openetl_dagster.core.casting import cast_batch
 from openetl_dagster.core.errors import AdapterError
 from openetl_dagster.core.source import Query
 from openetl_dagster.core.text import to_text
-from tests.support.workspace import ROOT, file
+from tests.support.workspace import file
 
 # With no time in it, so that the ids of the tests are the same in every worker.
 gzipped = partial(gzip.compress, mtime=0)
-CALAMINE = ROOT.parent / "shared/data/calamine-xlsx"
 FORMATS = {"json": "a.json.gz", "jsonl": "a.jsonl.zst", "xml": "a.xml", "excel": "a.xlsx"}
 
 
@@ -114,7 +113,7 @@ BOMB = '<!DOCTYPE r [<!ENTITY a "aaaa"><!ENTITY b "&a;&a;">]><r><o>&b;</o></r>'
         ("a.xml", '<r><cat n="a"/><cat n="b"/><dog n="c"/></r>', "Set records"),
         ("a.xml", '<r><o><id>1</id><line n="a"/><line n="b"/></o></r>', "Set records, for example to line or o"),
         ("a.xml", "<r><o><d>01/02/2026</d></o></r>", "Set date_format"),
-        ("a.xlsx", "id,name\n", "cut short, damaged, locked by a password, or no .xlsx"),
+        ("a.xlsx", "PK\x03\x04", "cut short, damaged, locked by a password, or no .xlsx"),
         ("a.xlsx", [["a", "b"], [1, "=A2*2"]], "row 2: the formula in column B has never been calculated"),
         ("a.xlsx", [["id", "n"], [1, 5], [2, 5], ["Total", 10]], "row 4: this looks like a row of totals"),
     ],
@@ -258,7 +257,6 @@ def test_a_sheet_is_chosen_only_where_it_is_obvious(read, tmp_path):
         read("a.xlsx")
 
 
-@pytest.mark.skipif(not CALAMINE.exists(), reason="the calamine-xlsx files are not here")
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -273,8 +271,9 @@ def test_a_sheet_is_chosen_only_where_it_is_obvious(read, tmp_path):
         ("richtext-after-plain", ["abcd", "tvalrval1rval2"]),
     ],
 )
-def test_calamine_files(read, name, expected):
-    assert [row["column_1"] for row in read(CALAMINE / f"{name}.xlsx", header=False)][: len(expected)] == expected
+def test_calamine_files(samples, read, name, expected):
+    rows = read(samples / "calamine-xlsx" / f"{name}.xlsx", header=False)
+    assert [row["column_1"] for row in rows][: len(expected)] == expected
 
 
 def round_trip(path, format_, batch):

@@ -58,7 +58,7 @@ TREE = (
 )
 def test_a_path_selects_and_holds_its_files(open_files, tmp_path, path, expected):
     source = open_files(path, {name: f"file\n{name}\n" for name in TREE})
-    assert read(source).to_pydict() == {"file": expected}
+    assert read(source)["file"].to_pylist() == expected
     assert {name for name in TREE if source.holds("t", str(tmp_path.resolve() / name))} == set(expected)
 
 

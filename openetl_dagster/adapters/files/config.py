@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
-from pathlib import Path, PurePath
+from pathlib import Path, PurePath, PurePosixPath
 from typing import Annotated, Literal, Self
 from urllib.parse import quote
 
@@ -19,7 +19,24 @@ EXTENSIONS: dict[str, Format] = {
     ".ndjson": "jsonl", ".xml": "xml", ".xlsx": "excel",
 }  # fmt: skip
 TABLE_PLACEHOLDER = "{table}"
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
+# Arrow reads and writes these as a stream.
+COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+PACKINGS = COMPRESSIONS | {".xz": "xz", ".lzma": "xz"}
+# Each with the compression that its name implies.
+ARCHIVES = {".zip": None, ".tar": None, ".tgz": "gzip", ".tbz": "bz2", ".tbz2": "bz2", ".txz": "xz", ".tzst": "zstd"}
+# Settings that only a source follows, each with the values that describe what a target writes anyway.
+_FOR_READING: dict[str, tuple[object, ...]] = {
+    "records": (), "sheet": (), "types": (), "encoding": ("utf-8", "utf8", "UTF-8", "UTF8"), "quote": (), "escape": (),
+    "header": (True,), "skip_rows": (0,), "skip_below_header": (0,), "skip_footer": (0,), "empty_rows": ("keep",),
+    "decimal": (".",), "date_format": (("%Y-%m-%d",),), "null_values": ((), ("",)), "exclude": (), "members": (),
+    "max_unpacked_mb": (),
+}  # fmt: skip
+
+
+def extension_of(name: str) -> str:
+    """In lower case, and without that of a compression: `.csv` for ORDERS.CSV.GZ."""
+    path = PurePosixPath(name.lower())
+    return (path.with_suffix("") if path.suffix in PACKINGS else path).suffix
 
 
 def _encoding(name: str) -> str:
@@ -65,6 +82,13 @@ class FileConfig(AdapterConfig):
         None, description="By default the extension decides. A target folder gets Parquet."
     )
     table: Name | None = Field(None, description="The asset's name. By default it comes from the path.")
+    exclude: Texts = Field(
+        (), description="Reading: files and folders to pass over, also inside archives. Each is a name or a glob."
+    )
+    members: Name | None = Field(None, description="Reading an archive: a name or a glob of the files in it to read.")
+    max_unpacked_mb: int = Field(
+        10240, gt=0, description="Reading: the most that one run unpacks from archives into the temporary folder."
+    )
     delimiter: Mark | None = Field(None, min_length=1, description="CSV. Detected when reading.")
     records: Name | None = Field(
         None,
@@ -123,7 +147,7 @@ class FileConfig(AdapterConfig):
             return [self.table]
         # "exports/orders_*.csv" is "orders", and "orders/*.csv" too.
         path = Path(self.path)
-        path = path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
+        path = path.with_suffix("") if path.suffix.lower() in PACKINGS else path
         for part in (path.stem, *reversed(path.parent.parts)):
             if name := part.split("*")[0].split("?")[0].rstrip("_-. "):
                 return [name]
@@ -153,8 +177,11 @@ class FileConfig(AdapterConfig):
             raise ValueError(f"a target's path is a folder, or a file that ends in {', '.join(EXTENSIONS)}")
         if compressed and format_ in ("parquet", "excel"):
             raise ValueError(f"{format_.title()} compresses itself, so leave {path.suffix} out of the path")
-        if self.sheet or self.records:
-            raise ValueError("sheet and records are for reading; a target's file holds the table and nothing else")
+        if extension_of(path.name) in ARCHIVES or (path.suffix.lower() in PACKINGS and not compressed):
+            raise ValueError("a target is compressed only as .gz, .zst or .bz2, and is never an archive")
+        for key in self.model_dump(exclude_defaults=True, include=set(_FOR_READING)):
+            if getattr(self, key) not in _FOR_READING[key]:
+                raise ValueError(f"{key} is for reading, and would change nothing in a target's file. Leave it out")
         return format_
 
     def place(self, directory: Path, table: str, action: Action) -> str:

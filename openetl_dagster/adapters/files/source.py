@@ -3,44 +3,87 @@
 import hashlib
 import os
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from pyarrow.fs import LocalFileSystem
+from pyarrow.fs import FileInfo, FileType, LocalFileSystem
 
-from openetl_dagster.adapters.files.config import FileConfig
+from openetl_dagster.adapters.files.config import PACKINGS, FileConfig
+from openetl_dagster.adapters.files.loaded import LoadedFiles
 from openetl_dagster.adapters.files.readers import estimate_rows, plan_files
+from openetl_dagster.adapters.files.readers.archives import Unpacker
 from openetl_dagster.adapters.files.readers.base import File
-from openetl_dagster.adapters.files.readers.listing import Selection
+from openetl_dagster.adapters.files.readers.folders import with_folder_columns
+from openetl_dagster.adapters.files.readers.listing import Selection, refuse_mixed_formats
 from openetl_dagster.adapters.files.readers.table import FileTable
 from openetl_dagster.core.source import ORIGIN, Batches, Changes, Query, Shape, Source
 from openetl_dagster.core.types import family
+
+# The settings that only some formats have a use for.
+_USED_BY = {
+    **dict.fromkeys(("delimiter", "quote", "escape"), ("csv",)),
+    **dict.fromkeys(("header", "skip_rows", "skip_below_header", "skip_footer", "empty_rows"), ("csv", "excel")),
+    **dict.fromkeys(("decimal", "date_format", "null_values"), ("csv", "excel", "json", "jsonl", "xml")),
+    "encoding": ("csv", "json", "jsonl", "xml"),
+    "records": ("json", "xml"),
+    "sheet": ("excel",),
+}
+_MOST_WARNINGS = 10
+
+
+class _LocalSelection(Selection):
+    def resolve(self, path: str) -> str:
+        return Path(os.path.realpath(path)).as_posix()
+
+    def entries(self, folder: str) -> list[FileInfo]:
+        """Arrow leaves out broken links."""
+        found = super().entries(folder)
+        names = {entry.base_name for entry in found}
+        links = (path for path in Path(folder).iterdir() if path.name not in names and path.is_symlink())
+        return found + [FileInfo(link.as_posix(), FileType.Unknown) for link in links]
 
 
 class FileSource(Source[FileConfig]):
     _table: FileTable | None = None
     _with_origin = False
+    # The listed files that `narrow` has kept.
+    _wanted: list[File] | None = None
 
     @cached_property
     def selection(self) -> Selection:
         pattern = Path(os.path.expanduser(self.config.path)).as_posix()  # noqa: PTH111 - Path's refuses "~$a.csv"
-        directory = self.connection.directory.absolute().as_posix()
-        return Selection(LocalFileSystem(), directory, pattern, self.config.format, _resolved)
+        return _LocalSelection(LocalFileSystem(), self.connection.directory.absolute().as_posix(), pattern, self.config)
+
+    @cached_property
+    def listed(self) -> list[File]:
+        """Listed once, so that a file that appears during the run is left for the next. No archive is opened yet."""
+        if not (files := self.selection.files(self.warn)):
+            raise self.selection.not_found()
+        refuse_mixed_formats(files, self.config.path)
+        return files
 
     @cached_property
     def files(self) -> list[File]:
-        """Listed once, so that a file that appears during the run is left for the next."""
-        return self.selection.files()
+        """Those to read."""
+        if not (files := self._unpacked(self.listed)):
+            # Unlike an empty inbox, this is never excused.
+            raise self.listed[0].error("the archive holds no data file. Check members and format.")
+        return files
 
     @property
     def table(self) -> FileTable:
         if self._table is None:
             plans = plan_files(self.files, self.config, skips_bad_rows=self.refuse is not None)
-            self._table = FileTable(plans, self.config)
-            if warning := next((f"{plan.file.name}: {plan.warning}" for plan in plans if plan.warning), None):
+            self._table = FileTable(with_folder_columns(plans, self.listed, self.config), self.config)
+            for warning in [f"{plan.file.name}: {plan.warning}" for plan in plans if plan.warning][:_MOST_WARNINGS]:
                 self.warn(warning)
+            formats = {file.format for file in (*self.listed, *self.files)}
+            for key in self.config.model_dump(exclude_defaults=True, include=set(_USED_BY)):
+                if formats.isdisjoint(_USED_BY[key]):
+                    self.warn(f"{key} has no effect here: it is a setting for {', '.join(_USED_BY[key])} files.")
         return self._table
 
     def check(self) -> None:
@@ -50,7 +93,7 @@ class FileSource(Source[FileConfig]):
         return self.config.source_tables(self.connection.endpoint)
 
     def find(self, table: str) -> None:
-        _ = self.files
+        _ = self.listed
 
     def describe(self, table: str) -> Shape:
         shape = self.table.shape
@@ -70,16 +113,21 @@ class FileSource(Source[FileConfig]):
 
     def narrow(self, position: Any, *, with_origin: bool) -> Changes:
         """A file counts as new by its name, size and time of change, however old that time is."""
-        known = position or {"files": {}, "text": []}
-        present = {file.name: file.version for file in self.files}
-        changed = [known["files"].get(file.name, file.version) != file.version for file in self.files]
+        loaded, listed = self._loaded(position), self.listed
+        is_new = [not loaded.has(file.name, file.version) for file in listed]
+        changed = [new and file.name in loaded for file, new in zip(listed, is_new, strict=True)]
         # Of two rows with one key the later file's wins, so what follows a changed file is read again too.
         again = changed.index(True) if any(changed) and (self.later_rows_win or not with_origin) else len(changed)
-        self.files = [f for n, f in enumerate(self.files) if n >= again or known["files"].get(f.name) != f.version]
-        # An empty file adds nothing to those that were loaded, unless it was one of them.
-        if position and all(not f.size and known["files"].get(f.name, "0:").startswith("0:") for f in self.files):
-            self.files = []
-        self._with_origin, texts = with_origin, set(known["text"])
+        wanted = [file for number, file in enumerate(listed) if number >= again or is_new[number]]
+        # An empty file adds nothing to those that were loaded, unless it had rows when it was loaded.
+        before = (position or {}).get("files", {})
+        if position and all(not file.size and before.get(file.name, "0:").startswith("0:") for file in wanted):
+            wanted = []
+        self._wanted = wanted
+        if position:
+            names = {file.name for file in wanted}
+            self.files = self._unpacked([_as_first_loaded(file, loaded, names) for file in wanted])
+        self._with_origin, texts = with_origin, set((position or {}).get("text", ()))
         # A column that was text stays text, or a later file's 1.50 could arrive as 1.5.
         self.keep_text(texts)
         if self.files:
@@ -90,10 +138,16 @@ class FileSource(Source[FileConfig]):
                 )
                 self._table = None
             texts |= {field.name for field in self.table.shape.schema if family(field.type) == "text"}
-        return Changes([file.name for file in self.files], {"files": known["files"] | present, "text": sorted(texts)})
+        present = {file.name: file.version for file in listed}
+        after = (loaded if position else self._loaded(self.loaded)).position(present, is_void=not position)
+        return Changes([file.name for file in self.files], after | {"text": sorted(texts)})
+
+    def count_missing(self, position: Any) -> int:
+        return self._loaded(position).count_missing({file.name for file in self.listed})
 
     def version(self, table: str) -> str:
-        return hashlib.sha256(repr([(file.name, file.version) for file in self.files]).encode()).hexdigest()
+        files = self.listed if self._wanted is None else self._wanted
+        return hashlib.sha256(repr([(file.name, file.version) for file in files]).encode()).hexdigest()
 
     def estimate_rows(self, query: Query) -> int | None:
         counted = {plan.file.path: plan.rows for plan in self._table.plans} if self._table else {}
@@ -107,6 +161,24 @@ class FileSource(Source[FileConfig]):
     def holds(self, table: str, identity: str) -> bool:
         return self.selection.holds(Path(identity).as_posix())
 
+    def _unpacked(self, files: list[File]) -> list[File]:
+        unpacker = Unpacker(self.config, self.resources, self.warn)
+        unpacked = [one for file in files for one in unpacker.unpack(file)]
+        refuse_mixed_formats([*self.listed, *unpacked], self.config.path)
+        return unpacked
 
-def _resolved(path: str) -> str:
-    return Path(os.path.realpath(path)).as_posix()
+    def _loaded(self, position: Any) -> LoadedFiles:
+        loaded = LoadedFiles(position)
+        # Release 0.1.0 knew a file by the first of its names, even if that was a link.
+        for file in self.listed:
+            for link in file.links:
+                loaded.rename(link, file.name, file.version)
+        return loaded
+
+
+def _as_first_loaded(file: File, loaded: LoadedFiles, wanted: Collection[str]) -> File:
+    """A file that was compressed after its load is read under its old name, so an append knows its rows again."""
+    plain, dot, suffix = file.name.rpartition(".")
+    if (dot + suffix).lower() in PACKINGS and plain in loaded and plain not in wanted and file.name not in loaded:
+        return replace(file, name=plain)
+    return file

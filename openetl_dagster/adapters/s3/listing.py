@@ -1,89 +1,87 @@
 """Which objects a key, folder or glob stands for. The rules are those of local files."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from pyarrow.fs import FileInfo, FileSelector, FileType
+from pyarrow.fs import FileInfo
 
-from openetl_dagster.adapters.files.config import Format
-from openetl_dagster.adapters.files.readers.base import File
-from openetl_dagster.adapters.files.readers.listing import Selection
+from openetl_dagster.adapters.files.config import FileConfig
+from openetl_dagster.adapters.files.readers.base import File, Kind
+from openetl_dagster.adapters.files.readers.listing import TABLE_DATA, TABLE_LOGS, Selection
+from openetl_dagster.adapters.files.readers.tree import ROOT, Tree
 from openetl_dagster.adapters.s3.bucket import Bucket, Entry
 from openetl_dagster.adapters.s3.objects import Objects
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 
-# Selection takes keys for absolute paths.
-_ROOT = "/bucket"
 
+class KeySelection(Selection):
+    def __init__(self, bucket: Bucket, config: FileConfig) -> None:
+        self._objects = Objects(bucket)
+        self._entries, logs = _candidates(bucket, config.path)
+        super().__init__(Tree([*self._entries, *logs]), ROOT, config.path, config)
 
-class KeySelection:
-    def __init__(self, bucket: Bucket, pattern: str, format: Format | None) -> None:
-        self._objects, self._pattern = Objects(bucket), pattern
-        self._entries = _candidates(bucket, pattern)
-        self._selection = Selection(_Tree(self._entries), _ROOT, pattern, format)
+    def file(self, info: FileInfo, kind: Kind) -> File:
+        return self._objects.file(self._entries[info.path], kind)
 
-    def files(self) -> list[File]:
-        try:
-            found = self._selection.files()
-        except AdapterError as error:
-            if error.code != ErrorCode.NOT_FOUND:
-                raise
-            hint = "Check path; where the keys have no known extension, set format."
-            raise AdapterError(
-                f"{self._objects.bucket.url(self._pattern)} matches no data file. {hint}", error.code
-            ) from None
-        return [self._objects.file(self._entries[file.path], file.format) for file in found]
+    def name(self, path: str) -> str:
+        return self._objects.bucket.url(path.removeprefix(ROOT).removeprefix("/"))
 
-    def holds(self, key: str) -> bool:
-        return self._selection.holds(f"{_ROOT}/{key}")
+    def not_found(self) -> AdapterError:
+        hint = "Check path; where the keys have no known extension, set format."
+        url = self._objects.bucket.url(self._pattern)
+        return AdapterError(f"{url} matches no data file. {hint}", ErrorCode.NOT_FOUND)
 
 
 def fixed_prefix(pattern: str) -> str:
     return re.split(r"[*?\[]", pattern.removeprefix("./"), maxsplit=1)[0]
 
 
-def _candidates(bucket: Bucket, pattern: str) -> dict[str, Entry]:
-    """By path. One key is read with no listing, which the credential may not be allowed."""
+def _candidates(bucket: Bucket, pattern: str) -> tuple[dict[str, Entry], list[str]]:
+    """The objects by path, and some paths in the log of a table around them.
+
+    One key is read with no listing, which the credential may not be allowed.
+    """
     pattern, denied = pattern.removeprefix("./"), None
     try:
         if pattern and "*" not in pattern and not pattern.endswith("/") and (only := bucket.entry(pattern)):
-            return {str(PurePosixPath(_ROOT, pattern)): only}
+            return {str(PurePosixPath(ROOT, pattern)): only}, []
     except AdapterError as error:
         # The answer to HEAD gives no reason, and is the same for a folder. A listing tells.
         if error.code != ErrorCode.AUTHENTICATION_FAILED:
             raise
         denied = error
-    prefix = fixed_prefix(pattern)
+    prefix, is_deep = fixed_prefix(pattern), True
     if rest := pattern.removeprefix(prefix):
-        entries = bucket.entries(prefix, is_deep="/" in rest or "**" in rest)
+        is_deep = "/" in rest or "**" in rest
     else:
-        entries = bucket.entries(prefix and prefix.rstrip("/") + "/")
+        prefix = prefix and prefix.rstrip("/") + "/"
     # Consoles stand an empty object in for a folder.
-    found = {f"{_ROOT}/{entry.key}": entry for entry in entries if not entry.key.endswith("/")}
+    found = {f"{ROOT}/{one.key}": one for one in bucket.entries(prefix, is_deep=is_deep) if not one.key.endswith("/")}
     if denied and not found:
         raise denied
-    return found
+    may_be_table = any(path.lower().endswith(TABLE_DATA) for path in found)
+    logs = [log for log in _log_places(prefix) if may_be_table and not (is_deep and log.startswith(prefix))]
+    return found, [f"{ROOT}/{key}" for log in logs for key in _first_keys(bucket, log)]
 
 
-class _Tree:
-    """Paths as folders and files: the part of a pyarrow filesystem that Selection uses."""
+def _log_places(prefix: str) -> Iterator[str]:
+    """Where a table that holds these keys would have its log: above its partitions, and for Iceberg beside `data`."""
+    folders = prefix.split("/")[:-1]
+    while folders and "=" in folders[-1]:
+        folders.pop()
+    for log in TABLE_LOGS:
+        if log != "metadata":
+            yield "/".join((*folders, log, ""))
+        elif folders[-1:] == ["data"]:
+            yield "/".join((*folders[:-1], log, ""))
 
-    def __init__(self, paths: Iterable[str]) -> None:
-        self._files = set(paths)
-        self._folders: dict[str, set[str]] = defaultdict(set)
-        for path in self._files:
-            while folder := path.rpartition("/")[0]:
-                self._folders[folder].add(path)
-                path = folder
 
-    def get_file_info(self, path: str | FileSelector) -> FileInfo | list[FileInfo]:
-        if isinstance(path, FileSelector):
-            return [info for child in self._folders[path.base_dir] for info in self._infos(child)]
-        return next(iter(self._infos(path)), FileInfo(path, FileType.NotFound))
-
-    def _infos(self, path: str) -> list[FileInfo]:
-        """One name can be both."""
-        kinds = {FileType.Directory: self._folders, FileType.File: self._files}
-        return [FileInfo(path, kind) for kind, paths in kinds.items() if path in paths]
+def _first_keys(bucket: Bucket, prefix: str) -> list[str]:
+    try:
+        return [item["Key"] for item in bucket.call("list_objects_v2", Prefix=prefix, MaxKeys=20).get("Contents", ())]
+    except AdapterError as error:
+        # A policy may allow listing only the prefix that is read.
+        if error.code != ErrorCode.AUTHENTICATION_FAILED:
+            raise
+        return []

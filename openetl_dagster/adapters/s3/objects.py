@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.files.config import Format
-from openetl_dagster.adapters.files.readers.base import File
+from openetl_dagster.adapters.files.readers.base import File, Kind
 from openetl_dagster.adapters.s3.bucket import CONFLICT, MISSING, Bucket, Entry, answered
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 
@@ -25,7 +24,7 @@ class Objects:
         self._blocks: OrderedDict[tuple[Entry, int], bytes] = OrderedDict()
         self._lock = threading.Lock()
 
-    def file(self, entry: Entry, format: Format) -> "Object":
+    def file(self, entry: Entry, format: Kind) -> "Object":
         return Object(_Opener(self, entry), entry.key, self.bucket.url(entry.key), format, entry.size, None, entry)
 
     def block(self, entry: Entry, number: int) -> bytes:

@@ -9,7 +9,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.files.readers.base import File
+from openetl_dagster.adapters.files.loaded import LoadedFiles
+from openetl_dagster.adapters.files.readers.tree import ROOT
 from openetl_dagster.adapters.files.source import FileSource
 from openetl_dagster.adapters.s3.bucket import Bucket, Entry
 from openetl_dagster.adapters.s3.config import DOWNLOAD, LIST, S3Config
@@ -40,16 +41,12 @@ class S3Files(FileSource):
         self._bucket = Bucket(connection, self.resources, ErrorCode.DOWNLOAD_FAILED)
 
     @cached_property
-    def _keys(self) -> KeySelection:
-        return KeySelection(self._bucket, self.config.path, self.config.format)
-
-    @cached_property
-    def files(self) -> list[File]:
-        return self._keys.files()
+    def selection(self) -> KeySelection:
+        return KeySelection(self._bucket, self.config)
 
     def holds(self, table: str, identity: str) -> bool:
         key = identity.removeprefix(self._bucket.identity(""))
-        return key != identity and self._keys.holds(key)
+        return key != identity and self.selection.holds(f"{ROOT}/{key}")
 
 
 class ObjectList(Source[S3Config]):
@@ -87,11 +84,15 @@ class ObjectList(Source[S3Config]):
         return self.entries() if self._changed is None else iter(self._changed)
 
     def narrow(self, position: Any, *, with_origin: bool) -> Changes:
-        known = position or {}
-        self._changed = [entry for entry in self.entries() if known.get(entry.key) != entry.etag]
+        loaded, entries = _loaded(position), list(self.entries())
+        self._changed = [entry for entry in entries if not loaded.has(entry.key, entry.etag)]
         self._is_appended = with_origin
-        etags = {entry.key: entry.etag for entry in self._changed}
-        return Changes(list(etags), known | etags)
+        present = {entry.key: entry.etag for entry in entries}
+        after = (loaded if position else _loaded(self.loaded)).position(present, is_void=not position)
+        return Changes([entry.key for entry in self._changed], after)
+
+    def count_missing(self, position: Any) -> int:
+        return _loaded(position).count_missing({entry.key for entry in self.entries()})
 
     def is_current(self) -> bool:
         return True
@@ -101,6 +102,12 @@ class ObjectList(Source[S3Config]):
         for entry in self.entries():
             digest.update(repr((entry.key, entry.etag)).encode())
         return digest.hexdigest()
+
+
+def _loaded(position: Any) -> LoadedFiles:
+    """Release 0.1.0 stored only the ETags by key."""
+    is_flat = isinstance(position, dict) and all(isinstance(etag, str) for etag in position.values())
+    return LoadedFiles({"files": position} if is_flat else position)
 
 
 class OneObject(ObjectList):

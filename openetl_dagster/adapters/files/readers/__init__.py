@@ -8,12 +8,12 @@ import pyarrow as pa
 from pyarrow.fs import LocalFileSystem
 
 from openetl_dagster.adapters.files.config import FileConfig, Format
-from openetl_dagster.adapters.files.readers.base import File, FilePlan, Reader, ignore, load_module
+from openetl_dagster.adapters.files.readers.base import File, FilePlan, Kind, Reader, ignore, load_module
 from openetl_dagster.adapters.files.readers.table import read_as
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.source import Batches
 
-_MODULES: dict[Format, str] = {
+_MODULES: dict[Kind, str] = {
     "csv": "csv.reader",
     "parquet": "parquet",
     "json": "json.reader",
@@ -23,7 +23,7 @@ _MODULES: dict[Format, str] = {
 }
 
 
-def _reader(format: Format) -> Reader:
+def _reader(format: Kind) -> Reader:
     return cast(Reader, load_module(f"{__name__}.{_MODULES[format]}"))
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import PurePosixPath
 from types import ModuleType
-from typing import Protocol
+from typing import Literal, Protocol
 
 import pyarrow as pa
 from pyarrow.fs import FileInfo, FileSystem
@@ -18,6 +18,7 @@ from openetl_dagster.core.source import Batches
 
 # Takes the error about a row that cannot be read. Where there is none, that error is raised.
 Refuse = Callable[[AdapterError], None] | None
+Kind = Format | Literal["archive"]
 
 
 def load_module(name: str) -> ModuleType:
@@ -50,12 +51,16 @@ class File:
     path: str
     # For messages: the path as the user would write it.
     name: str
-    format: Format
+    format: Kind
     size: int
     modified_ns: int | None
+    # The key=value folders that it lies in.
+    folders: tuple[str, ...] = field(default=(), kw_only=True)
+    # The other selected names that lead to it.
+    links: tuple[str, ...] = field(default=(), kw_only=True)
 
     @classmethod
-    def of(cls, filesystem: FileSystem, info: FileInfo, name: str, format: Format) -> "File":
+    def of(cls, filesystem: FileSystem, info: FileInfo, name: str, format: Kind) -> "File":
         return cls(filesystem, info.path, name, format, info.size or 0, info.mtime_ns)
 
     @property

@@ -16,7 +16,8 @@ from openetl_dagster.core.types import with_values
 
 PRIMARY_KEY = b"openetl.primary_key"
 _NATIVE_TYPE = b"openetl"
-_BATCH_BYTES = 32 << 20
+_BATCH_BYTES = 16 << 20
+_FIRST_ROWS, _GROWTH = 16, 64
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,6 @@ def _plan(file: File) -> ParquetPlan:
 
 @contextmanager
 def _opened(file: File, int96_unit: str = "us") -> Iterator[pq.ParquetFile]:
-    if file.compression:
-        raise file.error("a Parquet file is compressed inside, and cannot be read from an archive. Unpack it.")
     with file.reading(), file.filesystem.open_input_file(file.path) as stream:
         # Unbuffered or pre-buffered, Arrow holds whole row groups.
         yield pq.ParquetFile(
@@ -109,11 +108,21 @@ def _columns(file: File, places: Sequence[int], int96_unit: str, batch_size: int
         row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in _groups(parquet)), default=0)
         missing = _rows(parquet)
         batch_size = min(batch_size, _BATCH_BYTES // max(row_bytes, 1) + 1)
-        for batch in parquet.iter_batches(batch_size, columns=names if by_name else None):
+        # A long value that repeats is stored once, so only rows that were read show how large they are.
+        rows = min(batch_size, _FIRST_ROWS) if _may_expand(parquet, batch_size) else batch_size
+        for batch in parquet.iter_batches(rows, columns=names if by_name else None):
             missing -= len(batch)
+            rows = min(batch_size, rows * _GROWTH, _BATCH_BYTES * len(batch) // max(batch.nbytes, 1) + 1)
+            parquet.reader.set_batch_size(rows)
             yield batch.select(names if by_name else list(places))
         if missing:
             raise file.error("the file is damaged: it does not hold the rows that it lists. Get a new copy.")
+
+
+def _may_expand(parquet: pq.ParquetFile, rows: int) -> bool:
+    """Whether that many rows could be too large. No value is larger than its column's part of a row group."""
+    groups = _groups(parquet)
+    return any(group.total_byte_size * min(rows, group.num_rows) > _BATCH_BYTES for group in groups)
 
 
 def _exact_units(file: File, place: int) -> set[str]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from openetl_dagster.adapters.files.config import Format
+from openetl_dagster.adapters.files.config import COMPRESSIONS, Format
 from openetl_dagster.adapters.files.readers.base import File, load_module
 from openetl_dagster.core.errors import BadValueError, invalid_config
 from openetl_dagster.core.text import to_text
@@ -75,13 +75,16 @@ def write(
         return rows
     texts = pa.schema([(field.name, field.type if _prints_plainly(field.type) else pa.string()) for field in schema])
     options = pyarrow.csv.WriteOptions(delimiter=delimiter)
-    # The stream compresses by the file's extension.
-    with pa.output_stream(path) as sink, pyarrow.csv.CSVWriter(sink, texts, write_options=options) as writer:
+    with output_stream(path) as sink, pyarrow.csv.CSVWriter(sink, texts, write_options=options) as writer:
         for batch in batches:
             arrays = [array if _prints_plainly(array.type) else to_text(array) for array in batch.columns]
             writer.write_batch(pa.RecordBatch.from_arrays(arrays, schema=texts))
             rows += batch.num_rows
     return rows
+
+
+def output_stream(path: Path) -> pa.NativeFile:
+    return pa.output_stream(path, COMPRESSIONS.get(path.suffix.lower()))
 
 
 def check_foreign(file: File, *, keeps_rows: bool) -> None:

@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.adapters.files.readers.json.reader import is_too_deep
-from openetl_dagster.adapters.files.readers.json.scanner import DECODER
+from openetl_dagster.adapters.files.readers.json.scanner import DECODER, RepeatedKeyError
 from openetl_dagster.adapters.files.readers.spooled import MAX_DEPTH
 from openetl_dagster.adapters.files.readers.xml.parsing import INSTANCE, TEXT_COLUMNS, VERSION, escape_name
+from openetl_dagster.adapters.files.writers import output_stream
 from openetl_dagster.core.errors import BadValueError
 from openetl_dagster.core.records import dumps
 from openetl_dagster.core.text import to_json, to_text
@@ -32,6 +33,8 @@ def fit_json(name: str, array: pa.Array) -> pa.Array:
 
     try:
         texts = [None if text is None else respelled(text) for text in storage(array).to_pylist()]
+    except RepeatedKeyError:
+        raise BadValueError(name, "holds JSON that has one key twice, with different values.") from None
     except (ValueError, TypeError, ArithmeticError, RecursionError):
         raise BadValueError(name, f"holds JSON that is not valid, or that is over {MAX_DEPTH} levels deep.") from None
     return pa.ExtensionArray.from_storage(array.type, pa.array(texts, array.type.storage_type))
@@ -66,8 +69,7 @@ def _write(
     end: str,
 ) -> int:
     rows = 0
-    # The stream compresses by the file's extension.
-    with pa.output_stream(path) as sink:
+    with output_stream(path) as sink:
         sink.write(start.encode())
         for batch in batches:
             for offset in range(0, batch.num_rows, 8192):

@@ -17,7 +17,7 @@ from openetl_dagster.adapters.files.readers.base import File, Refuse, report
 from openetl_dagster.adapters.files.readers.csv.decoding import ENCODING_HINT
 from openetl_dagster.adapters.files.readers.csv.dialect import Record, count_lines
 from openetl_dagster.adapters.files.readers.csv.grid import Cells, Grid, T
-from openetl_dagster.adapters.files.readers.csv.headers import TOTAL_ADVICE, is_total
+from openetl_dagster.adapters.files.readers.csv.headers import REPEAT_ADVICE, TOTAL_ADVICE, is_total
 from openetl_dagster.adapters.files.readers.csv.layout import MAX_ROW_BYTES, Layout, quote_error, text_chunks
 from openetl_dagster.core.errors import AdapterError
 
@@ -38,11 +38,16 @@ class Block(Cells):
         count, width = len(self.layout.names), self.layout.widths[0]
         if self.is_tidy:
             with suppress(pa.ArrowInvalid):
-                arrays = self._parse(self.data, width, [*places, *range(count, width)])
-                if not any(pc.max(pc.binary_length(padding)).as_py() for padding in arrays[len(places) :]):
-                    return arrays[: len(places)]
-        delimiter = self.layout.dialect.delimiter.encode()
-        data = b"".join(delimiter.join(record.cells[:count]) + b"\n" for record in self._rows())
+                # Rows may end before the spare columns.
+                present = [place for place in places if place < width] or [0]
+                arrays = self._parse(self.data, width, [*present, *range(count, width)])
+                if not any(pc.max(pc.binary_length(padding)).as_py() for padding in arrays[len(present) :]):
+                    found = dict(zip(present, arrays, strict=False))
+                    return [
+                        found[place] if place < width else pa.nulls(len(arrays[0]), pa.string()) for place in places
+                    ]
+        delimiter, blanks = self.layout.dialect.delimiter.encode(), [b""] * self.layout.spare
+        data = b"".join(delimiter.join((record.cells + blanks)[:count]) + b"\n" for record in self._rows())
         try:
             return self._parse(data, count, places)
         except pa.ArrowInvalid:
@@ -76,7 +81,7 @@ class Block(Cells):
         layout, count = self.layout, len(self.layout.names)
         for record in layout.dialect.records(self.data, self.line):
             cells = record.cells
-            if record.is_blank and not (layout.keeps_empty_rows and len(cells) >= count):
+            if record.is_blank and not (layout.keeps_empty_rows and len(cells) >= count - layout.spare):
                 continue
             if len(cells) not in layout.widths or any(layout.dialect.value(cell).strip() for cell in cells[count:]):
                 problem = (
@@ -84,6 +89,8 @@ class Block(Cells):
                     "or set delimiter, or skip_rows or skip_footer for lines that are no part of the table."
                 )
                 self._refuse(self.file.error(problem, record.line), record)
+            elif layout.header and (cells[0].removeprefix(codecs.BOM_UTF8), *cells[1:]) == layout.header:
+                self._refuse(self.file.error(REPEAT_ADVICE, record.line), record)
             else:
                 yield record
 
@@ -106,7 +113,7 @@ class Block(Cells):
                 quote_char=dialect.quote or False,
                 escape_char=dialect.escape or False,
                 newlines_in_values=True,
-                ignore_empty_lines=not (self.layout.keeps_empty_rows and len(self.layout.names) == 1),
+                ignore_empty_lines=not (self.layout.keeps_empty_rows and width == 1),
             ),
             csv.ConvertOptions(
                 column_types={str(place): pa.string() for place in places},
@@ -170,6 +177,7 @@ def _map_blocks(grid: CsvGrid, work: Callable[[Block], T], refuse: Refuse) -> Ge
 def _blocks(grid: CsvGrid, skips_bad_rows: bool) -> Generator[Block, None, None]:
     file, layout, offset = grid.file, grid.layout, 0
     rest, skip, line = b"", layout.offset, layout.line
+    header = layout.dialect.delimiter.encode().join(layout.header)
     with closing(text_chunks(file, layout.encoding, layout.skip_footer)) as chunks:
         for chunk, is_last in chunks:
             rest, skip = rest + chunk[skip:], max(skip - len(chunk), 0)
@@ -178,6 +186,7 @@ def _blocks(grid: CsvGrid, skips_bad_rows: bool) -> Generator[Block, None, None]
             while rest:
                 if (piece := (offset, len(rest))) not in grid.cuts:
                     end, is_tidy = layout.dialect.whole_records(rest, is_last)
+                    is_tidy = is_tidy and not (header and header in rest)
                     grid.cuts[piece] = end, is_tidy, end and count_lines(rest, end)
                 end, is_tidy, lines = grid.cuts[piece]
                 if end:

@@ -7,7 +7,8 @@ from functools import cached_property
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.adapters.files.readers.csv.spelling import Extent, Reading, Spelling, largest
+from openetl_dagster.adapters.files.readers.csv.spelling import Extent, Reading, Spelling, any_match, largest
+from openetl_dagster.core.text import FAR_YEAR, parse_instants
 
 _FORMATS = (
     "%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y",
@@ -37,11 +38,12 @@ _CODES = {
     "%%": "%",
 }
 _ANY_TIME = "(?:(?:T|,? +)%H:%M(?::%S(?:[.,]%f)?)?[ \u202f]?%p? ?%z?)?"
-_ISO_START = re.compile(r"\d{4}-\d\d-\d\d")
-_ISO_ZONE = re.compile(r".{13,}(?:Z|[+-][\d:]+)")
+_ISO_START = re.compile(rf"\d{{4}}-\d\d-\d\d|{FAR_YEAR}")
+_ISO_ZONE = re.compile(r".{10,}[T ].{2,}(?:Z|[+-][\d:]+)")
+_SURE_DATE = r"^(?:\d{4}|[-+]\d{4,})-|:"
 _INFINITE = ["infinity", "-infinity"]
-# In microseconds since 1970: the start of the year 1, and how far nanoseconds reach.
-_FIRST, _NANOSECOND_REACH = -62135596800 * 10**6, 2**63 // 1000
+# In microseconds since 1970.
+_NANOSECOND_REACH = 2**63 // 1000
 
 
 @dataclass(frozen=True)
@@ -101,14 +103,16 @@ def read_iso(text: pa.Array) -> Reading | None:
     if not _ISO_START.match(first := finite[0].as_py()):
         return None
     zone = "UTC" if _ISO_ZONE.fullmatch(first) else None
-    traits |= {"zoned" if zone else "naive"} | ({"time"} if largest(pc.binary_length(finite)) > 10 else set())
+    is_long = largest(pc.binary_length(finite)) > 10
+    has_time = is_long and (bool(re.search("[T ]", first)) or any_match(finite, "[T ]"))
+    traits |= {"zoned" if zone else "naive"} | ({"time"} if has_time else set())
+    # Alone, 10234-01-12 and -123-01-12 are more likely codes than dates.
+    traits |= {"sure"} if re.match(_SURE_DATE, first) or any_match(finite, _SURE_DATE) else set()
     for unit in ("ns",) if re.search(r"\.\d{7}", first) else ("us", "ns"):
         try:
-            ends = pc.min_max(finite.cast(pa.timestamp(unit, zone)).view(pa.int64())).as_py()
+            ends = pc.min_max(parse_instants(finite, pa.timestamp(unit, zone)).view(pa.int64())).as_py()
         except pa.ArrowInvalid:
             continue
-        if unit == "us" and ends["min"] < _FIRST:
-            return None
         traits |= {"far"} if unit == "us" and max(map(abs, ends.values())) >= _NANOSECOND_REACH else set()
         return Reading(text, Extent(scale=9 if unit == "ns" else 6, traits=frozenset(traits)))
     return None
@@ -119,7 +123,7 @@ def date_type(extent: Extent) -> pa.DataType | None:
     if len(extent.traits & {"zoned", "naive"}) != 1 or (extent.scale > 6 and "far" in extent.traits):
         return None
     if "time" not in extent.traits:
-        return pa.date32()
+        return pa.date32() if "sure" in extent.traits else None
     return pa.timestamp("ns" if extent.scale > 6 else "us", "UTC" if "zoned" in extent.traits else None)
 
 

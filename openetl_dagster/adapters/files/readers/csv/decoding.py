@@ -22,7 +22,13 @@ _OTHER_FORMATS = {
     b"PAR1\x15": "a Parquet file",
     b"\x1f\x8b": "compressed, so its name must end in .gz",
     b"\x28\xb5\x2f\xfd": "compressed, so its name must end in .zst",
+    b"BZh91AY": "compressed, so its name must end in .bz2",
+    b"\xfd7zXZ": "compressed, so its name must end in .xz",
+    b"7z\xbc\xaf": "a 7-Zip archive",
+    b"%PDF-": "a PDF document",
 }
+# A download that failed often leaves an error or login page under the file's name.
+WEB_PAGE = re.compile(rb"(?:\xef\xbb\xbf)?\s*<(?:!doctype html|html|head|meta|table)[\s>]", re.IGNORECASE)
 _WESTERN = "cp1252"
 _RIVALS = ("cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp932", "gb18030", "big5", "cp949")
 # On a few names, the detector's confidence in two code pages differs by about this much by chance.
@@ -66,6 +72,8 @@ def _opening_encoding(file: File, start: bytes, stated: str | None) -> str | Non
     for signature, what in _OTHER_FORMATS.items():
         if start.startswith(signature):
             raise file.error(f"this is not {file.format.upper()} text: it is {what}.")
+    if WEB_PAGE.match(start):
+        raise file.error(f"this is not {file.format.upper()} text: it is a web page (HTML). Export the data again.")
     if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
         return marked
     # UTF-16 without a mark has a NUL beside each ASCII character.

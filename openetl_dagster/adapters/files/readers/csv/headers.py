@@ -7,14 +7,20 @@ from collections.abc import Sequence
 from openetl_dagster.adapters.files.readers.base import File
 
 Row = Sequence[str]
+REPEAT_ADVICE = "the row repeats the header, as where files were joined. Remove it, or read the files themselves."
 TOTAL_ADVICE = "this looks like a row of totals. Set skip_footer: 1 to leave it out, or 0 to read it as data."
 _SHAPES = {
     "date": re.compile(r"\d{1,4}([-/.])\d\d?\1\d{1,4}(?:[ T]\d.*)?"),
     "number": re.compile(r"[-+]?[$€£]?\d[\d.,]*(?:[eE][-+]?\d+| ?[%€])?"),
     "boolean": re.compile("true|false", re.IGNORECASE),
+    "time": re.compile(r"\d\d?(?::\d\d){1,2}"),
+    "email": re.compile(r"[\w.+-]+@[\w-]+(?:\.[\w-]+)+"),
+    "uuid": re.compile(r"[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}", re.IGNORECASE),
 }
 _YEAR = re.compile(r"(?:19|20)\d\d")
-_UNIT = re.compile(r"\(\D*\)|\[\D*\]|\D{1,5}")
+_UNIT = re.compile(r"\(.*\)|\[.*\]|[%$€£]|°.?|deg[CF]|[kcm]?m|[km]?g|[km]?Wh?|[mk]?m/[sh]|hPa|pcs|EUR|USD|GBP")
+# What stands where a column has no unit, or underlines the header.
+_FILLER = re.compile(r"[-=_\u2013\u2014:]*")
 _MISSING = ("na", "n/a", "#n/a", "null", "\\n", "nan", "none", "-", "?", "inf", "-inf")
 _TOTAL = re.compile(r"(?:grand |sub-?)?(?:totals?|totale?|sum|summe|gesamt):?", re.IGNORECASE)
 
@@ -56,28 +62,50 @@ def count_titles(file: File, rows: Sequence[Row], lines: Sequence[int]) -> int:
     return 0
 
 
+def title_warning(titles: int, lines: Sequence[int]) -> str | None:
+    """`titles` is what `count_titles` gave."""
+    if not titles:
+        return None
+    above = lines[titles] - 1
+    return f"what stands above line {above + 1} is taken for a title, and not read. To confirm, set skip_rows: {above}."
+
+
 def refuse_data_as_header(file: File, rows: Sequence[Row], line: int) -> None:
-    if len(rows) == 1:
-        is_data = all(map(_shape, rows[0])) and not _has_labels(rows[0], [])
-    else:
-        is_data = any(map(_shape, rows[0])) and not _has_labels(rows[0], rows[1:])
-    if is_data:
+    if any(map(_shape, rows[0])) and not _has_labels(rows[0], rows[1:]):
         raise file.error(
             "the first row looks like data. Set header: false if it is, or header: true if it names the columns.", line
         )
 
 
-def refuse_units(file: File, rows: Sequence[Row], line: int) -> None:
-    """A first row of only short words, each above a column of numbers."""
-    if len(rows) < 3 or len(rows[0]) < 2:
-        return
-    words = {place: cell for place, cell in enumerate(rows[0]) if cell}
-    if any(word.lower() not in _MISSING for word in words.values()) and all(
-        _UNIT.fullmatch(word) and _shapes_at(rows[1:], place) == {"number"} for place, word in words.items()
-    ):
+def refuse_second_header(file: File, rows: Sequence[Row], lines: Sequence[int], null_values: Sequence[str]) -> None:
+    """`rows` start with the header. Read as data, a row of units or labels would turn numbers into text."""
+    if len(rows) > 2 and len(rows[1]) > 1 and _is_second_header(rows[0], rows[1], rows[2:], null_values):
         raise file.error(
-            "this looks like a row of units. Set skip_below_header: 1 to leave it out, or 0 to read it as data.", line
+            "this looks like a row of units, or a second header. Set skip_below_header: 1 to leave it out, or 0 to "
+            f"read it as data. If it names the columns, set skip_rows: {lines[1] - 1}.",
+            lines[1],
         )
+
+
+def _is_second_header(header: Row, row: Row, below: Sequence[Row], null_values: Sequence[str]) -> bool:
+    cells = {place: cell for place, cell in enumerate(row) if cell.lower() not in _MISSING and cell not in null_values}
+    words = {place: cell for place, cell in cells.items() if not _FILLER.fullmatch(cell)}
+    shapes = {place: _shapes_at(below, place) for place in cells}
+    if any(map(_shape, words.values())):
+        # Years below a header whose cells span several columns.
+        spans = not row[0] and any(not header[place] for place in words if place < len(header))
+        return spans and len(words) > 1 and all(map(_YEAR.fullmatch, words.values()))
+    if not words:
+        return all(cell and _FILLER.fullmatch(cell) for cell in row) and any(len(cell) > 2 for cell in row)
+    above_numbers = [cell for place, cell in words.items() if shapes[place] == {"number"}]
+    above_values = {cell for place, cell in words.items() if shapes[place] and None not in shapes[place]}
+    if any(map(_UNIT.fullmatch, above_numbers)):
+        return True
+    if len(above_numbers) == len(words):
+        # Above a single row, words with no gap among them may well be values.
+        return len(below) > 1 or len(words) < len(row)
+    # A row of data may lack its numbers too, but then has the same word for each, such as "unknown".
+    return bool(above_numbers) and len(above_values) > 1 and len(below) > 1
 
 
 def is_total(last: Row, before: Row) -> bool:

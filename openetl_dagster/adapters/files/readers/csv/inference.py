@@ -134,7 +134,7 @@ def inferred_column(name: str, field: pa.Field, place: int, one: Survey, surveys
     spelling = _choose(name, kind, one, surveys)
     fit = one.fits[name][spelling]
     is_plain = fit.is_plain and not (profile.placeholders or profile.is_padded)
-    is_plain = is_plain and not fit.extent.traits & {"infinite", "exponent"}
+    is_plain = is_plain and not fit.extent.traits & {"infinite", "exponent", "far"}
     return Column(field, place, (spelling,), null_values, missing, is_plain, prefers_plain=fit.is_plain)
 
 

@@ -44,6 +44,11 @@ class Layout:
     has_bare_nulls: bool = False
     # Columns in quotes, where the first rows show that the writer does not quote everything.
     quoted_places: frozenset[int] = frozenset()
+    # How many columns at the end have no name, and no value in the first rows. They count only if a later row has one.
+    spare: int = 0
+    # The header's cells as written, if a row that repeats them is to be refused.
+    header: tuple[bytes, ...] = ()
+    warning: str | None = None
 
 
 def text_chunks(file: File, encoding: str | None, skip_footer: int | None) -> Generator[tuple[bytes, bool], None, None]:
@@ -103,15 +108,15 @@ def detect_layout(file: File, config: FileConfig) -> Layout:
             raise quote_error(file, line + len(records))
         return Layout(dialect, (), (), 0, 1)
     values = [[dialect.value(cell).strip() for cell in row.cells] for row in rows]
-    if config.skip_rows is None:
-        titles = headers.count_titles(file, values, [row.line for row in rows])
-        rows, values = rows[titles:], values[titles:]
+    lines = [row.line for row in rows]
+    titles = headers.count_titles(file, values, lines) if config.skip_rows is None else 0
+    rows, values = rows[titles:], values[titles:]
     if config.header is None:
         headers.refuse_data_as_header(file, values, rows[0].line)
     has_header = config.header is not False
     is_exact = has_header and rows[0].line == 1 and _is_exact(dialect, text, rows)
     if has_header and config.skip_below_header is None and not is_exact:
-        headers.refuse_units(file, values[1:], rows[1].line if len(rows) > 1 else 0)
+        headers.refuse_second_header(file, values, lines[titles:], config.null_values or ())
 
     skipped_rows = min(has_header + (config.skip_below_header or 0), len(rows))
     if skipped_rows:
@@ -121,7 +126,7 @@ def detect_layout(file: File, config: FileConfig) -> Layout:
     columns, widths = _widths(values[0], values[skipped_rows:]) if has_header else (len(values[0]), (len(values[0]),))
     return Layout(
         dialect,
-        tuple(distinct_names(_names(file, dialect, rows[0])[:columns] if has_header else [""] * columns)),
+        tuple(distinct_names(_names(file, dialect, rows[0]) if has_header else [""] * columns)),
         widths,
         start,
         1 + len(text[:start].splitlines()),
@@ -131,6 +136,9 @@ def detect_layout(file: File, config: FileConfig) -> Layout:
         keeps_empty_rows=config.empty_rows == "keep" if config.empty_rows else is_exact,
         has_bare_nulls=any(b"" in row.cells[:columns] for row in rows[1:]),
         quoted_places=_quoted_places(dialect, rows[1:]) if is_exact else frozenset(),
+        spare=len(values[0]) - columns,
+        header=tuple(rows[0].cells) if has_header and columns > 1 and not is_exact else (),
+        warning=headers.title_warning(titles, lines),
     )
 
 

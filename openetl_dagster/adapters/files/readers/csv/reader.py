@@ -1,6 +1,6 @@
 """The reader of the CSV format."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -53,7 +53,8 @@ class GridPlan(FilePlan):
 
 
 def plan(files: Sequence[File], config: FileConfig, refuse: Refuse) -> list[GridPlan]:
-    return plan_grids([CsvGrid(file=file, layout=detect_layout(file, config)) for file in files], config, refuse)
+    layouts = [(file, detect_layout(file, config)) for file in files]
+    return plan_grids([CsvGrid(file=file, layout=one, warning=one.warning) for file, one in layouts], config, refuse)
 
 
 def plan_grids(grids: Sequence[Grid], config: FileConfig, refuse: Refuse) -> list[GridPlan]:
@@ -69,7 +70,8 @@ def plan_grids(grids: Sequence[Grid], config: FileConfig, refuse: Refuse) -> lis
     surveys = []
     for grid, own in zip(grids, own_names, strict=True):
         unknown = {name: place for place, name in enumerate(own) if name not in declared and place not in grid.stated}
-        surveys.append(survey(grid, unknown, config, refuse))
+        spare = list(enumerate(own))[len(own) - grid.layout.spare :]
+        surveys.append(survey(grid, unknown | {name: place for place, name in spare}, config, refuse))
     inferred = {name: infer_type(name, surveys) for name in names if name not in declared}
 
     def column(name: str, own_name: str, place: int, one: Survey) -> Column:
@@ -80,7 +82,7 @@ def plan_grids(grids: Sequence[Grid], config: FileConfig, refuse: Refuse) -> lis
         return inferred_column(name, pa.field(own_name, inferred[name]), place, one, surveys)
 
     return [
-        _plan(one.grid, [column(name, own[name], place, one) for place, name in enumerate(own)], one.rows)
+        _plan(one.grid, [column(name, own[name], place, one) for place, name in enumerate(_used(own, one))], one.rows)
         for one, own in zip(surveys, own_names, strict=True)
     ]
 
@@ -101,6 +103,16 @@ def estimate_rows(file: File) -> int | None:
     with file.reading(), file.filesystem.open_input_stream(file.path, compression=None) as stream:
         start = stream.read(1 << 16)
     return max(len(start.splitlines()) * file.size // max(len(start), 1) - 1, 0)
+
+
+def _used(names: Collection[str], one: Survey) -> list[str]:
+    """Without the spare columns at the end that no row has filled."""
+    used = list(names)
+    for _ in range(one.grid.layout.spare):
+        if (profile := one.profiles[used[-1]]).has_values or profile.placeholders - {""}:
+            break
+        used.pop()
+    return used
 
 
 def _plan(grid: Grid, columns: Sequence[Column], rows: int | None) -> GridPlan:

@@ -83,11 +83,13 @@ def _parse(file: File, config: FileConfig, notes: Notes) -> Generator[Record, No
     sample = list(
         islice((row for row in _rows(sheet) if row.line > (config.skip_rows or 0) and not row.is_blank), _SAMPLE_ROWS)
     )
+    if sheet and config.sheet is None and (others := workbook.others_with_cells(sheet.name)):
+        notes.warning = f'only the sheet "{sheet.name}" is read, and not {", ".join(others)}. To confirm, set sheet.'
     if not sample:
         return
-    header, start = _header(file, sample, config)
+    header, start = _header(file, sample, config, notes)
     names, shapes = distinct_names(header), set[tuple[type, ...]]()
-    notes.keys = dict.fromkeys(names)
+    notes.keys, first = dict.fromkeys(names), header[0] or None
     kinds: dict[str, set[type]] = defaultdict(set)
 
     def note_shapes() -> None:
@@ -97,6 +99,9 @@ def _parse(file: File, config: FileConfig, notes: Notes) -> Generator[Record, No
 
     rows = (row for row in _rows(sheet) if row.line >= start and (config.empty_rows == "keep" or not row.is_blank))
     for row in _without_footer(file, rows, config.skip_footer):
+        if not texts and row.texts[0] == first and sum(map(bool, header)) > 1 and row.trimmed == header:
+            yield row.record(names)._replace(problem=headers.REPEAT_ADVICE)
+            continue
         shapes.add(tuple(map(type, row.cells)))
         if len(shapes) > 1000:
             note_shapes()
@@ -117,17 +122,17 @@ def _parse(file: File, config: FileConfig, notes: Notes) -> Generator[Record, No
     }
 
 
-def _header(file: File, rows: list[_Row], config: FileConfig) -> tuple[list[str], int]:
+def _header(file: File, rows: list[_Row], config: FileConfig, notes: Notes) -> tuple[list[str], int]:
     """The names as they stand, and the line on which the data starts."""
-    values = [row.trimmed for row in rows]
-    if config.skip_rows is None:
-        titles = headers.count_titles(file, values, [row.line for row in rows])
-        rows, values = rows[titles:], values[titles:]
+    values, lines = [row.trimmed for row in rows], [row.line for row in rows]
+    titles = headers.count_titles(file, values, lines) if config.skip_rows is None else 0
+    rows, values = rows[titles:], values[titles:]
+    notes.warning = " Also, ".join(filter(None, (notes.warning, headers.title_warning(titles, lines)))) or None
     if config.header is None:
         headers.refuse_data_as_header(file, values, rows[0].line)
     has_header = config.header is not False
     if has_header and config.skip_below_header is None:
-        headers.refuse_units(file, values[1:], rows[1].line if len(rows) > 1 else 0)
+        headers.refuse_second_header(file, values, lines[titles:], config.null_values or ())
     skipped = rows[: has_header + (config.skip_below_header or 0)]
     return values[0] if has_header else [""] * len(values[0]), skipped[-1].line + 1 if skipped else rows[0].line
 

@@ -35,12 +35,11 @@ _FORMULA_END = re.compile(rb"</f>(?:<v ?/>|<v></v>)?</c>")
 
 class Workbook:
     def __init__(self, file: File) -> None:
-        self._file = file
-        if file.compression:
-            raise file.error("a workbook is compressed inside, and cannot be read from an archive. Unpack it.")
+        self._file, self._empty = file, set[str]()
         self._check_bytes(file.size)
         with file.reading(), file.filesystem.open_input_stream(file.path, compression=None) as stream:
             data = stream.read()
+        _refuse_other_content(file, data[:4096])
         with self._parsing():
             self._archive = zipfile.ZipFile(io.BytesIO(data)) if data.startswith(b"PK") else None
             self._check_bytes(sum(part.file_size for part in self._archive.infolist()) if self._archive else 0)
@@ -66,12 +65,19 @@ class Workbook:
         for sheet in map(self._load, shown):
             if sheet.height:
                 (notes if _is_note(sheet) else tables).append(sheet)
+            else:
+                self._empty.add(sheet.name)
             if len(tables) > 1:
                 break
         found_sheets = tables + notes if not tables or tables[0].width == 1 else tables
         if len(found_sheets) > 1:
             raise self._file.error(f"several sheets hold data. Set sheet to one of: {', '.join(shown)}.")
         return next(iter(found_sheets), None)
+
+    def others_with_cells(self, read: str) -> list[str]:
+        """The sheets that `sheet` has passed over: notes, and hidden ones, which are not opened."""
+        sheets = [one for one in self._book.sheets_metadata if one.typ == SheetTypeEnum.WorkSheet and one.name != read]
+        return [f'"{one.name}"' for one in sheets if one.name not in self._empty]
 
     def _load(self, name: str) -> CalamineSheet:
         with self._parsing():
@@ -120,6 +126,18 @@ class Workbook:
                 "the file is cut short, damaged, locked by a password, or no .xlsx, .xls or .ods workbook. "
                 "Get a new copy, or set format."
             ) from None
+
+
+def _refuse_other_content(file: File, start: bytes) -> None:
+    """Many programs export text or a web page under the name .xls, since Excel opens those too."""
+    if not start or start.startswith((b"PK", b"\xd0\xcf\x11\xe0")):
+        return
+    text = start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+    if text.startswith((b"<", b"MIME-Version")):
+        kind = "XML" if text.startswith(b"<?xml") and b"<html" not in text else "a web page (HTML)"
+        raise file.error(f"this is no workbook: it is {kind}. Open it in a spreadsheet, and save it as .xlsx or CSV.")
+    if not re.search(rb"[\x01-\x08\x0e-\x19]", text[:64]):
+        raise file.error("this is no workbook: it is plain text, such as CSV. Set format: csv, or rename it to .csv.")
 
 
 def _is_note(sheet: CalamineSheet) -> bool:

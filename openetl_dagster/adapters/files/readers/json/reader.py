@@ -11,7 +11,15 @@ from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.adapters.files.readers.base import File, FilePlan, Refuse
 from openetl_dagster.adapters.files.readers.columns import declared_types
 from openetl_dagster.adapters.files.readers.envelopes import data_among, is_envelope, left_out
-from openetl_dagster.adapters.files.readers.json.scanner import CUT_SHORT, DECODER, Scanner, problem, texts
+from openetl_dagster.adapters.files.readers.json.scanner import (
+    CUT_SHORT,
+    DECODER,
+    REPEATED_KEY,
+    Ambiguous,
+    Scanner,
+    problem,
+    texts,
+)
 from openetl_dagster.adapters.files.readers.spooled import (
     MAX_DEPTH,
     MAX_RECORD_SIZE,
@@ -91,6 +99,8 @@ def _parse(file: File, config: FileConfig, notes: Notes) -> Generator[Record, No
 
 
 def _record(line: int, value: Any, text: str) -> Record:
+    if type(value) is Ambiguous:
+        return Record(line, {}, len(text), text, REPEATED_KEY)
     if type(value) is not dict:
         return Record(line, {}, len(text), text, "a row must be a JSON object. Fix it, or check records.")
     if is_too_deep(value, text):
@@ -195,7 +205,7 @@ def _arrays(scanner: Scanner, path: Path) -> dict[Path, bool]:
             found |= _arrays(scanner, (*path, key))
     elif start == "[":
         kinds = {type(scanner.value()[0]) for _ in scanner.items()}
-        if dict in kinds or not kinds:
+        if kinds & {dict, Ambiguous} or not kinds:
             found[path] = bool(kinds)
     else:
         scanner.value()

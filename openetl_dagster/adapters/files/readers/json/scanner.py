@@ -12,11 +12,35 @@ from openetl_dagster.adapters.files.readers.spooled import MAX_RECORD_SIZE, TOO_
 from openetl_dagster.core.errors import AdapterError
 from openetl_dagster.core.records import exact_number
 
-DECODER = json.JSONDecoder(parse_float=exact_number)
+REPEATED_KEY = "an object has one key twice, with different values. Remove one."
 CUT_SHORT = "the file is cut short. Get a new copy."
 _SPACE = re.compile(r"[ \t\r\n]*")
 # A value or a fault this near the end of the buffer may be another once more text has come.
 _MARGIN = 16
+
+
+class RepeatedKeyError(ValueError):
+    """Python would keep only the last of the values."""
+
+
+class Ambiguous(dict[str, Any]):
+    """Stands for a value that has a repeated key somewhere in it."""
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs) and any(found[key] != value for key, value in pairs):
+        raise RepeatedKeyError
+    return found
+
+
+DECODER = json.JSONDecoder(parse_float=exact_number, object_pairs_hook=_object)
+
+
+def _decode(text: str, start: int) -> tuple[Any, int]:
+    try:
+        return DECODER.raw_decode(text, start)
+    except RepeatedKeyError:
+        return Ambiguous(), json.JSONDecoder().raw_decode(text, start)[1]
 
 
 def texts(file: File, encoding: str | None) -> Generator[str, None, None]:
@@ -27,6 +51,8 @@ def texts(file: File, encoding: str | None) -> Generator[str, None, None]:
 def problem(error: Exception, column: int = 0) -> str:
     if isinstance(error, RecursionError):
         return TOO_DEEP
+    if isinstance(error, RepeatedKeyError):
+        return REPEATED_KEY
     if not isinstance(error, json.JSONDecodeError):
         return "a number has more than 4,300 digits, which is the limit."
     reason = error.msg.removesuffix(" at").removesuffix(" starting")
@@ -58,7 +84,7 @@ class Scanner:
         self.peek()
         while True:
             try:
-                value, end = DECODER.raw_decode(self._text, self._at)
+                value, end = _decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 is_open = error.msg.startswith("Unterminated")
                 if (is_open or error.pos + _MARGIN > len(self._text)) and self._more():

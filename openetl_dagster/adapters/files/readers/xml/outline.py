@@ -9,6 +9,8 @@ from openetl_dagster.adapters.files.readers.envelopes import data_among, is_enve
 from openetl_dagster.adapters.files.readers.spooled import MAX_COLUMNS, MAX_DEPTH, TOO_DEEP, Notes
 from openetl_dagster.adapters.files.readers.xml.parsing import VERSION, feed, new_parser, split_name
 
+_REPEATED_IN_ATOM = {"entry", "link", "author", "category", "contributor"}
+
 
 @dataclass(eq=False)
 class _Node:
@@ -76,6 +78,12 @@ def detect_records(file: File, encoding: str | None, notes: Notes) -> str | None
     if root is None or not root.children:
         return None
     lists = list(root.lists())
+    if found := _as_feed(root, lists):
+        holder, name = found
+        if name not in holder.children:
+            return None
+        notes.warning = left_out(name, holder.children[name].data_around())
+        return holder.children[name].path
     only = root
     while len(only.children) == 1 and (child := next(iter(only.children.values()))).fields and child not in lists:
         only = child
@@ -95,6 +103,18 @@ def detect_records(file: File, encoding: str | None, notes: Notes) -> str | None
     raise file.error(
         f"it is not clear which element is a row. Set records, for example to {' or '.join(list(choices)[:6])}."
     )
+
+
+def _as_feed(root: _Node, lists: list[_Node]) -> tuple[_Node, str] | None:
+    """For RSS and Atom: the element that holds the rows, and their name. There may be one row, or none."""
+    if root.name == "rss" and "channel" in root.children:
+        return root.children["channel"], "item"
+    if root.name == "RDF" and "channel" in root.children:
+        return root, "item"
+    is_atom = "entry" in root.children or {"id", "title", "updated"} <= root.children.keys()
+    if root.name == "feed" and is_atom and {node.name for node in lists} <= _REPEATED_IN_ATOM:
+        return root, "entry"
+    return None
 
 
 def _is_obvious(rows: _Node) -> bool:
