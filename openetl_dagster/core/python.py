@@ -2,17 +2,16 @@
 
 import hashlib
 import inspect
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any, Literal
 
 import pyarrow as pa
 
 from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode, invalid_config
 from openetl_dagster.core.frames import to_pandas, to_polars
+from openetl_dagster.core.imports import resolve, use_project
 from openetl_dagster.core.records import loads, to_column
 from openetl_dagster.core.text import to_text
 from openetl_dagster.core.types import family, has_special_times, storage
@@ -41,10 +40,8 @@ class UserCode:
     def function(self) -> Callable[..., Any]:
         if not isinstance(self._reference, str):
             return self._reference
-        if self._directory not in sys.path:
-            sys.path.insert(0, self._directory)
         try:
-            found = resolve_name(self._reference)
+            found = resolve(self._reference, self._directory)
         except Exception as error:
             raise invalid_config(f"{self.name} cannot be loaded: {type(error).__name__}: {error}.") from None
         if not callable(found):
@@ -60,6 +57,9 @@ class UserCode:
 
     def __call__(self, *arguments: Any) -> Any:
         function = self.function
+        if isinstance(self._reference, str):
+            # The function may import as it runs.
+            use_project(self._directory)
         try:
             answer = function(*arguments)
             return list(answer) if inspect.isgenerator(answer) else answer
