@@ -107,7 +107,7 @@ class Extract(_TextTransform):
 
     @model_validator(mode="after")
     def _has_one_way(self) -> Self:
-        if self.pattern is None and None in (self.start, self.end):
+        if (self.start, self.end).count(None) != (0 if self.pattern is None else 2):
             raise ValueError("give either pattern, or both start and end")
         self.rewriter()
         return self

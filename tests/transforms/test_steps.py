@@ -110,6 +110,7 @@ def test_names():
         ("replace", {"field": "x", "search": r"a\Z", "replace": ""}, "no meaning"),
         ("replace", {"field": "x", "search": "(?<a>b)", "replace": "$<c>"}, "names no group"),
         ("extract", {"field": "x", "to": "y", "start": 1}, "both start and end"),
+        ("extract", {"field": "x", "to": "y", "pattern": "a", "start": 1, "end": 2}, "either pattern"),
         ("cast", {"field": "x", "type": "date", "timezone": "Europe/Olso"}, "Europe/Oslo"),
         ("cast", {"field": "x", "type": "integer", "format": "%Y"}, "format is for"),
         ("filter", {"field": "x", "operator": "IN", "value": 1}, "takes a list"),
