@@ -112,6 +112,10 @@ class AdapterConfig(Model):
         """Files on this machine that a run must have to itself while it uses the table."""
         return []
 
+    def other_connections(self) -> "list[tuple[Connection[Any], int]]":
+        """For each credential that a source reads with besides its own, the most that it has open at once."""
+        return []
+
 
 ConfigT = TypeVar("ConfigT", bound=AdapterConfig)
 
@@ -184,6 +188,9 @@ class Adapter:
     # What `validate` must refuse in a plan that reads or writes through this adapter: key paths, each with the reason.
     source_rules: Callable[["Plan"], Iterable[tuple[KeyPath, str]]] = lambda plan: ()
     target_rules: Callable[["Plan"], Iterable[tuple[KeyPath, str]]] = lambda plan: ()
+    # For a field of its rows, the other fields whose values it holds again, in whole or in part. It counts as made
+    # from them, so it cannot stay in the clear while one of them is masked.
+    repeats: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
 
     @property
     def actions(self) -> list[Action]:

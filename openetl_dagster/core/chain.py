@@ -30,7 +30,7 @@ class Chain:
         self.specs, self.policy, self._streaming = specs, policy, streaming
         self.steps: list[Step] = []
         self.schemas = [schema]
-        self.lineage = Lineage(schema.names)
+        self.lineage = Lineage(schema.names, next((spec.repeats for spec in specs if spec.masks), {}))
         # The columns that steps found in the rows, by the step's number.
         self.found: dict[int, pa.Schema] = {}
         self.spool: Spool | None = None
@@ -65,8 +65,8 @@ class Chain:
                 self.found[index] = step.schema
             self.steps.append(step)
             self.lineage.add(step)
-            for mask in spec.masks:
-                self.lineage.mask(mask.column(self.schema), mask.type, allow_derived=mask.allow_derived)
+            for masked in step.masked:
+                self.lineage.mask(masked, spec.masks[masked.rule])
             self.schemas.append(step.schema)
         self.lineage.check_derived()
 

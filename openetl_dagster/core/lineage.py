@@ -1,9 +1,11 @@
 """Where each column comes from as steps work on it, and so which columns hold what a mask must hide."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from openetl_dagster.core.errors import invalid_config
-from openetl_dagster.core.steps import Step
+from openetl_dagster.core.names import bare_name
+from openetl_dagster.core.steps import Masked, MaskSpec, Step
 
 # A column as it first appeared: after how many steps, and under what name.
 Identity = tuple[int, str]
@@ -21,16 +23,29 @@ class Trace:
     may_show: frozenset[Identity] = frozenset()
     rewritten: bool = False
     masks: tuple[str, ...] = ()
+    # If only paths inside it were masked: the other columns whose values the rest may show, and the masked keys.
+    rest_shows: frozenset[Identity] = frozenset()
+    masked_keys: frozenset[str] = frozenset()
 
 
 class Lineage:
-    def __init__(self, names: list[str]) -> None:
+    def __init__(self, names: list[str], repeats: Mapping[str, Sequence[str]]) -> None:
+        spellings: dict[str, list[Identity]] = {}
+        for name in names:
+            spellings.setdefault(bare_name(name), []).append((0, name))
+
+        def source(name: str) -> Trace:
+            shown = (one for bare in names_shown(name, repeats) for one in spellings.get(bare, ()))
+            return replace(_fresh((0, name)), shows=frozenset(shown))
+
         # The columns that reach each step, and last those that leave.
-        self.stages: list[dict[str, Trace]] = [{name: _fresh((0, name)) for name in names}]
+        self.stages: list[dict[str, Trace]] = [{name: source(name) for name in names}]
         self._secrets: set[Identity] = set()
         # By the masked column: its own values, and all that went into them.
         self._guarded: dict[Identity, str] = {}
         self._ingredients: dict[Identity, str] = {}
+        # The guarded columns that are masked whole.
+        self._whole: set[Identity] = set()
 
     @property
     def output(self) -> dict[str, Trace]:
@@ -51,30 +66,51 @@ class Lineage:
                     own.shows.union(*(t.shows for t in inputs)),
                 )
                 may_show = own.may_show.union(*(trace.shows if step.opaque else trace.may_show for trace in inputs))
-                after[name] = replace(own, sources=sources, shows=shows, may_show=may_show, rewritten=True)
+                after[name] = replace(
+                    own,
+                    sources=sources,
+                    shows=shows,
+                    may_show=may_show,
+                    rewritten=True,
+                    rest_shows=frozenset().union(*(trace.rest_shows for trace in inputs)),
+                    masked_keys=frozenset().union(*(trace.masked_keys for trace in inputs)),
+                )
         self.stages.append(after)
 
-    def mask(self, column: str, type_: str, *, allow_derived: bool) -> None:
-        """Call this for each rule of the step that was added last."""
-        raw, masked = self.stages[-2][column], self.output[column]
+    def mask(self, masked: Masked, rule: MaskSpec) -> None:
+        """Call this for all that the step which was added last has masked."""
+        column = masked.column
+        raw, trace = self.stages[-2][column], self.output[column]
         self._secrets |= raw.shows
-        # What is left of a nested column may be masked again later.
-        left = (len(self.stages) - 1, column)
-        if not allow_derived:
-            own = {identity for identity in raw.shows if identity == raw.identity or identity[1] == column}
+        own = {identity for identity in raw.shows if identity == raw.identity or identity[1] == column}
+        if not rule.allow_derived:
             self._guarded |= dict.fromkeys(own, column)
             self._ingredients |= dict.fromkeys(raw.shows, column)
+            self._whole |= own if masked.path is None else set()
         self.output[column] = replace(
-            masked, shows=frozenset([left]), may_show=frozenset(), rewritten=raw.rewritten, masks=(*masked.masks, type_)
+            trace,
+            # What is left of a nested column may be masked again later.
+            shows=frozenset([(len(self.stages) - 1, column)]),
+            may_show=frozenset(),
+            rewritten=raw.rewritten,
+            masks=(*trace.masks, rule.type),
+            rest_shows=frozenset() if masked.path is None else raw.rest_shows | (raw.shows - own),
+            masked_keys=trace.masked_keys | {bare_name(key) for key in (masked.path or "").split(".")[-1:]},
         )
 
     def check_derived(self) -> None:
         for name, trace in self.output.items():
-            made_from = [self._guarded[one] for one in trace.shows & self._guarded.keys()]
+            # A mask inside an object hides a column that went into it only if it is on that column's key.
+            in_rest = {
+                one
+                for one in trace.rest_shows & self._whole
+                if not trace.masked_keys & {bare_name(one[1]), bare_name(self._guarded[one])}
+            }
+            made_from = [self._guarded[one] for one in (trace.shows & self._guarded.keys()) | in_rest]
             for masked in made_from + [self._ingredients[one] for one in trace.may_show & self._ingredients.keys()]:
                 raise invalid_config(
-                    f'"{name}" is made from "{masked}" before that is masked, and so could give it away. Mask or drop '
-                    f'"{name}" too, or set allow_derived: true on the rule. '
+                    f'"{name}" is made from "{masked}" before that is masked, or repeats it, and so could give it '
+                    f'away. Mask or drop "{name}" too, or set allow_derived: true on the rule. '
                     "A python step's `fields` limits what it sees."
                 )
 
@@ -89,6 +125,12 @@ class Lineage:
 
     def source_columns(self) -> dict[str, list[str]]:
         return {name: sorted(one for stage, one in trace.sources if stage == 0) for name, trace in self.output.items()}
+
+
+def names_shown(name: str, repeats: Mapping[str, Sequence[str]]) -> set[str]:
+    """The bare names of the source's fields whose values this one shows: its own, and those that it repeats."""
+    own = bare_name(name)
+    return {own, *(bare_name(one) for key, fields in repeats.items() if bare_name(key) == own for one in fields)}
 
 
 def _fresh(identity: Identity) -> Trace:

@@ -40,6 +40,17 @@ class Applied:
 
 
 @dataclass(frozen=True)
+class Masked:
+    """What one rule of a masking step hides in one column."""
+
+    # The rule's place in `StepSpec.masks`.
+    rule: int
+    column: str
+    # The dotted path inside the column. None means all of it.
+    path: str | None
+
+
+@dataclass(frozen=True)
 class Step:
     """A step that knows its input's columns."""
 
@@ -59,6 +70,7 @@ class Step:
     sequential: bool = False
     # For a step that may drop or repeat rows, the columns by which it decides.
     decides_by: tuple[str, ...] | None = None
+    masked: Sequence[Masked] = ()
 
 
 class LooseStep(ABC):
@@ -81,8 +93,6 @@ class MaskSpec:
     field: str
     type: str
     allow_derived: bool
-    # The column that the rule touches.
-    column: Callable[[pa.Schema], str]
     fingerprint: Callable[[], str]
 
 
@@ -98,6 +108,8 @@ class StepSpec:
     # Whether its first failure stops a run under the default policy. If not, all failures are gathered first.
     strict: bool = True
     masks: tuple[MaskSpec, ...] = ()
+    # With masks, `Adapter.repeats` of the source.
+    repeats: Mapping[str, Sequence[str]] = field(default_factory=dict, hash=False)
 
 
 def signature_of(specs: Sequence[StepSpec]) -> str:

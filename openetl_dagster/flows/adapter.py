@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from pydantic import PrivateAttr
 
 from openetl_dagster.config.problems import KeyPath
-from openetl_dagster.core.adapter import Action, Adapter, AdapterConfig, Capabilities, Category, Endpoint
+from openetl_dagster.core.adapter import Action, Adapter, AdapterConfig, Capabilities, Category, Connection, Endpoint
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.flows.job import Job
 
@@ -34,6 +35,13 @@ class FlowConfig(AdapterConfig):
     def local_files(self, directory: Path, table: str, action: Action) -> list[Path]:
         # Taken together with the target's, so that two runs never wait for each other.
         return [file for one in self.job.reads if one.side for file in one.side.local_files if file.exists()]
+
+    def other_connections(self) -> list[tuple[Connection[Any], int]]:
+        # Inputs are read one after another, so the one that needs the most counts for its credential.
+        inputs = sorted(self.job.reads, key=lambda one: one.connections)
+        uses = {side.connector.credential_id: (side, one.connections) for one in inputs if (side := one.side)}
+        vault = self.job.inputs.open_vault()
+        return [(side.connection(vault), count) for credential, (side, count) in uses.items() if credential]
 
 
 def job_of(plan: Plan) -> Job | None:

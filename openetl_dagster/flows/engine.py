@@ -1,8 +1,10 @@
 """Turns a flow into one lazy Polars query. With no rows, the same walk checks it."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -24,6 +26,19 @@ Types = Mapping[str, str]
 Resolve = Callable[[str], tuple[str, Types]]
 # Gives an input's rows in these columns and types. Also takes the names of `right_schema_columns`, in their order.
 Scan = Callable[[str, Types, Sequence[str]], pl.LazyFrame]
+# A flow writes a step's keys without the `options` of a pipeline. Names in quotes are the user's, and stay as they are.
+_OPTIONS_PREFIX = re.compile(r'("[^"]*")|options\.')
+
+
+class StepError(AdapterError):
+    """A step of the flow, or its output, has failed on a row."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, ErrorCode.VALIDATION_FAILED)
+
+
+class _InputRowError(RowError):
+    """A value of an input does not have its declared type, which is no fault of the flow."""
 
 
 @dataclass
@@ -39,6 +54,8 @@ class Walk:
     used: set[tuple[str, str]] = field(default_factory=set)
     # The table after the source and after each step.
     tables: list[Table] = field(default_factory=list)
+    # For each `python` step so far: the columns that it must hand on, and those that a later step may yet need from it.
+    _handed_on: list[tuple[set[str], set[str]]] = field(default_factory=list)
 
     def run(self) -> Table:
         with self._at(("source",), ""):
@@ -47,6 +64,8 @@ class Walk:
             with self._at(("operations", index), f"{self._label(index)}: "), self.running():
                 table = self._apply(self.tables[-1], step, self._label(index))
                 _ = table.schema
+            for _, passing in self._handed_on:
+                passing &= table.schema.keys() - _written(step)
             self.tables.append(table)
         return self.tables[-1]
 
@@ -76,13 +95,15 @@ class Walk:
         """Around whatever collects rows. The errors of libraries may quote them, so only the step is named."""
         try:
             yield
-        except (RowError, LambdaError) as error:
+        except _InputRowError as error:
             raise AdapterError(reason_of(error), ErrorCode.VALIDATION_FAILED) from None
+        except (RowError, LambdaError) as error:
+            raise StepError(reason_of(error)) from None
         except (pl.exceptions.PolarsError, ValueError, ArithmeticError) as error:
             if self.scan is None:
                 raise invalid_config(f"the columns' types do not fit: {str(error).splitlines()[0]}") from None
             reason = "a value cannot be computed exactly, as when a decimal needs more than 38 digits."
-            raise AdapterError(f"{self._failing_step()}: {reason}", ErrorCode.VALIDATION_FAILED) from None
+            raise StepError(f"{self._failing_step()}: {reason}") from None
 
     def _failing_step(self) -> str:
         for index, table in enumerate(self.tables[1:]):
@@ -105,7 +126,7 @@ class Walk:
         except AdapterError as error:
             if error.code != ErrorCode.INVALID_CONFIG:
                 raise
-            raise self.flow.error(key, label + error.message.replace("options.", "")) from None
+            raise self.flow.error(key, label + _OPTIONS_PREFIX.sub(r"\1", error.message)) from None
 
     def _input(self, reference: str, given: Types, named: Sequence[str] = ()) -> Table:
         name, declared = self.resolve(reference)
@@ -114,11 +135,17 @@ class Walk:
             raise invalid_config(f'"{reference}" is no input, so right_schema_columns must give its columns.')
         schema = {one: polars_type(type_) for one, type_ in types.items()}
         frame = self.scan(name, types, list(given)) if self.scan else pl.LazyFrame(schema=schema)
-        formulas = Formulas(frame.collect_schema(), refusing(f'input "{name}"'))
+        formulas = Formulas(frame.collect_schema(), refusing(f'input "{name}"', _InputRowError))
         frame = frame.with_columns(formulas.converted(one, type_).alias(one) for one, type_ in types.items())
         return Table(frame.select(map(column, types)), {one: frozenset([(name, one)]) for one in types})
 
     def _having(self, table: Table, *names: str) -> Table:
+        for needed, passing in self._handed_on:
+            needed |= passing & set(names)
+        return self._using(table, *names)
+
+    def _using(self, table: Table, *names: str) -> Table:
+        """For a step that is shown these columns, but may not need them."""
         table = table.having(names)
         self.used |= table.made_of(names)
         return table
@@ -161,9 +188,11 @@ class Walk:
                     frame=table.frame.sort(keys, descending=step.descending, nulls_last=True, maintain_order=True),
                 )
             case PythonOperation():
-                return foreign.python(self._having(table, *(step.fields or table.schema)), step, self.directory, label)
+                table = self._using(self._having(table, *step.fields), *(step.fields or table.schema))
+                self._handed_on.append((needed := set(), set(table.schema)))
+                return foreign.python(table, step, self.directory, label, needed)
         assert isinstance(step, Transform)
-        return foreign.transform(self._having(table, *table.schema), step, label)
+        return foreign.transform(self._using(table, *table.schema), step, label, partial(self._having, table))
 
     def _filter(self, table: Table, step: Filter, label: str) -> Table:
         if step.function_str:
@@ -176,6 +205,20 @@ class Walk:
             table = self._having(table, step.input_column)
             test = Formulas(table.schema, refusing(label)).compared(step.input_column, step.operator, step.value)
         return replace(table, frame=table.frame.filter(test))
+
+
+def _written(step: Model) -> set[str]:
+    """The columns that get new values, as far as the step says."""
+    match step:
+        case RowOperation():
+            return {step.output_column}
+        case Aggregate():
+            return {one.output_column for one in step.aggregations}
+        case Fold():
+            return {step.key_column_name, step.value_column_name}
+        case PythonOperation():
+            return set(step.output_columns)
+    return set()
 
 
 def _resolver(inputs: Mapping[str, Types]) -> Resolve:

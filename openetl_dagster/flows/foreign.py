@@ -1,7 +1,7 @@
 """The steps of pipelines, and the user's own Python, inside a flow."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,19 +21,23 @@ from openetl_dagster.transforms.polars_types import arrow_schema
 from openetl_dagster.transforms.python import PythonStep
 
 
-def transform(table: Table, options: Transform, label: str) -> Table:
+def transform(table: Table, options: Transform, label: str, reads: Callable[..., object]) -> Table:
+    """`reads` is told the columns that the step computes with."""
+
     def rows() -> Iterator[pa.RecordBatch]:
         raise invalid_config(
             "this step must see all rows first. Put it under an input's source or the output's target."
         )
 
     step = options.bind(_arrow(table), rows)
+    reads(*(name for names in step.lineage.values() for name in names))
     made_of = {name: step.lineage.get(name) or ([name] if name in table.origins else []) for name in step.schema.names}
     origins = {name: table.made_of(names) for name, names in made_of.items()}
     return replace(table, frame=_mapped(table, step.apply, step.schema, label), origins=origins)
 
 
-def python(table: Table, options: PythonOperation, directory: Path, label: str) -> Table:
+def python(table: Table, options: PythonOperation, directory: Path, label: str, needed: Collection[str]) -> Table:
+    """By the time that rows come, `needed` has the columns that later steps or the output take from this step."""
     before, declared = _arrow(table), arrow_schema(options.output_columns)
     schema = pa.schema({field.name: field for field in [*before, *declared]}.values())
     step, lock = PythonStep(options, UserCode(options.function, directory, discreet=True), before), threading.Lock()
@@ -44,6 +48,8 @@ def python(table: Table, options: PythonOperation, directory: Path, label: str) 
         if len(applied.batch) and not applied.failures:
             for name in (name for name in declared.names if name not in applied.batch.schema.names):
                 raise invalid_config(f'the function did not give "{name}", which output_columns declares.')
+            for name in (name for name in before.names if name in needed and name not in applied.batch.schema.names):
+                raise invalid_config(f'the function left out "{name}", which the flow needs later. Return it too.')
         return applied
 
     seen = table.made_of(step.reads)

@@ -1,7 +1,7 @@
 """Reads an input through its own adapter, in the declared types."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.config.columns import plain_type
 from openetl_dagster.config.vault import Vault
-from openetl_dagster.core.adapter import WILDCARD
+from openetl_dagster.core.adapter import WILDCARD, Connection
 from openetl_dagster.core.casting import cast_batch
 from openetl_dagster.core.chain import Chain, NoRowsError
 from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode
@@ -20,25 +20,16 @@ from openetl_dagster.core.locks import lock_files
 from openetl_dagster.core.metrics import Metrics, Observer
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.policy import Policy
+from openetl_dagster.core.pool import SOURCE_CONNECTIONS, within_caps
 from openetl_dagster.core.reading import read
 from openetl_dagster.core.selection import fingerprint, wanted_query
 from openetl_dagster.core.source import Ask, Batches, Query, Source
 from openetl_dagster.core.target import Target
-from openetl_dagster.core.types import has_special_times, require_column, select_fields
+from openetl_dagster.core.types import find_column, has_special_times, require_column, select_fields
 from openetl_dagster.core.upkeep import state_of
 from openetl_dagster.flows.job import Input, NotReadyError
+from openetl_dagster.transforms.masking.matching import find_matches
 from openetl_dagster.transforms.polars_types import arrow_schema
-
-# Readers speak of their own settings and types, and here the user has written a `file_schema`.
-_WORDING = {
-    "types: there is": "file_schema: there is",
-    "null_values or types.": "null_values (under the input's config) or its type in file_schema.",
-    "or declare the column as text under types.": "under the input's config.",
-    " int64 cannot": " integer cannot",
-    " double cannot": " float cannot",
-    " date32[day] cannot": " date cannot",
-    " bool cannot": " boolean cannot",
-}
 
 
 @dataclass(frozen=True)
@@ -91,6 +82,7 @@ class Opener:
     def source(self, plan: Plan) -> Iterator[Source[Any]]:
         connection = replace(plan.source.connection(self.vault), written_files=self.written_files)
         with (
+            self._within_cap(connection, SOURCE_CONNECTIONS),
             lock_files(plan.source.local_files, self.observer),
             closing(plan.source.adapter.open_source(connection)) as source,
         ):
@@ -107,10 +99,18 @@ class Opener:
             raise not_ready
         read_only = not set(files) & set(self.written_files)
         connection = replace(plan.target.connection(self.vault), read_only=read_only)
-        with lock_files(files, self.observer), closing(plan.target.adapter.open_target(connection)) as target:
+        with (
+            self._within_cap(connection, one.connections),
+            lock_files(files, self.observer),
+            closing(plan.target.adapter.open_target(connection)) as target,
+        ):
             if not target.status(plan.target.table).exists:
                 raise not_ready
             yield plan, target
+
+    def _within_cap(self, connection: Connection[Any], count: int) -> AbstractContextManager[None]:
+        # A cap belongs to one thread. A local file has none, and Polars may stream it from several.
+        return within_caps([(connection, count)], self.observer) if connection.max_connections else nullcontext()
 
     def _written(self, one: Input, types: Mapping[str, str]) -> Batches:
         with self._target(one) as (plan, target), closing(target.reader()) as source:
@@ -149,7 +149,7 @@ def _typed(plan: Plan, types: Mapping[str, str]) -> Plan:
     config, connector = plan.source.config, plan.source.connector
     if not isinstance(config, FileConfig) or connector.transform:
         return plan
-    masked = {rule.field for rule in connector.masking}
+    masked = {match.column for rule in connector.masking for match in find_matches(rule.field, list(types))}
     declared = {name: plain_type(type_) for name, type_ in types.items() if name not in masked}
     others = {} if connector.filters or connector.sort or plan.steps else {WILDCARD: "text"}
     config = config.model_copy(update={"types": others | declared | config.types})
@@ -161,8 +161,16 @@ def _naming(one: Input) -> Iterator[None]:
     try:
         yield
     except AdapterError as error:
-        for theirs, ours in _WORDING.items():
-            error.message = error.message.replace(theirs, ours)
-        error.message = f'input "{one.name}": {error.message}'
+        error.message = f'input "{one.name}": {error.message}{_advice(one, error)}'
         error.args = (error.message,)
         raise
+
+
+def _advice(one: Input, error: AdapterError) -> str:
+    """A file's reader speaks of its own settings, and in a flow the user writes those in other places."""
+    is_file = one.reader is not None and isinstance(one.reader.source.config, FileConfig)
+    if not is_file or error.code not in (ErrorCode.INVALID_CONFIG, ErrorCode.VALIDATION_FAILED):
+        return ""
+    if (name := find_column(one.columns, str(error.context.get("column", "")))) is not None:
+        return f' file_schema declares "{name}" as {one.types[name]}. Other settings go under the input\'s config.'
+    return " In a flow, columns and types are declared in file_schema, and other settings go under the input's config."

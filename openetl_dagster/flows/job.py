@@ -11,6 +11,7 @@ from openetl_dagster.config.problems import suggest
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.core.plan import Plan, Side
+from openetl_dagster.core.pool import SOURCE_CONNECTIONS
 
 if TYPE_CHECKING:
     from openetl_dagster.config.pipeline import Connector
@@ -43,6 +44,11 @@ class Input:
     @property
     def side(self) -> "Side[Connector] | None":
         return self.reader.source if self.reader else self.writer.target if self.writer else None
+
+    @property
+    def connections(self) -> int:
+        """The most that are open while it is read. A table is read back beside its target's own connection."""
+        return SOURCE_CONNECTIONS + (self.reader is None)
 
 
 @dataclass(frozen=True)

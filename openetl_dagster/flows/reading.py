@@ -13,6 +13,7 @@ import pyarrow as pa
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.metrics import Observer
+from openetl_dagster.core.names import bare_name
 from openetl_dagster.core.reading import limited
 from openetl_dagster.core.source import Query
 from openetl_dagster.flows.adapter import job_of
@@ -81,6 +82,13 @@ class Run:
             meant = by_position(listed, list(one.columns))
             renamed = {name: own for name, own in renamed.items() if meant.get(name, "").casefold() == own.casefold()}
         renamed = {name: own for name, own in renamed.items() if name in types}
+        for name, own in renamed.items():
+            # With no declaration to hold it to, an export that has swapped or replaced a column would pass unnoticed.
+            if not one.columns and bare_name(name) != bare_name(own):
+                raise invalid_config(
+                    f'input "{one.name}": there is no column "{name}". If the file\'s "{own}" is meant, use that name, '
+                    "or declare the file under inputs with the file's own columns."
+                )
         if renamed:
             pairs = ", ".join(f'"{own}" for "{name}"' for name, own in renamed.items())
             self.opener.observer.warning(

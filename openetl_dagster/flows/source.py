@@ -4,6 +4,7 @@ import io
 import tempfile
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 
 import polars as pl
@@ -13,6 +14,7 @@ from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.core.casting import cast_batch
 from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.core.locks import Impatient
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.selection import fingerprint
 from openetl_dagster.core.source import Batches, Query, RawRows, Shape, Source
@@ -118,7 +120,8 @@ class FlowSource(Source[FlowConfig]):
             # A model is asked only when a person asks for the output.
             raise NotReadyError(f'"{job.name}" has no flow yet. Materialize it once.')
         steps = [(name, step.model_dump()) for name, step in required_flow(job).operations]
-        probes = [(one.name, one.types, self._opener.probe(one)) for one in job.reads]
+        opener = replace(self._opener, observer=Impatient())
+        probes = [(one.name, one.types, opener.probe(one)) for one in job.reads]
         return fingerprint(steps, list(job.types.items()), probes)
 
     @contextmanager

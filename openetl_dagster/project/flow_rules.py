@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from openetl_dagster.config.problems import ConfigError, Problem
 from openetl_dagster.core.errors import AdapterError
 from openetl_dagster.core.plan import Plan
+from openetl_dagster.flows.masks import leaks
 from openetl_dagster.flows.model import Flow
 from openetl_dagster.flows.reading import example_test
 from openetl_dagster.project.planning import OutputEntry
@@ -29,18 +30,12 @@ def check_output(entry: OutputEntry) -> Iterator[Problem]:
 def _check_flow(entry: OutputEntry, flow: Flow) -> Iterator[Problem]:
     _, origins = entry.job.check(flow)
     rules = entry.pipeline.target.masking
-    masked = {rule.field.casefold() for rule in rules}
-    for number, rule in enumerate(rules):
-        secret = next(
-            (made_of for name, made_of in origins.items() if name.casefold() == rule.field.casefold()), frozenset()
+    for number, name in leaks(entry.job, rules, origins):
+        yield entry.problem(
+            ("target", "masking", number),
+            f'"{name}" is made from what "{rules[number].field}" holds, and so could give it away. '
+            f'Mask "{name}" too, or set allow_derived: true on the rule.',
         )
-        for name in () if rule.allow_derived else origins:
-            if name.casefold() not in masked and origins[name] & secret:
-                yield entry.problem(
-                    ("target", "masking", number),
-                    f'"{name}" is made from what "{rule.field}" holds, and so could give it away. '
-                    f'Mask "{name}" too, or set allow_derived: true on the rule.',
-                )
 
 
 def link_needs(outputs: Mapping[str, OutputEntry], plans: Mapping[str, list[Plan]]) -> tuple[Needs, list[Problem]]:

@@ -1,6 +1,6 @@
 """A pipeline's transformations, validation and masks, as the steps of its plans."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -77,7 +77,9 @@ class _Builder:
             self._add_masks(role, connector.masking)
 
     def add_transform(self, label: str, transform: Any) -> None:
-        signature = partial(fingerprint, type(transform).__name__, transform.model_dump(exclude_defaults=True))
+        from openetl_dagster.transforms.registry import STORED_NAMES
+
+        signature = partial(fingerprint, STORED_NAMES[type(transform)], transform.model_dump(exclude_defaults=True))
         self.specs.append(StepSpec(label, "transform", transform.bind, signature))
 
     def add_hook(self, reference: str | Callable[..., Any]) -> None:
@@ -116,7 +118,7 @@ class _Builder:
         )
 
     def _add_masks(self, role: str, entries: tuple[MaskEntry, ...]) -> None:
-        from openetl_dagster.transforms.masking import MASKS, bind_masks, masked_column
+        from openetl_dagster.transforms.masking import MASKS, bind_masks
 
         rules, masks = [], []
         for index, rule in enumerate(entries):
@@ -125,13 +127,20 @@ class _Builder:
                 self.problems.append(self.entry.problem((role, "masking", index, "type"), message))
             elif mask := self._parse(MASKS[rule.type], rule.options, (role, "masking", index)):
                 rules.append((rule.field, mask))
-                column = partial(masked_column, rule.field)
-                masks.append(MaskSpec(rule.field, rule.type, rule.allow_derived, column, mask.fingerprint))
+                masks.append(MaskSpec(rule.field, rule.type, rule.allow_derived, mask.fingerprint))
 
         def signature() -> str:
             return fingerprint([(mask.field, mask.fingerprint()) for mask in masks])
 
-        self.specs.append(StepSpec("masking", "masking", partial(bind_masks, rules), signature, masks=tuple(masks)))
+        bind = partial(bind_masks, rules)
+        self.specs.append(StepSpec("masking", "masking", bind, signature, masks=tuple(masks), repeats=self._repeats()))
+
+    def _repeats(self) -> Mapping[str, tuple[str, ...]]:
+        try:
+            return find_adapter(self.entry.pipeline.source.adapter_id).repeats
+        except ValueError:
+            # An output's source is its flow, which is no registered adapter.
+            return {}
 
     def _parse(self, model: type[Model], options: dict[str, Any], key: KeyPath) -> Any:
         try:

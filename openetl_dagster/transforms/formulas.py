@@ -191,13 +191,13 @@ class RowError(Exception):
     """Raised inside a query. Polars makes it anew, from its text alone."""
 
 
-def refusing(label: str) -> Check:
+def refusing(label: str, error: type[RowError] = RowError) -> Check:
     """Stops the query at the first bad row."""
 
     def check(result: pl.Expr, given: pl.Expr, name: str, reason: str) -> pl.Expr:
         def look(series: Sequence[pl.Series]) -> pl.Series:
             if series[0].has_nulls() and (series[0].is_null() & series[1]).any():
-                raise RowError(f'{label}: column "{name}" {reason}.')
+                raise error(f'{label}: column "{name}" {reason}.')
             return series[0]
 
         return pl.map_batches([result, given], look, pl.dtype_of(result), is_elementwise=True)

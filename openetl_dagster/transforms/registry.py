@@ -28,6 +28,9 @@ TRANSFORMS: dict[str, type[Transform]] = {
     "deduplicate": rows.Deduplicate,
 }
 STEPS: dict[str, type[Transform]] = {**TRANSFORMS, **operations.ROW_OPERATIONS}
+# The name by which a step's stored signature knows it. If that changed, every pipeline with the step would read all
+# its rows again. So it comes from the name that users write, and not from the class.
+STORED_NAMES = {step: "FilterRows" if name == "filter" else name[0].upper() + name[1:] for name, step in STEPS.items()}
 
 
 def find_transform(name: str) -> type[Transform]:

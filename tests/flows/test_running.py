@@ -201,7 +201,7 @@ def test_outputs_run_after_what_they_read_and_not_when_that_failed(sales):
     assert sales.duck("FROM last") == [(4,), (8,)]
     (sales / "sales.csv").write_text("id,price\nx,1\n")
     message = sales.fail()
-    assert 'input "sales": sales.csv, line 2: column "id" has a value that integer cannot' in message
+    assert 'input "sales": sales.csv, line 2: column "id" has a value that' in message and '"id" as integer' in message
     assert "under the input's config" in message and 'reads "first", which failed' in message
 
 

@@ -22,7 +22,7 @@ from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.config.secrets import redact
 from openetl_dagster.core.errors import AdapterError
 from openetl_dagster.core.types import Native, column
-from openetl_dagster.transforms.masking import MASKS, bind_masks, fakes, masked_column
+from openetl_dagster.transforms.masking import MASKS, bind_masks, fakes
 
 KEY = "k3y-of-the-mask-tests"
 OPTIONS = {"hash": {"key": KEY}, "redact": {}, "partial": {}, "fake": {"key": KEY}, "encrypt": {"key": KEY}}
@@ -270,5 +270,7 @@ def test_a_field_that_does_not_exist_or_is_masked_twice_stops_the_run(fields, wo
 
 
 def test_a_column_with_dots_wins_over_a_path():
-    schema = pa.schema({"a": pa.json_(), "a.b": pa.json_()})
-    assert [masked_column(path, schema) for path in ("a.b", "A.b.c", "a.c")] == ["a.b", "a.b", "a"]
+    batch = pa.record_batch({"a": documents('{"b": {"c": 1}, "c": 1}'), "a.b": documents('{"c": 1}')})
+    results = [apply(batch, (path, mask("redact"))).batch for path in ("a.b", "A.b.c", "a.c")]
+    changed = [[name for name in batch.schema.names if "***" in result[name][0].as_py()] for result in results]
+    assert changed == [["a.b"], ["a.b"], ["a"]]

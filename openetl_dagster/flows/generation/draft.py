@@ -3,19 +3,19 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from itertools import permutations
 from typing import Any
 
 import polars as pl
 
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.config.steps import MaskEntry
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.metrics import Observer
-from openetl_dagster.flows.engine import run_on, walk_schema
+from openetl_dagster.flows.engine import StepError, run_on, walk_schema
 from openetl_dagster.flows.generation.answers import BadAnswerError, Step
 from openetl_dagster.flows.inputs import Opener
 from openetl_dagster.flows.job import Job
+from openetl_dagster.flows.masks import leaks
 from openetl_dagster.flows.model import Flow, parse_flow
 from openetl_dagster.flows.reading import Run, example_test, sample
 from openetl_dagster.flows.table import Origins, Table
@@ -53,12 +53,8 @@ def as_feedback() -> Iterator[None]:
     except ConfigError as error:
         messages = (f"{one.key[-1]}: {one.message}" if len(one.key) > 2 else one.message for one in error.problems[:10])
         raise BadAnswerError(" ".join(messages)) from None
-    except AdapterError as error:
-        # No answer can mend an input that cannot be read, and its errors name files and hosts.
-        if error.code != ErrorCode.VALIDATION_FAILED or not error.message.startswith(
-            ("step ", "the output", "the flow")
-        ):
-            raise
+    except StepError as error:
+        # Only these, since no answer can mend an input that cannot be read, and its errors name files and hosts.
         raise BadAnswerError(error.message) from None
 
 
@@ -145,8 +141,6 @@ class Trials:
     def _refuse_leaks(self, origins: Mapping[str, Origins]) -> None:
         """The run that writes a flow goes on to use it, with no `validate` in between."""
         rules = masks_of(self.job)
-        masked = {rule.field.casefold() for rule in rules}
-        guarded = {rule.field.casefold() for rule in rules if not rule.allow_derived}
-        for secret, name in permutations(origins, 2):
-            if secret.casefold() in guarded and name.casefold() not in masked and origins[name] & origins[secret]:
-                raise BadAnswerError(f'"{name}" is made from what the masked "{secret}" holds, and could give it away.')
+        for number, name in leaks(self.job, rules, origins):
+            secret = rules[number].field
+            raise BadAnswerError(f'"{name}" is made from what the masked "{secret}" holds, and could give it away.')

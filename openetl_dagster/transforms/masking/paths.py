@@ -7,9 +7,11 @@ import orjson
 import pyarrow as pa
 
 from openetl_dagster.config.problems import suggest
+from openetl_dagster.core.names import bare_name
 from openetl_dagster.core.text import to_text
 from openetl_dagster.core.types import family, storage, with_values
 from openetl_dagster.transforms.masking.masks import Hide
+from openetl_dagster.transforms.masking.matching import Path, enter
 
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str)
 _SEPARATORS = re.compile(r"[ \t\r\n,:]*")
@@ -20,7 +22,7 @@ class NotJsonError(Exception):
 
 
 class Walk:
-    """One pass over a column. Names match in any letter case, and all that match are masked: a miss would be a leak."""
+    """One pass over a column. All keys that match the path are masked."""
 
     def __init__(self, hide: Hide) -> None:
         self._hide = hide
@@ -31,11 +33,11 @@ class Walk:
         # Names in the column's type. A document's keys may be data, so they are never shown.
         self._names: list[str] = []
 
-    def hint(self, path: str) -> str:
-        return suggest(path.rpartition(".")[2], self._names) if self._names else ""
+    def hint(self, path: Path) -> str:
+        return suggest(path.text.rpartition(".")[2], self._names) if self._names else ""
 
-    def masked(self, array: pa.Array, path: str | None) -> pa.Array:
-        """`path` is what remains to be followed, in folded case. None means this value."""
+    def masked(self, array: pa.Array, path: Path | None) -> pa.Array:
+        """With no path, this value itself is masked."""
         kind, plain = family(array.type), storage(array)
         if path is None:
             self.found = True
@@ -52,9 +54,9 @@ class Walk:
         self.open_ended |= kind == "null"
         return array
 
-    def _struct(self, array: pa.Array, path: str) -> pa.Array:
+    def _struct(self, array: pa.Array, path: Path) -> pa.Array:
         fields, children = list(array.type), array.flatten()
-        matches = {index: rest for index, one in enumerate(fields) for rest in _after(one.name, path)}
+        matches = {index: rest for index, one in enumerate(fields) for rest in enter(one.name, path)}
         if not matches:
             self._names += array.type.names
             return array
@@ -65,7 +67,7 @@ class Walk:
         fields = [one.with_nullable(True) for one in fields]
         return pa.StructArray.from_arrays(children, fields=fields, mask=array.is_null())
 
-    def _documents(self, documents: list[str | None], path: str) -> pa.Array:
+    def _documents(self, documents: list[str | None], path: Path) -> pa.Array:
         """Splices the masked values into the text, so that every other character stays as it is."""
         spans = [self._spans(text, path) if text and text.strip() not in ("", "null") else [] for text in documents]
         values = [value for found in spans for _, _, value in found]
@@ -81,7 +83,7 @@ class Walk:
             results.append(text)
         return pa.array(results, pa.string())
 
-    def _spans(self, text: str, path: str) -> list[tuple[int, int, str | None]]:
+    def _spans(self, text: str, path: Path) -> list[tuple[int, int, str | None]]:
         self.saw_document = True
         spans: list[tuple[int, int, str | None]] = []
         try:
@@ -93,7 +95,7 @@ class Walk:
         return spans
 
 
-def _scan(text: str, start: int, path: str | None, spans: list[tuple[int, int, str | None]]) -> int:
+def _scan(text: str, start: int, path: Path | None, spans: list[tuple[int, int, str | None]]) -> int:
     """Adds the place and text of each value at `path`, and gives the end of the valid JSON that begins at `start`."""
     opener = text[start]
     if path is None or opener not in "[{":
@@ -103,25 +105,17 @@ def _scan(text: str, start: int, path: str | None, spans: list[tuple[int, int, s
         return end
     at = _skip(text, start + 1)
     while text[at] not in "]}":
-        rests: list[str | None] = [path]
+        rests: tuple[Path | None, ...] = (path,)
         if opener == "{":
             key, at = _DECODER.raw_decode(text, at)
-            at, rests = _skip(text, at), _after(key, path)
+            at, rests = _skip(text, at), enter(key, path)
         at = _skip(text, _scan(text, at, rests[0], spans) if rests else _DECODER.raw_decode(text, at)[1])
     return at + 1
 
 
-def _embeds(value: str, path: str) -> bool:
+def _embeds(value: str, path: Path) -> bool:
     """A document that was stored as a string and may hold the field. It is masked whole."""
-    return value.lstrip().startswith(("{", "[")) and path.rpartition(".")[2] in value.casefold()
-
-
-def _after(name: str, path: str) -> list[str | None]:
-    """What remains of the path after this name, which may itself hold dots. Empty if the path goes elsewhere."""
-    name = name.casefold()
-    if path == name:
-        return [None]
-    return [path[len(name) + 1 :]] if path.startswith(name + ".") else []
+    return value.lstrip().startswith(("{", "[")) and bare_name(path.text.rpartition(".")[2]) in bare_name(value)
 
 
 def _skip(text: str, at: int) -> int:

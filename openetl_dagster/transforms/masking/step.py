@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from openetl_dagster.config.problems import suggest
 from openetl_dagster.core.errors import invalid_config
-from openetl_dagster.core.steps import Applied, Failure, Rows, Step
-from openetl_dagster.core.types import family, find_column, type_name
+from openetl_dagster.core.steps import Applied, Failure, Masked, Rows, Step
+from openetl_dagster.core.types import family, type_name
 from openetl_dagster.transforms.masking.masks import Hide, Mask
+from openetl_dagster.transforms.masking.matching import Match, Path, covers, require_matches
 from openetl_dagster.transforms.masking.paths import NotJsonError, Walk
 
 _PIECES = 16
@@ -21,7 +21,7 @@ _SEARCH_ROWS = 256
 class _Rule:
     written: str
     index: int
-    path: str | None
+    path: Path | None
     hide: Hide
     result: pa.DataType
 
@@ -42,29 +42,20 @@ class _Rule:
             yield from self.pieces(array[start : start + size])
 
 
-def masked_column(field_path: str, schema: pa.Schema) -> str:
-    """The column that a rule touches. A column whose name holds dots wins over a path."""
-    return _split(field_path, schema)[0]
-
-
 def bind_masks(rules: Sequence[tuple[str, Mask]], schema: pa.Schema, rows: Rows) -> Step:
     """Calls `rows` only for a path into JSON or a map. If it gives no documents, the path is taken on trust."""
     bound: list[_Rule] = []
-    output = schema
-    for written, mask in rules:
-        name, path = _split(written, schema)
-        index = schema.names.index(name)
-        for other in bound:
-            if other.index == index and _overlap(other.path, path):
-                raise invalid_config(f'masking: "{other.written}" and "{written}" mask the same value. Remove one.')
-        hide, field = mask.bind(written), output.field(index)
-        if path is not None:
-            _require_path(written, schema.field(index), path, rows)
+    output, masked = schema, _assign([written for written, _ in rules], schema, rows)
+    hides = [mask.bind(written) for written, mask in rules]
+    for one in masked:
+        index = schema.names.index(one.column)
+        others = tuple(other.path for other in masked if other.column == one.column and other.path and other != one)
+        field, path = output.field(index), None if one.path is None else Path(one.path, others)
         result = _result_type(field, path)
-        bound.append(_Rule(written, index, path, hide, result))
+        bound.append(_Rule(rules[one.rule][0], index, path, hides[one.rule], result))
         # The database's own type, such as varchar(20), would no longer fit. Its JSON type still does.
         still_json = family(result) == "json" == family(field.type)
-        output = output.set(index, pa.field(name, result, metadata=field.metadata if still_json else None))
+        output = output.set(index, pa.field(one.column, result, metadata=field.metadata if still_json else None))
 
     def apply(batch: pa.RecordBatch) -> Applied:
         arrays, failures = batch.columns, []
@@ -77,57 +68,70 @@ def bind_masks(rules: Sequence[tuple[str, Mask]], schema: pa.Schema, rows: Rows)
                 failures.append(Failure(failed, output.names[rule.index], reason))
         return Applied(pa.RecordBatch.from_arrays(arrays, schema=output) if bound else batch, failures)
 
-    names = [schema.names[rule.index] for rule in bound]
-    return Step(output, apply, lineage={name: (name,) for name in names})
+    return Step(output, apply, lineage={one.column: (one.column,) for one in masked}, masked=masked)
 
 
-def _split(field_path: str, schema: pa.Schema) -> tuple[str, str | None]:
-    parts = field_path.split(".")
-    for length in range(len(parts), 0, -1):
-        if (name := find_column(schema.names, ".".join(parts[:length]))) is not None:
-            if schema.names.count(name) > 1:
-                raise invalid_config(f'masking: several columns are named "{name}". Give each its own name.')
-            return name, ".".join(parts[length:]).casefold() if length < len(parts) else None
-    nearest = field_path if any("." in name for name in schema.names) else parts[0]
-    raise invalid_config(f'masking: there is no column "{nearest}". {suggest(nearest, schema.names)}')
-
-
-def _overlap(one: str | None, other: str | None) -> bool:
-    return one is None or other is None or f"{one}.".startswith(f"{other}.") or f"{other}.".startswith(f"{one}.")
+def _assign(fields: Sequence[str], schema: pa.Schema, rows: Rows) -> list[Masked]:
+    """What each rule masks. A column that one rule spells exactly is left to that rule by the others."""
+    found = [require_matches(field, schema.names) for field in fields]
+    masked: list[Masked] = []
+    matches = [(rule, match) for rule, some in enumerate(found) for match in some]
+    for rule, (column, path, is_exact) in sorted(matches, key=lambda pair: not pair[1].is_exact):
+        earlier = [one for one in masked if one.column == column]
+        for other in (one for one in earlier if is_exact and (covers(one.path, path) or covers(path, one.path))):
+            raise invalid_config(
+                f'masking: "{fields[other.rule]}" and "{fields[rule]}" mask the same value. Remove one.'
+            )
+        if not any(covers(one.path, path) for one in earlier):
+            masked.append(Masked(rule, column, path))
+    for field, some in zip(fields, found, strict=True):
+        _require_path(field, some, schema, rows)
+    return masked
 
 
 def _unchanged(text: pa.Array) -> pa.Array:
     return text
 
 
-def _result_type(field: pa.Field, path: str | None) -> pa.DataType:
+def _result_type(field: pa.Field, path: Path | None) -> pa.DataType:
     try:
         return Walk(_unchanged).masked(pa.nulls(0, field.type), path).type
     except pa.ArrowException:
         raise invalid_config(f'masking: "{field.name}" is {type_name(field)}, which has no text form.') from None
 
 
-def _require_path(written: str, field: pa.Field, path: str, rows: Rows) -> None:
+def _require_path(written: str, matches: Sequence[Match], schema: pa.Schema, rows: Rows) -> None:
+    """One of the columns that a rule matches must have its path, or the rule is taken for misspelt."""
+    problems = []
+    for column, path, _ in matches:
+        if path is None:
+            return
+        field, walk = schema.field(column), Walk(_unchanged)
+        _look_for(Path(path), field, walk, rows)
+        if walk.found:
+            return
+        if walk.saw_document:
+            problems.append(f'no row has the field "{written}". Check its spelling, or mask all of "{column}".')
+        elif not walk.open_ended:
+            hint = walk.hint(Path(path)) or f"The column is {type_name(field)}."
+            problems.append(f'there is no field "{written}". {hint}')
+    if problems:
+        raise invalid_config(f"masking: {problems[0]}")
+
+
+def _look_for(path: Path, field: pa.Field, walk: Walk, rows: Rows) -> None:
     _result_type(field, path)
-    walk = Walk(_unchanged)
     walk.masked(pa.nulls(0, field.type), path)
-    if walk.found or family(field.type) == "null":
+    if walk.found or not walk.open_ended or family(field.type) == "null":
         return
-    if not walk.open_ended:
-        hint = walk.hint(path) or f"The column is {type_name(field)}."
-        raise invalid_config(f'masking: there is no field "{written}". {hint}')
     for batch in rows():
         for start in range(0, batch.num_rows, _SEARCH_ROWS):
             _search(walk, batch.column(field.name)[start : start + _SEARCH_ROWS], path)
             if walk.found:
                 return
-    if walk.saw_document:
-        raise invalid_config(
-            f'masking: no row has the field "{written}". Check its spelling, or mask all of "{field.name}".'
-        )
 
 
-def _search(walk: Walk, array: pa.Array, path: str) -> None:
+def _search(walk: Walk, array: pa.Array, path: Path) -> None:
     try:
         walk.masked(array, path)
     except Exception:

@@ -1,0 +1,30 @@
+"""The rule for derived columns, applied to an output whose target has masks."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from openetl_dagster.config.steps import MaskEntry
+from openetl_dagster.core.lineage import names_shown
+from openetl_dagster.core.names import bare_name
+from openetl_dagster.flows.job import Job
+from openetl_dagster.flows.table import Origins
+from openetl_dagster.transforms.masking.matching import find_matches
+
+
+def leaks(job: Job, rules: Sequence[MaskEntry], origins: Mapping[str, Origins]) -> Iterator[tuple[int, str]]:
+    """Each unmasked column that could give a masked one away, after the number of the rule that masks that."""
+    masked = [[match.column for match in find_matches(rule.field, list(origins))] for rule in rules]
+    unmasked = [name for name in origins if not any(name in columns for columns in masked)]
+    for number, (rule, columns) in enumerate(zip(rules, masked, strict=True)):
+        secret = {(one, bare_name(name)) for column in columns for one, name in origins[column]}
+        for name in () if rule.allow_derived else unmasked:
+            if secret & _shown(job, origins[name]):
+                yield number, name
+
+
+def _shown(job: Job, origins: Origins) -> set[tuple[str, str]]:
+    """These columns of inputs, and the fields that they repeat."""
+    shown = set()
+    for input_name, name in origins:
+        reader = job.inputs.find(input_name).reader
+        shown |= {(input_name, bare) for bare in names_shown(name, reader.source.adapter.repeats if reader else {})}
+    return shown

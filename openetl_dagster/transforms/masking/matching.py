@@ -1,0 +1,71 @@
+"""Finds what a rule's `field` names. Every spelling of a name counts, since a miss would be a leak."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from openetl_dagster.config.problems import suggest
+from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.core.names import bare_name
+from openetl_dagster.core.types import find_column
+
+
+class Match(NamedTuple):
+    column: str
+    # The dotted path inside the column, in folded case. None means the whole column.
+    path: str | None
+    # Whether the rule spells the column's name as the column does, letter case aside.
+    is_exact: bool
+
+
+class Path(NamedTuple):
+    """What remains to be followed inside a column, in folded case."""
+
+    text: str
+    # What remains of the paths of other rules. A value that one of them spells exactly is left to that rule.
+    others: tuple[str, ...] = ()
+
+
+def find_matches(field: str, names: Sequence[str]) -> list[Match]:
+    """The exact match comes first. Empty if there is none of any kind."""
+    matches: list[Match] = []
+    for start, path in _splits(field):
+        exact = None if any(one.is_exact for one in matches) else find_column(names, start)
+        # A column whose own name holds the dots wins over a path.
+        if path is None or not any(one.is_exact for one in matches):
+            alike = (name for name in names if bare_name(name) == bare_name(start))
+            matches += [Match(name, path, name == exact) for name in alike]
+    return sorted(matches, key=lambda one: not one.is_exact)
+
+
+def require_matches(field: str, names: Sequence[str]) -> list[Match]:
+    if not (matches := find_matches(field, names)):
+        nearest = field if any("." in name for name in names) else field.partition(".")[0]
+        raise invalid_config(f'masking: there is no column "{nearest}". {suggest(nearest, names)}')
+    for name in (one.column for one in matches if names.count(one.column) > 1):
+        raise invalid_config(f'masking: several columns are named "{name}". Give each its own name.')
+    return matches
+
+
+def covers(outer: str | None, inner: str | None) -> bool:
+    """Whether masking the first path in a column also masks all of the second."""
+    return outer is None or (inner is not None and f"{inner}.".startswith(f"{outer}."))
+
+
+@lru_cache(maxsize=4096)
+def enter(key: str, path: Path) -> tuple[Path | None, ...]:
+    """What remains of the path after this key, which may itself hold dots: None at its end, and nothing on a miss."""
+    folded, bare = key.casefold(), bare_name(key)
+    splits = sorted(_splits(path.text), key=lambda split: split[0] != folded)
+    for start, rest in splits:
+        if bare_name(start) == bare and (start == folded or folded not in path.others):
+            others = tuple(other[len(folded) + 1 :] for other in path.others if other.startswith(f"{folded}."))
+            return (None if rest is None else Path(rest, others),)
+    return ()
+
+
+def _splits(field: str) -> Iterator[tuple[str, str | None]]:
+    """Each way to read it as a name and a path inside that, the longest name first."""
+    parts = field.split(".")
+    for length in range(len(parts), 0, -1):
+        yield ".".join(parts[:length]), ".".join(parts[length:]).casefold() if length < len(parts) else None
