@@ -119,6 +119,19 @@ def test_a_damaged_archive_stops_the_run(disk, name):
         disk.read({"in/0.csv": csv(0), f"in/{name}": DAMAGED[name]})
 
 
+def test_joined_archives_are_refused_and_a_link_in_one_is_named(disk):
+    with pytest.raises(AdapterError, match="goes on after its end"):
+        disk.read({"a.tar": tarred(TWO) + tarred({"3.csv": csv(3)})}, "a.tar")
+    (link := zipfile.ZipInfo("latest.csv")).external_attr = 0o120777 << 16
+    assert disk.read({"a.zip": zipped({"1.csv": csv(1), link: "1.csv"})}, "a.zip") == [{"id": 1}]
+    assert "latest.csv" in disk.warnings[0]
+
+
+def test_a_glob_names_the_compressed_files_that_it_misses(disk):
+    assert ids(disk.read({"in/a.csv": csv(1), "in/b.csv.gz": gzip.compress(csv(2))}, "in/*.csv")) == [1]
+    assert "in/b.csv.gz" in disk.warnings[0]
+
+
 def test_unpacking_is_limited_and_leaves_nothing_behind(disk, monkeypatch):
     (temporary := disk.workspace / "tmp").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))

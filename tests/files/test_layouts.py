@@ -105,6 +105,7 @@ def test_the_rows_of_a_feed_are_its_items(disk, kind):
         ("a.xlsx", "id\tn\n1\t2\n".encode("utf-16"), "plain text"),
         ("a.xls", "<html><table><tr><td>1</td></tr></table></html>", "HTML"),
         ("a.xls", '<?xml version="1.0"?><Workbook/>', "XML"),
+        ("a.jsonl", '[\n{"id": 1},\n{"id": 2}\n]', "Set format: json"),
         ("a.csv", "<!DOCTYPE html>\n<title>Sign in</title>\n", "HTML"),
     ],
 )

@@ -1,5 +1,6 @@
 """What the file target writes, and what it does about crashes and edits."""
 
+import errno
 import os
 from datetime import date
 
@@ -77,6 +78,31 @@ def test_nothing_comes_between_the_renames_of_a_commit(workspace, monkeypatch):
     assert calls[start : start + 4] == ["replace", "replace", "replace", "unlink"]
     found = pq.read_table(workspace / "out/t", columns=["id", "day"]).sort_by("id").to_pydict()
     assert found == {"id": [1, 2, 3], "day": [date(2026, 3, day) for day in (3, 4, 2)]}
+
+
+def test_a_commit_that_was_cut_short_is_not_read_as_a_source_until_it_is_finished(disk, monkeypatch):
+    workspace, rename = disk.workspace, os.replace
+
+    def write():
+        workspace.pipeline(file("in.csv"), file("out/t.parquet") | {"upsert": {"keys": ["id"]}}, **DAILY)
+        workspace.sync()
+
+    def fail_at_the_second(source, path):
+        if "03-02" in str(path):
+            raise OSError(errno.EIO, "cut short")
+        rename(source, path)
+
+    give(workspace, (1, 2), (2, 2))
+    write()
+    give(workspace, (1, 1))
+    with monkeypatch.context() as patch, pytest.raises(AdapterError, match="cut short"):
+        patch.setattr(os, "replace", fail_at_the_second)
+        write()
+    disk.pipeline("out/t", error_handling={"max_retries": 0})
+    with pytest.raises(AdapterError, match="not finished"):
+        disk.sync()
+    write()
+    assert disk.read({}, "out/t") == [{"id": 1, "day": "2026-03-01"}, {"id": 2, "day": "2026-03-02"}]
 
 
 def test_a_run_with_nothing_to_load_removes_what_a_killed_one_left(workspace):

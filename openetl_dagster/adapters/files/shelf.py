@@ -49,6 +49,13 @@ def is_among(table: str, paths: Iterable[str]) -> bool:
     return any(path.startswith(root) and naming.covers(path.removeprefix(root)) for path in paths)
 
 
+def manifests_of(paths: Iterable[str]) -> set[str]:
+    """Where their tables' manifests would be, for those of the paths that are named like our partitions."""
+    found = (re.fullmatch(r"(.*/)?([^/]+)/[^/]*_(?:hour|day|week|month)=[^/]*/data(\.[^/]+)", path) for path in paths)
+    tables = {(one[1] or "", one[2] + one[3]) for one in found if one}
+    return {f"{folder}{Naming(PurePosixPath(name)).hidden}/{MANIFEST}" for folder, name in tables}
+
+
 class Draft(NamedTuple):
     id: str
     signature: str

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -13,12 +14,15 @@ from pyarrow.fs import FileInfo, FileType, LocalFileSystem
 
 from openetl_dagster.adapters.files.config import PACKINGS, FileConfig
 from openetl_dagster.adapters.files.loaded import LoadedFiles
+from openetl_dagster.adapters.files.manifest import Manifest
 from openetl_dagster.adapters.files.readers import estimate_rows, plan_files
 from openetl_dagster.adapters.files.readers.archives import Unpacker
 from openetl_dagster.adapters.files.readers.base import File
 from openetl_dagster.adapters.files.readers.folders import with_folder_columns
 from openetl_dagster.adapters.files.readers.listing import Selection, refuse_mixed_formats
 from openetl_dagster.adapters.files.readers.table import FileTable
+from openetl_dagster.adapters.files.shelf import manifests_of
+from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.source import ORIGIN, Batches, Changes, Query, Shape, Source
 from openetl_dagster.core.types import family
 
@@ -63,7 +67,21 @@ class FileSource(Source[FileConfig]):
         if not (files := self.selection.files(self.warn)):
             raise self.selection.not_found()
         refuse_mixed_formats(files, self.config.path)
+        for path in manifests_of(file.path for file in files) if len(files) > 1 else ():
+            if (content := self.content(path)) and Manifest.parse(content, path).upcoming:
+                raise AdapterError(
+                    f"A load into {self.config.path} is not finished, so its files may hold a row twice. "
+                    "Wait for the pipeline that writes them, or run it again if it was killed.",
+                    ErrorCode.DOWNLOAD_FAILED,
+                    retryable=True,
+                )
         return files
+
+    def content(self, path: str) -> bytes | None:
+        """Of a small file beside the data. None if there is none that may be read."""
+        with suppress(OSError):
+            return Path(path).read_bytes()
+        return None
 
     @cached_property
     def files(self) -> list[File]:

@@ -44,6 +44,15 @@ class S3Files(FileSource):
     def selection(self) -> KeySelection:
         return KeySelection(self._bucket, self.config)
 
+    def content(self, path: str) -> bytes | None:
+        try:
+            found = self._bucket.find("get_object", path)
+        except AdapterError as error:
+            if error.code != ErrorCode.AUTHENTICATION_FAILED:
+                raise
+            return None
+        return bytes(found["Body"]) if found else None
+
     def holds(self, table: str, identity: str) -> bool:
         key = identity.removeprefix(self._bucket.identity(""))
         return key != identity and self.selection.holds(f"{ROOT}/{key}")

@@ -1,6 +1,7 @@
 """Unpacks archives, and the compressed files that cannot be read as a stream, into a temporary folder."""
 
 import lzma
+import stat
 import tarfile
 import zipfile
 import zlib
@@ -93,7 +94,9 @@ class Unpacker:
                 for entry in archive.infolist():
                     if entry.flag_bits & 1:
                         raise file.error("the archive is locked by a password. Unpack it.")
-                    if not entry.filename.endswith(("/", "\\")):
+                    if stat.S_ISLNK(entry.external_attr >> 16):
+                        self._warn(f"Not read: {file.name}/{entry.filename}, which is a link.")
+                    elif not entry.filename.endswith(("/", "\\")):
                         yield entry.filename, archive.open(entry)
             return
         with tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictHeader) as tar:
@@ -103,8 +106,9 @@ class Unpacker:
                 elif not member.isdir():
                     self._warn(f"Not read: {file.name}/{member.name}, which is a link or no regular file.")
         # A checksum of the whole stands at the end of the compressed stream.
-        while stream.read(_CHUNK_BYTES):
-            pass
+        while rest := stream.read(_CHUNK_BYTES):
+            if rest.strip(b"\0"):
+                raise file.error("the archive goes on after its end, as where several were joined. Pack it again.")
 
     @contextmanager
     def _opened(self, file: File) -> Iterator[IO[bytes]]:

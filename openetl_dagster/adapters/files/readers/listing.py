@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType
 
-from openetl_dagster.adapters.files.config import EXTENSIONS, FileConfig, extension_of
+from openetl_dagster.adapters.files.config import ARCHIVES, EXTENSIONS, PACKINGS, FileConfig, extension_of
 from openetl_dagster.adapters.files.readers.base import File, Kind
 from openetl_dagster.adapters.files.readers.kinds import KINDS, is_note, looks_like_data
 from openetl_dagster.adapters.files.shelf import is_among
@@ -160,14 +160,14 @@ class Selection:
         """Its name. Raises if it may hold rows that the user expects."""
         name, is_known = self.name(info.path), extension_of(info.base_name) in KINDS
         if info.base_name.startswith((".", "_")):
-            return name + "/" * (info.type == FileType.Directory)
+            return name + "/" if info.type == FileType.Directory else name
         if info.type == FileType.Directory:
             if is_known:
                 raise invalid_config(f"{name} is a folder, not a file. Set path to it, or add it to exclude.")
             return name + "/"
         if not info.is_file and self._is_data(info.base_name):
             raise invalid_config(f"{name} is a broken link, or no regular file. Repair it, or add it to exclude.")
-        # A file of a known format is here only because `format` chose another.
+        # A file of a known format is here only because `format` or the pattern chose others.
         if info.is_file and not is_known and looks_like_data(self.file(info, "csv")):
             raise invalid_config(
                 f"{name} looks like data, but its name tells no format that can be read ({', '.join(EXTENSIONS)}). "
@@ -243,11 +243,14 @@ def _is_worth_naming(entry: FileInfo, parts: Parts) -> bool:
         is_reached = parts[0] == _ANY_DEPTH or _fits(name, parts[0])
         return is_reached and not any(_after(name, parts, is_folder=True))
     is_marker = name.startswith((".", "_")) and extension_of(name) not in KINDS
-    return set(parts[:-1]) <= {_ANY_DEPTH} and _fits(name, last) and not is_marker
+    # `*.csv` does not select orders.csv.gz, which its author may not expect.
+    path = PurePosixPath(name)
+    fits = _fits(name, last) or (path.suffix.lower() in PACKINGS | ARCHIVES and _fits(path.stem, last))
+    return set(parts[:-1]) <= {_ANY_DEPTH} and fits and not is_marker
 
 
 def _is_iceberg_metadata(entry: FileInfo) -> bool:
-    return entry.base_name.endswith((".metadata.json", ".metadata.json.gz", "-m0.avro"))
+    return str(entry.base_name).endswith((".metadata.json", ".metadata.json.gz", "-m0.avro"))
 
 
 def _is_glob(part: str) -> bool:

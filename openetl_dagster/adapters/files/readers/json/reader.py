@@ -113,6 +113,8 @@ def _lines(file: File, encoding: str | None) -> Generator[Record, None, None]:
         try:
             return _record(line, DECODER.decode(text), text)
         except (RecursionError, ValueError, ArithmeticError) as error:
+            if line == 1 and text.lstrip().startswith("["):
+                raise file.error("this is a JSON array, not JSON Lines. Set format: json.", 1) from None
             return Record(line, {}, len(text), text, problem(error))
 
     line, rest = 1, ""
