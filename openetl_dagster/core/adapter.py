@@ -23,6 +23,12 @@ if TYPE_CHECKING:
 
 Action = Literal["download", "upload"]
 WILDCARD = "*"
+# The first format of checkpoints hashes these config keys even where they have their defaults. Never add to them.
+_ALWAYS_IN_CHECKPOINTS = {
+    "as_text", "bucket", "custom_query", "date_format", "decimal", "delimiter", "empty_rows", "encoding",
+    "endpoint_url", "escape", "format", "header", "id", "null_values", "path", "prefix", "quote", "records",
+    "schema_", "sheet", "skip_below_header", "skip_footer", "skip_rows", "table", "tables", "types",
+}  # fmt: skip
 
 
 class Category(StrEnum):
@@ -111,6 +117,11 @@ class AdapterConfig(Model):
     def local_files(self, directory: Path, table: str, action: Action) -> list[Path]:
         """Files on this machine that a run must have to itself while it uses the table."""
         return []
+
+    def checkpoint_settings(self) -> dict[str, Any]:
+        """What a checkpoint is tied to. A key that a release adds counts only once it is set, and so discards none."""
+        given = self.model_dump(exclude_defaults=True)
+        return {key: value for key, value in self.model_dump().items() if key in given or key in _ALWAYS_IN_CHECKPOINTS}
 
     def other_connections(self) -> "list[tuple[Connection[Any], int]]":
         """For each credential that a source reads with besides its own, the most that it has open at once."""

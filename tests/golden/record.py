@@ -256,6 +256,14 @@ def test_every_step(workspace, release, serve, orders):
     release.save("every-step")
 
 
+def test_two_spellings(workspace, release, serve):
+    serve(None)
+    folder.write(workspace / "inbox/a.csv", "id,email,E-Mail\n1,ada@example.com,ada@example.com\n")
+    workspace.pipeline(file("inbox/*.csv") | {"masking": STEPS["masking"]}, sqlite("t"), cdc={})
+    release.run()
+    release.save("two-spellings")
+
+
 def test_checkpoint_in_a_file(workspace, release, serve):
     server = serve("postgresql")
     folder.write(workspace / "numbers.csv", numbers("new"))
