@@ -266,3 +266,14 @@ def test_a_mail_is_never_sent_twice(gmail, send):
         with pytest.raises(AdapterError, match=message):
             send(*rows)
     assert [mail["To"] for mail in gmail.sent] == ["a@example.com", "b@example.com"]
+
+
+@pytest.mark.parametrize("other", ["snippet", "payload", "raw"])
+def test_a_masked_body_cannot_arrive_through_a_field_that_repeats_it(workspace, read, column, other):
+    masks = [{"field": name, "type": "redact"} for name in ("body", other)]
+    read(keys={}, fields=["id", "body", other], masking=masks[:1])
+    with pytest.raises(AdapterError, match=f'"{other}" is made from "body"'):
+        workspace.sync()
+    read(keys={}, fields=["id", "body", other], masking=masks)
+    workspace.sync()
+    assert column() == IDS and len(set(column(other))) == 1

@@ -169,6 +169,7 @@ ADAPTER = api_adapter(
     ChartMogulConfig,
     {"api_key": ApiKey},
     source=f"{__name__}.source:ChartMogulSource",
+    repeats={"address": ("country", "state", "city", "zip"), "external_ids": ("external_id",)},
     target=f"{__name__}.target:ChartMogulTarget",
     source_rules=_source_rules,
     aliases=("chartmogul-adapter",),

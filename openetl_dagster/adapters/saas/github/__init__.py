@@ -74,6 +74,9 @@ def _source_rules(plan: "Plan") -> Findings:
     yield from frequent_sensor(plan, "30s", "each probe uses one of GitHub's 5,000 requests an hour")
 
 
+_USER_LISTS = ("followers", "following", "gists", "starred", "subscriptions", "organizations", "repos", "events")
+_USER_URLS = ("url", "html_url", "received_events_url", *(f"{name}_url" for name in _USER_LISTS))
+
 ADAPTER = api_adapter(
     "github",
     "GitHub",
@@ -81,6 +84,7 @@ ADAPTER = api_adapter(
     GitHubConfig,
     {"api_key": ApiKey, "oauth2": OAuthClient},
     source=f"{__name__}.source:GitHubSource",
+    repeats={"full_name": ("name",), **dict.fromkeys(_USER_URLS, ("login",))},
     target=f"{__name__}.target:GitHubTarget",
     source_rules=_source_rules,
 )

@@ -30,6 +30,7 @@ MESSAGE = {
 HEADERS = {"subject": "Subject", "from": "From", "to": "To", "cc": "Cc", "bcc": "Bcc", "messageId": "Message-ID"}
 # These cost three times as much, so only a pipeline that names them gets them.
 CONTENT = {"body": "text", "html": "text", "attachments": "json", "payload": "json"}
+_TEXTS = ("body", "html", "snippet")
 EVENTS = ("messagesAdded", "labelsAdded", "labelsRemoved", "messagesDeleted")
 
 _read = partial(Download, scopes=scope("gmail.readonly"))
@@ -176,6 +177,10 @@ ADAPTER = api_adapter(
     GmailConfig,
     {"oauth2": OAuthClient},
     source=f"{__name__}.source:GmailSource",
+    repeats={
+        **dict.fromkeys(_TEXTS, _TEXTS),
+        **dict.fromkeys(("payload", "raw"), (*_TEXTS, *HEADERS, "attachments", "payload", "raw")),
+    },
     target=f"{__name__}.target:GmailTarget",
     source_rules=_source_rules,
     aliases=("gmail-adapter",),

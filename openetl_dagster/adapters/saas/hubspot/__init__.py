@@ -105,6 +105,14 @@ ADAPTER = api_adapter(
     HubSpotConfig,
     {"oauth2": OAuthClient, "api_key": ApiKey},
     source=f"{__name__}.source:HubSpotSource",
+    repeats={
+        "hs_full_name_or_email": ("firstname", "lastname", "email"),
+        "hs_email_domain": ("email",),
+        "hs_calculated_phone_number": ("phone",),
+        "hs_searchable_calculated_phone_number": ("phone",),
+        "hs_calculated_mobile_number": ("mobilephone",),
+        "hs_searchable_calculated_mobile_number": ("mobilephone",),
+    },
     target=f"{__name__}.target:HubSpotTarget",
     source_rules=_source_findings,
 )

@@ -180,6 +180,12 @@ ADAPTER = api_adapter(
     TwitterConfig,
     {"oauth2": OAuthClient, "api_key": ApiKey},
     source=f"{__name__}.source:TwitterSource",
+    repeats={
+        "text": ("note_tweet",),
+        "note_tweet": ("text",),
+        "entities": ("text", "note_tweet", "description", "url"),
+        "includes": ("author_id", "in_reply_to_user_id"),
+    },
     target=f"{__name__}.target:TwitterTarget",
     source_rules=_source_findings,
     aliases=("x",),

@@ -166,6 +166,7 @@ ADAPTER = api_adapter(
     XeroConfig,
     {"oauth2": OAuthClient},
     source=f"{__name__}.source:XeroSource",
+    repeats={"DateString": ("Date",), "DueDateString": ("DueDate",)},
     target=f"{__name__}.target:XeroTarget",
     source_rules=_source_rules,
     target_rules=lambda plan: _organisation_rules(plan.target.config, "target"),

@@ -133,6 +133,7 @@ ADAPTER = api_adapter(
     ZohoConfig,
     {"oauth2": OAuthClient},
     source=f"{__name__}.source:ZohoSource",
+    repeats={"Full_Name": ("First_Name", "Last_Name")},
     target=f"{__name__}.target:ZohoTarget",
     source_rules=_source_findings,
 )
