@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from openetl_dagster.core.source import Batches
 from openetl_dagster.core.spool import Spool
@@ -102,6 +104,8 @@ class ChangeSet:
         newest = f"SELECT max(place) AS place FROM keys {current} GROUP BY {key}"
         select = f"SELECT place FROM keys ANTI JOIN ({newest}) USING (place) WHERE {present}"
         count = -(-len(self) // KEYS_AT_ONCE)
+        if count == 1 and self._has_distinct_keys():
+            return
         with embedded.workbench() as database, closing(Spool()) as parts:
             for batch in self._numbered_keys(names):
                 labels = database.from_arrow(batch).select(f"(hash({key}) % {count})::int").to_arrow_table()[0]
@@ -114,6 +118,12 @@ class ChangeSet:
                     rows.insert_into("keys") if index else rows.create("keys")
                 yield from embedded.stream(database, select, KEYS_AT_ONCE)
                 database.execute("DROP TABLE keys")
+
+    def _has_distinct_keys(self) -> bool:
+        """Whether one column alone shows that, which saves starting a database."""
+        batch, *others = islice(self._numbered_keys(list(self.key)), 2)
+        columns = () if others else batch.columns[: len(self.key)]
+        return any(pc.count_distinct(column).as_py() == len(self) for column in columns)
 
     def _numbered_keys(self, names: list[str]) -> Batches:
         start, fields = 0, list(dict.fromkeys([*self.key, *filter(None, [self.version])]))
