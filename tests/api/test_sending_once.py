@@ -148,3 +148,9 @@ def test_rows_are_not_sent_again_when_their_file_gets_another_name(workspace, ho
     assert workspace.cli("uploads", "forget", "p", "--table", "april").status == 0
     send(renamed, key="id")
     assert [row["id"] for _, row in hook.received] == [1, 2, 2, 1]
+
+
+def test_a_200_whose_status_is_error_is_a_refusal(hook, send):
+    hook.reply = lambda request: {"status": "error", "message": "No such list"}
+    with pytest.raises(AdapterError, match="refused a row: No such list"):
+        send("n\n1\n")

@@ -3,7 +3,7 @@
 import pytest
 
 from openetl_dagster.core.errors import AdapterError
-from tests.api.test_reading import ALL
+from tests.api.test_reading import ALL, CURSOR
 from tests.support.api import Response
 
 CHANGES = {
@@ -80,3 +80,35 @@ def test_a_steady_total_or_the_setting_saves_the_second_read(workspace, shop, re
     read(path, paging=paging, key="id")
     workspace.sync()
     assert (loaded(), len(shop.requests)) == (ALL, 6)
+
+
+def test_a_numeric_watermark_passes_no_edit_that_the_read_missed(workspace, shop, read, loaded):
+    def reply(request):
+        rows = [row for row in shop.rows if row["ms"] > int(request.query.get("since", 0))]
+        rows = [row for row in rows if row["id"] > int(request.query.get("after", 0))]
+        return {"data": rows[:10], "next": rows[9]["id"] if rows[10:] else None}
+
+    def edit():
+        shop.rows[0].update(name="edited", ms=50_000)
+        shop.rows[15].update(ms=60_000)
+
+    shop.rows, shop.reply = [shop.row(number, ms=number) for number in range(1, 24)], reply
+    read("/fixed", {"cdc": {"tracking_column": "ms"}}, key="id", paging=CURSOR, incremental={"since": "since"})
+    shop.fault(edit, after=1)
+    assert [workspace.sync().metrics.extracted_count for _ in range(3)] == [23, 23, 1]
+    assert loaded() == listed(shop)
+
+
+def test_a_key_in_another_letter_case_still_merges_what_a_shift_repeats(workspace, shop, read, loaded):
+    read("/page", {"target": {"mode": "append"}}, paging={"type": "page"}, key="ID")
+    shop.fault(lambda: CHANGES["inserted"](shop), after=2)
+    workspace.sync()
+    assert loaded() == listed(shop)
+
+
+def test_with_no_key_rows_that_a_numeric_watermark_reads_again_are_appended_once(workspace, shop, read, loaded):
+    shop.rows = [shop.row(number, ms=number * 7 % 24 * 5000) for number in range(1, 24)]
+    read("/link", {"cdc": {"tracking_column": "ms"}})
+    for _ in range(2):
+        workspace.sync()
+    assert loaded() == ALL

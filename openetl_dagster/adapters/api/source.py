@@ -19,7 +19,7 @@ from openetl_dagster.adapters.api.service import Download, Parent
 from openetl_dagster.adapters.api.shifts import rechecked
 from openetl_dagster.adapters.api.spans import Records, Span, bound_params, read_span
 from openetl_dagster.adapters.api.table import RecordTable
-from openetl_dagster.adapters.api.watermarks import Position, next_watermark, span_to_read
+from openetl_dagster.adapters.api.watermarks import Counts, Position, next_watermark, span_to_read
 from openetl_dagster.config.filters import Filter
 from openetl_dagster.config.pipeline import SourceConnector
 from openetl_dagster.core.adapter import Connection
@@ -167,8 +167,10 @@ class ApiSource(Source[ApiConfigT]):
         fetch = self._fetch(download, ask, before)
         fetch.delete = table.delete if deletes else fetch.delete
         fetch.leave = table.delete
+        counts = Counts(download)
         with closing(self.pages(fetch)) as pages:
             for rows in pages:
+                counts.add(rows)
                 table.add(rows)
                 if fetch.limit is not None and len(table) >= fetch.limit and not download.keeps_limit:
                     break
@@ -179,6 +181,7 @@ class ApiSource(Source[ApiConfigT]):
         prunes = fetch.replaces is not None or (deletes and (is_whole or fetch.window is not None))
         started = fetch.started - timedelta(seconds=self.client.lag)
         watermark = next_watermark(table, download, self.cdc, before, started) if not ask.window else None
+        watermark = counts.capped(watermark, before, fetch.state)
         was_quiet = before is not None and before.watermark == watermark
         position = Position(watermark=watermark, started=started, was_quiet=was_quiet, state=fetch.state)
         return Delta(

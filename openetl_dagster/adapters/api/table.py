@@ -35,7 +35,7 @@ class RecordTable:
         strict: bool = False,
     ) -> None:
         """A column of `known`, from an earlier sync, keeps its type where the values allow."""
-        self._refuse, self._strict = refuse, set(declared) if strict else set()
+        self._key, self._refuse, self._strict = key, refuse, set(declared) if strict else set()
         earlier = {field.name: field for field in known or () if family(field.type) != "null"}
         # The type that each column gets, for as long as its values fit.
         self._types = {name: family(f.type) for name, f in earlier.items() if family(f.type) in INSTANTS} | {
@@ -76,7 +76,11 @@ class RecordTable:
                 self._refuse(batch)
             else:
                 raise batch
-        if len(self._changes.schema) > MAX_COLUMNS:
+        names = self._changes.schema.names
+        # A key may be written in another letter case than the records have it.
+        spellings = {name.casefold(): name for name in names} | {name: name for name in names}
+        self._changes.key = tuple(spellings.get(name, spellings.get(name.casefold(), name)) for name in self._key)
+        if len(names) > MAX_COLUMNS:
             raise AdapterError(
                 f"The records have over {MAX_COLUMNS:,} fields, which is the limit.", ErrorCode.DOWNLOAD_FAILED
             )

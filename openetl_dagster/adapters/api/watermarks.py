@@ -1,5 +1,6 @@
 """Where an endpoint's next sync starts."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -21,6 +22,7 @@ from openetl_dagster.core.types import family, require_column
 
 # A search index or a replica shows a change a little after its stamp.
 _SHOWS_WITHIN = timedelta(minutes=5)
+_HIGHEST = "highest"
 
 
 class Position(Stored):
@@ -33,6 +35,35 @@ class Position(Stored):
     @classmethod
     def of(cls, data: Any) -> "Position | None":
         return None if data is None else cls.parse(dumps(data), "The API's position")
+
+
+class Counts:
+    """Watches a cursor that is a number, whose watermark no clock can cap.
+
+    A row can change after its page was read, and get a lower number than a row on a later page.
+    """
+
+    def __init__(self, download: Download) -> None:
+        self._name = None if download.key == (download.cursor,) else download.cursor
+        self._top_of_first_page: int | None = None
+        self._last: int | None = None
+        self._ascends = True
+
+    def add(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        if self._name and (values := [value for row in rows if type(value := row.get(self._name)) is int]):
+            if self._last is None:
+                self._top_of_first_page = max(values)
+            self._ascends &= values == sorted(values) and (self._last is None or self._last <= values[0])
+            self._last = values[-1]
+
+    def capped(self, watermark: str | None, before: Position | None, state: dict[str, Any]) -> str | None:
+        """Unless rows come in the cursor's order, only a number that was there at the start of the read is safe."""
+        earlier = state.pop(_HIGHEST, None)
+        if watermark is None or self._top_of_first_page is None or self._ascends or not watermark.isdecimal():
+            return watermark
+        state[_HIGHEST] = max(int(watermark), earlier or 0)
+        known = (self._top_of_first_page, earlier, before and before.watermark)
+        return str(max(int(one) for one in known if one is not None))
 
 
 def span_to_read(

@@ -23,7 +23,8 @@ def failure_in(item: Any, path: str | None) -> str | None:
         if (value := dig(item, one)) and value is not ABSENT:
             return value if isinstance(value, str) else dumps(value)
     status = item.get("status")
-    failed = False in (item.get("ok"), item.get("success")) or (type(status) is int and 400 <= status < 600)
+    is_refusal = status in ("error", "ERROR") or (type(status) is int and 400 <= status < 600)
+    failed = is_refusal or False in (item.get("ok"), item.get("success"))
     return str(item.get("message") or "it failed") if failed and not path else None
 
 
