@@ -235,7 +235,7 @@ class Loading:
                 return staging, False
         if is_long and streams and (parts := ResumableRead(self.source, query, settings.every)).is_possible:
             staging = begin(self.target, replace(load, resumable=True))
-            settings_used = [self.plan.source.config.model_dump(), signature_of(self.plan.steps), load.keys]
+            settings_used = [self.plan.source.config.checkpoint_settings(), signature_of(self.plan.steps), load.keys]
             parts.stage(
                 feed, staging, store, fingerprint(settings_used, repr(query), encode_schema(feed.chain.schemas[0]))
             )
@@ -274,6 +274,7 @@ class Loading:
             progress=progress,
             steps=steps,
             masks=mask_fingerprints(self.plan),
+            masks_all_spellings=True,
             found_columns={index: encode_schema(schema) for index, schema in chain.found.items()},
         )
 

@@ -6,9 +6,11 @@ from openetl_dagster.config.filters import all_of, conditions
 from openetl_dagster.config.pipeline import Mode
 from openetl_dagster.core.adapter import Adapter
 from openetl_dagster.core.errors import AdapterError, invalid_config
+from openetl_dagster.core.names import bare_name
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.selection import Request
 from openetl_dagster.core.target import TableStatus
+from openetl_dagster.core.types import find_column
 
 
 def write_mode(plan: Plan, *, has_key: bool) -> Mode:
@@ -84,6 +86,20 @@ def check_masks(plan: Plan, status: TableStatus) -> None:
             f'The mask of "{name}", or its key, is not the one that {plan.target.place} was written with. '
             "Put it back, or run with --full-refresh to rebuild the table and its rejects."
         )
+    is_replaced = state.mode == "replace" and not plan.pipeline.partitions
+    if masks and not state.masks_all_spellings and not is_replaced:
+        _check_spellings(plan, [column.name for column in status.columns()], list(masks))
+
+
+def _check_spellings(plan: Plan, columns: list[str], fields: list[str]) -> None:
+    """Masking such a column from here on would leave its old values in the clear, and change it if it is a key."""
+    masked = {column for field in fields if (column := find_column(columns, field))}
+    for column in masked:
+        for other in (one for one in columns if one not in masked and bare_name(one) == bare_name(column)):
+            raise invalid_config(
+                f'{plan.target.place} holds "{other}" unmasked, although the mask of "{column}" covers that spelling '
+                "too. Run with --full-refresh to rebuild the table and its rejects."
+            )
 
 
 def not_ours(place: str) -> AdapterError:

@@ -91,5 +91,7 @@ class TableState(Stored):
     # The signature of the steps, and each mask's fingerprint by its field.
     steps: str = ""
     masks: dict[str, str] = Field(default_factory=dict)
+    # False if the rows were written by a release whose masks covered only one spelling of a name.
+    masks_all_spellings: bool = False
     # The Arrow schema after each step that finds its columns in the rows, by the step's number.
     found_columns: dict[int, str] = Field(default_factory=dict)

@@ -124,7 +124,8 @@ class Sync:
         # The target's keys are read back, before any row is staged.
         compares_keys = self.request.window or (cdc and cdc.include_deletes and not self.plan.follows)
         writing = max(sessions, 1 + SOURCE_CONNECTIONS) if compares_keys else sessions
-        return [(self._source_connection, reading), (self._target_connection, writing)]
+        others = self.plan.source.config.other_connections()
+        return [(self._source_connection, reading), (self._target_connection, writing), *others]
 
     def _find(self, source: Source[Any]) -> AdapterError | None:
         """An inbox whose files were all loaded and moved away is no error, if the target shows that."""

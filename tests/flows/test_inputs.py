@@ -65,3 +65,11 @@ def test_a_name_in_an_error_stays_as_the_user_wrote_it(workspace):
     assert 'file_schema declares "a bool cannot" as integer' in workspace.fail()
     write_flow(workspace, "out", "in", op("equality", input_column="options.size", output_column="size"))
     assert 'no column "options.size"' in workspace.fail(status=2)
+
+
+def test_an_outputs_inputs_and_target_share_a_credentials_connections(workspace, source):
+    inputs = {"t": place(None, {"source": postgres("source", table="t")}, id="integer")}
+    write_project(workspace, inputs, {"out": place(None, {"target": postgres("source")}, id="integer")})
+    write_flow(workspace, "out", "t")
+    workspace.vault(source=source.credential | {"max_connections": 2})
+    assert "needs 3 connections" in workspace.fail()
