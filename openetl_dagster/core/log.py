@@ -7,7 +7,7 @@ any other read.
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -29,6 +29,7 @@ from openetl_dagster.core.upkeep import Verdict, opened_target, state_of
 Mark = dict[str, Any]
 # What a log's reader has open beside the source's own connections.
 LOG_CONNECTIONS = 2
+_TABLE_KEYS = {"table", "index"}
 
 
 class Position(Stored):
@@ -64,6 +65,8 @@ class Follower:
     # The table's last position, even if a full refresh or a changed pipeline has made it void.
     last: Position | None = None
     observer: Observer = field(default_factory=Observer)
+    # Tells apart the targets that have one name, such as two files in one folder. Empty where it is not known.
+    target: str = ""
 
 
 class Log(ABC):
@@ -125,6 +128,10 @@ class Log(ABC):
     def probe(self) -> str:
         """Changes with new entries about the table, and now and then without, so that a quiet table keeps up."""
 
+    def protect_source(self) -> None:
+        """Undoes any setup of ours that has come to harm the source. Called when a sync is refused."""
+        return
+
     # A server that keeps its log until it is told otherwise has the next two.
 
     def acknowledge(self, mark: Mark) -> None:
@@ -157,7 +164,10 @@ class LogSource(Source[ConfigT]):
             # Whatever changes after a backfill is in the log.
             return Delta()
         log, since, now = self.open_log(ask.table), Position.of(ask.position), datetime.now(UTC)
-        _refuse([*log.server_problems(), *log.table_problems()])
+        problems = [*log.server_problems(), *log.table_problems()]
+        if problems and not ask.dry_run:
+            log.protect_source()
+        _refuse(problems)
         log.is_whole = since is None
         mark = log.catch_up(since.mark if since else None, dry_run=ask.dry_run)
         self.log = log
@@ -201,7 +211,14 @@ def follower_of(
 ) -> Follower:
     server = server_of(target.credentials) if target.credentials else target.directory
     name = fingerprint(plan.pipeline.id, plan.target.adapter.id, server, getattr(target.config, "schema_", None))
-    return Follower(name, run, position_of(state), observer)
+    overridden = {
+        key for one in plan.pipeline.overrides.values() for key in (one.get("target") or {}).get("config") or ()
+    }
+    # The tables of a pipeline share their log even where overrides send them to different places.
+    if overridden - _TABLE_KEYS:
+        return Follower(name, run, position_of(state), observer)
+    place = plan.target.config.place(target.directory, "{table}", "upload")
+    return Follower(name, run, position_of(state), observer, fingerprint(place))
 
 
 @contextmanager
@@ -225,6 +242,14 @@ def settle(plan: Plan, connection: Connection[Any], follower: Follower, committe
                 log.release()
     except AdapterError as error:
         follower.observer.warning(f"The rows are loaded, but the source still keeps their log. {error.message}")
+
+
+def abandon(plan: Plan, connection: Connection[Any], follower: Follower) -> None:
+    """After a failed sync. The next try of a first sync reads the whole table, so it needs no log that is kept now."""
+    if plan.reads_log and follower.last is None:
+        # What stays is named by `test-connection`, and the sync's own error matters more.
+        with suppress(AdapterError), opened_log(plan, connection, follower) as log:
+            log.release()
 
 
 def release(plan: Plan, connection: Connection[Any], follower: Follower) -> None:

@@ -1,6 +1,7 @@
 """PostgreSQL's log: values, schema changes, the shared slot, and what setup refuses."""
 
 import shutil
+import subprocess
 import threading
 from pathlib import Path
 from unittest import mock
@@ -21,7 +22,7 @@ from openetl_dagster.project.connections import try_connections
 from openetl_dagster.project.project import Project
 from tests.orchestration.test_automation import Daemon
 from tests.support.servers import PASSWORD, postgres_server, wait_until
-from tests.support.workspace import Workspace, postgres
+from tests.support.workspace import Workspace, duck, postgres
 
 LOG = {"method": "log"}
 RANDOM_TEXT = "(SELECT string_agg(md5(random()::text), '') FROM generate_series(1, 3200))"
@@ -70,13 +71,21 @@ def two_tables(workspace, source):
     sync(workspace, "a", "b")
 
 
-def sync(workspace, *tables):
+@pytest.fixture(scope="module")
+def own_server():
+    """May be stopped, and has a synchronous standby that never comes."""
+    with postgres_server("-c synchronous_standby_names=nobody -c synchronous_commit=local") as server:
+        yield server
+
+
+def sync(workspace, *tables, **request):
     """Some tables in one run, without the time that Dagster takes."""
     project = Project.load(workspace.config)
     vault = project.open_vault()
     with RunScope() as scope:
-        for plan in (plan for plan in project.plans["p"] if plan.name in tables):
-            one = Sync(plan, plan.source.connection(vault), plan.target.connection(vault), Observer(), Request())
+        for plan in (plan for plans in project.plans.values() for plan in plans if plan.name in tables):
+            connections = plan.source.connection(vault), plan.target.connection(vault)
+            one = Sync(plan, *connections, Observer(), Request(**request))
             one.scope = scope
             one.run()
 
@@ -181,42 +190,66 @@ def test_partitions_that_come_and_go(workspace, source, target):
         assert rows(target) == rows(source)
 
 
-def test_a_commit_that_is_logged_but_not_yet_visible_is_not_skipped(workspace, source, target):
-    with postgres_server("-c synchronous_standby_names=nobody -c synchronous_commit=local") as server:
-        source = server.database()
-        workspace.vault(source=source, target=target)
-        source.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
-        follow(workspace)
-        workspace.sync()
-        writer = threading.Thread(target=source.sql, args=["SET synchronous_commit = on; INSERT INTO t VALUES (2)"])
-        writer.start()
-        waiting = "FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
-        wait_until(lambda: source.sql(f"SELECT pid {waiting}"))
-        source.sql("SET synchronous_commit = off; INSERT INTO t VALUES (3)")
-        workspace.sync()
-        assert target.sql("SELECT id FROM t ORDER BY 1") == [(1,), (3,)]
-        source.sql(f"SELECT pg_cancel_backend(pid) {waiting}")
-        writer.join()
-        workspace.sync()
-        assert rows(target) == rows(source)
+def test_a_commit_that_is_logged_but_not_yet_visible_is_not_skipped(workspace, own_server, target):
+    source = own_server.database()
+    workspace.vault(source=source, target=target)
+    source.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
+    follow(workspace)
+    workspace.sync()
+    writer = threading.Thread(target=source.sql, args=["SET synchronous_commit = on; INSERT INTO t VALUES (2)"])
+    writer.start()
+    waiting = "FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+    wait_until(lambda: source.sql(f"SELECT pid {waiting}"))
+    source.sql("SET synchronous_commit = off; INSERT INTO t VALUES (3)")
+    workspace.sync()
+    assert target.sql("SELECT id FROM t ORDER BY 1") == [(1,), (3,)]
+    source.sql(f"SELECT pg_cancel_backend(pid) {waiting}")
+    writer.join()
+    workspace.sync()
+    assert rows(target) == rows(source)
 
-        # The same server, restored from a copy of its disk.
-        source.sql("CHECKPOINT")
-        server.stop()
-        shutil.copytree(f"{server.folder}/data", workspace / "backup")
-        server.start()
-        source.sql("INSERT INTO t VALUES (4)")
-        workspace.sync()
-        server.stop()
-        for file in (path for path in (workspace / "backup").rglob("*") if path.is_file()):
-            live = Path(server.folder, "data", file.relative_to(workspace / "backup"))
-            if file.name != "postmaster.pid" and live.exists():
-                shutil.copyfile(file, live)
-        server.start()
-        source.sql("INSERT INTO t SELECT generate_series(10, 999)")
-        assert "restored to a time before the last sync" in workspace.fail()
-        workspace.sync(full_refresh=True)
-        assert rows(target) == rows(source)
+
+def test_a_server_that_is_put_back_from_a_copy_of_its_disk_stops_the_run(workspace, own_server, target):
+    server, source = own_server, own_server.database()
+    workspace.vault(source=source, target=target)
+    # A pipeline for each history: a change that the restore undoes, one before the copy, and none at all.
+    names = {"undone": ["undone"], "quiet": ["quiet"], "still": ["idle", "still"]}
+    workspace.pipelines(
+        *(
+            {"id": id_, "source": postgres("source", tables=tables), "target": postgres("target"), "cdc": LOG}
+            for id_, tables in names.items()
+        )
+    )
+    tables = [table for some in names.values() for table in some]
+    for table in tables:
+        source.sql(f"CREATE TABLE {table} (id int PRIMARY KEY); INSERT INTO {table} VALUES (1)")
+    sync(workspace, *tables)
+    source.sql("INSERT INTO quiet VALUES (2)")
+    sync(workspace, "quiet")
+    source.sql("CHECKPOINT")
+    server.stop()
+    subprocess.run(["cp", "-a", "data", "copy"], cwd=server.folder, check=True)
+    server.start()
+    source.sql("INSERT INTO undone VALUES (2); CREATE TABLE noise AS SELECT generate_series(1, 5000)")
+    sync(workspace, *tables)
+    server.stop()
+    Path(server.folder, "data").rename(Path(server.folder, "lost"))
+    Path(server.folder, "copy").rename(Path(server.folder, "data"))
+    server.start()
+    source.sql("INSERT INTO quiet VALUES (3); INSERT INTO still VALUES (3)")
+    source.sql("CREATE TABLE noise AS SELECT generate_series(1, 20000)")
+    # This table is right, and must not move the slot past the change of the other.
+    sync(workspace, "idle")
+    for table in ("undone", "quiet", "still"):
+        with pytest.raises(AdapterError, match=r"restored to a time before the last sync.*--full-refresh"):
+            sync(workspace, table)
+    sync(workspace, "quiet", full_refresh=True)
+    source.sql("INSERT INTO quiet VALUES (4)")
+    # A crash alone is no restore, although the slot goes back to where it was last saved.
+    server.stop()
+    server.start()
+    sync(workspace, "quiet")
+    assert rows(target, "quiet") == rows(source, "quiet")
 
 
 def test_a_table_joins_only_after_the_writers_that_it_had(workspace, source, target, table):
@@ -254,9 +287,9 @@ def test_the_slot_passes_other_tables_log_and_a_run_decodes_it_once(workspace, s
     # An empty target is read whole every time.
     source.sql("DELETE FROM b")
     sync(workspace, "a", "b")
-    # 200 MB, in values that are not compressed.
+    # Several files of log, in values that are not compressed.
     source.sql("CREATE TABLE noise (v text); ALTER TABLE noise ALTER v SET STORAGE EXTERNAL")
-    source.sql("INSERT INTO noise SELECT repeat('x', 1000000) FROM generate_series(1, 200); DROP TABLE noise")
+    source.sql("INSERT INTO noise SELECT repeat('x', 1000000) FROM generate_series(1, 40); DROP TABLE noise")
     written, peeks, peek = now(source), [], Slot.peek
     source.sql("CHECKPOINT")
     monkeypatch.setattr(Slot, "peek", lambda *arguments: peeks.append(1) or peek(*arguments))
@@ -282,6 +315,24 @@ def test_the_tables_of_a_run_show_one_moment_unless_one_is_truncated(
     meanwhile.append("TRUNCATE b; INSERT INTO b VALUES (3, '3')")
     sync(workspace, "a", "b")
     assert (rows(target, "a"), rows(target, "b")) == ([("(1,2)",), ("(2,2)",)], [("(3,3)",)])
+
+
+def test_a_run_that_loses_its_snapshot_fails(workspace, source, target, two_tables, monkeypatch):
+    acknowledge = Slot.acknowledge
+
+    def after_each_table(*arguments):
+        acknowledge(*arguments)
+        holders = "FROM pg_stat_activity WHERE datname = current_database() AND state = 'idle in transaction'"
+        source.sql(f"SELECT pg_terminate_backend(pid, 10000) {holders}")
+        source.sql("UPDATE a SET v = '2'; UPDATE b SET v = '2'")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Slot, "acknowledge", after_each_table)
+        with pytest.raises(AdapterError, match="held this run's snapshot was lost"):
+            sync(workspace, "a", "b")
+    assert rows(target, "a") == rows(target, "b") == [("(1,x)",), ("(2,y)",)]
+    sync(workspace, "a", "b")
+    assert rows(target, "a") == rows(target, "b") == [("(1,2)",), ("(2,2)",)]
 
 
 @pytest.mark.parametrize("type_", ["text", "money"], ids=["binary", "text"])
@@ -377,6 +428,17 @@ def test_two_projects_with_one_pipeline_id_have_a_slot_each_and_a_moved_one_keep
     assert len(slots(source)) == 2
 
 
+def test_two_files_in_one_folder_have_a_slot_each(workspace, source):
+    source.sql("CREATE TABLE t (id int PRIMARY KEY)")
+    for count in (1, 2):
+        source.sql(f"INSERT INTO t VALUES ({count})")
+        for path in ("one.duckdb", "two.duckdb"):
+            workspace.pipeline(postgres("source", table="t"), duck(path=path), cdc=LOG)
+            assert workspace.sync().metrics.extracted_count == 1
+            assert workspace.duck("SELECT max(id), count(*) FROM t", file=path) == [(count, count)]
+    assert len(slots(source)) == 2
+
+
 @pytest.mark.parametrize(
     "loss",
     [
@@ -412,6 +474,36 @@ def test_a_table_with_no_replica_identity_never_joins_a_publication(workspace, s
     source.sql("UPDATE t SET id = 5 WHERE id = 1")
     workspace.sync()
     assert rows(target) == [("(2)",), ("(5)",)]
+
+
+def test_a_table_that_loses_its_key_leaves_the_publication(workspace, source, target, table):
+    source.sql("ALTER TABLE t DROP CONSTRAINT t_pkey")
+    with pytest.raises(AdapterError, match="no replica identity"):
+        workspace.sync()
+    source.sql("UPDATE t SET v = 'possible again'")
+    source.sql("ALTER TABLE t ADD PRIMARY KEY (id)")
+    workspace.sync()
+    assert rows(target) == rows(source)
+
+
+def test_a_publication_that_filters_rows_is_refused(workspace, source, target, table):
+    source.sql(f"ALTER PUBLICATION {min(slots(source))} SET TABLE t WHERE (id > 1)")
+    with pytest.raises(AdapterError, match="leaves out rows") as refusal:
+        workspace.sync()
+    source.sql("DELETE FROM t WHERE id = 1")
+    source.sql(refusal.value.message.partition("Run: ")[2])
+    workspace.sync()
+    assert rows(target) == rows(source)
+
+
+def test_a_slot_that_is_older_than_its_publication_is_made_again(workspace, source, target, two_tables):
+    (name,) = slots(source)
+    source.sql(f"DROP PUBLICATION {name}")
+    source.sql("DELETE FROM a WHERE id = 1")
+    source.sql(f"CREATE PUBLICATION {name}")
+    follow(workspace, "a", "b", error_handling={"retry_interval": "1ms"})
+    sync(workspace, "a", "b", full_refresh=True)
+    assert rows(target, "a") == [("(2,y)",)]
 
 
 def test_an_identity_index_is_the_key(workspace, source, target):
@@ -478,6 +570,14 @@ def test_test_connection_names_server_settings(workspace, target):
         workspace.vault(source=server.admin, target=target)
         follow(workspace, "*")
         said = " ".join(workspace.cli("test-connection").stderr.split())
+        # Amazon RDS has this role, and lets nobody alter the system or give a role REPLICATION.
+        server.admin.sql(f"CREATE ROLE rds_replication; CREATE ROLE app LOGIN PASSWORD '{PASSWORD}'")
+        credential = server.admin.credential
+        credential["credentials"]["username"] = "app"
+        workspace.vault(source=credential, target=target)
+        on_rds = " ".join(workspace.cli("test-connection").stderr.split())
+    assert "rds.logical_replication = 1 in the parameter group" in on_rds and "GRANT rds_replication TO app;" in on_rds
+    assert "ALTER SYSTEM" not in on_rds and "ALTER ROLE" not in on_rds
     assert "ALTER SYSTEM SET wal_level = logical;" in said and "ALTER SYSTEM SET max_replication_slots = 10;" in said
 
 
@@ -523,3 +623,12 @@ def test_a_slot_that_was_left_behind_is_named_with_the_statement_that_drops_it(w
     workspace.pipeline(postgres("source", table="t"), id="other")
     assert "openetl_renamed_" in workspace.cli("test-connection").stderr
     assert try_connections(workspace / "none.yaml", None, None, "postgresql", "source")[0].warnings
+
+
+def test_a_first_sync_that_fails_keeps_no_log(workspace, source, target):
+    source.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
+    target.sql("CREATE TABLE t (id int PRIMARY KEY, required text NOT NULL)")
+    follow(workspace, target={"mode": "upsert"})
+    with pytest.raises(AdapterError, match="required"):
+        workspace.sync()
+    assert not slots(source) and not published(source)

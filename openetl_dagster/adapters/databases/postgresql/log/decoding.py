@@ -32,9 +32,11 @@ class Pass:
     expected: Witness | None = None
     witness: Witness | None = None
     latest: dict[int, int] = field(default_factory=dict)
+    # By table, the last commit before `since` that changed it.
+    skipped: dict[int, Witness] = field(default_factory=dict)
     _columns: dict[int, list[Attribute]] = field(default_factory=dict)
-    # The commit of the transaction that the last messages left open, and whether it is wanted.
-    _open: tuple[int, bool] | None = None
+    # The commit's place and time of the transaction that the last messages left open, and whether it is wanted.
+    _open: tuple[int, int, bool] | None = None
 
     def skim(self, batches: Batches) -> Self:
         deque(self.changes(batches, []), maxlen=0)
@@ -59,13 +61,23 @@ class Pass:
             self.expected = None
         if seen.any():
             self.witness = int(begun.commits[seen][-1]), int(begun.times[seen][-1])
-        commit, is_wanted = self._open or (0, False)
         transaction = np.cumsum(is_begin)
-        commits, wanted = (
-            np.append(commit, begun.commits)[transaction],
-            np.append(is_wanted, seen & is_new)[transaction],
+        commits, times, wanted = (
+            np.append(carried, values)[transaction]
+            for carried, values in zip(
+                self._open or (0, 0, False), (begun.commits, begun.times, seen & is_new), strict=True
+            )
         )
-        self._open = int(commits[-1]), bool(wanted[-1])
-        changed, last = np.unique(messages.tables[~is_begin][::-1], return_index=True)
-        self.latest.update(zip(changed.tolist(), commits[~is_begin][::-1][last].tolist(), strict=True))
+        self._open = int(commits[-1]), int(times[-1]), bool(wanted[-1])
+        for table, number in _last_of_each(messages.tables, ~is_begin):
+            self.latest[table] = int(commits[number])
+        for table, number in _last_of_each(messages.tables, ~is_begin & (commits < self.since)):
+            self.skipped[table] = int(commits[number]), int(times[number])
         return np.asarray(wanted)
+
+
+def _last_of_each(tables: np.ndarray, among: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Each table with the number of its last message."""
+    numbers = np.flatnonzero(among)[::-1]
+    found, first = np.unique(tables[numbers], return_index=True)
+    return zip(found.tolist(), numbers[first].tolist(), strict=True)

@@ -7,7 +7,7 @@ from openetl_dagster.adapters.databases.postgresql.log.decoding import Pass, Wit
 from openetl_dagster.adapters.databases.postgresql.log.slot import Slot
 from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import ErrorCode
+from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.log import RunScope
 from openetl_dagster.core.source import Batches
 from openetl_dagster.core.spool import Spool
@@ -18,6 +18,7 @@ SERVER_TIME = "extract(epoch FROM clock_timestamp())::float8"
 class Moment:
     def __init__(self, connection: Connection[PostgresConfig], slot: Slot, run: RunScope) -> None:
         session = run.enter_context(closing(PostgresSession(connection, ErrorCode.DOWNLOAD_FAILED)))
+        self._session = session
         self._spool = run.enter_context(closing(Spool()))
         self.taken: float = session.scalar(f"SELECT {SERVER_TIME}")
         session.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
@@ -31,9 +32,21 @@ class Moment:
     def messages(self) -> Batches:
         return self._spool.batches()
 
-    def new_pass(self, since: int, expected: Witness | None, tables: list[int]) -> Pass:
+    def check(self) -> None:
+        """Raises if the snapshot has ended with its connection."""
+        try:
+            self._session.scalar("SELECT 1")
+        except AdapterError:
+            raise AdapterError(
+                "The connection that held this run's snapshot was lost, so this table cannot be read at the same "
+                "moment as the tables before it. Run again to bring all tables to one moment.",
+                ErrorCode.DOWNLOAD_FAILED,
+            ) from None
+
+    def new_pass(self, since: int, witness: Witness | None, expected: Witness | None, tables: list[int]) -> Pass:
         """`whole`, which is done already, if another could find nothing more."""
-        if expected in self.proven and all(self.whole.latest.get(table, -1) < since for table in tables):
+        known = min(since - 1, witness[0]) if witness else -1
+        if expected in self.proven and all(self.whole.latest.get(table, -1) <= known for table in tables):
             return self.whole
         return Pass(since, self.end, self.whole.sees, expected)
 

@@ -1,7 +1,7 @@
 """Finds the changed rows of one table in its pipeline's slot, and reads them."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, nullcontext
 from functools import reduce
 from typing import TYPE_CHECKING
 
@@ -29,6 +29,9 @@ from openetl_dagster.core.types import encode_schema, family
 if TYPE_CHECKING:
     from openetl_dagster.adapters.databases.postgresql.source import PostgresSource
 
+# The log counts microseconds from the year 2000.
+_EPOCH_SECONDS = 946_684_800
+
 
 class Place(BaseModel):
     server: str
@@ -44,6 +47,14 @@ class Place(BaseModel):
     storage: dict[int, str]
     # Arrays that travel as text.
     irregular: list[str] = []
+    # The expression of each virtual column, which can change without a rewrite.
+    virtual: dict[str, str] = {}
+
+    def has_met(self, commit: Witness) -> bool:
+        """Whether a commit that lies before `lsn` was there at the time. After a restore, new ones reuse old places."""
+        if self.witness:
+            return commit[0] <= self.witness[0]
+        return commit[1] / 1e6 + _EPOCH_SECONDS <= self.taken
 
 
 class PostgresLog(KeyedLog):
@@ -60,6 +71,13 @@ class PostgresLog(KeyedLog):
 
     def table_problems(self) -> Iterator[str]:
         return tables.table_problems(self.session, self.table, self.followed_key(), self.slot.name)
+
+    def protect_source(self) -> None:
+        found = tables.pieces(self.session, self.table)
+        if any(tables.write_problems(self.session, found, self.slot.name)) and self.slot.leave(found[0].oid):
+            self.follower.observer.warning(
+                f'"{self.table}" was taken out of {self.slot.name}, since that publication made its writes fail.'
+            )
 
     def place(self, mark: Mark) -> str:
         return lsn_text(mark["lsn"])
@@ -79,7 +97,7 @@ class PostgresLog(KeyedLog):
         self._keys = KeySql(self.session, self.key_schema())
         pieces = tables.pieces(self.session, self.table)
         now = self._place(pieces)
-        if before and now.columns != before.columns:
+        if before and (now.columns != before.columns or not before.virtual.items() <= now.virtual.items()):
             self.reread("its columns have changed")
         if before and not before.storage.items() <= now.storage.items():
             self.reread("it was truncated or rewritten, or has lost a partition")
@@ -112,7 +130,7 @@ class PostgresLog(KeyedLog):
     def probe(self) -> str:
         self.key, pieces = self.followed_key(), tables.pieces(self.session, self.table)
         now = self._place(pieces)
-        return repr((sensor.probe(self.slot, list(now.storage)), now.columns, now.storage))
+        return repr((sensor.probe(self.slot, list(now.storage)), now.columns, now.storage, *now.virtual.values()))
 
     def acknowledge(self, mark: Mark) -> None:
         self.slot.name = mark["slot"]
@@ -135,6 +153,9 @@ class PostgresLog(KeyedLog):
             member=self.slot.members().get(pieces[0].oid, ("",))[0],
             columns=fingerprint(encode_schema(schema), self._attributes, self.key),
             storage={piece.oid: piece.storage for piece in pieces},
+            virtual={
+                f"{piece.oid}/{name}": fingerprint(sql) for piece in pieces for name, sql in piece.virtual.items()
+            },
         )
 
     def _start_of(self, before: Place | None) -> int:
@@ -156,20 +177,31 @@ class PostgresLog(KeyedLog):
         place = Place.model_validate(last.mark)
         if (place.server, place.member) != (slot.server, members[oid][0]):
             return None
-        with _or_alone():
-            if slot.name not in run.kept:
+        if slot.name not in run.kept:
+            try:
                 run.kept[slot.name] = Moment(self.source.connection, slot, run)
-        moment: Moment | None = run.kept.setdefault(slot.name, None)
+            except AdapterError as error:
+                # A table that is read by itself says what became of the slot, or makes a new one.
+                if error.retryable or (slot.confirmed() is not None and not slot.is_stale()):
+                    raise
+                run.kept[slot.name] = None
+        moment: Moment | None = run.kept[slot.name]
         return moment if moment and place.taken < moment.taken else None
 
     def _pin(self, moment: Moment | None) -> Moment | None:
         """Gives the moment back if the table can be read as it was then."""
         if moment:
-            with _or_alone():
+            try:
                 self.source.pin(self.table, moment.exported)
-                # A snapshot does not hide a later TRUNCATE or ALTER.
-                if tables.structure(self.session, self.table) == tables.structure(self.slot.session, self.table):
-                    return moment
+            except AdapterError:
+                moment.check()
+                raise
+            # A snapshot does not hide a later TRUNCATE or ALTER.
+            if tables.structure(self.session, self.table) == tables.structure(self.slot.session, self.table):
+                return moment
+            self.follower.observer.warning(
+                f'"{self.table}" was altered during this run, so it is read at a later moment than the other tables.'
+            )
             self.session.execute("ROLLBACK")
         self.source.pin(self.table)
         return None
@@ -179,7 +211,7 @@ class PostgresLog(KeyedLog):
         since, witness = (before.lsn, before.witness) if before else (0, None)
         expected = witness if witness and witness[0] >= confirmed else None
         if moment:
-            now.taken, end, found = moment.taken, moment.end, moment.new_pass(since, expected, oids)
+            now.taken, end, found = moment.taken, moment.end, moment.new_pass(since, witness, expected, oids)
         else:
             ((snapshot, now.taken),) = self.session.rows(f"SELECT txid_current_snapshot(), {SERVER_TIME}")
             end = self.slot.end(flush=not dry_run)
@@ -189,13 +221,14 @@ class PostgresLog(KeyedLog):
                 for change in found.changes(moment.messages() if moment else self.slot.peek(end, oids), oids):
                     self._take(*change)
         except AdapterError as error:
-            if not self.slot.is_stale(error):
+            if error.retryable or not self.slot.is_stale():
                 raise
             if before:
                 raise lost(f"The publication {self.slot.name} was dropped for a time") from None
             self.slot.drop()
             raise AdapterError("The slot was older than its publication.", ErrorCode.UNKNOWN, retryable=True) from None
-        if found.expected or (end < since and not dry_run):
+        skipped = [found.skipped[oid] for oid in oids if oid in found.skipped]
+        if found.expected or (end < since and not dry_run) or (before and not all(map(before.has_met, skipped))):
             raise lost("The server was restored to a time before the last sync")
         if moment:
             moment.proven.add(expected)
@@ -237,13 +270,3 @@ class PostgresLog(KeyedLog):
                 return before.irregular
             self.reread("an array has more dimensions than before")
         return self.source.irregular_arrays(query, schema)
-
-
-@contextmanager
-def _or_alone() -> Iterator[None]:
-    """The table is then read by itself, which will name any fault that is its own too."""
-    try:
-        yield
-    except AdapterError as error:
-        if error.retryable:
-            raise

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.databases.postgresql import PostgresConfig, decoding
 from openetl_dagster.adapters.databases.postgresql.log import leftovers, pgoutput
+from openetl_dagster.adapters.databases.postgresql.log.tables import create_publication
 from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
 from openetl_dagster.core.adapter import WILDCARD, Connection
 from openetl_dagster.core.errors import AdapterError, ErrorCode
@@ -21,10 +22,11 @@ from openetl_dagster.core.store import Store, open_store
 
 _LONGEST_WAIT_SECONDS = 600
 _SEGMENT_BYTES = 2**24
-_PUBLISHES_GENERATED = 180000
 _CANCELLED, _UNDEFINED = "57014", "42704"
 # In place of a position: the table has left, but only someone else may take it out of the publication.
 _RELEASED = "released"
+# The notes that say when the server last started, and which target the slot is for.
+_STARTED, _TARGET = "started", "target"
 
 
 def lsn_text(number: int) -> str:
@@ -42,16 +44,20 @@ class Slot:
         assert connection.pipeline is not None
         self._connection, self._pipeline, self._observer = connection, connection.pipeline, follower.observer
         self.session = PostgresSession(connection, ErrorCode.DOWNLOAD_FAILED)
-        self.server: str = self.session.scalar(
-            "SELECT system_identifier || '/' || oid FROM pg_control_system(), pg_database "
-            "WHERE datname = current_database()"
+        ((server, self._started),) = self.session.rows(
+            "SELECT system_identifier || '/' || oid, extract(epoch FROM pg_postmaster_start_time())::text "
+            "FROM pg_control_system(), pg_database WHERE datname = current_database()"
         )
+        self.server: str = server
+        self._target = follower.target
         self.prefix = leftovers.prefix_of(connection.pipeline.id)
         self.name = self.prefix + fingerprint(follower.name, self.server, self.session.schema)[:12]
         # A project that has moved keeps its slot.
         last = follower.last.mark if follower.last else {}
         if last.get("server") == self.server and re.fullmatch(r"openetl_\w+", last["slot"], re.ASCII):
             self.name = last["slot"]
+        elif self._target:
+            self._avoid_other_targets()
 
     def close(self) -> None:
         self.session.close()
@@ -64,8 +70,8 @@ class Slot:
         session, key = self.session, self.session.lock_key(self.name)
         # The statement of a run that was killed may outlive its lock.
         is_free = f"SELECT NOT EXISTS (SELECT {self._slot} AND active)"
-        while not session.scalar(f"SELECT pg_try_advisory_lock({key})"):
-            time.sleep(0.05)
+        lock = f"SELECT pg_try_advisory_lock({key})"
+        wait_for(lambda: session.scalar(lock), f"the slot {self.name}", self._observer, silent_for=5)
         wait_for(lambda: session.scalar(is_free), f"the slot {self.name}", self._observer)
         yield
         session.execute(f"SELECT pg_advisory_unlock({key})")
@@ -93,17 +99,23 @@ class Slot:
             is_sound = self.confirmed() is not None
             # The publication must be older than anything that the slot decodes.
             if not session.rows(f"SELECT {self._publication}"):
-                is_new = session.connection.info.server_version >= _PUBLISHES_GENERATED
-                options = " WITH (publish_generated_columns = stored)" * is_new
-                session.execute(f"CREATE PUBLICATION {self.name}{options}")
+                session.execute(create_publication(session, self.name))
             if tables[0] not in self.members():
                 session.execute(f"ALTER PUBLICATION {self.name} ADD TABLE {self._relation(tables[0])}")
             if not is_sound:
                 self._create()
             member = self.members()[tables[0]][0]
+            self.note({_TARGET: self._target or None})
         if self.notes().get(member, _RELEASED) == _RELEASED:
             self.note({member: None})
             self._await_writers(tables)
+
+    def leave(self, table: int) -> bool:
+        """Takes the table out of the publication, if it is there and we may. If it comes back, it is read whole."""
+        if table not in self.members() or not self._owns_publication():
+            return False
+        self.session.execute(f"ALTER PUBLICATION {self.name} DROP TABLE {self._relation(table)}")
+        return True
 
     def end(self, *, flush: bool) -> int:
         """No commit that can be seen by now lies beyond this."""
@@ -116,27 +128,34 @@ class Slot:
 
     def peek(self, end: int, tables: list[int] | None) -> Batches:
         """Moves nothing. Messages about other tables are cut to their head. None stands for all tables."""
-        name, data = self.session.literal(self.name), "data"
+        data = "data"
         if tables is not None:
             ids = ", ".join(f"int4send({oid}::oid::int4)" for oid in tables)
             data = (
                 f"CASE WHEN get_byte(data, 0) = {pgoutput.BEGIN} OR substring(data FROM 2 FOR 4) "
                 f"= ANY (ARRAY[{ids}]::bytea[]) THEN data ELSE substring(data FOR {pgoutput.HEAD_BYTES}) END"
             )
-        select = (
-            f"SELECT {data} FROM pg_logical_slot_peek_binary_changes({name}, '{lsn_text(end)}', NULL, "
-            f"'proto_version', '1', 'publication_names', {name}) WHERE get_byte(data, 0) IN {tuple(pgoutput.KINDS)}"
-        )
+        select = f"SELECT {data} FROM {self._changes(end)} WHERE get_byte(data, 0) IN {tuple(pgoutput.KINDS)}"
         return decoding.fetch(self.session, None, select, pa.schema({"data": pa.binary()}))
 
-    def is_stale(self, error: AdapterError) -> bool:
-        """Whether decoding failed since the publication is younger than the slot."""
-        return f'publication "{self.name}"' in error.message or error.context.get("sqlstate") == _UNDEFINED
+    def is_stale(self) -> bool:
+        """Whether decoding fails since the publication is younger than the slot."""
+        # Decodes again, since the driver that streams the log does not give an error's code.
+        try:
+            self.session.rows(f"SELECT count(*) FROM {self._changes(self.end(flush=False))}")
+        except AdapterError as error:
+            return error.context.get("sqlstate") == _UNDEFINED
+        return False
 
     def acknowledge(self, member: str, lsn: int) -> None:
         with self.held():
-            self.note({member: str(lsn)})
             notes = self.notes()
+            # A server that has started again may have been restored, so each table must check the log before it goes.
+            is_restarted = notes.get(_STARTED, self._started) != self._started
+            doubted = {one: "0" for one, note in notes.items() if is_restarted and one.isdigit() and note != _RELEASED}
+            changed = {**doubted, member: str(lsn), _STARTED: self._started}
+            self.note({**changed, _TARGET: self._target or None})
+            notes |= changed
             floor = min((int(notes.get(one, 0)) for one in self._remaining()), default=0)
             confirmed = self.confirmed()
             if confirmed is None or floor <= confirmed:
@@ -175,6 +194,18 @@ class Slot:
 
     def note(self, notes: dict[str, str | None]) -> None:
         self._store.put(self._space, notes)
+
+    def _avoid_other_targets(self) -> None:
+        """The name does not tell two files in one folder apart, so the second of them gets a name of its own."""
+        own = self.prefix + fingerprint(self.name, self._target)[:12]
+        rows = self.session.rows(f"SELECT pubname FROM pg_publication WHERE pubname IN ('{self.name}', '{own}')")
+        if (own,) in rows or (rows and self.notes().get(_TARGET, self._target) != self._target):
+            self.name = own
+
+    def _changes(self, end: int) -> str:
+        name = self.session.literal(self.name)
+        options = f"'proto_version', '1', 'publication_names', {name}"
+        return f"pg_logical_slot_peek_binary_changes({name}, '{lsn_text(end)}', NULL, {options})"
 
     def _remaining(self, stays: Callable[[str], bool] = lambda name: True) -> list[str]:
         """Takes out the tables that the pipeline no longer names. If one comes back, it is read whole."""

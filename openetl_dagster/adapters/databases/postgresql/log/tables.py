@@ -7,6 +7,7 @@ from openetl_dagster.adapters.databases.postgresql.session import PostgresSessio
 
 # From here on a partitioned table can be published.
 _OLDEST_VERSION = 130000
+_WITH_GENERATED = "publish_generated_columns = stored"
 _IDENTITY = (
     "ARRAY(SELECT attname::text FROM pg_index, unnest(indkey[0:indnkeyatts - 1]) WITH ORDINALITY k (number, place), "
     "pg_attribute WHERE indrelid = c.oid AND attrelid = c.oid AND attnum = number AND indimmediate AND indisvalid "
@@ -26,15 +27,24 @@ class Piece:
     identity: list[str]
     # Changes when rows come or go in a way that the log leaves out: a rewrite, TRUNCATE, or an attachment.
     storage: str
+    # Its generated columns with their expressions, on a server where they matter to a publication.
+    stored: dict[str, str]
+    virtual: dict[str, str]
 
 
 def pieces(session: PostgresSession, table: str) -> list[Piece]:
     """The table itself comes first."""
+    stored, virtual = (
+        "(SELECT coalesce(jsonb_object_agg(attname, pg_get_expr(adbin, adrelid)), '{}') FROM pg_attrdef "
+        "JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum) WHERE adrelid = c.oid "
+        f"AND attgenerated = '{kind}' AND {_checks_generated(session)})"
+        for kind in "sv"
+    )
     rows = session.rows(
         f"WITH RECURSIVE tree (id, link) AS (SELECT {session.literal(session.relation(table))}::regclass::oid, '' "
         "UNION SELECT inhrelid, link || '/' || i.xmin FROM pg_inherits i JOIN tree ON inhparent = id) "
         "SELECT c.oid, format('%I.%I', nspname, relname), relkind, relpersistence = 'p', relreplident = 'f', "
-        f"{_IDENTITY}, relfilenode || link FROM tree JOIN pg_class c ON c.oid = id "
+        f"{_IDENTITY}, relfilenode || link, {stored}, {virtual} FROM tree JOIN pg_class c ON c.oid = id "
         "JOIN pg_namespace n ON n.oid = relnamespace ORDER BY link <> '', c.oid"
     )
     return [Piece(*row) for row in rows]
@@ -58,7 +68,7 @@ def server_problems(session: PostgresSession, slot: str) -> Iterator[str]:
         yield "The log needs PostgreSQL 13 or later."
         return
     name = session.literal(slot)
-    ((user, database, standby, level, slots, is_full, replicates, creates, publishes),) = session.rows(
+    ((user, database, standby, level, slots, is_full, replicates, creates, publishes, is_rds),) = session.rows(
         "SELECT quote_ident(current_user), quote_ident(current_database()), pg_is_in_recovery(), "
         "current_setting('wal_level'), current_setting('max_replication_slots')::int, "
         f"(SELECT count(*) FILTER (WHERE slot_name <> {name}) FROM pg_replication_slots) "
@@ -66,19 +76,25 @@ def server_problems(session: PostgresSession, slot: str) -> Iterator[str]:
         "EXISTS (SELECT FROM pg_roles WHERE rolname = current_user AND (rolsuper OR rolreplication) "
         "OR rolname = 'rds_replication' AND pg_has_role(oid, 'MEMBER')), "
         "has_database_privilege(current_database(), 'CREATE'), "
-        f"(SELECT pubinsert AND pubupdate AND pubdelete FROM pg_publication WHERE pubname = {name})"
+        f"(SELECT pubinsert AND pubupdate AND pubdelete FROM pg_publication WHERE pubname = {name}), "
+        "to_regrole('rds_replication') IS NOT NULL"
     )
+
+    def setting(name: str, value: object) -> str:
+        if is_rds:
+            return f"Set {name} = {value} in the parameter group, and reboot the instance."
+        return f"Run: ALTER SYSTEM SET {name} = {value}; and restart the server."
+
     if standby:
         yield "This server is a standby. Point the credential at the primary."
     if level != "logical":
-        yield f"wal_level is {level}. Run: ALTER SYSTEM SET wal_level = logical; and restart the server."
+        step = setting("rds.logical_replication", 1) if is_rds else setting("wal_level", "logical")
+        yield f"wal_level is {level}. {step}"
     if is_full:
-        yield (
-            f"No replication slot is free. Run: ALTER SYSTEM SET max_replication_slots = {slots + 10}; "
-            "and restart the server."
-        )
+        yield f"No replication slot is free. {setting('max_replication_slots', slots + 10)}"
     if not replicates:
-        yield f"The user may not read the log. Run: ALTER ROLE {user} REPLICATION;"
+        grant = f"GRANT rds_replication TO {user};" if is_rds else f"ALTER ROLE {user} REPLICATION;"
+        yield f"The user may not read the log. Run: {grant}"
     if publishes is None and not creates:
         yield f"The user may not create a publication. Run: GRANT CREATE ON DATABASE {database} TO {user};"
     if publishes is False:
@@ -97,33 +113,68 @@ def table_problems(session: PostgresSession, table: str, key: tuple[str, ...], s
         # Or a partition that is made later could not be updated.
         yield f"{root.relation} is partitioned, and has no replica identity. {_add_key(root)}"
         return
+    harms = list(write_problems(session, [root, *others], slot))
+    yield from harms
     for piece in (one for one in (root, *others) if one.kind == "r"):
-        full = f"ALTER TABLE {piece.relation} REPLICA IDENTITY FULL;"
         if not piece.is_logged:
             yield f"{piece.relation} is unlogged. Run: ALTER TABLE {piece.relation} SET LOGGED;"
-        if piece.has_full_identity:
-            continue
-        if not piece.identity:
-            yield (
-                f"{piece.relation} has no replica identity, so in a publication its updates and deletes would fail. "
-                f"{_add_key(piece)} or: {full}"
-            )
-        elif not set(key) <= set(piece.identity):
-            yield f"The log does not give ({', '.join(key)}) for a deleted row of {piece.relation}. Run: {full}"
-    ((user, owner, reads, owns, is_published),) = session.rows(
-        "SELECT quote_ident(current_user), relowner::regrole::text, has_any_column_privilege(oid, 'SELECT'), "
-        "pg_has_role(relowner, 'USAGE'), EXISTS (SELECT FROM pg_publication_rel JOIN pg_publication p "
-        f"ON p.oid = prpubid WHERE pubname = {session.literal(slot)} AND prrelid = c.oid) "
-        f"FROM pg_class c WHERE oid = {root.oid}"
+        if piece.identity and not set(key) <= set(piece.identity):
+            step = "Let its primary key reach the target." if piece.virtual else f"Run: {_use_full(piece)}"
+            yield f"The log does not give ({', '.join(key)}) for a deleted row of {piece.relation}. {step}"
+    ((user, owner, reads, owns, is_published, is_filtered),) = session.rows(
+        "SELECT quote_ident(current_user), relowner::regrole::text, has_any_column_privilege(c.oid, 'SELECT'), "
+        # As JSON, since servers before version 15 have neither row filters nor column lists.
+        "pg_has_role(relowner, 'USAGE'), prrelid IS NOT NULL, jsonb_strip_nulls(to_jsonb(r)) ?| '{prqual,prattrs}' "
+        "FROM pg_class c LEFT JOIN pg_publication_rel r ON prrelid = c.oid "
+        f"AND prpubid = (SELECT oid FROM pg_publication WHERE pubname = {session.literal(slot)}) "
+        f"WHERE c.oid = {root.oid}"
     )
+    add, drop = (f"ALTER PUBLICATION {slot} {verb} TABLE {root.relation};" for verb in ("ADD", "DROP"))
     if not reads:
         yield f"The user may not read {root.relation}. Run: GRANT SELECT ON {root.relation} TO {user};"
-    if not owns and not is_published:
+    if is_filtered:
+        yield f"The publication leaves out rows or columns of {root.relation}. Run: {drop} {add}"
+    # Nobody is told to publish a table whose writes would then fail.
+    if not owns and not is_published and not harms:
         exists = session.rows(f"SELECT FROM pg_publication WHERE pubname = {session.literal(slot)}")
         yield (
             f"Only its owner, {owner}, may publish {root.relation}. As a superuser, run: "
-            f"{'' if exists else f'CREATE PUBLICATION {slot}; '}ALTER PUBLICATION {slot} ADD TABLE {root.relation};"
+            f"{'' if exists else f'{create_publication(session, slot)}; '}{add}"
         )
+
+
+def write_problems(session: PostgresSession, found: list[Piece], slot: str) -> Iterator[str]:
+    """What makes the server refuse the application's own updates and deletes while the table is published."""
+    for piece in (one for one in found if one.kind == "r"):
+        fails = "so in a publication its updates and deletes would fail"
+        if piece.has_full_identity and piece.virtual:
+            yield (
+                f'{piece.relation} has REPLICA IDENTITY FULL and the virtual column "{min(piece.virtual)}", {fails}. '
+                f"Give it a primary key, and run: ALTER TABLE {piece.relation} REPLICA IDENTITY DEFAULT;"
+            )
+        elif not piece.has_full_identity and not piece.identity:
+            other = "" if piece.virtual else f" or: {_use_full(piece)}"
+            yield f"{piece.relation} has no replica identity, {fails}. {_add_key(piece)}{other}"
+        elif any(piece.has_full_identity or name in piece.identity for name in piece.stored) and session.rows(
+            f"SELECT FROM pg_publication WHERE pubname = {session.literal(slot)} AND pubgencols <> 's'"
+        ):
+            yield (
+                f"The replica identity of {piece.relation} has a generated column that is not published, {fails}. "
+                f"Run: ALTER PUBLICATION {slot} SET ({_WITH_GENERATED});"
+            )
+
+
+def create_publication(session: PostgresSession, name: str) -> str:
+    return f"CREATE PUBLICATION {name}" + f" WITH ({_WITH_GENERATED})" * _checks_generated(session)
+
+
+def _checks_generated(session: PostgresSession) -> bool:
+    """Whether the server demands that the generated columns of a replica identity are published."""
+    return session.connection.info.server_version >= 180000
+
+
+def _use_full(piece: Piece) -> str:
+    return f"ALTER TABLE {piece.relation} REPLICA IDENTITY FULL;"
 
 
 def _add_key(piece: Piece) -> str:
