@@ -15,6 +15,7 @@ import requests
 
 from openetl_dagster.adapters.documents.elasticsearch import client
 from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.testing.rig import Rig, Store
 from tests.support.servers import HOST
 from tests.support.workspace import ROOT, file
 
@@ -240,3 +241,101 @@ def test_the_examples_in_the_manual_run(workspace, source, opensearch):
     for example in examples:
         workspace.config.write_text(example)
         assert workspace.run().asset["loaded_count"] == 1
+
+
+def hiding_vectors(path, body, forward):
+    """As Elasticsearch does from 9.2, for a field `vector` of the type dense_vector."""
+    if "/_search" not in path:
+        status, answer = forward(body.replace(b"dense_vector", b"float"))
+        for index in answer.values() if "flat_settings" in path and status == 200 else ():
+            if "vector" in (properties := index["mappings"].get("properties", {})):
+                properties["vector"] = {"type": "dense_vector"}
+        return status, answer
+    search = json.loads(body)
+    is_asked = isinstance(search.get("_source"), dict) and search["_source"].pop("exclude_vectors", None) is False
+    status, answer = forward(json.dumps(search))
+    for hit in () if is_asked else answer.get("hits", {}).get("hits", ()):
+        hit.get("_source", {}).pop("vector", None)
+    return status, answer
+
+
+@pytest.mark.parametrize("knows_the_option", [True, False], ids=["hidden unless asked", "an older cluster"])
+def test_vectors_are_read_and_survive_an_upsert(workspace, opensearch, relay, knows_the_option):
+    opensearch.put("a", {"1": {"id": 1, "name": "old", "vector": [0.5, 1.5]}})
+    relay.spoil = lambda path, *rest: (knows_the_option or "/_search" not in path) and hiding_vectors(path, *rest)
+    workspace.pipeline(
+        given(workspace, id=[1], name=["new"]), relay.connector(index="a") | {"upsert": {"keys": ["id"]}}
+    )
+    workspace.sync()
+    assert opensearch.documents("a") == {"1": {"id": 1, "name": "new", "vector": [0.5, 1.5]}}
+    workspace.pipeline(relay.connector(index="a"))
+    workspace.sync()
+    assert workspace.duck("SELECT name, vector FROM a") == [("new", "[0.5,1.5]")]
+
+
+def serverless(path, body, forward):
+    if "/_stats" in path:
+        return 410, {"error": {"type": "api_not_available_exception"}}
+    if path == "/openetl-state" and (b"number_of_shards" in body or b"auto_expand_replicas" in body):
+        return 400, {"error": {"type": "illegal_argument_exception"}}
+    return None
+
+
+def test_serverless_gets_its_state_index_and_can_be_watched(workspace, opensearch, relay):
+    relay.spoil = serverless
+    workspace.pipeline(given(workspace, id=[1]), relay.connector(index="b"))
+    workspace.sync()
+    (state,) = opensearch.call("GET", "openetl-state").values()
+    assert (state["mappings"], state["settings"]["index"].get("hidden")) == ({"enabled": False}, "true")
+
+    opensearch.put("a", {"1": {"n": 1}, "2": {"n": 2}})
+    with Rig(Store(lambda _: relay.connector(index="a")), workspace.folder).source() as (source, _):
+        seen = [source.probe("a"), source.probe("a")]
+        opensearch.put("a", {"1": {"n": 3}})
+        seen.append(source.probe("a"))
+        opensearch.call("DELETE", "a/_doc/2?refresh")
+        assert seen[0] == seen[1] and len({*seen, source.probe("a")}) == 3
+
+
+def test_documents_and_fields_that_are_hidden_from_us_are_refused(workspace, opensearch, relay):
+    opensearch.call("PUT", "a", {"mappings": {"_source": {"excludes": ["dropped"]}}})
+    opensearch.put("a", {"1": {"n": 1, "dropped": 2}})
+    workspace.pipeline(opensearch.connector(index="a"))
+    with pytest.raises(AdapterError, match=r"leaves them out of _source.*source\.fields"):
+        workspace.sync()
+
+    grants = [{"names": ["a*"], "privileges": ["read"], "query": ['{"term": {"n": 1}}']}]
+    relay.spoil = lambda path, *_: path == "/_security/user/_privileges" and (200, {"indices": grants})
+    workspace.vault(search={"type": "api_key", "credentials": {"api_key": "the-key"}})
+    listed = {"credential_id": "search", "fields": ["n"]}
+    workspace.pipeline(relay.connector(index="a") | listed)
+    with pytest.raises(AdapterError, match="row_security: true"):
+        workspace.sync()
+    workspace.pipeline(relay.connector(index="a", row_security=True) | listed)
+    workspace.sync()
+    grants.append({"names": ["*"], "privileges": ["all"]})
+    workspace.pipeline(relay.connector(index="a") | listed)
+    workspace.sync()
+    assert workspace.duck("FROM a") == [(1,)]
+
+
+def test_an_alias_that_comes_to_show_other_documents_is_read_again(workspace, opensearch):
+    opensearch.put("a", {"old": {"n": 1, "tenant": 2}, "new": {"n": 9000, "tenant": 1}})
+    workspace.pipeline(opensearch.connector(index="ours"), cdc={"tracking_column": "n"})
+    for tenants in ([1], [1, 2]):
+        opensearch.call("PUT", "a/_alias/ours", {"filter": {"terms": {"tenant": tenants}}})
+        workspace.sync()
+    assert workspace.duck("SELECT _id FROM ours ORDER BY n") == [("old",), ("new",)]
+
+
+def test_pages_shrink_where_later_documents_are_much_larger(workspace, opensearch, relay, monkeypatch):
+    monkeypatch.setattr(client, "LARGEST_REPLY_BYTES", 50_000, raising=False)
+    opensearch.put("a", {str(n): {"n": n, "text": "x" * 1000 * (n >= 10)} for n in range(100)})
+    sizes, loads = [], client.loads
+    monkeypatch.setattr(client, "loads", lambda content: sizes.append(len(content)) or loads(content))
+    workspace.pipeline(relay.connector(index="a"))
+    workspace.sync()
+    assert workspace.duck("SELECT count(*), sum(n), sum(length(text)) FROM a") == [(100, 4950, 90_000)]
+    assert max(sizes) <= 50_000
+    # The searches of one run all go to the same copies of the shards.
+    assert len({re.search(r"preference=\w+", path)[0] for _, path, *_ in relay.requests if "/a/_search" in path}) == 1

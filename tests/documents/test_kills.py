@@ -1,35 +1,22 @@
 """Runs that are killed, or that meet each other, in both stores."""
 
+import os
 import signal
 import subprocess
 import sys
+import tempfile
 from contextlib import closing
 
 import pyarrow as pa
 import pytest
 
 from openetl_dagster.adapters.documents import lease
+from openetl_dagster.adapters.documents.merge import Merge
 from openetl_dagster.core.errors import AdapterError
 from openetl_dagster.testing.rig import Rig, Store, merging, people
 from tests.support.mongodb import credential, mongo
 from tests.support.workspace import ROOT, file
 
-# Runs the rig's last pipeline, and dies when it has written half of its first request.
-KILLED = """
-import os, pathlib, signal
-from openetl_dagster.adapters.documents.staging import DocumentStaging
-from tests.support.workspace import Workspace
-
-apply = DocumentStaging._apply
-def half(self, table, actions):
-    apply(self, table, actions[: len(actions) // 2])
-    self._store.show(table)
-    os.kill(os.getpid(), signal.SIGKILL)
-DocumentStaging._apply = half
-workspace = Workspace(pathlib.Path(os.sys.argv[1]))
-workspace.config = workspace / "contract.json"
-workspace.sync()
-"""
 OLD, NEW = [(1, "old")], [(1, "new"), (2, "twin"), (2, "twin"), (3, "new")]
 
 
@@ -42,20 +29,33 @@ def rig(request, workspace):
     return Rig(Store(lambda name: mongo(table=name), {"mongo": credential(server)}), workspace.folder)
 
 
+@pytest.fixture(scope="session")
+def killer(tmp_path_factory):
+    """The process, and its temporary folder."""
+    folder, command = tmp_path_factory.mktemp("killed"), [sys.executable, "-m", "tests.documents.killer"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=ROOT, env={**os.environ, "TMPDIR": str(folder)}, **pipes) as process:
+        yield process, folder
+
+
 @pytest.mark.parametrize(
     ("target", "after"),
     [({"mode": "replace"}, NEW), ({"mode": "append"}, OLD + NEW), (merging(), [NEW[0], *NEW[2:]])],
     ids=["replace", "append", "upsert"],
 )
-def test_a_killed_run_is_made_good_by_the_next(rig, monkeypatch, target, after):
+def test_a_killed_run_is_made_good_by_the_next(rig, killer, monkeypatch, target, after):
+    process, folder = killer
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 10**6)
     rig.write(people(*OLD), target)
     rig.parquet("given", people(*NEW))
-    assert subprocess.run([sys.executable, "-c", KILLED, rig.folder], cwd=ROOT).returncode == -signal.SIGKILL
+    print(rig.folder, file=process.stdin, flush=True)
+    assert int(process.stdout.readline()) == -signal.SIGKILL
     left = rig.written()
     assert left == people(*OLD) if target.get("mode") == "replace" else left != people(*OLD)
     rig.write(people(*NEW), target)
     rig.expect(people(*after))
+    assert [path for path in folder.rglob("*") if path.is_file()] == []
 
 
 def test_a_lock_is_kept_while_renewed_and_lost_when_not(rig, monkeypatch):
@@ -91,3 +91,37 @@ def test_a_files_key_keeps_its_spelling_where_the_store_holds_text(rig, workspac
     (workspace / "more.csv").write_text("id,name\n1.10,new\n2.125,new\n")
     rig.sync(file("more.csv"), rig.place | merging())
     rig.expect(pa.table({"id": ["1.10", "2.125", "x"], "name": ["new", "new", "old"]}))
+
+
+def test_a_files_key_keeps_its_spelling_in_a_table_that_is_not_ours(rig, workspace, request):
+    old = {"id": "1.10", "name": "old"}
+    if (kind := request.node.callspec.params["rig"]) == "mongodb":
+        request.getfixturevalue(kind)[rig.name].insert_one(old)
+    else:
+        request.getfixturevalue(kind).put(rig.name, {"theirs": old})
+    (workspace / "more.csv").write_text("id,name\n1.10,new\n2.125,new\n")
+    rig.sync(file("more.csv"), rig.place | merging())
+    assert rig.written().select(["id", "name"]).sort_by("id").to_pydict() == {
+        "id": ["1.10", "2.125"],
+        "name": ["new"] * 2,
+    }
+
+
+def test_a_history_has_no_false_or_overlapping_versions(rig, monkeypatch):
+    class DiedError(BaseException):
+        pass
+
+    def die_once_written(merge):
+        yield from writes(merge)
+        raise DiedError
+
+    history, writes = merging() | {"mode": "history"}, Merge.writes
+    rig.write(people((1, "old"), (2, "same")), history)
+    with monkeypatch.context() as patch, pytest.raises(DiedError):
+        patch.setattr(Merge, "writes", die_once_written)
+        rig.write(people((1, "new"), (2, "same")), history)
+    # The next run does not bring the row that was changed, and has a new column with no values.
+    rig.write(people((2, "same")).append_column("extra", pa.array([None], pa.string())), history)
+    versions = {row["name"]: row for row in rig.written().to_pylist()}
+    assert len(rig.written()) == 3 and versions["same"]["_openetl_valid_to"] is None
+    assert versions["old"]["_openetl_valid_to"] == versions["new"]["_openetl_valid_from"]

@@ -9,10 +9,12 @@ import pyarrow.parquet as pq
 import pytest
 from bson import Binary, DatetimeMS, Decimal128, Int64, ObjectId, Regex, Timestamp
 
+from openetl_dagster.adapters.documents.mongodb import client
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.testing.rig import Rig, Store
 from tests.support.mongodb import credential, mongo
-from tests.support.servers import PASSWORD, free_port
+from tests.support.proxy import proxy_to
+from tests.support.servers import HOST, PASSWORD, free_port
 from tests.support.workspace import ROOT, file
 
 pytestmark = pytest.mark.xdist_group("mongodb")
@@ -294,3 +296,51 @@ def test_schema_names_another_database(workspace, db):
     workspace.sync()
     assert list(other.t.find()) == [{"_id": 1, "v": "a"}]
     db.client.drop_database(other)
+
+
+def test_a_collection_or_view_that_is_made_again_is_read_again(workspace, db):
+    db.a.insert_many([{"_id": 1, "v": 1}, {"_id": 9000, "v": 1}])
+    db.create_collection("view", viewOn="a", pipeline=[])
+    workspace.pipeline(mongo(table="view"), cdc={"tracking_column": "_id"})
+    workspace.sync()
+    db.a.aggregate([{"$set": {"v": 2}}, {"$out": "a"}])
+    workspace.sync()
+    assert workspace.duck("SELECT v FROM view") == [(2,), (2,)]
+    db.command("collMod", "view", viewOn="a", pipeline=[{"$set": {"v": 3}}])
+    assert [workspace.sync().metrics.extracted_count for _ in "12"] == [2, 1]
+    assert workspace.duck("SELECT v FROM view") == [(3,), (3,)]
+
+
+def test_a_secondary_must_catch_up_with_the_reads_before_it(workspace, db):
+    db.a.insert_one({"_id": 1})
+    host, port = db.client.address
+    url = f"mongodb://{host}:{port}/?readPreference=secondaryPreferred"
+    workspace.vault(mongo=credential(db, url=url, host=None, port=None))
+    workspace.pipeline(mongo(table="a"), cdc={"tracking_column": "_id"})
+    db.command("profile", 2)
+    workspace.sync()
+    db.command("profile", 0)
+    finds = [step["command"] for step in db.system.profile.find({"command.find": "a"})]
+    assert len(finds) >= 2 and all("afterClusterTime" in find.get("readConcern", {}) for find in finds)
+    assert workspace.duck("FROM a") == [(1,)]
+
+
+def test_a_read_whose_answer_never_comes_is_tried_again(workspace, db, monkeypatch):
+    monkeypatch.setattr(client, "ANSWER_SECONDS", 1, raising=False)
+    db.a.insert_many({"_id": n} for n in range(2100))
+    with proxy_to(db.client.address[1]) as proxy:
+        url = f"mongodb://{HOST}:{proxy.port}/?directConnection=true"
+        workspace.vault(mongo=credential(db, url=url, host=None, port=None))
+        workspace.pipeline(mongo(table="a") | {"timeout": "2s"}, error_handling={"retry_interval": "1ms"})
+        proxy.stall_after(seeing=b"getMore")
+        workspace.sync()
+    assert proxy.stalls == 1 and workspace.duck("SELECT count(DISTINCT _id), count(*) FROM a") == [(2100, 2100)]
+
+
+def test_a_new_field_is_reported_whatever_its_name_and_a_wider_value_is_not(workspace, db):
+    db.a.insert_one({"_id": 1, "x": 1})
+    workspace.pipeline(mongo(table="a"), mongo(table="b") | {"mode": "upsert"})
+    workspace.sync()
+    db.a.insert_one({"_id": 2, "x": "text", 'x" widens': True})
+    (change,) = workspace.sync().outcome.changes
+    assert change.endswith("is new") and as_bson(db.b) == as_bson(db.a)

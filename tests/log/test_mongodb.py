@@ -100,6 +100,29 @@ def test_after_a_restart_the_last_event_must_still_be_there(workspace, things, m
     assert counts == [2, 0]
 
 
+@pytest.mark.parametrize("process", ["restarted", ""], ids=["a replica set", "behind a router"])
+def test_a_restored_server_is_read_again(workspace, things, monkeypatch, process):
+    if not process:
+        monkeypatch.setattr(WatchedStore, "process", process)
+        workspace.sync()
+    things.update_one({"_id": 1}, {"$set": {"v": 5}})
+    things.update_one({"_id": 2}, {"$set": {"v": 6}})
+    things.database.noise.insert_one({})
+    events = WatchedStore.events
+    with monkeypatch.context() as patch:
+        if process:
+            # The last sync saw another history, in which the second update did not happen.
+            patch.setattr(WatchedStore, "events", lambda *given: (one for one in events(*given) if one[1]["_id"] == 1))
+        else:
+            # The last sync saw an event that this history lacks.
+            patch.setattr(WatchedStore, "events", lambda _, table, first, last: (one for one in [(last, {"_id": 1})]))
+        workspace.sync()
+    assert copied(workspace) == [(1, 5), (2, 2)]
+    monkeypatch.setattr(WatchedStore, "process", process)
+    workspace.sync()
+    assert copied(workspace) == [(1, 5), (2, 6)]
+
+
 def test_a_position_before_the_oplog_is_an_error_that_offers_a_full_refresh(workspace, things):
     things.delete_one({"_id": 1})
     # Making a real oplog roll over takes a minute.

@@ -1,6 +1,5 @@
 """What is remembered about one table: its columns, its pipelines' states and their rejects."""
 
-import json
 import uuid
 from collections.abc import Mapping
 
@@ -8,10 +7,9 @@ import pyarrow as pa
 from pydantic import Field
 
 from openetl_dagster.adapters.documents.store import Store
+from openetl_dagster.core.reject_storage import from_notes, to_notes
 from openetl_dagster.core.state import Stored, TableState
 from openetl_dagster.core.types import decode_schema, encode_schema
-
-_NOTE_CHARACTERS = 2**22
 
 
 class Book(Stored):
@@ -25,6 +23,8 @@ class Book(Stored):
     states: dict[str, str] = Field(default_factory=dict)
     # The notes that hold each pipeline's rejects.
     rejects: dict[str, list[str]] = Field(default_factory=dict)
+    # Set while a history gets new versions, since a kill may then leave the earlier ones open.
+    may_overlap: bool = False
 
     @classmethod
     def of(cls, store: Store, table: str) -> "Book":
@@ -56,12 +56,12 @@ class Book(Stored):
     def with_states(self, states: Mapping[str, TableState]) -> "Book":
         return self.model_copy(update={"states": {name: state.model_dump_json() for name, state in states.items()}})
 
-    def read_rejects(self, store: Store, pipeline: str) -> dict[str, str]:
-        return dict(json.loads("".join(store.note(name) or "" for name in self.rejects.get(pipeline, ())) or "{}"))
+    def read_rejects(self, store: Store, pipeline: str) -> Mapping[str, str]:
+        return from_notes(map(store.note, self.rejects.get(pipeline, ())))
 
     def with_rejects(self, store: Store, pipeline: str, rejects: Mapping[str, str]) -> "Book":
-        text, names = json.dumps(dict(rejects)) if rejects else "", []
-        for start in range(0, len(text), _NOTE_CHARACTERS):
+        names = []
+        for note in to_notes(rejects):
             names.append(f"rejects:{uuid.uuid4().hex}")
-            store.save_note(names[-1], text[start : start + _NOTE_CHARACTERS])
+            store.save_note(names[-1], note)
         return self.model_copy(update={"rejects": {**self.rejects, pipeline: names}})

@@ -29,6 +29,7 @@ class Lease:
         self._sign_of_life = _sign_of_life(self._token)
         self._watched: tuple[str | None, float] = (None, 0.0)
         self._renewed: float | None = None
+        self._may_hold = False
         self._renewing, self._ended = threading.Lock(), threading.Event()
         self._heart = threading.Thread(target=self._beat, daemon=True)
 
@@ -41,6 +42,8 @@ class Lease:
         if text and now - self._watched[1] < EXPIRY_SECONDS and not _has_died(self._holder(text).token):
             return False
         self._sign_of_life.acquire()
+        # The note may be saved even if the answer is lost.
+        self._may_hold = True
         if not self._store.swap_note(self._name, text, Holder(token=self._token).model_dump_json()):
             return False
         self._renewed = now
@@ -58,6 +61,7 @@ class Lease:
         try:
             if self._renewed is not None:
                 self._heart.join()
+            if self._may_hold:
                 text = self._store.note(self._name)
                 if text and self._holder(text).token == self._token:
                     self._store.swap_note(self._name, text, None)

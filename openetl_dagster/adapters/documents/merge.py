@@ -28,6 +28,7 @@ CREATE TABLE copies (key TEXT PRIMARY KEY, present INT, met INT) WITHOUT ROWID;
 CREATE TABLE deletes (document BLOB, id TEXT UNIQUE);
 CREATE TABLE writes (document BLOB, id TEXT UNIQUE, kind TEXT, changed TEXT);
 CREATE TABLE endings (document BLOB, id TEXT UNIQUE, key TEXT);
+CREATE TABLE open_versions (document BLOB, key TEXT, rank TEXT);
 CREATE INDEX endings_by_key ON endings (key);
 """
 _KEEP = "ON CONFLICT DO UPDATE SET document = excluded.document, rank = excluded.rank WHERE"
@@ -95,6 +96,20 @@ class Merge:
             self._create(new_ones(documents) if self._keys else self._numbered(documents, generation))
         if not load.may_delete and (self.ended or self._disk.execute("SELECT 1 FROM deletes").fetchone()):
             raise not_ours(load.table)
+
+    def overlaps(self) -> Iterator[list[Action]]:
+        """Ends each open version of a history where a later one starts."""
+        codec = self._codec
+        with closing(self._store.scan(Scan(self._load.table, {}))) as pages:
+            versions = (old for page in pages for old in page if self._is_live(old))
+            rows = ((codec.dump(old), self._key(old), rank(codec, old, VALID_FROM)) for old in versions)
+            self._disk.executemany("INSERT INTO open_versions VALUES (?, ?, ?)", rows)
+        paired = "SELECT document, lead(document) OVER (PARTITION BY key ORDER BY rank) AS later FROM open_versions"
+        for chunk in chunks(self._disk.execute(f"SELECT * FROM ({paired}) WHERE later IS NOT NULL")):
+            yield [
+                Action("update", codec.load(old) | {VALID_TO: codec.load(later)[VALID_FROM]}, [VALID_TO])
+                for old, later in chunk
+            ]
 
     def deletes(self) -> Iterator[list[Action]]:
         for documents in self._documents("SELECT document FROM deletes"):
@@ -170,7 +185,9 @@ class Merge:
             for earlier, later in pairwise(versions):
                 self._end(earlier, {VALID_TO: later[VALID_FROM]})
             for current in versions[-1:]:
-                if self._is_not_older(new, current) and self._differences(new, current, self._load.tracked_columns):
+                # A version that is older than a column lacks the field, which is as good as NULL.
+                held = dict.fromkeys(new) | current
+                if self._is_not_older(new, current) and self._differences(new, held, self._load.tracked_columns):
                     self._end(current, self._ending, self._key(new))
                     unwanted.discard(id(new))
                 else:

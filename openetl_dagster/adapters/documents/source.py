@@ -57,6 +57,9 @@ class DocumentSource(Source[ConfigT]):
         self.find(table)
         return self.store.activity(table)
 
+    def definition(self, table: str) -> dict[str, str]:
+        return {"": mark} if (mark := self.store.definition(table)) else {}
+
     def clock(self) -> datetime:
         # A census may have kept documents from before the engine asks.
         return self._opened

@@ -107,8 +107,9 @@ class DocumentStaging(Staging):
             else planned
             for new, planned in zip(map(codec.stored, load.schema), plan.fields, strict=True)
         ]
-        unchanged = tuple(f'column "{field.name}" widens' for field in fields if codec.describes_itself(field))
-        self.changes = [change for change in plan.changes if not change.startswith(unchanged)]
+        # A column whose values each keep their own type does not widen.
+        held |= {field.name: field for field in fields if field.name in held and codec.describes_itself(field)}
+        self.changes = list(plan_columns(load, existing and pa.schema(held.values()), codec.stored).changes)
         self._load = load.renamed(pa.schema(fields))
         kept = {} if self._anew else {field.name: field for field in self._earlier or ()}
         self._schema = pa.schema((kept | {field.name: field for field in fields}).values())
@@ -143,6 +144,10 @@ class DocumentStaging(Staging):
         self._fill(merge)
         self._convert_old_rows()
         store.show(load.table)
+        if self._book.may_overlap and load.history:
+            for actions in merge.overlaps():
+                self._apply(load.table, actions)
+            store.show(load.table)
         columns = {f.name: Column(f, self._codec.kinds(f, as_text=f.name in self._as_text)) for f in load.schema}
         previous = self._book.table_states().get(load.pipeline)
         ending = self._codec.documents(load.ending(), self._as_text)[0] if load.end_column else {}
@@ -150,6 +155,8 @@ class DocumentStaging(Staging):
         self._rehearse(merge)
         # New columns are declared first, since a reader or the next run may meet them after a kill.
         book = self._with_columns(self._book.keys if self._design.keys == self._book.keys else ())
+        if load.history and next(merge.endings(), None):
+            book = book.model_copy(update={"may_overlap": True})
         self._lease.confirm()
         if book != self._book:
             book.save(store, load.table)
@@ -230,6 +237,7 @@ class DocumentStaging(Staging):
     def _closed(self, book: Book, state: TableState) -> Book:
         if (rejects := self._load.rejects()) is not None:
             book = book.with_rejects(self._store, state.pipeline, rejects)
+        book = book.model_copy(update={"may_overlap": False})
         return book.with_states({**book.table_states(), state.pipeline: state})
 
     def _fill(self, merge: Merge) -> None:

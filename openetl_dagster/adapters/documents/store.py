@@ -81,6 +81,10 @@ class Store(ABC):
         """Differs for each table that has had the name, and stays when a draft is swapped in. None if there is none."""
 
     @abstractmethod
+    def definition(self, table: str) -> str | None:
+        """Changes when the name comes to stand for other documents. None if that cannot be told."""
+
+    @abstractmethod
     def count(self, table: str) -> int: ...
 
     @abstractmethod

@@ -1,6 +1,7 @@
 """Writing to any document store."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from contextlib import closing
 from functools import cached_property, partial
 
@@ -60,7 +61,7 @@ class DocumentTarget(Target[ConfigT]):
     def discard_stage(self, table: str, pipeline: str) -> None:
         self.store.drop_drafts(table)
 
-    def rejects(self, table: str, pipeline: str) -> dict[str, str]:
+    def rejects(self, table: str, pipeline: str) -> Mapping[str, str]:
         return Book.of(self.store, table).read_rejects(self.store, pipeline)
 
     def preview(self, load: Load) -> list[str]:

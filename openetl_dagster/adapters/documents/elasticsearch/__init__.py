@@ -29,6 +29,9 @@ class ElasticConfig(AdapterConfig):
     )
     indices: Names = Field((), description="Several source indices, one asset each. `*` matches any part of a name.")
     ca_file: str | None = Field(None, description="The file of the certificate authority that signed the cluster's.")
+    row_security: bool = Field(
+        False, description="On a source, read the documents that the user's roles show, although they hide others."
+    )
 
     @field_validator("url")
     @classmethod

@@ -2,6 +2,7 @@
 
 import base64
 import re
+import uuid
 from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -17,6 +18,8 @@ from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.core.records import dumps, loads
 
 BULK_BYTES = 5 * 2**20
+# Where a reader can start over with smaller pages, it takes no larger reply.
+LARGEST_REPLY_BYTES = 4 * PAGE_BYTES
 _SCROLL_LIFETIME = "10m"
 _FIELD = re.compile(r"(?:field|mapping for|introduction of|mapper) \[([^\]]{1,200})\]")
 _CODES = {
@@ -36,6 +39,10 @@ _patiently = Retrying(
 )
 
 
+class ReplyTooLargeError(Exception):
+    pass
+
+
 class Client:
     def __init__(self, connection: Connection[ElasticConfig]) -> None:
         config = connection.config
@@ -44,6 +51,8 @@ class Client:
         self._verify: str | bool = str(connection.directory / config.ca_file) if config.ca_file else True
         if config.ca_file and not (connection.directory / config.ca_file).is_file():
             raise invalid_config(f"ca_file: there is no file {config.ca_file}.")
+        # Keeps all searches on the same copy of each shard, since the copies are refreshed at different times.
+        self._preference = uuid.uuid4().hex
         self._session = requests.Session()
         self._session.headers.update(_authorization(connection.credentials))
         # Otherwise a login from ~/.netrc would be sent.
@@ -52,30 +61,43 @@ class Client:
     def close(self) -> None:
         self._session.close()
 
-    def call(self, method: str, path: str, body: Any = None, *, absent: Collection[int] = ()) -> Any:
+    def call(
+        self, method: str, path: str, body: Any = None, *, absent: Collection[int] = (), capped: bool = False
+    ) -> Any:
         """Gives the reply's JSON, or None for a status in `absent`."""
         data = None if body is None else dumps(body).encode()
-        return _patiently.copy()(self._send, method, path, data, absent)[0]
+        return _patiently.copy()(self._send, method, path, data, absent, capped)[0]
 
-    def scroll(self, index: str, search: Mapping[str, Any]) -> Generator[list[dict[str, Any]], None, None]:
-        """Pages of hits, all from one moment. A page's size is fixed at the start, so a few hits are weighed first."""
-        path = f"{index}/_search?allow_partial_search_results=false"
-        sample, size = _patiently.copy()(self._send, "POST", path, dumps({**search, "size": 10}).encode(), ())
-        if len(hits := _complete(sample)["hits"]) < 10:
+    def scroll(
+        self, index: str, search: Mapping[str, Any], *, capped: bool = False
+    ) -> Generator[list[dict[str, Any]], None, None]:
+        """Pages of hits, all from one moment. A page's size is fixed at the start, so a few hits are weighed first.
+
+        If `capped`, raises ReplyTooLargeError where later documents turn out to be much larger.
+        """
+        path = f"{index}/_search?allow_partial_search_results=false&preference={self._preference}"
+        few = min(search["size"], 10) if capped else 10
+        capped &= few > 1
+        sample, size = _patiently.copy()(self._send, "POST", path, dumps({**search, "size": few}).encode(), (), capped)
+        if len(hits := complete(sample)["hits"]) < few:
             yield from filter(None, [hits])
             return
-        rows = max(1, min(search["size"], PAGE_BYTES * 10 // size))
-        reply = self.call("POST", f"{path}&scroll={_SCROLL_LIFETIME}", {**search, "size": rows})
+        rows = max(1, min(search["size"], PAGE_BYTES * few // size))
+        reply = self.call("POST", f"{path}&scroll={_SCROLL_LIFETIME}", {**search, "size": rows}, capped=capped)
         scroll_id, seen = reply.get("_scroll_id"), 0
         try:
-            total = _complete(reply)["total"]["value"]
-            while hits := _complete(reply)["hits"]:
+            total = complete(reply)["total"]["value"]
+            while hits := complete(reply)["hits"]:
                 seen += len(hits)
                 yield hits
                 if seen >= total:
                     break
                 reply = self.call(
-                    "POST", "_search/scroll", {"scroll": _SCROLL_LIFETIME, "scroll_id": scroll_id}, absent=[404]
+                    "POST",
+                    "_search/scroll",
+                    {"scroll": _SCROLL_LIFETIME, "scroll_id": scroll_id},
+                    absent=[404],
+                    capped=capped,
                 )
                 if reply is None:
                     raise _short_read("its scroll has expired")
@@ -121,7 +143,9 @@ class Client:
         if busy:
             raise _failure(429, busy.get("error"), "a write", ErrorCode.UPLOAD_FAILED)
 
-    def _send(self, method: str, path: str, data: bytes | None, absent: Collection[int]) -> tuple[Any, int]:
+    def _send(
+        self, method: str, path: str, data: bytes | None, absent: Collection[int], capped: bool = False
+    ) -> tuple[Any, int]:
         what = f"{method} /{path.split('?')[0]}"
         self._trace(what)
         try:
@@ -133,7 +157,9 @@ class Client:
                 timeout=self._timeout,
                 verify=self._verify,
                 allow_redirects=False,
+                stream=True,
             )
+            content = _content(reply, capped=capped)
         except requests.exceptions.SSLError as error:
             message = f"TLS with {self.url} failed. If its certificate is from your own authority, set config.ca_file."
             raise AdapterError(message, ErrorCode.CONNECTION_FAILED, retryable=False) from error
@@ -147,7 +173,7 @@ class Client:
         if reply.status_code in absent:
             return None, 0
         try:
-            body = loads(reply.content)
+            body = loads(content)
         except (ValueError, RecursionError):
             body = None
         if not reply.ok:
@@ -155,7 +181,18 @@ class Client:
             raise _failure(reply.status_code, body.get("error") if isinstance(body, dict) else None, what, otherwise)
         if not isinstance(body, dict):
             raise invalid_config(f"{self.url} does not answer like Elasticsearch or OpenSearch. Check config.url.")
-        return body, len(reply.content)
+        return body, len(content)
+
+
+def _content(reply: requests.Response, *, capped: bool) -> bytes:
+    pieces, size = [], 0
+    with reply:
+        for piece in reply.iter_content(2**18):
+            pieces.append(piece)
+            size += len(piece)
+            if capped and size > LARGEST_REPLY_BYTES:
+                raise ReplyTooLargeError
+    return b"".join(pieces)
 
 
 def _authorization(keys: ElasticCredentials | None) -> dict[str, str]:
@@ -168,7 +205,7 @@ def _authorization(keys: ElasticCredentials | None) -> dict[str, str]:
     return {"Authorization": f"Basic {login}"}
 
 
-def _complete(reply: Mapping[str, Any]) -> Any:
+def complete(reply: Mapping[str, Any]) -> Any:
     shards = reply["_shards"]
     if reply.get("timed_out") or reply.get("terminated_early"):
         raise _short_read("the search timed out")
@@ -193,5 +230,7 @@ def _cause(error: Any) -> str:
 def _failure(status: int, error: Any, what: str, otherwise: ErrorCode) -> AdapterError:
     hint = " Check the credential and its privileges." if status in (401, 403) else ""
     return AdapterError(
-        f"The cluster answered {what} with {status} ({_cause(error)}).{hint}", _CODES.get(status, otherwise)
+        f"The cluster answered {what} with {status} ({_cause(error)}).{hint}",
+        _CODES.get(status, otherwise),
+        context={"status": status, "type": error.get("type") if isinstance(error, dict) else None},
     )

@@ -4,11 +4,36 @@ from openetl_dagster.adapters.documents.elasticsearch import ElasticConfig
 from openetl_dagster.adapters.documents.elasticsearch.store import ElasticStore
 from openetl_dagster.adapters.documents.source import DocumentSource
 from openetl_dagster.adapters.documents.target import DocumentTarget
+from openetl_dagster.config.pipeline import SourceConnector
+from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.core.source import Query, Shape
 
 
 class ElasticSource(DocumentSource[ElasticConfig]):
+    store: ElasticStore
+
     def connect(self) -> ElasticStore:
         return ElasticStore(self.connection)
+
+    def snapshot(self, query: Query) -> Shape:
+        self._refuse_hidden(query.table)
+        return super().snapshot(query)
+
+    def _refuse_hidden(self, table: str) -> None:
+        connector = self.connection.connector
+        if not isinstance(connector, SourceConnector):
+            return
+        restrictions = self.store.restrictions(table) if self.connection.credentials else set()
+        if "query" in restrictions and not self.config.row_security:
+            raise invalid_config(
+                f'The user\'s roles hide some documents of "{table}". Use a role without document level security, or '
+                "set config.row_security: true if only the visible documents are meant."
+            )
+        if not connector.fields and ("field_security" in restrictions or self.store.drops_fields(table)):
+            raise invalid_config(
+                f'Some fields of "{table}" cannot be read: its mapping leaves them out of _source, or the '
+                "user's roles hide them. List the fields that are meant in source.fields."
+            )
 
     def holds(self, table: str, identity: str) -> bool:
         # An alias may stand for several indices.

@@ -16,6 +16,7 @@ from openetl_dagster.core.types import INSTANTS, family, is_number_text
 
 ROUTING = "_routing"
 DATES = ("date", "date_nanos")
+_VECTORS = ("dense_vector", "sparse_vector", "rank_vectors")
 _METADATA = {
     "_data_stream_timestamp", "_doc_count", "_feature", "_field_names", "_ignored", "_index", "_nested_path",
     "_seq_no", "_source", "_tier", "_type", "_version",
@@ -60,6 +61,10 @@ def mapped(mapping: Mapping[str, Any], name: str) -> Any:
     for part in name.split("."):
         found = (found or {}).get("properties", {}).get(part)
     return found
+
+
+def has_vectors(mapping: Mapping[str, Any]) -> bool:
+    return mapping.get("type") in _VECTORS or any(map(has_vectors, mapping.get("properties", {}).values()))
 
 
 def exact_field(spec: Mapping[str, Any] | None, name: str) -> tuple[str, str] | None:

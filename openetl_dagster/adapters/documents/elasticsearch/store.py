@@ -5,6 +5,8 @@ import tempfile
 import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
+from fnmatch import fnmatchcase
 from itertools import islice
 from typing import IO, Any
 from urllib.parse import quote
@@ -12,7 +14,7 @@ from urllib.parse import quote
 from openetl_dagster.adapters.documents.census import ID, Census
 from openetl_dagster.adapters.documents.codec import Document
 from openetl_dagster.adapters.documents.elasticsearch import ElasticConfig, mappings
-from openetl_dagster.adapters.documents.elasticsearch.client import Client
+from openetl_dagster.adapters.documents.elasticsearch.client import Client, ReplyTooLargeError, complete
 from openetl_dagster.adapters.documents.elasticsearch.mappings import ROUTING
 from openetl_dagster.adapters.documents.elasticsearch.values import ID_BYTES, JsonCodec, encoded, take_census
 from openetl_dagster.adapters.documents.store import PAGE_ROWS, Action, Column, Design, Pages, Scan, Store, short_hash
@@ -27,6 +29,7 @@ _OURS = "openetl-"
 _NOTES = f"{_OURS}state"
 # Settings that describe one index, and that a new one cannot be given.
 _OWN_SETTINGS = ("uuid", "creation_date", "provided_name", "version.", "resize.", "history.", "blocks.", "verified_")
+_WITH_VECTORS = {"exclude_vectors": False}
 _VERBS = {"create": "create", "update": "index", "delete": "delete"}
 _UNSEARCHABLE = ("NaN", "Infinity", "-Infinity", "infinity", "-infinity")
 
@@ -43,6 +46,8 @@ class ElasticStore(Store):
         # What a census has fetched, so that no document is transferred twice: its filter, file and page offsets.
         self._kept: dict[str, tuple[Filter | None, IO[bytes], list[int]]] = {}
         self._has_notes = False
+        self._has_vectors: dict[str, bool] = {}
+        self._knows_vectors: bool | None = None
 
     def close(self) -> None:
         self._resources.close()
@@ -61,11 +66,41 @@ class ElasticStore(Store):
     def incarnation(self, table: str) -> str | None:
         return ",".join(sorted(one["settings"]["index.uuid"] for one in self._definitions(table).values())) or None
 
+    def definition(self, table: str) -> str | None:
+        definitions = self._definitions(table).values()
+        # The indices of a data stream or a rolling alias come and go, while its documents stay the same.
+        if len(definitions) != 1 or "data_stream" in (one := next(iter(definitions))):
+            return None
+        return short_hash(dumps([one["settings"]["index.uuid"], one["aliases"].get(table, {}).get("filter")]))
+
+    def drops_fields(self, table: str) -> bool:
+        """Whether the mapping keeps some fields out of the documents that it gives back."""
+        sources = (one["mappings"].get("_source", {}) for one in self._definitions(table).values())
+        return any(source.get("includes") or source.get("excludes") for source in sources)
+
+    def restrictions(self, table: str) -> set[str]:
+        """`query` if the user's roles hide documents, and `field_security` if they hide fields."""
+        # OpenSearch, a cluster without security and some API keys get no answer.
+        told = self._call("GET", "_security/user/_privileges", absent=[400, 403, 404, 405, 410, 500]) or {}
+        grants = [one for one in told.get("indices", ()) if {"read", "all"} & set(one["privileges"])]
+        found = set()
+        for index in self._definitions(table) if grants else ():
+            fitting = [one for one in grants if any(fnmatchcase(n, p) for n in (table, index) for p in one["names"])]
+            # Roles add up, so one without a restriction lifts it.
+            found |= {key for key in ("query", "field_security") if fitting and all(one.get(key) for one in fitting)}
+        return found
+
     def count(self, table: str) -> int:
         return int(self._call("GET", f"{_path(table)}/_count")["count"])
 
     def activity(self, table: str) -> str:
-        indices = self._call("GET", f"{_path(table)}/_stats/docs?level=shards")["indices"].values()
+        # Elastic Serverless has no statistics, and elsewhere they take a privilege.
+        if (stats := self._call("GET", f"{_path(table)}/_stats/docs?level=shards", absent=[403, 410])) is None:
+            # Each write gives its document a higher sequence number.
+            sums = {"size": 0, "track_total_hits": True, "aggs": {"writes": {"stats": {"field": "_seq_no"}}}}
+            reply = self._call("POST", f"{_path(table)}/_search", sums)
+            return short_hash(dumps([self.incarnation(table), complete(reply)["total"], reply["aggregations"]]))
+        indices = stats["indices"].values()
         changes = [
             (index["uuid"], number, max(copy["seq_no"]["max_seq_no"] for copy in copies))
             for index in indices
@@ -85,14 +120,18 @@ class ElasticStore(Store):
         definitions = self._definitions(scan.table).values()
         known = [item for one in definitions for item in one["mappings"].get("properties", {}).items()]
         dates = {name for name, spec in known if spec.get("type") in mappings.DATES}
-        with closing(self.scan(scan)) as pages:
-            if scan.top:
-                return take_census(islice(pages, 1), dates)
-            census = take_census(map(keeping, pages), dates)
+        try:
+            with closing(self.scan(scan, capped=True)) as pages:
+                if scan.top:
+                    return take_census(islice(pages, 1), dates)
+                census = take_census(map(keeping, pages), dates)
+        except ReplyTooLargeError:
+            file.close()
+            return self.census(replace(scan, page_rows=max(scan.page_rows // 8, 1)))
         self._kept[scan.table] = scan.filter, file, offsets
         return census
 
-    def scan(self, scan: Scan) -> Pages:
+    def scan(self, scan: Scan, *, capped: bool = False) -> Pages:
         within, file, offsets = self._kept.get(scan.table, (None, None, []))
         if file and not scan.order and _implies(scan.filter, within):
             for offset in offsets:
@@ -106,7 +145,7 @@ class ElasticStore(Store):
         if scan.fields is not None and not any({*name} & {*".*"} for name in scan.fields):
             search["_source"] = [name for name in scan.fields if name != ID] or False
         self.show(scan.table)
-        yield from self._search(scan.table, search)
+        yield from self._search(scan.table, search, capped=capped)
 
     def can_order(self, table: str, column: Column, *, exactly: bool) -> bool:
         # The highest value must be that of the documents which were kept, and not of later ones.
@@ -246,20 +285,49 @@ class ElasticStore(Store):
 
     def _make_notes(self) -> None:
         if not self._has_notes and not self._definitions(_NOTES):
-            settings = {"number_of_shards": 1, "auto_expand_replicas": "0-1", "hidden": True}
-            # Another run may be first.
-            self._call("PUT", _NOTES, {"settings": settings, "mappings": {"enabled": False}}, absent=[400])
+            try:
+                self._create_notes({"number_of_shards": 1, "auto_expand_replicas": "0-1"})
+            except AdapterError as error:
+                if error.context.get("status") != 400:
+                    raise
+                # Elastic Serverless decides on shards and replicas itself.
+                self._create_notes({})
         self._has_notes = True
 
-    def _search(self, table: str, search: Document) -> Pages:
-        with closing(self._client.scroll(_path(table), search)) as pages:
+    def _create_notes(self, settings: Document) -> None:
+        try:
+            self._call("PUT", _NOTES, {"settings": {**settings, "hidden": True}, "mappings": {"enabled": False}})
+        except AdapterError as error:
+            # Another run may be first.
+            if error.context.get("type") != "resource_already_exists_exception":
+                raise
+
+    def _must_ask_for_vectors(self, table: str) -> bool:
+        """From 9.2, Elasticsearch leaves vectors out of _source unless asked. Much older ones refuse the question."""
+        if table not in self._has_vectors:
+            self._definitions(table)
+        if self._has_vectors[table] and self._knows_vectors is None:
+            question = {"size": 0, "_source": _WITH_VECTORS}
+            self._knows_vectors = self._call("POST", f"{_path(table)}/_search", question, absent=[400]) is not None
+        return self._has_vectors[table] and bool(self._knows_vectors)
+
+    def _search(self, table: str, search: Document, *, capped: bool = False) -> Pages:
+        fields = search.get("_source")
+        if fields is not False and self._must_ask_for_vectors(table):
+            search = {**search, "_source": _WITH_VECTORS | ({"includes": fields} if fields else {})}
+        with closing(self._client.scroll(_path(table), search, capped=capped)) as pages:
             for hits in pages:
-                if "_source" not in search and "_source" not in hits[0]:
+                # The cluster's own embeddings of semantic_text come with the vectors. It makes them anew on a write.
+                for hit in hits if self._knows_vectors else ():
+                    hit.get("_source", {}).pop("_inference_fields", None)
+                if fields is None and "_source" not in hits[0]:
                     raise invalid_config(f'"{table}" does not keep its _source, so its documents cannot be read.')
                 yield [{key: hit[key] for key in (ID, ROUTING) if key in hit} | hit.get("_source", {}) for hit in hits]
 
     def _definitions(self, table: str) -> dict[str, Document]:
-        return self._call("GET", f"{_path(table)}?flat_settings=true", absent=[404]) or {}
+        found: dict[str, Document] = self._call("GET", f"{_path(table)}?flat_settings=true", absent=[404]) or {}
+        self._has_vectors[table] = any(mappings.has_vectors(one["mappings"]) for one in found.values())
+        return found
 
     def _exact_fields(self, table: str, names: Sequence[str] = ()) -> dict[str, tuple[str, str]]:
         """Those that all of the table's indices map alike."""

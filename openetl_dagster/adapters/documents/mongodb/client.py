@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import parse_qs
 
 from bson.errors import BSONError
 from pymongo import MongoClient, WriteConcern, errors
@@ -16,8 +17,13 @@ from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 
 UNAUTHORIZED, _BAD_LOGIN = 13, 18
 _BAD_QUERY = (2, 9)
-# A lost cursor, a change of primary, a shutdown, or a collection that was swapped during the read.
-_PASSING = (43, 91, 175, 189, 237, 11600, 11602)
+# The longest wait for the other members to confirm, and for a change stream to move.
+MEMBERS_SECONDS = 120
+# The longest wait for one answer, which a survey of a large collection needs. The driver itself notices much sooner
+# when a server stops answering altogether.
+ANSWER_SECONDS = 3600
+# A lost cursor, a time limit, a change of primary, a shutdown, or a collection that was swapped during the read.
+_PASSING = (43, 50, 64, 91, 175, 189, 237, 11600, 11602)
 
 
 def connect(connection: Connection[MongoConfig]) -> Database[Document]:
@@ -34,6 +40,7 @@ def connect(connection: Connection[MongoConfig]) -> Database[Document]:
         "tls": keys.tls,
         "serverSelectionTimeoutMS": milliseconds,
         "connectTimeoutMS": milliseconds,
+        "socketTimeoutMS": None if _sets(keys.url, "socketTimeoutMS") else max(milliseconds, ANSWER_SECONDS * 1000),
         **{option: str(connection.directory / path) for option, path in files.items() if path},
     }
     try:
@@ -41,13 +48,18 @@ def connect(connection: Connection[MongoConfig]) -> Database[Document]:
         client: MongoClient[Document] = MongoClient(keys.url or keys.host or "localhost", **options)
         name = connection.config.schema_ or keys.database or client.get_default_database("test").name
         # Whatever the URL says, a write that is not confirmed could be lost behind a saved watermark.
-        return client.get_database(name, codec_options=OPTIONS, write_concern=WriteConcern("majority"))
+        confirmed = WriteConcern("majority", wtimeout=max(milliseconds, MEMBERS_SECONDS * 1000))
+        return client.get_database(name, codec_options=OPTIONS, write_concern=confirmed)
     except OSError as error:
         raise invalid_config(f"A TLS file of the MongoDB credential cannot be used: {error.strerror}.") from None
     except (errors.PyMongoError, ValueError) as error:
         # The driver's text may quote a part of the URL's password.
         why = "its url is malformed, or its host is unknown. Percent-encode the password in it." if keys.url else error
         raise invalid_config(f"The MongoDB credential cannot be used: {why}") from None
+
+
+def _sets(url: str | None, option: str) -> bool:
+    return option.lower() in parse_qs((url or "").partition("?")[2].lower())
 
 
 @contextmanager

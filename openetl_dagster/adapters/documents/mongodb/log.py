@@ -7,7 +7,6 @@ meanwhile are then read again, in a snapshot.
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from datetime import UTC, datetime
-from itertools import islice
 from typing import TYPE_CHECKING
 
 import bson
@@ -58,7 +57,7 @@ class MongoLog(Log):
         incarnation = store.incarnation(table)
         if since and since["incarnation"] != incarnation:
             self.reread("it is a new collection")
-        elif since and since["process"] != store.process and not self._has_event(since["witness"]):
+        elif since and self._may_be_restored(since):
             self.reread("the server has restarted, perhaps from a backup")
         elif since:
             self._witness = since["witness"]
@@ -169,13 +168,21 @@ class MongoLog(Log):
                 raise lost("MongoDB's oplog no longer reaches back far enough") from None
             raise
 
-    def _has_event(self, time: int) -> bool:
-        """A server that was restored to an earlier time does not have it."""
-        if not 0 < time <= self._store.now(self.table):
-            return False
+    def _may_be_restored(self, since: Mark) -> bool:
+        """A restored server lacks the last event that was synced, or has others where there were none."""
+        store, witness = self._store, since["witness"]
+        # A router hides restarts, so every sync looks for the event, for as long as the oplog has it.
+        is_router = not store.process
+        if (since["process"] == store.process and not is_router) or not witness:
+            return bool(since["process"] != store.process)
+        last = witness if is_router else since["time"]
+        if last > store.now(self.table):
+            return True
         try:
-            return bool(list(islice(self._store.events(self.table, time, time), 1)))
+            with closing(store.events(self.table, witness, last)) as events:
+                times = (time for time, _ in events)
+                return next(times, None) != witness or any(time != witness for time in times)
         except AdapterError as error:
             if error.context.get("code") != HISTORY_LOST:
                 raise
-            return False
+            return not is_router

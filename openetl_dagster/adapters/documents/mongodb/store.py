@@ -2,12 +2,13 @@
 
 import re
 import uuid
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 import bson
 from pymongo import DeleteOne, InsertOne, ReadPreference, UpdateOne, errors
+from pymongo.client_session import ClientSession
 
 from openetl_dagster.adapters.documents.census import ID, MAX_FIELDS, Census
 from openetl_dagster.adapters.documents.codec import Document
@@ -49,6 +50,8 @@ class MongoStore(Store):
         if connection.endpoint == "collection_insert":
             self._database = self._database.with_options(read_preference=ReadPreference.PRIMARY)
         self._notes = self._database[_NOTES]
+        # The cluster's time and the operation's, of the last read from a secondary.
+        self._read_at: tuple[Any, Any] | None = None
 
     def close(self) -> None:
         self._database.client.close()
@@ -67,6 +70,13 @@ class MongoStore(Store):
             return None
         found = entry.get("info", {}).get("uuid")
         return found.hex() if found else f"{self._database.name}.{table}"
+
+    def definition(self, table: str) -> str | None:
+        entry = self._entry(table) or {}
+        if entry.get("type") != "view":
+            return entry.get("info", {}).get("uuid", b"").hex() or None
+        options = entry["options"]
+        return short_hash(f"{bson.encode(options).hex()}/{self.definition(options['viewOn'])}")
 
     @_reading
     def count(self, table: str) -> int:
@@ -96,7 +106,8 @@ class MongoStore(Store):
             *([{"$limit": scan.top}] if scan.top else []),
             *queries.census_stages(20 * MAX_FIELDS),
         ]
-        return queries.census_of(self._database[scan.table].aggregate(stages, **options))
+        with self._session() as session:
+            return queries.census_of(self._database[scan.table].aggregate(stages, session, **options))
 
     def scan(self, scan: Scan) -> Pages:
         options: dict[str, Any] = {"batch_size": scan.page_rows, "limit": scan.top or 0}
@@ -221,9 +232,32 @@ class MongoStore(Store):
 
     def _find(self, table: str, query: Document, options: Mapping[str, Any]) -> Pages:
         self._trace(f"find in {table}: {_outline(query)}")
-        with translated(ErrorCode.DOWNLOAD_FAILED), self._database[table].find_raw_batches(query, **options) as batches:
+        with (
+            translated(ErrorCode.DOWNLOAD_FAILED),
+            self._session() as session,
+            self._database[table].find_raw_batches(query, session=session, **options) as batches,
+        ):
             # The server ends a batch at 16 MB.
             yield from filter(None, (bson.decode_all(cast(bytes, batch), OPTIONS) for batch in batches))
+
+    @contextmanager
+    def _session(self) -> Iterator[ClientSession | None]:
+        """Each read may go to another secondary, which must first catch up with what the reads before it have seen.
+
+        Otherwise one member could give the watermark, and another that lags could give the rows.
+        """
+        if self.reads_primary:
+            yield None
+            return
+        with self._database.client.start_session(causal_consistency=True) as session:
+            if self._read_at:
+                session.advance_cluster_time(self._read_at[0])
+                session.advance_operation_time(self._read_at[1])
+            try:
+                yield session
+            finally:
+                if session.cluster_time and session.operation_time:
+                    self._read_at = session.cluster_time, session.operation_time
 
     def _query(self, scan: Scan) -> Document:
         ours = queries.narrowed(scan, collated=self._is_collated(scan.table)) if scan.filter else {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from functools import cached_property
+from time import monotonic
 from typing import Any
 
 from bson import Timestamp
@@ -11,7 +12,7 @@ from pymongo.read_concern import ReadConcern
 from openetl_dagster.adapters.documents.census import ID, MAX_FIELDS, Census
 from openetl_dagster.adapters.documents.codec import Document
 from openetl_dagster.adapters.documents.mongodb import MongoConfig, queries
-from openetl_dagster.adapters.documents.mongodb.client import translated
+from openetl_dagster.adapters.documents.mongodb.client import MEMBERS_SECONDS, translated
 from openetl_dagster.adapters.documents.mongodb.store import MongoStore
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.errors import AdapterError, ErrorCode
@@ -68,9 +69,8 @@ class WatchedStore(MongoStore):
     def now(self, table: str) -> int:
         """Gives it once all writes up to it are sure to stay."""
         time = self._database.command("ping")["operationTime"]
-        self._database.command(
-            "find", table, limit=1, projection={ID: 1}, readConcern={"level": "majority", "afterClusterTime": time}
-        )
+        concern, limit = {"level": "majority", "afterClusterTime": time}, MEMBERS_SECONDS * 1000
+        self._database.command("find", table, limit=1, projection={ID: 1}, readConcern=concern, maxTimeMS=limit)
         return _number(time)
 
     def events(self, table: str, first: int, last: int) -> Generator[tuple[int, Document | None], None, None]:
@@ -81,11 +81,19 @@ class WatchedStore(MongoStore):
             translated(ErrorCode.DOWNLOAD_FAILED),
             collection.watch(_NAMES_ONLY, start_at_operation_time=start, max_await_time_ms=10) as stream,
         ):
+            reached, moved_at = 0, monotonic()
             while stream.alive:
                 if (event := stream.try_next()) is None:
                     # After its first byte, a token starts with the time up to which the server has looked.
-                    if int((stream.resume_token or {})["_data"][2:18], 16) >= last:
+                    if (looked := int((stream.resume_token or {})["_data"][2:18], 16)) >= last:
                         return
+                    if looked > reached:
+                        reached, moved_at = looked, monotonic()
+                    elif monotonic() - moved_at > MEMBERS_SECONDS:
+                        message = (
+                            f'The change stream of "{table}" stands still. Check that all members and shards are up.'
+                        )
+                        raise AdapterError(message, ErrorCode.TIMEOUT)
                 elif (time := _number(event["clusterTime"])) > last:
                     return
                 else:
