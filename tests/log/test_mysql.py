@@ -4,7 +4,9 @@ from contextlib import closing
 
 import pytest
 
+from openetl_dagster.adapters.databases.mysql.log import tables
 from openetl_dagster.adapters.databases.mysql.log.reader import MySqlLog
+from openetl_dagster.core.errors import AdapterError
 from tests.support.mysql import IS_MYSQL, mysql
 from tests.support.servers import PASSWORD, wait_until
 
@@ -225,3 +227,34 @@ def test_a_time_column_is_checked_only_in_the_changed_rows(workspace, mysql_data
         assert workspace.sync().metrics.extracted_count == count
         assert (scanned() - before >= 2000) == (count == 2000)
     assert workspace.duck("SELECT v::VARCHAR FROM t WHERE id < 3 ORDER BY id") == [("P0M0DT144000S",), ("P0M0DT3600S",)]
+
+
+def test_amazon_rds_must_keep_its_binlog(workspace, database, monkeypatch):
+    # Stands in for Amazon's folder, its table of settings and its two procedures.
+    monkeypatch.setattr(tables, "RDS_FOLDER", database.sql("SELECT @@basedir")[0][0], raising=False)
+    database.sql("""CREATE TABLE settings (name text, value text, description text);
+        INSERT INTO settings VALUES ('binlog retention hours', NULL, '')""")
+    settings = f"{database.name}.settings"
+    database.sql(f"CREATE PROCEDURE mysql.rds_show_configuration() SELECT * FROM {settings}")
+    database.sql(f"CREATE PROCEDURE mysql.rds_set_configuration(n text, v int) UPDATE {settings} SET value = v")
+    try:
+        with pytest.raises(AdapterError, match="Amazon RDS does not keep the binlog") as refusal:
+            workspace.sync()
+        database.sql(refusal.value.message.partition("run: ")[2] + "DELETE FROM t WHERE id = 1")
+        workspace.sync()
+    finally:
+        database.sql("DROP PROCEDURE mysql.rds_show_configuration; DROP PROCEDURE mysql.rds_set_configuration")
+    assert is_copied(workspace, database)
+
+
+def test_a_log_that_has_gone_back_and_grown_again_stops_the_run(workspace, database):
+    """As on a server that is put back from a copy of its disk: the file and offset are there, with other changes."""
+    reset = "RESET BINARY LOGS AND GTIDS" if IS_MYSQL else "RESET MASTER"
+    database.sql(reset)
+    workspace.sync(full_refresh=True)
+    # A file is told by the second in which it was started.
+    started = database.sql("SELECT now()")
+    wait_until(lambda: database.sql("SELECT now()") != started)
+    database.sql(f"{reset}; DELETE FROM t WHERE id = 1")
+    with pytest.raises(AdapterError, match="restored"):
+        workspace.sync()

@@ -1,5 +1,6 @@
 """What the server says about its tables."""
 
+import re
 from dataclasses import replace
 
 import pyarrow as pa
@@ -7,6 +8,7 @@ import pyarrow as pa
 from openetl_dagster.adapters.databases.mysql.client import Client
 from openetl_dagster.adapters.databases.mysql.types import Column
 from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.selection import fingerprint
 from openetl_dagster.core.source import Shape
 
 
@@ -34,6 +36,29 @@ def table_shape(client: Client, relation: str) -> Shape | None:
 def query_shape(client: Client, relation: str) -> Shape:
     described = client.run(f"SELECT * FROM {relation} LIMIT 0")._result.fields
     return Shape(pa.schema(Column.of_result(one).field(one.name) for one in described))
+
+
+def table_mark(client: Client, table: str, seen: frozenset[str] = frozenset()) -> str:
+    """Changes with each ALTER TABLE, or when another table gets the name. The server keeps no finer history."""
+    place = f"table_schema = {client.literal(client.schema)} AND table_name = {client.literal(table)}"
+    # The time has only whole seconds. The columns show most of what a second statement in the same second does.
+    rows = client.rows(
+        f"SELECT 0, table_type, CAST(create_time AS CHAR) FROM information_schema.tables WHERE {place} UNION ALL "
+        "SELECT ordinal_position, '', SHA2(CONCAT_WS(',', HEX(column_name), HEX(column_default), "
+        f"HEX(generation_expression)), 256) FROM information_schema.columns WHERE {place} ORDER BY 1"
+    )
+    if not rows or rows[0][1] != "VIEW":
+        return fingerprint(rows)
+    views = client.rows(f"SELECT view_definition FROM information_schema.views WHERE {place}")
+    # Without SHOW VIEW the text is empty.
+    return query_mark(client, "".join(text for (text,) in views), seen | {table})
+
+
+def query_mark(client: Client, sql: str, seen: frozenset[str] = frozenset()) -> str:
+    """Changes with the text, and with the marks of this database's tables and views that the text names."""
+    names = (name for (name,) in client.rows(f"SHOW TABLES FROM {client.quote(client.schema)}"))
+    used = [name for name in names if re.search(rf"(?<![\w$]){re.escape(name)}(?![\w$])", sql, re.IGNORECASE)]
+    return fingerprint(sql, [table_mark(client, name, seen) for name in sorted(set(used) - seen)])
 
 
 def _definition(client: Client, relation: str) -> str:

@@ -1,18 +1,22 @@
-"""A PyMySQL connection whose waits can be interrupted. All use of the driver's packets is here."""
+"""A PyMySQL connection that can be interrupted and notices stalls. All use of the driver's packets is here."""
 
-import socket
+import math
+import threading
+import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import pymysql
 from pymysql.constants import CLIENT, COMMAND
 
 from openetl_dagster.adapters.databases.mysql import MySqlConfig
+from openetl_dagster.adapters.databases.mysql.backend import Backend
 from openetl_dagster.adapters.databases.mysql.dialect import MySqlDialect
 from openetl_dagster.adapters.databases.mysql.errors import connect_error, translated
 from openetl_dagster.adapters.databases.mysql.login import login
-from openetl_dagster.core import pool
+from openetl_dagster.core import pool, stalls
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.core.prefetch import interruptible, prefetch
@@ -22,12 +26,15 @@ SORTED_BYTES = 16384
 _BATCH_BYTES = 2**23
 _PACKET_BYTES = 2**16
 _RESET_CONNECTION = 0x1F
-_A_WEEK = 7 * 86400
+# The server ends a session of ours that is idle for this long. A live run's never is, since it sends a heartbeat.
+IDLE_SECONDS = 600
+_LOCK_WAIT_SECONDS = 3600
 _SETTINGS = (
     f"SET time_zone = '+00:00', sql_select_limit = {2**64 - 1}, sql_safe_updates = 0, sql_auto_is_null = 0, "
     f"max_sort_length = {SORTED_BYTES}, sort_buffer_size = {2**23}, sql_quote_show_create = 1, sql_notes = 1, "
-    # One side of a sync waits for the other.
-    f"net_read_timeout = {_A_WEEK}, net_write_timeout = {_A_WEEK}, wait_timeout = {_A_WEEK}, sql_mode = "
+    f"lock_wait_timeout = LEAST(@@lock_wait_timeout, {_LOCK_WAIT_SECONDS}), "
+    # A read stands still while the target waits for a lock.
+    f"net_write_timeout = {2 * _LOCK_WAIT_SECONDS}"
 )
 _WRITING_MODE = "STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION"
 # Only these are kept of the server's mode: they decide how a custom query is parsed.
@@ -47,19 +54,41 @@ class Client(MySqlDialect):
         # Whether a new connection would do as well, since this one holds no lock or snapshot.
         self.is_replaceable = not writes
         self._pooled_as = (connection.credentials, connection.directory, self._login["database"], writes)
+        # Held while the driver is in use, so that the heartbeat keeps out.
+        self._busy, self._is_streaming, self._used_at = threading.Lock(), False, time.monotonic()
+        self._closed = threading.Event()
         self._open()
+        stalls.repeat(self._heartbeat, IDLE_SECONDS / 40, self._closed)
 
     def _open(self) -> None:
         while (idle := pool.take(self._pooled_as)) and not _reset(idle):
             _hang_up(idle)
         self.driver, self._abandoned = idle or self._connect(self._timeout), False
-        self.driver._read_timeout = None
-        ((version, mode, self.folds_tables, self.max_packet, self.takes_files),) = self.rows(
-            "SELECT version(), @@sql_mode, @@lower_case_table_names, @@max_allowed_packet, @@local_infile"
-        )
+        driver, login = self.driver, repr([self._login[key] for key in ("host", "port", "user")])
+        backend = self._backend = Backend(login, partial(self._connect, min(self._timeout, 5)))
+        backend.end_abandoned(driver)
+        driver._read_timeout = None
+        self._watchdog = stalls.Watchdog("MySQL", lambda: [driver._sock.fileno()], backend.is_working, backend.end)
+        with self._watchdog.waiting(brief=True), translated(self.failure), driver.cursor() as cursor:
+            cursor.execute(
+                "SELECT version(), @@hostname, @@sql_mode, @@lower_case_table_names, @@max_allowed_packet, "
+                "@@local_infile"
+            )
+            version, host, mode, self.folds_tables, self.max_packet, self.takes_files = cursor.fetchone()
         self.is_mariadb = "MariaDB" in version
         mode = _WRITING_MODE if self._writes else ",".join(name for name in _SYNTAX_MODES if name in mode.split(","))
-        self.run(f"{_SETTINGS}'{mode}'")
+        # A bulk load is sent from memory, so the server hears nothing only if the connection has stalled.
+        limits = f"net_read_timeout = {math.ceil(stalls.STALL_SECONDS)}, wait_timeout = {IDLE_SECONDS}"
+        settings = f"{_SETTINGS}, {limits}, sql_mode = '{mode}'"
+        try:
+            backend.host = host
+            self.run(f"{settings}, @_openetl = {backend.mark}")
+        except AdapterError as error:
+            if error.retryable:
+                raise
+            # Some clusters have no named locks.
+            backend.host = None
+            self.run(settings)
         if self.is_mariadb and self._writes:
             # That cache would answer for `a` with what it found for `A`.
             self.run("SET optimizer_switch = 'subquery_cache=off'")
@@ -81,14 +110,32 @@ class Client(MySqlDialect):
 
     def stream_login(self) -> dict[str, Any]:
         """The driver's arguments for a connection that reads the binlog."""
-        patient = f"SET net_write_timeout = {_A_WEEK}"
+        patient = f"SET net_write_timeout = {IDLE_SECONDS}"
         # Each new TLS context takes the driver 30 ms.
         tls = {"ssl": self.driver.ctx} if self.driver._secure else {"ssl_disabled": True}
-        return {**self._login, **tls, "database": None, "connect_timeout": self._timeout, "init_command": patient}
+        # The server sends its log without a pause, so silence is a stall.
+        limits = {"connect_timeout": self._timeout, "read_timeout": stalls.STALL_SECONDS}
+        return {**self._login, **tls, **limits, "database": None, "init_command": patient}
 
     def close(self) -> None:
-        driver = self.driver
-        pool.give(self._pooled_as, driver, lambda: _hang_up(driver), lambda: not self._abandoned and _reset(driver))
+        self._closed.set()
+        self._hand_back()
+
+    def _hand_back(self) -> None:
+        driver, backend = self.driver, self._backend
+
+        def hang_up() -> None:
+            if not driver.open:
+                backend.abandon()
+            _hang_up(driver)
+
+        if self._busy.locked():
+            # A heartbeat is under way, and may never be answered.
+            self._watchdog.cut()
+            self._abandoned = True
+        with self._busy:
+            pool.give(self._pooled_as, driver, hang_up, lambda: not self._abandoned and _reset(driver))
+        self._watchdog.close()
 
     def run(self, sql: str, noted: str = "") -> Any:
         """Gives the cursor, with its rows fetched. `noted` is logged in place of a statement that holds rows."""
@@ -123,20 +170,21 @@ class Client(MySqlDialect):
 
         def blocks() -> Iterator[list[bytes]]:
             nonlocal finished
-            with translated(self.failure):
+            with self._in_use():
                 self.driver.query(sql, unbuffered=True)
                 # From here on we read the rows, so the driver must not wait for them.
-                self.driver._result.unbuffered_active = False
-                read, rows, size = self.driver._read_packet, [], 0
-                while not (packet := read()).is_eof_packet():
-                    rows.append(row := packet.get_all_data())
-                    size += len(row)
-                    if size >= _BATCH_BYTES or len(rows) == batch_size:
-                        yield rows
-                        rows, size = [], 0
-            finished = True
-            if rows:
-                yield rows
+                self.driver._result.unbuffered_active, self._is_streaming = False, True
+            while not finished:
+                read, rows, size = self.driver._read_packet, list[bytes](), 0
+                with self._in_use():
+                    while size < _BATCH_BYTES and len(rows) < batch_size:
+                        if (packet := read()).is_eof_packet():
+                            finished, self._is_streaming = True, False
+                            break
+                        rows.append(row := packet.get_all_data())
+                        size += len(row)
+                if rows:
+                    yield rows
 
         def stop() -> None:
             if not finished:
@@ -151,26 +199,43 @@ class Client(MySqlDialect):
     def _ready(self, sql: str) -> None:
         self.note(sql)
         if self._abandoned and self.is_replaceable:
-            self.close()
+            self._hand_back()
+            self._is_streaming = False
             self._open()
 
     def _wait_for(self, call: Callable[[], T]) -> T:
-        with translated(self.failure):
-            return interruptible(call, self._abandon)
+        return interruptible(self._in_use()(call), self._abandon)
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        with self._busy, self._watchdog.waiting(), translated(self.failure):
+            try:
+                yield
+            finally:
+                self._used_at = time.monotonic()
+
+    def _heartbeat(self) -> None:
+        if time.monotonic() - self._used_at < IDLE_SECONDS / 40 or not self._busy.acquire(blocking=False):
+            return
+        try:
+            if not (self._is_streaming or self._abandoned or self._closed.is_set()):
+                with suppress(AdapterError, pymysql.Error), self._watchdog.waiting():
+                    self.driver.ping(reconnect=False)
+        finally:
+            self._busy.release()
 
     def _abandon(self) -> None:
         """The protocol cannot stop a statement, and the server would work on, holding its locks."""
         if self._abandoned:
             return
         self._abandoned = True
-        with suppress(OSError, AttributeError):
-            socket.socket.shutdown(self.driver._sock, socket.SHUT_RDWR)
-        with suppress(AdapterError, pymysql.Error), closing(self._connect(2)) as other:
-            other.kill(self.driver.thread_id())
+        self._watchdog.cut()
+        self._backend.end()
 
 
 def _reset(driver: Any) -> bool:
     """Ends its transaction, and drops its locks, temporary tables and settings."""
+    driver._read_timeout = max(stalls.STALL_SECONDS / 9, 1)
     with suppress(pymysql.Error):
         driver._execute_command(_RESET_CONNECTION, b"")
         driver._read_ok_packet()

@@ -67,7 +67,12 @@ def connect_error(error: pymysql.Error, server: str) -> AdapterError:
         code, step = ErrorCode.AUTHENTICATION_FAILED, "Check sslmode and sslrootcert in the vault."
     else:
         code, step = ErrorCode.CONNECTION_FAILED, "Check that the server is up, and the host and port in the vault."
-    return AdapterError(f"Cannot connect to MySQL at {server}: {reason.rstrip('.')}. {step}", code, cause=error)
+    return AdapterError(
+        f"Cannot connect to MySQL at {server}: {reason.rstrip('.')}. {step}",
+        code,
+        context={"errno": number},
+        cause=error,
+    )
 
 
 def _parts(error: pymysql.Error) -> tuple[int, str]:

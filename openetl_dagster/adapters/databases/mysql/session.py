@@ -15,6 +15,7 @@ from typing import Any
 import pyarrow as pa
 from pymysql.constants import SERVER_STATUS
 
+from openetl_dagster.adapters.databases.bookkeeping import Books
 from openetl_dagster.adapters.databases.mysql import MySqlConfig, catalog, decoding, loading
 from openetl_dagster.adapters.databases.mysql.client import Client
 from openetl_dagster.adapters.databases.mysql.types import Column, holder
@@ -23,6 +24,7 @@ from openetl_dagster.adapters.databases.session import Lifetime, Session
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.errors import AdapterError, invalid_config
 from openetl_dagster.core.source import Shape
+from openetl_dagster.core.state import Progress
 from openetl_dagster.core.target import Load
 from openetl_dagster.core.types import family, type_name
 
@@ -48,6 +50,7 @@ class MySqlSession(Client, Session):
     def __init__(self, connection: Connection[MySqlConfig], *, writes: bool) -> None:
         super().__init__(connection, writes=writes)
         self._resumable = False
+        self._locks: set[str] = set()
         # Stages that go when the publication has committed, and those that go however the run ends.
         self._spent: set[str] = set()
         self._scratch: set[str] = set()
@@ -112,8 +115,18 @@ class MySqlSession(Client, Session):
         return f"mysql/{server}/{self.fold_name(self.schema)}/{self.fold_name(table)}"
 
     def try_lock(self, table: str) -> bool:
-        name = hashlib.sha256(self.identity(table).encode()).hexdigest()[:48]
-        return bool(self.scalar(f"SELECT GET_LOCK('openetl {name}', 0)"))
+        name = f"'openetl {hashlib.sha256(self.identity(table).encode()).hexdigest()[:48]}'"
+        # A session gets its own lock again, and behind a proxy that session may be another run's too.
+        if self.rows(f"SELECT GET_LOCK({name}, 0) FROM DUAL WHERE IS_FREE_LOCK({name})") == [(1,)]:
+            self._locks.add(name)
+        return name in self._locks
+
+    def _check_locks(self) -> None:
+        if not all(self.scalar(f"SELECT IS_USED_LOCK({name}) = CONNECTION_ID()") for name in self._locks):
+            raise invalid_config(
+                "This run's lock in MySQL is gone, so a proxy has moved it to another session. Nothing was published. "
+                "Connect to MySQL directly, or through a proxy that keeps each client on one session."
+            )
 
     def stored(self, field: pa.Field) -> pa.Field:
         return self._field(holder(field, is_mariadb=self.is_mariadb), field.name)
@@ -230,6 +243,7 @@ class MySqlSession(Client, Session):
         self._unborn = table, stage, mark
 
     def finish_publishing(self) -> None:
+        self._check_locks()
         self.run("COMMIT")
         if self._unborn:
             self.run(f"RENAME TABLE {self._unborn[1]} TO {self.relation(self._unborn[0])}")
@@ -256,7 +270,20 @@ class MySqlSession(Client, Session):
 
     def add_column(self, table: str, field: pa.Field) -> None:
         if field.name not in self._columns(table):
+            self._forget_progress(table, field.name)
             self.define(f"ALTER TABLE {self.relation(table)} ADD COLUMN {self.definition(field)}")
+
+    def _forget_progress(self, table: str, column: str) -> None:
+        """If a dropped column is put back and the load then fails, the next run must still know to fill it."""
+        books = Books(self, table)
+        states = books.states()
+        reset = {
+            name: state.model_copy(update={"progress": Progress(identity=state.progress.identity)})
+            for name, state in states.items()
+            if state.progress and column in map(self.fit_name, state.columns)
+        }
+        if reset:
+            books.save_states(states | reset)
 
     def widen(self, table: str, fields: list[pa.Field]) -> None:
         have = self._columns(table)

@@ -10,10 +10,11 @@ from datetime import UTC, datetime
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.log import LoggedSqlSource
-from openetl_dagster.adapters.databases.mysql import MySqlConfig, decoding
+from openetl_dagster.adapters.databases.mysql import MySqlConfig, catalog, decoding
 from openetl_dagster.adapters.databases.mysql.session import MySqlSession
 from openetl_dagster.adapters.databases.mysql.types import Column
-from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode
+from openetl_dagster.config.pipeline import SourceConnector
+from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode, invalid_config
 from openetl_dagster.core.log import Log
 from openetl_dagster.core.source import Batches, Part, Query, Shape
 from openetl_dagster.core.types import family, select_fields
@@ -54,13 +55,37 @@ class MySqlSource(LoggedSqlSource[MySqlConfig, MySqlSession]):
         return MySqlLog(self, table)
 
     def pin(self, table: str, *, consistent: bool = False) -> None:
-        session = self.session
+        session, relation = self.session, self.relation(table)
         session.execute("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ")
         session.execute("START TRANSACTION READ ONLY" + ", WITH CONSISTENT SNAPSHOT" * consistent)
         session.is_replaceable = False
         # The first read locks the table's definition, and only then takes the snapshot, unless it is taken.
-        session.execute(f"SELECT 1 FROM {self.relation(table)} LIMIT {self.reads_table:d}")
+        limit, whole = f"LIMIT {self.reads_table:d}", f"(SELECT * FROM {relation}) AS whole"
+        try:
+            # The catalog leaves out the columns that the user may not read, but a star is refused.
+            session.execute(f"SELECT 1 FROM {whole if self._wants_all_columns else relation} {limit}")
+        except AdapterError as error:
+            if error.code != ErrorCode.AUTHENTICATION_FAILED or not self._wants_all_columns:
+                raise
+            session.execute(f"SELECT 1 FROM {relation} {limit}")
+            raise invalid_config(
+                f'The user may read only some columns of "{table}". Grant SELECT on the whole table, or list the '
+                "columns that are meant in source.fields."
+            ) from None
         self.shapes.clear()
+
+    @property
+    def _wants_all_columns(self) -> bool:
+        connector, pipeline = self.connection.connector, self.connection.pipeline
+        is_listed = (
+            not isinstance(connector, SourceConnector) or connector.fields or (pipeline and pipeline.target.fields)
+        )
+        return self.reads_table and not is_listed
+
+    def definition(self, table: str) -> dict[str, str]:
+        if query := self.config.custom_query:
+            return {"": catalog.query_mark(self.session, query)}
+        return {"": catalog.table_mark(self.session, self.session.fold_name(table))}
 
     def snapshot(self, query: Query) -> Shape:
         if self.log is None:
@@ -116,8 +141,18 @@ class MySqlSource(LoggedSqlSource[MySqlConfig, MySqlSession]):
 
     def clock(self) -> datetime:
         # In whole seconds, as a column may hold no finer time.
-        moment: datetime = self.session.scalar("SELECT UTC_TIMESTAMP()")
-        return min(super().clock(), moment.replace(tzinfo=UTC))
+        ((moment, read_only),) = self.session.rows("SELECT UTC_TIMESTAMP(), @@read_only")
+        if read_only not in (0, "OFF"):
+            self._warn_of_late_commits("A replica does not show the open transactions of its primary")
+        return min(super().clock(), datetime.replace(moment, tzinfo=UTC))
+
+    def _warn_of_late_commits(self, reason: str) -> None:
+        cdc = self.connection.pipeline and self.connection.pipeline.cdc
+        if cdc and cdc.lookback is None:
+            self.warn(
+                f"{reason}, so a row that commits later than the lookback would be missed. "
+                "Use cdc.method: log, or set cdc.lookback to cover the longest transaction."
+            )
 
     def open_writers(self, among: list[str] | None = None) -> list[str]:
         time.sleep(_STALE_LIST_SECONDS)
@@ -129,6 +164,7 @@ class MySqlSource(LoggedSqlSource[MySqlConfig, MySqlSession]):
         except AdapterError as error:
             # Only a user with the PROCESS privilege is told.
             if error.code == ErrorCode.AUTHENTICATION_FAILED:
+                self._warn_of_late_commits("The user lacks the PROCESS privilege, which shows open transactions")
                 return []
             raise
         return [str(number) for (number,) in rows if among is None or str(number) in among]

@@ -118,6 +118,19 @@ def read(
 ) -> Generator[tuple[Place, Any], None, None]:
     """Statements, and these kinds of events about the tables, each with the place after it. May go beyond `stop`."""
     session.note(f"read the binlog from {start.file}:{start.offset} to {stop.file}:{stop.offset}")
+    has_started = False
+
+    # The library would name a database in a way that the driver warns about.
+    def connect(db: str | None = None, **login: Any) -> Any:
+        nonlocal has_started
+        # It would also connect again and again, for ever and in silence.
+        if has_started and db is None:
+            raise AdapterError(
+                "MySQL's log stopped coming: the connection is lost or has stalled.", ErrorCode.CONNECTION_FAILED
+            )
+        has_started |= db is None
+        return pymysql.connect(**login)
+
     stream = BinLogStreamReader(
         session.stream_login(),
         # Two readers with one id would end each other.
@@ -130,8 +143,7 @@ def read(
         only_schemas=_AnyCase(schema for schema, _ in tables),
         only_tables=_AnyCase(table for _, table in tables),
         enable_logging=False,
-        # It would name a database in a way that the driver warns about.
-        pymysql_wrapper=lambda db=None, **login: pymysql.connect(**login),
+        pymysql_wrapper=connect,
     )
     with translated(ErrorCode.DOWNLOAD_FAILED), closing(stream):
         while event := _next(stream):
@@ -145,7 +157,7 @@ def read(
 def _next(stream: BinLogStreamReader) -> Any:
     try:
         return stream.fetchone()
-    except pymysql.Error:
+    except (pymysql.Error, AdapterError):
         raise
     except Exception as error:
         raise UnreadableError(type(error).__name__) from None

@@ -39,7 +39,7 @@ class MySqlLog(KeyedLog):
         self._old: list[tuple[Any, ...]] = []
 
     def server_problems(self) -> Iterator[str]:
-        return tables.server_problems(self.session)
+        return tables.server_problems(self.session, self.source.warn)
 
     def table_problems(self) -> Iterator[str]:
         session = self.session
@@ -71,19 +71,29 @@ class MySqlLog(KeyedLog):
         self.start()
         if since and since["columns"] != self._columns()["columns"]:
             self.reread("its columns have changed")
+        # DDL can be kept out of the log, as most dumps do when they are restored.
+        definition = self.source.definition(self.table)
         latest = end if dry_run else self._last_change(end)
         if start and start < min(latest, end) and not self.is_whole:
             try:
                 self._read(start, end)
             except binlog.UnreadableError as error:
                 self.reread(f"the log has an event that cannot be decoded ({error})")
+        if since and since.get("definition", definition) != definition:
+            self.reread("it was altered or made again")
         if not self.is_whole and self._has_long_times():
             self.reread("a TIME column now has a value that is no time of day")
         if self.is_whole and self.source.intervals is not None:
             self.source.intervals = None
             self.source.shapes.clear()
         origin = since["origin"] if since and since["file"] == resume.file else binlog.origin(session, resume)
-        return {"file": resume.file, "offset": resume.offset, "origin": origin, **self._columns()}
+        return {
+            "file": resume.file,
+            "offset": resume.offset,
+            "origin": origin,
+            "definition": definition,
+            **self._columns(),
+        }
 
     def lookup(self, query: Query, keys: pa.RecordBatch) -> Batches:
         if all(family(type_) == "integer" for type_ in keys.schema.types):

@@ -1,7 +1,7 @@
 """What the server must allow, and the tables whose changes reach a followed one unlogged."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -9,6 +9,7 @@ import pyarrow as pa
 from openetl_dagster.adapters.databases.mysql import catalog
 from openetl_dagster.adapters.databases.mysql.log import binlog
 from openetl_dagster.adapters.databases.mysql.session import MySqlSession
+from openetl_dagster.core.errors import AdapterError
 
 _NEEDED = {
     "binlog_format": "ROW",
@@ -17,6 +18,8 @@ _NEEDED = {
     "log_bin_compress": "OFF",
 }
 _PRIVILEGES = {"REPLICATION SLAVE": "REPLICATION REPLICA", "REPLICATION CLIENT": "BINLOG MONITOR"}
+# Where Amazon RDS and Aurora install the server.
+RDS_FOLDER = "/rdsdbbin/"
 _NAME = r"""(?:`(?:[^`]|``)+`|"(?:[^"]|"")+")"""
 _FOREIGN_KEY = re.compile(
     rf"^\s*CONSTRAINT .* REFERENCES (?:({_NAME})\.)?({_NAME}) ?\(((?:{_NAME},? ?)+)\)(.*)$", re.MULTILINE
@@ -52,14 +55,22 @@ def parents(session: MySqlSession, table: str) -> dict[binlog.Name, Parent]:
     return found
 
 
-def server_problems(session: MySqlSession) -> Iterator[str]:
-    names = ", ".join(f"'{name}'" for name in (*_NEEDED, "log_bin", "log_slave_updates", "read_only"))
+def server_problems(session: MySqlSession, warn: Callable[[str], None]) -> Iterator[str]:
+    names = ", ".join(f"'{name}'" for name in (*_NEEDED, "log_bin", "log_slave_updates", "read_only", "basedir"))
     settings = dict(session.rows(f"SHOW GLOBAL VARIABLES WHERE Variable_name IN ({names})"))
+    is_rds = settings.get("basedir", "").startswith(RDS_FOLDER)
     restart = "under [mysqld] in the server's configuration, and restart it."
-    if settings["log_bin"] != "ON":
+    if is_rds:
+        restart = "in the parameter group, and reboot the instance."
+        yield from _retention_problems(session, warn)
+    if settings["log_bin"] != "ON" and is_rds:
+        yield f"The binary log is off. Turn on automated backups or, on Aurora, put binlog_format = ROW {restart}"
+    elif settings["log_bin"] != "ON":
         yield f"The binary log is off. Put log_bin = binlog {restart}"
     for name, value in _NEEDED.items():
-        if settings.get(name, value) != value:
+        if settings.get(name, value) != value and is_rds:
+            yield f"{name} is {settings[name]}. Put {name} = {value} {restart}"
+        elif settings.get(name, value) != value:
             how = f"GLOBAL {name} = '{value}'; and put it in the configuration" if session.is_mariadb else None
             yield f"{name} is {settings[name]}. Run: SET {how or f'PERSIST {name} = {value!r};'}"
     is_replica = settings["read_only"] != "OFF" or session.rows(
@@ -75,6 +86,20 @@ def server_problems(session: MySqlSession) -> Iterator[str]:
         logged, ignored = (set(filter(None, str(names).split(","))) for names in binlog.status(session)[2:4])
         if session.schema in ignored or (logged and session.schema not in logged):
             yield f'The log leaves out "{session.schema}". Remove binlog_do_db and binlog_ignore_db {restart}'
+
+
+def _retention_problems(session: MySqlSession, warn: Callable[[str], None]) -> Iterator[str]:
+    """By default Amazon RDS removes a binlog file within minutes, whatever MySQL's own settings say."""
+    call = "CALL mysql.rds_set_configuration('binlog retention hours', 24);"
+    try:
+        hours = {row[0]: row[1] for row in session.rows("CALL mysql.rds_show_configuration()")}
+    except AdapterError as error:
+        if error.retryable:
+            raise
+        warn(f"The user may not ask how long Amazon RDS keeps the binlog. If that was never set, run: {call}")
+        return
+    if not int(hours.get("binlog retention hours") or 0):
+        yield f"Amazon RDS does not keep the binlog until the next sync. As the master user, run: {call}"
 
 
 def account(session: MySqlSession) -> str:
