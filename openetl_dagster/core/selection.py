@@ -102,6 +102,8 @@ def select_rows(
     before = starting_progress(plan, source, status, request, observer, described)
     if described is not None:
         before = _unless_redefined(before, _definition(plan, source, described), observer)
+    elif cdc and not by_origin:
+        before = _unless_redefined(before, source.definition(table), observer)
     recalled = capabilities.schemaless and before.position is not None
     if capabilities.schemaless:
         source.recall(table, before.position)

@@ -180,7 +180,8 @@ class Source(ABC, Generic[ConfigT]):
     def definition(self, table: str) -> dict[str, str]:
         """Marks that change when DDL may have changed values, which moves no tracking column.
 
-        A mark is filed under its column's name, or under "" if it is about the whole table. Called after `describe`.
+        A mark is filed under its column's name, or under "" if it is about the whole table.
+        Called after `describe`, unless the source is schemaless.
         """
         return {}
 

@@ -14,7 +14,7 @@ from openetl_dagster.core.events import Events
 from openetl_dagster.core.following import follow_rows
 from openetl_dagster.core.loading import Loading, MoreRowsNeededError, Result, now
 from openetl_dagster.core.locks import lock_files, wait_for
-from openetl_dagster.core.log import LOG_CONNECTIONS, LogSource, RunScope, follower_of, settle
+from openetl_dagster.core.log import LOG_CONNECTIONS, LogSource, RunScope, abandon, follower_of, settle
 from openetl_dagster.core.metrics import Metrics, Observer
 from openetl_dagster.core.modes import check_masks, check_writers, columns_kept_as_text, with_default_mode, write_mode
 from openetl_dagster.core.plan import Plan
@@ -105,10 +105,18 @@ class Sync:
             if isinstance(source, LogSource):
                 state = status.states.get(plan.pipeline.id)
                 source.follower = follower_of(plan, self._target_connection, state, self.events, self.scope)
-            result = self._sync(source, target, status, missing)
-            if isinstance(source, LogSource) and source.keeps_log and not self.request.dry_run:
-                source.close()
-                settle(plan, self._source_connection, source.follower, result.state)
+            log = source if isinstance(source, LogSource) and source.keeps_log and not self.request.dry_run else None
+            try:
+                result = self._sync(source, target, status, missing)
+            except AdapterError as error:
+                # The server would keep its log for a table that was never loaded.
+                if log and not error.retryable and not (self._loading and self._loading.commit_sent):
+                    log.close()
+                    abandon(plan, self._source_connection, log.follower)
+                raise
+            if log:
+                log.close()
+                settle(plan, self._source_connection, log.follower, result.state)
         if failure := self._cut_short:
             failure.context["data"] = "The rows up to the source's last checkpoint were loaded."
             self._load_id, self._loading, self._goes_on = uuid.uuid4().hex, None, True
