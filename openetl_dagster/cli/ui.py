@@ -24,7 +24,7 @@ def ui(
     import orjson
     from dotenv import load_dotenv
 
-    from openetl_dagster.cli.output import say
+    from openetl_dagster.cli.output import Narrator, say
     from openetl_dagster.config.environment import note_copies
     from openetl_dagster.config.problems import ConfigError
     from openetl_dagster.core.errors import AdapterError
@@ -41,13 +41,17 @@ def ui(
         raise ConfigError(
             f"Cannot serve on port {port}: {os.strerror(error.errno or 0)}. Pass another --port."
         ) from None
+
+    class Starting(Impatient, Narrator):
+        """A run that has the source must not keep the UI from starting."""
+
     written = {plan.target.claim for plans in project.plans.values() for plan in plans}
     for pipeline_id, plans in list(project.plans.items()):
         # What the project writes itself has no source asset.
         if pipeline_id in project.jobs or (plans and all(plan.source.claim in written for plan in plans)):
             continue
         try:
-            complete_catalog(project, pipeline_id, Impatient())
+            complete_catalog(project, pipeline_id, Starting())
         except (AdapterError, ConfigError) as error:
             lacks = "may lack tables or columns" if project.plans.get(pipeline_id) else "has no assets yet"
             say("warning", f"{pipeline_id} {lacks}: {error}")

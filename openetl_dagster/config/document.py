@@ -180,7 +180,7 @@ def _stopped_at_tab(error: Exception, content: bytes) -> bool:
         return False
     encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     lines = content.decode(encoding, "replace").split("\n")
-    return mark.line < len(lines) and lines[mark.line][mark.column :].startswith("\t")
+    return bool(mark.line < len(lines) and lines[mark.line][mark.column :].startswith("\t"))
 
 
 def _explain(error: ValidationError) -> Iterator[tuple[KeyPath, str]]:

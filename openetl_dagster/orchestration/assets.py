@@ -10,13 +10,20 @@ from typing import Any
 
 import dagster as dg
 
+from openetl_dagster.config.secrets import redact
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.windows import Window
 from openetl_dagster.flows.adapter import job_of
 from openetl_dagster.orchestration.checks import check_specs
 from openetl_dagster.orchestration.flows import write_missing_flow
 from openetl_dagster.orchestration.io_managers import OpenETLIOManager
-from openetl_dagster.orchestration.metadata import COLUMN_SCHEMA, declared_schema, preview_metadata, table_schema
+from openetl_dagster.orchestration.metadata import (
+    COLUMN_SCHEMA,
+    declared_schema,
+    describe,
+    preview_metadata,
+    table_schema,
+)
 from openetl_dagster.orchestration.partitions import SYNC_TAG, partitions_def, window_of
 from openetl_dagster.orchestration.resources import OpenETLSource, RunOptions
 from openetl_dagster.project.catalog import CatalogTable
@@ -30,7 +37,7 @@ def source_spec(plan: Plan, table: CatalogTable | None) -> dg.AssetSpec:
     known = {COLUMN_SCHEMA: table_schema(table.columns, table.primary_key)} if table and table.columns else {}
     return dg.AssetSpec(
         [plan.pipeline.id, "source", plan.name],
-        description=f"{plan.source.adapter.name}: {plan.source.place}",
+        description=describe(plan.source),
         group_name=_group(plan),
         kinds={plan.source.adapter.image},
         metadata=known,
@@ -50,10 +57,10 @@ def sync_asset(
         key=key,
         io_manager_key=target_key,
         is_required=False,
-        description=plan.pipeline.description or f"{plan.target.adapter.name}: {plan.target.place}",
+        description=plan.pipeline.description or describe(plan.target),
         group_name=_group(plan),
         kinds={plan.source.adapter.image, plan.target.adapter.image},
-        metadata={"dagster/table_name": plan.target.place, **declared},
+        metadata={"dagster/table_name": redact(plan.target.place), **declared},
     )
     # Not `deps`, which makes a Python name of the key, and so fails on a table with a space in its name.
     mapping = None if is_own_source else dg.AllPartitionMapping()

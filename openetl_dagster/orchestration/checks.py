@@ -27,6 +27,7 @@ SEVERITY = {
     # When the run goes on, the user has asked it to.
     VALIDATION: dg.AssetCheckSeverity.WARN,
 }
+ERROR_CHECKS = [name for name, severity in SEVERITY.items() if severity == dg.AssetCheckSeverity.ERROR]
 
 
 class _CheckSpec(dg.AssetCheckSpec):

@@ -6,7 +6,7 @@ from openetl_dagster.core.plan import Plan
 from openetl_dagster.flows.adapter import job_of
 from openetl_dagster.flows.job import Job
 from openetl_dagster.orchestration.activity import heartbeat
-from openetl_dagster.orchestration.metadata import COLUMN_SCHEMA, declared_schema, input_key
+from openetl_dagster.orchestration.metadata import COLUMN_SCHEMA, declared_schema, describe, input_key
 from openetl_dagster.orchestration.runtime import StepObserver, as_failure, runtime
 
 
@@ -16,7 +16,7 @@ def input_specs(jobs: list[Job]) -> list[dg.AssetSpec]:
     return [
         dg.AssetSpec(
             input_key(one),
-            description=one.description or f"{one.reader.source.adapter.name}: {one.reader.source.place}",
+            description=one.description or describe(one.reader.source),
             group_name="inputs",
             kinds={one.reader.source.adapter.image},
             metadata={COLUMN_SCHEMA: declared_schema(one.columns)} if one.columns else {},

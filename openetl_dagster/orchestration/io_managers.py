@@ -20,7 +20,14 @@ from openetl_dagster.core.selection import Request
 from openetl_dagster.core.sync import Result, Sync
 from openetl_dagster.core.upkeep import Verdict
 from openetl_dagster.orchestration.activity import heartbeat
-from openetl_dagster.orchestration.checks import SEVERITY, VALIDATION, evaluate, evaluation, validation_verdict
+from openetl_dagster.orchestration.checks import (
+    ERROR_CHECKS,
+    SEVERITY,
+    VALIDATION,
+    evaluate,
+    evaluation,
+    validation_verdict,
+)
 from openetl_dagster.orchestration.connections import connect
 from openetl_dagster.orchestration.frames import load_frame
 from openetl_dagster.orchestration.metadata import result_metadata
@@ -99,7 +106,7 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
 
             try:
                 result = run(replace(request, window=None) if extraction.also_syncs else request)
-                if extraction.also_syncs:
+                if extraction.also_syncs and not result.is_whole:
                     result = _combined(result, run(request))
             except AdapterError as error:
                 self._out_of_reach = error.code in (ErrorCode.CONNECTION_FAILED, ErrorCode.TIMEOUT)
@@ -131,12 +138,10 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
                 description=verdict.description,
                 severity=severity,
             )
-        errors = [name for name in verdicts if SEVERITY[name] == dg.AssetCheckSeverity.ERROR]
-        if failed := [
-            f"check {name} failed. {verdicts[name].description}" for name in errors if not verdicts[name].passed
-        ]:
+        if failed := [name for name in ERROR_CHECKS if name in verdicts and not verdicts[name].passed]:
             # Dagster would end the run green, although the target is known to be wrong.
-            raise dg.Failure(f"{plan.label}: {' '.join(failed)}", allow_retries=False)
+            reasons = " ".join(f"check {name} failed. {verdicts[name].description}" for name in failed)
+            raise dg.Failure(f"{plan.label}: {reasons}", allow_retries=False)
 
     def load_input(self, context: dg.InputContext) -> Any:
         plan, window = runtime(self.project).plan(context.asset_key), None

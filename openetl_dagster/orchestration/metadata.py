@@ -7,7 +7,8 @@ from typing import Any
 import dagster as dg
 
 from openetl_dagster.config.columns import Column
-from openetl_dagster.core.plan import Plan
+from openetl_dagster.config.secrets import redact
+from openetl_dagster.core.plan import Plan, Side
 from openetl_dagster.core.sync import Result
 from openetl_dagster.core.types import type_name
 from openetl_dagster.flows.adapter import job_of
@@ -15,6 +16,11 @@ from openetl_dagster.flows.job import Input, Job
 
 HAS_MORE = "has_more"
 COLUMN_SCHEMA = "dagster/column_schema"
+
+
+def describe(side: Side[Any]) -> str:
+    """Dagster stores this, and a URL's path may hold a token."""
+    return redact(f"{side.adapter.name}: {side.place}")
 
 
 def table_schema(columns: Mapping[str, str], keys: Collection[str]) -> dg.TableSchema:
@@ -57,7 +63,7 @@ def result_metadata(plan: Plan, result: Result, upstream: dg.AssetKey) -> dict[s
         "dagster/row_count": outcome and outcome.total,
         COLUMN_SCHEMA: schema,
         "dagster/column_lineage": dg.TableColumnLineage(lineage) if lineage else None,
-        "dagster/table_name": plan.target.place,
+        "dagster/table_name": redact(plan.target.place),
         "mode": state and state.mode,
         "path": "passthrough" if result.passthrough else "arrow",
         HAS_MORE: result.has_more or None,

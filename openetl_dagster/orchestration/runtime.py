@@ -13,6 +13,7 @@ from logging import Logger
 import dagster as dg
 
 from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.config.secrets import redact
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.listener import RunListener
 from openetl_dagster.core.metrics import Observer
@@ -58,11 +59,11 @@ class StepObserver(Observer):
         self._listener.progress(rows, expected)
 
     def info(self, message: str) -> None:
-        self._log.info(message)
+        self._log.info(redact(message))
         self._listener.info(message)
 
     def warning(self, message: str) -> None:
-        self._log.warning(message)
+        self._log.warning(redact(message))
         self._listener.warning(message)
 
 

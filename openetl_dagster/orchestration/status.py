@@ -13,6 +13,7 @@ from openetl_dagster.core.locks import Impatient, InUseError
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.pool import pooling
 from openetl_dagster.orchestration.activity import unfinished_runs
+from openetl_dagster.orchestration.checks import ERROR_CHECKS
 from openetl_dagster.orchestration.partitions import MAX_MARKED
 
 _ROW_COUNT = "dagster/row_count"
@@ -79,11 +80,29 @@ def _add_history(status: AssetStatus, instance: dg.DagsterInstance, key: dg.Asse
             break
         cursor = page.cursor
     status.last_run, status.last_run_id = "success" if made_by else "never", made_by
-    last = instance.get_run_record_by_id(run_id) if run_id and run_id != made_by else None
-    # A run that succeeded and made nothing was a dry run.
-    if last and not (run := last.dagster_run).is_success:
+    if run_id and run_id != made_by and (last := _unsuccessful_since(instance, key, made_by)):
+        run = last.dagster_run
         status.last_run = run.status.value.lower() if run.is_finished else "running"
         status.last_run_id, status.last_run_at = run.run_id, last.create_timestamp.replace(microsecond=0)
+    elif made_by and any(_failed_in(instance, dg.AssetCheckKey(key, name), made_by) for name in ERROR_CHECKS):
+        status.last_run = "failure"
+
+
+def _unsuccessful_since(instance: dg.DagsterInstance, key: dg.AssetKey, made_by: str | None) -> dg.RunRecord | None:
+    """A run that succeeded and made nothing was a dry run, which must not hide a failure before it."""
+    planned = dg.EventRecordsFilter(dg.DagsterEventType.ASSET_MATERIALIZATION_PLANNED, key)
+    for run_id in dict.fromkeys(one.run_id for one in instance.event_log_storage.get_event_records(planned, 100)):
+        if run_id == made_by:
+            break
+        if (record := instance.get_run_record_by_id(run_id)) and not record.dagster_run.is_success:
+            return record
+    return None
+
+
+def _failed_in(instance: dg.DagsterInstance, check: dg.AssetCheckKey, run_id: str) -> bool:
+    last = instance.get_latest_asset_check_evaluation_record(check)
+    said = last.evaluation if last and last.run_id == run_id else None
+    return isinstance(said, dg.AssetCheckEvaluation) and not said.passed
 
 
 def _add_target(status: AssetStatus, plan: Plan, vault: Vault) -> None:

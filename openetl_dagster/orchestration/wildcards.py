@@ -157,7 +157,7 @@ def _reload(context: dg.SensorEvaluationContext) -> str:
         advice = f"Reload the code location to make assets of them, or set {UI_URL} to have that done."
         context.log.warning(f"The source's tables have changed. {advice}")
         return advice
-    query = {"query": _RELOAD, "variables": {"name": origin.location_name}}
+    query: dict[str, Any] = {"query": _RELOAD, "variables": {"name": origin.location_name}}
     try:
         with requests.Session() as session:
             # The webserver is in the same deployment, and never behind the proxy for outgoing requests.

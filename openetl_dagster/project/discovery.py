@@ -52,6 +52,8 @@ def complete_catalog(project: Project, pipeline_id: str, observer: Observer) -> 
         tables = list_tables(project, pipeline_id, observer, columns=False)
     sides = [plan.source for plan in plans_of(entry, tables)]
     bare = [side for side in sides if not tables.get(side.table, CatalogTable()).columns]
+    if bare:
+        observer.info(f"Reading the columns of {pipeline_id}'s source.")
     try:
         for endpoint in dict.fromkeys(side.endpoint.id for side in bare):
             _add_columns(project, [side for side in bare if side.endpoint.id == endpoint], tables, observer)

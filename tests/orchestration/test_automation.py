@@ -121,6 +121,7 @@ def test_a_repeated_key_in_the_target_fails_its_check_and_the_run(workspace, sou
     assert workspace.run().asset["checks"] == {"unique_key": True}
     target.sql("INSERT INTO t VALUES (7), (7)")
     assert "1 values of (id) are in public.t more than once" in workspace.fail()
+    assert workspace.cli("status", "--json").asset["last_run"] == "failure"
     job = build_definitions(workspace.config).resolve_job_def("p_sync")
     assert not job.execute_in_process(raise_on_error=False).success
 
@@ -215,3 +216,14 @@ def test_discover_waits_for_room_under_max_connections(workspace, source, monkey
         monkeypatch.setattr("openetl_dagster.core.locks.time.sleep", lambda _: held.close())
         outcome = workspace.cli("discover")
     assert outcome.status == 0 and "the connections of source" in outcome.stderr
+
+
+def test_the_lag_check_counts_the_logs_connections(workspace, source):
+    workspace.vault(source=source.credential | {"max_connections": 2})
+    workspace.pipeline(TABLE, cdc={"method": "log"})
+    assets = [one for one in build_definitions(workspace.config).assets if isinstance(one, dg.AssetsDefinition)]
+    only = dg.AssetSelection.checks(dg.AssetCheckKey(dg.AssetKey(["p", "t"]), "log_lag"))
+    resources = build_definitions(workspace.config).resources
+    result = dg.materialize(assets, selection=only, resources=resources, raise_on_error=False)
+    (failure,) = result.get_step_failure_events()
+    assert "max_connections: 2" in failure.step_failure_data.error.to_string()

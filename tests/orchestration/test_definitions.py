@@ -101,3 +101,10 @@ def test_dagsters_own_tools_load_and_run_the_root_files(workspace):
     assert workspace.duck(counts, file="openetl-demo/warehouse.duckdb") == [(500, 40)]
     with dg.DagsterInstance.from_config(str(workspace.folder)) as instance:
         assert instance.get_runs()[0].is_success and not instance.telemetry_enabled
+
+
+def test_a_token_in_a_urls_path_is_not_in_an_assets_description(workspace, monkeypatch):
+    monkeypatch.setenv("BOT_TOKEN", "a-long-bot-token")
+    workspace.pipeline({"adapter_id": "http", "config": {"url": "http://127.0.0.1/bot${BOT_TOKEN}/updates"}})
+    shown = [spec.description for spec in build_definitions(workspace.config).resolve_all_asset_specs()]
+    assert any(text.endswith("127.0.0.1/bot***/updates") for text in shown), shown

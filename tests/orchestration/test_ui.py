@@ -34,6 +34,8 @@ FILLED = (
 TICKS = """query ($name: String!) { sensorOrError(sensorSelector: {repositoryLocationName: "openetl",
     repositoryName: "__repository__", sensorName: $name}) {
     ... on Sensor { sensorState { ticks(limit: 3) { skipReason } } } } }"""
+QUICK_QUEUE = """run_coordinator:
+  {module: dagster.core.run_coordinator, class: QueuedRunCoordinator, config: {dequeue_interval_seconds: 1}}"""
 WAITING = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND %s IN (wait_event, wait_event_type)"
 
 
@@ -108,10 +110,12 @@ def site(postgres_cluster, tmp_path_factory):
     ]
     with demo_project(workspace.folder).open("a") as config:
         config.writelines(f"  - {json.dumps(one)}\n" for one in pipelines)
-    with required(browser_page()) as page, pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch:
         patch.delenv("DAGSTER_HOME", raising=False)
         workspace.run("shop", "exports", "again")
-        with served(workspace, SOURCE_USER="postgres") as url:
+        with (workspace / ".openetl/dagster/dagster.yaml").open("a") as settings:
+            settings.write(QUICK_QUEUE)
+        with required(browser_page()) as page, served(workspace, SOURCE_USER="postgres") as url:
             yield Site(url, workspace, source, target, page)
     for database in (source, target):
         postgres_cluster.admin.sql(f"DROP DATABASE {database.name} WITH (FORCE)")

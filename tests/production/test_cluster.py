@@ -30,7 +30,8 @@ def wait(rows):
 
 
 @pytest.mark.timeout(600)
-def test_a_backfill_outlives_its_worker_and_a_sync_outlives_redis(workspace, source, target):
+def test_a_backfill_outlives_its_worker_and_a_sync_outlives_redis(workspace, source, target, monkeypatch):
+    monkeypatch.setenv("DAGSTER_EVENT_LOG_CONSUMER_DAEMON_INTERVAL_SECONDS", "1")
     start = dt.datetime.now(dt.UTC).date() - dt.timedelta(days=5)
     source.sql(f"CREATE TABLE t AS SELECT n AS id, '{start}'::date + n % 6 AS day FROM generate_series(1, 600) n")
     source.sql("ALTER TABLE t ADD PRIMARY KEY (id)")

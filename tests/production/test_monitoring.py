@@ -1,6 +1,7 @@
 """Webhooks, `openetl status` and its metrics."""
 
 import dagster as dg
+import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -120,3 +121,25 @@ def test_status_shows_the_last_run_lag_rows_and_rejects(workspace, source):
         source.sql("CREATE TABLE gone AS SELECT 1 AS id")
         workspace.run("seen")
         assert samples(requests.get(f"http://{HOST}:{port}/metrics").text)["openetl_last_run_failed", "gone"] == 0
+
+
+def test_a_dry_run_does_not_hide_a_failure_from_status(workspace, source):
+    workspace.pipeline(postgres("source", table="late"))
+    workspace.fail()
+    source.sql("CREATE TABLE late AS SELECT 1 AS id")
+    workspace.run("--dry-run")
+    assert workspace.cli("status", "--json").asset["last_run"] == "failure"
+
+
+@pytest.mark.parametrize("change", ["DROP note", "RENAME note TO remark"])
+def test_a_column_that_is_gone_is_told_three_ways_with_its_table(workspace, source, receiver, change):
+    source.sql("CREATE TABLE t AS SELECT 1 AS id, 'a' AS note, now() AS at; ALTER TABLE t ADD PRIMARY KEY (id)")
+    workspace.pipeline(postgres("source", table="t"), cdc={"tracking_column": "at"}, **receiver.keys)
+    workspace.run()
+    source.sql(f"ALTER TABLE t {change}")
+    assert any("main.t" in line and '"note"' in line for line in workspace.run().stderr.splitlines())
+    (told,) = receiver.take()["schema_change"]["data"]["assets"]
+    assert (told["key"], told["table"]) == ("p/t", "t") and '"note"' in told["message"]
+    with open_instance(dagster_home(Project(workspace.config))) as instance:
+        made = instance.get_latest_materialization_event(dg.AssetKey(["p", "t"])).asset_materialization
+    assert '"note"' in made.metadata["schema_changes"].value

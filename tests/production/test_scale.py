@@ -116,17 +116,23 @@ def test_an_automatic_retry_does_not_append_again(workspace, source, target):
             assert target.sql("TABLE p") == [(1,)] * rows
 
 
+@pytest.fixture(scope="module")
+def server():
+    """One that no other test minds being restarted."""
+    with required(postgres_server()) as own:
+        yield own
+
+
 @pytest.mark.parametrize("side", ["source", "target"])
-def test_a_database_that_restarts_during_a_run(workspace, databases, table, side):
-    with required(postgres_server()) as server:
-        moved = databases | {side: server.database()}
-        if side == "source":
-            moved[side].sql(f"CREATE TABLE t AS {ROWS}; ANALYZE t")
-        workspace.vault(**moved)
-        keys = {"checkpoint": {"every": 3000}, "error_handling": {"retry_interval": 10}}
-        workspace.pipeline(postgres("source", table="t"), postgres("target"), **keys)
-        warned = AfterTheFirstRows(lambda: (server.stop(), server.start()))
-        warned.warning = warned.info
-        workspace.sync(warned)
-        assert any("Retry 1 of 3" in line for line in warned.said)
-        assert moved["target"].sql("TABLE t ORDER BY id") == table
+def test_a_database_that_restarts_during_a_run(workspace, databases, table, side, server):
+    moved = databases | {side: server.database()}
+    if side == "source":
+        moved[side].sql(f"CREATE TABLE t AS {ROWS}; ANALYZE t")
+    workspace.vault(**moved)
+    keys = {"checkpoint": {"every": 3000}, "error_handling": {"retry_interval": 10}}
+    workspace.pipeline(postgres("source", table="t"), postgres("target"), **keys)
+    warned = AfterTheFirstRows(lambda: (server.stop(), server.start()))
+    warned.warning = warned.info
+    workspace.sync(warned)
+    assert any("Retry 1 of 3" in line for line in warned.said)
+    assert moved["target"].sql("TABLE t ORDER BY id") == table
