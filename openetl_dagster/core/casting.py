@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.core.errors import BadValueError
+from openetl_dagster.core.refusals import convert
 from openetl_dagster.core.text import parse_instants, to_interval, to_json, to_text
 from openetl_dagster.core.types import (
     INSTANTS,
@@ -37,7 +38,7 @@ class _InexactError(ValueError):
 
 def cast_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     """The batch in the names and types of `schema`, column by column."""
-    arrays = [cast_exact(array, field) for array, field in zip(batch.columns, schema, strict=True)]
+    arrays = convert(batch, lambda rows: [cast_exact(*pair) for pair in zip(rows.columns, schema, strict=True)])
     return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
 
@@ -134,10 +135,10 @@ def _number(array: pa.Array, type_: pa.DataType) -> pa.Array:
 
 
 def _keeping_infinity(signs: pa.Array, infinite: pa.Array, array: pa.Array, type_: pa.DataType) -> pa.Array:
-    convert = parse_instants if family(array.type) == "text" else _reversibly
+    change = parse_instants if family(array.type) == "text" else _reversibly
     if not pc.any(infinite).as_py():
-        return convert(array, type_)
-    finite = as_integers(convert(pc.if_else(infinite, None, array), type_))
+        return change(array, type_)
+    finite = as_integers(change(pc.if_else(infinite, None, array), type_))
     ends = pc.if_else(pc.greater(signs, 0), infinity(type_), -infinity(type_)).cast(finite.type)
     return pc.if_else(infinite, ends, finite).view(type_)
 

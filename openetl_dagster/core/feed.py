@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -10,13 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.core.chain import Chain
-from openetl_dagster.core.errors import BadValueError
+from openetl_dagster.core.errors import AdapterError, BadValueError
 from openetl_dagster.core.events import Events
 from openetl_dagster.core.metrics import Metrics
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.policy import TARGET
 from openetl_dagster.core.python import to_rows
 from openetl_dagster.core.reading import read, skipping
+from openetl_dagster.core.refusals import BadBatchError
+from openetl_dagster.core.row_keys import name_key
 from openetl_dagster.core.source import Batches, Query, RawRows, Source
 from openetl_dagster.core.target import Staging
 
@@ -26,6 +28,8 @@ class Feed:
         self._plan, self._source, self.chain, self.metrics, self._events = plan, source, chain, metrics, events
         self.expected: int | None = None
         self.passthrough = False
+        # Now, since a bad row may turn up in another thread while the source is being read.
+        self._source_key = source.describe(plan.source.table).primary_key if chain.schemas[0].names else ()
         self._turn = threading.Lock()
         # Columns that must not be NULL.
         self.required: tuple[str, ...] = ()
@@ -35,6 +39,7 @@ class Feed:
         self._onload, self._on_chunk = (
             plan.code(f) for f in (plan.pipeline.hooks.onload, plan.pipeline.streaming.on_chunk)
         )
+        chain.policy.name_key = self._name_key
 
     def read(self, query: Query) -> Batches:
         offset = self._plan.source.connector.pagination.page_offset_key
@@ -57,14 +62,15 @@ class Feed:
         raw = self._source.read_raw(query) if self.may_pass_through() else None
         self.passthrough = bool(raw and staging.write_raw(self.counted(raw)))
         if not self.passthrough:
-            with closing(self.output(query)) as batches:
+            with self._naming_bad_rows(), closing(self.output(query)) as batches:
                 staging.write(batches)
 
     def counted(self, raw: RawRows) -> RawRows:
         return RawRows(raw.format, lambda: self._counted_blocks(raw))
 
     def stage_batches(self, batches: Iterable[pa.RecordBatch], staging: Staging) -> None:
-        staging.write(self._transformed(self._extracted(batches)))
+        with self._naming_bad_rows():
+            staging.write(self._transformed(self._extracted(batches)))
 
     def resumed(self, rows: int) -> None:
         self.metrics.resumed_count = rows
@@ -74,6 +80,19 @@ class Feed:
         pipeline = self._plan.pipeline
         looked_at = self.chain.steps or self.required or self.after or self._onload or self.chain.policy.is_lenient
         return pipeline.streaming.passthrough and not looked_at and not pipeline.source.pagination.page_offset_key
+
+    @contextmanager
+    def _naming_bad_rows(self) -> Iterator[None]:
+        try:
+            yield
+        except BadBatchError as error:
+            if not ((row := error.first_row()) and (key := self._name_key(len(self.chain.steps), row))):
+                raise
+            raise AdapterError(f"{error.message} {key}", error.code, context=error.context) from None
+
+    def _name_key(self, stage: int, row: pa.RecordBatch) -> str:
+        upsert = self._plan.target.connector.upsert
+        return name_key(self.chain, stage, row, upsert.keys if upsert else (), self._source_key)
 
     def _extracted(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch in batches:

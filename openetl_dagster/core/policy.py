@@ -89,6 +89,9 @@ class Policy:
         # Rows by step and reason.
         self.reasons: Counter[tuple[str, str]] = Counter()
         self.skipped, self.quarantined = BadRowLog(), BadRowLog()
+        # Gives a sentence with the key of a row at a stage, or nothing where that must not be shown.
+        self.name_key: Callable[[int, pa.RecordBatch], str] = lambda stage, row: ""
+        self._first_key: str | None = None
 
     @property
     def is_lenient(self) -> bool:
@@ -106,6 +109,7 @@ class Policy:
         failures = _first_only(applied.failures) if spec.strict else applied.failures
         failed = reduce(pc.or_, (failure.rows for failure in failures))
         lost = len(batch) if self.name == "skip_batch" else failed.true_count
+        self._note_key(stage, batch.slice(pc.index(failures[0].rows, True).as_py(), 1))
         self._note(lost, {(spec.label, _text(one)): one.rows.true_count for one in failures}, stops=spec.strict)
         if self.name == "ignore" and not spec.masks:
             return applied.batch
@@ -125,6 +129,7 @@ class Policy:
     def refuse(self, stage: int, step: str, rows: pa.RecordBatch | None, error: AdapterError) -> None:
         """For rows that the source, the target or a missing key makes unusable. They can only be left out."""
         count = len(rows) if rows is not None else 1
+        self._note_key(stage, rows)
         self._note(
             count,
             {(step, error.message.rstrip(".") if rows is not None else "a row cannot be read"): count},
@@ -148,7 +153,13 @@ class Policy:
     def raise_gathered(self) -> None:
         if self.count and not self.is_lenient:
             advice = "To load the other rows, set error_handling.on_error to skip_row or quarantine."
-            raise BadRowsError(" ".join(self.summary()), advice)
+            raise BadRowsError(" ".join(self.summary()), f"{self._first_key or ''} {advice}".lstrip())
+
+    def _note_key(self, stage: int, rows: pa.RecordBatch | None) -> None:
+        """It goes only into errors, since a reason is counted, stored and hashed."""
+        with self._lock:
+            if self._first_key is None:
+                self._first_key = self.name_key(stage, rows) if rows else ""
 
     def _note(self, rows: int, reasons: dict[tuple[str, str], int], *, stops: bool) -> None:
         with self._lock:
@@ -158,7 +169,9 @@ class Policy:
                 self.raise_gathered()
             if self.count > self._max_errors and self.is_lenient and self.name != "ignore":
                 limit = f"Over {self._max_errors:,} rows are bad, which is error_handling.max_errors."
-                raise AdapterError(" ".join([limit, *self.summary()]), ErrorCode.VALIDATION_FAILED)
+                raise AdapterError(
+                    " ".join([limit, *self.summary(), self._first_key or ""]).rstrip(), ErrorCode.VALIDATION_FAILED
+                )
 
     def _stops(self, strict: bool) -> bool:
         return strict and not self.is_lenient and not self._gather
@@ -182,7 +195,8 @@ class Policy:
                 (self.quarantined if answer == "quarantine" else self.skipped).append(one)
             else:
                 hint = "" if answer == "fail" else ' on_error must return a row, None, "quarantine" or "fail".'
-                raise AdapterError(f"{bad.step}: {bad.reason}{hint}", ErrorCode.VALIDATION_FAILED)
+                key = self.name_key(bad.stage, row) if row else ""
+                raise AdapterError(f"{bad.step}: {bad.reason}{hint} {key}".rstrip(), ErrorCode.VALIDATION_FAILED)
         return repaired
 
 

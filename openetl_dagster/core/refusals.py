@@ -5,12 +5,35 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode
 
 T = TypeVar("T")
 # Takes rows that cannot go on, with the reason. It may raise, to stop the run.
 Refuse = Callable[[pa.RecordBatch, AdapterError], None]
 _PIECES = 16
+
+
+class BadBatchError(BadValueError):
+    """A bad value, with the means to find its row. That takes time, so it is done only for the error that is shown."""
+
+    def __init__(
+        self, error: BadValueError, batch: pa.RecordBatch, attempt: Callable[[pa.RecordBatch], object]
+    ) -> None:
+        AdapterError.__init__(self, error.message, error.code, context=error.context)
+        self.column, self._batch, self._attempt = error.column, batch, attempt
+
+    def first_row(self) -> pa.RecordBatch | None:
+        results = bisect(len(self._batch), lambda start, size: self._attempt(self._batch.slice(start, size)))
+        failures = (start for start, one in results if isinstance(one, BadValueError) and one.column == self.column)
+        return next((self._batch.slice(start, 1) for start in failures), None)
+
+
+def convert(batch: pa.RecordBatch, attempt: Callable[[pa.RecordBatch], T]) -> T:
+    """`attempt(batch)`, for one that changes nothing and so can be repeated to find a bad row."""
+    try:
+        return attempt(batch)
+    except BadValueError as error:
+        raise BadBatchError(error, batch, attempt) from None
 
 
 def is_about_rows(error: BaseException) -> bool:
@@ -37,9 +60,9 @@ def bisect(size: int, attempt: Callable[[int, int], T], start: int = 0) -> Itera
 
 
 def sift(batch: pa.RecordBatch, attempt: Callable[[pa.RecordBatch], T], refuse: Refuse | None) -> Iterator[T]:
-    """The results of `attempt` on the rows that it can take. With no `refuse`, a bad row raises."""
+    """The results of `attempt` on the rows that it can take. With no `refuse`, this is `convert`."""
     if refuse is None:
-        yield attempt(batch)
+        yield convert(batch, attempt)
         return
     for start, result in bisect(batch.num_rows, lambda start, size: attempt(batch.slice(start, size))):
         if isinstance(result, AdapterError):
