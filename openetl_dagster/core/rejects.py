@@ -99,6 +99,9 @@ class Rejects:
 
     def final(self) -> Mapping[str, str] | None:
         """All rejects that the table is to have, or None if those are the stored ones."""
+        if self._chain.policy.quarantined:
+            # Reading has ended, and what it has freed is needed for these.
+            pa.default_memory_pool().release_unused()
         fresh: DiskMap[str] = DiskMap()
         copies, outdated = Counter[str](), set(self._outdated)
         for bad in self._chain.policy.quarantined:

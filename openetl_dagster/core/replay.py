@@ -43,9 +43,11 @@ def replay(plan: Plan, target: Target[Any], observer: Observer) -> Replayed:
         raise invalid_config(f"{plan.target.place} is gone. Run the pipeline, which reads all rows again.")
     check_masks(plan, status)
     batches, remaining = list[pa.RecordBatch](), dict[str, str]()
+    has_text_rows = False
     for id_, text in stored.items():
         try:
-            batches += _rerun(plan, Reject.parse(text, "A reject"), is_keyed=bool(state.keys))
+            batches += _rerun(plan, reject := Reject.parse(text, "A reject"), is_keyed=bool(state.keys))
+            has_text_rows |= reject.step == TARGET
         except AdapterError as error:
             remaining[id_] = error.reason if isinstance(error, BadRowsError) else error.message
     if len(remaining) == len(stored):
@@ -85,14 +87,15 @@ def replay(plan: Plan, target: Target[Any], observer: Observer) -> Replayed:
         stamp=next_stamp(status),
         # A later sync may have appended the row already.
         identity=tuple(name for name in (state.progress.identity if state.progress else None) or () if name in fields),
-        # Some of the rows are text, which must not widen the table.
-        owned=False,
+        # A row that the target refused may be all text, which must not widen the table.
+        owned=status.owned and not has_text_rows,
+        frozen=pipeline.schema_changes == "freeze",
         refuse=lambda rows, error: policy.refuse(0, TARGET, rows, error),
         rejects=rejects,
     )
     staging = begin(target, load)
     staging.write(_in_columns(batches, schema.names))
-    return Replayed(staging.publish(state).loaded, remaining)
+    return Replayed(staging.publish(state.model_copy(update={"appended": None})).loaded, remaining)
 
 
 def _in_columns(batches: list[pa.RecordBatch], names: list[str]) -> Iterator[pa.RecordBatch]:

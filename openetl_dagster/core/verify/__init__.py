@@ -9,8 +9,10 @@ from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.errors import AdapterError, ErrorCode, LoadCalledOffError
 from openetl_dagster.core.events import Events
 from openetl_dagster.core.locks import lock_files, wait_for
+from openetl_dagster.core.log import LOG_CONNECTIONS
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.pool import SOURCE_CONNECTIONS, within_caps
 from openetl_dagster.core.retry import retrying
 from openetl_dagster.core.upkeep import Verdict
 from openetl_dagster.core.verify.comparison import Comparison, Purpose
@@ -53,7 +55,10 @@ def _attempt(
     table = plan.target.table
     if not plan.pipeline.partitions and not all(file.exists() for file in plan.target.local_files):
         return Report(exists=False)
+    # The target has one connection of its own, and is read back like a source.
+    reading, reading_back = SOURCE_CONNECTIONS + LOG_CONNECTIONS * plan.reads_log, 1 + SOURCE_CONNECTIONS
     with ExitStack() as stack:
+        stack.enter_context(within_caps([(source, reading), (connection, reading_back)], observer))
         stack.enter_context(lock_files([*plan.source.local_files, *plan.target.local_files], observer))
         target = stack.enter_context(closing(plan.target.adapter.open_target(connection)))
         # No sync may move the target on while the source is being read.

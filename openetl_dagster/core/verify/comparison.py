@@ -231,11 +231,11 @@ class Comparison:
 
     def _judge(self, source: Source[Any], chain: Chain, selection: Selection) -> Report:
         plan, load, cdc = self.plan, self.load, self.plan.pipeline.cdc
-        bad = [*self.policy.skipped, *self.policy.quarantined]
-        all_pending, unreadable = False, any(one.rows is None for one in bad)
-        left_out = sum(1 if one.rows is None else len(one.rows) for one in bad)
+        sizes = [None if one.rows is None else len(one.rows) for one in self.policy.left_out()]
+        all_pending, unreadable = False, None in sizes
+        left_out = sum(1 if size is None else size for size in sizes)
         if self.tally.match(repeats=not load.unique and load.version is not None):
-            for one in bad:
+            for one in self.policy.left_out():
                 if one.rows is not None:
                     self.tally.excuse(Excuse.REJECTED, chain.project(one.rows, self.tally.origin, one.stage))
             self._excuse_refused_rows()
@@ -257,7 +257,7 @@ class Comparison:
     def _excuse_refused_rows(self) -> None:
         """That the target refuses a row shows only in its quarantine."""
         load, origin = self.load, list(self.tally.origin)
-        rejects = [Reject.parse(text, "A reject") for text in self.target.rejects(load.table, load.pipeline).values()]
+        rejects = (Reject.parse(text, "A reject") for text in self.target.rejects(load.table, load.pipeline).values())
         for reject in (one for one in rejects if one.step == TARGET):
             if load.table_key and reject.key and len(values := orjson.loads(f"[{reject.key}]")) == len(origin):
                 self.tally.excuse(Excuse.REJECTED, pa.record_batch([[value] for value in values], origin))

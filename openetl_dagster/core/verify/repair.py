@@ -54,8 +54,10 @@ def rewrite(comparison: Comparison, found: Report) -> None:
     # The merge needs its memory.
     tally.close()
     staging.publish(
-        comparison.state
-        or TableState(
+        # The count of the newest appended rows is void once rows are added.
+        comparison.state.model_copy(update={"appended": None})
+        if comparison.state
+        else TableState(
             pipeline=load.pipeline,
             created=False,
             shared=comparison.plan.target.connector.shared,

@@ -22,6 +22,8 @@ SHOWN_KEYS = 100
 # Of the key's hash, so that no engine's order or collation matters.
 _RANGES = 65536
 _MATCHED_AT_ONCE = 250_000
+# While rows are added, DuckDB would only fill its memory with them, and the readers of both sides need theirs.
+_FILLING_MB = 64
 _ROW = "key VARCHAR, range USMALLINT, origin UBIGINT, digest UBIGINT, marks USMALLINT[], rank HUGEINT, place BIGINT"
 _TABLES = f"""
 CREATE TABLE expected ({_ROW}); CREATE TABLE actual ({_ROW}, spelled VARCHAR);
@@ -60,7 +62,7 @@ class Tally:
         self.origin = origin or compared
         self._resources = ExitStack()
         self._database = self._resources.enter_context(embedded.workbench())
-        self._database.execute(f"SET preserve_insertion_order = false; {_TABLES}")
+        self._database.execute(f"SET preserve_insertion_order = false; SET memory_limit = '{_FILLING_MB}MB'; {_TABLES}")
         self._rows: Counter[Side] = Counter()
 
     def close(self) -> None:
@@ -96,6 +98,7 @@ class Tally:
             f"FROM ({sums.format('expected')}) e FULL JOIN ({sums.format('actual')}) a USING (range) "
             "WHERE (e.size, e.total) IS DISTINCT FROM (a.size, a.total)"
         )
+        self._database.execute(f"SET memory_limit = '{embedded.MEMORY_LIMIT_MB}MB'")
         for (number,) in self._database.execute("SELECT DISTINCT round FROM suspects").fetchall():
             self._database.execute(f"INSERT INTO differences {self._matching(number, repeats=repeats)}")
         return bool(self._database.execute("SELECT 1 FROM differences LIMIT 1").fetchall())
