@@ -1,7 +1,9 @@
 """Writes that survive a crash whole or not at all."""
 
 import os
+import shutil
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -13,6 +15,18 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+    flush(path.parent)
+
+
+def replace_file(path: Path, successor: Path) -> None:
+    """The successor takes the file's place, with its permissions and, where that is allowed, its owner."""
+    shutil.copymode(path, successor)
+    if os.name == "posix":
+        with suppress(PermissionError):
+            os.chown(successor, -1, path.stat().st_gid)
+            os.chown(successor, path.stat().st_uid, -1)
+    flush(successor)
+    successor.replace(path)
     flush(path.parent)
 
 

@@ -1,5 +1,6 @@
 """DuckDB as the engine's own workbench, and what the DuckDB adapter shares with it."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -7,13 +8,17 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
-from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.core.errors import AdapterError, invalid_config
 from openetl_dagster.core.prefetch import prefetch
 from openetl_dagster.core.scratch import scratch_folder
 from openetl_dagster.core.sql import Dialect
 from openetl_dagster.core.types import Native, column, family, is_number_text
 
 MEMORY_LIMIT_MB = 256
+# DuckDB works on this many rows at once, however wide they are, and holds several copies of them.
+CHUNK_ROWS, _CHUNK_COPIES = 2048, 5
+# The limit has room for a chunk of this size.
+_USUAL_CHUNK_BYTES = 8 * 2**20
 _FETCHED_ROWS = 4096
 _BATCH_BYTES = 8 * 2**20
 SETTINGS: dict[str, str | bool | int | float | list[str]] = {
@@ -36,6 +41,46 @@ class DuckDialect(Dialect):
         return self.searchable(field, ignore_case=False) if family(field.type) == "text" else self.quote(field.name)
 
 
+class ChunkSize:
+    """The most bytes that DuckDB may have to work on at once."""
+
+    def __init__(self, usual: int = _USUAL_CHUNK_BYTES) -> None:
+        self.bytes, self._usual = 0, usual
+        self._recent: deque[tuple[int, int]] = deque()
+        self._rows = self._size = 0
+
+    @property
+    def extra_mb(self) -> int:
+        """What DuckDB needs for it, on top of a limit that has room for the usual size."""
+        return max(self.bytes - self._usual, 0) * _CHUNK_COPIES // 10**6
+
+    def see(self, batch: pa.RecordBatch) -> None:
+        """Call this for each batch before it is inserted."""
+        self._recent.append((batch.num_rows, size := batch.nbytes))
+        self._rows, self._size = self._rows + batch.num_rows, self._size + size
+        while self._rows - self._recent[0][0] >= CHUNK_ROWS:
+            rows, size = self._recent.popleft()
+            self._rows, self._size = self._rows - rows, self._size - size
+        self.bytes = max(self.bytes, self._size * CHUNK_ROWS // max(self._rows, CHUNK_ROWS))
+
+
+def allow_for(connection: duckdb.DuckDBPyConnection, chunk: ChunkSize, batch: pa.RecordBatch) -> None:
+    """Raises a workbench's limit if the batch's rows are wider than it has room for."""
+    before = chunk.extra_mb
+    chunk.see(batch)
+    if chunk.extra_mb > before:
+        connection.execute(f"SET memory_limit = '{MEMORY_LIMIT_MB + chunk.extra_mb}MB'")
+
+
+def bounded(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """The batch in pieces of a bounded size, or of one row."""
+    if batch.num_rows <= 1 or batch.nbytes <= 2 * _BATCH_BYTES:
+        yield batch
+    else:
+        yield from bounded(batch.slice(0, batch.num_rows // 2))
+        yield from bounded(batch.slice(batch.num_rows // 2))
+
+
 def connect(path: Path | str = ":memory:", *, read_only: bool = False) -> duckdb.DuckDBPyConnection:
     return configure(duckdb.connect(path, read_only=read_only, config=SETTINGS))
 
@@ -44,22 +89,30 @@ def configure(connection: duckdb.DuckDBPyConnection) -> duckdb.DuckDBPyConnectio
     return connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
 
 
-def stream(connection: duckdb.DuckDBPyConnection, select: str, batch_size: int) -> Iterator[pa.RecordBatch]:
+def stream(
+    connection: duckdb.DuckDBPyConnection, select: str, batch_size: int, chunk_bytes: int = 0
+) -> Iterator[pa.RecordBatch]:
+    """`chunk_bytes` is a `ChunkSize`, for rows that may be wide."""
+    fetched = max(1, min(batch_size, _FETCHED_ROWS, CHUNK_ROWS * _BATCH_BYTES // (chunk_bytes + 1)))
+
     def batches() -> Iterator[pa.RecordBatch]:
         # Fetched in small pieces and joined, since only their size tells how many rows make a batch.
-        reader: pa.RecordBatchReader = connection.sql(select).to_arrow_reader(min(batch_size, _FETCHED_ROWS))
+        reader: pa.RecordBatchReader = connection.sql(select).to_arrow_reader(fetched)
         pieces: list[pa.RecordBatch] = []
+        size = 0
         try:
-            for piece in reader:
+            for piece in (piece for whole in reader for piece in bounded(whole)):
                 pieces.append(piece)
-                if (len(pieces) + 1) * _FETCHED_ROWS > batch_size or len(pieces) * piece.nbytes >= _BATCH_BYTES:
-                    yield pa.concat_batches(pieces)
-                    pieces = []
+                size += piece.nbytes
+                if (len(pieces) + 1) * fetched > batch_size or size >= _BATCH_BYTES:
+                    yield pa.concat_batches(pieces) if len(pieces) > 1 else piece
+                    pieces, size = [], 0
             if pieces:
                 yield pa.concat_batches(pieces)
         except OSError as error:
             # Arrow's reader hides DuckDB's error in one of its own, and would hide an interruption too.
-            raise duckdb.DataError(str(error)) from None
+            kinds = {"IO Error": duckdb.IOException, "Out of Memory Error": duckdb.OutOfMemoryException}
+            raise kinds.get(str(error).partition(":")[0], duckdb.DataError)(str(error)) from None
 
     return prefetch(batches(), abort=connection.interrupt)
 
@@ -68,7 +121,12 @@ def stream(connection: duckdb.DuckDBPyConnection, select: str, batch_size: int) 
 def workbench() -> Iterator[duckdb.DuckDBPyConnection]:
     """A throwaway database that spills to the temporary folder."""
     with scratch_folder() as folder, closing(connect(folder / "work.db")) as work:
-        yield work
+        try:
+            yield work
+        except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
+            # Unlike DuckDB's other errors, these quote no value.
+            cause = str(error).partition("\n")[0].rstrip(".")
+            raise AdapterError(f"Cannot work in the temporary folder: {cause}.", cause=error) from None
 
 
 def holdable(field: pa.Field) -> pa.Field:

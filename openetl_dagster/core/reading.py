@@ -78,9 +78,11 @@ def sorted_rows(batches: Batches, query: Query, schema: pa.Schema) -> Batches:
     order = embedded.DuckDialect().order_by(keys, numbered)
     with closing(batches), embedded.workbench() as database:
         database.from_arrow(numbered.empty_table()).create("unsorted")
+        chunk = embedded.ChunkSize()
         for batch in batches:
+            embedded.allow_for(database, chunk, batch)
             database.from_arrow(cast_batch(batch, numbered)).insert_into("unsorted")
-        for batch in embedded.stream(database, f"FROM unsorted {order}, rowid", query.batch_size):
+        for batch in embedded.stream(database, f"FROM unsorted {order}, rowid", query.batch_size, chunk.bytes):
             yield cast_batch(batch, schema)
 
 

@@ -77,6 +77,8 @@ _FAMILIES: dict[Family, tuple[Any, ...]] = {
     "null": (pa.types.is_null,),
 }
 TICKS_A_DAY = {"s": 86400, "ms": 86400 * 10**3, "us": 86400 * 10**6, "ns": 86400 * 10**9}
+# A number that may end in zeros after its point. Groups 1 and 2 together are the number without them.
+PADDED_NUMBER = r"^(-?\d+)(?:(\.\d*[1-9])|\.)0*$"
 INSTANTS = ("date", "timestamp", "timestamptz")
 
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from openetl_dagster.core.casting import cast_rows
 from openetl_dagster.core.text import to_text
-from openetl_dagster.core.types import INSTANTS, as_integers, family, is_number_text, storage
+from openetl_dagster.core.types import INSTANTS, PADDED_NUMBER, as_integers, family, is_number_text, storage
 
 _DOCUMENTS = ("json", "list", "nested")
 # A number that orjson might round, or that has more than one spelling.
@@ -65,7 +65,7 @@ class Form:
 
     def _normal(self, text: pa.Array) -> pa.Array:
         if self.is_number:
-            return pc.replace_substring_regex(text, r"^(-?\d+)(?:(\.\d*[1-9])|\.)0*$", r"\1\2")
+            return pc.replace_substring_regex(text, PADDED_NUMBER, r"\1\2")
         if not self.is_document:
             return text
         encoded = text.dictionary_encode()

@@ -1,29 +1,38 @@
 """What the shared SQL source and target need from DuckDB."""
 
+import os
 import re
+import shutil
 import string
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import duckdb
 import pyarrow as pa
 
+from openetl_dagster.adapters.databases.bookkeeping import REJECTS
 from openetl_dagster.adapters.databases.duckdb import types
+from openetl_dagster.adapters.databases.duckdb.errors import translated
+from openetl_dagster.adapters.databases.duckdb.memory import STREAMING_MB, MemoryLimit, widest_chunk
+from openetl_dagster.adapters.databases.duckdb.rewriting import copy_database
+from openetl_dagster.adapters.databases.duckdb.sequences import advance_sequences
+from openetl_dagster.adapters.databases.erasing import FileSession
+from openetl_dagster.adapters.databases.file_definitions import Entry
 from openetl_dagster.adapters.databases.ordering import parents_first
-from openetl_dagster.adapters.databases.session import Lifetime, Session
+from openetl_dagster.adapters.databases.session import Lifetime
 from openetl_dagster.core import embedded
 from openetl_dagster.core.casting import cast_batch
+from openetl_dagster.core.disk import replace_file
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.prefetch import interruptible
 from openetl_dagster.core.source import Shape
 from openetl_dagster.core.target import Load
-from openetl_dagster.core.types import INSTANTS, family, type_name
+from openetl_dagster.core.types import INSTANTS, PADDED_NUMBER, family, is_number_text, type_name
 
 _MARK = "openetl:"
-_ABOUT_VALUES = (duckdb.DataError, duckdb.IntegrityError, duckdb.TransactionException, duckdb.InvalidInputException)
 _REHEARSAL = "_openetl_rehearsal"
 _UP_TO_COLUMNS = re.compile(r'^(?:"[^"]*"|[^"(])*')
 # DuckDB keeps a key's index in memory, whatever the limit.
@@ -36,35 +45,57 @@ _BITMAP_KEYS = 2**27
 _UPDATED_IN_MEMORY_BYTES = 32 * 2**20
 
 
-class DuckSession(embedded.DuckDialect, Session):
+class DuckSession(embedded.DuckDialect, FileSession):
     # Rows keep their order here, so the built-in number serves.
     arrival = "rowid"
     has_savepoints = False
-    _staged_bytes = _reserved_mb = 0
-    _limit_mb = embedded.MEMORY_LIMIT_MB
+    _staged_bytes = _reject_bytes = _most_columns = 0
 
     def __init__(self, file: Path, schema: str, *, read_only: bool, trace: Callable[[str], None] | None) -> None:
         self.file, self.schema, self.trace = file, schema, trace
         self.failure = ErrorCode.DOWNLOAD_FAILED if read_only else ErrorCode.UPLOAD_FAILED
         with self.translated():
             self.connection = embedded.connect(file, read_only=read_only)
+        self.memory = MemoryLimit.of(file, is_open=self.is_shared())
         self.database = self.quote(self.scalar("SELECT current_database()"))
 
-    @contextmanager
-    def translated(self) -> Iterator[None]:
-        try:
-            yield
-        except duckdb.Error as error:
-            text, code = str(error).partition("\n")[0], self.failure
-            if "set lock on file" in text or "different configuration" in text:
-                text, code = "another program has the file open. Close it there", ErrorCode.CONNECTION_FAILED
-            elif isinstance(error, _ABOUT_VALUES):
-                # These quote the offending value.
-                text, code = _without_values(text), ErrorCode.VALIDATION_FAILED
-            raise AdapterError(f"DuckDB, {self.file.name}: {text.rstrip('.')}.", code, cause=error) from None
+    def translated(self) -> AbstractContextManager[None]:
+        return translated(self.file, self.failure)
 
     def close(self) -> None:
         self.connection.close()
+
+    def is_shared(self) -> bool:
+        return bool(self.scalar("FROM duckdb_connection_count()") > 1)
+
+    def rewrite_file(self) -> None:
+        if self.is_shared():
+            raise AdapterError(f"{self.file.name} has another connection. Close it.", ErrorCode.CONNECTION_FAILED)
+        file = self.file.resolve()
+        folder = file.with_name(f".{file.name}.openetl-copy")
+        indexed = "SELECT coalesce(sum(estimated_size * index_count), 0) FROM duckdb_tables()"
+        self.memory.index_mb = 2 * self.scalar(indexed) * _INDEX_BYTES_A_ROW // 10**6
+        self.allow_for(None)
+        # The log of the old file must be empty, since it would be taken for that of the new one.
+        self.execute("CHECKPOINT")
+        try:
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(0o700)
+            copy_database(self, copy := folder / "copy.duckdb")
+            # Where the system allows it, the old file stays open, so that no other program writes to it in between.
+            if os.name != "posix":
+                self.close()
+            replace_file(file, copy)
+        except OSError as error:
+            raise AdapterError(f"Cannot write beside {file}: {error.strerror}.", self.failure) from error
+        finally:
+            self.close()
+            shutil.rmtree(folder, ignore_errors=True)
+        with self.translated():
+            self.connection = embedded.connect(self.file)
+        self.memory = MemoryLimit.of(self.file, is_open=False)
+        # What a killed run has spilled.
+        shutil.rmtree(f"{self.file}.tmp", ignore_errors=True)
 
     def rows(self, sql: str) -> list[tuple[Any, ...]]:
         self.note(sql)
@@ -76,8 +107,8 @@ class DuckSession(embedded.DuckDialect, Session):
         return int(rows[0][0]) if rows else 0
 
     def rollback(self) -> None:
-        # A commit that failed has rolled back already.
-        with suppress(duckdb.TransactionException):
+        # A commit that failed has rolled back already, and its error is the one to show.
+        with suppress(duckdb.Error):
             self.connection.rollback()
 
     def fold_name(self, name: str) -> str:
@@ -153,9 +184,10 @@ class DuckSession(embedded.DuckDialect, Session):
 
     def insert(self, relation: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
         carried, rows = pa.schema(map(types.carrier, schema)), 0
-        for batch in batches:
-            self._staged_bytes += batch.nbytes
-            self._limit_memory(self._staging_memory(batch))
+        is_rejects = relation == self.relation(REJECTS)
+        for batch in (piece for whole in batches for piece in embedded.bounded(whole)):
+            (self.memory.rejects if is_rejects else self.memory.chunk).see(batch)
+            self._limit_memory(self._rejects_memory(batch) if is_rejects else self._staging_memory(batch))
             with self.translated():
                 # The transaction keeps whatever was registered in it, and a spent reader holds nothing.
                 reader = pa.RecordBatchReader.from_batches(
@@ -163,21 +195,53 @@ class DuckSession(embedded.DuckDialect, Session):
                 )
                 self.connection.register("_openetl_batch", reader)
             rows += self.execute(f"INSERT INTO {relation} ({self.names(schema.names)}) FROM _openetl_batch")
-        self._limit_memory(embedded.MEMORY_LIMIT_MB)
+        # Only the commit comes after the rejects.
+        if not is_rejects:
+            self._limit_memory(embedded.MEMORY_LIMIT_MB)
         return rows
+
+    def _rejects_memory(self, batch: pa.RecordBatch) -> int:
+        """The commit also writes the load's own rows, and needs more for them unless they are few."""
+        self._reject_bytes += batch.nbytes
+        only_rejects = self._reject_bytes > _UPDATED_IN_MEMORY_BYTES > self._staged_bytes
+        is_light = only_rejects and self._most_columns <= _NARROW_COLUMNS and not self.is_shared()
+        return STREAMING_MB if is_light else embedded.MEMORY_LIMIT_MB
 
     def _staging_memory(self, batch: pa.RecordBatch) -> int:
         """DuckDB fills whatever it may with blocks that it has written already. Narrow rows need much less."""
+        self._staged_bytes += batch.nbytes
+        self._most_columns = max(self._most_columns, batch.num_columns)
         is_narrow = batch.num_columns <= _NARROW_COLUMNS and batch.nbytes <= batch.num_rows * _NARROW_ROW_BYTES
         is_long = self._staged_bytes > _UPDATED_IN_MEMORY_BYTES
         # A source in the same file shares the limit.
-        is_alone = is_narrow and is_long and self.scalar("FROM duckdb_connection_count()") == 1
+        is_alone = is_narrow and is_long and not self.is_shared()
         return embedded.MEMORY_LIMIT_MB // (2 if is_alone else 1)
 
     def _limit_memory(self, megabytes: int) -> None:
-        if self._reserved_mb + megabytes != self._limit_mb:
-            self._limit_mb = self._reserved_mb + megabytes
-            self.execute(f"SET memory_limit = '{self._limit_mb}MB'")
+        if statement := self.memory.change_to(megabytes):
+            self.execute(statement)
+
+    @contextmanager
+    def scanning(self, schema: pa.Schema) -> Iterator[None]:
+        """For reading these columns of a table in any order, while nothing else works on the file."""
+        is_flat = not any(family(field.type) in ("list", "nested") for field in schema)
+        if is_flat and len(schema) <= _NARROW_COLUMNS:
+            self._limit_memory(STREAMING_MB)
+        try:
+            yield
+        finally:
+            with suppress(AdapterError):
+                self._limit_memory(embedded.MEMORY_LIMIT_MB)
+
+    def allow_for(self, table: str | None) -> None:
+        """Makes room for the widest rows of the table. None stands for a query or view, which may read any."""
+        tables = "SELECT schema_name, table_name FROM duckdb_tables() WHERE "
+        found = self.rows(tables + self._in(table)) if table else []
+        for schema, name in found or self.rows(tables + "database_name = current_database()"):
+            relation = ".".join([self.database, self.quote(schema), self.quote(name)])
+            chunk = self.memory.rejects if name == REJECTS else self.memory.chunk
+            chunk.bytes = max(chunk.bytes, widest_chunk(self.literal(relation), self.scalar))
+        self._limit_memory(embedded.MEMORY_LIMIT_MB)
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
@@ -186,7 +250,7 @@ class DuckSession(embedded.DuckDialect, Session):
         try:
             yield
         except AdapterError:
-            self.execute("ROLLBACK")
+            self.rollback()
             raise
         self.execute("COMMIT")
 
@@ -213,7 +277,7 @@ class DuckSession(embedded.DuckDialect, Session):
         rows = sum(self.scalar(f"SELECT count(*) FROM {relation}") for relation in relations)
         if not {*map(self.fold_name, indexed)} & {*map(self.fold_name, relations)}:
             rows = min(rows, INDEXED_UP_TO_ROWS) * (len(relations) == 1)
-        self._reserved_mb = rows * _INDEX_BYTES_A_ROW // 10**6
+        self.memory.index_mb = rows * _INDEX_BYTES_A_ROW // 10**6
         self._limit_memory(embedded.MEMORY_LIMIT_MB)
 
     def widen(self, table: str, fields: list[pa.Field]) -> None:
@@ -281,7 +345,7 @@ class DuckSession(embedded.DuckDialect, Session):
             for name, type_, default, nullable, _ in columns
         ]
         definitions += [text for kind, text, _ in constraints if kind not in ("NOT NULL", "PRIMARY KEY")]
-        indexes, comment = self._indexes(table), self._comment(table)
+        attached, comment = [*self._indexes(table), *self._triggers(table)], self._comment(table)
         self.reserve([relation])
         self.execute(f"CREATE TABLE {rebuilt} ({', '.join(definitions)}); INSERT INTO {rebuilt} FROM {relation}")
         self.execute(f"DROP TABLE {relation}; ALTER TABLE {rebuilt} RENAME TO {self.quote(table)}")
@@ -291,11 +355,14 @@ class DuckSession(embedded.DuckDialect, Session):
                 self.execute(f"COMMENT ON COLUMN {relation}.{self.quote(name)} IS {self.literal(note)}")
         if key and old_key:
             super().add_key(table, list(key))
-        for statement in indexes:
+        for statement in attached:
             self.execute(statement)
 
     def _indexes(self, table: str) -> list[str]:
         return [sql for (sql,) in self.rows(f"SELECT sql FROM duckdb_indexes() WHERE {self._in(table)}")]
+
+    def _triggers(self, table: str) -> list[str]:
+        return [sql for (sql,) in self.rows(f"SELECT sql FROM duckdb_triggers() WHERE {self._in(table)}")]
 
     def update(self, table: str, relation: str, stage: str, names: list[str], which: str) -> int:
         if self._staged_bytes < _UPDATED_IN_MEMORY_BYTES or self.is_referenced(table):
@@ -311,7 +378,28 @@ class DuckSession(embedded.DuckDialect, Session):
 
     def exact(self, value: str, field: pa.Field) -> str:
         # Here a month equals 30 days.
-        return self.cast_text(value) if family(field.type) == "interval" else value
+        return self.cast_text(value) if family(field.type) == "interval" else self.indexed_key(value, field)
+
+    def indexed_key(self, value: str, field: pa.Field) -> str:
+        # 1.5 and 1.50 are one number.
+        return rf"regexp_replace({value}, '{PADDED_NUMBER}', '\1\2')" if _is_number_in_text(field) else value
+
+    def comparable(self, field: pa.Field, *, ordered: bool) -> str:
+        # Only a tracking column is compared in this form, and that holds whole numbers.
+        if _is_number_in_text(field):
+            return f"CAST({self.quote(field.name)} AS DECIMAL(38, 0))"
+        return super().comparable(field, ordered=ordered)
+
+    def advance_sequences(self, table: str, stage: str, columns: list[str]) -> None:
+        advance_sequences(self, self._in(table), [self.relation(table), stage], columns)
+
+    def definitions(self) -> tuple[list[Entry], dict[str, str]]:
+        """A column that is dropped and added again moves to the end, and may get another default."""
+        columns = self.rows(
+            "SELECT table_name, column_name, concat_ws(' ', column_index, column_default) FROM duckdb_columns() "
+            f"WHERE {self._in()}"
+        )
+        return columns, dict(self.rows(f"SELECT view_name, sql FROM duckdb_views() WHERE {self._in()}"))
 
     def differs(self, left: list[str], right: list[str]) -> str:
         return "(" + " OR ".join(f"{a} IS DISTINCT FROM {b}" for a, b in zip(left, right, strict=True)) + ")"
@@ -361,8 +449,5 @@ class DuckSession(embedded.DuckDialect, Session):
         return " AND ".join(["database_name = current_database()", *tests])
 
 
-def _without_values(text: str) -> str:
-    if "uplicate" in text or "PRIMARY KEY" in text:
-        return "a key would be in the table twice"
-    # These name only the table and its columns.
-    return text if "constraint failed" in text else re.sub(r""":? ?["'].*["']|: .*\d.*$""", "", text)
+def _is_number_in_text(field: pa.Field) -> bool:
+    return is_number_text(field) and type_name(field) == "VARCHAR"

@@ -10,6 +10,8 @@ from openetl_dagster.core.embedded import DuckDialect, holdable
 from openetl_dagster.core.types import Native, column, family, native_of
 
 DIALECT = "duckdb"
+# A column of numbers that no decimal holds.
+NUMBER_TEXT = column("", pa.string(), Native(DIALECT, "VARCHAR", "number"))
 
 _ARROW = {
     "BOOLEAN": pa.bool_(),

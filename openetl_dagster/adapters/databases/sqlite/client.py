@@ -25,7 +25,7 @@ from openetl_dagster.core.types import INSTANTS, family, is_number_text
 T = TypeVar("T")
 # For UPDATE ... FROM.
 _OLDEST_VERSION = (3, 33)
-_BATCH_BYTES, _FETCH_ROWS = 2**23, 1024
+_BATCH_BYTES, _FETCH_ROWS, _SAMPLED_EVERY = 2**23, 1024, 32
 
 
 class Client(Dialect):
@@ -87,12 +87,10 @@ class Client(Dialect):
         def batches(cursor: sqlite3.Cursor) -> Iterator[pa.RecordBatch]:
             cursor.execute(select)
             pieces: list[pa.RecordBatch] = []
-            count, size, step = 0, 0, 1
-            while rows := cursor.fetchmany(min(step, batch_size - count)):
+            count = size = 0
+            while rows := _fetch(cursor, min(_FETCH_ROWS, batch_size - count)):
                 pieces.append(pa.record_batch(list(map(values.to_arrow, zip(*rows, strict=True), schema)), schema))
-                added = pieces[-1].nbytes
-                count, size = count + len(rows), size + added
-                step = max(1, min(32 * step, _FETCH_ROWS, len(rows) * _BATCH_BYTES // (added + 1)))
+                count, size = count + len(rows), size + pieces[-1].nbytes
                 if count == batch_size or size >= _BATCH_BYTES:
                     yield pa.concat_batches(pieces)
                     pieces, count, size = [], 0, 0
@@ -140,6 +138,16 @@ class Client(Dialect):
         glob = re.sub(r"(?s)\\?.", _as_glob, pattern.lower() if ignore_case else pattern)
         text = f"openetl_{'lower' if ignore_case else 'text'}({self.quote(field.name)})"
         return f"{text} {'NOT ' * ('NOT' in operator)}GLOB {self.literal(glob)}"
+
+
+def _fetch(cursor: sqlite3.Cursor, most: int) -> list[tuple[Any, ...]]:
+    """Fewer rows if they are wide. Measuring every row would be slow, so one stands for those fetched with it."""
+    rows, size, step = list[tuple[Any, ...]](), 0, 1
+    while len(rows) < most and size < _BATCH_BYTES and (more := cursor.fetchmany(min(step, most - len(rows)))):
+        rows += more
+        width = sum(len(value) for value in more[-1] if isinstance(value, str | bytes))
+        size, step = size + width * len(more), max(1, min(_SAMPLED_EVERY, _BATCH_BYTES // (width + 1)))
+    return rows
 
 
 def _as_glob(found: re.Match[str]) -> str:

@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+from openetl_dagster.adapters.databases.erasing import ErasingTarget
+from openetl_dagster.adapters.databases.file_definitions import marks
 from openetl_dagster.adapters.databases.file_source import FileDatabaseSource
 from openetl_dagster.adapters.databases.sqlite import SqliteConfig
 from openetl_dagster.adapters.databases.sqlite.session import SqliteSession
 from openetl_dagster.adapters.databases.sqlite.survey import observe
-from openetl_dagster.adapters.databases.target import SqlTarget
 from openetl_dagster.core.source import Batches, Query, Shape
 from openetl_dagster.core.types import select_fields
 
@@ -42,6 +43,13 @@ class SqliteSource(FileDatabaseSource[SqliteConfig, SqliteSession]):
         select = self.session.select(query, whole, self.relation(query.table), map(self.session.quote, query.fields))
         return self.session.stream(select, select_fields(whole, query.fields), query.batch_size)
 
+    def definition(self, table: str) -> dict[str, str]:
+        found = marks(*self.session.definitions(), table, self.config.custom_query)
+        if self.session.file in self.connection.written_files:
+            return found
+        # Only this count shows a column that was dropped and added again as it was. Our own writing would move it too.
+        return found | {"": f"{found.get('', '')} {self.session.scalar('PRAGMA schema_version')}"}
+
     def version(self, table: str) -> str | None:
         if not self.is_plain_table(table, self.session.file):
             return None
@@ -59,7 +67,7 @@ class SqliteSource(FileDatabaseSource[SqliteConfig, SqliteSession]):
         return self.stamp(self.session.file, "-wal")
 
 
-class SqliteTarget(SqlTarget[SqliteConfig, SqliteSession]):
+class SqliteTarget(ErasingTarget[SqliteConfig, SqliteSession]):
     def connect(self) -> SqliteSession:
         return SqliteSession(self.connection, writes=True)
 

@@ -6,22 +6,27 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
 
+from openetl_dagster.adapters.databases.erasing import FileSession
+from openetl_dagster.adapters.databases.file_definitions import Entry
 from openetl_dagster.adapters.databases.ordering import parents_first
-from openetl_dagster.adapters.databases.session import Lifetime, Session
+from openetl_dagster.adapters.databases.session import Lifetime
 from openetl_dagster.adapters.databases.sqlite import SqliteConfig, types, values
 from openetl_dagster.adapters.databases.sqlite.client import Client
 from openetl_dagster.adapters.databases.sqlite.survey import observe
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.casting import cast_batch
-from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.core.refusals import convert
 from openetl_dagster.core.source import Shape
 from openetl_dagster.core.target import Load
 from openetl_dagster.core.types import INSTANTS, family, find_column, type_name
 
 _MARK = "_openetl_mark_"
+_KEEPS_ROWIDS = "_openetl_rowids_"
 _PLAIN_DECLARATION = re.compile(r"(?!ANY$)\w+( ?\([\d, ]+\))?", re.IGNORECASE)
 _INSERTED_ROWS = 8192
 # A function takes at most 127.
@@ -31,7 +36,7 @@ _STRICT_SINCE = (3, 37)
 _STRICT_TYPES = {"boolean": "INTEGER", "integer": "INTEGER", "float": "REAL", "binary": "BLOB"}
 
 
-class SqliteSession(Client, Session):
+class SqliteSession(Client, FileSession):
     schema = "main"
     arrival = "_rowid_"
     has_hash_joins = False
@@ -44,10 +49,42 @@ class SqliteSession(Client, Session):
         # The columns of a key with a time in it, which someone else's table may spell in any way.
         self._loose_key: set[str] = set()
         self._indexed: dict[str, list[pa.Field]] = {}
+        self._skipping_triggers: list[str] = []
 
     def rollback(self) -> None:
         with self.translated():
             self.driver.rollback()
+
+    def rewrite_file(self) -> None:
+        # VACUUM numbers the rows of a table anew unless it has an index, and other programs may go by those numbers.
+        plain = "type = 'table' AND rootpage > 0 AND name NOT GLOB 'sqlite_*'"
+        indexed = "SELECT tbl_name FROM sqlite_master WHERE type = 'index'"
+        self.execute("BEGIN IMMEDIATE")
+        for (table,) in self.rows(f"SELECT name FROM sqlite_master WHERE {plain} AND name NOT IN ({indexed})"):
+            self.execute(f"CREATE INDEX main.{_KEEPS_ROWIDS}{uuid.uuid4().hex} ON {self.quote(table)} (0 + 0) WHERE 0")
+        if self.shape("sqlite_stat4"):
+            # These statistics hold samples of indexed values.
+            self.execute("DELETE FROM sqlite_stat4")
+        self.execute("COMMIT")
+        self.execute("VACUUM")
+        self.execute("BEGIN IMMEDIATE")
+        for (index,) in self.rows(f"SELECT name FROM sqlite_master WHERE name GLOB '{_KEEPS_ROWIDS}*'"):
+            self.execute(f"DROP INDEX main.{self.quote(index)}")
+        self.execute("COMMIT")
+        if self.scalar("PRAGMA wal_checkpoint(TRUNCATE)"):
+            message = f"Another program is still reading the old rows of {self.file.name}."
+            raise AdapterError(message, ErrorCode.CONNECTION_FAILED)
+
+    def definitions(self) -> tuple[list[Entry], dict[str, str]]:
+        """A column that is dropped and added again moves to the end, and a rebuilt table starts on another page."""
+        tables = "(SELECT * FROM sqlite_master WHERE type = 'table' AND rootpage > 0) AS m"
+        # Only the table's SQL has a generated column's expression.
+        about = "c.cid || ' ' || c.type || ' ' || iif(c.hidden, m.sql, coalesce(c.dflt_value, ''))"
+        entries = self.rows(
+            f"SELECT m.name, c.name, {about} FROM {tables}, pragma_table_xinfo(m.name) AS c "
+            f"UNION ALL SELECT name, '', CAST(rootpage AS TEXT) FROM {tables}"
+        )
+        return entries, dict(self.rows("SELECT name, sql FROM sqlite_master WHERE type = 'view'"))
 
     def fold_name(self, name: str) -> str:
         return name.encode().lower().decode()
@@ -118,6 +155,8 @@ class SqliteSession(Client, Session):
 
     def prepare(self, load: Load, fields: list[pa.Field], tables: dict[str, tuple[str, str]]) -> None:
         self._resumable, self._loose_key, self._indexed = load.resumable, set(), {}
+        triggers = f"{self._attached(load.table)} AND type = 'trigger' AND sql LIKE '%RAISE%IGNORE%'"
+        self._skipping_triggers = [name for (name,) in self.rows(f"SELECT name {triggers}")]
         if not load.owned and (existing := self.shape(load.table)):
             keys = {*load.renamed(pa.schema(fields)).keys, *(existing.primary_key if load.clears else ())}
             if any(field.name in keys and family(field.type) in _TIMES for field in fields):
@@ -138,9 +177,13 @@ class SqliteSession(Client, Session):
     def insert(self, relation: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
         given = {**dict.fromkeys(schema.names, "?"), **self._defaults.get(relation, {})}
         sql, count = f"INSERT INTO {relation} ({self.names(given)}) VALUES ({', '.join(given.values())})", 0
+
+        def stored(rows: pa.RecordBatch) -> list[list[Any]]:
+            return list(map(values.from_arrow, cast_batch(rows, schema).columns, schema))
+
         for batch in batches:
             for start in range(0, batch.num_rows, _INSERTED_ROWS):
-                columns = map(values.from_arrow, cast_batch(batch.slice(start, _INSERTED_ROWS), schema).columns, schema)
+                columns = convert(batch.slice(start, _INSERTED_ROWS), stored)
                 count += self.wait_for(sql, partial(self.driver.executemany, sql, zip(*columns, strict=True))).rowcount
         return count
 
@@ -237,7 +280,21 @@ class SqliteSession(Client, Session):
         return f"INSERT {self._or_abort(table)}INTO {relation}"
 
     def update(self, table: str, relation: str, stage: str, names: list[str], which: str) -> int:
-        return super().update(table, self._or_abort(table) + relation, stage, names, which)
+        statement = self.update_from(self._or_abort(table) + relation, stage, list(map(self.quote, names)))
+        return self.change(f"{statement} WHERE {which}", f"FROM {relation} AS t, {stage} AS s WHERE {which}")
+
+    def change(self, statement: str, rows: str, *, adds: bool = False) -> int:
+        """A trigger can skip a row with RAISE(IGNORE), which shows only in the count."""
+        if not self._skipping_triggers:
+            return self.execute(statement)
+        wanted, done = self.scalar(f"SELECT count(*) {rows}"), self.execute(statement)
+        if done < wanted:
+            raise AdapterError(
+                f"SQLite, {self.file.name}: a trigger skips rows with RAISE(IGNORE), so the table would differ from "
+                f"the source. Change the trigger ({', '.join(self._skipping_triggers)}), or leave those rows out.",
+                ErrorCode.VALIDATION_FAILED,
+            )
+        return done
 
     def _or_abort(self, table: str) -> str:
         """A table's own conflict clause would drop rows. Only then is it overruled, as those of triggers are too."""

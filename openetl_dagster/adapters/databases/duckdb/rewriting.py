@@ -1,0 +1,63 @@
+"""Copies a DuckDB file's live contents to a new file, which is the only way to be rid of its free blocks."""
+
+import re
+from pathlib import Path
+
+from openetl_dagster.adapters.databases.ordering import parents_first
+from openetl_dagster.adapters.databases.session import Session
+from openetl_dagster.core.errors import AdapterError
+
+_COPY, _DONE = "_openetl_copy", "_openetl_copied"
+# What a killed run may have left. The parts of a resumable load are still needed.
+_LEFTOVER = re.compile(r"_openetl_((stage|departed|survivors|ending)_[0-9a-f]{16}|rehearsal)")
+
+
+def copy_database(session: Session, copy: Path) -> None:
+    """DuckDB's own COPY FROM DATABASE drops triggers, and fails on a table that points at itself."""
+    name = session.scalar("SELECT current_database()")
+    database, here = session.quote(name), f"WHERE database_name = {session.literal(name)}"
+    # The programs that could open the old file must be able to open the new one.
+    version = session.scalar(f"SELECT tags['storage_version'] FROM duckdb_databases() {here}").rstrip("+")
+    block = session.scalar(f"SELECT block_size FROM pragma_database_size() {here}")
+    options = f"STORAGE_VERSION {session.literal(version)}, BLOCK_SIZE {block:d}"
+    session.execute(f"ATTACH {session.literal(str(copy))} AS {_COPY} ({options})")
+    session.execute(f"COPY FROM DATABASE {database} TO {_COPY} (SCHEMA)")
+    for (schema,) in session.rows(f"SELECT DISTINCT schema_name FROM duckdb_tables() {here}"):
+        inside = f"{here} AND schema_name = {session.literal(schema)}"
+        tables = [table for (table,) in session.rows(f"SELECT table_name FROM duckdb_tables() {inside}")]
+        keys = f"duckdb_constraints() {inside} AND constraint_type = 'FOREIGN KEY'"
+        for table in parents_first(tables, session.rows(f"SELECT table_name, referenced_table FROM {keys}")):
+            old, new = (f"{file}.{session.quote(schema)}.{session.quote(table)}" for file in (database, _COPY))
+            if _LEFTOVER.fullmatch(table):
+                session.drop(new)
+            else:
+                _copy_rows(session, old, new, f"{inside} AND table_name = {session.literal(table)}")
+    # Only now, or the copied rows would have set them off.
+    for schema, sql in session.rows(f"SELECT schema_name, sql FROM duckdb_triggers() {here}"):
+        session.execute(f"USE {_COPY}.{session.quote(schema)}; {sql}")
+    session.execute(f"USE {database}; CHECKPOINT {_COPY}; DETACH {_COPY}")
+
+
+def _copy_rows(session: Session, old: str, new: str, where: str) -> None:
+    stored = session.rows(f"SELECT column_name FROM duckdb_columns() {where} AND NOT is_generated")
+    columns = session.names(name for (name,) in stored)
+    insert = f"INSERT INTO {new} ({columns}) SELECT {columns} FROM {old} AS o"
+    references = session.rows(
+        f"SELECT constraint_column_names, referenced_column_names FROM duckdb_constraints() {where} "
+        "AND constraint_type = 'FOREIGN KEY' AND lower(referenced_table) = lower(table_name)"
+    )
+    if not references:
+        session.execute(insert)
+        return
+    # A row goes in once the rows that it points at are there.
+    tests = [f"o.rowid NOT IN (FROM {_DONE})"]
+    for own, parent in references:
+        pairs = [(f"o.{session.quote(a)}", f"p.{session.quote(b)}") for a, b in zip(own, parent, strict=True)]
+        unset, same = " OR ".join(f"{a} IS NULL" for a, _ in pairs), " AND ".join(f"{a} = {b}" for a, b in pairs)
+        tests.append(f"({unset} OR EXISTS (FROM {new} AS p WHERE {same}))")
+    ready = " AND ".join(tests)
+    session.execute(f"CREATE OR REPLACE TEMP TABLE {_DONE} (place BIGINT)")
+    while session.execute(f"CREATE OR REPLACE TEMP TABLE {_DONE}_next AS SELECT o.rowid FROM {old} AS o WHERE {ready}"):
+        session.execute(f"{insert} WHERE o.rowid IN (FROM {_DONE}_next); INSERT INTO {_DONE} FROM {_DONE}_next")
+    if session.scalar(f"SELECT count(*) FROM {old}") != session.scalar(f"SELECT count(*) FROM {new}"):
+        raise AdapterError(f"Rows of {old} point at each other in a circle, so they cannot be copied.")

@@ -1,0 +1,31 @@
+"""`Source.definition` for a database file, whose catalog tells only how each table and view is defined at present."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Mapping
+
+# A table's name, a column's name or "" for the whole table, and what the catalog says about that.
+Entry = tuple[str, str, str]
+
+
+def marks(entries: Iterable[Entry], views: Mapping[str, str], table: str, query: str | None) -> dict[str, str]:
+    """`views` has each view's SQL by its name. A view or query gets one mark, for all that its SQL names."""
+    views = {name.lower(): sql for name, sql in views.items()}
+    if (sql := query or views.get(table.lower())) is None:
+        return {column: _digest(text) for name, column, text in entries if name.lower() == table.lower()}
+    while named := [name for name in sorted(views) if _names(sql, name)]:
+        sql = "\n".join([sql, *map(views.pop, named)])
+    used = [
+        (name, column, text)
+        for name, column, text in entries
+        if _names(sql, name) and (not column or "*" in sql or _names(sql, column))
+    ]
+    return {"": _digest(repr((sql, sorted(used))))}
+
+
+def _names(sql: str, name: str) -> bool:
+    return re.search(rf"(?<!\w){re.escape(name)}(?!\w)", sql, re.IGNORECASE) is not None
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
