@@ -68,6 +68,14 @@ def test_parts_that_changed_meanwhile_are_read_again(workspace, source, store, c
     assert (resumed > 10000) == ("id = 7" in change)
 
 
+def test_parts_from_before_a_column_was_added_again_are_not_published(workspace, source, target):
+    configure(workspace, postgres("target"))
+    die(workspace)
+    source.sql("ALTER TABLE t DROP v; ALTER TABLE t ADD v text DEFAULT 'new'")
+    workspace.sync()
+    assert target.sql("SELECT v, count(*) FROM t GROUP BY v") == [("new", ROWS)]
+
+
 @pytest.mark.parametrize("storage", ["file", "redis", "memory"])
 def test_a_checkpoint_outside_the_target_is_only_a_hint(workspace, source, target, redis_url, storage):
     configure(workspace, postgres("target"), storage=storage, url=redis_url)

@@ -28,10 +28,12 @@ class Catalog:
         self._types.clear()
 
     def tables(self) -> list[str]:
-        """Not views, nor the pieces of a partitioned table or the children of an inherited one."""
+        """Not views, partitions, the children of an inherited table, or tables that belong to an extension."""
         rows = self.client.rows(
             "SELECT relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace "
             f"WHERE nspname = {self.client.literal(self.client.schema)} AND relkind IN ('r', 'p') "
+            "AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid "
+            "AND deptype = 'e') "
             "AND NOT EXISTS (SELECT FROM pg_inherits JOIN pg_class p ON p.oid = inhparent "
             "WHERE inhrelid = c.oid AND p.relnamespace = c.relnamespace) ORDER BY 1"
         )

@@ -9,7 +9,9 @@ from openetl_dagster.adapters.databases.postgresql.session import PostgresSessio
 from openetl_dagster.core.source import Part
 
 # Earlier servers would scan the whole table for each range of pages.
-_HAS_TID_RANGE_SCAN = 140000
+HAS_TID_RANGE_SCAN = 140000
+# A connection has one transaction at a time, and few servers have more connections than this.
+_MOST_UNSEEN_WRITERS = 1000
 _OTHERS_HERE = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
 
 
@@ -24,18 +26,22 @@ def clock(session: PostgresSession) -> datetime:
 
 def open_writers(session: PostgresSession, among: list[str] | None) -> list[str]:
     """The snapshot alone would miss a writer that began after the last commit, and count other databases' too."""
-    ((standby, oldest, next_id),) = session.rows(
-        "SELECT pg_is_in_recovery(), txid_snapshot_xmin(s), txid_snapshot_xmax(s) FROM txid_current_snapshot() AS s"
-    )
-    if standby:
-        # A standby lists none, so one entry stands for all below a number.
-        marks = [f"<{next_id}"] if among is None else among
-        return [mark for mark in marks if mark.startswith("<") and oldest < int(mark[1:])]
-    rows = session.rows(
+    ((standby, oldest, next_id, writers),) = session.rows(
+        "SELECT pg_is_in_recovery(), txid_snapshot_xmin(s), txid_snapshot_xmax(s), ARRAY("
         f"SELECT backend_xid::text {_OTHERS_HERE} AND backend_xid IS NOT NULL "
-        "UNION SELECT transaction::text FROM pg_prepared_xacts WHERE database = current_database()"
+        "UNION SELECT transaction::text FROM pg_prepared_xacts WHERE database = current_database() "
+        # `clock` cannot see when these began, so they count although they have not written yet.
+        "UNION SELECT virtualxid FROM pg_locks WHERE locktype = 'virtualxid' AND granted AND pid IN ("
+        f"SELECT pid {_OTHERS_HERE} AND backend_start IS NULL AND usesysid IS NOT NULL "
+        "AND application_name <> 'openetl')) FROM txid_current_snapshot() AS s"
     )
-    return [xid for (xid,) in rows if among is None or xid in among]
+    if not standby:
+        return [writer for writer in writers if among is None or writer in among]
+    # A standby hears of an open transaction only when a later commit sends the log on. So one entry stands for all
+    # that are open now, and lasts until something has committed and those that this revealed have ended too.
+    ended = oldest if oldest == next_id else oldest - _MOST_UNSEEN_WRITERS
+    marks = [f"<{next_id + 1}"] if among is None else among
+    return [mark for mark in marks if mark.startswith("<") and ended < int(mark[1:])]
 
 
 def probe(session: PostgresSession, relation: str) -> str:
@@ -64,16 +70,16 @@ def _nodes(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield from _nodes(child)
 
 
-def split(session: PostgresSession, relation: str, parts: float) -> list[Part]:
+def split(session: PostgresSession, relation: str, parts: float, definition: str) -> list[Part]:
     """Ranges of pages, which need no key and no index. Call this inside the snapshot."""
     files, pages = _files(session, relation)
-    if not pages or session.connection.info.server_version < _HAS_TID_RANGE_SCAN:
+    if not pages or session.connection.info.server_version < HAS_TID_RANGE_SCAN:
         return []
     # A power of two, so that the ranges stay the same while the table grows a little.
     step = 2 ** max(int(math.log2(pages / parts)), 0)
     oldest = session.scalar("SELECT txid_snapshot_xmin(txid_current_snapshot())")
     ends = [*range(step, pages, step), ""]
-    return [Part(f"{index * step}-{end}", f"{oldest} {files}") for index, end in enumerate(ends)]
+    return [Part(f"{index * step}-{end}", f"{oldest} {files} {definition}") for index, end in enumerate(ends)]
 
 
 def part_condition(part: Part | None) -> str:
@@ -83,13 +89,14 @@ def part_condition(part: Part | None) -> str:
     return f"ctid >= '({int(start)},0)'" + (f" AND ctid < '({int(end)},0)'" if end else "")
 
 
-def unchanged_tests(session: PostgresSession, relation: str, part: Part, rows: int) -> list[str]:
+def unchanged_tests(session: PostgresSession, relation: str, part: Part, rows: int, definition: str) -> list[str]:
     """A delete lowers the count, and an insert or update leaves a row that is younger than the stamp."""
-    oldest, _, files = part.stamp.partition(" ")
+    # A stamp of an earlier release has no definition.
+    oldest, files, *marks = part.stamp.split(" ")
     return [
         f"count(*) = {rows:d}",
         f"coalesce(min(age(xmin)) > age('{int(oldest) % 2**32}'::xid), TRUE)",
-        str(files == _files(session, relation)[0]),
+        str(files == _files(session, relation)[0] and marks in ([], [definition])),
     ]
 
 

@@ -61,7 +61,8 @@ class Client(Dialect):
     def __init__(self, connection: Connection[PostgresConfig], failure: ErrorCode) -> None:
         self.schema, self.failure, self.trace = connection.config.schema_, failure, connection.trace
         self.dsn, self.timeout = connection_string(connection), connection.timeout
-        self.settings = _SETTINGS
+        # While this is off, a query that a policy would filter fails instead, also behind views and functions.
+        self.settings = f"{_SETTINGS}, set_config('row_security', '{connection.config.row_security}', false)"
         while (idle := pool.take(self.dsn)) is not None:
             self.connection: WatchedConnection = idle
             with contextlib.suppress(AdapterError):
@@ -95,9 +96,10 @@ class Client(Dialect):
         return [*begin, f"SET TRANSACTION SNAPSHOT {self.literal(snapshot_id)}", patience]
 
     def rows(self, sql: str) -> list[tuple[Any, ...]]:
+        """Of several statements, the last one's."""
         self.note(sql)
         with translated(self.failure):
-            return self.connection.execute(sql.encode()).fetchall()
+            return self.connection.execute(sql.encode()).set_result(-1).fetchall()
 
     def execute(self, sql: str) -> int:
         self.note(sql)

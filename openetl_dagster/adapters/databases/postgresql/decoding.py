@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from openetl_dagster.adapters.databases.postgresql.client import Client
 from openetl_dagster.adapters.databases.postgresql.encoding import EPOCH_SHIFT
 from openetl_dagster.adapters.databases.postgresql.errors import server_error
+from openetl_dagster.adapters.databases.postgresql.snapshots import replaced_error
 from openetl_dagster.adapters.databases.postgresql.types import TEXTS, PgType
 from openetl_dagster.core.casting import cast_exact
 from openetl_dagster.core.errors import BadValueError
@@ -29,14 +30,19 @@ def expression(client: Client, field: pa.Field) -> str:
     return f"{name}::{plain}{'[]' * bool(type_.element)}"
 
 
-def fetch(client: Client, snapshot_id: str | None, select: str, schema: pa.Schema) -> Batches:
+def fetch(
+    client: Client, snapshot_id: str | None, select: str, schema: pa.Schema, recheck: str | None = None
+) -> Batches:
+    """`recheck` lists the tables that were replaced under the read. It runs last, in the same transaction."""
     # Imported here, since a passthrough never needs it.
     import adbc_driver_manager
 
     from openetl_dagster.adapters.databases.postgresql.arrow_connection import connected
 
     try:
-        with connected(client, client.joining(snapshot_id)) as connection:
+        # ADBC can send no heartbeat while the last batches wait for a slow target.
+        patience = ["SET LOCAL idle_in_transaction_session_timeout = '1d'"] if recheck else []
+        with connected(client, [*client.joining(snapshot_id), *patience]) as connection:
             client.note(select)
 
             def decoded() -> Batches:
@@ -44,6 +50,8 @@ def fetch(client: Client, snapshot_id: str | None, select: str, schema: pa.Schem
                     for batch in batches:
                         arrays = [_mend(array, field) for array, field in zip(batch.columns, schema, strict=True)]
                         yield pa.RecordBatch.from_arrays(arrays, schema=schema)
+                if recheck and sum(batch.num_rows for batch in connection.read(recheck)):
+                    raise replaced_error()
 
             with closing(decoded()) as read, closing(prefetch(read, abort=connection.abort)) as batches:
                 yield from batches

@@ -6,11 +6,13 @@ from contextlib import contextmanager
 
 import psycopg
 
-from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode
+from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode, invalid_config
 
 _REFUSED_LOGIN = re.compile(r"authentication failed|no password supplied|pg_hba\.conf|role \S+ (does not|is not)")
-# Connection lost, server shutting down or starting, too many clients, deadlock or serialization, lock not available.
-_PASSING = ("08", "57P", "53300", "40", "55P03")
+# Connection lost, server shutting down or starting, too many clients, deadlock or serialization, lock not available,
+# idle for too long.
+_PASSING = ("08", "57P", "53300", "40", "55P03", "25P03")
+_WRONG_STATE = "55000"
 _NOT_FOUND = ("42P01", "3F000", "3D000")
 
 
@@ -20,10 +22,18 @@ def translated(fallback: ErrorCode) -> Iterator[None]:
         yield
     except psycopg.Error as error:
         text = error.diag.message_primary or str(error)
+        if error.diag.source_function == "check_enable_rls":
+            raise invalid_config(
+                f"PostgreSQL: {text}, which may hide rows from this user. Use a role with BYPASSRLS, or set "
+                "config.row_security: true if only the rows that the policies show are meant."
+            ) from None
         in_copy = re.search(r'COPY \S+, line \d+, column (.+?)(?:: "|$)', error.diag.context or "", re.MULTILINE)
         column = error.diag.column_name or (in_copy and in_copy[1])
         lost = isinstance(error, psycopg.OperationalError)
-        raise server_error(error.sqlstate or ("08" if lost else ""), text, fallback, column, error) from None
+        failure = server_error(error.sqlstate or ("08" if lost else ""), text, fallback, column, error)
+        if error.sqlstate == _WRONG_STATE:
+            failure.context["routine"] = error.diag.source_function
+        raise failure from None
 
 
 def server_error(

@@ -13,9 +13,11 @@ from openetl_dagster.adapters.databases.postgresql import encoding, views
 from openetl_dagster.adapters.databases.postgresql.catalog import Catalog
 from openetl_dagster.adapters.databases.postgresql.client import Client
 from openetl_dagster.adapters.databases.postgresql.copy import copy_in
+from openetl_dagster.adapters.databases.postgresql.target_table import TargetTable
 from openetl_dagster.adapters.databases.postgresql.types import DIALECT, PgType
 from openetl_dagster.adapters.databases.session import Lifetime, Session
 from openetl_dagster.core.casting import cast_batch
+from openetl_dagster.core.errors import AdapterError
 from openetl_dagster.core.prefetch import map_ahead
 from openetl_dagster.core.source import RawRows, Shape
 from openetl_dagster.core.target import Load
@@ -31,6 +33,9 @@ class PostgresSession(Client, Session):
     incarnation_type = "regclass"
     insert_option = "OVERRIDING SYSTEM VALUE"
     shares_stages = True
+    # The table that is being loaded, if it exists, and the columns that it gets.
+    _target: TargetTable | None = None
+    _loaded: list[pa.Field]
 
     @cached_property
     def catalog(self) -> Catalog:
@@ -66,7 +71,8 @@ class PostgresSession(Client, Session):
         return self.catalog.sql(PgType.of(field))
 
     def prepare(self, load: Load, fields: list[pa.Field], tables: dict[str, tuple[str, str]]) -> None:
-        self.execute("SET maintenance_work_mem = '256MB'; SET work_mem = '64MB'; SET synchronize_seqscans = off")
+        settings = "SET maintenance_work_mem = '256MB'; SET work_mem = '64MB'; SET synchronize_seqscans = off"
+        self._target, self._loaded = TargetTable.read(self, self.relation(load.table), first=settings), fields
         # IF NOT EXISTS is not safe against another run that does the same, and asks for privileges even when it skips.
         self.execute(f"BEGIN; SELECT pg_advisory_xact_lock({self.lock_key(self.schema)})")
         if not self.rows(f"SELECT 1 FROM pg_namespace WHERE nspname = {self.literal(self.schema)}"):
@@ -79,6 +85,43 @@ class PostgresSession(Client, Session):
             self.catalog.create(PgType.of(field), PgType.of(incoming), load)
         # A new enum label cannot be used in the transaction that adds it.
         self.execute("COMMIT")
+
+    def start_publishing(self, existing: str | None) -> None:
+        if self._target and self._target.deferrable:
+            # A merge takes several statements, and only their sum has to keep the constraints.
+            self.execute("SET CONSTRAINTS ALL DEFERRED")
+
+    def finish_publishing(self) -> None:
+        if self._target:
+            self._target.advance_sequences(self, self._loaded)
+        super().finish_publishing()
+
+    def change(self, statement: str, rows: str, *, adds: bool = False) -> int:
+        if (target := self._target) and target.may_drop_writes:
+            return target.change(self, statement, rows, adds=adds)
+        return self.execute(statement)
+
+    def update(self, table: str, relation: str, stage: str, names: list[str], which: str) -> int:
+        statement = f"{self.update_from(relation, stage, list(map(self.quote, names)))} WHERE {which}"
+        return self.change(statement, f"FROM {relation} AS t WHERE EXISTS (SELECT FROM {stage} AS s WHERE {which})")
+
+    def execute(self, sql: str) -> int:
+        try:
+            return super().execute(sql)
+        except AdapterError as error:
+            raise self._target.explained(error) if self._target else error from None
+
+    def add_key(self, table: str, keys: list[str]) -> None:
+        if self._target and self._target.deferrable:
+            # A table cannot be altered while checks of its rows are pending.
+            self.execute("SET CONSTRAINTS ALL IMMEDIATE")
+        super().add_key(table, keys)
+
+    def newest_rows(self, relation: str, count: int) -> str:
+        if self.scalar(f"SELECT relkind IN ('v', 'f') FROM pg_class WHERE oid = {self.literal(relation)}::regclass"):
+            return super().newest_rows(relation, count)
+        # An insert may fill a gap in an early page. A negative age is that of a very old row whose id has wrapped.
+        return f"SELECT * FROM {relation} ORDER BY age(xmin) < 0, age(xmin) LIMIT {count:d}"
 
     def create_stage(self, table: str, columns: str, lifetime: Lifetime) -> str:
         relation = f"pg_temp.{self.quote(table)}" if lifetime == "session" else self.relation(table)
@@ -147,6 +190,8 @@ class PostgresSession(Client, Session):
         self.execute(f"ALTER TABLE {self.relation(table)} DROP CONSTRAINT {self.quote(name)}{freed}")
 
     def merges_in_one_pass(self, table: str, keys: list[str]) -> bool:
+        if self._target and self._target.may_drop_writes:
+            return False
         # With a second unique index, an update must first free the value that an insert takes.
         shape = self.shape(table)
         if self.connection.info.server_version < _HAS_MERGE or not shape or set(shape.primary_key) != set(keys):

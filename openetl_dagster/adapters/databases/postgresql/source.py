@@ -9,7 +9,7 @@ from typing import Self
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.log import LoggedSqlSource
-from openetl_dagster.adapters.databases.postgresql import PostgresConfig, changes, decoding
+from openetl_dagster.adapters.databases.postgresql import PostgresConfig, changes, decoding, definitions, snapshots
 from openetl_dagster.adapters.databases.postgresql.copy import copy_out
 from openetl_dagster.adapters.databases.postgresql.encoding import BINARY_HEADER, BINARY_TRAILER
 from openetl_dagster.adapters.databases.postgresql.log import leftovers, tables
@@ -17,6 +17,7 @@ from openetl_dagster.adapters.databases.postgresql.log.reader import PostgresLog
 from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
 from openetl_dagster.adapters.databases.postgresql.types import DIALECT, PgType
 from openetl_dagster.core.errors import ErrorCode
+from openetl_dagster.core.selection import fingerprint
 from openetl_dagster.core.source import Batches, Part, Query, RawRows, Shape
 from openetl_dagster.core.types import family, select_fields
 
@@ -26,6 +27,9 @@ class PostgresSource(LoggedSqlSource[PostgresConfig, PostgresSession]):
     snapshot_id: str | None = None
     # The arrays that travel as text, where the log has decided that.
     irregular: list[str] | None = None
+    # A query that must give no rows after a read.
+    _recheck: str | None = None
+    _marks: str | None = None
 
     def connect(self) -> PostgresSession:
         return PostgresSession(self.connection, ErrorCode.DOWNLOAD_FAILED)
@@ -45,21 +49,16 @@ class PostgresSource(LoggedSqlSource[PostgresConfig, PostgresSession]):
 
     def pin(self, table: str, exported: str | None = None) -> None:
         """Takes a snapshot, or the one that another connection has exported."""
-        session = self.session
-        relation = session.literal(session.relation(table))
-        lockable = self.reads_table and session.rows(
-            f"SELECT 1 FROM pg_class WHERE oid = to_regclass({relation}) AND relkind IN ('r', 'p') "
-            "AND has_table_privilege(oid, 'SELECT')"
-        )
-        session.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
-        if lockable:
-            # Before the snapshot is taken: a TRUNCATE or rewrite between the two would show an empty table.
-            session.execute(f"LOCK {session.relation(table)} IN ACCESS SHARE MODE")
-        if exported:
-            session.execute(f"SET TRANSACTION SNAPSHOT {session.literal(exported)}")
-        self.snapshot_id = session.scalar("SELECT pg_export_snapshot()")
+        snapshot = snapshots.take(self.session, self.relation(table), is_named=self.reads_table, exported=exported)
+        self.snapshot_id = snapshot.id
+        self._recheck = snapshots.REPLACED if snapshot.may_lock_more else None
+        self._marks = None
         self.shapes.clear()
-        session.catalog.forget()
+        self.session.catalog.forget()
+
+    def definition(self, table: str) -> dict[str, str]:
+        schema = self.describe(table).schema
+        return definitions.marks(self.session, self.relation(table), schema, is_named=self.reads_table)
 
     def snapshot(self, query: Query) -> Shape:
         table = query.table
@@ -78,7 +77,7 @@ class PostgresSource(LoggedSqlSource[PostgresConfig, PostgresSession]):
     def scan(self, query: Query, within: str = "TRUE") -> Batches:
         schema = select_fields(self.describe(query.table).schema, query.fields)
         select = self._select(query, [decoding.expression(self.session, field) for field in schema], within)
-        with closing(decoding.fetch(self.session, self.snapshot_id, select, schema)) as batches:
+        with closing(decoding.fetch(self.session, self.snapshot_id, select, schema, self._recheck)) as batches:
             for batch in batches:
                 for start in range(0, batch.num_rows, query.batch_size):
                     yield batch.slice(start, query.batch_size)
@@ -91,6 +90,8 @@ class PostgresSource(LoggedSqlSource[PostgresConfig, PostgresSession]):
         def blocks() -> Iterator[tuple[bytes | bytearray, int]]:
             if not isinstance(changed, PostgresLog):
                 yield from copy_out(self.session, self._select(query, columns), format_)
+                if self._recheck and self.session.rows(self._recheck):
+                    raise snapshots.replaced_error()
                 return
             # The parts must make one stream.
             header, trailer = (BINARY_HEADER, BINARY_TRAILER) if format_ == "binary" else (b"", b"")
@@ -129,7 +130,8 @@ class PostgresSource(LoggedSqlSource[PostgresConfig, PostgresSession]):
     def split(self, query: Query, rows: int) -> list[Part]:
         if self.changed or not self.reads_table:
             return []
-        return changes.split(self.session, self.relation(query.table), self.estimate_rows(query) / rows)
+        parts = self.estimate_rows(query) / rows
+        return changes.split(self.session, self.relation(query.table), parts, self._defined_as(query.table))
 
     def twin(self) -> Self:
         twin = super().twin()
@@ -139,8 +141,16 @@ class PostgresSource(LoggedSqlSource[PostgresConfig, PostgresSession]):
 
     def is_unchanged(self, query: Query, rows: int) -> bool:
         assert query.part is not None
-        tests = changes.unchanged_tests(self.session, self.relation(query.table), query.part, rows)
+        if self.config.row_security:
+            # A policy may show other rows than before, although no row has changed.
+            return False
+        relation, definition = self.relation(query.table), self._defined_as(query.table)
+        tests = changes.unchanged_tests(self.session, relation, query.part, rows, definition)
         return all(self.session.rows(self._select(query, tests))[0])
+
+    def _defined_as(self, table: str) -> str:
+        self._marks = self._marks or fingerprint(self.definition(table))
+        return self._marks
 
     def _select(self, query: Query, columns: list[str], within: str = "TRUE") -> str:
         schema, within = self.describe(query.table).schema, f"{within} AND {changes.part_condition(query.part)}"

@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from openetl_dagster.adapters.databases.postgresql.client import Client
-from openetl_dagster.core.errors import invalid_config
+import psycopg
 
+from openetl_dagster.adapters.databases.postgresql.client import Client
+from openetl_dagster.core.errors import AdapterError, invalid_config
+
+_IN_USE, _HAS_DEPENDENTS = "0A000", "2BP01"
 _DEPENDENTS = """
 WITH RECURSIVE users (id, depth) AS (
     SELECT ev_class, 1 FROM pg_depend JOIN pg_rewrite r ON r.oid = objid AND classid = 'pg_rewrite'::regclass
@@ -39,13 +42,32 @@ FROM pg_class c JOIN (SELECT id, max(depth) AS depth FROM users GROUP BY id) AS 
 def set_aside(client: Client, relation: str, columns: list[str]) -> Iterator[None]:
     text = client.literal
     views = client.rows(_DEPENDENTS.format(table=text(relation), columns=", ".join(map(text, columns))))
+    widening = f"a column of {relation} that must widen ({', '.join(columns)})"
     for name, is_plain, _ in reversed(views):
         if not is_plain:
             raise invalid_config(
-                f"{name} uses a column of {relation} that must widen ({', '.join(columns)}), and could not be made "
-                "again just as it is. Drop it for one run."
+                f"{name} uses {widening}, and could not be made again just as it is. Drop it for one run."
             )
-        client.execute(f"DROP VIEW {name}")
-    yield
-    for statement in (statement for _, _, statements in views for statement in statements):
-        client.execute(statement)
+        with _naming(f"The view {name} uses {widening}, and cannot be set aside", "Drop it for one run."):
+            client.execute(f"DROP VIEW {name}")
+    with _naming(f"Something else depends on {widening}", "Drop that for one run.", _IN_USE):
+        yield
+    for name, _, statements in views:
+        step = "Drop the view, run again, and write it for the new type."
+        with _naming(f"The view {name} uses {widening}, and cannot be made again with the new type", step):
+            for statement in statements:
+                client.execute(statement)
+
+
+@contextmanager
+def _naming(what: str, step: str, only: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except AdapterError as error:
+        if error.retryable or only not in (None, error.context.get("sqlstate")):
+            raise
+        # For these errors the server's detail names the objects, and holds no row.
+        cause, detail = error.cause, None
+        if isinstance(cause, psycopg.Error) and cause.sqlstate in (_IN_USE, _HAS_DEPENDENTS):
+            detail = cause.diag.message_detail
+        raise invalid_config(f"{what}. {error.message}{f' ({detail})' if detail else ''} {step}") from None

@@ -1,0 +1,66 @@
+"""Takes a snapshot in which every table of a read has its rows.
+
+TRUNCATE and a rewriting ALTER hide the old rows even from an older snapshot, to which the table then looks empty. The
+tables behind a view or query are known only once it is planned, and planning takes the snapshot. So the snapshot comes
+first, and is taken again if one of the tables that were then locked has been replaced since.
+"""
+
+from dataclasses import dataclass
+
+from openetl_dagster.adapters.databases.postgresql.client import Client
+from openetl_dagster.core.errors import AdapterError, ErrorCode
+
+_TRIES = 5
+# The user's relations that this transaction has locked. The server's own have lower ids.
+LOCKED = (
+    "SELECT DISTINCT relation AS id FROM pg_locks "
+    "WHERE pid = pg_backend_pid() AND locktype = 'relation' AND relation >= 16384"
+)
+# pg_class is read as of the snapshot, whereas the functions give the present.
+REPLACED = f"""
+SELECT id FROM ({LOCKED}) AS locked
+CROSS JOIN pg_identify_object_as_address('pg_class'::regclass, id, 0) AS present
+LEFT JOIN pg_class c ON c.oid = id LEFT JOIN pg_namespace n ON n.oid = relnamespace
+WHERE present.type IN ('table', 'view', 'materialized view') AND object_names[1] !~ '^pg_temp' AND (
+    c.oid IS NULL OR relfilenode <> pg_relation_filenode(id) OR object_names <> ARRAY[nspname, relname]::text[]
+    OR (NOT relispartition AND pg_partition_root(id) <> id)
+)"""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    id: str
+    # Whether the read may reach more tables than planning has locked, as through a function.
+    may_lock_more: bool
+
+
+def take(client: Client, relation: str, *, is_named: bool, exported: str | None) -> Snapshot:
+    """`is_named` says that the relation is a name, and no query. An exported snapshot is not checked."""
+    root = f"to_regclass({client.literal(relation)})" if is_named else "NULL"
+    begin, locks = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; ", ""
+    if exported:
+        begin += f"SET TRANSACTION SNAPSHOT {client.literal(exported)}; "
+    for _ in range(_TRIES):
+        ((snapshot_id, is_table, replaced),) = client.rows(
+            f"{begin}{locks}SELECT FROM {relation} LIMIT 0; SELECT pg_export_snapshot(), "
+            f"EXISTS (SELECT FROM pg_class WHERE oid = {root} AND relkind IN ('r', 'p', 'm')), ARRAY({REPLACED})"
+        )
+        if exported or not replaced:
+            return Snapshot(snapshot_id, may_lock_more=not is_table)
+        client.execute("ROLLBACK")
+        # Locks that come before the snapshot win against a table that is refilled again and again.
+        names = client.rows(
+            f"SELECT oid::regclass::text FROM pg_class WHERE oid IN ({root}, {', '.join(map(str, replaced))}) "
+            "AND relkind IN ('r', 'p', 'v') AND has_table_privilege(oid, 'SELECT') "
+            "AND has_schema_privilege(relnamespace, 'USAGE')"
+        )
+        locks = "".join(f"LOCK {name} IN ACCESS SHARE MODE; " for (name,) in names)
+    raise replaced_error()
+
+
+def replaced_error() -> AdapterError:
+    return AdapterError(
+        "A table of the source was truncated, rewritten or swapped while it was being read. Run again.",
+        ErrorCode.DOWNLOAD_FAILED,
+        retryable=True,
+    )
