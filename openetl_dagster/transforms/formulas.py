@@ -43,7 +43,8 @@ class Formulas:
         return column(name)
 
     def constant(self, value: Any) -> pl.Expr:
-        return pl.lit(float(value) if isinstance(value, Decimal) else value, type_of(value))
+        dtype = type_of(value)
+        return pl.lit(float(value) if dtype.is_float() else value, dtype)
 
     def joined(self, names: Sequence[str], separator: str) -> pl.Expr:
         return pl.concat_str([self.converted(name, "string") for name in names], separator=separator)

@@ -9,6 +9,7 @@ import polars as pl
 import pyarrow as pa
 
 from openetl_dagster.config.columns import COLUMN_TYPES, plain_type
+from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.frames import from_frame
 from openetl_dagster.core.types import named_type
 
@@ -47,7 +48,15 @@ def column(name: str) -> pl.Expr:
 
 
 def type_of(value: Any) -> pl.DataType:
-    return pl.Float64() if isinstance(value, Decimal) else pl.Series([value]).dtype
+    """A constant with a fraction is a float, unless that would lose some of its digits."""
+    if not isinstance(value, Decimal):
+        return pl.Series([value]).dtype
+    if Decimal(repr(float(value))) == value:
+        return pl.Float64()
+    scale = max(-int(value.as_tuple().exponent), 0)
+    if max(value.adjusted() + 1, 0) + scale > MAX_DIGITS:
+        raise invalid_config(f"the value has more than {MAX_DIGITS} digits. Write it in quotes to make it text.")
+    return pl.Decimal(MAX_DIGITS, scale)
 
 
 def common_type(dtypes: Iterable[pl.DataType]) -> pl.DataType:

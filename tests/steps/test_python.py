@@ -210,3 +210,11 @@ def test_a_first_upsert_takes_repeated_keys_under_any_policy_and_no_rows_empty_t
     assert workspace.duck("FROM etl") == [(1, 2)]
     ETL.extract([]).transform(parsed).load(target)
     assert workspace.duck("FROM etl") == []
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"), [("1.5", 1.5), ("12345678901234567.891", Decimal("12345678901234567.891"))]
+)
+def test_a_constant_keeps_every_digit(written, expected):
+    (row,) = ETL.extract([{"id": 1}]).transform("assignation", value=Decimal(written), output_column="n").collect()
+    assert row["n"] == expected and type(row["n"]) is type(expected)
