@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from openetl_dagster.config.pipeline import Streaming
 from openetl_dagster.core.casting import conform
-from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.core.lineage import Lineage
 from openetl_dagster.core.policy import Policy
 from openetl_dagster.core.prefetch import map_ahead
@@ -93,6 +93,22 @@ class Chain:
                 needed = (needed - written).union(*(lineage[name] for name in written))
                 steps.insert(0, index)
         return steps, needed
+
+    def check_unique(self, merged_by: Collection[str], divided_by: str | None) -> None:
+        """For a run that reads only part of the source, and so cannot compare its rows with those of other runs.
+
+        Duplicates still meet if the target merges them by `merged_by`, or if they have the same value in the source
+        column `divided_by`, which decides the run that reads a row.
+        """
+        for index, step in enumerate(self.steps):
+            traces = [self.lineage.stages[index][name] for name in step.unique_by]
+            is_merged = merged_by and self.inputs_of(merged_by, index)[1] <= set(step.unique_by)
+            read_together = any(trace.identity == (0, divided_by) and not trace.rewritten for trace in traces)
+            if step.unique_by and not is_merged and not read_together:
+                raise invalid_config(
+                    f"{self.specs[index].label} sees only the rows of one run, so another run could add a duplicate. "
+                    f"Set target.upsert.keys to [{', '.join(step.unique_by)}], or accept that with within_run: true."
+                )
 
     def project(self, batch: pa.RecordBatch, names: Sequence[str], stage: int = 0) -> pa.RecordBatch:
         """Just these output columns, whatever the other steps would say of the rows."""

@@ -71,6 +71,8 @@ class Step:
     # For a step that may drop or repeat rows, the columns by which it decides.
     decides_by: tuple[str, ...] | None = None
     masked: Sequence[Masked] = ()
+    # The columns by which it promises that the target holds no two rows alike.
+    unique_by: tuple[str, ...] = ()
 
 
 class LooseStep(ABC):

@@ -12,6 +12,7 @@ from openetl_dagster.config.base import Names
 from openetl_dagster.config.filters import Filter, Group, conditions, rename_fields
 from openetl_dagster.core.errors import AdapterError
 from openetl_dagster.core.reading import row_mask
+from openetl_dagster.core.state import BOOKKEEPING
 from openetl_dagster.core.steps import Applied, Rows, Step, Transform
 from openetl_dagster.core.text import to_text
 from openetl_dagster.core.types import INSTANTS, as_integers, family, storage
@@ -35,6 +36,10 @@ class FilterRows(Group, Transform):
 class Deduplicate(Transform):
     keys: Names = Field((), description="The columns that make two rows the same. Empty means all.")
     keep: Literal["first", "last"] = Field("first", description="Which of them stays: `first` or `last`.")
+    # Left out of the signature, since it changes no row.
+    within_run: bool = Field(
+        False, exclude=True, description="`true` accepts that a later sync or another window may bring a duplicate."
+    )
 
     def bind(self, schema: pa.Schema, rows: Rows) -> Step:
         # One byte for each row, in order: whether it stays.
@@ -47,16 +52,15 @@ class Deduplicate(Transform):
             return Applied(batch.filter(stays))
 
         weakref.finalize(apply, verdicts.close)
-        self._judge(schema, rows, verdicts)
+        own = [name for name in schema.names if not name.startswith(BOOKKEEPING)]
+        names = tuple(find_names(schema, self.keys, "keys") or own or schema.names)
+        self._judge(schema, names, rows, verdicts)
         verdicts.seek(0)
-        return Step(
-            schema, apply, sequential=True, decides_by=tuple(find_names(schema, self.keys, "keys") or schema.names)
-        )
+        return Step(schema, apply, sequential=True, decides_by=names, unique_by=() if self.within_run else names)
 
-    def _judge(self, schema: pa.Schema, rows: Rows, verdicts: IO[bytes]) -> None:
+    def _judge(self, schema: pa.Schema, names: tuple[str, ...], rows: Rows, verdicts: IO[bytes]) -> None:
         from openetl_dagster.core import embedded
 
-        names = find_names(schema, self.keys, "keys") or schema.names
         keys = [f"key{number}" for number in range(len(names))]
 
         def keyed(batch: pa.RecordBatch, first: int) -> pa.RecordBatch:
