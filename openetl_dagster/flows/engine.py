@@ -189,7 +189,7 @@ class Walk:
                 )
             case PythonOperation():
                 table = self._using(self._having(table, *step.fields), *(step.fields or table.schema))
-                self._handed_on.append((needed := set(), set(table.schema)))
+                self._handed_on.append((needed := set[str](), set(table.schema)))
                 return foreign.python(table, step, self.directory, label, needed)
         assert isinstance(step, Transform)
         return foreign.transform(self._using(table, *table.schema), step, label, partial(self._having, table))
