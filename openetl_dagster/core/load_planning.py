@@ -49,6 +49,12 @@ def plan_load(
     for key in keys:
         if set(chain.lineage.output[key].masks) - {"hash"}:
             raise invalid_config(f'masking: "{key}" is a key, and a key can be masked only by hash.')
+    if cdc or request.window:
+        # An API is sent each row once: by its key, or else by all its values.
+        sent_by = keys or tuple(name for name in names if name != ORIGIN)
+        merged_by = sent_by if plan.target.adapter.capabilities.sends else keys if mode == "upsert" else ()
+        by_stamp = selection.tracking_column if not plan.source.adapter.capabilities.own_cursor else None
+        chain.check_unique(merged_by, by_stamp if cdc else selection.partition_column)
     unique = bool(primary_key) and set(primary_key) <= set(keys)
     updated = [require_column(names, name, "target.upsert.update_fields") for name in upsert.update_fields or ()]
     cursor = _time_column(chain, selection.tracking_column, "the tracking column")
