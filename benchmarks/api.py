@@ -80,7 +80,8 @@ def run(bench: Bench) -> None:
             assert list(target.sql(SUMS.format(table)).fetchall()[0]) == api.sums, f"{file} differs from the API"
 
     def ours(api: Orders, at_once: int) -> list[str]:
-        source = {"adapter_id": "http", "config": {"url": f"{api.url}/orders", "paging": {"type": "page"}}}
+        paging = {"type": "page", "start": 1, "recheck": False}
+        source = {"adapter_id": "http", "config": {"url": f"{api.url}/orders", "paging": paging}}
         config = folder / f"{at_once}.json"
         config.write_text(
             json.dumps({"id": "bench", "source": source, "rate_limiting": {"concurrent_requests": at_once}})

@@ -3,7 +3,6 @@
 from benchmarks.bench import OPENETL, Bench
 from benchmarks.data import checksum
 from benchmarks.measure import Contender, race
-from benchmarks.measure import run as measure
 
 
 def run(bench: Bench) -> None:
@@ -22,13 +21,10 @@ def run(bench: Bench) -> None:
         bench.target.sql("CHECKPOINT")
 
     copy = bench.command("copy")
-    to_duckdb = bench.command("duckdb", target={"config": {"path": "verify.duckdb"}})
-    measure(to_duckdb, bench.folder)
     # A verify that finds a difference exits with 1, which stops the benchmark.
     contenders = [
         Contender("`openetl run` into an empty database", copy, bench.clear_target, bench.verify_copy),
         Contender("`openetl verify`", verify(copy), settle, bench.verify_copy),
         Contender("`openetl verify --repair`, three wrong rows", verify(copy, "--repair"), damage, bench.verify_copy),
-        Contender("`openetl verify`, against DuckDB", verify(to_duckdb), lambda: None, lambda: None),
     ]
     race(f"Verify, {bench.rows:,} rows in PostgreSQL", contenders, bench.folder, bench.rounds)
