@@ -209,7 +209,9 @@ def _parse_bytes(text: str) -> bytes:
 def _parse_interval(text: str) -> tuple[int, int, int]:
     if not (found := _ISO_DURATION.fullmatch(text)):
         raise _InexactError("expected the form P1M2DT3.5S")
-    return int(found[1]), int(found[2]), int(Decimal(found[3]).scaleb(9))
+    if (nanoseconds := Decimal(found[3]).scaleb(9)) != int(nanoseconds):
+        raise _InexactError("its seconds would be rounded")
+    return int(found[1]), int(found[2]), int(nanoseconds)
 
 
 def _interval(array: pa.Array, type_: pa.DataType) -> pa.Array:

@@ -8,6 +8,7 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
+from openetl_dagster.core.batches import bounded
 from openetl_dagster.core.errors import AdapterError, invalid_config
 from openetl_dagster.core.prefetch import prefetch
 from openetl_dagster.core.scratch import scratch_folder
@@ -33,6 +34,13 @@ SETTINGS: dict[str, str | bool | int | float | list[str]] = {
 class DuckDialect(Dialect):
     def literal(self, text: str) -> str:
         return str(duckdb.ConstantExpression(text))
+
+    def searchable(self, field: pa.Field, *, ignore_case: bool) -> str:
+        return self.by_code_point(self.quote(field.name))
+
+    def by_code_point(self, value: str) -> str:
+        """As text. A cast alone keeps the column's collation, under which `a` may equal `A`."""
+        return f'(CAST({value} AS VARCHAR) COLLATE "C")'
 
     def comparable(self, field: pa.Field, *, ordered: bool) -> str:
         if is_number_text(field):
@@ -70,15 +78,6 @@ def allow_for(connection: duckdb.DuckDBPyConnection, chunk: ChunkSize, batch: pa
     chunk.see(batch)
     if chunk.extra_mb > before:
         connection.execute(f"SET memory_limit = '{MEMORY_LIMIT_MB + chunk.extra_mb}MB'")
-
-
-def bounded(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    """The batch in pieces of a bounded size, or of one row."""
-    if batch.num_rows <= 1 or batch.nbytes <= 2 * _BATCH_BYTES:
-        yield batch
-    else:
-        yield from bounded(batch.slice(0, batch.num_rows // 2))
-        yield from bounded(batch.slice(batch.num_rows // 2))
 
 
 def connect(path: Path | str = ":memory:", *, read_only: bool = False) -> duckdb.DuckDBPyConnection:

@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from openetl_dagster.core.batches import bounded, from_bytes, to_bytes
 from openetl_dagster.core.casting import conform
 from openetl_dagster.core.disk_map import DiskMap
 from openetl_dagster.core.errors import AdapterError, ErrorCode
@@ -19,6 +20,7 @@ from openetl_dagster.core.spool import unite
 from openetl_dagster.core.steps import Applied, Failure, StepSpec
 
 SOURCE, TARGET = "source", "target"
+_ENTRY_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -51,30 +53,20 @@ class BadRowLog:
         self._count, self._lock = 0, threading.Lock()
 
     def append(self, bad: BadRows) -> None:
-        rows = None if bad.rows is None else to_bytes(bad.rows)
-        entry = pickle.dumps((replace(bad, rows=None, context=dict(bad.context)), rows))
-        with self._lock:
-            self._entries[str(self._count)] = entry
-            self._count += 1
+        about = replace(bad, rows=None, context=dict(bad.context))
+        # In small pieces, since each is copied several times on its way to disk.
+        for rows in [None] if bad.rows is None else map(to_bytes, bounded(bad.rows, _ENTRY_BYTES)):
+            with self._lock:
+                self._entries[str(self._count)] = pickle.dumps((about, rows))
+                self._count += 1
 
-    def __len__(self) -> int:
-        return self._count
+    def __bool__(self) -> bool:
+        return bool(self._count)
 
     def __iter__(self) -> Iterator[BadRows]:
         for number in range(self._count):
             bad, rows = pickle.loads(self._entries[str(number)])
             yield replace(bad, rows=rows and from_bytes(rows))
-
-
-def to_bytes(batch: pa.RecordBatch) -> bytes:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.schema) as stream:
-        stream.write_batch(batch)
-    return bytes(sink.getvalue())
-
-
-def from_bytes(data: bytes) -> pa.RecordBatch:
-    return pa.ipc.open_stream(data).read_next_batch()
 
 
 class Policy:

@@ -13,10 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field
 
+from openetl_dagster.core.batches import from_bytes, to_bytes
 from openetl_dagster.core.casting import conform
 from openetl_dagster.core.chain import Chain
 from openetl_dagster.core.disk_map import DiskMap
-from openetl_dagster.core.policy import BadRows, from_bytes, to_bytes
+from openetl_dagster.core.policy import BadRows
 from openetl_dagster.core.state import Stored
 from openetl_dagster.core.steps import signature_of
 from openetl_dagster.core.text import to_json, to_text

@@ -1,6 +1,7 @@
 """Loads quarantined rows again, from the step at which each failed."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +9,9 @@ from typing import Any
 import pyarrow as pa
 
 from openetl_dagster.config.pipeline import Upsert
+from openetl_dagster.core.batches import from_bytes, to_bytes
 from openetl_dagster.core.chain import Chain, NoRowsError
+from openetl_dagster.core.disk_map import DiskMap
 from openetl_dagster.core.errors import AdapterError, invalid_config
 from openetl_dagster.core.history import begin, next_stamp, without_stamps
 from openetl_dagster.core.locks import wait_for
@@ -24,6 +27,7 @@ from openetl_dagster.core.types import find_column
 from openetl_dagster.core.windows import Layout
 
 _FROM_SOURCE = "Only the source can give this row again: mend it there, or run with --full-refresh."
+_BATCH_BYTES, _BATCH_ROWS = 2**23, 4096
 
 
 @dataclass(frozen=True)
@@ -42,11 +46,15 @@ def replay(plan: Plan, target: Target[Any], observer: Observer) -> Replayed:
     if (state := status.states.get(pipeline.id)) is None:
         raise invalid_config(f"{plan.target.place} is gone. Run the pipeline, which reads all rows again.")
     check_masks(plan, status)
-    batches, remaining = list[pa.RecordBatch](), dict[str, str]()
+    batches: DiskMap[bytes] = DiskMap()
+    fields, remaining = dict[str, pa.Field](), dict[str, str]()
     has_text_rows = False
     for id_, text in stored.items():
         try:
-            batches += _rerun(plan, reject := Reject.parse(text, "A reject"), is_keyed=bool(state.keys))
+            reject = Reject.parse(text, "A reject")
+            for number, batch in enumerate(_rerun(plan, reject, is_keyed=bool(state.keys))):
+                batches[f"{id_}/{number}"] = to_bytes(batch)
+                fields |= {field.name: field for field in batch.schema if field.name not in fields}
             has_text_rows |= reject.step == TARGET
         except AdapterError as error:
             remaining[id_] = error.reason if isinstance(error, BadRowsError) else error.message
@@ -55,21 +63,20 @@ def replay(plan: Plan, target: Target[Any], observer: Observer) -> Replayed:
 
     with closing(target.reader()) as reader:
         columns = reader.describe(table).schema
-    fields = {field.name: field for batch in reversed(batches) for field in batch.schema} or {
-        name: columns.field(name) for name in without_stamps(columns.names)
-    }
-    schema, policy = pa.schema(fields.values()), Policy("quarantine", len(batches))
+    fields = fields or {name: columns.field(name) for name in without_stamps(columns.names)}
+    schema, policy = pa.schema(fields.values()), Policy("quarantine", sys.maxsize)
     # What the target refuses again is stored as having passed every step.
     done = Chain([], schema, policy, pipeline.streaming)
     keys = without_stamps(state.keys)
     again = Rejects({}, done, keys or state.source_key, start_over=True)
 
-    def rejects() -> dict[str, str]:
-        refused = {id_: Reject.parse(text, "A reject") for id_, text in (again.final() or {}).items()}
-        remaining.update({id_: reject.reason for id_, reject in refused.items()})
+    def rejects() -> Mapping[str, str]:
+        kept = DiskMap((id_, stored[id_]) for id_ in stored if id_ in remaining)
         finished = {"stage": len(plan.steps), "passed": signature_of(plan.steps)}
-        kept = {id_: text for id_, text in stored.items() if id_ in remaining}
-        return kept | {id_: reject.model_copy(update=finished).model_dump_json() for id_, reject in refused.items()}
+        for id_, text in (again.final() or {}).items():
+            refused = Reject.parse(text, "A reject")
+            kept[id_], remaining[id_] = refused.model_copy(update=finished).model_dump_json(), refused.reason
+        return kept
 
     upsert = plan.target.connector.upsert or Upsert()
     load = Load(
@@ -94,18 +101,23 @@ def replay(plan: Plan, target: Target[Any], observer: Observer) -> Replayed:
         rejects=rejects,
     )
     staging = begin(target, load)
-    staging.write(_in_columns(batches, schema.names))
+    staging.write(_in_columns(map(from_bytes, batches.values()), schema.names))
     return Replayed(staging.publish(state.model_copy(update={"appended": None})).loaded, remaining)
 
 
-def _in_columns(batches: list[pa.RecordBatch], names: list[str]) -> Iterator[pa.RecordBatch]:
-    """Rows of equal types share a batch."""
-    groups: dict[bytes, list[pa.RecordBatch]] = {}
+def _in_columns(batches: Iterable[pa.RecordBatch], names: list[str]) -> Iterator[pa.RecordBatch]:
+    """Neighbours of equal types share a batch. The order stays, since of two rows with one key the later wins."""
+    group, size = list[pa.RecordBatch](), 0
     for batch in batches:
         arrays = [batch[name] if name in batch.schema.names else pa.nulls(len(batch)) for name in names]
         ordered = pa.record_batch(arrays, names)
-        groups.setdefault(ordered.schema.serialize().to_pybytes(), []).append(ordered)
-    return map(pa.concat_batches, groups.values())
+        if group and (ordered.schema != group[0].schema or size > _BATCH_BYTES or len(group) == _BATCH_ROWS):
+            yield pa.concat_batches(group)
+            group, size = [], 0
+        group.append(ordered)
+        size += ordered.nbytes
+    if group:
+        yield pa.concat_batches(group)
 
 
 def _rerun(plan: Plan, reject: Reject, *, is_keyed: bool) -> list[pa.RecordBatch]:

@@ -202,3 +202,18 @@ def test_a_disk_that_takes_no_more_is_named_as_the_cause(workspace):
         text=True,
     )
     assert "File too large" in done.stderr.splitlines()[-1]
+
+
+def test_a_collation_hides_no_difference(workspace, database):
+    table = "CREATE TABLE t (id text COLLATE NOCASE, name text COLLATE NOCASE); INSERT INTO t VALUES "
+    database.run(table + "('a', 'ann')")
+    (workspace / "data.db").rename(workspace / "copy.db")
+    database.run(table + "('a', 'ANN')")
+    copy = {**database.connector, "config": {"path": "copy.db"}, "mode": "upsert", "upsert": {"keys": ["id"]}}
+    workspace.pipeline(database.connector, copy)
+    assert workspace.cli("verify", "--json").asset["changed_count"] == 1
+    database.run("INSERT INTO t VALUES ('A', 'other'), ('b', 'skip'), ('c', 'SKIP')")
+    workspace.pipeline(database.connector | {"filters": [{"field": "name", "operator": "!=", "value": "skip"}]}, copy)
+    workspace.sync()
+    (workspace / "copy.db").replace(workspace / "data.db")
+    assert sorted(database.rows("SELECT * FROM t")) == [("A", "other"), ("a", "ANN"), ("c", "SKIP")]

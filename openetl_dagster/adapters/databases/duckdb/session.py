@@ -24,6 +24,7 @@ from openetl_dagster.adapters.databases.file_definitions import Entry
 from openetl_dagster.adapters.databases.ordering import parents_first
 from openetl_dagster.adapters.databases.session import Lifetime
 from openetl_dagster.core import embedded
+from openetl_dagster.core.batches import bounded
 from openetl_dagster.core.casting import cast_batch
 from openetl_dagster.core.disk import replace_file
 from openetl_dagster.core.errors import AdapterError, ErrorCode
@@ -185,7 +186,7 @@ class DuckSession(embedded.DuckDialect, FileSession):
     def insert(self, relation: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
         carried, rows = pa.schema(map(types.carrier, schema)), 0
         is_rejects = relation == self.relation(REJECTS)
-        for batch in (piece for whole in batches for piece in embedded.bounded(whole)):
+        for batch in (piece for whole in batches for piece in bounded(whole)):
             (self.memory.rejects if is_rejects else self.memory.chunk).see(batch)
             self._limit_memory(self._rejects_memory(batch) if is_rejects else self._staging_memory(batch))
             with self.translated():
@@ -377,8 +378,9 @@ class DuckSession(embedded.DuckDialect, FileSession):
         return count
 
     def exact(self, value: str, field: pa.Field) -> str:
-        # Here a month equals 30 days.
-        return self.cast_text(value) if family(field.type) == "interval" else self.indexed_key(value, field)
+        # Among intervals, a month equals 30 days.
+        is_loose = family(field.type) in ("interval", "text") and not _is_number_in_text(field)
+        return self.by_code_point(value) if is_loose else self.indexed_key(value, field)
 
     def indexed_key(self, value: str, field: pa.Field) -> str:
         # 1.5 and 1.50 are one number.
@@ -414,7 +416,8 @@ class DuckSession(embedded.DuckDialect, FileSession):
             return kind in (*INSTANTS, "float", "boolean") or (kind == "decimal" and field.type.precision <= 18)
 
         values = [
-            self.quote(field.name) if is_plain(field) else self.cast_text(self.quote(field.name)) for field in fields
+            self.quote(field.name) if is_plain(field) else self.by_code_point(self.quote(field.name))
+            for field in fields
         ]
         return f"hash(hash({', '.join(values)}))"
 
