@@ -184,6 +184,12 @@ def test_odd_but_sound_files(read, content, expected):
     assert read(content).to_pydict() == expected
 
 
+def test_the_first_rows_may_be_too_long_to_sample(read, monkeypatch):
+    monkeypatch.setattr(layout, "MAX_ROW_BYTES", 1 << 20)
+    texts = ["x" * 900_000] * 5
+    assert read("id,text\n" + "".join(f"1,{text}\n" for text in texts))["text"].to_pylist() == texts
+
+
 def test_other_quoting(read):
     assert read('a,b\n1,"say \\"hi\\""\n', escape="\\")["b"].to_pylist() == ['say "hi"']
     assert read('a\tb\n1\t"Al" Y\n', quote="")["b"].to_pylist() == ['"Al" Y']

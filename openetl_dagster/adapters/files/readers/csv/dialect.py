@@ -14,7 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 _LINE_END = r"(?:\r\n|\r|\n)"
-LINE = re.compile(rf"[^\r\n]*+{_LINE_END}".encode())
+# It starts only where a line does. Trying each byte of a long, unfinished line would take hours.
+LINE = re.compile(rf"(?<![^\r\n])[^\r\n]*+{_LINE_END}".encode())
 
 
 class Record(NamedTuple):
