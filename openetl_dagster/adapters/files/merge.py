@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.databases.duckdb import DuckConfig
 from openetl_dagster.adapters.databases.duckdb.endpoints import DuckTarget, read_rows
+from openetl_dagster.adapters.databases.duckdb.types import NUMBER_TEXT
 from openetl_dagster.adapters.files.table import StoredTable
 from openetl_dagster.config.filters import conditions
 from openetl_dagster.core.adapter import Connection
@@ -16,7 +17,7 @@ from openetl_dagster.core.casting import cast_batch
 from openetl_dagster.core.embedded import holdable, workbench
 from openetl_dagster.core.source import Batches, Query
 from openetl_dagster.core.target import Load
-from openetl_dagster.core.types import select_fields
+from openetl_dagster.core.types import is_number_text, select_fields
 
 _FILE_NUMBER = pa.field("_openetl_file_number", pa.int32())
 
@@ -29,7 +30,11 @@ class Merge:
         self._target = DuckTarget(Connection(DuckConfig(path=str(database)), "table_insert", database.parent))
         self._held = pa.schema(holdable(field).remove_metadata() for field in schema)
         self._relation = self._create(load.table, self._held)
-        held = select_fields(self._held, load.schema.names)
+        # Numbers that are held as text are still compared by value.
+        held = pa.schema(
+            NUMBER_TEXT.with_name(field.name) if is_number_text(field) else self._held.field(field.name)
+            for field in load.schema
+        )
         self.staging = self._target.begin(
             replace(load, schema=held, frozen=False, owned=False, resumable=False, refuse=None, rejects=lambda: None)
         )

@@ -23,6 +23,7 @@ from openetl_dagster.adapters.files.stage import (
 )
 from openetl_dagster.adapters.files.table import StoredTable, WrittenFiles, translated
 from openetl_dagster.core.casting import cast_batch, conform
+from openetl_dagster.core.decimals import UnsizedNumbers, without_key_check
 from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.evolution import ColumnPlan, plan_columns
 from openetl_dagster.core.prefetch import Consumer
@@ -104,9 +105,13 @@ class FileStaging(ShelfStaging):
     def __init__(self, table: StoredTable, load: Load, resources: ExitStack) -> None:
         self.table, self.resources = table, resources
         self.keeps_rows = table.exists and not (load.clears and load.scope is None)
-        self.columns, self.schema = self._plan(load)
-        super().__init__(table.shelf, load.renamed(pa.schema(self.columns.fields)), resources)
-        is_plain = load.mode == "replace" and not (self.keeps_rows or load.layout)
+        table.check_rewritable(keeps_rows=self.keeps_rows)
+        keeps_types = self.keeps_rows or (load.frozen and table.is_ours)
+        candidates = load.schema if table.format == "parquet" else ()
+        self._numbers = UnsizedNumbers(load, table.schema() if keeps_types else None, candidates)
+        self.columns, self.schema = self._plan(self._numbers.assumed())
+        super().__init__(table.shelf, load.renamed(self._numbers.staged(self.columns.fields)), resources)
+        is_plain = load.mode == "replace" and not (self.keeps_rows or load.layout or self._numbers)
         self._is_whole_file = is_plain and table.format in ("parquet", "csv")
         self._file: Consumer[pa.RecordBatch, int] | None = None
 
@@ -131,7 +136,7 @@ class FileStaging(ShelfStaging):
     def write_raw(self, rows: RawRows) -> bool:
         """Takes the bytes of the whole file, in the format that its extension names."""
         is_plain = rows.format == self.shelf.naming.extension == f".{self.table.format}" and self.table.delimiter == ","
-        if not is_plain or self.keeps_rows or self.load.mode != "replace" or self.load.layout:
+        if not is_plain or self.keeps_rows or self.load.mode != "replace" or self.load.layout or self._numbers:
             return False
         self._raw_rows = 0
         with translated(self.table.label), (self.work / f"0{rows.format}").open("wb") as file:
@@ -142,15 +147,17 @@ class FileStaging(ShelfStaging):
 
     def write_departed(self, keys: Iterable[pa.RecordBatch]) -> None:
         with translated(self.table.label):
-            write_stream(self.work / "departed", select_fields(self.schema, self.load.departure_columns), keys)
+            write_stream(self.work / "departed", select_fields(self.load.schema, self.load.departure_columns), keys)
 
     def write_survivors(self, keys: Iterable[pa.RecordBatch]) -> None:
         with translated(self.table.label):
-            write_stream(self.work / "survivors", select_fields(self.schema, self.load.keys), keys)
+            write_stream(self.work / "survivors", select_fields(self.load.schema, self.load.keys), keys)
 
     def publish(self, state: TableState) -> Outcome:
         table, old = self.table, self.table.manifest
         with translated(table.label):
+            if self._numbers:
+                self._size_numbers()
             rows, replaced, loaded, deleted = self._new_rows(state)
             files = {name: old.files[name] for name in table.files if name not in replaced}
             drafts = {}
@@ -185,7 +192,6 @@ class FileStaging(ShelfStaging):
         return f"{layout.column} by {layout.unit} in {layout.timezone}" if layout else ""
 
     def _plan(self, load: Load) -> tuple[ColumnPlan, pa.Schema]:
-        self.table.check_rewritable(keeps_rows=self.keeps_rows)
         stored = partial(writers.stored, self.table.format)
         if not self.keeps_rows:
             if load.frozen and self.table.is_ours:
@@ -198,6 +204,12 @@ class FileStaging(ShelfStaging):
             raise invalid_config(f"{self.table.label} has none of the source's columns. For CSV, set config.delimiter.")
         planned = {field.name: field for field in columns.fields}
         return columns, pa.schema([*(planned.get(field.name, field) for field in existing), *columns.added])
+
+    def _size_numbers(self) -> None:
+        keys = (read_stream(path) for name in ("departed", "survivors") if (path := self.work / name).exists())
+        load = self._numbers.measured(self.load.schema, chain(self.parts.batches(), *keys))
+        self.columns, self.schema = self._plan(without_key_check(load))
+        self.load = load.renamed(pa.schema(self.columns.fields))
 
     def _new_rows(self, state: TableState) -> tuple[Iterable[pa.RecordBatch] | None, set[str], int, int]:
         """The rows of the files to write, the files that they replace, and how many rows were loaded and deleted."""
