@@ -4,6 +4,7 @@ import pytest
 
 from openetl_dagster.core.errors import AdapterError
 from tests.api.test_reading import ALL, CURSOR
+from tests.saas.using import probe
 from tests.support.api import Response
 
 CHANGES = {
@@ -112,3 +113,9 @@ def test_with_no_key_rows_that_a_numeric_watermark_reads_again_are_appended_once
     for _ in range(2):
         workspace.sync()
     assert loaded() == ALL
+
+
+def test_a_sensor_reads_the_pages_once(workspace, shop, read):
+    read("/offset", paging=OFFSET, key="id")
+    probe(workspace)
+    assert len(shop.requests) == 6

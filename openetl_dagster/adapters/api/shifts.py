@@ -112,7 +112,8 @@ class _FirstRead:
                 elif earlier[id_] == 1:
                     earlier[id_], awaited = 2, awaited - 1
             added += len(skipped)
-            yield replace(page, records=skipped)
+            if skipped:
+                yield replace(page, records=skipped)
             if not awaited:
                 break
         # Records are being deleted, which can make the second read skip some too.

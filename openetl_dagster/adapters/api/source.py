@@ -217,6 +217,9 @@ class ApiSource(Source[ApiConfigT]):
         if download.probe is not None:
             reply = self.client.send(self.call(download, Span(), {}).with_params(download.probe))
             return hashlib.sha256(dumps(self.records(download, reply)).encode()).hexdigest()
+        if download.paging:
+            # A shift is a change, which the answer shows anyway.
+            download = replace(download, paging=download.paging.model_copy(update={"recheck": False}))
         # The bound moves once an hour and is part of the answer, so a change that no probe saw waits no longer.
         hour = datetime.now(UTC).replace(minute=0, second=0, microsecond=0)
         span = Span(hour - timedelta(hours=1)) if self.narrows_by_time(download) else Span()
