@@ -6,6 +6,7 @@ import openpyxl
 import pytest
 
 from openetl_dagster.core.errors import AdapterError
+from tests.support.workspace import file
 
 
 def workbook(text, **hidden):
@@ -72,6 +73,20 @@ def test_a_column_with_no_name_counts_once_any_row_fills_it(disk, usual, types):
     assert disk.read({"in/a.csv": text}, types=types) == [{"a": 1, "b": 2}] * 300
     rows = disk.read({"in/a.csv": text + "3,4,5\n"}, types=types)
     assert rows == [{"a": 1, "b": 2, "column_3": None}] * 300 + [{"a": 3, "b": 4, "column_3": 5}]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+def test_a_second_column_of_a_masked_name_does_not_pass_in_the_clear(disk, name):
+    text = "id,email,email\n1,ann@example.com,bo@example.com\n"
+    disk.put({name: text if name == "a.csv" else workbook(text)})
+    masks = [{"field": field, "type": "redact"} for field in ("email", "email_2")]
+    disk.workspace.pipeline(file(name), file("out.jsonl") | {"masking": masks[:1]})
+    with pytest.raises(AdapterError, match='two columns named "email"'):
+        disk.sync()
+    for source in ({"masking": masks}, {"masking": masks[:1], "fields": ["id", "email"]}):
+        disk.workspace.pipeline(file(name) | source, file("out.jsonl"))
+        (row,) = disk.sync(full_refresh=True)
+        assert "example" not in str(row)
 
 
 def test_a_title_and_a_hidden_sheet_are_named(disk):

@@ -17,14 +17,15 @@ from openetl_dagster.adapters.files.loaded import LoadedFiles
 from openetl_dagster.adapters.files.manifest import Manifest
 from openetl_dagster.adapters.files.readers import estimate_rows, plan_files
 from openetl_dagster.adapters.files.readers.archives import Unpacker
-from openetl_dagster.adapters.files.readers.base import File
+from openetl_dagster.adapters.files.readers.base import File, FilePlan
 from openetl_dagster.adapters.files.readers.folders import with_folder_columns
 from openetl_dagster.adapters.files.readers.listing import Selection, refuse_mixed_formats
 from openetl_dagster.adapters.files.readers.table import FileTable
 from openetl_dagster.adapters.files.shelf import manifests_of
-from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.core.names import bare_name
 from openetl_dagster.core.source import ORIGIN, Batches, Changes, Query, Shape, Source
-from openetl_dagster.core.types import family
+from openetl_dagster.core.types import family, find_column
 
 # The settings that only some formats have a use for.
 _USED_BY = {
@@ -95,6 +96,7 @@ class FileSource(Source[FileConfig]):
     def table(self) -> FileTable:
         if self._table is None:
             plans = plan_files(self.files, self.config, skips_bad_rows=self.refuse is not None)
+            self._refuse_unmasked_repeats(plans)
             self._table = FileTable(with_folder_columns(plans, self.listed, self.config), self.config)
             for warning in [f"{plan.file.name}: {plan.warning}" for plan in plans if plan.warning][:_MOST_WARNINGS]:
                 self.warn(warning)
@@ -178,6 +180,21 @@ class FileSource(Source[FileConfig]):
 
     def holds(self, table: str, identity: str) -> bool:
         return self.selection.holds(Path(identity).as_posix())
+
+    def _refuse_unmasked_repeats(self, plans: list[FilePlan]) -> None:
+        """A second `email` is read as `email_2`, which a mask on `email` would leave in the clear."""
+        source, pipeline = self.connection.connector, self.connection.pipeline
+        sides = [side for side in (source, pipeline.target if pipeline else None) if side]
+        masked = {bare_name(rule.field.partition(".")[0]) for side in sides for rule in side.masking}
+        masked |= {bare_name(rule.field) for side in sides for rule in side.masking}
+        for plan in plans:
+            for name, written in plan.repeats.items():
+                is_kept = not (source and source.fields) or find_column(source.fields, name)
+                if is_kept and bare_name(written) in masked and bare_name(name) not in masked:
+                    raise invalid_config(
+                        f'{plan.file.name} has two columns named "{written}", and the second is read as "{name}". '
+                        "Mask that too, or leave it out with source.fields."
+                    )
 
     def _unpacked(self, files: list[File]) -> list[File]:
         unpacker = Unpacker(self.config, self.resources, self.warn)

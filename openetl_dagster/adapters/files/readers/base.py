@@ -1,7 +1,7 @@
 """What every format's reader is given, and what it gives back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -110,6 +110,8 @@ class FilePlan(ABC):
     # None if they have not been counted.
     rows: int | None
     primary_key: tuple[str, ...]
+    # The columns that were renamed because their name came twice, each with that name.
+    repeats: Mapping[str, str] = field(default_factory=dict, kw_only=True)
 
     @property
     def warning(self) -> str | None:

@@ -25,6 +25,11 @@ def distinct_names(names: Sequence[str]) -> list[str]:
     return list(result)
 
 
+def renamed_repeats(names: Sequence[str]) -> dict[str, str]:
+    """The names that `distinct_names` gives to repeated columns, each with the name as written."""
+    return {new: old for new, old in zip(distinct_names(names), names, strict=True) if old and new != old}
+
+
 def unite_names(files: Sequence[Sequence[str]]) -> list[dict[str, str]]:
     """For each file, its own name of each of the table's columns that it has. The first spelling names a column."""
     # Where one file has both userId and USERID, letter case tells them apart in every file.

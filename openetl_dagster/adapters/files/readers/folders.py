@@ -60,7 +60,7 @@ def _extended(plan: FilePlan, types: Mapping[str, pa.DataType], config: FileConf
     if not (names and values):
         return plan
     schema = pa.schema([*plan.schema, *(pa.field(key, value.type) for key, value in values.items())])
-    return _FolderPlan(plan.file, schema, plan.rows, plan.primary_key, plan, values)
+    return _FolderPlan(plan.file, schema, plan.rows, plan.primary_key, plan, values, repeats=plan.repeats)
 
 
 def _parsed(folder: str, config: FileConfig) -> tuple[str, str | None]:

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.adapters.files.readers.base import File, FilePlan, Refuse
-from openetl_dagster.adapters.files.readers.columns import distinct_names
+from openetl_dagster.adapters.files.readers.columns import distinct_names, renamed_repeats
 from openetl_dagster.core.source import Batches
 from openetl_dagster.core.types import with_values
 
@@ -74,7 +74,8 @@ def _plan(file: File) -> ParquetPlan:
         pa.field(name, _plain(field.type), metadata=_only(field.metadata, _NATIVE_TYPE))
         for name, field in zip(names, stored, strict=True)
     )
-    return ParquetPlan(file, schema, rows, _primary_key(stored.metadata or {}, names), unit, frozenset(unreadable))
+    key = _primary_key(stored.metadata or {}, names)
+    return ParquetPlan(file, schema, rows, key, unit, frozenset(unreadable), repeats=renamed_repeats(stored.names))
 
 
 @contextmanager

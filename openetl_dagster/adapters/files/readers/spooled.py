@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -69,6 +69,8 @@ class Notes:
     numbers: set[str] = field(default_factory=set)
     unspelled: set[str] = field(default_factory=set)
     warning: str | None = None
+    # As in FilePlan.
+    repeats: dict[str, str] = field(default_factory=dict)
 
 
 Parser = Callable[[File, FileConfig, Notes], Generator[Record, None, None]]
@@ -186,9 +188,10 @@ def _grid(file: File, notes: Notes, store: _Store, types: dict[str, pa.DataType]
     long = {place for place in typed if keys[place] not in store.wordy and family(typed[place]) in ("text", "json")}
     typed = {place: type_ for place, type_ in typed.items() if place not in long}
     stated = {place: notes.stated[key] for place, key in enumerate(keys) if key in notes.stated}
+    layout = Layout(Dialect(), tuple(distinct_names(names)), (len(keys),), 0, 1, is_exact=notes.is_exact)
     return _SpooledGrid(
         file=file,
-        layout=Layout(Dialect(), tuple(distinct_names(names)), (len(keys),), 0, 1, is_exact=notes.is_exact),
+        layout=replace(layout, repeats=tuple(notes.repeats.items())),
         stated=stated | typed,
         numbers=long | {place for place, key in enumerate(keys) if key in notes.numbers},
         unspelled={place for place, key in enumerate(keys) if key in notes.unspelled},

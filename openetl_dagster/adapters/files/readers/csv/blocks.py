@@ -22,6 +22,7 @@ from openetl_dagster.adapters.files.readers.csv.layout import MAX_ROW_BYTES, Lay
 from openetl_dagster.core.errors import AdapterError
 
 _WORKERS = min(os.cpu_count() or 1, 4)
+_AHEAD_BYTES = 24 << 20
 
 
 @dataclass(frozen=True)
@@ -168,7 +169,7 @@ def _map_blocks(grid: CsvGrid, work: Callable[[Block], T], refuse: Refuse) -> Ge
             if block is None:
                 break
             ahead.append((block, pool.submit(work, block)))
-            if len(ahead) > _WORKERS:
+            while len(ahead) > _WORKERS or sum(len(one.data) for one, _ in ahead) > _AHEAD_BYTES:
                 yield finished()
         while ahead:
             yield finished()

@@ -9,7 +9,7 @@ from itertools import islice
 
 from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.adapters.files.readers.base import File
-from openetl_dagster.adapters.files.readers.columns import distinct_names
+from openetl_dagster.adapters.files.readers.columns import distinct_names, renamed_repeats
 from openetl_dagster.adapters.files.readers.csv import headers
 from openetl_dagster.adapters.files.readers.csv.decoding import CHUNK_BYTES, ENCODING_HINT, utf8_chunks
 from openetl_dagster.adapters.files.readers.csv.dialect import LINE, Dialect, Record
@@ -49,6 +49,8 @@ class Layout:
     # The header's cells as written, if a row that repeats them is to be refused.
     header: tuple[bytes, ...] = ()
     warning: str | None = None
+    # As in FilePlan.
+    repeats: tuple[tuple[str, str], ...] = ()
 
 
 def text_chunks(file: File, encoding: str | None, skip_footer: int | None) -> Generator[tuple[bytes, bool], None, None]:
@@ -124,9 +126,10 @@ def detect_layout(file: File, config: FileConfig) -> Layout:
     else:
         start = max((record.end for record in records if record.end < rows[0].end), default=start)
     columns, widths = _widths(values[0], values[skipped_rows:]) if has_header else (len(values[0]), (len(values[0]),))
+    names = _names(file, dialect, rows[0]) if has_header else [""] * columns
     return Layout(
         dialect,
-        tuple(distinct_names(_names(file, dialect, rows[0]) if has_header else [""] * columns)),
+        tuple(distinct_names(names)),
         widths,
         start,
         1 + len(text[:start].splitlines()),
@@ -139,6 +142,7 @@ def detect_layout(file: File, config: FileConfig) -> Layout:
         spare=len(values[0]) - columns,
         header=tuple(rows[0].cells) if has_header and columns > 1 and not is_exact else (),
         warning=headers.title_warning(titles, lines),
+        repeats=tuple(renamed_repeats(names).items()),
     )
 
 

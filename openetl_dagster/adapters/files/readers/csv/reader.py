@@ -116,4 +116,5 @@ def _used(names: Collection[str], one: Survey) -> list[str]:
 
 
 def _plan(grid: Grid, columns: Sequence[Column], rows: int | None) -> GridPlan:
-    return GridPlan(grid.file, pa.schema(column.field for column in columns), rows, (), grid, columns)
+    schema = pa.schema(column.field for column in columns)
+    return GridPlan(grid.file, schema, rows, (), grid, columns, repeats=dict(grid.layout.repeats))

@@ -12,7 +12,7 @@ from python_calamine import CalamineSheet, CellError
 
 from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.adapters.files.readers.base import File, FilePlan, Refuse
-from openetl_dagster.adapters.files.readers.columns import distinct_names
+from openetl_dagster.adapters.files.readers.columns import distinct_names, renamed_repeats
 from openetl_dagster.adapters.files.readers.csv import headers
 from openetl_dagster.adapters.files.readers.excel.workbook import ROW_COUNT, TEXT_COLUMNS, Workbook
 from openetl_dagster.adapters.files.readers.spooled import KnownPlan, Notes, Record, plan_spooled
@@ -90,6 +90,7 @@ def _parse(file: File, config: FileConfig, notes: Notes) -> Generator[Record, No
     header, start = _header(file, sample, config, notes)
     names, shapes = distinct_names(header), set[tuple[type, ...]]()
     notes.keys, first = dict.fromkeys(names), header[0] or None
+    notes.repeats = renamed_repeats(header)
     kinds: dict[str, set[type]] = defaultdict(set)
 
     def note_shapes() -> None:
