@@ -99,7 +99,7 @@ class Watchdog:
             return
         else:
             call.asked_at = now
-            answer = briefly(self._is_working, False)
+            answer: bool | None = briefly(self._is_working, False)
             if answer or self._traffic() != traffic:
                 call.alive_at = time.monotonic()
             limit = _UNSURE_SECONDS if answer is None else STALL_SECONDS

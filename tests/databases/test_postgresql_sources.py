@@ -38,6 +38,24 @@ def test_a_policy_that_may_hide_rows_is_refused(workspace, source, target, name)
     assert target.sql("TABLE t ORDER BY id") == [(1,), (2,)]
 
 
+def test_a_policy_is_refused_under_the_log_too(workspace, source, target):
+    source.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1), (2)")
+    owns = f"ALTER ROLE {{role}} REPLICATION; GRANT CREATE ON DATABASE {source.name} TO {{role}}; "
+    workspace.vault(source=as_new_role(source, owns + "ALTER TABLE t OWNER TO {role}"), target=target)
+    workspace.pipeline(read("t"), postgres("target"), cdc={"method": "log"})
+    here = "WHERE database = current_database()"
+    try:
+        workspace.sync()
+        source.sql(f"{HIDES}; ALTER TABLE t FORCE ROW LEVEL SECURITY; INSERT INTO t VALUES (3)")
+        with pytest.raises(AdapterError, match="row-level security"):
+            workspace.sync()
+        source.sql("ALTER TABLE t NO FORCE ROW LEVEL SECURITY")
+        workspace.sync()
+    finally:
+        source.sql("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots " + here)
+    assert target.sql("TABLE t ORDER BY id") == [(1,), (2,), (3,)]
+
+
 def test_with_row_security_the_visible_rows_are_meant(workspace, source, target):
     source.sql(f"CREATE TABLE t (id int PRIMARY KEY, at int); INSERT INTO t VALUES (1, 9), (2, 1); {HIDES}")
     workspace.vault(source=as_new_role(source, READS), target=target)
@@ -127,6 +145,7 @@ CHANGES = {
     "view redefined": ("v", VIEW, "CREATE OR REPLACE VIEW v AS SELECT id, at, -x AS f FROM t"),
     "function redefined": ("v", VIEW, "CREATE OR REPLACE FUNCTION f(int) RETURNS int LANGUAGE sql AS 'SELECT -$1'"),
     "column under a query": ("SELECT id, at, x FROM t", PLAIN, ADD_AGAIN),
+    "column under a query on a partition": ("SELECT id, at, x FROM p", PARTITIONED, ADD_AGAIN),
     "label under a query": ("SELECT id, at, m::text FROM t", PLAIN, "ALTER TYPE mood RENAME VALUE 'ok' TO 'fine'"),
     "partition attached": ("t", PARTITIONED, ATTACH.format("q")),
     "partition filled and attached": ("t", PARTITIONED, f"CREATE TABLE r AS TABLE q; {ATTACH.format('r')}"),
@@ -170,6 +189,23 @@ def test_a_wildcard_passes_over_the_tables_of_an_extension(workspace, source, ta
     workspace.pipeline(postgres("source", tables=["*"]), postgres("target"))
     workspace.run()
     assert target.sql("SELECT to_regclass('t')::text, to_regclass('ref')") == [("t", None)]
+
+
+def test_a_wildcard_takes_an_inheriting_table_that_has_columns_of_its_own(workspace, source, target):
+    source.sql(
+        "CREATE TABLE t (id int); CREATE TABLE same () INHERITS (t); CREATE TABLE wider (x int) INHERITS (t); "
+        "INSERT INTO wider VALUES (1, 2)"
+    )
+    workspace.pipeline(postgres("source", tables=["*"]), postgres("target"))
+    workspace.run()
+    assert target.sql("SELECT *, to_regclass('same') FROM wider") == [(1, 2, None)]
+
+
+def test_as_text_must_name_a_column(workspace, source):
+    source.sql("CREATE TABLE t (amount numeric(9, 2))")
+    workspace.pipeline(postgres("source", table="t", as_text=["amuont"]), postgres("target"))
+    with pytest.raises(AdapterError, match=r"config\.as_text.*amuont"):
+        workspace.sync()
 
 
 @pytest.fixture

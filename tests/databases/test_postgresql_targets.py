@@ -71,6 +71,16 @@ def test_a_trigger_may_pass_rows_on_to_an_inheriting_table(workspace, target):
     assert target.sql("TABLE child ORDER BY id") == NEW
 
 
+def test_a_replace_does_not_cascade_into_a_table_that_points_at_a_partition(workspace, target):
+    target.sql(
+        "CREATE TABLE t (id int PRIMARY KEY, v text) PARTITION BY RANGE (id); CREATE TABLE p PARTITION OF t DEFAULT; "
+        "INSERT INTO t VALUES (1); CREATE TABLE notes (id int REFERENCES p ON DELETE CASCADE); "
+        "INSERT INTO notes VALUES (1)"
+    )
+    load(workspace, "replace")
+    assert target.sql("TABLE t ORDER BY id") == NEW and target.sql("TABLE notes") == [(1,)]
+
+
 @pytest.mark.parametrize("key", ["serial", "int GENERATED ALWAYS AS IDENTITY"])
 def test_a_sequence_moves_past_the_loaded_keys_and_never_back(workspace, target, key):
     target.sql(f"CREATE TABLE t (id {key} PRIMARY KEY, v text)")
@@ -98,10 +108,21 @@ def test_a_deferrable_key_that_keeps_a_published_table_from_changing_is_named(wo
 
 
 def test_a_deferrable_constraint_is_checked_once_all_rows_are_in(workspace, source, target):
-    source.sql("ALTER TABLE t ADD boss int; UPDATE t SET boss = 2")
-    target.sql(f"{TABLE}; ALTER TABLE t ADD boss int REFERENCES t DEFERRABLE")
+    source.sql("ALTER TABLE t ADD boss int DEFAULT 2")
+    target.sql(f"{TABLE}; ALTER TABLE t ADD boss int DEFAULT 9 REFERENCES t DEFERRABLE")
+    load(workspace, "replace")
+    assert target.sql("SELECT id, boss FROM t ORDER BY id") == [(1, 2), (2, 2)]
+
+
+def test_a_table_with_a_deferred_constraint_can_get_a_new_key(workspace, source, target):
+    source.sql("ALTER TABLE t ADD code int; UPDATE t SET code = -id")
     load(workspace, "upsert")
-    assert target.sql("SELECT id, boss FROM t ORDER BY id") == [(1, 2), (2, 2), (9, None)]
+    target.sql("CREATE TABLE u (id int PRIMARY KEY); INSERT INTO u VALUES (1), (2)")
+    target.sql("ALTER TABLE t ADD FOREIGN KEY (id) REFERENCES u INITIALLY DEFERRED")
+    workspace.pipeline(postgres("source", table="t"), {**postgres("target"), "upsert": {"keys": ["code"]}})
+    workspace.sync(full_refresh=True)
+    assert target.sql("SELECT pg_get_indexdef('t_pkey'::regclass, 1, true)") == [("code",)]
+    assert target.sql("SELECT id, v FROM t ORDER BY id") == NEW
 
 
 @pytest.mark.parametrize(

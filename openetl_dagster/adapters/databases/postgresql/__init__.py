@@ -1,6 +1,5 @@
 """PostgreSQL."""
 
-import operator
 from typing import Literal
 
 from pydantic import Field
@@ -13,10 +12,8 @@ from openetl_dagster.core.adapter import Adapter, Addresses, Capabilities, Categ
 
 class PostgresConfig(SqlConfig):
     as_text: Names = Field((), description="Source columns to carry as text, such as a `numeric(p,s)` that holds NaN.")
-    # Left out of dumps while it is off, since the checkpoints of unfinished loads hash the whole config.
     row_security: bool = Field(
         False,
-        exclude_if=operator.not_,
         description="Whether only the rows that row-level security shows are meant. Otherwise such a table is refused.",
     )
 

@@ -28,14 +28,15 @@ class Catalog:
         self._types.clear()
 
     def tables(self) -> list[str]:
-        """Not views, partitions, the children of an inherited table, or tables that belong to an extension."""
+        """Not views, nor tables that belong to an extension or whose rows and columns all come with their parent."""
+        is_own = "NOT EXISTS (SELECT FROM pg_depend WHERE classid = {0}.tableoid AND objid = {0}.oid AND deptype = 'e')"
         rows = self.client.rows(
             "SELECT relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace "
             f"WHERE nspname = {self.client.literal(self.client.schema)} AND relkind IN ('r', 'p') "
-            "AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid "
-            "AND deptype = 'e') "
-            "AND NOT EXISTS (SELECT FROM pg_inherits JOIN pg_class p ON p.oid = inhparent "
-            "WHERE inhrelid = c.oid AND p.relnamespace = c.relnamespace) ORDER BY 1"
+            f"AND {is_own.format('c')} AND NOT EXISTS (SELECT FROM pg_inherits JOIN pg_class p ON p.oid = inhparent "
+            f"WHERE inhrelid = c.oid AND p.relnamespace = c.relnamespace AND {is_own.format('p')} "
+            "AND NOT EXISTS (SELECT FROM pg_attribute a WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped "
+            "AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = p.oid AND attname = a.attname))) ORDER BY 1"
         )
         return [name for (name,) in rows]
 

@@ -14,6 +14,7 @@ _COLUMNS = "FROM pg_attribute a WHERE attrelid = c.oid AND attnum > 0 AND NOT at
 # A rewrite or TRUNCATE gives a table a new file. A refresh of a materialized view does too, but is no DDL.
 # Attaching a table updates the catalog rows of its columns, and creating one as a partition does not.
 _RELATIONS = f"""
+WITH locked AS ({LOCKED})
 SELECT c.oid, c.oid = {{root}}, relkind, CASE relkind WHEN 'm' THEN 0 ELSE relfilenode END,
     (SELECT json_object_agg(attname, concat_ws(' ', attnum, atttypid, atttypmod)) {_COLUMNS}),
     md5(concat(
@@ -31,8 +32,8 @@ SELECT c.oid, c.oid = {{root}}, relkind, CASE relkind WHEN 'm' THEN 0 ELSE relfi
         UNION SELECT atttypid {_COLUMNS}) ORDER BY oid),
     i.xmin::text, coalesce(i.xmin = t.xmin, FALSE),
     EXISTS (SELECT {_COLUMNS} AND a.xmin = t.xmin AND a.cmin = t.cmin), has_table_privilege(c.oid, 'SELECT')
-FROM ({LOCKED}) AS locked JOIN pg_class c ON c.oid = id JOIN pg_type t ON t.oid = reltype
-LEFT JOIN pg_inherits i ON inhrelid = c.oid AND inhseqno = 1
+FROM locked JOIN pg_class c ON c.oid = id JOIN pg_type t ON t.oid = reltype
+LEFT JOIN pg_inherits i ON inhrelid = c.oid AND inhseqno = 1 AND inhparent IN (SELECT id FROM locked)
 WHERE relkind IN ('r', 'p', 'v', 'm', 'f') ORDER BY relkind, CASE relkind WHEN 'v' THEN relname END, c.oid
 """
 
@@ -46,7 +47,7 @@ class _Relation(NamedTuple):
     # A hash of a view's query and functions, and of the policies that apply.
     rules: str
     labels: list[str]
-    # The transaction that gave it its parent.
+    # The transaction that gave it its parent, if it is read through that parent.
     linked_by: str | None
     is_linked_at_creation: bool
     has_untouched_column: bool

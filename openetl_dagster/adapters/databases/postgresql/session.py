@@ -222,7 +222,14 @@ class PostgresSession(Client, Session):
         return rows
 
     def is_referenced(self, table: str) -> bool:
-        return bool(self.rows(f"SELECT 1 FROM pg_constraint WHERE confrelid = {self.incarnation(table)} LIMIT 1"))
+        # A foreign key may point at just one of its partitions, or at a table that inherits from it.
+        return bool(
+            self.rows(
+                f"WITH RECURSIVE tree (id) AS (SELECT {self.incarnation(table)}::oid "
+                "UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = id) "
+                "SELECT 1 FROM pg_constraint JOIN tree ON confrelid = id LIMIT 1"
+            )
+        )
 
     def count(self, table: str) -> int | None:
         oid = self.incarnation(table)

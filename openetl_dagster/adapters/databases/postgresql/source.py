@@ -19,7 +19,7 @@ from openetl_dagster.adapters.databases.postgresql.types import DIALECT, PgType
 from openetl_dagster.core.errors import ErrorCode
 from openetl_dagster.core.selection import fingerprint
 from openetl_dagster.core.source import Batches, Part, Query, RawRows, Shape
-from openetl_dagster.core.types import family, select_fields
+from openetl_dagster.core.types import family, require_column, select_fields
 
 
 class PostgresSource(LoggedSqlSource[PostgresConfig, PostgresSession]):
@@ -66,10 +66,16 @@ class PostgresSource(LoggedSqlSource[PostgresConfig, PostgresSession]):
             self.pin(table)
         shape = self.describe(table)
         irregular = self.irregular_arrays(query, shape.schema) if self.irregular is None else self.irregular
-        as_text = {*self.config.as_text, *irregular}
+        as_text = {*self._as_text(shape.schema), *irregular}
         fields = [field.with_type(pa.string()) if field.name in as_text else field for field in shape.schema]
         self.shapes[table] = replace(shape, schema=pa.schema(fields))
         return self.shapes[table]
+
+    def _as_text(self, schema: pa.Schema) -> Collection[str]:
+        if self.config.tables:
+            # Each of several tables may have only some of the columns.
+            return self.config.as_text
+        return [require_column(schema.names, name, "config.as_text") for name in self.config.as_text]
 
     def read(self, query: Query) -> Batches:
         return self.changed.rows(query) if self.changed else self.scan(query)
