@@ -54,7 +54,8 @@ def proxy(workspace, source, target):
     ("passthrough", "trigger"),
     [
         pytest.param(True, {"received": 300_000}, id="raw read"),
-        pytest.param(False, {"received": 300_000, "everything": True}, id="decoded read"),
+        pytest.param(False, {"received": 700_000, "everything": True}, id="decoded read"),
+        pytest.param(False, {"seeing": b"typreceive"}, id="ADBC connecting"),
         pytest.param(True, {"sent": 300_000, "everything": True}, id="write"),
     ],
 )
