@@ -110,7 +110,7 @@ class Sync:
                 result = self._sync(source, target, status, missing)
             except AdapterError as error:
                 # The server would keep its log for a table that was never loaded.
-                if log and not error.retryable and not (self._loading and self._loading.commit_sent):
+                if log and not error.retryable:
                     log.close()
                     abandon(plan, self._source_connection, log.follower)
                 raise
