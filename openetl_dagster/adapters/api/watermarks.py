@@ -62,7 +62,7 @@ class Counts:
         if watermark is None or self._top_of_first_page is None or self._ascends or not watermark.isdecimal():
             return watermark
         state[_HIGHEST] = max(int(watermark), earlier or 0)
-        known = (self._top_of_first_page, earlier, before and before.watermark)
+        known = (self._top_of_first_page, earlier, before.watermark if before else None)
         return str(max(int(one) for one in known if one is not None))
 
 
