@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import sqlite3
 import subprocess
 import uuid
 from contextlib import closing, contextmanager
@@ -17,10 +18,11 @@ import pytest
 from openetl_dagster.adapters.databases.mysql.client import Client
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.metrics import Observer
+from openetl_dagster.core.pool import pooling
 from openetl_dagster.project.project import Project
 from tests.support.mysql import IS_MYSQL, mysql
 from tests.support.servers import HOST, PASSWORD, wait_until
-from tests.support.workspace import OPENETL, ROOT, duck, file
+from tests.support.workspace import OPENETL, ROOT, file
 
 pytestmark = pytest.mark.xdist_group("mysql")
 
@@ -62,7 +64,9 @@ class DiedError(BaseException):
 
 @pytest.fixture
 def db(mysql_database):
-    return mysql_database
+    # The syncs of a test hand their connections on, as the tables of a run do.
+    with pooling():
+        yield mysql_database
 
 
 @pytest.fixture(params=["load_data", "insert"])
@@ -239,7 +243,8 @@ def test_replace_keeps_the_rows_that_others_point_at(workspace, db):
 @pytest.mark.parametrize("mode, exists", [("upsert", False), ("upsert", True), ("append", True), ("replace", True)])
 def test_dying_after_any_statement_leaves_all_or_nothing(workspace, db, monkeypatch, mode, exists):
     cdc = {} if mode == "replace" else {"cdc": {"tracking_column": "id", "lookback": 0}}
-    workspace.pipeline(duck(table="s"), {**mysql(table="t"), "mode": mode}, **cdc)
+    source = {"adapter_id": "sqlite", "config": {"path": "source.db", "table": "s"}}
+    workspace.pipeline(source, {**mysql(table="t"), "mode": mode}, **cdc)
     run, left, old, new = Client.run, None, [(1,)] if exists else None, [(1,), (2,), (3,)]
 
     def dying(client, sql, noted=""):
@@ -255,13 +260,17 @@ def test_dying_after_any_statement_leaves_all_or_nothing(workspace, db, monkeypa
     def found():
         return db.sql("SELECT id FROM t ORDER BY id") if "t" in db.tables() else None
 
+    def change(script):
+        with closing(sqlite3.connect(workspace / "source.db")) as database:
+            database.executescript(f"PRAGMA synchronous = OFF; {script}")
+
     monkeypatch.setattr(Client, "run", dying)
     for moment in range(99):
         db.sql("DROP TABLE IF EXISTS t")
-        workspace.duck("CREATE OR REPLACE TABLE s (id int PRIMARY KEY); INSERT INTO s VALUES (1)")
+        change("DROP TABLE IF EXISTS s; CREATE TABLE s (id int PRIMARY KEY); INSERT INTO s VALUES (1)")
         if exists:
             workspace.sync()
-        workspace.duck("ALTER TABLE s ADD v int DEFAULT 7; INSERT INTO s (id) VALUES (2), (3)")
+        change("ALTER TABLE s ADD v int DEFAULT 7; INSERT INTO s (id) VALUES (2), (3)")
         left = moment
         try:
             workspace.sync()

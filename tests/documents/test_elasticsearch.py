@@ -339,3 +339,16 @@ def test_pages_shrink_where_later_documents_are_much_larger(workspace, opensearc
     assert max(sizes) <= 50_000
     # The searches of one run all go to the same copies of the shards.
     assert len({re.search(r"preference=\w+", path)[0] for _, path, *_ in relay.requests if "/a/_search" in path}) == 1
+
+
+def test_a_key_that_their_index_cannot_find_is_never_doubled(workspace, opensearch):
+    key, upsert = "k" * 300, {"upsert": {"keys": ["id"]}}
+    opensearch.call("PUT", "unmapped", {"mappings": {"dynamic": False}})
+    for index in ("long", "unmapped"):
+        opensearch.put(index, {"theirs": {"id": key, "v": 1}})
+    workspace.pipeline(given(workspace, id=[key], v=[2]), opensearch.connector(index="long") | upsert)
+    workspace.sync()
+    assert opensearch.documents("long") == {"theirs": {"id": key, "v": 2}}
+    workspace.pipeline(file("given.parquet"), opensearch.connector(index="unmapped") | upsert)
+    with pytest.raises(AdapterError, match='cannot be searched for the key "id"'):
+        workspace.sync()

@@ -10,6 +10,7 @@ import pytest
 from bson import Binary, DatetimeMS, Decimal128, Int64, ObjectId, Regex, Timestamp
 
 from openetl_dagster.adapters.documents.mongodb import client
+from openetl_dagster.adapters.documents.mongodb.store import MongoStore
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.testing.rig import Rig, Store
 from tests.support.mongodb import credential, mongo
@@ -344,3 +345,14 @@ def test_a_new_field_is_reported_whatever_its_name_and_a_wider_value_is_not(work
     db.a.insert_one({"_id": 2, "x": "text", 'x" widens': True})
     (change,) = workspace.sync().outcome.changes
     assert change.endswith("is new") and as_bson(db.b) == as_bson(db.a)
+
+
+def test_a_collection_that_is_dropped_during_a_run_does_not_empty_the_target(workspace, db, monkeypatch):
+    db.a.insert_one({"_id": 1})
+    workspace.pipeline(mongo(table="a"))
+    workspace.sync()
+    scan = MongoStore.scan
+    monkeypatch.setattr(MongoStore, "scan", lambda *given: db.a.drop() or scan(*given))
+    with pytest.raises(AdapterError, match='no collection "a"'):
+        workspace.sync()
+    assert workspace.duck("FROM a") == [(1,)]

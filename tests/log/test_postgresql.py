@@ -469,6 +469,7 @@ def test_a_table_with_no_replica_identity_never_joins_a_publication(workspace, s
     with pytest.raises(Exception, match="no replica identity") as refusal:
         workspace.sync()
     assert not published(source) and not slots(source)
+    assert ("DEFERRABLE" in refusal.value.message) == ("DEFERRABLE" in definition)
     source.sql(refusal.value.message.rpartition("or: ")[2])
     workspace.sync()
     source.sql("UPDATE t SET id = 5 WHERE id = 1")
@@ -539,7 +540,7 @@ def test_an_equal_key_in_another_spelling_replaces_the_old(workspace, source):
     workspace.sync()
     source.sql("UPDATE t SET id = 1.00")
     workspace.sync()
-    assert workspace.duck("FROM t") == [("1.00",)]
+    assert workspace.duck("SELECT id::VARCHAR FROM t") == [("1.00",)]
 
 
 def test_test_connection_names_what_is_missing_and_its_statements_fix_it(workspace, source, target):
@@ -627,8 +628,28 @@ def test_a_slot_that_was_left_behind_is_named_with_the_statement_that_drops_it(w
 
 def test_a_first_sync_that_fails_keeps_no_log(workspace, source, target):
     source.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
-    target.sql("CREATE TABLE t (id int PRIMARY KEY, required text NOT NULL)")
+    target.sql("CREATE TABLE t (id uuid PRIMARY KEY)")
     follow(workspace, target={"mode": "upsert"})
-    with pytest.raises(AdapterError, match="required"):
+    with pytest.raises(AdapterError, match='"id"'):
         workspace.sync()
     assert not slots(source) and not published(source)
+
+
+def test_rows_that_a_policy_comes_to_hide_or_show_follow(workspace, source, target):
+    user = f"user_{source.name}"
+    source.sql(f"""CREATE ROLE {user} LOGIN REPLICATION PASSWORD '{PASSWORD}';
+        GRANT CREATE ON DATABASE {source.name} TO {user}; CREATE TABLE t (id int PRIMARY KEY, v int);
+        INSERT INTO t VALUES (1, 1), (2, 1), (3, 2); CREATE POLICY p ON t USING (v = 1);
+        ALTER TABLE t OWNER TO {user}, ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY""")
+    credential = source.credential
+    credential["credentials"]["username"] = user
+    workspace.vault(source=credential, target=target)
+    workspace.pipeline(postgres("source", table="t", row_security=True), postgres("target"), cdc=LOG)
+    for change, ids in (
+        ("SELECT", [1, 2]),
+        ("UPDATE t SET v = 2 WHERE id = 1", [2]),
+        ("ALTER POLICY p ON t USING (v = 2)", [1, 3]),
+    ):
+        source.sql(change)
+        workspace.sync()
+        assert target.sql("SELECT id FROM t ORDER BY 1") == [(id_,) for id_ in ids]

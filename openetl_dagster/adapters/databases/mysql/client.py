@@ -66,15 +66,17 @@ class Client(MySqlDialect):
         self.driver, self._abandoned = idle or self._connect(self._timeout), False
         driver, login = self.driver, repr([self._login[key] for key in ("host", "port", "user")])
         backend = self._backend = Backend(login, partial(self._connect, min(self._timeout, 5)))
+        driver._read_timeout = self._timeout
         backend.end_abandoned(driver)
-        driver._read_timeout = None
         self._watchdog = stalls.Watchdog("MySQL", lambda: [driver._sock.fileno()], backend.is_working, backend.end)
-        with self._watchdog.waiting(brief=True), translated(self.failure), driver.cursor() as cursor:
+        with translated(self.failure), driver.cursor() as cursor:
             cursor.execute(
                 "SELECT version(), @@hostname, @@sql_mode, @@lower_case_table_names, @@max_allowed_packet, "
                 "@@local_infile"
             )
             version, host, mode, self.folds_tables, self.max_packet, self.takes_files = cursor.fetchone()
+        # From here on the watchdog tells a slow answer from none.
+        driver._read_timeout = None
         self.is_mariadb = "MariaDB" in version
         mode = _WRITING_MODE if self._writes else ",".join(name for name in _SYNTAX_MODES if name in mode.split(","))
         # A bulk load is sent from memory, so the server hears nothing only if the connection has stalled.

@@ -30,6 +30,7 @@ _NOTES = f"{_OURS}state"
 # Settings that describe one index, and that a new one cannot be given.
 _OWN_SETTINGS = ("uuid", "creation_date", "provided_name", "version.", "resize.", "history.", "blocks.", "verified_")
 _WITH_VECTORS = {"exclude_vectors": False}
+_USUAL_IGNORE_ABOVE = 256
 _VERBS = {"create": "create", "update": "index", "delete": "delete"}
 _UNSEARCHABLE = ("NaN", "Infinity", "-Infinity", "infinity", "-infinity")
 
@@ -163,6 +164,9 @@ class ElasticStore(Store):
                 key: [one[key] for one in documents if one.get(key) not in (None, *_UNSEARCHABLE)] for key in keys
             }
             ways.append({"bool": {"filter": [{"terms": {fields[key][0]: values[key]}} for key in keys]}})
+            # A keyword that is longer than its mapping's ignore_above is not indexed.
+            too_long = [key for key in keys if any(len(str(value)) > _USUAL_IGNORE_ABOVE for value in values[key])]
+            ways += [{"bool": {"must_not": {"exists": {"field": fields[key][0]}}}} for key in too_long]
         return self._search(table, {"query": {"bool": {"should": ways}}, "sort": ["_doc"], "size": PAGE_ROWS})
 
     def new_id(self, document: Document, keys: Sequence[str]) -> str | None:
@@ -196,7 +200,8 @@ class ElasticStore(Store):
             if merges and not _has_source(definition["mappings"]):
                 raise invalid_config(f'"{table}" does not keep its whole _source, so rows cannot be merged into it.')
             for key in design.keys if merges and design.earlier is None else ():
-                if (spec := mappings.mapped(definition["mappings"], key)) and not mappings.exact_field(spec, key):
+                spec = mappings.mapped(definition["mappings"], key)
+                if not mappings.exact_field(spec, key) and (spec or self._has_other_ids(table, design.keys)):
                     raise invalid_config(f'"{table}" cannot be searched for the key "{key}". Map it as a keyword.')
 
     def draft(self, table: str, design: Design) -> str:
@@ -282,6 +287,12 @@ class ElasticStore(Store):
             condition = f"if_seq_no={found['_seq_no']}&if_primary_term={found['_primary_term']}"
         method, body = ("DELETE", None) if new is None else ("PUT", {"text": new})
         return self._call(method, f"{_note(name)}?{condition}", body, absent=[409]) is not None
+
+    def _has_other_ids(self, table: str, keys: Sequence[str]) -> bool:
+        """Whether the first documents have this key, but not the ids by which it could be found without a mapping."""
+        with closing(self.scan(Scan(table, {}, fields=keys, page_rows=100))) as pages:
+            keyed = [one for one in next(pages, []) if one.keys() >= set(keys)]
+        return ID not in keys and any(one[ID] != self.new_id(one, keys) for one in keyed)
 
     def _make_notes(self) -> None:
         if not self._has_notes and not self._definitions(_NOTES):

@@ -28,7 +28,15 @@ class MongoSource(DocumentSource[MongoConfig], LogSource[MongoConfig]):
         return MongoLog(self, table)
 
     def pages(self, scan: Scan) -> Pages:
-        return self.log.pages() if self.log else super().pages(scan)
+        if self.log:
+            yield from self.log.pages()
+            return
+        with closing(super().pages(scan)) as pages:
+            if (first := next(pages, None)) is None:
+                # A collection that was dropped since its survey reads as an empty one.
+                return self.find(scan.table)
+            yield first
+            yield from pages
 
     def estimate_rows(self, query: Query) -> int | None:
         return self.log.count if self.log else super().estimate_rows(query)

@@ -49,6 +49,8 @@ class Place(BaseModel):
     irregular: list[str] = []
     # The expression of each virtual column, which can change without a rewrite.
     virtual: dict[str, str] = {}
+    # With `row_security`, changes with the policies.
+    policies: str = ""
 
     def has_met(self, commit: Witness) -> bool:
         """Whether a commit that lies before `lsn` was there at the time. After a restore, new ones reuse old places."""
@@ -99,6 +101,8 @@ class PostgresLog(KeyedLog):
         now = self._place(pieces)
         if before and (now.columns != before.columns or not before.virtual.items() <= now.virtual.items()):
             self.reread("its columns have changed")
+        if before and now.policies != before.policies:
+            self.reread("it or its policies were altered")
         if before and not before.storage.items() <= now.storage.items():
             self.reread("it was truncated or rewritten, or has lost a partition")
         if before or not dry_run:
@@ -130,7 +134,15 @@ class PostgresLog(KeyedLog):
     def probe(self) -> str:
         self.key, pieces = self.followed_key(), tables.pieces(self.session, self.table)
         now = self._place(pieces)
-        return repr((sensor.probe(self.slot, list(now.storage)), now.columns, now.storage, *now.virtual.values()))
+        return repr(
+            (
+                sensor.probe(self.slot, list(now.storage)),
+                now.columns,
+                now.storage,
+                *now.virtual.values(),
+                *filter(None, [now.policies]),
+            )
+        )
 
     def acknowledge(self, mark: Mark) -> None:
         self.slot.name = mark["slot"]
@@ -153,6 +165,7 @@ class PostgresLog(KeyedLog):
             member=self.slot.members().get(pieces[0].oid, ("",))[0],
             columns=fingerprint(encode_schema(schema), self._attributes, self.key),
             storage={piece.oid: piece.storage for piece in pieces},
+            policies=self.source.definition(self.table)[""] if self.source.config.row_security else "",
             virtual={
                 f"{piece.oid}/{name}": fingerprint(sql) for piece in pieces for name, sql in piece.virtual.items()
             },
@@ -243,6 +256,9 @@ class PostgresLog(KeyedLog):
         new = pa.record_batch(keys.new, self.key).filter(keys.has_new)
         old = pa.record_batch(keys.old, self.key).filter(keys.has_old & ~same)
         self.touch(self._keys.spelled(new))
+        if self.source.config.row_security:
+            # An update may have put the row out of our sight.
+            self.vacate(self._keys.spelled(new))
         return self.vacate(self._keys.spelled(old))
 
     def _take_partition(self, piece: tables.Piece) -> None:

@@ -25,6 +25,8 @@ class Piece:
     is_logged: bool
     has_full_identity: bool
     identity: list[str]
+    # Such a key cannot be the replica identity.
+    has_deferrable_key: bool
     # Changes when rows come or go in a way that the log leaves out: a rewrite, TRUNCATE, or an attachment.
     storage: str
     # Its generated columns with their expressions, on a server where they matter to a publication.
@@ -37,14 +39,17 @@ def pieces(session: PostgresSession, table: str) -> list[Piece]:
     stored, virtual = (
         "(SELECT coalesce(jsonb_object_agg(attname, pg_get_expr(adbin, adrelid)), '{}') FROM pg_attrdef "
         "JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum) WHERE adrelid = c.oid "
-        f"AND attgenerated = '{kind}' AND {_checks_generated(session)})"
+        f"AND attgenerated = '{kind}')"
+        if _checks_generated(session)
+        else "'{}'::jsonb"
         for kind in "sv"
     )
     rows = session.rows(
         f"WITH RECURSIVE tree (id, link) AS (SELECT {session.literal(session.relation(table))}::regclass::oid, '' "
         "UNION SELECT inhrelid, link || '/' || i.xmin FROM pg_inherits i JOIN tree ON inhparent = id) "
         "SELECT c.oid, format('%I.%I', nspname, relname), relkind, relpersistence = 'p', relreplident = 'f', "
-        f"{_IDENTITY}, relfilenode || link, {stored}, {virtual} FROM tree JOIN pg_class c ON c.oid = id "
+        f"{_IDENTITY}, EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary AND NOT indimmediate), "
+        f"relfilenode || link, {stored}, {virtual} FROM tree JOIN pg_class c ON c.oid = id "
         "JOIN pg_namespace n ON n.oid = relnamespace ORDER BY link <> '', c.oid"
     )
     return [Piece(*row) for row in rows]
@@ -178,4 +183,6 @@ def _use_full(piece: Piece) -> str:
 
 
 def _add_key(piece: Piece) -> str:
+    if piece.has_deferrable_key:
+        return "Its primary key is DEFERRABLE, and so cannot be one. Make that key NOT DEFERRABLE;"
     return f"Run: ALTER TABLE {piece.relation} ADD PRIMARY KEY (...);"
