@@ -18,6 +18,7 @@ from typing import TypeVar
 from openetl_dagster.core.errors import AdapterError, ErrorCode
 
 T = TypeVar("T")
+Fallback = TypeVar("Fallback")
 
 # A call may wait this long while no byte moves and the server does no work for it. The other times derive from it.
 STALL_SECONDS = 45.0
@@ -99,7 +100,7 @@ class Watchdog:
             return
         else:
             call.asked_at = now
-            answer: bool | None = briefly(self._is_working, False)
+            answer = briefly(self._is_working, False)
             if answer or self._traffic() != traffic:
                 call.alive_at = time.monotonic()
             limit = _UNSURE_SECONDS if answer is None else STALL_SECONDS
@@ -135,9 +136,9 @@ def borrowed(descriptor: int) -> Iterator[socket.socket]:
         one.detach()
 
 
-def briefly(call: Callable[[], T], otherwise: T) -> T:
+def briefly(call: Callable[[], T], otherwise: Fallback) -> T | Fallback:
     """For a side errand over a network that may be stalled too. Gives `otherwise` if it fails or takes too long."""
-    results = [otherwise]
+    results: list[T | Fallback] = [otherwise]
 
     def run() -> None:
         with suppress(Exception):

@@ -68,7 +68,9 @@ def test_a_stalled_connection_is_noticed_and_retried(
     workspace.sync(notes := Notes())
     assert proxy.stalls == 1 and "has stalled" in notes.retries[0]
     assert target.sql(DIGEST) == source.sql(DIGEST)
-    wait_until(lambda: source.sql(OURS) == target.sql(OURS) == [(0,)], 10, "the old sessions to end")
+    # A session that was cut while it connected cannot be found again, but holds nothing.
+    holding = f"{OURS} AND (backend_xmin IS NOT NULL OR pid IN (SELECT pid FROM pg_locks))"
+    wait_until(lambda: source.sql(holding) == target.sql(holding) == [(0,)], 10, "the old sessions to end")
 
 
 def test_a_retry_takes_over_the_lock_of_its_own_lost_connection(workspace, source, target, proxy):
