@@ -25,19 +25,22 @@ LOG = {"method": "log"}
 
 @contextmanager
 def postgres18_server():
-    """Under the emulator, a process can crash when a timer fires after 10 s. So initdb needs an idle machine there."""
     *emulator, initdb = conda_program("postgresql", "bin/initdb")
     # It refuses to run as root.
     user = "nobody" if os.geteuid() == 0 else None
     with tempfile.TemporaryDirectory(prefix="openetl-postgres18-") as folder:
         server, program = Postgres(folder, ""), Path(folder, "postgres")
-        # initdb starts the `postgres` that lies beside it, and on another processor that needs the emulator too.
-        program.write_text(f'#!/bin/sh\nexec {shlex.join(conda_program("postgresql", "bin/postgres"))} "$@"\n')
-        program.chmod(0o755)
+        prefix, binary = Path(initdb).parents[1], Path(folder, "binary")
+        code = (prefix / "bin/postgres").read_bytes()
+        # The emulator crashes in the server's timer handler, so there our copy reads the timer in place of setting it.
+        binary.write_bytes(code.replace(b"\0setitimer\0", b"\0getitimer\0") if emulator else code)
+        # initdb starts the `postgres` that lies beside it, which needs the emulator too.
+        program.write_text(f'#!/bin/sh\nexec {shlex.join([*emulator, str(binary)])} "$@"\n')
+        for path in (binary, program):
+            path.chmod(0o755)
         beside = shutil.copy(initdb, folder)
         if user:
             shutil.chown(folder, user)
-        prefix = Path(initdb).parents[1]
         options = ["-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"]
         environment = {"LD_LIBRARY_PATH": str(prefix / "lib"), "TZ": "UTC"}
         command = [*emulator, beside, *options, "-L", str(prefix / "share")]
@@ -62,11 +65,6 @@ def _answers(database):
 def server():
     with required(postgres18_server()) as started:
         yield started
-
-
-@pytest.fixture
-def pooled():
-    """No connection is kept, since an idle one has a timer."""
 
 
 @pytest.fixture
@@ -95,11 +93,6 @@ def test_a_virtual_column_never_makes_the_applications_writes_fail(workspace, so
     source.sql("UPDATE t SET v = 3")
     workspace.sync()
     assert workspace.duck("FROM t") == [(1, 3, 6)]
-
-    # A new expression rewrites nothing and logs no row.
-    source.sql("ALTER TABLE t ALTER twice SET EXPRESSION AS (20 * v)")
-    workspace.sync()
-    assert workspace.duck("FROM t") == [(1, 3, 60)]
 
 
 def test_a_stored_column_is_published_also_where_a_superuser_makes_the_publication(workspace, source):

@@ -47,8 +47,6 @@ class Place(BaseModel):
     storage: dict[int, str]
     # Arrays that travel as text.
     irregular: list[str] = []
-    # The expression of each virtual column, which can change without a rewrite.
-    virtual: dict[str, str] = {}
     # With `row_security`, changes with the policies.
     policies: str = ""
 
@@ -99,7 +97,7 @@ class PostgresLog(KeyedLog):
         self._keys = KeySql(self.session, self.key_schema())
         pieces = tables.pieces(self.session, self.table)
         now = self._place(pieces)
-        if before and (now.columns != before.columns or not before.virtual.items() <= now.virtual.items()):
+        if before and now.columns != before.columns:
             self.reread("its columns have changed")
         if before and now.policies != before.policies:
             self.reread("it or its policies were altered")
@@ -139,7 +137,6 @@ class PostgresLog(KeyedLog):
                 sensor.probe(self.slot, list(now.storage)),
                 now.columns,
                 now.storage,
-                *now.virtual.values(),
                 *filter(None, [now.policies]),
             )
         )
@@ -166,9 +163,6 @@ class PostgresLog(KeyedLog):
             columns=fingerprint(encode_schema(schema), self._attributes, self.key),
             storage={piece.oid: piece.storage for piece in pieces},
             policies=self.source.definition(self.table)[""] if self.source.config.row_security else "",
-            virtual={
-                f"{piece.oid}/{name}": fingerprint(sql) for piece in pieces for name, sql in piece.virtual.items()
-            },
         )
 
     def _start_of(self, before: Place | None) -> int:

@@ -29,19 +29,18 @@ class Piece:
     has_deferrable_key: bool
     # Changes when rows come or go in a way that the log leaves out: a rewrite, TRUNCATE, or an attachment.
     storage: str
-    # Its generated columns with their expressions, on a server where they matter to a publication.
-    stored: dict[str, str]
-    virtual: dict[str, str]
+    # Its generated columns, on a server where they matter to a publication.
+    stored: list[str]
+    virtual: list[str]
 
 
 def pieces(session: PostgresSession, table: str) -> list[Piece]:
     """The table itself comes first."""
     stored, virtual = (
-        "(SELECT coalesce(jsonb_object_agg(attname, pg_get_expr(adbin, adrelid)), '{}') FROM pg_attrdef "
-        "JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum) WHERE adrelid = c.oid "
-        f"AND attgenerated = '{kind}')"
+        f"ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = '{kind}' "
+        "AND NOT attisdropped)"
         if _checks_generated(session)
-        else "'{}'::jsonb"
+        else "'{}'::text[]"
         for kind in "sv"
     )
     rows = session.rows(
