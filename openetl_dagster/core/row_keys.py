@@ -24,9 +24,9 @@ def name_key(
     shown = {trace.identity for name, trace in lineage.output.items() if not trace.masks and name not in hidden}
     names = {trace.identity: name for name, trace in lineage.stages[stage].items() if trace.identity in shown}
     found = (find_column(lineage.output, name) for name in target_key)
-    keys = [[name and lineage.output[name].identity for name in found], [(0, name) for name in source_key]]
-    for key in filter(None, keys):
-        columns = [names.get(identity, "") if identity else "" for identity in key]
+    by_target = [names.get(lineage.output[name].identity, "") if name else "" for name in found]
+    by_source = [names.get((0, name), "") for name in source_key]
+    for columns in filter(None, (by_target, by_source)):
         if all(name in row.schema.names and name not in hidden for name in columns):
             return f"The first bad row has the key {', '.join(f'{name}={_text(row[name])}' for name in columns)}."
     return ""

@@ -76,7 +76,9 @@ def people(workspace, **columns):
     return file("t.parquet")
 
 
-@pytest.mark.parametrize("is_killed", [False, True])
+@pytest.mark.parametrize(
+    ("database", "is_killed"), [("duckdb", False), ("duckdb", True), ("sqlite", True)], indirect=["database"]
+)
 def test_a_new_mask_leaves_no_old_value_in_the_file(workspace, database, is_killed):
     source = people(workspace) | {"validation": {"schema": {"id": {"min": 20}}}}
     workspace.pipeline(source, database.connector, error_handling={"on_error": "quarantine"})
@@ -117,7 +119,11 @@ def test_a_new_mask_empties_the_log_that_another_program_keeps_open(workspace):
     assert not left
 
 
-@pytest.mark.parametrize("config", [{}, {"custom_query": "SELECT id, stamp, plan FROM v"}])
+@pytest.mark.parametrize(
+    ("database", "config"),
+    [("duckdb", {}), ("duckdb", {"custom_query": "SELECT id, stamp, plan FROM v"}), ("sqlite", {})],
+    indirect=["database"],
+)
 def test_a_column_that_is_added_again_is_read_again(workspace, database, config):
     view = "CREATE VIEW v AS SELECT * FROM t"
     database.run(
@@ -180,7 +186,7 @@ def test_a_trigger_that_skips_a_row_stops_the_run(workspace, event, row, mode):
 def test_rows_that_outgrow_duckdbs_usual_memory_are_merged(workspace, target):
     # Written by DuckDB, so the source has to make room too.
     workspace.duck(
-        "CREATE TABLE t AS SELECT n AS id, repeat('x', 1e6::int) || n AS v FROM range(130) _(n)", file="in.db"
+        "CREATE TABLE t AS SELECT n AS id, repeat('x', 1e6::int) || n AS v FROM range(270) _(n)", file="in.db"
     )
     workspace.pipeline(duck(path="in.db", table="t"), {**target, "mode": "upsert", "upsert": {"keys": ["id"]}})
     workspace.sync()
@@ -188,7 +194,7 @@ def test_rows_that_outgrow_duckdbs_usual_memory_are_merged(workspace, target):
     workspace.sync()
     held = "t" if target["adapter_id"] == "duckdb" else f"'{workspace / 'out.parquet'}'"
     right = "v = if(id = 0, 'short', repeat('x', 1e6::int) || id)"
-    assert workspace.duck(f"SELECT count(*), bool_and({right}) FROM {held}") == [(130, True)]
+    assert workspace.duck(f"SELECT count(*), bool_and({right}) FROM {held}") == [(270, True)]
 
 
 def test_a_disk_that_takes_no_more_is_named_as_the_cause(workspace):
