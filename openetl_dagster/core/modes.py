@@ -1,5 +1,6 @@
 """The rules for write modes: which applies, and when a table may be touched."""
 
+import re
 from dataclasses import replace
 
 from openetl_dagster.config.filters import all_of, conditions
@@ -49,7 +50,7 @@ def columns_kept_as_text(plan: Plan, status: TableStatus, request: Request) -> l
     source, cdc, partitions = plan.source.connector, plan.pipeline.cdc, plan.pipeline.partitions
     replaces = write_mode(plan, has_key=False) == "replace" and request.window is None
     rebuilds = replaces or (request.full_refresh and not plan.target.connector.shared and not keeps_old_rows(plan))
-    if plan.steps or (rebuilds and status.forgets_types):
+    if rebuilds and status.forgets_types:
         return []
     compared = [
         *(one.field for one in conditions(all_of(*source.filters))),
@@ -58,7 +59,20 @@ def columns_kept_as_text(plan: Plan, status: TableStatus, request: Request) -> l
         partitions.column if partitions else None,
     ]
     typed = {name.casefold() for name in compared if name}
-    return [name for name in status.text_columns() if name.casefold() not in typed]
+    return [name for name in status.text_columns() if name.casefold() not in typed and not _steps_may_read(plan, name)]
+
+
+def _steps_may_read(plan: Plan, column: str) -> bool:
+    """Judged by their settings, since the steps are bound only once the column has its type."""
+    sides = plan.source.connector, plan.target.connector
+    steps = [step for side in sides for step in side.transform]
+    if plan.pipeline.hooks.onbeforesend or any(one.type == "python" and not one.options.get("fields") for one in steps):
+        return True
+    if any(bare_name(mask.field) == bare_name(column) for side in sides for mask in side.masking):
+        return True
+    rules = [side.validation.model_dump(exclude_defaults=True) for side in sides if side.validation]
+    settings = repr([*(step.options for step in steps), *rules])
+    return bool(re.search(rf"(?<!\w){re.escape(column)}(?!\w)", settings, re.IGNORECASE))
 
 
 def check_writers(plan: Plan, status: TableStatus) -> None:
