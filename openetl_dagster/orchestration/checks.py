@@ -64,8 +64,9 @@ def evaluate(plan: Plan, vault: Vault, names: Collection[str], observer: Observe
             verdicts[FRESHNESS] = upkeep.check_freshness(plan, state) if FRESHNESS in names else None
     for name in _OF_BOTH_SIDES.keys() & set(names):
         both = connect(plan.source, vault), connect(plan.target, vault)
-        counts = SOURCE_CONNECTIONS + LOG_CONNECTIONS * plan.reads_log, 1 + SOURCE_CONNECTIONS * (name == VERIFY)
-        with within_caps(list(zip(both, counts, strict=True)), observer):
+        # `verify` waits for its own connections.
+        uses = [(both[0], SOURCE_CONNECTIONS + LOG_CONNECTIONS), (both[1], 1)] if name == LOG_LAG else []
+        with within_caps(uses, observer):
             verdicts[name] = resolve_name(_OF_BOTH_SIDES[name])(plan, *both, observer)
     return {name: verdict for name, verdict in verdicts.items() if verdict}
 
