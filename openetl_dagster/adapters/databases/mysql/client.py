@@ -32,7 +32,7 @@ _LOCK_WAIT_SECONDS = 3600
 _SETTINGS = (
     f"SET time_zone = '+00:00', sql_select_limit = {2**64 - 1}, sql_safe_updates = 0, sql_auto_is_null = 0, "
     f"max_sort_length = {SORTED_BYTES}, sort_buffer_size = {2**23}, sql_quote_show_create = 1, sql_notes = 1, "
-    f"lock_wait_timeout = LEAST(@@lock_wait_timeout, {_LOCK_WAIT_SECONDS}), "
+    f"lock_wait_timeout = CAST(LEAST(@@lock_wait_timeout, {_LOCK_WAIT_SECONDS}) AS UNSIGNED), "
     # A read stands still while the target waits for a lock.
     f"net_write_timeout = {2 * _LOCK_WAIT_SECONDS}"
 )
