@@ -4,12 +4,12 @@ from tests.verify.test_verify import PEOPLE, counts
 
 
 def test_an_extra_key_is_deleted_as_the_target_spells_it(workspace, source, place):
-    source.sql("CREATE TABLE t (id numeric PRIMARY KEY); INSERT INTO t VALUES (1.50), (2.0)")
+    source.sql("CREATE TABLE t (id numeric PRIMARY KEY); INSERT INTO t VALUES (1.50), (2.0), ('NaN')")
     workspace.pipeline(postgres("source", table="t"), place)
     workspace.sync()
     source.sql("DELETE FROM t WHERE id = 1.5")
     assert counts(workspace, "--repair") == {"repaired": 1}
-    assert workspace.duck("FROM t") == [("2.0",)]
+    assert workspace.duck("FROM t ORDER BY id") == [("2.0",), ("NaN",)]
 
 
 def test_a_replay_does_not_undo_a_repair(workspace, place, change):
