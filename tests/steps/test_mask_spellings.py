@@ -129,3 +129,9 @@ def test_a_flows_input_and_output_mask_every_spelling(workspace):
     write_flow(workspace, "out", "people")
     workspace.run()
     assert (workspace / "out.csv").read_text().replace('"', "").splitlines()[1] == "***,***0100"
+
+
+def test_a_path_is_masked_in_an_object_beside_the_flattened_column():
+    row = {"user.email": "ada@shop.no", "user": {"email": "ada@shop.no", "id": 1}}
+    assert masked(row, "user.email") == {"user.email": "***", "user": {"email": "***", "id": 1}}
+    assert masked(row | {"user": "Ada"}, "user.email") == {"user.email": "***", "user": "Ada"}

@@ -269,8 +269,8 @@ def test_a_field_that_does_not_exist_or_is_masked_twice_stops_the_run(fields, wo
         apply(batch, *((field, mask("redact")) for field in fields))
 
 
-def test_a_column_with_dots_wins_over_a_path():
+def test_a_column_with_dots_and_the_same_path_are_both_masked():
     batch = pa.record_batch({"a": documents('{"b": {"c": 1}, "c": 1}'), "a.b": documents('{"c": 1}')})
     results = [apply(batch, (path, mask("redact"))).batch for path in ("a.b", "A.b.c", "a.c")]
     changed = [[name for name in batch.schema.names if "***" in result[name][0].as_py()] for result in results]
-    assert changed == [["a.b"], ["a.b"], ["a"]]
+    assert changed == [["a", "a.b"], ["a", "a.b"], ["a"]]

@@ -1,6 +1,6 @@
 """Finds what a rule's `field` names. Every spelling of a name counts, since a miss would be a leak."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -26,20 +26,20 @@ class Path(NamedTuple):
     others: tuple[str, ...] = ()
 
 
-def find_matches(field: str, names: Sequence[str]) -> list[Match]:
-    """The exact match comes first. Empty if there is none of any kind."""
+def find_matches(field: str, names: Sequence[str], nested: Collection[str] = ()) -> list[Match]:
+    """The exact match comes first. Empty if there is none of any kind. `nested` are the columns that hold objects."""
     matches: list[Match] = []
     for start, path in _splits(field):
-        exact = None if any(one.is_exact for one in matches) else find_column(names, start)
-        # A column whose own name holds the dots wins over a path.
-        if path is None or not any(one.is_exact for one in matches):
-            alike = (name for name in names if bare_name(name) == bare_name(start))
-            matches += [Match(name, path, name == exact) for name in alike]
+        has_exact = any(one.is_exact for one in matches)
+        exact = None if has_exact else find_column(names, start)
+        # Beside a column `user.email`, a column `user` is searched only if it holds objects.
+        alike = (name for name in names if bare_name(name) == bare_name(start) and (not has_exact or name in nested))
+        matches += [Match(name, path, name == exact) for name in alike]
     return sorted(matches, key=lambda one: not one.is_exact)
 
 
-def require_matches(field: str, names: Sequence[str]) -> list[Match]:
-    if not (matches := find_matches(field, names)):
+def require_matches(field: str, names: Sequence[str], nested: Collection[str]) -> list[Match]:
+    if not (matches := find_matches(field, names, nested)):
         nearest = field if any("." in name for name in names) else field.partition(".")[0]
         raise invalid_config(f'masking: there is no column "{nearest}". {suggest(nearest, names)}')
     for name in (one.column for one in matches if names.count(one.column) > 1):

@@ -73,7 +73,8 @@ def bind_masks(rules: Sequence[tuple[str, Mask]], schema: pa.Schema, rows: Rows)
 
 def _assign(fields: Sequence[str], schema: pa.Schema, rows: Rows) -> list[Masked]:
     """What each rule masks. A column that one rule spells exactly is left to that rule by the others."""
-    found = [require_matches(field, schema.names) for field in fields]
+    nested = {one.name for one in schema if family(one.type) in ("json", "nested", "list")}
+    found = [require_matches(field, schema.names, nested) for field in fields]
     masked: list[Masked] = []
     matches = [(rule, match) for rule, some in enumerate(found) for match in some]
     for rule, (column, path, is_exact) in sorted(matches, key=lambda pair: not pair[1].is_exact):
