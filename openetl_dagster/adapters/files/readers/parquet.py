@@ -17,7 +17,7 @@ from openetl_dagster.core.types import with_values
 PRIMARY_KEY = b"openetl.primary_key"
 _NATIVE_TYPE = b"openetl"
 _BATCH_BYTES = 16 << 20
-_FIRST_ROWS, _GROWTH = 16, 64
+_SAMPLE_ROWS = (16, 1024)
 
 
 @dataclass(frozen=True)
@@ -109,15 +109,21 @@ def _columns(file: File, places: Sequence[int], int96_unit: str, batch_size: int
         row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in _groups(parquet)), default=0)
         missing = _rows(parquet)
         batch_size = min(batch_size, _BATCH_BYTES // max(row_bytes, 1) + 1)
+        columns, rows = names if by_name else None, batch_size
         # A long value that repeats is stored once, so only rows that were read show how large they are.
-        rows = min(batch_size, _FIRST_ROWS) if _may_expand(parquet, batch_size) else batch_size
-        for batch in parquet.iter_batches(rows, columns=names if by_name else None):
+        for sample in _SAMPLE_ROWS if _may_expand(parquet, batch_size) else ():
+            if sample < rows and (first := next(parquet.iter_batches(sample, columns=columns), None)):
+                rows = min(rows, _rows_that_fit(first))
+        for batch in parquet.iter_batches(rows, columns=columns):
             missing -= len(batch)
-            rows = min(batch_size, rows * _GROWTH, _BATCH_BYTES * len(batch) // max(batch.nbytes, 1) + 1)
-            parquet.reader.set_batch_size(rows)
+            parquet.reader.set_batch_size(min(batch_size, _rows_that_fit(batch)))
             yield batch.select(names if by_name else list(places))
         if missing:
             raise file.error("the file is damaged: it does not hold the rows that it lists. Get a new copy.")
+
+
+def _rows_that_fit(batch: pa.RecordBatch) -> int:
+    return int(_BATCH_BYTES * len(batch) // max(batch.nbytes, 1) + 1)
 
 
 def _may_expand(parquet: pq.ParquetFile, rows: int) -> bool:
