@@ -143,3 +143,20 @@ def test_a_json_key_with_two_values_is_a_bad_row(disk, name, around, row):
 def test_a_setting_that_the_format_has_no_use_for_is_named(disk):
     disk.read({"a.jsonl": '{"id": 1}\n'}, "a.jsonl", skip_rows=1)
     assert "skip_rows has no effect" in disk.warnings[0]
+
+
+@pytest.mark.parametrize("first", ["(7.25),(1.50)", ".5,.25", "1 234.5,2 345.5", "<5,<10", "#DIV/0!,#VALUE!"])
+def test_a_first_row_of_numbers_in_another_spelling_is_data(disk, first):
+    assert len(disk.read({"in/a.csv": f"site,depth,heat\nA,{first}\nB,1.5,2.5\nC,4.5,5.5\n"})) == 3
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ('"---","m"\n"A",1\n"B",2\n', "skip_below_header"),
+        ('"A",1\n"B",2\n"site","depth"\n"C",3\n', "repeats the header"),
+    ],
+)
+def test_a_second_header_is_found_in_a_file_that_quotes_its_text(disk, rows, message):
+    with pytest.raises(AdapterError, match=message):
+        disk.read({"in/a.csv": '"site","depth"\n' + rows})

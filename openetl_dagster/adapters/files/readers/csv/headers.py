@@ -19,6 +19,8 @@ _SHAPES = {
 }
 _YEAR = re.compile(r"(?:19|20)\d\d")
 _UNIT = re.compile(r"\(.*\)|\[.*\]|[%$€£]|°.?|deg[CF]|[kcm]?m|[km]?g|[km]?Wh?|[mk]?m/[sh]|hPa|pcs|EUR|USD|GBP")
+# A number in any spelling, such as (7.25), .5 or <5, or a spreadsheet's error.
+_VALUE = re.compile(r"\W*+\d[\W\d]*+|#[A-Z/0]+[!?]")
 # What stands where a column has no unit, or underlines the header.
 _FILLER = re.compile(r"[-=_\u2013\u2014:]*")
 _MISSING = ("na", "n/a", "#n/a", "null", "\\n", "nan", "none", "-", "?", "inf", "-inf")
@@ -91,7 +93,7 @@ def _is_second_header(header: Row, row: Row, below: Sequence[Row], null_values: 
     cells = {place: cell for place, cell in enumerate(row) if cell.lower() not in _MISSING and cell not in null_values}
     words = {place: cell for place, cell in cells.items() if not _FILLER.fullmatch(cell)}
     shapes = {place: _shapes_at(below, place) for place in cells}
-    if any(map(_shape, words.values())):
+    if any(_shape(word) or _VALUE.fullmatch(word) for word in words.values()):
         # Years below a header whose cells span several columns.
         spans = not row[0] and any(not header[place] for place in words if place < len(header))
         return spans and len(words) > 1 and all(map(_YEAR.fullmatch, words.values()))

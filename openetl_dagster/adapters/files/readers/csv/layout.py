@@ -117,7 +117,10 @@ def detect_layout(file: File, config: FileConfig) -> Layout:
         headers.refuse_data_as_header(file, values, rows[0].line)
     has_header = config.header is not False
     is_exact = has_header and rows[0].line == 1 and _is_exact(dialect, text, rows)
-    if has_header and config.skip_below_header is None and not is_exact:
+    # A file that we wrote may hold any text in any row, but each column is either quoted or not.
+    may_be_ours = is_exact and not (len(rows) > 2 and _has_text_above_value(dialect, rows[1], rows[2]))
+    may_hold_header = is_exact and not (len(rows) > 1 and _has_text_above_value(dialect, rows[0], rows[1]))
+    if has_header and config.skip_below_header is None and not may_be_ours:
         headers.refuse_second_header(file, values, lines[titles:], config.null_values or ())
 
     skipped_rows = min(has_header + (config.skip_below_header or 0), len(rows))
@@ -140,7 +143,7 @@ def detect_layout(file: File, config: FileConfig) -> Layout:
         has_bare_nulls=any(b"" in row.cells[:columns] for row in rows[1:]),
         quoted_places=_quoted_places(dialect, rows[1:]) if is_exact else frozenset(),
         spare=len(values[0]) - columns,
-        header=tuple(rows[0].cells) if has_header and columns > 1 and not is_exact else (),
+        header=tuple(rows[0].cells) if has_header and columns > 1 and not may_hold_header else (),
         warning=headers.title_warning(titles, lines),
         repeats=tuple(renamed_repeats(names).items()),
     )
@@ -210,6 +213,11 @@ def _is_exact(dialect: Dialect, text: bytes, rows: list[Record]) -> bool:
         and b"\r" not in text[rows[0].end - 2 : rows[0].end]
         and all(dialect.is_quoted(cell) or _UNQUOTED_VALUE.fullmatch(cell) for row in rows for cell in row.cells)
     )
+
+
+def _has_text_above_value(dialect: Dialect, upper: Record, lower: Record) -> bool:
+    pairs = zip(upper.cells, lower.cells, strict=False)
+    return any(dialect.is_quoted(above) and below and not dialect.is_quoted(below) for above, below in pairs)
 
 
 def _quoted_places(dialect: Dialect, rows: list[Record]) -> frozenset[int]:
