@@ -164,3 +164,25 @@ def test_a_setting_that_a_target_would_ignore_is_refused(workspace, path, config
     workspace.pipeline(file("in.csv"), file(path, **config))
     outcome = workspace.cli("validate")
     assert outcome.status and message in outcome.stderr
+
+
+@pytest.mark.parametrize(("old", "new", "is_known"), [("\n", "\r\n", True), ("2026-03-01", "01/03/2026", False)])
+def test_an_append_to_an_edited_file_adds_no_row_twice(workspace, old, new, is_known):
+    give(workspace, (1, 1), (2, 2))
+    workspace.pipeline(file("in.csv"), file("out.csv") | {"mode": "append"}, cdc={})
+    workspace.sync()
+    (out := workspace / "out.csv").write_bytes(edited := out.read_bytes().replace(old.encode(), new.encode()))
+    give(workspace, (1, 1), (2, 2), (3, 3))
+    if not is_known:
+        with pytest.raises(AdapterError, match="was edited"):
+            workspace.sync()
+        assert out.read_bytes() == edited
+        out.unlink()
+    workspace.sync()
+    assert len(out.read_text().splitlines()) == 4
+
+
+def test_a_small_parquet_file_is_read_in_one_batch(tmp_path):
+    pq.write_table(pa.table({"text": [f"name {number}" for number in range(3000)]}), tmp_path / "a.parquet")
+    source = FileSource(Connection(FileConfig(path="a.parquet"), "read", tmp_path))
+    assert [len(batch) for batch in source.read(Query("t", ("text",)))] == [3000]

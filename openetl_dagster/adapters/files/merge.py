@@ -58,8 +58,8 @@ class Merge:
         rows = session.rows(f"SELECT DISTINCT {_FILE_NUMBER.name} FROM {relation} AS t WHERE {concerned}")
         return {table.files[number] for (number,) in rows}
 
-    def add_existing(self, batches: Iterable[pa.RecordBatch]) -> None:
-        self._target.session.insert(self._relation, self._held, batches)
+    def add_existing(self, batches: Iterable[pa.RecordBatch]) -> int:
+        return self._target.session.insert(self._relation, self._held, batches)
 
     def rows(self) -> Batches:
         query = Query(self._load.table, tuple(self._schema.names))

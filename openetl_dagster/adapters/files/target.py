@@ -231,11 +231,23 @@ class FileStaging(ShelfStaging):
                 write(read_stream(self.work / name))
         if len(replaced) < len(table.files):
             replaced |= merge.files_concerned(table)
-        merge.add_existing(table.rows(self.schema, sorted(replaced) if self.keeps_rows else ()))
+        existing = merge.add_existing(table.rows(self.schema, sorted(replaced) if self.keeps_rows else ()))
         outcome = merge.staging.publish(state)
+        if load.mode == "append" and load.identity and outcome.loaded:
+            self._refuse_doubles(existing, found=staged - outcome.loaded)
         if same_form and not (outcome.loaded or outcome.deleted or load.clears):
             return None, set(), 0, 0
         return merge.rows(), replaced, outcome.loaded, outcome.deleted
+
+    def _refuse_doubles(self, existing: int, found: int) -> None:
+        """An edited table gets all rows again, less those that it holds. A row that was changed would come twice."""
+        table = self.table
+        written = sum(file.rows for file in table.manifest.files.values())
+        if not table.is_ours and self.load.pipeline in table.manifest.states and found < min(existing, written):
+            raise invalid_config(
+                f"{table.label} was edited since the last load, and some of its rows match none of the source's, so "
+                "rows could be appended twice. Put the earlier file back, or move it away to load all rows afresh."
+            )
 
     def _receiving_files(self) -> set[str]:
         windows = {""}
