@@ -159,3 +159,32 @@ def test_copy_reads_an_archive(disk):
     disk.put({"orders.tar.gz": gzip.compress(tarred(TWO))})
     assert disk.workspace.cli("copy", "orders.tar.gz", "lake/").status == 0
     assert pq.read_table(disk.workspace / "lake/orders.parquet").to_pydict() == {"id": [1, 2]}
+
+
+@pytest.mark.parametrize(
+    ("packed", "plain"), [("a.zip", "1.csv"), ("a.tar.gz", "a/1.csv"), ("1.csv.bz2", "1.csv"), ("1.csv.gz", "1.csv")]
+)
+def test_a_file_that_lies_beside_its_packed_copy_is_read_once(folder, packed, plain):
+    content = {
+        "a.zip": zipped({"1.csv": csv(1)}),
+        "a.tar.gz": gzip.compress(tarred({"1.csv": csv(1)})),
+        "1.csv.bz2": bz2.compress(csv(1)),
+        "1.csv.gz": gzip.compress(csv(1)),
+    }
+    assert ids(folder.read({f"in/{packed}": content[packed], f"in/{plain}": csv(1)})) == [1]
+    assert packed in folder.warnings[0]
+
+
+def test_an_unpacked_file_that_differs_from_its_archive_stops_the_run(disk):
+    with pytest.raises(AdapterError, match=r"in/1\.csv.*in/a\.zip/1\.csv.*exclude"):
+        disk.read({"in/a.zip": zipped({"1.csv": csv(1)}), "in/1.csv": csv(1) + b"2\n"})
+
+
+def test_an_archive_of_loaded_files_appends_only_its_other_members(disk):
+    disk.put({"in/1.csv": csv(1)})
+    disk.pipeline(cdc={})
+    disk.sync()
+    disk.put({"in/a.zip": zipped(TWO)})
+    assert ids(disk.sync()) == [1, 2]
+    (disk.workspace / "in/1.csv").unlink()
+    assert ids(disk.sync()) == [1, 2]

@@ -126,3 +126,34 @@ def test_a_table_formats_folder_is_refused_by_name(folder, log, data, name):
         with pytest.raises(AdapterError, match=f"in/t is an? {name} table"):
             folder.read({}, path)
     assert folder.read({}, f"in/t/{data}part-0.parquet") == [{"id": 1}]
+
+
+def test_what_other_programs_leave_beside_the_data_is_only_named(disk):
+    others = {
+        "in/logo.webp": "RIFF\0\0",
+        "in/report.pbix": "PK\3\4\0",
+        "in/a.csv.metadata": "\n\0",
+        "in/a.csv.ctl": "1",
+    }
+    others |= {"in/a_manifest": '{"entries": []}'}
+    assert disk.read({"in/a.csv": "id\n1\n"} | others) == [{"id": 1}]
+    assert all(name in disk.warnings[0] for name in others)
+
+
+def test_the_targets_database_may_lie_beside_the_data(disk):
+    disk.put({"a.csv": "id\n1\n"})
+    disk.workspace.pipeline(file(".", format="csv", table="t"), {"adapter_id": "duckdb"})
+    for _ in range(2):
+        disk.workspace.sync()
+    assert disk.workspace.duck("FROM t") == [(1,)]
+
+
+def test_a_masked_folder_column_does_not_pass_in_the_files_name(disk):
+    disk.put({"in/User=ann/a.parquet": ONE})
+    rule = {"field": "user", "type": "redact"}
+    disk.workspace.pipeline(file("in") | {"masking": [rule]}, file("out.jsonl"), cdc={})
+    with pytest.raises(AdapterError, match=r"_openetl_file.*allow_derived") as raised:
+        disk.sync()
+    assert "=ann" not in str(raised.value)
+    disk.workspace.pipeline(file("in") | {"masking": [rule | {"allow_derived": True}]}, file("out.jsonl"), cdc={})
+    assert len(disk.sync()) == 1

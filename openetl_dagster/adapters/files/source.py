@@ -18,10 +18,12 @@ from openetl_dagster.adapters.files.manifest import Manifest
 from openetl_dagster.adapters.files.readers import estimate_rows, plan_files
 from openetl_dagster.adapters.files.readers.archives import Unpacker
 from openetl_dagster.adapters.files.readers.base import File, FilePlan
-from openetl_dagster.adapters.files.readers.folders import with_folder_columns
+from openetl_dagster.adapters.files.readers.copies import plain_copy
+from openetl_dagster.adapters.files.readers.folders import folder_keys, with_folder_columns
 from openetl_dagster.adapters.files.readers.listing import Selection, refuse_mixed_formats
 from openetl_dagster.adapters.files.readers.table import FileTable
 from openetl_dagster.adapters.files.shelf import manifests_of
+from openetl_dagster.config.steps import MaskEntry
 from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.core.names import bare_name
 from openetl_dagster.core.source import ORIGIN, Batches, Changes, Query, Shape, Source
@@ -148,6 +150,8 @@ class FileSource(Source[FileConfig]):
             names = {file.name for file in wanted}
             self.files = self._unpacked([_as_first_loaded(file, loaded, names) for file in wanted])
         self._with_origin, texts = with_origin, set((position or {}).get("text", ()))
+        if with_origin:
+            self._refuse_masked_folders()
         # A column that was text stays text, or a later file's 1.50 could arrive as 1.5.
         self.keep_text(texts)
         if self.files:
@@ -163,7 +167,12 @@ class FileSource(Source[FileConfig]):
         return Changes([file.name for file in self.files], after | {"text": sorted(texts)})
 
     def count_missing(self, position: Any) -> int:
-        return self._loaded(position).count_missing({file.name for file in self.listed})
+        try:
+            return self._loaded(position).count_missing({file.name for file in self.listed})
+        except AdapterError as error:
+            if error.code != ErrorCode.NOT_FOUND:
+                raise
+            return LoadedFiles(position).count_missing(())
 
     def version(self, table: str) -> str:
         files = self.listed if self._wanted is None else self._wanted
@@ -179,14 +188,30 @@ class FileSource(Source[FileConfig]):
         return total
 
     def holds(self, table: str, identity: str) -> bool:
-        return self.selection.holds(Path(identity).as_posix())
+        # A table in a database file is named like a file below that one.
+        is_in_database = any(file.resolve() in Path(identity).parents for file in self.connection.written_files)
+        return not is_in_database and self.selection.holds(Path(identity).as_posix())
+
+    @property
+    def _masks(self) -> list[MaskEntry]:
+        source, pipeline = self.connection.connector, self.connection.pipeline
+        return [rule for side in (source, pipeline.target if pipeline else None) if side for rule in side.masking]
+
+    def _refuse_masked_folders(self) -> None:
+        """An append stores each row's file name, and `user=ann/a.csv` shows what a mask on `user` hides."""
+        if any(rule.field == ORIGIN for rule in self._masks):
+            return
+        keys = set(map(bare_name, folder_keys(self.files, self.config)))
+        for rule in (rule for rule in self._masks if bare_name(rule.field) in keys and not rule.allow_derived):
+            raise invalid_config(
+                f'"{rule.field}" is masked, but its values are in the names of folders, which an append with cdc '
+                f'stores in "{ORIGIN}". Set target.upsert.keys, or allow_derived: true on the rule.'
+            )
 
     def _refuse_unmasked_repeats(self, plans: list[FilePlan]) -> None:
         """A second `email` is read as `email_2`, which a mask on `email` would leave in the clear."""
-        source, pipeline = self.connection.connector, self.connection.pipeline
-        sides = [side for side in (source, pipeline.target if pipeline else None) if side]
-        masked = {bare_name(rule.field.partition(".")[0]) for side in sides for rule in side.masking}
-        masked |= {bare_name(rule.field) for side in sides for rule in side.masking}
+        source = self.connection.connector
+        masked = {bare_name(name) for rule in self._masks for name in (rule.field, rule.field.partition(".")[0])}
         for plan in plans:
             for name, written in plan.repeats.items():
                 is_kept = not (source and source.fields) or find_column(source.fields, name)
@@ -198,7 +223,17 @@ class FileSource(Source[FileConfig]):
 
     def _unpacked(self, files: list[File]) -> list[File]:
         unpacker = Unpacker(self.config, self.resources, self.warn)
-        unpacked = [one for file in files for one in unpacker.unpack(file)]
+        listed, names = {file.name: file for file in self.listed}, {file.name for file in files}
+        unpacked = []
+        for container in files:
+            for file in unpacker.unpack(container):
+                if plain := plain_copy(file, container, listed):
+                    self.warn(f"Not read: {file.name}, which is a copy of {plain.name}.")
+                    if plain.name in names:
+                        continue
+                    # An earlier sync loaded it. Under the same name, an append knows its rows again.
+                    names.add(plain.name)
+                unpacked.append(replace(file, name=plain.name) if plain else file)
         refuse_mixed_formats([*self.listed, *unpacked], self.config.path)
         return unpacked
 

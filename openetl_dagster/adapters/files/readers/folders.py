@@ -53,6 +53,10 @@ def with_folder_columns(plans: Sequence[FilePlan], listed: Sequence[File], confi
     return [_extended(plan, types, config) for plan in plans]
 
 
+def folder_keys(files: Sequence[File], config: FileConfig) -> set[str]:
+    return {_parsed(folder, config)[0] for file in files for folder in file.folders}
+
+
 def _extended(plan: FilePlan, types: Mapping[str, pa.DataType], config: FileConfig) -> FilePlan:
     names = plan.schema.names
     pairs = (_parsed(folder, config) for folder in plan.file.folders if not _is_our_window(folder, plan))
