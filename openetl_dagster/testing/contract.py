@@ -8,13 +8,14 @@ import pytest
 pytest.register_assert_rewrite(*(f"{__package__}.{name}" for name in ("source_cases", "target_cases", "value_cases")))
 
 from openetl_dagster.core.types import Family  # noqa: E402
+from openetl_dagster.testing.merge.cases import MergeCases  # noqa: E402
 from openetl_dagster.testing.rig import Rig, Store  # noqa: E402
 from openetl_dagster.testing.source_cases import SourceCases  # noqa: E402
 from openetl_dagster.testing.target_cases import TargetCases  # noqa: E402
 from openetl_dagster.testing.value_cases import ValueCases  # noqa: E402
 
 
-class AdapterContract(ValueCases, SourceCases, TargetCases):
+class AdapterContract(ValueCases, SourceCases, TargetCases, MergeCases):
     """Give a subclass a fixture `store`. Cases that the adapter does not declare are skipped."""
 
     # Type families that the store gives back as another, such as dates as text. The values must still be exact.

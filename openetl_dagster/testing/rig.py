@@ -5,7 +5,9 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field
+from datetime import datetime
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from openetl_dagster.adapters.registry import find_adapter
 from openetl_dagster.config.pipeline import Mode
 from openetl_dagster.core.adapter import Action
 from openetl_dagster.core.casting import cast_exact
+from openetl_dagster.core.locks import wait_for
 from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.selection import Request
@@ -26,6 +29,7 @@ from openetl_dagster.core.target import Target
 from openetl_dagster.core.text import to_json, to_text
 from openetl_dagster.core.types import Family, family
 from openetl_dagster.core.upkeep import opened_target
+from openetl_dagster.core.windows import Window
 from openetl_dagster.project.project import Project
 
 Connector = dict[str, Any]
@@ -43,6 +47,10 @@ class Store:
     cursor: str | None = None
     # The pipeline's `cdc`, if the usual one does not fit.
     cdc: Mapping[str, Any] | None = None
+    # Drops a column of the table of that name, as a user of the store might. Gives False if the store refuses.
+    drop_column: Callable[[str, str], object] | None = None
+    # For a target that writes a file for each partition: the source that reads all files of the table of that name.
+    partitions: Callable[[str], Connector] | None = None
 
 
 def json_records(rows: pa.Table) -> list[str]:
@@ -73,6 +81,15 @@ class Rig:
         if self.store.cdc is not None or self.adapter.capabilities.own_cursor:
             return dict(self.store.cdc or {})
         return {"tracking_column": self.seen, "lookback": 0}
+
+    @property
+    def is_atomic(self) -> bool:
+        return self.adapter.capabilities.atomic
+
+    @property
+    def keeps_state(self) -> bool:
+        """Whether it is a store that can be read back, and not a service that rows are sent to."""
+        return self.adapter.capabilities.keeps_state and not self.adapter.capabilities.sends
 
     def can(self, mode: Mode) -> bool:
         return "upload" in self.adapter.actions and mode in self.adapter.capabilities.modes
@@ -107,6 +124,18 @@ class Rig:
         connections = plan.source.connection(vault), plan.target.connection(vault)
         return Sync(plan, *connections, observer or Observer(), request or Request()).run()
 
+    def run(
+        self,
+        source: Connector,
+        target: Connector,
+        full_refresh: bool = False,
+        window: tuple[datetime | None, datetime] | None = None,
+        **keys: Any,
+    ) -> dict[str, int]:
+        """A sync, a full refresh or the backfill of a window. Gives the counts that `openetl run --json` shows."""
+        request = Request(window=window and Window(*window), full_refresh=full_refresh)
+        return self.sync(source, target, request, **keys).metrics.to_json()
+
     def write(self, rows: pa.Table, target: Connector | None = None, **keys: Any) -> Result:
         """`target` adds to the target's keys."""
         return self.sync(self.parquet("given", rows), self.place | (target or {}), **keys)
@@ -134,10 +163,20 @@ class Rig:
 
     def written(self) -> pa.Table:
         """The table as the target's own reader gives it."""
-        with self.target() as (target, table), closing(target.reader()) as reader:
-            query = Query(table, tuple(reader.describe(table).schema.names))
-            schema = reader.snapshot(query).schema
-            return pa.Table.from_batches(list(reader.read(query)) or schema.empty_table().to_batches(), schema)
+        with self.target() as (target, table):
+            return _read_back(target, table)
+
+    def stored_rows(self) -> list[dict[str, Any]]:
+        """As `written`, once the store has noticed the end of a killed run. A table that is missing has no rows."""
+        with self.target() as (target, table):
+            wait_for(partial(target.try_lock, table), table, Observer())
+            return _read_back(target, table).to_pylist() if target.status(table).exists else []
+
+    def partition_rows(self) -> list[dict[str, Any]]:
+        assert self.store.partitions is not None
+        self.sync(self.store.partitions(self.name), self.parquet("found"))
+        rows: list[dict[str, Any]] = self.found().to_pylist()
+        return rows
 
     def source(self) -> AbstractContextManager[tuple[Source[Any], str]]:
         return self._opened("download")
@@ -203,6 +242,13 @@ class Rig:
             project, plan = self._plan(self.parquet("given"), self.place | {"mode": self._mode})
             with opened_target(plan, plan.target.connection(project.open_vault()), Observer()) as target:
                 yield target, plan.target.table
+
+
+def _read_back(target: Target[Any], table: str) -> pa.Table:
+    with closing(target.reader()) as reader:
+        query = Query(table, tuple(reader.describe(table).schema.names))
+        schema = reader.snapshot(query).schema
+        return pa.Table.from_batches(list(reader.read(query)) or schema.empty_table().to_batches(), schema)
 
 
 def merging(**settings: Any) -> Connector:

@@ -10,7 +10,12 @@ def stored_as(extension):
     return pytest.fixture(lambda self: Store(lambda name: file(f"store/{name}.{extension}")), name="store")
 
 
-class TestJson(AdapterContract):
+class OtherFormat(AdapterContract):
+    # All formats share Parquet's merge. These setups depend most on how rows are read back from a file.
+    history_setups = ("append_cdc", "history_cdc")
+
+
+class TestJson(OtherFormat):
     other_forms = AS_TEXT | {"decimal", "date", "timestamp", "timestamptz"}
     store = stored_as("json")
 
@@ -19,11 +24,11 @@ class TestJsonLines(TestJson):
     store = stored_as("jsonl.gz")
 
 
-class TestXml(AdapterContract):
+class TestXml(OtherFormat):
     other_forms = AS_TEXT
     store = stored_as("xml")
 
 
-class TestExcel(AdapterContract):
+class TestExcel(OtherFormat):
     other_forms = AS_TEXT
     store = stored_as("xlsx")

@@ -1,6 +1,7 @@
 import pytest
 
 from openetl_dagster.testing import AdapterContract, Store
+from tests.support.histories import dropping_with
 from tests.support.mysql import mysql
 
 pytestmark = pytest.mark.xdist_group("mysql")
@@ -11,4 +12,9 @@ class TestMySql(AdapterContract):
 
     @pytest.fixture
     def store(self, mysql_admin):
-        return Store(lambda name: mysql(table=name), vault={"mysql": mysql_admin.database().credential})
+        database = mysql_admin.database()
+        return Store(
+            lambda name: mysql(table=name),
+            vault={"mysql": database.credential},
+            drop_column=dropping_with(database.sql),
+        )

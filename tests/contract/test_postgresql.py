@@ -1,6 +1,7 @@
 import pytest
 
 from openetl_dagster.testing import AdapterContract, Store
+from tests.support.histories import dropping_with
 from tests.support.workspace import postgres
 
 
@@ -12,4 +13,8 @@ def database(postgres_cluster):
 class TestPostgres(AdapterContract):
     @pytest.fixture
     def store(self, database):
-        return Store(lambda name: postgres("db", table=name), vault={"db": database.credential})
+        return Store(
+            lambda name: postgres("db", table=name),
+            vault={"db": database.credential},
+            drop_column=dropping_with(database.sql),
+        )

@@ -15,6 +15,7 @@ from openetl_dagster.adapters.registry import all_adapters
 from openetl_dagster.core.adapter import Adapter
 from openetl_dagster.core.errors import BadValueError
 from openetl_dagster.testing import AdapterContract, Store
+from openetl_dagster.testing.merge.model import Run, Setup, may_be_half_done
 from openetl_dagster.testing.rig import Rig
 from tests.support.workspace import ROOT
 
@@ -53,7 +54,16 @@ class RefusesPrices(DuckTarget):
         return super().begin(load)
 
 
+def merging_with(**changes):
+    class Careless(DuckTarget):
+        def begin(self, load):
+            return super().begin(replace(load, **changes))
+
+    return {"target": Careless}
+
+
 AWKWARD = "awkward_values_come_back_or_are_refused_by_name"
+HISTORIES, DIFFERS = "random_histories_agree_with_the_model", r"(?s)differs from the model.*seed \d.*INSERT INTO t"
 FAULTS = {
     "trims": (altering("spaces", pc.utf8_trim_whitespace), AWKWARD, ["text"], '"spaces"'),
     "rounds": (altering("microseconds", lambda a: pc.floor_temporal(a, 1, "millisecond")), AWKWARD, ["times"], "micro"),
@@ -62,7 +72,16 @@ FAULTS = {
     "empties_first": ({"target": EmptiesFirst}, "each_mode_after_a_failure_half_way", ["replace"], r"found \[\]"),
     "doubles": ({"target": AppendsBlindly}, "incremental_append_keeps_its_state_and_adds_each_row_once", [], "twin"),
     "refuses_too_much": ({"target": RefusesPrices}, "ordinary_values_come_back", [], "too hard"),
+    "keeps_deleted_rows": (merging_with(prunes=False), HISTORIES, ["history"], DIFFERS),
+    "never_updates": (merging_with(on_conflict="ignore"), HISTORIES, ["upsert_cdc"], DIFFERS),
+    "empties_other_partitions": (merging_with(scope=None), HISTORIES, ["replace"], DIFFERS),
 }
+
+
+class Suite(AdapterContract):
+    # A process that is started for a kill would not know the adapters of this file.
+    history_kills = 0
+    history_seeds = range(10)
 
 
 @pytest.mark.parametrize(("classes", "case", "arguments", "message"), FAULTS.values(), ids=FAULTS)
@@ -77,7 +96,25 @@ def test_a_lossy_adapter_fails(tmp_path, monkeypatch, classes, case, arguments, 
     monkeypatch.setitem(all_adapters(), "lossy", Lossy(**vars(ADAPTER) | {"id": "lossy"}))
     rig = Rig(Store(lambda name: {"adapter_id": "lossy", "config": {"table": name}}), tmp_path)
     with pytest.raises((AssertionError, BadValueError), match=message):
-        getattr(AdapterContract(), f"test_{case}")(rig, *arguments)
+        getattr(Suite(), f"test_{case}")(rig, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("setup", "run", "found", "allowed"),
+    [
+        (Setup("upsert"), Run(), ["1 new", "2 old", "3 same"], True),
+        (Setup("upsert"), Run(), ["1 new", "3 same"], False),
+        (Setup("upsert"), Run(), ["1 new", "2 old"], False),
+        (Setup("upsert"), Run(), ["1 new", "1 old", "2 old", "3 same"], False),
+        (Setup("upsert"), Run(), ["1 other", "2 old", "3 same"], False),
+        (Setup("upsert"), Run(full_refresh=True), ["1 new", "2 old", "3 same"], False),
+        (Setup("replace"), Run(), ["1 new", "2 old", "3 same"], False),
+    ],
+)
+def test_what_a_kill_may_leave_without_an_atomic_commit(setup, run, found, allowed):
+    before, after = ["1 old", "2 old", "3 same"], ["1 new", "2 new", "3 same"]
+    tables = ([dict(zip(("id", "name"), row.split(), strict=True)) for row in rows] for rows in (before, after, found))
+    assert may_be_half_done(setup, run, *tables) == allowed
 
 
 def test_the_package_imports_without_pytest():

@@ -1,0 +1,163 @@
+"""Kills a process with SIGKILL in the middle of a run.
+
+A run's moments are the start and the end of each call that reaches outside its process, such as a statement, a request
+or a rename. So a kill needs no knowledge of the engine, and a moment's number means the same moment in a replay.
+
+The runs are forked from a server that has their modules imported, which saves a second of start-up for each kill.
+The server itself never runs one: a run starts threads, and a fork would copy the locks that they hold.
+"""
+
+import atexit
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib import import_module
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from types import FrameType
+from typing import Any, Literal
+
+# The names that database drivers and sockets use, and the functions that change files.
+_METHODS = frozenset({"execute", "executemany", "commit", "sendall"})
+_FILE_FUNCTIONS = frozenset({"fsync", "rename", "replace", "unlink", "rmdir"})
+# Importing these starts threads.
+_NEVER_PRELOADED = ("polars", "_polars")
+_LONGEST_RUN_SECONDS = 180
+
+Kind = Literal["call", "commit", "request"]
+Moment = tuple[Kind, int]
+# Prepares a run, and gives the function that is to be killed. It must be picklable.
+Job = Callable[[], Callable[[], object]]
+
+
+@contextmanager
+def counting_moments(on_moment: Callable[[Moment], object] = lambda _: None) -> Iterator[Counter[Kind]]:
+    """Counts the moments of this thread. Each is a "call", and some are also a "commit" or a "request"."""
+    counts = Counter[Kind]()
+
+    def watch(frame: FrameType, event: str, function: Any) -> None:
+        name = function.__name__ if event.startswith("c_") else frame.f_code.co_name
+        if name not in _METHODS and not (name in _FILE_FUNCTIONS and function is getattr(os, name)):
+            return
+        kinds: list[Kind] = ["call"]
+        if name == "sendall":
+            # Just after sending, the server is still at work, so that moment could not be replayed.
+            kinds = ["call", "request"] if event.endswith("call") else []
+        elif name in ("commit", "rename", "replace") or any(map(_is_commit, frame.f_locals.values())):
+            kinds = ["call", "commit"]
+        for kind in kinds:
+            counts[kind] += 1
+            on_moment((kind, counts[kind]))
+
+    earlier = sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        yield counts
+    finally:
+        sys.setprofile(earlier)
+
+
+def _is_commit(argument: object) -> bool:
+    return isinstance(argument, str) and argument.startswith("COMMIT")
+
+
+def run_and_kill(job: Job, moment: Moment, delay: float) -> bool:
+    """Kills the run `delay` seconds after it has come to that moment. False if the run had ended by then."""
+    server = _server()
+    assert server.stdin and server.stdout
+    try:
+        pickle.dump((job, moment, delay), server.stdin)
+        server.stdin.flush()
+        outcome: bool | str = pickle.load(server.stdout)
+    except BaseException:
+        # Its next answer would be taken for that of another job.
+        _server.cache_clear()
+        raise
+    if isinstance(outcome, str):
+        raise AssertionError(outcome)
+    return outcome
+
+
+@cache
+def _server() -> subprocess.Popen[bytes]:
+    # Otherwise importing NumPy starts threads.
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-m", __name__]
+    server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+    atexit.register(server.communicate)
+    return server
+
+
+def _serve() -> None:
+    """Ends when its input is closed."""
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    with suppress(EOFError, KeyboardInterrupt, BrokenPipeError):
+        while True:
+            job, moment, delay = pickle.load(sys.stdin.buffer)
+            outcome, modules = _fork(job, moment, delay)
+            pickle.dump(outcome, answers)
+            answers.flush()
+            for name in (name for name in modules if not name.startswith(_NEVER_PRELOADED)):
+                # Some are made at run time, and cannot be imported by their name.
+                with suppress(ImportError):
+                    import_module(name)
+
+
+def _fork(job: Job, moment: Moment, delay: float) -> tuple[bool | str, list[str]]:
+    """Whether the kill hit a running job, or else what went wrong; and the modules that the job had to import."""
+    messages, sender = Pipe(duplex=False)
+    if not (child := os.fork()):
+        try:
+            _run(job, moment, delay, sender)
+        finally:
+            os._exit(0)
+    sender.close()
+    heard: dict[str, Any] = {}
+    with messages, suppress(EOFError):
+        while messages.poll(_LONGEST_RUN_SECONDS):
+            heard |= (message := messages.recv())
+            if "due" in message:
+                time.sleep(delay)
+                os.kill(child, signal.SIGKILL)
+        os.kill(child, signal.SIGKILL)
+        heard["error"] = f"The run had not ended after {_LONGEST_RUN_SECONDS} seconds."
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    modules = heard.get("ended") or heard.get("due") or []
+    if "error" in heard or "ended" in heard:
+        return heard.get("error", False), modules
+    return ("due" in heard and status == -signal.SIGKILL) or f"The run died by itself, with status {status}.", modules
+
+
+def _run(job: Job, moment: Moment, delay: float, sender: Connection) -> None:
+    preloaded = set(sys.modules)
+
+    def tell(what: str) -> None:
+        sender.send({what: [name for name in list(sys.modules) if name not in preloaded]})
+
+    def on_moment(reached: Moment) -> None:
+        if reached == moment:
+            tell("due")
+            if not delay:
+                threading.Event().wait()
+
+    try:
+        run = job()
+        with counting_moments(on_moment):
+            run()
+        tell("ended")
+    except Exception:
+        sender.send({"error": traceback.format_exc()})
+
+
+if __name__ == "__main__":
+    _serve()
