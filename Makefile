@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo ui cluster test lint docs bench pins
+.PHONY: demo ui cluster test soak lint docs bench pins
 
 demo: .venv/installed
 	$(BIN)/openetl demo
@@ -18,6 +18,11 @@ test: lint
 	$(BIN)/python -m compileall -q openetl_dagster
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 	scripts/check-install
+
+soak: .venv/installed-dev
+	scripts/install-servers
+	$(BIN)/python -m compileall -q openetl_dagster
+	$(BIN)/python -m pytest -p scripts.soak tests/contract -q -n 2 --dist loadgroup --timeout 0 $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
