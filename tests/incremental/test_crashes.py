@@ -1,6 +1,9 @@
-"""A real `openetl run` is killed or interrupted, and a rerun leaves the target right."""
+"""A real `openetl run` is killed or interrupted, and a rerun leaves the target right.
 
-import random
+Kills at every moment of a run, in every mode and target, are part of the contract suite's random histories.
+"""
+
+import os
 import signal
 import subprocess
 import time
@@ -12,8 +15,14 @@ import pytest
 from tests.support.servers import wait_until
 from tests.support.workspace import OPENETL, postgres
 
-ROWS = 60000
-KILLS = 3
+ROWS = 30000
+KILLER = """
+import os, signal
+
+def kill(chunk):
+    if chunk["extracted_count"] > float(os.environ.get("KILL_AFTER_ROWS", "inf")):
+        os.kill(os.getpid(), signal.SIGKILL)
+"""
 BUSY = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'openetl'"
 
 
@@ -31,41 +40,39 @@ def start(workspace, source):
             process.kill()
 
 
-@pytest.mark.parametrize("mode", ["replace", "append", "upsert"])
-def test_a_kill_at_any_moment_loses_and_doubles_nothing(workspace, source, target, store, mode, request):
-    dice = random.Random(request.node.name)
+@pytest.mark.parametrize(
+    ("store", "mode"), [("postgresql", "append"), ("duckdb", "replace"), ("parquet", "upsert")], indirect=["store"]
+)
+def test_a_killed_run_leaves_no_lock_and_no_run_that_seems_to_go_on(workspace, source, target, store, mode):
     source.sql("CREATE TABLE t (id int PRIMARY KEY, stamp bigserial, v text, day date)")
+    (workspace / "killer.py").write_text(KILLER)
     workspace.pipeline(
         postgres("source", table="t"),
         {**store.target, "mode": mode},
         checkpoint={"every": ROWS // 6},
+        streaming={"chunk_size": ROWS // 6, "on_chunk": "killer:kill"},
         **({} if mode == "replace" else {"cdc": {"tracking_column": "stamp"}}),
         **({"partitions": {"every": "monthly", "start": "2026-01-01", "column": "day"}} if mode == "upsert" else {}),
     )
 
-    def checksum(rows):
-        return len(rows), hash(tuple(rows))
-
-    kills, turn, before, seconds = 0, 0, None, 0.5
-    while kills < KILLS:
+    def write(turn):
         # Appends get new keys. The other modes change half of the old rows too.
         first = turn * ROWS // (1 if mode == "append" else 2)
         source.sql(f"""INSERT INTO t (id, v, day)
             SELECT n, md5(n || '/{turn}'), '2026-01-01'::date + (n + {turn} * 40) % 90
             FROM generate_series({first}, {first + ROWS - 1}) n
             ON CONFLICT (id) DO UPDATE SET stamp = excluded.stamp, v = excluded.v, day = excluded.day; ANALYZE t""")
-        expected = checksum(source.sql("SELECT id, v FROM t ORDER BY id"))
-        with start(workspace, source) as process:
-            time.sleep(dice.uniform(0, seconds))
-            process.kill()
-        kills, turn = kills + (process.returncode == -signal.SIGKILL), turn + 1
-        if mode == "replace" and store.exists():
-            assert checksum(store.rows("id, v")) in (before, expected)
-        wait_until(lambda: not source.sql(BUSY) and not target.sql(BUSY))
-        outcome = workspace.run()
-        assert "Waiting" not in outcome.stderr
-        assert (before := checksum(store.rows("id, v"))) == expected
-        seconds = max(seconds, outcome.asset["duration_ms"] / 1000)
+        return source.sql("SELECT id, v FROM t ORDER BY id")
+
+    old = write(0)
+    workspace.run()
+    new = write(1)
+    assert workspace.process("run", env=os.environ | {"KILL_AFTER_ROWS": str(ROWS // 2)}).status == -signal.SIGKILL
+    assert store.rows("id, v") == old
+    wait_until(lambda: not source.sql(BUSY) and not target.sql(BUSY))
+    outcome = workspace.run()
+    assert "Waiting" not in outcome.stderr and outcome.asset["resumed_count"] > 0
+    assert store.rows("id, v") == new
     assert target.sql("SELECT 1 FROM pg_locks WHERE locktype = 'advisory'") == []
     with dg.DagsterInstance.get() as instance:
         assert instance.get_runs(dg.RunsFilter(statuses=[dg.DagsterRunStatus.STARTED])) == []
