@@ -107,6 +107,10 @@ class History:
             if held:
                 self._rows[held["id"]] = held
                 yield CommitLate()
+        if self.setup.partition_column == "day":
+            # One partition loses all its rows, so that its file must go.
+            for row in [row for row in self._rows.values() if Run(partition=1).covers(self.setup, row)]:
+                yield self._updated(row, {"day": START})
         yield Run()
 
     @property
@@ -244,7 +248,7 @@ class History:
         values = {"seen": self._stamp(again=True)} | values
         if self.setup.key == "versions":
             return self._inserted(old | values)
-        self._rows[values.get("id", old["id"])] = old | values
+        self._rows[(old | values)["id"]] = old | values
         assignments = ", ".join(f"{name} = {_literal(value)}" for name, value in values.items())
         return Change(f"UPDATE {{table}} SET {assignments} WHERE id = {old['id']}")
 
