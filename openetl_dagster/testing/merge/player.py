@@ -231,8 +231,8 @@ def _differing_cells(missing: list[Row], extra: list[Row]) -> int:
     """Rows are paired by their id. All cells of a row that has no partner differ."""
     pairs: list[tuple[Row, Row]] = []
     for key in {row.get("id") for row in missing + extra}:
-        sides = ([row for row in rows if row.get("id") == key] for rows in (missing, extra))
-        pairs += zip_longest(*sides, fillvalue={})
+        wanted, found = ([row for row in rows if row.get("id") == key] for rows in (missing, extra))
+        pairs += zip_longest(wanted, found, fillvalue=dict[str, Any]())
     return sum(one.get(name) != other.get(name) for one, other in pairs for name in one | other)
 
 
