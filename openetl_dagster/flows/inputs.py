@@ -1,14 +1,15 @@
 """Reads an input through its own adapter, in the declared types."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.config.columns import plain_type
+from openetl_dagster.config.steps import MaskEntry
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.adapter import WILDCARD, Connection
 from openetl_dagster.core.casting import cast_batch
@@ -27,7 +28,7 @@ from openetl_dagster.core.source import Ask, Batches, Query, Source
 from openetl_dagster.core.target import Target
 from openetl_dagster.core.types import find_column, has_special_times, require_column, select_fields
 from openetl_dagster.core.upkeep import state_of
-from openetl_dagster.flows.job import Input, NotReadyError
+from openetl_dagster.flows.job import Input, Job, NotReadyError
 from openetl_dagster.transforms.masking.matching import find_matches
 from openetl_dagster.transforms.polars_types import arrow_schema
 
@@ -38,6 +39,13 @@ class Opener:
     observer: Observer
     # As in `Connection`.
     written_files: tuple[Path, ...] = ()
+    # The output's masks. A source that is told of them keeps values out of its messages.
+    masks: Sequence[MaskEntry] = ()
+
+    @classmethod
+    def of(cls, job: Job, observer: Observer, written_files: tuple[Path, ...] = ()) -> Self:
+        writer = job.inputs.outputs[job.name].writer
+        return cls(job.inputs.open_vault(), observer, written_files, writer.pipeline.target.masking if writer else ())
 
     def batches(self, one: Input, types: Mapping[str, str]) -> Batches:
         schema = arrow_schema(types)
@@ -81,6 +89,9 @@ class Opener:
     @contextmanager
     def source(self, plan: Plan) -> Iterator[Source[Any]]:
         connection = replace(plan.source.connection(self.vault), written_files=self.written_files)
+        if self.masks:
+            target = plan.pipeline.target.model_copy(update={"masking": self.masks})
+            connection = replace(connection, pipeline=plan.pipeline.model_copy(update={"target": target}))
         with (
             self._within_cap(connection, SOURCE_CONNECTIONS),
             lock_files(plan.source.local_files, self.observer),

@@ -126,14 +126,14 @@ def required_flow(job: Job) -> Flow:
 
 def sample(job: Job, name: str, rows: int, observer: Observer) -> pl.DataFrame:
     one = job.inputs.find(name)
-    batches = Opener(job.inputs.open_vault(), observer).batches(one, one.types)
+    batches = Opener.of(job, observer).batches(one, one.types)
     first = limited(batches, Query(name, tuple(one.types), limit=rows))
     return pl.DataFrame(pa.Table.from_batches(list(first), arrow_schema(one.types)))
 
 
 @contextmanager
 def _output(job: Job, flow: Flow, observer: Observer) -> Iterator[pl.LazyFrame]:
-    with ExitStack() as resources, Run(job, Opener(job.inputs.open_vault(), observer), resources).output(flow) as frame:
+    with ExitStack() as resources, Run(job, Opener.of(job, observer), resources).output(flow) as frame:
         yield frame
 
 

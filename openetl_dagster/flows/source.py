@@ -42,7 +42,7 @@ class _Warnings(Observer):
 class FlowSource(Source[FlowConfig]):
     @cached_property
     def _opener(self) -> Opener:
-        return Opener(self.config.job.inputs.open_vault(), _Warnings(self), self.connection.written_files)
+        return Opener.of(self.config.job, _Warnings(self), self.connection.written_files)
 
     @cached_property
     def _run(self) -> Run:

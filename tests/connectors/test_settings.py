@@ -10,6 +10,7 @@ import pytest
 
 from openetl_dagster.core.errors import AdapterError
 from tests.support.connectors import SCRIPTED, control, error, person, record, scripted
+from tests.support.flows import make, place, write_flow, write_project
 
 VAULTED, FROM_ENV, ROTATED = "v4ulted-pem\nsecond-line-of-it", 'from "the" env/1', "r0tated-t0ken"
 
@@ -43,6 +44,17 @@ def test_with_masks_the_connectors_words_are_withheld(workspace, script):
     workspace.pipeline(scripted() | {"masking": [{"field": "name", "type": "redact"}]})
     with pytest.raises(AdapterError, match="withheld") as caught:
         workspace.sync()
+    assert "ada@" not in caught.value.message
+
+
+def test_the_masks_of_a_flow_withhold_the_words_of_its_input(workspace, script):
+    script.reads(error("cannot parse ada@example.com"))
+    masks = {"target": {"masking": [{"field": "name", "type": "redact"}]}, "error_handling": {"max_retries": 0}}
+    inputs = {"t": place(None, {"source": scripted()}, name="string")}
+    write_project(workspace, inputs, {"out": place("out.csv", masks, name="string")})
+    write_flow(workspace, "out", "t")
+    with pytest.raises(AdapterError, match="withheld") as caught:
+        make(workspace)
     assert "ada@" not in caught.value.message
 
 

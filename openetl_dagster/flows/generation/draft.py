@@ -120,7 +120,7 @@ class Trials:
             facts["met", number, ""] = example_test(row, types).any()
             facts |= {("found", number, name): example_test({name: row[name]}, types).any() for name in row}
         with ExitStack() as resources, as_feedback(), _blaming_inputs():
-            run = Run(job, Opener(job.inputs.open_vault(), self.observer), resources)
+            run = Run(job, Opener.of(job, self.observer), resources)
             with run.output(flow) as frame:
                 query = frame.select(fact.alias(str(index)) for index, fact in enumerate(facts.values()))
                 found = dict(zip(facts, query.collect(engine="streaming").row(0), strict=True))
