@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -287,16 +288,24 @@ def test_the_last_version_of_each_key_wins_however_many_keys_there_are(workspace
     assert people(workspace) == [(n, "b") for n in range(30)]
 
 
-def test_the_next_run_removes_the_secrets_that_a_killed_run_left(workspace, script, monkeypatch):
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def test_a_killed_run_leaves_no_connector_and_the_next_removes_its_secrets(workspace, script, monkeypatch):
     (temporary := workspace / "temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
-    script.reads({"kill": "parent"})
+    script.reads({"sleep": 0.2}, {"kill": "parent"}, {"sleep": 20})
     workspace.pipeline(scripted(settings={"token": "the-secret"}))
     sync = "from tests.support.workspace import *; Workspace(Path(sys.argv[1])).sync()"
     killed = subprocess.run(
         [sys.executable, "-c", sync, workspace.folder], cwd=ROOT, env=os.environ | {"TMPDIR": str(temporary)}
     )
     assert killed.returncode == -signal.SIGKILL and "the-secret" in next(temporary.rglob("config.json")).read_text()
+    pid = script.last["pid"]
     script.reads(person(1, "Ada"))
     workspace.sync()
-    assert not list(temporary.rglob("config.json"))
+    assert not list(temporary.rglob("config.json")) and not is_running(pid)

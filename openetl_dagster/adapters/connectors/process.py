@@ -19,6 +19,8 @@ MAX_LINE_BYTES = 256 << 20
 _TICK_SECONDS = 0.1
 _GRACE_SECONDS = 5
 _LARGE_BLOCK_BYTES = 1 << 20
+# Waits until its input is closed, as it is when this process dies, and then stops the process group $1.
+_GUARD = f'read _; kill -s TERM -- "-$1" && sleep {_GRACE_SECONDS} && kill -s KILL -- "-$1"'
 
 
 class Process:
@@ -44,6 +46,7 @@ class Process:
             )
         except OSError as error:
             raise invalid_config(f"Cannot start {command[0]}: {error.strerror}. Check config.command.") from None
+        self._guard = _start_guard(self._child.pid)
         self.last_logs: deque[str] = deque(maxlen=50)
         self._on_output, self._on_log = on_output, on_log
         self._blocks: Queue[bytes | Exception | None] = Queue(16)
@@ -79,6 +82,9 @@ class Process:
         finally:
             self._stop(politely=False)
             self._child.wait()
+            if self._guard:
+                self._guard.kill()
+                self._guard.communicate()
         for thread in self._threads:
             thread.join(_GRACE_SECONDS)
 
@@ -124,6 +130,20 @@ class Process:
                 if text := line.decode(errors="replace").rstrip():
                     self.last_logs.append(text)
                     self._on_log(text)
+
+
+def _start_guard(group: int) -> subprocess.Popen[bytes] | None:
+    """After a SIGKILL no code of ours runs, so another process has to stop the child. None where there is no shell."""
+    try:
+        return subprocess.Popen(
+            ["/bin/sh", "-c", _GUARD, "openetl-guard", str(group)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+    except OSError:
+        return None
 
 
 def _whole_lines(pipe: BufferedReader) -> Iterator[bytes]:
