@@ -21,7 +21,7 @@ COLUMNS = {
     "long": ({"type": "number"}, ["0.123456789012345678901234", "1"], [Decimal("0.123456789012345678901234"), 1]),
     "extreme": ({"type": "number"}, ["1e-400", "1E+400"], ["1E-400", "1E+400"]),
     "price": ({"type": "number", "multipleOf": 0.01}, ["0.1", "12"], [Decimal("0.10"), 12]),
-    "spelled": ({"type": "string", "format": "singer.decimal"}, ['"1.50"', "2.10"], ["1.50", "2.10"]),
+    "spelled": ({"type": "string", "format": "singer.decimal"}, ['"1.50"', "2.10"], [Decimal("1.50"), Decimal("2.10")]),
     "zip": ({"type": "integer"}, ['"01220"', "94107"], ["01220", "94107"]),
     "like_a_date": ({"type": "string"}, ['"1990-01-02"', "5"], ["1990-01-02", "5"]),
     "day": ({"type": "string", "format": "date"}, ['"2024-02-29"', "null"], [date(2024, 2, 29), None]),
