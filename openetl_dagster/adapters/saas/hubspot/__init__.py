@@ -110,6 +110,8 @@ ADAPTER = api_adapter(
         "hs_email_domain": ("email",),
         "hs_calculated_phone_number": ("phone",),
         "hs_searchable_calculated_phone_number": ("phone",),
+        "hs_searchable_calculated_international_phone_number": ("phone",),
+        "hs_searchable_calculated_international_mobile_number": ("mobilephone",),
         "hs_calculated_mobile_number": ("mobilephone",),
         "hs_searchable_calculated_mobile_number": ("mobilephone",),
     },
