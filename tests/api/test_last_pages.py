@@ -5,6 +5,7 @@ import pytest
 from openetl_dagster.adapters.api import paging
 from openetl_dagster.core.errors import AdapterError
 from tests.api.test_reading import ALL, CURSOR
+from tests.api.test_shifting_pages import listed
 from tests.support.api import Response
 
 ONE, TWO = [{"id": 1}], [{"id": 1}, {"id": 2}]
@@ -142,6 +143,7 @@ def test_pages_that_end_short_of_the_total_they_state_are_refused(workspace, sho
 
 USUAL_HEADERS = {
     "X-Nextjs-Cache": "HIT",
+    "X-Middleware-Next": "1",
     "X-Next-Page": "",
     "X-Prev-Cursor": "a",
     "X-RateLimit-Reset-After": "5",
@@ -159,12 +161,59 @@ def test_ordinary_last_pages_are_the_end(workspace, shop, read, loaded):
         ({"nextSyncToken": "x", "prevPageToken": "y"}, {"paging": CURSOR | {"read": "nextPageToken"}}),
         ({"paging": {"cursors": {"before": "a", "after": "b"}}}, {"paging": {"type": "link", "read": "paging.next"}}),
         ({"pagination": {"page": 1, "limit": 2}}, {"paging": CURSOR | {"read": "pagination.next"}}),
+        ({"errorMessage": "No error"}, {}),
         ({"next": None, "cursor": "echo"}, {"paging": CURSOR}),
     ]:
         shop.reply = Response(200, {"data": shop.rows[:2], **beside}, USUAL_HEADERS)
         read("/fixed", records="data", **config)
         assert workspace.sync().metrics.loaded_count == 2, beside
     assert loaded() == ALL[:2]
+
+
+def test_an_empty_cursor_ends_the_pages_that_it_has_led_through(workspace, shop, read, loaded):
+    first, last = {"data": shop.rows[:9], "next": "c"}, {"data": shop.rows[9:], "next": None, "next_id": 24}
+    shop.reply = lambda request: last if "after" in request.query else first
+    read("/fixed", paging=CURSOR)
+    workspace.sync()
+    assert loaded() == ALL
+
+
+def test_other_lists_on_an_empty_page_are_not_taken_for_its_records(workspace, shop, read, loaded):
+    beside = {"_links": {"curies": [{"name": "shop"}]}}
+    pages = {"1": {"_embedded": {"users": shop.rows}, **beside}, "2": {"regions": [{"name": "north"}], **beside}}
+    read("/fixed", records="_embedded.users", records_optional=True, paging=PAGE | {"start": 1})
+    shop.reply = beside
+    assert workspace.sync().metrics.loaded_count == 0
+    shop.reply = lambda request: pages[request.query["page"]]
+    workspace.sync()
+    assert loaded() == ALL
+
+
+def test_new_records_on_the_first_page_are_not_taken_for_a_page_0(workspace, shop, read, loaded):
+    def reply(request):
+        if (page := int(request.query["page"])) == 0:
+            shop.rows[:0] = [shop.row(number) for number in range(100, 110)]
+        return shop.rows[max(page - 1, 0) * 10 :][:10]
+
+    shop.reply = reply
+    read("/fixed", paging=PAGE, key="id")
+    workspace.sync()
+    assert loaded() == listed(shop)
+
+
+def test_a_busy_api_does_not_hide_its_page_0(workspace, shop, read):
+    pages, refusals = numbered(shop, 10, first=0), [Response(503)]
+    shop.reply = lambda request: refusals.pop() if request.query["page"] == "0" and refusals else pages(request)
+    read("/fixed", paging=PAGE)
+    with pytest.raises(AdapterError, match="page 0 has others"):
+        workspace.sync()
+
+
+def test_a_stated_total_counts_when_the_first_page_is_named(workspace, shop, read):
+    shop.reply = numbered(shop, 10, total_count=500)
+    read("/fixed", paging=PAGE | {"start": 1})
+    with pytest.raises(AdapterError, match="23 of 500 records"):
+        workspace.sync()
 
 
 def test_pages_that_never_end_are_given_up(workspace, shop, read, monkeypatch):

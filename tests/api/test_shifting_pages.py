@@ -115,6 +115,32 @@ def test_with_no_key_rows_that_a_numeric_watermark_reads_again_are_appended_once
     assert loaded() == ALL
 
 
+@pytest.mark.parametrize("name", ["Id", "uuid"])
+def test_a_value_that_differs_on_each_request_is_no_shift(workspace, shop, read, loaded, name):
+    def reply(request):
+        rows = shop.rows[int(request.query["offset"]) :][:10]
+        return [{name: row["id"], "name": row["name"], "signed_url": f"/{len(shop.requests)}"} for row in rows]
+
+    shop.reply = reply
+    read("/fixed", paging=OFFSET)
+    workspace.sync()
+    assert loaded(f"{name}, name") == ALL
+
+
+def test_children_that_fill_less_than_a_page_are_read_once(workspace, shop, connector):
+    def reply(request):
+        count = 7 if request.query["of"] == "1" else 2
+        return [{"n": number} for number in range(count)][int(request.query["offset"]) :][:5]
+
+    shop.rows, shop.reply = shop.rows[:2], reply
+    child = {"query_params": {"of": "{of}"}, "paging": OFFSET, "parent": {"endpoint": "link", "fields": {"of": "id"}}}
+    source = connector("", endpoints={"link": None, "fixed": child})
+    workspace.pipeline(source, rate_limiting={"concurrent_requests": 1})
+    workspace.run()
+    assert workspace.duck("SELECT count(*) FROM fixed") == [(9,)]
+    assert [request.query["offset"] for request in shop.requests if request.query.get("of") == "2"] == ["0", "2"]
+
+
 def test_a_sensor_reads_the_pages_once(workspace, shop, read):
     read("/offset", paging=OFFSET, key="id")
     probe(workspace)

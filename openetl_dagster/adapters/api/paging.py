@@ -16,8 +16,8 @@ Record = dict[str, Any]
 _DEFAULT_SIZE = 100
 # A search may give empty pages while it scans, but an API that never stops doing so must not hold a run for ever.
 MAX_EMPTY_PAGES = 1000
-# All but a 401, for which the token is refreshed.
-_REFUSALS = (400, *range(402, 600))
+# The statuses by which an API may refuse a page that is out of range. The others ask for a new token or a retry.
+_REFUSALS = (400, *range(402, 408), *range(409, 429), 500)
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ def paginate(client: Client[Any], call: Call, paging: Paging | None, records: Re
 
 
 def peek(client: Client[Any], call: Call, paging: Paging, records: Reader, number: int) -> Page | None:
-    """A numbered page that may be out of range, which an API can refuse in any way. None if it has no records."""
+    """Asks for a numbered page that may be out of range. None if the API refuses it or it has no records."""
     try:
         page = _get(client, replace(_at(_sized(client, call, paging), paging, number), accept=_REFUSALS), records)
     except AdapterError as error:
@@ -133,7 +133,7 @@ def _count(page: Page, paging: Paging, setting: str) -> int | None:
 
 def _chained(client: Client[Any], first: Call, paging: Paging, records: Reader) -> Pages:
     call, visited, seen = first, set[int](), 0
-    if paging.start is not None:
+    if paging.type == "cursor" and paging.start is not None:
         call, visited = _at(first, paging, paging.start), {hash(str(paging.start))}
     while True:
         page = _get(client, call, records)
@@ -158,7 +158,9 @@ def _chained(client: Client[Any], first: Call, paging: Paging, records: Reader) 
 
 
 def _cursor_of(page: Page, paging: Paging) -> Any:
-    if paging.last:
+    if paging.type == "none":
+        return None
+    if paging.last and paging.type == "cursor":
         token = dig(page.records[-1], paging.last) if page.records else None
         if page.records and (token is ABSENT or token is None):
             raise _failed(f'paging.last: a record has no "{paging.last}".')
@@ -167,7 +169,7 @@ def _cursor_of(page: Page, paging: Paging) -> Any:
         token = page.reply.headers.get(paging.header)
     else:
         token = page.reply.get(paging.read) if paging.read else page.reply.next_url
-    return token if paging.type != "none" and is_cursor(token) else None
+    return token if is_cursor(token) else None
 
 
 def _numbered(client: Client[Any], call: Call, paging: Paging, records: Reader) -> Pages:

@@ -10,14 +10,8 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from openetl_dagster.config.base import Duration, Model, Name
 
 _CURSOR_KEYS = ("read", "header", "last")
-# The keys that mean nothing to each type of paging.
-_UNUSED_KEYS = {
-    "page": (*_CURSOR_KEYS, "in_header"),
-    "offset": (*_CURSOR_KEYS, "in_header", "total_pages"),
-    "cursor": ("total_pages",),
-    "link": ("send", "start", "last", "in_header", "total_pages"),
-    "none": (*_CURSOR_KEYS, "send", "start", "in_header", "total_pages"),
-}
+# The types that each of these keys is for. With another type, the user would think that it leads on or ends the read.
+_TYPES_OF = {"header": ("cursor", "link"), "in_header": ("cursor",), "total_pages": ("page",)}
 
 
 class Paging(Model):
@@ -55,13 +49,13 @@ class Paging(Model):
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
-        for name in _UNUSED_KEYS[self.type]:
-            if getattr(self, name) is not None and getattr(self, name) is not False:
+        for name, types in _TYPES_OF.items():
+            if getattr(self, name) and self.type not in types:
                 raise ValueError(f"{name} has no effect with `type: {self.type}`. Remove it, or change the type")
         places = sum(bool(getattr(self, name)) for name in _CURSOR_KEYS)
         if self.type == "cursor" and not (self.send and places == 1):
             raise ValueError("cursor paging needs send, and one of read, header and last")
-        if places > 1:
+        if self.header and places > 1:
             raise ValueError("set either read or header")
         return self
 
@@ -95,12 +89,6 @@ class KeyPlace(Model):
     prefix: str | None = Field(None, description="The word before it. For `Authorization`, `Bearer` by default.")
     param: Name | None = Field(None, description="A query parameter that takes it instead.")
     as_username: bool = Field(False, description="Send it as the user of basic authentication.")
-
-    @model_validator(mode="after")
-    def _names_one_place(self) -> Self:
-        if bool(self.header != "Authorization" or self.prefix) + bool(self.param) + self.as_username > 1:
-            raise ValueError("the key goes to one place: set header and prefix, or param, or as_username")
-        return self
 
 
 class Parent(Model):

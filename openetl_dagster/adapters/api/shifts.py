@@ -17,15 +17,21 @@ from openetl_dagster.core.errors import AdapterError, ErrorCode
 
 _POSITION = re.compile(r"p|page(no|num|number|index|offset)?|offset|skip|start(at|index|position)?")
 _CURSOR = re.compile(r"after|before|cursor|token")
+_USUAL_IDS = ("id", "_id", "uuid", "guid", "gid", "sid")
 _SORT = "Have the API sort by something that never changes, such as the id"
 
 
 def rechecked(
-    read: Callable[[], Pages], paging: Paging | None, key: Sequence[str], total_of: Callable[[Reply], int | None]
+    read: Callable[[], Pages],
+    paging: Paging | None,
+    key: Sequence[str],
+    total_of: Callable[[Reply], int | None],
+    sizes: set[int],
 ) -> Pages:
     """The pages of `read`, and then the records that it skipped.
 
-    One read is enough if each page states the same total, that many records came, and none came twice.
+    One read is enough if each page states the same total, that many records came, and none came twice. It is also
+    enough if all records came on one page that was not full. `sizes` gathers the sizes of this endpoint's first pages.
     """
     with closing(read()) as pages:
         page = next(pages)
@@ -37,7 +43,10 @@ def rechecked(
             for one in chain([page], pages):
                 first.add(one.records, total_of(one.reply) if one.reply.status < 300 else None)
                 yield one
-            if first.pages == 1 or (first.fits_total and not first.has_repeats and not paging.recheck):
+            sizes.add(len(page.records))
+            is_short = first.count == len(page.records) < max(sizes.copy())
+            is_complete = is_short or (first.fits_total and not first.has_repeats)
+            if first.pages == 1 or (is_complete and not paging.recheck):
                 return
             with closing(read()) as again:
                 if key:
@@ -48,9 +57,13 @@ def rechecked(
 
 def identities(records: Sequence[Any], key: Sequence[str]) -> list[int]:
     """A hash of each record's key, or else of its id, or else of all its values."""
+    fields = records[0] if records and isinstance(records[0], dict) else {}
+    spellings = {name.casefold(): name for name in fields}
+    names = [name if name in fields else spellings.get(name.casefold(), name) for name in key]
+    names = names or [spellings[name] for name in _USUAL_IDS if name in spellings][:1]
 
     def identity(record: Any) -> Any:
-        own = [record[name] for name in key or ("id",) if name in record] if isinstance(record, dict) else None
+        own = [record[name] for name in names if name in record] if isinstance(record, dict) else None
         return own or record
 
     return [hash(repr(identity(record))) for record in records]
@@ -76,7 +89,7 @@ class _FirstRead:
         self._database = sqlite3.connect("", check_same_thread=False)
         self._database.execute("CREATE TABLE seen (id INTEGER PRIMARY KEY, read INTEGER)")
         self._previous: Sequence[Any] = ()
-        self.pages = self._count = self._distinct = 0
+        self.pages = self.count = self._distinct = 0
         # Whether a key came on two pages, and whether it did so with the same values.
         self.has_repeats = self._has_copies = False
 
@@ -85,7 +98,7 @@ class _FirstRead:
 
     @property
     def fits_total(self) -> bool:
-        return self._totals == {self._count}
+        return self._totals == {self.count}
 
     def add(self, records: Sequence[Any], total: int | None) -> None:
         ids = identities(records, self._key)
@@ -95,7 +108,7 @@ class _FirstRead:
         self._has_copies = self._has_copies or any(record in self._previous for record in repeats)
         self._order.update("".join(f"{id_}," for id_ in ids).encode())
         self._totals |= {total} if total else set()
-        self._previous, self._count, self.pages = records, self._count + len(ids), self.pages + 1
+        self._previous, self.count, self.pages = records, self.count + len(ids), self.pages + 1
         self._distinct += len(set(ids) - earlier.keys())
 
     def skipped_among(self, pages: Pages) -> Pages:
@@ -119,20 +132,23 @@ class _FirstRead:
         # Records are being deleted, which can make the second read skip some too.
         if awaited and has_gap:
             raise _changed(f"{_SORT}, or page by a cursor.")
-        if self._has_copies and self.fits_total and self._distinct + added < self._count:
+        if self._has_copies and self.fits_total and self._distinct + added < self.count:
             raise AdapterError(
                 f"The pages repeat some records, and hold only {self._distinct + added:,} different ones of "
-                f"{self._count:,}. {_SORT}. If the list itself has repeats, set paging.recheck to false.",
+                f"{self.count:,}. {_SORT}. If the list itself has repeats, set paging.recheck to false.",
                 ErrorCode.DOWNLOAD_FAILED,
             )
 
     def require_same(self, pages: Pages) -> None:
         """Without a key, a record that a shift repeated cannot be taken back."""
         ids, order = chain.from_iterable(identities(page.records, ()) for page in pages), hashlib.sha256()
-        for id_ in islice(ids, self._count):
+        for id_ in islice(ids, self.count):
             order.update(f"{id_},".encode())
         if order.digest() != self._order.digest():
-            raise _changed("Set config.key, so that the records of two reads can be merged.")
+            raise _changed(
+                "Set config.key, so that two reads can be merged. If only values change, and no record is added, "
+                "deleted or moved, set paging.recheck to false."
+            )
 
     def _note(self, ids: list[int], read: int) -> dict[int, int]:
         """Gives those that had come before, each with the last read that had it."""

@@ -1,7 +1,7 @@
 """Fetches one endpoint to disk, and then serves it as a table."""
 
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -66,6 +66,7 @@ class ApiSource(Source[ApiConfigT]):
         self.client = open_client(connection, self.resources)
         self.client.pace.warn = lambda message: self.warn(message)
         self.cdc = connection.pipeline.cdc if connection.pipeline else None
+        self._sizes: dict[str, set[int]] = defaultdict(set)
         connector = connection.connector
         self.connector = connector if isinstance(connector, SourceConnector) else SourceConnector(adapter_id="http")
         self._table: RecordTable | None = None
@@ -125,7 +126,7 @@ class ApiSource(Source[ApiConfigT]):
     def replies(self, download: Download, call: Call) -> Pages:
         """The pages of one list, and then the records that a change during the read made them skip."""
         read = partial(self.read_pages, download, call)
-        return rechecked(read, download.paging, download.key, partial(self.total, download))
+        return rechecked(read, download.paging, download.key, partial(self.total, download), self._sizes[download.id])
 
     def read_pages(self, download: Download, call: Call) -> Pages:
         return paginate(self.client, call, download.paging, partial(self.records, download))

@@ -29,7 +29,7 @@ _CURSOR_WORDS = (
     r"|(page|paging|pagination|skip|resumption|resume|scroll)(token|key)|lastevaluatedkey"
 )
 _CURSOR = re.compile(rf"(end|after|page)?({_CURSOR_WORDS})|after|offset|startingafter")
-_NOT_FORWARD = re.compile(r"prev|before|first|current|self|sync|delta|delete|ratelimit|retry")
+_NOT_FORWARD = re.compile(r"prev|before|first|current|self|sync|delta|delete|ratelimit|retry|middleware")
 _TOTAL = re.compile(
     r"total(count|results|items|records|elements|entries|size|rows|hits|itemcount|recordcount)?|(odata)?count|nbhits"
     r"|numfound"
@@ -97,11 +97,13 @@ def _sign_of_more(
     paging: Paging | None, page: Page, records_path: str, facts: list[_Fact], *, is_first: bool
 ) -> _Fact | None:
     count, read = len(page.records), paging.read if paging else None
-    if paging and paging.last:
+    if paging and paging.last and paging.type == "cursor":
         return None
     own = paging and (paging.read or paging.header)
-    # Where the cursor's own place is there and empty, the API has said that this is the end.
+    # An empty cursor is the end. On a first page, though, the path may be that of the cursor which was sent.
     has_place = bool(own) and (dig(page.reply.body, read) is not ABSENT if read else own in page.reply.headers)
+    if has_place and not is_first:
+        return None
     others = [fact for fact in facts if fact.is_header or not f"{read}.".startswith(f"{fact.name}.")]
     # A feed of changes gives a cursor for later even when it has no records.
     if count and (sign := next((f for f in others if _NEXT.fullmatch(f.plain) and _holds_cursor(f)), None)):

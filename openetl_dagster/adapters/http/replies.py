@@ -12,7 +12,11 @@ _USUAL_ERRORS = ("error", "errors")
 # In lower case and bare letters.
 _READ_ERRORS = re.compile(r"errors?|errormessages?|exception|fault|incompleteresults|timedout")
 _FAILED = ("error", "fail", "failed", "failure")
-_NO_RECORDS = re.compile(r"errors|warnings|messages|notices|links?|included|facets|columns|fields", re.IGNORECASE)
+_NO_ERROR = ("ok", "success", "0", "false", "none", "null", "no error")
+_NO_RECORDS = re.compile(
+    r"_?(errors|warnings|messages|notices|links?|included|facets|columns|fields|sort|filters?|meta(data)?|pageable)",
+    re.IGNORECASE,
+)
 
 
 def failure_in(item: Any, path: str | None) -> str | None:
@@ -35,7 +39,7 @@ def failed_read_in(body: dict[str, Any], path: str | None) -> str | None:
     for name, value in body.items():
         plain = re.sub(r"[\W_]", "", name.lower())
         has_failed = plain in ("status", "stat", "result") and isinstance(value, str) and value.lower() in _FAILED
-        if has_failed or (value and _READ_ERRORS.fullmatch(plain) and str(value).lower() not in ("ok", "success")):
+        if has_failed or (value and _READ_ERRORS.fullmatch(plain) and str(value).lower() not in _NO_ERROR):
             return f"{name}: {dumps(value)}"
     return None
 

@@ -27,6 +27,8 @@ class HttpSource(ApiSource[HttpConfig]):
         # By endpoint, where an earlier reply had its records.
         self._found: dict[str, str] = {}
         self._counted_from_one: set[str] = set()
+        # The endpoints whose `records` path has been found in a reply.
+        self._spelt_right: set[str] = set()
 
     def listing(self, download: Download, span: Span, parent: Mapping[str, Any] | None = None) -> Records:
         incremental = self.config.endpoint(download.id).incremental
@@ -37,7 +39,9 @@ class HttpSource(ApiSource[HttpConfig]):
     def records(self, download: Download, reply: Reply) -> list[Any]:
         self._check_success(download, reply)
         path = self._path(download, reply)
-        if download.may_lack_records and dig(reply.body, path) is ABSENT and (other := other_list(reply.body)):
+        if dig(reply.body, path) is not ABSENT:
+            self._spelt_right.add(download.id)
+        elif download.may_lack_records and download.id not in self._spelt_right and (other := other_list(reply.body)):
             raise invalid_config(f'records: the reply has no "{path}", but it has a list at "{other}".')
         return super().records(replace(download, records=path), reply)
 
@@ -84,9 +88,13 @@ class HttpSource(ApiSource[HttpConfig]):
         """An API that counts from 1 refuses page 0, or answers with its first or last page."""
         if download.id in self._counted_from_one or download.paging is None:
             return
-        known = {one for page in ends for one in identities(page.records, download.key)}
-        page = peek(self.client, call, download.paging, partial(self.records, download), 0)
-        if page and known.isdisjoint(identities(page.records, download.key)):
+        ask = partial(peek, self.client, call, download.paging, partial(self.records, download))
+
+        def ids(*pages: Page | None) -> set[int]:
+            return {one for page in pages if page for one in identities(page.records, download.key)}
+
+        # Page 1 is asked for again, since new records may have filled it during a long read.
+        if (zero := ids(ask(0))) and zero.isdisjoint(ids(*ends)) and zero.isdisjoint(ids(ask(1))):
             raise invalid_config(
                 f"The pages held {held} records, and page 0 has others, so they may be numbered from 0. "
                 "Set paging.start to the number of the first, even if that is 1."
@@ -125,5 +133,7 @@ def _trusts_total(paging: Paging | None, download: Download, call: Call) -> bool
     # Some APIs count all their records, and not only those that have changed.
     if download.bounds and {download.bounds.since, download.bounds.until} & call.params.keys():
         return False
-    is_whole = paging is None or (paging.type != "none" and not (paging.is_numbered and paging.start))
-    return is_whole and not (paging and "total" in paging.model_fields_set)
+    if paging is None:
+        return True
+    skips_some = paging.is_numbered and int(paging.start or 0) > (1 if paging.type == "page" else 0)
+    return paging.type != "none" and not skips_some and "total" not in paging.model_fields_set
