@@ -6,7 +6,6 @@ import pytest
 from openetl_dagster.config import secrets
 from tests.support.servers import missing, postgres_server, redis_server, required
 from tests.support.stores import STORES
-from tests.support.ui import browser_page
 from tests.support.workspace import ROOT, Workspace
 
 pytest_plugins = ["tests.support.mongodb", "tests.support.mysql", "tests.support.opensearch", "tests.support.s3"]
@@ -47,12 +46,6 @@ def postgres_cluster():
 def redis_url():
     with required(redis_server()) as url:
         yield url
-
-
-@pytest.fixture
-def page():
-    with required(browser_page()) as opened:
-        yield opened
 
 
 @pytest.fixture(scope="session")
