@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
-from openetl_dagster.config.filters import Condition, Filter, SortKey, all_of
-from openetl_dagster.core.cursor import Cursor, Value
+from openetl_dagster.config.filters import Filter, SortKey, all_of
+from openetl_dagster.core.cursor import Cursor
 from openetl_dagster.core.source import Query, Source
 from openetl_dagster.core.state import Pending, Progress
 from openetl_dagster.core.text import to_text
@@ -31,9 +31,18 @@ class Increment:
 
 
 def next_increment(
-    source: Source[Any], query: Query, cursor: Cursor, before: Progress, floor: str | None, warn: Callable[[str], None]
+    source: Source[Any],
+    query: Query,
+    cursor: Cursor,
+    before: Progress,
+    floor: str | None,
+    warn: Callable[[str], None],
+    reread_to: str | None = None,
 ) -> Increment:
-    """Call this before the source's snapshot, so that all that it finds is in that snapshot."""
+    """Call this before the source's snapshot, so that all that it finds is in that snapshot.
+
+    `reread_to` is a watermark that was given up. The rows up to it are not new, so a limit does not count them.
+    """
     whole = Query(query.table, (cursor.name,))
     now = source.clock()
     newest = source.maximum(whole)
@@ -51,7 +60,9 @@ def next_increment(
     bounds = [bound for bound in (from_watermark, from_floor) if bound]
     reach = newest
     if query.limit is not None:
-        new_rows = replace(query, filter=all_of(query.filter, *bounds, _above(cursor, before.watermark, watermark)))
+        old = reread_to if watermark is None else before.watermark
+        is_new = cursor.compare("IS NOT NULL") if old is None else cursor.compare(">", old)
+        new_rows = replace(query, filter=all_of(query.filter, *bounds, is_new))
         if (last := _last_within_limit(source, new_rows, cursor)) is not None:
             reach = last
             bounds.append(cursor.compare("<=", last))
@@ -85,10 +96,6 @@ def next_increment(
         reach != newest,
         from_watermark and all_of(cursor.compare("<", from_watermark.value), from_floor),
     )
-
-
-def _above(cursor: Cursor, text: str | None, watermark: Value | None) -> Condition:
-    return cursor.compare("IS NOT NULL") if watermark is None else cursor.compare(">", text)
 
 
 def _capped(source: Source[Any], whole: Query, cursor: Cursor, reach: str | None, now: datetime) -> str | None:

@@ -7,9 +7,11 @@ A backfill needs the rows that the target holds in its window, and that have sin
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from openetl_dagster.config.filters import Condition, Filter, all_of, complement, conditions, rename_fields
 from openetl_dagster.core.casting import conform
@@ -32,6 +34,8 @@ class KeyDifference:
     wanted: Filter | None
     # Whether the target has keys that were not found at the source.
     has_extra: bool
+    # How many of the source's keys the target lacks, where that was asked.
+    missing: int = 0
 
 
 def compare_keys(feed: Feed, target: Target[Any], load: Load, selection: Selection, *, pushdown: bool) -> KeyDifference:
@@ -39,7 +43,7 @@ def compare_keys(feed: Feed, target: Target[Any], load: Load, selection: Selecti
     from openetl_dagster.core.embedded import workbench
 
     assert selection.reach is not None
-    with workbench() as database, closing(target.reader()) as reader:
+    with workbench() as database, closing(target.key_reader()) as reader:
         comparison = _Comparison(database, feed, load, selection.wanted)
         comparison.add_target(reader, target, pushdown=pushdown)
         comparison.add_source("inside", selection.reach)
@@ -53,8 +57,10 @@ class _Comparison:
 
     def __init__(self, database: Any, feed: Feed, load: Load, query: Query) -> None:
         self._database, self._feed, self._load, self._query = database, feed, load, query
-        self._keys = load.departure_keys or load.keys
         chain = feed.chain
+        # A key that a step such as explode makes is compared by the key of the source's row.
+        is_made = any(chain.steps[index].decides_by is not None for index in chain.inputs_of(load.keys)[0])
+        self._keys = (is_made and load.departure_keys) or load.keys
         given, sensitive = chain.inputs_of(self._keys)[1], chain.lineage.sensitive(0)
         # The source's columns by which a filter can name rows. A statement must not hold a value that is to be masked.
         self._lookup = [
@@ -97,14 +103,15 @@ class _Comparison:
         self._database.execute(f"CREATE TABLE {table} (hash UBIGINT{columns})")
         for batch in self._source_rows(where, chain.inputs_of(self._keys)[1]):
             keys = chain.project(batch, self._keys)
-            rows = self._comparable(keys)
+            # No target holds a row with NULL in its key, so none can lack it.
+            rows = self._comparable(keys).append_column("has_key", reduce(pc.and_, map(pc.is_valid, keys.columns)))
             for index, name in enumerate(lookup):
                 # A step that drops or repeats rows hides which source row gave which key.
                 values = to_text(batch[name]) if len(keys) == len(batch) else pa.nulls(len(keys), pa.string())
                 rows = rows.append_column(f"value{index}", values)
             self._database.register("batch", rows)
             values = "".join(f", value{index}" for index in range(len(lookup)))
-            self._database.execute(f"INSERT INTO {table} SELECT {self._hash}{values} FROM batch")
+            self._database.execute(f"INSERT INTO {table} SELECT {self._hash}{values} FROM batch WHERE has_key")
 
     def missing_rows(self, outside: Filter | None) -> KeyDifference:
         self.add_source("outside", outside, with_lookup=True)
@@ -113,7 +120,8 @@ class _Comparison:
         if _filters(self._feed.chain) and self._any(missing):
             self._add_kept(outside)
             missing += " SEMI JOIN kept USING (hash)"
-        return KeyDifference(self._filter_for(missing, outside), has_extra)
+        (count,) = self._database.execute(f"SELECT count(*) FROM {missing}").fetchone()
+        return KeyDifference(self._filter_for(missing, outside) if count else None, has_extra, count)
 
     def moved_rows(self, outside: Filter) -> KeyDifference:
         self._database.execute("CREATE TABLE gone AS FROM target ANTI JOIN inside USING (hash)")
@@ -156,9 +164,8 @@ class _Comparison:
     def _source_rows(self, where: Filter | None, names: Iterable[str]) -> Iterator[pa.RecordBatch]:
         query = self._query
         fields = tuple(name for name in query.fields if name in set(names)) or query.fields[:1]
-        with closing(
-            self._feed.read(replace(query, fields=fields, filter=all_of(query.filter, where), sort=()))
-        ) as rows:
+        keys = replace(query, fields=fields, filter=all_of(query.filter, where), sort=(), limit=None)
+        with closing(self._feed.read(keys)) as rows:
             yield from rows
 
     def _comparable(self, keys: pa.RecordBatch) -> pa.RecordBatch:

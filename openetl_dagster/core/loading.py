@@ -51,8 +51,8 @@ class Result:
     is_whole: bool = False
 
 
-class MoreRowsNeededError(Exception):
-    """The run must start over with this request, since steps and schema inference have to see the added rows too."""
+class StartOverError(Exception):
+    """The run has found that its load must be planned again, for this request. Nothing is published yet."""
 
     def __init__(self, request: Request) -> None:
         super().__init__()
@@ -106,13 +106,17 @@ class Loading:
                 preview = rehearse(feed, query, sampler, _mode_name(load), self.target.preview(stamped(load)))
                 self.metrics.loaded_count = self.metrics.transformed_count
                 return Result(self.metrics, previous, preview=preview)
+            if self.request.keeps_absent:
+                load = replace(load, prunes=False)
             return self._write(feed, self._after_comparing_keys(feed, load))
 
     def _after_comparing_keys(self, feed: Feed, load: Load) -> Load:
         plan, request, selection = self.plan, self.request, self.selection
         can = plan.target.adapter.capabilities
         is_keyed = self.status.exists and load.table_key and can.keeps_state and not can.sends
-        follows_deletes = load.prunes and selection.loaded_before and not request.also
+        # Under skip_batch, a bad row that was fetched again would take the new rows of every sync with it.
+        may_fetch = not request.also and self.policy.name != "skip_batch"
+        follows_deletes = load.prunes and selection.loaded_before and may_fetch
         if not (is_keyed and ((request.window and load.scope) or follows_deletes)):
             return load
         # Rows that cannot be read are counted once, by the load itself.
@@ -120,10 +124,12 @@ class Loading:
         found = compare_keys(feed, self.target, load, selection, pushdown=can.pushdown)
         self.source.refuse = refuse
         if found.wanted:
-            raise MoreRowsNeededError(replace(request, also=any_of(request.also, found.wanted)))
+            if found.missing:
+                self.events.info(f"The target lacks {found.missing:,} of the source's older keys, which are read too.")
+            raise StartOverError(replace(request, also=any_of(request.also, found.wanted), missing_keys=found.missing))
         saw_only_window = selection.delta and not selection.delta.is_whole and not request.fetch_all
         if found.has_extra and saw_only_window and not plan.pipeline.cdc:
-            raise MoreRowsNeededError(replace(request, fetch_all=True))
+            raise StartOverError(replace(request, fetch_all=True))
         # With nothing to delete, the source's keys need not be sent to the target. Rejects need them to be outdated.
         is_spared = follows_deletes and not (found.has_extra or load.departure_keys or self.policy.is_lenient)
         return replace(load, prunes=False) if is_spared else load
@@ -176,6 +182,9 @@ class Loading:
         if load.mode == "upsert" and not self.plan.target.connector.shared:
             self.source.refuse = self.source.refuse and (lambda error: None)
             has_rows = self.status.exists and not load.clears
+            if has_rows and load.prunes and self._has_unreadable_lines():
+                self.events.warning("A line that cannot be read has no key, so this run takes no row for deleted.")
+                raise StartOverError(replace(self.request, keeps_absent=True))
             stage_removals(feed, staging, load, selection, rejects, has_rows=has_rows, from_log=self.plan.reads_log)
         state, gone = self._next_state(chain, load), self._gone_columns(load)
         # Its snapshot may hold a lock that the target is about to need.
@@ -200,6 +209,10 @@ class Loading:
             has_more=selection.has_more,
             is_whole=not selection.is_partial and not selection.has_more and selection.wanted.limit is None,
         )
+
+    def _has_unreadable_lines(self) -> bool:
+        is_files = self.plan.source.adapter.capabilities.own_cursor and not self.plan.follows
+        return is_files and any(bad.rows is None for bad in self.policy.left_out())
 
     def _gone_columns(self, load: Load) -> list[str]:
         if (previous := self.status.states.get(load.pipeline)) is None:

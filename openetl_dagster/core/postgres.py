@@ -78,6 +78,10 @@ class Backend:
         except psycopg.OperationalError:
             # A server that has no connection to spare is still there.
             return None if psycopg.pq.PGconn.ping(self._dsn.encode()) == psycopg.pq.Ping.OK else False
+        # A pooler that has no session to spare lets us log in, and then keeps the question waiting.
+        return stalls.briefly(lambda: self._ask(other), None, share=0.5)
+
+    def _ask(self, other: psycopg.Connection[Any]) -> bool | None:
         with closing(other):
             ((started, standby, is_there, is_visible, waits_for, blockers),) = other.execute(
                 "SELECT extract(epoch FROM pg_postmaster_start_time())::float8, pg_is_in_recovery(), pid IS NOT NULL, "

@@ -40,10 +40,14 @@ class Request:
     drop_missing: bool = False
     # Given an earlier load's id, whether its run failed. Rows that such a run appended are not appended again.
     has_failed: Callable[[str], bool] = field(default=lambda load_id: False, compare=False)
-    # The engine sets the next two when it finds that a run needs more rows, and starts it over.
+    # The engine sets the rest when it starts a run over. These rows are read besides those of the run's range.
     also: Filter | None = field(default=None, compare=False)
-    # An API is then asked for all its rows, and not only for the window's.
+    # How many of their keys the target lacks.
+    missing_keys: int = field(default=0, compare=False)
+    # An API is asked for all its rows, and not only for the window's.
     fetch_all: bool = field(default=False, compare=False)
+    # No row is deleted for being absent from the source.
+    keeps_absent: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,7 @@ def select_rows(
     # Columns count only where their values can change without the cursor, as when one is added with a default.
     described = source.describe(table).schema if cdc and not by_origin and not capabilities.schemaless else None
     before = starting_progress(plan, source, status, request, observer, described)
+    watermark = before.watermark
     if described is not None:
         before = _unless_redefined(before, _definition(plan, source, described), observer)
     elif cdc and not by_origin:
@@ -140,7 +145,9 @@ def select_rows(
     elif changes:
         return _new_origins(whole, changes, before, cdc, schema)
     else:
-        selection = _past_watermark(whole, source, before, cdc, request, observer)
+        selection = _past_watermark(
+            whole, source, before, cdc, request, observer, None if before.watermark else watermark
+        )
     if recalled:
         source.survey(table, selection.reach)
         surveyed = source.describe(table).schema
@@ -193,11 +200,17 @@ def _new_origins(whole: Selection, changes: Changes, before: Progress, cdc: Cdc,
 
 
 def _past_watermark(
-    whole: Selection, source: Source[Any], before: Progress, cdc: Cdc, request: Request, observer: Observer
+    whole: Selection,
+    source: Source[Any],
+    before: Progress,
+    cdc: Cdc,
+    request: Request,
+    observer: Observer,
+    reread_to: str | None,
 ) -> Selection:
     wanted, floor = whole.wanted, None if request.full_refresh else cdc.last_sync
     cursor = Cursor(source.describe(wanted.table).schema.field(whole.tracking_column), cdc)
-    increment = next_increment(source, wanted, cursor, before, floor, observer.warning)
+    increment = next_increment(source, wanted, cursor, before, floor, observer.warning, reread_to)
     # A sync that moves on from an earlier one keeps every window current, whatever column they divide.
     by_cursor, is_unbounded = whole.partition_column == cursor.name, floor is None and wanted.limit is None
     return replace(
@@ -235,8 +248,8 @@ def starting_progress(
         reason = None
     elif stored.fingerprint != before.fingerprint:
         reason = "The pipeline or the source's columns have changed"
-    elif status.lost_columns:
-        reason = f'{plan.target.place} has lost the column "{status.lost_columns[0]}"'
+    elif lost := [name for name in status.lost_columns if name in status.states[plan.pipeline.id].columns]:
+        reason = f'{plan.target.place} has lost the column "{lost[0]}"'
     elif soft_deletes.may_have_lost_rows(cdc.soft_delete_column, stored, schema):
         reason = f'An earlier release may have taken rows with 0 in "{cdc.soft_delete_column}" for deleted'
     else:

@@ -39,9 +39,11 @@ def may_have_lost_rows(column: str | None, stored: Progress, schema: pa.Schema |
     """Whether syncs under an earlier rule may have taken live rows for deleted. `schema` is the source's, if known."""
     if column is None or stored.soft_delete_rule == RULE:
         return False
-    schema = schema or (decode_schema(stored.columns) if stored.columns else None)
-    name = schema and find_column(schema.names, column)
-    return not name or _is_fraction(schema.field(name))
+    if schema is None and stored.columns:
+        schema = decode_schema(stored.columns)
+    if schema is None or (name := find_column(schema.names, column)) is None:
+        return True
+    return _is_fraction(schema.field(name))
 
 
 def _is_fraction(flag: pa.Field) -> bool:

@@ -136,8 +136,11 @@ def borrowed(descriptor: int) -> Iterator[socket.socket]:
         one.detach()
 
 
-def briefly(call: Callable[[], T], otherwise: Fallback) -> T | Fallback:
-    """For a side errand over a network that may be stalled too. Gives `otherwise` if it fails or takes too long."""
+def briefly(call: Callable[[], T], otherwise: Fallback, *, share: float = 1) -> T | Fallback:
+    """For a call over a network that may be stalled too. Gives `otherwise` if it fails or takes too long.
+
+    A call that runs inside another such call takes only a `share` of the time.
+    """
     results: list[T | Fallback] = [otherwise]
 
     def run() -> None:
@@ -146,7 +149,7 @@ def briefly(call: Callable[[], T], otherwise: Fallback) -> T | Fallback:
 
     thread = threading.Thread(target=run, name="openetl-errand", daemon=True)
     thread.start()
-    thread.join(max(STALL_SECONDS / 4.5, 2))
+    thread.join(max(STALL_SECONDS / 4.5, 2) * share)
     return results[-1]
 
 

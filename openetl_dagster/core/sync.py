@@ -12,7 +12,7 @@ from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.errors import AdapterError, ErrorCode, LoadCalledOffError, invalid_config
 from openetl_dagster.core.events import Events
 from openetl_dagster.core.following import follow_rows
-from openetl_dagster.core.loading import Loading, MoreRowsNeededError, Result, now
+from openetl_dagster.core.loading import Loading, Result, StartOverError, now
 from openetl_dagster.core.locks import lock_files, wait_for
 from openetl_dagster.core.log import LOG_CONNECTIONS, LogSource, RunScope, abandon, follower_of, settle
 from openetl_dagster.core.metrics import Metrics, Observer
@@ -73,7 +73,7 @@ class Sync:
         for _ in range(_MOST_RESTARTS):
             try:
                 return self._read_and_load()
-            except MoreRowsNeededError as restart:
+            except StartOverError as restart:
                 self.request = restart.request
         raise AdapterError("Rows kept leaving the window while it was read. Run the backfill again.", retryable=True)
 
@@ -128,12 +128,8 @@ class Sync:
         readers = self.plan.pipeline.streaming.readers
         sessions = 1 if readers == 1 else 1 + readers
         reading = SOURCE_CONNECTIONS * sessions + LOG_CONNECTIONS * self.plan.reads_log
-        cdc = self.plan.pipeline.cdc
-        # The target's keys are read back, before any row is staged.
-        compares_keys = self.request.window or (cdc and cdc.include_deletes and not self.plan.follows)
-        writing = max(sessions, 1 + SOURCE_CONNECTIONS) if compares_keys else sessions
         others = self.plan.source.config.other_connections()
-        return [(self._source_connection, reading), (self._target_connection, writing), *others]
+        return [(self._source_connection, reading), (self._target_connection, sessions), *others]
 
     def _find(self, source: Source[Any]) -> AdapterError | None:
         """An inbox whose files were all loaded and moved away is no error, if the target shows that."""
@@ -191,7 +187,8 @@ class Sync:
         named = isinstance(handling.on_error, str) and ":" not in handling.on_error
         on_error = handling.on_error if named else self.plan.code(handling.on_error)
         assert on_error is not None
-        return Policy(on_error, handling.max_errors, gather=self.request.dry_run)
+        # Bad rows that earlier syncs left out are read again, and must not add up to the limit over time.
+        return Policy(on_error, handling.max_errors + self.request.missing_keys, gather=self.request.dry_run)
 
     def _explained(self, raised: Exception) -> AdapterError:
         if isinstance(raised, AdapterError):

@@ -291,3 +291,7 @@ class Target(ABC, Generic[ConfigT]):
     @abstractmethod
     def reader(self) -> Source[Any]:
         """A source over the tables that were written here."""
+
+    def key_reader(self) -> Source[Any]:
+        """A reader for a load that holds the lock and has not begun. A server's uses the load's own connection."""
+        return self.reader()

@@ -180,6 +180,15 @@ def test_a_pooler_that_shares_sessions_is_refused_by_name(workspace, source, tar
         assert target.sql("SELECT 1 FROM pg_locks WHERE locktype = 'advisory'") == []
 
 
+def test_a_slow_query_behind_a_full_pooler_is_left_alone(workspace, source, target, monkeypatch):
+    quick_stalls(monkeypatch)
+    configure(workspace, postgres("source", table="t", custom_query="SELECT 1 AS id FROM pg_sleep(3)"))
+    with required(pgbouncer(source.server, "pool_mode = session\ndefault_pool_size = 1")) as port:
+        workspace.vault(source=through(port, source), target=target)
+        workspace.sync(notes := Notes())
+    assert notes.retries == [] and target.sql("TABLE t") == [(1,)]
+
+
 def test_a_pooler_in_session_mode_works(workspace, source, target):
     source.sql("CREATE TABLE t AS SELECT 1 AS id")
     configure(workspace, passthrough=False)

@@ -142,3 +142,69 @@ def test_a_mark_of_a_type_with_no_rule_is_refused(workspace, source):
     source.sql("ALTER TABLE t ADD gone bytea DEFAULT '\\x00'")
     workspace.pipeline(TABLE, duck(table="t"), cdc={"tracking_column": "at", "soft_delete_column": "gone"})
     assert 'cdc.soft_delete_column: "gone"' in workspace.fail()
+
+
+def test_keys_are_compared_over_the_one_connection_of_the_target(workspace, source, target):
+    target.sql(f"""CREATE ROLE {target.name}_one LOGIN PASSWORD 'one' CONNECTION LIMIT 1;
+        GRANT ALL ON SCHEMA public TO {target.name}_one""")
+    login = {**target.credential["credentials"], "username": f"{target.name}_one", "password": "one"}
+    workspace.vault(source=source, target={**target.credential, "credentials": login, "max_connections": 1})
+    workspace.pipeline(TABLE, postgres("target", table="t"), cdc=DELETES, partitions=MONTHLY)
+    workspace.sync()
+    source.sql("UPDATE t SET id = 9 WHERE id = 2; UPDATE t SET day = '2026-03-05' WHERE id = 1")
+    workspace.sync()
+    workspace.run("--partition", "2026-01-01")
+    assert target.sql("SELECT id, extract(month FROM day) FROM t ORDER BY id") == [(1, 3), (3, 3), (4, 2), (9, 1)]
+
+
+def test_rows_that_cannot_be_loaded_do_not_cause_a_whole_read(workspace, source):
+    source.sql("UPDATE t SET v = NULL WHERE id = 1")
+    target = {**duck(table="t"), "upsert": {"keys": ["v"]}}
+    workspace.pipeline(TABLE, target, cdc=DELETES, error_handling={"on_error": "skip_row"})
+    assert [workspace.sync().metrics.extracted_count for _ in range(2)] == [4, 1]
+
+
+def test_duplicates_that_a_step_removed_are_not_fetched(workspace, source):
+    source.sql("UPDATE t SET v = 'a' WHERE id = 2")
+    steps = [{"type": "deduplicate", "options": {"keys": ["v"]}}]
+    workspace.pipeline({**TABLE, "transform": steps}, {**duck(table="t"), "upsert": {"keys": ["v"]}}, cdc=DELETES)
+    assert [workspace.sync().metrics.extracted_count for _ in range(2)] == [4, 1]
+
+
+@pytest.mark.parametrize("on_error", ["quarantine", "skip_batch"])
+def test_old_bad_rows_do_not_keep_new_rows_out(workspace, source, on_error):
+    checked = {**TABLE, "validation": {"schema": {"v": {"type": "string", "required": True}}}}
+    workspace.pipeline(checked, duck(table="t"), cdc=DELETES, error_handling={"on_error": on_error, "max_errors": 2})
+    workspace.sync()
+    for id_ in (5, 6, 7):
+        source.sql(f"INSERT INTO t VALUES ({id_}, '2026-07-0{id_}', NULL, NULL)")
+        workspace.sync()
+        source.sql(f"UPDATE t SET at = '2026-01-01' WHERE id = {id_}; UPDATE t SET at = '2026-07-0{id_}' WHERE id = 4")
+    source.sql("INSERT INTO t VALUES (8, '2026-08-01', NULL, 'new')")
+    workspace.sync()
+    assert workspace.duck("SELECT id FROM t ORDER BY id") == [(1,), (2,), (3,), (4,), (8,)]
+
+
+def test_a_limit_moves_on_in_a_table_that_is_refilled_before_each_sync(workspace, source):
+    workspace.pipeline({**TABLE, "limit": 2}, duck(table="t"), cdc={"tracking_column": "at"})
+    workspace.sync()
+    source.sql("CREATE TABLE kept AS TABLE t; TRUNCATE t; INSERT INTO t SELECT id, at, day, upper(v) FROM kept")
+    workspace.sync()
+    assert workspace.duck("SELECT v FROM t ORDER BY id") == [("A",), ("B",), ("C",), ("D",)]
+
+
+def test_each_pipeline_of_a_shared_table_fills_its_own_lost_columns(workspace, source):
+    def sync(id_, ids, fields):
+        rows = {**TABLE, "fields": ["id", "at", *fields], "filters": [{"field": "id", "operator": "IN", "value": ids}]}
+        workspace.pipeline(rows, {**duck(table="t"), "shared": True}, id=id_, cdc={"tracking_column": "at"})
+        return workspace.sync().metrics.extracted_count
+
+    sync("a", [1, 2], ["v"])
+    sync("b", [3, 4], ["v", "day"])
+    workspace.duck("ALTER TABLE t DROP COLUMN day")
+    assert sync("a", [1, 2], ["v"]) == 0
+    sync("b", [3, 4], ["v", "day"])
+    workspace.duck("ALTER TABLE t DROP COLUMN v")
+    sync("a", [1, 2], ["v"])
+    sync("b", [3, 4], ["v", "day"])
+    assert workspace.duck("SELECT v FROM t ORDER BY id") == [("a",), ("b",), ("c",), ("d",)]

@@ -23,10 +23,11 @@ SessionT = TypeVar("SessionT", bound=Session)
 
 
 class SqlSource(Source[SqlConfigT], Generic[SqlConfigT, SessionT]):
-    def __init__(self, connection: Connection[SqlConfigT]) -> None:
+    def __init__(self, connection: Connection[SqlConfigT], borrowed: SessionT | None = None) -> None:
         super().__init__(connection)
-        self.session = self.connect()
-        self.resources.callback(self.session.close)
+        self.session = borrowed or self.connect()
+        if borrowed is None:
+            self.resources.callback(self.session.close)
         self.reads_table = connection.endpoint == "table_query"
         self.shapes: dict[str, Shape] = {}
 

@@ -16,7 +16,7 @@ from openetl_dagster.core.refusals import is_about_rows, sift
 from openetl_dagster.core.source import RawRows, Shape
 from openetl_dagster.core.state import BOOKKEEPING, TableState
 from openetl_dagster.core.target import Load, Outcome, Staging
-from openetl_dagster.core.types import select_fields, type_name
+from openetl_dagster.core.types import find_column, select_fields, type_name
 
 PART = f"{BOOKKEEPING}part"
 
@@ -115,7 +115,9 @@ class SqlStaging(Staging):
     def _publish(self, state: TableState) -> Outcome:
         session, table, publication = self.session, self.load.table, self.publication
         session.start_publishing(table if self.existing else None)
-        others = self.books.states() if self.existing else {}
+        others = (
+            {id_: self._after_adding_columns(one) for id_, one in self.books.states().items()} if self.existing else {}
+        )
         if self.existing is None:
             publication.create(self._staged, list(self._extra))
         else:
@@ -132,6 +134,13 @@ class SqlStaging(Staging):
         total = session.count(table) if self.existing else publication.loaded
         session.finish_publishing()
         return Outcome(publication.loaded, publication.deleted, total, shape.schema, tuple(self.columns.changes))
+
+    def _after_adding_columns(self, state: TableState) -> TableState:
+        """A pipeline that wrote a column which is now added again must read its rows again, to fill it."""
+        added = [field.name for field in self.columns.added]
+        if not (state.progress and any(find_column(added, self.session.fit_name(name)) for name in state.columns)):
+            return state
+        return state.model_copy(update={"progress": state.progress.model_copy(update={"fingerprint": ""})})
 
     def _alter(self, table: str) -> None:
         if self.load.rekeys and self.existing and self.existing.primary_key:

@@ -2,11 +2,18 @@
 
 from dataclasses import replace
 
-from openetl_dagster.adapters.databases.postgresql import PostgresConfig
+import pyarrow as pa
+from pyarrow import csv
+
+from openetl_dagster.adapters.databases.postgresql import PostgresConfig, decoding
+from openetl_dagster.adapters.databases.postgresql.copy import copy_out
 from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
 from openetl_dagster.adapters.databases.postgresql.source import PostgresSource
 from openetl_dagster.adapters.databases.target import SqlTarget
+from openetl_dagster.core.casting import cast_rows
 from openetl_dagster.core.errors import ErrorCode
+from openetl_dagster.core.source import Batches, Query, Shape
+from openetl_dagster.core.types import family, select_fields
 
 
 class PostgresTarget(SqlTarget[PostgresConfig, PostgresSession]):
@@ -19,3 +26,39 @@ class PostgresTarget(SqlTarget[PostgresConfig, PostgresSession]):
 
     def reader(self) -> PostgresSource:
         return PostgresSource(replace(self.connection, endpoint="table_query"))
+
+    def key_reader(self) -> PostgresSource:
+        return _KeyReader(replace(self.connection, endpoint="table_query"), self.session)
+
+
+class _KeyReader(PostgresSource):
+    """Reads as CSV, which needs no second connection."""
+
+    def snapshot(self, query: Query) -> Shape:
+        return self.describe(query.table)
+
+    def read(self, query: Query) -> Batches:
+        schema = select_fields(self.describe(query.table).schema, query.fields)
+        if any(family(field.type) == "list" for field in schema):
+            # An array's text is in a form of PostgreSQL's own.
+            yield from super().read(query)
+            return
+        columns = [
+            self.session.as_text(field) if family(field.type) == "boolean" else decoding.expression(self.session, field)
+            for field in schema
+        ]
+        for block, rows in copy_out(self.session, self._select(query, columns), "csv"):
+            for texts in _parse(block, schema.names) if rows else ():
+                yield pa.record_batch([cast_rows(texts[field.name], field)[0] for field in schema], schema=schema)
+
+
+def _parse(block: bytearray, names: list[str]) -> list[pa.RecordBatch]:
+    as_text = csv.ConvertOptions(
+        column_types=dict.fromkeys(names, pa.string()),
+        null_values=[""],
+        strings_can_be_null=True,
+        quoted_strings_can_be_null=False,
+    )
+    whole = csv.ReadOptions(column_names=names, block_size=len(block) + 1)
+    table = csv.read_csv(pa.BufferReader(bytes(block)), whole, csv.ParseOptions(newlines_in_values=True), as_text)
+    return list(table.to_batches())
