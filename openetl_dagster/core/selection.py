@@ -116,7 +116,7 @@ def select_rows(
     if cdc and by_origin:
         loaded = (stored_progress(plan, status) or Progress()).position
         if request.full_refresh and loaded and not request.drop_missing:
-            _refuse_to_drop_missing(plan, source.count_missing(loaded))
+            refuse_to_drop_missing(plan, source.count_missing(loaded))
         if not (request.full_refresh or cdc.include_deletes):
             source.loaded = loaded
         everything = request.window is not None or cdc.include_deletes
@@ -160,7 +160,7 @@ def select_rows(
     return replace(selection, progress=selection.progress.model_copy(update={"position": source.surveyed(table)}))
 
 
-def _refuse_to_drop_missing(plan: Plan, count: int) -> None:
+def refuse_to_drop_missing(plan: Plan, count: int) -> None:
     """The target may hold the only copy of the rows of files that were loaded and then moved away."""
     cdc = plan.pipeline.cdc
     # A full refresh deletes nothing from the first two, and the third follows deletes in every sync.

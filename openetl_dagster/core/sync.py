@@ -23,7 +23,7 @@ from openetl_dagster.core.pool import SOURCE_CONNECTIONS, within_caps
 from openetl_dagster.core.preview import Preview
 from openetl_dagster.core.retry import retrying
 from openetl_dagster.core.scratch import remove_abandoned_folders
-from openetl_dagster.core.selection import Request, select_rows
+from openetl_dagster.core.selection import Request, refuse_to_drop_missing, select_rows
 from openetl_dagster.core.source import Source
 from openetl_dagster.core.target import TableStatus, Target
 
@@ -143,7 +143,8 @@ class Sync:
                 and plan.source.adapter.capabilities.own_cursor
             )
             loaded = all(file.exists() for file in plan.target.local_files) or plan.pipeline.partitions
-            if not (inbox and loaded and error.code == ErrorCode.NOT_FOUND and self.request == Request()):
+            is_plain = replace(self.request, full_refresh=False) == Request()
+            if not (inbox and loaded and error.code == ErrorCode.NOT_FOUND and is_plain):
                 raise
             return error
         return None
@@ -163,7 +164,10 @@ class Sync:
         check_writers(plan, status)
         if not request.full_refresh or plan.target.connector.shared:
             check_masks(plan, status)
-        if missing and not (previous and previous.progress and previous.progress.position):
+        position = previous.progress.position if previous and previous.progress else None
+        if missing and position and request.full_refresh:
+            refuse_to_drop_missing(plan, source.count_missing(position))
+        if missing and (request.full_refresh or not position):
             raise missing
         source.keep_text(columns_kept_as_text(plan, status, request))
         choose = follow_rows if plan.follows else select_rows

@@ -70,3 +70,10 @@ def test_a_listing_forgets_the_keys_of_removed_objects_in_the_same_way(workspace
         workspace.sync(full_refresh=True)
     bucket.put("in/first", b"1")
     assert workspace.sync().metrics.extracted_count == 0
+
+
+def test_a_full_refresh_counts_them_also_when_none_is_left(inbox):
+    inbox.move("in/third.csv", "done/third.csv")
+    with pytest.raises(AdapterError, match="3 of the files"):
+        inbox.sync(full_refresh=True)
+    assert ids(inbox.rows) == [1, 2, 3]
