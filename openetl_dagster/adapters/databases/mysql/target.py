@@ -17,3 +17,11 @@ class MySqlTarget(SqlTarget[MySqlConfig, MySqlSession]):
 
     def reader(self) -> MySqlSource:
         return MySqlSource(replace(self.connection, endpoint="table_query"))
+
+    def key_reader(self) -> MySqlSource:
+        return _KeyReader(replace(self.connection, endpoint="table_query"), self.session)
+
+
+class _KeyReader(MySqlSource):
+    def pin(self, table: str, *, consistent: bool = False) -> None:
+        """Leaves the load's connection outside a transaction."""
