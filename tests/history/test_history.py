@@ -2,6 +2,7 @@ import datetime
 import itertools
 import json
 import random
+from unittest import mock
 
 import pyarrow as pa
 import pytest
@@ -187,7 +188,8 @@ def test_a_store_without_transactions_has_no_gap_or_overlap_after_a_failure(work
     workspace.sync()
     change("UPDATE t SET name = 'Al' WHERE id < 3")
     with monkeypatch.context() as patch, pytest.raises(AdapterError):
-        patch.setattr(Merge, "endings", None)
+        # The first call only asks whether any version ends. The second comes after the new versions are written.
+        patch.setattr(Merge, "endings", mock.Mock(side_effect=[iter([["a version"]]), RuntimeError]))
         workspace.sync()
     change("UPDATE t SET name = 'Bob' WHERE id = 2")
     workspace.sync()

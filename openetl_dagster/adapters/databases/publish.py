@@ -37,7 +37,7 @@ class Publication:
         if self.loaded < staged:
             self.session.forget_deleted()
         self.session.create_from(self.stage, self.load.table, list(self.load.table_key), extra_columns)
-        self._drop(self.departed)
+        self._drop(self.departed, self.ending)
 
     def merge(self, table_key: tuple[str, ...]) -> None:
         self.session.reserve([self.table, self.stage])
@@ -85,10 +85,9 @@ class Publication:
 
     def _add_versions(self) -> None:
         session, load = self.session, self.load
-        start, end = map(session.quote, (VALID_FROM, VALID_TO))
-        # A resumed stage holds the stamps of earlier tries.
-        own = session.names([name for name in self.columns if name not in (VALID_FROM, VALID_TO)], "r")
-        rows = f"(SELECT {own}, e.{end} AS {start}, e.{end} FROM {self.stage} AS r CROSS JOIN {self.ending} AS e)"
+        end = session.quote(VALID_TO)
+        own = session.names([name for name in self.columns if name != VALID_TO], "r")
+        rows = f"(SELECT {own}, e.{end} FROM {self.stage} AS r CROSS JOIN {self.ending} AS e)"
         if names := load.tracked_columns:
             changed = session.differs(self._exact(names, "t."), self._exact(names, "s."))
             which = f"{self._same_key('t', 's')} AND {self._is_live()} AND {self._not_older('s', 't')} AND {changed}"

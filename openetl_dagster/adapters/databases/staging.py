@@ -14,7 +14,7 @@ from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.evolution import ColumnPlan, plan_columns
 from openetl_dagster.core.refusals import is_about_rows, sift
 from openetl_dagster.core.source import RawRows, Shape
-from openetl_dagster.core.state import BOOKKEEPING, TableState
+from openetl_dagster.core.state import BOOKKEEPING, VALID_FROM, VALID_TO, TableState
 from openetl_dagster.core.target import Load, Outcome, Staging
 from openetl_dagster.core.types import find_column, select_fields, type_name
 
@@ -32,7 +32,7 @@ class SqlStaging(Staging):
         self.schema = pa.schema(self.columns.fields)
         self._refuse_name_clash()
         self.load = load.renamed(self.schema)
-        self._staged = 0
+        self._staged, self._is_resumed = 0, False
         self._extra = {PART: "integer"} if load.resumable else {}
         if ((load.mode == "upsert" and not load.unique) or load.refuse) and session.arrival_type:
             self._extra[session.arrival] = session.arrival_type
@@ -90,6 +90,7 @@ class SqlStaging(Staging):
     def keep_parts(self, numbers: Collection[int]) -> None:
         kept = ", ".join(f"{number:d}" for number in (-1, *numbers))
         self._staged -= self.session.execute(f"DELETE FROM {self.stage} WHERE {PART} NOT IN ({kept})")
+        self._is_resumed = bool(numbers)
         self._commit_and_go_on()
 
     def start_part(self, number: int) -> None:
@@ -101,8 +102,14 @@ class SqlStaging(Staging):
         self._commit_and_go_on()
 
     def publish(self, state: TableState) -> Outcome:
-        if self.load.end_column and self.existing:
+        restamps = self.load.history and self._is_resumed
+        if self.load.end_column and (self.existing or restamps):
             self.publication.ending = self._fill("ending", (self.load.end_column,), [self.load.ending()])
+        if restamps:
+            # The parts that were kept hold the time of a run that never committed.
+            start, end = map(self.session.quote, (VALID_FROM, VALID_TO))
+            self.session.execute(f"UPDATE {self.stage} SET {start} = (SELECT {end} FROM {self.publication.ending})")
+            self._commit_and_go_on()
         if self.load.refuse and self.existing:
             self._commit_and_go_on()
             try:

@@ -22,14 +22,14 @@ from openetl_dagster.adapters.files.stage import (
     write_stream,
 )
 from openetl_dagster.adapters.files.table import StoredTable, WrittenFiles, translated
-from openetl_dagster.core.casting import cast_batch, conform
+from openetl_dagster.core.casting import cast_batch, cast_exact, conform
 from openetl_dagster.core.decimals import UnsizedNumbers, without_key_check
 from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.evolution import ColumnPlan, plan_columns
 from openetl_dagster.core.prefetch import Consumer
 from openetl_dagster.core.source import RawRows
 from openetl_dagster.core.spool import Spool
-from openetl_dagster.core.state import TableState
+from openetl_dagster.core.state import VALID_FROM, TableState
 from openetl_dagster.core.target import Load, Outcome, Staging, TableStatus, Target
 from openetl_dagster.core.types import encode_schema, family, find_column, select_fields
 
@@ -214,7 +214,7 @@ class FileStaging(ShelfStaging):
     def _new_rows(self, state: TableState) -> tuple[Iterable[pa.RecordBatch] | None, set[str], int, int]:
         """The rows of the files to write, the files that they replace, and how many rows were loaded and deleted."""
         table, load, staged = self.table, self.load, self._raw_rows or sum(self.parts.counts().values())
-        fresh = (conform(batch, self.schema) for batch in self.parts.batches())
+        fresh = (conform(batch, self.schema) for batch in self._staged_rows())
         if not self.keeps_rows and (load.mode != "upsert" or load.unique):
             return fresh, set(table.files), staged, 0
         same_form = table.is_ours and self._layout == table.manifest.layout and self.schema.equals(table.schema())
@@ -225,7 +225,7 @@ class FileStaging(ShelfStaging):
         from openetl_dagster.adapters.files.merge import Merge
 
         merge = self.resources.enter_context(closing(Merge(self.work / "merge.db", load, self.schema)))
-        merge.staging.write(self.parts.batches())
+        merge.staging.write(self._staged_rows())
         for name, write in (("departed", merge.staging.write_departed), ("survivors", merge.staging.write_survivors)):
             if (self.work / name).exists():
                 write(read_stream(self.work / name))
@@ -238,6 +238,15 @@ class FileStaging(ShelfStaging):
         if same_form and not (outcome.loaded or outcome.deleted or load.clears):
             return None, set(), 0, 0
         return merge.rows(), replaced, outcome.loaded, outcome.deleted
+
+    def _staged_rows(self) -> Iterator[pa.RecordBatch]:
+        for batch in self.parts.batches():
+            if self.load.history:
+                # The parts of a resumed load hold the time of a run that never committed.
+                index = batch.schema.get_field_index(VALID_FROM)
+                field, stamp = batch.schema.field(index), self.load.ending().column(0)
+                batch = batch.set_column(index, field, cast_exact(stamp, field).take(pa.repeat(0, len(batch))))
+            yield batch
 
     def _refuse_doubles(self, existing: int, found: int) -> None:
         """An edited table gets all rows again, less those that it holds. A row that was changed would come twice."""

@@ -150,12 +150,7 @@ class History:
             at = self._random.uniform(earliest, 1)
             delay = self._random.choice([0, 10 ** self._random.uniform(-4.5, -2)])
             look = self.setup.only_adds or self._chance(0.9)
-            kill = Kill(run, round(at, 3), kind, round(delay, 5), look, look and kind != "call" and self._chance(0.4))
-            # A known fault: when the first load of a history resumes, its rows keep the time of the killed run.
-            if is_first and self.setup.mode == "history" and self.setup.resumable:
-                yield run
-                return
-            yield kill
+            yield Kill(run, round(at, 3), kind, round(delay, 5), look, look and kind != "call" and self._chance(0.4))
             # Some kills are followed by changes, and others by the same run, which can then resume.
             if look and not self.setup.only_adds and self._chance(0.7):
                 return
