@@ -31,6 +31,8 @@ from openetl_dagster.testing.merge.source import SourceTable
 from openetl_dagster.testing.rig import Connector, Rig, Store
 
 _STAMPS = (VALID_FROM, VALID_TO, DELETED_AT)
+# Of one kill. More would fill a soak test with kills that are all alike.
+_MOST_REPEATS = 12
 
 
 class Player:
@@ -99,9 +101,12 @@ class Player:
         # A store with no atomic commit changes with each request, and a local one gets no requests.
         near_commit: list[Kind] = [kill.of, "commit"] if self._rig.is_atomic else ["request"]
         kind: Kind = "call" if kill.of == "call" else next(filter(self._moments.get, near_commit), "call")
-        number = max(ceil(kill.at * self._moments[kind]), 1)
-        while self._kill_at(kill, kind, number) == "before" and kill.repeats:
-            number += 1
+        first = max(ceil(kill.at * self._moments[kind]), 1)
+        if kill.repeats:
+            first = max(first, self._moments[kind] - _MOST_REPEATS)
+        for number in range(first, first + (_MOST_REPEATS if kill.repeats else 1)):
+            if self._kill_at(kill, kind, number) != "before":
+                break
 
     def _kill_at(self, kill: Kill, kind: Kind, number: int) -> str:
         """Gives where the kill landed."""
