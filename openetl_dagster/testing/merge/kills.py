@@ -1,7 +1,8 @@
 """Kills a process with SIGKILL in the middle of a run.
 
 A run's moments are the start and the end of each call that reaches outside its process, such as a statement, a request
-or a rename. So a kill needs no knowledge of the engine, and a moment's number means the same moment in a replay.
+or a rename. So a kill needs no knowledge of the engine, and a replay finds the same moment by its number, unless two
+threads make their calls in another order.
 
 The runs are forked from a server that has their modules imported, which saves a second of start-up for each kill.
 The server itself never runs one: a run starts threads, and a fork would copy the locks that they hold.
@@ -41,7 +42,7 @@ Job = Callable[[], Callable[[], object]]
 
 @contextmanager
 def counting_moments(on_moment: Callable[[Moment], object] = lambda _: None) -> Iterator[Counter[Kind]]:
-    """Counts the moments of this thread. Each is a "call", and some are also a "commit" or a "request"."""
+    """Each moment is a "call", and some are also a "commit" or a "request". Threads that start meanwhile count too."""
     counts = Counter[Kind]()
 
     def watch(frame: FrameType, event: str, function: Any) -> None:
@@ -58,12 +59,14 @@ def counting_moments(on_moment: Callable[[Moment], object] = lambda _: None) -> 
             counts[kind] += 1
             on_moment((kind, counts[kind]))
 
-    earlier = sys.getprofile()
+    earlier = sys.getprofile(), threading.getprofile()
     sys.setprofile(watch)
+    threading.setprofile(watch)
     try:
         yield counts
     finally:
-        sys.setprofile(earlier)
+        sys.setprofile(earlier[0])
+        threading.setprofile(earlier[1])
 
 
 def _is_commit(argument: object) -> bool:
