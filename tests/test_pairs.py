@@ -31,7 +31,7 @@ def test_a_resumed_load_quarantines_each_bad_row_once(workspace, source, target)
     assert sorted(reject["row"]["id"] for reject in rejects) == ["5", "7990"]
 
 
-def test_a_backfill_of_a_history_makes_only_the_versions_that_the_cursor_missed(workspace, change):
+def test_a_backfill_and_a_sync_of_a_history_make_each_version_once(workspace, change):
     change("CREATE TABLE t (id integer PRIMARY KEY, name text, seen timestamp)")
     change("INSERT INTO t VALUES (1, 'Ada', '2026-01-01'), (2, 'Bo', '2026-01-01'), (3, 'Cy', '2026-01-05')")
     partitions = {"every": "daily", "start": "2026-01-01"}
@@ -40,10 +40,12 @@ def test_a_backfill_of_a_history_makes_only_the_versions_that_the_cursor_missed(
     change("UPDATE t SET name = 'Al' WHERE id = 1; UPDATE t SET name = 'Bob', seen = '2026-01-06' WHERE id = 2")
     day = datetime.datetime(2026, 1, 1, tzinfo=datetime.UTC)
     select = "SELECT name, _openetl_valid_to IS NULL FROM t ORDER BY id, _openetl_valid_from"
+    # Bo has left the window, so the backfill fetches that row too, and does not take it for deleted.
+    versions = [("Ada", False), ("Al", True), ("Bo", False), ("Bob", True), ("Cy", True)]
     workspace.sync(window=Window(day, day + datetime.timedelta(days=1)))
-    assert workspace.duck(select) == [("Ada", False), ("Al", True), ("Bo", True), ("Cy", True)]
+    assert workspace.duck(select) == versions
     workspace.sync()
-    assert workspace.duck(select) == [("Ada", False), ("Al", True), ("Bo", False), ("Bob", True), ("Cy", True)]
+    assert workspace.duck(select) == versions
 
 
 def test_verify_within_one_engine_heeds_the_filters(workspace, source, target):

@@ -120,10 +120,19 @@ def test_a_pipeline_id_may_start_with_a_digit(workspace):
     assert workspace.run().asset["key"] == "2024-orders/t"
 
 
-def test_a_guessed_number_is_never_matched_with_a_text_key(workspace):
-    source = {**file("t.csv"), "transform": [{"type": "trim", "options": {"field": "v"}}]}
-    workspace.pipeline(source, {"upsert": {"keys": ["sku"]}})
+def _load_text_keys_then_numbers(workspace, step):
+    workspace.pipeline({**file("t.csv"), "transform": [step]}, {"upsert": {"keys": ["sku"]}})
     (workspace / "t.csv").write_text("sku,v\nA1,a\n2,a\n")
     workspace.sync()
     (workspace / "t.csv").write_text("sku,v\n2,b\n1.10,b\n")
+
+
+def test_a_text_key_keeps_its_spelling_beside_a_step(workspace):
+    _load_text_keys_then_numbers(workspace, {"type": "trim", "options": {"field": "v"}})
+    workspace.sync()
+    assert workspace.duck("FROM t ORDER BY sku") == [("1.10", "b"), ("2", "b"), ("A1", "a")]
+
+
+def test_a_guessed_number_is_never_matched_with_a_text_key(workspace):
+    _load_text_keys_then_numbers(workspace, {"type": "select", "options": {"fields": ["sku", "v"]}})
     assert 'The key "sku" arrives as decimal' in workspace.fail()
