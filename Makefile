@@ -16,7 +16,7 @@ cluster: .venv/installed-dev
 test: lint
 	scripts/install-servers
 	$(BIN)/python -m compileall -q openetl_dagster
-	$(BIN)/pytest -q -n 2 --dist loadgroup
+	$(BIN)/pytest -q -n 3 --dist loadgroup
 	scripts/check-install
 
 soak: .venv/installed-dev

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -27,6 +28,12 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Otherwise the collector walks through all of Dagster's modules again and again.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

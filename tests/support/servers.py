@@ -1,5 +1,8 @@
 """Real servers on loopback, each in a fresh folder."""
 
+import base64
+import hashlib
+import hmac
 import os
 import shutil
 import socket
@@ -15,6 +18,7 @@ import pytest
 
 HOST = "127.0.0.1"
 PASSWORD = "s3cret/p@ss word"
+QUICK = "-c fsync=off -c full_page_writes=off -c jit=off"
 LOGICAL = "-c wal_level=logical -c max_replication_slots=20"
 
 
@@ -78,7 +82,7 @@ class Postgres:
         return Database(self, name)
 
     def start(self):
-        options = f"-p {self.port} -k '' -c listen_addresses={HOST} -c fsync=off {LOGICAL} {self._settings}"
+        options = f"-p {self.port} -k '' -c listen_addresses={HOST} {QUICK} {LOGICAL} {self._settings}"
         self.run("pg_ctl", "-D", "data", "-l", "log", "-w", "-o", options, "start")
 
     def stop(self):
@@ -89,6 +93,15 @@ class Postgres:
         user = "postgres" if os.geteuid() == 0 else None
         command = [postgres_program(program), *arguments]
         subprocess.run(command, cwd=self.folder, user=user, check=True, stdout=subprocess.DEVNULL)
+
+
+def _quick_scram_secret():
+    """The password hashed once, since the usual 4,096 rounds at each login are a tenth of a small test."""
+    salt = b"openetl"
+    salted = hashlib.pbkdf2_hmac("sha256", PASSWORD.encode(), salt, 1)
+    stored = hashlib.sha256(hmac.digest(salted, b"Client Key", "sha256")).digest()
+    parts = (base64.b64encode(part).decode() for part in (salt, stored, hmac.digest(salted, b"Server Key", "sha256")))
+    return "SCRAM-SHA-256$1:{}${}:{}".format(*parts)
 
 
 @contextmanager
@@ -105,6 +118,7 @@ def postgres_server(settings=""):
         )
         server.start()
         try:
+            server.admin.sql(f"ALTER ROLE postgres PASSWORD '{_quick_scram_secret()}'")
             yield server
         finally:
             server.stop()
