@@ -12,14 +12,14 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.generation_tasks import INPUTS, TASKS
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.metrics import Observer
 from openetl_dagster.flows.generation.answers import read_step
 from openetl_dagster.flows.generation.draft import Draft
 from openetl_dagster.flows.generation.settings import read_settings
 from openetl_dagster.flows.generation.writer import write_flow
 from openetl_dagster.flows.reading import preview
 from openetl_dagster.project.project import Project
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 RIGHT, WRONG, NO_FLOW = "right", "wrong values", "no flow"
 

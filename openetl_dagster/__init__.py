@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from openetl_dagster.api import ETL
     from openetl_dagster.config.problems import ConfigError
-    from openetl_dagster.core.errors import AdapterError, ErrorCode
-    from openetl_dagster.core.events import MetricsCollector
     from openetl_dagster.orchestration.component import OpenETLComponent
     from openetl_dagster.orchestration.definitions import build_definitions
     from openetl_dagster.project.validation import validate_pipeline
+    from openetl_dagster.runtime.events import MetricsCollector
+    from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 __all__ = [
     "ETL",
@@ -25,10 +25,10 @@ __all__ = [
 
 _HOMES = {
     "ETL": "api",
-    "MetricsCollector": "core.events",
-    "AdapterError": "core.errors",
+    "MetricsCollector": "runtime.events",
+    "AdapterError": "types.errors",
     "ConfigError": "config.problems",
-    "ErrorCode": "core.errors",
+    "ErrorCode": "types.errors",
     "OpenETLComponent": "orchestration.component",
     "build_definitions": "orchestration.definitions",
     "validate_pipeline": "project.validation",

@@ -7,12 +7,12 @@ from typing import Any, Self
 
 from openetl_dagster.adapters.python.memory import Records
 from openetl_dagster.config.problems import ConfigError
-from openetl_dagster.core.events import Event
-from openetl_dagster.core.loading import Result
-from openetl_dagster.core.metrics import Observer
-from openetl_dagster.core.selection import Request
-from openetl_dagster.core.sync import Sync
+from openetl_dagster.engine.extract.selection import Request
+from openetl_dagster.engine.sync.run import Sync
+from openetl_dagster.engine.sync.table import Result
 from openetl_dagster.project.project import PathInput, Project
+from openetl_dagster.runtime.events import Event
+from openetl_dagster.runtime.observer import Observer
 
 Place = Mapping[str, Any] | str | os.PathLike[str]
 

@@ -4,7 +4,7 @@ import datetime
 
 import pytest
 
-from openetl_dagster.core.windows import Window
+from openetl_dagster.core.partitions import Window
 from tests.incremental.test_resume import die
 from tests.saas import fake_stripe
 from tests.saas.using import api_key, connector

@@ -31,7 +31,7 @@ def show(adapter_id: Annotated[str, typer.Argument(metavar="ID", help="The adapt
     from openetl_dagster.adapters.registry import find_adapter
     from openetl_dagster.cli.output import print_json, print_table
     from openetl_dagster.config.problems import ConfigError
-    from openetl_dagster.core.modes import write_modes
+    from openetl_dagster.engine.modes import write_modes
     from openetl_dagster.project.reference import adapter_tables, describe_adapter
 
     try:

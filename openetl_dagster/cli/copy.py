@@ -40,11 +40,11 @@ def copy(
     from openetl_dagster.cli.output import FAILED
     from openetl_dagster.cli.report import Report
     from openetl_dagster.config.problems import ConfigError, Problem
-    from openetl_dagster.core import upkeep
-    from openetl_dagster.core.errors import AdapterError
-    from openetl_dagster.core.selection import Request
-    from openetl_dagster.core.sync import Sync
+    from openetl_dagster.engine.extract.selection import Request
+    from openetl_dagster.engine.sync import state as upkeep
+    from openetl_dagster.engine.sync.run import Sync
     from openetl_dagster.project.copying import Copy, End
+    from openetl_dagster.types.errors import AdapterError
 
     # Counted here, since the parser's own message would repeat a URL with its password.
     if len(addresses) != 2:

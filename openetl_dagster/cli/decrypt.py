@@ -27,8 +27,8 @@ def decrypt(
     from openetl_dagster.cli.output import print_json
     from openetl_dagster.config.problems import ConfigError
     from openetl_dagster.config.secrets import remember
-    from openetl_dagster.core.errors import AdapterError
     from openetl_dagster.transforms.masking.tokens import Cipher
+    from openetl_dagster.types.errors import AdapterError
 
     if key is None:
         key = os.environ.get(key_env) or dotenv_values(".env", interpolate=False).get(key_env)

@@ -29,7 +29,7 @@ def generate(
     """Have a model write the missing flows. Shows each flow and its first rows, and writes no output."""
     from openetl_dagster.cli.output import FAILED, print_json, say, say_traceback
     from openetl_dagster.config.problems import ConfigError
-    from openetl_dagster.core.errors import AdapterError
+    from openetl_dagster.types.errors import AdapterError
 
     project, chosen = open_project(config, vault, outputs)
     for name in (name for name in chosen if outputs and name not in project.jobs):

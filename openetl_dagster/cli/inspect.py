@@ -80,8 +80,8 @@ def discover(
 ) -> None:
     """List each source's tables, columns, keys and possible cursors, and refresh the catalog."""
     from openetl_dagster.cli.output import FAILED, Narrator, print_json, print_table, say
-    from openetl_dagster.core.errors import AdapterError
     from openetl_dagster.project import discovery
+    from openetl_dagster.types.errors import AdapterError
 
     project, chosen = open_project(config, vault, pipelines)
     found: list[dict[str, Any]] = []

@@ -13,8 +13,8 @@ from rich.text import Text
 
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.config.secrets import redact
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.metrics import Observer
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 FAILED, BAD_USAGE = 1, 2
 

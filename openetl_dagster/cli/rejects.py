@@ -22,7 +22,7 @@ def list_rejects(
     import orjson
 
     from openetl_dagster.cli.output import print_json, print_table
-    from openetl_dagster.core.rejects import Reject
+    from openetl_dagster.engine.rejects.quarantine import Reject
 
     found: list[dict[str, Any]] = []
     for plan, target in targets(config, vault, pipelines, table, read_only=True):
@@ -51,7 +51,7 @@ def replay(
     from collections import Counter
 
     from openetl_dagster.cli.output import FAILED, Narrator, print_json, print_table, say
-    from openetl_dagster.core import replay as replaying
+    from openetl_dagster.engine.rejects import replay as replaying
 
     assets: list[dict[str, Any]] = []
     for plan, target in targets(config, vault, pipelines, table):

@@ -6,12 +6,12 @@ from typing import Any
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from openetl_dagster.cli.output import Narrator, print_json, print_table, say, say_traceback, stderr
-from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.listener import RunListener
-from openetl_dagster.core.metrics import Metrics
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.sync import Result
-from openetl_dagster.core.upkeep import Verdict
+from openetl_dagster.engine.sync.listener import RunListener
+from openetl_dagster.engine.sync.run import Result
+from openetl_dagster.engine.sync.state import Verdict
+from openetl_dagster.runtime.metrics import Metrics
+from openetl_dagster.types.errors import AdapterError
 
 
 class Report(Narrator, RunListener):

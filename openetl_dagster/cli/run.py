@@ -37,11 +37,11 @@ def run(
 
     from openetl_dagster.cli.output import FAILED
     from openetl_dagster.cli.report import Report
-    from openetl_dagster.core.errors import AdapterError, ErrorCode
-    from openetl_dagster.core.notices import Notices
     from openetl_dagster.orchestration.partitions import check_keys
     from openetl_dagster.orchestration.resources import RunOptions
     from openetl_dagster.orchestration.runner import Runner
+    from openetl_dagster.runtime.webhooks import Notices
+    from openetl_dagster.types.errors import AdapterError, ErrorCode
 
     if keys:
         partitioned = [name for name in chosen if project.is_partitioned(name)]

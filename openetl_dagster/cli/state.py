@@ -31,7 +31,7 @@ def show(
     """Show each table's last sync, watermark and checkpoint."""
     from openetl_dagster.cli.output import Narrator, print_json, print_table
     from openetl_dagster.core.log import position_of
-    from openetl_dagster.core.upkeep import describe_state, state_of
+    from openetl_dagster.engine.sync.state import describe_state, state_of
 
     assets = []
     for plan, target in targets(config, vault, pipelines, table, read_only=True):
@@ -59,15 +59,15 @@ def reset(
     A replication slot is dropped with its last table.
     """
     from openetl_dagster.cli.output import Narrator, print_json
-    from openetl_dagster.core.log import follower_of, release
-    from openetl_dagster.core.upkeep import reset_state, state_of
+    from openetl_dagster.core.log import consumer_of, release
+    from openetl_dagster.engine.sync.state import reset_state, state_of
 
     keys, secrets = [], open_project(config, vault, pipelines)[0].open_vault()
     for plan, target in targets(config, vault, pipelines, table):
-        follower = follower_of(plan, target.connection, state_of(plan, target), Narrator())
+        consumer = consumer_of(plan, target.connection, state_of(plan, target), Narrator())
         reset_state(plan, target, Narrator(), take_over=take_over)
-        if plan.source.adapter.capabilities.log and (plan.reads_log or follower.last):
-            release(plan, plan.source.connection(secrets), follower)
+        if plan.source.adapter.capabilities.log and (plan.reads_log or consumer.last):
+            release(plan, plan.source.connection(secrets), consumer)
         keys.append(plan.label)
     if as_json:
         print_json({"ok": True, "assets": [{"key": key} for key in keys]})
@@ -81,7 +81,9 @@ def share(config: Config = DEFAULT_CONFIG, debug: Debug = False) -> None:
     from contextlib import closing
 
     from openetl_dagster.config.problems import ConfigError
-    from openetl_dagster.core.store import STORE_URL, LocalStore, is_shared, open_store
+    from openetl_dagster.runtime.store import is_shared, open_store
+    from openetl_dagster.runtime.store.base import STORE_URL
+    from openetl_dagster.runtime.store.local import LocalStore
 
     folder = config.resolve().parent / ".openetl"
     if not is_shared() or not folder.is_dir():

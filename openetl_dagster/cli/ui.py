@@ -27,12 +27,12 @@ def ui(
     from openetl_dagster.cli.output import Narrator, say
     from openetl_dagster.config.environment import note_copies
     from openetl_dagster.config.problems import ConfigError
-    from openetl_dagster.core.errors import AdapterError
-    from openetl_dagster.core.locks import Impatient
     from openetl_dagster.orchestration.instance import LOCATION_NAME, dagster_home, open_instance
     from openetl_dagster.orchestration.wildcards import UI_URL
     from openetl_dagster.project.discovery import complete_catalog
     from openetl_dagster.project.project import Project
+    from openetl_dagster.runtime.locks import Impatient
+    from openetl_dagster.types.errors import AdapterError
 
     project = Project.load(config, vault)
     try:

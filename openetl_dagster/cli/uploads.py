@@ -10,17 +10,17 @@ import typer
 from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, Json, Pipelines, Tables, VaultPath, targets
 
 if TYPE_CHECKING:
-    from openetl_dagster.adapters.api.ledger import Ledger
+    from openetl_dagster.adapters.api.sent_rows import SentRows
 
 app = typer.Typer(help="Settle or clear the record of rows sent to APIs.", no_args_is_help=True, rich_markup_mode=None)
 
 
 def _ledgers(
     config: Path, vault: Path | None, pipelines: list[str] | None, tables: list[str] | None
-) -> "Iterator[tuple[str, Ledger]]":
+) -> "Iterator[tuple[str, SentRows]]":
     from openetl_dagster.adapters.api.target import ApiTarget
     from openetl_dagster.cli.output import Narrator
-    from openetl_dagster.core.locks import wait_for
+    from openetl_dagster.runtime.locks import wait_for
 
     for plan, target in targets(config, vault, pipelines, tables, read_only=True):
         if isinstance(target, ApiTarget):
@@ -40,7 +40,7 @@ def list_(
 ) -> None:
     """Show the rows of which it is unknown whether the service took them."""
     from openetl_dagster.cli.output import print_json, print_table
-    from openetl_dagster.core.records import dumps, loads
+    from openetl_dagster.types.records import dumps, loads
 
     doubts = [
         {"asset": label, "id": id_, "sent_at": datetime.fromtimestamp(int(request.at), UTC), "row": row}

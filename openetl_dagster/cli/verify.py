@@ -7,7 +7,7 @@ import typer
 from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, Json, Pipelines, Tables, VaultPath, open_project
 
 if TYPE_CHECKING:
-    from openetl_dagster.core.verify import Report
+    from openetl_dagster.engine.verify import Report
 
 _SHOWN_KEYS = 10
 
@@ -25,9 +25,9 @@ def verify(
     from openetl_dagster.cli.output import FAILED, Narrator, print_json, say, say_traceback
     from openetl_dagster.config.problems import ConfigError, suggest
     from openetl_dagster.config.secrets import redact
-    from openetl_dagster.core import verify as verifying
-    from openetl_dagster.core.errors import AdapterError, ErrorCode
+    from openetl_dagster.engine import verify as verifying
     from openetl_dagster.project.mode_rules import can_be_read_back
+    from openetl_dagster.types.errors import AdapterError, ErrorCode
 
     project, chosen = open_project(config, vault, pipelines)
     if project.errors:
@@ -66,7 +66,7 @@ def verify(
 
 def _show(reports: "dict[str, Report]", *, repair: bool) -> None:
     from openetl_dagster.cli.output import print_table, say
-    from openetl_dagster.core.verify.report import EXCUSED, WRONG
+    from openetl_dagster.engine.verify.report import EXCUSED, WRONG
 
     kinds = ["equal", *WRONG, *EXCUSED, *["repaired"] * repair]
     counts = [[label, *(report.to_json()[f"{kind}_count"] for kind in kinds)] for label, report in reports.items()]

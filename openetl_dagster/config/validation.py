@@ -44,7 +44,7 @@ _Length = Annotated[int, Field(ge=0, lt=2**31)]
 
 class ColumnRule(Model):
     type: _Type | None = Field(None, description="One of the types below.")
-    required: bool = Field(False, description="Refuse NULL.")
+    required: bool = Field(False, description="RejectRows NULL.")
     min: _Value = Field(None, description="The lowest value that passes, read in the column's type.")
     max: _Value = Field(None, description="The highest value that passes.")
     min_length: _Length | None = Field(None, description="The fewest characters, bytes or items.")

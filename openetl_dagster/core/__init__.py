@@ -1,1 +1,1 @@
-"""Contracts, types and the run loop. Knows no adapter and no Dagster."""
+"""The contracts between the engine and the adapters, and the state that both store."""

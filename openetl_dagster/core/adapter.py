@@ -14,7 +14,7 @@ from openetl_dagster.config.filters import Filter
 from openetl_dagster.config.pipeline import Connector, Mode, Pipeline
 from openetl_dagster.config.problems import KeyPath
 from openetl_dagster.config.vault import CredentialType
-from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.types.errors import invalid_config
 
 if TYPE_CHECKING:
     from openetl_dagster.core.plan import Plan

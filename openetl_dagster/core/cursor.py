@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from openetl_dagster.config.filters import Condition, Filter, Group
 from openetl_dagster.config.timing import Cdc
-from openetl_dagster.core.errors import BadValueError, invalid_config
-from openetl_dagster.core.types import INSTANTS, family, is_number_text, type_name
+from openetl_dagster.types.columns import INSTANTS, family, is_number_text, type_name
+from openetl_dagster.types.errors import BadValueError, invalid_config
 
 # Times are in UTC if they have a zone, and carry no tzinfo.
 Value = int | datetime

@@ -16,31 +16,33 @@ import orjson
 
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.adapter import WILDCARD, ConfigT, Connection
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
-from openetl_dagster.core.metrics import Observer
+from openetl_dagster.core.fingerprints import fingerprint, server_of
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.selection import fingerprint, server_of
-from openetl_dagster.core.source import Ask, Batches, Delta, Query, Source
+from openetl_dagster.core.query import Query
+from openetl_dagster.core.source import Ask, Delta, Source
 from openetl_dagster.core.state import Stored, TableState
-from openetl_dagster.core.types import find_column
-from openetl_dagster.core.upkeep import Verdict, opened_target, state_of
+from openetl_dagster.engine.sync.state import Verdict, opened_target, state_of
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.columns import find_column
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 # A place in a log, as JSON data that means something only to its reader.
-Mark = dict[str, Any]
+LogOffset = dict[str, Any]
 # What a log's reader has open beside the source's own connections.
 LOG_CONNECTIONS = 2
 _TABLE_KEYS = {"table", "index"}
 
 
-class Position(Stored):
+class LogPosition(Stored):
     method: Literal["log"] = "log"
     time: datetime
     # For people.
     place: str
-    mark: Mark
+    mark: LogOffset
 
     @classmethod
-    def of(cls, data: Any) -> "Position | None":
+    def of(cls, data: Any) -> "LogPosition | None":
         """None for the position of another kind of sync."""
         if not (isinstance(data, dict) and data.get("method") == "log"):
             return None
@@ -56,14 +58,14 @@ class RunScope(ExitStack):
 
 
 @dataclass(frozen=True)
-class Follower:
+class LogConsumer:
     """Who reads the log."""
 
     # The same for the tables that one pipeline writes to one target.
     name: str = ""
     run: RunScope | None = None
     # The table's last position, even if a full refresh or a changed pipeline has made it void.
-    last: Position | None = None
+    last: LogPosition | None = None
     observer: Observer = field(default_factory=Observer)
     # Tells apart the targets that have one name, such as two files in one folder. Empty where it is not known.
     target: str = ""
@@ -73,7 +75,7 @@ class Log(ABC):
     """A database's log, as far as it concerns one table."""
 
     def __init__(self, source: "LogSource[Any]", table: str) -> None:
-        self.source, self.table, self.follower = source, table, source.follower
+        self.source, self.table, self.consumer = source, table, source.consumer
         # What `followed_key` gave inside the snapshot.
         self.key: tuple[str, ...] = ()
         # Whether the log cannot stand for what has happened, so that the whole table is compared.
@@ -81,7 +83,7 @@ class Log(ABC):
 
     def reread(self, reason: str) -> None:
         if not self.is_whole:
-            self.follower.observer.info(f'All rows of "{self.table}" are read again, since {reason}.')
+            self.consumer.observer.info(f'All rows of "{self.table}" are read again, since {reason}.')
         self.is_whole = True
 
     def followed_key(self) -> tuple[str, ...]:
@@ -106,11 +108,11 @@ class Log(ABC):
     def table_problems(self) -> Iterator[str]: ...
 
     @abstractmethod
-    def catch_up(self, since: Mark | None, *, dry_run: bool) -> Mark:
+    def catch_up(self, since: LogOffset | None, *, dry_run: bool) -> LogOffset:
         """Fix the source's snapshot, and find what has changed up to it. Later changes all lie after the new mark."""
 
     @abstractmethod
-    def place(self, mark: Mark) -> str: ...
+    def place(self, mark: LogOffset) -> str: ...
 
     @property
     @abstractmethod
@@ -121,7 +123,7 @@ class Log(ABC):
     def deleted(self, query: Query) -> Batches: ...
 
     @abstractmethod
-    def lag(self, mark: Mark) -> int | None:
+    def lag(self, mark: LogOffset) -> int | None:
         """The bytes of log that are yet to be read, if the server tells. Raises if some of them are gone."""
 
     @abstractmethod
@@ -134,7 +136,7 @@ class Log(ABC):
 
     # A server that keeps its log until it is told otherwise has the next two.
 
-    def acknowledge(self, mark: Mark) -> None:
+    def acknowledge(self, mark: LogOffset) -> None:
         return
 
     def release(self) -> None:
@@ -142,7 +144,7 @@ class Log(ABC):
 
 
 class LogSource(Source[ConfigT]):
-    follower = Follower()
+    consumer = LogConsumer()
     keeps_log = False
     # After `follow`.
     log: Log | None = None
@@ -163,7 +165,7 @@ class LogSource(Source[ConfigT]):
         if ask.window:
             # Whatever changes after a backfill is in the log.
             return Delta()
-        log, since, now = self.open_log(ask.table), Position.of(ask.position), datetime.now(UTC)
+        log, since, now = self.open_log(ask.table), LogPosition.of(ask.position), datetime.now(UTC)
         problems = [*log.server_problems(), *log.table_problems()]
         if problems and not ask.dry_run:
             log.protect_source()
@@ -172,7 +174,7 @@ class LogSource(Source[ConfigT]):
         mark = log.catch_up(since.mark if since else None, dry_run=ask.dry_run)
         self.log = log
         return Delta(
-            Position(time=now, place=log.place(mark), mark=mark).model_dump(mode="json"),
+            LogPosition(time=now, place=log.place(mark), mark=mark).model_dump(mode="json"),
             is_whole=log.is_whole,
             prunes=log.is_whole,
             is_empty=not log.is_whole and not log.count,
@@ -202,13 +204,13 @@ def lost(what: str) -> AdapterError:
     )
 
 
-def position_of(state: TableState | None) -> Position | None:
-    return Position.of(state.progress.position) if state and state.progress else None
+def position_of(state: TableState | None) -> LogPosition | None:
+    return LogPosition.of(state.progress.position) if state and state.progress else None
 
 
-def follower_of(
+def consumer_of(
     plan: Plan, target: Connection[Any], state: TableState | None, observer: Observer, run: RunScope | None = None
-) -> Follower:
+) -> LogConsumer:
     server = server_of(target.credentials) if target.credentials else target.directory
     name = fingerprint(plan.pipeline.id, plan.target.adapter.id, server, getattr(target.config, "schema_", None))
     overridden = {
@@ -216,45 +218,45 @@ def follower_of(
     }
     # The tables of a pipeline share their log even where overrides send them to different places.
     if overridden - _TABLE_KEYS:
-        return Follower(name, run, position_of(state), observer)
+        return LogConsumer(name, run, position_of(state), observer)
     place = plan.target.config.place(target.directory, "{table}", "upload")
-    return Follower(name, run, position_of(state), observer, fingerprint(place))
+    return LogConsumer(name, run, position_of(state), observer, fingerprint(place))
 
 
 @contextmanager
-def opened_log(plan: Plan, connection: Connection[Any], follower: Follower) -> Iterator[Log]:
+def opened_log(plan: Plan, connection: Connection[Any], consumer: LogConsumer) -> Iterator[Log]:
     with closing(plan.source.adapter.open_source(connection)) as source:
         assert isinstance(source, LogSource)
-        source.follower = follower
+        source.consumer = consumer
         yield source.open_log(plan.source.table)
 
 
-def settle(plan: Plan, connection: Connection[Any], follower: Follower, committed: TableState | None) -> None:
+def settle(plan: Plan, connection: Connection[Any], consumer: LogConsumer, committed: TableState | None) -> None:
     """Tells the source what the target has committed. If that fails, the next sync makes up for it."""
     position = position_of(committed)
-    if not (position or follower.last):
+    if not (position or consumer.last):
         return
     try:
-        with opened_log(plan, connection, follower) as log:
+        with opened_log(plan, connection, consumer) as log:
             if position:
                 log.acknowledge(position.mark)
             else:
                 log.release()
     except AdapterError as error:
-        follower.observer.warning(f"The rows are loaded, but the source still keeps their log. {error.message}")
+        consumer.observer.warning(f"The rows are loaded, but the source still keeps their log. {error.message}")
 
 
-def abandon(plan: Plan, connection: Connection[Any], follower: Follower) -> None:
+def abandon(plan: Plan, connection: Connection[Any], consumer: LogConsumer) -> None:
     """After a failed sync. The next try of a first sync reads the whole table, so it needs no log that is kept now."""
-    if plan.reads_log and follower.last is None:
+    if plan.reads_log and consumer.last is None:
         # What stays is named by `test-connection`, and the sync's own error matters more.
-        with suppress(AdapterError), opened_log(plan, connection, follower) as log:
+        with suppress(AdapterError), opened_log(plan, connection, consumer) as log:
             log.release()
 
 
-def release(plan: Plan, connection: Connection[Any], follower: Follower) -> None:
+def release(plan: Plan, connection: Connection[Any], consumer: LogConsumer) -> None:
     try:
-        with opened_log(plan, connection, follower) as log:
+        with opened_log(plan, connection, consumer) as log:
             log.release()
     except AdapterError as error:
         message = f"{plan.label} is reset, but the source may still keep its log. {error.message} Then reset it again."
@@ -265,8 +267,8 @@ def check_readiness(plans: list[Plan], vault: Vault) -> None:
     """Names all that is missing on the source of these tables."""
     problems: list[str] = []
     for plan in plans:
-        follower = follower_of(plan, plan.target.connection(vault), None, Observer())
-        with opened_log(plan, plan.source.connection(vault), follower) as log:
+        consumer = consumer_of(plan, plan.target.connection(vault), None, Observer())
+        with opened_log(plan, plan.source.connection(vault), consumer) as log:
             problems += log.server_problems()
             try:
                 problems += log.table_problems() if WILDCARD not in log.table else ()
@@ -278,10 +280,10 @@ def check_readiness(plans: list[Plan], vault: Vault) -> None:
 def check_lag(plan: Plan, source: Connection[Any], target: Connection[Any], observer: Observer) -> Verdict | None:
     """None before the first sync."""
     with opened_target(plan, target, observer) as opened:
-        follower = follower_of(plan, target, state_of(plan, opened), observer)
-    if (position := follower.last) is None:
+        consumer = consumer_of(plan, target, state_of(plan, opened), observer)
+    if (position := consumer.last) is None:
         return None
-    with opened_log(plan, source, follower) as log:
+    with opened_log(plan, source, consumer) as log:
         try:
             size = log.lag(position.mark)
         except AdapterError as error:

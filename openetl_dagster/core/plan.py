@@ -8,8 +8,8 @@ from typing import Any, Generic, TypeVar
 from openetl_dagster.config.pipeline import Connector, Pipeline, SourceConnector, TargetConnector
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.adapter import Adapter, AdapterConfig, Connection, Endpoint
-from openetl_dagster.core.python import UserCode
 from openetl_dagster.core.steps import StepSpec
+from openetl_dagster.runtime.user_code.functions import UserCode
 
 ConnectorT = TypeVar("ConnectorT", bound=Connector, covariant=True)
 

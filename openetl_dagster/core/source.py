@@ -1,7 +1,7 @@
 """The contract of a source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -9,30 +9,20 @@ from typing import TYPE_CHECKING, Any, Generic, Self
 
 import pyarrow as pa
 
-from openetl_dagster.config.filters import Filter, SortKey
+from openetl_dagster.config.filters import Filter
 from openetl_dagster.core.adapter import ConfigT, Connection
-from openetl_dagster.core.errors import AdapterError, invalid_config
+from openetl_dagster.core.query import Part, Query, RawRows
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.errors import AdapterError, invalid_config
 
 if TYPE_CHECKING:
-    from openetl_dagster.core.windows import Window
-
-# Says which file a row came from, where rows have nothing else to tell them apart by.
-ORIGIN = "_openetl_file"
-Batches = Generator[pa.RecordBatch, None, None]
+    from openetl_dagster.core.partitions import Window
 
 
 @dataclass(frozen=True)
-class Shape:
+class TableSchema:
     schema: pa.Schema
     primary_key: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Part:
-    """A slice of a table. Both texts mean something only to the source."""
-
-    id: str
-    stamp: str
 
 
 @dataclass(frozen=True)
@@ -85,28 +75,6 @@ class Delta:
     failure: AdapterError | None = None
 
 
-@dataclass(frozen=True)
-class Query:
-    """Column names are spelled as in the table's shape."""
-
-    table: str
-    fields: tuple[str, ...]
-    filter: Filter | None = None
-    sort: tuple[SortKey, ...] = ()
-    limit: int | None = None
-    batch_size: int = 65536
-    part: Part | None = None
-
-
-@dataclass(frozen=True)
-class RawRows:
-    """Rows in a database's own wire format, which a target of the same kind can take undecoded."""
-
-    format: str
-    # Gives blocks of bytes, each with its number of rows.
-    blocks: Callable[[], Iterator[tuple[bytes | bytearray, int]]]
-
-
 class Source(ABC, Generic[ConfigT]):
     """Connects when made, and disconnects in `close`. Raises only AdapterError."""
 
@@ -138,7 +106,7 @@ class Source(ABC, Generic[ConfigT]):
         """What a wildcard can match."""
 
     @abstractmethod
-    def describe(self, table: str) -> Shape:
+    def describe(self, table: str) -> TableSchema:
         """Columns and key."""
 
     def find(self, table: str) -> None:
@@ -149,7 +117,7 @@ class Source(ABC, Generic[ConfigT]):
         """Guess no type for these columns, so that their values keep their spelling. Called before `describe`."""
         return
 
-    def snapshot(self, query: Query) -> Shape:
+    def snapshot(self, query: Query) -> TableSchema:
         """Fix the moment that all later reads see, where the source can. They give exactly this shape's types."""
         return self.describe(query.table)
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 STATE_VERSION = 1
 # Tables, columns and files that start like this are ours.

@@ -12,12 +12,13 @@ import pyarrow as pa
 from openetl_dagster.config.filters import Filter, conditions, rename_fields
 from openetl_dagster.config.pipeline import Mode
 from openetl_dagster.core.adapter import ConfigT, Connection
-from openetl_dagster.core.errors import invalid_config
-from openetl_dagster.core.refusals import Refuse
-from openetl_dagster.core.source import Query, RawRows, Source
+from openetl_dagster.core.partitions import Partitioning
+from openetl_dagster.core.query import Query, RawRows
+from openetl_dagster.core.source import Source
 from openetl_dagster.core.state import DELETED_AT, VALID_FROM, VALID_TO, TableState
-from openetl_dagster.core.types import INSTANTS, family, is_number_text, native_of
-from openetl_dagster.core.windows import Layout
+from openetl_dagster.types.bad_rows import RejectRows
+from openetl_dagster.types.columns import INSTANTS, family, is_number_text, native_of
+from openetl_dagster.types.errors import invalid_config
 
 STAMP = pa.timestamp("us", "UTC")
 
@@ -66,7 +67,7 @@ class Load:
     version: str | None = None
     # Whether a staged row also goes over a newer one in the table.
     overrules: bool = False
-    # With the next two no row is deleted: it gets `stamp` in `end_column`. See `Staging.keeps_old_rows`.
+    # With the next two no row is deleted: it gets `stamp` in `end_column`. See `Stage.keeps_old_rows`.
     # A changed row ends in that way too, and its new version is added.
     history: bool = False
     # A row that has ended and is staged again starts afresh.
@@ -84,7 +85,7 @@ class Load:
     identity: tuple[str, ...] = ()
     # Only this many of the table's newest rows are looked at for that. A target that cannot tell them looks at all.
     newest: int | None = None
-    layout: Layout | None = None
+    layout: Partitioning | None = None
     # Whether a pipeline created the table. Only then may its types change.
     owned: bool = True
     may_delete: bool = True
@@ -96,7 +97,7 @@ class Load:
     # Whether several connections may write the stage.
     parallel: bool = False
     # Takes rows that the target cannot store, in the columns of `schema`. With none, such a row stops the load.
-    refuse: Refuse | None = field(default=None, compare=False)
+    refuse: RejectRows | None = field(default=None, compare=False)
     # Called last in `publish`. It adds none without `refuse`.
     # Gives all rejects that the table is to have, by id, or None to leave them as they are.
     rejects: Callable[[], Mapping[str, str] | None] = field(default=lambda: None, compare=False)
@@ -177,7 +178,7 @@ class Checksums:
     suspects: Filter | None
 
 
-class Staging(ABC):
+class Stage(ABC):
     """Nothing shows before `publish`. Closing the target first discards all but the saved parts."""
 
     # Whether it heeds the load's `history` and `soft_delete`.
@@ -256,7 +257,7 @@ class Target(ABC, Generic[ConfigT]):
     def status(self, table: str) -> TableStatus: ...
 
     @abstractmethod
-    def begin(self, load: Load) -> Staging: ...
+    def begin(self, load: Load) -> Stage: ...
 
     @abstractmethod
     def save_states(self, table: str, states: dict[str, TableState]) -> None:

@@ -11,7 +11,6 @@ import polars as pl
 
 from openetl_dagster.config.base import Model
 from openetl_dagster.config.problems import ConfigError, KeyPath, suggest
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.core.steps import Transform
 from openetl_dagster.flows import foreign, reshaping
 from openetl_dagster.flows.model import Aggregate, Bind, Filter, Flow, Fold, PythonOperation, Sort, Unfold, Union
@@ -20,6 +19,7 @@ from openetl_dagster.transforms.formulas import Formulas, RowError, reason_of, r
 from openetl_dagster.transforms.lambdas import LambdaError
 from openetl_dagster.transforms.operations import Application, RowOperation
 from openetl_dagster.transforms.polars_types import column, polars_type, type_label
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 Types = Mapping[str, str]
 # Takes what a flow calls an input. Gives its name and declared types, or raises `invalid_config`.

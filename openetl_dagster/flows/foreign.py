@@ -8,17 +8,17 @@ from pathlib import Path
 import polars as pl
 import pyarrow as pa
 
-from openetl_dagster.core.casting import conform
-from openetl_dagster.core.errors import AdapterError, invalid_config
-from openetl_dagster.core.frames import from_frame, to_polars
-from openetl_dagster.core.python import UserCode
 from openetl_dagster.core.steps import Applied, Transform
 from openetl_dagster.flows.model import PythonOperation
 from openetl_dagster.flows.streaming import opaque
 from openetl_dagster.flows.table import Table
+from openetl_dagster.runtime.user_code.functions import UserCode
 from openetl_dagster.transforms.formulas import RowError
 from openetl_dagster.transforms.polars_types import arrow_schema
 from openetl_dagster.transforms.python import PythonStep
+from openetl_dagster.types.casting import conform
+from openetl_dagster.types.errors import AdapterError, invalid_config
+from openetl_dagster.types.frames import from_frame, to_polars
 
 
 def transform(table: Table, options: Transform, label: str, reads: Callable[..., object]) -> Table:

@@ -12,25 +12,29 @@ from openetl_dagster.config.columns import plain_type
 from openetl_dagster.config.steps import MaskEntry
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.adapter import WILDCARD, Connection
-from openetl_dagster.core.casting import cast_batch
-from openetl_dagster.core.chain import Chain, NoRowsError
-from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode
-from openetl_dagster.core.events import Events
-from openetl_dagster.core.feed import Feed
-from openetl_dagster.core.locks import lock_files
-from openetl_dagster.core.metrics import Metrics, Observer
+from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.policy import Policy
-from openetl_dagster.core.pool import SOURCE_CONNECTIONS, within_caps
-from openetl_dagster.core.reading import read
-from openetl_dagster.core.selection import fingerprint, wanted_query
-from openetl_dagster.core.source import Ask, Batches, Query, Source
+from openetl_dagster.core.query import Query
+from openetl_dagster.core.source import Ask, Source
 from openetl_dagster.core.target import Target
-from openetl_dagster.core.types import find_column, has_special_times, require_column, select_fields
-from openetl_dagster.core.upkeep import state_of
+from openetl_dagster.engine.extract.selection import wanted_query
+from openetl_dagster.engine.sync.state import state_of
+from openetl_dagster.engine.transform.chain import Chain, NoRowsError
+from openetl_dagster.engine.transform.feed import Feed
+from openetl_dagster.engine.transform.policy import Policy
 from openetl_dagster.flows.job import Input, Job, NotReadyError
+from openetl_dagster.runtime.connections.pool import SOURCE_CONNECTIONS, within_caps
+from openetl_dagster.runtime.events import Events
+from openetl_dagster.runtime.locks import lock_files
+from openetl_dagster.runtime.metrics import Metrics
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.sql.duckdb.filtering import read
 from openetl_dagster.transforms.masking.matching import find_matches
 from openetl_dagster.transforms.polars_types import arrow_schema
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.casting import cast_batch
+from openetl_dagster.types.columns import find_column, has_special_times, require_column, select_fields
+from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode
 
 
 @dataclass(frozen=True)

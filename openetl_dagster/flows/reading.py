@@ -11,19 +11,19 @@ import polars as pl
 import pyarrow as pa
 
 from openetl_dagster.config.problems import ConfigError
-from openetl_dagster.core.errors import invalid_config
-from openetl_dagster.core.metrics import Observer
-from openetl_dagster.core.names import bare_name
-from openetl_dagster.core.reading import limited
-from openetl_dagster.core.source import Query
+from openetl_dagster.core.query import Query
 from openetl_dagster.flows.adapter import job_of
 from openetl_dagster.flows.engine import Types, Walk
 from openetl_dagster.flows.inputs import Opener
 from openetl_dagster.flows.job import Input, Job
 from openetl_dagster.flows.model import Bind, Flow, Fold, Unfold, Union, by_position
 from openetl_dagster.flows.streaming import Stream
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.sql.duckdb.filtering import limited
 from openetl_dagster.transforms.formulas import exact_value
 from openetl_dagster.transforms.polars_types import arrow_schema, column, polars_type
+from openetl_dagster.types.errors import invalid_config
+from openetl_dagster.types.names import bare_name
 
 
 @dataclass

@@ -12,19 +12,21 @@ import pyarrow.parquet as pq
 
 from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.config.problems import ConfigError
-from openetl_dagster.core.casting import cast_batch
-from openetl_dagster.core.errors import invalid_config
-from openetl_dagster.core.locks import Impatient
-from openetl_dagster.core.metrics import Observer
-from openetl_dagster.core.selection import fingerprint
-from openetl_dagster.core.source import Batches, Query, RawRows, Shape, Source
-from openetl_dagster.core.types import family, select_fields
+from openetl_dagster.core.fingerprints import fingerprint
+from openetl_dagster.core.query import Query, RawRows
+from openetl_dagster.core.source import Source, TableSchema
 from openetl_dagster.flows.adapter import FlowConfig
 from openetl_dagster.flows.inputs import Opener
 from openetl_dagster.flows.job import NotReadyError
 from openetl_dagster.flows.reading import Run, required_flow
 from openetl_dagster.flows.streaming import batches_of
+from openetl_dagster.runtime.locks import Impatient
+from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.transforms.polars_types import arrow_schema, column
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.casting import cast_batch
+from openetl_dagster.types.columns import family, select_fields
+from openetl_dagster.types.errors import invalid_config
 
 # Polars spells these as our readers expect.
 _PLAIN = ("text", "integer", "float", "decimal", "boolean", "date")
@@ -52,8 +54,8 @@ class FlowSource(Source[FlowConfig]):
     def list_tables(self) -> list[str]:
         return [self.config.job.name]
 
-    def describe(self, table: str) -> Shape:
-        return Shape(arrow_schema(self.config.job.types))
+    def describe(self, table: str) -> TableSchema:
+        return TableSchema(arrow_schema(self.config.job.types))
 
     def check(self) -> None:
         for plan in (one.reader for one in self.config.job.reads if one.reader and not one.writer):

@@ -11,9 +11,9 @@ from typing import Any
 import polars as pl
 from polars.io.plugins import register_io_source
 
-from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.source import Batches
 from openetl_dagster.transforms.formulas import RowError
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.errors import AdapterError
 
 
 def opaque(frame: pl.LazyFrame, work: Callable[[pl.DataFrame], pl.DataFrame], schema: pl.Schema) -> pl.LazyFrame:

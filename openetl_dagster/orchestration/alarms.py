@@ -5,14 +5,14 @@ from collections.abc import Mapping
 import dagster as dg
 
 from openetl_dagster.config.pipeline import Pipeline
-from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.listener import RunListener
-from openetl_dagster.core.metrics import Observer
-from openetl_dagster.core.notices import Notices
+from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.selection import fingerprint
+from openetl_dagster.engine.sync.listener import RunListener
 from openetl_dagster.orchestration.assets import dagster_name
 from openetl_dagster.orchestration.runtime import StepObserver
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.runtime.webhooks import Notices
+from openetl_dagster.types.errors import AdapterError
 
 
 def tell_once(

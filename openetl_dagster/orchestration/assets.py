@@ -11,8 +11,8 @@ from typing import Any
 import dagster as dg
 
 from openetl_dagster.config.secrets import redact
+from openetl_dagster.core.partitions import Window
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.windows import Window
 from openetl_dagster.flows.adapter import job_of
 from openetl_dagster.orchestration.checks import check_specs
 from openetl_dagster.orchestration.flows import write_missing_flow

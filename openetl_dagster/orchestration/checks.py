@@ -6,19 +6,19 @@ from pkgutil import resolve_name
 import dagster as dg
 
 from openetl_dagster.config.vault import Vault
-from openetl_dagster.core import upkeep
 from openetl_dagster.core.log import LOG_CONNECTIONS
-from openetl_dagster.core.metrics import Observer
-from openetl_dagster.core.modes import write_mode
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.policy import Policy
-from openetl_dagster.core.pool import SOURCE_CONNECTIONS, within_caps
-from openetl_dagster.core.upkeep import Verdict
+from openetl_dagster.engine.modes import write_mode
+from openetl_dagster.engine.sync import state as upkeep
+from openetl_dagster.engine.sync.state import Verdict
+from openetl_dagster.engine.transform.policy import Policy
 from openetl_dagster.orchestration.connections import connect
+from openetl_dagster.runtime.connections.pool import SOURCE_CONNECTIONS, within_caps
+from openetl_dagster.runtime.observer import Observer
 
 UNIQUE_KEY, FRESHNESS, VALIDATION = "unique_key", "freshness", "validation"
 VERIFY, LOG_LAG = "equals_source", "log_lag"
-_OF_BOTH_SIDES = {VERIFY: "openetl_dagster.core.verify:check_equal", LOG_LAG: "openetl_dagster.core.log:check_lag"}
+_OF_BOTH_SIDES = {VERIFY: "openetl_dagster.engine.verify:check_equal", LOG_LAG: "openetl_dagster.core.log:check_lag"}
 SEVERITY = {
     UNIQUE_KEY: dg.AssetCheckSeverity.ERROR,
     FRESHNESS: dg.AssetCheckSeverity.WARN,

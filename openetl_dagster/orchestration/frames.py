@@ -7,16 +7,16 @@ from typing import Any
 import pyarrow as pa
 
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.casting import cast_batch
-from openetl_dagster.core.errors import invalid_config
-from openetl_dagster.core.frames import to_pandas, to_polars
-from openetl_dagster.core.metrics import Observer
+from openetl_dagster.core.partitions import Partitioning, Window
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.reading import read
-from openetl_dagster.core.source import Query
-from openetl_dagster.core.types import require_column, select_fields
-from openetl_dagster.core.upkeep import opened_target
-from openetl_dagster.core.windows import Layout, Window
+from openetl_dagster.core.query import Query
+from openetl_dagster.engine.sync.state import opened_target
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.sql.duckdb.filtering import read
+from openetl_dagster.types.casting import cast_batch
+from openetl_dagster.types.columns import require_column, select_fields
+from openetl_dagster.types.errors import invalid_config
+from openetl_dagster.types.frames import to_pandas, to_polars
 
 
 def load_frame(
@@ -41,7 +41,7 @@ def _read_table(plan: Plan, connection: Connection[Any], columns: Sequence[str],
     with opened_target(plan, connection, Observer()) as target, closing(target.reader()) as source:
         whole = source.describe(side.table).schema
         fields = tuple(require_column(whole.names, name, "columns") for name in columns) or tuple(whole.names)
-        layout = window and Layout.of(plan.pipeline, whole)
+        layout = window and Partitioning.of(plan.pipeline, whole)
         query = Query(side.table, fields, layout.filter(window, whole) if layout and window else None)
         schema = select_fields(source.snapshot(query).schema, query.fields)
         plain = pa.schema(field.remove_metadata() for field in schema)

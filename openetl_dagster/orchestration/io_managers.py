@@ -10,15 +10,11 @@ import dagster as dg
 from pydantic import Field, PrivateAttr
 
 from openetl_dagster.config.vault import Vault
-from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.log import RunScope
-from openetl_dagster.core.metrics import Metrics
-from openetl_dagster.core.notices import Notices
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.pool import pooling
-from openetl_dagster.core.selection import Request
-from openetl_dagster.core.sync import Result, Sync
-from openetl_dagster.core.upkeep import Verdict
+from openetl_dagster.engine.extract.selection import Request
+from openetl_dagster.engine.sync.run import Result, Sync
+from openetl_dagster.engine.sync.state import Verdict
 from openetl_dagster.orchestration.activity import heartbeat
 from openetl_dagster.orchestration.checks import (
     ERROR_CHECKS,
@@ -34,6 +30,10 @@ from openetl_dagster.orchestration.metadata import result_metadata
 from openetl_dagster.orchestration.partitions import covered_keys, partitions_def, window_of
 from openetl_dagster.orchestration.resources import Extraction
 from openetl_dagster.orchestration.runtime import StepObserver, as_failure, runtime
+from openetl_dagster.runtime.connections.pool import pooling
+from openetl_dagster.runtime.metrics import Metrics
+from openetl_dagster.runtime.webhooks import Notices
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 
 class OpenETLIOManager(dg.ConfigurableIOManager):

@@ -6,8 +6,8 @@ import dagster as dg
 
 from openetl_dagster.config.pipeline import Pipeline
 from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.core.partitions import Window
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.windows import Window
 
 # A run with this tag follows the watermark, whatever partition it names. One without re-reads its partitions.
 SYNC_TAG = "openetl/sync"

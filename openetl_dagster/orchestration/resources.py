@@ -10,9 +10,9 @@ from pydantic import Field, PrivateAttr
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.partitions import Window
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.selection import Request
-from openetl_dagster.core.windows import Window
+from openetl_dagster.engine.extract.selection import Request
 from openetl_dagster.orchestration.activity import has_failed
 from openetl_dagster.orchestration.connections import connect
 from openetl_dagster.orchestration.runtime import as_failure, runtime

@@ -5,8 +5,7 @@ from dagster._core.definitions.job_base import InMemoryJob
 from dagster._core.execution.api import execute_run
 from dagster._core.remote_origin import RegisteredCodeLocationOrigin, RemoteJobOrigin, RemoteRepositoryOrigin
 
-from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.listener import RunListener
+from openetl_dagster.engine.sync.listener import RunListener
 from openetl_dagster.orchestration.activity import PROCESS_TAG, this_process, unfinished_runs
 from openetl_dagster.orchestration.assets import dagster_name
 from openetl_dagster.orchestration.definitions import project_definitions
@@ -17,6 +16,7 @@ from openetl_dagster.orchestration.resources import RunOptions
 from openetl_dagster.orchestration.wildcards import report_dropped
 from openetl_dagster.project.discovery import discover
 from openetl_dagster.project.project import Project
+from openetl_dagster.types.errors import AdapterError
 
 # Where the UI finds a run's job, to execute it again.
 _REPOSITORY = RemoteRepositoryOrigin(RegisteredCodeLocationOrigin(LOCATION_NAME), "__repository__")

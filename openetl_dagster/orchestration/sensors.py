@@ -13,16 +13,12 @@ from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.config.secrets import redact
 from openetl_dagster.config.timing import Sensor
 from openetl_dagster.config.vault import Vault
-from openetl_dagster.core.errors import AdapterError, invalid_config
-from openetl_dagster.core.listener import RunListener
-from openetl_dagster.core.locks import Impatient, InUseError, lock_files
+from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.log import LOG_CONNECTIONS
-from openetl_dagster.core.notices import Notices
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.pool import within_caps
-from openetl_dagster.core.selection import fingerprint
 from openetl_dagster.core.state import Stored
-from openetl_dagster.core.upkeep import Verdict
+from openetl_dagster.engine.sync.listener import RunListener
+from openetl_dagster.engine.sync.state import Verdict
 from openetl_dagster.flows.job import NotReadyError
 from openetl_dagster.orchestration import checks
 from openetl_dagster.orchestration.activity import live_runs
@@ -35,6 +31,10 @@ from openetl_dagster.orchestration.partitions import SYNC_TAG, current_key
 from openetl_dagster.orchestration.runtime import StepObserver, as_failure
 from openetl_dagster.orchestration.wildcards import current_plans
 from openetl_dagster.project.project import Project
+from openetl_dagster.runtime.connections.pool import within_caps
+from openetl_dagster.runtime.locks import Impatient, InUseError, lock_files
+from openetl_dagster.runtime.webhooks import Notices
+from openetl_dagster.types.errors import AdapterError, invalid_config
 
 _LONGEST_PAUSE_SECONDS = 3600
 _PAUSE_AFTER_TERMINATE_SECONDS = 60

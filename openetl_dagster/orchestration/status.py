@@ -7,14 +7,14 @@ import dagster as dg
 
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.config.vault import Vault
-from openetl_dagster.core import upkeep
-from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.locks import Impatient, InUseError
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.pool import pooling
+from openetl_dagster.engine.sync import state as upkeep
 from openetl_dagster.orchestration.activity import unfinished_runs
 from openetl_dagster.orchestration.checks import ERROR_CHECKS
 from openetl_dagster.orchestration.partitions import MAX_MARKED
+from openetl_dagster.runtime.connections.pool import pooling
+from openetl_dagster.runtime.locks import Impatient, InUseError
+from openetl_dagster.types.errors import AdapterError
 
 _ROW_COUNT = "dagster/row_count"
 

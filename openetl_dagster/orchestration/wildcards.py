@@ -15,13 +15,9 @@ import orjson
 
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.config.secrets import redact
-from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.listener import RunListener
-from openetl_dagster.core.locks import Impatient, InUseError
-from openetl_dagster.core.metrics import Observer
-from openetl_dagster.core.notices import Notices
+from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.selection import fingerprint
+from openetl_dagster.engine.sync.listener import RunListener
 from openetl_dagster.orchestration.alarms import tell_once
 from openetl_dagster.orchestration.assets import dagster_name
 from openetl_dagster.orchestration.partitions import SYNC_TAG, current_key
@@ -30,6 +26,10 @@ from openetl_dagster.project import catalog
 from openetl_dagster.project.discovery import list_tables
 from openetl_dagster.project.planning import plans_of
 from openetl_dagster.project.project import Project
+from openetl_dagster.runtime.locks import Impatient, InUseError
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.runtime.webhooks import Notices
+from openetl_dagster.types.errors import AdapterError
 
 UI_URL = "OPENETL_UI_URL"
 # Dagster gives a tick 60 seconds.

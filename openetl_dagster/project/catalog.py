@@ -9,12 +9,12 @@ from pydantic import BaseModel, Field
 
 from openetl_dagster.config.pipeline import SourceConnector
 from openetl_dagster.config.problems import ConfigError
-from openetl_dagster.core.disk import write_atomically
-from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.locks import lock_files
-from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.state import Stored
-from openetl_dagster.core.store import is_shared, open_store
+from openetl_dagster.runtime.disk.atomic import write_atomically
+from openetl_dagster.runtime.locks import lock_files
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.runtime.store import is_shared, open_store
+from openetl_dagster.types.errors import AdapterError
 
 
 class CatalogTable(BaseModel):

@@ -11,13 +11,13 @@ from openetl_dagster.config.pipeline import Connector
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.adapter import Adapter
-from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.locks import lock_files
 from openetl_dagster.core.log import LogSource, check_readiness
-from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.plan import Plan, Side
 from openetl_dagster.project.planning import source_sides, target_side
 from openetl_dagster.project.project import Project
+from openetl_dagster.runtime.locks import lock_files
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.types.errors import AdapterError
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,10 @@ def try_connections(
     vault = Vault(directory, vault_path)
     sides: list[Side[Any]] = []
     logged: list[Plan] = []
-    followers: list[str] = []
+    consumers: list[str] = []
     if config.exists() or not adapter:
         project = Project.load(config, vault_path)
-        followers = [name for name, entry in project.entries.items() if _reads_log(entry)]
+        consumers = [name for name, entry in project.entries.items() if _reads_log(entry)]
         for entry in map(project.entries.__getitem__, project.select(pipelines)):
             target = target_side(entry, "table")
             sides += [source_sides(entry)[0], *([target] if target.connector.credential_id else [])]
@@ -64,7 +64,7 @@ def try_connections(
     trials = []
     for side in distinct.values():
         subject, failure = side.connector.credential_id or side.place, _try(side, vault)
-        warnings = () if failure else _leftovers(side, followers, vault)
+        warnings = () if failure else _leftovers(side, consumers, vault)
         trials.append(Trial(side.adapter.id, subject, failure or _try_log(side, logged, vault), warnings))
     return trials
 
@@ -74,12 +74,12 @@ def _reads_log(entry: PipelineEntry) -> bool:
     return any(cdc and cdc.method == "log" for cdc in settings)
 
 
-def _leftovers(side: Side[Any], followers: list[str], vault: Vault) -> tuple[str, ...]:
+def _leftovers(side: Side[Any], consumers: list[str], vault: Vault) -> tuple[str, ...]:
     """Also where no pipeline reads the log, since the last one that did may have been deleted."""
     if side.adapter.capabilities.log:
         with suppress(AdapterError), closing(side.adapter.open_source(side.connection(vault))) as source:
             assert isinstance(source, LogSource)
-            return tuple(source.leftovers(followers))
+            return tuple(source.leftovers(consumers))
     return ()
 
 

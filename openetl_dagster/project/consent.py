@@ -13,9 +13,9 @@ from openetl_dagster.adapters.api.oauth import Consent, Tokens, ask_consent, exc
 from openetl_dagster.adapters.registry import find_adapter
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.config.vault import Vault
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.store import open_store
 from openetl_dagster.project.project import Project
+from openetl_dagster.runtime.store import open_store
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 _PATIENCE_SECONDS = 600
 

@@ -15,12 +15,12 @@ from openetl_dagster.config.loader import read_pipelines
 from openetl_dagster.config.problems import ConfigError, Problem
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.adapter import WILDCARD, Adapter
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.locks import lock_files
-from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.project import rules
 from openetl_dagster.project.planning import is_pattern, plans_of, source_sides
+from openetl_dagster.runtime.locks import lock_files
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 # All copies are one pipeline, so a copy may replace what an earlier one wrote, and nothing else.
 PIPELINE = "openetl_copy"

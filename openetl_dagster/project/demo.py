@@ -6,9 +6,9 @@ from importlib.resources import files
 from pathlib import Path
 
 from openetl_dagster.config.problems import ConfigError
-from openetl_dagster.core import embedded
-from openetl_dagster.core.locks import lock_files
-from openetl_dagster.core.metrics import Observer
+from openetl_dagster.runtime.locks import lock_files
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.sql.duckdb import embedded
 
 TEMPLATES = files("openetl_dagster.project") / "templates"
 

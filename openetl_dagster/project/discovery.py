@@ -5,18 +5,18 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from openetl_dagster.config.pipeline import SourceConnector
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.locks import lock_files
-from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.plan import Side
-from openetl_dagster.core.pool import within_caps
-from openetl_dagster.core.retry import retrying
 from openetl_dagster.core.source import Source
-from openetl_dagster.core.types import INSTANTS, family, type_name
 from openetl_dagster.project import catalog
 from openetl_dagster.project.catalog import CatalogTable
 from openetl_dagster.project.planning import is_pattern, plans_of, source_sides
 from openetl_dagster.project.project import Project
+from openetl_dagster.runtime.connections.pool import within_caps
+from openetl_dagster.runtime.locks import lock_files
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.runtime.retry import retrying
+from openetl_dagster.types.columns import INSTANTS, family, type_name
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 
 def discover(project: Project, pipeline_id: str, observer: Observer, *, columns: bool) -> dict[str, CatalogTable]:

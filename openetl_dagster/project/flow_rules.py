@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping
 
 from openetl_dagster.config.problems import ConfigError, Problem
-from openetl_dagster.core.errors import AdapterError
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.flows.masks import leaks
 from openetl_dagster.flows.model import Flow
 from openetl_dagster.flows.reading import example_test
 from openetl_dagster.project.planning import OutputEntry
+from openetl_dagster.types.errors import AdapterError
 
 Needs = dict[str, list[str]]
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from openetl_dagster.config.problems import KeyPath
-from openetl_dagster.core.modes import keeps_old_rows, write_mode, write_modes
 from openetl_dagster.core.plan import Plan
+from openetl_dagster.engine.modes import keeps_old_rows, write_mode, write_modes
 
 
 def mode_findings(plan: Plan) -> Iterator[tuple[KeyPath, str]]:

@@ -14,8 +14,8 @@ from openetl_dagster.config.loader import PipelineEntry, parse_entry
 from openetl_dagster.config.problems import ConfigError, KeyPath, Problem, suggest
 from openetl_dagster.config.timing import Sensor
 from openetl_dagster.config.vault import Vault
-from openetl_dagster.core.modes import write_mode
 from openetl_dagster.core.plan import Plan
+from openetl_dagster.engine.modes import write_mode
 from openetl_dagster.flows.job import Input, Inputs, Job
 from openetl_dagster.project.planning import OutputEntry, is_pattern, plans_of, source_sides
 

@@ -11,7 +11,6 @@ from openetl_dagster.config.loader import PipelineEntry, read_pipelines
 from openetl_dagster.config.problems import ConfigError, Problem, suggest
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.plan import Plan, Side
-from openetl_dagster.core.store import is_shared
 from openetl_dagster.flows.job import Job
 from openetl_dagster.project import rules
 from openetl_dagster.project.catalog import Catalog, CatalogSource, CatalogTable, source_fingerprint
@@ -19,6 +18,7 @@ from openetl_dagster.project.cluster_rules import cluster_errors, cluster_warnin
 from openetl_dagster.project.outputs import Outputs
 from openetl_dagster.project.planning import OutputEntry, is_pattern, plans_of, source_sides, target_side
 from openetl_dagster.project.steps import function_problems
+from openetl_dagster.runtime.store import is_shared
 
 ConfigInput = str | os.PathLike[str] | Mapping[str, Any]
 PathInput = str | os.PathLike[str] | None

@@ -14,7 +14,7 @@ Table = tuple[list[str], list[list[str]]]
 
 def describe_adapter(adapter: Adapter) -> dict[str, Any]:
     names = ("id", "name", "type", "category", "image", "actions", "aliases", "credential_type", "extra")
-    from openetl_dagster.core.modes import write_modes
+    from openetl_dagster.engine.modes import write_modes
 
     return {
         **{name: getattr(adapter, name) for name in names},

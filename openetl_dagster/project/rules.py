@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from openetl_dagster.config.problems import KeyPath
-from openetl_dagster.core.modes import write_mode
 from openetl_dagster.core.plan import Plan
+from openetl_dagster.engine.modes import write_mode
 from openetl_dagster.project.mode_rules import mode_findings
 
 Finding = tuple[KeyPath, str]

@@ -9,11 +9,12 @@ import pyarrow as pa
 from openetl_dagster.adapters.api import ApiConfig
 from openetl_dagster.config.pipeline import SourceConnector
 from openetl_dagster.core.plan import Plan, Side
-from openetl_dagster.core.selection import wanted_query
-from openetl_dagster.core.source import Ask, Query, Shape, Source
-from openetl_dagster.core.types import INSTANTS, family, select_fields
+from openetl_dagster.core.query import Query
+from openetl_dagster.core.source import Ask, Source, TableSchema
+from openetl_dagster.engine.extract.selection import wanted_query
 from openetl_dagster.serving.offer import Offer
 from openetl_dagster.serving.values import json_schema
+from openetl_dagster.types.columns import INSTANTS, family, select_fields
 
 _SAMPLED_ROWS = 100
 _CHANGE_TIME = re.compile(r"(last|date)?_?(updated?|modified|changed|edited)_?(at|on|date|time|ts)?", re.IGNORECASE)
@@ -53,7 +54,7 @@ def describe_stream(offer: Offer, name: str, side: Side[SourceConnector]) -> dic
     return {key: value for key, value in stream.items() if value is not None}
 
 
-def _with_sampled_fields(source: Source[Any], config: ApiConfig, table: str, declared: Shape) -> Shape:
+def _with_sampled_fields(source: Source[Any], config: ApiConfig, table: str, declared: TableSchema) -> TableSchema:
     """Airbyte drops the fields that a catalog lacks, and an endpoint declares only its main ones."""
     source.follow(Ask(table))
     found, download = source.describe(table), config.download(table)
@@ -64,7 +65,7 @@ def _with_sampled_fields(source: Source[Any], config: ApiConfig, table: str, dec
         field.with_type(pa.float64()) if family(field.type) == "integer" and field.name not in certain else field
         for field in found.schema
     ]
-    return Shape(pa.schema(fields), key)
+    return TableSchema(pa.schema(fields), key)
 
 
 def cursors_of(plan: Plan, source: Source[Any], schema: pa.Schema | None) -> Cursors | None:

@@ -17,12 +17,12 @@ from openetl_dagster.config.document import Document
 from openetl_dagster.config.problems import ConfigError, suggest
 from openetl_dagster.config.secrets import redact
 from openetl_dagster.core.adapter import WILDCARD, Adapter
-from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.serving.catalog import describe_stream
 from openetl_dagster.serving.offer import Offer
 from openetl_dagster.serving.output import Output, StreamOutput, explain
 from openetl_dagster.serving.reading import StreamRead
 from openetl_dagster.serving.spec import specification
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 
 class _Named(BaseModel):

@@ -17,11 +17,11 @@ from openetl_dagster.config.problems import ConfigError, suggest
 from openetl_dagster.config.secrets import remember
 from openetl_dagster.config.timing import Cdc
 from openetl_dagster.core.adapter import WILDCARD, Adapter, AdapterConfig, Connection
-from openetl_dagster.core.errors import invalid_config
-from openetl_dagster.core.metrics import Observer
 from openetl_dagster.core.plan import Plan, Side
 from openetl_dagster.core.source import Source
+from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.serving.spec import credential_models, keys_of, options_model
+from openetl_dagster.types.errors import invalid_config
 
 PIPELINE = "airbyte"
 

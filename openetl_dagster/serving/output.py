@@ -6,9 +6,9 @@ from typing import Any, BinaryIO
 
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.config.secrets import redact
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.metrics import Observer
-from openetl_dagster.core.records import dumps
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.records import dumps
 
 _USERS_FAULT = (ErrorCode.INVALID_CONFIG, ErrorCode.AUTHENTICATION_FAILED, ErrorCode.NOT_FOUND)
 

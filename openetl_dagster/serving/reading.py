@@ -10,20 +10,22 @@ import pyarrow as pa
 from openetl_dagster.config.filters import Condition, SortKey, all_of
 from openetl_dagster.config.pipeline import SourceConnector
 from openetl_dagster.core.cursor import Cursor
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
-from openetl_dagster.core.following import follow_rows
 from openetl_dagster.core.plan import Plan, Side
-from openetl_dagster.core.reading import read, row_mask
-from openetl_dagster.core.selection import Request, Selection, select_rows
-from openetl_dagster.core.source import ORIGIN, Batches, Query, Source
+from openetl_dagster.core.query import ORIGIN, Query
+from openetl_dagster.core.source import Source
 from openetl_dagster.core.state import Progress, TableState
 from openetl_dagster.core.target import TableStatus
-from openetl_dagster.core.text import to_text
+from openetl_dagster.engine.extract.progress import follow_rows
+from openetl_dagster.engine.extract.selection import Request, Selection, select_rows
 from openetl_dagster.serving.catalog import cursors_of
 from openetl_dagster.serving.offer import PIPELINE, Offer
 from openetl_dagster.serving.output import StreamOutput
 from openetl_dagster.serving.states import Bookmark, Repeats, read_state
 from openetl_dagster.serving.values import json_objects
+from openetl_dagster.sql.duckdb.filtering import read, row_mask
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.text import to_text
 
 _BATCH_ROWS = 8192
 

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.adapters.connectors.columns import TYPE_HINT
-from openetl_dagster.core.text import to_json, to_text
-from openetl_dagster.core.types import family, is_number_text, storage, with_values
+from openetl_dagster.types.columns import family, is_number_text, storage, with_values
+from openetl_dagster.types.text import to_json, to_text
 
 _ANY_JSON = ["object", "array", "string", "number", "boolean"]
 _SAID_BY_THE_PROTOCOL = ("text", "integer", "float", "boolean", "date", "time", "timestamp", "timestamptz", "binary")

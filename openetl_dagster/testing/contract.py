@@ -7,12 +7,12 @@ import pytest
 # So that a failing case shows its values, as one in a test file does.
 pytest.register_assert_rewrite(*(f"{__package__}.{name}" for name in ("source_cases", "target_cases", "value_cases")))
 
-from openetl_dagster.core.types import Family  # noqa: E402
 from openetl_dagster.testing.merge.cases import MergeCases  # noqa: E402
 from openetl_dagster.testing.rig import Rig, Store  # noqa: E402
 from openetl_dagster.testing.source_cases import SourceCases  # noqa: E402
 from openetl_dagster.testing.target_cases import TargetCases  # noqa: E402
 from openetl_dagster.testing.value_cases import ValueCases  # noqa: E402
+from openetl_dagster.types.columns import Family  # noqa: E402
 
 
 class AdapterContract(ValueCases, SourceCases, TargetCases, MergeCases):

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from openetl_dagster.core.frames import from_frame, is_frame
-from openetl_dagster.core.python import to_rows
+from openetl_dagster.runtime.user_code.functions import to_rows
+from openetl_dagster.types.frames import from_frame, is_frame
 
 Row = Mapping[str, Any]
 

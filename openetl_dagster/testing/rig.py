@@ -18,19 +18,20 @@ import pytest
 from openetl_dagster.adapters.registry import find_adapter
 from openetl_dagster.config.pipeline import Mode
 from openetl_dagster.core.adapter import Action
-from openetl_dagster.core.casting import cast_exact
-from openetl_dagster.core.locks import wait_for
-from openetl_dagster.core.metrics import Observer
+from openetl_dagster.core.partitions import Window
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.selection import Request
-from openetl_dagster.core.source import Query, Source
-from openetl_dagster.core.sync import Result, Sync
+from openetl_dagster.core.query import Query
+from openetl_dagster.core.source import Source
 from openetl_dagster.core.target import Target
-from openetl_dagster.core.text import to_json, to_text
-from openetl_dagster.core.types import Family, family
-from openetl_dagster.core.upkeep import opened_target
-from openetl_dagster.core.windows import Window
+from openetl_dagster.engine.extract.selection import Request
+from openetl_dagster.engine.sync.run import Result, Sync
+from openetl_dagster.engine.sync.state import opened_target
 from openetl_dagster.project.project import Project
+from openetl_dagster.runtime.locks import wait_for
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.types.casting import cast_exact
+from openetl_dagster.types.columns import Family, family
+from openetl_dagster.types.text import to_json, to_text
 
 Connector = dict[str, Any]
 PIPELINE = "contract"

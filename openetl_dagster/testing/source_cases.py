@@ -7,9 +7,9 @@ from typing import Any
 import pyarrow as pa
 import pytest
 
-from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.state import BOOKKEEPING
 from openetl_dagster.testing.rig import Rig, merging, people
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 T1, T2, T3 = (datetime(2026, 1, day, 10, 0, 0, 600000) for day in (1, 3, 5))
 PEOPLE = pa.table(

@@ -8,14 +8,14 @@ import pyarrow as pa
 import pytest
 
 from openetl_dagster.config.pipeline import Mode
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.metrics import Observer
-from openetl_dagster.core.selection import Request
+from openetl_dagster.core.partitions import Window
 from openetl_dagster.core.state import TableState
 from openetl_dagster.core.target import Load
-from openetl_dagster.core.text import to_text
-from openetl_dagster.core.windows import Window
+from openetl_dagster.engine.extract.selection import Request
+from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.testing.rig import PIPELINE, Connector, Rig, merging, people
+from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.text import to_text
 
 T1, T2, T3 = (datetime(2026, 1, day, 10, 0, 0, 600000) for day in (1, 2, 3))
 OLD, NEW = [(1, "Ada"), (2, "Bo")], [(2, "Bob"), (3, None), (4, "Di"), (5, "Ed"), (6, "Flo")]

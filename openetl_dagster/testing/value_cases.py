@@ -9,8 +9,8 @@ import pyarrow as pa
 import pytest
 
 from openetl_dagster.config.problems import ConfigError
-from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.testing.rig import Rig, people
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 ORDINARY = {
     "words": pa.array(["Zoë 名前 🙂", 'it\'s "quoted", twice; -- %s ? \\', "two\nlines"]),

@@ -10,12 +10,7 @@ from pydantic import Field, model_validator
 
 from openetl_dagster.config.problems import suggest
 from openetl_dagster.config.type_names import TypeName
-from openetl_dagster.core.casting import cast_rows
-from openetl_dagster.core.errors import invalid_config
-from openetl_dagster.core.records import loads
 from openetl_dagster.core.steps import Rows, Step
-from openetl_dagster.core.text import to_text
-from openetl_dagster.core.types import INSTANTS, family, is_infinite, named_type, storage
 from openetl_dagster.transforms.columns import (
     NO_TEXT,
     ColumnTransform,
@@ -28,6 +23,11 @@ from openetl_dagster.transforms.columns import (
     write_column,
 )
 from openetl_dagster.transforms.numbers import NUMBERS, numerals, parse_numerals
+from openetl_dagster.types.casting import cast_rows
+from openetl_dagster.types.columns import INSTANTS, family, is_infinite, named_type, storage
+from openetl_dagster.types.errors import invalid_config
+from openetl_dagster.types.records import loads
+from openetl_dagster.types.text import to_text
 
 _ISO_START = r"^(\d{4}-\d\d-\d\d|-?infinity)"
 _OFFSET = r":\d\d(\.\d+)?(Z|[-+]\d\d(:?\d\d)?)$"

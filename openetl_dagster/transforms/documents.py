@@ -6,11 +6,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from openetl_dagster.core.casting import cast_exact
-from openetl_dagster.core.errors import BadValueError, invalid_config
-from openetl_dagster.core.records import dumps, loads, to_column
-from openetl_dagster.core.spool import Spool
-from openetl_dagster.core.types import family, storage
+from openetl_dagster.runtime.disk.spool import Spool
+from openetl_dagster.types.casting import cast_exact
+from openetl_dagster.types.columns import family, storage
+from openetl_dagster.types.errors import BadValueError, invalid_config
+from openetl_dagster.types.records import dumps, loads, to_column
 
 MAX_KEYS = 2000
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 import polars as pl
 import pyarrow as pa
 
-from openetl_dagster.core.errors import BadValueError, invalid_config
-from openetl_dagster.core.frames import to_polars
 from openetl_dagster.core.steps import Failure, Step
 from openetl_dagster.transforms.columns import Computed, failures, find_field, write_column
 from openetl_dagster.transforms.formulas import Formulas
 from openetl_dagster.transforms.lambdas import bind_lambda
 from openetl_dagster.transforms.polars_types import to_arrow
+from openetl_dagster.types.errors import BadValueError, invalid_config
+from openetl_dagster.types.frames import to_polars
 
 # Gives the values, and for each kind of failure its rows, its column and its reason.
 Evaluate = Callable[[pl.DataFrame], tuple[pl.Series, list[tuple[pl.Series, str, str]]]]

@@ -11,7 +11,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.config.columns import POSITIVE, plain_type
-from openetl_dagster.core.errors import AdapterError, invalid_config
 from openetl_dagster.transforms.cast import Cast
 from openetl_dagster.transforms.polars_types import (
     MAX_DIGITS,
@@ -22,6 +21,7 @@ from openetl_dagster.transforms.polars_types import (
     type_label,
     type_of,
 )
+from openetl_dagster.types.errors import AdapterError, invalid_config
 
 # Takes a result that is null where it failed, the rows that should have one, the column at fault and the reason.
 Check = Callable[[pl.Expr, pl.Expr, str, str], pl.Expr]

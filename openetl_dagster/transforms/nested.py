@@ -10,13 +10,13 @@ import pyarrow.compute as pc
 from pydantic import Field
 
 from openetl_dagster.config.base import Name
-from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.steps import Applied, Rows, Step, Transform
-from openetl_dagster.core.text import to_text
-from openetl_dagster.core.types import family, type_name
 from openetl_dagster.transforms.columns import find_field, refuse_collisions
 from openetl_dagster.transforms.documents import check_key_count, documents, typed, united_type, united_types
 from openetl_dagster.transforms.paths import Arrays, child, entries
+from openetl_dagster.types.columns import family, type_name
+from openetl_dagster.types.errors import invalid_config
+from openetl_dagster.types.text import to_text
 
 Path = tuple[str, ...]
 _DEEPEST = 100

@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 from pydantic import Field
 
 from openetl_dagster.core.steps import Rows, Step
-from openetl_dagster.core.types import family
 from openetl_dagster.transforms.columns import (
     NO_TEXT,
     ColumnTransform,
@@ -22,6 +21,7 @@ from openetl_dagster.transforms.columns import (
     write_column,
 )
 from openetl_dagster.transforms.patterns import WHITESPACE
+from openetl_dagster.types.columns import family
 
 NUMBERS = ("integer", "float", "decimal")
 _PLAIN = r"^-?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,4})?$"

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.config.problems import suggest
-from openetl_dagster.core.errors import invalid_config
-from openetl_dagster.core.text import to_text
-from openetl_dagster.core.types import family, find_column, storage, type_name, with_values
 from openetl_dagster.transforms.documents import documents, typed, united_type
+from openetl_dagster.types.columns import family, find_column, storage, type_name, with_values
+from openetl_dagster.types.errors import invalid_config
+from openetl_dagster.types.text import to_text
 
 Reach = Callable[[pa.Array], pa.Array]
 # Gives a column's values in all rows, as often as it is called.

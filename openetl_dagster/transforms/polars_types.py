@@ -9,9 +9,9 @@ import polars as pl
 import pyarrow as pa
 
 from openetl_dagster.config.columns import COLUMN_TYPES, plain_type
-from openetl_dagster.core.errors import invalid_config
-from openetl_dagster.core.frames import from_frame
-from openetl_dagster.core.types import named_type
+from openetl_dagster.types.columns import named_type
+from openetl_dagster.types.errors import invalid_config
+from openetl_dagster.types.frames import from_frame
 
 MAX_DIGITS = 38
 

@@ -8,15 +8,15 @@ import pyarrow.compute as pc
 from pydantic import Field
 
 from openetl_dagster.config.base import Function, Model, Names
-from openetl_dagster.core.errors import AdapterError, invalid_config
-from openetl_dagster.core.frames import from_frame, is_frame
-from openetl_dagster.core.python import Form, UserCode, form_of, from_rows, present, to_rows
-from openetl_dagster.core.refusals import bisect, is_about_rows
-from openetl_dagster.core.spool import unite
 from openetl_dagster.core.state import BOOKKEEPING
 from openetl_dagster.core.steps import Applied, Failure, LooseStep
-from openetl_dagster.core.text import to_text
-from openetl_dagster.core.types import require_column
+from openetl_dagster.runtime.disk.spool import unite
+from openetl_dagster.runtime.user_code.functions import Form, UserCode, form_of, from_rows, present, to_rows
+from openetl_dagster.types.bad_rows import bisect, is_about_rows
+from openetl_dagster.types.columns import require_column
+from openetl_dagster.types.errors import AdapterError, invalid_config
+from openetl_dagster.types.frames import from_frame, is_frame
+from openetl_dagster.types.text import to_text
 
 
 class Python(Model):

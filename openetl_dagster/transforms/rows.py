@@ -10,13 +10,13 @@ from pydantic import Field, model_validator
 
 from openetl_dagster.config.base import Names
 from openetl_dagster.config.filters import Filter, Group, conditions, rename_fields
-from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.reading import row_mask
 from openetl_dagster.core.state import BOOKKEEPING
 from openetl_dagster.core.steps import Applied, Rows, Step, Transform
-from openetl_dagster.core.text import to_text
-from openetl_dagster.core.types import INSTANTS, as_integers, family, storage
+from openetl_dagster.sql.duckdb.filtering import row_mask
 from openetl_dagster.transforms.columns import find_field, find_names
+from openetl_dagster.types.columns import INSTANTS, as_integers, family, storage
+from openetl_dagster.types.errors import AdapterError
+from openetl_dagster.types.text import to_text
 
 
 class FilterRows(Group, Transform):
@@ -59,7 +59,7 @@ class Deduplicate(Transform):
         return Step(schema, apply, sequential=True, decides_by=names, unique_by=() if self.within_run else names)
 
     def _judge(self, schema: pa.Schema, names: tuple[str, ...], rows: Rows, verdicts: IO[bytes]) -> None:
-        from openetl_dagster.core import embedded
+        from openetl_dagster.sql.duckdb import embedded
 
         keys = [f"key{number}" for number in range(len(names))]
 

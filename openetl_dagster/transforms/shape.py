@@ -4,12 +4,12 @@ import pyarrow as pa
 from pydantic import Field
 
 from openetl_dagster.config.base import Name, Names
-from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.state import BOOKKEEPING
 from openetl_dagster.core.steps import Applied, Rows, Step, Transform
-from openetl_dagster.core.types import find_column
 from openetl_dagster.transforms.columns import Computed, find_field, find_names, refuse_collisions, write_column
 from openetl_dagster.transforms.paths import follow
+from openetl_dagster.types.columns import find_column
+from openetl_dagster.types.errors import invalid_config
 
 
 class Select(Transform):

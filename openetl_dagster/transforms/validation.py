@@ -15,13 +15,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.config.validation import ColumnRule, Validation, whole
-from openetl_dagster.core.casting import cast_rows
-from openetl_dagster.core.errors import AdapterError, invalid_config
-from openetl_dagster.core.operands import operand
-from openetl_dagster.core.records import exact_number, loads
 from openetl_dagster.core.steps import Applied, Failure, Step
-from openetl_dagster.core.text import to_text
-from openetl_dagster.core.types import (
+from openetl_dagster.types.casting import cast_rows
+from openetl_dagster.types.columns import (
     INSTANTS,
     TICKS_A_DAY,
     as_integers,
@@ -33,6 +29,10 @@ from openetl_dagster.core.types import (
     storage,
     type_name,
 )
+from openetl_dagster.types.errors import AdapterError, invalid_config
+from openetl_dagster.types.operands import operand
+from openetl_dagster.types.records import exact_number, loads
+from openetl_dagster.types.text import to_text
 
 # True for each value that passes. What it gives for NULL does not matter.
 Test = Callable[[pa.Array], pa.Array]

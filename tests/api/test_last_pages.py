@@ -3,7 +3,7 @@
 import pytest
 
 from openetl_dagster.adapters.api import paging
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 from tests.api.test_reading import ALL, CURSOR
 from tests.api.test_shifting_pages import listed
 from tests.support.api import Response

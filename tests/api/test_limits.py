@@ -6,7 +6,7 @@ from email.utils import formatdate
 
 import pytest
 
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 from tests.support.api import Response
 from tests.support.workspace import Workspace, duck
 

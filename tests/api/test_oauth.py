@@ -7,8 +7,8 @@ import pytest
 import requests
 
 from openetl_dagster.adapters.registry import find_adapter
-from openetl_dagster.core.errors import AdapterError
 from openetl_dagster.project.project import Project
+from openetl_dagster.types.errors import AdapterError
 from tests.support.api import Response
 from tests.support.servers import HOST, free_port
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 from tests.api.conftest import KEY
 from tests.support.api import QUICK, FakeApi, Response, route
 from tests.support.docs import example

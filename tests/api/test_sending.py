@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import pytest
 
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 from tests.support.api import QUICK
 from tests.support.servers import wait_until
 from tests.support.workspace import OPENETL, duck

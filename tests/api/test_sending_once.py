@@ -2,7 +2,7 @@
 
 import pytest
 
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 from tests.support.api import QUICK, FakeApi, Response, route
 
 CSV = {"adapter_id": "file", "config": {"path": "in.csv"}}

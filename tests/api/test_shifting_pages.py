@@ -2,7 +2,7 @@
 
 import pytest
 
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 from tests.api.test_reading import ALL, CURSOR
 from tests.saas.using import probe
 from tests.support.api import Response

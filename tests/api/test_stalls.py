@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from openetl_dagster.adapters.api import oauth
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 from tests.support.servers import HOST
 
 HEAD = b"HTTP/1.1 200 OK\r\n"

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from openetl_dagster.core import changes
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.sql.duckdb import changes
+from openetl_dagster.types.errors import AdapterError
 from tests.support.connectors import PEOPLE, error, person, record, saved, scripted, state, status, stream
 from tests.support.workspace import ROOT
 

@@ -14,11 +14,11 @@ from ruamel.yaml import YAML
 
 from openetl_dagster.adapters.registry import all_adapters
 from openetl_dagster.adapters.saas.twitter import ids
-from openetl_dagster.core.records import dumps
 from openetl_dagster.serving.commands import Files, serve
 from openetl_dagster.testing.acceptance import CHECKS, declarations, judge
 from openetl_dagster.testing.acceptance.scenarios import Scenario
 from openetl_dagster.testing.acceptance.subject import ServedSubject, Subject, Transcript
+from openetl_dagster.types.records import dumps
 from tests.saas.fake_google_ads import CUSTOMER, GoogleAds
 from tests.saas.fake_twitter import APP_TOKEN, X
 from tests.support.api import FakeApi, Response, route

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 from tests.support.connectors import SCRIPTED, control, error, person, record, scripted
 from tests.support.flows import make, place, write_flow, write_project
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 from tests.support.connectors import PEOPLE, scripted
 
 SCHEMA = {"type": "SCHEMA", "stream": "people", "schema": {"properties": PEOPLE}, "key_properties": ["id"]}

@@ -6,7 +6,7 @@ from decimal import Decimal
 import pyarrow.parquet as pq
 import pytest
 
-from openetl_dagster.core.metrics import Observer
+from openetl_dagster.runtime.observer import Observer
 from tests.support.connectors import record, saved, scripted, state, stream
 from tests.support.workspace import file
 

@@ -13,10 +13,10 @@ from openetl_dagster.adapters.databases.duckdb import ADAPTER
 from openetl_dagster.adapters.databases.duckdb.endpoints import DuckSource, DuckTarget
 from openetl_dagster.adapters.registry import all_adapters
 from openetl_dagster.core.adapter import Adapter
-from openetl_dagster.core.errors import BadValueError
 from openetl_dagster.testing import AdapterContract, Store
 from openetl_dagster.testing.merge.model import Run, Setup, may_be_half_done
 from openetl_dagster.testing.rig import Rig
+from openetl_dagster.types.errors import BadValueError
 from tests.support.workspace import ROOT
 
 

@@ -4,8 +4,8 @@ from decimal import Decimal
 
 import pytest
 
-from openetl_dagster.core.records import dumps, loads, to_batch
-from openetl_dagster.core.spool import Spool
+from openetl_dagster.runtime.disk.spool import Spool
+from openetl_dagster.types.records import dumps, loads, to_batch
 
 NOON = dt.datetime(2026, 1, 1, 12)
 

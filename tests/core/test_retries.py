@@ -1,11 +1,11 @@
 import pytest
 
 from openetl_dagster import AdapterError, ErrorCode
-from openetl_dagster.adapters.databases.staging import SqlStaging
 from openetl_dagster.adapters.files.source import FileSource
 from openetl_dagster.config.pipeline import ErrorHandling
-from openetl_dagster.core.metrics import Observer
-from openetl_dagster.core.retry import retrying
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.runtime.retry import retrying
+from openetl_dagster.sql.stage import SqlStage
 from tests.support.workspace import file, postgres
 
 
@@ -64,13 +64,13 @@ def test_a_commit_whose_answer_is_lost_is_not_repeated(workspace, source, target
     source.sql("CREATE TABLE t AS SELECT 1 AS id")
     append = {**postgres("target"), "mode": "append"}
     workspace.pipeline(postgres("source", table="t"), append, error_handling={"retry_interval": 1})
-    publish = SqlStaging.publish
+    publish = SqlStage.publish
 
     def publish_unheard(self, state):
         publish(self, state)
         raise AdapterError("connection lost", ErrorCode.CONNECTION_FAILED)
 
-    monkeypatch.setattr(SqlStaging, "publish", publish_unheard)
+    monkeypatch.setattr(SqlStage, "publish", publish_unheard)
     workspace.sync()
     assert target.sql("TABLE t") == [(1,)]
 

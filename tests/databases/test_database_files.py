@@ -34,7 +34,7 @@ CONTENTS = {
 }
 KILLED_AFTER_THE_COMMIT = """
 import os, pathlib, sys
-from openetl_dagster.adapters.databases.staging import SqlStaging
+from openetl_dagster.sql.stage import SqlStaging
 from tests.support.workspace import Workspace
 publish = SqlStaging.publish
 SqlStaging.publish = lambda *arguments: (publish(*arguments), os._exit(9))

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from openetl_dagster.core.metrics import Observer
+from openetl_dagster.runtime.observer import Observer
 from tests.support.servers import postgres_program
 from tests.support.workspace import duck, file, postgres
 
@@ -243,7 +243,7 @@ def test_two_runs_on_one_table_wait_for_each_other(workspace, store):
 
 
 def test_a_large_duckdb_table_keeps_its_key_without_an_index(workspace, source, monkeypatch):
-    monkeypatch.setattr("openetl_dagster.adapters.databases.duckdb.session.INDEXED_UP_TO_ROWS", 2)
+    monkeypatch.setattr("openetl_dagster.sql.duckdb.writer.INDEXED_UP_TO_ROWS", 2)
     source.sql("DROP TABLE t")
     source.sql(
         "CREATE TABLE t (a int, b int, n int, PRIMARY KEY (b, a)); INSERT INTO t VALUES (1,1,0), (1,2,0), (2,1,0)"

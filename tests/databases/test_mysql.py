@@ -16,10 +16,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from openetl_dagster.adapters.databases.mysql.client import Client
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.metrics import Observer
-from openetl_dagster.core.pool import pooling
 from openetl_dagster.project.project import Project
+from openetl_dagster.runtime.connections.pool import pooling
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 from tests.support.mysql import IS_MYSQL, mysql
 from tests.support.servers import HOST, PASSWORD, wait_until
 from tests.support.workspace import OPENETL, ROOT, file

@@ -8,8 +8,8 @@ import pytest
 
 from openetl_dagster.adapters.databases.mysql import client
 from openetl_dagster.adapters.databases.mysql.client import Client
-from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.metrics import Observer
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.types.errors import AdapterError
 from tests.support.mysql import mysql
 from tests.support.proxy import proxy_to, quick_stalls
 from tests.support.servers import PASSWORD, wait_until

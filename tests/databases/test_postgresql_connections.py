@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from openetl_dagster import AdapterError
-from openetl_dagster.core.metrics import Observer
+from openetl_dagster.runtime.observer import Observer
 from tests.support.proxy import proxy_to, quick_stalls
 from tests.support.servers import HOST, PASSWORD, MissingServerError, free_port, required, running, wait_until
 from tests.support.workspace import postgres
@@ -84,7 +84,7 @@ def test_a_retry_takes_over_the_lock_of_its_own_lost_connection(workspace, sourc
 @pytest.mark.parametrize("passthrough", [True, False])
 def test_a_slow_query_is_left_alone_and_outlasts_the_idle_limit(workspace, source, target, monkeypatch, passthrough):
     quick_stalls(monkeypatch)
-    monkeypatch.setattr("openetl_dagster.core.postgres.SHORTEST_IDLE_SECONDS", 1)
+    monkeypatch.setattr("openetl_dagster.runtime.connections.postgres.SHORTEST_IDLE_SECONDS", 1)
     for database in (source, target):
         database.sql(f"ALTER DATABASE {database.name} SET idle_in_transaction_session_timeout = 100")
     configure(workspace, postgres("source", table="t", custom_query="SELECT 1 AS id FROM pg_sleep(1.3)"), passthrough)
@@ -102,7 +102,7 @@ def test_a_slow_network_is_left_alone(workspace, source, target, proxy, monkeypa
 
 
 def test_the_server_ends_the_snapshot_of_a_run_that_went_silent(workspace, source, target, proxy, monkeypatch):
-    monkeypatch.setattr("openetl_dagster.core.postgres.SHORTEST_IDLE_SECONDS", 0.5, raising=False)
+    monkeypatch.setattr("openetl_dagster.runtime.connections.postgres.SHORTEST_IDLE_SECONDS", 0.5, raising=False)
     source.sql(f"ALTER DATABASE {source.name} SET idle_in_transaction_session_timeout = 100")
     configure(workspace, passthrough=False)
     held = []
@@ -121,7 +121,7 @@ def test_the_server_ends_the_snapshot_of_a_run_that_went_silent(workspace, sourc
 
 
 def test_the_wait_for_a_live_run_is_named_and_bounded_and_leaves_it_alone(workspace, source, target, monkeypatch):
-    monkeypatch.setattr("openetl_dagster.core.locks.LONGEST_WAIT_SECONDS", 0.2)
+    monkeypatch.setattr("openetl_dagster.runtime.locks.LONGEST_WAIT_SECONDS", 0.2)
     source.sql("CREATE TABLE t AS SELECT 1 AS id")
     configure(workspace)
     with target.connect() as other:

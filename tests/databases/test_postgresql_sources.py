@@ -210,7 +210,7 @@ def test_as_text_must_name_a_column(workspace, source):
 
 @pytest.fixture
 def no_wait_for_writers(monkeypatch):
-    monkeypatch.setattr("openetl_dagster.core.incremental._WAIT_FOR_WRITERS_SECONDS", 0)
+    monkeypatch.setattr("openetl_dagster.adapters.strategies.watermark._WAIT_FOR_WRITERS_SECONDS", 0)
 
 
 def test_a_late_commit_of_another_user_that_had_not_written_yet_arrives(workspace, source, target, no_wait_for_writers):

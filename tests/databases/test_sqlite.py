@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.metrics import Observer
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.types.errors import AdapterError
 from tests.support.workspace import ROOT, file
 
 NOON = datetime(2026, 3, 1, 12)

@@ -9,14 +9,14 @@ import sys
 from pathlib import Path
 from pkgutil import resolve_name
 
-from openetl_dagster.adapters.documents.staging import DocumentStaging
+from openetl_dagster.adapters.documents.staging import DocumentStage
 from openetl_dagster.adapters.registry import find_adapter
 from tests.support.workspace import Workspace
 
 for adapter in map(find_adapter, ("file", "mongodb", "elasticsearch")):
     resolve_name(adapter.source), resolve_name(adapter.target)
 resolve_name("pandas")
-apply = DocumentStaging._apply
+apply = DocumentStage._apply
 
 
 def half(self, table, actions):
@@ -25,7 +25,7 @@ def half(self, table, actions):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-DocumentStaging._apply = half
+DocumentStage._apply = half
 for line in sys.stdin:
     if not (child := os.fork()):
         workspace = Workspace(Path(line.rstrip("\n")))

@@ -14,8 +14,8 @@ import pytest
 import requests
 
 from openetl_dagster.adapters.documents.elasticsearch import client
-from openetl_dagster.core.errors import AdapterError
 from openetl_dagster.testing.rig import Rig, Store
+from openetl_dagster.types.errors import AdapterError
 from tests.support.servers import HOST
 from tests.support.workspace import ROOT, file
 

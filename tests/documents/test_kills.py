@@ -12,8 +12,8 @@ import pytest
 
 from openetl_dagster.adapters.documents import lease
 from openetl_dagster.adapters.documents.merge import Merge
-from openetl_dagster.core.errors import AdapterError
 from openetl_dagster.testing.rig import Rig, Store, merging, people
+from openetl_dagster.types.errors import AdapterError
 from tests.support.mongodb import credential, mongo
 from tests.support.workspace import ROOT, file
 

@@ -11,8 +11,8 @@ from bson import Binary, DatetimeMS, Decimal128, Int64, ObjectId, Regex, Timesta
 
 from openetl_dagster.adapters.documents.mongodb import client
 from openetl_dagster.adapters.documents.mongodb.store import MongoStore
-from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.testing.rig import Rig, Store
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 from tests.support.mongodb import credential, mongo
 from tests.support.proxy import proxy_to
 from tests.support.servers import HOST, PASSWORD, free_port

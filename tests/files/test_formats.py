@@ -20,10 +20,10 @@ from openetl_dagster.adapters.files.readers import read_known
 from openetl_dagster.adapters.files.readers.csv import decoding
 from openetl_dagster.adapters.files.source import FileSource
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.casting import cast_batch
-from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.source import Query
-from openetl_dagster.core.text import to_text
+from openetl_dagster.core.query import Query
+from openetl_dagster.types.casting import cast_batch
+from openetl_dagster.types.errors import AdapterError
+from openetl_dagster.types.text import to_text
 from tests.support.workspace import file
 
 # With no time in it, so that the ids of the tests are the same in every worker.

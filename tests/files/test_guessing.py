@@ -7,7 +7,7 @@ from datetime import datetime
 import openpyxl
 import pytest
 
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 from tests.support.workspace import duck, file
 
 BY_SKU = {"upsert": {"keys": ["sku"]}}

@@ -5,7 +5,7 @@ import io
 import openpyxl
 import pytest
 
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 from tests.support.workspace import file
 
 

@@ -24,9 +24,9 @@ from openetl_dagster.adapters.files.readers import read_known
 from openetl_dagster.adapters.files.readers.csv import decoding, layout
 from openetl_dagster.adapters.files.source import FileSource
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.source import Query
-from openetl_dagster.core.text import to_text
+from openetl_dagster.core.query import Query
+from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.text import to_text
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.adapters.files.readers import read_known
 from openetl_dagster.adapters.files.source import FileSource
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.source import Query
+from openetl_dagster.core.query import Query
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 
 @pytest.fixture

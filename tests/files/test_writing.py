@@ -11,8 +11,8 @@ import pytest
 from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.adapters.files.source import FileSource
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.source import Query
+from openetl_dagster.core.query import Query
+from openetl_dagster.types.errors import AdapterError
 from tests.support.workspace import file
 
 DAILY = {"partitions": {"every": "daily", "start": "2026-03-01", "column": "day"}}

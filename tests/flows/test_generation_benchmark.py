@@ -4,8 +4,8 @@ import pytest
 
 from benchmarks.generation import NO_FLOW, RIGHT, WRONG, judge
 from benchmarks.generation_tasks import TASKS, step
-from openetl_dagster.core.metrics import Observer
 from openetl_dagster.flows.generation.settings import read_settings
+from openetl_dagster.runtime.observer import Observer
 from tests.support import model as scripted
 
 model, no_hosted_model = scripted.model, scripted.no_hosted_model

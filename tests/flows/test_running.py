@@ -11,7 +11,7 @@ import polars as pl
 import pytest
 
 from openetl_dagster import build_definitions, validate_pipeline
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 from tests.support.flows import make, op, place, write_flow, write_project
 from tests.support.workspace import ROOT, duck
 

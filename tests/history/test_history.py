@@ -9,10 +9,10 @@ import pytest
 
 from openetl_dagster.adapters.databases.duckdb.endpoints import DuckSource
 from openetl_dagster.adapters.documents.merge import Merge
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.core.partitions import Window
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.source import Delta
-from openetl_dagster.core.windows import Window
+from openetl_dagster.types.errors import AdapterError
 from tests.support.api import FakeApi, route
 from tests.support.mongodb import mongo
 from tests.support.targets import SOURCE, stored_rows, targets

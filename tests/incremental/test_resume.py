@@ -2,7 +2,7 @@
 
 import pytest
 
-from openetl_dagster.core.metrics import Observer
+from openetl_dagster.runtime.observer import Observer
 from tests.support.workspace import duck, file, postgres
 
 ROWS = 20000

@@ -2,8 +2,8 @@ from contextlib import closing, nullcontext
 
 import pytest
 
-from openetl_dagster.core.pool import pooling
 from openetl_dagster.project.project import Project
+from openetl_dagster.runtime.connections.pool import pooling
 
 
 @pytest.fixture(autouse=True)

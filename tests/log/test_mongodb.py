@@ -10,7 +10,7 @@ from pymongo.collection import Collection
 from pymongo.errors import OperationFailure
 
 from openetl_dagster.adapters.documents.mongodb.streams import WatchedStore
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 from tests.support.mongodb import credential, mongo
 from tests.support.servers import PASSWORD, wait_until
 

@@ -6,7 +6,7 @@ import pytest
 
 from openetl_dagster.adapters.databases.mysql.log import tables
 from openetl_dagster.adapters.databases.mysql.log.reader import MySqlLog
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 from tests.support.mysql import IS_MYSQL, mysql
 from tests.support.servers import PASSWORD, wait_until
 

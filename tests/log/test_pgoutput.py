@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from openetl_dagster.adapters.databases.postgresql.log.decoding import Pass, visibility
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 
 TABLE = 2**31 + 5
 UNCHANGED = object()

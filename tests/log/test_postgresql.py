@@ -13,13 +13,13 @@ from openetl_dagster import build_definitions
 from openetl_dagster.adapters.databases.postgresql.log import sensor
 from openetl_dagster.adapters.databases.postgresql.log.reader import PostgresLog
 from openetl_dagster.adapters.databases.postgresql.log.slot import Slot
-from openetl_dagster.core.errors import AdapterError
 from openetl_dagster.core.log import RunScope
-from openetl_dagster.core.metrics import Observer
-from openetl_dagster.core.selection import Request
-from openetl_dagster.core.sync import Sync
+from openetl_dagster.engine.extract.selection import Request
+from openetl_dagster.engine.sync.run import Sync
 from openetl_dagster.project.connections import try_connections
 from openetl_dagster.project.project import Project
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.types.errors import AdapterError
 from tests.orchestration.test_automation import Daemon
 from tests.support.servers import PASSWORD, postgres_server, wait_until
 from tests.support.workspace import Workspace, duck, postgres

@@ -12,7 +12,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 from tests.support.servers import HOST, PASSWORD, Postgres, conda_program, required, running, wait_until
 from tests.support.workspace import postgres
 

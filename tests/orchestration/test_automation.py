@@ -10,7 +10,7 @@ import pytest
 
 from openetl_dagster import build_definitions
 from openetl_dagster.config.timing import Schedule
-from openetl_dagster.core.store import open_store
+from openetl_dagster.runtime.store import open_store
 from tests.support.servers import wait_until
 from tests.support.workspace import duck, file, postgres
 
@@ -213,7 +213,7 @@ def test_discover_waits_for_room_under_max_connections(workspace, source, monkey
     workspace.pipeline(TABLE)
     with closing(open_store(workspace.folder)) as store, ExitStack() as held:
         assert store.try_lock("connections/source/0", held)
-        monkeypatch.setattr("openetl_dagster.core.locks.time.sleep", lambda _: held.close())
+        monkeypatch.setattr("openetl_dagster.runtime.locks.time.sleep", lambda _: held.close())
         outcome = workspace.cli("discover")
     assert outcome.status == 0 and "the connections of source" in outcome.stderr
 

@@ -8,8 +8,8 @@ from dagster._core.definitions.job_base import InMemoryJob
 from dagster._core.execution.api import execute_run
 
 from openetl_dagster import build_definitions
-from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.metrics import Observer
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.types.errors import AdapterError
 from tests.support.mysql import mysql
 from tests.support.servers import postgres_server, required, wait_until
 from tests.support.workspace import Workspace, duck, postgres

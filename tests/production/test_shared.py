@@ -10,9 +10,9 @@ from urllib.parse import quote
 import boto3
 import pytest
 
-from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.store import open_store
 from openetl_dagster.project.project import Project
+from openetl_dagster.runtime.store import open_store
+from openetl_dagster.types.errors import AdapterError
 from tests.api.conftest import KEY, Shop
 from tests.support.api import QUICK
 from tests.support.s3 import KEY_ID, SECRET

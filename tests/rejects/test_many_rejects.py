@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from openetl_dagster.core import reject_storage
+from openetl_dagster.core.staging import reject_storage
 from tests.support.targets import SOURCE, stored_rows, targets
 
 

@@ -12,7 +12,7 @@ from botocore.httpsession import URLLib3Session
 from dagster_aws.s3 import S3Resource
 
 from openetl_dagster import build_definitions
-from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 from tests.support.s3 import KEY_ID, SECRET
 from tests.support.servers import HOST
 from tests.support.workspace import ROOT, duck, file

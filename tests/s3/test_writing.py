@@ -13,10 +13,10 @@ import pytest
 from botocore.exceptions import ClientError, EndpointConnectionError
 
 from openetl_dagster.adapters.s3 import lease
-from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.metrics import Observer
-from openetl_dagster.core.upkeep import opened_target
+from openetl_dagster.engine.sync.state import opened_target
 from openetl_dagster.project.project import Project
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.types.errors import AdapterError
 from tests.support.servers import wait_until
 from tests.support.workspace import OPENETL, Workspace, duck, file
 

@@ -3,7 +3,7 @@ from decimal import Decimal
 
 import pytest
 
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 from tests.saas.fake_chartmogul import KEY, ChartMogul
 from tests.saas.using import api_key, connector, examples, probe, refusal_of, window
 from tests.support.api import QUICK, Response

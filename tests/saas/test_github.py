@@ -3,8 +3,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from openetl_dagster.adapters.api.pace import Pace
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.adapters.api.pace import RateLimiter
+from openetl_dagster.types.errors import AdapterError
 from tests.saas.fake_github import SPEC, START, TOKEN, GitHub, at, commit, issue, now, refusal, shaped, stamped
 from tests.saas.using import CDC, api_key, connector, examples, probe, refusal_of, where, window
 from tests.support.api import QUICK, Request, Response
@@ -93,7 +93,7 @@ def test_faults_in_the_middle_of_paging_lose_no_row(workspace, github, read, col
 
 def test_a_secondary_limit_that_names_no_wait_gets_a_minute(workspace, github, read, monkeypatch):
     waits = []
-    monkeypatch.setattr(Pace, "sleep", lambda self, seconds: waits.append(seconds))
+    monkeypatch.setattr(RateLimiter, "sleep", lambda self, seconds: waits.append(seconds))
     read("user_profile")
     github.fault(refusal(403, "You have exceeded a secondary rate limit."))
     assert workspace.sync().metrics.loaded_count == 1

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 from tests.saas.fake_gmail import SPEC, Gmail, part, refusal
 from tests.saas.using import CDC, DELETES, connector, examples, probe, refusal_of, where, window
 from tests.support.api import QUICK, Request, Response

@@ -6,7 +6,7 @@ import pytest
 from openetl_dagster.adapters.saas.google_ads.columns import column_type
 from openetl_dagster.adapters.saas.google_ads.gaql import Gaql, condition, split_conditions
 from openetl_dagster.config.filters import Condition
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 from tests.saas.fake_google_ads import CUSTOMER, MANAGER, SPEC, GoogleAds, Query, campaign, day
 from tests.saas.using import CDC, connector, examples, probe, refusal_of, where, window
 from tests.support.api import QUICK

@@ -3,9 +3,9 @@ from decimal import Decimal
 
 import pytest
 
-from openetl_dagster.adapters.api.pace import Pace
+from openetl_dagster.adapters.api.pace import RateLimiter
 from openetl_dagster.adapters.saas.hubspot import ADAPTER
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 from tests.saas.fake_hubspot import KEY, START, HubSpot, error
 from tests.saas.using import Using, api_key, probe
 from tests.support.api import Response
@@ -169,7 +169,7 @@ def test_errors_name_their_cause(hub, use):
 
 def test_a_used_up_allowance_holds_back_the_next_request(hub, use, monkeypatch):
     pauses = []
-    monkeypatch.setattr(Pace, "pause", lambda pace, call, seconds: pauses.append(seconds))
+    monkeypatch.setattr(RateLimiter, "pause", lambda pace, call, seconds: pauses.append(seconds))
     headers = {"X-HubSpot-RateLimit-Remaining": 0, "X-HubSpot-RateLimit-Interval-Milliseconds": 10_000}
     hub.fault(Response(200, {"results": []}, headers), after=1)
     use.sync("contacts")

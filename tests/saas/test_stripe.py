@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import requests
 
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 from tests.saas.fake_stripe import DAY, KEY, MARCH, SPEC, Stripe, failure
 from tests.saas.using import SKIP, api_key, connector, examples, probe, refusal_of
 from tests.support import localstripe

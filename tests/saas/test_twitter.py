@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from openetl_dagster.adapters.saas.twitter import ids
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 from tests.saas.fake_twitter import APP_TOKEN, X, problem
 from tests.saas.using import Using, api_key, probe, window
 from tests.support.api import Response

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from openetl_dagster.adapters.api import source
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 from tests.saas.fake_xero import DAY, MARCH, OTHER, ROOT, SPEC, TENANT, Xero, stamp
 from tests.saas.using import SKIP, connector, examples, probe, refusal_of, where, window
 from tests.support.api import QUICK, Request, Response

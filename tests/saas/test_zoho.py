@@ -4,7 +4,7 @@ from decimal import Decimal
 import pytest
 
 from openetl_dagster.adapters.saas.zoho import ADAPTER, ZohoConfig, source
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 from tests.saas.fake_zoho import START, Zoho, error
 from tests.saas.using import DELETES, Using, probe, window
 from tests.support.api import Response

@@ -3,9 +3,9 @@
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
-from openetl_dagster.core.metrics import Observer
-from openetl_dagster.core.windows import Window
+from openetl_dagster.core.partitions import Window
 from openetl_dagster.project.project import Project
+from openetl_dagster.runtime.observer import Observer
 from tests.support.api import QUICK
 from tests.support.docs import example
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from openetl_dagster import build_definitions
-from openetl_dagster.core.rejects import unpack
+from openetl_dagster.engine.rejects.quarantine import unpack
 from tests.support.servers import PASSWORD
 from tests.support.workspace import file, postgres
 

@@ -15,7 +15,7 @@ from functools import cached_property
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlencode, urlsplit
 
-from openetl_dagster.core.records import dumps
+from openetl_dagster.types.records import dumps
 from tests.support.servers import HOST
 
 # Pipeline keys that make waits short.

@@ -95,4 +95,4 @@ def proxy_to(server_port):
 
 def quick_stalls(monkeypatch, seconds=0.6):
     """Makes a stall take this long to notice."""
-    monkeypatch.setattr("openetl_dagster.core.stalls.STALL_SECONDS", seconds)
+    monkeypatch.setattr("openetl_dagster.runtime.connections.stalls.STALL_SECONDS", seconds)

@@ -16,7 +16,7 @@ import yaml
 from jsonschema.exceptions import best_match
 from openapi_schema_validator import OAS30ReadValidator, OAS30WriteValidator
 
-from openetl_dagster.core.records import dumps
+from openetl_dagster.types.records import dumps
 from tests.support.servers import missing
 from tests.support.workspace import ROOT
 

@@ -5,10 +5,10 @@ from contextlib import closing
 import pyarrow as pa
 import pytest
 
-from openetl_dagster.core.metrics import Observer
-from openetl_dagster.core.source import Query
-from openetl_dagster.core.upkeep import opened_target
+from openetl_dagster.core.query import Query
+from openetl_dagster.engine.sync.state import opened_target
 from openetl_dagster.project.project import Project
+from openetl_dagster.runtime.observer import Observer
 from tests.support.mongodb import credential, mongo
 from tests.support.mysql import mysql
 from tests.support.workspace import duck, file, postgres

@@ -12,10 +12,10 @@ from unittest import mock
 import duckdb
 
 from openetl_dagster.cli.main import main
-from openetl_dagster.core.metrics import Observer
-from openetl_dagster.core.selection import Request
-from openetl_dagster.core.sync import Sync
+from openetl_dagster.engine.extract.selection import Request
+from openetl_dagster.engine.sync.run import Sync
 from openetl_dagster.project.project import Project
+from openetl_dagster.runtime.observer import Observer
 
 ROOT = Path(__file__).parents[2]
 OPENETL = str(Path(sys.executable).with_name("openetl"))

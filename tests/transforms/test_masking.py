@@ -20,9 +20,9 @@ from typer.testing import CliRunner
 from openetl_dagster.cli.decrypt import decrypt
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.config.secrets import redact
-from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.types import Native, column
 from openetl_dagster.transforms.masking import MASKS, bind_masks, fakes
+from openetl_dagster.types.columns import Native, column
+from openetl_dagster.types.errors import AdapterError
 
 KEY = "k3y-of-the-mask-tests"
 OPTIONS = {"hash": {"key": KEY}, "redact": {}, "partial": {}, "fake": {"key": KEY}, "encrypt": {"key": KEY}}

@@ -13,11 +13,11 @@ import pyarrow as pa
 import pytest
 from ruamel.yaml import YAML
 
-from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.records import to_batch
-from openetl_dagster.core.types import Native, column, family
 from openetl_dagster.transforms import patterns
 from openetl_dagster.transforms.registry import TRANSFORMS, find_transform
+from openetl_dagster.types.columns import Native, column, family
+from openetl_dagster.types.errors import AdapterError
+from openetl_dagster.types.records import to_batch
 
 PAGE = (Path(__file__).parents[2] / "docs" / "transformations.md").read_text("utf-8")
 EXAMPLES = [YAML(typ="safe").load(text) for text in re.findall(r"```yaml example\n(.*?)```", PAGE, re.DOTALL)]

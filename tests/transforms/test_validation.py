@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from openetl_dagster.config.validation import Validation
-from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.types import Native, column, infinity
 from openetl_dagster.transforms.validation import bind_validation
+from openetl_dagster.types.columns import Native, column, infinity
+from openetl_dagster.types.errors import AdapterError
 
 ID = uuid.UUID(int=7)
 NOON = datetime(2026, 3, 1, 12)

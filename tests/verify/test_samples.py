@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from openetl_dagster.core.metrics import Observer
-from openetl_dagster.core.selection import Request
-from openetl_dagster.core.sync import Sync
+from openetl_dagster.engine.extract.selection import Request
+from openetl_dagster.engine.sync.run import Sync
 from openetl_dagster.project.project import Project
+from openetl_dagster.runtime.observer import Observer
 from tests.support.workspace import duck, postgres
 
 

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from openetl_dagster.core.verify.tally import Tally
+from openetl_dagster.engine.verify.checksums import RowChecksums
 from tests.support.mysql import mysql
 from tests.support.targets import SOURCE, stored_rows, targets
 from tests.support.workspace import duck, file, postgres
@@ -115,8 +115,10 @@ def test_within_one_engine_only_rows_near_a_difference_are_read(workspace, reque
     sql(f"INSERT INTO a VALUES {rows}")
     workspace.pipeline(connector("a"), connector("b"))
     workspace.sync()
-    read, add = [], Tally.add
-    monkeypatch.setattr(Tally, "add", lambda self, side, batch: (read.append(len(batch)), add(self, side, batch)))
+    read, add = [], RowChecksums.add
+    monkeypatch.setattr(
+        RowChecksums, "add", lambda self, side, batch: (read.append(len(batch)), add(self, side, batch))
+    )
     assert verified(workspace)[1]["equal_count"] == 100 and not read
     # Each would pass for equal under a loose collation, a sum of values, or a hash with no sign.
     sql("UPDATE b SET word = 'V1' WHERE code = 'k1'; UPDATE b SET amount = -amount WHERE code = 'k50'")

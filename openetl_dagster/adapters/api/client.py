@@ -15,14 +15,14 @@ from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_exp
 from openetl_dagster.adapters.api.config import ApiConfig
 from openetl_dagster.adapters.api.credentials import Login, OAuthClient
 from openetl_dagster.adapters.api.messages import ABSENT, Call, Reply
-from openetl_dagster.adapters.api.pace import LONGEST_WAIT_SECONDS, Pace, quota_wait, retry_after
+from openetl_dagster.adapters.api.pace import LONGEST_WAIT_SECONDS, RateLimiter, quota_wait, retry_after
 from openetl_dagster.adapters.api.transport import NotSentError, Transport, is_same_site, resolve, without_params
 from openetl_dagster.config import secrets
 from openetl_dagster.config.pipeline import ErrorHandling, RateLimiting
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.prefetch import map_ahead
-from openetl_dagster.core.store import open_store
+from openetl_dagster.runtime.store import open_store
+from openetl_dagster.runtime.threads import map_ahead
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 ApiConfigT = TypeVar("ApiConfigT", bound=ApiConfig)
 T = TypeVar("T")
@@ -57,7 +57,7 @@ class Client(Generic[ApiConfigT]):
         self._policy = pipeline.error_handling if pipeline else ErrorHandling(max_retries=0)
         self.store = resources.enter_context(closing(open_store(connection.directory)))
         name = f"{urlsplit(self.config.root).netloc}/{credential_id}"
-        self.pace = Pace(self.store, name, self._limits, service.rates, service.concurrency)
+        self.pace = RateLimiter(self.store, name, self._limits, service.rates, service.concurrency)
         self._transport = resources.enter_context(
             closing(Transport(connection.timeout.total_seconds(), self.pace.concurrency))
         )

@@ -7,7 +7,7 @@ from email.utils import parsedate_to_datetime
 from functools import cached_property
 from typing import Any, Self
 
-from openetl_dagster.core.records import loads
+from openetl_dagster.types.records import loads
 
 # What `dig` gives for a path that is not there, which is not the same as null.
 ABSENT: Any = object()

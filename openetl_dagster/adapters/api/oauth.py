@@ -17,10 +17,10 @@ from openetl_dagster.adapters.api.credentials import OAuthClient
 from openetl_dagster.adapters.api.service import OAuth
 from openetl_dagster.adapters.api.transport import NotSentError, within
 from openetl_dagster.config import secrets
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
-from openetl_dagster.core.selection import fingerprint
+from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.state import Stored
-from openetl_dagster.core.store import Store
+from openetl_dagster.runtime.store.base import Store
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 _SPACE = "tokens"
 # A token that ends sooner than this is not worth sending.

@@ -7,15 +7,15 @@ from contextlib import contextmanager
 
 from openetl_dagster.adapters.api.messages import Call, Reply, http_time
 from openetl_dagster.config.pipeline import RateLimiting
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.store import Store
+from openetl_dagster.runtime.store.base import Store
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 # Above GitHub's hourly limit, and below the daily ones.
 LONGEST_WAIT_SECONDS = 65 * 60
 _QUOTA_HEADERS = ("X-RateLimit", "X-Rate-Limit", "RateLimit")
 
 
-class Pace:
+class RateLimiter:
     def __init__(
         self, store: Store, name: str, limits: RateLimiting, rates: Mapping[str, float], concurrency: int
     ) -> None:

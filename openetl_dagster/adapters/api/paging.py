@@ -10,7 +10,7 @@ from openetl_dagster.adapters.api.client import Client
 from openetl_dagster.adapters.api.messages import ABSENT, Call, Reply, dig
 from openetl_dagster.adapters.api.service import Paging
 from openetl_dagster.adapters.api.transport import resolve
-from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 Record = dict[str, Any]
 _DEFAULT_SIZE = 100

@@ -7,9 +7,9 @@ from typing import Any
 import pyarrow as pa
 
 from openetl_dagster.adapters.api.paging import Record
-from openetl_dagster.core.records import loads
-from openetl_dagster.core.text import to_json
-from openetl_dagster.core.types import family
+from openetl_dagster.types.columns import family
+from openetl_dagster.types.records import loads
+from openetl_dagster.types.text import to_json
 
 _TIME = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(?:\.0+|(\.\d+?)0*)?(Z|[+-]\d\d:\d\d)?")
 

@@ -11,17 +11,17 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.api.client import UnknownOutcomeError
 from openetl_dagster.adapters.api.config import variables
-from openetl_dagster.adapters.api.ledger import Copies, Request, digest
 from openetl_dagster.adapters.api.paging import Record
 from openetl_dagster.adapters.api.rows import as_sent, json_rows, spelling, without_values
-from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode, invalid_config
-from openetl_dagster.core.prefetch import map_ahead
-from openetl_dagster.core.records import dumps, loads
-from openetl_dagster.core.source import ORIGIN
-from openetl_dagster.core.spool import Spool
+from openetl_dagster.adapters.api.sent_rows import Copies, Request, digest
+from openetl_dagster.core.query import ORIGIN
 from openetl_dagster.core.state import BOOKKEEPING, TableState
-from openetl_dagster.core.target import Load, Outcome, Staging
-from openetl_dagster.core.types import encode_schema, require_column
+from openetl_dagster.core.target import Load, Outcome, Stage
+from openetl_dagster.runtime.disk.spool import Spool
+from openetl_dagster.runtime.threads import map_ahead
+from openetl_dagster.types.columns import encode_schema, require_column
+from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode, invalid_config
+from openetl_dagster.types.records import dumps, loads
 
 if TYPE_CHECKING:
     from openetl_dagster.adapters.api.target import ApiTarget
@@ -39,7 +39,7 @@ class _Item:
     origin: pa.RecordBatch | None = None
 
 
-class Sending(Staging):
+class Sending(Stage):
     def __init__(self, target: "ApiTarget[Any]", load: Load) -> None:
         self._target, self._upload, self._load = target, target.upload, load
         self._ledger, self._spool, self._copies = target.ledger(load.table), Spool(), Copies()

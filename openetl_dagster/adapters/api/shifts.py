@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl, urlsplit
 from openetl_dagster.adapters.api.messages import Reply
 from openetl_dagster.adapters.api.paging import Page, Pages
 from openetl_dagster.adapters.api.service import Paging
-from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 _POSITION = re.compile(r"p|page(no|num|number|index|offset)?|offset|skip|start(at|index|position)?")
 _CURSOR = re.compile(r"after|before|cursor|token")

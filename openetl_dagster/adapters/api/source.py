@@ -12,9 +12,9 @@ from typing import Any
 
 from openetl_dagster.adapters.api.client import ApiConfigT, HttpError, open_client
 from openetl_dagster.adapters.api.config import fill_path, fill_values, variables_in
-from openetl_dagster.adapters.api.ledger import Copies, digest
 from openetl_dagster.adapters.api.messages import ABSENT, Call, Reply, dig
 from openetl_dagster.adapters.api.paging import Pages, Record, number_at, paginate, records_at
+from openetl_dagster.adapters.api.sent_rows import Copies, digest
 from openetl_dagster.adapters.api.service import Download, Parent
 from openetl_dagster.adapters.api.shifts import rechecked
 from openetl_dagster.adapters.api.spans import Records, Span, bound_params, read_span
@@ -23,10 +23,12 @@ from openetl_dagster.adapters.api.watermarks import Counts, Position, next_water
 from openetl_dagster.config.filters import Filter
 from openetl_dagster.config.pipeline import SourceConnector
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
-from openetl_dagster.core.records import dumps
-from openetl_dagster.core.source import Ask, Batches, Delta, Query, Shape, Source
-from openetl_dagster.core.types import require_column
+from openetl_dagster.core.query import Query
+from openetl_dagster.core.source import Ask, Delta, Source, TableSchema
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.columns import require_column
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.records import dumps
 
 _PROBED_PAGES = 50
 
@@ -150,7 +152,7 @@ class ApiSource(Source[ApiConfigT]):
     def find(self, table: str) -> None:
         return
 
-    def describe(self, table: str) -> Shape:
+    def describe(self, table: str) -> TableSchema:
         if self._table is not None:
             return self._shape(self._table, self._download)
         download = self.download(table)
@@ -307,11 +309,11 @@ class ApiSource(Source[ApiConfigT]):
         with closing(self.pages(Fetch(download, limit=1))) as pages:
             return next(pages, [])
 
-    def _shape(self, table: RecordTable, download: Download) -> Shape:
+    def _shape(self, table: RecordTable, download: Download) -> TableSchema:
         schema = table.schema
         if not len(table) and not set(download.key) <= set(schema.names):
-            return Shape(schema)
-        return Shape(schema, tuple(require_column(schema.names, name, "config.key") for name in download.key))
+            return TableSchema(schema)
+        return TableSchema(schema, tuple(require_column(schema.names, name, "config.key") for name in download.key))
 
 
 def _with_parent(row: Record, parent: Mapping[str, Any]) -> Record:

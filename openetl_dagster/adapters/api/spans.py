@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from openetl_dagster.adapters.api.service import Bounds
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 Records = Generator[list[Any], None, None]
 # A whole number, or a time with a zone.

@@ -8,14 +8,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.core.casting import cast_exact, cast_rows
-from openetl_dagster.core.changes import DELETED, ChangeSet
-from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode
-from openetl_dagster.core.records import CHUNK_BYTES, CHUNK_ROWS, chunks, size_of, to_batch
-from openetl_dagster.core.refusals import bisect
-from openetl_dagster.core.source import Batches
-from openetl_dagster.core.text import to_json
-from openetl_dagster.core.types import INSTANTS, family, named_type
+from openetl_dagster.sql.duckdb.changes import DELETED, ChangeSet
+from openetl_dagster.types.bad_rows import bisect
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.casting import cast_exact, cast_rows
+from openetl_dagster.types.columns import INSTANTS, family, named_type
+from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode
+from openetl_dagster.types.records import CHUNK_BYTES, CHUNK_ROWS, chunks, size_of, to_batch
+from openetl_dagster.types.text import to_json
 
 MAX_COLUMNS = 16384
 _BATCH_VALUES = 2**18

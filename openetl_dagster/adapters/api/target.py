@@ -7,17 +7,19 @@ from typing import Any
 
 from openetl_dagster.adapters.api.client import ApiConfigT, Client, open_client
 from openetl_dagster.adapters.api.config import PathValueError, fill_path, variables
-from openetl_dagster.adapters.api.ledger import Ledger
 from openetl_dagster.adapters.api.messages import Call, Reply, nest
 from openetl_dagster.adapters.api.paging import Record
 from openetl_dagster.adapters.api.sending import Sending
+from openetl_dagster.adapters.api.sent_rows import SentRows
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import BadValueError, invalid_config
-from openetl_dagster.core.selection import fingerprint
-from openetl_dagster.core.source import Batches, Query, Shape, Source
+from openetl_dagster.core.fingerprints import fingerprint
+from openetl_dagster.core.query import Query
+from openetl_dagster.core.source import Source, TableSchema
 from openetl_dagster.core.state import TableState
-from openetl_dagster.core.target import Load, Staging, TableStatus, Target
-from openetl_dagster.core.types import decode_schema
+from openetl_dagster.core.target import Load, Stage, TableStatus, Target
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.columns import decode_schema
+from openetl_dagster.types.errors import BadValueError, invalid_config
 
 
 class ApiTarget(Target[ApiConfigT]):
@@ -65,12 +67,12 @@ class ApiTarget(Target[ApiConfigT]):
         except PathValueError as error:
             raise BadValueError(error.name, "has no value that can stand in a URL.") from None
 
-    def ledger(self, table: str) -> Ledger:
+    def ledger(self, table: str) -> SentRows:
         pipeline, connector, values = self.connection.pipeline, self.connection.connector, self.config.values()
         place = [values.get(name) for name in variables(self.upload.path)]
         credential, where = connector and connector.credential_id, (self.upload.id, place, self.destination())
         name = fingerprint([pipeline and pipeline.id, table, credential], *where)
-        return Ledger(self.client.store, name, fingerprint(credential, *where))
+        return SentRows(self.client.store, name, fingerprint(credential, *where))
 
     def check(self, table: str) -> None:
         if self.config.service.ping:
@@ -86,7 +88,7 @@ class ApiTarget(Target[ApiConfigT]):
         state = self.ledger(table).book.state
         return TableStatus(state is not None, {state.pipeline: state} if state else {})
 
-    def begin(self, load: Load) -> Staging:
+    def begin(self, load: Load) -> Stage:
         return self.resources.enter_context(closing(Sending(self, load)))
 
     def save_states(self, table: str, states: dict[str, TableState]) -> None:
@@ -116,8 +118,8 @@ class _SentColumns(Source[Any]):
     def list_tables(self) -> list[str]:
         return []
 
-    def describe(self, table: str) -> Shape:
-        return Shape(decode_schema(self._target.ledger(table).book.columns))
+    def describe(self, table: str) -> TableSchema:
+        return TableSchema(decode_schema(self._target.ledger(table).book.columns))
 
     def read(self, query: Query) -> Batches:
         raise invalid_config("Rows that were sent to an API cannot be read back.")

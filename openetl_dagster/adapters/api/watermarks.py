@@ -14,11 +14,11 @@ from openetl_dagster.adapters.api.spans import Mark, Span
 from openetl_dagster.adapters.api.table import RecordTable
 from openetl_dagster.config.timing import Cdc
 from openetl_dagster.core.cursor import Cursor, Value
-from openetl_dagster.core.errors import invalid_config
-from openetl_dagster.core.records import dumps
 from openetl_dagster.core.state import Stored
-from openetl_dagster.core.text import to_text
-from openetl_dagster.core.types import family, require_column
+from openetl_dagster.types.columns import family, require_column
+from openetl_dagster.types.errors import invalid_config
+from openetl_dagster.types.records import dumps
+from openetl_dagster.types.text import to_text
 
 # A search index or a replica shows a change a little after its stamp.
 _SHOWS_WITHIN = timedelta(minutes=5)

@@ -18,9 +18,9 @@ from openetl_dagster.adapters.connectors.intake import Intake
 from openetl_dagster.adapters.connectors.messages import BROKEN, Message, parse
 from openetl_dagster.adapters.connectors.process import Process
 from openetl_dagster.adapters.connectors.settings import Settings
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.records import dumps, loads
-from openetl_dagster.core.scratch import scratch_folder
+from openetl_dagster.runtime.disk.scratch import scratch_folder
+from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.records import dumps, loads
 
 _CONTAINER_TOOLS = ("docker", "podman", "nerdctl")
 _TROUBLE = re.compile(r"\S.*?(rror|xception|CRITICAL|FATAL|ERROR)|(Error|CRITICAL|FATAL|ERROR)")

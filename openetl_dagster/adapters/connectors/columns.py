@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.config.type_names import canonical_type_name
-from openetl_dagster.core.casting import cast_exact
-from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode
-from openetl_dagster.core.records import dumps, to_column
-from openetl_dagster.core.text import to_text
-from openetl_dagster.core.types import Native, column, family, is_number_text, named_type, type_name
+from openetl_dagster.types.casting import cast_exact
+from openetl_dagster.types.columns import Native, column, family, is_number_text, named_type, type_name
+from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode
+from openetl_dagster.types.records import dumps, to_column
+from openetl_dagster.types.text import to_text
 
 # Our own sources name here what JSON Schema cannot: a type name, or "number" for one of any size.
 TYPE_HINT = "openetl_type"

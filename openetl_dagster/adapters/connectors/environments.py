@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from openetl_dagster.adapters.connectors.config import ConnectorConfig
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 _SCRIPTS = "Scripts" if os.name == "nt" else "bin"
 # Written last. Its name holds the version of this layout.

@@ -7,10 +7,10 @@ from typing import Any
 import pyarrow as pa
 
 from openetl_dagster.adapters.connectors.columns import Converter
-from openetl_dagster.core.changes import DELETED, ChangeSet
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.refusals import bisect
-from openetl_dagster.core.types import family, is_number_text
+from openetl_dagster.sql.duckdb.changes import DELETED, ChangeSet
+from openetl_dagster.types.bad_rows import bisect
+from openetl_dagster.types.columns import family, is_number_text
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 # Where each protocol marks a record that stands for a delete.
 DELETE_MARKS = ("_ab_cdc_deleted_at", "_sdc_deleted_at")

@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from openetl_dagster.core.records import exact_number
+from openetl_dagster.types.records import exact_number
 
 Message = dict[str, Any]
 # The type that stands for a line which looks like a record, and cannot be parsed.

@@ -13,7 +13,7 @@ from pathlib import Path
 from queue import Empty, Queue
 from typing import cast
 
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 MAX_LINE_BYTES = 256 << 20
 _TICK_SECONDS = 0.1

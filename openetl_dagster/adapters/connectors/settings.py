@@ -10,9 +10,9 @@ from urllib.parse import quote
 
 from openetl_dagster.adapters.connectors.config import ConnectorConfig
 from openetl_dagster.config.secrets import remember
-from openetl_dagster.core.records import dumps, loads
-from openetl_dagster.core.selection import fingerprint
-from openetl_dagster.core.store import Store
+from openetl_dagster.core.fingerprints import fingerprint
+from openetl_dagster.runtime.store.base import Store
+from openetl_dagster.types.records import dumps, loads
 
 Place = tuple[str, ...]
 _SECRET = re.compile(r"(pass|password|passphrase|secret|token|(api|access|private).?key)$", re.IGNORECASE)

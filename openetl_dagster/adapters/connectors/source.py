@@ -19,13 +19,15 @@ from openetl_dagster.adapters.connectors.intake import DELETE_MARKS, Intake
 from openetl_dagster.adapters.connectors.settings import Settings
 from openetl_dagster.config.problems import suggest
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.changes import ChangeSet
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.records import dumps, loads
-from openetl_dagster.core.source import Ask, Batches, Delta, Query, Shape, Source
+from openetl_dagster.core.query import Query
+from openetl_dagster.core.source import Ask, Delta, Source, TableSchema
 from openetl_dagster.core.state import Stored
-from openetl_dagster.core.store import open_store
-from openetl_dagster.core.types import INSTANTS, family
+from openetl_dagster.runtime.store import open_store
+from openetl_dagster.sql.duckdb.changes import ChangeSet
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.columns import INSTANTS, family
+from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.records import dumps, loads
 
 ConnectorConfigT = TypeVar("ConnectorConfigT", bound=ConnectorConfig)
 # Connectors sit out rate limits in silence.
@@ -123,13 +125,13 @@ class ConnectorSource(Source[ConnectorConfigT]):
     def list_tables(self) -> list[str]:
         return list(self._by_name(self.streams))
 
-    def describe(self, table: str) -> Shape:
+    def describe(self, table: str) -> TableSchema:
         if self._changes is not None:
             schema, key = self._changes.schema, self._changes.key
         else:
             stream = self._stream(table)
             schema, key = declared_schema(stream.json_schema), stream.key
-        return Shape(schema, key if set(key) <= set(schema.names) else ())
+        return TableSchema(schema, key if set(key) <= set(schema.names) else ())
 
     def read(self, query: Query) -> Batches:
         if self._changes is None:

@@ -8,13 +8,13 @@ does that.
 from abc import abstractmethod
 from typing import Generic, TypeVar
 
-from openetl_dagster.adapters.databases.session import Session
 from openetl_dagster.adapters.databases.source import SqlConfigT
-from openetl_dagster.adapters.databases.staging import SqlStaging
 from openetl_dagster.adapters.databases.target import SqlTarget
-from openetl_dagster.core.errors import AdapterError
 from openetl_dagster.core.state import BOOKKEEPING, TableState
 from openetl_dagster.core.target import Load, Outcome
+from openetl_dagster.sql.stage import SqlStage
+from openetl_dagster.sql.writer import Session
+from openetl_dagster.types.errors import AdapterError
 
 REMINDER = f"{BOOKKEEPING}erase"
 
@@ -39,11 +39,11 @@ class ErasingTarget(SqlTarget[SqlConfigT, FileSessionT], Generic[SqlConfigT, Fil
             _erase_if_due(self.session)
         return super().try_lock(table)
 
-    def begin(self, load: Load) -> SqlStaging:
-        return ErasingStaging(self.session, load, self.connect)
+    def begin(self, load: Load) -> SqlStage:
+        return ErasingStage(self.session, load, self.connect)
 
 
-class ErasingStaging(SqlStaging):
+class ErasingStage(SqlStage):
     session: FileSession
 
     def publish(self, state: TableState) -> Outcome:

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from openetl_dagster.adapters.databases.source import SessionT, SqlConfigT, SqlSource
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.source import Query
+from openetl_dagster.core.query import Query
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 
 class FileDatabaseSource(SqlSource[SqlConfigT, SessionT]):

@@ -7,10 +7,11 @@ from contextlib import closing
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.source import SessionT, SqlConfigT, SqlSource
-from openetl_dagster.core.changes import ChangeSet
 from openetl_dagster.core.log import Log, LogSource
-from openetl_dagster.core.source import Batches, Query
-from openetl_dagster.core.types import select_fields
+from openetl_dagster.core.query import Query
+from openetl_dagster.sql.duckdb.changes import ChangeSet
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.columns import select_fields
 
 
 class KeyedLog(Log):

@@ -9,14 +9,15 @@ from typing import Generic, Self, TypeVar
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.config import SqlConfig
-from openetl_dagster.adapters.databases.session import Session
 from openetl_dagster.config.filters import Condition, all_of
 from openetl_dagster.config.problems import suggest
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
-from openetl_dagster.core.source import Query, Shape, Source
+from openetl_dagster.core.query import Query
+from openetl_dagster.core.source import Source, TableSchema
 from openetl_dagster.core.state import BOOKKEEPING
-from openetl_dagster.core.types import INSTANTS, family, type_name
+from openetl_dagster.sql.writer import Session
+from openetl_dagster.types.columns import INSTANTS, family, type_name
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 SqlConfigT = TypeVar("SqlConfigT", bound=SqlConfig)
 SessionT = TypeVar("SessionT", bound=Session)
@@ -29,7 +30,7 @@ class SqlSource(Source[SqlConfigT], Generic[SqlConfigT, SessionT]):
         if borrowed is None:
             self.resources.callback(self.session.close)
         self.reads_table = connection.endpoint == "table_query"
-        self.shapes: dict[str, Shape] = {}
+        self.shapes: dict[str, TableSchema] = {}
 
     @abstractmethod
     def connect(self) -> SessionT: ...
@@ -38,7 +39,7 @@ class SqlSource(Source[SqlConfigT], Generic[SqlConfigT, SessionT]):
         names = [] if self.config.custom_query else self.session.list_tables()
         return [name for name in names if not name.startswith(BOOKKEEPING)]
 
-    def describe(self, table: str) -> Shape:
+    def describe(self, table: str) -> TableSchema:
         if table not in self.shapes:
             shape = self._table_shape(table) if self.reads_table else self.session.query_shape(self.relation(table))
             if repeated := [name for name, count in Counter(shape.schema.names).items() if count > 1]:
@@ -88,7 +89,7 @@ class SqlSource(Source[SqlConfigT], Generic[SqlConfigT, SessionT]):
         rows = [(field.name, type_name(field)) for field in self._table_shape(table).schema]
         return self.session.pairs(rows, "table_columns", ("column_name", "data_type"))
 
-    def _table_shape(self, table: str) -> Shape:
+    def _table_shape(self, table: str) -> TableSchema:
         shape = self.session.shape(table)
         if shape is None:
             raise AdapterError(

@@ -7,15 +7,16 @@ from typing import Any, Generic
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.databases import checksums
-from openetl_dagster.adapters.databases.bookkeeping import Books
 from openetl_dagster.adapters.databases.source import SessionT, SqlConfigT, SqlSource
-from openetl_dagster.adapters.databases.staging import SqlStaging, plan_table
 from openetl_dagster.config.filters import Filter, conditions
-from openetl_dagster.core.source import Query, Source
+from openetl_dagster.core.query import Query
+from openetl_dagster.core.source import Source
 from openetl_dagster.core.state import TableState
 from openetl_dagster.core.target import Checksums, Load, TableStatus, Target
-from openetl_dagster.core.types import family, find_column
+from openetl_dagster.sql import checksums
+from openetl_dagster.sql.stage import SqlStage, plan_table
+from openetl_dagster.sql.state import SqlStateStore
+from openetl_dagster.types.columns import family, find_column
 
 
 class SqlTarget(Target[SqlConfigT], Generic[SqlConfigT, SessionT]):
@@ -35,29 +36,29 @@ class SqlTarget(Target[SqlConfigT], Generic[SqlConfigT, SessionT]):
         session = self.session
         if (shape := session.shape(table)) is None:
             return TableStatus(exists=False)
-        states = Books(session, table).states()
+        states = SqlStateStore(session, table).states()
         follows = any(state.progress for state in states.values())
         lacks_rows = follows and not session.rows(f"SELECT 1 FROM {session.relation(table)} LIMIT 1")
         written = (name for state in states.values() for name in state.columns)
         lost = tuple(name for name in written if not find_column(shape.schema.names, session.fit_name(name)))
         return TableStatus(True, states, lacks_rows, lambda: shape.schema, lost_columns=lost)
 
-    def begin(self, load: Load) -> SqlStaging:
-        return SqlStaging(self.session, load, self.connect)
+    def begin(self, load: Load) -> SqlStage:
+        return SqlStage(self.session, load, self.connect)
 
     def save_states(self, table: str, states: dict[str, TableState]) -> None:
         self.session.execute("BEGIN")
-        Books(self.session, table).save_states(states)
+        SqlStateStore(self.session, table).save_states(states)
         self.session.execute("COMMIT")
 
     def checkpoint(self, table: str, pipeline: str) -> str | None:
-        return Books(self.session, table).checkpoint(pipeline)
+        return SqlStateStore(self.session, table).checkpoint(pipeline)
 
     def discard_stage(self, table: str, pipeline: str) -> None:
-        Books(self.session, table).discard_stage(pipeline)
+        SqlStateStore(self.session, table).discard_stage(pipeline)
 
     def rejects(self, table: str, pipeline: str) -> Mapping[str, str]:
-        return Books(self.session, table).rejects(pipeline)
+        return SqlStateStore(self.session, table).rejects(pipeline)
 
     def preview(self, load: Load) -> list[str]:
         session, relation = self.session, self.session.relation(load.table)

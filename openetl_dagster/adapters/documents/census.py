@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import pyarrow as pa
 from pydantic import BaseModel
 
-from openetl_dagster.core.errors import invalid_config
-from openetl_dagster.core.types import Native, column
+from openetl_dagster.types.columns import Native, column
+from openetl_dagster.types.errors import invalid_config
 
 ID = "_id"
 INTEGERS = frozenset({"int", "long"})
@@ -22,7 +22,7 @@ _PLAIN = {
 }
 
 
-class Tally(BaseModel):
+class FieldStats(BaseModel):
     """The values of one field."""
 
     # By their BSON names, and without null.
@@ -33,8 +33,8 @@ class Tally(BaseModel):
     # Whether some document has no value here.
     gaps: bool = False
 
-    def __or__(self, other: "Tally") -> "Tally":
-        return Tally(
+    def __or__(self, other: "FieldStats") -> "FieldStats":
+        return FieldStats(
             kinds=self.kinds | other.kinds,
             whole=max(self.whole, other.whole),
             scale=max(self.scale, other.scale),
@@ -42,11 +42,11 @@ class Tally(BaseModel):
         )
 
 
-Census = dict[str, Tally]
+Census = dict[str, FieldStats]
 
 
-def united(old: Mapping[str, Tally], new: Mapping[str, Tally]) -> Census:
-    absent = Tally(gaps=bool(old and new))
+def united(old: Mapping[str, FieldStats], new: Mapping[str, FieldStats]) -> Census:
+    absent = FieldStats(gaps=bool(old and new))
     return {name: old.get(name, absent) | new.get(name, absent) for name in {**old, **new}}
 
 
@@ -57,7 +57,7 @@ def check_width(census: Census) -> None:
         )
 
 
-def field_of(name: str, tally: Tally, dialect: str) -> pa.Field:
+def field_of(name: str, tally: FieldStats, dialect: str) -> pa.Field:
     """The narrowest column that changes no value."""
     kinds = tally.kinds
 

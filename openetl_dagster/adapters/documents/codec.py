@@ -8,11 +8,20 @@ from typing import Any
 
 import pyarrow as pa
 
-from openetl_dagster.core.casting import cast_exact
-from openetl_dagster.core.errors import BadValueError
-from openetl_dagster.core.records import dumps, loads
-from openetl_dagster.core.text import to_text
-from openetl_dagster.core.types import INSTANTS, Native, column, family, is_number_text, native_of, storage, type_name
+from openetl_dagster.types.casting import cast_exact
+from openetl_dagster.types.columns import (
+    INSTANTS,
+    Native,
+    column,
+    family,
+    is_number_text,
+    native_of,
+    storage,
+    type_name,
+)
+from openetl_dagster.types.errors import BadValueError
+from openetl_dagster.types.records import dumps, loads
+from openetl_dagster.types.text import to_text
 
 Document = dict[str, Any]
 # The one key of an object that stands for JSON which the store cannot hold as it is.

@@ -10,8 +10,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from openetl_dagster.adapters.documents.store import Store, short_hash
-from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.state import Stored
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 # A note that has not changed for this long is a dead run's.
 EXPIRY_SECONDS = 60.0

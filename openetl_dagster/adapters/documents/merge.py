@@ -14,11 +14,11 @@ from openetl_dagster.adapters.documents.codec import Document
 from openetl_dagster.adapters.documents.scratch import chunks, rank, scratch, token
 from openetl_dagster.adapters.documents.store import Action, Column, Scan, Store
 from openetl_dagster.config.filters import conditions
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.modes import not_ours
-from openetl_dagster.core.reading import row_mask
 from openetl_dagster.core.state import VALID_FROM, VALID_TO
 from openetl_dagster.core.target import Load
+from openetl_dagster.engine.modes import not_ours
+from openetl_dagster.sql.duckdb.filtering import row_mask
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 _TABLES = """
 CREATE TABLE staged (document BLOB, key TEXT UNIQUE, rank TEXT, origin TEXT);

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from openetl_dagster.adapters.documents.codec import Codec, Document
 from openetl_dagster.adapters.documents.store import PAGE_BYTES, PAGE_ROWS
-from openetl_dagster.core.errors import BadValueError
+from openetl_dagster.types.errors import BadValueError
 
 Row = TypeVar("Row", bound=Sequence[Any])
 _EXACT = Context(prec=2000)

@@ -11,20 +11,22 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.adapters.documents.book import Book
-from openetl_dagster.adapters.documents.census import ID, Census, Tally, field_of, united
+from openetl_dagster.adapters.documents.census import ID, Census, FieldStats, field_of, united
 from openetl_dagster.adapters.documents.codec import Document
+from openetl_dagster.adapters.documents.metadata import TableMetadata
 from openetl_dagster.adapters.documents.scratch import scratch, token
 from openetl_dagster.adapters.documents.store import PAGE_BYTES, PAGE_ROWS, Column, Pages, Scan, Store
 from openetl_dagster.config.filters import Condition, Filter, SortKey, all_of, conditions
 from openetl_dagster.config.problems import suggest
 from openetl_dagster.core.adapter import ConfigT, Connection
-from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode
-from openetl_dagster.core.reading import limited, row_mask, sorted_rows
-from openetl_dagster.core.refusals import bisect
-from openetl_dagster.core.source import Batches, Query, Shape, Source
-from openetl_dagster.core.text import to_text
-from openetl_dagster.core.types import INSTANTS, family, is_number_text, native_of, select_fields
+from openetl_dagster.core.query import Query
+from openetl_dagster.core.source import Source, TableSchema
+from openetl_dagster.sql.duckdb.filtering import limited, row_mask, sorted_rows
+from openetl_dagster.types.bad_rows import bisect
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.columns import INSTANTS, family, is_number_text, native_of, select_fields
+from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode
+from openetl_dagster.types.text import to_text
 
 # Enough to hold the highest value, where a store sorts times only by the millisecond.
 _TOP = 100
@@ -67,15 +69,15 @@ class DocumentSource(Source[ConfigT]):
     def estimate_rows(self, query: Query) -> int | None:
         return None if query.filter else min(filter(None, (self.store.count(query.table), query.limit)), default=0)
 
-    def describe(self, table: str) -> Shape:
+    def describe(self, table: str) -> TableSchema:
         columns, key = self._description(table)
-        return Shape(pa.schema(column.field for column in columns.values()), key)
+        return TableSchema(pa.schema(column.field for column in columns.values()), key)
 
     def recall(self, table: str, survey: Any) -> None:
         self._described.pop(table, None)
         self._censuses.pop(table, None)
         if survey:
-            self._censuses[table] = {name: Tally.model_validate(tally) for name, tally in survey}
+            self._censuses[table] = {name: FieldStats.model_validate(tally) for name, tally in survey}
 
     def survey(self, table: str, within: Filter | None) -> None:
         self.add_census(table, self.store.census(Scan(table, self._description(table)[0], within)))
@@ -211,21 +213,21 @@ class DocumentSource(Source[ConfigT]):
 
 def _columns(store: Store, table: str, census: Census) -> tuple[dict[str, Column], tuple[str, ...]]:
     """A table that a pipeline made has the columns and key that were written, as far as its documents still do."""
-    book, codec = Book.of(store, table), store.codec
+    book, codec = TableMetadata.of(store, table), store.codec
     written = {field.name: field for field in book.written or ()}
     columns = {}
     for name in dict.fromkeys([*written, *census]):
-        tally, field = census.get(name, Tally()), written.get(name)
+        tally, field = census.get(name, FieldStats()), written.get(name)
         if field is None or codec.describes_itself(field):
             still_true = field is not None and not tally.kinds
         else:
             as_written = codec.kinds(field, as_text=name in book.as_text)
             still_true = family(field.type) == "json" or tally.kinds <= as_written
         columns[name] = Column(field if still_true else field_of(name, tally, codec.dialect), tally.kinds)
-    if written and ID not in written and not any(census.get(key, Tally()).gaps for key in book.keys):
+    if written and ID not in written and not any(census.get(key, FieldStats()).gaps for key in book.keys):
         columns.pop(ID, None)
         return columns, book.keys
-    return columns, (ID,) if ID in columns and not census.get(ID, Tally()).gaps else ()
+    return columns, (ID,) if ID in columns and not census.get(ID, FieldStats()).gaps else ()
 
 
 def _joined(batches: Batches, query: Query) -> Batches:

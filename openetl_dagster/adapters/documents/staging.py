@@ -10,30 +10,30 @@ from functools import partial
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.documents.book import Book
 from openetl_dagster.adapters.documents.census import ID, field_of
 from openetl_dagster.adapters.documents.codec import Document
 from openetl_dagster.adapters.documents.lease import Lease
 from openetl_dagster.adapters.documents.merge import Merge
+from openetl_dagster.adapters.documents.metadata import TableMetadata
 from openetl_dagster.adapters.documents.scratch import scratch
 from openetl_dagster.adapters.documents.store import PAGE_ROWS, Action, Column, Design, Scan, Store
-from openetl_dagster.core.casting import cast_batch
-from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode, invalid_config
-from openetl_dagster.core.evolution import frozen_error, plan_columns
-from openetl_dagster.core.refusals import sift
-from openetl_dagster.core.source import RawRows
-from openetl_dagster.core.spool import Spool
+from openetl_dagster.core.query import RawRows
+from openetl_dagster.core.staging.evolution import frozen_error, plan_columns
 from openetl_dagster.core.state import TableState
-from openetl_dagster.core.target import Load, Outcome, Staging
-from openetl_dagster.core.types import family, select_fields, type_name
+from openetl_dagster.core.target import Load, Outcome, Stage
+from openetl_dagster.runtime.disk.spool import Spool
+from openetl_dagster.types.bad_rows import sift
+from openetl_dagster.types.casting import cast_batch
+from openetl_dagster.types.columns import family, select_fields, type_name
+from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode, invalid_config
 
 
-class DocumentStaging(Staging):
+class DocumentStage(Stage):
     keeps_old_rows = True
 
     def __init__(self, store: Store, load: Load, lease: Lease) -> None:
         self._store, self._codec, self._lease, self._incoming = store, store.codec, lease, load
-        self.incarnation, self._book = store.incarnation(load.table), Book.of(store, load.table)
+        self.incarnation, self._book = store.incarnation(load.table), TableMetadata.of(store, load.table)
         self._anew = self.incarnation is None or (load.clears and load.scope is None)
         self._earlier = self._book.written if load.owned else None
         self._plan_columns(load)
@@ -220,7 +220,7 @@ class DocumentStaging(Staging):
         is_compared = old.name in (*self._load.keys, *self._load.identity) and family(old.type) != "integer"
         return _form(old) != _form(new) or (is_compared and old.type != new.type)
 
-    def _swap(self, draft: str, book: Book) -> None:
+    def _swap(self, draft: str, book: TableMetadata) -> None:
         store, table = self._store, self._load.table
         book.save(store, draft)
         store.show(draft)
@@ -229,12 +229,12 @@ class DocumentStaging(Staging):
         self._book.forget(store, book, self.incarnation)
         self.incarnation, self._book = store.incarnation(table), book
 
-    def _with_columns(self, keys: tuple[str, ...]) -> Book:
+    def _with_columns(self, keys: tuple[str, ...]) -> TableMetadata:
         if not self._load.owned:
             return self._book.with_columns(None, (), frozenset()) if self._anew else self._book
         return self._book.with_columns(self._schema, keys, frozenset(self._as_text))
 
-    def _closed(self, book: Book, state: TableState) -> Book:
+    def _closed(self, book: TableMetadata, state: TableState) -> TableMetadata:
         if (rejects := self._load.rejects()) is not None:
             book = book.with_rejects(self._store, state.pipeline, rejects)
         book = book.model_copy(update={"may_overlap": False})

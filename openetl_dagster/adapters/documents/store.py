@@ -11,7 +11,7 @@ import pyarrow as pa
 from openetl_dagster.adapters.documents.census import Census
 from openetl_dagster.adapters.documents.codec import Codec, Document
 from openetl_dagster.config.filters import Condition, Filter, Group, SortKey
-from openetl_dagster.core.operands import operand
+from openetl_dagster.types.operands import operand
 
 T = TypeVar("T")
 Pages = Generator[list[Document], None, None]

@@ -7,11 +7,11 @@ from functools import cached_property, partial
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.documents.book import Book
 from openetl_dagster.adapters.documents.census import ID, field_of
 from openetl_dagster.adapters.documents.lease import Lease
+from openetl_dagster.adapters.documents.metadata import TableMetadata
 from openetl_dagster.adapters.documents.scratch import scratch, token
-from openetl_dagster.adapters.documents.staging import DocumentStaging
+from openetl_dagster.adapters.documents.staging import DocumentStage
 from openetl_dagster.adapters.documents.store import Scan, Store
 from openetl_dagster.core.adapter import ConfigT, Connection
 from openetl_dagster.core.state import TableState
@@ -41,19 +41,19 @@ class DocumentTarget(Target[ConfigT]):
     def status(self, table: str) -> TableStatus:
         if self.store.incarnation(table) is None:
             return TableStatus(exists=False)
-        book = Book.of(self.store, table)
+        book = TableMetadata.of(self.store, table)
         states = book.table_states()
         follows = any(state.progress for state in states.values())
         with closing(self.store.scan(Scan(table, {}, fields=(), page_rows=1))) as pages:
             lacks_rows = follows and next(pages, None) is None
         return TableStatus(True, states, lacks_rows, partial(self._columns, table, book), forgets_types=True)
 
-    def begin(self, load: Load) -> DocumentStaging:
-        return self.resources.enter_context(closing(DocumentStaging(self.store, load, self._lease(load.table))))
+    def begin(self, load: Load) -> DocumentStage:
+        return self.resources.enter_context(closing(DocumentStage(self.store, load, self._lease(load.table))))
 
     def save_states(self, table: str, states: dict[str, TableState]) -> None:
         self._lease(table).confirm()
-        Book.of(self.store, table).with_states(states).save(self.store, table)
+        TableMetadata.of(self.store, table).with_states(states).save(self.store, table)
 
     def checkpoint(self, table: str, pipeline: str) -> None:
         """The stage is on this machine, and does not outlive its run."""
@@ -62,15 +62,15 @@ class DocumentTarget(Target[ConfigT]):
         self.store.drop_drafts(table)
 
     def rejects(self, table: str, pipeline: str) -> Mapping[str, str]:
-        return Book.of(self.store, table).read_rejects(self.store, pipeline)
+        return TableMetadata.of(self.store, table).read_rejects(self.store, pipeline)
 
     def preview(self, load: Load) -> list[str]:
-        with closing(DocumentStaging(self.store, load, self._lease(load.table))) as staging:
+        with closing(DocumentStage(self.store, load, self._lease(load.table))) as staging:
             return staging.changes if staging.incarnation else [f"create {self.store.noun} {load.table}"]
 
     def repeated_keys(self, table: str, keys: list[str]) -> int:
         # The store itself keeps ids unique, and the key of a table that was made with it.
-        if ID in keys or Book.of(self.store, table).keys == tuple(keys):
+        if ID in keys or TableMetadata.of(self.store, table).keys == tuple(keys):
             return 0
         with (
             closing(scratch("CREATE TABLE keys (key TEXT)")) as disk,
@@ -81,7 +81,7 @@ class DocumentTarget(Target[ConfigT]):
             repeats = "SELECT count(*) FROM (SELECT 1 FROM keys GROUP BY key HAVING count(*) > 1)"
             return int(disk.execute(repeats).fetchone()[0])
 
-    def _columns(self, table: str, book: Book) -> list[pa.Field]:
+    def _columns(self, table: str, book: TableMetadata) -> list[pa.Field]:
         """Those that were written, or else those of the first documents."""
         if (written := book.written) is not None:
             return list(written)

@@ -11,10 +11,10 @@ import pyarrow as pa
 from pydantic import Field
 
 from openetl_dagster.adapters.files.shelf import REJECT_NOTES, Draft, Shelf
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.reject_storage import fits_one_piece, from_notes, to_notes
+from openetl_dagster.core.staging.reject_storage import fits_one_piece, from_notes, to_notes
 from openetl_dagster.core.state import Stored, TableState
-from openetl_dagster.core.types import decode_schema
+from openetl_dagster.types.columns import decode_schema
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 
 class WrittenFile(Stored):
@@ -45,7 +45,7 @@ class Manifest(Stored):
         return decode_schema(self.arrow_schema)
 
 
-class Ledger:
+class ManifestStore:
     def __init__(self, shelf: Shelf) -> None:
         self._shelf = shelf
 

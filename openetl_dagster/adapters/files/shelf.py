@@ -14,7 +14,7 @@ from pyarrow.fs import LocalFileSystem
 
 from openetl_dagster.adapters.files.config import COMPRESSIONS, Format
 from openetl_dagster.adapters.files.readers.base import File
-from openetl_dagster.core.disk import flush, write_atomically
+from openetl_dagster.runtime.disk.atomic import flush, write_atomically
 
 MANIFEST = "manifest.json"
 # How the names of the notes start that hold a large set of rejects, beside the manifest.

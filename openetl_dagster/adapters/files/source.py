@@ -24,10 +24,12 @@ from openetl_dagster.adapters.files.readers.listing import Selection, refuse_mix
 from openetl_dagster.adapters.files.readers.table import FileTable
 from openetl_dagster.adapters.files.shelf import manifests_of
 from openetl_dagster.config.steps import MaskEntry
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
-from openetl_dagster.core.names import bare_name
-from openetl_dagster.core.source import ORIGIN, Batches, Changes, Query, Shape, Source
-from openetl_dagster.core.types import family, find_column
+from openetl_dagster.core.query import ORIGIN, Query
+from openetl_dagster.core.source import Changes, Source, TableSchema
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.columns import family, find_column
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.names import bare_name
 
 # The settings that only some formats have a use for.
 _USED_BY = {
@@ -117,9 +119,9 @@ class FileSource(Source[FileConfig]):
     def find(self, table: str) -> None:
         _ = self.listed
 
-    def describe(self, table: str) -> Shape:
+    def describe(self, table: str) -> TableSchema:
         shape = self.table.shape
-        return Shape(shape.schema.append(pa.field(ORIGIN, pa.string()))) if self._with_origin else shape
+        return TableSchema(shape.schema.append(pa.field(ORIGIN, pa.string()))) if self._with_origin else shape
 
     def keep_text(self, columns: Collection[str]) -> None:
         self.config, self._table = self.config.keeping_text(columns), None

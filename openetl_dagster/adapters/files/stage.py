@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.files.manifest import Ledger
+from openetl_dagster.adapters.files.manifest import ManifestStore
 from openetl_dagster.adapters.files.shelf import Shelf
 from openetl_dagster.adapters.files.table import translated
-from openetl_dagster.core.casting import cast_batch
-from openetl_dagster.core.disk import flush, write_atomically
-from openetl_dagster.core.refusals import sift
-from openetl_dagster.core.target import Load, Staging
+from openetl_dagster.core.target import Load, Stage
+from openetl_dagster.runtime.disk.atomic import flush, write_atomically
+from openetl_dagster.types.bad_rows import sift
+from openetl_dagster.types.casting import cast_batch
 
 _CHECKPOINT, _WORK = "checkpoint.json", "work"
 
@@ -79,7 +79,7 @@ def tidy(shelf: Shelf, *, may_have_notes: bool = False) -> None:
     """Removes a load's drafts and waiting rows, but not its saved parts. The caller holds the table's lock."""
     with translated(shelf.label):
         # Settles a commit that was cut short, before its drafts go.
-        manifest = (ledger := Ledger(shelf)).load()
+        manifest = (ledger := ManifestStore(shelf)).load()
         if may_have_notes or manifest.reject_notes:
             ledger.discard_unused_notes(manifest)
         shelf.discard_drafts()
@@ -90,7 +90,7 @@ def _parts_folder(shelf: Shelf, pipeline: str) -> Path:
     return shelf.scratch / f"parts-{pipeline}"
 
 
-class ShelfStaging(Staging):
+class ShelfStaging(Stage):
     """Keeps the rows in the shelf's scratch folder."""
 
     def __init__(self, shelf: Shelf, load: Load, resources: ExitStack) -> None:

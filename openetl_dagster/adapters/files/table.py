@@ -10,15 +10,17 @@ from itertools import chain
 import pyarrow as pa
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.manifest import Ledger
+from openetl_dagster.adapters.files.manifest import ManifestStore
 from openetl_dagster.adapters.files.readers import plan_files, read_known
 from openetl_dagster.adapters.files.readers.base import File
 from openetl_dagster.adapters.files.shelf import Shelf
 from openetl_dagster.adapters.files.writers import check_foreign
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.casting import conform
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.source import Batches, Query, Shape, Source
+from openetl_dagster.core.query import Query
+from openetl_dagster.core.source import Source, TableSchema
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.casting import conform
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 
 @contextmanager
@@ -32,7 +34,7 @@ def translated(label: str) -> Iterator[None]:
 
 class StoredTable:
     def __init__(self, config: FileConfig, shelf: Shelf) -> None:
-        self.shelf, self.label, self.ledger = shelf, shelf.label, Ledger(shelf)
+        self.shelf, self.label, self.ledger = shelf, shelf.label, ManifestStore(shelf)
         self.format = config.target_format(shelf.path)
         self.delimiter = config.delimiter or ("\t" if ".tsv" in shelf.path.suffixes else ",")
         with translated(self.label):
@@ -116,8 +118,8 @@ class WrittenFiles(Source[FileConfig]):
     def list_tables(self) -> list[str]:
         return []
 
-    def describe(self, table: str) -> Shape:
-        return Shape(self._open(table).schema())
+    def describe(self, table: str) -> TableSchema:
+        return TableSchema(self._open(table).schema())
 
     def read(self, query: Query) -> Batches:
         table = self._open(query.table)

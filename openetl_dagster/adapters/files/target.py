@@ -22,16 +22,16 @@ from openetl_dagster.adapters.files.stage import (
     write_stream,
 )
 from openetl_dagster.adapters.files.table import StoredTable, WrittenFiles, translated
-from openetl_dagster.core.casting import cast_batch, cast_exact, conform
-from openetl_dagster.core.decimals import UnsizedNumbers, without_key_check
-from openetl_dagster.core.errors import invalid_config
-from openetl_dagster.core.evolution import ColumnPlan, plan_columns
-from openetl_dagster.core.prefetch import Consumer
-from openetl_dagster.core.source import RawRows
-from openetl_dagster.core.spool import Spool
+from openetl_dagster.core.query import RawRows
+from openetl_dagster.core.staging.evolution import ColumnPlan, plan_columns
+from openetl_dagster.core.staging.unsized_numbers import UnsizedNumbers, without_key_check
 from openetl_dagster.core.state import VALID_FROM, TableState
-from openetl_dagster.core.target import Load, Outcome, Staging, TableStatus, Target
-from openetl_dagster.core.types import encode_schema, family, find_column, select_fields
+from openetl_dagster.core.target import Load, Outcome, Stage, TableStatus, Target
+from openetl_dagster.runtime.disk.spool import Spool
+from openetl_dagster.runtime.threads import Consumer
+from openetl_dagster.types.casting import cast_batch, cast_exact, conform
+from openetl_dagster.types.columns import encode_schema, family, find_column, select_fields
+from openetl_dagster.types.errors import invalid_config
 
 _SMALL_KEYS = 2**26
 
@@ -64,8 +64,8 @@ class FileTarget(Target[FileConfig]):
         lost = stored.lost_columns()
         return TableStatus(stored.exists, states, not stored.is_whole, columns, forgets_types=True, lost_columns=lost)
 
-    def begin(self, load: Load) -> Staging:
-        return FileStaging(self.stored(load.table), load, self.resources)
+    def begin(self, load: Load) -> Stage:
+        return FileStage(self.stored(load.table), load, self.resources)
 
     def save_states(self, table: str, states: dict[str, TableState]) -> None:
         stored = self.stored(table)
@@ -89,7 +89,7 @@ class FileTarget(Target[FileConfig]):
         with closing(stored.rows(first, stored.files)) as batches:
             if family(first[0].type) == "integer" and _small_and_distinct(batch[0] for batch in batches):
                 return 0
-        from openetl_dagster.adapters.files.merge import count_repeats
+        from openetl_dagster.sql.local_merge import count_repeats
 
         return count_repeats(stored, names)
 
@@ -97,7 +97,7 @@ class FileTarget(Target[FileConfig]):
         return WrittenFiles(self.connection, self.stored)
 
 
-class FileStaging(ShelfStaging):
+class FileStage(ShelfStaging):
     keeps_old_rows = True
     # The rows of a file that the source has written whole.
     _raw_rows: int | None = None
@@ -222,7 +222,7 @@ class FileStaging(ShelfStaging):
         if load.mode != "upsert" and not (load.clears or load.identity):
             return chain(table.rows(self.schema, sorted(replaced)), fresh), replaced, staged, 0
         # Imported here, since most runs need no DuckDB.
-        from openetl_dagster.adapters.files.merge import Merge
+        from openetl_dagster.sql.local_merge import Merge
 
         merge = self.resources.enter_context(closing(Merge(self.work / "merge.db", load, self.schema)))
         merge.staging.write(self._staged_rows())

@@ -9,7 +9,7 @@ from typing import Any
 from openetl_dagster.adapters.api.messages import ABSENT, Reply, dig
 from openetl_dagster.adapters.api.paging import Page, flag, is_cursor, whole_number
 from openetl_dagster.adapters.api.service import Paging
-from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.types.errors import invalid_config
 
 # All patterns are for names in lower case, with only their letters and digits.
 _ABOUT_PAGES = re.compile(r".*(meta|metadata|links?|pages?|paging|pagination|info|cursors?)|response|result")

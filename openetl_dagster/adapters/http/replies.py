@@ -5,8 +5,8 @@ from typing import Any
 
 from openetl_dagster.adapters.api.messages import ABSENT, dig
 from openetl_dagster.adapters.files.readers.envelopes import data_among, is_envelope
-from openetl_dagster.core.errors import invalid_config
-from openetl_dagster.core.records import dumps
+from openetl_dagster.types.errors import invalid_config
+from openetl_dagster.types.records import dumps
 
 _USUAL_ERRORS = ("error", "errors")
 # In lower case and bare letters.

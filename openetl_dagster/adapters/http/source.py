@@ -18,7 +18,7 @@ from openetl_dagster.adapters.http.config import DETECT, HttpConfig
 from openetl_dagster.adapters.http.endings import check_last_page, cursor_advice, stated_total
 from openetl_dagster.adapters.http.replies import failed_read_in, other_list, records_path
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import AdapterError, invalid_config
+from openetl_dagster.types.errors import AdapterError, invalid_config
 
 
 class HttpSource(ApiSource[HttpConfig]):

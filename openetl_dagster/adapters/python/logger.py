@@ -8,13 +8,13 @@ from typing import Any
 import pyarrow as pa
 
 from openetl_dagster.adapters.python import LoggerConfig
-from openetl_dagster.core.errors import invalid_config
-from openetl_dagster.core.python import UserCode, form_of, present
 from openetl_dagster.core.source import Source
-from openetl_dagster.core.spool import Spool
 from openetl_dagster.core.state import TableState
-from openetl_dagster.core.target import Load, Outcome, Staging, TableStatus, Target
-from openetl_dagster.core.text import to_json
+from openetl_dagster.core.target import Load, Outcome, Stage, TableStatus, Target
+from openetl_dagster.runtime.disk.spool import Spool
+from openetl_dagster.runtime.user_code.functions import UserCode, form_of, present
+from openetl_dagster.types.errors import invalid_config
+from openetl_dagster.types.text import to_json
 
 
 class LoggerTarget(Target[LoggerConfig]):
@@ -24,7 +24,7 @@ class LoggerTarget(Target[LoggerConfig]):
     def status(self, table: str) -> TableStatus:
         return TableStatus(exists=False)
 
-    def begin(self, load: Load) -> Staging:
+    def begin(self, load: Load) -> Stage:
         function = self.config.function
         code = UserCode(function, self.connection.directory, discreet=False) if function else None
         return _Held(load, self.resources.enter_context(closing(Spool())), code)
@@ -48,7 +48,7 @@ class LoggerTarget(Target[LoggerConfig]):
         raise invalid_config("The logger keeps no rows to read back.")
 
 
-class _Held(Staging):
+class _Held(Stage):
     """Rows wait on disk, so that a run that fails has shown none."""
 
     def __init__(self, load: Load, spool: Spool, code: UserCode | None) -> None:

@@ -14,15 +14,17 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.databases.duckdb import DuckConfig
 from openetl_dagster.adapters.databases.duckdb.endpoints import DuckSource, DuckTarget
-from openetl_dagster.adapters.databases.duckdb.session import DuckSession
 from openetl_dagster.adapters.python import MemoryConfig
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
-from openetl_dagster.core.frames import from_frame, is_frame
-from openetl_dagster.core.records import chunks, to_batch
-from openetl_dagster.core.refusals import bisect
-from openetl_dagster.core.source import Batches, Query, Shape, Source
-from openetl_dagster.core.spool import Spool
+from openetl_dagster.core.query import Query
+from openetl_dagster.core.source import Source, TableSchema
+from openetl_dagster.runtime.disk.spool import Spool
+from openetl_dagster.sql.duckdb.writer import DuckSession
+from openetl_dagster.types.bad_rows import bisect
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.frames import from_frame, is_frame
+from openetl_dagster.types.records import chunks, to_batch
 
 _DATABASE = Path(":memory:openetl")
 _locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
@@ -101,8 +103,8 @@ class MemorySource(Source[MemoryConfig]):
     def list_tables(self) -> list[str]:
         return self.config.source_tables("read") if self._records else self._tables.list_tables()
 
-    def describe(self, table: str) -> Shape:
-        return Shape(self._records.spool.schema) if self._records else self._tables.describe(table)
+    def describe(self, table: str) -> TableSchema:
+        return TableSchema(self._records.spool.schema) if self._records else self._tables.describe(table)
 
     def read(self, query: Query) -> Batches:
         if self._records is None:

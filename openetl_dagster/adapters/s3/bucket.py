@@ -15,7 +15,7 @@ from botocore.session import Session
 
 from openetl_dagster.adapters.s3.config import REQUEST_RETRIES, S3Config, client_settings
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 MISSING = ("404", "NoSuchKey")
 CONFLICT = ("412", "PreconditionFailed", "ConditionalRequestConflict")

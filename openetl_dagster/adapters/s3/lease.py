@@ -10,8 +10,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from openetl_dagster.adapters.s3.bucket import Bucket
-from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.core.state import Stored
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 LEASE_SECONDS = 60.0
 _POLL_SECONDS = 0.5

@@ -12,7 +12,7 @@ from openetl_dagster.adapters.files.readers.listing import TABLE_DATA, TABLE_LOG
 from openetl_dagster.adapters.files.readers.tree import ROOT, Tree
 from openetl_dagster.adapters.s3.bucket import Bucket, Entry
 from openetl_dagster.adapters.s3.objects import Objects
-from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 
 class KeySelection(Selection):

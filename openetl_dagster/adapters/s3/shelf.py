@@ -19,10 +19,10 @@ from openetl_dagster.adapters.files.table import translated
 from openetl_dagster.adapters.s3.bucket import Bucket, answered
 from openetl_dagster.adapters.s3.lease import Lease, lost
 from openetl_dagster.adapters.s3.objects import Objects
-from openetl_dagster.core.errors import AdapterError, invalid_config
-from openetl_dagster.core.locks import wait_for
-from openetl_dagster.core.metrics import Observer
-from openetl_dagster.core.prefetch import map_ahead
+from openetl_dagster.runtime.locks import wait_for
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.runtime.threads import map_ahead
+from openetl_dagster.types.errors import AdapterError, invalid_config
 
 PART_BYTES = 8 << 20
 _MOST_PARTS = 10_000

@@ -17,8 +17,10 @@ from openetl_dagster.adapters.s3.config import DOWNLOAD, LIST, S3Config
 from openetl_dagster.adapters.s3.listing import KeySelection
 from openetl_dagster.adapters.s3.objects import changed, same_etag
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
-from openetl_dagster.core.source import Batches, Changes, Query, Shape, Source
+from openetl_dagster.core.query import Query
+from openetl_dagster.core.source import Changes, Source, TableSchema
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 # A key inside the hidden folder of some table.
 BOOKKEEPING_KEY = re.compile(r"(^|/)\.[^/]+\.openetl/")
@@ -78,8 +80,8 @@ class ObjectList(Source[S3Config]):
     def list_tables(self) -> list[str]:
         return self.config.source_tables(self.connection.endpoint)
 
-    def describe(self, table: str) -> Shape:
-        return Shape(_LISTED, ("key",))
+    def describe(self, table: str) -> TableSchema:
+        return TableSchema(_LISTED, ("key",))
 
     def read(self, query: Query) -> Batches:
         entries = self.selected(query)
@@ -134,8 +136,8 @@ class OneObject(ObjectList):
     def find(self, table: str) -> None:
         next(self.entries())
 
-    def describe(self, table: str) -> Shape:
-        return Shape(_DOWNLOADED, ("key",))
+    def describe(self, table: str) -> TableSchema:
+        return TableSchema(_DOWNLOADED, ("key",))
 
     def read(self, query: Query) -> Batches:
         for entry in self.selected(query):

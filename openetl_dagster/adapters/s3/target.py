@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from openetl_dagster.adapters.files.manifest import Ledger
+from openetl_dagster.adapters.files.manifest import ManifestStore
 from openetl_dagster.adapters.files.stage import tidy
 from openetl_dagster.adapters.files.table import StoredTable, WrittenFiles, translated
 from openetl_dagster.adapters.files.target import FileTarget
@@ -12,9 +12,9 @@ from openetl_dagster.adapters.s3.config import UPLOAD, S3Config
 from openetl_dagster.adapters.s3.shelf import S3Shelf
 from openetl_dagster.adapters.s3.uploads import Uploads
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import ErrorCode, invalid_config
 from openetl_dagster.core.state import TableState
-from openetl_dagster.core.target import Load, Staging, TableStatus
+from openetl_dagster.core.target import Load, Stage, TableStatus
+from openetl_dagster.types.errors import ErrorCode, invalid_config
 
 
 def open_target(connection: Connection[S3Config]) -> FileTarget:
@@ -67,18 +67,18 @@ class UploadTarget(S3Target):
     """Its manifest holds states and rejects, and no files."""
 
     def status(self, table: str) -> TableStatus:
-        states = Ledger(self.shelf(table)).load().states
+        states = ManifestStore(self.shelf(table)).load().states
         return TableStatus(bool(states), states, default_mode="append")
 
-    def begin(self, load: Load) -> Staging:
+    def begin(self, load: Load) -> Stage:
         return Uploads(self.bucket, self.config.prefix, self.shelf(load.table), load, self.resources)
 
     def save_states(self, table: str, states: dict[str, TableState]) -> None:
-        ledger = Ledger(self.shelf(table))
+        ledger = ManifestStore(self.shelf(table))
         ledger.save(ledger.load().model_copy(update={"states": states}))
 
     def rejects(self, table: str, pipeline: str) -> Mapping[str, str]:
-        ledger = Ledger(self.shelf(table))
+        ledger = ManifestStore(self.shelf(table))
         return ledger.rejects(ledger.load(), pipeline)
 
     def repeated_keys(self, table: str, keys: list[str]) -> int:

@@ -6,18 +6,18 @@ from typing import Any
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.files.manifest import Ledger
+from openetl_dagster.adapters.files.manifest import ManifestStore
 from openetl_dagster.adapters.files.shelf import Shelf
 from openetl_dagster.adapters.files.stage import ShelfStaging, discard_parts
 from openetl_dagster.adapters.s3.bucket import Bucket
 from openetl_dagster.adapters.s3.config import UPLOAD
 from openetl_dagster.adapters.s3.source import BOOKKEEPING_KEY
-from openetl_dagster.core.errors import BadValueError, invalid_config
-from openetl_dagster.core.prefetch import map_ahead
 from openetl_dagster.core.state import TableState
 from openetl_dagster.core.target import Load, Outcome
-from openetl_dagster.core.text import to_text
-from openetl_dagster.core.types import family, find_column
+from openetl_dagster.runtime.threads import map_ahead
+from openetl_dagster.types.columns import family, find_column
+from openetl_dagster.types.errors import BadValueError, invalid_config
+from openetl_dagster.types.text import to_text
 
 _MAX_KEY_BYTES = 1024
 _PARALLEL_OBJECTS = 8
@@ -67,7 +67,7 @@ class Uploads(ShelfStaging):
             # Of rows with one key the last counts, so two of them are never under way together.
             objects = dict(zip(keys, zip(bodies, types, strict=True), strict=True))
             sent += sum(map_ahead(self._put, objects.items(), _PARALLEL_OBJECTS))
-        ledger = Ledger(self.shelf)
+        ledger = ManifestStore(self.shelf)
         old = ledger.with_rejects(ledger.load(), state.pipeline, self.load.rejects())
         ledger.save(old.model_copy(update={"states": old.states | {state.pipeline: state}}))
         discard_parts(self.shelf, state.pipeline)

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from openetl_dagster.core.metrics import Observer
     from openetl_dagster.flows.job import Job
+    from openetl_dagster.runtime.observer import Observer
 
 
 def generate_missing(job: "Job", observer: "Observer") -> None:

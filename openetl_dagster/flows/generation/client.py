@@ -12,10 +12,10 @@ from tenacity import Retrying, retry_if_exception
 
 from openetl_dagster.config import secrets
 from openetl_dagster.config.pipeline import ErrorHandling
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
-from openetl_dagster.core.metrics import Observer
-from openetl_dagster.core.retry import retrying
 from openetl_dagster.flows.generation.settings import Settings
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.runtime.retry import retrying
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 # Without these, LiteLLM downloads tables, and loads whatever `.env` lies above its own folder.
 _SELF_CONTAINED = {

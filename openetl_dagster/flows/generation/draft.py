@@ -9,8 +9,6 @@ import polars as pl
 
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.config.steps import MaskEntry
-from openetl_dagster.core.errors import invalid_config
-from openetl_dagster.core.metrics import Observer
 from openetl_dagster.flows.engine import StepError, run_on, walk_schema
 from openetl_dagster.flows.generation.answers import BadAnswerError, Step
 from openetl_dagster.flows.inputs import Opener
@@ -19,7 +17,9 @@ from openetl_dagster.flows.masks import leaks
 from openetl_dagster.flows.model import Flow, parse_flow
 from openetl_dagster.flows.reading import Run, example_test, sample
 from openetl_dagster.flows.table import Origins, Table
+from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.transforms.polars_types import column, polars_type
+from openetl_dagster.types.errors import invalid_config
 
 SAMPLE_ROWS = 100
 # One cross join of two samples fits, and a second does not.

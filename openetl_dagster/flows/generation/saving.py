@@ -8,12 +8,12 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
-from openetl_dagster.core.disk import write_atomically
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.metrics import Observer
 from openetl_dagster.flows.generation.draft import Draft, as_feedback
 from openetl_dagster.flows.job import Job
 from openetl_dagster.flows.model import Flow, read_flow
+from openetl_dagster.runtime.disk.atomic import write_atomically
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 
 @dataclass(frozen=True)

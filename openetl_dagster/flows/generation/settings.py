@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dotenv import dotenv_values
 
-from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.types.errors import invalid_config
 
 # Google points this name at its current Flash model, so it outlives any one of them.
 DEFAULT_MODEL = "gemini/gemini-flash-latest"

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
-from openetl_dagster.core.metrics import Observer
 from openetl_dagster.flows.generation import answers, prompts
 from openetl_dagster.flows.generation.answers import FINISH, UNDO, BadAnswerError
 from openetl_dagster.flows.generation.client import Client
@@ -12,7 +10,9 @@ from openetl_dagster.flows.generation.pruning import pruned
 from openetl_dagster.flows.generation.saving import Written, as_written
 from openetl_dagster.flows.generation.settings import Settings
 from openetl_dagster.flows.job import Job
+from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.transforms.lambdas.syntax import PYTHON_ADVICE
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 
 def write_flow(job: Job, settings: Settings, observer: Observer) -> Written:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Literal
 
 from openetl_dagster.config.secrets import redact
-from openetl_dagster.core.errors import AdapterError
 from openetl_dagster.testing.acceptance import declarations, reads
 from openetl_dagster.testing.acceptance.scenarios import read_scenarios
 from openetl_dagster.testing.acceptance.subject import Advice, Subject, UnusableError
+from openetl_dagster.types.errors import AdapterError
 
 CHECKS = {
     "spec": declarations.spec,

@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
-from openetl_dagster.core.records import dumps, loads
 from openetl_dagster.testing.acceptance.declarations import discovered, leaks, misfits
 from openetl_dagster.testing.acceptance.scenarios import Scenario
 from openetl_dagster.testing.acceptance.subject import Advice, Findings, Subject, Transcript, UnusableError
+from openetl_dagster.types.records import dumps, loads
 
 Json = dict[str, Any]
 # A letter for each message of a stream: its statuses, R for a record and T for a state.

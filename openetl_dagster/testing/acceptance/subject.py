@@ -12,10 +12,10 @@ from typing import Any
 from openetl_dagster.adapters.connectors.calls import Caller, ExitError
 from openetl_dagster.adapters.connectors.config import ConnectorConfig
 from openetl_dagster.adapters.connectors.settings import Settings
-from openetl_dagster.core.records import dumps, loads
-from openetl_dagster.core.store import open_store
+from openetl_dagster.runtime.store import open_store
 from openetl_dagster.serving.commands import Files, serve
 from openetl_dagster.testing.acceptance.scenarios import Scenario
+from openetl_dagster.types.records import dumps, loads
 
 Findings = Iterator[str]
 # Each type's key, and what its body must hold.

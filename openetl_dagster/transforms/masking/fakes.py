@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 from pydantic.alias_generators import to_snake
 
-from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.types.errors import invalid_config
 
 # Only providers whose result depends on nothing but the seed: a date of birth would move with today's date.
 Provider = Literal[

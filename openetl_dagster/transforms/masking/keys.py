@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from openetl_dagster.config.secrets import remember
-from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.types.errors import invalid_config
 
 _UNSET_VARIABLE = re.compile(r"\$\{[A-Za-z_]\w*\}")
 

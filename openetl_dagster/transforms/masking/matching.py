@@ -5,9 +5,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from openetl_dagster.config.problems import suggest
-from openetl_dagster.core.errors import invalid_config
-from openetl_dagster.core.names import bare_name
-from openetl_dagster.core.types import find_column
+from openetl_dagster.types.columns import find_column
+from openetl_dagster.types.errors import invalid_config
+from openetl_dagster.types.names import bare_name
 
 
 class Match(NamedTuple):

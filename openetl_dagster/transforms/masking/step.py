@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from openetl_dagster.core.errors import invalid_config
 from openetl_dagster.core.steps import Applied, Failure, Masked, Rows, Step
-from openetl_dagster.core.types import family, type_name
 from openetl_dagster.transforms.masking.masks import Hide, Mask
 from openetl_dagster.transforms.masking.matching import Match, Path, covers, require_matches
 from openetl_dagster.transforms.masking.paths import NotJsonError, Walk
+from openetl_dagster.types.columns import family, type_name
+from openetl_dagster.types.errors import invalid_config
 
 _PIECES = 16
 _SEARCH_ROWS = 256

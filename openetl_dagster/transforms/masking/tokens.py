@@ -6,8 +6,8 @@ from base64 import urlsafe_b64decode, urlsafe_b64encode
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
-from openetl_dagster.core.errors import AdapterError, ErrorCode
 from openetl_dagster.transforms.masking.keys import stretch
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 _PREFIX = b"enc1:"
 _BLOCK = 16

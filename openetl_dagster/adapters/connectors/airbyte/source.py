@@ -10,7 +10,7 @@ from openetl_dagster.adapters.connectors.intake import Intake
 from openetl_dagster.adapters.connectors.messages import Message
 from openetl_dagster.adapters.connectors.source import ConnectorSource, Reading, Stream
 from openetl_dagster.config.problems import suggest
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 _CODES = {"config_error": ErrorCode.INVALID_CONFIG, "transient_error": ErrorCode.CONNECTION_FAILED}
 # States with these only say that a full refresh has ended. Handed back, they would make the next one read nothing.

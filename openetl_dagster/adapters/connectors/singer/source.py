@@ -10,8 +10,8 @@ from openetl_dagster.adapters.connectors.intake import Intake
 from openetl_dagster.adapters.connectors.singer import SingerConfig
 from openetl_dagster.adapters.connectors.source import ConnectorSource, Reading, Stream
 from openetl_dagster.config.problems import suggest
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
-from openetl_dagster.core.records import exact_number
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.records import exact_number
 
 _WHOLE = "FULL_TABLE"
 # What Meltano's SDK logs when it drops data.

@@ -7,19 +7,22 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.databases.bookkeeping import REJECTS
-from openetl_dagster.adapters.databases.duckdb import DuckConfig, types
-from openetl_dagster.adapters.databases.duckdb.session import DuckSession
-from openetl_dagster.adapters.databases.duckdb.staging import DuckStaging, unsized_numbers
+from openetl_dagster.adapters.databases.duckdb import DuckConfig
+from openetl_dagster.adapters.databases.duckdb.staging import DuckStage, unsized_numbers
 from openetl_dagster.adapters.databases.erasing import ErasingTarget
 from openetl_dagster.adapters.databases.file_definitions import marks
 from openetl_dagster.adapters.databases.file_source import FileDatabaseSource
-from openetl_dagster.core.casting import cast_batch
-from openetl_dagster.core.disk_map import DiskMap
-from openetl_dagster.core.embedded import holdable, stream
-from openetl_dagster.core.source import Batches, Query, Shape
+from openetl_dagster.core.query import Query
+from openetl_dagster.core.source import TableSchema
 from openetl_dagster.core.target import Load, TableStatus
-from openetl_dagster.core.types import select_fields
+from openetl_dagster.runtime.disk.mapping import DiskMap
+from openetl_dagster.sql.duckdb import types
+from openetl_dagster.sql.duckdb.embedded import holdable, stream
+from openetl_dagster.sql.duckdb.writer import DuckSession
+from openetl_dagster.sql.state import REJECTS
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.casting import cast_batch
+from openetl_dagster.types.columns import select_fields
 
 
 class DuckSource(FileDatabaseSource[DuckConfig, DuckSession]):
@@ -32,7 +35,7 @@ class DuckSource(FileDatabaseSource[DuckConfig, DuckSession]):
             file, self.config.schema_, read_only=file not in self.connection.written_files, trace=self.connection.trace
         )
 
-    def describe(self, table: str) -> Shape:
+    def describe(self, table: str) -> TableSchema:
         if table not in self.shapes:
             shape = super().describe(table)
             self.session.allow_for(table if self.reads_table else None)
@@ -45,7 +48,7 @@ class DuckSource(FileDatabaseSource[DuckConfig, DuckSession]):
         with session.scanning(select_fields(schema, query.fields)) if is_scan and not query.sort else nullcontext():
             yield from read_rows(session, query, schema, self.relation(query.table))
 
-    def _table_shape(self, table: str) -> Shape:
+    def _table_shape(self, table: str) -> TableSchema:
         shape = super()._table_shape(table)
         return shape if self.session.key_holds(table, shape) else replace(shape, primary_key=())
 
@@ -72,8 +75,8 @@ class DuckTarget(ErasingTarget[DuckConfig, DuckSession]):
             self.session.allow_for(table)
         return status
 
-    def begin(self, load: Load) -> DuckStaging:
-        return DuckStaging(self.session, load, self.connect)
+    def begin(self, load: Load) -> DuckStage:
+        return DuckStage(self.session, load, self.connect)
 
     def preview(self, load: Load) -> list[str]:
         return super().preview(unsized_numbers(self.session, load).assumed())

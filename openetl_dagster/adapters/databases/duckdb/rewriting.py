@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from openetl_dagster.adapters.databases.ordering import parents_first
-from openetl_dagster.adapters.databases.session import Session
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.sql.ordering import parents_first
+from openetl_dagster.sql.writer import Session
+from openetl_dagster.types.errors import AdapterError
 
 _COPY, _DONE = "_openetl_copy", "_openetl_copied"
 # What a killed run may have left. The parts of a resumable load are still needed.

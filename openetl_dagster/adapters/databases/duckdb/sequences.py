@@ -2,7 +2,7 @@
 
 import re
 
-from openetl_dagster.adapters.databases.session import Session
+from openetl_dagster.sql.writer import Session
 
 
 def advance_sequences(session: Session, where: str, relations: list[str], loaded: list[str]) -> None:

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterator
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.databases.duckdb import types
-from openetl_dagster.adapters.databases.duckdb.session import DuckSession
-from openetl_dagster.adapters.databases.erasing import ErasingStaging
-from openetl_dagster.adapters.databases.staging import plan_table
-from openetl_dagster.core.decimals import UnsizedNumbers, without_key_check
-from openetl_dagster.core.embedded import stream
+from openetl_dagster.adapters.databases.erasing import ErasingStage
+from openetl_dagster.core.staging.unsized_numbers import UnsizedNumbers, without_key_check
 from openetl_dagster.core.state import TableState
 from openetl_dagster.core.target import Load, Outcome
-from openetl_dagster.core.types import family, is_number_text, native_of, type_name
+from openetl_dagster.sql.duckdb import types
+from openetl_dagster.sql.duckdb.embedded import stream
+from openetl_dagster.sql.duckdb.writer import DuckSession
+from openetl_dagster.sql.stage import plan_table
+from openetl_dagster.types.columns import family, is_number_text, native_of, type_name
 
 
 def unsized_numbers(session: DuckSession, load: Load) -> UnsizedNumbers:
@@ -22,7 +22,7 @@ def unsized_numbers(session: DuckSession, load: Load) -> UnsizedNumbers:
     return UnsizedNumbers(load, shape and shape.schema, texts)
 
 
-class DuckStaging(ErasingStaging):
+class DuckStage(ErasingStage):
     session: DuckSession
 
     def __init__(self, session: DuckSession, load: Load, connect: Callable[[], DuckSession]) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 
 import pymysql
 
-from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.locks import announce
+from openetl_dagster.runtime.locks import announce
+from openetl_dagster.types.errors import AdapterError
 
 # What MySQL and MariaDB call the states in which they wait for the client.
 _ON_THE_NETWORK = ("Sending to client", "Receiving from client", "Writing to net", "Reading from net")

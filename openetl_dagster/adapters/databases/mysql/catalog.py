@@ -7,12 +7,12 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.databases.mysql.client import Client
 from openetl_dagster.adapters.databases.mysql.types import Column
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.selection import fingerprint
-from openetl_dagster.core.source import Shape
+from openetl_dagster.core.fingerprints import fingerprint
+from openetl_dagster.core.source import TableSchema
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 
-def table_shape(client: Client, relation: str) -> Shape | None:
+def table_shape(client: Client, relation: str) -> TableSchema | None:
     try:
         described = client.rows(f"SHOW FULL COLUMNS FROM {relation}")
     except AdapterError as error:
@@ -30,12 +30,12 @@ def table_shape(client: Client, relation: str) -> Shape | None:
         if f"CHECK (json_valid({client.quote(name)}))" in definition and column.base == "longtext":
             column = replace(column, base="json")
         fields.append(column.field(name))
-    return Shape(pa.schema(fields), tuple(name for index, _, name in parts if index == "PRIMARY"))
+    return TableSchema(pa.schema(fields), tuple(name for index, _, name in parts if index == "PRIMARY"))
 
 
-def query_shape(client: Client, relation: str) -> Shape:
+def query_shape(client: Client, relation: str) -> TableSchema:
     described = client.run(f"SELECT * FROM {relation} LIMIT 0")._result.fields
-    return Shape(pa.schema(Column.of_result(one).field(one.name) for one in described))
+    return TableSchema(pa.schema(Column.of_result(one).field(one.name) for one in described))
 
 
 def table_mark(client: Client, table: str, seen: frozenset[str] = frozenset()) -> str:

@@ -16,10 +16,10 @@ from openetl_dagster.adapters.databases.mysql.backend import Backend
 from openetl_dagster.adapters.databases.mysql.dialect import MySqlDialect
 from openetl_dagster.adapters.databases.mysql.errors import connect_error, translated
 from openetl_dagster.adapters.databases.mysql.login import login
-from openetl_dagster.core import pool, stalls
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
-from openetl_dagster.core.prefetch import interruptible, prefetch
+from openetl_dagster.runtime.connections import pool, stalls
+from openetl_dagster.runtime.threads import interruptible, prefetch
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 T = TypeVar("T")
 SORTED_BYTES = 16384

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.adapters.databases.mysql.types import Column
-from openetl_dagster.core.casting import cast_exact
-from openetl_dagster.core.errors import BadValueError
-from openetl_dagster.core.types import INSTANTS, family
+from openetl_dagster.types.casting import cast_exact
+from openetl_dagster.types.columns import INSTANTS, family
+from openetl_dagster.types.errors import BadValueError
 
 _NULL = 0xFB
 # A length from 251 up is one of these marks, and then that many bytes.

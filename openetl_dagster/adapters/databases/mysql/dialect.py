@@ -12,10 +12,10 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.databases.mysql.types import Column
 from openetl_dagster.config.filters import Condition, SortKey
-from openetl_dagster.core.errors import invalid_config
-from openetl_dagster.core.operands import Operand, operand
-from openetl_dagster.core.sql import Dialect
-from openetl_dagster.core.types import INSTANTS, family, is_number_text
+from openetl_dagster.sql.dialect import Dialect
+from openetl_dagster.types.columns import INSTANTS, family, is_number_text
+from openetl_dagster.types.errors import invalid_config
+from openetl_dagster.types.operands import Operand, operand
 
 MAX_NAME_LENGTH = 64
 _NOT_IN_NAMES = re.compile("[\0\U00010000-\U0010ffff]|\\s+$")

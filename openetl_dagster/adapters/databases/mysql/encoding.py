@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.adapters.databases.mysql.types import Column
-from openetl_dagster.core.casting import cast_batch
-from openetl_dagster.core.errors import BadValueError
-from openetl_dagster.core.records import exact_number
-from openetl_dagster.core.text import to_text
-from openetl_dagster.core.types import INSTANTS, TICKS_A_DAY, as_integers, family, storage, type_name
+from openetl_dagster.types.casting import cast_batch
+from openetl_dagster.types.columns import INSTANTS, TICKS_A_DAY, as_integers, family, storage, type_name
+from openetl_dagster.types.errors import BadValueError
+from openetl_dagster.types.records import exact_number
+from openetl_dagster.types.text import to_text
 
 FILE_FORMAT = (
     r"CHARACTER SET utf8mb4 FIELDS TERMINATED BY ',' ENCLOSED BY '\'' ESCAPED BY '\\' LINES TERMINATED BY '\n'"

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pymysql
 
-from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode
+from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode
 
 _ABOUT_ROWS = {
     **dict.fromkeys((1048, 1138, 1263), "NULL is not allowed"),

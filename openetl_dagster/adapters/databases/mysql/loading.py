@@ -9,9 +9,9 @@ import pyarrow as pa
 from openetl_dagster.adapters.databases.mysql.client import Client
 from openetl_dagster.adapters.databases.mysql.encoding import FILE_FORMAT, encode
 from openetl_dagster.adapters.databases.mysql.errors import server_error
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.prefetch import map_ahead
-from openetl_dagster.core.types import family
+from openetl_dagster.runtime.threads import map_ahead
+from openetl_dagster.types.columns import family
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 _STATEMENT_BYTES = 2**20
 _UNSAFE_FOR_BINLOG = 1592

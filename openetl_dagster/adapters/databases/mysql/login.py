@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from openetl_dagster.adapters.databases.mysql import MySqlCredentials
-from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.types.errors import invalid_config
 
 # Each setting also by its name in MySQL's own clients.
 _URL_KEYS = {

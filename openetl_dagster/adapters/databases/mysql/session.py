@@ -15,18 +15,18 @@ from typing import Any
 import pyarrow as pa
 from pymysql.constants import SERVER_STATUS
 
-from openetl_dagster.adapters.databases.bookkeeping import Books
 from openetl_dagster.adapters.databases.mysql import MySqlConfig, catalog, decoding, loading
 from openetl_dagster.adapters.databases.mysql.client import Client
 from openetl_dagster.adapters.databases.mysql.types import Column, holder
-from openetl_dagster.adapters.databases.ordering import parents_first
-from openetl_dagster.adapters.databases.session import Lifetime, Session
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import AdapterError, invalid_config
-from openetl_dagster.core.source import Shape
+from openetl_dagster.core.source import TableSchema
 from openetl_dagster.core.state import Progress
 from openetl_dagster.core.target import Load
-from openetl_dagster.core.types import family, type_name
+from openetl_dagster.sql.ordering import parents_first
+from openetl_dagster.sql.state import SqlStateStore
+from openetl_dagster.sql.writer import Lifetime, Session
+from openetl_dagster.types.columns import family, type_name
+from openetl_dagster.types.errors import AdapterError, invalid_config
 
 _MARK = re.compile(r"openetl:(\w+)")
 _LOOKUP = "_openetl_lookup"
@@ -97,11 +97,11 @@ class MySqlSession(Client, Session):
         names = sorted(name for name, kind in tables if kind in ("BASE TABLE", "SYSTEM VERSIONED"))
         return parents_first(names, references)
 
-    def shape(self, table: str) -> Shape | None:
+    def shape(self, table: str) -> TableSchema | None:
         unborn = self._unborn and self._unborn[0] == table and self._unborn[1]
         return catalog.table_shape(self, unborn or self.relation(table))
 
-    def query_shape(self, relation: str) -> Shape:
+    def query_shape(self, relation: str) -> TableSchema:
         return catalog.query_shape(self, relation)
 
     def about(self, table: str, what: str) -> Any:
@@ -131,7 +131,7 @@ class MySqlSession(Client, Session):
     def stored(self, field: pa.Field) -> pa.Field:
         return self._field(holder(field, is_mariadb=self.is_mariadb), field.name)
 
-    def storing(self, load: Load, existing: Shape | None) -> Callable[[pa.Field], pa.Field]:
+    def storing(self, load: Load, existing: TableSchema | None) -> Callable[[pa.Field], pa.Field]:
         """A key's text needs a length, and the lengths of a key and of a row are limited."""
         named = existing.primary_key if existing else load.table_key
         keys = {self.fit_name(key).lower() for key in named}
@@ -275,7 +275,7 @@ class MySqlSession(Client, Session):
 
     def _forget_progress(self, table: str, column: str) -> None:
         """If a dropped column is put back and the load then fails, the next run must still know to fill it."""
-        books = Books(self, table)
+        books = SqlStateStore(self, table)
         states = books.states()
         reset = {
             name: state.model_copy(update={"progress": Progress(identity=state.progress.identity)})

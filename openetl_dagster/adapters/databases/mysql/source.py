@@ -14,10 +14,12 @@ from openetl_dagster.adapters.databases.mysql import MySqlConfig, catalog, decod
 from openetl_dagster.adapters.databases.mysql.session import MySqlSession
 from openetl_dagster.adapters.databases.mysql.types import Column
 from openetl_dagster.config.pipeline import SourceConnector
-from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode, invalid_config
 from openetl_dagster.core.log import Log
-from openetl_dagster.core.source import Batches, Part, Query, Shape
-from openetl_dagster.core.types import family, select_fields
+from openetl_dagster.core.query import Part, Query
+from openetl_dagster.core.source import TableSchema
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.columns import family, select_fields
+from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode, invalid_config
 
 # InnoDB renews its list of transactions only when nobody has looked at it for 0.1 s.
 _STALE_LIST_SECONDS = 0.12
@@ -31,7 +33,7 @@ class MySqlSource(LoggedSqlSource[MySqlConfig, MySqlSession]):
     def connect(self) -> MySqlSession:
         return MySqlSession(self.connection, writes=False)
 
-    def describe(self, table: str) -> Shape:
+    def describe(self, table: str) -> TableSchema:
         if table not in self.shapes:
             shape = super().describe(table)
             names = self.long_times(table, shape.schema) if self.intervals is None else self.intervals
@@ -87,7 +89,7 @@ class MySqlSource(LoggedSqlSource[MySqlConfig, MySqlSession]):
             return {"": catalog.query_mark(self.session, query)}
         return {"": catalog.table_mark(self.session, self.session.fold_name(table))}
 
-    def snapshot(self, query: Query) -> Shape:
+    def snapshot(self, query: Query) -> TableSchema:
         if self.log is None:
             self.pin(query.table)
         return self.describe(query.table)

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 import pyarrow as pa
 from pymysql.constants import FIELD_TYPE, FLAG
 
-from openetl_dagster.core.types import Native, column, family, is_number_text, native_of
+from openetl_dagster.types.columns import Native, column, family, is_number_text, native_of
 
 DIALECT = "mysql"
 # A column's comment tells us what MySQL has no type for.

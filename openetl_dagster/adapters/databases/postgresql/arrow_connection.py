@@ -11,10 +11,10 @@ import adbc_driver_postgresql
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.postgresql.client import Client
-from openetl_dagster.core import pool, stalls
-from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.postgres import Backend
-from openetl_dagster.core.source import Batches
+from openetl_dagster.runtime.connections import pool, stalls
+from openetl_dagster.runtime.connections.postgres import Backend
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.errors import AdapterError
 
 _BATCH_BYTES = 8 * 2**20
 

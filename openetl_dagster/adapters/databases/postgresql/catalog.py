@@ -8,8 +8,8 @@ import pyarrow as pa
 from openetl_dagster.adapters.databases.postgresql.client import Client
 from openetl_dagster.adapters.databases.postgresql.errors import translated
 from openetl_dagster.adapters.databases.postgresql.types import PgType, builtin
-from openetl_dagster.core.evolution import frozen_error
-from openetl_dagster.core.source import Shape
+from openetl_dagster.core.source import TableSchema
+from openetl_dagster.core.staging.evolution import frozen_error
 from openetl_dagster.core.target import Load
 
 _COLUMNS = (
@@ -40,7 +40,7 @@ class Catalog:
         )
         return [name for (name,) in rows]
 
-    def table(self, relation: str) -> Shape | None:
+    def table(self, relation: str) -> TableSchema | None:
         found = self.client.rows(
             "SELECT oid, relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = oid) FROM pg_class "
             f"WHERE oid = to_regclass({self.client.literal(relation)}) AND relkind IN ('r', 'p', 'v', 'm', 'f')"
@@ -54,16 +54,16 @@ class Catalog:
             f"WHERE conrelid = {oid} AND contype = 'p' AND attrelid = conrelid AND attnum = number ORDER BY place"
         )
         # A parent's key does not hold across the tables that inherit from it.
-        return Shape(pa.schema(fields), () if has_children else tuple(name for (name,) in key))
+        return TableSchema(pa.schema(fields), () if has_children else tuple(name for (name,) in key))
 
-    def query(self, relation: str) -> Shape:
+    def query(self, relation: str) -> TableSchema:
         with translated(self.client.failure):
             # Binary results use the protocol that takes one statement only.
             result = self.client.connection.execute(f"SELECT * FROM {relation} LIMIT 0".encode(), binary=True).pgresult
         assert result is not None
         columns = range(result.nfields)
         fields = [self.type(result.ftype(n), result.fmod(n)).field((result.fname(n) or b"").decode()) for n in columns]
-        return Shape(pa.schema(fields))
+        return TableSchema(pa.schema(fields))
 
     def type(self, oid: int, modifier: int) -> PgType:
         if (oid, modifier) not in self._types:

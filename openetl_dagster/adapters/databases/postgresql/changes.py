@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
-from openetl_dagster.core.source import Part
+from openetl_dagster.core.query import Part
 
 # Earlier servers would scan the whole table for each range of pages.
 HAS_TID_RANGE_SCAN = 140000

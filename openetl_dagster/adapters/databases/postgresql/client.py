@@ -14,11 +14,11 @@ from psycopg.sql import Literal
 from openetl_dagster.adapters.databases.postgresql import PostgresConfig, PostgresCredentials
 from openetl_dagster.adapters.databases.postgresql.errors import connect_error, translated
 from openetl_dagster.adapters.databases.postgresql.types import TEXTS, PgType
-from openetl_dagster.core import pool
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
-from openetl_dagster.core.postgres import WatchedConnection
-from openetl_dagster.core.sql import Dialect
+from openetl_dagster.runtime.connections import pool
+from openetl_dagster.runtime.connections.postgres import WatchedConnection
+from openetl_dagster.sql.dialect import Dialect
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 MAX_NAME_BYTES = 63
 # Text forms that every server reads back exactly.

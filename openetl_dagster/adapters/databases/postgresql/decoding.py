@@ -12,11 +12,11 @@ from openetl_dagster.adapters.databases.postgresql.encoding import EPOCH_SHIFT
 from openetl_dagster.adapters.databases.postgresql.errors import server_error
 from openetl_dagster.adapters.databases.postgresql.snapshots import replaced_error
 from openetl_dagster.adapters.databases.postgresql.types import TEXTS, PgType
-from openetl_dagster.core.casting import cast_exact
-from openetl_dagster.core.errors import BadValueError
-from openetl_dagster.core.prefetch import prefetch
-from openetl_dagster.core.source import Batches
-from openetl_dagster.core.types import INSTANTS, as_integers, family, infinity, storage, with_values
+from openetl_dagster.runtime.threads import prefetch
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.casting import cast_exact
+from openetl_dagster.types.columns import INSTANTS, as_integers, family, infinity, storage, with_values
+from openetl_dagster.types.errors import BadValueError
 
 
 def expression(client: Client, field: pa.Field) -> str:

@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from openetl_dagster.adapters.databases.postgresql.types import TEXTS, PgType
-from openetl_dagster.core.errors import BadValueError
-from openetl_dagster.core.text import to_text
-from openetl_dagster.core.types import INSTANTS, as_integers, family, infinity, storage, with_values
+from openetl_dagster.types.columns import INSTANTS, as_integers, family, infinity, storage, with_values
+from openetl_dagster.types.errors import BadValueError
+from openetl_dagster.types.text import to_text
 
 BINARY_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 BINARY_TRAILER = b"\xff\xff"

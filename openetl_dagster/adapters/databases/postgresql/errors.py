@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import psycopg
 
-from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode, invalid_config
 
 _REFUSED_LOGIN = re.compile(r"authentication failed|no password supplied|pg_hba\.conf|role \S+ (does not|is not)")
 # Connection lost, server shutting down or starting, too many clients, deadlock or serialization, lock not available,

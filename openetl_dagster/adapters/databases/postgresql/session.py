@@ -8,20 +8,21 @@ from typing import Any
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.databases.ordering import parents_first
 from openetl_dagster.adapters.databases.postgresql import encoding, views
 from openetl_dagster.adapters.databases.postgresql.catalog import Catalog
 from openetl_dagster.adapters.databases.postgresql.client import Client
 from openetl_dagster.adapters.databases.postgresql.copy import copy_in
 from openetl_dagster.adapters.databases.postgresql.target_table import TargetTable
 from openetl_dagster.adapters.databases.postgresql.types import DIALECT, PgType
-from openetl_dagster.adapters.databases.session import Lifetime, Session
-from openetl_dagster.core.casting import cast_batch
-from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.prefetch import map_ahead
-from openetl_dagster.core.source import RawRows, Shape
+from openetl_dagster.core.query import RawRows
+from openetl_dagster.core.source import TableSchema
 from openetl_dagster.core.target import Load
-from openetl_dagster.core.types import family, native_of, type_name
+from openetl_dagster.runtime.threads import map_ahead
+from openetl_dagster.sql.ordering import parents_first
+from openetl_dagster.sql.writer import Lifetime, Session
+from openetl_dagster.types.casting import cast_batch
+from openetl_dagster.types.columns import family, native_of, type_name
+from openetl_dagster.types.errors import AdapterError
 
 # Counting a larger table on every run would cost more than a small sync.
 _COUNTED_UP_TO_BYTES = 2 * 2**30
@@ -49,10 +50,10 @@ class PostgresSession(Client, Session):
         )
         return parents_first(self.catalog.tables(), references)
 
-    def shape(self, table: str) -> Shape | None:
+    def shape(self, table: str) -> TableSchema | None:
         return self.catalog.table(self.relation(table))
 
-    def query_shape(self, relation: str) -> Shape:
+    def query_shape(self, relation: str) -> TableSchema:
         return self.catalog.query(relation)
 
     def identity(self, table: str) -> str:

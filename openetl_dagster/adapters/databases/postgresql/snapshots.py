@@ -8,7 +8,7 @@ first, and is taken again if one of the tables that were then locked has been re
 from dataclasses import dataclass
 
 from openetl_dagster.adapters.databases.postgresql.client import Client
-from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 _TRIES = 5
 # The user's relations that this transaction has locked. The server's own have lower ids.

@@ -16,10 +16,12 @@ from openetl_dagster.adapters.databases.postgresql.log import leftovers, tables
 from openetl_dagster.adapters.databases.postgresql.log.reader import PostgresLog
 from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
 from openetl_dagster.adapters.databases.postgresql.types import DIALECT, PgType
-from openetl_dagster.core.errors import ErrorCode
-from openetl_dagster.core.selection import fingerprint
-from openetl_dagster.core.source import Batches, Part, Query, RawRows, Shape
-from openetl_dagster.core.types import family, require_column, select_fields
+from openetl_dagster.core.fingerprints import fingerprint
+from openetl_dagster.core.query import Part, Query, RawRows
+from openetl_dagster.core.source import TableSchema
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.columns import family, require_column, select_fields
+from openetl_dagster.types.errors import ErrorCode
 
 
 class PostgresSource(LoggedSqlSource[PostgresConfig, PostgresSession]):
@@ -40,7 +42,7 @@ class PostgresSource(LoggedSqlSource[PostgresConfig, PostgresSession]):
     def leftovers(self, pipelines: Collection[str]) -> list[str]:
         return [kept.advice for kept in leftovers.unclaimed(self.session, pipelines)]
 
-    def describe(self, table: str) -> Shape:
+    def describe(self, table: str) -> TableSchema:
         is_new, shape = table not in self.shapes, super().describe(table)
         if is_new and self.reads_log and not shape.primary_key:
             identity = tables.pieces(self.session, table)[0].identity
@@ -60,7 +62,7 @@ class PostgresSource(LoggedSqlSource[PostgresConfig, PostgresSession]):
         schema = self.describe(table).schema
         return definitions.marks(self.session, self.relation(table), schema, is_named=self.reads_table)
 
-    def snapshot(self, query: Query) -> Shape:
+    def snapshot(self, query: Query) -> TableSchema:
         table = query.table
         if self.log is None:
             self.pin(table)

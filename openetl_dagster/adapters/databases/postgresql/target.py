@@ -10,10 +10,12 @@ from openetl_dagster.adapters.databases.postgresql.copy import copy_out
 from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
 from openetl_dagster.adapters.databases.postgresql.source import PostgresSource
 from openetl_dagster.adapters.databases.target import SqlTarget
-from openetl_dagster.core.casting import cast_rows
-from openetl_dagster.core.errors import ErrorCode
-from openetl_dagster.core.source import Batches, Query, Shape
-from openetl_dagster.core.types import family, select_fields
+from openetl_dagster.core.query import Query
+from openetl_dagster.core.source import TableSchema
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.casting import cast_rows
+from openetl_dagster.types.columns import family, select_fields
+from openetl_dagster.types.errors import ErrorCode
 
 
 class PostgresTarget(SqlTarget[PostgresConfig, PostgresSession]):
@@ -34,7 +36,7 @@ class PostgresTarget(SqlTarget[PostgresConfig, PostgresSession]):
 class _KeyReader(PostgresSource):
     """Reads as CSV, which needs no second connection."""
 
-    def snapshot(self, query: Query) -> Shape:
+    def snapshot(self, query: Query) -> TableSchema:
         return self.describe(query.table)
 
     def read(self, query: Query) -> Batches:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.postgresql.client import Client
-from openetl_dagster.core.errors import AdapterError, invalid_config
-from openetl_dagster.core.locks import listener
-from openetl_dagster.core.types import family, is_number_text
+from openetl_dagster.runtime.locks import listener
+from openetl_dagster.types.columns import family, is_number_text
+from openetl_dagster.types.errors import AdapterError, invalid_config
 
 # In tgtype, 1 is FOR EACH ROW, 2 is BEFORE and 64 is INSTEAD OF.
 _FACTS = """

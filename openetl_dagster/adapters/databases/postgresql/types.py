@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import pyarrow as pa
 
-from openetl_dagster.core.types import Native, column, family, is_number_text, native_of
+from openetl_dagster.types.columns import Native, column, family, is_number_text, native_of
 
 DIALECT = "postgresql"
 

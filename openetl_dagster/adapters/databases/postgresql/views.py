@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import psycopg
 
 from openetl_dagster.adapters.databases.postgresql.client import Client
-from openetl_dagster.core.errors import AdapterError, invalid_config
+from openetl_dagster.types.errors import AdapterError, invalid_config
 
 _IN_USE, _HAS_DEPENDENTS = "0A000", "2BP01"
 _DEPENDENTS = """

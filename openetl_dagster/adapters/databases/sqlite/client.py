@@ -15,12 +15,12 @@ import pyarrow as pa
 from openetl_dagster.adapters.databases.sqlite import SqliteConfig, values
 from openetl_dagster.adapters.databases.sqlite.types import column_affinity
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.operands import Operand
-from openetl_dagster.core.prefetch import interruptible, prefetch
-from openetl_dagster.core.source import Batches
-from openetl_dagster.core.sql import Dialect
-from openetl_dagster.core.types import INSTANTS, family, is_number_text
+from openetl_dagster.runtime.threads import interruptible, prefetch
+from openetl_dagster.sql.dialect import Dialect
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.columns import INSTANTS, family, is_number_text
+from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.operands import Operand
 
 T = TypeVar("T")
 # For UPDATE ... FROM.

@@ -8,8 +8,10 @@ from openetl_dagster.adapters.databases.file_source import FileDatabaseSource
 from openetl_dagster.adapters.databases.sqlite import SqliteConfig
 from openetl_dagster.adapters.databases.sqlite.session import SqliteSession
 from openetl_dagster.adapters.databases.sqlite.survey import observe
-from openetl_dagster.core.source import Batches, Query, Shape
-from openetl_dagster.core.types import select_fields
+from openetl_dagster.core.query import Query
+from openetl_dagster.core.source import TableSchema
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.columns import select_fields
 
 
 class SqliteSource(FileDatabaseSource[SqliteConfig, SqliteSession]):
@@ -21,14 +23,14 @@ class SqliteSource(FileDatabaseSource[SqliteConfig, SqliteSession]):
         self.existing_file(self.config.file(self.connection.directory), "SQLite")
         return SqliteSession(self.connection, writes=False)
 
-    def describe(self, table: str) -> Shape:
+    def describe(self, table: str) -> TableSchema:
         if table not in self.shapes:
             if not self.shapes:
                 self._surveyed = self.session.scalar("PRAGMA data_version")
             self.shapes[table] = observe(self.session, super().describe(table), self.relation(table))
         return self.shapes[table]
 
-    def snapshot(self, query: Query) -> Shape:
+    def snapshot(self, query: Query) -> TableSchema:
         session, before = self.session, self._stamp()
         session.rollback()
         session.execute("BEGIN")

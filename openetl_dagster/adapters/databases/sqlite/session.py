@@ -12,18 +12,18 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.databases.erasing import FileSession
 from openetl_dagster.adapters.databases.file_definitions import Entry
-from openetl_dagster.adapters.databases.ordering import parents_first
-from openetl_dagster.adapters.databases.session import Lifetime
 from openetl_dagster.adapters.databases.sqlite import SqliteConfig, types, values
 from openetl_dagster.adapters.databases.sqlite.client import Client
 from openetl_dagster.adapters.databases.sqlite.survey import observe
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.casting import cast_batch
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
-from openetl_dagster.core.refusals import convert
-from openetl_dagster.core.source import Shape
+from openetl_dagster.core.source import TableSchema
 from openetl_dagster.core.target import Load
-from openetl_dagster.core.types import INSTANTS, family, find_column, type_name
+from openetl_dagster.sql.ordering import parents_first
+from openetl_dagster.sql.writer import Lifetime
+from openetl_dagster.types.bad_rows import convert
+from openetl_dagster.types.casting import cast_batch
+from openetl_dagster.types.columns import INSTANTS, family, find_column, type_name
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 _MARK = "_openetl_mark_"
 _KEEPS_ROWIDS = "_openetl_rowids_"
@@ -104,10 +104,10 @@ class SqliteSession(Client, FileSession):
         references = self.rows(f'SELECT m.name, k."table" FROM {keys}')
         return parents_first([name for (name,) in self.rows(f"SELECT name {found} ORDER BY 1")], references)
 
-    def shape(self, table: str) -> Shape | None:
+    def shape(self, table: str) -> TableSchema | None:
         return self._declared(table, "main")
 
-    def query_shape(self, relation: str) -> Shape:
+    def query_shape(self, relation: str) -> TableSchema:
         # Only a view tells which types its columns were declared with.
         self.execute("DROP VIEW IF EXISTS temp._openetl_query")
         self.execute(f"CREATE TEMP VIEW _openetl_query AS SELECT * FROM {relation}")
@@ -115,12 +115,14 @@ class SqliteSession(Client, FileSession):
         assert shape is not None
         return shape
 
-    def _declared(self, table: str, schema: str) -> Shape | None:
+    def _declared(self, table: str, schema: str) -> TableSchema | None:
         rows = self.rows(
             f"SELECT name, type, pk FROM pragma_table_xinfo({self.literal(table)}, '{schema}') WHERE hidden <> 1"
         )
         key = tuple(name for name, _, place in sorted(rows, key=lambda row: row[2]) if place)
-        return Shape(pa.schema(types.declared_field(name, type_) for name, type_, _ in rows), key) if rows else None
+        return (
+            TableSchema(pa.schema(types.declared_field(name, type_) for name, type_, _ in rows), key) if rows else None
+        )
 
     def identity(self, table: str) -> str:
         return f"{self.file}/{self.fold_name(table)}"
@@ -128,7 +130,7 @@ class SqliteSession(Client, FileSession):
     def stored(self, field: pa.Field) -> pa.Field:
         return types.stored(field)
 
-    def storing(self, load: Load, existing: Shape | None) -> Callable[[pa.Field], pa.Field]:
+    def storing(self, load: Load, existing: TableSchema | None) -> Callable[[pa.Field], pa.Field]:
         """A column of someone else's that is declared as nothing definite takes values as they come."""
         is_strict = sqlite3.sqlite_version_info >= _STRICT_SINCE and self.rows(
             f"SELECT 1 FROM pragma_table_list({self.literal(load.table)}) WHERE schema = 'main' AND strict"

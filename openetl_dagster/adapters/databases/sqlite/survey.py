@@ -4,13 +4,13 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.databases.sqlite.client import Client
 from openetl_dagster.adapters.databases.sqlite.types import observed_field
-from openetl_dagster.core.source import Shape
-from openetl_dagster.core.types import family, is_number_text
+from openetl_dagster.core.source import TableSchema
+from openetl_dagster.types.columns import family, is_number_text
 
 _EXACT_IN_FLOAT = 2**53
 
 
-def observe(client: Client, declared: Shape, relation: str) -> Shape:
+def observe(client: Client, declared: TableSchema, relation: str) -> TableSchema:
     kinds = ", ".join(f"group_concat(DISTINCT {_kind(client.quote(field.name), field)})" for field in declared.schema)
     (found,) = client.rows(f"SELECT {kinds} FROM {relation}")
     seen = [set(listed.split(",")) if listed else set() for listed in found]
@@ -18,7 +18,7 @@ def observe(client: Client, declared: Shape, relation: str) -> Shape:
     # A key may hold NULL here, and both 1 and '1'.
     stored_as = [{kind.split()[0] for kind in seen[schema.names.index(key)]} for key in declared.primary_key]
     is_key = all("null" not in ways and ("text" not in ways or len(ways) == 1) for ways in stored_as)
-    return Shape(schema, declared.primary_key if is_key else ())
+    return TableSchema(schema, declared.primary_key if is_key else ())
 
 
 def _kind(name: str, field: pa.Field) -> str:

@@ -4,7 +4,7 @@ import re
 
 import pyarrow as pa
 
-from openetl_dagster.core.types import INSTANTS, Native, column, family, is_number_text, native_of
+from openetl_dagster.types.columns import INSTANTS, Native, column, family, is_number_text, native_of
 
 DIALECT = "sqlite"
 _DECIMAL = re.compile(r"(?:DECIMAL_TEXT|DECIMAL|NUMERIC|NUMBER) ?\( *(\d+) *(?:, *(\d+) *)?\)")

@@ -13,11 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.adapters.databases.sqlite.types import column_affinity
-from openetl_dagster.core import records
-from openetl_dagster.core.casting import cast_exact
-from openetl_dagster.core.errors import BadValueError
-from openetl_dagster.core.text import to_text
-from openetl_dagster.core.types import INSTANTS, family, is_number_text, type_name
+from openetl_dagster.types import records
+from openetl_dagster.types.casting import cast_exact
+from openetl_dagster.types.columns import INSTANTS, family, is_number_text, type_name
+from openetl_dagster.types.errors import BadValueError
+from openetl_dagster.types.text import to_text
 
 _CLOCK = r"\d\d:\d\d(?::\d\d(?:\.(?P<fraction>\d{1,9}))?)?"
 _INSTANT = re.compile(rf"\d{{4}}-\d\d-\d\d(?P<clock>[T ]{_CLOCK}(?P<zone>Z|[+-]\d\d(?::?\d\d)?)?)?", re.ASCII)

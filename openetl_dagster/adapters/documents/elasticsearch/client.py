@@ -14,8 +14,8 @@ from openetl_dagster.adapters.documents.elasticsearch import ElasticConfig, Elas
 from openetl_dagster.adapters.documents.store import PAGE_BYTES
 from openetl_dagster.config import secrets
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
-from openetl_dagster.core.records import dumps, loads
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.records import dumps, loads
 
 BULK_BYTES = 5 * 2**20
 # Where a reader can start over with smaller pages, it takes no larger reply.

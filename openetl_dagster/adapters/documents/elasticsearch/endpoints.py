@@ -5,8 +5,9 @@ from openetl_dagster.adapters.documents.elasticsearch.store import ElasticStore
 from openetl_dagster.adapters.documents.source import DocumentSource
 from openetl_dagster.adapters.documents.target import DocumentTarget
 from openetl_dagster.config.pipeline import SourceConnector
-from openetl_dagster.core.errors import invalid_config
-from openetl_dagster.core.source import Query, Shape
+from openetl_dagster.core.query import Query
+from openetl_dagster.core.source import TableSchema
+from openetl_dagster.types.errors import invalid_config
 
 
 class ElasticSource(DocumentSource[ElasticConfig]):
@@ -15,7 +16,7 @@ class ElasticSource(DocumentSource[ElasticConfig]):
     def connect(self) -> ElasticStore:
         return ElasticStore(self.connection)
 
-    def snapshot(self, query: Query) -> Shape:
+    def snapshot(self, query: Query) -> TableSchema:
         self._refuse_hidden(query.table)
         return super().snapshot(query)
 

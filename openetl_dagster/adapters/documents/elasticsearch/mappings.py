@@ -11,8 +11,8 @@ from openetl_dagster.adapters.documents.census import ID
 from openetl_dagster.adapters.documents.codec import Document
 from openetl_dagster.adapters.documents.store import Column, Scan, narrowing, reach
 from openetl_dagster.config.filters import Condition
-from openetl_dagster.core.errors import BadValueError
-from openetl_dagster.core.types import INSTANTS, family, is_number_text
+from openetl_dagster.types.columns import INSTANTS, family, is_number_text
+from openetl_dagster.types.errors import BadValueError
 
 ROUTING = "_routing"
 DATES = ("date", "date_nanos")

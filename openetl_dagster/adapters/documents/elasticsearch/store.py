@@ -20,9 +20,9 @@ from openetl_dagster.adapters.documents.elasticsearch.values import ID_BYTES, Js
 from openetl_dagster.adapters.documents.store import PAGE_ROWS, Action, Column, Design, Pages, Scan, Store, short_hash
 from openetl_dagster.config.filters import Filter, Group
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
-from openetl_dagster.core.records import dumps
 from openetl_dagster.core.state import VALID_FROM
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.records import dumps
 
 # An index name cannot start with an underscore.
 _OURS = "openetl-"

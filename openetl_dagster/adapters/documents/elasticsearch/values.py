@@ -10,12 +10,12 @@ from typing import Any
 import orjson
 import pyarrow as pa
 
-from openetl_dagster.adapters.documents.census import ID, NUMBERS, Census, Tally, check_width
+from openetl_dagster.adapters.documents.census import ID, NUMBERS, Census, FieldStats, check_width
 from openetl_dagster.adapters.documents.codec import Codec, Document
 from openetl_dagster.adapters.documents.elasticsearch.mappings import ROUTING
-from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode
-from openetl_dagster.core.records import dumps, loads
-from openetl_dagster.core.types import INSTANTS, family
+from openetl_dagster.types.columns import INSTANTS, family
+from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode
+from openetl_dagster.types.records import dumps, loads
 
 ID_BYTES = 512
 # A request may hold 100 MB.
@@ -116,7 +116,7 @@ def take_census(pages: Iterable[list[Document]], dates: Collection[str]) -> Cens
                 columns[name].append(value)
         for name, values in columns.items():
             present = [value for value in values if value is not None]
-            census[name] = census.get(name, Tally()) | _tally(present, is_date=name in dates)
+            census[name] = census.get(name, FieldStats()) | _tally(present, is_date=name in dates)
             counts[name] += len(present)
         check_width(census)
     return {
@@ -130,7 +130,7 @@ def take_census(pages: Iterable[list[Document]], dates: Collection[str]) -> Cens
     }
 
 
-def _tally(values: list[Any], *, is_date: bool) -> Tally:
+def _tally(values: list[Any], *, is_date: bool) -> FieldStats:
     types = set(map(type, values))
     kinds = {kind for kind in ("bool", "double", "string", "array", "object") if _TYPES[kind][0] in types}
     whole = scale = 0
@@ -144,4 +144,4 @@ def _tally(values: list[Any], *, is_date: bool) -> Tally:
         whole, scale = max(whole, number.adjusted() + 1), max(scale, -int(number.as_tuple().exponent))
     if is_date and types == {str} and all(times := list(map(_ISO_TIME.fullmatch, values))):
         kinds, scale = {"date"}, max(len(found[3] or "") for found in times if found)
-    return Tally(kinds=frozenset(kinds), whole=whole, scale=scale)
+    return FieldStats(kinds=frozenset(kinds), whole=whole, scale=scale)

@@ -13,7 +13,7 @@ from openetl_dagster.adapters.documents.codec import Document
 from openetl_dagster.adapters.documents.mongodb import MongoConfig, MongoCredentials
 from openetl_dagster.adapters.documents.mongodb.values import OPTIONS
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 UNAUTHORIZED, _BAD_LOGIN = 13, 18
 _BAD_QUERY = (2, 9)

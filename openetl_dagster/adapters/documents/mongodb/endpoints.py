@@ -14,7 +14,7 @@ from openetl_dagster.adapters.documents.source import DocumentSource
 from openetl_dagster.adapters.documents.store import Pages, Scan
 from openetl_dagster.adapters.documents.target import DocumentTarget
 from openetl_dagster.core.log import LogSource
-from openetl_dagster.core.source import Query, RawRows
+from openetl_dagster.core.query import Query, RawRows
 
 
 class MongoSource(DocumentSource[MongoConfig], LogSource[MongoConfig]):

@@ -16,10 +16,11 @@ from openetl_dagster.adapters.documents.codec import Document
 from openetl_dagster.adapters.documents.mongodb.streams import HISTORY_LOST, NO_SNAPSHOT
 from openetl_dagster.adapters.documents.scratch import chunks, scratch, token
 from openetl_dagster.adapters.documents.store import Pages, Scan
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.log import Log, Mark, lost
-from openetl_dagster.core.source import Batches, Query
-from openetl_dagster.core.types import family, select_fields
+from openetl_dagster.core.log import Log, LogOffset, lost
+from openetl_dagster.core.query import Query
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.columns import family, select_fields
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 if TYPE_CHECKING:
     from openetl_dagster.adapters.documents.mongodb.endpoints import MongoSource
@@ -49,10 +50,10 @@ class MongoLog(Log):
         self.source.find(self.table)
         return self._store.table_problems(self.table)
 
-    def place(self, mark: Mark) -> str:
+    def place(self, mark: LogOffset) -> str:
         return datetime.fromtimestamp(mark["time"] >> 32, UTC).isoformat()
 
-    def catch_up(self, since: Mark | None, *, dry_run: bool) -> Mark:
+    def catch_up(self, since: LogOffset | None, *, dry_run: bool) -> LogOffset:
         source, store, table, time = self.source, self._store, self.table, 0
         incarnation = store.incarnation(table)
         if since and since["incarnation"] != incarnation:
@@ -97,7 +98,7 @@ class MongoLog(Log):
             if known := [key for key in page if self._codec.fits([key[ID]], kinds)]:
                 yield self._codec.batch(known, schema)
 
-    def lag(self, mark: Mark) -> None:
+    def lag(self, mark: LogOffset) -> None:
         with closing(self._events(mark["time"], mark["time"])) as events:
             next(events, None)
 
@@ -116,9 +117,9 @@ class MongoLog(Log):
             self._keep(page)
         if (time := self._advance(start)) is None:
             raise AdapterError(f'"{table}" was dropped or renamed during the read.', retryable=True)
-        if not source.describe(table).schema.names and self.follower.last:
+        if not source.describe(table).schema.names and self.consumer.last:
             # With no columns, the target could not be emptied.
-            source.recall(table, self.follower.last.mark.get("census"))
+            source.recall(table, self.consumer.last.mark.get("census"))
         return time
 
     def _advance(self, time: int) -> int | None:
@@ -168,7 +169,7 @@ class MongoLog(Log):
                 raise lost("MongoDB's oplog no longer reaches back far enough") from None
             raise
 
-    def _may_be_restored(self, since: Mark) -> bool:
+    def _may_be_restored(self, since: LogOffset) -> bool:
         """A restored server lacks the last event that was synced, or has others where there were none."""
         store, witness = self._store, since["witness"]
         # A router hides restarts, so every sync looks for the event, for as long as the oplog has it.

@@ -11,13 +11,13 @@ from typing import Any
 from bson import Binary, DatetimeMS, Decimal128, ObjectId, json_util
 from bson.errors import BSONError
 
-from openetl_dagster.adapters.documents.census import NUMBERS, Census, Tally, check_width
+from openetl_dagster.adapters.documents.census import NUMBERS, Census, FieldStats, check_width
 from openetl_dagster.adapters.documents.codec import Document
 from openetl_dagster.adapters.documents.mongodb.values import OBJECT_ID
 from openetl_dagster.adapters.documents.store import Column, Scan, narrowing, reach
 from openetl_dagster.config.filters import Condition
-from openetl_dagster.core.errors import invalid_config
-from openetl_dagster.core.types import INSTANTS, family, is_number_text
+from openetl_dagster.types.columns import INSTANTS, family, is_number_text
+from openetl_dagster.types.errors import invalid_config
 
 _SCRIPTS = {"$where", "$function", "$accumulator"}
 # The lowest value of each sort that can be compared on the server.
@@ -156,12 +156,12 @@ def census_of(rows: Iterable[Mapping[str, Any]]) -> Census:
     for row in rows:
         name, kind = row["_id"]["name"], row["_id"]["kind"]
         total += row["leads"]
-        census.setdefault(name, Tally())
+        census.setdefault(name, FieldStats())
         if kind not in ("null", "undefined"):
             ends = [Decimal(str(row[end])) for end in ("low", "high") if kind in NUMBERS - {"double"}]
             whole = max((end.adjusted() + 1 if end.is_finite() else _TOO_MANY_DIGITS for end in ends), default=0)
             kinds = frozenset({"string" if kind == "symbol" else kind})
-            census[name] |= Tally(kinds=kinds, whole=max(whole, 0), scale=max(row["scale"], 0))
+            census[name] |= FieldStats(kinds=kinds, whole=max(whole, 0), scale=max(row["scale"], 0))
             counts[name] = counts.get(name, 0) + row["count"]
     check_width(census)
-    return {name: tally | Tally(gaps=counts.get(name, 0) < total) for name, tally in census.items()}
+    return {name: tally | FieldStats(gaps=counts.get(name, 0) < total) for name, tally in census.items()}

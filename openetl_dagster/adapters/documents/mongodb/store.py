@@ -17,8 +17,8 @@ from openetl_dagster.adapters.documents.mongodb.client import UNAUTHORIZED, conn
 from openetl_dagster.adapters.documents.mongodb.values import OPTIONS, BsonCodec
 from openetl_dagster.adapters.documents.store import PAGE_ROWS, Action, Column, Design, Pages, Scan, Store, short_hash
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.core.state import BOOKKEEPING
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 _NOTES, _KEY_INDEX = f"{BOOKKEEPING}state", f"{BOOKKEEPING}key"
 _ROW_ERRORS = {

@@ -15,7 +15,7 @@ from openetl_dagster.adapters.documents.mongodb import MongoConfig, queries
 from openetl_dagster.adapters.documents.mongodb.client import MEMBERS_SECONDS, translated
 from openetl_dagster.adapters.documents.mongodb.store import MongoStore
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 HISTORY_LOST = 286
 # The snapshot is too old, or older than a change of the collection's indexes.

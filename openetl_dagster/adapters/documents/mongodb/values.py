@@ -15,10 +15,8 @@ from bson.errors import BSONError
 
 from openetl_dagster.adapters.documents.census import INTEGERS, NUMBERS
 from openetl_dagster.adapters.documents.codec import Codec, Document
-from openetl_dagster.core.casting import cast_exact
-from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode
-from openetl_dagster.core.text import to_text
-from openetl_dagster.core.types import (
+from openetl_dagster.types.casting import cast_exact
+from openetl_dagster.types.columns import (
     INSTANTS,
     TICKS_A_DAY,
     as_integers,
@@ -28,6 +26,8 @@ from openetl_dagster.core.types import (
     native_of,
     storage,
 )
+from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode
+from openetl_dagster.types.text import to_text
 
 # As a number, a date keeps every year.
 OPTIONS: CodecOptions[Document] = CodecOptions(datetime_conversion=DatetimeConversion.DATETIME_MS)

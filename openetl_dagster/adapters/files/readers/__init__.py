@@ -10,8 +10,8 @@ from pyarrow.fs import LocalFileSystem
 from openetl_dagster.adapters.files.config import FileConfig, Format
 from openetl_dagster.adapters.files.readers.base import File, FilePlan, Kind, Reader, ignore, load_module
 from openetl_dagster.adapters.files.readers.table import read_as
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.source import Batches
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 _MODULES: dict[Kind, str] = {
     "csv": "csv.reader",

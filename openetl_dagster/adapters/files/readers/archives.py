@@ -20,8 +20,8 @@ from openetl_dagster.adapters.files.config import ARCHIVES, PACKINGS, FileConfig
 from openetl_dagster.adapters.files.readers.base import File, Kind
 from openetl_dagster.adapters.files.readers.listing import Selection
 from openetl_dagster.adapters.files.readers.tree import ROOT, Tree
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
-from openetl_dagster.core.scratch import scratch_folder
+from openetl_dagster.runtime.disk.scratch import scratch_folder
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 _MAX_DEPTH = 3
 _CHUNK_BYTES = 1 << 20

@@ -13,11 +13,11 @@ import pyarrow as pa
 from pyarrow.fs import FileInfo, FileSystem
 
 from openetl_dagster.adapters.files.config import COMPRESSIONS, FileConfig, Format
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
-from openetl_dagster.core.source import Batches
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 # Takes the error about a row that cannot be read. Where there is none, that error is raised.
-Refuse = Callable[[AdapterError], None] | None
+RejectRows = Callable[[AdapterError], None] | None
 Kind = Format | Literal["archive"]
 
 
@@ -30,7 +30,7 @@ def load_module(name: str) -> ModuleType:
         raise invalid_config(f"Workbooks need {error.name}. Run: pip install 'openetl-dagster[excel]'") from error
 
 
-def report(error: AdapterError, text: str | None, refuse: Refuse) -> None:
+def report(error: AdapterError, text: str | None, refuse: RejectRows) -> None:
     """The row's text goes only to the error policy, since an error that is raised ends up in logs."""
     if refuse is None:
         raise error from None
@@ -118,14 +118,14 @@ class FilePlan(ABC):
         return None
 
     @abstractmethod
-    def read(self, names: Sequence[str], batch_size: int, refuse: Refuse = None) -> Batches:
+    def read(self, names: Sequence[str], batch_size: int, refuse: RejectRows = None) -> Batches:
         """At least one of the schema's columns, in the order given, in batches of at most `batch_size` rows."""
 
 
 class Reader(Protocol):
     """The functions of a format's module."""
 
-    def plan(self, files: Sequence[File], config: FileConfig, refuse: Refuse) -> Sequence[FilePlan]:
+    def plan(self, files: Sequence[File], config: FileConfig, refuse: RejectRows) -> Sequence[FilePlan]:
         """Takes the files of a table together, since one may settle what another leaves open."""
 
     def plan_known(self, file: File, schema: pa.Schema, delimiter: str | None) -> FilePlan: ...

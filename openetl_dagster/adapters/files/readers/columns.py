@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import pyarrow as pa
 
 from openetl_dagster.core.adapter import WILDCARD
-from openetl_dagster.core.types import find_column, named_type
+from openetl_dagster.types.columns import find_column, named_type
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:

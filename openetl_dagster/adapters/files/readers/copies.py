@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from openetl_dagster.adapters.files.config import ARCHIVES, PACKINGS
 from openetl_dagster.adapters.files.readers.base import File
-from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.types.errors import invalid_config
 
 _CHUNK_BYTES = 1 << 20
 

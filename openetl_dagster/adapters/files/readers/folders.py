@@ -10,12 +10,12 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.readers.base import File, FilePlan, Refuse
+from openetl_dagster.adapters.files.readers.base import File, FilePlan, RejectRows
 from openetl_dagster.core.adapter import WILDCARD
-from openetl_dagster.core.source import Batches
-from openetl_dagster.core.text import to_text
-from openetl_dagster.core.types import find_column
-from openetl_dagster.core.windows import NO_TIME, Layout
+from openetl_dagster.core.partitions import NO_TIME, Partitioning
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.columns import find_column
+from openetl_dagster.types.text import to_text
 
 _OUR_WINDOW = re.compile(rf"(.*_(hour|day|week|month)=)(?:\d{{4}}(?:-\d\d){{2,3}}|{NO_TIME})")
 
@@ -29,7 +29,7 @@ class _FolderPlan(FilePlan):
     def warning(self) -> str | None:
         return self.own.warning
 
-    def read(self, names: Sequence[str], batch_size: int, refuse: Refuse = None) -> Batches:
+    def read(self, names: Sequence[str], batch_size: int, refuse: RejectRows = None) -> Batches:
         wanted = [name for name in names if name not in self.values] or self.own.schema.names[:1]
         schema = pa.schema(map(self.schema.field, names))
         with closing(self.own.read(wanted, batch_size, refuse)) as batches:
@@ -91,4 +91,4 @@ def _is_our_window(folder: str, plan: FilePlan) -> bool:
     """The file target names a window's folder after a column that the file holds."""
     if not (found := _OUR_WINDOW.fullmatch(folder)) or not PurePosixPath(plan.file.name).name.startswith("data."):
         return False
-    return any(Layout(name, found[2], "UTC").prefix == found[1] for name in plan.schema.names)
+    return any(Partitioning(name, found[2], "UTC").prefix == found[1] for name in plan.schema.names)

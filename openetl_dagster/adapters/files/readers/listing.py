@@ -11,7 +11,7 @@ from openetl_dagster.adapters.files.config import ARCHIVES, EXTENSIONS, PACKINGS
 from openetl_dagster.adapters.files.readers.base import File, Kind
 from openetl_dagster.adapters.files.readers.kinds import KINDS, is_note, looks_like_data
 from openetl_dagster.adapters.files.shelf import is_among
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 # The folder in which each table format says which of its data files count.
 TABLE_LOGS = {"_delta_log": "a Delta Lake", ".hoodie": "a Hudi", "metadata": "an Iceberg"}

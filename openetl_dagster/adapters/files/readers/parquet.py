@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.readers.base import File, FilePlan, Refuse
+from openetl_dagster.adapters.files.readers.base import File, FilePlan, RejectRows
 from openetl_dagster.adapters.files.readers.columns import distinct_names, renamed_repeats
-from openetl_dagster.core.source import Batches
-from openetl_dagster.core.types import with_values
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.columns import with_values
 
 PRIMARY_KEY = b"openetl.primary_key"
 _NATIVE_TYPE = b"openetl"
@@ -26,7 +26,7 @@ class ParquetPlan(FilePlan):
     # Columns with an INT96 value that this unit cannot hold. The file's other columns can still be read.
     unreadable: frozenset[str]
 
-    def read(self, names: Sequence[str], batch_size: int, refuse: Refuse = None) -> Batches:
+    def read(self, names: Sequence[str], batch_size: int, refuse: RejectRows = None) -> Batches:
         if refused := [name for name in names if name in self.unreadable]:
             raise self.file.error(
                 f'column "{refused[0]}" has an INT96 timestamp that cannot be read exactly. '
@@ -44,7 +44,7 @@ class ParquetPlan(FilePlan):
                 yield plain
 
 
-def plan(files: Sequence[File], config: FileConfig, refuse: Refuse) -> list[ParquetPlan]:
+def plan(files: Sequence[File], config: FileConfig, refuse: RejectRows) -> list[ParquetPlan]:
     return [_plan(file) for file in files]
 
 

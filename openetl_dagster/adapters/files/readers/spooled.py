@@ -11,21 +11,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.readers.base import File, FilePlan, Refuse, report
+from openetl_dagster.adapters.files.readers.base import File, FilePlan, RejectRows, report
 from openetl_dagster.adapters.files.readers.columns import distinct_names
 from openetl_dagster.adapters.files.readers.csv.dialect import Dialect
 from openetl_dagster.adapters.files.readers.csv.grid import Cells, Grid, T
 from openetl_dagster.adapters.files.readers.csv.layout import Layout
 from openetl_dagster.adapters.files.readers.csv.reader import plan_grids
 from openetl_dagster.adapters.files.readers.csv.spelling import all_match
-from openetl_dagster.core.casting import cast_exact
-from openetl_dagster.core.errors import AdapterError, BadValueError
-from openetl_dagster.core.records import dumps, to_batch, to_column
-from openetl_dagster.core.refusals import bisect
-from openetl_dagster.core.source import Batches
-from openetl_dagster.core.spool import Spool
-from openetl_dagster.core.text import to_text
-from openetl_dagster.core.types import family
+from openetl_dagster.runtime.disk.spool import Spool
+from openetl_dagster.types.bad_rows import bisect
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.casting import cast_exact
+from openetl_dagster.types.columns import family
+from openetl_dagster.types.errors import AdapterError, BadValueError
+from openetl_dagster.types.records import dumps, to_batch, to_column
+from openetl_dagster.types.text import to_text
 
 MAX_COLUMNS = 16384
 MAX_DEPTH = 200
@@ -86,7 +86,7 @@ class _Store:
         self.first_error: AdapterError | None = None
         weakref.finalize(self, self.spool.close)
 
-    def add(self, file: File, records: Iterable[Record], notes: Notes, keeps_text: bool, refuse: Refuse) -> None:
+    def add(self, file: File, records: Iterable[Record], notes: Notes, keeps_text: bool, refuse: RejectRows) -> None:
         for chunk in _chunks(records):
             if good := [record for record in chunk if not record.problem]:
                 notes.keys |= dict.fromkeys(chain.from_iterable(record.values for record in good))
@@ -143,7 +143,7 @@ class _SpooledGrid(Grid):
     typed: Collection[int]
     long: Collection[int]
 
-    def map(self, work: Callable[[Cells], T], refuse: Refuse) -> Generator[T, None, None]:
+    def map(self, work: Callable[[Cells], T], refuse: RejectRows) -> Generator[T, None, None]:
         for batch in self.store.spool.batches(label=self.file.path + _PROBLEM):
             for row in batch.select([_LINE, _TEXT, _PROBLEM]).to_pylist():
                 report(self.file.error(row[_PROBLEM], row[_LINE]), row[_TEXT], refuse)
@@ -155,7 +155,7 @@ class _SpooledGrid(Grid):
             yield result
 
 
-def plan_spooled(files: Sequence[File], config: FileConfig, refuse: Refuse, parse: Parser) -> Sequence[FilePlan]:
+def plan_spooled(files: Sequence[File], config: FileConfig, refuse: RejectRows, parse: Parser) -> Sequence[FilePlan]:
     store, notes = _Store(), [Notes() for _ in files]
     for file, noted in zip(files, notes, strict=True):
         with closing(parse(file, config, noted)) as records:
@@ -209,7 +209,7 @@ class KnownPlan(FilePlan):
 
     records: Callable[[], Generator[Record, None, None]]
 
-    def read(self, names: Sequence[str], batch_size: int, refuse: Refuse = None) -> Batches:
+    def read(self, names: Sequence[str], batch_size: int, refuse: RejectRows = None) -> Batches:
         schema, known = pa.schema(self.schema.field(name) for name in names), set(self.schema.names)
         with closing(self.records()) as records:
             for chunk in _chunks(records, min(batch_size, _CHUNK_ROWS)):

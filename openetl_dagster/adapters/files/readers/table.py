@@ -7,16 +7,17 @@ from functools import reduce
 import pyarrow as pa
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.readers.base import File, FilePlan, Refuse, ignore, report
+from openetl_dagster.adapters.files.readers.base import File, FilePlan, RejectRows, ignore, report
 from openetl_dagster.adapters.files.readers.columns import declared_types, unite_names
 from openetl_dagster.core.adapter import WILDCARD
-from openetl_dagster.core.casting import cast_exact
-from openetl_dagster.core.errors import AdapterError, BadValueError
-from openetl_dagster.core.evolution import common_type
-from openetl_dagster.core.refusals import sift
-from openetl_dagster.core.source import Batches, Shape
-from openetl_dagster.core.text import to_json
-from openetl_dagster.core.types import family, require_column
+from openetl_dagster.core.source import TableSchema
+from openetl_dagster.types.bad_rows import sift
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.casting import cast_exact
+from openetl_dagster.types.columns import family, require_column
+from openetl_dagster.types.errors import AdapterError, BadValueError
+from openetl_dagster.types.text import to_json
+from openetl_dagster.types.widening import common_type
 
 _TRIAL_BATCH = 65536
 
@@ -34,10 +35,10 @@ class FileTable:
             require_column(names, key, "types")
         declared = declared_types(config.types, names)
         schema = pa.schema(pa.field(name, declared[name]) if name in declared else self._unite(name) for name in names)
-        self.shape = Shape(schema, plans[0].primary_key if len(plans) == 1 else ())
+        self.shape = TableSchema(schema, plans[0].primary_key if len(plans) == 1 else ())
 
     def read(
-        self, fields: Sequence[str], batch_size: int, only: Collection[File] | None = None, refuse: Refuse = None
+        self, fields: Sequence[str], batch_size: int, only: Collection[File] | None = None, refuse: RejectRows = None
     ) -> Batches:
         """The rows of all files, or `only` of some, always in the types of the whole table."""
         schema = pa.schema(self.shape.schema.field(name) for name in fields)
@@ -79,7 +80,7 @@ def _fits(plan: FilePlan, field: pa.Field, united: pa.Field) -> bool:
 
 
 def read_as(
-    plan: FilePlan, own_names: Mapping[str, str], schema: pa.Schema, batch_size: int, refuse: Refuse = None
+    plan: FilePlan, own_names: Mapping[str, str], schema: pa.Schema, batch_size: int, refuse: RejectRows = None
 ) -> Batches:
     """A file's rows in `schema`. `own_names` gives the file's name for each of those columns that it has."""
     # With none of its columns wanted, a file still has its rows.

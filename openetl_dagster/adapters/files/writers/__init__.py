@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 
 from openetl_dagster.adapters.files.config import COMPRESSIONS, Format
 from openetl_dagster.adapters.files.readers.base import File, load_module
-from openetl_dagster.core.errors import BadValueError, invalid_config
-from openetl_dagster.core.text import to_text
-from openetl_dagster.core.types import family, has_special_times, storage
+from openetl_dagster.types.columns import family, has_special_times, storage
+from openetl_dagster.types.errors import BadValueError, invalid_config
+from openetl_dagster.types.text import to_text
 
 # For a format with a module of its own: that module, and its function that makes a column fit to be written.
 _MODULES: dict[Format, tuple[str, str]] = {

@@ -12,10 +12,10 @@ from openetl_dagster.adapters.files.readers.json.scanner import DECODER, Repeate
 from openetl_dagster.adapters.files.readers.spooled import MAX_DEPTH
 from openetl_dagster.adapters.files.readers.xml.parsing import INSTANCE, TEXT_COLUMNS, VERSION, escape_name
 from openetl_dagster.adapters.files.writers import output_stream
-from openetl_dagster.core.errors import BadValueError
-from openetl_dagster.core.records import dumps
-from openetl_dagster.core.text import to_json, to_text
-from openetl_dagster.core.types import family, storage
+from openetl_dagster.types.columns import family, storage
+from openetl_dagster.types.errors import BadValueError
+from openetl_dagster.types.records import dumps
+from openetl_dagster.types.text import to_json, to_text
 
 _NOT_IN_XML = r"[\x00-\x08\x0b\x0c\x0e-\x1f\x{fffe}\x{ffff}]"
 _XML_ESCAPES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "\r": "&#13;"}

@@ -13,9 +13,9 @@ import xlsxwriter
 from xlsxwriter.exceptions import XlsxFileError
 
 from openetl_dagster.adapters.files.readers.excel.workbook import MAX_CELLS, ROW_COUNT, TEXT_COLUMNS
-from openetl_dagster.core.errors import AdapterError, BadValueError, ErrorCode
-from openetl_dagster.core.text import to_text
-from openetl_dagster.core.types import family
+from openetl_dagster.types.columns import family
+from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode
+from openetl_dagster.types.text import to_text
 
 MAX_ROWS, MAX_COLUMNS, MAX_CHARACTERS = 1_048_576, 16_384, 32_767
 _DIGITS = 15

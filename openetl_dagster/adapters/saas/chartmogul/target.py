@@ -10,7 +10,7 @@ from openetl_dagster.adapters.api.paging import Record
 from openetl_dagster.adapters.api.target import ApiTarget
 from openetl_dagster.adapters.saas.chartmogul import ChartMogulConfig
 from openetl_dagster.adapters.saas.chartmogul.client import complaints
-from openetl_dagster.core.errors import BadValueError, ErrorCode
+from openetl_dagster.types.errors import BadValueError, ErrorCode
 
 _ATTRIBUTE_TYPES = {bool: "Boolean", int: "Integer", float: "Decimal", Decimal: "Decimal"}
 

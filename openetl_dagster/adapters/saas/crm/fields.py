@@ -14,7 +14,7 @@ from openetl_dagster.adapters.api.target import ApiTarget
 from openetl_dagster.adapters.saas.crm import CrmConfig
 from openetl_dagster.adapters.saas.declaring import tested_columns
 from openetl_dagster.adapters.saas.source import SaasSource
-from openetl_dagster.core.types import require_column
+from openetl_dagster.types.columns import require_column
 
 CrmConfigT = TypeVar("CrmConfigT", bound=CrmConfig)
 

@@ -16,7 +16,7 @@ from openetl_dagster.adapters.api.watermarks import parse_mark
 from openetl_dagster.adapters.saas.github import PASSING, GitHubConfig
 from openetl_dagster.adapters.saas.source import SaasSource
 from openetl_dagster.config.filters import Condition
-from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 _RUN_CAP = 1000
 _FIRST_RUN = datetime(2018, 1, 1, tzinfo=UTC)

@@ -13,8 +13,8 @@ from openetl_dagster.adapters.api.paging import Record
 from openetl_dagster.adapters.api.target import ApiTarget
 from openetl_dagster.adapters.saas.github import GitHubConfig
 from openetl_dagster.adapters.saas.github.endpoints import REPO
-from openetl_dagster.core.errors import BadValueError, invalid_config
-from openetl_dagster.core.records import loads
+from openetl_dagster.types.errors import BadValueError, invalid_config
+from openetl_dagster.types.records import loads
 
 _NEED_ACCESS = ("labels", "assignee", "assignees", "milestone", "type")
 

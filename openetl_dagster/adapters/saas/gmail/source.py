@@ -19,7 +19,7 @@ from openetl_dagster.adapters.api.watermarks import parse_mark
 from openetl_dagster.adapters.saas.declaring import tested_columns
 from openetl_dagster.adapters.saas.gmail import CONTENT, EVENTS, HEADERS, ME, GmailConfig, as_list, content
 from openetl_dagster.adapters.saas.source import SaasSource
-from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 _SEARCH = ("q", "labelIds", "includeSpamTrash")
 _OWN_PARAMETERS = {

@@ -17,7 +17,7 @@ from openetl_dagster.adapters.api.messages import Call, Reply
 from openetl_dagster.adapters.api.paging import Record
 from openetl_dagster.adapters.api.target import ApiTarget
 from openetl_dagster.adapters.saas.gmail import GmailConfig, as_list
-from openetl_dagster.core.errors import BadValueError
+from openetl_dagster.types.errors import BadValueError
 
 _ADDRESSES = {"to": "To", "cc": "Cc", "bcc": "Bcc", "from": "From", "replyTo": "Reply-To"}
 _TEXTS = {"subject": "Subject", "inReplyTo": "In-Reply-To", "references": "References"}

@@ -9,7 +9,7 @@ from typing import Any
 
 from openetl_dagster.adapters.api.messages import ABSENT, dig
 from openetl_dagster.adapters.api.paging import Record
-from openetl_dagster.core.records import dumps
+from openetl_dagster.types.records import dumps
 
 # JSON carries 64-bit integers as text. The first match counts, and with none the values decide.
 _TYPES = {

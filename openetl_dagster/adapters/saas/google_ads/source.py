@@ -17,7 +17,7 @@ from openetl_dagster.adapters.saas.google_ads.columns import column_type, identi
 from openetl_dagster.adapters.saas.google_ads.gaql import CHANGES, CHANGES_CAP, DAY, Gaql
 from openetl_dagster.adapters.saas.source import SaasSource
 from openetl_dagster.config.filters import Condition
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 _ONE_DAY = timedelta(days=1)
 # How long Google keeps a day's rows.

@@ -11,8 +11,8 @@ from openetl_dagster.adapters.api.source import Fetch
 from openetl_dagster.adapters.api.spans import Mark, Records, Span, spell
 from openetl_dagster.adapters.saas.crm.fields import CrmSource
 from openetl_dagster.adapters.saas.hubspot import HubSpotConfig
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.records import dumps
+from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.records import dumps
 
 _ID = "hs_object_id"
 _SEARCH_PAGES = Paging(type="none", max_size=200)

@@ -9,8 +9,8 @@ from openetl_dagster.adapters.api.messages import Call, Reply, dig
 from openetl_dagster.adapters.api.paging import Record
 from openetl_dagster.adapters.saas.crm.fields import CrmTarget
 from openetl_dagster.adapters.saas.hubspot import HubSpotConfig
-from openetl_dagster.core.errors import BadValueError
-from openetl_dagster.core.records import dumps
+from openetl_dagster.types.errors import BadValueError
+from openetl_dagster.types.records import dumps
 
 _TRACE = "objectWriteTraceId"
 

@@ -10,7 +10,7 @@ from openetl_dagster.adapters.api.messages import Call, Reply
 from openetl_dagster.adapters.api.paging import Record
 from openetl_dagster.adapters.api.target import ApiTarget
 from openetl_dagster.adapters.saas.stripe import TIMES, StripeConfig
-from openetl_dagster.core.errors import BadValueError, ErrorCode
+from openetl_dagster.types.errors import BadValueError, ErrorCode
 
 _SET_BY_STRIPE = ("object", "created", "updated", "livemode")
 

@@ -7,7 +7,7 @@ from xml.sax.saxutils import unescape
 
 from openetl_dagster.adapters.api import Download
 from openetl_dagster.adapters.api.paging import Record
-from openetl_dagster.core.records import dumps
+from openetl_dagster.types.records import dumps
 
 # The names of `tweet.fields`, and those of `post.fields`.
 _NEWER = {

@@ -16,7 +16,7 @@ from openetl_dagster.adapters.saas.source import SaasSource
 from openetl_dagster.adapters.saas.twitter import SEARCH, TwitterConfig, ids
 from openetl_dagster.adapters.saas.twitter.ids import Stretch, first_id, time_of
 from openetl_dagster.adapters.saas.twitter.rows import field_params, to_row, with_columns
-from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 # A newer post may still be missing from X's index while later ones are there.
 _SETTLING = timedelta(seconds=30)

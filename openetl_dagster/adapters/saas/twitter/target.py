@@ -9,7 +9,7 @@ from openetl_dagster.adapters.api.messages import Call, Reply
 from openetl_dagster.adapters.api.paging import Record
 from openetl_dagster.adapters.api.target import ApiTarget
 from openetl_dagster.adapters.saas.twitter import TwitterConfig
-from openetl_dagster.core.errors import BadValueError
+from openetl_dagster.types.errors import BadValueError
 
 _SENT = ("text", "reply", "media", "poll", "reply_settings", "quote_tweet_id")
 # X forbids one post and a whole app with the same status.

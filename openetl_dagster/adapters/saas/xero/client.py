@@ -9,7 +9,7 @@ from openetl_dagster.adapters.api.client import Client
 from openetl_dagster.adapters.api.messages import Call, Reply
 from openetl_dagster.adapters.api.paging import records_at
 from openetl_dagster.adapters.saas.xero import XeroConfig
-from openetl_dagster.core.errors import invalid_config
+from openetl_dagster.types.errors import invalid_config
 
 
 class XeroClient(Client[XeroConfig]):

@@ -15,7 +15,7 @@ from openetl_dagster.adapters.api.watermarks import parse_mark
 from openetl_dagster.adapters.saas.source import SaasSource
 from openetl_dagster.adapters.saas.xero import MODIFIED_AFTER, PASSING, UPDATED, XeroConfig
 from openetl_dagster.adapters.saas.xero.client import XeroClient
-from openetl_dagster.core.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 _DOT_NET_DATE = re.compile(r"/Date\((-?\d{1,15})(?:[+-]\d{4})?\)/")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)

@@ -9,7 +9,7 @@ from openetl_dagster.adapters.api.paging import Record
 from openetl_dagster.adapters.api.target import ApiTarget
 from openetl_dagster.adapters.saas.xero import XeroConfig
 from openetl_dagster.adapters.saas.xero.client import XeroClient, complaints
-from openetl_dagster.core.errors import ErrorCode
+from openetl_dagster.types.errors import ErrorCode
 
 
 class XeroTarget(ApiTarget[XeroConfig]):

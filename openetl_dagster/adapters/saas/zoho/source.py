@@ -8,15 +8,15 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from openetl_dagster.adapters.api import Download, Paging
-from openetl_dagster.adapters.api.ledger import Copies
 from openetl_dagster.adapters.api.messages import Call, Reply
 from openetl_dagster.adapters.api.paging import Record
+from openetl_dagster.adapters.api.sent_rows import Copies
 from openetl_dagster.adapters.api.source import Fetch
 from openetl_dagster.adapters.api.spans import Mark, Records, Span, spell
 from openetl_dagster.adapters.saas.crm.fields import CrmSource
 from openetl_dagster.adapters.saas.zoho import ZohoConfig
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.records import dumps
+from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.records import dumps
 
 _CREATED, _MODIFIED = "Created_Time", "Modified_Time"
 _FIELDS_AT_ONCE, _IDS_AT_ONCE = 50, 100

@@ -9,7 +9,7 @@ from openetl_dagster.adapters.api.paging import Record
 from openetl_dagster.adapters.saas.crm.fields import CrmTarget
 from openetl_dagster.adapters.saas.zoho import ZohoConfig
 from openetl_dagster.adapters.saas.zoho.client import described
-from openetl_dagster.core.errors import BadValueError
+from openetl_dagster.types.errors import BadValueError
 
 
 class ZohoTarget(CrmTarget[ZohoConfig]):

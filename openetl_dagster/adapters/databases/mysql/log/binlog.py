@@ -15,7 +15,7 @@ from pymysqlreplication.row_event import PartialUpdateRowsEvent
 
 from openetl_dagster.adapters.databases.mysql.errors import translated
 from openetl_dagster.adapters.databases.mysql.session import MySqlSession
-from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 # A table's database and name, in lower case. Where case counts, a table of the same name only costs a look.
 Name = tuple[str, str]

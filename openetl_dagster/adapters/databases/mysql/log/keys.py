@@ -10,7 +10,7 @@ from pymysqlreplication.constants import FIELD_TYPE
 from openetl_dagster.adapters.databases.mysql.log.binlog import UnreadableError
 from openetl_dagster.adapters.databases.mysql.session import MySqlSession
 from openetl_dagster.adapters.databases.mysql.types import Column
-from openetl_dagster.core.types import INSTANTS, family
+from openetl_dagster.types.columns import INSTANTS, family
 
 # One character for each byte, so that the library hands text over undecoded.
 _BYTES = "iso8859-1"

@@ -15,12 +15,13 @@ from openetl_dagster.adapters.databases.mysql.log import binlog, tables
 from openetl_dagster.adapters.databases.mysql.log.binlog import Name, Place
 from openetl_dagster.adapters.databases.mysql.log.keys import RowReader, among, key_batch
 from openetl_dagster.adapters.databases.mysql.log.survey import last_change
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.log import Mark, lost
-from openetl_dagster.core.rejects import key_texts
-from openetl_dagster.core.selection import fingerprint
-from openetl_dagster.core.source import Batches, Query
-from openetl_dagster.core.types import encode_schema, family
+from openetl_dagster.core.fingerprints import fingerprint
+from openetl_dagster.core.log import LogOffset, lost
+from openetl_dagster.core.query import Query
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.columns import encode_schema, family
+from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.text import key_texts
 
 if TYPE_CHECKING:
     from openetl_dagster.adapters.databases.mysql.source import MySqlSource
@@ -57,10 +58,10 @@ class MySqlLog(KeyedLog):
                 f"Run: GRANT SELECT ON {session.quote(session.schema)}.* TO {tables.account(session)};"
             )
 
-    def place(self, mark: Mark) -> str:
+    def place(self, mark: LogOffset) -> str:
         return f"{mark['file']}:{mark['offset']}"
 
-    def catch_up(self, since: Mark | None, *, dry_run: bool) -> Mark:
+    def catch_up(self, since: LogOffset | None, *, dry_run: bool) -> LogOffset:
         session = self.session
         start = self._start_of(since) if since else None
         resume = None if session.is_mariadb else binlog.settled(session)
@@ -109,7 +110,7 @@ class MySqlLog(KeyedLog):
         found = pa.chunked_array([key_texts(batch, self.key) for batch in batches], pa.string())
         yield keys.filter(pc.invert(pc.is_in(key_texts(keys, self.key), found)))
 
-    def lag(self, mark: Mark) -> int:
+    def lag(self, mark: LogOffset) -> int:
         start = self._start_of(mark)
         return sum(file.offset for file in binlog.files(self.session) if file >= start) - start.offset
 
@@ -122,7 +123,7 @@ class MySqlLog(KeyedLog):
     def _parents(self) -> dict[Name, tables.Parent]:
         return tables.parents(self.session, self.table)
 
-    def _columns(self) -> Mark:
+    def _columns(self) -> LogOffset:
         schema = self.source.describe(self.table).schema
         intervals = [field.name for field in schema if family(field.type) == "interval"]
         return {"columns": fingerprint(encode_schema(schema), self.key), "intervals": intervals}
@@ -137,7 +138,7 @@ class MySqlLog(KeyedLog):
     def _last_change(self, end: Place) -> Place:
         return last_change(self.session, self.source.connection.directory, [self._name, *self._parents], end)
 
-    def _start_of(self, mark: Mark) -> Place:
+    def _start_of(self, mark: LogOffset) -> Place:
         start = Place.at(mark["file"], mark["offset"])
         if not binlog.holds(self.session, start, mark["origin"]):
             raise lost(f"The binlog at {self.place(mark)} was purged, or this server is another or a restored one")

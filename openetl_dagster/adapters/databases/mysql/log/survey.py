@@ -14,7 +14,7 @@ from openetl_dagster.adapters.databases.mysql.log import binlog
 from openetl_dagster.adapters.databases.mysql.log.binlog import Name, Place
 from openetl_dagster.adapters.databases.mysql.session import MySqlSession
 from openetl_dagster.core.state import Stored
-from openetl_dagster.core.store import open_store
+from openetl_dagster.runtime.store import open_store
 
 _SPACE = "binlog"
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 from openetl_dagster.adapters.databases.mysql import catalog
 from openetl_dagster.adapters.databases.mysql.log import binlog
 from openetl_dagster.adapters.databases.mysql.session import MySqlSession
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 
 _NEEDED = {
     "binlog_format": "ROW",

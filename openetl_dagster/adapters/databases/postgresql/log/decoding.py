@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from openetl_dagster.adapters.databases.postgresql.log.pgoutput import BEGIN, Attribute, Messages, malformed
-from openetl_dagster.core.source import Batches
+from openetl_dagster.types.batches import Batches
 
 # A commit's place and time, which no other history of the server has.
 Witness = tuple[int, int]

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
 from openetl_dagster.adapters.databases.postgresql.types import PgType
-from openetl_dagster.core.types import family
+from openetl_dagster.types.columns import family
 
 
 class KeySql:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from openetl_dagster.core.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 BEGIN, RELATION, INSERT, UPDATE, DELETE = KINDS = b"BRIUD"
 # A message about a table starts with its kind and the table's id.

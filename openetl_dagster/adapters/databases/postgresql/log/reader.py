@@ -15,16 +15,16 @@ from openetl_dagster.adapters.databases.postgresql import decoding
 from openetl_dagster.adapters.databases.postgresql.log import sensor, tables
 from openetl_dagster.adapters.databases.postgresql.log.decoding import Pass, Witness, visibility
 from openetl_dagster.adapters.databases.postgresql.log.keys import KeySql
-from openetl_dagster.adapters.databases.postgresql.log.moment import SERVER_TIME, Moment
 from openetl_dagster.adapters.databases.postgresql.log.pgoutput import Attribute, Messages
 from openetl_dagster.adapters.databases.postgresql.log.slot import Slot, lsn_text
+from openetl_dagster.adapters.databases.postgresql.log.snapshot import SERVER_TIME, SharedSnapshot
 from openetl_dagster.config.pipeline import SourceConnector
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.log import Mark, lost
-from openetl_dagster.core.reading import build_query
-from openetl_dagster.core.selection import fingerprint
-from openetl_dagster.core.source import Batches, Query
-from openetl_dagster.core.types import encode_schema, family
+from openetl_dagster.core.fingerprints import fingerprint
+from openetl_dagster.core.log import LogOffset, lost
+from openetl_dagster.core.query import Query, build_query
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.columns import encode_schema, family
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 if TYPE_CHECKING:
     from openetl_dagster.adapters.databases.postgresql.source import PostgresSource
@@ -64,7 +64,7 @@ class PostgresLog(KeyedLog):
     def __init__(self, source: "PostgresSource", table: str) -> None:
         super().__init__(source, table)
         self.session = source.session
-        self.slot = source.resources.enter_context(closing(Slot(source.connection, source.follower)))
+        self.slot = source.resources.enter_context(closing(Slot(source.connection, source.consumer)))
 
     def server_problems(self) -> Iterator[str]:
         return tables.server_problems(self.session, self.slot.name)
@@ -75,14 +75,14 @@ class PostgresLog(KeyedLog):
     def protect_source(self) -> None:
         found = tables.pieces(self.session, self.table)
         if any(tables.write_problems(self.session, found, self.slot.name)) and self.slot.leave(found[0].oid):
-            self.follower.observer.warning(
+            self.consumer.observer.warning(
                 f'"{self.table}" was taken out of {self.slot.name}, since that publication made its writes fail.'
             )
 
-    def place(self, mark: Mark) -> str:
+    def place(self, mark: LogOffset) -> str:
         return lsn_text(mark["lsn"])
 
-    def catch_up(self, since: Mark | None, *, dry_run: bool) -> Mark:
+    def catch_up(self, since: LogOffset | None, *, dry_run: bool) -> LogOffset:
         slot, before = self.slot, Place.model_validate(since) if since else None
         oids = [piece.oid for piece in tables.pieces(self.session, self.table)]
         if before and slot.members().get(oids[0], ("",))[0] != before.member:
@@ -126,7 +126,7 @@ class PostgresLog(KeyedLog):
         select = session.select(self.key_query(), schema, gone, [decoding.expression(session, f) for f in schema])
         return decoding.fetch(session, self.source.snapshot_id, select, schema)
 
-    def lag(self, mark: Mark) -> int:
+    def lag(self, mark: LogOffset) -> int:
         return max(self.slot.end(flush=False) - self._start_of(Place.model_validate(mark)), 0)
 
     def probe(self) -> str:
@@ -141,10 +141,10 @@ class PostgresLog(KeyedLog):
             )
         )
 
-    def acknowledge(self, mark: Mark) -> None:
+    def acknowledge(self, mark: LogOffset) -> None:
         self.slot.name = mark["slot"]
         self.slot.acknowledge(mark["member"], mark["lsn"])
-        run = self.follower.run
+        run = self.consumer.run
         if run is None or self.slot.server not in run.kept:
             self.slot.warn_of_others()
         if run:
@@ -176,9 +176,9 @@ class PostgresLog(KeyedLog):
             raise lost(f"The replication slot {self.slot.name} is new, or someone else has moved it on")
         return confirmed
 
-    def _shared_moment(self, oid: int) -> Moment | None:
+    def _shared_moment(self, oid: int) -> SharedSnapshot | None:
         """The run's, if the table was published before it and has not been synced since."""
-        slot, run, last, members = self.slot, self.follower.run, self.follower.last, self.slot.members()
+        slot, run, last, members = self.slot, self.consumer.run, self.consumer.last, self.slot.members()
         if run is None or last is None or len(members) < 2:
             return None
         place = Place.model_validate(last.mark)
@@ -186,16 +186,16 @@ class PostgresLog(KeyedLog):
             return None
         if slot.name not in run.kept:
             try:
-                run.kept[slot.name] = Moment(self.source.connection, slot, run)
+                run.kept[slot.name] = SharedSnapshot(self.source.connection, slot, run)
             except AdapterError as error:
                 # A table that is read by itself says what became of the slot, or makes a new one.
                 if error.retryable or (slot.confirmed() is not None and not slot.is_stale()):
                     raise
                 run.kept[slot.name] = None
-        moment: Moment | None = run.kept[slot.name]
+        moment: SharedSnapshot | None = run.kept[slot.name]
         return moment if moment and place.taken < moment.taken else None
 
-    def _pin(self, moment: Moment | None) -> Moment | None:
+    def _pin(self, moment: SharedSnapshot | None) -> SharedSnapshot | None:
         """Gives the moment back if the table can be read as it was then."""
         if moment:
             try:
@@ -206,14 +206,14 @@ class PostgresLog(KeyedLog):
             # A snapshot does not hide a later TRUNCATE or ALTER.
             if tables.structure(self.session, self.table) == tables.structure(self.slot.session, self.table):
                 return moment
-            self.follower.observer.warning(
+            self.consumer.observer.warning(
                 f'"{self.table}" was altered during this run, so it is read at a later moment than the other tables.'
             )
             self.session.execute("ROLLBACK")
         self.source.pin(self.table)
         return None
 
-    def _read(self, before: Place | None, now: Place, moment: Moment | None, *, dry_run: bool) -> None:
+    def _read(self, before: Place | None, now: Place, moment: SharedSnapshot | None, *, dry_run: bool) -> None:
         confirmed, oids = self._start_of(before), [] if self.is_whole else list(now.storage)
         since, witness = (before.lsn, before.witness) if before else (0, None)
         expected = witness if witness and witness[0] >= confirmed else None

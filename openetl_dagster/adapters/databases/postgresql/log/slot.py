@@ -13,12 +13,13 @@ from openetl_dagster.adapters.databases.postgresql.log import leftovers, pgoutpu
 from openetl_dagster.adapters.databases.postgresql.log.tables import create_publication
 from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
 from openetl_dagster.core.adapter import WILDCARD, Connection
-from openetl_dagster.core.errors import AdapterError, ErrorCode
-from openetl_dagster.core.locks import wait_for
-from openetl_dagster.core.log import Follower
-from openetl_dagster.core.selection import fingerprint
-from openetl_dagster.core.source import Batches
-from openetl_dagster.core.store import Store, open_store
+from openetl_dagster.core.fingerprints import fingerprint
+from openetl_dagster.core.log import LogConsumer
+from openetl_dagster.runtime.locks import wait_for
+from openetl_dagster.runtime.store import open_store
+from openetl_dagster.runtime.store.base import Store
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 _LONGEST_WAIT_SECONDS = 600
 _SEGMENT_BYTES = 2**24
@@ -40,20 +41,20 @@ class Slot:
     holds the slot back.
     """
 
-    def __init__(self, connection: Connection[PostgresConfig], follower: Follower) -> None:
+    def __init__(self, connection: Connection[PostgresConfig], consumer: LogConsumer) -> None:
         assert connection.pipeline is not None
-        self._connection, self._pipeline, self._observer = connection, connection.pipeline, follower.observer
+        self._connection, self._pipeline, self._observer = connection, connection.pipeline, consumer.observer
         self.session = PostgresSession(connection, ErrorCode.DOWNLOAD_FAILED)
         ((server, self._started),) = self.session.rows(
             "SELECT system_identifier || '/' || oid, extract(epoch FROM pg_postmaster_start_time())::text "
             "FROM pg_control_system(), pg_database WHERE datname = current_database()"
         )
         self.server: str = server
-        self._target = follower.target
+        self._target = consumer.target
         self.prefix = leftovers.prefix_of(connection.pipeline.id)
-        self.name = self.prefix + fingerprint(follower.name, self.server, self.session.schema)[:12]
+        self.name = self.prefix + fingerprint(consumer.name, self.server, self.session.schema)[:12]
         # A project that has moved keeps its slot.
-        last = follower.last.mark if follower.last else {}
+        last = consumer.last.mark if consumer.last else {}
         if last.get("server") == self.server and re.fullmatch(r"openetl_\w+", last["slot"], re.ASCII):
             self.name = last["slot"]
         elif self._target:

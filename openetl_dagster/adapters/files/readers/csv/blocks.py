@@ -13,13 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from openetl_dagster.adapters.files.readers.base import File, Refuse, report
+from openetl_dagster.adapters.files.readers.base import File, RejectRows, report
 from openetl_dagster.adapters.files.readers.csv.decoding import ENCODING_HINT
 from openetl_dagster.adapters.files.readers.csv.dialect import Record, count_lines
 from openetl_dagster.adapters.files.readers.csv.grid import Cells, Grid, T
 from openetl_dagster.adapters.files.readers.csv.headers import REPEAT_ADVICE, TOTAL_ADVICE, is_total
 from openetl_dagster.adapters.files.readers.csv.layout import MAX_ROW_BYTES, Layout, quote_error, text_chunks
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 
 _WORKERS = min(os.cpu_count() or 1, 4)
 _AHEAD_BYTES = 24 << 20
@@ -66,7 +66,7 @@ class Block(Cells):
             if row in rows:
                 self._refuse(self.file.error(problem, record.line, column), record)
 
-    def report(self, refuse: Refuse) -> None:
+    def report(self, refuse: RejectRows) -> None:
         start = 0
         for record in self.layout.dialect.records(self.data, self.line) if self.refused else ():
             if error := self.refused.get(record.line):
@@ -140,11 +140,11 @@ class CsvGrid(Grid):
     # By a piece's offset and size: its block's length, tidiness and lines. A second pass need not find them again.
     cuts: dict[tuple[int, int], tuple[int, bool, int]] = field(default_factory=dict, compare=False)
 
-    def map(self, work: Callable[[Cells], T], refuse: Refuse) -> Generator[T, None, None]:
+    def map(self, work: Callable[[Cells], T], refuse: RejectRows) -> Generator[T, None, None]:
         return _map_blocks(self, work, refuse)
 
 
-def _map_blocks(grid: CsvGrid, work: Callable[[Block], T], refuse: Refuse) -> Generator[T, None, None]:
+def _map_blocks(grid: CsvGrid, work: Callable[[Block], T], refuse: RejectRows) -> Generator[T, None, None]:
     """In order, with a few blocks being worked on at a time. `refuse` is called on the caller's thread."""
     ahead: deque[tuple[Block, Future[T]]] = deque()
 

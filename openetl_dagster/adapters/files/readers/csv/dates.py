@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.adapters.files.readers.csv.spelling import Extent, Reading, Spelling, any_match, largest
-from openetl_dagster.core.text import FAR_YEAR, parse_instants
+from openetl_dagster.types.text import FAR_YEAR, parse_instants
 
 _FORMATS = (
     "%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y",

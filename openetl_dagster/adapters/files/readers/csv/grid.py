@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.files.readers.base import File, Refuse
+from openetl_dagster.adapters.files.readers.base import File, RejectRows
 from openetl_dagster.adapters.files.readers.csv.layout import Layout
-from openetl_dagster.core.errors import AdapterError
+from openetl_dagster.types.errors import AdapterError
 
 T = TypeVar("T")
 
@@ -49,5 +49,5 @@ class Grid(ABC):
     warning: str | None = None
 
     @abstractmethod
-    def map(self, work: Callable[[Cells], T], refuse: Refuse) -> Generator[T, None, None]:
+    def map(self, work: Callable[[Cells], T], refuse: RejectRows) -> Generator[T, None, None]:
         """The results for all rows, in order."""

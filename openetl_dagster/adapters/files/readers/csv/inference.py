@@ -9,7 +9,7 @@ from operator import or_
 import pyarrow as pa
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.readers.base import Refuse, ignore
+from openetl_dagster.adapters.files.readers.base import RejectRows, ignore
 from openetl_dagster.adapters.files.readers.csv.dates import LOCAL_DATES, SHORT_YEAR_DATES, DateSpelling, date_type
 from openetl_dagster.adapters.files.readers.csv.grid import Grid
 from openetl_dagster.adapters.files.readers.csv.layout import Layout
@@ -17,7 +17,7 @@ from openetl_dagster.adapters.files.readers.csv.numbers import AmongNumbers, Num
 from openetl_dagster.adapters.files.readers.csv.profile import Fit, Profile, profile_file
 from openetl_dagster.adapters.files.readers.csv.spelling import BooleanSpelling, Extent, Kind, Spelling
 from openetl_dagster.adapters.files.readers.csv.values import MISSING_MARKERS, Column, ambiguity
-from openetl_dagster.core.types import Family, family
+from openetl_dagster.types.columns import Family, family
 
 _KINDS: dict[Family, Kind] = {
     "boolean": "boolean",
@@ -86,7 +86,7 @@ class Survey:
         return found
 
 
-def survey(grid: Grid, places: Mapping[str, int], config: FileConfig, refuse: Refuse) -> Survey:
+def survey(grid: Grid, places: Mapping[str, int], config: FileConfig, refuse: RejectRows) -> Survey:
     if not places:
         return Survey(grid, config, {}, None)
     layout, is_local = grid.layout, not grid.layout.is_exact

@@ -13,7 +13,7 @@ from openetl_dagster.adapters.files.readers.columns import distinct_names, renam
 from openetl_dagster.adapters.files.readers.csv import headers
 from openetl_dagster.adapters.files.readers.csv.decoding import CHUNK_BYTES, ENCODING_HINT, utf8_chunks
 from openetl_dagster.adapters.files.readers.csv.dialect import LINE, Dialect, Record
-from openetl_dagster.core.errors import AdapterError, invalid_config
+from openetl_dagster.types.errors import AdapterError, invalid_config
 
 MAX_ROW_BYTES = 64 << 20
 _DELIMITERS = ",;\t|"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.adapters.files.readers.base import Refuse
+from openetl_dagster.adapters.files.readers.base import RejectRows
 from openetl_dagster.adapters.files.readers.csv.dates import read_iso
 from openetl_dagster.adapters.files.readers.csv.grid import Cells, Grid
 from openetl_dagster.adapters.files.readers.csv.numbers import read_integers
@@ -52,7 +52,7 @@ class Profile:
 
 
 def profile_file(
-    grid: Grid, spellings: Mapping[int, Sequence[Spelling]], null_values: Sequence[str] | None, refuse: Refuse
+    grid: Grid, spellings: Mapping[int, Sequence[Spelling]], null_values: Sequence[str] | None, refuse: RejectRows
 ) -> tuple[dict[int, Profile], int]:
     """The profile of the column at each place of `spellings`, and the number of rows."""
     profiles = {place: Profile(dict.fromkeys(candidates, Fit())) for place, candidates in spellings.items()}

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.readers.base import File, FilePlan, Refuse
+from openetl_dagster.adapters.files.readers.base import File, FilePlan, RejectRows
 from openetl_dagster.adapters.files.readers.columns import declared_types, unite_names
 from openetl_dagster.adapters.files.readers.csv.blocks import CsvGrid
 from openetl_dagster.adapters.files.readers.csv.grid import Cells, Grid
@@ -22,8 +22,8 @@ from openetl_dagster.adapters.files.readers.csv.inference import (
 from openetl_dagster.adapters.files.readers.csv.layout import detect_layout, known_layout
 from openetl_dagster.adapters.files.readers.csv.values import Column
 from openetl_dagster.core.adapter import WILDCARD
-from openetl_dagster.core.source import Batches
-from openetl_dagster.core.types import family
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.columns import family
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class GridPlan(FilePlan):
     def warning(self) -> str | None:
         return self.grid.warning
 
-    def read(self, names: Sequence[str], batch_size: int, refuse: Refuse = None) -> Batches:
+    def read(self, names: Sequence[str], batch_size: int, refuse: RejectRows = None) -> Batches:
         columns = [self.columns[self.schema.get_field_index(name)] for name in names]
         schema = pa.schema(column.field for column in columns)
 
@@ -52,12 +52,12 @@ class GridPlan(FilePlan):
                     yield batch.slice(start, batch_size)
 
 
-def plan(files: Sequence[File], config: FileConfig, refuse: Refuse) -> list[GridPlan]:
+def plan(files: Sequence[File], config: FileConfig, refuse: RejectRows) -> list[GridPlan]:
     layouts = [(file, detect_layout(file, config)) for file in files]
     return plan_grids([CsvGrid(file=file, layout=one, warning=one.warning) for file, one in layouts], config, refuse)
 
 
-def plan_grids(grids: Sequence[Grid], config: FileConfig, refuse: Refuse) -> list[GridPlan]:
+def plan_grids(grids: Sequence[Grid], config: FileConfig, refuse: RejectRows) -> list[GridPlan]:
     own_names = unite_names([grid.layout.names for grid in grids])
     names = list(dict.fromkeys(name for own in own_names for name in own))
     declared = declared_types(config.types, names)

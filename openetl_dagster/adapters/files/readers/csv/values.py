@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 from openetl_dagster.adapters.files.readers.csv.grid import Cells
 from openetl_dagster.adapters.files.readers.csv.numbers import cast_number
 from openetl_dagster.adapters.files.readers.csv.spelling import Kind, Reading, Spelling, all_match
-from openetl_dagster.core.casting import cast_exact, usual_uuids
-from openetl_dagster.core.errors import BadValueError
-from openetl_dagster.core.types import INSTANTS, family, type_name
+from openetl_dagster.types.casting import cast_exact, usual_uuids
+from openetl_dagster.types.columns import INSTANTS, family, type_name
+from openetl_dagster.types.errors import BadValueError
 
 # What programs write for a missing value. What people type, such as "n/a" or "-", is text, and so shows as drift.
 MISSING_MARKERS = ("NA", "N/A", "#N/A", "NULL", "null", "\\N")

@@ -11,7 +11,7 @@ import pyarrow as pa
 from python_calamine import CalamineSheet, CellError
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.readers.base import File, FilePlan, Refuse
+from openetl_dagster.adapters.files.readers.base import File, FilePlan, RejectRows
 from openetl_dagster.adapters.files.readers.columns import distinct_names, renamed_repeats
 from openetl_dagster.adapters.files.readers.csv import headers
 from openetl_dagster.adapters.files.readers.excel.workbook import ROW_COUNT, TEXT_COLUMNS, Workbook
@@ -50,7 +50,7 @@ class _Row(NamedTuple):
         return Record(self.line, dict(zip(names, self.texts, strict=True)), sum(map(len, filter(None, self.texts))))
 
 
-def plan(files: Sequence[File], config: FileConfig, refuse: Refuse) -> Sequence[FilePlan]:
+def plan(files: Sequence[File], config: FileConfig, refuse: RejectRows) -> Sequence[FilePlan]:
     return plan_spooled(files, config, refuse, _parse)
 
 

@@ -20,7 +20,7 @@ from python_calamine import (
 
 from openetl_dagster.adapters.files.readers.base import File
 from openetl_dagster.config.problems import suggest
-from openetl_dagster.core.types import find_column
+from openetl_dagster.types.columns import find_column
 
 MAX_CELLS = 20_000_000
 MAX_BYTES = 1 << 30

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.readers.base import File, FilePlan, Refuse
+from openetl_dagster.adapters.files.readers.base import File, FilePlan, RejectRows
 from openetl_dagster.adapters.files.readers.columns import declared_types
 from openetl_dagster.adapters.files.readers.envelopes import data_among, is_envelope, left_out
 from openetl_dagster.adapters.files.readers.json.scanner import (
@@ -30,14 +30,14 @@ from openetl_dagster.adapters.files.readers.spooled import (
     Record,
     plan_spooled,
 )
-from openetl_dagster.core.records import dumps
-from openetl_dagster.core.types import family
+from openetl_dagster.types.columns import family
+from openetl_dagster.types.records import dumps
 
 TOP = "."
 Path = tuple[str, ...]
 
 
-def plan(files: Sequence[File], config: FileConfig, refuse: Refuse) -> Sequence[FilePlan]:
+def plan(files: Sequence[File], config: FileConfig, refuse: RejectRows) -> Sequence[FilePlan]:
     return plan_spooled(files, config, refuse, _parse)
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from openetl_dagster.adapters.files.readers.base import File
 from openetl_dagster.adapters.files.readers.csv.decoding import utf8_chunks
 from openetl_dagster.adapters.files.readers.spooled import MAX_RECORD_SIZE, TOO_DEEP, TOO_LARGE
-from openetl_dagster.core.errors import AdapterError
-from openetl_dagster.core.records import exact_number
+from openetl_dagster.types.errors import AdapterError
+from openetl_dagster.types.records import exact_number
 
 REPEATED_KEY = "an object has one key twice, with different values. Remove one."
 CUT_SHORT = "the file is cut short. Get a new copy."

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.readers.base import File, FilePlan, Refuse
+from openetl_dagster.adapters.files.readers.base import File, FilePlan, RejectRows
 from openetl_dagster.adapters.files.readers.spooled import (
     ATTRIBUTE,
     MAX_DEPTH,
@@ -33,7 +33,7 @@ from openetl_dagster.adapters.files.readers.xml.parsing import (
 _TEXT = "#text"
 
 
-def plan(files: Sequence[File], config: FileConfig, refuse: Refuse) -> Sequence[FilePlan]:
+def plan(files: Sequence[File], config: FileConfig, refuse: RejectRows) -> Sequence[FilePlan]:
     return plan_spooled(files, config, refuse, _parse)
 
 

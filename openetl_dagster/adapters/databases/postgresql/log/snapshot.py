@@ -1,0 +1,57 @@
+"""One snapshot, and the log up to it, for all tables of a run. So they agree, and the server decodes only once."""
+
+from contextlib import closing
+
+from openetl_dagster.adapters.databases.postgresql import PostgresConfig
+from openetl_dagster.adapters.databases.postgresql.log.decoding import Pass, Witness, visibility
+from openetl_dagster.adapters.databases.postgresql.log.slot import Slot
+from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.log import RunScope
+from openetl_dagster.runtime.disk.spool import Spool
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.errors import AdapterError, ErrorCode
+
+SERVER_TIME = "extract(epoch FROM clock_timestamp())::float8"
+
+
+class SharedSnapshot:
+    def __init__(self, connection: Connection[PostgresConfig], slot: Slot, run: RunScope) -> None:
+        session = run.enter_context(closing(PostgresSession(connection, ErrorCode.DOWNLOAD_FAILED)))
+        self._session = session
+        self._spool = run.enter_context(closing(Spool()))
+        self.taken: float = session.scalar(f"SELECT {SERVER_TIME}")
+        session.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        ((self.exported, snapshot),) = session.rows("SELECT pg_export_snapshot(), txid_current_snapshot()")
+        with slot.held():
+            self.end = slot.end(flush=True)
+            self.whole = Pass(0, self.end, visibility(snapshot)).skim(self._spooled(slot.peek(self.end, None)))
+        # The witnesses that some table has met in this log.
+        self.proven: set[Witness | None] = {None}
+
+    def messages(self) -> Batches:
+        return self._spool.batches()
+
+    def check(self) -> None:
+        """Raises if the snapshot has ended with its connection."""
+        try:
+            self._session.scalar("SELECT 1")
+        except AdapterError:
+            raise AdapterError(
+                "The connection that held this run's snapshot was lost, so this table cannot be read at the same "
+                "moment as the tables before it. Run again to bring all tables to one moment.",
+                ErrorCode.DOWNLOAD_FAILED,
+            ) from None
+
+    def new_pass(self, since: int, witness: Witness | None, expected: Witness | None, tables: list[int]) -> Pass:
+        """`whole`, which is done already, if another could find nothing more."""
+        known = min(since - 1, witness[0]) if witness else -1
+        if expected in self.proven and all(self.whole.latest.get(table, -1) <= known for table in tables):
+            return self.whole
+        return Pass(since, self.end, self.whole.sees, expected)
+
+    def _spooled(self, batches: Batches) -> Batches:
+        with closing(batches):
+            for batch in batches:
+                self._spool.add(batch)
+                yield batch

@@ -1,0 +1,125 @@
+"""Decides what a sync must read, and what it may remember once those rows are in the target."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
+
+from openetl_dagster.config.filters import Filter, SortKey, all_of
+from openetl_dagster.core.cursor import Cursor
+from openetl_dagster.core.query import Query
+from openetl_dagster.core.source import Source
+from openetl_dagster.core.state import Pending, Progress
+from openetl_dagster.types.text import to_text
+
+# Most transactions end within this, and the watermark can then move in the same run.
+_WAIT_FOR_WRITERS_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Increment:
+    # The rows to read. None means all.
+    filter: Filter | None
+    progress: Progress
+    # The times between which every row was read. None is no bound.
+    since: datetime | None = None
+    until: datetime | None = None
+    has_more: bool = False
+    # The rows below the filter that earlier syncs have read.
+    loaded_before: Filter | None = None
+
+
+def next_increment(
+    source: Source[Any],
+    query: Query,
+    cursor: Cursor,
+    before: Progress,
+    floor: str | None,
+    warn: Callable[[str], None],
+    reread_to: str | None = None,
+) -> Increment:
+    """Call this before the source's snapshot, so that all that it finds is in that snapshot.
+
+    `reread_to` is a watermark that was given up. The rows up to it are not new, so a limit does not count them.
+    """
+    whole = Query(query.table, (cursor.name,))
+    now = source.clock()
+    newest = source.maximum(whole)
+    watermark = None if before.watermark is None else cursor.parse(before.watermark)
+    lower = None if watermark is None else cursor.less_lookback(watermark)
+    if lower is not None and (newest is None or cursor.parse(newest) < lower):
+        warn(f'"{cursor.name}" has gone back below the watermark, so all rows are read again.')
+        before, watermark, lower = before.model_copy(update={"pending": None}), None, None
+
+    from_watermark = None if lower is None else cursor.at_least(lower)
+    from_floor = None
+    if floor is not None:
+        start = cursor.parse(floor)
+        from_floor = cursor.compare(">=", floor if cursor.kind == "text" else cursor.spell(start))
+    bounds = [bound for bound in (from_watermark, from_floor) if bound]
+    reach = newest
+    if query.limit is not None:
+        old = reread_to if watermark is None else before.watermark
+        is_new = cursor.compare("IS NOT NULL") if old is None else cursor.compare(">", old)
+        new_rows = replace(query, filter=all_of(query.filter, *bounds, is_new))
+        if (last := _last_within_limit(source, new_rows, cursor)) is not None:
+            reach = last
+            bounds.append(cursor.compare("<=", last))
+    candidate = _capped(source, whole, cursor, reach, now)
+
+    # A transaction that is open now may yet commit rows below the candidate. So the candidate waits until it has
+    # ended, and a read that starts after that has seen its rows.
+    writers, pending = source.open_writers(), before.pending
+    deadline = time.monotonic() + _WAIT_FOR_WRITERS_SECONDS
+    while writers and (writers := source.open_writers(writers)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    settled = [] if watermark is None else [cursor.spell(watermark) if cursor.kind != "text" else before.watermark]
+    if pending and not source.open_writers(pending.writers):
+        settled.append(pending.watermark)
+        pending = None
+    if not writers:
+        settled.append(candidate)
+    elif pending is None and candidate is not None:
+        pending = Pending(watermark=candidate, writers=writers)
+    best = max(filter(None, settled), key=cursor.parse, default=None)
+
+    seen = None if newest is None else cursor.instant(cursor.parse(newest))
+    progress = before.model_copy(update={"watermark": best, "pending": pending, "newest": seen and seen.isoformat()})
+    since = lower if lower is not None or floor is None else cursor.parse(floor)
+    window = all_of(*bounds)
+    return Increment(
+        window and cursor.or_null(window),
+        progress,
+        None if since is None else cursor.instant(since),
+        None if reach is None or reach == newest else cursor.instant(cursor.parse(reach)),
+        reach != newest,
+        from_watermark and all_of(cursor.compare("<", from_watermark.value), from_floor),
+    )
+
+
+def _capped(source: Source[Any], whole: Query, cursor: Cursor, reach: str | None, now: datetime) -> str | None:
+    """A row that is dated in the future must not carry the watermark there."""
+    cap = cursor.cap(now)
+    if reach is not None and cap is not None and cursor.parse(reach) > cap:
+        below = cursor.compare("<", cap.date().isoformat()) if cursor.kind == "text" else None
+        reach = source.maximum(replace(whole, filter=below or cursor.compare("<=", cursor.spell(cap))))
+    return reach if reach is None or cursor.kind == "text" else cursor.spell(cursor.parse(reach))
+
+
+def _last_within_limit(source: Source[Any], query: Query, cursor: Cursor) -> str | None:
+    """The highest value whose rows all fit in the limit, or None if all rows do.
+
+    Rows that share a value are never split, so where the very first value has too many, they all come.
+    """
+    assert query.limit is not None
+    ordered = replace(query, fields=(cursor.name,), sort=(SortKey(field=cursor.name),), limit=query.limit + 1)
+    rows, last, before_last = 0, None, None
+    with closing(source.read(ordered)) as batches:
+        for batch in batches:
+            rows += batch.num_rows
+            for text in to_text(batch.column(0).unique()).to_pylist():
+                if text != last:
+                    before_last, last = last, text
+    return None if rows <= query.limit else before_last or last

@@ -1,0 +1,59 @@
+"""Which rows and columns of a table to read."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from openetl_dagster.config.filters import Filter, SortKey, all_of, conditions, rename_fields
+from openetl_dagster.config.pipeline import SourceConnector
+from openetl_dagster.types.columns import require_column
+
+# Says which file a row came from, where rows have nothing else to tell them apart by.
+ORIGIN = "_openetl_file"
+
+
+@dataclass(frozen=True)
+class Part:
+    """A slice of a table. Both texts mean something only to the source."""
+
+    id: str
+    stamp: str
+
+
+@dataclass(frozen=True)
+class Query:
+    """Column names are spelled as in the table's shape."""
+
+    table: str
+    fields: tuple[str, ...]
+    filter: Filter | None = None
+    sort: tuple[SortKey, ...] = ()
+    limit: int | None = None
+    batch_size: int = 65536
+    part: Part | None = None
+
+
+@dataclass(frozen=True)
+class RawRows:
+    """Rows in a database's own wire format, which a target of the same kind can take undecoded."""
+
+    format: str
+    # Gives blocks of bytes, each with its number of rows.
+    blocks: Callable[[], Iterator[tuple[bytes | bytearray, int]]]
+
+
+def build_query(connector: SourceConnector, table: str, schema: pa.Schema, batch_size: int) -> Query:
+    names = schema.names
+    root = all_of(*connector.filters)
+    spelled = {one.field: require_column(names, one.field, "source.filters") for one in conditions(root)}
+    return Query(
+        table,
+        tuple(dict.fromkeys(require_column(names, name, "source.fields") for name in connector.fields) or names),
+        root and rename_fields(root, spelled),
+        tuple(
+            key.model_copy(update={"field": require_column(names, key.field, "source.sort")}) for key in connector.sort
+        ),
+        connector.limit,
+        batch_size,
+    )

@@ -1,0 +1,1 @@
+"""What targets build their stages from."""

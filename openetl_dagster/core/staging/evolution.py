@@ -1,0 +1,123 @@
+"""Fits incoming columns to a table: which to add, which to widen, and what each is stored as."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from openetl_dagster.core.state import BOOKKEEPING
+from openetl_dagster.core.target import Load
+from openetl_dagster.types.columns import Native, column, family, find_column, is_number_text, native_of, type_name
+from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.widening import common_type
+
+
+@dataclass
+class ColumnPlan:
+    # One for each incoming column, in its order, named and typed as the table will hold it.
+    fields: list[pa.Field] = field(default_factory=list)
+    added: list[pa.Field] = field(default_factory=list)
+    widened: list[pa.Field] = field(default_factory=list)
+    changes: list[str] = field(default_factory=list)
+
+
+def plan_columns(
+    load: Load,
+    existing: pa.Schema | None,
+    stored: Callable[[pa.Field], pa.Field],
+    is_blank: Callable[[str], bool] = lambda name: False,
+) -> ColumnPlan:
+    """`stored` gives the name and type under which this target would hold a column.
+
+    `is_blank` tells whether a column of the table holds only NULL.
+    """
+    plan = ColumnPlan()
+    wanted = [stored(incoming) for incoming in load.schema]
+    if existing is None:
+        return ColumnPlan(wanted)
+    unclaimed = set(existing.names) - {new.name for new in wanted}
+    for incoming, new in zip(load.schema, wanted, strict=True):
+        name = new.name if new.name in existing.names else find_column(unclaimed, new.name)
+        if name is None:
+            plan.fields.append(new)
+            plan.added.append(new)
+            if new.name != load.end_column:
+                plan.changes.append(f'column "{new.name}" ({type_name(new)}) is new')
+            continue
+        unclaimed.discard(name)
+        have = existing.field(name)
+        if type_name(have) == type_name(new):
+            # The same type can travel in two forms, such as an array or its text.
+            plan.fields.append(have.with_type(new.type))
+        elif _may_stand_in(load, have, incoming) and is_blank(name):
+            plan.fields.append(new.with_name(name))
+            plan.widened.append(plan.fields[-1])
+            plan.changes.append(f'column "{name}" has held only NULL, and becomes {type_name(new)}')
+        elif (
+            load.owned
+            and family(incoming.type) != "null"
+            and (wider := _rezoned(load, have, incoming) or _wider(have, new, incoming)) is not None
+        ):
+            plan.fields.append(stored(wider.with_name(name)))
+            respelled = family(plan.fields[-1].type) == "text" and family(have.type) not in ("text", "integer", "uuid")
+            if (
+                respelled
+                and incoming.name in (*load.identity, *(load.keys if load.mode == "upsert" else ()))
+                and not load.rebuilds
+            ):
+                raise AdapterError(
+                    f'Column "{name}" tells rows apart and is now text, in which its old values may be spelled in '
+                    f"another way. {'Choose a new table' if load.end_column else 'Run with --full-refresh'}.",
+                    ErrorCode.VALIDATION_FAILED,
+                )
+            plan.widened.append(plan.fields[-1])
+            plan.changes.append(f'column "{name}" widens from {type_name(have)} to {type_name(plan.fields[-1])}')
+        else:
+            plan.fields.append(have)
+    gone = [f'column "{name}" is gone' for name in sorted(unclaimed) if load.owned and not name.startswith(BOOKKEEPING)]
+    if load.frozen and (plan.changes or gone):
+        raise frozen_error([*plan.changes, *gone])
+    return plan
+
+
+def frozen_error(changes: list[str]) -> AdapterError:
+    return AdapterError(
+        f"The source changed and schema_changes is freeze: {'; '.join(changes)}. "
+        "Change the target table to match, or set schema_changes: evolve.",
+        ErrorCode.VALIDATION_FAILED,
+    )
+
+
+def _may_stand_in(load: Load, have: pa.Field, incoming: pa.Field) -> bool:
+    """A column that has no value to take its type from is made as text."""
+    is_text = family(have.type) == "text" and not is_number_text(have)
+    return load.owned and not load.frozen and is_text and family(incoming.type) not in ("null", "text")
+
+
+def _rezoned(load: Load, have: pa.Field, incoming: pa.Field) -> pa.Field | None:
+    """No zone is guessed for old rows, but where they all go the column can follow the source."""
+    kinds = {family(have.type), family(incoming.type)}
+    return incoming if load.rebuilds and kinds in ({"timestamptz", "timestamp"}, {"timestamptz", "date"}) else None
+
+
+def _wider(have: pa.Field, new: pa.Field, incoming: pa.Field) -> pa.Field | None:
+    """A column that holds the values of both, or None where `have` is the one to keep."""
+    text = pa.field("", pa.string())
+    old, fresh = native_of(have) or Native("", ""), native_of(new) or Native("", "")
+    numbers = ("integer", "decimal", "float")
+    if is_number_text(have):
+        return None if is_number_text(new) or family(new.type) in numbers else text
+    if is_number_text(new) and family(have.type) in numbers:
+        return incoming
+    if family(have.type) == "text":
+        if old.text == "plain" and old.limit is None:
+            return None
+        if family(new.type) == "text" and old.limit and fresh.limit:
+            return incoming if fresh.limit > old.limit else None
+        return text
+    type_ = common_type(have.type, new.type)
+    if type_ is None:
+        return column("", pa.string(), Native("", "number", "number"))
+    if type_ == have.type and (old.limit is None or (fresh.limit is not None and fresh.limit <= old.limit)):
+        return None
+    return incoming if type_ == new.type else pa.field("", type_)

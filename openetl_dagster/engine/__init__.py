@@ -1,0 +1,1 @@
+"""Moves rows. `sync` drives each table through `extract`, `transform` and `load`."""

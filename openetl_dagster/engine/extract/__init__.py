@@ -1,0 +1,1 @@
+"""Decides which rows a run reads, and asks the source for them."""

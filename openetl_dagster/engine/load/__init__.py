@@ -1,0 +1,1 @@
+"""Plans a load, and fills the target's stage."""

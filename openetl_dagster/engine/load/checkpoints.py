@@ -1,0 +1,132 @@
+"""What a long load has staged so far, and where that note is kept."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, Field
+
+from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.state import Stored
+from openetl_dagster.core.target import Target
+from openetl_dagster.runtime.disk.atomic import write_atomically
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.types.errors import AdapterError, invalid_config
+
+_KEPT_SECONDS = 30 * 86400
+
+
+class StagedPart(BaseModel):
+    # The source's name for these rows, and what lets it tell later whether they have changed.
+    id: str
+    stamp: str
+    extracted: int
+    staged: int
+
+
+class Checkpoint(Stored):
+    fingerprint: str
+    # By the random number that tags the part's rows in the stage.
+    parts: dict[int, StagedPart] = Field(default_factory=dict)
+
+
+class Hints(ABC):
+    """A place outside the target. What it says is checked against the stage, so losing it costs only time."""
+
+    errors: tuple[type[Exception], ...] = (OSError,)
+
+    def __init__(self, plan: Plan, key: str) -> None:
+        self.key = key
+
+    @abstractmethod
+    def get(self) -> str | bytes | None: ...
+
+    @abstractmethod
+    def put(self, text: str | None) -> None: ...
+
+
+class MemoryHints(Hints):
+    _notes: ClassVar[dict[str, str | None]] = {}
+
+    def get(self) -> str | None:
+        return self._notes.get(self.key)
+
+    def put(self, text: str | None) -> None:
+        self._notes[self.key] = text
+
+
+class FileHints(Hints):
+    def __init__(self, plan: Plan, key: str) -> None:
+        self._path = plan.target.directory / plan.pipeline.checkpoint.path / f"{key}.json"
+
+    def get(self) -> bytes | None:
+        return self._path.read_bytes() if self._path.exists() else None
+
+    def put(self, text: str | None) -> None:
+        if text is None:
+            self._path.unlink(missing_ok=True)
+        else:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(self._path, text.encode())
+
+
+class RedisHints(Hints):
+    def __init__(self, plan: Plan, key: str) -> None:
+        try:
+            import redis
+
+            self._client: Any = redis.from_url(plan.pipeline.checkpoint.url, socket_timeout=5, socket_connect_timeout=5)
+        except ModuleNotFoundError:
+            raise invalid_config("Checkpoints in Redis need its client: pip install 'openetl-dagster[redis]'") from None
+        except ValueError:
+            raise invalid_config("checkpoint.url is not valid. Write redis://host:6379/0.") from None
+        self.key, self.errors = f"openetl:checkpoint:{key}", (redis.RedisError,)
+
+    def get(self) -> bytes | None:
+        note: bytes | None = self._client.get(self.key)
+        return note
+
+    def put(self, text: str | None) -> None:
+        if text is None:
+            self._client.delete(self.key)
+        else:
+            self._client.set(self.key, text, ex=_KEPT_SECONDS)
+
+
+_HINTS: dict[str, Callable[[Plan, str], Hints]] = {"memory": MemoryHints, "file": FileHints, "redis": RedisHints}
+
+
+class CheckpointStore:
+    def __init__(self, plan: Plan, target: Target[Any], observer: Observer) -> None:
+        self._plan, self._target, self._observer = plan, target, observer
+        digest = hashlib.sha256(repr((plan.key, plan.target.claim)).encode()).hexdigest()[:16]
+        make = _HINTS.get(plan.pipeline.checkpoint.storage)
+        self._hints = make and make(plan, f"{plan.pipeline.id}-{digest}")
+
+    @property
+    def in_target(self) -> bool:
+        return self._hints is None
+
+    def load(self) -> Checkpoint | None:
+        if self._hints is None:
+            text: Any = self._target.checkpoint(self._plan.target.table, self._plan.pipeline.id)
+        else:
+            text = self._try(self._hints.get)
+        try:
+            return Checkpoint.parse(text, "The checkpoint") if text else None
+        except AdapterError:
+            self._observer.warning("The checkpoint cannot be read, so the load starts from its beginning.")
+            return None
+
+    def hint(self, checkpoint: Checkpoint | None) -> None:
+        if hints := self._hints:
+            self._try(lambda: hints.put(checkpoint.model_dump_json() if checkpoint else None))
+
+    def _try(self, action: Callable[[], Any]) -> Any:
+        assert self._hints is not None
+        try:
+            return action()
+        except self._hints.errors as error:
+            self._observer.warning(f"The checkpoint store failed, so this load may not resume: {error}")
+            return None

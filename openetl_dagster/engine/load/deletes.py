@@ -1,0 +1,97 @@
+"""Stages the keys by which an upsert deletes rows. They are read from the source and pass the steps that make them."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from openetl_dagster.config.filters import Filter, all_of, complement
+from openetl_dagster.core.query import Query
+from openetl_dagster.core.target import Load, Stage
+from openetl_dagster.engine.extract.selection import Selection
+from openetl_dagster.engine.rejects.quarantine import Rejects
+from openetl_dagster.engine.transform.feed import Feed
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.casting import conform
+from openetl_dagster.types.columns import select_fields
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.text import key_texts
+
+
+def stage_removals(
+    feed: Feed, staging: Stage, load: Load, selection: Selection, rejects: Rejects, *, has_rows: bool, from_log: bool
+) -> None:
+    chain, wanted = feed.chain, selection.wanted
+
+    def keys(
+        names: Sequence[str], filter_: Filter | None, read: Callable[[Query], Batches] = feed.read
+    ) -> Iterator[pa.RecordBatch]:
+        needed = chain.inputs_of(names)[1]
+        fields = tuple(name for name in wanted.fields if name in needed) or wanted.fields[:1]
+        with closing(read(replace(wanted, fields=fields, filter=filter_, sort=(), limit=None))) as batches:
+            for batch in batches:
+                yield chain.project(batch, names)
+
+    def bad_keys(names: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        return (chain.project(one.rows, names, one.stage) for one in chain.policy.left_out() if one.rows is not None)
+
+    # The stage lacks the keys of rows outside the range, and of bad rows, whose last good version must stay.
+    if (
+        has_rows
+        and load.prunes
+        and (chain.policy.count or (selection.progress and selection.range and not selection.delta))
+    ):
+        if any(key.null_count for batch in bad_keys(load.keys) for key in batch.columns) and any(
+            chain.steps[index].opaque for index in chain.inputs_of(load.keys)[0]
+        ):
+            message = "A python step makes the key and failed on a row, which would so be taken for deleted."
+            raise AdapterError(" ".join([message, *chain.policy.summary()]), ErrorCode.VALIDATION_FAILED)
+        alive: set[str] = set()
+        staging.write_survivors(_noting(keys(load.keys, wanted.filter), rejects, alive))
+        if set(load.departure_keys) <= set(load.keys):
+            rejects.outdate_all_but(alive)
+
+    if not has_rows and not load.version:
+        return
+    # A row leaves the target if it no longer matches the filters, if a step drops it or turns it into fewer rows, or
+    # if the log shows that it has got another key.
+    reshaped = (from_log and load.departure_keys) or any(step.decides_by is not None for step in chain.steps)
+    if reshaped and wanted.limit is None:
+        departed = keys(load.departure_columns, selection.reach)
+    elif wanted.filter:
+        departed = keys(load.departure_columns, all_of(complement(wanted.filter), selection.reach))
+    elif selection.delta:
+        departed = iter(())
+    else:
+        return
+    by = load.departure_keys or load.keys
+    spared = pa.chunked_array([key_texts(batch, by) for batch in bad_keys(by)], pa.string())
+    if len(spared):
+        departed = (batch.filter(pc.invert(pc.is_in(key_texts(batch, by), spared))) for batch in departed)
+    if selection.delta:
+        departed = itertools.chain(departed, (_deletes(batch, load) for batch in keys(by, None, feed.deleted)))
+    gone: set[str] = set()
+    departed = (batch for batch in departed if batch.num_rows)
+    # Looking for no keys would still read the whole table.
+    if (first := next(departed, None)) is not None:
+        staging.write_departed(_noting(itertools.chain([first], departed), rejects, gone))
+    rejects.outdate(gone)
+
+
+def _deletes(keys: pa.RecordBatch, load: Load) -> pa.RecordBatch:
+    """With no version, since a delete is the last thing that happened to its row."""
+    for name in (name for name in keys.schema.names if keys[name].null_count):
+        raise invalid_config(
+            f'A delete at the source does not carry "{name}", so its row cannot be found. '
+            "Let the source's key reach the target, or choose upsert.keys from it."
+        )
+    return conform(keys, select_fields(load.schema, load.departure_columns))
+
+
+def _noting(batches: Iterator[pa.RecordBatch], rejects: Rejects, found: set[str]) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        found |= rejects.among(batch)
+        yield batch

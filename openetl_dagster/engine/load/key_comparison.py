@@ -1,0 +1,190 @@
+"""Finds rows outside its range that a run must read too, by comparing the source's keys with the target's.
+
+A sync with `include_deletes` needs the rows that only the source has, such as one that was put back with its old stamp.
+A backfill needs the rows that the target holds in its window, and that have since moved to another.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from openetl_dagster.config.filters import Condition, Filter, all_of, complement, conditions, rename_fields
+from openetl_dagster.core.query import Query
+from openetl_dagster.core.source import Source
+from openetl_dagster.core.target import Load, Target
+from openetl_dagster.engine.extract.selection import Selection
+from openetl_dagster.engine.transform.chain import Chain
+from openetl_dagster.engine.transform.feed import Feed
+from openetl_dagster.sql.duckdb.filtering import read
+from openetl_dagster.types.casting import conform
+from openetl_dagster.types.columns import family, find_column, select_fields
+from openetl_dagster.types.text import to_text
+
+# With more keys than this, reading the rest of the table is quicker than naming each.
+_MOST_NAMED_KEYS = 5000
+
+
+@dataclass(frozen=True)
+class KeyDifference:
+    # Matches the rows to read as well, and perhaps others. None if there are none.
+    wanted: Filter | None
+    # Whether the target has keys that were not found at the source.
+    has_extra: bool
+    # How many of the source's keys the target lacks, where that was asked.
+    missing: int = 0
+
+
+def compare_keys(feed: Feed, target: Target[Any], load: Load, selection: Selection, *, pushdown: bool) -> KeyDifference:
+    """`pushdown` says whether the target can filter its rows."""
+    from openetl_dagster.sql.duckdb.embedded import workbench
+
+    assert selection.reach is not None
+    with workbench() as database, closing(target.key_reader()) as reader:
+        comparison = _Comparison(database, feed, load, selection.wanted)
+        comparison.add_target(reader, target, pushdown=pushdown)
+        comparison.add_source("inside", selection.reach)
+        if selection.loaded_before:
+            return comparison.missing_rows(all_of(selection.loaded_before, complement(selection.reach)))
+        return comparison.moved_rows(complement(selection.reach))
+
+
+class _Comparison:
+    """Keys are held as 64-bit hashes in three tables: the target's, and the source's inside and outside the range."""
+
+    def __init__(self, database: Any, feed: Feed, load: Load, query: Query) -> None:
+        self._database, self._feed, self._load, self._query = database, feed, load, query
+        chain = feed.chain
+        # A key that a step such as explode makes is compared by the key of the source's row.
+        is_made = any(chain.steps[index].decides_by is not None for index in chain.inputs_of(load.keys)[0])
+        self._keys = (is_made and load.departure_keys) or load.keys
+        given, sensitive = chain.inputs_of(self._keys)[1], chain.lineage.sensitive(0)
+        # The source's columns by which a filter can name rows. A statement must not hold a value that is to be masked.
+        self._lookup = [
+            field.name
+            for field in chain.schemas[0]
+            if field.name in given - sensitive and family(field.type) in ("integer", "text", "uuid")
+        ]
+        # Such a step judges a row by the rows before it, so it must see them all.
+        if any(step.sequential for step in chain.steps):
+            self._lookup = []
+        self._forms: list[Any] = []
+
+    def add_target(self, reader: Source[Any], target: Target[Any], *, pushdown: bool) -> None:
+        from openetl_dagster.types.comparable import Form
+
+        load = self._load
+        self._database.execute("CREATE TABLE target (hash UBIGINT)")
+        held = reader.describe(load.table).schema.names
+        names = {
+            name: found
+            for name in filter(None, (*load.schema.names, load.end_column))
+            if (found := find_column(held, target.column_name(name)))
+        }
+        live = Condition(field=load.end_column, operator="IS NULL") if load.end_column in names else None
+        where = all_of(live, load.scope)
+        if not {*self._keys, *(one.field for one in conditions(where))} <= names.keys():
+            self._forms = [Form.of(load.schema.field(key), None) for key in self._keys]
+            return
+        query = Query(load.table, tuple(names[key] for key in self._keys), where and rename_fields(where, names))
+        stored = reader.snapshot(query).schema
+        self._forms = [Form.of(load.schema.field(key), stored.field(names[key])) for key in self._keys]
+        with closing(read(reader, query, pushdown=pushdown)) as batches:
+            for batch in batches:
+                self._database.register("batch", self._comparable(batch))
+                self._database.execute(f"INSERT INTO target SELECT {self._hash} FROM batch")
+
+    def add_source(self, table: str, where: Filter | None, *, with_lookup: bool = False) -> None:
+        chain, lookup = self._feed.chain, self._lookup if with_lookup else []
+        columns = "".join(f", value{index} VARCHAR" for index in range(len(lookup)))
+        self._database.execute(f"CREATE TABLE {table} (hash UBIGINT{columns})")
+        for batch in self._source_rows(where, chain.inputs_of(self._keys)[1]):
+            keys = chain.project(batch, self._keys)
+            # No target holds a row with NULL in its key, so none can lack it.
+            rows = self._comparable(keys).append_column("has_key", reduce(pc.and_, map(pc.is_valid, keys.columns)))
+            for index, name in enumerate(lookup):
+                # A step that drops or repeats rows hides which source row gave which key.
+                values = to_text(batch[name]) if len(keys) == len(batch) else pa.nulls(len(keys), pa.string())
+                rows = rows.append_column(f"value{index}", values)
+            self._database.register("batch", rows)
+            values = "".join(f", value{index}" for index in range(len(lookup)))
+            self._database.execute(f"INSERT INTO {table} SELECT {self._hash}{values} FROM batch WHERE has_key")
+
+    def missing_rows(self, outside: Filter | None) -> KeyDifference:
+        self.add_source("outside", outside, with_lookup=True)
+        has_extra = self._any("target ANTI JOIN inside USING (hash) ANTI JOIN outside USING (hash)")
+        missing = "outside ANTI JOIN target USING (hash)"
+        if _filters(self._feed.chain) and self._any(missing):
+            self._add_kept(outside)
+            missing += " SEMI JOIN kept USING (hash)"
+        (count,) = self._database.execute(f"SELECT count(*) FROM {missing}").fetchone()
+        return KeyDifference(self._filter_for(missing, outside) if count else None, has_extra, count)
+
+    def moved_rows(self, outside: Filter) -> KeyDifference:
+        self._database.execute("CREATE TABLE gone AS FROM target ANTI JOIN inside USING (hash)")
+        if not self._any("gone"):
+            return KeyDifference(None, has_extra=False)
+        self.add_source("outside", outside, with_lookup=True)
+        wanted = self._filter_for("outside SEMI JOIN gone USING (hash)", outside)
+        return KeyDifference(wanted, self._any("gone ANTI JOIN outside USING (hash)"))
+
+    def _add_kept(self, where: Filter | None) -> None:
+        """The keys of the rows that the steps let through. The others are rightly missing from the target."""
+        chain, needed, steps = self._feed.chain, set(self._keys), list[tuple[int, set[str]]]()
+        for index, step in reversed(list(enumerate(chain.steps))):
+            written = needed & step.lineage.keys()
+            if written or index in _filters(chain):
+                needed = (needed - written).union(step.decides_by or (), *(step.lineage[name] for name in written))
+                steps.insert(0, (index, needed))
+        self._database.execute("CREATE TABLE kept (hash UBIGINT)")
+        for batch in self._source_rows(where, needed):
+            for index, inputs in steps:
+                own = batch.select([name for name in batch.schema.names if name in inputs])
+                batch = chain.steps[index].apply(conform(own, chain.schemas[index])).batch
+            self._database.register("batch", self._comparable(conform(batch, select_fields(chain.schema, self._keys))))
+            self._database.execute(f"INSERT INTO kept SELECT {self._hash} FROM batch")
+
+    def _filter_for(self, rows: str, outside: Filter | None) -> Filter | None:
+        found = self._database.execute(f"FROM {rows} LIMIT {_MOST_NAMED_KEYS + 1}").fetchall()
+        if not found:
+            return None
+        columns = list(zip(*found, strict=True))[1:]
+        if len(found) > _MOST_NAMED_KEYS:
+            return outside
+        named = (
+            Condition(field=name, operator="IN", value=sorted(set(values)))
+            for name, values in zip(self._lookup, columns, strict=True)
+            if all(value is not None and "\0" not in value for value in values)
+        )
+        return all_of(outside, *named)
+
+    def _source_rows(self, where: Filter | None, names: Iterable[str]) -> Iterator[pa.RecordBatch]:
+        query = self._query
+        fields = tuple(name for name in query.fields if name in set(names)) or query.fields[:1]
+        keys = replace(query, fields=fields, filter=all_of(query.filter, where), sort=(), limit=None)
+        with closing(self._feed.read(keys)) as rows:
+            yield from rows
+
+    def _comparable(self, keys: pa.RecordBatch) -> pa.RecordBatch:
+        values = [form.values(column)[0] for form, column in zip(self._forms, keys.columns, strict=True)]
+        return pa.record_batch(values, [f"key{index}" for index in range(len(values))])
+
+    @property
+    def _hash(self) -> str:
+        return f"hash({', '.join(f'key{index}' for index in range(len(self._keys)))})"
+
+    def _any(self, rows: str) -> bool:
+        return bool(self._database.execute(f"FROM {rows} LIMIT 1").fetchall())
+
+
+def _filters(chain: Chain) -> Sequence[int]:
+    """The built-in steps that drop or repeat a row by its own values."""
+    return [
+        index
+        for index, step in enumerate(chain.steps)
+        if step.decides_by is not None and not step.opaque and not step.sequential
+    ]

@@ -1,0 +1,1 @@
+"""Quarantined rows: keeping them, and loading them again."""

@@ -1,0 +1,182 @@
+"""Quarantined rows: stored masked, once each, and dropped when the source has moved on from them."""
+
+import base64
+import hashlib
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import Field
+
+from openetl_dagster.core.state import Stored
+from openetl_dagster.core.steps import signature_of
+from openetl_dagster.engine.transform.chain import Chain
+from openetl_dagster.engine.transform.policy import BadRows
+from openetl_dagster.runtime.disk.mapping import DiskMap
+from openetl_dagster.types.batches import from_bytes, to_bytes
+from openetl_dagster.types.casting import conform
+from openetl_dagster.types.text import key_texts, to_json, to_text
+
+HIDDEN = "***"
+
+
+class Reject(Stored):
+    step: str
+    reason: str
+    rejected_at: str = ""
+    # For people: the row as text, masked.
+    row: dict[str, Any] = Field(default_factory=dict)
+    # The row's key in the target, or else its file.
+    key: str | None = None
+    # The row as an Arrow stream, with NULL for what is to be masked. Empty if only the source can give it again.
+    data: str = ""
+    # How many steps it had passed, and what they were.
+    stage: int = 0
+    passed: str = ""
+    # The columns that are NULL in `data`, and the finished output columns that were made from them.
+    withheld: list[str] = Field(default_factory=list)
+    sealed: str = ""
+    # If a withheld value was at fault, the step as it was then. While it stays so, the row stays bad.
+    judged_by: str | None = None
+
+
+def pack(batch: pa.RecordBatch) -> str:
+    return base64.b64encode(zlib.compress(to_bytes(batch))).decode()
+
+
+def unpack(text: str) -> pa.RecordBatch:
+    return from_bytes(zlib.decompress(base64.b64decode(text)))
+
+
+def as_texts(batch: pa.RecordBatch, hidden: set[str]) -> list[dict[str, str | None]]:
+    columns = [
+        pc.if_else(array.is_valid(), HIDDEN, None) if name in hidden else to_text(array)
+        for name, array in zip(batch.schema.names, batch.columns, strict=True)
+    ]
+    return list(pa.record_batch(columns, batch.schema.names).to_pylist())
+
+
+class Rejects:
+    """A table's rejects through one load."""
+
+    def __init__(self, stored: Mapping[str, str], chain: Chain, keys: Sequence[str], *, start_over: bool) -> None:
+        self._stored, self._chain, self._keys = stored, chain, keys
+        # The key of each stored reject that may stay, by its id.
+        self._kept = {} if start_over else {id_: Reject.parse(text, "A reject").key for id_, text in stored.items()}
+        self._outdated: set[str] = set()
+        self._watched_keys = set(filter(None, self._kept.values()))
+
+    @cached_property
+    def _watched(self) -> pa.Array:
+        # Not sooner, since pyarrow imports pandas to make it, and a passthrough needs neither.
+        return pa.array(self._watched_keys, pa.string())
+
+    @property
+    def is_watching(self) -> bool:
+        return bool(self._watched_keys and self._keys)
+
+    def among(self, batch: pa.RecordBatch) -> set[str]:
+        """The keys of this batch that stored rejects have."""
+        if not self.is_watching or not set(self._keys) <= set(batch.schema.names):
+            return set()
+        texts = key_texts(batch, self._keys)
+        return set(texts.filter(pc.is_in(texts, self._watched)).to_pylist())
+
+    def outdate(self, keys: set[str]) -> None:
+        """Replaying these would put an older version over a newer one, or bring back a deleted row."""
+        self._outdated |= keys
+
+    def outdate_all_but(self, keys: set[str]) -> None:
+        self._outdated |= self._watched_keys - keys
+
+    def final(self) -> Mapping[str, str] | None:
+        """All rejects that the table is to have, or None if those are the stored ones."""
+        if self._chain.policy.quarantined:
+            # Reading has ended, and what it has freed is needed for these.
+            pa.default_memory_pool().release_unused()
+        fresh: DiskMap[str] = DiskMap()
+        copies, outdated = Counter[str](), set(self._outdated)
+        for bad in self._chain.policy.quarantined:
+            for reject in self._mask(bad):
+                digest = hashlib.sha256(
+                    repr((reject.step, reject.reason, reject.key, reject.row)).encode()
+                ).hexdigest()[:16]
+                copies[digest] += 1
+                id_ = digest + f"-{copies[digest]}" * (copies[digest] > 1)
+                first_seen = Reject.parse(self._stored[id_], "A reject").rejected_at if id_ in self._stored else _now()
+                fresh[id_] = reject.model_copy(update={"rejected_at": first_seen}).model_dump_json()
+                outdated.update(self._watched_keys & {reject.key})
+        result = fresh
+        if kept := [id_ for id_, key in self._kept.items() if key not in outdated]:
+            if not fresh and len(kept) == len(self._stored):
+                return None
+            result = DiskMap((id_, self._stored[id_]) for id_ in kept)
+            result.update(fresh)
+        return None if result == self._stored else result
+
+    def _mask(self, bad: BadRows) -> Iterator[Reject]:
+        chain = self._chain
+        if bad.rows is None:
+            # Which part of an unreadable line is to be masked cannot be told.
+            shown = {k: v for k, v in bad.context.items() if k != "text" or not any(s.masks for s in chain.specs)}
+            yield Reject(step=bad.step, reason=bad.reason, row=shown, key=file_key(bad.context.get("file")))
+            return
+        withheld = chain.lineage.sensitive(bad.stage)
+        made_of = {name: chain.inputs_of([name], bad.stage)[1] for name in chain.schema.names}
+        sealed_names = [name for name, inputs in made_of.items() if inputs & withheld]
+        at_fault = bad.column in withheld
+        # A replay needs a withheld value that decides which rows there are, or is mixed with the bad one.
+        deciding = any(
+            chain.lineage.sensitive(n) & set(chain.steps[n].decides_by or ())
+            for n in range(bad.stage, len(chain.steps))
+        )
+        tangled = (
+            any(bad.column in made_of[name] for name in sealed_names) and chain.specs[bad.stage].kind != "validation"
+        )
+        passed = signature_of(chain.specs[: bad.stage])
+        for index in range(len(bad.rows)):
+            row = bad.rows.slice(index, 1)
+            sealed, key = chain.project(row, sealed_names, bad.stage), chain.project(row, self._keys, bad.stage)
+            shown = as_texts(row, withheld)[0]
+            masked = [name for name in sealed_names if name in withheld and chain.lineage.output[name].masks]
+            whole = len(sealed) == 1 and not deciding and not tangled and not self._fails_later(row, bad)
+            columns = [pa.nulls(1, field.type) if field.name in withheld else row[field.name] for field in row.schema]
+            yield Reject(
+                step=bad.step,
+                reason=bad.reason,
+                row=shown | (as_texts(sealed.select(masked), set())[0] if masked and len(sealed) == 1 else {}),
+                key=key_texts(key, self._keys)[0].as_py() if self._keys and len(key) == 1 else None,
+                data=pack(pa.RecordBatch.from_arrays(columns, schema=row.schema)) if whole or not withheld else "",
+                stage=bad.stage,
+                passed=passed,
+                withheld=sorted(withheld),
+                sealed=pack(sealed) if withheld and whole else "",
+                judged_by=chain.specs[bad.stage].signature() if at_fault else None,
+            )
+
+    def _fails_later(self, row: pa.RecordBatch, bad: BadRows) -> bool:
+        """A replay cannot test withheld values, so the later steps test them now."""
+        chain = self._chain
+        for index in range(bad.stage, len(chain.steps)):
+            if not (sensitive := chain.lineage.sensitive(index)):
+                break
+            if chain.steps[index].decides_by is None:
+                applied = chain.steps[index].apply(conform(row, chain.schemas[index]))
+                failed = {failure.column for failure in applied.failures if failure.rows.true_count}
+                if (failed & sensitive) - ({bad.column} if index == bad.stage else set()):
+                    return True
+                row = applied.batch
+        return False
+
+
+def file_key(name: str | None) -> str | None:
+    return name and to_json(pa.array([name]))[0].as_py()
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

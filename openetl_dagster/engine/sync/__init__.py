@@ -1,0 +1,1 @@
+"""Runs a sync, and looks after the state that it leaves."""

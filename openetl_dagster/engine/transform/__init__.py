@@ -1,0 +1,1 @@
+"""Passes rows through a pipeline's steps, and decides about bad rows."""

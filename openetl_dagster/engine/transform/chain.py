@@ -1,0 +1,202 @@
+"""A pipeline's steps, bound to the columns of one run."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+
+import pyarrow as pa
+
+from openetl_dagster.config.pipeline import Streaming
+from openetl_dagster.core.steps import Applied, LooseStep, Rows, Step, StepSpec
+from openetl_dagster.engine.transform.lineage import Lineage
+from openetl_dagster.engine.transform.policy import Policy
+from openetl_dagster.runtime.disk.spool import Spool
+from openetl_dagster.runtime.threads import map_ahead
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.casting import conform
+from openetl_dagster.types.columns import select_fields
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+
+
+class NoRowsError(Exception):
+    """A step's columns come from its rows, there are none, and so a later step cannot be bound."""
+
+
+class Chain:
+    """Most steps stream. One whose columns depend on all rows has the rows before it spooled to disk."""
+
+    def __init__(self, specs: Sequence[StepSpec], schema: pa.Schema, policy: Policy, streaming: Streaming) -> None:
+        self.specs, self.policy, self._streaming = specs, policy, streaming
+        self.steps: list[Step] = []
+        self.schemas = [schema]
+        self.lineage = Lineage(schema.names, next((spec.repeats for spec in specs if spec.masks), {}))
+        # The columns that steps found in the rows, by the step's number.
+        self.found: dict[int, pa.Schema] = {}
+        self.spool: Spool | None = None
+        self._spooled_at = 0
+        self._resources = ExitStack()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.schemas[-1]
+
+    def bind(self, read: Callable[[], Batches], earlier: Mapping[int, pa.Schema], *, masks_proven: bool) -> None:
+        """`earlier` has columns that other rows gave, which these may lack. So may they a mask's proven path."""
+        for index, spec in enumerate(self.specs):
+            rows: Rows = partial(self._rows, read)
+            if spec.masks:
+                rows = partial(iter, ()) if masks_proven else partial(self._rows_and_bad_rows, read)
+            try:
+                bound = spec.bind(self.schema, rows)
+            except AdapterError as error:
+                if error.code != ErrorCode.INVALID_CONFIG:
+                    raise
+                if self.spool and not self.spool.rows:
+                    raise NoRowsError from None
+                label = f"{spec.label}: " if spec.kind == "transform" else ""
+                raise AdapterError(label + error.message, error.code) from None
+            step = self._run_loose(index, bound, read, earlier.get(index)) if isinstance(bound, LooseStep) else bound
+            if self.spool and self._spooled_at >= index and not spec.masks:
+                step = _with_columns(step, earlier.get(index), self.schema)
+                self.found[index] = step.schema
+            self.steps.append(step)
+            self.lineage.add(step)
+            for masked in step.masked:
+                self.lineage.mask(masked, spec.masks[masked.rule])
+            self.schemas.append(step.schema)
+        self.lineage.check_derived()
+
+    def apply(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        """The steps since the last spool. With a spool, give this `self.spooled()`."""
+        first, last = self._spooled_at, len(self.steps)
+        if first < last and self.steps[first].sequential:
+            batches, first = map(partial(self._through, range(first, first + 1)), batches), first + 1
+        if first == last:
+            return iter(batches)
+        return self._map(partial(self._through, range(first, last)), batches)
+
+    def spooled(self) -> Batches:
+        assert self.spool is not None
+        for batch in self.spool.batches(self._streaming.chunk_size):
+            yield conform(batch, self.schemas[self._spooled_at])
+
+    def inputs_of(self, names: Collection[str], stage: int = 0) -> tuple[list[int], set[str]]:
+        """The steps from `stage` on that go into these output columns, and the columns that they need there."""
+        needed, steps = set(names), list[int]()
+        for index in range(len(self.steps) - 1, stage - 1, -1):
+            lineage = self.steps[index].lineage
+            if written := needed & lineage.keys():
+                needed = (needed - written).union(*(lineage[name] for name in written))
+                steps.insert(0, index)
+        return steps, needed
+
+    def check_unique(self, merged_by: Collection[str], divided_by: str | None) -> None:
+        """For a run that reads only part of the source, and so cannot compare its rows with those of other runs.
+
+        Duplicates still meet if the target merges them by `merged_by`, or if they have the same value in the source
+        column `divided_by`, which decides the run that reads a row.
+        """
+        for index, step in enumerate(self.steps):
+            traces = [self.lineage.stages[index][name] for name in step.unique_by]
+            is_merged = merged_by and self.inputs_of(merged_by, index)[1] <= set(step.unique_by)
+            read_together = any(trace.identity == (0, divided_by) and not trace.rewritten for trace in traces)
+            if step.unique_by and not is_merged and not read_together:
+                raise invalid_config(
+                    f"{self.specs[index].label} sees only the rows of one run, so another run could add a duplicate. "
+                    f"Set target.upsert.keys to [{', '.join(step.unique_by)}], or accept that with within_run: true."
+                )
+
+    def project(self, batch: pa.RecordBatch, names: Sequence[str], stage: int = 0) -> pa.RecordBatch:
+        """Just these output columns, whatever the other steps would say of the rows."""
+        for index in self.inputs_of(names, stage)[0]:
+            # The other columns have not passed their own steps, and so may not fit.
+            needed = batch.select([name for name in self.inputs_of(names, index)[1] if name in batch.schema.names])
+            batch = self.steps[index].apply(conform(needed, self.schemas[index])).batch
+        return conform(batch, select_fields(self.schema, names))
+
+    def _through(self, indexes: range, batch: pa.RecordBatch) -> pa.RecordBatch:
+        for index in indexes:
+            batch = self._settled(index, self.steps[index].apply, batch)
+        return batch
+
+    def _settled(self, index: int, apply: Callable[[pa.RecordBatch], Applied], batch: pa.RecordBatch) -> pa.RecordBatch:
+        applied = apply(batch)
+        if not any(failure.rows.true_count for failure in applied.failures):
+            return applied.batch
+        failures = [failure for failure in applied.failures if failure.rows.true_count]
+        return self.policy.settle(index, self.specs[index], batch, replace(applied, failures=failures), apply)
+
+    def _map(self, work: Callable[[pa.RecordBatch], pa.RecordBatch], batches: Iterable[pa.RecordBatch]) -> Batches:
+        return map_ahead(work, batches, self._streaming.max_concurrent, in_order=self._streaming.preserve_order)
+
+    def _rows(self, read: Callable[[], Batches]) -> Batches:
+        if self.spool is None or self._spooled_at < len(self.steps):
+            self._spool(read, iter, len(self.steps))
+        return self.spooled()
+
+    def _rows_and_bad_rows(self, read: Callable[[], Batches]) -> Batches:
+        """A nested field that only a bad row has is no misspelling."""
+        yield from self._rows(read)
+        for bad in self.policy.left_out():
+            if bad.rows is not None:
+                yield self.project(bad.rows, self.schema.names, bad.stage)
+
+    def _spool(self, read: Callable[[], Batches], last: Callable[..., Iterable[pa.RecordBatch]], stage: int) -> None:
+        spool = self._resources.enter_context(closing(Spool()))
+        with closing(self.spooled() if self.spool else read()) as batches:
+            for batch in last(self.apply(batches)):
+                spool.add(batch)
+        if self.spool:
+            self.spool.close()
+        self.spool, self._spooled_at = spool, stage
+
+    def _run_loose(self, index: int, loose: LooseStep, read: Callable[[], Batches], earlier: pa.Schema | None) -> Step:
+        work = partial(self._settled, index, loose.apply)
+        # Unless asked, users' code stays in their own thread.
+        self._spool(read, partial(self._map if self._streaming.max_concurrent > 1 else map, work), index + 1)
+        assert self.spool is not None
+        before = self.schema
+        # Rows that are let through after a failure still have columns that the function would have dropped.
+        schema = pa.schema(field for field in self.spool.schema if field.name in loose.produced)
+        if not loose.produced:
+            if self.spool.rows and not earlier:
+                raise AdapterError(
+                    f"{self.specs[index].label} failed on every row. {self.policy.summary()[0]}",
+                    ErrorCode.VALIDATION_FAILED,
+                )
+            schema = earlier or before
+        written = {name for name in schema.names if name in loose.written or name not in before.names}
+        if loose.produced:
+            schema = pa.schema(field if field.name in written else before.field(field.name) for field in schema)
+        return Step(
+            schema,
+            lambda batch: Applied(conform(loose.apply(batch).batch, schema)),
+            dict.fromkeys(written, loose.reads),
+            multiplies=loose.multiplies,
+            decides_by=loose.reads,
+            opaque=True,
+        )
+
+
+def _with_columns(step: Step, earlier: pa.Schema | None, before: pa.Schema) -> Step:
+    missing = [field for field in earlier or () if field.name not in step.schema.names]
+    if not missing:
+        return step
+    schema = pa.schema([*step.schema, *missing])
+
+    def apply(batch: pa.RecordBatch) -> Applied:
+        applied = step.apply(batch)
+        return replace(applied, batch=conform(applied.batch, schema))
+
+    # They are all NULL here, but a bad row may hold what they would be made from.
+    consumed = (name for name in before.names if name not in step.schema.names)
+    inputs = tuple(
+        {*consumed, *(step.decides_by or ()), *(name for made_of in step.lineage.values() for name in made_of)}
+    )
+    return replace(
+        step, schema=schema, apply=apply, lineage={**step.lineage, **{field.name: inputs for field in missing}}
+    )

@@ -1,0 +1,227 @@
+"""What happens to a bad row."""
+
+import pickle
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from openetl_dagster.core.steps import Applied, Failure, StepSpec
+from openetl_dagster.runtime.disk.mapping import DiskMap
+from openetl_dagster.runtime.disk.spool import unite
+from openetl_dagster.runtime.user_code.functions import UserCode, from_rows, to_rows
+from openetl_dagster.types.batches import bounded, from_bytes, to_bytes
+from openetl_dagster.types.casting import conform
+from openetl_dagster.types.errors import AdapterError, ErrorCode
+
+SOURCE, TARGET = "source", "target"
+_ENTRY_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class BadRows:
+    """Rows as they reached the step that they failed. They may hold values that are yet to be masked."""
+
+    # How many steps they had passed.
+    stage: int
+    step: str
+    column: str | None
+    reason: str
+    # None for a row that the source could not read.
+    rows: pa.RecordBatch | None
+    context: Mapping[str, Any] = field(default_factory=dict)
+
+
+class BadRowsError(AdapterError):
+    """Stops a run. `reason` is its message without the advice."""
+
+    def __init__(self, reason: str, advice: str) -> None:
+        super().__init__(f"{reason} {advice}", ErrorCode.VALIDATION_FAILED)
+        self.reason = reason
+
+
+class BadRowLog:
+    """A list on disk, since a run may leave out more rows than fit in memory."""
+
+    def __init__(self) -> None:
+        self._entries: DiskMap[bytes] = DiskMap()
+        self._count, self._lock = 0, threading.Lock()
+
+    def append(self, bad: BadRows) -> None:
+        about = replace(bad, rows=None, context=dict(bad.context))
+        # In small pieces, since each is copied several times on its way to disk.
+        for rows in [None] if bad.rows is None else map(to_bytes, bounded(bad.rows, _ENTRY_BYTES)):
+            with self._lock:
+                self._entries[str(self._count)] = pickle.dumps((about, rows))
+                self._count += 1
+
+    def __bool__(self) -> bool:
+        return bool(self._count)
+
+    def __iter__(self) -> Iterator[BadRows]:
+        for number in range(self._count):
+            bad, rows = pickle.loads(self._entries[str(number)])
+            yield replace(bad, rows=rows and from_bytes(rows))
+
+
+class Policy:
+    """Steps in several threads share one."""
+
+    def __init__(self, on_error: str | UserCode, max_errors: int, *, gather: bool = False) -> None:
+        """With `gather`, what would stop the run is only noted."""
+        self._handler = on_error if isinstance(on_error, UserCode) else None
+        self.name = "handler" if self._handler else str(on_error)
+        self._max_errors, self._gather, self._lock = max_errors, gather, threading.Lock()
+        self.count = 0
+        # Rows by step and reason.
+        self.reasons: Counter[tuple[str, str]] = Counter()
+        self.skipped, self.quarantined = BadRowLog(), BadRowLog()
+        # Gives a sentence with the key of a row at a stage, or nothing where that must not be shown.
+        self.name_key: Callable[[int, pa.RecordBatch], str] = lambda stage, row: ""
+        self._first_key: str | None = None
+
+    @property
+    def is_lenient(self) -> bool:
+        return self.name != "fail"
+
+    def settle(
+        self,
+        stage: int,
+        spec: StepSpec,
+        batch: pa.RecordBatch,
+        applied: Applied,
+        again: Callable[[pa.RecordBatch], Applied],
+    ) -> pa.RecordBatch:
+        """The rows that go on, after `applied` had failures."""
+        failures = _first_only(applied.failures) if spec.strict else applied.failures
+        failed = reduce(pc.or_, (failure.rows for failure in failures))
+        lost = len(batch) if self.name == "skip_batch" else failed.true_count
+        self._note_key(stage, batch.slice(pc.index(failures[0].rows, True).as_py(), 1))
+        self._note(lost, {(spec.label, _text(one)): one.rows.true_count for one in failures}, stops=spec.strict)
+        if self.name == "ignore" and not spec.masks:
+            return applied.batch
+        repaired: dict[int, pa.RecordBatch] = {}
+        for places, column, reason in _by_reason(failures):
+            bad = BadRows(stage, spec.label, column, reason, batch.take(places))
+            repaired |= {places[index]: _passing(again(row), bad) for index, row in self._dispose(bad).items()}
+        if self.name == "skip_batch":
+            self.skipped.append(BadRows(stage, spec.label, None, "its batch was skipped", batch))
+            return applied.batch.slice(0, 0)
+        kept = unite([applied.good(failed), *repaired.values()])
+        if not repaired or len(kept) != len(batch) - failed.true_count + len(repaired):
+            return kept
+        # Of two rows with one key the later wins, so repaired rows keep their places.
+        return kept.take(pc.sort_indices(pa.array([*pc.indices_nonzero(pc.invert(failed)).to_pylist(), *repaired])))
+
+    def refuse(self, stage: int, step: str, rows: pa.RecordBatch | None, error: AdapterError) -> None:
+        """For rows that the source, the target or a missing key makes unusable. They can only be left out."""
+        count = len(rows) if rows is not None else 1
+        self._note_key(stage, rows)
+        self._note(
+            count,
+            {(step, error.message.rstrip(".") if rows is not None else "a row cannot be read"): count},
+            stops=True,
+        )
+        if self._dispose(BadRows(stage, step, error.context.get("column"), error.message, rows, error.context)):
+            raise AdapterError(f"{step}: on_error can repair rows only for steps. {error}", ErrorCode.VALIDATION_FAILED)
+
+    def left_out(self) -> Iterator[BadRows]:
+        """The skipped and the quarantined rows, read from disk. Do not gather them in a list."""
+        yield from self.skipped
+        yield from self.quarantined
+
+    def summary(self, step: str | None = None) -> list[str]:
+        """The commonest reasons of all steps, or of the one with this label."""
+        reasons = Counter({cause: rows for cause, rows in self.reasons.items() if step in (None, cause[0])})
+        return [
+            f"{label}: {reason} ({rows:,} row{'s' * (rows > 1)})." for (label, reason), rows in reasons.most_common(50)
+        ]
+
+    def raise_gathered(self) -> None:
+        if self.count and not self.is_lenient:
+            advice = "To load the other rows, set error_handling.on_error to skip_row or quarantine."
+            raise BadRowsError(" ".join(self.summary()), f"{self._first_key or ''} {advice}".lstrip())
+
+    def _note_key(self, stage: int, rows: pa.RecordBatch | None) -> None:
+        """It goes only into errors, since a reason is counted, stored and hashed."""
+        with self._lock:
+            if self._first_key is None:
+                self._first_key = self.name_key(stage, rows) if rows else ""
+
+    def _note(self, rows: int, reasons: dict[tuple[str, str], int], *, stops: bool) -> None:
+        with self._lock:
+            self.count += rows
+            self.reasons.update(dict([next(iter(reasons.items()))]) if self._stops(stops) else reasons)
+            if self._stops(stops):
+                self.raise_gathered()
+            if self.count > self._max_errors and self.is_lenient and self.name != "ignore":
+                limit = f"Over {self._max_errors:,} rows are bad, which is error_handling.max_errors."
+                raise AdapterError(
+                    " ".join([limit, *self.summary(), self._first_key or ""]).rstrip(), ErrorCode.VALIDATION_FAILED
+                )
+
+    def _stops(self, strict: bool) -> bool:
+        return strict and not self.is_lenient and not self._gather
+
+    def _dispose(self, bad: BadRows) -> dict[int, pa.RecordBatch]:
+        """Gives the rows that a handler repaired, by their place."""
+        if self._handler is None:
+            if self.is_lenient or self.count <= self._max_errors:
+                (self.quarantined if self.name == "quarantine" else self.skipped).append(bad)
+            return {}
+        error = AdapterError(bad.reason, ErrorCode.VALIDATION_FAILED, context={"step": bad.step, "column": bad.column})
+        repaired = {}
+        for index, row in enumerate(
+            [None] if bad.rows is None else [bad.rows.slice(n, 1) for n in range(len(bad.rows))]
+        ):
+            one = BadRows(bad.stage, bad.step, bad.column, bad.reason, row, bad.context)
+            answer = self._handler(dict(bad.context) if row is None else to_rows(row)[0], error)
+            if isinstance(answer, Mapping) and row is not None:
+                repaired[index] = conform(from_rows([answer], [0], row), row.schema)
+            elif answer in (None, "skip", "skip_row", "quarantine"):
+                (self.quarantined if answer == "quarantine" else self.skipped).append(one)
+            else:
+                hint = "" if answer == "fail" else ' on_error must return a row, None, "quarantine" or "fail".'
+                key = self.name_key(bad.stage, row) if row else ""
+                raise AdapterError(f"{bad.step}: {bad.reason}{hint} {key}".rstrip(), ErrorCode.VALIDATION_FAILED)
+        return repaired
+
+
+def _text(failure: Failure) -> str:
+    return f'column "{failure.column}" {failure.reason}'.rstrip(".") if failure.column else failure.reason.rstrip(".")
+
+
+def _first_only(failures: Sequence[Failure]) -> list[Failure]:
+    first, seen = [], pa.repeat(False, len(failures[0].rows))
+    for failure in failures:
+        if (rows := pc.and_not(failure.rows, seen)).true_count:
+            first.append(Failure(rows, failure.column, failure.reason))
+            seen = pc.or_(seen, rows)
+    return first
+
+
+def _by_reason(failures: Sequence[Failure]) -> list[tuple[list[int], str | None, str]]:
+    """Each bad row once, with all that is wrong with it."""
+    causes: dict[int, list[int]] = {}
+    for number, failure in enumerate(failures):
+        for row in pc.indices_nonzero(failure.rows).to_pylist():
+            causes.setdefault(row, []).append(number)
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for row, numbers in causes.items():
+        groups.setdefault(tuple(numbers), []).append(row)
+    return [
+        (rows, failures[numbers[0]].column or None, "; ".join(_text(failures[n]) for n in numbers) + ".")
+        for numbers, rows in groups.items()
+    ]
+
+
+def _passing(applied: Applied, bad: BadRows) -> pa.RecordBatch:
+    if applied.failures:
+        message = f"{bad.step}: the row that on_error repaired is still bad: {_text(applied.failures[0])}."
+        raise AdapterError(message, ErrorCode.VALIDATION_FAILED)
+    return applied.batch

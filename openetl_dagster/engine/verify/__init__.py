@@ -1,0 +1,74 @@
+"""Compares a target with its source, and rewrites what differs."""
+
+import traceback
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any
+
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.log import LOG_CONNECTIONS
+from openetl_dagster.core.plan import Plan
+from openetl_dagster.engine.sync.state import Verdict
+from openetl_dagster.engine.verify.comparison import Comparison, Purpose
+from openetl_dagster.engine.verify.repair import rewrite
+from openetl_dagster.engine.verify.report import Report
+from openetl_dagster.runtime.connections.pool import SOURCE_CONNECTIONS, within_caps
+from openetl_dagster.runtime.events import Events
+from openetl_dagster.runtime.locks import lock_files, wait_for
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.runtime.retry import retrying
+from openetl_dagster.types.errors import AdapterError, ErrorCode, LoadCalledOffError
+
+__all__ = ["Report", "check_equal", "verify"]
+
+
+def verify(
+    plan: Plan, source: Connection[Any], target: Connection[Any], observer: Observer, purpose: Purpose = "compare"
+) -> Report:
+    """After a repair, the report is that of a second comparison."""
+    source = replace(source, written_files=tuple(plan.target.local_files))
+    try:
+        retry = retrying(plan.pipeline.error_handling, Events(observer, None, plan.label))
+        return retry(lambda: _attempt(plan, source, target, observer, purpose))
+    except LoadCalledOffError:
+        raise AdapterError("onbeforesend called the comparison off.", ErrorCode.VALIDATION_FAILED) from None
+    except AdapterError:
+        raise
+    except Exception as error:
+        # A library's text may quote a value.
+        message = f"Unexpected {type(error).__name__}. --debug shows where."
+        raise AdapterError(message, context={"traceback": "".join(traceback.format_tb(error.__traceback__))}) from None
+
+
+def check_equal(plan: Plan, source: Connection[Any], target: Connection[Any], observer: Observer) -> Verdict | None:
+    """Its description names no key, since Dagster stores it."""
+    try:
+        report = verify(plan, source, target, observer, "check")
+    except AdapterError as error:
+        return Verdict(False, f"The comparison failed. {error.message}")
+    return Verdict(report.ok, report.summary()) if report.exists else None
+
+
+def _attempt(
+    plan: Plan, source: Connection[Any], connection: Connection[Any], observer: Observer, purpose: Purpose
+) -> Report:
+    table = plan.target.table
+    if not plan.pipeline.partitions and not all(file.exists() for file in plan.target.local_files):
+        return Report(exists=False)
+    # The target has one connection of its own, and is read back like a source.
+    reading, reading_back = SOURCE_CONNECTIONS + LOG_CONNECTIONS * plan.reads_log, 1 + SOURCE_CONNECTIONS
+    with ExitStack() as stack:
+        stack.enter_context(within_caps([(source, reading), (connection, reading_back)], observer))
+        stack.enter_context(lock_files([*plan.source.local_files, *plan.target.local_files], observer))
+        target = stack.enter_context(closing(plan.target.adapter.open_target(connection)))
+        # No sync may move the target on while the source is being read.
+        wait_for(lambda: target.try_lock(table), plan.target.place, observer)
+        if not target.status(table).exists:
+            return Report(exists=False)
+        with closing(Comparison(plan, source, target, observer, purpose)) as comparison:
+            found = comparison.run()
+            if purpose != "repair" or found.ok:
+                return found
+            rewrite(comparison, found)
+        with closing(Comparison(plan, source, target, observer, "compare")) as comparison:
+            return replace(comparison.run(), before_repair=found)

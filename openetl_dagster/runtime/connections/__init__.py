@@ -1,0 +1,1 @@
+"""Database connections: reusing them, capping their number, and noticing when one has stalled."""

@@ -1,0 +1,93 @@
+"""Database connections that the tables of one run hand on, and each credential's cap on them."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.runtime.locks import announcing_to, wait_for
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.runtime.store import open_store
+from openetl_dagster.types.errors import invalid_config
+
+# A source reads over one connection and streams over another.
+SOURCE_CONNECTIONS = 2
+
+
+class _Pool(threading.local):
+    def __init__(self) -> None:
+        self.users = 0
+        self.idle: list[tuple[Hashable, Any, Callable[[], object]]] = []
+        # The share of each credential's cap that this thread holds, for its idle connections too.
+        self.share, self.slots = Counter[str](), ExitStack()
+
+    def empty(self) -> None:
+        while self.idle:
+            self.idle.pop()[2]()
+        self.share.clear()
+        self.slots.close()
+
+
+_pool = _Pool()
+
+
+@contextmanager
+def pooling() -> Iterator[None]:
+    """Until the outermost of these ends, what this thread gives back is kept."""
+    _pool.users += 1
+    try:
+        yield
+    finally:
+        _pool.users -= 1
+        if not _pool.users:
+            _pool.empty()
+
+
+def take(key: Hashable) -> Any:
+    """An idle connection, or None. Its server may have gone since."""
+    for index, (its_key, *_) in enumerate(_pool.idle):
+        if its_key == key:
+            return _pool.idle.pop(index)[1]
+    return None
+
+
+def give(key: Hashable, connection: Any, close: Callable[[], object], reset: Callable[[], bool]) -> None:
+    """`reset` ends its transaction and frees its locks, and says whether that worked."""
+    if _pool.users and reset():
+        _pool.idle.append((key, connection, close))
+    else:
+        close()
+
+
+@contextmanager
+def within_caps(uses: Sequence[tuple[Connection[Any], int]], observer: Observer) -> Iterator[None]:
+    """Waits until each credential has room for that many connections."""
+    needs, caps = Counter[str](), dict[str, int]()
+    for connection, count in uses:
+        if connection.max_connections and connection.connector:
+            needs[name := str(connection.connector.credential_id)] += count
+            caps[name] = connection.max_connections
+    for name in (name for name in needs if needs[name] > caps[name]):
+        raise invalid_config(
+            f'This needs {needs[name]} connections, and "{name}" has max_connections: {caps[name]}. '
+            "Raise that, or lower streaming.readers."
+        )
+
+    def try_all() -> bool:
+        # All or nothing, so that no two runs wait for each other.
+        _pool.empty()
+        with ExitStack() as held:
+            store = held.enter_context(closing(open_store(uses[0][0].directory)))
+            for name, count in needs.items():
+                free = (n for n in range(caps[name]) if store.try_lock(f"connections/{name}/{n}", held))
+                if any(next(free, None) is None for _ in range(count)):
+                    return False
+            _pool.share, _pool.slots = needs, held.pop_all()
+        return True
+
+    with pooling(), announcing_to(observer):
+        if needs - _pool.share:
+            wait_for(try_all, f"the connections of {' and '.join(needs)}", observer)
+        yield

@@ -1,0 +1,64 @@
+"""Tells users' code what a run is doing."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+from openetl_dagster.config.secrets import redact
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.types.errors import AdapterError
+
+Event = dict[str, Any]
+
+
+class Events(Observer):
+    """Passes on to `observer`, and also to the pipeline's `logging` function, whose failure never fails a run."""
+
+    def __init__(self, observer: Observer, listener: Callable[[Event], Any] | None, label: str) -> None:
+        self._observer, self._listener, self._label = observer, listener, label
+
+    def emit(self, type_: str, message: str, count: int | None = None, **more: Any) -> None:
+        if self._listener is None:
+            return
+        event = {
+            "type": type_,
+            "message": redact(message),
+            "timestamp": datetime.now(UTC).isoformat(),
+            "asset": self._label,
+        }
+        try:
+            self._listener(event | ({} if count is None else {"dataCount": count}) | more)
+        except AdapterError as error:
+            self._listener = None
+            self._observer.warning(f"logging: {error}. It gets no more events.")
+
+    def progress(self, rows: int, expected: int | None) -> None:
+        self._observer.progress(rows, expected)
+
+    def waiting(self, what: str) -> None:
+        self._observer.waiting(what)
+
+    def info(self, message: str) -> None:
+        self._observer.info(message)
+        self.emit("info", message)
+
+    def warning(self, message: str) -> None:
+        self._observer.warning(message)
+        self.emit("info", message)
+
+    def retrying(self, message: str) -> None:
+        self._observer.retrying(message)
+        self.emit("error", message)
+
+
+class MetricsCollector:
+    """A listener that keeps the events, and each asset's last metrics."""
+
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+        self.metrics: dict[str, dict[str, int]] = {}
+
+    def __call__(self, event: Event) -> None:
+        self.events.append(event)
+        if "metrics" in event:
+            self.metrics[event["asset"]] = event["metrics"]

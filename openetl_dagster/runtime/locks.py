@@ -1,0 +1,88 @@
+"""Makes runs on one table or file wait for each other. The system frees these locks when a process dies."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import partial
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.types.errors import AdapterError, ErrorCode
+
+# Long, since the other run may be a first load.
+LONGEST_WAIT_SECONDS = 6 * 3600.0
+_REMINDER_SECONDS = 600
+_listener: ContextVar[Observer | None] = ContextVar("listener", default=None)
+
+
+class InUseError(AdapterError):
+    pass
+
+
+class Impatient(Observer):
+    """For those who only look, and would rather give up than wait for a run."""
+
+    def waiting(self, what: str) -> None:
+        raise InUseError(f"A run is using {what}.")
+
+
+@contextmanager
+def announcing_to(observer: Observer) -> Iterator[None]:
+    """Lets drivers and stores, which are given no observer, tell the user what they wait for."""
+    token = _listener.set(observer)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def listener() -> Observer:
+    return _listener.get() or Observer()
+
+
+def announce(message: str) -> None:
+    listener().info(message)
+
+
+def wait_for(
+    try_lock: Callable[[], bool], what: str, observer: Observer, *, silent_for: float = 0, pause: float = 0.1
+) -> None:
+    """Says what it waits for after `silent_for` seconds, and again from time to time."""
+    started, due = time.monotonic(), silent_for
+    while not try_lock():
+        waited = time.monotonic() - started
+        if waited >= due:
+            observer.waiting(what)
+            due += _REMINDER_SECONDS
+        if waited >= LONGEST_WAIT_SECONDS:
+            raise AdapterError(
+                f"Gave up after waiting {LONGEST_WAIT_SECONDS / 3600:g} hours for another run to finish with {what}. "
+                "Stop that run if it is stuck, and run again.",
+                ErrorCode.TIMEOUT,
+                retryable=False,
+            )
+        time.sleep(pause)
+
+
+@contextmanager
+def lock_files(paths: Iterable[Path], observer: Observer) -> Iterator[None]:
+    with ExitStack() as held:
+        # One order for all, so that two runs never wait for each other.
+        for path in sorted(set(paths)):
+            lock = FileLock(path.with_name(f".{path.name}.lock"), is_singleton=True)
+            wait_for(partial(_try_lock, lock, held), path.name, observer)
+        yield
+
+
+def _try_lock(lock: FileLock, held: ExitStack) -> bool:
+    try:
+        held.enter_context(lock.acquire(blocking=False))
+    except Timeout:
+        return False
+    except OSError as error:
+        folder = Path(lock.lock_file).parent
+        raise AdapterError(f"Cannot write in {folder}: {error.strerror}.", ErrorCode.UPLOAD_FAILED) from error
+    return True

@@ -1,0 +1,20 @@
+"""The project store: what runs share and no target holds, such as tokens, the record of uploads and rate limits."""
+
+import os
+from pathlib import Path
+
+from openetl_dagster.runtime.store.base import STORE_URL, Store
+from openetl_dagster.runtime.store.local import LocalStore
+
+
+def is_shared() -> bool:
+    return bool(os.environ.get(STORE_URL))
+
+
+def open_store(directory: Path) -> Store:
+    """The store of the project in that folder."""
+    if is_shared():
+        from openetl_dagster.runtime.store.shared import SharedStore
+
+        return SharedStore(os.environ[STORE_URL])
+    return LocalStore(directory / ".openetl")

@@ -1,0 +1,116 @@
+"""The project store in SQLite files, for runs on one machine."""
+
+import hashlib
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from openetl_dagster.runtime.store.base import STORE_VERSION, Store
+from openetl_dagster.types.errors import AdapterError, ErrorCode
+
+_KEYS_AT_ONCE = 500
+
+
+class LocalStore(Store):
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._turn = folder, threading.Lock()
+        try:
+            (folder / "locks").mkdir(parents=True, exist_ok=True)
+            with self.lock("store", what=str(folder)):
+                (folder / ".gitignore").write_text("*\n")
+                self._entries = self._open("store.db", "FULL")
+                # Losing the pace in a power cut does no harm.
+                self._pace = self._open("pace.db", "OFF")
+        except (OSError, sqlite3.Error) as error:
+            raise AdapterError(f"Cannot use {folder}: {error}.", ErrorCode.INVALID_CONFIG) from error
+
+    def close(self) -> None:
+        self._entries.close()
+        self._pace.close()
+
+    def get(self, space: str, keys: Collection[str] | None = None) -> dict[str, str]:
+        select = "SELECT key, value FROM entries WHERE space = ?"
+        if keys is None:
+            return dict(self._run(select, [space]))
+        wanted, found = list(keys), dict[str, str]()
+        for start in range(0, len(wanted), _KEYS_AT_ONCE):
+            part = wanted[start : start + _KEYS_AT_ONCE]
+            found.update(self._run(f"{select} AND key IN ({','.join('?' * len(part))})", [space, *part]))
+        return found
+
+    def sizes(self, space: str) -> list[tuple[str, int]]:
+        rows = self._run("SELECT key, length(value) FROM entries WHERE space = ?", [space])
+        return [(key, int(size)) for key, size in rows]
+
+    def copy_to(self, other: Store) -> int:
+        """Leaves what the other has already, which is newer. Gives the number of entries copied."""
+        count = 0
+        for (space,) in self._entries.execute("SELECT DISTINCT space FROM entries").fetchall():
+            rows = self._entries.execute("SELECT key, value FROM entries WHERE space = ?", [space])
+            while entries := dict(rows.fetchmany(10_000)):
+                there = other.get(space, entries)
+                other.put(space, {key: value for key, value in entries.items() if key not in there})
+                count += len(entries) - len(there)
+        return count
+
+    def has(self, space: str) -> bool:
+        return bool(self._run("SELECT key, value FROM entries WHERE space = ? LIMIT 1", [space]))
+
+    def put(self, space: str, values: Mapping[str, str | None]) -> None:
+        with self._turn, self._entries:
+            self._entries.executemany("DELETE FROM entries WHERE space = ? AND key = ?", [(space, k) for k in values])
+            rows = [(space, key, value) for key, value in values.items() if value is not None]
+            self._entries.executemany("INSERT INTO entries VALUES (?, ?, ?)", rows)
+
+    def clear(self, space: str) -> None:
+        self._run("DELETE FROM entries WHERE space = ?", [space])
+
+    def reserve(self, name: str, seconds: float, *, delay: float = 0) -> float:
+        with self._turn, self._pace:
+            now = time.time()
+            if not seconds and not delay:
+                # Every request asks this, and it books nothing.
+                ends = self._pace.execute("SELECT value FROM entries WHERE space = '' AND key = ?", [name]).fetchall()
+                return max([0.0, *(end - now for (end,) in ends)])
+            ((end,),) = self._pace.execute(
+                "INSERT INTO entries VALUES ('', :name, :start + :seconds) "
+                "ON CONFLICT DO UPDATE SET value = max(value, :start) + :seconds RETURNING value",
+                {"name": name, "start": now + delay, "seconds": seconds},
+            ).fetchall()
+        return float(end) - seconds - now
+
+    def try_lock(self, name: str, held: ExitStack) -> bool:
+        lock = FileLock(self._folder / "locks" / hashlib.sha256(name.encode()).hexdigest()[:32], thread_local=False)
+        try:
+            held.enter_context(lock.acquire(blocking=False))
+        except Timeout:
+            return False
+        return True
+
+    def _run(self, statement: str, parameters: Sequence[str]) -> list[tuple[str, str]]:
+        with self._turn, self._entries:
+            return self._entries.execute(statement, parameters).fetchall()
+
+    def _open(self, name: str, synchronous: str) -> sqlite3.Connection:
+        path = self._folder / name
+        # SQLite gives its side files the same permissions. Closing a file that is in use would drop its locks.
+        if not path.exists():
+            os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+        database = sqlite3.connect(path, timeout=60, check_same_thread=False)
+        ((version,),) = database.execute("PRAGMA user_version")
+        if version > STORE_VERSION:
+            raise sqlite3.DatabaseError(f"{name} was written by a newer release. Upgrade openetl-dagster")
+        if not version:
+            database.executescript(
+                "PRAGMA journal_mode = WAL; "
+                "CREATE TABLE IF NOT EXISTS entries (space TEXT, key TEXT, value, PRIMARY KEY (space, key)); "
+                f"PRAGMA user_version = {STORE_VERSION}"
+            )
+        database.executescript(f"PRAGMA synchronous = {synchronous}; PRAGMA secure_delete = ON")
+        return database

@@ -1,0 +1,1 @@
+"""Importing and calling the functions that users name in their configuration."""

@@ -1,0 +1,1 @@
+"""SQL for any database: dialects, readers and writers, the merge, and how a load commits."""

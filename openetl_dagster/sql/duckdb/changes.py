@@ -1,0 +1,140 @@
+"""Holds what a source has fetched on disk, and gives each key's last version."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from openetl_dagster.runtime.disk.spool import Spool
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.columns import family
+from openetl_dagster.types.text import to_text
+
+# A boolean column that a batch may have: true where the row stands for a delete.
+DELETED = "\0deleted"
+KEYS_AT_ONCE = 2**17
+
+
+class ChangeSet:
+    """Takes rows and deletes in the order in which they happened. Batches may differ in columns and types."""
+
+    def __init__(self, key: Sequence[str], known: pa.Schema | None = None, *, mixed_as_json: bool = False) -> None:
+        """`known` has columns that are there even if no row holds them. With no key, every row is kept."""
+        self.key, self._mixed_as_json = tuple(key), mixed_as_json
+        # A time or a number. Of a key's rows, one where it is below another's is outdated, whenever it came.
+        self.version: str | None = None
+        self._start(known or pa.schema([]))
+
+    def close(self) -> None:
+        self._spool.close()
+
+    def __len__(self) -> int:
+        return self._spool.rows if self._end is None else self._end
+
+    def keep_first(self, rows: int) -> None:
+        """Forget what was added after that many rows and deletes. Nothing may be added from now on."""
+        self._end: int | None = rows
+        self._outdated: np.ndarray | None = None
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        self._spool.add(batch)
+        self._outdated = None
+
+    def delete(self, keys: pa.RecordBatch) -> None:
+        self.add(keys.append_column(DELETED, pa.repeat(True, keys.num_rows)))
+
+    def clear(self) -> None:
+        """Forget the rows, and keep the columns."""
+        schema = self.schema
+        self.close()
+        self._start(schema)
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema(field for field in self._spool.schema if field.name != DELETED)
+
+    def rows(self, fields: Sequence[str], batch_size: int = 65536) -> Batches:
+        return self._select(fields, batch_size, deleted=False)
+
+    def deleted(self, fields: Sequence[str], batch_size: int = 65536) -> Batches:
+        """Columns that the delete did not carry are NULL."""
+        return self._select(fields, batch_size, deleted=True)
+
+    def _start(self, schema: pa.Schema) -> None:
+        self._spool, self._end = Spool(mixed_as_json=self._mixed_as_json), None
+        self.add(pa.RecordBatch.from_pylist([], schema))
+
+    def _select(self, fields: Sequence[str], batch_size: int, *, deleted: bool) -> Batches:
+        marks = [DELETED] if DELETED in self._spool.schema.names else []
+        if not len(self) or (deleted and not marks):
+            return
+        outdated, start = self._outdated_rows(), 0
+        with closing(self._spool.batches(batch_size, fields=[*fields, *marks])) as batches:
+            for batch in batches:
+                keep = ~outdated[start : start + batch.num_rows]
+                start += batch.num_rows
+                if marks:
+                    keep = keep & (batch[DELETED].fill_null(False).to_numpy(zero_copy_only=False) == deleted)
+                if keep.any():
+                    yield batch.select(list(fields)) if keep.all() else batch.select(list(fields)).filter(keep)
+
+    def _outdated_rows(self) -> np.ndarray:
+        if self._outdated is None:
+            # Zeros take no memory until they are written to.
+            outdated = np.zeros(self._spool.rows, bool)
+            outdated[len(self) :] = True
+            if self.key and set(self.key) <= set(self.schema.names) and len(self) > 1:
+                for batch in self._outdated_places():
+                    outdated[batch[0].to_numpy()] = True
+            self._outdated = outdated
+        return self._outdated
+
+    def _outdated_places(self) -> Batches:
+        """Keys are split by their hash and compared one part at a time, so that memory does not grow with them."""
+        from openetl_dagster.sql.duckdb import embedded
+
+        names = [f"k{index}" for index in range(len(self.key))]
+        # A row with no key is a bad row, and must reach the error policy.
+        present, key = " AND ".join(f"{name} IS NOT NULL" for name in names), ", ".join(names)
+        tops = f"JOIN (SELECT {key}, max(version) AS top FROM keys GROUP BY ALL) USING ({key})"
+        current = f"{tops} WHERE version < top IS NOT TRUE" if self.version else ""
+        newest = f"SELECT max(place) AS place FROM keys {current} GROUP BY {key}"
+        select = f"SELECT place FROM keys ANTI JOIN ({newest}) USING (place) WHERE {present}"
+        count = -(-len(self) // KEYS_AT_ONCE)
+        if count == 1 and self._has_distinct_keys():
+            return
+        with embedded.workbench() as database, closing(Spool()) as parts:
+            for batch in self._numbered_keys(names):
+                labels = database.from_arrow(batch).select(f"(hash({key}) % {count})::int").to_arrow_table()[0]
+                order = np.argsort(labels := labels.to_numpy(), kind="stable")
+                for places in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
+                    parts.add(batch.take(places), str(labels[places[0]]))
+            for label in parts.labels:
+                for index, batch in enumerate(parts.batches(KEYS_AT_ONCE, label)):
+                    rows = database.from_arrow(batch)
+                    rows.insert_into("keys") if index else rows.create("keys")
+                yield from embedded.stream(database, select, KEYS_AT_ONCE)
+                database.execute("DROP TABLE keys")
+
+    def _has_distinct_keys(self) -> bool:
+        """Whether one column alone shows that, which saves starting a database."""
+        batch, *others = islice(self._numbered_keys(list(self.key)), 2)
+        columns = () if others else batch.columns[: len(self.key)]
+        return any(pc.count_distinct(column).as_py() == len(self) for column in columns)
+
+    def _numbered_keys(self, names: list[str]) -> Batches:
+        start, fields = 0, list(dict.fromkeys([*self.key, *filter(None, [self.version])]))
+        for batch in self._spool.batches(KEYS_AT_ONCE, fields=fields):
+            if not (batch := batch[: len(self) - start]).num_rows:
+                return
+            keys = [
+                one if family(one.type) in ("integer", "binary") else to_text(one)
+                for one in batch.select(self.key).columns
+            ]
+            places = pa.array(np.arange(start, start + batch.num_rows))
+            versions = batch[self.version] if self.version else pa.nulls(batch.num_rows, pa.int8())
+            yield pa.record_batch([*keys, places, versions], [*names, "place", "version"])
+            start += batch.num_rows

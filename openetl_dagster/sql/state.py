@@ -1,0 +1,105 @@
+"""The tables in which a SQL target keeps states, checkpoints and rejects."""
+
+import hashlib
+from collections.abc import Mapping
+
+import pyarrow as pa
+
+from openetl_dagster.core.staging.reject_storage import fetch_in_pieces, in_pieces
+from openetl_dagster.core.state import BOOKKEEPING, TableState
+from openetl_dagster.core.target import Load
+from openetl_dagster.sql.writer import Session
+
+STATES = f"{BOOKKEEPING}state"
+CHECKPOINTS = f"{BOOKKEEPING}checkpoints"
+REJECTS = f"{BOOKKEEPING}rejects"
+
+
+class SqlStateStore:
+    """The entries about one table."""
+
+    def __init__(self, session: Session, table: str) -> None:
+        self.session, self.table = session, table
+        self._name = session.literal(session.fold_name(table))
+
+    def definitions(self, load: Load) -> dict[str, tuple[str, str]]:
+        """The columns and key of each table that the load needs."""
+        name, text = self.session.name_type, self.session.text_type
+        about, key = f"table_name {name}, pipeline {name}", "table_name, pipeline"
+        return {
+            STATES: (f"{about}, incarnation {self.session.incarnation_type} NOT NULL, state {text} NOT NULL", key),
+            **({CHECKPOINTS: (f"{about}, checkpoint {text} NOT NULL", key)} if load.resumable else {}),
+            **({REJECTS: (f"{about}, id {name}, reject {text} NOT NULL", f"{key}, id")} if load.refuse else {}),
+        }
+
+    def work_table(self, role: str, pipeline: str) -> str:
+        digest = hashlib.sha256(f"{pipeline}/{self.session.fold_name(self.table)}".encode()).hexdigest()[:16]
+        return f"{BOOKKEEPING}{role}_{digest}"
+
+    def states(self) -> dict[str, TableState]:
+        session = self.session
+        if session.shape(STATES) is None:
+            return {}
+        rows = session.rows(
+            f"SELECT state FROM {session.relation(STATES)} WHERE table_name = {self._name} "
+            f"AND incarnation = {session.incarnation(self.table)}"
+        )
+        states = [TableState.parse(text, f"The state of {self.table} in {STATES}") for (text,) in rows]
+        return {state.pipeline: state for state in states}
+
+    def save_states(self, states: dict[str, TableState]) -> None:
+        session, text = self.session, self.session.literal
+        relation, incarnation = session.relation(STATES), session.incarnation(self.table, create=True)
+        session.execute(f"DELETE FROM {relation} WHERE table_name = {self._name}")
+        for pipeline, state in states.items():
+            values = [self._name, text(pipeline), incarnation, text(state.model_dump_json())]
+            session.execute(f"INSERT INTO {relation} VALUES ({', '.join(values)})")
+
+    def checkpoint(self, pipeline: str) -> str | None:
+        if self.session.shape(CHECKPOINTS) is None:
+            return None
+        rows = self.session.rows(f"SELECT checkpoint FROM {self._entries(CHECKPOINTS, pipeline)}")
+        return rows[0][0] if rows else None
+
+    def save_checkpoint(self, pipeline: str, checkpoint: str | None) -> None:
+        session = self.session
+        if session.shape(CHECKPOINTS) is None:
+            return
+        session.execute(f"DELETE FROM {self._entries(CHECKPOINTS, pipeline)}")
+        if checkpoint:
+            values = [self._name, session.literal(pipeline), session.literal(checkpoint)]
+            session.execute(f"INSERT INTO {session.relation(CHECKPOINTS)} VALUES ({', '.join(values)})")
+
+    def discard_stage(self, pipeline: str) -> None:
+        for role in ("parts", "stage"):
+            if self.session.shape(stage := self.work_table(role, pipeline)) is not None:
+                self.session.drop(self.session.relation(stage))
+        self.save_checkpoint(pipeline, None)
+
+    def rejects(self, pipeline: str) -> Mapping[str, str]:
+        if self.session.shape(REJECTS) is None:
+            return {}
+        session, entries = self.session, self._entries(REJECTS, pipeline)
+
+        def fetch(ids: list[str]) -> dict[str, str]:
+            listed = ", ".join(map(session.literal, ids))
+            return dict(session.rows(f"SELECT id, reject FROM {entries} AND id IN ({listed})"))
+
+        return fetch_in_pieces(session.rows(f"SELECT id, length(reject) FROM {entries}"), fetch)
+
+    def save_rejects(self, pipeline: str, rejects: Mapping[str, str]) -> None:
+        session, shape = self.session, self.session.shape(REJECTS)
+        if shape is None:
+            return
+        session.execute(f"DELETE FROM {self._entries(REJECTS, pipeline)}")
+        table = session.fold_name(self.table)
+
+        def batch(piece: dict[str, str]) -> pa.RecordBatch:
+            columns = [[table] * len(piece), [pipeline] * len(piece), list(piece), list(piece.values())]
+            return pa.record_batch([pa.array(column, pa.string()) for column in columns], shape.schema.names)
+
+        session.insert(session.relation(REJECTS), shape.schema, map(batch, in_pieces(rejects)))
+
+    def _entries(self, table: str, pipeline: str) -> str:
+        about = f"table_name = {self._name} AND pipeline = {self.session.literal(pipeline)}"
+        return f"{self.session.relation(table)} WHERE {about}"

@@ -1,0 +1,1 @@
+"""Columns and values: their types, exact conversions between them, and the errors about them."""

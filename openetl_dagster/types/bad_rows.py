@@ -1,0 +1,71 @@
+"""Finds the few rows of a batch that make an action fail, so that a bad row costs only itself."""
+
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import pyarrow as pa
+
+from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode
+
+T = TypeVar("T")
+# Takes rows that cannot go on, with the reason. It may raise, to stop the run.
+RejectRows = Callable[[pa.RecordBatch, AdapterError], None]
+_PIECES = 16
+
+
+class BadBatchError(BadValueError):
+    """A bad value, with the means to find its row. That takes time, so it is done only for the error that is shown."""
+
+    def __init__(
+        self, error: BadValueError, batch: pa.RecordBatch, attempt: Callable[[pa.RecordBatch], object]
+    ) -> None:
+        AdapterError.__init__(self, error.message, error.code, context=error.context)
+        self.column, self._batch, self._attempt = error.column, batch, attempt
+
+    def first_row(self) -> pa.RecordBatch | None:
+        results = bisect(len(self._batch), lambda start, size: self._attempt(self._batch.slice(start, size)))
+        failures = (start for start, one in results if isinstance(one, BadValueError) and one.column == self.column)
+        return next((self._batch.slice(start, 1) for start in failures), None)
+
+
+def convert(batch: pa.RecordBatch, attempt: Callable[[pa.RecordBatch], T]) -> T:
+    """`attempt(batch)`, for one that changes nothing and so can be repeated to find a bad row."""
+    try:
+        return attempt(batch)
+    except BadValueError as error:
+        raise BadBatchError(error, batch, attempt) from None
+
+
+def is_about_rows(error: BaseException) -> bool:
+    return isinstance(error, AdapterError) and error.code == ErrorCode.VALIDATION_FAILED
+
+
+def bisect(size: int, attempt: Callable[[int, int], T], start: int = 0) -> Iterator[tuple[int, T | AdapterError]]:
+    """Calls `attempt(start, size)`, which must fail whole or not at all, on ever smaller ranges, in order.
+
+    Gives the start of each range with its result, or of each single row with its error.
+    """
+    try:
+        result: T | AdapterError = attempt(start, size)
+    except AdapterError as error:
+        if not is_about_rows(error) or size == 0:
+            raise
+        result = error
+    if size == 1 or not isinstance(result, AdapterError):
+        yield start, result
+        return
+    step = -(-size // _PIECES)
+    for offset in range(0, size, step):
+        yield from bisect(min(step, size - offset), attempt, start + offset)
+
+
+def sift(batch: pa.RecordBatch, attempt: Callable[[pa.RecordBatch], T], refuse: RejectRows | None) -> Iterator[T]:
+    """The results of `attempt` on the rows that it can take. With no `refuse`, this is `convert`."""
+    if refuse is None:
+        yield convert(batch, attempt)
+        return
+    for start, result in bisect(batch.num_rows, lambda start, size: attempt(batch.slice(start, size))):
+        if isinstance(result, AdapterError):
+            refuse(batch.slice(start, 1), result)
+        else:
+            yield result

@@ -1,0 +1,173 @@
+"""Columns: an Arrow field, plus what its own database calls the type."""
+
+import base64
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from openetl_dagster.config.problems import suggest
+from openetl_dagster.config.type_names import DECIMAL_TYPE
+from openetl_dagster.types.errors import invalid_config
+
+_NATIVE_KEY = b"openetl"
+
+Family = Literal[
+    "null", "boolean", "integer", "decimal", "float", "text", "binary", "uuid", "json",
+    "date", "timestamp", "timestamptz", "time", "interval", "list", "nested",
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Native:
+    """A database's own type. It rides in the field's metadata, so a target of the same kind can restore it."""
+
+    dialect: str
+    sql: str
+    # For a type that travels as text, what the text is: plain, a number of any size, an enum label, or other.
+    text: Literal["plain", "number", "label", "other"] = "plain"
+    # Characters of a text, or second digits of a time, past which the database would cut in silence.
+    limit: int | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+def column(name: str, type_: pa.DataType, native: Native) -> pa.Field:
+    return pa.field(name, type_, metadata={_NATIVE_KEY: orjson.dumps(asdict(native))})
+
+
+def native_of(field_: pa.Field, dialect: str | None = None) -> Native | None:
+    if not (raw := (field_.metadata or {}).get(_NATIVE_KEY)):
+        return None
+    native = Native(**orjson.loads(raw))
+    return native if dialect in (None, native.dialect) else None
+
+
+def type_name(field_: pa.Field) -> str:
+    if native := native_of(field_):
+        return native.sql
+    return family(field_.type) if isinstance(field_.type, pa.BaseExtensionType) else str(field_.type)
+
+
+def family(type_: pa.DataType) -> Family:
+    is_ = pa.types
+    if isinstance(type_, pa.BaseExtensionType):
+        known: dict[str, Family] = {"arrow.uuid": "uuid", "arrow.json": "json"}
+        return known.get(type_.extension_name) or family(type_.storage_type)
+    if is_.is_dictionary(type_):
+        return family(type_.value_type)
+    if is_.is_timestamp(type_):
+        return "timestamptz" if type_.tz else "timestamp"
+    return next((name for name, tests in _FAMILIES.items() if any(test(type_) for test in tests)), "nested")
+
+
+_FAMILIES: dict[Family, tuple[Any, ...]] = {
+    "text": (pa.types.is_string, pa.types.is_large_string, pa.types.is_string_view),
+    "integer": (pa.types.is_integer,),
+    "float": (pa.types.is_floating,),
+    "decimal": (pa.types.is_decimal,),
+    "boolean": (pa.types.is_boolean,),
+    "date": (pa.types.is_date,),
+    "time": (pa.types.is_time,),
+    "interval": (pa.types.is_interval, pa.types.is_duration),
+    "binary": (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary, pa.types.is_binary_view),
+    "list": (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list),
+    "null": (pa.types.is_null,),
+}
+TICKS_A_DAY = {"s": 86400, "ms": 86400 * 10**3, "us": 86400 * 10**6, "ns": 86400 * 10**9}
+# A number that may end in zeros after its point. Groups 1 and 2 together are the number without them.
+PADDED_NUMBER = r"^(-?\d+)(?:(\.\d*[1-9])|\.)0*$"
+INSTANTS = ("date", "timestamp", "timestamptz")
+
+
+def is_number_text(field_: pa.Field) -> bool:
+    native = native_of(field_)
+    return native is not None and native.text == "number" and family(field_.type) == "text"
+
+
+def storage(array: pa.Array) -> pa.Array:
+    """The plain array behind an extension or dictionary array, which compute functions accept."""
+    if isinstance(array, pa.ExtensionArray):
+        return storage(array.storage)
+    return storage(array.dictionary_decode()) if pa.types.is_dictionary(array.type) else array
+
+
+def as_integers(array: pa.Array) -> pa.Array:
+    return array.view(pa.int32() if array.type.bit_width == 32 else pa.int64())
+
+
+def infinity(type_: pa.DataType) -> int:
+    """Arrow has no infinite dates. Like DuckDB, we use the largest stored number and its negative."""
+    return int(2 ** (type_.bit_width - 1) - 1)
+
+
+def is_infinite(array: pa.Array) -> pa.Array:
+    return pc.equal(pc.abs(as_integers(array)), infinity(array.type))
+
+
+def has_special_times(array: pa.Array) -> bool:
+    """Infinity or 24:00:00, which databases have and which most other readers take for another time."""
+    kind = family(array.type)
+    if kind == "list":
+        return has_special_times(array.flatten())
+    if pa.types.is_struct(array.type):
+        return any(map(has_special_times, array.flatten()))
+    if kind == "time":
+        return bool(pc.any(pc.equal(as_integers(array), TICKS_A_DAY[array.type.unit])).as_py())
+    return kind in INSTANTS and bool(pc.any(is_infinite(array)).as_py())
+
+
+def with_values(lists: pa.Array, values: pa.Array) -> pa.Array:
+    """The same lists around other items. `values` stands for `lists.flatten()`."""
+    ends = pc.cumulative_sum(pc.list_value_length(lists).fill_null(0).cast(pa.int32()))
+    offsets = pa.concat_arrays([pa.array([0], pa.int32()), ends])
+    return pa.ListArray.from_arrays(offsets, values, mask=lists.is_null() if lists.null_count else None)
+
+
+def find_column(names: Iterable[str], name: str) -> str | None:
+    """The column of that name, or else the only one that differs just in letter case."""
+    candidates = [candidate for candidate in names if candidate.casefold() == name.casefold()]
+    if name in candidates:
+        return name
+    return candidates[0] if len(candidates) == 1 else None
+
+
+def require_column(names: Iterable[str], name: str, setting: str) -> str:
+    names = list(names)
+    if (found := find_column(names, name)) is None:
+        raise invalid_config(f'{setting}: there is no column "{name}". {suggest(name, names)}')
+    return found
+
+
+def select_fields(schema: pa.Schema, names: Iterable[str]) -> pa.Schema:
+    return pa.schema([schema.field(name) for name in names])
+
+
+def named_type(name: str) -> pa.DataType:
+    """The type behind a checked `TypeName`."""
+    if size := DECIMAL_TYPE.fullmatch(name):
+        return (pa.decimal128 if int(size[1]) <= 38 else pa.decimal256)(int(size[1]), int(size[2]))
+    if name.startswith("timestamp"):
+        return pa.timestamp("ns" if name.endswith("_ns") else "us", "UTC" if "tz" in name else None)
+    return {
+        "text": pa.string(),
+        "integer": pa.int64(),
+        "float": pa.float64(),
+        "boolean": pa.bool_(),
+        "date": pa.date32(),
+        "time": pa.time64("us"),
+        "interval": pa.month_day_nano_interval(),
+        "uuid": pa.uuid(),
+        "json": pa.json_(),
+        "binary": pa.binary(),
+    }[name]
+
+
+def encode_schema(schema: pa.Schema) -> str:
+    return base64.b64encode(schema.serialize()).decode()
+
+
+def decode_schema(text: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))

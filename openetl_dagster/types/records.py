@@ -1,0 +1,176 @@
+"""Python values and JSON documents as Arrow columns, in the narrowest type that changes none of them."""
+
+import json
+import math
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from itertools import chain
+from typing import Any, TypeVar
+
+import numpy as np
+import orjson
+import pyarrow as pa
+
+from openetl_dagster.types.errors import BadValueError
+from openetl_dagster.types.text import to_text
+
+T = TypeVar("T")
+# A float names every number of up to 15 digits, with an exponent of up to two.
+_LONG_NUMBERS = (b"0" * 16, b"0e000", b"0e-000")
+# Searching for these shapes is much faster than a regular expression.
+_SHAPES = bytes.maketrans(b"123456789.E+", b"0000000000e-")
+_EXACT_IN_FLOAT = 2**53
+CHUNK_ROWS, CHUNK_BYTES = 8192, 8 << 20
+_PLAIN_TYPES = {
+    str: pa.string(),
+    bool: pa.bool_(),
+    float: pa.float64(),
+    bytes: pa.binary(),
+    date: pa.date32(),
+    timedelta: pa.duration("us"),
+}
+
+
+def loads(text: bytes) -> Any:
+    """Parses JSON. A number that a float would round becomes a Decimal. Raises ValueError."""
+    may_round = any(map(text.translate(_SHAPES).__contains__, _LONG_NUMBERS))
+    return json.loads(text, parse_float=exact_number) if may_round else orjson.loads(text)
+
+
+def exact_number(text: str) -> float | Decimal:
+    number = float(text)
+    return number if Decimal(repr(number)) == Decimal(text) else Decimal(text)
+
+
+def dumps(value: Any) -> str:
+    """JSON with every digit. What JSON has no type for is a string, as in `to_json`."""
+    try:
+        text = orjson.dumps(value, option=orjson.OPT_PASSTHROUGH_DATETIME)
+        # orjson writes NaN as null.
+        if b"null" not in text:
+            return text.decode()
+    except TypeError:
+        pass
+    return orjson.dumps(_jsonable(value)).decode()
+
+
+def size_of(value: Any) -> int:
+    """About how many bytes a record, or a list of them, takes as text."""
+    try:
+        return len(orjson.dumps(value, default=str))
+    except TypeError:
+        return len(repr(value))
+
+
+def chunks(records: Iterable[T]) -> Iterator[list[T]]:
+    """Lists that are small enough for one batch, however wide the records are."""
+    chunk, size = [], 0
+    for record in records:
+        chunk.append(record)
+        size += size_of(record)
+        if len(chunk) >= CHUNK_ROWS or size >= CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def to_batch(
+    records: Sequence[Mapping[Any, Any]], *, mixed_as_json: bool = False, from_json: bool = False
+) -> pa.RecordBatch:
+    """Has a column for each key of any record. Batches differ in their types; a Spool unites them.
+
+    `from_json` promises values as `loads` gives them, which are quicker to write.
+    """
+    keys = list(dict.fromkeys(chain.from_iterable(records)))
+    if not keys:
+        return pa.record_batch([pa.nulls(len(records))], ["none"]).select([])
+    arrays = [
+        to_column(str(key), [row.get(key) for row in records], mixed_as_json=mixed_as_json, from_json=from_json)
+        for key in keys
+    ]
+    return pa.record_batch(arrays, list(map(str, keys)))
+
+
+def to_column(name: str, values: Sequence[Any], *, mixed_as_json: bool = False, from_json: bool = False) -> pa.Array:
+    """Nested values give JSON. A mix of plain types gives text, or JSON if 1 and "1" must stay apart."""
+    try:
+        kinds = set(map(type, values)) - {type(None)}
+        if not kinds:
+            return pa.nulls(len(values))
+        if (array := _typed(values, kinds)) is not None:
+            return array
+        if from_json and kinds <= {dict, list}:
+            # Only a number that is too long for orjson needs more care.
+            with suppress(TypeError):
+                # Decoded at once, since orjson leaves a large buffer behind each of its results.
+                texts = pa.array([None if v is None else orjson.dumps(v).decode() for v in values], pa.string())
+                return pa.ExtensionArray.from_storage(pa.json_(), texts)
+        if any(issubclass(kind, np.generic) and kind is not np.datetime64 for kind in kinds):
+            plain = [value.item() if isinstance(value, np.generic) else value for value in values]
+            return to_column(name, plain, mixed_as_json=mixed_as_json)
+        nested = any(issubclass(kind, Mapping | list | tuple | np.ndarray) for kind in kinds)
+        if nested or (mixed_as_json and len(kinds) > 1):
+            texts = pa.array([None if value is None else dumps(value) for value in values], pa.string())
+            return pa.ExtensionArray.from_storage(pa.json_(), texts)
+        return pa.array([None if value is None else _text(value) for value in values], pa.string())
+    except (TypeError, UnicodeError, RecursionError, OverflowError) as error:
+        reason = "text that is not valid Unicode" if "surrogate" in str(error) else "a value that cannot be stored"
+        raise BadValueError(name, f"holds {reason}.") from None
+
+
+def _typed(values: Sequence[Any], kinds: set[type]) -> pa.Array | None:
+    only = next(iter(kinds)) if len(kinds) == 1 else None
+    if only in _PLAIN_TYPES:
+        return pa.array(values, _PLAIN_TYPES[only])
+    present = [value for value in values if value is not None]
+    if only is int and min(present) >= -(2**63) and max(present) < 2**63:
+        return pa.array(values, pa.int64())
+    if kinds == {int, float} and all(type(value) is float or abs(value) <= _EXACT_IN_FLOAT for value in present):
+        return pa.array(values, pa.float64())
+    if kinds <= {int, float, Decimal}:
+        return _decimals([None if value is None else Decimal(str(value)) for value in values])
+    if only is uuid.UUID:
+        return pa.ExtensionArray.from_storage(pa.uuid(), pa.array([v and v.bytes for v in values], pa.binary(16)))
+    if only is time and not any(value.tzinfo for value in present):
+        return pa.array(values, pa.time64("us"))
+    if all(issubclass(kind, datetime) for kind in kinds) and len({bool(v.tzinfo) for v in present}) == 1:
+        unit = "ns" if any(getattr(value, "nanosecond", 0) for value in present) else "us"
+        return pa.array(values, pa.timestamp(unit, "UTC" if present[0].tzinfo else None))
+    return None
+
+
+def _decimals(values: list[Decimal | None]) -> pa.Array | None:
+    present = [value for value in values if value is not None]
+    if not all(value.is_finite() for value in present):
+        return None
+    scale = max(0, *(-int(value.as_tuple().exponent) for value in present))
+    precision = max(1, *(value.adjusted() + 1 for value in present)) + scale
+    return pa.array(values, pa.decimal128(precision, scale)) if precision <= 38 else None
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int | Decimal | time) and not isinstance(value, bool):
+        return str(value)
+    if (array := _typed([value], {type(value)})) is None:
+        raise TypeError
+    return str(to_text(array)[0].as_py())
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {_text(key): _jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | np.ndarray):
+        return [_jsonable(item) for item in value]
+    if isinstance(value, np.generic):
+        return _jsonable(value.item())
+    if value is None or isinstance(value, bool | str) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    if isinstance(value, int) or (isinstance(value, Decimal) and value.is_finite()):
+        return orjson.Fragment(str(value))
+    return _text(value)

@@ -1,0 +1,138 @@
+"""The one text form of every value, for targets that hold it only as text."""
+
+import re
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from openetl_dagster.types.columns import INSTANTS, TICKS_A_DAY, as_integers, family, is_infinite, storage, with_values
+
+# The years 1 to 9999, in days since 1970.
+_FIRST_DAY, _LAST_DAY = -719162, 2932896
+# The start of a date whose year has a sign or over four digits. Release 0.1.0 wrote the year -43 as -043.
+FAR_YEAR = r"^([-+]\d{3,7}|[1-9]\d{4,6})(-\d\d-\d\d)"
+# The calendar repeats every 400 years.
+_CYCLE_YEARS, _CYCLE_DAYS = 400, 146097
+
+
+def to_text(array: pa.Array) -> pa.Array:
+    """ISO dates, plain decimals, `\\x` hex for bytes and JSON for nested values. Nothing is lost; NULL stays NULL."""
+    kind, plain = family(array.type), storage(array)
+    if kind == "uuid":
+        return _each(plain, lambda value: str(uuid.UUID(bytes=value)))
+    if kind == "binary":
+        return _each(plain, lambda value: "\\x" + value.hex())
+    if kind in ("list", "nested"):
+        return to_json(plain)
+    if kind == "interval":
+        return _each(to_interval(plain), _iso_duration)
+    if kind in INSTANTS:
+        return _instants(plain)
+    text = (plain.cast(pa.float32()) if pa.types.is_float16(plain.type) else plain).cast(pa.string())
+    if kind == "decimal" and pc.any(pc.match_substring(text, "E")).as_py():
+        return _each(plain, lambda value: format(value, "f"))
+    if kind == "float" and not pc.all(pc.is_finite(plain.cast(pa.float64())), min_count=0).as_py():
+        return pc.replace_substring(pc.replace_substring(text, "inf", "Infinity"), "nan", "NaN")
+    if kind == "time":
+        # Arrow cannot print the end of the day, which databases allow.
+        return pc.if_else(pc.equal(as_integers(plain), TICKS_A_DAY[plain.type.unit]), "24:00:00", text)
+    return text
+
+
+def to_json(array: pa.Array) -> pa.Array:
+    """JSON text with every digit of every number. What JSON has no type for is a string."""
+    kind, plain = family(array.type), storage(array)
+    if kind == "list":
+        return _wrap("[", pc.binary_join(with_values(plain, _json_or_null(plain.flatten())), ","), "]")
+    if pa.types.is_map(plain.type):
+        entries = plain.cast(pa.list_(pa.struct([plain.type.key_field, plain.type.item_field])))
+        keys, items = entries.flatten().flatten()
+        members = pc.binary_join_element_wise(to_json(to_text(keys)), _json_or_null(items), ":")
+        return _wrap("{", pc.binary_join(with_values(entries, members), ","), "}")
+    if pa.types.is_struct(plain.type):
+        named = [
+            _wrap(orjson.dumps(field.name).decode() + ":", _json_or_null(child), "")
+            for field, child in zip(plain.type, plain.flatten(), strict=True)
+        ]
+        body = pc.binary_join_element_wise(*named, ",") if named else pa.repeat("", len(plain))
+        return pc.if_else(plain.is_valid(), _wrap("{", body, "}"), None)
+    if kind == "nested":
+        raise pa.ArrowNotImplementedError(f"no text form for {plain.type}")
+    text = to_text(array)
+    if kind in ("null", "boolean", "integer", "decimal", "json"):
+        return text
+    if kind == "float":
+        return pc.if_else(pc.is_finite(plain.cast(pa.float64())), text, _wrap('"', text, '"'))
+    return _each(text, lambda value: orjson.dumps(value).decode())
+
+
+def to_interval(array: pa.Array) -> pa.Array:
+    if not pa.types.is_duration(array.type):
+        return array
+    nanoseconds = array.cast(pa.duration("ns")).view(pa.int64()).to_pylist()
+    return pa.array([None if n is None else (0, 0, n) for n in nanoseconds], pa.month_day_nano_interval())
+
+
+def parse_instants(text: pa.Array, type_: pa.DataType) -> pa.Array:
+    """Arrow's cast of ISO text to a date or a timestamp, but also for years before 0 and after 9999."""
+    try:
+        return text.cast(type_)
+    except pa.ArrowInvalid:
+        if not pc.any(pc.match_substring_regex(text, FAR_YEAR)).as_py():
+            raise
+    near, days = text.to_pylist(), [0] * len(text)
+    for row, value in enumerate(near):
+        if value and (found := re.match(FAR_YEAR, value)):
+            cycles, year = divmod(int(found[1]) - 2000, _CYCLE_YEARS)
+            near[row], days[row] = f"{2000 + year}{value[found.end(1) :]}", cycles * _CYCLE_DAYS
+    ticks = as_integers(pa.array(near, pa.string()).cast(type_))
+    unit = "ms" if pa.types.is_date64(type_) else getattr(type_, "unit", "D")
+    shift = pc.multiply_checked(pa.array(days), TICKS_A_DAY.get(unit, 1))
+    return pc.add_checked(ticks, shift).cast(ticks.type).view(type_)
+
+
+def _instants(array: pa.Array) -> pa.Array:
+    if pa.types.is_date64(array.type):
+        array = array.cast(pa.date32())
+    zoned = family(array.type) == "timestamptz"
+    ticks, unit = as_integers(array), getattr(array.type, "unit", "D")
+    # Printed without its zone, a timestamp shows UTC, and needs no zone database.
+    text = (array.view(pa.timestamp(unit)) if zoned else array).cast(pa.string())
+    days = pc.divide(ticks, TICKS_A_DAY.get(unit, 1))
+    unusual = pc.or_(pc.or_(pc.less_equal(days, _FIRST_DAY), pc.greater(days, _LAST_DAY)), is_infinite(array))
+    if pc.any(unusual).as_py():
+        # Arrow prints a wrong year past 32767.
+        far = np.datetime_as_string(ticks.fill_null(0).to_numpy().astype(f"datetime64[{unit}]"))
+        # ISO 8601 has at least four digits after the sign, and NumPy only three.
+        far = pc.replace_substring_regex(pa.array(far, pa.string()), r"^-(\d{3})-", r"-0\1-")
+        text = pc.if_else(unusual, pc.replace_substring(far, "T", " "), text)
+    if zoned:
+        text = _wrap("", text, "+00:00")
+    return pc.if_else(is_infinite(array), pc.if_else(pc.greater(ticks, 0), "infinity", "-infinity"), text)
+
+
+def _iso_duration(value: Any) -> str:
+    seconds, nanoseconds = divmod(abs(value.nanoseconds), 10**9)
+    fraction = f".{nanoseconds:09}".rstrip("0").rstrip(".")
+    return f"P{value.months}M{value.days}DT{'-' * (value.nanoseconds < 0)}{seconds}{fraction}S"
+
+
+def _json_or_null(array: pa.Array) -> pa.Array:
+    return to_json(array).fill_null("null")
+
+
+def _wrap(before: str, text: pa.Array, after: str) -> pa.Array:
+    return pc.binary_join_element_wise(before, text, after, "")
+
+
+def _each(array: pa.Array, render: Any) -> pa.Array:
+    return pa.array([None if value is None else render(value) for value in array.to_pylist()], pa.string())
+
+
+def key_texts(batch: pa.RecordBatch, keys: Sequence[str]) -> pa.Array:
+    return pc.binary_join_element_wise(*(to_json(to_text(batch.column(key))) for key in keys), ",")
