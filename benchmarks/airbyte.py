@@ -51,15 +51,15 @@ REPLAY = ["sh", "-c", 'exec cat "recorded-$1.jsonl"', "replay"]
 READER = """
 import sys, time
 from pathlib import Path
-from openetl_dagster.core.source import Ask, Query
+from openetl_dagster.core.source import ReadRequest
 from openetl_dagster.project.project import Project
 
 project = Project.load(sys.argv[1])
 side = project.plans["bench"][0].source
 source = side.adapter.open_source(side.connection(project.open_vault()))
 started = time.monotonic()
-source.follow(Ask("orders"))
-rows = sum(map(len, source.read(Query("orders", tuple(source.describe("orders").schema.names)))))
+(extract,) = source.extract([request := ReadRequest("orders")], source.resources)
+rows = sum(map(len, extract.rows(request.query(extract.schema.columns))))
 Path("reader.json").write_text(f"[{rows}, {time.monotonic() - started}]")
 """
 

@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from openetl_dagster.adapters.python.memory import Records
 from openetl_dagster.config.problems import ConfigError
-from openetl_dagster.engine.extract.selection import Request
+from openetl_dagster.engine.request import SyncRequest
+from openetl_dagster.engine.sync.result import Result
 from openetl_dagster.engine.sync.run import Sync
-from openetl_dagster.engine.sync.table import Result
 from openetl_dagster.project.project import PathInput, Project
 from openetl_dagster.runtime.events import Event
 from openetl_dagster.runtime.observer import Observer
@@ -64,7 +64,7 @@ class ETL:
         self, target: Place | Callable[..., Any], *, full_refresh: bool = False, drop_missing: bool = False
     ) -> Result:
         """Into a connector, a file's path, or a function that gets each batch. Raises AdapterError or ConfigError."""
-        return self._run(target, Request(full_refresh=full_refresh, drop_missing=drop_missing))
+        return self._run(target, SyncRequest(full_refresh=full_refresh, drop_missing=drop_missing))
 
     def collect(self) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = []
@@ -72,12 +72,12 @@ class ETL:
         return rows
 
     def dry_run(self, target: Place | Callable[..., Any] = print) -> Result:
-        return self._run(target, Request(dry_run=True))
+        return self._run(target, SyncRequest(dry_run=True))
 
     def _with_source(self, **keys: Any) -> Self:
         return replace(self, _source={**self._source, **keys})
 
-    def _run(self, target: Place | Callable[..., Any], request: Request) -> Result:
+    def _run(self, target: Place | Callable[..., Any], request: SyncRequest) -> Result:
         into = {"adapter_id": "logger", "config": {"function": target}} if callable(target) else _connector(target)
         project = Project.load({**self._keys, "source": self._source, "target": into}, self._vault)
         (pipeline_id,) = project.plans

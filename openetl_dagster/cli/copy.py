@@ -40,9 +40,10 @@ def copy(
     from openetl_dagster.cli.output import FAILED
     from openetl_dagster.cli.report import Report
     from openetl_dagster.config.problems import ConfigError, Problem
-    from openetl_dagster.engine.extract.selection import Request
-    from openetl_dagster.engine.sync import state as upkeep
+    from openetl_dagster.engine.connections import opened_target
+    from openetl_dagster.engine.request import SyncRequest
     from openetl_dagster.engine.sync.run import Sync
+    from openetl_dagster.engine.sync.state import mark_finished
     from openetl_dagster.project.copying import Copy, End
     from openetl_dagster.types.errors import AdapterError
 
@@ -58,10 +59,10 @@ def copy(
         plans = [(p, p.source.connection(job.vault), p.target.connection(job.vault)) for p in job.plans(report)]
     except ConfigError as error:
         raise ConfigError([Problem(_with_options(str(problem))) for problem in error.problems]) from None
-    request = Request()
+    request = SyncRequest()
     if mode == "append" and len(plans) > 1:
         # The tables that a failed copy has committed keep its id, so that repeating it adds none of their rows twice.
-        request = Request(load_id=_LOAD + uuid.uuid4().hex, has_failed=lambda load_id: load_id.startswith(_LOAD))
+        request = SyncRequest(load_id=_LOAD + uuid.uuid4().hex, has_failed=lambda load_id: load_id.startswith(_LOAD))
     with report.bar:
         for plan, reading, writing in plans:
             report.started(plan)
@@ -72,8 +73,8 @@ def copy(
                 report.finished(plan, error)
     for plan, _, writing in plans if report.ok and request.load_id else ():
         if plan.target.adapter.capabilities.keeps_state:
-            with upkeep.opened_target(plan, writing, report) as opened:
-                upkeep.mark_finished(plan, opened, report)
+            with opened_target(plan, writing, report) as opened:
+                mark_finished(plan, opened, report)
     report.print(as_json=as_json)
     if not report.ok:
         raise typer.Exit(FAILED)

@@ -47,7 +47,7 @@ def targets(
 ) -> "Iterator[tuple[Plan, Target[Any]]]":
     from openetl_dagster.cli.output import Narrator
     from openetl_dagster.config.problems import ConfigError, suggest
-    from openetl_dagster.engine.sync.state import opened_target
+    from openetl_dagster.engine.connections import opened_target
 
     project, chosen = open_project(config, vault, pipelines)
     plans = [plan for pipeline_id in chosen for plan in project.plans[pipeline_id]]

@@ -22,11 +22,12 @@ def list_rejects(
     import orjson
 
     from openetl_dagster.cli.output import print_json, print_table
+    from openetl_dagster.engine.connections import rejects_of
     from openetl_dagster.engine.rejects.quarantine import Reject
 
     found: list[dict[str, Any]] = []
     for plan, target in targets(config, vault, pipelines, table, read_only=True):
-        for id_, text in target.rejects(plan.target.table, plan.pipeline.id).items():
+        for id_, text in rejects_of(plan, target).items():
             shown = Reject.parse(text, "A reject").model_dump(include={"step", "reason", "rejected_at", "row"})
             found.append({"key": plan.label, "id": id_, **shown})
     if as_json:

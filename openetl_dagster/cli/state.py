@@ -1,5 +1,6 @@
 """`openetl state show` and `reset`."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -30,8 +31,9 @@ def show(
 ) -> None:
     """Show each table's last sync, watermark and checkpoint."""
     from openetl_dagster.cli.output import Narrator, print_json, print_table
-    from openetl_dagster.core.log import position_of
-    from openetl_dagster.engine.sync.state import describe_state, state_of
+    from openetl_dagster.engine.connections import state_of
+    from openetl_dagster.engine.extract.log import position_of
+    from openetl_dagster.engine.sync.state import describe_state
 
     assets = []
     for plan, target in targets(config, vault, pipelines, table, read_only=True):
@@ -59,15 +61,21 @@ def reset(
     A replication slot is dropped with its last table.
     """
     from openetl_dagster.cli.output import Narrator, print_json
-    from openetl_dagster.core.log import consumer_of, release
-    from openetl_dagster.engine.sync.state import reset_state, state_of
+    from openetl_dagster.engine.connections import state_of
+    from openetl_dagster.engine.extract.log import consumer_of, release
+    from openetl_dagster.engine.sync.state import reset_state
+    from openetl_dagster.types.errors import AdapterError
 
     keys, secrets = [], open_project(config, vault, pipelines)[0].open_vault()
     for plan, target in targets(config, vault, pipelines, table):
-        consumer = consumer_of(plan, target.connection, state_of(plan, target), Narrator())
+        consumer = consumer_of(plan, target.connection, state_of(plan, target))
         reset_state(plan, target, Narrator(), take_over=take_over)
         if plan.source.adapter.capabilities.log and (plan.reads_log or consumer.last):
-            release(plan, plan.source.connection(secrets), consumer)
+            try:
+                release(plan, replace(plan.source.connection(secrets), observer=Narrator()), consumer)
+            except AdapterError as error:
+                said = f"{plan.label} is reset, but the source may still keep its log. {error.message}"
+                raise AdapterError(f"{said} Then reset it again.", error.code) from None
         keys.append(plan.label)
     if as_json:
         print_json({"ok": True, "assets": [{"key": key} for key in keys]})

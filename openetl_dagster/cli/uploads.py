@@ -15,18 +15,17 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Settle or clear the record of rows sent to APIs.", no_args_is_help=True, rich_markup_mode=None)
 
 
-def _ledgers(
+def _records(
     config: Path, vault: Path | None, pipelines: list[str] | None, tables: list[str] | None
 ) -> "Iterator[tuple[str, SentRows]]":
     from openetl_dagster.adapters.api.target import ApiTarget
     from openetl_dagster.cli.output import Narrator
-    from openetl_dagster.runtime.locks import wait_for
 
     for plan, target in targets(config, vault, pipelines, tables, read_only=True):
         if isinstance(target, ApiTarget):
             # A request that is under way is not in doubt.
-            wait_for(lambda: target.try_lock(plan.target.table), plan.target.place, Narrator())  # noqa: B023
-            yield plan.label, target.ledger(plan.target.table)
+            target.lock([plan.target.table], Narrator())
+            yield plan.label, target.state_store(plan.target.table)
 
 
 @app.command("list")
@@ -44,8 +43,8 @@ def list_(
 
     doubts = [
         {"asset": label, "id": id_, "sent_at": datetime.fromtimestamp(int(request.at), UTC), "row": row}
-        for label, ledger in _ledgers(config, vault, pipelines, table)
-        for request in ledger.in_doubt()
+        for label, record in _records(config, vault, pipelines, table)
+        for request in record.in_doubt()
         for id_, row in zip(request.marks, loads(request.rows.encode()), strict=True)
     ]
     if as_json:
@@ -68,7 +67,7 @@ def settle(
     debug: Debug = False,
 ) -> None:
     """Say what became of rows in doubt. The next run sends those that were lost."""
-    count = sum(ledger.decide(ids, arrived=arrived) for _, ledger in _ledgers(config, vault, pipelines, table))
+    count = sum(record.decide(ids, arrived=arrived) for _, record in _records(config, vault, pipelines, table))
     print(f"Noted {count:,} rows as {'arrived' if arrived else 'lost'}.")
 
 
@@ -81,6 +80,6 @@ def forget(
     debug: Debug = False,
 ) -> None:
     """Clear a pipeline's record, so that the next run sends every row again."""
-    for label, ledger in _ledgers(config, vault, [pipeline], table):
-        ledger.forget()
+    for label, record in _records(config, vault, [pipeline], table):
+        record.forget()
         print(f"Forgot what {label} has sent.")

@@ -95,6 +95,11 @@ class TargetConnector(Connector):
     upsert: Upsert | None = Field(None, description="Merge settings. Giving them selects `upsert`.")
     shared: bool = Field(False, description="Let other pipelines that say the same write this table too.")
 
+    @property
+    def appends(self) -> bool:
+        """With `cdc`, whether rows that have no key of their own are appended."""
+        return self.mode == "append" or not (self.mode or self.upsert)
+
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
         if self.upsert and self.mode not in (None, "upsert", "history"):

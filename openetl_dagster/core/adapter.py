@@ -7,19 +7,15 @@ from datetime import timedelta
 from enum import StrEnum
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
 from openetl_dagster.config.base import Model
 from openetl_dagster.config.filters import Filter
 from openetl_dagster.config.pipeline import Connector, Mode, Pipeline
 from openetl_dagster.config.problems import KeyPath
 from openetl_dagster.config.vault import CredentialType
+from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.errors import invalid_config
-
-if TYPE_CHECKING:
-    from openetl_dagster.core.plan import Plan
-    from openetl_dagster.core.source import Source
-    from openetl_dagster.core.target import Target
 
 Action = Literal["download", "upload"]
 WILDCARD = "*"
@@ -57,23 +53,26 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Capabilities:
-    # Whether the source applies fields, filters, sort and limit itself. Otherwise the engine does.
+    """What `validate` and `openetl adapters show` must know about an adapter without loading its driver."""
+
+    # Whether the source filters, sorts and limits rows itself.
     pushdown: bool = False
     modes: tuple[Mode, ...] = ()
+    # Whether a target commits rows and state in one step, so that no reader ever sees half a load.
     atomic: bool = False
-    # Whether a target can hold state and rejects.
+    # Whether a target can store state and rejects.
     keeps_state: bool = True
-    # Whether `cdc` works by the source's own position (`Source.narrow`), and not by filtering a tracking column.
+    # Whether `cdc` finds new rows by listing files, and not by a tracking column.
     own_cursor: bool = False
-    # Whether columns come from a survey of the rows, which a sync then extends (`Source.survey`).
+    # Whether the source infers its columns from the rows.
     schemaless: bool = False
-    # Whether every run starts by fetching (`Source.follow`), and `cdc` goes by the position that this gives.
+    # Whether the source fetches its own changes from a stored position, as an API does.
     follows: bool = False
     # Whether `cdc.method: log` works.
     log: bool = False
     # Whether `streaming.readers` works.
     parallel: bool = False
-    # Whether a target sends rows away. It sees every column, to know rows by, and sends only `target.fields`.
+    # Whether a target sends rows to a service, from which they cannot be read back.
     sends: bool = False
 
 
@@ -145,6 +144,8 @@ class Connection(Generic[ConfigT]):
     written_files: tuple[Path, ...] = ()
     # A dry run must leave a target as it finds it, also where it is missing.
     read_only: bool = False
+    # Takes messages for the user.
+    observer: Observer = field(default_factory=Observer, repr=False, compare=False)
     # With `debug`, takes each statement or request. It must hold no row values.
     trace: Callable[[str], None] | None = None
     # A driver's client that the caller made, for an adapter to use instead of making its own.
@@ -156,6 +157,10 @@ class Connection(Generic[ConfigT]):
     # As the user wrote them. A connection that is only tried may have no pipeline.
     connector: Connector | None = field(default=None, repr=False)
     pipeline: Pipeline | None = field(default=None, repr=False)
+
+    @property
+    def reads_log(self) -> bool:
+        return bool(self.pipeline and self.pipeline.cdc and self.pipeline.cdc.method == "log")
 
 
 @dataclass(frozen=True)
@@ -196,9 +201,9 @@ class Adapter:
     # The extra of this distribution that installs the driver.
     extra: str | None = None
     addresses: Addresses = field(default_factory=Addresses)
-    # What `validate` must refuse in a plan that reads or writes through this adapter: key paths, each with the reason.
-    source_rules: Callable[["Plan"], Iterable[tuple[KeyPath, str]]] = lambda plan: ()
-    target_rules: Callable[["Plan"], Iterable[tuple[KeyPath, str]]] = lambda plan: ()
+    # Each takes a Plan, and gives what `validate` must refuse in it: key paths, each with the reason.
+    source_rules: Callable[[Any], Iterable[tuple[KeyPath, str]]] = lambda plan: ()
+    target_rules: Callable[[Any], Iterable[tuple[KeyPath, str]]] = lambda plan: ()
     # For a field of its rows, the other fields whose values it holds again, in whole or in part. It counts as made
     # from them, so it cannot stay in the clear while one of them is masked.
     repeats: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
@@ -210,13 +215,13 @@ class Adapter:
     def endpoints_for(self, action: Action) -> dict[str, Endpoint]:
         return {endpoint.id: endpoint for endpoint in self.endpoints if endpoint.action == action}
 
-    def open_source(self, connection: Connection[Any]) -> "Source[Any]":
-        source: Source[Any] = self._load(self.source)(connection)
-        return source
+    def open_source(self, connection: Connection[Any]) -> Any:
+        """Gives a Source."""
+        return self._load(self.source)(connection)
 
-    def open_target(self, connection: Connection[Any]) -> "Target[Any]":
-        target: Target[Any] = self._load(self.target)(connection)
-        return target
+    def open_target(self, connection: Connection[Any]) -> Any:
+        """Gives a Target."""
+        return self._load(self.target)(connection)
 
     def _load(self, reference: str | None) -> Any:
         assert reference is not None

@@ -1,6 +1,6 @@
 """Time windows: the rows that a partition holds, and the folder that a row belongs in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
@@ -33,15 +33,19 @@ class Partitioning:
     timezone: str
 
     @classmethod
-    def of(cls, pipeline: Pipeline, schema: pa.Schema, column: str | None = None) -> "Partitioning | None":
-        """`column` is the partition column's name in `schema`, if steps have changed it."""
+    def of(cls, pipeline: Pipeline) -> "Partitioning | None":
+        """With the column as the user wrote it. `on` finds it in a table."""
         if (partitions := pipeline.partitions) is None:
             return None
-        wanted = column or partitions.column or (pipeline.cdc and pipeline.cdc.tracking_column) or ""
-        field = schema.field(require_column(schema.names, wanted, "partitions.column"))
+        column = partitions.column or (pipeline.cdc and pipeline.cdc.tracking_column) or ""
+        return cls(column, _UNITS[partitions.every], partitions.timezone)
+
+    def on(self, schema: pa.Schema, column: str | None = None) -> "Partitioning":
+        """With the column as `schema` spells it. `column` is its new name, if a step has renamed it."""
+        field = schema.field(require_column(schema.names, column or self.column, "partitions.column"))
         if family(field.type) not in (*INSTANTS, "null"):
             raise invalid_config(f'partitions.column: "{field.name}" is {type_name(field)}, not a date or a time.')
-        return cls(field.name, _UNITS[partitions.every], partitions.timezone)
+        return replace(self, column=field.name)
 
     def filter(self, window: Window, schema: pa.Schema) -> Filter:
         def bound(moment: datetime) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from openetl_dagster.config.pipeline import Connector, Pipeline, SourceConnector, TargetConnector
 from openetl_dagster.config.vault import Vault
@@ -71,13 +71,23 @@ class Plan:
     steps: tuple[StepSpec, ...] = ()
 
     @property
+    def strategy(self) -> Literal["watermark", "files", "log", "fetch"]:
+        """How the source finds new rows with `cdc`."""
+        can = self.source.adapter.capabilities
+        return "log" if self.reads_log else "fetch" if can.follows else "files" if can.own_cursor else "watermark"
+
+    @property
     def reads_log(self) -> bool:
         return bool(self.pipeline.cdc and self.pipeline.cdc.method == "log")
 
     @property
     def follows(self) -> bool:
-        """Whether the source fetches its own changes."""
-        return self.source.adapter.capabilities.follows or self.reads_log
+        """Whether the source tells which rows have changed or were deleted."""
+        return self.strategy in ("log", "fetch")
+
+    @property
+    def sends(self) -> bool:
+        return self.target.adapter.capabilities.sends
 
     @property
     def has_masks(self) -> bool:

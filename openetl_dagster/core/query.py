@@ -1,7 +1,7 @@
 """Which rows and columns of a table to read."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
@@ -9,21 +9,23 @@ from openetl_dagster.config.filters import Filter, SortKey, all_of, conditions, 
 from openetl_dagster.config.pipeline import SourceConnector
 from openetl_dagster.types.columns import require_column
 
-# Says which file a row came from, where rows have nothing else to tell them apart by.
-ORIGIN = "_openetl_file"
+# The column that names the file a row came from. An append with `cdc` stores it, to tell rows of two files apart.
+FILE_COLUMN = "_openetl_file"
 
 
 @dataclass(frozen=True)
 class Part:
-    """A slice of a table. Both texts mean something only to the source."""
+    """A slice of a table, such as a range of keys. Only the source reads the two texts."""
 
     id: str
+    # What lets the source tell later whether the slice has changed.
     stamp: str
 
 
+# Checkpoints hash the repr of this class. A new name or field would make unfinished loads start over.
 @dataclass(frozen=True)
 class Query:
-    """Column names are spelled as in the table's shape."""
+    """Column names are spelled as in the table's schema."""
 
     table: str
     fields: tuple[str, ...]
@@ -33,10 +35,14 @@ class Query:
     batch_size: int = 65536
     part: Part | None = None
 
+    def where(self, condition: Filter | None) -> "Query":
+        """The same query, for just the rows that also meet the condition."""
+        return replace(self, filter=all_of(self.filter, condition))
+
 
 @dataclass(frozen=True)
 class RawRows:
-    """Rows in a database's own wire format, which a target of the same kind can take undecoded."""
+    """Rows in a store's own format, which a target of the same kind can take without decoding them."""
 
     format: str
     # Gives blocks of bytes, each with its number of rows.

@@ -1,236 +1,252 @@
-"""The contract of a source."""
+"""The contract of a source. A `Source` is one connection, and an `Extract` is one read of one table."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, Generic, Self
+from dataclasses import KW_ONLY, dataclass, field
+from datetime import datetime
+from typing import Any, Generic, Literal
 
 import pyarrow as pa
 
-from openetl_dagster.config.filters import Filter
+from openetl_dagster.config.filters import Filter, any_of
+from openetl_dagster.config.timing import Cdc
 from openetl_dagster.core.adapter import ConfigT, Connection
+from openetl_dagster.core.log import LogConsumer
+from openetl_dagster.core.partitions import Partitioning, Window
 from openetl_dagster.core.query import Part, Query, RawRows
+from openetl_dagster.core.state import Progress
 from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.columns import decode_schema, encode_schema
 from openetl_dagster.types.errors import AdapterError, invalid_config
-
-if TYPE_CHECKING:
-    from openetl_dagster.core.partitions import Window
 
 
 @dataclass(frozen=True)
 class TableSchema:
-    schema: pa.Schema
+    columns: pa.Schema
     primary_key: tuple[str, ...] = ()
+    # The only columns that can be a `cdc.tracking_column`. None means any time or counter.
+    cursors: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
-class Changes:
-    # The files, or the like, that are new or have changed.
-    origins: list[str]
-    # JSON data, which `narrow` is given next time.
-    position: Any
-
-
-@dataclass(frozen=True)
-class Ask:
-    """What a run wants of `Source.follow`. Fields, filters, limit and `cdc` are in the source's connection."""
+class ReadRequest:
+    """What a run asks of a source for one table. With only `table`, it asks for all rows and columns."""
 
     table: str
-    # What the last committed Delta gave. None asks for all rows.
-    position: Any = None
-    # The columns of that sync, which rows that are fetched now may lack.
-    known: pa.Schema | None = None
+    # Given the table's columns, gives the query for the rows that belong in the target.
+    select: Callable[[pa.Schema], Query] | None = None
+    _: KW_ONLY
+    # With `cdc`, the read starts at `progress`. That is empty on a first sync, and when all rows must be read again.
+    cdc: Cdc | None = None
+    progress: Progress = field(default_factory=Progress)
+    # The position that the last sync stored, even if `progress` is empty.
+    last_position: Any = None
     # A backfill needs at least the rows of this window. It moves no position.
-    window: "Window | None" = None
+    window: Window | None = None
+    partitioning: Partitioning | None = None
+    # Rows outside the new range or the window that will be read too.
+    also: Filter | None = None
     full_refresh: bool = False
     dry_run: bool = False
+    # Columns whose type must not be guessed, so that 1.10 does not become 1.1.
+    keep_text: Collection[str] = ()
+    # Takes the error about a row that cannot be read. Use it through `reject`.
+    on_bad_row: Callable[[AdapterError], None] | None = None
+    # For files: whether a later row replaces an earlier one in the target.
+    later_rows_win: bool = True
+    # For files: whether a full refresh may go on although files that were loaded are gone.
+    may_drop_files: bool = True
+    # For a log: who reads it.
+    consumer: LogConsumer = field(default_factory=LogConsumer)
+
+    @property
+    def position(self) -> Any:
+        """The JSON data that the last sync gave to `advanced`. None asks for all rows."""
+        return None if self.window else self.progress.position
+
+    @property
+    def known_columns(self) -> pa.Schema | None:
+        """The columns that the last sync gave to `advanced`. The rows that come now may lack some."""
+        return decode_schema(self.progress.columns) if self.progress.columns else None
+
+    def advanced(self, columns: pa.Schema, position: Any, watermark: str | None = None) -> Progress | None:
+        """The progress after this read. `watermark` shows the position to people."""
+        moved = {} if self.window else {"position": position, "watermark": watermark}
+        return self.progress.model_copy(update={"columns": encode_schema(columns), **moved}) if self.cdc else None
+
+    def query(self, columns: pa.Schema) -> Query:
+        return self.select(columns) if self.select and columns.names else Query(self.table, tuple(columns.names))
+
+    def reach(self, columns: pa.Schema, new_rows: Filter | None = None) -> Filter | None:
+        """All rows that the run will look at: those of the window or else `new_rows`, and `also`. None means all."""
+        if self.window and self.partitioning and columns.names:
+            new_rows = self.partitioning.on(columns).filter(self.window, columns)
+        return new_rows and any_of(new_rows, self.also)
+
+    def reject(self, error: AdapterError) -> None:
+        """Call this for a row that cannot be read, and leave the row out. Raises unless the user allows bad rows."""
+        if self.on_bad_row is None:
+            raise error
+        self.on_bad_row(error)
 
 
 @dataclass(frozen=True)
-class Delta:
-    """What the source holds after `follow`."""
+class AllRows:
+    """Every row of the table."""
 
-    # JSON data. It commits with the rows.
-    position: Any = None
-    # Whether it holds every row, and not only those that changed.
-    is_whole: bool = True
-    # Whether the target's other rows are gone at the source, and must go. With `range`, only those within it.
-    prunes: bool = False
-    range: Filter | None = None
-    # Whether there is neither a row nor a delete, so that only the position is saved.
-    is_empty: bool = False
-    # Whether it may hold rows that earlier syncs gave, which an append must then leave out.
+
+@dataclass(frozen=True)
+class RowRange:
+    """Every row that meets `where`."""
+
+    where: Filter
+    # The rows below the range, which earlier syncs have loaded.
+    earlier: Filter | None = None
+
+
+@dataclass(frozen=True)
+class ChangedRows:
+    """Only the rows that are new or changed since the position, or those that were fetched for a window."""
+
+    # Whether rows of earlier syncs may come again. An append then leaves out those that the target has.
     repeats: bool = True
-    # The column that grows when a row changes.
-    version: str | None = None
-    # The time since which it has every change.
-    since: datetime | None = None
-    # Whether a limit leaves new rows for the next sync. With `cdc`, keeping to the limit is the source's job.
+    # The files that they come from.
+    files: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class NoChanges:
+    """Nothing is new, so only the progress is saved."""
+
+
+class Extract(ABC):
+    """One read of one table. Its rows can be read several times, until the read's resources are closed."""
+
+    covers: AllRows | RowRange | ChangedRows | NoChanges = AllRows()
+    # Where the next read starts. The engine takes it after reading, and commits it with the rows.
+    progress: Progress | None = None
+    # How deleted rows are found.
+    # unknown: the source cannot tell. With `cdc.include_deletes`, the engine reads all keys and compares them.
+    # listed: `deleted_keys` gives them.
+    # missing: as listed, and also every row of the target that is within `covers` and that `rows` lacks.
+    deletes: Literal["unknown", "listed", "missing"] = "unknown"
+    # The column that grows when a row changes, if the source chooses it.
+    cursor: str | None = None
+    # The times between which no row is left out, each None for no bound. Partitions between them count as filled.
+    times: tuple[datetime | None, datetime | None] | None = (None, None)
+    # Whether a limit leaves new rows for the next sync.
     has_more: bool = False
-    # How far the position has come, for people.
-    watermark: str | None = None
-    # What cut the fetch short. The rows and the position commit, and then the run fails with it.
+    # What cut the read short. The rows and the progress are committed, and then the run fails with this error.
     failure: AdapterError | None = None
+    # Whether `rows` applies the query's filter, sort and limit. Otherwise the engine does.
+    pushdown: bool = False
+
+    def __init__(self, schema: TableSchema) -> None:
+        self.schema = schema
+
+    @abstractmethod
+    def rows(self, query: Query) -> Batches:
+        """Streams the query's fields, in that order and in exactly the types of `schema`."""
+
+    def deleted_keys(self, query: Query) -> Batches:
+        """Streams the query's fields for the rows that are gone. Only the key columns need values."""
+        yield from ()
+
+    def committed(self) -> None:
+        """Called once the target has committed the rows, so that a log may be freed."""
+        return
+
+    def estimate_rows(self, query: Query) -> int | None:
+        """For the progress bar, and to decide whether a load is long enough for checkpoints. Must be cheap."""
+        return None
+
+    def is_current(self) -> bool:
+        """Whether each row is sure to be its latest version. A replica's rows or a late file's are not."""
+        return False
+
+    def has_latest_versions(self, keys: Sequence[str], cursor: str) -> bool:
+        """For keys that are no primary key: whether the newest row of each in the range is its present version."""
+        return False
+
+
+class RawExtract(Extract):
+    """Can hand rows to a target of its own kind without decoding them."""
+
+    @abstractmethod
+    def raw_rows(self, query: Query) -> RawRows | None: ...
+
+
+class RepeatableExtract(Extract):
+    """Lets a killed load resume, by skipping as many rows as are staged already."""
+
+    @abstractmethod
+    def version(self) -> str | None:
+        """A text that stays the same only while the read gives the same rows in the same order."""
+
+
+class ChunkedExtract(Extract):
+    """Can be read in parts. That lets a killed load resume, and several connections read at once."""
+
+    @abstractmethod
+    def split(self, query: Query, rows: int) -> list[Part]:
+        """Parts of about that many rows, which together hold the query's rows. Their ids should seldom change."""
+
+    @abstractmethod
+    def is_unchanged(self, query: Query, rows: int) -> bool:
+        """Whether the query's part, which an earlier run stamped, still holds the same `rows` rows."""
+
+    @abstractmethod
+    def parallel_reader(self, resources: ExitStack) -> "ChunkedExtract":
+        """The same read over a new connection, for use by another thread."""
+
+    def sees(self, query: Query) -> bool:
+        """True if this parallel reader sees the same rows in the query's part as the main snapshot."""
+        return True
 
 
 class Source(ABC, Generic[ConfigT]):
-    """Connects when made, and disconnects in `close`. Raises only AdapterError."""
+    """One connection to a store. It raises only AdapterError."""
 
     def __init__(self, connection: Connection[ConfigT]) -> None:
         self.connection = connection
         self.config = connection.config
         # What is pushed here is closed with the source.
         self.resources = ExitStack()
-        # Takes the error about a row that cannot be read, which is then left out. With none, raise it.
-        self.refuse: Callable[[AdapterError], None] | None = None
-        # Tells the user, as about values that had to become NULL.
-        self.warn: Callable[[str], None] = lambda message: None
-        # While set, the engine filters, sorts and limits even for an adapter that declares `pushdown`.
-        self.is_spooled = False
-        # Whether the target lets a later row go over an earlier one, although `narrow` is asked for origins.
-        self.later_rows_win = False
-        # The position that the target's rows were loaded up to, even if it is void. Set before `narrow`.
-        self.loaded: Any = None
+
+    @abstractmethod
+    def tables(self) -> list[str]:
+        """The names that a wildcard can match."""
+
+    @abstractmethod
+    def describe(self, tables: Sequence[str]) -> dict[str, TableSchema]:
+        """The columns and key of each table."""
+
+    @abstractmethod
+    def extract(self, requests: Sequence[ReadRequest], resources: ExitStack) -> list[Extract]:
+        """Starts a read for each request, all in one snapshot if the store has snapshots.
+
+        The caller closes `resources` when it has read the rows. It may then call this again.
+        """
+
+    def probe(self, table: str) -> str:
+        """For sensors: a cheap text that changes whenever the table's rows do."""
+        raise invalid_config("This source cannot be watched by a sensor. Use a schedule.")
+
+    def check(self) -> None:
+        """For `openetl test-connection`: raises if the store cannot be reached."""
+        self.tables()
+
+    def require(self, tables: Sequence[str]) -> None:
+        """Raises if a table is missing. It is called first, so that a mistake here never touches the target."""
+        self.describe(tables)
+
+    def reads(self, table: str, address: str) -> bool:
+        """Whether reading this table would read the target table that has this `Target.address`."""
+        return False
+
+    def warn(self, message: str) -> None:
+        self.connection.observer.warning(message)
 
     def close(self) -> None:
         self.resources.close()
-
-    def check(self) -> None:
-        """Raise if the source cannot be reached."""
-        self.list_tables()
-
-    @abstractmethod
-    def list_tables(self) -> list[str]:
-        """What a wildcard can match."""
-
-    @abstractmethod
-    def describe(self, table: str) -> TableSchema:
-        """Columns and key."""
-
-    def find(self, table: str) -> None:
-        """Raise if the table is not there. Called before the target is touched."""
-        self.describe(table)
-
-    def keep_text(self, columns: Collection[str]) -> None:
-        """Guess no type for these columns, so that their values keep their spelling. Called before `describe`."""
-        return
-
-    def snapshot(self, query: Query) -> TableSchema:
-        """Fix the moment that all later reads see, where the source can. They give exactly this shape's types."""
-        return self.describe(query.table)
-
-    @abstractmethod
-    def read(self, query: Query) -> Batches:
-        """Stream the query's fields, in its order of fields.
-
-        Unless the adapter declares `pushdown`, the query has no filter, sort or limit.
-        """
-
-    def read_raw(self, query: Query) -> RawRows | None:
-        return None
-
-    def estimate_rows(self, query: Query) -> int | None:
-        """For the progress bar. Must be cheap."""
-        return None
-
-    def holds(self, table: str, identity: str) -> bool:
-        """Whether writing the target of that identity would change what this source reads."""
-        return False
-
-    # Incremental sync. A source has either `maximum` or, if it declares `own_cursor`, `narrow`.
-
-    def maximum(self, query: Query) -> str | None:
-        """The highest finite value of the query's one field, as text."""
-        raise invalid_config("This source cannot follow a tracking column.")
-
-    def definition(self, table: str) -> dict[str, str]:
-        """Marks that change when DDL may have changed values, which moves no tracking column.
-
-        A mark is filed under its column's name, or under "" if it is about the whole table.
-        Called after `describe`, unless the source is schemaless.
-        """
-        return {}
-
-    def narrow(self, position: Any, *, with_origin: bool) -> Changes:
-        """From now on hold only what is new since `position`, with an ORIGIN column if asked."""
-        raise invalid_config("This source has no cursor of its own. Set cdc.tracking_column.")
-
-    def count_missing(self, position: Any) -> int:
-        """How many files that were loaded up to `position` are gone. Called before `narrow`."""
-        return 0
-
-    # A source that declares `follows`, and one with `cdc.method: log`, has the next two in their place.
-
-    def follow(self, ask: Ask) -> Delta:
-        """Fetch, usually into a ChangeSet. From now on `describe` and `read` give just that, with no key twice."""
-        raise invalid_config("This source cannot follow changes.")
-
-    def deleted(self, query: Query) -> Batches:
-        """The query's fields of the rows that `follow` found deleted. Only the key need hold values."""
-        yield from ()
-
-    # A source that declares `schemaless` has the next three, so that a sync surveys only the rows that it reads.
-
-    def surveyed(self, table: str) -> Any:
-        """JSON data that holds all that `describe` has found out."""
-        return None
-
-    def recall(self, table: str, survey: Any) -> None:
-        """Describe the table from what `surveyed` once gave, without looking at rows. None forgets it."""
-        return
-
-    def survey(self, table: str, within: Filter | None) -> None:
-        """Add the columns and types of these rows to what was recalled."""
-        return
-
-    def clock(self) -> datetime:
-        """No row that is yet to be written will be stamped earlier."""
-        return datetime.now(UTC)
-
-    def open_writers(self, among: list[str] | None = None) -> list[str]:
-        """Transactions that have written and not yet ended."""
-        return []
-
-    def is_current(self) -> bool:
-        """Whether a read is sure to give each row's latest version, unlike a replica's or a late file's."""
-        return False
-
-    def shows_present_rows(self, table: str, keys: Sequence[str], cursor: str) -> bool:
-        """Whether a key's newest row in a sync's range is the key as it stands now, though it is no primary key."""
-        return False
-
-    def may_track(self, table: str, column: str) -> bool:
-        """Whether `discover` may offer this column for `cdc.tracking_column`."""
-        return True
-
-    def probe(self, table: str) -> str:
-        """A cheap text that changes whenever the table's rows do."""
-        if (version := self.version(table)) is None:
-            raise invalid_config("This source cannot be watched by a sensor. Use a schedule.")
-        return version
-
-    # Resuming. A source has `split` and `is_unchanged`, or `version`, or else its loads start over.
-
-    def split(self, query: Query, rows: int) -> list[Part]:
-        """Parts of about that many rows, which together hold the query's rows. Their ids seldom change."""
-        return []
-
-    def is_unchanged(self, query: Query, rows: int) -> bool:
-        """Whether the query's part still has just the `rows` rows that it had when it was stamped."""
-        return False
-
-    # A source that declares `parallel` has `split` and the next two.
-
-    def twin(self) -> Self:
-        """Another connection, for one thread to read parts over. Call this after `snapshot`."""
-        raise invalid_config("This source cannot be read in parallel.")
-
-    def sees(self, query: Query) -> bool:
-        """Whether this twin has the rows of the query's part just as the snapshot does."""
-        return True
-
-    def version(self, table: str) -> str | None:
-        """The same only while reads give the same rows in the same order."""
-        return None

@@ -1,5 +1,6 @@
 """What a pipeline remembers about one target table. It is stored with the table and commits with its rows."""
 
+from datetime import UTC, datetime
 from typing import Any, Self
 
 import orjson
@@ -49,16 +50,20 @@ class Progress(BaseModel):
     pending: Pending | None = None
     # The newest time in the tracking column.
     newest: str | None = None
-    # For a source with a cursor of its own, or with a survey of its columns.
+    # JSON data of the source's own: a place in a log, a list of files, or the inferred columns.
     position: Any = None
     # The Arrow schema that a source which fetches its own changes has given so far.
     columns: str | None = None
     # The columns by which appended rows are told apart.
     identity: list[str] | None = None
-    # What `Source.definition` gave.
+    # What `TableSource.definition` gave.
     definition: dict[str, str] = Field(default_factory=dict)
     # Which values of a soft delete column counted as deleted. See `soft_deletes.RULE`.
     soft_delete_rule: int = 1
+
+    def restarted(self) -> "Progress":
+        """The progress of a sync that reads all rows again."""
+        return Progress(fingerprint=self.fingerprint, identity=self.identity, soft_delete_rule=self.soft_delete_rule)
 
 
 class TableState(Stored):
@@ -95,3 +100,8 @@ class TableState(Stored):
     masks_all_spellings: bool = False
     # The Arrow schema after each step that finds its columns in the rows, by the step's number.
     found_columns: dict[int, str] = Field(default_factory=dict)
+
+
+def now() -> str:
+    """The time as states and rejects store it."""
+    return datetime.now(UTC).isoformat(timespec="seconds")

@@ -1,236 +1,155 @@
-"""The contract of a target: stage rows out of sight, then publish them with their state in one step."""
+"""The contract of a target: rows go to a `Stage` that no reader sees, and a commit publishes them with the state."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field, replace
-from datetime import datetime
-from typing import Any, Generic, Literal
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Generic
 
 import pyarrow as pa
 
-from openetl_dagster.config.filters import Filter, conditions, rename_fields
+from openetl_dagster.config.filters import Filter
 from openetl_dagster.config.pipeline import Mode
 from openetl_dagster.core.adapter import ConfigT, Connection
-from openetl_dagster.core.partitions import Partitioning
+from openetl_dagster.core.load import Load
 from openetl_dagster.core.query import Query, RawRows
-from openetl_dagster.core.source import Source
-from openetl_dagster.core.state import DELETED_AT, VALID_FROM, VALID_TO, TableState
-from openetl_dagster.types.bad_rows import RejectRows
-from openetl_dagster.types.columns import INSTANTS, family, is_number_text, native_of
-from openetl_dagster.types.errors import invalid_config
-
-STAMP = pa.timestamp("us", "UTC")
+from openetl_dagster.core.source import Extract, Source
+from openetl_dagster.core.state import TableState
+from openetl_dagster.runtime.locks import wait_for
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.types.columns import family, native_of
 
 
 @dataclass(frozen=True)
 class TableStatus:
     exists: bool
-    # By pipeline id. States of an earlier table of the same name are left out.
+    # By pipeline id. If the table was dropped and made again, the states of the earlier table must be left out.
     states: dict[str, TableState] = field(default_factory=dict)
-    # It is empty or has lost a file, so no watermark can be trusted.
+    # Whether the table has been emptied or has lost a file, so that all rows must be read again.
     lacks_rows: bool = False
-    # Gives its columns. It is a call, since someone else's file must be read to find them.
+    # Gives the table's columns. It is a function, since a file may have to be read to find them.
     columns: Callable[[], Iterable[pa.Field]] = field(default=tuple, compare=False)
-    # Whether a load that replaces all rows brings its own column types.
+    # Whether a load that replaces all rows also replaces the column types.
     forgets_types: bool = False
-    # The mode of a pipeline that sets none, where replace is not possible.
+    # For a table that cannot be replaced, the write mode of a pipeline that sets none.
     default_mode: Mode | None = None
     # Columns that a pipeline's last load wrote, and that someone has dropped since.
     lost_columns: tuple[str, ...] = ()
 
     def text_columns(self) -> list[str]:
-        """Without those of a type that only travels as text."""
+        """Without columns of other types that Arrow carries as text."""
         texts = ((one.name, native_of(one)) for one in self.columns() if family(one.type) == "text")
         return [name for name, native in texts if native is None or native.text in ("plain", "label")]
 
     @property
     def owned(self) -> bool:
+        """Whether a pipeline has created the table, or is about to."""
         return not self.exists or any(state.created for state in self.states.values())
 
 
 @dataclass(frozen=True)
-class Load:
-    """How staged rows become part of the table. Columns are named as in `schema`."""
-
-    table: str
-    pipeline: str
-    schema: pa.Schema
-    # Never history, which is an upsert with `history` set.
-    mode: Mode
-    keys: tuple[str, ...] = ()
-    # Whether the source promises that no key repeats.
-    unique: bool = False
-    update_fields: tuple[str, ...] | None = None
-    on_conflict: Literal["update", "ignore", "error"] = "update"
-    # Of two rows with one key, the one with the higher value here wins.
-    version: str | None = None
-    # Whether a staged row also goes over a newer one in the table.
-    overrules: bool = False
-    # With the next two no row is deleted: it gets `stamp` in `end_column`. See `Stage.keeps_old_rows`.
-    # A changed row ends in that way too, and its new version is added.
-    history: bool = False
-    # A row that has ended and is staged again starts afresh.
-    soft_delete: bool = False
-    stamp: datetime | None = field(default=None, compare=False)
-    # Where one source row gives several, the columns that they share. Departed rows are found by these.
-    departure_keys: tuple[str, ...] = ()
-    # The table's rows that the next three settings are about. None means all.
-    scope: Filter | None = None
-    # They all go before the staged rows come.
-    clears: bool = False
-    # They go unless their key is staged or is among the survivors.
-    prunes: bool = False
-    # A staged row is not appended if it stands for one of them, going by these columns.
-    identity: tuple[str, ...] = ()
-    # Only this many of the table's newest rows are looked at for that. A target that cannot tell them looks at all.
-    newest: int | None = None
-    layout: Partitioning | None = None
-    # Whether a pipeline created the table. Only then may its types change.
-    owned: bool = True
-    may_delete: bool = True
-    # Whether the table was made for another key, and is to get the new one.
-    rekeys: bool = False
-    frozen: bool = False
-    # Whether rows are staged in parts that outlive a crash.
-    resumable: bool = False
-    # Whether several connections may write the stage.
-    parallel: bool = False
-    # Takes rows that the target cannot store, in the columns of `schema`. With none, such a row stops the load.
-    refuse: RejectRows | None = field(default=None, compare=False)
-    # Called last in `publish`. It adds none without `refuse`.
-    # Gives all rejects that the table is to have, by id, or None to leave them as they are.
-    rejects: Callable[[], Mapping[str, str] | None] = field(default=lambda: None, compare=False)
-
-    @property
-    def departure_columns(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(filter(None, (*(self.departure_keys or self.keys), self.version))))
-
-    @property
-    def end_column(self) -> str | None:
-        return VALID_TO if self.history else DELETED_AT if self.soft_delete else None
-
-    @property
-    def table_key(self) -> tuple[str, ...]:
-        """What is unique in the table."""
-        return () if self.mode == "append" else (*self.keys, VALID_FROM) if self.history else self.keys
-
-    @property
-    def tracked_columns(self) -> list[str]:
-        """Those in which a change updates a row, or makes a new version."""
-        ours = (*self.table_key, self.end_column)
-        return [name for name in self.update_fields or self.schema.names if name not in ours]
-
-    def ending(self) -> pa.RecordBatch:
-        """One row that holds what ends a row."""
-        return pa.record_batch([pa.array([self.stamp], STAMP)], [self.end_column])
-
-    @property
-    def rebuilds(self) -> bool:
-        return self.owned and self.clears and self.scope is None
-
-    @property
-    def only_adds(self) -> bool:
-        return self.mode == "append" and not self.clears and not self.identity
-
-    def renamed(self, schema: pa.Schema) -> "Load":
-        """The same load in a target's own names and types. `schema` has the columns in the same order."""
-        names = dict(zip(self.schema.names, schema.names, strict=True))
-        # As text, 10 sorts before 9, and a time is spelled in more than one way.
-        as_text = {
-            old.name
-            for old, new in zip(self.schema, schema, strict=True)
-            if family(new.type) == "text" and family(old.type) not in ("text", "null") and not is_number_text(new)
-        }
-        unordered = [one.field for one in conditions(self.scope) if one.field in as_text]
-        if unordered and (self.clears or self.prunes):
-            raise invalid_config(f'The target holds "{unordered[0]}" as text, so its rows cannot be put in windows.')
-        counts = self.version in as_text and family(self.schema.field(self.version).type) not in INSTANTS
-        return replace(
-            self,
-            schema=schema,
-            keys=tuple(names[key] for key in self.keys),
-            update_fields=self.update_fields and tuple(names[name] for name in self.update_fields),
-            departure_keys=tuple(names[key] for key in self.departure_keys),
-            version=None if counts else self.version and names[self.version],
-            scope=None if unordered else self.scope and rename_fields(self.scope, names),
-            identity=tuple(names[name] for name in self.identity),
-            layout=self.layout and replace(self.layout, column=names[self.layout.column]),
-        )
-
-
-@dataclass(frozen=True)
 class Outcome:
-    # Rows added or changed.
+    # How many rows were added or changed, and how many deleted.
     loaded: int
     deleted: int
-    # The table afterwards.
+    # The table's rows and columns afterwards. The count may be left out if it is costly.
     total: int | None
     schema: pa.Schema
+    # What has changed about the columns, for people.
     changes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class Checksums:
-    # How many rows are equal.
-    equal: int
-    # What all the others meet, on both sides. None if there are none.
-    suspects: Filter | None
+class TableWrite:
+    """All that one commit stores for one table."""
+
+    table: str
+    # The states of all pipelines that write the table, by pipeline id. They replace the stored ones.
+    states: dict[str, TableState]
+    # None if there are no new rows.
+    stage: "Stage | None" = None
+    # Gives all rejects that the load's pipeline is to have, by id, or None to keep the stored ones.
+    # Call it last, since publishing may reject more rows.
+    rejects: Callable[[], Mapping[str, str] | None] = lambda: None
 
 
 class Stage(ABC):
-    """Nothing shows before `publish`. Closing the target first discards all but the saved parts."""
-
-    # Whether it heeds the load's `history` and `soft_delete`.
-    keeps_old_rows = False
+    """The rows of one load, where no reader sees them."""
 
     @abstractmethod
-    def write(self, batches: Iterable[pa.RecordBatch]) -> None: ...
+    def write(self, batches: Iterable[pa.RecordBatch]) -> None:
+        """Adds rows, which have the load's columns in their order. It may be called several times."""
 
+    @abstractmethod
+    def delete(self, keys: Iterable[pa.RecordBatch]) -> None:
+        """For a Merge: names rows to delete, by `load.key.delete_columns`. A newer version in the table stays."""
+
+    @abstractmethod
+    def keep_only(self, keys: Iterable[pa.RecordBatch]) -> None:
+        """For a Merge that deletes missing rows: names all keys that the source still has."""
+
+    @abstractmethod
+    def publish(self, write: TableWrite) -> Outcome:
+        """Applies the load to the table, and stores the states and rejects. Only `Target.commit` calls this."""
+
+    def close(self) -> None:
+        """Called after the commit, and after a failure."""
+        return
+
+
+class RawStage(Stage):
+    """Can take the rows of a `RawExtract`."""
+
+    @abstractmethod
     def write_raw(self, rows: RawRows) -> bool:
-        """Take the rows undecoded. False, without touching them, where that could alter a value."""
-        return False
+        """Gives False, without reading the rows, if their format does not fit or a value could change."""
 
-    def takes_raw_in_parallel(self, rows: RawRows) -> bool:
-        return False
+    def raw_writers(self, rows: RawRows, count: int) -> AbstractContextManager[list[Callable[[RawRows], None]]] | None:
+        """A function like `write_raw` for each of `count` threads, or None if the stage has only one writer."""
+        return None
 
-    def writers(self, count: int) -> AbstractContextManager[list[Callable[[RawRows], None]]]:
-        """Each is for one thread. What they wrote is staged once this has ended."""
-        raise invalid_config("This target has one writer.")
+
+class ResumableStage(Stage):
+    """Keeps the rows of a resumable load in numbered parts, which outlive a crash."""
 
     @abstractmethod
-    def publish(self, state: TableState) -> Outcome: ...
-
-    # A target that can upsert has the next two.
-
-    def write_departed(self, keys: Iterable[pa.RecordBatch]) -> None:
-        """Rows that must leave the table, in the load's `departure_columns`. One with no version always does."""
-        raise invalid_config("This target cannot delete rows.")
-
-    def write_survivors(self, keys: Iterable[pa.RecordBatch]) -> None:
-        """All keys that the source still holds."""
-        raise invalid_config("This target cannot delete rows.")
-
-    # Without the next four, a long load starts over.
-
     def staged_parts(self) -> dict[int, int]:
-        """What an earlier try of a resumable load left: the number of rows by part."""
-        return {}
+        """What an earlier try of the load has left: the number of rows in each part."""
 
+    @abstractmethod
     def keep_parts(self, numbers: Collection[int]) -> None:
-        """Discard all others."""
-        return
+        """Discards all other parts."""
 
-    def start_part(self, number: int) -> None:
-        return
+    @abstractmethod
+    def start_part(self, number: int) -> None: ...
 
+    @abstractmethod
     def save_part(self, checkpoint: str | None) -> None:
-        """Make the part durable, and the checkpoint with it."""
+        """Makes the part durable, and with it the checkpoint that `StateStore.checkpoint` then gives."""
+
+
+class StateStore(ABC):
+    """What a target stores about one table, besides its rows."""
+
+    @abstractmethod
+    def save_states(self, states: dict[str, TableState]) -> None:
+        """Replaces the states of a table that exists, and leaves its rows and rejects."""
+
+    @abstractmethod
+    def rejects(self, pipeline: str) -> Mapping[str, str]:
+        """The last rejects that a commit stored for the pipeline, by id."""
+
+    def checkpoint(self, pipeline: str) -> str | None:
+        return None
+
+    def discard_stage(self, pipeline: str) -> None:
+        """Removes what an unfinished load has left."""
         return
 
 
 class Target(ABC, Generic[ConfigT]):
-    """Connects on first use, and disconnects in `close`. Raises only AdapterError."""
+    """One connection to a store. It raises only AdapterError, and is closed after any error."""
 
     def __init__(self, connection: Connection[ConfigT]) -> None:
         self.connection = connection
@@ -238,61 +157,77 @@ class Target(ABC, Generic[ConfigT]):
         # What is pushed here is closed with the target.
         self.resources = ExitStack()
 
-    def close(self) -> None:
-        self.resources.close()
+    @abstractmethod
+    def address(self, table: str) -> str:
+        """The same text for the same table, however it is reached. It keeps a run from overwriting its source."""
 
+    @abstractmethod
     def try_lock(self, table: str) -> bool:
-        """Keep other runs off the table until `close`. The engine itself locks the config's `local_files`."""
-        return True
+        """Keeps other runs off the table until `close`. Gives False at once if another run has it."""
+
+    @abstractmethod
+    def inspect(self, tables: Sequence[str]) -> dict[str, TableStatus]: ...
+
+    @abstractmethod
+    def state_store(self, table: str) -> StateStore: ...
+
+    @abstractmethod
+    def stage(self, load: Load) -> Stage: ...
+
+    @abstractmethod
+    def reader(self) -> Source[Any]:
+        """A source over the tables that were written here, for `verify`, backfills and downstream assets."""
+
+    def lock(self, tables: Iterable[str], observer: Observer) -> None:
+        # All runs lock in one order, so that no two wait for each other.
+        for table in sorted(tables):
+            place = self.config.place(self.connection.directory, table, "upload")
+            wait_for(partial(self.try_lock, table), place, observer)
+
+    def commit(self, writes: Sequence[TableWrite]) -> list[Outcome | None]:
+        """Publishes one table after another. A store with transactions overrides this, and publishes all at once."""
+        outcomes: list[Outcome | None] = []
+        for write in writes:
+            if write.stage is None:
+                self.state_store(write.table).save_states(write.states)
+            outcomes.append(write.stage.publish(write) if write.stage else None)
+        return outcomes
 
     def check(self, table: str) -> None:
-        """Raise if the target cannot be reached."""
-        self.identity(table)
-
-    @abstractmethod
-    def identity(self, table: str) -> str:
-        """The same text for the same table, however it is reached. See `Source.holds`."""
-
-    @abstractmethod
-    def status(self, table: str) -> TableStatus: ...
-
-    @abstractmethod
-    def begin(self, load: Load) -> Stage: ...
-
-    @abstractmethod
-    def save_states(self, table: str, states: dict[str, TableState]) -> None:
-        """Replace the states of an existing table, and leave its rows."""
-
-    @abstractmethod
-    def checkpoint(self, table: str, pipeline: str) -> str | None: ...
-
-    @abstractmethod
-    def discard_stage(self, table: str, pipeline: str) -> None:
-        """Remove the saved parts and the checkpoint."""
-
-    @abstractmethod
-    def rejects(self, table: str, pipeline: str) -> Mapping[str, str]:
-        """What the last load's `rejects` gave. There may be many: see `core.reject_storage`."""
+        """For `openetl test-connection`: raises if the store cannot be reached."""
+        self.address(table)
 
     def preview(self, load: Load) -> list[str]:
-        """What the load would do to the table's definition, as DDL if there is any. Changes nothing."""
+        """For a dry run: what the load would do to the table's definition, such as its DDL."""
         return []
-
-    @abstractmethod
-    def repeated_keys(self, table: str, keys: list[str]) -> int: ...
 
     def column_name(self, name: str) -> str:
         """The name under which a column is stored, apart from letter case."""
         return name
 
-    def compare_checksums(self, load: Load, source: Source[Any], query: Query, held: Filter | None) -> Checksums | None:
-        """Compares the query's rows with the table's that meet `held`, without reading them. None if it cannot."""
+    def key_reader(self) -> Source[Any]:
+        """`reader`, for use in the middle of a sync. A database overrides it to use the connection that it has."""
+        return self.reader()
+
+    def repeated_keys(self, table: str, keys: list[str]) -> int | None:
+        """How many keys the table holds more than once. With None, the engine reads the keys and counts them."""
         return None
 
-    @abstractmethod
-    def reader(self) -> Source[Any]:
-        """A source over the tables that were written here."""
+    def close(self) -> None:
+        self.resources.close()
 
-    def key_reader(self) -> Source[Any]:
-        """A reader for a load that holds the lock and has not begun. A server's uses the load's own connection."""
-        return self.reader()
+
+@dataclass(frozen=True)
+class Checksums:
+    # How many rows are the same on both sides.
+    equal: int
+    # A filter that all other rows meet, on both sides. None if there are no others.
+    suspects: Filter | None
+
+
+class ChecksumTarget(ABC):
+    """Can compare a table with a source of its own kind without moving the rows."""
+
+    @abstractmethod
+    def compare_checksums(self, load: Load, extract: Extract, query: Query, held: Filter | None) -> Checksums | None:
+        """Compares the query's rows with the table's rows that meet `held`. None if it cannot."""

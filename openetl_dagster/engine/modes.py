@@ -8,9 +8,9 @@ from openetl_dagster.config.pipeline import Mode
 from openetl_dagster.core.adapter import Adapter
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.target import TableStatus
-from openetl_dagster.engine.extract.selection import Request
+from openetl_dagster.engine.request import SyncRequest
 from openetl_dagster.types.columns import find_column
-from openetl_dagster.types.errors import AdapterError, invalid_config
+from openetl_dagster.types.errors import invalid_config
 from openetl_dagster.types.names import bare_name
 
 
@@ -18,7 +18,7 @@ def write_mode(plan: Plan, *, has_key: bool) -> Mode:
     target = plan.target.connector
     if target.mode:
         return target.mode
-    if plan.target.adapter.capabilities.sends and not target.upsert:
+    if plan.sends and not target.upsert:
         return "append"
     if target.upsert or (plan.pipeline.cdc and has_key):
         return "upsert"
@@ -45,7 +45,7 @@ def with_default_mode(plan: Plan, status: TableStatus) -> Plan:
     return replace(plan, target=replace(plan.target, connector=target.model_copy(update={"mode": status.default_mode})))
 
 
-def columns_kept_as_text(plan: Plan, status: TableStatus, request: Request) -> list[str]:
+def columns_kept_as_text(plan: Plan, status: TableStatus, request: SyncRequest) -> list[str]:
     """The target's text columns, less those whose type matters on the way. A guess would turn 1.10 into 1.1."""
     source, cdc, partitions = plan.source.connector, plan.pipeline.cdc, plan.pipeline.partitions
     replaces = write_mode(plan, has_key=False) == "replace" and request.window is None
@@ -114,10 +114,3 @@ def _check_spellings(plan: Plan, columns: list[str], fields: list[str]) -> None:
                 f'{plan.target.place} holds "{other}" unmasked, although the mask of "{column}" covers that spelling '
                 "too. Run with --full-refresh to rebuild the table and its rejects."
             )
-
-
-def not_ours(place: str) -> AdapterError:
-    return invalid_config(
-        f"{place} exists and no pipeline created it, so its rows are not deleted by default. "
-        "Set target.mode to replace (all rows go), append (rows are added) or upsert (rows are merged by key)."
-    )

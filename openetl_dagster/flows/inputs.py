@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
+
+import pyarrow as pa
 
 from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.config.columns import plain_type
@@ -15,11 +16,12 @@ from openetl_dagster.core.adapter import WILDCARD, Connection
 from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.query import Query
-from openetl_dagster.core.source import Ask, Source
+from openetl_dagster.core.source import ReadRequest, Source
 from openetl_dagster.core.target import Target
-from openetl_dagster.engine.extract.selection import wanted_query
-from openetl_dagster.engine.sync.state import state_of
-from openetl_dagster.engine.transform.chain import Chain, NoRowsError
+from openetl_dagster.engine.connections import state_of, status_of
+from openetl_dagster.engine.extract.read_back import read_back
+from openetl_dagster.engine.extract.requests import wanted_query
+from openetl_dagster.engine.extract.selection import extract
 from openetl_dagster.engine.transform.feed import Feed
 from openetl_dagster.engine.transform.policy import Policy
 from openetl_dagster.flows.job import Input, Job, NotReadyError
@@ -33,7 +35,7 @@ from openetl_dagster.transforms.masking.matching import find_matches
 from openetl_dagster.transforms.polars_types import arrow_schema
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.casting import cast_batch
-from openetl_dagster.types.columns import find_column, has_special_times, require_column, select_fields
+from openetl_dagster.types.columns import find_column, has_special_times, require_column
 from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode
 
 
@@ -71,7 +73,7 @@ class Opener:
         if not one.reader or one.reader.steps or not isinstance(one.reader.source.config, FileConfig):
             return []
         with _naming(one), self.source(_typed(one.reader, {})) as source:
-            return list(source.describe(one.reader.source.table).schema.names)
+            return list(source.describe([one.reader.source.table])[one.reader.source.table].columns.names)
 
     def probe(self, one: Input) -> str | None:
         """Changes when the rows do. None if the source cannot tell."""
@@ -92,7 +94,9 @@ class Opener:
 
     @contextmanager
     def source(self, plan: Plan) -> Iterator[Source[Any]]:
-        connection = replace(plan.source.connection(self.vault), written_files=self.written_files)
+        connection = replace(
+            plan.source.connection(self.vault), written_files=self.written_files, observer=self.observer
+        )
         if self.masks:
             target = plan.pipeline.target.model_copy(update={"masking": self.masks})
             connection = replace(connection, pipeline=plan.pipeline.model_copy(update={"target": target}))
@@ -101,7 +105,6 @@ class Opener:
             lock_files(plan.source.local_files, self.observer),
             closing(plan.source.adapter.open_source(connection)) as source,
         ):
-            source.warn = self.observer.warning
             yield source
 
     @contextmanager
@@ -119,7 +122,7 @@ class Opener:
             lock_files(files, self.observer),
             closing(plan.target.adapter.open_target(connection)) as target,
         ):
-            if not target.status(plan.target.table).exists:
+            if not status_of(plan, target).exists:
                 raise not_ready
             yield plan, target
 
@@ -128,35 +131,33 @@ class Opener:
         return within_caps([(connection, count)], self.observer) if connection.max_connections else nullcontext()
 
     def _written(self, one: Input, types: Mapping[str, str]) -> Batches:
-        with self._target(one) as (plan, target), closing(target.reader()) as source:
-            names = source.describe(plan.target.table).schema.names
-            query = Query(
-                plan.target.table, tuple(dict.fromkeys(require_column(names, name, "file_schema") for name in types))
-            )
-            source.snapshot(query)
-            yield from read(source, query, pushdown=plan.target.adapter.capabilities.pushdown)
+        with self._target(one) as (plan, target):
+
+            def select(columns: pa.Schema) -> Query:
+                return Query(plan.target.table, _declared(columns.names, types))
+
+            with read_back(target.reader(), plan.target.table, select) as (stored, query):
+                yield from read(stored, query)
 
     def _extracted(self, plan: Plan, types: Mapping[str, str]) -> Batches:
-        with ExitStack() as stack:
-            source = stack.enter_context(self.source(plan := _typed(plan, types)))
-            source.keep_text([name for name, type_ in types.items() if type_ == "string"])
-            if plan.follows and (failure := source.follow(Ask(plan.source.table, full_refresh=True)).failure):
+        def select(columns: pa.Schema) -> Query:
+            query = wanted_query(plan, columns)
+            return query if plan.steps else replace(query, fields=_declared(query.fields, types))
+
+        texts = [name for name, type_ in types.items() if type_ == "string"]
+        with self.source(plan := _typed(plan, types)) as source, ExitStack() as resources:
+            request = ReadRequest(plan.source.table, select, full_refresh=True, keep_text=texts)
+            selection, policy = extract(plan, source, request, resources), Policy("fail", 0)
+            if failure := selection.extract.failure:
                 raise failure
-            if not (schema := source.describe(plan.source.table).schema).names:
-                return
-            query = wanted_query(plan, schema)
-            if not plan.steps:
-                wanted = (require_column(query.fields, name, "file_schema") for name in types)
-                query = replace(query, fields=tuple(dict.fromkeys(wanted)))
-            schema = select_fields(source.snapshot(query).schema, query.fields)
-            chain = stack.enter_context(closing(Chain(plan.steps, schema, Policy("fail", 0), plan.pipeline.streaming)))
-            feed = Feed(plan, source, chain, Metrics(), Events(self.observer, None, plan.label))
-            try:
-                chain.bind(partial(feed.extract, query), {}, masks_proven=False)
-            except NoRowsError:
-                return
-            yield from feed.output(query)
-            chain.policy.raise_gathered()
+            with closing(Feed(plan, selection, policy, Metrics(), Events(self.observer, None, plan.label))) as feed:
+                if feed.bind():
+                    yield from feed.rows(selection.query)
+                    policy.raise_gathered()
+
+
+def _declared(names: Sequence[str], types: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(require_column(names, name, "file_schema") for name in types))
 
 
 def _typed(plan: Plan, types: Mapping[str, str]) -> Plan:

@@ -2,7 +2,7 @@
 
 import io
 import tempfile
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -11,17 +11,17 @@ import polars as pl
 import pyarrow.parquet as pq
 
 from openetl_dagster.adapters.files.config import FileConfig
+from openetl_dagster.adapters.strategies.tables import TableExtract, TableSource
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.query import Query, RawRows
-from openetl_dagster.core.source import Source, TableSchema
+from openetl_dagster.core.source import Extract, RawExtract, TableSchema
 from openetl_dagster.flows.adapter import FlowConfig
 from openetl_dagster.flows.inputs import Opener
 from openetl_dagster.flows.job import NotReadyError
 from openetl_dagster.flows.reading import Run, required_flow
 from openetl_dagster.flows.streaming import batches_of
 from openetl_dagster.runtime.locks import Impatient
-from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.transforms.polars_types import arrow_schema, column
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.casting import cast_batch
@@ -33,28 +33,20 @@ _PLAIN = ("text", "integer", "float", "decimal", "boolean", "date")
 _BLOCK_BYTES = 2**22
 
 
-class _Warnings(Observer):
-    def __init__(self, source: Source[FlowConfig]) -> None:
-        self._source = source
-
-    def warning(self, message: str) -> None:
-        self._source.warn(message)
-
-
-class FlowSource(Source[FlowConfig]):
+class FlowSource(TableSource[FlowConfig]):
     @cached_property
     def _opener(self) -> Opener:
-        return Opener.of(self.config.job, _Warnings(self), self.connection.written_files)
+        return Opener.of(self.config.job, self.connection.observer, self.connection.written_files)
 
     @cached_property
     def _run(self) -> Run:
         spools = self.resources.enter_context(ExitStack())
         return Run(self.config.job, self._opener, spools, is_dry=self.connection.read_only)
 
-    def list_tables(self) -> list[str]:
+    def tables(self) -> list[str]:
         return [self.config.job.name]
 
-    def describe(self, table: str) -> TableSchema:
+    def table_schema(self, table: str) -> TableSchema:
         return TableSchema(arrow_schema(self.config.job.types))
 
     def check(self) -> None:
@@ -62,12 +54,19 @@ class FlowSource(Source[FlowConfig]):
             with self._opener.source(plan) as source:
                 source.check()
 
-    def find(self, table: str) -> None:
+    def require(self, tables: Sequence[str]) -> None:
         # This reads all inputs but a streamed file, before the target is opened. It may be in the same database.
-        with self._output(Query(table, ())):
+        with self._output(Query(self.config.job.name, ())):
             pass
 
-    def holds(self, table: str, identity: str) -> bool:
+    def snapshot(self, queries: Sequence[Query]) -> list[Extract]:
+        return [_FlowExtract(self, query.table) for query in queries]
+
+    def end_read(self) -> None:
+        self.resources.close()
+        vars(self).pop("_run", None)
+
+    def reads(self, table: str, address: str) -> bool:
         """No input of the project is written over, whether or not this flow reads it."""
         job = self.config.job
         others = [
@@ -78,20 +77,20 @@ class FlowSource(Source[FlowConfig]):
         for plan in {one.name: one.reader for one in (*job.reads, *others)}.values():
             if plan and not plan.follows:
                 with self._opener.source(plan) as source:
-                    if source.holds(plan.source.table, identity):
+                    if source.reads(plan.source.table, address):
                         return True
         return False
 
     def read(self, query: Query) -> Batches:
-        schema = select_fields(self.describe(query.table).schema, query.fields)
+        schema = select_fields(self.table_schema(query.table).columns, query.fields)
         with self._output(query) as frame, closing(batches_of(frame, query.batch_size)) as parts:
             for part in parts:
                 for batch in part.to_arrow().to_batches(query.batch_size):
                     yield cast_batch(batch, schema)
 
-    def read_raw(self, query: Query) -> RawRows | None:
+    def raw_rows(self, query: Query) -> RawRows | None:
         """Polars writes a CSV or Parquet file much faster than Arrow does."""
-        job, schema = self.config.job, self.describe(query.table).schema
+        job, schema = self.config.job, self.table_schema(query.table).columns
         plan = job.inputs.outputs[job.name].writer
         if not (plan and isinstance(config := plan.target.config, FileConfig)):
             return None
@@ -133,3 +132,8 @@ class FlowSource(Source[FlowConfig]):
                 yield frame.select(map(column, query.fields))
         except ConfigError as error:
             raise invalid_config(str(error)) from None
+
+
+class _FlowExtract(TableExtract[FlowSource], RawExtract):
+    def raw_rows(self, query: Query) -> RawRows | None:
+        return self.source.raw_rows(query)

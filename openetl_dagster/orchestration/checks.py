@@ -1,24 +1,20 @@
 """Asset checks: that no key is in the target twice, that it is fresh, and that its rows were valid."""
 
 from collections.abc import Collection
-from pkgutil import resolve_name
 
 import dagster as dg
 
 from openetl_dagster.config.vault import Vault
-from openetl_dagster.core.log import LOG_CONNECTIONS
 from openetl_dagster.core.plan import Plan
+from openetl_dagster.engine.checks import Verdict, check_freshness, check_keys, check_lag, freshness_limit
+from openetl_dagster.engine.connections import opened_target, state_of
 from openetl_dagster.engine.modes import write_mode
-from openetl_dagster.engine.sync import state as upkeep
-from openetl_dagster.engine.sync.state import Verdict
 from openetl_dagster.engine.transform.policy import Policy
 from openetl_dagster.orchestration.connections import connect
-from openetl_dagster.runtime.connections.pool import SOURCE_CONNECTIONS, within_caps
 from openetl_dagster.runtime.observer import Observer
 
 UNIQUE_KEY, FRESHNESS, VALIDATION = "unique_key", "freshness", "validation"
 VERIFY, LOG_LAG = "equals_source", "log_lag"
-_OF_BOTH_SIDES = {VERIFY: "openetl_dagster.engine.verify:check_equal", LOG_LAG: "openetl_dagster.core.log:check_lag"}
 SEVERITY = {
     UNIQUE_KEY: dg.AssetCheckSeverity.ERROR,
     FRESHNESS: dg.AssetCheckSeverity.WARN,
@@ -37,7 +33,7 @@ class _CheckSpec(dg.AssetCheckSpec):
 
 
 def watches_freshness(plan: Plan) -> bool:
-    return bool(upkeep.freshness_limit(plan) or plan.pipeline.checks.newest_row)
+    return bool(freshness_limit(plan) or plan.pipeline.checks.newest_row)
 
 
 def check_specs(plan: Plan) -> list[dg.AssetCheckSpec]:
@@ -58,16 +54,17 @@ def check_specs(plan: Plan) -> list[dg.AssetCheckSpec]:
 def evaluate(plan: Plan, vault: Vault, names: Collection[str], observer: Observer) -> dict[str, Verdict]:
     verdicts: dict[str, Verdict | None] = {}
     if {UNIQUE_KEY, FRESHNESS} & set(names):
-        with upkeep.opened_target(plan, connect(plan.target, vault), observer) as target:
-            state = upkeep.state_of(plan, target)
-            verdicts[UNIQUE_KEY] = upkeep.check_keys(plan, target, state) if UNIQUE_KEY in names else None
-            verdicts[FRESHNESS] = upkeep.check_freshness(plan, state) if FRESHNESS in names else None
-    for name in _OF_BOTH_SIDES.keys() & set(names):
-        both = connect(plan.source, vault), connect(plan.target, vault)
-        # `verify` waits for its own connections.
-        uses = [(both[0], SOURCE_CONNECTIONS + LOG_CONNECTIONS), (both[1], 1)] if name == LOG_LAG else []
-        with within_caps(uses, observer):
-            verdicts[name] = resolve_name(_OF_BOTH_SIDES[name])(plan, *both, observer)
+        with opened_target(plan, connect(plan.target, vault), observer) as target:
+            state = state_of(plan, target)
+            verdicts[UNIQUE_KEY] = check_keys(plan, target, state) if UNIQUE_KEY in names else None
+            verdicts[FRESHNESS] = check_freshness(plan, state) if FRESHNESS in names else None
+    if LOG_LAG in names:
+        verdicts[LOG_LAG] = check_lag(plan, connect(plan.source, vault), connect(plan.target, vault), observer)
+    if VERIFY in names:
+        # Imported here, since it loads DuckDB.
+        from openetl_dagster.engine.verify import check_equal
+
+        verdicts[VERIFY] = check_equal(plan, connect(plan.source, vault), connect(plan.target, vault), observer)
     return {name: verdict for name, verdict in verdicts.items() if verdict}
 
 

@@ -1,7 +1,6 @@
 """A synced table as the frame that a downstream asset asks for."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from typing import Any
 
 import pyarrow as pa
@@ -10,11 +9,11 @@ from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.partitions import Partitioning, Window
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.query import Query
-from openetl_dagster.engine.sync.state import opened_target
+from openetl_dagster.engine.connections import opened_target
+from openetl_dagster.engine.extract.read_back import read_table
 from openetl_dagster.runtime.observer import Observer
-from openetl_dagster.sql.duckdb.filtering import read
 from openetl_dagster.types.casting import cast_batch
-from openetl_dagster.types.columns import require_column, select_fields
+from openetl_dagster.types.columns import require_column
 from openetl_dagster.types.errors import invalid_config
 from openetl_dagster.types.frames import to_pandas, to_polars
 
@@ -37,13 +36,13 @@ def load_frame(
 
 
 def _read_table(plan: Plan, connection: Connection[Any], columns: Sequence[str], window: Window | None) -> pa.Table:
-    side = plan.target
-    with opened_target(plan, connection, Observer()) as target, closing(target.reader()) as source:
-        whole = source.describe(side.table).schema
-        fields = tuple(require_column(whole.names, name, "columns") for name in columns) or tuple(whole.names)
-        layout = window and Partitioning.of(plan.pipeline, whole)
-        query = Query(side.table, fields, layout.filter(window, whole) if layout and window else None)
-        schema = select_fields(source.snapshot(query).schema, query.fields)
-        plain = pa.schema(field.remove_metadata() for field in schema)
-        batches = read(source, query, pushdown=side.adapter.capabilities.pushdown)
-        return pa.Table.from_batches([cast_batch(batch, plain) for batch in batches], plain)
+    def select(stored: pa.Schema) -> Query:
+        fields = tuple(require_column(stored.names, name, "columns") for name in columns) or tuple(stored.names)
+        partitioning = Partitioning.of(plan.pipeline)
+        where = partitioning.on(stored).filter(window, stored) if partitioning and window else None
+        return Query(plan.target.table, fields, where)
+
+    with opened_target(plan, connection, Observer()) as target:
+        table = read_table(target, plan.target.table, select)
+    plain = pa.schema(field.remove_metadata() for field in table.schema)
+    return pa.Table.from_batches([cast_batch(batch, plain) for batch in table.to_batches()], plain)

@@ -12,9 +12,10 @@ from pydantic import Field, PrivateAttr
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.log import RunScope
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.engine.extract.selection import Request
-from openetl_dagster.engine.sync.run import Result, Sync
-from openetl_dagster.engine.sync.state import Verdict
+from openetl_dagster.engine.checks import Verdict
+from openetl_dagster.engine.request import SyncRequest
+from openetl_dagster.engine.sync.result import Result
+from openetl_dagster.engine.sync.run import Sync
 from openetl_dagster.orchestration.activity import heartbeat
 from openetl_dagster.orchestration.checks import (
     ERROR_CHECKS,
@@ -96,13 +97,12 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
             target = connect(plan.target, self._vault)
             request, policies = extraction.request, []
 
-            def run(request: Request) -> Result:
-                sync = Sync(plan, extraction.connection, target, StepObserver(log, listener), request)
-                sync.scope = self._scope
+            def run(request: SyncRequest) -> Result:
+                sync = Sync(plan, extraction.connection, target, StepObserver(log, listener), request, self._scope)
                 try:
                     return sync.run()
                 finally:
-                    policies.append(sync.policy)
+                    policies.append(sync.table.policy)
 
             try:
                 result = run(replace(request, window=None) if extraction.also_syncs else request)

@@ -9,7 +9,7 @@ import dagster as dg
 from openetl_dagster.config.columns import Column
 from openetl_dagster.config.secrets import redact
 from openetl_dagster.core.plan import Plan, Side
-from openetl_dagster.engine.sync.run import Result
+from openetl_dagster.engine.sync.result import Result
 from openetl_dagster.flows.adapter import job_of
 from openetl_dagster.flows.job import Input, Job
 from openetl_dagster.types.columns import type_name

@@ -12,7 +12,7 @@ from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.partitions import Window
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.engine.extract.selection import Request
+from openetl_dagster.engine.request import SyncRequest
 from openetl_dagster.orchestration.activity import has_failed
 from openetl_dagster.orchestration.connections import connect
 from openetl_dagster.orchestration.runtime import as_failure, runtime
@@ -24,7 +24,7 @@ class Extraction:
 
     plan: Plan
     connection: Connection[Any]
-    request: Request
+    request: SyncRequest
     upstream: dg.AssetKey
     # Whether a sync goes before the request's window is read.
     also_syncs: bool = False
@@ -39,11 +39,11 @@ class RunOptions(dg.ConfigurableResource["RunOptions"]):
         default=False, description="With full_refresh, also give up the rows of files that are gone."
     )
 
-    def request(self, window: Window | None, run: dg.DagsterRun, instance: dg.DagsterInstance) -> Request:
+    def request(self, window: Window | None, run: dg.DagsterRun, instance: dg.DagsterInstance) -> SyncRequest:
         first = run
         while "dagster/retry_number" in first.tags and (parent := instance.get_run_by_id(first.parent_run_id or "")):
             first = parent
-        return Request(
+        return SyncRequest(
             window=None if self.full_refresh else window,
             full_refresh=self.full_refresh,
             dry_run=self.dry_run,
@@ -62,7 +62,7 @@ class OpenETLSource(dg.ConfigurableResource["OpenETLSource"]):
     def setup_for_execution(self, context: dg.InitResourceContext) -> None:
         self._vault = runtime(self.project).project.open_vault()
 
-    def extract(self, key: dg.AssetKey, upstream: dg.AssetKey, request: Request) -> Extraction:
+    def extract(self, key: dg.AssetKey, upstream: dg.AssetKey, request: SyncRequest) -> Extraction:
         loaded = runtime(self.project)
         plan = loaded.plan(key)
         with as_failure(plan, loaded.listener.finished):

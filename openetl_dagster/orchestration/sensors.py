@@ -2,7 +2,6 @@
 
 import time
 import uuid
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +16,9 @@ from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.log import LOG_CONNECTIONS
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.state import Stored
+from openetl_dagster.engine.checks import Verdict
+from openetl_dagster.engine.connections import opened_source
 from openetl_dagster.engine.sync.listener import RunListener
-from openetl_dagster.engine.sync.state import Verdict
 from openetl_dagster.flows.job import NotReadyError
 from openetl_dagster.orchestration import checks
 from openetl_dagster.orchestration.activity import live_runs
@@ -31,8 +31,7 @@ from openetl_dagster.orchestration.partitions import SYNC_TAG, current_key
 from openetl_dagster.orchestration.runtime import StepObserver, as_failure
 from openetl_dagster.orchestration.wildcards import current_plans
 from openetl_dagster.project.project import Project
-from openetl_dagster.runtime.connections.pool import within_caps
-from openetl_dagster.runtime.locks import Impatient, InUseError, lock_files
+from openetl_dagster.runtime.locks import Impatient, InUseError
 from openetl_dagster.runtime.webhooks import Notices
 from openetl_dagster.types.errors import AdapterError, invalid_config
 
@@ -141,11 +140,7 @@ def _probes(plans: list[Plan], vault: Vault) -> tuple[dict[str, str], list[tuple
         with as_failure(plan):
             try:
                 connection = replace(connect(side, vault), written_files=tuple(plan.target.local_files))
-                with (
-                    within_caps([(connection, 1 + LOG_CONNECTIONS * plan.reads_log)], Impatient()),
-                    lock_files(side.local_files, Impatient()),
-                    closing(side.adapter.open_source(connection)) as source,
-                ):
+                with opened_source(side, connection, Impatient(), 1 + LOG_CONNECTIONS * plan.reads_log) as source:
                     # A changed pipeline needs a sync too.
                     probes[plan.name] = fingerprint(
                         source.probe(side.table), plan.pipeline.model_dump(exclude_defaults=True)

@@ -8,7 +8,7 @@ import dagster as dg
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.engine.sync import state as upkeep
+from openetl_dagster.engine.connections import opened_target, rejects_of, state_of
 from openetl_dagster.orchestration.activity import unfinished_runs
 from openetl_dagster.orchestration.checks import ERROR_CHECKS
 from openetl_dagster.orchestration.partitions import MAX_MARKED
@@ -109,10 +109,10 @@ def _add_target(status: AssetStatus, plan: Plan, vault: Vault) -> None:
     if not plan.target.adapter.capabilities.keeps_state:
         return
     connection = replace(plan.target.connection(vault), read_only=True)
-    with upkeep.opened_target(plan, connection, Impatient()) as target:
-        state = upkeep.state_of(plan, target)
+    with opened_target(plan, connection, Impatient()) as target:
+        state = state_of(plan, target)
         status.lag_seconds = _age(datetime.fromisoformat(state.synced_at)) if state and state.synced_at else None
-        status.rejects = len(target.rejects(plan.target.table, plan.pipeline.id)) if state else 0
+        status.rejects = len(rejects_of(plan, target)) if state else 0
 
 
 def _age(moment: datetime) -> int:

@@ -11,8 +11,9 @@ from openetl_dagster.config.pipeline import Connector
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.adapter import Adapter
-from openetl_dagster.core.log import LogSource, check_readiness
+from openetl_dagster.core.log import HasLog
 from openetl_dagster.core.plan import Plan, Side
+from openetl_dagster.engine.extract.log import check_readiness
 from openetl_dagster.project.planning import source_sides, target_side
 from openetl_dagster.project.project import Project
 from openetl_dagster.runtime.locks import lock_files
@@ -78,7 +79,7 @@ def _leftovers(side: Side[Any], consumers: list[str], vault: Vault) -> tuple[str
     """Also where no pipeline reads the log, since the last one that did may have been deleted."""
     if side.adapter.capabilities.log:
         with suppress(AdapterError), closing(side.adapter.open_source(side.connection(vault))) as source:
-            assert isinstance(source, LogSource)
+            assert isinstance(source, HasLog)
             return tuple(source.leftovers(consumers))
     return ()
 

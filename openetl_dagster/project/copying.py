@@ -68,7 +68,7 @@ class Copy:
                 lock_files(side.local_files, observer),
                 closing(side.adapter.open_source(side.connection(self.vault))) as source,
             ):
-                plans = plans_of(self._entry, source.list_tables())
+                plans = plans_of(self._entry, source.tables())
         if not plans:
             raise AdapterError(f"No table matches {side.place}.", ErrorCode.NOT_FOUND)
         claims: dict[tuple[str | None, ...], Plan] = {}

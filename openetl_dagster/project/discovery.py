@@ -1,18 +1,16 @@
 """Asks a source what it holds, and notes the answer in the catalog."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 from openetl_dagster.config.pipeline import SourceConnector
 from openetl_dagster.core.plan import Side
 from openetl_dagster.core.source import Source
+from openetl_dagster.engine.connections import opened_source
 from openetl_dagster.project import catalog
 from openetl_dagster.project.catalog import CatalogTable
 from openetl_dagster.project.planning import is_pattern, plans_of, source_sides
 from openetl_dagster.project.project import Project
-from openetl_dagster.runtime.connections.pool import within_caps
-from openetl_dagster.runtime.locks import lock_files
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.runtime.retry import retrying
 from openetl_dagster.types.columns import INSTANTS, family, type_name
@@ -38,7 +36,7 @@ def list_tables(project: Project, pipeline_id: str, observer: Observer, *, colum
     for endpoint in dict.fromkeys(side.endpoint.id for side in sides):
         named = [side for side in sides if side.endpoint.id == endpoint]
         with _opened(project, named[0], observer) as source:
-            for name in dict.fromkeys([*source.list_tables(), *(one.table for one in named if not is_pattern(one))]):
+            for name in dict.fromkeys([*source.tables(), *(one.table for one in named if not is_pattern(one))]):
                 if name not in tables:
                     tables[name] = _describe(source, name) if columns else known.get(name, CatalogTable())
     return tables
@@ -80,24 +78,17 @@ def _record(project: Project, pipeline_id: str, tables: dict[str, CatalogTable])
     project.replan()
 
 
-@contextmanager
-def _opened(project: Project, side: Side[SourceConnector], observer: Observer) -> Iterator[Source[Any]]:
-    connection = side.connection(project.open_vault())
-    with (
-        within_caps([(connection, 1)], observer),
-        lock_files(side.local_files, observer),
-        closing(side.adapter.open_source(connection)) as source,
-    ):
-        yield source
+def _opened(project: Project, side: Side[SourceConnector], observer: Observer) -> AbstractContextManager[Source[Any]]:
+    return opened_source(side, side.connection(project.open_vault()), observer)
 
 
 def _describe(source: Source[Any], table: str) -> CatalogTable:
-    shape = source.describe(table)
-    counts_up = [key for key in shape.primary_key if family(shape.schema.field(key).type) == "integer"]
-    times = [field.name for field in shape.schema if family(field.type) in INSTANTS]
-    cursors = times + (counts_up if len(shape.primary_key) == 1 else [])
+    schema = source.describe([table])[table]
+    counts_up = [key for key in schema.primary_key if family(schema.columns.field(key).type) == "integer"]
+    times = [field.name for field in schema.columns if family(field.type) in INSTANTS]
+    cursors = times + (counts_up if len(schema.primary_key) == 1 else [])
     return CatalogTable(
-        columns={field.name: type_name(field) for field in shape.schema},
-        primary_key=list(shape.primary_key),
-        cursors=[name for name in cursors if source.may_track(table, name)],
+        columns={field.name: type_name(field) for field in schema.columns},
+        primary_key=list(schema.primary_key),
+        cursors=[name for name in cursors if schema.cursors is None or name in schema.cursors],
     )

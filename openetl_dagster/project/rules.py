@@ -34,7 +34,7 @@ def check_plan(plan: Plan, siblings: list[Plan]) -> Iterator[Finding]:
 
 def _check_cdc(plan: Plan) -> Iterator[Finding]:
     cdc, source, target = plan.pipeline.cdc, plan.source.connector, plan.target.connector
-    own_cursor = plan.source.adapter.capabilities.own_cursor
+    own_cursor = plan.strategy == "files"
     if plan.pipeline.checks.newest_row and (not cdc or own_cursor or plan.follows):
         yield ("checks", "newest_row"), "needs cdc with a tracking column in a database"
     if cdc is None:

@@ -1,17 +1,17 @@
 """Describes a stream: its schema, its key, and how it can be followed."""
 
 import re
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.api import ApiConfig
+from openetl_dagster.adapters.api import ApiConfig, Download
 from openetl_dagster.config.pipeline import SourceConnector
 from openetl_dagster.core.plan import Plan, Side
-from openetl_dagster.core.query import Query
-from openetl_dagster.core.source import Ask, Source, TableSchema
-from openetl_dagster.engine.extract.selection import wanted_query
+from openetl_dagster.core.source import ReadRequest, Source, TableSchema
+from openetl_dagster.engine.extract.requests import wanted_query
 from openetl_dagster.serving.offer import Offer
 from openetl_dagster.serving.values import json_schema
 from openetl_dagster.types.columns import INSTANTS, family, select_fields
@@ -30,40 +30,40 @@ class Cursors:
 def describe_stream(offer: Offer, name: str, side: Side[SourceConnector]) -> dict[str, Any]:
     limit = min(side.connector.limit or _SAMPLED_ROWS, _SAMPLED_ROWS)
     plan = offer.plan(replace(side, connector=side.connector.model_copy(update={"limit": limit})))
-    with offer.opened(plan) as source:
-        shape = source.describe(side.table)
+    with offer.opened(plan) as source, ExitStack() as resources:
+        if plan.follows:
+            shape = source.describe([side.table])[side.table]
+        else:
+            # Only a read gives the very types that its rows have.
+            shape = source.extract([ReadRequest(side.table)], resources)[0].schema
         if isinstance(side.config, ApiConfig):
-            shape = _with_sampled_fields(source, side.config, side.table, shape)
-        elif not plan.follows and shape.schema.names:
-            # Only this gives the very types that a read has.
-            shape = source.snapshot(Query(side.table, tuple(shape.schema.names)))
-        cursors = cursors_of(plan, source, shape.schema)
+            found = source.extract([ReadRequest(side.table)], resources)[0].schema
+            shape = _with_sampled_fields(found, side.config.download(side.table), shape)
+        cursors = cursors_of(plan, source, shape.columns)
     if cursors and cursors.are_fixed and any(side.adapter.source_rules(offer.plan(side, incremental=True))):
         cursors = None
-    if plan.source.connector.fields and shape.schema.names:
-        shape = replace(shape, schema=select_fields(shape.schema, wanted_query(plan, shape.schema).fields))
+    if plan.source.connector.fields and shape.columns.names:
+        shape = replace(shape, columns=select_fields(shape.columns, wanted_query(plan, shape.columns).fields))
     stream = {
         "name": name,
-        "json_schema": json_schema(shape.schema),
+        "json_schema": json_schema(shape.columns),
         "supported_sync_modes": ["full_refresh", *["incremental"] * bool(cursors)],
         "source_defined_cursor": bool(cursors and cursors.are_fixed),
-        "default_cursor_field": [cursors.default] if cursors and cursors.default in shape.schema.names else None,
+        "default_cursor_field": [cursors.default] if cursors and cursors.default in shape.columns.names else None,
         "source_defined_primary_key": [[key] for key in shape.primary_key] or None,
         "is_resumable": False,
     }
     return {key: value for key, value in stream.items() if value is not None}
 
 
-def _with_sampled_fields(source: Source[Any], config: ApiConfig, table: str, declared: TableSchema) -> TableSchema:
+def _with_sampled_fields(found: TableSchema, download: Download, declared: TableSchema) -> TableSchema:
     """Airbyte drops the fields that a catalog lacks, and an endpoint declares only its main ones."""
-    source.follow(Ask(table))
-    found, download = source.describe(table), config.download(table)
     key = found.primary_key or declared.primary_key
     certain = {*download.columns, *key}
     # A later row may hold a fraction.
     fields = [
         field.with_type(pa.float64()) if family(field.type) == "integer" and field.name not in certain else field
-        for field in found.schema
+        for field in found.columns
     ]
     return TableSchema(pa.schema(fields), key)
 
@@ -81,6 +81,4 @@ def cursors_of(plan: Plan, source: Source[Any], schema: pa.Schema | None) -> Cur
             return chosen
         has_own_way = getattr(type(source), "pages", None) is not ApiSource.pages
         return Cursors(True, download.cursor) if download.cursor or has_own_way else None
-    if plan.follows or plan.source.adapter.capabilities.own_cursor:
-        return Cursors(True)
-    return None if type(source).maximum is Source.maximum else chosen
+    return chosen if plan.strategy == "watermark" else Cursors(True)

@@ -107,7 +107,7 @@ def _check(adapter: Adapter, files: Files, output: Output) -> dict[str, str]:
             source.check()
             for side in offer.written:
                 if side.endpoint == first.endpoint and WILDCARD not in side.table:
-                    source.find(side.table)
+                    source.require([side.table])
     except (AdapterError, ConfigError) as error:
         return {"status": "FAILED", "message": explain(error)}
     return {"status": "SUCCEEDED"}

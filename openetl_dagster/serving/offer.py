@@ -63,7 +63,7 @@ class Offer:
             if WILDCARD in side.table:
                 pattern = re.compile(".*".join(map(re.escape, side.table.split(WILDCARD))), re.DOTALL)
                 with self.opened(self.plan(side)) as source:
-                    tables = list(filter(pattern.fullmatch, source.list_tables()))
+                    tables = list(filter(pattern.fullmatch, source.tables()))
             for table in tables:
                 taken = table in streams and streams[table].endpoint != side.endpoint
                 streams[f"{table}_{side.endpoint.id}" if taken else table] = replace(side, table=table)
@@ -100,9 +100,9 @@ class Offer:
             connector=side.connector,
             pipeline=plan.pipeline,
             rotated=self._rotated,
+            observer=self.observer,
         )
         with closing(self.adapter.open_source(connection)) as source:
-            source.warn = self.observer.warning
             yield source
 
     def _login(self, models: list[type[Model]], given: dict[str, Any]) -> Model | None:

@@ -1,7 +1,7 @@
 """Reads one stream. The engine chooses the rows, and each slice of them ends in a state."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,12 +11,13 @@ from openetl_dagster.config.filters import Condition, SortKey, all_of
 from openetl_dagster.config.pipeline import SourceConnector
 from openetl_dagster.core.cursor import Cursor
 from openetl_dagster.core.plan import Plan, Side
-from openetl_dagster.core.query import ORIGIN, Query
-from openetl_dagster.core.source import Source
+from openetl_dagster.core.query import FILE_COLUMN, Query
 from openetl_dagster.core.state import Progress, TableState
 from openetl_dagster.core.target import TableStatus
-from openetl_dagster.engine.extract.progress import follow_rows
-from openetl_dagster.engine.extract.selection import Request, Selection, select_rows
+from openetl_dagster.engine.extract.progress import starting_progress
+from openetl_dagster.engine.extract.requests import is_there, read_request
+from openetl_dagster.engine.extract.selection import Selection, extract
+from openetl_dagster.engine.request import SyncRequest
 from openetl_dagster.serving.catalog import cursors_of
 from openetl_dagster.serving.offer import PIPELINE, Offer
 from openetl_dagster.serving.output import StreamOutput
@@ -24,7 +25,7 @@ from openetl_dagster.serving.states import Bookmark, Repeats, read_state
 from openetl_dagster.serving.values import json_objects
 from openetl_dagster.sql.duckdb.filtering import read, row_mask
 from openetl_dagster.types.batches import Batches
-from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import AdapterError, invalid_config
 from openetl_dagster.types.text import to_text
 
 _BATCH_ROWS = 8192
@@ -40,11 +41,9 @@ class StreamRead:
     def everything(self) -> None:
         plan = self.offer.plan(self.side)
         self.offer.refuse_faults(plan)
-        with self.offer.opened(plan) as source:
-            if selection := self._select(plan, source, None):
-                with closing(self._batches(source, selection.query)) as batches:
-                    for batch in batches:
-                        self.out.records(json_objects(batch))
+        with self._select(plan, None) as selection:
+            for batch in self._batches(selection, selection.query) if selection else ():
+                self.out.records(json_objects(batch))
         self.out.state({"__ab_no_cursor_state_message": True})
 
     def changes(self, cursor_field: list[str], state: dict[str, Any]) -> None:
@@ -53,23 +52,24 @@ class StreamRead:
         has_more = True
         while has_more:
             before = bookmark.progress
-            with self.offer.opened(plan) as source:
-                selection = self._select(plan, source, before)
-                if selection is None or selection.progress is None:
+            with self._select(plan, before) as selection:
+                if selection is None or selection.extract.progress is None:
                     break
-                bookmark = self._send(plan, source, selection, bookmark, floor)
-            if selection.delta and selection.delta.failure:
+                bookmark = self._send(plan, selection, bookmark, floor)
+            if selection.extract.failure:
                 self.out.state(bookmark.to_state())
-                raise selection.delta.failure
-            if has_more := selection.has_more and bookmark.progress != before and not self.side.connector.limit:
+                raise selection.extract.failure
+            if has_more := selection.extract.has_more and bookmark.progress != before and not self.side.connector.limit:
                 self.out.state(bookmark.to_state())
         self.out.state(bookmark.to_state(), is_last=True)
 
     def _incremental_plan(self, cursor_field: list[str]) -> tuple[Plan, str | None]:
         plain = self.offer.plan(self.side)
         with self.offer.opened(plain) as source:
-            is_free = not cursor_field and not self.side.adapter.capabilities.own_cursor
-            cursors = cursors_of(plain, source, source.describe(self.side.table).schema if is_free else None)
+            is_free = not cursor_field and plain.strategy != "files"
+            cursors = cursors_of(
+                plain, source, source.describe([self.side.table])[self.side.table].columns if is_free else None
+            )
         if cursors is None:
             raise invalid_config(f'"{self.name}" cannot be read incrementally. Choose full_refresh.')
         chosen = None if cursors.are_fixed else ".".join(cursor_field) or cursors.default
@@ -83,40 +83,35 @@ class StreamRead:
         can_slice = plan.follows and not self.side.connector.limit and not any(self.side.adapter.source_rules(sliced))
         return sliced if can_slice else plan, chosen or cursors.default
 
-    def _select(self, plan: Plan, source: Source[Any], progress: Progress | None) -> Selection | None:
+    @contextmanager
+    def _select(self, plan: Plan, progress: Progress | None) -> Iterator[Selection | None]:
+        """None if there are no columns. Airbyte holds the state, and stands for the target."""
         status = TableStatus(True, {PIPELINE: TableState(pipeline=PIPELINE, created=True, progress=progress)})
-        try:
-            source.find(self.side.table)
-        except AdapterError as error:
-            # An inbox whose files were all read and moved away.
-            if error.code == ErrorCode.NOT_FOUND and self.side.adapter.capabilities.own_cursor and progress:
-                return None
-            raise
-        selection = (follow_rows if plan.follows else select_rows)(plan, source, status, Request(), self.offer.observer)
-        return selection if selection and selection.wanted.fields else None
+        with self.offer.opened(plan) as source, ExitStack() as resources:
+            is_there(plan, source, may_be_empty=progress is not None)
+            start = starting_progress(plan, source, status, SyncRequest(), self.offer.observer)
+            selection = extract(plan, source, read_request(plan, SyncRequest(), status, start), resources)
+            yield selection if selection.wanted.fields else None
 
-    def _batches(self, source: Source[Any], query: Query) -> Batches:
+    def _batches(self, selection: Selection, query: Query) -> Batches:
         query = replace(query, batch_size=min(self.offer.options.checkpoint_interval, _BATCH_ROWS))
-        source.snapshot(query)
-        self.out.estimate(source.estimate_rows(query))
-        return read(source, query, pushdown=self.side.adapter.capabilities.pushdown and not source.is_spooled)
+        self.out.estimate(selection.extract.estimate_rows(query))
+        return read(selection.extract, query)
 
-    def _send(
-        self, plan: Plan, source: Source[Any], selection: Selection, before: Bookmark, floor: str | None
-    ) -> Bookmark:
-        query, progress, cdc = selection.query, selection.progress, plan.pipeline.cdc
+    def _send(self, plan: Plan, selection: Selection, before: Bookmark, floor: str | None) -> Bookmark:
+        query, progress, cdc = selection.query, selection.extract.progress, plan.pipeline.cdc
         assert progress is not None and cdc is not None
-        if self.side.adapter.capabilities.own_cursor:
-            self._send_files(source, query, before.progress, progress)
+        if plan.strategy == "files":
+            self._send_files(selection, before.progress, progress)
             return Bookmark(progress=progress)
-        schema, column = source.describe(query.table).schema, selection.tracking_column
+        schema, column = selection.extract.schema.columns, selection.cursor
         cursor = Cursor(schema.field(column), cdc) if column and not plan.follows else None
         if floor is not None and column:
             query = replace(query, filter=all_of(query.filter, Condition(field=column, operator=">=", value=floor)))
         if cursor:
             query = replace(query, sort=(SortKey(field=cursor.name),))
         repeats, comes_again = Repeats(before.sent), _coming_again(cursor, progress, schema)
-        with closing(self._batches(source, query)) as batches:
+        with closing(self._batches(selection, query)) as batches:
             for batch in self._cut(batches):
                 rows = json_objects(batch)
                 if repeats.has_room:
@@ -126,19 +121,20 @@ class StreamRead:
                     self.out.state(_bookmark(part, cursor).to_state())
         return _bookmark(progress, cursor, repeats.remembered)
 
-    def _send_files(self, source: Source[Any], query: Query, before: Progress | None, after: Progress) -> None:
-        versions = after.position.get("files") if ORIGIN in query.fields else None
+    def _send_files(self, selection: Selection, before: Progress | None, after: Progress) -> None:
+        query = selection.query
+        versions = after.position.get("files") if FILE_COLUMN in query.fields else None
         earlier = before.position if before and before.fingerprint == after.fingerprint else None
         done, current = dict((earlier or {}).get("files") or {}) if versions else {}, None
-        with closing(self._batches(source, query)) as batches:
+        with closing(self._batches(selection, query)) as batches:
             for batch in filter(len, batches):
-                if isinstance(versions, dict) and (origin := batch[ORIGIN][0].as_py()) != current:
+                if isinstance(versions, dict) and (origin := batch[FILE_COLUMN][0].as_py()) != current:
                     done |= {current: versions[current]} if current in versions else {}
                     current = origin
                     if self._is_due:
                         part = after.model_copy(update={"position": after.position | {"files": done}})
                         self.out.state(Bookmark(progress=part).to_state())
-                self.out.records(json_objects(batch.select([name for name in query.fields if name != ORIGIN])))
+                self.out.records(json_objects(batch.select([name for name in query.fields if name != FILE_COLUMN])))
 
     @property
     def _is_due(self) -> bool:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from openetl_dagster.config.filters import Condition, Filter, Group
 from openetl_dagster.core.target import Checksums
 from openetl_dagster.runtime.threads import map_ahead
-from openetl_dagster.sql.writer import Session
+from openetl_dagster.sql.reader import SqlReader
 from openetl_dagster.types.columns import family
 
 _RANGES = 16384
@@ -20,7 +20,7 @@ _MOST_RANGES, _MOST_KEYS, _MOST_LISTED_ROWS = 400, 10_000, 200_000
 
 @dataclass(frozen=True)
 class Rows:
-    session: Session
+    session: SqlReader
     # FROM and WHERE.
     origin: str
     # The compared columns, the first key first.
@@ -30,7 +30,7 @@ class Rows:
     def key(self) -> str:
         return self.session.quote(self.fields[0].name)
 
-    def hash(self, columns: int | None = None) -> str:
+    def hash(self, columns: int | None = None) -> str | None:
         return self.session.row_hash(self.fields[:columns])
 
 

@@ -19,9 +19,13 @@ _ORDERING = ("<", ">", "<=", ">=", "BETWEEN")
 
 
 class Dialect(ABC):
-    """Text orders by code point, nulls sort last and a backslash escapes in patterns, on every database."""
+    """How a database writes names, values and expressions. The defaults are standard SQL.
+
+    On every database, text must sort by code point, NULL must sort last, and a backslash escapes in patterns.
+    """
 
     trace: Callable[[str], None] | None = None
+    text_type = "VARCHAR"
 
     def note(self, sql: str) -> None:
         """With `debug`, logs the statement. Its text values are left out, since a filter's may be a masked one."""
@@ -84,6 +88,55 @@ class Dialect(ABC):
         limit = "" if query.limit is None else f" LIMIT {query.limit:d}"
         where = self.where(query.filter, schema)
         return f"SELECT {outputs} FROM {relation} WHERE {where} AND {also}{self.order_by(query.sort, schema)}{limit}"
+
+    def fit_name(self, name: str) -> str:
+        """The name as this database can store it."""
+        return name
+
+    def fold_name(self, name: str) -> str:
+        """Equal for names that this database cannot tell apart."""
+        return name
+
+    def fold_column(self, name: str) -> str:
+        return self.fold_name(name)
+
+    def pairs(self, rows: list[tuple[str, str]], alias: str, names: tuple[str, str]) -> str:
+        """A relation with these texts as its rows."""
+        values = ", ".join(f"({self.literal(first)}, {self.literal(second)})" for first, second in rows)
+        return f"(VALUES {values}) AS {alias} ({', '.join(names)})"
+
+    def as_text(self, field: pa.Field) -> str:
+        """The column in a form that this database reads back."""
+        return self.cast_text(self.quote(field.name))
+
+    def cast_text(self, value: str) -> str:
+        return f"CAST({value} AS {self.text_type})"
+
+    def as_instant(self, text: str) -> str:
+        return f"CAST({text} AS TIMESTAMP WITH TIME ZONE)"
+
+    def exact(self, value: str, field: pa.Field) -> str:
+        """A column's value in a form that equals no other value, whatever the column's collation."""
+        return value
+
+    def indexed_key(self, value: str, field: pa.Field) -> str:
+        """A key in the form that `index` holds."""
+        return value
+
+    def ranked(self, value: str, field: pa.Field) -> str:
+        """A column's number or time in a form that sorts by size."""
+        return value
+
+    def delete_from(self, relation: str, alias: str) -> str:
+        return f"DELETE FROM {relation} AS {alias}"
+
+    def update_from(self, table: str, stage: str, names: list[str]) -> str:
+        """Up to its WHERE, the statement that copies these quoted columns from `s` to `t`."""
+        return f"UPDATE {table} AS t SET {', '.join(f'{name} = s.{name}' for name in names)} FROM {stage} AS s"
+
+    def differs(self, left: list[str], right: list[str]) -> str:
+        """A condition that holds unless the two lists of values are the same, NULLs included."""
+        return "(" + " OR ".join(f"{a} IS DISTINCT FROM {b}" for a, b in zip(left, right, strict=True)) + ")"
 
     def _condition(self, condition: Condition, field: pa.Field) -> str:
         operator, base = condition.operator, condition.operator.removeprefix("NOT ")

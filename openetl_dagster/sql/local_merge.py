@@ -1,87 +1,108 @@
-"""Merges rows into a table's files, by lending both to a throwaway DuckDB that runs the SQL targets' own logic."""
+"""Runs the merge in a throwaway DuckDB, for a target that cannot run SQL."""
 
-from collections.abc import Iterable
-from contextlib import closing
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.databases.duckdb import DuckConfig
-from openetl_dagster.adapters.databases.duckdb.endpoints import DuckTarget, read_rows
-from openetl_dagster.adapters.files.table import StoredTable
-from openetl_dagster.config.filters import conditions
-from openetl_dagster.core.adapter import Connection
+from openetl_dagster.config.filters import Filter, SortKey, conditions
+from openetl_dagster.core.load import Load, Merge
 from openetl_dagster.core.query import Query
-from openetl_dagster.core.target import Load
-from openetl_dagster.sql.duckdb.embedded import holdable, workbench
+from openetl_dagster.core.source import TableSchema
+from openetl_dagster.runtime.disk.scratch import scratch_folder
+from openetl_dagster.sql.duckdb.embedded import holdable
 from openetl_dagster.sql.duckdb.types import NUMBER_TEXT
+from openetl_dagster.sql.duckdb.writer import DuckWriter
+from openetl_dagster.sql.merge import MergeSql
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.columns import is_number_text, select_fields
 
-_FILE_NUMBER = pa.field("_openetl_file_number", pa.int32())
 
+class LocalMerge:
+    """Give it the staged rows and the table's rows, call `run`, and read the new table from `rows`."""
 
-class Merge:
-    """`load` is in the table's own names and types. `schema` is the whole table's, once the load has added to it."""
-
-    def __init__(self, database: Path, load: Load, schema: pa.Schema) -> None:
-        self._schema, self._load = schema, load
-        self._target = DuckTarget(Connection(DuckConfig(path=str(database)), "table_insert", database.parent))
-        self._held = pa.schema(holdable(field).remove_metadata() for field in schema)
-        self._relation = self._create(load.table, self._held)
+    def __init__(self, load: Load, schema: pa.Schema, folder: Path | None = None) -> None:
+        """`load` is in the table's own names and types. `schema` has all the table's columns, the new ones too."""
+        self._resources, self._schema = ExitStack(), schema
+        file = (folder or self._resources.enter_context(scratch_folder())) / "merge.db"
+        self._session = session = self._resources.enter_context(closing(DuckWriter(file, "main")))
         # Numbers that are held as text are still compared by value.
-        held = pa.schema(
-            NUMBER_TEXT.with_name(field.name) if is_number_text(field) else self._held.field(field.name)
-            for field in load.schema
+        self._held = pa.schema(
+            NUMBER_TEXT.with_name(field.name)
+            if is_number_text(field)
+            else session.stored(holdable(field).remove_metadata())
+            for field in schema
         )
-        self.staging = self._target.begin(
-            replace(load, schema=held, frozen=False, owned=False, resumable=False, refuse=None, rejects=lambda: None)
-        )
+        load = replace(load, schema=select_fields(self._held, load.schema.names))
+        table, stage = self._create(load.table, self._held), self._create("_openetl_stage", load.schema)
+        self._merge = MergeSql(session, load, table, stage)
+        if isinstance(load, Merge) and load.end_column:
+            self._merge.ending = self._fill("_openetl_ending", [load.end_column], [load.ending()])
+        session.execute("BEGIN")
 
     def close(self) -> None:
-        self._target.close()
+        self._resources.close()
 
-    def files_concerned(self, table: StoredTable) -> set[str]:
-        """Those with a row that the merge might read or change. Only their keys and times are read to tell."""
-        session, load = self._target.session, self._load
-        names = dict.fromkeys([*load.keys, *(one.field for one in conditions(load.scope))] or load.schema.names[:1])
-        schema = select_fields(self._held, names).append(_FILE_NUMBER)
-        numbered = (
-            batch.append_column(_FILE_NUMBER, pa.repeat(number, batch.num_rows).cast(pa.int32()))
-            for number, name in enumerate(table.files)
-            for batch in table.rows(select_fields(self._schema, names), [name])
+    def add_staged(
+        self,
+        rows: Iterable[pa.RecordBatch],
+        deleted_keys: Iterable[pa.RecordBatch] = (),
+        live_keys: Iterable[pa.RecordBatch] = (),
+    ) -> None:
+        """Takes what a `LocalStage` gives."""
+        merge, key = self._merge, self._merge.load.key
+        self._session.insert(merge.stage, merge.load.schema, rows)
+        merge.deleted_keys = self._fill("_openetl_deleted", key.delete_columns, deleted_keys)
+        merge.live_keys = self._fill("_openetl_live", key.columns, live_keys)
+
+    def add_existing(self, rows: Iterable[pa.RecordBatch]) -> int:
+        """Takes rows of the table, in the columns of `schema`. Rows that the merge cannot touch may be left out."""
+        return self._session.insert(self._merge.table, self._held, rows)
+
+    def concerned(self, parts: Sequence[Callable[[pa.Schema], Iterable[pa.RecordBatch]]]) -> set[int]:
+        """The parts of a table, such as its files, that the merge might touch. Each gives the columns asked of it."""
+        load, number = self._merge.load, pa.field("_openetl_part", pa.int32())
+        names = dict.fromkeys(
+            [*load.key.columns, *(one.field for one in conditions(load.where))] or load.schema.names[:1]
         )
-        relation = self._create("_openetl_keys", schema)
-        session.insert(relation, schema, numbered)
-        concerned = self.staging.publication.concerns()
-        rows = session.rows(f"SELECT DISTINCT {_FILE_NUMBER.name} FROM {relation} AS t WHERE {concerned}")
-        return {table.files[number] for (number,) in rows}
+        schema = select_fields(self._held, names).append(self._session.stored(number))
+        numbered = (
+            batch.append_column(number, pa.repeat(index, batch.num_rows).cast(pa.int32()))
+            for index, read in enumerate(parts)
+            for batch in read(select_fields(self._schema, names))
+        )
+        self._session.insert(keys := self._create("_openetl_keys", schema), schema, numbered)
+        found = self._session.rows(f"SELECT DISTINCT {number.name} FROM {keys} AS t WHERE {self._merge.concerns()}")
+        return {index for (index,) in found}
 
-    def add_existing(self, batches: Iterable[pa.RecordBatch]) -> int:
-        return self._target.session.insert(self._relation, self._held, batches)
+    def run(self) -> tuple[int, int]:
+        """Gives how many rows were added or changed, and how many deleted."""
+        merge = self._merge
+        merge.prepare(TableSchema(self._held))
+        merge.delete_rows()
+        merge.add_rows()
+        for relation in (merge.stage, *merge.helpers):
+            self._session.drop(relation)
+        self._session.execute("COMMIT")
+        return merge.loaded, merge.deleted
 
-    def rows(self) -> Batches:
-        query = Query(self._load.table, tuple(self._schema.names))
-        with closing(read_rows(self._target.session, query, self._held, self._relation)) as batches:
+    def rows(self, where: Filter | None = None, sort: tuple[SortKey, ...] = ()) -> Batches:
+        query = Query(self._merge.load.table, tuple(self._schema.names), where, sort)
+        with closing(self._session.read(query, self._held, self._merge.table)) as batches:
             for batch in batches:
                 yield cast_batch(batch, self._schema)
 
-    def _create(self, table: str, schema: pa.Schema) -> str:
-        session = self._target.session
-        columns = ", ".join(
-            f"{session.quote(field.name)} {session.type_sql(session.stored(field))}" for field in schema
-        )
-        return session.create_stage(table, columns, "session")
+    def _fill(self, name: str, columns: Sequence[str], batches: Iterable[pa.RecordBatch]) -> str | None:
+        """None if there are no batches."""
+        if (first := next(batches := iter(batches), None)) is None:
+            return None
+        schema = select_fields(self._held, columns)
+        self._session.insert(relation := self._create(name, schema), schema, chain([first], batches))
+        return relation
 
-
-def count_repeats(table: StoredTable, keys: list[str]) -> int:
-    schema = select_fields(table.schema(), keys)
-    held = pa.schema(holdable(field).with_name(f"key{index}") for index, field in enumerate(schema))
-    with workbench() as database:
-        database.from_arrow(held.empty_table()).create("keys")
-        for batch in table.rows(schema, table.files):
-            database.from_arrow(cast_batch(batch, held)).insert_into("keys")
-        repeats = f"SELECT 1 FROM keys GROUP BY {', '.join(held.names)} HAVING count(*) > 1"
-        return int(database.execute(f"SELECT count(*) FROM ({repeats})").fetchall()[0][0])
+    def _create(self, name: str, schema: pa.Schema) -> str:
+        return self._session.create_stage(name, ", ".join(map(self._session.definition, schema)), "session")

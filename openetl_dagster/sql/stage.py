@@ -1,20 +1,22 @@
-"""One load into a SQL database. Rows go to a stage table; one transaction then publishes them with the state."""
+"""One load into a SQL database. Rows go to a stage table, and one transaction then publishes them with the state."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 
 import pyarrow as pa
 
+from openetl_dagster.core.load import Load, Merge
 from openetl_dagster.core.query import RawRows
 from openetl_dagster.core.source import TableSchema
 from openetl_dagster.core.staging.evolution import ColumnPlan, plan_columns
 from openetl_dagster.core.state import BOOKKEEPING, VALID_FROM, VALID_TO, TableState
-from openetl_dagster.core.target import Load, Outcome, Stage
+from openetl_dagster.core.target import Outcome, RawStage, ResumableStage, TableWrite
 from openetl_dagster.sql.merge import MergeSql
 from openetl_dagster.sql.refused_rows import refused_rows
 from openetl_dagster.sql.state import SqlStateStore
-from openetl_dagster.sql.writer import Lifetime, Session
+from openetl_dagster.sql.writer import Lifetime, SqlWriter
 from openetl_dagster.types.bad_rows import is_about_rows, sift
 from openetl_dagster.types.columns import find_column, select_fields, type_name
 from openetl_dagster.types.errors import AdapterError, ErrorCode
@@ -22,50 +24,147 @@ from openetl_dagster.types.errors import AdapterError, ErrorCode
 PART = f"{BOOKKEEPING}part"
 
 
-class SqlStage(Stage):
-    keeps_old_rows = True
+class SqlStage(RawStage, ResumableStage):
+    """It opens a transaction, which `commit` ends."""
 
-    def __init__(self, session: Session, load: Load, connect: Callable[[], Session]) -> None:
+    def __init__(self, session: SqlWriter, load: Load, connect: Callable[[], SqlWriter]) -> None:
         self._connect = connect
-        self.session, self.incoming, self.books = session, load.schema, SqlStateStore(session, load.table)
-        self.existing = session.shape(load.table)
+        self.session, self.incoming, self.state_store = session, load.schema, SqlStateStore(session, load.table)
+        self.existing = session.table_schema(load.table)
         self.columns = plan_table(session, load, self.existing)
         self.schema = pa.schema(self.columns.fields)
         self._refuse_name_clash()
         self.load = load.renamed(self.schema)
         self._staged, self._is_resumed = 0, False
-        self._extra = {PART: "integer"} if load.resumable else {}
-        if ((load.mode == "upsert" and not load.unique) or load.refuse) and session.arrival_type:
+        # The columns that the stage has and the table does not, with their types.
+        self._extra = {PART: "integer"} if load.staging == "resumable" else {}
+        if ((isinstance(load, Merge) and not load.key.is_unique) or load.reject_rows) and session.arrival_type:
             self._extra[session.arrival] = session.arrival_type
-        session.prepare(load, self.columns.fields, self.books.definitions(load))
+        session.prepare(load, self.columns.fields, self.state_store.definitions(load))
         session.execute("BEGIN")
         self.stage = self._open_stage()
-        self.publication = MergeSql(session, self.load, self.stage)
+        self.merge = MergeSql(session, self.load, session.relation(load.table), self.stage)
 
     def write(self, batches: Iterable[pa.RecordBatch]) -> None:
-        if self.load.refuse is None:
+        if self.load.reject_rows is None:
             self._staged += self.session.insert(self.stage, self.schema, batches)
             return
         with self._between_transactions(not self.session.has_savepoints):
             for batch in batches:
-                self._staged += sum(sift(batch, self._try_insert, self.load.refuse))
+                self._staged += sum(sift(batch, self._try_insert, self.load.reject_rows))
+
+    def delete(self, keys: Iterable[pa.RecordBatch]) -> None:
+        self.merge.deleted_keys = self._fill("departed", self.load.key.delete_columns, keys)
+
+    def keep_only(self, keys: Iterable[pa.RecordBatch]) -> None:
+        self.merge.live_keys = self._fill("survivors", self.load.key.columns, keys)
 
     def write_raw(self, rows: RawRows) -> bool:
-        count = self.session.insert_raw(self.stage, self.incoming, self.schema, rows)
-        self._staged += count or 0
-        return count is not None
+        if takes_them := self.session.takes_raw(self.incoming, self.schema, rows):
+            self._staged += self.session.insert_raw(self.stage, self.schema, rows)
+        return takes_them
 
-    def takes_raw_in_parallel(self, rows: RawRows) -> bool:
-        return self.session.shares_stages and self.session.takes_raw(self.incoming, self.schema, rows)
+    def raw_writers(self, rows: RawRows, count: int) -> AbstractContextManager[list[Callable[[RawRows], None]]] | None:
+        takes_them = self.session.shares_stages and self.session.takes_raw(self.incoming, self.schema, rows)
+        return self._raw_writers(count) if takes_them else None
+
+    def staged_parts(self) -> dict[int, int]:
+        parts = dict(self.session.rows(f"SELECT {PART}, count(*) FROM {self.stage} GROUP BY 1"))
+        self._staged = sum(parts.values())
+        return parts
+
+    def keep_parts(self, numbers: Collection[int]) -> None:
+        kept = ", ".join(f"{number:d}" for number in (-1, *numbers))
+        self._staged -= self.session.execute(f"DELETE FROM {self.stage} WHERE {PART} NOT IN ({kept})")
+        self._is_resumed = bool(numbers)
+        self.session.commit_and_go_on()
+
+    def start_part(self, number: int) -> None:
+        # As a default, since undecoded rows cannot be given another column.
+        self.session.set_default(self.stage, PART, number)
+
+    def save_part(self, checkpoint: str | None) -> None:
+        self.state_store.save_checkpoint(self.load.pipeline, checkpoint)
+        self.session.commit_and_go_on()
+
+    def prepare(self, write: TableWrite) -> None:
+        """The first of a commit's three steps, and the last in which the transaction may be committed early."""
+        session, load = self.session, self.load
+        restamps = load.mode == "history" and self._is_resumed
+        if isinstance(load, Merge) and load.end_column and (self.existing or restamps):
+            self.merge.ending = self._fill("ending", (load.end_column,), [load.ending()])
+        if restamps:
+            # The parts that were kept hold the time of a run that never committed.
+            start, end = map(session.quote, (VALID_FROM, VALID_TO))
+            session.execute(f"UPDATE {self.stage} SET {start} = (SELECT {end} FROM {self.merge.ending})")
+            session.commit_and_go_on()
+        self._helpers, dropped = self.merge.helpers, self.merge.prepare(self.existing)
+        self._staged -= dropped
+        if dropped and self.existing is None:
+            session.forget_deleted()
+
+    def define(self) -> None:
+        """The second step: the table's DDL."""
+        if self.existing:
+            self._alter(self.load.table)
+        else:
+            self.session.create_from(self.stage, self.load.table, list(self.load.primary_key), list(self._extra))
+
+    def publish(self, write: TableWrite) -> Outcome:
+        """The third step: the rows, states and rejects."""
+        session, load, merge = self.session, self.load, replace(self.merge)
+        if self.existing:
+            merge.delete_rows()
+            merge.add_rows()
+            if merge.keys and load.rules.new_key and self.existing.primary_key:
+                session.add_key(load.table, list(load.primary_key or merge.keys))
+        for relation in [*([self.stage] if self.existing else []), *self._helpers]:
+            session.drop(relation)
+        others = {name: self._after_adding_columns(one) for name, one in write.states.items() if name != load.pipeline}
+        self.state_store.write_states(write.states | others)
+        self.state_store.discard_stage(load.pipeline)
+        if (rejects := write.rejects()) is not None:
+            self.state_store.write_rejects(load.pipeline, rejects)
+        stored = session.table_schema(load.table)
+        assert stored is not None
+        loaded, total = (merge.loaded, session.count(load.table)) if self.existing else (self._staged, self._staged)
+        return Outcome(loaded, merge.deleted, total, stored.columns, tuple(self.columns.changes))
+
+    @property
+    def may_refuse_rows(self) -> bool:
+        """Whether rows that the table's constraints refuse are to be rejected, and the others loaded."""
+        return bool(self.load.reject_rows and self.existing)
+
+    def reject_refused_rows(self) -> bool:
+        """After a failed commit, and outside a transaction. Hands the rows over as text, and gives False for none."""
+        assert self.load.reject_rows is not None
+        session, refused = self.session, refused_rows(self.merge, self._alter)
+        texts = ", ".join(map(session.as_text, self.schema))
+        session.execute("BEGIN")
+        for number, error in refused:
+            row = f"{self.stage} WHERE {session.arrival} = {number:d}"
+            values = [pa.array([value], pa.string()) for value in session.rows(f"SELECT {texts} FROM {row}")[0]]
+            self.load.reject_rows(pa.record_batch(values, self.incoming.names), error)
+            session.execute(f"DELETE FROM {row}")
+        session.execute("COMMIT")
+        return bool(refused)
+
+    def _alter(self, table: str) -> None:
+        if self.load.rules.new_key and self.existing and self.existing.primary_key:
+            self.session.drop_key(table)
+        for field in self.columns.added:
+            self.session.add_column(table, field)
+        if self.columns.widened:
+            self.session.widen(table, self.columns.widened)
 
     @contextmanager
-    def writers(self, count: int) -> Iterator[list[Callable[[RawRows], None]]]:
+    def _raw_writers(self, count: int) -> Iterator[list[Callable[[RawRows], None]]]:
         counts: list[int] = []
 
-        def write(session: Session, rows: RawRows) -> None:
-            counts.append(session.insert_raw(self.stage, self.incoming, self.schema, rows) or 0)
+        def write(session: SqlWriter, rows: RawRows) -> None:
+            counts.append(session.insert_raw(self.stage, self.schema, rows))
 
-        self._commit_and_go_on()
+        self.session.commit_and_go_on()
         with ExitStack() as stack:
             sessions = [stack.enter_context(closing(self._connect())) for _ in range(count)]
             for session in sessions:
@@ -77,71 +176,34 @@ class SqlStage(Stage):
                 session.execute("COMMIT")
         self._staged += sum(counts)
 
-    def write_departed(self, keys: Iterable[pa.RecordBatch]) -> None:
-        self.publication.departed = self._fill("departed", self.load.departure_columns, keys)
+    def _open_stage(self) -> str:
+        is_resumable = self.load.staging == "resumable"
+        lasts = is_resumable or (self.load.staging == "parallel" and self.session.shares_stages)
+        # A new table is its stage, renamed.
+        lifetime: Lifetime = "table" if self.existing is None else "load" if lasts else "session"
+        if not lasts:
+            return self._create("stage", self.schema, self._extra, lifetime)
+        name = self.state_store.work_table("parts", self.load.pipeline)
+        if left := self.session.table_schema(name):
+            columns = [(field.name, type_name(field)) for field in left.columns]
+            same = columns[: len(self.schema)] == [(field.name, type_name(field)) for field in self.schema]
+            if is_resumable and same and left.columns.names[len(self.schema) :] == list(self._extra):
+                return self.session.relation(name)
+            self.state_store.discard_stage(self.load.pipeline)
+        return self._create("parts", self.schema, self._extra, lifetime, durable=is_resumable)
 
-    def write_survivors(self, keys: Iterable[pa.RecordBatch]) -> None:
-        self.publication.survivors = self._fill("survivors", self.load.keys, keys)
+    def _fill(self, role: str, names: tuple[str, ...], batches: Iterable[pa.RecordBatch]) -> str:
+        schema = select_fields(self.schema, names)
+        relation = self._create(role, schema, {}, "session")
+        self.session.insert(relation, schema, batches)
+        return relation
 
-    def staged_parts(self) -> dict[int, int]:
-        parts = dict(self.session.rows(f"SELECT {PART}, count(*) FROM {self.stage} GROUP BY 1"))
-        self._staged = sum(parts.values())
-        return parts
-
-    def keep_parts(self, numbers: Collection[int]) -> None:
-        kept = ", ".join(f"{number:d}" for number in (-1, *numbers))
-        self._staged -= self.session.execute(f"DELETE FROM {self.stage} WHERE {PART} NOT IN ({kept})")
-        self._is_resumed = bool(numbers)
-        self._commit_and_go_on()
-
-    def start_part(self, number: int) -> None:
-        # As a default, since undecoded rows cannot be given another column.
-        self.session.set_default(self.stage, PART, number)
-
-    def save_part(self, checkpoint: str | None) -> None:
-        self.books.save_checkpoint(self.load.pipeline, checkpoint)
-        self._commit_and_go_on()
-
-    def publish(self, state: TableState) -> Outcome:
-        restamps = self.load.history and self._is_resumed
-        if self.load.end_column and (self.existing or restamps):
-            self.publication.ending = self._fill("ending", (self.load.end_column,), [self.load.ending()])
-        if restamps:
-            # The parts that were kept hold the time of a run that never committed.
-            start, end = map(self.session.quote, (VALID_FROM, VALID_TO))
-            self.session.execute(f"UPDATE {self.stage} SET {start} = (SELECT {end} FROM {self.publication.ending})")
-            self._commit_and_go_on()
-        if self.load.refuse and self.existing:
-            self._commit_and_go_on()
-            try:
-                return self._publish(state)
-            except AdapterError as error:
-                if not is_about_rows(error) or not self._remove_refused_rows():
-                    raise
-        return self._publish(state)
-
-    def _publish(self, state: TableState) -> Outcome:
-        session, table, publication = self.session, self.load.table, self.publication
-        session.start_publishing(table if self.existing else None)
-        others = (
-            {id_: self._after_adding_columns(one) for id_, one in self.books.states().items()} if self.existing else {}
-        )
-        if self.existing is None:
-            publication.create(self._staged, list(self._extra))
-        else:
-            self._alter(table)
-            publication.merge(self.existing.primary_key)
-            if publication.keys and self.load.rekeys and self.existing.primary_key:
-                session.add_key(table, list(self.load.table_key) or publication.keys)
-        self.books.save_states({**others, state.pipeline: state})
-        self.books.discard_stage(state.pipeline)
-        if (rejects := self.load.rejects()) is not None:
-            self.books.save_rejects(state.pipeline, rejects)
-        shape = session.shape(table)
-        assert shape is not None
-        total = session.count(table) if self.existing else publication.loaded
-        session.finish_publishing()
-        return Outcome(publication.loaded, publication.deleted, total, shape.schema, tuple(self.columns.changes))
+    def _create(
+        self, role: str, schema: pa.Schema, extra: dict[str, str], lifetime: Lifetime, *, durable: bool = False
+    ) -> str:
+        columns = [*map(self.session.definition, schema), *(f"{name} {type_}" for name, type_ in extra.items())]
+        name = self.state_store.work_table(role, self.load.pipeline)
+        return self.session.create_stage(name, ", ".join(columns), lifetime, durable=durable)
 
     def _after_adding_columns(self, state: TableState) -> TableState:
         """A pipeline that wrote a column which is now added again must read its rows again, to fill it."""
@@ -150,34 +212,9 @@ class SqlStage(Stage):
             return state
         return state.model_copy(update={"progress": state.progress.model_copy(update={"fingerprint": ""})})
 
-    def _alter(self, table: str) -> None:
-        if self.load.rekeys and self.existing and self.existing.primary_key:
-            self.session.drop_key(table)
-        for field in self.columns.added:
-            self.session.add_column(table, field)
-        if self.columns.widened:
-            self.session.widen(table, self.columns.widened)
-
     def _try_insert(self, batch: pa.RecordBatch) -> int:
         with self.session.attempt():
             return self.session.insert(self.stage, self.schema, [batch])
-
-    def _remove_refused_rows(self) -> bool:
-        """After a failed publication: hands over the rows that the table's constraints refuse, as text."""
-        assert self.load.refuse is not None and self.existing is not None
-        session, publication = self.session, self.publication
-        session.rollback()
-        publication.deleted = 0
-        publication.settle_keys()
-        refused = list(refused_rows(publication, self.existing.primary_key, self._alter))
-        session.execute("BEGIN")
-        texts = ", ".join(map(session.as_text, self.schema))
-        for number, error in refused:
-            row = f"{self.stage} WHERE {session.arrival} = {number:d}"
-            values = [pa.array([value], pa.string()) for value in session.rows(f"SELECT {texts} FROM {row}")[0]]
-            self.load.refuse(pa.record_batch(values, self.incoming.names), error)
-            session.execute(f"DELETE FROM {row}")
-        return bool(refused)
 
     @contextmanager
     def _between_transactions(self, needed: bool) -> Iterator[None]:
@@ -186,37 +223,6 @@ class SqlStage(Stage):
         yield
         if needed:
             self.session.execute("BEGIN")
-
-    def _open_stage(self) -> str:
-        # A new table is its stage, renamed.
-        lasts = self.load.resumable or (self.load.parallel and self.session.shares_stages)
-        lifetime: Lifetime = "table" if self.existing is None else "load" if lasts else "session"
-        if not lasts:
-            return self._create("stage", self.schema, self._extra, lifetime)
-        name = self.books.work_table("parts", self.load.pipeline)
-        if left := self.session.shape(name):
-            columns = [(field.name, type_name(field)) for field in left.schema]
-            same = columns[: len(self.schema)] == [(field.name, type_name(field)) for field in self.schema]
-            if self.load.resumable and same and left.schema.names[len(self.schema) :] == list(self._extra):
-                return self.session.relation(name)
-            self.books.discard_stage(self.load.pipeline)
-        return self._create("parts", self.schema, self._extra, lifetime)
-
-    def _fill(self, role: str, names: tuple[str, ...], batches: Iterable[pa.RecordBatch]) -> str:
-        schema = select_fields(self.schema, names)
-        relation = self._create(role, schema, {}, "session")
-        self.session.insert(relation, schema, batches)
-        return relation
-
-    def _create(self, role: str, schema: pa.Schema, extra: dict[str, str], lifetime: Lifetime) -> str:
-        columns = ", ".join(
-            [*map(self.session.definition, schema), *(f"{name} {type_}" for name, type_ in extra.items())]
-        )
-        return self.session.create_stage(self.books.work_table(role, self.load.pipeline), columns, lifetime)
-
-    def _commit_and_go_on(self) -> None:
-        self.session.execute("COMMIT")
-        self.session.execute("BEGIN")
 
     def _refuse_name_clash(self) -> None:
         seen: dict[str, str] = {}
@@ -233,9 +239,44 @@ class SqlStage(Stage):
                 )
 
 
-def plan_table(session: Session, load: Load, existing: TableSchema | None) -> ColumnPlan:
+def commit(session: SqlWriter, writes: Sequence[TableWrite]) -> list[Outcome | None]:
+    """Publishes all in one transaction. It takes each step for every table before the next, so DDL precedes DML."""
+    stages = [(write, write.stage) for write in writes if isinstance(write.stage, SqlStage)]
+    if not stages:
+        session.execute("BEGIN")
+    for write, stage in stages:
+        stage.prepare(write)
+
+    def publish() -> list[Outcome | None]:
+        if stages:
+            session.start_commit([write.table for write, stage in stages if stage.existing])
+        for _, stage in stages:
+            stage.define()
+        outcomes = [write.stage.publish(write) if write.stage else None for write in writes]
+        for write in (write for write in writes if write.stage is None):
+            SqlStateStore(session, write.table).write_states(write.states)
+        session.finish_commit()
+        return outcomes
+
+    if not (lenient := [stage for _, stage in stages if stage.may_refuse_rows]):
+        return publish()
+    # The stages must outlive a failed try.
+    session.commit_and_go_on()
+    try:
+        return publish()
+    except AdapterError as error:
+        if not is_about_rows(error):
+            raise
+        session.rollback()
+        if not sum(stage.reject_refused_rows() for stage in lenient):
+            raise
+    session.execute("BEGIN")
+    return publish()
+
+
+def plan_table(session: SqlWriter, load: Load, existing: TableSchema | None) -> ColumnPlan:
     def is_blank(name: str) -> bool:
         filled = f"{session.relation(load.table)} WHERE {session.quote(name)} IS NOT NULL"
         return not session.rows(f"SELECT 1 FROM {filled} LIMIT 1")
 
-    return plan_columns(load, existing and existing.schema, session.storing(load, existing), is_blank)
+    return plan_columns(load, existing and existing.columns, session.storing(load, existing), is_blank)

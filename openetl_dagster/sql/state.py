@@ -5,20 +5,19 @@ from collections.abc import Mapping
 
 import pyarrow as pa
 
+from openetl_dagster.core.load import Load
 from openetl_dagster.core.staging.reject_storage import fetch_in_pieces, in_pieces
 from openetl_dagster.core.state import BOOKKEEPING, TableState
-from openetl_dagster.core.target import Load
-from openetl_dagster.sql.writer import Session
+from openetl_dagster.core.target import StateStore
+from openetl_dagster.sql.writer import SqlWriter
 
 STATES = f"{BOOKKEEPING}state"
 CHECKPOINTS = f"{BOOKKEEPING}checkpoints"
 REJECTS = f"{BOOKKEEPING}rejects"
 
 
-class SqlStateStore:
-    """The entries about one table."""
-
-    def __init__(self, session: Session, table: str) -> None:
+class SqlStateStore(StateStore):
+    def __init__(self, session: SqlWriter, table: str) -> None:
         self.session, self.table = session, table
         self._name = session.literal(session.fold_name(table))
 
@@ -27,9 +26,9 @@ class SqlStateStore:
         name, text = self.session.name_type, self.session.text_type
         about, key = f"table_name {name}, pipeline {name}", "table_name, pipeline"
         return {
-            STATES: (f"{about}, incarnation {self.session.incarnation_type} NOT NULL, state {text} NOT NULL", key),
-            **({CHECKPOINTS: (f"{about}, checkpoint {text} NOT NULL", key)} if load.resumable else {}),
-            **({REJECTS: (f"{about}, id {name}, reject {text} NOT NULL", f"{key}, id")} if load.refuse else {}),
+            STATES: (f"{about}, incarnation {self.session.table_id_type} NOT NULL, state {text} NOT NULL", key),
+            **({CHECKPOINTS: (f"{about}, checkpoint {text} NOT NULL", key)} if load.staging == "resumable" else {}),
+            **({REJECTS: (f"{about}, id {name}, reject {text} NOT NULL", f"{key}, id")} if load.reject_rows else {}),
         }
 
     def work_table(self, role: str, pipeline: str) -> str:
@@ -38,32 +37,38 @@ class SqlStateStore:
 
     def states(self) -> dict[str, TableState]:
         session = self.session
-        if session.shape(STATES) is None:
+        if session.table_schema(STATES) is None:
             return {}
         rows = session.rows(
             f"SELECT state FROM {session.relation(STATES)} WHERE table_name = {self._name} "
-            f"AND incarnation = {session.incarnation(self.table)}"
+            f"AND incarnation = {session.table_id(self.table)}"
         )
         states = [TableState.parse(text, f"The state of {self.table} in {STATES}") for (text,) in rows]
         return {state.pipeline: state for state in states}
 
     def save_states(self, states: dict[str, TableState]) -> None:
+        self.session.execute("BEGIN")
+        self.write_states(states)
+        self.session.execute("COMMIT")
+
+    def write_states(self, states: dict[str, TableState]) -> None:
+        """`save_states`, inside the caller's transaction."""
         session, text = self.session, self.session.literal
-        relation, incarnation = session.relation(STATES), session.incarnation(self.table, create=True)
+        relation, table_id = session.relation(STATES), session.table_id(self.table, create=True)
         session.execute(f"DELETE FROM {relation} WHERE table_name = {self._name}")
         for pipeline, state in states.items():
-            values = [self._name, text(pipeline), incarnation, text(state.model_dump_json())]
+            values = [self._name, text(pipeline), table_id, text(state.model_dump_json())]
             session.execute(f"INSERT INTO {relation} VALUES ({', '.join(values)})")
 
     def checkpoint(self, pipeline: str) -> str | None:
-        if self.session.shape(CHECKPOINTS) is None:
+        if self.session.table_schema(CHECKPOINTS) is None:
             return None
         rows = self.session.rows(f"SELECT checkpoint FROM {self._entries(CHECKPOINTS, pipeline)}")
         return rows[0][0] if rows else None
 
     def save_checkpoint(self, pipeline: str, checkpoint: str | None) -> None:
         session = self.session
-        if session.shape(CHECKPOINTS) is None:
+        if session.table_schema(CHECKPOINTS) is None:
             return
         session.execute(f"DELETE FROM {self._entries(CHECKPOINTS, pipeline)}")
         if checkpoint:
@@ -72,12 +77,12 @@ class SqlStateStore:
 
     def discard_stage(self, pipeline: str) -> None:
         for role in ("parts", "stage"):
-            if self.session.shape(stage := self.work_table(role, pipeline)) is not None:
+            if self.session.table_schema(stage := self.work_table(role, pipeline)) is not None:
                 self.session.drop(self.session.relation(stage))
         self.save_checkpoint(pipeline, None)
 
     def rejects(self, pipeline: str) -> Mapping[str, str]:
-        if self.session.shape(REJECTS) is None:
+        if self.session.table_schema(REJECTS) is None:
             return {}
         session, entries = self.session, self._entries(REJECTS, pipeline)
 
@@ -87,8 +92,8 @@ class SqlStateStore:
 
         return fetch_in_pieces(session.rows(f"SELECT id, length(reject) FROM {entries}"), fetch)
 
-    def save_rejects(self, pipeline: str, rejects: Mapping[str, str]) -> None:
-        session, shape = self.session, self.session.shape(REJECTS)
+    def write_rejects(self, pipeline: str, rejects: Mapping[str, str]) -> None:
+        session, shape = self.session, self.session.table_schema(REJECTS)
         if shape is None:
             return
         session.execute(f"DELETE FROM {self._entries(REJECTS, pipeline)}")
@@ -96,9 +101,9 @@ class SqlStateStore:
 
         def batch(piece: dict[str, str]) -> pa.RecordBatch:
             columns = [[table] * len(piece), [pipeline] * len(piece), list(piece), list(piece.values())]
-            return pa.record_batch([pa.array(column, pa.string()) for column in columns], shape.schema.names)
+            return pa.record_batch([pa.array(column, pa.string()) for column in columns], shape.columns.names)
 
-        session.insert(session.relation(REJECTS), shape.schema, map(batch, in_pieces(rejects)))
+        session.insert(session.relation(REJECTS), shape.columns, map(batch, in_pieces(rejects)))
 
     def _entries(self, table: str, pipeline: str) -> str:
         about = f"table_name = {self._name} AND pipeline = {self.session.literal(pipeline)}"

@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +19,14 @@ from openetl_dagster.config.pipeline import Mode
 from openetl_dagster.core.adapter import Action
 from openetl_dagster.core.partitions import Window
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import Source
 from openetl_dagster.core.target import Target
-from openetl_dagster.engine.extract.selection import Request
-from openetl_dagster.engine.sync.run import Result, Sync
-from openetl_dagster.engine.sync.state import opened_target
+from openetl_dagster.engine.connections import opened_target
+from openetl_dagster.engine.extract.read_back import read_table
+from openetl_dagster.engine.request import SyncRequest
+from openetl_dagster.engine.sync.result import Result
+from openetl_dagster.engine.sync.run import Sync
 from openetl_dagster.project.project import Project
-from openetl_dagster.runtime.locks import wait_for
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.casting import cast_exact
 from openetl_dagster.types.columns import Family, family
@@ -115,7 +114,7 @@ class Rig:
         self,
         source: Connector,
         target: Connector,
-        request: Request | None = None,
+        request: SyncRequest | None = None,
         observer: Observer | None = None,
         **keys: Any,
     ) -> Result:
@@ -123,7 +122,7 @@ class Rig:
         project, plan = self._plan(source, target, **keys)
         vault = project.open_vault()
         connections = plan.source.connection(vault), plan.target.connection(vault)
-        return Sync(plan, *connections, observer or Observer(), request or Request()).run()
+        return Sync(plan, *connections, observer or Observer(), request or SyncRequest()).run()
 
     def run(
         self,
@@ -134,7 +133,7 @@ class Rig:
         **keys: Any,
     ) -> dict[str, int]:
         """A sync, a full refresh or the backfill of a window. Gives the counts that `openetl run --json` shows."""
-        request = Request(window=window and Window(*window), full_refresh=full_refresh)
+        request = SyncRequest(window=window and Window(*window), full_refresh=full_refresh)
         return self.sync(source, target, request, **keys).metrics.to_json()
 
     def write(self, rows: pa.Table, target: Connector | None = None, **keys: Any) -> Result:
@@ -165,13 +164,13 @@ class Rig:
     def written(self) -> pa.Table:
         """The table as the target's own reader gives it."""
         with self.target() as (target, table):
-            return _read_back(target, table)
+            return read_table(target, table)
 
     def stored_rows(self) -> list[dict[str, Any]]:
         """As `written`, once the store has noticed the end of a killed run. A table that is missing has no rows."""
         with self.target() as (target, table):
-            wait_for(partial(target.try_lock, table), table, Observer())
-            return _read_back(target, table).to_pylist() if target.status(table).exists else []
+            target.lock([table], Observer())
+            return read_table(target, table).to_pylist() if target.inspect([table])[table].exists else []
 
     def partition_rows(self) -> list[dict[str, Any]]:
         assert self.store.partitions is not None
@@ -243,13 +242,6 @@ class Rig:
             project, plan = self._plan(self.parquet("given"), self.place | {"mode": self._mode})
             with opened_target(plan, plan.target.connection(project.open_vault()), Observer()) as target:
                 yield target, plan.target.table
-
-
-def _read_back(target: Target[Any], table: str) -> pa.Table:
-    with closing(target.reader()) as reader:
-        query = Query(table, tuple(reader.describe(table).schema.names))
-        schema = reader.snapshot(query).schema
-        return pa.Table.from_batches(list(reader.read(query)) or schema.empty_table().to_batches(), schema)
 
 
 def merging(**settings: Any) -> Connector:

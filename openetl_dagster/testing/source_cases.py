@@ -63,14 +63,14 @@ class SourceCases:
         rig.fill(PEOPLE)
         with rig.source() as (source, table):
             source.check()
-            listed, shape = source.list_tables(), source.describe(table)
+            listed, shape = source.tables(), source.describe([table])[table]
         assert table in listed
         assert not [name for name in listed if BOOKKEEPING in name]
-        named = {name for name in shape.schema.names if name[0] != "_"}
+        named = {name for name in shape.columns.names if name[0] != "_"}
         # An API is described from its declaration, and its other fields show only in a read.
         is_declared = rig.adapter.capabilities.follows and rig.store.cursor
         assert named >= {"id", rig.seen} if is_declared else named == set(PEOPLE.column_names)
-        assert set(shape.primary_key) <= set(shape.schema.names)
+        assert set(shape.primary_key) <= set(shape.columns.names)
 
     @pytest.mark.parametrize("kind", FILTERS)
     def test_filters_agree_with_the_engine(self, rig: Rig, kind: str) -> None:

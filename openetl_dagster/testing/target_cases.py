@@ -1,6 +1,7 @@
 """What a target must do."""
 
 from collections.abc import Mapping
+from contextlib import closing
 from datetime import UTC, datetime
 from typing import Any
 
@@ -8,10 +9,12 @@ import pyarrow as pa
 import pytest
 
 from openetl_dagster.config.pipeline import Mode
+from openetl_dagster.core.load import Append, TableRules
 from openetl_dagster.core.partitions import Window
 from openetl_dagster.core.state import TableState
-from openetl_dagster.core.target import Load
-from openetl_dagster.engine.extract.selection import Request
+from openetl_dagster.core.target import TableWrite
+from openetl_dagster.engine.checks import count_repeated_keys
+from openetl_dagster.engine.request import SyncRequest
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.testing.rig import PIPELINE, Connector, Rig, merging, people
 from openetl_dagster.types.errors import AdapterError, ErrorCode
@@ -63,7 +66,7 @@ class TargetCases:
         rig.write(people((2, "d"), (3, "e"), (3, "f"), (2, None)), merging(), streaming={"chunk_size": 2})
         rig.expect(people((1, "c"), (2, None), (3, "f")))
         with rig.target() as (target, table):
-            assert target.repeated_keys(table, ["id"]) == 0
+            assert count_repeated_keys(target, table, ["id"]) == 0
 
     def test_keys_that_look_alike_stay_apart(self, rig: Rig) -> None:
         rig.needs("upsert")
@@ -103,7 +106,7 @@ class TargetCases:
         rig.needs("replace")
         rig.write(people(*OLD))
         with rig.target() as (target, table):
-            target.save_states(table, {})
+            target.state_store(table).save_states({})
         with pytest.raises(AdapterError, match="no pipeline created it"):
             rig.write(people(*NEW))
         rig.expect(people(*OLD))
@@ -118,7 +121,7 @@ class TargetCases:
         rig.write(people((2, "Bo")), target | {"shared": True}, id="second")
         rig.expect(people(*OLD))
         with rig.target() as (opened, table):
-            assert opened.status(table).states.keys() == {PIPELINE, "second"}
+            assert opened.inspect([table])[table].states.keys() == {PIPELINE, "second"}
 
     def test_incremental_append_keeps_its_state_and_adds_each_row_once(self, rig: Rig) -> None:
         rig.needs("append")
@@ -129,7 +132,7 @@ class TargetCases:
         rig.expect(people(*rows))
         assert (result.metrics.extracted_count, result.metrics.loaded_count) == (5, 2)
         with rig.target() as (target, table):
-            assert target.status(table).states == {PIPELINE: result.state}
+            assert target.inspect([table])[table].states == {PIPELINE: result.state}
 
     def test_incremental_append_follows_a_changed_file(self, rig: Rig) -> None:
         rig.needs("append")
@@ -154,7 +157,7 @@ class TargetCases:
         rig.needs("replace")
         partitions = {"every": "daily", "start": "2026-01-01", "column": "seen"}
         rig.write(people((1, "old", T1), (2, "old", T2), (3, "old", T2), (4, "old", T3)), partitions=partitions)
-        request = Request(window=Window(datetime(2026, 1, 2, tzinfo=UTC), datetime(2026, 1, 3, tzinfo=UTC)))
+        request = SyncRequest(window=Window(datetime(2026, 1, 2, tzinfo=UTC), datetime(2026, 1, 3, tzinfo=UTC)))
         for _ in range(2):
             rig.write(people((1, "new", T1), (2, "new", T2), (5, "new", T2)), partitions=partitions, request=request)
         rig.expect(people((1, "old", T1), (2, "new", T2), (5, "new", T2), (4, "old", T3)), rig.written())
@@ -169,7 +172,12 @@ class TargetCases:
             refused.extend(batch["id"].to_pylist())
 
         # The types of a table that is not ours never change.
-        _load(rig, pa.table({"id": [2, 3, 4], "size": ["2", "large", "4"]}), owned=False, refuse=refuse)
+        _load(
+            rig,
+            pa.table({"id": [2, 3, 4], "size": ["2", "large", "4"]}),
+            rules=TableRules(owned=False),
+            reject_rows=refuse,
+        )
         stored = {int(row["id"]): str(row["size"]) for row in rig.read().to_pylist()}
         assert refused in ([], [3])
         assert stored == {1: "1", 2: "2", 4: "4"} | ({} if refused else {3: "large"})
@@ -180,10 +188,10 @@ class TargetCases:
         steps: list[tuple[Mapping[str, str] | None, Mapping[str, str]]]
         steps = [(first, first), (None, first), ({"c": "{}"}, {"c": "{}"}), ({}, {})]
         for number, (given, kept) in enumerate(steps):
-            _load(rig, people((number, "Ada")), refuse=lambda *_: None, rejects=lambda given=given: given)
+            _load(rig, people((number, "Ada")), given, reject_rows=lambda *_: None)
             with rig.target() as (target, table):
-                assert target.rejects(table, PIPELINE) == kept
-                assert target.rejects(table, "second") == {}
+                assert target.state_store(table).rejects(PIPELINE) == kept
+                assert target.state_store(table).rejects("second") == {}
         rig.expect(people(*((number, "Ada") for number in range(4))))
 
 
@@ -198,10 +206,11 @@ def _keeping(rig: Rig) -> Connector:
     return _in(mode)
 
 
-def _load(rig: Rig, rows: pa.Table, **settings: Any) -> None:
+def _load(rig: Rig, rows: pa.Table, rejects: Mapping[str, str] | None = None, **settings: Any) -> None:
     with rig.target() as (target, table):
         assert target.try_lock(table)
-        target.status(table)
-        staging = target.begin(Load(table, PIPELINE, rows.schema, "append", **settings))
-        staging.write(rows.to_batches())
-        staging.publish(TableState(pipeline=PIPELINE, created=True, mode="append"))
+        target.inspect([table])
+        with closing(target.stage(Append(table, PIPELINE, rows.schema, **settings))) as stage:
+            stage.write(rows.to_batches())
+            states = {PIPELINE: TableState(pipeline=PIPELINE, created=True, mode="append")}
+            target.commit([TableWrite(table, states, stage, lambda: rejects)])

@@ -10,9 +10,11 @@ import pyarrow.compute as pc
 import pytest
 
 from openetl_dagster.adapters.databases.duckdb import ADAPTER
-from openetl_dagster.adapters.databases.duckdb.endpoints import DuckSource, DuckTarget
+from openetl_dagster.adapters.databases.duckdb.source import DuckSource
+from openetl_dagster.adapters.databases.duckdb.target import DuckTarget
 from openetl_dagster.adapters.registry import all_adapters
 from openetl_dagster.core.adapter import Adapter
+from openetl_dagster.core.load import Append, Merge
 from openetl_dagster.testing import AdapterContract, Store
 from openetl_dagster.testing.merge.model import Run, Setup, may_be_half_done
 from openetl_dagster.testing.rig import Rig
@@ -36,30 +38,34 @@ class IgnoresFilters(DuckSource):
 
 
 class EmptiesFirst(DuckTarget):
-    def begin(self, load):
-        if load.clears and self.status(load.table).exists:
+    def stage(self, load):
+        if load.empties and self.inspect([load.table])[load.table].exists:
             self.session.execute(f"DELETE FROM {self.session.relation(load.table)}")
-        return super().begin(load)
+        return super().stage(load)
 
 
 class AppendsBlindly(DuckTarget):
-    def begin(self, load):
-        return super().begin(replace(load, identity=()))
+    def stage(self, load):
+        return super().stage(replace(load, skip_existing_by=()) if isinstance(load, Append) else load)
 
 
 class RefusesPrices(DuckTarget):
-    def begin(self, load):
+    def stage(self, load):
         if "price" in load.schema.names:
             raise BadValueError("price", "is too hard.")
-        return super().begin(load)
+        return super().stage(load)
+
+
+def loading_with(change):
+    class Careless(DuckTarget):
+        def stage(self, load):
+            return super().stage(change(load))
+
+    return {"target": Careless}
 
 
 def merging_with(**changes):
-    class Careless(DuckTarget):
-        def begin(self, load):
-            return super().begin(replace(load, **changes))
-
-    return {"target": Careless}
+    return loading_with(lambda load: replace(load, **changes) if isinstance(load, Merge) else load)
 
 
 AWKWARD = "awkward_values_come_back_or_are_refused_by_name"
@@ -72,9 +78,9 @@ FAULTS = {
     "empties_first": ({"target": EmptiesFirst}, "each_mode_after_a_failure_half_way", ["replace"], r"found \[\]"),
     "doubles": ({"target": AppendsBlindly}, "incremental_append_keeps_its_state_and_adds_each_row_once", [], "twin"),
     "refuses_too_much": ({"target": RefusesPrices}, "ordinary_values_come_back", [], "too hard"),
-    "keeps_deleted_rows": (merging_with(prunes=False), HISTORIES, ["history"], DIFFERS),
+    "keeps_deleted_rows": (merging_with(deletes="listed"), HISTORIES, ["history"], DIFFERS),
     "never_updates": (merging_with(on_conflict="ignore"), HISTORIES, ["upsert_cdc"], DIFFERS),
-    "empties_other_partitions": (merging_with(scope=None), HISTORIES, ["replace"], DIFFERS),
+    "empties_other_partitions": (loading_with(lambda load: replace(load, where=None)), HISTORIES, ["replace"], DIFFERS),
 }
 
 

@@ -1,11 +1,11 @@
 import pytest
 
 from openetl_dagster import AdapterError, ErrorCode
+from openetl_dagster.adapters.databases.target import SqlTarget
 from openetl_dagster.adapters.files.source import FileSource
 from openetl_dagster.config.pipeline import ErrorHandling
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.runtime.retry import retrying
-from openetl_dagster.sql.stage import SqlStage
 from tests.support.workspace import file, postgres
 
 
@@ -64,13 +64,13 @@ def test_a_commit_whose_answer_is_lost_is_not_repeated(workspace, source, target
     source.sql("CREATE TABLE t AS SELECT 1 AS id")
     append = {**postgres("target"), "mode": "append"}
     workspace.pipeline(postgres("source", table="t"), append, error_handling={"retry_interval": 1})
-    publish = SqlStage.publish
+    commit = SqlTarget.commit
 
-    def publish_unheard(self, state):
-        publish(self, state)
+    def commit_unheard(self, writes):
+        commit(self, writes)
         raise AdapterError("connection lost", ErrorCode.CONNECTION_FAILED)
 
-    monkeypatch.setattr(SqlStage, "publish", publish_unheard)
+    monkeypatch.setattr(SqlTarget, "commit", commit_unheard)
     workspace.sync()
     assert target.sql("TABLE t") == [(1,)]
 
@@ -79,17 +79,16 @@ def test_a_fetch_that_is_retried_counts_its_bad_rows_once(workspace, monkeypatch
     (workspace / "t.csv").write_text("id\n1\n")
     handling = {"retry_interval": 1, "on_error": "skip_row", "max_errors": 1}
     workspace.pipeline(file("t.csv"), error_handling=handling)
-    describe, tries = FileSource.describe, []
+    extract, tries = FileSource.extract, []
 
-    def fetch(self, table):
-        if self not in tries:
-            tries.append(self)
-            self.refuse(AdapterError("unreadable", ErrorCode.VALIDATION_FAILED))
-            if len(tries) == 1:
-                raise AdapterError("connection lost", ErrorCode.CONNECTION_FAILED)
-        return describe(self, table)
+    def fetch(self, requests, resources):
+        tries.append(self)
+        requests[0].reject(AdapterError("unreadable", ErrorCode.VALIDATION_FAILED))
+        if len(tries) == 1:
+            raise AdapterError("connection lost", ErrorCode.CONNECTION_FAILED)
+        return extract(self, requests, resources)
 
-    monkeypatch.setattr(FileSource, "describe", fetch)
+    monkeypatch.setattr(FileSource, "extract", fetch)
     assert workspace.sync().metrics.error_count == 1
     assert workspace.duck("FROM t") == [(1,)]
 

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from pkgutil import resolve_name
 
-from openetl_dagster.adapters.documents.staging import DocumentStage
+from openetl_dagster.adapters.documents.stage import DocumentStage
 from openetl_dagster.adapters.registry import find_adapter
 from tests.support.workspace import Workspace
 

@@ -272,7 +272,7 @@ def test_the_probe_sees_an_update_in_place(workspace, db):
     db.a.insert_one({"_id": 1, "n": 1})
     with Rig(Store(lambda _: mongo(table="a"), {"mongo": credential(db)}), workspace.folder).source() as (source, _):
         before = source.probe("a")
-        source.describe("a")
+        source.describe(["a"])
         assert source.probe("a") == before
         db.a.update_one({}, {"$set": {"n": 2}})
         assert source.probe("a") != before

@@ -4,18 +4,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.source import FileSource
-from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.query import Query
 from openetl_dagster.types.errors import AdapterError
+from tests.support.files import Files
 
 
 def read(path, refuse, **config):
-    source = FileSource(Connection(FileConfig(path=path.name, **config), "read", path.parent))
-    source.refuse = refuse
-    names = tuple(source.describe("t").schema.names)
-    return [tuple(row.values()) for batch in source.read(Query("t", names)) for row in batch.to_pylist()]
+    return [tuple(row.values()) for row in Files(path.parent, path.name, refuse, **config).table().to_pylist()]
 
 
 def test_bad_csv_rows_are_reported_once_and_left_out(tmp_path):

@@ -15,15 +15,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from openetl_dagster.adapters.files import writers
-from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.adapters.files.readers import read_known
 from openetl_dagster.adapters.files.readers.csv import decoding
-from openetl_dagster.adapters.files.source import FileSource
-from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.query import Query
 from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.errors import AdapterError
 from openetl_dagster.types.text import to_text
+from tests.support.files import Files
 from tests.support.workspace import file
 
 # With no time in it, so that the ids of the tests are the same in every worker.
@@ -38,10 +35,7 @@ def read(tmp_path):
             workbook(tmp_path / path, Sheet=content)
         elif content is not None:
             (tmp_path / path).write_bytes(content.encode() if isinstance(content, str) else content)
-        source = FileSource(Connection(FileConfig(path=str(path), **config), "read", tmp_path))
-        source.refuse = refuse
-        names = tuple(source.describe("t").schema.names)
-        return [row for batch in source.read(Query("t", names)) for row in batch.to_pylist()]
+        return [row for batch in Files(tmp_path, path, refuse, **config).batches() for row in batch.to_pylist()]
 
     return read
 

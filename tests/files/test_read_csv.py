@@ -22,20 +22,16 @@ from ruamel.yaml import YAML
 from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.adapters.files.readers import read_known
 from openetl_dagster.adapters.files.readers.csv import decoding, layout
-from openetl_dagster.adapters.files.source import FileSource
-from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.query import Query
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 from openetl_dagster.types.text import to_text
+from tests.support.files import Files
 
 
 @pytest.fixture
 def read(tmp_path):
     def read(content, name="data.csv", **config):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        source = FileSource(Connection(FileConfig(path=name, **config), "read", tmp_path))
-        schema = source.describe("data").schema
-        return pa.Table.from_batches(source.read(Query("data", tuple(schema.names))), schema)
+        return Files(tmp_path, name, **config).table()
 
     return read
 
@@ -423,9 +419,9 @@ def test_a_declared_type_does_not_settle_a_spelling(column):
 
 def test_with_all_types_declared_describe_reads_no_further_than_the_start(tmp_path):
     (tmp_path / "a.csv").write_text("a,b\n" + "1,2\n" * 500 + "ragged\n")
-    source = FileSource(Connection(FileConfig(path="a.csv", types={"a": "int", "b": "text"}), "read", tmp_path))
-    assert source.describe("a").schema.types == [pa.int64(), pa.string()]
-    assert refusal(list, source.read(Query("a", ("a",)))).context["line"] == 502
+    files = Files(tmp_path, "a.csv", types={"a": "int", "b": "text"})
+    assert files.describe().columns.types == [pa.int64(), pa.string()]
+    assert refusal(list, files.batches("a")).context["line"] == 502
 
 
 def test_bad_settings(read):

@@ -10,12 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.adapters.files.readers import read_known
-from openetl_dagster.adapters.files.source import FileSource
-from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.query import Query
 from openetl_dagster.types.errors import AdapterError, ErrorCode
+from tests.support.files import Files
 
 
 @pytest.fixture
@@ -24,15 +22,13 @@ def open_files(tmp_path):
         for name, content in (files or {}).items():
             (file := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             file.write_text(content) if isinstance(content, str) else pq.write_table(pa.table(content), file)
-        return FileSource(Connection(FileConfig(path=str(path), **config), "read", tmp_path))
+        return Files(tmp_path, path, **config)
 
     return open_files
 
 
 def read(source, *fields):
-    schema = source.describe("t").schema
-    schema = pa.schema(map(schema.field, fields or schema.names))
-    return pa.Table.from_batches(source.read(Query("t", tuple(schema.names))), schema)
+    return source.table(*fields)
 
 
 TREE = (
@@ -59,32 +55,32 @@ TREE = (
 def test_a_path_selects_and_holds_its_files(open_files, tmp_path, path, expected):
     source = open_files(path, {name: f"file\n{name}\n" for name in TREE})
     assert read(source)["file"].to_pylist() == expected
-    assert {name for name in TREE if source.holds("t", str(tmp_path.resolve() / name))} == set(expected)
+    assert {name for name in TREE if source.source.reads("t", str(tmp_path.resolve() / name))} == set(expected)
 
 
 def test_holds_files_to_come_and_sees_through_links(open_files, tmp_path):
     root = tmp_path.resolve()
-    assert open_files("new/*.csv").holds("t", str(root / "new/out.csv"))
-    assert open_files("new").holds("t", str(root / "new/deep/out.parquet"))
-    assert open_files("new.csv").holds("t", str(root / "new.csv"))
-    assert not open_files("new/*.csv").holds("t", str(root / "new/out.parquet"))
+    assert open_files("new/*.csv").source.reads("t", str(root / "new/out.csv"))
+    assert open_files("new").source.reads("t", str(root / "new/deep/out.parquet"))
+    assert open_files("new.csv").source.reads("t", str(root / "new.csv"))
+    assert not open_files("new/*.csv").source.reads("t", str(root / "new/out.parquet"))
     source = open_files("in/**/*.csv", {"in/a.csv": "n\n1\n", "out/b.csv": "n\n2\n"})
     for name, target in {"latest.csv": "in/a.csv", "more": "out", "loop": "in"}.items():
         (root / "in" / name).symlink_to(root / target)
     assert read(source).to_pydict() == {"n": [1, 2]}
-    assert source.holds("t", str(root / "out/later.csv"))
+    assert source.source.reads("t", str(root / "out/later.csv"))
 
 
 @pytest.mark.parametrize("path", ["missing.csv", "missing/*.csv", "d/*.parquet", "d"])
 def test_no_match_is_not_found(open_files, path):
     with pytest.raises(AdapterError) as caught:
-        open_files(path, {"d/README.md": "x"}).describe("t")
+        open_files(path, {"d/README.md": "x"}).describe()
     assert (caught.value.code, caught.value.context) == (ErrorCode.NOT_FOUND, {"path": path})
 
 
 def test_an_unknown_extension_needs_a_format(open_files):
     with pytest.raises(AdapterError, match="Set format"):
-        open_files("d/a.dat", {"d/a.dat": "n\n1\n", "d/_SUCCESS": "ok\nyes\n"}).describe("t")
+        open_files("d/a.dat", {"d/a.dat": "n\n1\n", "d/_SUCCESS": "ok\nyes\n"}).describe()
     assert read(open_files("d", format="csv")).to_pydict() == {"n": [1]}
 
 
@@ -106,7 +102,7 @@ def test_csv_files_unite_by_name(open_files):
         "other": [None, None, "y"],
     }
     assert read(source, "note", "id").to_pydict() == {"note": [None, "x", None], "id": [1, 2, None]}
-    assert source.estimate_rows(Query("t", ())) == 3
+    assert source.extract.estimate_rows(Query("t", ())) == 3
 
 
 @pytest.mark.parametrize(
@@ -142,13 +138,13 @@ def test_formats_mix_and_declared_types_apply_to_both(open_files):
 @pytest.mark.parametrize(("name", "content"), [("a.csv", "n\n" + "7\n" * 25), ("a.parquet", {"n": [7] * 25})])
 def test_batch_size_and_estimate(open_files, name, content):
     source, query = open_files(name, {name: content}), Query("t", ("n",), batch_size=10)
-    assert source.estimate_rows(query) == 25
-    assert [batch["n"].to_pylist() for batch in source.read(query)] == [[7] * 10, [7] * 10, [7] * 5]
+    assert source.extract.estimate_rows(query) == 25
+    assert [batch["n"].to_pylist() for batch in source.extract.rows(query)] == [[7] * 10, [7] * 10, [7] * 5]
 
 
 def test_a_file_that_changes_after_describe_is_not_read(open_files, tmp_path):
     source = open_files("a.csv", {"a.csv": "zip\n94107\n"})
-    source.describe("t")
+    source.describe()
     (tmp_path / "a.csv").write_text("zip\n94107\n01220\n")
     with pytest.raises(AdapterError, match="changed") as caught:
         read(source)
@@ -162,7 +158,7 @@ def test_parquet_testing_files(samples, open_files):
         source = open_files(folder / name)
         table, reference = read(source), pq.read_table(folder / name)
         assert table.shape == (shapes[name]["rows"], shapes[name]["columns"]), name
-        assert source.estimate_rows(Query("t", ())) == table.num_rows, name
+        assert source.extract.estimate_rows(Query("t", ())) == table.num_rows, name
         for ours, theirs in zip(table.columns, reference.columns, strict=True):
             # As text, so that NaN equals NaN.
             assert ours.equals(theirs.cast(ours.type)) or str(ours.to_pylist()) == str(theirs.to_pylist()), name
@@ -225,9 +221,9 @@ def test_parquet_gives_plain_types_and_keeps_what_we_wrote(open_files, tmp_path)
     assert read(source).equals(plain)
     assert read(source, "uuid", "a.b").equals(plain.select(["uuid", "a.b"]))
     assert pa.Table.from_batches(read_known(tmp_path / "a.parquet", "parquet", plain.schema, None)).equals(plain)
-    assert source.describe("t").schema.field("label").metadata == native
-    assert source.describe("t").primary_key == ("label",)
-    assert open_files("*.parquet").describe("t").primary_key == ()
+    assert source.describe().columns.field("label").metadata == native
+    assert source.describe().primary_key == ("label",)
+    assert open_files("*.parquet").describe().primary_key == ()
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.source import FileSource
-from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.query import Query
 from openetl_dagster.types.errors import AdapterError
+from tests.support.files import Files
 from tests.support.workspace import file
 
 DAILY = {"partitions": {"every": "daily", "start": "2026-03-01", "column": "day"}}
@@ -47,10 +44,7 @@ def test_far_years_are_written_as_iso_8601_and_read_back(workspace, extension):
 def test_three_digit_years_are_read_as_dates_and_codes_are_not(disk):
     text = "day,code\n-043-03-15,10234-01-12\n2026-01-01,10235-01-12\n"
     assert disk.read({"in/a.csv": text})[0] == {"day": "-0043-03-15", "code": "10234-01-12"}
-    assert FileSource(Connection(FileConfig(path="in"), "read", disk.workspace.folder)).describe("t").schema.types == [
-        pa.date32(),
-        pa.string(),
-    ]
+    assert Files(disk.workspace.folder, "in").describe().columns.types == [pa.date32(), pa.string()]
 
 
 def give(workspace, *rows):
@@ -146,8 +140,7 @@ def test_a_column_that_was_dropped_from_the_file_gets_its_values_back(workspace,
 def test_a_long_value_that_repeats_is_read_in_bounded_batches(tmp_path):
     texts = pa.DictionaryArray.from_arrays([0] * 600, ["x" * 100_000])
     pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet", store_schema=False)
-    source = FileSource(Connection(FileConfig(path="a.parquet"), "read", tmp_path))
-    sizes = [len(batch) for batch in source.read(Query("t", ("text",)))]
+    sizes = [len(batch) for batch in Files(tmp_path, "a.parquet").batches()]
     assert sum(sizes) == 600 and max(sizes) < 200
 
 
@@ -184,5 +177,4 @@ def test_an_append_to_an_edited_file_adds_no_row_twice(workspace, old, new, is_k
 
 def test_a_small_parquet_file_is_read_in_one_batch(tmp_path):
     pq.write_table(pa.table({"text": [f"name {number}" for number in range(3000)]}), tmp_path / "a.parquet")
-    source = FileSource(Connection(FileConfig(path="a.parquet"), "read", tmp_path))
-    assert [len(batch) for batch in source.read(Query("t", ("text",)))] == [3000]
+    assert [len(batch) for batch in Files(tmp_path, "a.parquet").batches()] == [3000]

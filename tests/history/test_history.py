@@ -7,11 +7,12 @@ from unittest import mock
 import pyarrow as pa
 import pytest
 
-from openetl_dagster.adapters.databases.duckdb.endpoints import DuckSource
-from openetl_dagster.adapters.documents.merge import Merge
+from openetl_dagster.adapters.databases.duckdb.source import DuckSource
+from openetl_dagster.adapters.documents.merge import DocumentMerge
+from openetl_dagster.adapters.strategies.tables import TableExtract
 from openetl_dagster.core.partitions import Window
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.source import Delta
+from openetl_dagster.core.source import AllRows, ChangedRows
 from openetl_dagster.types.errors import AdapterError
 from tests.support.api import FakeApi, route
 from tests.support.mongodb import mongo
@@ -189,7 +190,7 @@ def test_a_store_without_transactions_has_no_gap_or_overlap_after_a_failure(work
     change("UPDATE t SET name = 'Al' WHERE id < 3")
     with monkeypatch.context() as patch, pytest.raises(AdapterError):
         # The first call only asks whether any version ends. The second comes after the new versions are written.
-        patch.setattr(Merge, "endings", mock.Mock(side_effect=[iter([["a version"]]), RuntimeError]))
+        patch.setattr(DocumentMerge, "endings", mock.Mock(side_effect=[iter([["a version"]]), RuntimeError]))
         workspace.sync()
     change("UPDATE t SET name = 'Bob' WHERE id = 2")
     workspace.sync()
@@ -248,15 +249,23 @@ def test_an_api_makes_versions_and_verify_takes_its_new_rows_for_pending(workspa
 
 @targets("sqlite", "parquet", "mongodb")
 def test_a_fetched_delete_applies_although_it_carries_no_version(workspace, place, change, monkeypatch):
-    def deleted(self, query):
-        assert query.fields == ("id",)
-        yield pa.record_batch({"id": pa.array(gone, pa.int32())})
+    class Fetched(TableExtract):
+        cursor, deletes = "seen", "listed"
+
+        def deleted_keys(self, query):
+            assert query.fields == ("id",)
+            yield pa.record_batch({"id": pa.array(gone, pa.int32())})
+
+    def extract(self, requests, resources):
+        self.begin_read(requests, resources)
+        fetched = Fetched(self, "t")
+        fetched.progress = requests[0].advanced(fetched.schema.columns, 1)
+        fetched.covers = ChangedRows() if gone else AllRows()
+        return [fetched]
 
     change(PEOPLE)
-    monkeypatch.setattr(Plan, "follows", True)
-    monkeypatch.setattr(DuckSource, "follow", lambda self, ask: Delta(1, is_whole=not gone, version="seen"))
-    monkeypatch.setattr(DuckSource, "is_current", lambda self: False)
-    monkeypatch.setattr(DuckSource, "deleted", deleted)
+    monkeypatch.setattr(Plan, "strategy", "fetch")
+    monkeypatch.setattr(DuckSource, "extract", extract)
     workspace.pipeline(SOURCE, place, cdc={"tracking_column": "seen"})
     for gone in ([], [2]):
         change(f"DELETE FROM t WHERE id IN {[0, *gone]}")

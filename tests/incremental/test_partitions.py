@@ -6,7 +6,7 @@ import pytest
 
 from openetl_dagster import build_definitions
 from tests.support.stores import ParquetStore
-from tests.support.workspace import postgres
+from tests.support.workspace import duck, file, postgres
 
 TABLE = postgres("source", table="t")
 TODAY = dt.datetime.now(dt.UTC).date()
@@ -131,3 +131,12 @@ def test_a_partitioned_downstream_asset_gets_its_window(workspace, store):
 def test_a_wrong_key_is_bad_usage(workspace, arguments, words):
     workspace.pipeline(TABLE, partitions=DAILY)
     assert words in workspace.fail(*arguments, status=2)
+
+
+def test_a_backfill_of_a_source_without_columns_empties_only_its_window(workspace):
+    (workspace / "in.jsonl").write_text("".join(f'{{"id": {ago}, "at": "{day(ago)}"}}\n' for ago in (2, 3)))
+    workspace.pipeline(file("in.jsonl", types={"at": "date"}), duck(table="t"), partitions=DAILY)
+    workspace.run("--from", day(3), "--to", day(0))
+    (workspace / "in.jsonl").write_text("")
+    workspace.run("--partition", day(3))
+    assert workspace.duck("SELECT id FROM t") == [(2,)]

@@ -14,7 +14,7 @@ from openetl_dagster.adapters.databases.postgresql.log import sensor
 from openetl_dagster.adapters.databases.postgresql.log.reader import PostgresLog
 from openetl_dagster.adapters.databases.postgresql.log.slot import Slot
 from openetl_dagster.core.log import RunScope
-from openetl_dagster.engine.extract.selection import Request
+from openetl_dagster.engine.request import SyncRequest
 from openetl_dagster.engine.sync.run import Sync
 from openetl_dagster.project.connections import try_connections
 from openetl_dagster.project.project import Project
@@ -85,7 +85,7 @@ def sync(workspace, *tables, **request):
     with RunScope() as scope:
         for plan in (plan for plans in project.plans.values() for plan in plans if plan.name in tables):
             connections = plan.source.connection(vault), plan.target.connection(vault)
-            one = Sync(plan, *connections, Observer(), Request(**request))
+            one = Sync(plan, *connections, Observer(), SyncRequest(**request))
             one.scope = scope
             one.run()
 

@@ -13,7 +13,7 @@ import pytest
 from botocore.exceptions import ClientError, EndpointConnectionError
 
 from openetl_dagster.adapters.s3 import lease
-from openetl_dagster.engine.sync.state import opened_target
+from openetl_dagster.engine.connections import opened_target
 from openetl_dagster.project.project import Project
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.errors import AdapterError
@@ -225,7 +225,7 @@ def test_a_run_waits_while_the_table_is_read_back(workspace, bucket):
     project = Project.load(workspace.config)
     ((plan,),) = project.plans.values()
     with opened_target(plan, plan.target.connection(project.open_vault()), Observer()) as target:
-        target.reader().describe(plan.target.table)
+        target.reader().describe([plan.target.table])
         with pytest.raises(AdapterError, match="waits for s3:"):
             elsewhere(workspace, bucket, (2, 2)).sync(Impatient())
 

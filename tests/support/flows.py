@@ -2,7 +2,7 @@
 
 import json
 
-from openetl_dagster.engine.extract.selection import Request
+from openetl_dagster.engine.request import SyncRequest
 from openetl_dagster.engine.sync.run import Sync
 from openetl_dagster.project.project import Project
 from openetl_dagster.runtime.observer import Observer
@@ -32,4 +32,4 @@ def make(workspace):
     project = Project.load(workspace.config)
     vault = project.open_vault()
     for plan in (plan for plans in project.plans.values() for plan in plans):
-        Sync(plan, plan.source.connection(vault), plan.target.connection(vault), Observer(), Request()).run()
+        Sync(plan, plan.source.connection(vault), plan.target.connection(vault), Observer(), SyncRequest()).run()

@@ -1,12 +1,9 @@
 """Every kind of target that can upsert, and a source to fill it from."""
 
-from contextlib import closing
-
-import pyarrow as pa
 import pytest
 
-from openetl_dagster.core.query import Query
-from openetl_dagster.engine.sync.state import opened_target
+from openetl_dagster.engine.connections import opened_target
+from openetl_dagster.engine.extract.read_back import read_table
 from openetl_dagster.project.project import Project
 from openetl_dagster.runtime.observer import Observer
 from tests.support.mongodb import credential, mongo
@@ -62,7 +59,5 @@ def stored_rows(workspace):
     project = Project.load(workspace.config)
     ((plan,),) = project.plans.values()
     connection = plan.target.connection(project.open_vault())
-    with opened_target(plan, connection, Observer()) as target, closing(target.reader()) as reader:
-        query = Query(plan.target.table, tuple(reader.describe(plan.target.table).schema.names))
-        schema = reader.snapshot(query).schema
-        return pa.Table.from_batches(list(reader.read(query)) or schema.empty_table().to_batches()).to_pylist()
+    with opened_target(plan, connection, Observer()) as target:
+        return read_table(target, plan.target.table).to_pylist()

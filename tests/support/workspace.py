@@ -12,7 +12,7 @@ from unittest import mock
 import duckdb
 
 from openetl_dagster.cli.main import main
-from openetl_dagster.engine.extract.selection import Request
+from openetl_dagster.engine.request import SyncRequest
 from openetl_dagster.engine.sync.run import Sync
 from openetl_dagster.project.project import Project
 from openetl_dagster.runtime.observer import Observer
@@ -103,7 +103,7 @@ class Workspace:
         ((plan,),) = project.plans.values()
         vault = project.open_vault()
         connections = plan.source.connection(vault), plan.target.connection(vault)
-        return Sync(plan, *connections, observer or Observer(), Request(**request)).run()
+        return Sync(plan, *connections, observer or Observer(), SyncRequest(**request)).run()
 
     def duck(self, statement, parameters=None, file="warehouse.duckdb"):
         with duckdb.connect(self / file) as database:

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from openetl_dagster.engine.extract.selection import Request
+from openetl_dagster.engine.request import SyncRequest
 from openetl_dagster.engine.sync.run import Sync
 from openetl_dagster.project.project import Project
 from openetl_dagster.runtime.observer import Observer
@@ -14,7 +14,7 @@ def assert_equal(workspace, counts):
     project = Project.load(workspace.config)
     for plan in (plan for plans in project.plans.values() for plan in plans):
         sides = (side.connection(project.open_vault()) for side in (plan.source, plan.target))
-        Sync(plan, *sides, Observer(), Request()).run()
+        Sync(plan, *sides, Observer(), SyncRequest()).run()
     outcome = workspace.cli("verify", "--json", "--debug")
     assert outcome.status == 0, outcome.stderr + outcome.stdout
     equal = {asset["key"]: asset["equal_count"] for asset in outcome.json["assets"]}

@@ -2,29 +2,31 @@
 
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.api.client import UnknownOutcomeError
+from openetl_dagster.adapters.api.client import Client, UnknownOutcomeError
 from openetl_dagster.adapters.api.config import variables
+from openetl_dagster.adapters.api.messages import Call, Reply
 from openetl_dagster.adapters.api.paging import Record
 from openetl_dagster.adapters.api.rows import as_sent, json_rows, spelling, without_values
-from openetl_dagster.adapters.api.sent_rows import Copies, Request, digest
-from openetl_dagster.core.query import ORIGIN
-from openetl_dagster.core.state import BOOKKEEPING, TableState
-from openetl_dagster.core.target import Load, Outcome, Stage
-from openetl_dagster.runtime.disk.spool import Spool
+from openetl_dagster.adapters.api.sent_rows import Copies, SentRequest, SentRows, digest
+from openetl_dagster.adapters.api.service import Upload
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.load import Load
+from openetl_dagster.core.query import FILE_COLUMN
+from openetl_dagster.core.staging.local import LocalStage
+from openetl_dagster.core.state import BOOKKEEPING
+from openetl_dagster.core.target import Outcome, TableWrite
 from openetl_dagster.runtime.threads import map_ahead
 from openetl_dagster.types.columns import encode_schema, require_column
-from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.types.records import dumps, loads
-
-if TYPE_CHECKING:
-    from openetl_dagster.adapters.api.target import ApiTarget
 
 _ROWS_AT_ONCE = 2000
 _ADVICE = "Look at the service, and then say which it was: `openetl uploads list` shows how."
@@ -39,10 +41,28 @@ class _Item:
     origin: pa.RecordBatch | None = None
 
 
-class Sending(Stage):
-    def __init__(self, target: "ApiTarget[Any]", load: Load) -> None:
-        self._target, self._upload, self._load = target, target.upload, load
-        self._ledger, self._spool, self._copies = target.ledger(load.table), Spool(), Copies()
+class Uploader(Protocol):
+    """What a stage needs of its `ApiTarget`, which explains each."""
+
+    connection: Connection[Any]
+    config: Any
+    upload: Upload
+    row_statuses: tuple[int, ...]
+
+    @property
+    def client(self) -> Client[Any]: ...
+    def state_store(self, table: str) -> SentRows: ...
+    def path(self, row: Record) -> str: ...
+    def prepare(self, row: Record) -> Any: ...
+    def call(self, path: str, prepared: Sequence[Any]) -> Call: ...
+    def failures(self, reply: Reply, prepared: Sequence[Any]) -> Mapping[int, str] | None: ...
+
+
+class UploadStage(LocalStage):
+    def __init__(self, target: Uploader, load: Load) -> None:
+        super().__init__(load)
+        self._target, self._upload, self._sent = target, target.upload, target.state_store(load.table)
+        self._copies = self.resources.enter_context(closing(Copies()))
         connector, names = target.connection.connector, load.schema.names
         chosen = [require_column(names, name, "target.fields") for name in connector.fields] if connector else []
         own = [name for name in names if not name.startswith(BOOKKEEPING)]
@@ -50,26 +70,15 @@ class Sending(Stage):
         self._columns, self._filled = list(dict.fromkeys([*(chosen or own), *in_path])), set[str]()
         self._loaded, self._failed, self._turn = 0, threading.Event(), threading.Lock()
 
-    def close(self) -> None:
-        self._spool.close()
-        self._copies.close()
+    def accept(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        self._filled.update(name for name in batch.schema.names if batch[name].null_count < batch.num_rows)
+        for plain in json_rows(batch, self._columns):
+            self._target.path(row := as_sent(plain, batch.schema))
+            self._target.prepare(row)
+        return batch
 
-    def write(self, batches: Iterable[pa.RecordBatch]) -> None:
-        for batch in batches:
-            good = []
-            self._filled.update(name for name in batch.schema.names if batch[name].null_count < batch.num_rows)
-            for index, plain in enumerate(json_rows(batch, self._columns)):
-                try:
-                    self._target.path(row := as_sent(plain, batch.schema))
-                    self._target.prepare(row)
-                    good.append(index)
-                except BadValueError as error:
-                    if self._load.refuse is None:
-                        raise
-                    self._load.refuse(batch.slice(index, 1), error)
-            self._spool.add(batch.take(pa.array(good, pa.int64())))
-
-    def publish(self, state: TableState) -> Outcome:
+    def publish(self, write: TableWrite) -> Outcome:
+        state = write.states[self.load.pipeline]
         identity, is_key = self._identity(state.steps)
         self._check_spelling(identity)
         self._check_other_senders(identity, is_key=is_key)
@@ -88,50 +97,52 @@ class Sending(Stage):
         except AdapterError as error:
             error.context["data"] = f"This run sent {self._loaded:,} rows, and no later run sends them again."
             raise
-        if (rejects := self._load.rejects()) is not None:
-            self._ledger.set_rejects(rejects)
-        self._ledger.update(state=state, columns=encode_schema(self._load.schema))
-        return Outcome(self._loaded, 0, None, self._load.schema)
+        if (rejects := write.rejects()) is not None:
+            self._sent.set_rejects(rejects)
+        self._sent.update(state=state, columns=encode_schema(self.load.schema))
+        return Outcome(self._loaded, 0, None, self.load.schema)
 
     def _identity(self, steps: str) -> tuple[list[str], bool]:
         """Once a row is sent, rows must be told apart in the same way for good."""
-        book, names = self._ledger.book, self._load.schema.names
+        metadata, names = self._sent.metadata, self.load.schema.names
         asked = [require_column(names, name, "target.config.key") for name in self._target.config.key]
-        if not book.identity or self._ledger.is_empty():
-            key, version = asked or list(self._load.keys), self._load.version
-            if not key and (ORIGIN in names or (version and version not in self._columns)):
+        if not metadata.identity or self._sent.is_empty():
+            key, version = asked or list(self.load.key.columns), self.load.key.version
+            if not key and (FILE_COLUMN in names or (version and version not in self._columns)):
                 raise invalid_config(
                     "With cdc and no key, a new row that equals a sent one cannot be told from it, and would be left "
                     "out. Set target.config.key to the columns that identify a row, or remove cdc."
                 )
-            self._ledger.update(identity=key or self._columns, is_key=bool(key), steps=steps, kinds={})
+            self._sent.update(identity=key or self._columns, is_key=bool(key), steps=steps, kinds={})
             return key or self._columns, bool(key)
-        if set(book.identity) - set(names) or (asked and asked != book.identity):
-            reason = f"Sent rows are known by ({', '.join(book.identity)}), which must stay the way to tell them apart"
-        elif not book.is_key and book.steps != steps:
+        if set(metadata.identity) - set(names) or (asked and asked != metadata.identity):
+            reason = (
+                f"Sent rows are known by ({', '.join(metadata.identity)}), which must stay the way to tell them apart"
+            )
+        elif not metadata.is_key and metadata.steps != steps:
             reason = "The rows have no key and the steps have changed, so rows that were sent may look new"
         else:
-            return book.identity, book.is_key
+            return metadata.identity, metadata.is_key
         raise invalid_config(f"{reason}. Undo the change, or run `openetl uploads forget` to send all rows again.")
 
     def _check_spelling(self, identity: list[str]) -> None:
         """A file's types are guessed, and one odd value can turn a column of times into text."""
-        before = self._ledger.book.kinds
-        kinds = {name: spelling(self._load.schema.field(name).type) for name in identity if name in self._filled}
+        before = self._sent.metadata.kinds
+        kinds = {name: spelling(self.load.schema.field(name).type) for name in identity if name in self._filled}
         for name, kind in kinds.items():
             if before.get(name, kind) != kind and "integer" not in (before[name], kind):
                 raise invalid_config(
                     f'"{name}" tells sent rows apart. It was {before[name]} and is now {kind}, so they may look new. '
                     "Correct the values that changed its type, or run `openetl uploads forget` to send all rows again."
                 )
-        self._ledger.update(kinds=before | kinds)
+        self._sent.update(kinds=before | kinds)
 
     def _check_other_senders(self, identity: list[str], *, is_key: bool) -> None:
         """A renamed pipeline, table or file starts a new record, which knows nothing of the rows that were sent."""
-        ledger, load = self._ledger, self._load
-        is_new = ledger.is_empty() and not ledger.book.is_forgotten and not (self._upload.sends_changes and is_key)
-        others = ledger.others() if is_new else {}
-        for batch in self._spool.batches(_ROWS_AT_ONCE) if others else ():
+        sent, load = self._sent, self.load
+        is_new = sent.is_empty() and not sent.metadata.is_forgotten and not (self._upload.sends_changes and is_key)
+        others = sent.others() if is_new else {}
+        for batch in self.rows(_ROWS_AT_ONCE) if others else ():
             rows = zip(json_rows(batch, identity), json_rows(batch, self._columns), strict=True)
             marks = {digest(key) + ("" if is_key else "/1"): digest(row) for key, row in rows}
             for sender, other in others.items():
@@ -141,14 +152,14 @@ class Sending(Stage):
                         "those names again; a file's is source.config.table. To send all rows anyway, run "
                         f"`openetl uploads forget {load.pipeline} --table {load.table}`."
                     )
-        ledger.sign(f'pipeline "{load.pipeline}" from table "{load.table}"')
+        sent.sign(f'pipeline "{load.pipeline}" from table "{load.table}"')
 
     def _settle_doubts(self) -> None:
-        for request in self._ledger.in_doubt():
+        for request in self._sent.in_doubt():
             rows = loads(request.rows.encode())
-            if self._ledger.sent(list(request.marks)).items() & request.marks.items():
+            if self._sent.sent(list(request.marks)).items() & request.marks.items():
                 # Its outcome was noted just before a crash.
-                self._ledger.settle(request, [])
+                self._sent.settle(request, [])
             elif request.is_intact and time.time() - request.at < self._upload.repeatable_for.total_seconds():
                 items = [_Item(id_, mark, row) for (id_, mark), row in zip(request.marks.items(), rows, strict=True)]
                 self._exchange(request, items, was_tried=True)
@@ -158,7 +169,7 @@ class Sending(Stage):
 
     def _unsent(self, identity: list[str], *, is_key: bool) -> Iterator[_Item]:
         changes = self._upload.sends_changes and is_key
-        for batch in self._spool.batches(_ROWS_AT_ONCE):
+        for batch in self.rows(_ROWS_AT_ONCE):
             items = []
             rows = zip(json_rows(batch, identity), json_rows(batch, self._columns), strict=True)
             for index, (key, row) in enumerate(rows):
@@ -172,10 +183,10 @@ class Sending(Stage):
                     # With no key, two equal rows are two rows.
                     id_ = id_ if is_key else f"{id_}/{copy}"
                     items.append(_Item(id_, digest(row), as_sent(row, batch.schema), batch.slice(index, 1)))
-            sent = self._ledger.sent([item.id for item in items])
+            marks = self._sent.sent([item.id for item in items])
             for item in items:
-                if item.id not in sent or (changes and sent[item.id] != item.mark):
-                    sent[item.id] = item.mark
+                if item.id not in marks or (changes and marks[item.id] != item.mark):
+                    marks[item.id] = item.mark
                     yield item
 
     def _groups(self, items: Iterator[_Item]) -> Iterator[list[_Item]]:
@@ -188,15 +199,15 @@ class Sending(Stage):
     def _send(self, items: Sequence[_Item]) -> None:
         if self._failed.is_set():
             return
-        request = Request(marks={item.id: item.mark for item in items}, rows=dumps([item.row for item in items]))
-        self._ledger.open(request)
+        request = SentRequest(marks={item.id: item.mark for item in items}, rows=dumps([item.row for item in items]))
+        self._sent.open(request)
         try:
             self._exchange(request, items, was_tried=False)
         except BaseException:
             self._failed.set()
             raise
 
-    def _exchange(self, request: Request, items: Sequence[_Item], *, was_tried: bool) -> None:
+    def _exchange(self, request: SentRequest, items: Sequence[_Item], *, was_tried: bool) -> None:
         target, upload = self._target, self._upload
         prepared = [target.prepare(item.row) for item in items]
         try:
@@ -220,10 +231,10 @@ class Sending(Stage):
             raise AdapterError(message, ErrorCode.UPLOAD_FAILED) from None
         except AdapterError:
             if not was_tried:
-                self._ledger.settle(request, [])
+                self._sent.settle(request, [])
             raise
         if failures is None and len(items) > 1:
-            self._ledger.settle(request, [])
+            self._sent.settle(request, [])
             # Rows from before a crash come up again among the others.
             for half in () if was_tried else (items[: len(items) // 2], items[len(items) // 2 :]):
                 self._send(half)
@@ -232,8 +243,8 @@ class Sending(Stage):
             failures = {0: f"HTTP {reply.status} {target.client.explain(reply)}"}
         self._record(request, items, failures)
 
-    def _record(self, request: Request, items: Sequence[_Item], failures: Mapping[int, str]) -> None:
-        self._ledger.settle(request, [item.id for index, item in enumerate(items) if index not in failures])
+    def _record(self, request: SentRequest, items: Sequence[_Item], failures: Mapping[int, str]) -> None:
+        self._sent.settle(request, [item.id for index, item in enumerate(items) if index not in failures])
         with self._turn:
             self._loaded += len(items) - len(failures)
         for index, reason in failures.items():
@@ -242,10 +253,10 @@ class Sending(Stage):
                 self._refuse(origin, f"{self._upload.id} refused a row: {said}.")
 
     def _refuse(self, row: pa.RecordBatch, message: str) -> None:
-        if self._load.refuse is None:
+        if self.load.reject_rows is None:
             advice = "To send the other rows, set error_handling.on_error to skip_row or quarantine."
             raise AdapterError(f"{message} {advice}", ErrorCode.VALIDATION_FAILED)
-        self._load.refuse(row, AdapterError(message, ErrorCode.VALIDATION_FAILED))
+        self.load.reject_rows(row, AdapterError(message, ErrorCode.VALIDATION_FAILED))
 
 
 def _count(rows: Sequence[Any]) -> str:

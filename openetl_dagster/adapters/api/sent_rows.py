@@ -12,6 +12,7 @@ from pydantic import Field
 
 from openetl_dagster.core.staging.reject_storage import fetch_in_pieces, in_pieces
 from openetl_dagster.core.state import Stored, TableState
+from openetl_dagster.core.target import StateStore
 from openetl_dagster.runtime.store.base import Store
 from openetl_dagster.types.records import dumps, loads
 
@@ -32,7 +33,7 @@ class UploadMetadata(Stored):
     is_forgotten: bool = False
 
 
-class Request(Stored):
+class SentRequest(Stored):
     """Noted before it is sent, and removed once its outcome is known."""
 
     id: str = Field(default_factory=lambda: str(uuid.uuid4()))
@@ -44,7 +45,7 @@ class Request(Stored):
     is_intact: bool = True
 
 
-class SentRows:
+class SentRows(StateStore):
     """Holds digests of the rows that were sent, and the rows themselves only while they are in doubt."""
 
     def __init__(self, store: Store, name: str, destination: str = "") -> None:
@@ -52,12 +53,12 @@ class SentRows:
         self._sent, self._open, self._rejects = (f"{kind}/{name}" for kind in ("sent", "sending", "rejects"))
 
     @property
-    def book(self) -> UploadMetadata:
+    def metadata(self) -> UploadMetadata:
         text = self._store.get(f"{_BOOK}/{self.name}").get(_BOOK)
         return UploadMetadata.parse(text, "The record of uploads") if text else UploadMetadata()
 
     def update(self, **changes: Any) -> None:
-        self._store.put(f"{_BOOK}/{self.name}", {_BOOK: self.book.model_copy(update=changes).model_dump_json()})
+        self._store.put(f"{_BOOK}/{self.name}", {_BOOK: self.metadata.model_copy(update=changes).model_dump_json()})
 
     def sent(self, ids: Sequence[str]) -> dict[str, str]:
         return self._store.get(self._sent, ids)
@@ -70,10 +71,10 @@ class SentRows:
         senders = self._store.get(self._senders)
         return {sender: SentRows(self._store, name) for name, sender in senders.items() if name != self.name}
 
-    def open(self, request: Request) -> None:
+    def open(self, request: SentRequest) -> None:
         self._store.put(self._open, {request.id: request.model_dump_json()})
 
-    def settle(self, request: Request, sent: Sequence[str]) -> None:
+    def settle(self, request: SentRequest, sent: Sequence[str]) -> None:
         # In this order, a crash in between leaves a doubt and never a row that is sent again.
         self._store.put(self._sent, {id_: request.marks[id_] for id_ in sent})
         self._store.put(self._open, {request.id: None})
@@ -90,16 +91,22 @@ class SentRows:
                 continue
             if rest := {id_: mark for id_, mark in request.marks.items() if id_ not in chosen}:
                 # It is no longer the request that the service may remember, so it must not be repeated.
-                self.open(Request(at=request.at, is_intact=False, marks=rest, rows=dumps([rows[id_] for id_ in rest])))
+                self.open(
+                    SentRequest(at=request.at, is_intact=False, marks=rest, rows=dumps([rows[id_] for id_ in rest]))
+                )
             self.settle(request, chosen if arrived else [])
             count += len(chosen)
         return count
 
-    def in_doubt(self) -> list[Request]:
-        requests = [Request.parse(text, "The record of uploads") for text in self._store.get(self._open).values()]
+    def in_doubt(self) -> list[SentRequest]:
+        requests = [SentRequest.parse(text, "The record of uploads") for text in self._store.get(self._open).values()]
         return sorted(requests, key=lambda request: request.at)
 
-    def rejects(self) -> Mapping[str, str]:
+    def save_states(self, states: dict[str, TableState]) -> None:
+        """A record belongs to one pipeline."""
+        self.update(state=next(iter(states.values()), None))
+
+    def rejects(self, pipeline: str) -> Mapping[str, str]:
         return fetch_in_pieces(self._store.sizes(self._rejects), lambda ids: self._store.get(self._rejects, ids))
 
     def set_rejects(self, rejects: Mapping[str, str]) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -19,13 +19,12 @@ from openetl_dagster.adapters.api.service import Download, Parent
 from openetl_dagster.adapters.api.shifts import rechecked
 from openetl_dagster.adapters.api.spans import Records, Span, bound_params, read_span
 from openetl_dagster.adapters.api.table import RecordTable
-from openetl_dagster.adapters.api.watermarks import Counts, Position, next_watermark, span_to_read
+from openetl_dagster.adapters.api.watermarks import ApiPosition, Counts, next_watermark, span_to_read
+from openetl_dagster.adapters.strategies.fetched import FetchedExtract
 from openetl_dagster.config.filters import Filter
 from openetl_dagster.config.pipeline import SourceConnector
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.query import Query
-from openetl_dagster.core.source import Ask, Delta, Source, TableSchema
-from openetl_dagster.types.batches import Batches
+from openetl_dagster.core.source import ChangedRows, Extract, NoChanges, ReadRequest, RowRange, Source, TableSchema
 from openetl_dagster.types.columns import require_column
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.types.records import dumps
@@ -66,12 +65,11 @@ class ApiSource(Source[ApiConfigT]):
     def __init__(self, connection: Connection[ApiConfigT]) -> None:
         super().__init__(connection)
         self.client = open_client(connection, self.resources)
-        self.client.pace.warn = lambda message: self.warn(message)
+        self.client.pace.warn = self.warn
         self.cdc = connection.pipeline.cdc if connection.pipeline else None
         self._sizes: dict[str, set[int]] = defaultdict(set)
         connector = connection.connector
         self.connector = connector if isinstance(connector, SourceConnector) else SourceConnector(adapter_id="http")
-        self._table: RecordTable | None = None
 
     # A vendor's subclass overrides some of the next six.
 
@@ -141,33 +139,39 @@ class ApiSource(Source[ApiConfigT]):
         if self.config.service.ping:
             self.client.send(Call(self.config.service.ping))
         else:
-            self._sample(self.download(self.list_tables()[0]))
+            self._sample(self.download(self.tables()[0]))
 
-    def list_tables(self) -> list[str]:
+    def tables(self) -> list[str]:
         try:
             return self.config.source_tables(self.connection.endpoint)
         except ValueError as error:
             raise invalid_config(f"{error}.") from None
 
-    def find(self, table: str) -> None:
-        return
+    def require(self, tables: Sequence[str]) -> None:
+        """Asking for an endpoint costs a request, so a missing one shows only when it is read."""
 
-    def describe(self, table: str) -> TableSchema:
-        if self._table is not None:
-            return self._shape(self._table, self._download)
+    def describe(self, tables: Sequence[str]) -> dict[str, TableSchema]:
+        return {table: self.sampled_schema(table) for table in tables}
+
+    def sampled_schema(self, table: str) -> TableSchema:
         download = self.download(table)
         with closing(RecordTable((), download.columns, None, None)) as sample:
             sample.add([] if download.columns and not download.strict else self._sample(download))
             sample.flush()
-            return self._shape(sample, download)
+            return self._schema(sample, download)
 
-    def follow(self, ask: Ask) -> Delta:
-        self._download = download = self.download(ask.table)
+    def extract(self, requests: Sequence[ReadRequest], resources: ExitStack) -> list[Extract]:
+        return [self._extract(request, resources) for request in requests]
+
+    def _extract(self, request: ReadRequest, resources: ExitStack) -> Extract:
+        download = self.download(request.table)
         deletes = bool(self.cdc and self.cdc.include_deletes)
-        before = Position.of(ask.position) if download.reports_deletes or not deletes else None
-        table = RecordTable(download.key, download.columns, ask.known, self.refuse, strict=download.strict)
-        self._table = self.resources.enter_context(closing(table))
-        fetch = self._fetch(download, ask, before)
+        before = ApiPosition.of(request.position) if download.reports_deletes or not deletes else None
+        table = RecordTable(
+            download.key, download.columns, request.known_columns, request.on_bad_row, strict=download.strict
+        )
+        resources.callback(table.close)
+        fetch = self._fetch(download, request, before)
         fetch.delete = table.delete if deletes else fetch.delete
         fetch.leave = table.delete
         counts = Counts(download)
@@ -181,39 +185,25 @@ class ApiSource(Source[ApiConfigT]):
         is_whole = fetch.is_whole
         if is_whole is None:
             is_whole = fetch.span == Span() and fetch.last_started is None and fetch.window is None
-        prunes = fetch.replaces is not None or (deletes and (is_whole or fetch.window is not None))
+        deletes_missing = fetch.replaces is not None or (deletes and (is_whole or fetch.window is not None))
         started = fetch.started - timedelta(seconds=self.client.lag)
-        watermark = next_watermark(table, download, self.cdc, before, started) if not ask.window else None
+        watermark = next_watermark(table, download, self.cdc, before, started) if not request.window else None
         watermark = counts.capped(watermark, before, fetch.state)
         was_quiet = before is not None and before.watermark == watermark
-        position = Position(watermark=watermark, started=started, was_quiet=was_quiet, state=fetch.state)
-        return Delta(
-            position.model_dump(mode="json"),
-            is_whole,
-            prunes,
-            fetch.replaces,
-            is_empty=not len(table) and not prunes,
-            version=download.cursor if download.cursor in table.schema.names else None,
-            since=fetch.span.since if isinstance(fetch.span.since, datetime) and not is_whole else None,
-            has_more=fetch.has_more,
-            watermark=watermark,
-        )
-
-    def read(self, query: Query) -> Batches:
-        if self._table is None:
-            self.follow(Ask(query.table))
-        assert self._table is not None
-        return self._table.rows(query.fields, query.batch_size)
-
-    def deleted(self, query: Query) -> Batches:
-        assert self._table is not None
-        return self._table.rows(query.fields, query.batch_size, deleted=True)
-
-    def estimate_rows(self, query: Query) -> int | None:
-        return None if self._table is None else len(self._table)
-
-    def is_current(self) -> bool:
-        return True
+        position = ApiPosition(watermark=watermark, started=started, was_quiet=was_quiet, state=fetch.state)
+        extract = FetchedExtract(self._schema(table, download), table, is_current=True)
+        extract.progress = request.advanced(table.schema, position.model_dump(mode="json"), watermark)
+        if fetch.replaces is not None:
+            extract.covers = RowRange(fetch.replaces)
+        elif not len(table) and not deletes_missing and request.position is not None:
+            extract.covers = NoChanges()
+        elif not is_whole:
+            extract.covers = ChangedRows()
+        extract.deletes, extract.has_more = "missing" if deletes_missing else "listed", fetch.has_more
+        extract.cursor = download.cursor if download.cursor in table.schema.names else None
+        since = fetch.span.since if isinstance(fetch.span.since, datetime) and not is_whole else None
+        extract.times = None if fetch.has_more else (since, None)
+        return extract
 
     def probe(self, table: str) -> str:
         download = self.download(table)
@@ -288,19 +278,19 @@ class ApiSource(Source[ApiConfigT]):
             return ""
         return f" ({', '.join(f'{name} = {dumps(value)[:100]}' for name, value in values.items())})"
 
-    def _fetch(self, download: Download, ask: Ask, before: Position | None) -> Fetch:
+    def _fetch(self, download: Download, request: ReadRequest, before: ApiPosition | None) -> Fetch:
         connector, pipeline = self.connector, self.connection.pipeline
         fetch = Fetch(download)
         if download.keeps_limit or not (connector.filters or connector.sort or connector.limit is None):
             fetch.limit = connector.limit and connector.limit + connector.pagination.page_offset_key
-        if ask.window and pipeline and pipeline.partitions:
-            fetch.window = Span(ask.window.start, ask.window.end)
+        if request.window and pipeline and pipeline.partitions:
+            fetch.window = Span(request.window.start, request.window.end)
             fetch.window_column = pipeline.partitions.column or download.cursor
             if fetch.window_column == download.cursor:
                 fetch.span = _widened(fetch.window, download)
         elif self.cdc and download.cursor:
-            floor = None if ask.full_refresh or self.cdc.include_deletes else self.cdc.last_sync
-            fetch.span = span_to_read(download, self.cdc, before, floor, ask.known)
+            floor = None if request.full_refresh or self.cdc.include_deletes else self.cdc.last_sync
+            fetch.span = span_to_read(download, self.cdc, before, floor, request.known_columns)
         if before:
             fetch.last_started, fetch.state = before.started, dict(before.state)
         return fetch
@@ -309,7 +299,7 @@ class ApiSource(Source[ApiConfigT]):
         with closing(self.pages(Fetch(download, limit=1))) as pages:
             return next(pages, [])
 
-    def _shape(self, table: RecordTable, download: Download) -> TableSchema:
+    def _schema(self, table: RecordTable, download: Download) -> TableSchema:
         schema = table.schema
         if not len(table) and not set(download.key) <= set(schema.names):
             return TableSchema(schema)

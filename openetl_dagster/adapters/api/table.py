@@ -99,6 +99,9 @@ class RecordTable:
                 arrays = [_convert(n, batch[n], self._types[n]) if n in self._types else batch[n] for n in fields]
                 yield pa.RecordBatch.from_arrays(arrays, schema=pa.schema(map(schema.field, fields)))
 
+    def deleted(self, fields: Sequence[str], batch_size: int) -> Batches:
+        return self.rows(fields, batch_size, deleted=True)
+
     def _add(self, records: Sequence[Mapping[str, Any]], size: int) -> None:
         self._waiting += records
         self._values, self._bytes = self._values + sum(map(len, records)), self._bytes + size

@@ -1,7 +1,6 @@
 """An upload endpoint as a target. Its state, rejects and record of sent rows are in the project's store."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from functools import cached_property
 from typing import Any
 
@@ -9,14 +8,15 @@ from openetl_dagster.adapters.api.client import ApiConfigT, Client, open_client
 from openetl_dagster.adapters.api.config import PathValueError, fill_path, variables
 from openetl_dagster.adapters.api.messages import Call, Reply, nest
 from openetl_dagster.adapters.api.paging import Record
-from openetl_dagster.adapters.api.sending import Sending
+from openetl_dagster.adapters.api.sending import UploadStage
 from openetl_dagster.adapters.api.sent_rows import SentRows
+from openetl_dagster.adapters.strategies.tables import TableSource
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.fingerprints import fingerprint
+from openetl_dagster.core.load import Load
 from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import Source, TableSchema
-from openetl_dagster.core.state import TableState
-from openetl_dagster.core.target import Load, Stage, TableStatus, Target
+from openetl_dagster.core.target import Stage, TableStatus, Target
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.columns import decode_schema
 from openetl_dagster.types.errors import BadValueError, invalid_config
@@ -67,7 +67,7 @@ class ApiTarget(Target[ApiConfigT]):
         except PathValueError as error:
             raise BadValueError(error.name, "has no value that can stand in a URL.") from None
 
-    def ledger(self, table: str) -> SentRows:
+    def state_store(self, table: str) -> SentRows:
         pipeline, connector, values = self.connection.pipeline, self.connection.connector, self.config.values()
         place = [values.get(name) for name in variables(self.upload.path)]
         credential, where = connector and connector.credential_id, (self.upload.id, place, self.destination())
@@ -79,47 +79,32 @@ class ApiTarget(Target[ApiConfigT]):
             self.client.send(Call(self.config.service.ping))
 
     def try_lock(self, table: str) -> bool:
-        return self.client.store.try_lock(self.ledger(table).name, self.resources)
+        return self.client.store.try_lock(self.state_store(table).name, self.resources)
 
-    def identity(self, table: str) -> str:
+    def address(self, table: str) -> str:
         return f"{self.config.root}/{self.upload.id}"
 
-    def status(self, table: str) -> TableStatus:
-        state = self.ledger(table).book.state
-        return TableStatus(state is not None, {state.pipeline: state} if state else {})
+    def inspect(self, tables: Sequence[str]) -> dict[str, TableStatus]:
+        states = {table: self.state_store(table).metadata.state for table in tables}
+        return {table: TableStatus(bool(one), {one.pipeline: one} if one else {}) for table, one in states.items()}
 
-    def begin(self, load: Load) -> Stage:
-        return self.resources.enter_context(closing(Sending(self, load)))
-
-    def save_states(self, table: str, states: dict[str, TableState]) -> None:
-        self.ledger(table).update(state=next(iter(states.values()), None))
-
-    def checkpoint(self, table: str, pipeline: str) -> None:
-        return None
-
-    def discard_stage(self, table: str, pipeline: str) -> None:
-        return
-
-    def rejects(self, table: str, pipeline: str) -> Mapping[str, str]:
-        return self.ledger(table).rejects()
-
-    def repeated_keys(self, table: str, keys: list[str]) -> int:
-        return 0
+    def stage(self, load: Load) -> Stage:
+        return UploadStage(self, load)
 
     def reader(self) -> Source[Any]:
         return _SentColumns(self)
 
 
-class _SentColumns(Source[Any]):
+class _SentColumns(TableSource[Any]):
     def __init__(self, target: ApiTarget[Any]) -> None:
         super().__init__(target.connection)
         self._target = target
 
-    def list_tables(self) -> list[str]:
+    def tables(self) -> list[str]:
         return []
 
-    def describe(self, table: str) -> TableSchema:
-        return TableSchema(decode_schema(self._target.ledger(table).book.columns))
+    def table_schema(self, table: str) -> TableSchema:
+        return TableSchema(decode_schema(self._target.state_store(table).metadata.columns))
 
     def read(self, query: Query) -> Batches:
         raise invalid_config("Rows that were sent to an API cannot be read back.")

@@ -25,7 +25,7 @@ _SHOWS_WITHIN = timedelta(minutes=5)
 _HIGHEST = "highest"
 
 
-class Position(Stored):
+class ApiPosition(Stored):
     watermark: str | None = None
     started: datetime
     # Whether that sync left the watermark where it was.
@@ -33,7 +33,7 @@ class Position(Stored):
     state: dict[str, Any] = Field(default_factory=dict)
 
     @classmethod
-    def of(cls, data: Any) -> "Position | None":
+    def of(cls, data: Any) -> "ApiPosition | None":
         return None if data is None else cls.parse(dumps(data), "The API's position")
 
 
@@ -56,7 +56,7 @@ class Counts:
             self._ascends &= values == sorted(values) and (self._last is None or self._last <= values[0])
             self._last = values[-1]
 
-    def capped(self, watermark: str | None, before: Position | None, state: dict[str, Any]) -> str | None:
+    def capped(self, watermark: str | None, before: ApiPosition | None, state: dict[str, Any]) -> str | None:
         """Unless rows come in the cursor's order, only a number that was there at the start of the read is safe."""
         earlier = state.pop(_HIGHEST, None)
         if watermark is None or self._top_of_first_page is None or self._ascends or not watermark.isdecimal():
@@ -67,7 +67,7 @@ class Counts:
 
 
 def span_to_read(
-    download: Download, cdc: Cdc, before: Position | None, floor: str | None, known: pa.Schema | None
+    download: Download, cdc: Cdc, before: ApiPosition | None, floor: str | None, known: pa.Schema | None
 ) -> Span:
     if before and before.watermark is not None and known is not None:
         cursor = _cursor(known, download, cdc)
@@ -88,7 +88,7 @@ def parse_mark(text: str, setting: str) -> Mark:
 
 
 def next_watermark(
-    table: RecordTable, download: Download, cdc: Cdc | None, before: Position | None, started: datetime
+    table: RecordTable, download: Download, cdc: Cdc | None, before: ApiPosition | None, started: datetime
 ) -> str | None:
     """The highest value, but no later than the fetch's start: a row may have changed after its page was read."""
     earlier = before.watermark if before else None

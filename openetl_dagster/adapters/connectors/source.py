@@ -4,8 +4,8 @@ import gc
 import time
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -17,14 +17,13 @@ from openetl_dagster.adapters.connectors.columns import declared_schema
 from openetl_dagster.adapters.connectors.config import ConnectorConfig
 from openetl_dagster.adapters.connectors.intake import DELETE_MARKS, Intake
 from openetl_dagster.adapters.connectors.settings import Settings
+from openetl_dagster.adapters.strategies.fetched import FetchedExtract
 from openetl_dagster.config.problems import suggest
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.query import Query
-from openetl_dagster.core.source import Ask, Delta, Source, TableSchema
+from openetl_dagster.core.source import ChangedRows, Extract, NoChanges, ReadRequest, Source, TableSchema
 from openetl_dagster.core.state import Stored
 from openetl_dagster.runtime.store import open_store
 from openetl_dagster.sql.duckdb.changes import ChangeSet
-from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.columns import INSTANTS, family
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 from openetl_dagster.types.records import dumps, loads
@@ -56,7 +55,7 @@ class Reading:
     catalog: dict[str, Any]
 
 
-class Position(Stored):
+class StreamPosition(Stored):
     # As JSON text, which keeps every digit.
     state: str
     # Whether rows came after that state, and so will come again.
@@ -86,7 +85,6 @@ class ConnectorSource(Source[ConnectorConfigT]):
         settings = Settings(self.config, secrets, store)
         self.caller = Caller(self.config, connection.directory, settings, patience, self.log)
         self._found: _Discovery | None = None
-        self._changes: ChangeSet | None = None
         self._warned: set[str] = set()
 
     @abstractmethod
@@ -122,39 +120,29 @@ class ConnectorSource(Source[ConnectorConfigT]):
     def streams(self) -> list[Stream]:
         return self._discovery(None).streams
 
-    def list_tables(self) -> list[str]:
+    def tables(self) -> list[str]:
         return list(self._by_name(self.streams))
 
-    def describe(self, table: str) -> TableSchema:
-        if self._changes is not None:
-            schema, key = self._changes.schema, self._changes.key
-        else:
-            stream = self._stream(table)
-            schema, key = declared_schema(stream.json_schema), stream.key
-        return TableSchema(schema, key if set(key) <= set(schema.names) else ())
+    def describe(self, tables: Sequence[str]) -> dict[str, TableSchema]:
+        streams = {table: self._stream(table) for table in tables}
+        return {table: _table_schema(declared_schema(one.json_schema), one.key) for table, one in streams.items()}
 
-    def read(self, query: Query) -> Batches:
-        if self._changes is None:
-            self.follow(Ask(query.table))
-        assert self._changes is not None
-        return self._changes.rows(query.fields, query.batch_size)
+    def extract(self, requests: Sequence[ReadRequest], resources: ExitStack) -> list[Extract]:
+        # The next read asks the connector for its catalog again.
+        resources.callback(setattr, self, "_found", None)
+        return [self._extract(request, resources) for request in requests]
 
-    def deleted(self, query: Query) -> Batches:
-        assert self._changes is not None
-        return self._changes.deleted(query.fields, query.batch_size)
-
-    def follow(self, ask: Ask) -> Delta:
-        stream, pipeline = self._stream(ask.table), self.connection.pipeline
-        cdc = pipeline.cdc if pipeline and not ask.window else None
+    def _extract(self, request: ReadRequest, resources: ExitStack) -> Extract:
+        stream, cdc = self._stream(request.table), None if request.window else request.cdc
         compares = bool(cdc and cdc.include_deletes)
         reading = self.reading(
             stream, cdc.tracking_column if cdc else None, incremental=cdc is not None and not compares
         )
         before = None
-        if ask.position and reading.is_incremental:
-            before = Position.parse(dumps(ask.position), f"The state of {ask.table}")
-        intake, failure, supersedes = self._intake(stream, ask), None, False
-        if before and self._needs_all_rows(ask, reading, intake):
+        if request.position and reading.is_incremental:
+            before = StreamPosition.parse(dumps(request.position), f"The state of {request.table}")
+        intake, failure, supersedes = self._intake(stream, request, resources), None, False
+        if before and self._needs_all_rows(request, reading, intake):
             before = None
         state = before and loads(before.state.encode())
         try:
@@ -163,49 +151,49 @@ class ConnectorSource(Source[ConnectorConfigT]):
         except AdapterError as error:
             moved = reading.is_incremental and intake.covered is not None and intake.state not in (None, state)
             # A full refresh empties the table, and so takes all rows or none.
-            if not moved or intake.is_spoilt or ask.full_refresh or ask.dry_run:
+            if not moved or intake.is_spoilt or request.full_refresh or request.dry_run:
                 raise
             failure = error
         intake.finish(at_checkpoint=failure is not None)
-        changes = self._changes = intake.changes
+        changes = intake.changes
         changes.version = _version(changes.schema, reading.cursor)
         after = self._position(intake, before, is_cut=failure is not None) if reading.is_incremental else None
         is_whole = before is None and failure is None
         # With nothing to tell rows apart by, one that comes after a state is new even if it equals an old one.
         repeats = before is None or before.is_behind or bool(reading.cursor or changes.key)
         is_echo = bool(repeats and before and after and after.rows and after.rows == before.rows)
-        return Delta(
-            after.model_dump() if after else None,
-            is_whole=is_whole,
-            prunes=is_whole and (compares or supersedes),
-            is_empty=before is not None and (is_echo or not len(changes)),
-            repeats=repeats,
-            version=changes.version,
-            failure=failure,
-        )
+        extract = FetchedExtract(_table_schema(changes.schema, changes.key), changes, is_current=False)
+        extract.progress = request.advanced(changes.schema, after.model_dump() if after else None)
+        if before is not None and (is_echo or not len(changes)):
+            extract.covers = NoChanges()
+        elif not is_whole:
+            extract.covers = ChangedRows(repeats)
+        extract.deletes = "missing" if is_whole and (compares or supersedes) else "listed"
+        extract.cursor, extract.failure = changes.version, failure
+        return extract
 
-    def _needs_all_rows(self, ask: Ask, reading: Reading, intake: Intake) -> bool:
+    def _needs_all_rows(self, request: ReadRequest, reading: Reading, intake: Intake) -> bool:
         """Whether the catalog has a new field, whose values in older rows only a read with no state brings."""
         names, connector = intake.changes.schema.names, self.connection.connector
-        if ask.known is None or (connector and connector.fields):
+        if (known := request.known_columns) is None or (connector and connector.fields):
             return False
-        if not (new := [name for name in names if name not in ask.known.names]):
+        if not (new := [name for name in names if name not in known.names]):
             return False
         # Without its state, a stream that follows a log would never tell of the latest deletes.
         if intake.changes.key and intake.applies_deletes and reading.cursor and set(names).isdisjoint(DELETE_MARKS):
-            self.warn(f'{ask.table} has the new field "{new[0]}", so all its rows are read again.')
+            self.warn(f'{request.table} has the new field "{new[0]}", so all its rows are read again.')
             return True
         self.warn(
-            f'{ask.table} has the new field "{new[0]}". It is NULL in older rows until a run with --full-refresh.'
+            f'{request.table} has the new field "{new[0]}". It is NULL in older rows until a run with --full-refresh.'
         )
         return False
 
-    def _position(self, intake: Intake, before: Position | None, *, is_cut: bool) -> Position | None:
+    def _position(self, intake: Intake, before: StreamPosition | None, *, is_cut: bool) -> StreamPosition | None:
         has_state = intake.covered is not None
         if intake.state is None if has_state else before is None:
             return None
         was_behind = before is not None and before.is_behind
-        return Position(
+        return StreamPosition(
             state=before.state if before and not has_state else dumps(intake.state),
             is_behind=was_behind
             if is_cut
@@ -214,7 +202,7 @@ class ConnectorSource(Source[ConnectorConfigT]):
             rows=None if is_cut or self.caller.is_discreet else intake.digest.hexdigest(),
         )
 
-    def _intake(self, stream: Stream, ask: Ask) -> Intake:
+    def _intake(self, stream: Stream, request: ReadRequest, resources: ExitStack) -> Intake:
         pipeline, declared = self.connection.pipeline, declared_schema(stream.json_schema)
         key, applies_deletes = stream.key, True
         if pipeline:
@@ -223,8 +211,10 @@ class ConnectorSource(Source[ConnectorConfigT]):
             applies_deletes = target.mode != "append" and not target.shared
             if not key and target.upsert and not (source.transform or target.transform):
                 key = target.upsert.keys if set(target.upsert.keys) <= set(declared.names) else ()
-        changes = self.resources.enter_context(closing(ChangeSet(key, ask.known)))
-        return Intake(changes, declared, applies_deletes=applies_deletes, refuse=self.refuse, warn=self.warn_once)
+        changes = resources.enter_context(closing(ChangeSet(key, request.known_columns)))
+        return Intake(
+            changes, declared, applies_deletes=applies_deletes, refuse=request.on_bad_row, warn=self.warn_once
+        )
 
     def _stream(self, table: str) -> Stream:
         streams = self._discovery(table).streams
@@ -264,6 +254,10 @@ def _seldom_collecting() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*usual)
+
+
+def _table_schema(columns: pa.Schema, key: tuple[str, ...]) -> TableSchema:
+    return TableSchema(columns, key if set(key) <= set(columns.names) else ())
 
 
 def _qualified(stream: Stream) -> str:

@@ -6,20 +6,22 @@ does that.
 """
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Generic, TypeVar
 
 from openetl_dagster.adapters.databases.source import SqlConfigT
 from openetl_dagster.adapters.databases.target import SqlTarget
-from openetl_dagster.core.state import BOOKKEEPING, TableState
-from openetl_dagster.core.target import Load, Outcome
+from openetl_dagster.core.load import Load
+from openetl_dagster.core.state import BOOKKEEPING
+from openetl_dagster.core.target import Outcome, TableWrite
 from openetl_dagster.sql.stage import SqlStage
-from openetl_dagster.sql.writer import Session
+from openetl_dagster.sql.writer import SqlWriter
 from openetl_dagster.types.errors import AdapterError
 
 REMINDER = f"{BOOKKEEPING}erase"
 
 
-class FileSession(Session):
+class FileWriter(SqlWriter):
     @abstractmethod
     def rewrite_file(self) -> None:
         """Leaves nothing in the file, or beside it, that has been deleted. Call this outside a transaction."""
@@ -29,41 +31,43 @@ class FileSession(Session):
         return False
 
 
-FileSessionT = TypeVar("FileSessionT", bound=FileSession)
+FileWriterT = TypeVar("FileWriterT", bound=FileWriter)
 
 
-class ErasingTarget(SqlTarget[SqlConfigT, FileSessionT], Generic[SqlConfigT, FileSessionT]):
+class ErasingTarget(SqlTarget[SqlConfigT, FileWriterT], Generic[SqlConfigT, FileWriterT]):
     def try_lock(self, table: str) -> bool:
         # The engine has locked the file by now.
         if not self.session.is_shared():
             _erase_if_due(self.session)
-        return super().try_lock(table)
+        return True
 
-    def begin(self, load: Load) -> SqlStage:
+    def new_stage(self, load: Load) -> SqlStage:
         return ErasingStage(self.session, load, self.connect)
 
-
-class ErasingStage(SqlStage):
-    session: FileSession
-
-    def publish(self, state: TableState) -> Outcome:
-        if self.existing and self.load.clears:
-            before = self.books.states().get(state.pipeline)
-            if state.masks != (before.masks if before else {}):
-                self.session.execute("COMMIT")
-                self.session.execute(f"CREATE TABLE IF NOT EXISTS {self.session.relation(REMINDER)} (unused INTEGER)")
-                self.session.execute("BEGIN")
-        outcome = super().publish(state)
+    def commit(self, writes: Sequence[TableWrite]) -> list[Outcome | None]:
+        outcomes = super().commit(writes)
         try:
-            _erase_if_due(self.session)
+            if any(outcomes):
+                _erase_if_due(self.session)
         except AdapterError as error:
             error.context["data"] = "The rows were loaded."
             raise
-        return outcome
+        return outcomes
 
 
-def _erase_if_due(session: FileSession) -> None:
-    if session.shape(REMINDER) is None:
+class ErasingStage(SqlStage):
+    def prepare(self, write: TableWrite) -> None:
+        if self.existing and self.load.empties:
+            before = self.state_store.states().get(self.load.pipeline)
+            if write.states[self.load.pipeline].masks != (before.masks if before else {}):
+                self.session.execute("COMMIT")
+                self.session.execute(f"CREATE TABLE IF NOT EXISTS {self.session.relation(REMINDER)} (unused INTEGER)")
+                self.session.execute("BEGIN")
+        super().prepare(write)
+
+
+def _erase_if_due(session: FileWriter) -> None:
+    if session.table_schema(REMINDER) is None:
         return
     try:
         session.rewrite_file()

@@ -3,18 +3,20 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import closing
+from typing import Any
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.databases.source import SessionT, SqlConfigT, SqlSource
-from openetl_dagster.core.log import Log, LogSource
-from openetl_dagster.core.query import Query
+from openetl_dagster.adapters.databases.source import SqlSourceT
+from openetl_dagster.adapters.strategies.log import LogExtract, LogReader
+from openetl_dagster.core.query import Part, Query
+from openetl_dagster.core.source import ChunkedExtract
 from openetl_dagster.sql.duckdb.changes import ChangeSet
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.columns import select_fields
 
 
-class KeyedLog(Log):
+class KeyedLog(LogReader[SqlSourceT]):
     """Keys may be in any spelling that `lookup` and `absent` understand."""
 
     keys_at_once: int
@@ -30,7 +32,7 @@ class KeyedLog(Log):
     def start(self) -> None:
         """Call this inside the snapshot."""
         self.key = self.followed_key()
-        self._touched, self._vacated = (self.source.resources.enter_context(closing(ChangeSet(self.key))) for _ in "tv")
+        self._touched, self._vacated = (self.resources.enter_context(closing(ChangeSet(self.key))) for _ in "tv")
 
     def touch(self, keys: pa.RecordBatch) -> None:
         """Rows were inserted or updated, and then had these keys."""
@@ -39,7 +41,7 @@ class KeyedLog(Log):
     def vacate(self, keys: pa.RecordBatch) -> None:
         """Rows had these keys, and were deleted or given others."""
         self._add(self._vacated, keys)
-        if set(self.key) != set(self.source.describe(self.table).primary_key):
+        if set(self.key) != set(self.source.table_schema(self.table).primary_key):
             # Another row with the same key may now take its place.
             self.touch(keys)
 
@@ -50,12 +52,12 @@ class KeyedLog(Log):
     def rows(self, query: Query) -> Batches:
         return self._each(self._touched, lambda keys: self.lookup(query, keys))
 
-    def deleted(self, query: Query) -> Batches:
+    def deleted_keys(self, query: Query) -> Batches:
         with closing(self._each(self._vacated, self.absent)) as batches:
             yield from (batch.select(list(query.fields)) for batch in batches)
 
     def key_schema(self) -> pa.Schema:
-        return select_fields(self.source.describe(self.table).schema, self.key)
+        return select_fields(self.source.table_schema(self.table).columns, self.key)
 
     def key_query(self) -> Query:
         return Query(self.table, self.key)
@@ -72,8 +74,16 @@ class KeyedLog(Log):
                 yield from read(keys)
 
 
-class LoggedSqlSource(SqlSource[SqlConfigT, SessionT], LogSource[SqlConfigT]):
-    @property
-    def changed(self) -> KeyedLog | None:
-        """The log, while reads give only the rows that it names."""
-        return self.log if isinstance(self.log, KeyedLog) and not self.log.is_whole else None
+class KeyedLogExtract(LogExtract, ChunkedExtract):
+    """Comes before a database's own extract among the bases. It narrows that one to the rows that the log names."""
+
+    log: KeyedLog[Any]
+
+    def rows(self, query: Query) -> Batches:
+        return self.log.source.read(query) if self.log.is_whole else self.log.rows(query)
+
+    def estimate_rows(self, query: Query) -> int | None:
+        return super().estimate_rows(query) if self.log.is_whole else self.log.count
+
+    def split(self, query: Query, rows: int) -> list[Part]:
+        return super().split(query, rows) if self.log.is_whole else []  # type: ignore[safe-super]

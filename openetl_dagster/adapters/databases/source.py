@@ -2,75 +2,129 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Generic, Self, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.config import SqlConfig
-from openetl_dagster.config.filters import Condition, all_of
+from openetl_dagster.adapters.strategies.tables import TableExtract, TableSource
+from openetl_dagster.adapters.strategies.watermark import is_finite
+from openetl_dagster.config.filters import Condition
 from openetl_dagster.config.problems import suggest
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.query import Query
-from openetl_dagster.core.source import Source, TableSchema
+from openetl_dagster.core.source import Extract, TableSchema
 from openetl_dagster.core.state import BOOKKEEPING
-from openetl_dagster.sql.writer import Session
+from openetl_dagster.sql.reader import SqlReader
 from openetl_dagster.types.columns import INSTANTS, family, type_name
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 SqlConfigT = TypeVar("SqlConfigT", bound=SqlConfig)
-SessionT = TypeVar("SessionT", bound=Session)
+ReaderT = TypeVar("ReaderT", bound=SqlReader)
 
 
-class SqlSource(Source[SqlConfigT], Generic[SqlConfigT, SessionT]):
-    def __init__(self, connection: Connection[SqlConfigT], borrowed: SessionT | None = None) -> None:
+class SqlSource(TableSource[SqlConfigT], Generic[SqlConfigT, ReaderT]):
+    """A subclass needs `connect` and `read`."""
+
+    pushdown = True
+
+    def __init__(self, connection: Connection[SqlConfigT], borrowed: ReaderT | None = None) -> None:
+        """`borrowed` is a target's session, which this source uses and leaves open."""
         super().__init__(connection)
-        self.session = borrowed or self.connect()
-        if borrowed is None:
-            self.resources.callback(self.session.close)
+        self._session, self._is_borrowed = borrowed, borrowed is not None
         self.reads_table = connection.endpoint == "table_query"
-        self.shapes: dict[str, TableSchema] = {}
+        self.schemas: dict[str, TableSchema] = {}
 
     @abstractmethod
-    def connect(self) -> SessionT: ...
+    def connect(self) -> ReaderT: ...
 
-    def list_tables(self) -> list[str]:
-        names = [] if self.config.custom_query else self.session.list_tables()
+    @property
+    def session(self) -> ReaderT:
+        if self._session is None:
+            self._session = self.connect()
+        return self._session
+
+    def end_read(self) -> None:
+        """Closing the session ends its snapshot. A server's connection goes to the pool, for the next read."""
+        self.schemas.clear()
+        if self._session and not self._is_borrowed:
+            session, self._session = self._session, None
+            session.close()
+
+    def close(self) -> None:
+        self.end_read()
+        super().close()
+
+    def check(self) -> None:
+        self.session.scalar("SELECT 1") if self.config.custom_query else self.tables()
+
+    def tables(self) -> list[str]:
+        names = [] if self.config.custom_query else self.session.tables()
         return [name for name in names if not name.startswith(BOOKKEEPING)]
 
-    def describe(self, table: str) -> TableSchema:
-        if table not in self.shapes:
-            shape = self._table_shape(table) if self.reads_table else self.session.query_shape(self.relation(table))
-            if repeated := [name for name, count in Counter(shape.schema.names).items() if count > 1]:
-                raise invalid_config(f'custom_query gives two columns named "{repeated[0]}". Rename one with AS.')
-            self.shapes[table] = shape
-        return self.shapes[table]
+    def table_schema(self, table: str) -> TableSchema:
+        if table not in self.schemas:
+            self.schemas[table] = self.inspect_table(table)
+        return self.schemas[table]
 
-    def twin(self) -> Self:
-        twin = type(self)(self.connection)
-        twin.shapes, twin.refuse, twin.warn = dict(self.shapes), self.refuse, self.warn
-        return twin
+    def inspect_table(self, table: str) -> TableSchema:
+        """`table_schema`, asked of the database again."""
+        schema = self._catalog_schema(table) if self.reads_table else self.session.query_schema(self.relation(table))
+        if repeated := [name for name, count in Counter(schema.columns.names).items() if count > 1]:
+            raise invalid_config(f'custom_query gives two columns named "{repeated[0]}". Rename one with AS.')
+        return schema
 
-    def holds(self, table: str, identity: str) -> bool:
-        return self.reads_table and self.session.identity(table) == identity
+    def snapshot(self, queries: Sequence[Query]) -> list[Extract]:
+        return [SqlExtract(self, query.table) for query in queries]
+
+    def reads(self, table: str, address: str) -> bool:
+        return self.reads_table and self.session.address(table) == address
 
     def maximum(self, query: Query) -> str | None:
-        schema = self.describe(query.table).schema
-        field = schema.field(query.fields[0])
-        finite = Condition(field=field.name, operator="BETWEEN", value=["0001-01-02", "9999-12-30"])
-        query = replace(query, filter=all_of(query.filter, finite if family(field.type) in INSTANTS else None))
+        field = self.table_schema(query.table).columns.field(query.fields[0])
         highest = self.session.cast_text(f"max({self.session.comparable(field, ordered=True)})")
-        text: str | None = self.session.scalar(
-            self.session.select(query, schema, self.relation(query.table), [highest])
-        )
+        finite = query.where(is_finite(field) if family(field.type) in INSTANTS else None)
+        text: str | None = self.session.scalar(self.select(finite, [highest]))
         return text
 
-    def shows_present_rows(self, table: str, keys: Sequence[str], cursor: str) -> bool:
+    def select(self, query: Query, columns: Iterable[str], within: str = "TRUE") -> str:
+        """The query as SQL, with these expressions for its fields. `within` is a further condition."""
+        schema = self.table_schema(query.table).columns
+        return self.session.select(query, schema, self.relation(query.table), columns, within)
+
+    def relation(self, table: str) -> str:
+        if self.config.custom_query:
+            # On lines of its own, since it may end in a comment.
+            return f"(\n{self.config.custom_query.strip().rstrip(';')}\n) AS custom_query"
+        if self.reads_table:
+            return self.session.relation(table)
+        rows = [(field.name, type_name(field)) for field in self._catalog_schema(table).columns]
+        return self.session.pairs(rows, "table_columns", ("column_name", "data_type"))
+
+    def _catalog_schema(self, table: str) -> TableSchema:
+        shape = self.session.table_schema(table)
+        if shape is None:
+            raise AdapterError(
+                f'There is no table "{table}" in schema "{self.session.schema}". {suggest(table, self.tables())}',
+                ErrorCode.NOT_FOUND,
+                context={"table": table},
+            )
+        if shape.columns.equals(pa.schema([])):
+            raise invalid_config(f'Table "{table}" has no columns.')
+        return shape
+
+
+SqlSourceT = TypeVar("SqlSourceT", bound=SqlSource[Any, Any])
+
+
+class SqlExtract(TableExtract[SqlSourceT]):
+    def has_latest_versions(self, keys: Sequence[str], cursor: str) -> bool:
         """A view or query does. A table may be a queue, which is emptied and then gets an old version late."""
-        if self.reads_table and self.session.fold_name(table) in map(self.session.fold_name, self.list_tables()):
+        source, session = self.source, self.source.session
+        if source.reads_table and session.fold_name(self.table) in map(session.fold_name, source.tables()):
             return False
-        session, schema, relation = self.session, self.describe(table).schema, self.relation(table)
+        schema, relation = self.schema.columns, source.relation(self.table)
         unstamped, stamped = (
             session.where(Condition(field=cursor, operator=test), schema) for test in ("IS NULL", "IS NOT NULL")
         )
@@ -79,24 +133,3 @@ class SqlSource(Source[SqlConfigT], Generic[SqlConfigT, SessionT]):
         mixed = f"{first} AND ({names}) IN (SELECT {names} FROM {relation} WHERE {stamped})"
         # The first test is cheap, and most often settles it.
         return not all(session.rows(f"{statement} LIMIT 1") for statement in (first, mixed))
-
-    def relation(self, table: str) -> str:
-        if self.config.custom_query:
-            # On lines of its own, since it may end in a comment.
-            return f"(\n{self.config.custom_query.strip().rstrip(';')}\n) AS custom_query"
-        if self.reads_table:
-            return self.session.relation(table)
-        rows = [(field.name, type_name(field)) for field in self._table_shape(table).schema]
-        return self.session.pairs(rows, "table_columns", ("column_name", "data_type"))
-
-    def _table_shape(self, table: str) -> TableSchema:
-        shape = self.session.shape(table)
-        if shape is None:
-            raise AdapterError(
-                f'There is no table "{table}" in schema "{self.session.schema}". {suggest(table, self.list_tables())}',
-                ErrorCode.NOT_FOUND,
-                context={"table": table},
-            )
-        if shape.schema.equals(pa.schema([])):
-            raise invalid_config(f'Table "{table}" has no columns.')
-        return shape

@@ -1,88 +1,88 @@
 """Any SQL database as a target: what it holds, and how a load begins."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Generic
+from typing import Generic, TypeVar
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.databases.source import SessionT, SqlConfigT, SqlSource
+from openetl_dagster.adapters.databases.source import SqlConfigT, SqlExtract
 from openetl_dagster.config.filters import Filter, conditions
+from openetl_dagster.core.load import Load, Merge
 from openetl_dagster.core.query import Query
-from openetl_dagster.core.source import Source
-from openetl_dagster.core.state import TableState
-from openetl_dagster.core.target import Checksums, Load, TableStatus, Target
+from openetl_dagster.core.source import Extract
+from openetl_dagster.core.target import Checksums, ChecksumTarget, Outcome, TableStatus, TableWrite, Target
 from openetl_dagster.sql import checksums
-from openetl_dagster.sql.stage import SqlStage, plan_table
+from openetl_dagster.sql.stage import SqlStage, commit, plan_table
 from openetl_dagster.sql.state import SqlStateStore
+from openetl_dagster.sql.writer import SqlWriter
 from openetl_dagster.types.columns import family, find_column
 
+WriterT = TypeVar("WriterT", bound=SqlWriter)
 
-class SqlTarget(Target[SqlConfigT], Generic[SqlConfigT, SessionT]):
+
+class SqlTarget(Target[SqlConfigT], ChecksumTarget, Generic[SqlConfigT, WriterT]):
+    """A subclass needs `connect`, `try_lock` and `reader`."""
+
+    # Whether a stage has opened the transaction that the next commit ends.
+    _is_staging = False
+
     @abstractmethod
-    def connect(self) -> SessionT: ...
+    def connect(self) -> WriterT: ...
 
     @cached_property
-    def session(self) -> SessionT:
+    def session(self) -> WriterT:
         session = self.connect()
         self.resources.callback(session.close)
         return session
 
-    def identity(self, table: str) -> str:
-        return self.session.identity(table)
+    def address(self, table: str) -> str:
+        return self.session.address(table)
 
-    def status(self, table: str) -> TableStatus:
-        session = self.session
-        if (shape := session.shape(table)) is None:
-            return TableStatus(exists=False)
-        states = SqlStateStore(session, table).states()
-        follows = any(state.progress for state in states.values())
-        lacks_rows = follows and not session.rows(f"SELECT 1 FROM {session.relation(table)} LIMIT 1")
-        written = (name for state in states.values() for name in state.columns)
-        lost = tuple(name for name in written if not find_column(shape.schema.names, session.fit_name(name)))
-        return TableStatus(True, states, lacks_rows, lambda: shape.schema, lost_columns=lost)
+    def inspect(self, tables: Sequence[str]) -> dict[str, TableStatus]:
+        return {table: self._status(table) for table in tables}
 
-    def begin(self, load: Load) -> SqlStage:
+    def state_store(self, table: str) -> SqlStateStore:
+        return SqlStateStore(self.session, table)
+
+    def stage(self, load: Load) -> SqlStage:
+        if self._is_staging:
+            # A new stage starts outside a transaction. The earlier ones have changed no table yet.
+            self.session.execute("COMMIT")
+        self._is_staging = True
+        return self.new_stage(load)
+
+    def new_stage(self, load: Load) -> SqlStage:
         return SqlStage(self.session, load, self.connect)
 
-    def save_states(self, table: str, states: dict[str, TableState]) -> None:
-        self.session.execute("BEGIN")
-        SqlStateStore(self.session, table).save_states(states)
-        self.session.execute("COMMIT")
-
-    def checkpoint(self, table: str, pipeline: str) -> str | None:
-        return SqlStateStore(self.session, table).checkpoint(pipeline)
-
-    def discard_stage(self, table: str, pipeline: str) -> None:
-        SqlStateStore(self.session, table).discard_stage(pipeline)
-
-    def rejects(self, table: str, pipeline: str) -> Mapping[str, str]:
-        return SqlStateStore(self.session, table).rejects(pipeline)
+    def commit(self, writes: Sequence[TableWrite]) -> list[Outcome | None]:
+        self._is_staging = False
+        return commit(self.session, writes)
 
     def preview(self, load: Load) -> list[str]:
         session, relation = self.session, self.session.relation(load.table)
-        existing = session.shape(load.table)
+        existing = session.table_schema(load.table)
         columns = plan_table(session, load, existing)
         if existing:
             added = [f"ALTER TABLE {relation} ADD COLUMN {session.definition(field)}" for field in columns.added]
             widened = [(session.quote(field.name), session.type_sql(field)) for field in columns.widened]
             return added + [f"ALTER TABLE {relation} ALTER COLUMN {name} TYPE {type_}" for name, type_ in widened]
-        keys = load.renamed(pa.schema(columns.fields)).table_key
+        keys = load.renamed(pa.schema(columns.fields)).primary_key
         parts = [*map(session.definition, columns.fields), *([f"PRIMARY KEY ({session.names(keys)})"] if keys else [])]
         return [f"CREATE TABLE {relation} ({', '.join(parts)})"]
 
     def column_name(self, name: str) -> str:
         return self.session.fit_name(name)
 
-    def compare_checksums(self, load: Load, source: Source[Any], query: Query, held: Filter | None) -> Checksums | None:
-        session, shape = self.session, self.session.shape(load.table)
-        if not (isinstance(source, SqlSource) and type(source.session) is type(session) and shape):
+    def compare_checksums(self, load: Load, extract: Extract, query: Query, held: Filter | None) -> Checksums | None:
+        session, shape = self.session, self.session.table_schema(load.table)
+        if not (isinstance(extract, SqlExtract) and isinstance(session, type(extract.source.session)) and shape):
             return None
-        given, keys = source.describe(query.table).schema, load.keys if load.table_key else ()
-        compared = [] if keys and load.on_conflict == "ignore" else load.tracked_columns
+        source, given, keys = extract.source, extract.schema.columns, load.key.columns if load.primary_key else ()
+        compared = [] if isinstance(load, Merge) and load.on_conflict == "ignore" else load.tracked_columns
         names = [*keys, *compared]
-        stored = {field.name: field for field in shape.schema}
+        stored = {field.name: field for field in shape.columns}
         if not {*names, *(one.field for one in conditions(held))} <= stored.keys():
             return None
         # Values of other types are spelled in other ways, so the sums would differ in any case.
@@ -90,10 +90,12 @@ class SqlTarget(Target[SqlConfigT], Generic[SqlConfigT, SessionT]):
             len({family(stored[name].type), family(given.field(name).type)} - {"null", "text"}) > 1 for name in names
         ):
             return None
+        if session.row_hash([stored[name] for name in names]) is None:
+            return None
         if keys and family(stored[keys[0]].type) != family(given.field(keys[0]).type):
             return None
         ours = f"FROM {source.relation(query.table)} WHERE {source.session.where(query.filter, given)}"
-        theirs = f"FROM {session.relation(load.table)} WHERE {session.where(held, shape.schema)}"
+        theirs = f"FROM {session.relation(load.table)} WHERE {session.where(held, shape.columns)}"
         return checksums.compare(
             checksums.Rows(source.session, ours, [given.field(name) for name in names]),
             checksums.Rows(session, theirs, [stored[name] for name in names]),
@@ -101,12 +103,23 @@ class SqlTarget(Target[SqlConfigT], Generic[SqlConfigT, SessionT]):
         )
 
     def repeated_keys(self, table: str, keys: list[str]) -> int:
-        session, shape = self.session, self.session.shape(table)
+        session, shape = self.session, self.session.table_schema(table)
         assert shape is not None
-        names = [find_column(shape.schema.names, session.fit_name(key)) or key for key in keys]
+        names = [find_column(shape.columns.names, session.fit_name(key)) or key for key in keys]
         if shape.primary_key and set(shape.primary_key) <= set(names) and session.key_holds(table, shape):
             return 0
-        known = {field.name: session.exact(session.quote(field.name), field) for field in shape.schema}
+        known = {field.name: session.exact(session.quote(field.name), field) for field in shape.columns}
         values = ", ".join(known.get(name) or session.quote(name) for name in names)
         repeats = f"SELECT 1 FROM {session.relation(table)} GROUP BY {values} HAVING count(*) > 1"
         return int(session.scalar(f"SELECT count(*) FROM ({repeats}) AS repeats"))
+
+    def _status(self, table: str) -> TableStatus:
+        session = self.session
+        if (schema := session.table_schema(table)) is None:
+            return TableStatus(exists=False)
+        states = self.state_store(table).states()
+        follows = any(state.progress for state in states.values())
+        lacks_rows = follows and not session.rows(f"SELECT 1 FROM {session.relation(table)} LIMIT 1")
+        written = (name for state in states.values() for name in state.columns)
+        lost = tuple(name for name in written if not find_column(schema.columns.names, session.fit_name(name)))
+        return TableStatus(True, states, lacks_rows, lambda: schema.columns, lost_columns=lost)

@@ -1,115 +1,119 @@
-"""Works out on disk, before anything is written, what a load must create, update and delete."""
+"""Works out what a load must create, update and delete in a document store, before anything is written.
+
+The shared SQL merge decides. It gets only a summary of each document: its key, its version and a digest of its values.
+So no value passes through DuckDB's types. The documents themselves wait on disk.
+"""
 
 import hashlib
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from itertools import pairwise
+from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from openetl_dagster.adapters.documents.census import ID
 from openetl_dagster.adapters.documents.codec import Document
 from openetl_dagster.adapters.documents.scratch import chunks, rank, scratch, token
 from openetl_dagster.adapters.documents.store import Action, Column, Scan, Store
-from openetl_dagster.config.filters import conditions
-from openetl_dagster.core.state import VALID_FROM, VALID_TO
-from openetl_dagster.core.target import Load
-from openetl_dagster.engine.modes import not_ours
+from openetl_dagster.config.filters import Condition, SortKey, conditions
+from openetl_dagster.core.load import STAMP, Append, Load, Merge, RowKey
+from openetl_dagster.core.state import BOOKKEEPING, VALID_FROM, VALID_TO
 from openetl_dagster.sql.duckdb.filtering import row_mask
-from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.columns import select_fields
 
 _TABLES = """
-CREATE TABLE staged (document BLOB, key TEXT UNIQUE, rank TEXT, origin TEXT);
-CREATE TABLE departed (document BLOB, key TEXT UNIQUE, rank TEXT);
-CREATE TABLE survivors (key TEXT PRIMARY KEY) WITHOUT ROWID;
-CREATE TABLE copies (key TEXT PRIMARY KEY, present INT, met INT) WITHOUT ROWID;
+CREATE TABLE staged (document BLOB, key TEXT, digest TEXT);
+CREATE TABLE deleted_keys (document BLOB);
+CREATE TABLE stored (document BLOB, id TEXT UNIQUE, in_scope INT, is_kept INT DEFAULT 0);
+CREATE TABLE open_versions (place INT, key TEXT, rank TEXT);
+CREATE TABLE copies (digest TEXT PRIMARY KEY, count INT) WITHOUT ROWID;
 CREATE TABLE deletes (document BLOB, id TEXT UNIQUE);
 CREATE TABLE writes (document BLOB, id TEXT UNIQUE, kind TEXT, changed TEXT);
 CREATE TABLE endings (document BLOB, id TEXT UNIQUE, key TEXT);
-CREATE TABLE open_versions (document BLOB, key TEXT, rank TEXT);
 CREATE INDEX endings_by_key ON endings (key);
 """
-_KEEP = "ON CONFLICT DO UPDATE SET document = excluded.document, rank = excluded.rank WHERE"
-# Of two rows with one key, which stays.
-_REPEATS = {
-    "update": f"{_KEEP} excluded.rank >= rank",
-    "ignore": f"{_KEEP} excluded.rank != '' AND (rank = '' OR excluded.rank < rank)",
-    "error": "ON CONFLICT DO NOTHING",
-}
+# A summary's columns, besides the key. A place is a row's number in `staged` or in `stored`.
+_PARENT, _VERSION, _DIGEST, _IN_SCOPE, _STAGED, _STORED, _STORED_DIGEST, _HAD_ENDED = (
+    f"{BOOKKEEPING}{name}"
+    for name in ("parent", "version", "values", "in_scope", "staged", "stored", "stored_digest", "had_ended")
+)
 
 
-class Merge:
+class DocumentMerge:
     """`load` is in the table's own names and types."""
 
     def __init__(self, store: Store, load: Load, refuse: Callable[[Document, str], None]) -> None:
+        # Imported here, since a plain replace needs no DuckDB.
+        from openetl_dagster.sql.local_merge import LocalMerge
+
         self._store, self._codec, self._load, self._refuse = store, store.codec, load, refuse
-        self._keys = () if load.mode == "append" else load.keys
-        # What the rows from one row of the source share.
-        self._origin = load.departure_keys or self._keys
-        self._disk = scratch(_TABLES)
-        self._ending: Document = {}
-        # Rows that end in place of being deleted.
+        self._keys = () if load.mode == "append" else load.key.columns
+        # The summary's key has the names of the real one, since errors name it.
+        self._key_name = ", ".join(self._keys) or "key"
+        self._compared = (
+            load.tracked_columns if load.end_column else getattr(load, "update_fields", ()) or load.schema.names
+        )
+        self._summary = self._summary_load()
+        own = [(_STORED, pa.int64()), (_STORED_DIGEST, pa.string()), (_HAD_ENDED, pa.bool_())]
+        self._stored_schema = pa.schema([*self._summary.schema, *own])
+        self._disk, self._sql = scratch(_TABLES), LocalMerge(self._summary, self._stored_schema)
+        # How many rows end in place of being deleted.
         self.ended = 0
 
     def close(self) -> None:
+        self._sql.close()
         self._disk.close()
 
-    def stage(self, documents: Sequence[Document]) -> None:
-        load = self._load
-        rows = [(*self._row(one, self._keys), token(self._codec, one, self._origin)) for one in documents]
-        repeats = _REPEATS[load.on_conflict if load.mode == "upsert" else "error"]
-        added = self._disk.executemany(f"INSERT INTO staged VALUES (?, ?, ?, ?) {repeats}", rows).rowcount
-        if added < len(rows) and repeats == _REPEATS["error"]:
-            raise self._conflict("the source repeats a key")
+    def stage(
+        self, rows: Iterable[list[Document]], deleted: Iterable[list[Document]], live: Iterable[list[Document]]
+    ) -> None:
+        key, places = self._summary.key, itertools.count(1)
 
-    def depart(self, documents: Sequence[Document]) -> None:
-        rows = [self._row(document, self._origin) for document in documents]
-        repeats = f"{_KEEP} rank != '' AND (excluded.rank = '' OR excluded.rank >= rank)"
-        self._disk.executemany(f"INSERT INTO departed VALUES (?, ?, ?) {repeats}", rows)
+        def staged(page: list[Document]) -> pa.RecordBatch:
+            summaries = [self._summarize(document) | {_STAGED: next(places)} for document in page]
+            saved = (
+                (self._codec.dump(one), its[self._key_name], its[_DIGEST])
+                for one, its in zip(page, summaries, strict=True)
+            )
+            self._disk.executemany("INSERT INTO staged VALUES (?, ?, ?)", saved)
+            return pa.RecordBatch.from_pylist(summaries, self._summary.schema)
 
-    def survive(self, documents: Sequence[Document]) -> None:
-        self._disk.executemany("INSERT OR IGNORE INTO survivors VALUES (?)", [(self._key(one),) for one in documents])
+        def deleted_keys(page: list[Document]) -> pa.RecordBatch:
+            self._disk.executemany("INSERT INTO deleted_keys VALUES (?)", ((self._codec.dump(one),) for one in page))
+            return pa.RecordBatch.from_pylist(
+                list(map(self._summarize, page)), select_fields(self._summary.schema, key.delete_columns)
+            )
 
-    def staged(self) -> Iterator[list[Document]]:
-        """Without those that a newer version of theirs has taken out of the filters."""
-        self._disk.execute(
-            "DELETE FROM staged WHERE rank != '' AND rank < (SELECT rank FROM departed WHERE key = staged.origin)"
-        )
-        return self._documents("SELECT document FROM staged ORDER BY rowid")
+        live_keys = (pa.record_batch([pa.array(map(self._key, page), pa.string())], key.columns) for page in live)
+        self._sql.add_staged(map(staged, rows), map(deleted_keys, deleted), live_keys)
 
-    def plan(self, columns: Mapping[str, Column], generation: str, ending: Document) -> None:
+    def newest_documents(self) -> Iterator[list[Document]]:
+        """For a new table: the staged documents, with only the newest of each key."""
+        self._sql.run()
+        return self._new_documents()
+
+    def plan(self, columns: Mapping[str, Column], generation: str, ending: Document, *, may_overlap: bool) -> None:
         """`generation` is the same for all tries of one load, and gives appended rows the same ids."""
-        load, self._ending = self._load, ending
-        staged = self.staged()
-        if load.clears or load.prunes or load.identity:
-            for page in self._in_scope(columns):
-                self._take_stock(page)
-        for departed in self._documents("SELECT document FROM departed"):
-            for new, old in self._pairs(departed, self._origin):
-                is_staged = self._disk.execute("SELECT 1 FROM staged WHERE key = ?", (self._key(old),)).fetchone()
-                if not is_staged and (not self._rank(new) or self._is_not_older(new, old)):
-                    self._delete(old)
-        new_ones = self._new_versions if load.history else self._unknown
-        for documents in staged:
-            self._create(new_ones(documents) if self._keys else self._numbered(documents, generation))
-        if not load.may_delete and (self.ended or self._disk.execute("SELECT 1 FROM deletes").fetchone()):
-            raise not_ours(load.table)
-
-    def overlaps(self) -> Iterator[list[Action]]:
-        """Ends each open version of a history where a later one starts."""
-        codec = self._codec
-        with closing(self._store.scan(Scan(self._load.table, {}))) as pages:
-            versions = (old for page in pages for old in page if self._is_live(old))
-            rows = ((codec.dump(old), self._key(old), rank(codec, old, VALID_FROM)) for old in versions)
-            self._disk.executemany("INSERT INTO open_versions VALUES (?, ?, ?)", rows)
-        paired = "SELECT document, lead(document) OVER (PARTITION BY key ORDER BY rank) AS later FROM open_versions"
-        for chunk in chunks(self._disk.execute(f"SELECT * FROM ({paired}) WHERE later IS NOT NULL")):
-            yield [
-                Action("update", codec.load(old) | {VALID_TO: codec.load(later)[VALID_FROM]}, [VALID_TO])
-                for old, later in chunk
-            ]
+        self._ending = ending
+        self._fetch_stored(columns, may_overlap=may_overlap)
+        if self._load.mode == "history":
+            self._end_overlaps()
+        self._sql.add_existing(
+            map(self._stored_summaries, chunks(self._disk.execute("SELECT document, rowid, in_scope FROM stored")))
+        )
+        _, deleted = self._sql.run()
+        self.ended = deleted if self._load.end_column else 0
+        self._disk.execute("CREATE INDEX staged_by_key ON staged (key, digest)")
+        for batch in self._sql.rows(Condition(field=_STORED, operator="IS NOT NULL")):
+            self._settle(batch)
+        self._disk.execute("INSERT INTO deletes SELECT document, id FROM stored WHERE NOT is_kept")
+        for documents in self._new_documents():
+            self._create(documents if self._keys else [self._with_id(one, generation) for one in documents])
 
     def deletes(self) -> Iterator[list[Action]]:
         for documents in self._documents("SELECT document FROM deletes"):
@@ -131,78 +135,156 @@ class Merge:
         """A version stays open if its successor cannot be written."""
         self._disk.execute("DELETE FROM endings WHERE key = ?", (self._key(refused),))
 
-    def _take_stock(self, page: list[Document]) -> None:
-        load = self._load
-        kept = "SELECT 1 FROM staged WHERE key = ?1 UNION ALL SELECT 1 FROM survivors WHERE key = ?1"
-        for old in page:
-            if load.clears or (load.prunes and not self._disk.execute(kept, (self._key(old),)).fetchone()):
-                self._delete(old)
-            elif load.identity:
-                count = "INSERT INTO copies VALUES (?, 1, 0) ON CONFLICT DO UPDATE SET present = present + 1"
-                self._disk.execute(count, (self._digest(old),))
+    def _summary_load(self) -> Load:
+        load, stamps = self._load, [*([VALID_FROM] if self._load.mode == "history" else []), self._load.end_column]
+        texts = [(name, pa.string()) for name in (self._key_name, _PARENT, _DIGEST)]
+        fields = [*texts, (_VERSION, pa.binary()), (_IN_SCOPE, pa.bool_()), (_STAGED, pa.int64())]
+        version = _VERSION if isinstance(load, Merge) and load.key.version else None
+        load = replace(
+            load,
+            schema=pa.schema([*fields, *((name, STAMP) for name in stamps if name)]),
+            key=RowKey((self._key_name,) if self._keys else (), load.key.is_unique, version, (_PARENT,)),
+            where=load.where and Condition(field=_IN_SCOPE, operator="=", value=True),
+            partitioning=None,
+        )
+        if isinstance(load, Append):
+            return replace(load, skip_existing_by=(_DIGEST,) if load.skip_existing_by else (), newest=None)
+        return replace(load, update_fields=(_DIGEST,)) if isinstance(load, Merge) else load
 
-    def _in_scope(self, columns: Mapping[str, Column]) -> Iterator[list[Document]]:
-        load = self._load
-        schema = pa.schema(columns[name].field for name in dict.fromkeys(one.field for one in conditions(load.scope)))
-        mask = row_mask(load.scope, schema) if load.scope else None
+    def _summarize(self, document: Document) -> dict[str, Any]:
+        key = self._load.key
+        if not self._keys:
+            return {self._key_name: None, _DIGEST: self._row_digest(document)}
+        # In a history, a version that is older than a column lacks the field, which is as good as NULL.
+        present = (name for name in self._compared if name in document and name != ID)
+        values = {
+            name: document[name] for name in present if document[name] is not None or self._load.mode != "history"
+        }
+        return {
+            self._key_name: self._key(document),
+            _PARENT: token(self._codec, document, key.deletes_by),
+            _VERSION: rank(self._codec, document, self._summary.key.version and key.version).encode() or None,
+            _DIGEST: hashlib.sha256(self._codec.dump(values)).hexdigest()[:32],
+        }
+
+    def _fetch_stored(self, columns: Mapping[str, Column], *, may_overlap: bool) -> None:
+        """Copies to disk the table's documents that the load might touch."""
+        load, store, codec = self._load, self._store, self._codec
+
+        def keep(documents: Iterable[Document], *, in_scope: bool = False) -> None:
+            rows = ((codec.dump(one), self._id(one), in_scope) for one in documents)
+            self._disk.executemany(
+                "INSERT INTO stored (document, id, in_scope) VALUES (?, ?, ?) "
+                "ON CONFLICT DO UPDATE SET in_scope = excluded.in_scope",
+                rows,
+            )
+
+        for table, keys in (("staged", self._keys), ("deleted_keys", load.key.deletes_by)) if self._keys else ():
+            for page in self._documents(f"SELECT document FROM {table}"):
+                keep(old for _, old in self._pairs(page, keys))
+        if may_overlap and load.mode == "history":
+            with closing(store.scan(Scan(load.table, {}))) as pages:
+                keep(old for page in pages for old in page if self._is_live(old))
+        skips = load.skip_existing_by if isinstance(load, Append) else ()
+        if not (load.empties or skips or (isinstance(load, Merge) and load.deletes == "missing")):
+            return
+        schema = pa.schema(columns[name].field for name in dict.fromkeys(one.field for one in conditions(load.where)))
+        mask = row_mask(load.where, schema) if load.where else None
         # A row that ends is written back whole.
-        fields = None if load.end_column else list(dict.fromkeys((*self._keys, *load.identity, *schema.names)))
-        with closing(self._store.scan(Scan(load.table, columns, load.scope, fields))) as pages:
+        fields = None if load.end_column else list(dict.fromkeys((*self._keys, *skips, *schema.names)))
+        with closing(store.scan(Scan(load.table, columns, load.where, fields))) as pages:
             for page in pages:
-                passed = mask(self._codec.batch(page, schema)).to_pylist() if mask else [True] * len(page)
-                yield [document for document, passes in zip(page, passed, strict=True) if passes]
-
-    def _unknown(self, documents: list[Document]) -> list[Document]:
-        """Settles those whose key the table holds, and gives the others."""
-        load, known = self._load, set()
-        for new, old in self._pairs(documents, self._keys):
-            if load.clears:
-                self._delete(old)
-                continue
-            known.add(id(new))
-            if not self._is_live(old):
-                if self._is_not_older(new, old):
-                    self._update(new, old, load.schema.names)
-            elif load.on_conflict == "error":
-                raise self._conflict("a row has a key that the table holds already, and on_conflict is error")
-            elif load.on_conflict == "update" and self._is_not_older(new, old):
-                self._update(
-                    new, old, load.tracked_columns if load.end_column else load.update_fields or load.schema.names
+                keep(
+                    itertools.compress(page, mask(codec.batch(page, schema)).to_pylist()) if mask else page,
+                    in_scope=True,
                 )
-        return [new for new in documents if id(new) not in known]
 
-    def _new_versions(self, documents: list[Document]) -> list[Document]:
-        """Ends the versions that these follow, and gives those that are to be added."""
-        unwanted, open_versions = set(), defaultdict(list)
-        for new, old in self._pairs(documents, self._keys):
-            if not self._is_not_older(new, old):
-                unwanted.add(id(new))
-            if self._is_live(old):
-                open_versions[id(new)].append(old)
-        for new in documents:
-            versions = sorted(open_versions[id(new)], key=lambda old: rank(self._codec, old, VALID_FROM))
-            # Only a run that was killed leaves more than one.
-            for earlier, later in pairwise(versions):
-                self._end(earlier, {VALID_TO: later[VALID_FROM]})
-            for current in versions[-1:]:
-                # A version that is older than a column lacks the field, which is as good as NULL.
-                held = dict.fromkeys(new) | current
-                if self._is_not_older(new, current) and self._differences(new, held, self._load.tracked_columns):
-                    self._end(current, self._ending, self._key(new))
-                    unwanted.discard(id(new))
-                else:
-                    unwanted.add(id(new))
-        return [new for new in documents if id(new) not in unwanted]
+    def _end_overlaps(self) -> None:
+        """A run that was killed may have left several versions of a row open. Each ends where the next starts."""
+        stored = (
+            (place, self._codec.load(data)) for place, data in self._disk.execute("SELECT rowid, document FROM stored")
+        )
+        versions = (
+            (place, self._key(old), rank(self._codec, old, VALID_FROM)) for place, old in stored if self._is_live(old)
+        )
+        self._disk.executemany("INSERT INTO open_versions VALUES (?, ?, ?)", versions)
+        paired = "SELECT place, lead(place) OVER (PARTITION BY key ORDER BY rank) AS later FROM open_versions"
+        for place, later in self._disk.execute(f"SELECT * FROM ({paired}) WHERE later IS NOT NULL").fetchall():
+            ended = self._at("stored", place) | {VALID_TO: self._at("stored", later)[VALID_FROM]}
+            self._disk.execute("UPDATE stored SET document = ? WHERE rowid = ?", (self._codec.dump(ended), place))
+            self._end(ended, None)
+
+    def _stored_summaries(self, rows: list[Any]) -> pa.RecordBatch:
+        summaries = []
+        for data, place, in_scope in rows:
+            summary, had_ended = self._summarize(old := self._codec.load(data)), not self._is_live(old)
+            summary |= {
+                _IN_SCOPE: bool(in_scope),
+                _STORED: place,
+                _STORED_DIGEST: summary[_DIGEST],
+                _HAD_ENDED: had_ended,
+            }
+            # The merge asks only whether a row has ended, so any time will do.
+            summaries.append(summary | ({str(self._load.end_column): 0} if had_ended else {}))
+        return pa.RecordBatch.from_pylist(summaries, self._stored_schema)
+
+    def _settle(self, kept: pa.RecordBatch) -> None:
+        """Takes the summaries of stored documents as the merge has left them, and notes what it did to each."""
+        self._disk.executemany("UPDATE stored SET is_kept = 1 WHERE rowid = ?", zip(kept[_STORED].to_pylist()))
+        if not self._keys:
+            for digest in kept[_DIGEST].to_pylist():
+                self._count_copy(digest)
+            return
+        end = self._load.end_column
+        has_ended = kept[end].is_valid() if end else kept[_HAD_ENDED]
+        changed = pc.or_(pc.not_equal(has_ended, kept[_HAD_ENDED]), pc.not_equal(kept[_DIGEST], kept[_STORED_DIGEST]))
+        for row in kept.filter(changed).to_pylist():
+            old = self._at("stored", row[_STORED])
+            if row[_HAD_ENDED]:
+                # A row that was marked as deleted is back.
+                self._update(self._at("staged", row[_STAGED]), old, self._load.schema.names)
+            elif end and row[end]:
+                self._end(old | self._ending, row[self._key_name])
+            else:
+                find = "SELECT document FROM staged WHERE key = ? AND digest = ?"
+                (data,) = self._disk.execute(find, (row[self._key_name], row[_DIGEST])).fetchone()
+                self._update(self._codec.load(data), old, self._compared)
+
+    def _new_documents(self) -> Iterator[list[Document]]:
+        added = self._sql.rows(Condition(field=_STORED, operator="IS NULL"), (SortKey(field=_STAGED),))
+        places = (place for batch in added for place in batch[_STAGED].to_pylist())
+        for chunk in chunks(
+            self._disk.execute("SELECT document FROM staged WHERE rowid = ?", (one,)).fetchone() for one in places
+        ):
+            yield [self._codec.load(data) for (data,) in chunk]
+
+    def _with_id(self, document: Document, generation: str) -> Document:
+        """Equal rows get different ids, by their number among their copies."""
+        digest = self._row_digest(document)
+        seed = hashlib.sha256(f"{generation}/{digest}/{self._count_copy(digest)}".encode()).digest()
+        return {ID: self._store.hashed_id(seed)} | document
+
+    def _count_copy(self, digest: str) -> int:
+        count = "INSERT INTO copies VALUES (?, 1) ON CONFLICT DO UPDATE SET count = count + 1 RETURNING count"
+        return int(self._disk.execute(count, (digest,)).fetchall()[0][0])
+
+    def _row_digest(self, document: Document) -> str:
+        values = token(self._codec, document, self._load.matched_by or self._load.schema.names)
+        return hashlib.sha256(values.encode()).hexdigest()[:32]
 
     def _is_live(self, old: Document) -> bool:
         return self._load.end_column is None or old.get(self._load.end_column) is None
 
-    def _is_not_older(self, new: Document, old: Document) -> bool:
-        return self._load.overrules or self._rank(new) >= self._rank(old)
+    def _end(self, ended: Document, key: str | None) -> None:
+        """With a `key`, the version stays open if its successor cannot be written."""
+        self._disk.execute(
+            "INSERT OR IGNORE INTO endings VALUES (?, ?, ?)", (self._codec.dump(ended), self._id(ended), key)
+        )
 
-    def _end(self, old: Document, ending: Document, successor: str | None = None) -> int:
-        row = self._codec.dump(old | ending), self._id(old), successor
-        return self._disk.execute("INSERT OR IGNORE INTO endings VALUES (?, ?, ?)", row).rowcount
+    def _at(self, table: str, place: int) -> Document:
+        return self._codec.load(
+            self._disk.execute(f"SELECT document FROM {table} WHERE rowid = ?", (place,)).fetchone()[0]
+        )
 
     def _update(self, new: Document, old: Document, names: Iterable[str]) -> None:
         changed = self._differences(new, old, names)
@@ -221,23 +303,11 @@ class Merge:
             and ((name in new) != (name in old) or dump({"": new[name]}) != dump({"": old[name]}))
         ]
 
-    def _numbered(self, documents: list[Document], generation: str) -> list[Document]:
-        """Equal rows are counted, so that a source with two of them gives the table two."""
-        count = "INSERT INTO copies VALUES (?, 0, 1) ON CONFLICT DO UPDATE SET met = met + 1 RETURNING present, met"
-        fresh = []
-        for document in documents:
-            digest = self._digest(document)
-            ((present, met),) = self._disk.execute(count, (digest,)).fetchall()
-            if met > present:
-                seed = hashlib.sha256(f"{generation}/{digest}/{met}".encode()).digest()
-                fresh.append({ID: self._store.hashed_id(seed)} | document)
-        return fresh
-
     def _create(self, documents: list[Document]) -> None:
         for document in documents:
             if ID not in document:
-                seed = hashlib.sha256(token(self._codec, document, self._load.table_key).encode()).digest()
-                document[ID] = self._store.new_id(document, self._load.table_key) or self._store.hashed_id(seed)
+                seed = hashlib.sha256(token(self._codec, document, self._load.primary_key).encode()).digest()
+                document[ID] = self._store.new_id(document, self._load.primary_key) or self._store.hashed_id(seed)
         taken = set()
         for new, old in self._pairs(documents, [ID]) if self._keys != (ID,) else ():
             if not self._disk.execute("SELECT 1 FROM deletes WHERE id = ?", (self._id(old),)).fetchone():
@@ -254,12 +324,6 @@ class Merge:
         if not self._disk.execute("INSERT OR IGNORE INTO writes VALUES (?, ?, ?, ?)", row).rowcount:
             self._refuse(action.document, f"another row has its {ID}")
 
-    def _delete(self, old: Document) -> None:
-        if self._load.end_column:
-            self.ended += self._is_live(old) and self._end(old, self._ending)
-            return
-        self._disk.execute("INSERT OR IGNORE INTO deletes VALUES (?, ?)", (self._codec.dump(old), self._id(old)))
-
     def _pairs(self, documents: list[Document], keys: Sequence[str]) -> Iterator[tuple[Document, Document]]:
         """Each with those in the table that have its key."""
         wanted = defaultdict(list)
@@ -274,21 +338,8 @@ class Merge:
         for chunk in chunks(self._disk.execute(select)):
             yield [self._codec.load(data) for (data,) in chunk]
 
-    def _row(self, document: Document, keys: Sequence[str]) -> tuple[bytes, str | None, str]:
-        return self._codec.dump(document), token(self._codec, document, keys) if keys else None, self._rank(document)
-
     def _key(self, document: Document) -> str:
         return token(self._codec, document, self._keys)
 
     def _id(self, document: Document) -> str:
         return token(self._codec, document, [ID])
-
-    def _digest(self, document: Document) -> str:
-        values = token(self._codec, document, self._load.identity or self._load.schema.names)
-        return hashlib.sha256(values.encode()).hexdigest()[:32]
-
-    def _rank(self, document: Document) -> str:
-        return rank(self._codec, document, self._load.version if self._load.mode == "upsert" else None)
-
-    def _conflict(self, what: str) -> AdapterError:
-        return AdapterError(f"Key ({', '.join(self._keys)}): {what}.", ErrorCode.VALIDATION_FAILED)

@@ -13,7 +13,7 @@ from openetl_dagster.types.columns import decode_schema, encode_schema
 
 
 class TableMetadata(Stored):
-    """Filed under the table's incarnation, so that swapping a draft in changes rows and book in one step."""
+    """Filed under the table's id, so that swapping a draft in changes rows and metadata in one step."""
 
     # The Arrow schema of what was written, if a pipeline made the table.
     columns: str | None = None
@@ -28,18 +28,18 @@ class TableMetadata(Stored):
 
     @classmethod
     def of(cls, store: Store, table: str) -> "TableMetadata":
-        incarnation = store.incarnation(table)
-        text = incarnation and store.note(f"book:{incarnation}")
+        table_id = store.table_id(table)
+        text = table_id and store.note(f"book:{table_id}")
         return cls.parse(text, f"The state of {table}") if text else cls()
 
     def save(self, store: Store, table: str) -> None:
-        store.save_note(f"book:{store.incarnation(table)}", self.model_dump_json())
+        store.save_note(f"book:{store.table_id(table)}", self.model_dump_json())
 
-    def forget(self, store: Store, successor: "TableMetadata", incarnation: str | None = None) -> None:
+    def forget(self, store: Store, successor: "TableMetadata", table_id: str | None = None) -> None:
         """Removes the notes that the successor has no use for."""
         kept = {name for names in successor.rejects.values() for name in names}
         unused = {name for names in self.rejects.values() for name in names} - kept
-        for name in [*unused, *([f"book:{incarnation}"] if incarnation else [])]:
+        for name in [*unused, *([f"book:{table_id}"] if table_id else [])]:
             store.save_note(name, None)
 
     @property

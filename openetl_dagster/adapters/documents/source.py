@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,15 +16,17 @@ from openetl_dagster.adapters.documents.codec import Document
 from openetl_dagster.adapters.documents.metadata import TableMetadata
 from openetl_dagster.adapters.documents.scratch import scratch, token
 from openetl_dagster.adapters.documents.store import PAGE_BYTES, PAGE_ROWS, Column, Pages, Scan, Store
-from openetl_dagster.config.filters import Condition, Filter, SortKey, all_of, conditions
+from openetl_dagster.adapters.strategies.tables import TableExtract, TableSource
+from openetl_dagster.adapters.strategies.watermark import Increment, is_finite
+from openetl_dagster.config.filters import Condition, SortKey, all_of, conditions
 from openetl_dagster.config.problems import suggest
 from openetl_dagster.core.adapter import ConfigT, Connection
 from openetl_dagster.core.query import Query
-from openetl_dagster.core.source import Source, TableSchema
+from openetl_dagster.core.source import Extract, ReadRequest, TableSchema
 from openetl_dagster.sql.duckdb.filtering import limited, row_mask, sorted_rows
 from openetl_dagster.types.bad_rows import bisect
 from openetl_dagster.types.batches import Batches
-from openetl_dagster.types.columns import INSTANTS, family, is_number_text, native_of, select_fields
+from openetl_dagster.types.columns import family, is_number_text, native_of, select_fields
 from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode
 from openetl_dagster.types.text import to_text
 
@@ -32,7 +34,9 @@ from openetl_dagster.types.text import to_text
 _TOP = 100
 
 
-class DocumentSource(Source[ConfigT]):
+class DocumentSource(TableSource[ConfigT]):
+    pushdown = True
+
     def __init__(self, connection: Connection[ConfigT]) -> None:
         super().__init__(connection)
         self._opened = super().clock()
@@ -44,16 +48,41 @@ class DocumentSource(Source[ConfigT]):
     @abstractmethod
     def connect(self) -> Store: ...
 
-    def list_tables(self) -> list[str]:
+    def tables(self) -> list[str]:
         return self.store.tables()
 
     def find(self, table: str) -> None:
-        if self.store.incarnation(table) is None:
-            message = f'There is no {self.store.noun} "{table}". {suggest(table, self.list_tables())}'
+        if self.store.table_id(table) is None:
+            message = f'There is no {self.store.noun} "{table}". {suggest(table, self.tables())}'
             raise AdapterError(message, ErrorCode.NOT_FOUND, context={"table": table})
 
-    def holds(self, table: str, identity: str) -> bool:
-        return self.store.identity(table) == identity
+    def require(self, tables: Sequence[str]) -> None:
+        for table in tables:
+            self.find(table)
+
+    def reads(self, table: str, address: str) -> bool:
+        return self.store.address(table) == address
+
+    def increment(self, request: ReadRequest) -> Increment:
+        """The columns are inferred from the stored statistics and the new documents, so no other document is read."""
+        table, stats, self._opened = request.table, request.progress.position if request.cdc else None, super().clock()
+        self.recall(table, stats)
+        increment, before = super().increment(request), self.table_schema(table).columns
+        if stats is not None and before.names:
+            within = request.reach(before, increment.where)
+            self.add_census(table, self.store.census(Scan(table, self._description(table)[0], within)))
+            if not request.window and (names := retyped(before, self.table_schema(table).columns)):
+                self.connection.observer.info(f'"{names[0]}" has a new type, so all rows are read again.')
+                return self.increment(replace(request, progress=request.progress.restarted()))
+        if request.window or increment.progress is None:
+            return increment
+        return replace(increment, progress=increment.progress.model_copy(update={"position": self.field_stats(table)}))
+
+    def snapshot(self, queries: Sequence[Query]) -> list[Extract]:
+        return [DocumentExtract(self, query.table) for query in queries]
+
+    def end_read(self) -> None:
+        self.store.end_read()
 
     def probe(self, table: str) -> str:
         self.find(table)
@@ -66,27 +95,21 @@ class DocumentSource(Source[ConfigT]):
         # A census may have kept documents from before the engine asks.
         return self._opened
 
-    def estimate_rows(self, query: Query) -> int | None:
-        return None if query.filter else min(filter(None, (self.store.count(query.table), query.limit)), default=0)
-
-    def describe(self, table: str) -> TableSchema:
+    def table_schema(self, table: str) -> TableSchema:
         columns, key = self._description(table)
         return TableSchema(pa.schema(column.field for column in columns.values()), key)
 
-    def recall(self, table: str, survey: Any) -> None:
+    def recall(self, table: str, stats: Any) -> None:
         self._described.pop(table, None)
         self._censuses.pop(table, None)
-        if survey:
-            self._censuses[table] = {name: FieldStats.model_validate(tally) for name, tally in survey}
-
-    def survey(self, table: str, within: Filter | None) -> None:
-        self.add_census(table, self.store.census(Scan(table, self._description(table)[0], within)))
+        if stats:
+            self._censuses[table] = {name: FieldStats.model_validate(tally) for name, tally in stats}
 
     def add_census(self, table: str, found: Census) -> None:
         self._censuses[table] = united(self._censuses.get(table, {}), found)
         self._described.pop(table, None)
 
-    def surveyed(self, table: str) -> Any:
+    def field_stats(self, table: str) -> Any:
         self._description(table)
         return [
             [name, {**tally.model_dump(), "kinds": sorted(tally.kinds)}]
@@ -96,12 +119,10 @@ class DocumentSource(Source[ConfigT]):
     def maximum(self, query: Query) -> str | None:
         column = self._description(query.table)[0][query.fields[0]]
         field = column.field
-        finite = Condition(field=field.name, operator="BETWEEN", value=["0001-01-02", "9999-12-30"])
-        present = finite if family(field.type) in INSTANTS else Condition(field=field.name, operator="IS NOT NULL")
         ordered = self.store.can_order(query.table, column, exactly=False)
         order = SortKey(field=field.name, type="desc") if ordered else None
         highest: list[Any] = []
-        query = replace(query, filter=all_of(query.filter, present), limit=_TOP if ordered else None)
+        query = replace(query.where(is_finite(field)), limit=_TOP if ordered else None)
         with closing(self.matches(query, order, top=query.limit)) as pages:
             for _, batch in pages:
                 values = batch.column(field.name)
@@ -121,7 +142,9 @@ class DocumentSource(Source[ConfigT]):
         if not query.sort:
             return limited(_joined((batch for _, batch in self.matches(plain)), query), query)
         batches = _joined((batch for _, batch in self.matches(plain)), replace(query, limit=None))
-        return limited(sorted_rows(batches, query, select_fields(self.describe(query.table).schema, needed)), query)
+        return limited(
+            sorted_rows(batches, query, select_fields(self.table_schema(query.table).columns, needed)), query
+        )
 
     def matches(
         self, query: Query, order: SortKey | None = None, *, also: Sequence[str] = (), top: int | None = None
@@ -130,7 +153,7 @@ class DocumentSource(Source[ConfigT]):
 
         The documents hold the fields in `also` too.
         """
-        columns, whole = self._description(query.table)[0], self.describe(query.table).schema
+        columns, whole = self._description(query.table)[0], self.table_schema(query.table).columns
         if not columns:
             return
         tested = [one.field for one in conditions(query.filter)]
@@ -179,7 +202,7 @@ class DocumentSource(Source[ConfigT]):
     def _decoded(
         self, page: list[Document], scan: Scan, schema: pa.Schema
     ) -> Iterator[tuple[list[Document], pa.RecordBatch]]:
-        codec = self.store.codec
+        codec, reject = self.store.codec, self.request_for(scan.table).on_bad_row
 
         def decode(start: int, size: int) -> pa.RecordBatch:
             documents = page[start : start + size]
@@ -196,11 +219,11 @@ class DocumentSource(Source[ConfigT]):
                     raise _changed(scan.table, error.column) from None
                 raise
 
-        for start, result in bisect(len(page), decode) if self.refuse else [(0, decode(0, len(page)))]:
+        for start, result in bisect(len(page), decode) if reject else [(0, decode(0, len(page)))]:
             if not isinstance(result, AdapterError):
                 yield page[start : start + result.num_rows], result
-            elif self.refuse:
-                self.refuse(result)
+            elif reject:
+                reject(result)
 
     def _description(self, table: str) -> tuple[dict[str, Column], tuple[str, ...]]:
         if table not in self._censuses:
@@ -211,22 +234,38 @@ class DocumentSource(Source[ConfigT]):
         return self._described[table]
 
 
+DocumentSourceT = TypeVar("DocumentSourceT", bound=DocumentSource[Any])
+
+
+class DocumentExtract(TableExtract[DocumentSourceT]):
+    def estimate_rows(self, query: Query) -> int | None:
+        return (
+            None if query.filter else min(filter(None, (self.source.store.count(self.table), query.limit)), default=0)
+        )
+
+
+def retyped(old: pa.Schema, new: pa.Schema) -> list[str]:
+    """The columns whose earlier values would now be spelled in another way."""
+    kinds = {field.name: {family(field.type), family(new.field(field.name).type)} for field in old}
+    return [name for name, both in kinds.items() if len(both - {"null"}) > 1]
+
+
 def _columns(store: Store, table: str, census: Census) -> tuple[dict[str, Column], tuple[str, ...]]:
     """A table that a pipeline made has the columns and key that were written, as far as its documents still do."""
-    book, codec = TableMetadata.of(store, table), store.codec
-    written = {field.name: field for field in book.written or ()}
+    metadata, codec = TableMetadata.of(store, table), store.codec
+    written = {field.name: field for field in metadata.written or ()}
     columns = {}
     for name in dict.fromkeys([*written, *census]):
         tally, field = census.get(name, FieldStats()), written.get(name)
         if field is None or codec.describes_itself(field):
             still_true = field is not None and not tally.kinds
         else:
-            as_written = codec.kinds(field, as_text=name in book.as_text)
+            as_written = codec.kinds(field, as_text=name in metadata.as_text)
             still_true = family(field.type) == "json" or tally.kinds <= as_written
         columns[name] = Column(field if still_true else field_of(name, tally, codec.dialect), tally.kinds)
-    if written and ID not in written and not any(census.get(key, FieldStats()).gaps for key in book.keys):
+    if written and ID not in written and not any(census.get(key, FieldStats()).gaps for key in metadata.keys):
         columns.pop(ID, None)
-        return columns, book.keys
+        return columns, metadata.keys
     return columns, (ID,) if ID in columns and not census.get(ID, FieldStats()).gaps else ()
 
 

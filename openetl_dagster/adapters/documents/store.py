@@ -70,14 +70,17 @@ class Store(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def end_read(self) -> None:  # noqa: B027
+        """Forgets what only the read that has just ended may rely on."""
+
     @abstractmethod
     def tables(self) -> list[str]: ...
 
     @abstractmethod
-    def identity(self, table: str) -> str: ...
+    def address(self, table: str) -> str: ...
 
     @abstractmethod
-    def incarnation(self, table: str) -> str | None:
+    def table_id(self, table: str) -> str | None:
         """Differs for each table that has had the name, and stays when a draft is swapped in. None if there is none."""
 
     @abstractmethod

@@ -4,17 +4,23 @@ A commit first notes what it is about to do, then puts the files in place. The f
 the next run finishes a commit that got that far and forgets one that did not.
 """
 
+import shutil
 import uuid
 from collections.abc import Mapping
+from pathlib import Path
 
 import pyarrow as pa
 from pydantic import Field
 
+from openetl_dagster.adapters.files.errors import translated
 from openetl_dagster.adapters.files.shelf import REJECT_NOTES, Draft, Shelf
 from openetl_dagster.core.staging.reject_storage import fits_one_piece, from_notes, to_notes
 from openetl_dagster.core.state import Stored, TableState
+from openetl_dagster.core.target import StateStore
 from openetl_dagster.types.columns import decode_schema
 from openetl_dagster.types.errors import AdapterError, ErrorCode
+
+CHECKPOINT = "checkpoint.json"
 
 
 class WrittenFile(Stored):
@@ -45,7 +51,7 @@ class Manifest(Stored):
         return decode_schema(self.arrow_schema)
 
 
-class ManifestStore:
+class ManifestStore(StateStore):
     def __init__(self, shelf: Shelf) -> None:
         self._shelf = shelf
 
@@ -64,7 +70,24 @@ class ManifestStore:
         noted = current.model_copy(update={"upcoming": upcoming, "drafts": drafts, "removals": sorted(removals)})
         self._finish(self.save(noted), is_recovery=False)
 
-    def rejects(self, manifest: Manifest, pipeline: str) -> Mapping[str, str]:
+    def save_states(self, states: dict[str, TableState]) -> None:
+        with translated(self._shelf.label):
+            self.save(self.load().model_copy(update={"states": states}))
+
+    def checkpoint(self, pipeline: str) -> str | None:
+        path = self.parts_folder(pipeline) / CHECKPOINT
+        return path.read_text("utf-8") if path.exists() else None
+
+    def discard_stage(self, pipeline: str) -> None:
+        shutil.rmtree(self.parts_folder(pipeline), ignore_errors=True)
+
+    def parts_folder(self, pipeline: str) -> Path:
+        """Where a resumable load keeps its staged rows."""
+        return self._shelf.scratch / f"parts-{pipeline}"
+
+    def rejects(self, pipeline: str) -> Mapping[str, str]:
+        with translated(self._shelf.label):
+            manifest = self.load()
         if names := manifest.reject_notes.get(pipeline):
             return from_notes(map(self._shelf.read_note, names))
         return manifest.rejects.get(pipeline, {})

@@ -2,46 +2,39 @@
 
 import csv
 import io
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property
 from itertools import chain
 
 import pyarrow as pa
 
 from openetl_dagster.adapters.files.config import FileConfig
+from openetl_dagster.adapters.files.errors import translated
 from openetl_dagster.adapters.files.manifest import ManifestStore
 from openetl_dagster.adapters.files.readers import plan_files, read_known
 from openetl_dagster.adapters.files.readers.base import File
 from openetl_dagster.adapters.files.shelf import Shelf
 from openetl_dagster.adapters.files.writers import check_foreign
+from openetl_dagster.adapters.strategies.tables import TableSource
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.query import Query
-from openetl_dagster.core.source import Source, TableSchema
+from openetl_dagster.core.source import TableSchema
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.casting import conform
+from openetl_dagster.types.columns import select_fields
 from openetl_dagster.types.errors import AdapterError, ErrorCode
-
-
-@contextmanager
-def translated(label: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, pa.ArrowException, UnicodeError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise AdapterError(f"Cannot write {label}: {reason}.", ErrorCode.UPLOAD_FAILED) from error
 
 
 class StoredTable:
     def __init__(self, config: FileConfig, shelf: Shelf) -> None:
-        self.shelf, self.label, self.ledger = shelf, shelf.label, ManifestStore(shelf)
+        self.shelf, self.label, self.manifests = shelf, shelf.label, ManifestStore(shelf)
         self.format = config.target_format(shelf.path)
         self.delimiter = config.delimiter or ("\t" if ".tsv" in shelf.path.suffixes else ",")
         with translated(self.label):
-            self.manifest = self.ledger.load()
+            self.manifest = self.manifests.load()
             self._found = shelf.files(self.format)
             # To a caller without the lock, another run's commit must not look like an edit.
-            while (latest := self.ledger.load()) != self.manifest:
+            while (latest := self.manifests.load()) != self.manifest:
                 self.manifest, self._found = latest, shelf.files(self.format)
             intact = [
                 name
@@ -108,25 +101,24 @@ class StoredTable:
                     yield conform(batch, schema)
 
 
-class WrittenFiles(Source[FileConfig]):
+class WrittenFiles(TableSource[FileConfig]):
     """Reads back what a target wrote, in the types that it was given."""
 
     def __init__(self, connection: Connection[FileConfig], stored: Callable[[str], StoredTable]) -> None:
         super().__init__(connection)
-        self._stored = stored
+        self._stored = cache(stored)
 
-    def list_tables(self) -> list[str]:
+    def tables(self) -> list[str]:
         return []
 
-    def describe(self, table: str) -> TableSchema:
-        return TableSchema(self._open(table).schema())
+    def table_schema(self, table: str) -> TableSchema:
+        if not (stored := self._stored(table)).exists:
+            raise AdapterError(f"{stored.label} has not been written yet.", ErrorCode.NOT_FOUND)
+        return TableSchema(stored.schema())
 
     def read(self, query: Query) -> Batches:
-        table = self._open(query.table)
-        yield from table.rows(pa.schema(map(table.schema().field, query.fields)), table.files)
+        table = self._stored(query.table)
+        yield from table.rows(select_fields(table.schema(), query.fields), table.files)
 
-    def _open(self, name: str) -> StoredTable:
-        table = self._stored(name)
-        if not table.exists:
-            raise AdapterError(f"{table.label} has not been written yet.", ErrorCode.NOT_FOUND)
-        return table
+    def end_read(self) -> None:
+        self._stored.cache_clear()

@@ -1,67 +1,61 @@
 """A target that hands rows to a function, or prints them. It keeps nothing."""
 
 import sys
-from collections.abc import Iterable
-from contextlib import closing
+from collections.abc import Sequence
 from typing import Any
 
-import pyarrow as pa
-
 from openetl_dagster.adapters.python import LoggerConfig
+from openetl_dagster.core.load import Load
 from openetl_dagster.core.source import Source
+from openetl_dagster.core.staging.local import LocalStage
 from openetl_dagster.core.state import TableState
-from openetl_dagster.core.target import Load, Outcome, Stage, TableStatus, Target
-from openetl_dagster.runtime.disk.spool import Spool
+from openetl_dagster.core.target import Outcome, Stage, StateStore, TableStatus, TableWrite, Target
 from openetl_dagster.runtime.user_code.functions import UserCode, form_of, present
 from openetl_dagster.types.errors import invalid_config
 from openetl_dagster.types.text import to_json
 
 
-class LoggerTarget(Target[LoggerConfig]):
-    def identity(self, table: str) -> str:
+class LoggerTarget(Target[LoggerConfig], StateStore):
+    def address(self, table: str) -> str:
         return "logger"
 
-    def status(self, table: str) -> TableStatus:
-        return TableStatus(exists=False)
+    def try_lock(self, table: str) -> bool:
+        """Any number of runs may write to the log at once."""
+        return True
 
-    def begin(self, load: Load) -> Stage:
+    def inspect(self, tables: Sequence[str]) -> dict[str, TableStatus]:
+        return dict.fromkeys(tables, TableStatus(exists=False))
+
+    def stage(self, load: Load) -> Stage:
         function = self.config.function
-        code = UserCode(function, self.connection.directory, discreet=False) if function else None
-        return _Held(load, self.resources.enter_context(closing(Spool())), code)
+        return _LoggerStage(load, UserCode(function, self.connection.directory, discreet=False) if function else None)
 
-    def save_states(self, table: str, states: dict[str, TableState]) -> None:
+    def state_store(self, table: str) -> StateStore:
+        return self
+
+    def save_states(self, states: dict[str, TableState]) -> None:
         pass
 
-    def checkpoint(self, table: str, pipeline: str) -> None:
-        return None
-
-    def discard_stage(self, table: str, pipeline: str) -> None:
-        pass
-
-    def rejects(self, table: str, pipeline: str) -> dict[str, str]:
+    def rejects(self, pipeline: str) -> dict[str, str]:
         return {}
-
-    def repeated_keys(self, table: str, keys: list[str]) -> int:
-        return 0
 
     def reader(self) -> Source[Any]:
         raise invalid_config("The logger keeps no rows to read back.")
 
 
-class _Held(Stage):
+class _LoggerStage(LocalStage):
     """Rows wait on disk, so that a run that fails has shown none."""
 
-    def __init__(self, load: Load, spool: Spool, code: UserCode | None) -> None:
-        self._load, self._spool, self._code = load, spool, code
+    def __init__(self, load: Load, code: UserCode | None) -> None:
+        super().__init__(load)
+        self._code = code
 
-    def write(self, batches: Iterable[pa.RecordBatch]) -> None:
-        for batch in batches:
-            self._spool.add(batch)
-
-    def publish(self, state: TableState) -> Outcome:
-        for batch in self._spool.batches():
+    def publish(self, write: TableWrite) -> Outcome:
+        count = 0
+        for batch in self.rows():
+            count += batch.num_rows
             if self._code:
                 self._code(present(batch, form_of(self._code, "rows")))
             else:
                 print(*to_json(batch.to_struct_array()).to_pylist(), sep="\n", file=sys.stderr)
-        return Outcome(self._spool.rows, 0, None, self._load.schema)
+        return Outcome(count, 0, None, self.load.schema)

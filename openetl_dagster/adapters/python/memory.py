@@ -13,13 +13,15 @@ from typing import Any
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.duckdb import DuckConfig
-from openetl_dagster.adapters.databases.duckdb.endpoints import DuckSource, DuckTarget
+from openetl_dagster.adapters.databases.duckdb.rewriting import DuckFileWriter
+from openetl_dagster.adapters.databases.duckdb.source import DuckSource
+from openetl_dagster.adapters.databases.duckdb.target import DuckTarget
 from openetl_dagster.adapters.python import MemoryConfig
+from openetl_dagster.adapters.strategies.tables import TableSource
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.query import Query
-from openetl_dagster.core.source import Source, TableSchema
+from openetl_dagster.core.source import TableSchema
 from openetl_dagster.runtime.disk.spool import Spool
-from openetl_dagster.sql.duckdb.writer import DuckSession
 from openetl_dagster.types.bad_rows import bisect
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
@@ -73,25 +75,25 @@ class Records:
                 yield result
 
 
-def _session(connection: Connection[Any]) -> DuckSession:
+def _session(connection: Connection[Any]) -> DuckFileWriter:
     _keep_alive()
-    return DuckSession(_DATABASE, "main", read_only=False, trace=connection.trace)
+    return DuckFileWriter(_DATABASE, "main", trace=connection.trace)
 
 
 @cache
-def _keep_alive() -> DuckSession:
-    return DuckSession(_DATABASE, "main", read_only=False, trace=None)
+def _keep_alive() -> DuckFileWriter:
+    return DuckFileWriter(_DATABASE, "main")
 
 
 class _Tables(DuckSource):
     def __init__(self, connection: Connection[Any]) -> None:
         super().__init__(replace(connection, config=DuckConfig(), endpoint="table_query"))
 
-    def connect(self) -> DuckSession:
+    def connect(self) -> DuckFileWriter:
         return _session(self.connection)
 
 
-class MemorySource(Source[MemoryConfig]):
+class MemorySource(TableSource[MemoryConfig]):
     def __init__(self, connection: Connection[MemoryConfig]) -> None:
         super().__init__(connection)
         data = self.config.data
@@ -100,29 +102,31 @@ class MemorySource(Source[MemoryConfig]):
             self._tables = _Tables(connection)
             self.resources.callback(self._tables.close)
 
-    def list_tables(self) -> list[str]:
-        return self.config.source_tables("read") if self._records else self._tables.list_tables()
+    def tables(self) -> list[str]:
+        return self.config.source_tables("read") if self._records else self._tables.tables()
 
-    def describe(self, table: str) -> TableSchema:
-        return TableSchema(self._records.spool.schema) if self._records else self._tables.describe(table)
+    def table_schema(self, table: str) -> TableSchema:
+        return TableSchema(self._records.spool.schema) if self._records else self._tables.table_schema(table)
+
+    def end_read(self) -> None:
+        if self._records is None:
+            self._tables.end_read()
 
     def read(self, query: Query) -> Batches:
         if self._records is None:
             yield from self._tables.read(query)
             return
         for error in self._records.unreadable:
-            if self.refuse is None:
-                raise error
-            self.refuse(error)
+            self.request_for(query.table).reject(error)
         for batch in self._records.spool.batches(query.batch_size):
             yield batch.select(list(query.fields))
 
-    def holds(self, table: str, identity: str) -> bool:
-        return self._records is None and self._tables.holds(table, identity)
+    def reads(self, table: str, address: str) -> bool:
+        return self._records is None and self._tables.reads(table, address)
 
 
 class MemoryTarget(DuckTarget):
-    def connect(self) -> DuckSession:
+    def connect(self) -> DuckFileWriter:
         return _session(self.connection)
 
     def try_lock(self, table: str) -> bool:

@@ -13,9 +13,9 @@ from typing import Any
 import orjson
 
 from openetl_dagster.adapters.files.config import Format
+from openetl_dagster.adapters.files.errors import translated
 from openetl_dagster.adapters.files.readers.base import File
 from openetl_dagster.adapters.files.shelf import MANIFEST, REJECT_NOTES, Draft, Shelf
-from openetl_dagster.adapters.files.table import translated
 from openetl_dagster.adapters.s3.bucket import Bucket, answered
 from openetl_dagster.adapters.s3.lease import Lease, lost
 from openetl_dagster.adapters.s3.objects import Objects

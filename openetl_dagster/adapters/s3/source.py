@@ -2,23 +2,25 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from itertools import islice
 from typing import Any
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.files.loaded import LoadedFiles
 from openetl_dagster.adapters.files.readers.tree import ROOT
 from openetl_dagster.adapters.files.source import FileSource
 from openetl_dagster.adapters.s3.bucket import Bucket, Entry
-from openetl_dagster.adapters.s3.config import DOWNLOAD, LIST, S3Config
+from openetl_dagster.adapters.s3.config import DOWNLOAD, S3Config
 from openetl_dagster.adapters.s3.listing import KeySelection
 from openetl_dagster.adapters.s3.objects import changed, same_etag
+from openetl_dagster.adapters.strategies.files import ListingExtract, ListingSource
+from openetl_dagster.adapters.strategies.loaded_files import LoadedFiles
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.query import Query
-from openetl_dagster.core.source import Changes, Source, TableSchema
+from openetl_dagster.core.source import ReadRequest, Source, TableSchema
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
@@ -55,58 +57,56 @@ class S3Files(FileSource):
             return None
         return bytes(found["Body"]) if found else None
 
-    def holds(self, table: str, identity: str) -> bool:
-        key = identity.removeprefix(self._bucket.identity(""))
-        return key != identity and self.selection.holds(f"{ROOT}/{key}")
+    def reads(self, table: str, address: str) -> bool:
+        key = address.removeprefix(self._bucket.identity(""))
+        return key != address and self.selection.holds(f"{ROOT}/{key}")
 
 
-class ObjectList(Source[S3Config]):
-    _changed: list[Entry] | None = None
-    _is_appended = False
+class ObjectList(ListingSource[S3Config]):
+    columns = _LISTED
 
     def __init__(self, connection: Connection[S3Config]) -> None:
         super().__init__(connection)
         self.bucket = Bucket(connection, self.resources, ErrorCode.DOWNLOAD_FAILED)
+        # What `versions` has listed, so that the rows of a sync are just those of its position.
+        self._listed: list[Entry] = []
 
     def entries(self) -> Iterator[Entry]:
         return (entry for entry in self.bucket.entries(self.config.prefix) if not BOOKKEEPING_KEY.search(entry.key))
 
-    def check(self) -> None:
-        self.find(LIST)
+    def batches(self, entries: Iterator[Entry], batch_size: int) -> Batches:
+        while page := list(islice(entries, batch_size)):
+            rows = [(entry.key, entry.size, entry.modified, entry.etag) for entry in page]
+            yield pa.record_batch(list(zip(*rows, strict=True)), _LISTED)
 
-    def find(self, table: str) -> None:
+    def check(self) -> None:
+        self.require([])
+
+    def require(self, tables: Sequence[str]) -> None:
         self.bucket.check(self.config.prefix)
 
-    def list_tables(self) -> list[str]:
+    def tables(self) -> list[str]:
         return self.config.source_tables(self.connection.endpoint)
 
-    def describe(self, table: str) -> TableSchema:
-        return TableSchema(_LISTED, ("key",))
+    def describe(self, tables: Sequence[str]) -> dict[str, TableSchema]:
+        return dict.fromkeys(tables, TableSchema(self.columns, ("key",)))
 
-    def read(self, query: Query) -> Batches:
-        entries = self.selected(query)
-        while page := list(islice(entries, query.batch_size)):
-            rows = [(entry.key, entry.size, entry.modified, entry.etag) for entry in page]
-            yield pa.record_batch(list(zip(*rows, strict=True)), _LISTED).select(list(query.fields))
+    def versions(self) -> dict[str, str]:
+        self._listed = list(self.entries())
+        return {entry.key: entry.etag for entry in self._listed}
 
-    def selected(self, query: Query) -> Iterator[Entry]:
-        if self._is_appended and "key" not in query.fields:
+    def loaded_files(self, position: Any) -> LoadedFiles:
+        """Release 0.1.0 stored only the ETags by key."""
+        is_flat = isinstance(position, dict) and all(isinstance(etag, str) for etag in position.values())
+        return LoadedFiles({"files": position} if is_flat else position)
+
+    def open_files(self, request: ReadRequest, position: Any, resources: ExitStack) -> ListingExtract:
+        if request.cdc is None:
+            return _Objects(self, None)
+        pipeline, loaded = self.connection.pipeline, self.loaded_files(position)
+        if pipeline and pipeline.target.appends and "key" not in request.query(self.columns).fields:
             raise invalid_config('cdc tells objects apart by "key", so keep it in fields.')
-        return self.entries() if self._changed is None else iter(self._changed)
-
-    def narrow(self, position: Any, *, with_origin: bool) -> Changes:
-        loaded, entries = _loaded(position), list(self.entries())
-        self._changed = [entry for entry in entries if not loaded.has(entry.key, entry.etag)]
-        self._is_appended = with_origin
-        present = {entry.key: entry.etag for entry in entries}
-        after = (loaded if position else _loaded(self.loaded)).position(present, is_void=not position)
-        return Changes([entry.key for entry in self._changed], after)
-
-    def count_missing(self, position: Any) -> int:
-        return _loaded(position).count_missing({entry.key for entry in self.entries()})
-
-    def is_current(self) -> bool:
-        return True
+        return _Objects(self, [entry for entry in self._listed if not loaded.has(entry.key, entry.etag)])
 
     def probe(self, table: str) -> str:
         digest = hashlib.sha256()
@@ -115,13 +115,9 @@ class ObjectList(Source[S3Config]):
         return digest.hexdigest()
 
 
-def _loaded(position: Any) -> LoadedFiles:
-    """Release 0.1.0 stored only the ETags by key."""
-    is_flat = isinstance(position, dict) and all(isinstance(etag, str) for etag in position.values())
-    return LoadedFiles({"files": position} if is_flat else position)
-
-
 class OneObject(ObjectList):
+    columns = _DOWNLOADED
+
     def entries(self) -> Iterator[Entry]:
         key = self.config.id or ""
         if (entry := self.bucket.entry(key)) is None:
@@ -133,18 +129,30 @@ class OneObject(ObjectList):
             )
         yield entry
 
-    def find(self, table: str) -> None:
+    def reads(self, table: str, address: str) -> bool:
+        return address == self.bucket.identity(self.config.id)
+
+    def require(self, tables: Sequence[str]) -> None:
         next(self.entries())
 
-    def describe(self, table: str) -> TableSchema:
-        return TableSchema(_DOWNLOADED, ("key",))
-
-    def read(self, query: Query) -> Batches:
-        for entry in self.selected(query):
+    def batches(self, entries: Iterator[Entry], batch_size: int) -> Batches:
+        for entry in entries:
             reply = self.bucket.call("get_object", Key=entry.key)
             if not same_etag(reply["ETag"], entry.etag):
                 raise changed(self.bucket.url(entry.key))
-            yield pa.record_batch([[entry.key], [reply["Body"]]], _DOWNLOADED).select(list(query.fields))
+            yield pa.record_batch([[entry.key], [reply["Body"]]], _DOWNLOADED)
 
-    def holds(self, table: str, identity: str) -> bool:
-        return identity == self.bucket.identity(self.config.id)
+
+class _Objects(ListingExtract):
+    def __init__(self, source: ObjectList, entries: list[Entry] | None) -> None:
+        """With no `entries`, all are listed while they are read."""
+        super().__init__(TableSchema(source.columns, ("key",)), [entry.key for entry in entries or ()])
+        self._source, self._entries = source, entries
+
+    def rows(self, query: Query) -> Batches:
+        entries = self._source.entries() if self._entries is None else iter(self._entries)
+        for batch in self._source.batches(entries, query.batch_size):
+            yield batch.select(list(query.fields))
+
+    def is_current(self) -> bool:
+        return True

@@ -1,19 +1,18 @@
 """A bucket as a target: files that hold a table, or an object for each row."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from openetl_dagster.adapters.files.manifest import ManifestStore
-from openetl_dagster.adapters.files.stage import tidy
-from openetl_dagster.adapters.files.table import StoredTable, WrittenFiles, translated
+from openetl_dagster.adapters.files.errors import translated
+from openetl_dagster.adapters.files.parts import tidy
+from openetl_dagster.adapters.files.table import StoredTable, WrittenFiles
 from openetl_dagster.adapters.files.target import FileTarget
 from openetl_dagster.adapters.s3.bucket import Bucket
 from openetl_dagster.adapters.s3.config import UPLOAD, S3Config
 from openetl_dagster.adapters.s3.shelf import S3Shelf
 from openetl_dagster.adapters.s3.uploads import Uploads
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.state import TableState
-from openetl_dagster.core.target import Load, Stage, TableStatus
+from openetl_dagster.core.load import Load
+from openetl_dagster.core.target import Stage, TableStatus
 from openetl_dagster.types.errors import ErrorCode, invalid_config
 
 
@@ -37,7 +36,7 @@ class S3Target(FileTarget):
             self._shelves[table] = S3Shelf(self.bucket, key, self.connection.directory, self.resources)
         return self._shelves[table]
 
-    def identity(self, table: str) -> str:
+    def address(self, table: str) -> str:
         self.bucket.check(str(key := self.config.target_key(table)))
         return self.bucket.identity(key)
 
@@ -48,10 +47,6 @@ class S3Target(FileTarget):
                 # What a killed run left goes now, even if this run finds nothing to load.
                 tidy(shelf)
         return shelf.lease.is_held
-
-    def repeated_keys(self, table: str, keys: list[str]) -> int:
-        self._at_rest(table)
-        return super().repeated_keys(table, keys)
 
     def reader(self) -> WrittenFiles:
         return WrittenFiles(self.connection, self._at_rest)
@@ -67,19 +62,11 @@ class UploadTarget(S3Target):
     """Its manifest holds states and rejects, and no files."""
 
     def status(self, table: str) -> TableStatus:
-        states = ManifestStore(self.shelf(table)).load().states
+        states = self.state_store(table).load().states
         return TableStatus(bool(states), states, default_mode="append")
 
-    def begin(self, load: Load) -> Stage:
-        return Uploads(self.bucket, self.config.prefix, self.shelf(load.table), load, self.resources)
-
-    def save_states(self, table: str, states: dict[str, TableState]) -> None:
-        ledger = ManifestStore(self.shelf(table))
-        ledger.save(ledger.load().model_copy(update={"states": states}))
-
-    def rejects(self, table: str, pipeline: str) -> Mapping[str, str]:
-        ledger = ManifestStore(self.shelf(table))
-        return ledger.rejects(ledger.load(), pipeline)
+    def stage(self, load: Load) -> Stage:
+        return Uploads(self.bucket, self.config.prefix, self.shelf(load.table), load)
 
     def repeated_keys(self, table: str, keys: list[str]) -> int:
         """A bucket holds each key once."""

@@ -1,19 +1,17 @@
 """An object for each row. All rows are staged and checked before the first is sent."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.files.manifest import ManifestStore
+from openetl_dagster.adapters.files.parts import PartsStage
 from openetl_dagster.adapters.files.shelf import Shelf
-from openetl_dagster.adapters.files.stage import ShelfStaging, discard_parts
 from openetl_dagster.adapters.s3.bucket import Bucket
 from openetl_dagster.adapters.s3.config import UPLOAD
 from openetl_dagster.adapters.s3.source import BOOKKEEPING_KEY
-from openetl_dagster.core.state import TableState
-from openetl_dagster.core.target import Load, Outcome
+from openetl_dagster.core.load import Load, Merge
+from openetl_dagster.core.target import Outcome, TableWrite
 from openetl_dagster.runtime.threads import map_ahead
 from openetl_dagster.types.columns import family, find_column
 from openetl_dagster.types.errors import BadValueError, invalid_config
@@ -24,22 +22,22 @@ _PARALLEL_OBJECTS = 8
 _UNKNOWN_TYPE = "application/octet-stream"
 
 
-class Uploads(ShelfStaging):
-    def __init__(self, bucket: Bucket, prefix: str, shelf: Shelf, load: Load, resources: ExitStack) -> None:
+class Uploads(PartsStage):
+    def __init__(self, bucket: Bucket, prefix: str, shelf: Shelf, load: Load) -> None:
         key, content = (find_column(load.schema.names, name) for name in ("key", "content"))
         if key is None or content is None:
             raise invalid_config(
                 f'{UPLOAD} needs the columns "key" and "content". To write the rows as a file, set config.path.'
             )
-        if load.mode == "replace" or load.prunes:
+        if load.mode == "replace" or (isinstance(load, Merge) and load.deletes == "missing"):
             raise invalid_config(f"{UPLOAD} deletes nothing. Set target.mode to append, and follow no deletes.")
-        if load.mode == "upsert" and (load.on_conflict != "update" or load.update_fields):
+        if isinstance(load, Merge) and (load.on_conflict != "update" or load.update_fields):
             raise invalid_config(f"{UPLOAD} overwrites whole objects, so on_conflict and update_fields do not apply.")
         self._bucket, self._prefix, self._key, self._content = bucket, prefix, key, content
         self._type = find_column(load.schema.names, "contentType") or find_column(load.schema.names, "content_type")
-        super().__init__(shelf, load, resources)
+        super().__init__(shelf, load)
 
-    def storable(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+    def accept(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         for key, type_ in zip(to_text(batch[self._key]).to_pylist(), self._types(batch), strict=True):
             if not key or len((key := self._prefix + key).encode()) > _MAX_KEY_BYTES:
                 raise BadValueError(self._key, f"is empty, or longer than {_MAX_KEY_BYTES} bytes.")
@@ -52,13 +50,7 @@ class Uploads(ShelfStaging):
             raise BadValueError(self._content, "is NULL, and an object needs content.")
         return batch
 
-    def write_departed(self, keys: Iterable[pa.RecordBatch]) -> None:
-        """Objects are never deleted."""
-
-    def write_survivors(self, keys: Iterable[pa.RecordBatch]) -> None:
-        """Objects are never deleted."""
-
-    def publish(self, state: TableState) -> Outcome:
+    def publish(self, write: TableWrite) -> Outcome:
         sent = 0
         for batch in self._latest():
             content = batch[self._content]
@@ -67,20 +59,19 @@ class Uploads(ShelfStaging):
             # Of rows with one key the last counts, so two of them are never under way together.
             objects = dict(zip(keys, zip(bodies, types, strict=True), strict=True))
             sent += sum(map_ahead(self._put, objects.items(), _PARALLEL_OBJECTS))
-        ledger = ManifestStore(self.shelf)
-        old = ledger.with_rejects(ledger.load(), state.pipeline, self.load.rejects())
-        ledger.save(old.model_copy(update={"states": old.states | {state.pipeline: state}}))
-        discard_parts(self.shelf, state.pipeline)
+        manifest = self.manifests.with_rejects(self.manifests.load(), self.load.pipeline, write.rejects())
+        self.manifests.save(manifest.model_copy(update={"states": write.states}))
+        self.manifests.discard_stage(self.load.pipeline)
         return Outcome(sent, 0, None, self.load.schema)
 
     def _latest(self) -> Iterator[pa.RecordBatch]:
         """Leaves out a row where one before it has the same key and a higher value in the tracking column."""
         newest: dict[str, Any] = {}
         for batch in self.parts.batches():
-            if self.load.version:
+            if self.load.key.version:
                 counts = []
                 for key, version in zip(
-                    batch[self._key].to_pylist(), batch[self.load.version].to_pylist(), strict=True
+                    batch[self._key].to_pylist(), batch[self.load.key.version].to_pylist(), strict=True
                 ):
                     counts.append(newest.get(key) is None or (version is not None and version >= newest[key]))
                     if counts[-1]:

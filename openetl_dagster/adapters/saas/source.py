@@ -6,6 +6,7 @@ from dataclasses import replace
 from openetl_dagster.adapters.api import Download
 from openetl_dagster.adapters.api.client import ApiConfigT
 from openetl_dagster.adapters.api.source import ApiSource
+from openetl_dagster.core.source import TableSchema
 
 
 class SaasSource(ApiSource[ApiConfigT]):
@@ -20,6 +21,6 @@ class SaasSource(ApiSource[ApiConfigT]):
             return download
         return replace(download, probe={**{name: download.params.get(name) for name in names}, **download.probe})
 
-    def may_track(self, table: str, column: str) -> bool:
-        """Each endpoint has its own way to find changes."""
-        return column == self.config.download(table).cursor
+    def sampled_schema(self, table: str) -> TableSchema:
+        """Each endpoint has its own way to find changes, so no other column can be a cursor."""
+        return replace(super().sampled_schema(table), cursors=tuple(filter(None, [self.config.download(table).cursor])))

@@ -1,44 +1,56 @@
 """Decides what a sync must read, and what it may remember once those rows are in the target."""
 
 import time
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any
+from typing import Protocol
 
-from openetl_dagster.config.filters import Filter, SortKey, all_of
+import pyarrow as pa
+
+from openetl_dagster.config.filters import Condition, Filter, SortKey, all_of
 from openetl_dagster.core.cursor import Cursor
 from openetl_dagster.core.query import Query
-from openetl_dagster.core.source import Source
 from openetl_dagster.core.state import Pending, Progress
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.columns import INSTANTS, family
 from openetl_dagster.types.text import to_text
 
 # Most transactions end within this, and the watermark can then move in the same run.
 _WAIT_FOR_WRITERS_SECONDS = 1.0
 
 
+class Tracked(Protocol):
+    """What a watermark needs of its source. `TableSource` explains each."""
+
+    def scan(self, query: Query) -> Batches: ...
+    def maximum(self, query: Query) -> str | None: ...
+    def clock(self) -> datetime: ...
+    def open_writers(self, among: list[str] | None = None) -> list[str]: ...
+    def warn(self, message: str) -> None: ...
+
+
 @dataclass(frozen=True)
 class Increment:
+    """The fields are as in `Extract` and `RowRange`."""
+
     # The rows to read. None means all.
-    filter: Filter | None
-    progress: Progress
-    # The times between which every row was read. None is no bound.
-    since: datetime | None = None
-    until: datetime | None = None
+    where: Filter | None = None
+    progress: Progress | None = None
+    times: tuple[datetime | None, datetime | None] | None = (None, None)
     has_more: bool = False
-    # The rows below the filter that earlier syncs have read.
-    loaded_before: Filter | None = None
+    earlier: Filter | None = None
+
+
+def is_finite(field: pa.Field) -> Condition:
+    """Leaves out NULL, and times such as infinity, which no watermark may reach."""
+    if family(field.type) in INSTANTS:
+        return Condition(field=field.name, operator="BETWEEN", value=["0001-01-02", "9999-12-30"])
+    return Condition(field=field.name, operator="IS NOT NULL")
 
 
 def next_increment(
-    source: Source[Any],
-    query: Query,
-    cursor: Cursor,
-    before: Progress,
-    floor: str | None,
-    warn: Callable[[str], None],
-    reread_to: str | None = None,
+    source: Tracked, query: Query, cursor: Cursor, before: Progress, floor: str | None, reread_to: str | None
 ) -> Increment:
     """Call this before the source's snapshot, so that all that it finds is in that snapshot.
 
@@ -50,7 +62,7 @@ def next_increment(
     watermark = None if before.watermark is None else cursor.parse(before.watermark)
     lower = None if watermark is None else cursor.less_lookback(watermark)
     if lower is not None and (newest is None or cursor.parse(newest) < lower):
-        warn(f'"{cursor.name}" has gone back below the watermark, so all rows are read again.')
+        source.warn(f'"{cursor.name}" has gone back below the watermark, so all rows are read again.')
         before, watermark, lower = before.model_copy(update={"pending": None}), None, None
 
     from_watermark = None if lower is None else cursor.at_least(lower)
@@ -92,14 +104,16 @@ def next_increment(
     return Increment(
         window and cursor.or_null(window),
         progress,
-        None if since is None else cursor.instant(since),
-        None if reach is None or reach == newest else cursor.instant(cursor.parse(reach)),
+        (
+            None if since is None else cursor.instant(since),
+            None if reach is None or reach == newest else cursor.instant(cursor.parse(reach)),
+        ),
         reach != newest,
         from_watermark and all_of(cursor.compare("<", from_watermark.value), from_floor),
     )
 
 
-def _capped(source: Source[Any], whole: Query, cursor: Cursor, reach: str | None, now: datetime) -> str | None:
+def _capped(source: Tracked, whole: Query, cursor: Cursor, reach: str | None, now: datetime) -> str | None:
     """A row that is dated in the future must not carry the watermark there."""
     cap = cursor.cap(now)
     if reach is not None and cap is not None and cursor.parse(reach) > cap:
@@ -108,7 +122,7 @@ def _capped(source: Source[Any], whole: Query, cursor: Cursor, reach: str | None
     return reach if reach is None or cursor.kind == "text" else cursor.spell(cursor.parse(reach))
 
 
-def _last_within_limit(source: Source[Any], query: Query, cursor: Cursor) -> str | None:
+def _last_within_limit(source: Tracked, query: Query, cursor: Cursor) -> str | None:
     """The highest value whose rows all fit in the limit, or None if all rows do.
 
     Rows that share a value are never split, so where the very first value has too many, they all come.
@@ -116,7 +130,7 @@ def _last_within_limit(source: Source[Any], query: Query, cursor: Cursor) -> str
     assert query.limit is not None
     ordered = replace(query, fields=(cursor.name,), sort=(SortKey(field=cursor.name),), limit=query.limit + 1)
     rows, last, before_last = 0, None, None
-    with closing(source.read(ordered)) as batches:
+    with closing(source.scan(ordered)) as batches:
         for batch in batches:
             rows += batch.num_rows
             for text in to_text(batch.column(0).unique()).to_pylist():

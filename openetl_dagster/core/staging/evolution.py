@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
+from openetl_dagster.core.load import Load
 from openetl_dagster.core.state import BOOKKEEPING
-from openetl_dagster.core.target import Load
 from openetl_dagster.types.columns import Native, column, family, find_column, is_number_text, native_of, type_name
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 from openetl_dagster.types.widening import common_type
@@ -54,17 +54,13 @@ def plan_columns(
             plan.widened.append(plan.fields[-1])
             plan.changes.append(f'column "{name}" has held only NULL, and becomes {type_name(new)}')
         elif (
-            load.owned
+            load.rules.owned
             and family(incoming.type) != "null"
             and (wider := _rezoned(load, have, incoming) or _wider(have, new, incoming)) is not None
         ):
             plan.fields.append(stored(wider.with_name(name)))
             respelled = family(plan.fields[-1].type) == "text" and family(have.type) not in ("text", "integer", "uuid")
-            if (
-                respelled
-                and incoming.name in (*load.identity, *(load.keys if load.mode == "upsert" else ()))
-                and not load.rebuilds
-            ):
+            if respelled and incoming.name in load.matched_by and not load.rebuilds:
                 raise AdapterError(
                     f'Column "{name}" tells rows apart and is now text, in which its old values may be spelled in '
                     f"another way. {'Choose a new table' if load.end_column else 'Run with --full-refresh'}.",
@@ -74,8 +70,12 @@ def plan_columns(
             plan.changes.append(f'column "{name}" widens from {type_name(have)} to {type_name(plan.fields[-1])}')
         else:
             plan.fields.append(have)
-    gone = [f'column "{name}" is gone' for name in sorted(unclaimed) if load.owned and not name.startswith(BOOKKEEPING)]
-    if load.frozen and (plan.changes or gone):
+    gone = [
+        f'column "{name}" is gone'
+        for name in sorted(unclaimed)
+        if load.rules.owned and not name.startswith(BOOKKEEPING)
+    ]
+    if load.rules.frozen and (plan.changes or gone):
         raise frozen_error([*plan.changes, *gone])
     return plan
 
@@ -91,7 +91,7 @@ def frozen_error(changes: list[str]) -> AdapterError:
 def _may_stand_in(load: Load, have: pa.Field, incoming: pa.Field) -> bool:
     """A column that has no value to take its type from is made as text."""
     is_text = family(have.type) == "text" and not is_number_text(have)
-    return load.owned and not load.frozen and is_text and family(incoming.type) not in ("null", "text")
+    return load.rules.owned and not load.rules.frozen and is_text and family(incoming.type) not in ("null", "text")
 
 
 def _rezoned(load: Load, have: pa.Field, incoming: pa.Field) -> pa.Field | None:

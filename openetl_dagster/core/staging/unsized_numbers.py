@@ -6,7 +6,7 @@ from dataclasses import replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.core.target import Load
+from openetl_dagster.core.load import Append, Load, RowKey
 from openetl_dagster.types.columns import family, find_column, is_number_text, storage
 from openetl_dagster.types.widening import common_type
 
@@ -26,7 +26,7 @@ class UnsizedNumbers:
         self._load = load
         # By its place in the load, the type that each has in the table, if it is there yet.
         self._held: dict[int, pa.DataType | None] = {}
-        for field in filter(is_number_text, candidates if load.owned else ()):
+        for field in filter(is_number_text, candidates if load.rules.owned else ()):
             name = existing and find_column(existing.names, field.name)
             held = existing.field(name).type if existing and name else None
             if held is None or family(held) in ("decimal", "integer"):
@@ -67,7 +67,7 @@ class UnsizedNumbers:
 
 def without_key_check(load: Load) -> Load:
     """For planning a measured load. Numbers in text are compared by value, so a key of them may widen to text."""
-    return replace(load, keys=(), identity=())
+    return replace(load, skip_existing_by=()) if isinstance(load, Append) else replace(load, key=RowKey())
 
 
 def _digits(texts: pa.Array) -> tuple[int, int]:

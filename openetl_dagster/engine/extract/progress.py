@@ -1,46 +1,64 @@
-"""Chooses the rows of a source that fetches its own changes: an API, a log or a connector's stream."""
+"""Decides whether the stored progress still holds, or all rows must be read again."""
 
-from dataclasses import replace
 from typing import Any
 
-from openetl_dagster.core.partitions import Partitioning
+import pyarrow as pa
+
+from openetl_dagster.config.timing import Cdc
+from openetl_dagster.core.fingerprints import fingerprint, server_of
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.query import Query
-from openetl_dagster.core.source import Ask, Source
+from openetl_dagster.core.source import Source
+from openetl_dagster.core.state import Progress
+from openetl_dagster.core.steps import signature_of
 from openetl_dagster.core.target import TableStatus
-from openetl_dagster.engine.extract.selection import Request, Selection, starting_progress, wanted_query
+from openetl_dagster.engine.extract import soft_deletes
+from openetl_dagster.engine.request import SyncRequest
 from openetl_dagster.runtime.observer import Observer
-from openetl_dagster.types.columns import decode_schema, encode_schema, require_column
+from openetl_dagster.types.columns import require_column, select_fields, type_name
 
 
-def follow_rows(
-    plan: Plan, source: Source[Any], status: TableStatus, request: Request, observer: Observer
-) -> Selection:
-    cdc, table = plan.pipeline.cdc, plan.source.table
-    before = starting_progress(plan, source, status, request, observer, None)
-    known = decode_schema(before.columns) if before.columns else None
-    position = None if request.window else before.position
-    window = None if request.fetch_all else request.window
-    delta = source.follow(Ask(table, position, known, window, request.full_refresh, request.dry_run))
-    schema = source.describe(table).schema
-    progress = before.model_copy(update={"columns": encode_schema(schema)}) if cdc else None
-    if progress and not request.window:
-        progress = progress.model_copy(update={"position": delta.position, "watermark": delta.watermark})
-    if not schema.names:
-        return Selection(Query(table, ()), delta=delta)
-    wanted, layout = wanted_query(plan, schema), Partitioning.of(plan.pipeline, schema)
-    selection = Selection(
-        replace(wanted, limit=None) if cdc else wanted,
-        range=delta.range,
-        progress=progress,
-        tracking_column=require_column(schema.names, delta.version, "the cursor") if cdc and delta.version else None,
-        covers=None if delta.has_more else (delta.since, None),
-        has_more=delta.has_more,
-        partition_column=layout.column if layout else None,
-        delta=delta,
-        also=request.also,
-        is_quiet=delta.is_empty and position is not None and status.exists,
+def starting_progress(
+    plan: Plan, source: Source[Any], status: TableStatus, request: SyncRequest, observer: Observer
+) -> Progress:
+    if (cdc := plan.pipeline.cdc) is None:
+        return Progress()
+    table, state = plan.source.table, status.states.get(plan.pipeline.id)
+    # A table's columns count, since its values can change without the cursor, as when one is added with a default.
+    has_fixed_columns = plan.strategy == "watermark" and not plan.source.adapter.capabilities.schemaless
+    columns = source.describe([table])[table].columns if has_fixed_columns else None
+    current, stored = _fingerprint(plan, cdc, source.connection.credentials, columns), state.progress if state else None
+    if state is None or stored is None or stored.fingerprint == "":
+        reason = None
+    elif stored.fingerprint != current:
+        reason = "The pipeline or the source's columns have changed"
+    elif lost := [name for name in status.lost_columns if name in state.columns]:
+        reason = f'{plan.target.place} has lost the column "{lost[0]}"'
+    elif soft_deletes.may_have_lost_rows(cdc.soft_delete_column, stored, columns):
+        reason = f'An earlier release may have taken rows with 0 in "{cdc.soft_delete_column}" for deleted'
+    else:
+        reason = None
+    if reason and not request.window:
+        observer.info(f"{reason}, so all rows are read again.")
+    if stored is None or request.full_refresh:
+        stored = Progress()
+    elif reason or status.lacks_rows or stored.fingerprint != current:
+        stored = stored.restarted()
+    return stored.model_copy(update={"fingerprint": current, "soft_delete_rule": soft_deletes.RULE})
+
+
+def _fingerprint(plan: Plan, cdc: Cdc, credentials: Any, columns: pa.Schema | None) -> str:
+    """Only the keys that the user wrote count, so that a release with a new key keeps every watermark."""
+    source, target = plan.source.connector, plan.target.connector
+    if columns is not None and source.fields:
+        names = [require_column(columns.names, name, "source.fields") for name in source.fields]
+        columns = select_fields(columns, names)
+    return fingerprint(
+        [plan.source.adapter.id, plan.source.endpoint.id, plan.source.table],
+        plan.source.config.model_dump(exclude_defaults=True, exclude={"tables"}),
+        source.model_dump(exclude_defaults=True, include={"credential_id", "fields", "filters"}),
+        target.model_dump(exclude_defaults=True, include={"fields", "upsert"}),
+        cdc.model_dump(exclude_defaults=True, exclude={"lookback", "include_deletes"}),
+        signature_of(plan.steps),
+        server_of(credentials),
+        columns and [(field.name, type_name(field)) for field in columns],
     )
-    if request.window and layout:
-        return replace(selection, range=layout.filter(request.window, schema), covers=None)
-    return selection

@@ -110,7 +110,7 @@ class CheckpointStore:
 
     def load(self) -> Checkpoint | None:
         if self._hints is None:
-            text: Any = self._target.checkpoint(self._plan.target.table, self._plan.pipeline.id)
+            text: Any = self._target.state_store(self._plan.target.table).checkpoint(self._plan.pipeline.id)
         else:
             text = self._try(self._hints.get)
         try:

@@ -1,4 +1,4 @@
-"""Stages the keys by which an upsert deletes rows. They are read from the source and pass the steps that make them."""
+"""Stages the keys by which a merge deletes rows. They are read from the source and pass the steps that make them."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.config.filters import Filter, all_of, complement
+from openetl_dagster.core.load import Load, Merge
 from openetl_dagster.core.query import Query
-from openetl_dagster.core.target import Load, Stage
-from openetl_dagster.engine.extract.selection import Selection
+from openetl_dagster.core.target import Stage
 from openetl_dagster.engine.rejects.quarantine import Rejects
 from openetl_dagster.engine.transform.feed import Feed
 from openetl_dagster.types.batches import Batches
@@ -21,13 +21,13 @@ from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.types.text import key_texts
 
 
-def stage_removals(
-    feed: Feed, staging: Stage, load: Load, selection: Selection, rejects: Rejects, *, has_rows: bool, from_log: bool
-) -> None:
-    chain, wanted = feed.chain, selection.wanted
+def stage_deletes(feed: Feed, stage: Stage, load: Merge, rejects: Rejects, *, has_rows: bool) -> None:
+    """`has_rows` says whether the table has rows that the load could delete."""
+    chain, selection, key = feed.chain, feed.selection, load.key
+    wanted, is_reported = selection.wanted, selection.extract.deletes != "unknown"
 
     def keys(
-        names: Sequence[str], filter_: Filter | None, read: Callable[[Query], Batches] = feed.read
+        names: Sequence[str], filter_: Filter | None, read: Callable[[Query], Batches] = selection.rows
     ) -> Iterator[pa.RecordBatch]:
         needed = chain.inputs_of(names)[1]
         fields = tuple(name for name in wanted.fields if name in needed) or wanted.fields[:1]
@@ -39,45 +39,44 @@ def stage_removals(
         return (chain.project(one.rows, names, one.stage) for one in chain.policy.left_out() if one.rows is not None)
 
     # The stage lacks the keys of rows outside the range, and of bad rows, whose last good version must stay.
-    if (
-        has_rows
-        and load.prunes
-        and (chain.policy.count or (selection.progress and selection.range and not selection.delta))
-    ):
-        if any(key.null_count for batch in bad_keys(load.keys) for key in batch.columns) and any(
-            chain.steps[index].opaque for index in chain.inputs_of(load.keys)[0]
+    has_older_rows = feed.plan.pipeline.cdc and selection.range and not is_reported
+    if has_rows and load.deletes == "missing" and (chain.policy.count or has_older_rows):
+        if any(one.null_count for batch in bad_keys(key.columns) for one in batch.columns) and any(
+            chain.steps[index].opaque for index in chain.inputs_of(key.columns)[0]
         ):
             message = "A python step makes the key and failed on a row, which would so be taken for deleted."
             raise AdapterError(" ".join([message, *chain.policy.summary()]), ErrorCode.VALIDATION_FAILED)
         alive: set[str] = set()
-        staging.write_survivors(_noting(keys(load.keys, wanted.filter), rejects, alive))
-        if set(load.departure_keys) <= set(load.keys):
+        stage.keep_only(_noting(keys(key.columns, wanted.filter), rejects, alive))
+        if set(key.parent) <= set(key.columns):
             rejects.outdate_all_but(alive)
 
-    if not has_rows and not load.version:
+    if not has_rows and not key.version:
         return
     # A row leaves the target if it no longer matches the filters, if a step drops it or turns it into fewer rows, or
     # if the log shows that it has got another key.
-    reshaped = (from_log and load.departure_keys) or any(step.decides_by is not None for step in chain.steps)
+    reshaped = (feed.plan.reads_log and key.parent) or any(step.decides_by is not None for step in chain.steps)
     if reshaped and wanted.limit is None:
-        departed = keys(load.departure_columns, selection.reach)
+        leaving = keys(key.delete_columns, selection.reach)
     elif wanted.filter:
-        departed = keys(load.departure_columns, all_of(complement(wanted.filter), selection.reach))
-    elif selection.delta:
-        departed = iter(())
+        leaving = keys(key.delete_columns, all_of(complement(wanted.filter), selection.reach))
+    elif is_reported:
+        leaving = iter(())
     else:
         return
-    by = load.departure_keys or load.keys
+    by = key.deletes_by
     spared = pa.chunked_array([key_texts(batch, by) for batch in bad_keys(by)], pa.string())
     if len(spared):
-        departed = (batch.filter(pc.invert(pc.is_in(key_texts(batch, by), spared))) for batch in departed)
-    if selection.delta:
-        departed = itertools.chain(departed, (_deletes(batch, load) for batch in keys(by, None, feed.deleted)))
+        leaving = (batch.filter(pc.invert(pc.is_in(key_texts(batch, by), spared))) for batch in leaving)
+    if is_reported:
+        leaving = itertools.chain(
+            leaving, (_deletes(batch, load) for batch in keys(by, None, selection.extract.deleted_keys))
+        )
     gone: set[str] = set()
-    departed = (batch for batch in departed if batch.num_rows)
+    leaving = (batch for batch in leaving if batch.num_rows)
     # Looking for no keys would still read the whole table.
-    if (first := next(departed, None)) is not None:
-        staging.write_departed(_noting(itertools.chain([first], departed), rejects, gone))
+    if (first := next(leaving, None)) is not None:
+        stage.delete(_noting(itertools.chain([first], leaving), rejects, gone))
     rejects.outdate(gone)
 
 
@@ -88,7 +87,7 @@ def _deletes(keys: pa.RecordBatch, load: Load) -> pa.RecordBatch:
             f'A delete at the source does not carry "{name}", so its row cannot be found. '
             "Let the source's key reach the target, or choose upsert.keys from it."
         )
-    return conform(keys, select_fields(load.schema, load.departure_columns))
+    return conform(keys, select_fields(load.schema, load.key.delete_columns))
 
 
 def _noting(batches: Iterator[pa.RecordBatch], rejects: Rejects, found: set[str]) -> Iterator[pa.RecordBatch]:

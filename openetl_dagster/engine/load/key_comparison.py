@@ -13,16 +13,19 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.config.filters import Condition, Filter, all_of, complement, conditions, rename_fields
+from openetl_dagster.config.filters import Condition, Filter, all_of, any_of, complement, conditions, rename_fields
+from openetl_dagster.core.load import Load, Merge
 from openetl_dagster.core.query import Query
-from openetl_dagster.core.source import Source
-from openetl_dagster.core.target import Load, Target
-from openetl_dagster.engine.extract.selection import Selection
+from openetl_dagster.core.source import AllRows, RowRange
+from openetl_dagster.core.target import TableStatus, Target
+from openetl_dagster.engine.extract.read_back import read_back, stored_names
+from openetl_dagster.engine.request import StartOverError, SyncRequest
 from openetl_dagster.engine.transform.chain import Chain
 from openetl_dagster.engine.transform.feed import Feed
 from openetl_dagster.sql.duckdb.filtering import read
 from openetl_dagster.types.casting import conform
-from openetl_dagster.types.columns import family, find_column, select_fields
+from openetl_dagster.types.columns import family, select_fields
+from openetl_dagster.types.comparable import Form
 from openetl_dagster.types.text import to_text
 
 # With more keys than this, reading the rest of the table is quicker than naming each.
@@ -31,7 +34,7 @@ _MOST_NAMED_KEYS = 5000
 
 @dataclass(frozen=True)
 class KeyDifference:
-    # Matches the rows to read as well, and perhaps others. None if there are none.
+    # A filter for the rows that must be read too. It may match others as well. None if there are none.
     wanted: Filter | None
     # Whether the target has keys that were not found at the source.
     has_extra: bool
@@ -39,18 +42,45 @@ class KeyDifference:
     missing: int = 0
 
 
-def compare_keys(feed: Feed, target: Target[Any], load: Load, selection: Selection, *, pushdown: bool) -> KeyDifference:
-    """`pushdown` says whether the target can filter its rows."""
+def after_comparing_keys(
+    load: Load, feed: Feed, target: Target[Any], status: TableStatus, request: SyncRequest
+) -> Load:
+    """Starts the sync over if it must read more rows."""
+    plan, policy, covers = feed.plan, feed.chain.policy, feed.selection.extract.covers
+    is_keyed = status.exists and load.primary_key and plan.target.adapter.capabilities.keeps_state and not plan.sends
+    # Under skip_batch, a bad row that was fetched again would take the new rows of every sync with it.
+    may_fetch = not request.also and policy.name != "skip_batch"
+    deletes_missing = isinstance(load, Merge) and load.deletes == "missing"
+    earlier = covers.earlier if isinstance(covers, RowRange) and deletes_missing and may_fetch else None
+    if not (is_keyed and ((request.window and load.where) or earlier)):
+        return load
+    with policy.rereading():
+        found = _compare_keys(feed, target, load, earlier)
+    if found.wanted:
+        if found.missing:
+            feed.events.info(f"The target lacks {found.missing:,} of the source's older keys, which are read too.")
+        raise StartOverError(replace(request, also=any_of(request.also, found.wanted), missing_keys=found.missing))
+    if found.has_extra and not isinstance(covers, AllRows) and not (request.fetch_all or plan.pipeline.cdc):
+        # An API has given only the window's rows, so a row that is not among them may have moved.
+        raise StartOverError(replace(request, fetch_all=True))
+    # With nothing to delete, the source's keys need not be sent to the target. Rejects need them to be outdated.
+    if isinstance(load, Merge) and earlier and not (found.has_extra or load.key.parent or policy.is_lenient):
+        return replace(load, deletes="listed")
+    return load
+
+
+def _compare_keys(feed: Feed, target: Target[Any], load: Load, earlier: Filter | None) -> KeyDifference:
     from openetl_dagster.sql.duckdb.embedded import workbench
 
-    assert selection.reach is not None
-    with workbench() as database, closing(target.key_reader()) as reader:
-        comparison = _Comparison(database, feed, load, selection.wanted)
-        comparison.add_target(reader, target, pushdown=pushdown)
-        comparison.add_source("inside", selection.reach)
-        if selection.loaded_before:
-            return comparison.missing_rows(all_of(selection.loaded_before, complement(selection.reach)))
-        return comparison.moved_rows(complement(selection.reach))
+    reach = feed.selection.reach
+    assert reach is not None
+    with workbench() as database:
+        comparison = _Comparison(database, feed, load, feed.selection.wanted)
+        comparison.add_target(target)
+        comparison.add_source("inside", reach)
+        if earlier:
+            return comparison.missing_rows(all_of(earlier, complement(reach)))
+        return comparison.moved_rows(complement(reach))
 
 
 class _Comparison:
@@ -60,8 +90,8 @@ class _Comparison:
         self._database, self._feed, self._load, self._query = database, feed, load, query
         chain = feed.chain
         # A key that a step such as explode makes is compared by the key of the source's row.
-        is_made = any(chain.steps[index].decides_by is not None for index in chain.inputs_of(load.keys)[0])
-        self._keys = (is_made and load.departure_keys) or load.keys
+        is_made = any(chain.steps[index].decides_by is not None for index in chain.inputs_of(load.key.columns)[0])
+        self._keys = load.key.deletes_by if is_made else load.key.columns
         given, sensitive = chain.inputs_of(self._keys)[1], chain.lineage.sensitive(0)
         # The source's columns by which a filter can name rows. A statement must not hold a value that is to be masked.
         self._lookup = [
@@ -72,29 +102,24 @@ class _Comparison:
         # Such a step judges a row by the rows before it, so it must see them all.
         if any(step.sequential for step in chain.steps):
             self._lookup = []
-        self._forms: list[Any] = []
+        self._forms: list[Form] = []
 
-    def add_target(self, reader: Source[Any], target: Target[Any], *, pushdown: bool) -> None:
-        from openetl_dagster.types.comparable import Form
-
+    def add_target(self, target: Target[Any]) -> None:
         load = self._load
+
+        def select(columns: pa.Schema) -> Query:
+            names = stored_names(target, load, columns)
+            live = Condition(field=load.end_column, operator="IS NULL") if load.end_column in names else None
+            where = all_of(live, load.where)
+            if not {*self._keys, *(one.field for one in conditions(where))} <= names.keys():
+                return Query(load.table, ())
+            return Query(load.table, tuple(names[key] for key in self._keys), where and rename_fields(where, names))
+
         self._database.execute("CREATE TABLE target (hash UBIGINT)")
-        held = reader.describe(load.table).schema.names
-        names = {
-            name: found
-            for name in filter(None, (*load.schema.names, load.end_column))
-            if (found := find_column(held, target.column_name(name)))
-        }
-        live = Condition(field=load.end_column, operator="IS NULL") if load.end_column in names else None
-        where = all_of(live, load.scope)
-        if not {*self._keys, *(one.field for one in conditions(where))} <= names.keys():
-            self._forms = [Form.of(load.schema.field(key), None) for key in self._keys]
-            return
-        query = Query(load.table, tuple(names[key] for key in self._keys), where and rename_fields(where, names))
-        stored = reader.snapshot(query).schema
-        self._forms = [Form.of(load.schema.field(key), stored.field(names[key])) for key in self._keys]
-        with closing(read(reader, query, pushdown=pushdown)) as batches:
-            for batch in batches:
+        with read_back(target.key_reader(), load.table, select) as (extract, query):
+            stored = [extract.schema.columns.field(name) for name in query.fields] or [None] * len(self._keys)
+            self._forms = list(map(Form.of, map(load.schema.field, self._keys), stored))
+            for batch in read(extract, query) if query.fields else ():
                 self._database.register("batch", self._comparable(batch))
                 self._database.execute(f"INSERT INTO target SELECT {self._hash} FROM batch")
 
@@ -166,7 +191,7 @@ class _Comparison:
         query = self._query
         fields = tuple(name for name in query.fields if name in set(names)) or query.fields[:1]
         keys = replace(query, fields=fields, filter=all_of(query.filter, where), sort=(), limit=None)
-        with closing(self._feed.read(keys)) as rows:
+        with closing(self._feed.selection.rows(keys)) as rows:
             yield from rows
 
     def _comparable(self, keys: pa.RecordBatch) -> pa.RecordBatch:

@@ -5,7 +5,6 @@ import hashlib
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field
 
-from openetl_dagster.core.state import Stored
+from openetl_dagster.core.state import Stored, now
 from openetl_dagster.core.steps import signature_of
 from openetl_dagster.engine.transform.chain import Chain
 from openetl_dagster.engine.transform.policy import BadRows
@@ -108,7 +107,7 @@ class Rejects:
                 ).hexdigest()[:16]
                 copies[digest] += 1
                 id_ = digest + f"-{copies[digest]}" * (copies[digest] > 1)
-                first_seen = Reject.parse(self._stored[id_], "A reject").rejected_at if id_ in self._stored else _now()
+                first_seen = Reject.parse(self._stored[id_], "A reject").rejected_at if id_ in self._stored else now()
                 fresh[id_] = reject.model_copy(update={"rejected_at": first_seen}).model_dump_json()
                 outdated.update(self._watched_keys & {reject.key})
         result = fresh
@@ -176,7 +175,3 @@ class Rejects:
 
 def file_key(name: str | None) -> str | None:
     return name and to_json(pa.array([name]))[0].as_py()
-
-
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")

@@ -4,22 +4,25 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
 from openetl_dagster.config.pipeline import Upsert
+from openetl_dagster.core.load import Append, Load, Merge, RowKey, TableRules
 from openetl_dagster.core.partitions import Partitioning
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.steps import Applied, Rows, Step, StepSpec, signature_of
-from openetl_dagster.core.target import Load, Target
-from openetl_dagster.engine.load.staging import begin, next_stamp, without_stamps
+from openetl_dagster.core.target import TableWrite, Target
+from openetl_dagster.engine.connections import rejects_of, status_of
+from openetl_dagster.engine.extract.read_back import stored_schema
+from openetl_dagster.engine.history import next_stamp, stamped_load, stamped_rows, stamped_state, without_stamps
 from openetl_dagster.engine.modes import check_masks
 from openetl_dagster.engine.rejects.quarantine import Reject, Rejects, unpack
 from openetl_dagster.engine.transform.chain import Chain, NoRowsError
 from openetl_dagster.engine.transform.policy import TARGET, BadRowsError, Policy
 from openetl_dagster.runtime.disk.mapping import DiskMap
-from openetl_dagster.runtime.locks import wait_for
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.batches import Batches, from_bytes, to_bytes
 from openetl_dagster.types.columns import find_column
@@ -38,8 +41,8 @@ class Replayed:
 
 def replay(plan: Plan, target: Target[Any], observer: Observer) -> Replayed:
     table, pipeline = plan.target.table, plan.pipeline
-    wait_for(lambda: target.try_lock(table), plan.target.place, observer)
-    stored, status = target.rejects(table, pipeline.id), target.status(table)
+    target.lock([table], observer)
+    stored, status = rejects_of(plan, target), status_of(plan, target)
     if not stored:
         return Replayed(0, {})
     if (state := status.states.get(pipeline.id)) is None:
@@ -60,9 +63,8 @@ def replay(plan: Plan, target: Target[Any], observer: Observer) -> Replayed:
     if len(remaining) == len(stored):
         return Replayed(0, remaining)
 
-    with closing(target.reader()) as reader:
-        columns = reader.describe(table).schema
-    fields = fields or {name: columns.field(name) for name in without_stamps(columns.names)}
+    columns = stored_schema(target, table).columns
+    fields = fields or {field.name: field for field in columns}
     schema, policy = pa.schema(fields.values()), Policy("quarantine", sys.maxsize)
     # What the target refuses again is stored as having passed every step.
     done = Chain([], schema, policy, pipeline.streaming)
@@ -77,31 +79,37 @@ def replay(plan: Plan, target: Target[Any], observer: Observer) -> Replayed:
             kept[id_], remaining[id_] = refused.model_copy(update=finished).model_dump_json(), refused.reason
         return kept
 
-    upsert = plan.target.connector.upsert or Upsert()
-    load = Load(
+    partitioning, upsert = (
+        state.partition_column and Partitioning.of(pipeline),
+        plan.target.connector.upsert or Upsert(),
+    )
+    common = Load(
         table,
         pipeline.id,
         schema,
-        "upsert" if state.keys else "append",
-        keys,
-        update_fields=tuple(find_column(fields, name) or name for name in upsert.update_fields or ()) or None,
-        on_conflict=upsert.on_conflict,
-        layout=(state.partition_column and Partitioning.of(pipeline, columns, state.partition_column)) or None,
-        version=state.version_column if state.version_column in fields else None,
-        history=state.mode == "history",
-        soft_delete=state.soft_delete,
-        stamp=next_stamp(status),
-        # A later sync may have appended the row already.
-        identity=tuple(name for name in (state.progress.identity if state.progress else None) or () if name in fields),
+        key=RowKey(keys, version=state.version_column if state.version_column in fields else None),
+        partitioning=partitioning.on(columns, state.partition_column) if partitioning else None,
         # A row that the target refused may be all text, which must not widen the table.
-        owned=status.owned and not has_text_rows,
-        frozen=pipeline.schema_changes == "freeze",
-        refuse=lambda rows, error: policy.refuse(0, TARGET, rows, error),
-        rejects=rejects,
-    )
-    staging = begin(target, load)
-    staging.write(_in_columns(map(from_bytes, batches.values()), schema.names))
-    return Replayed(staging.publish(state.model_copy(update={"appended": None})).loaded, remaining)
+        rules=TableRules(owned=status.owned and not has_text_rows, frozen=pipeline.schema_changes == "freeze"),
+        reject_rows=partial(policy.reject, 0, TARGET),
+    ).settings()
+    # A later sync may have appended the row already.
+    identity = tuple(name for name in (state.progress.identity if state.progress else None) or () if name in fields)
+    load: Load = Append(**common, skip_existing_by=identity)
+    if keys:
+        load = Merge(
+            **common,
+            update_fields=tuple(find_column(fields, name) or name for name in upsert.update_fields or ()),
+            on_conflict=upsert.on_conflict,
+            old_rows="history" if state.mode == "history" else "mark" if state.soft_delete else "delete",
+            stamp=next_stamp(status),
+        )
+    with closing(target.stage(stamped_load(load))) as stage:
+        stage.write(stamped_rows(load, _in_columns(map(from_bytes, batches.values()), schema.names)))
+        state = stamped_state(load, state.model_copy(update={"appended": None}))
+        (outcome,) = target.commit([TableWrite(table, {**status.states, pipeline.id: state}, stage, rejects)])
+    assert outcome is not None
+    return Replayed(outcome.loaded, remaining)
 
 
 def _in_columns(batches: Iterable[pa.RecordBatch], names: list[str]) -> Iterator[pa.RecordBatch]:

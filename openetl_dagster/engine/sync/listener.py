@@ -1,8 +1,8 @@
 """Follows the tables of a run from the same process, as the CLI does."""
 
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.engine.sync.run import Result
-from openetl_dagster.engine.sync.state import Verdict
+from openetl_dagster.engine.checks import Verdict
+from openetl_dagster.engine.sync.result import Result
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.errors import AdapterError
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from openetl_dagster.core.query import Query
 from openetl_dagster.engine.rejects.quarantine import as_texts
 from openetl_dagster.engine.transform.feed import Feed
 
@@ -37,9 +36,9 @@ class Sampler:
         return [row for batch in self.batches for row in as_texts(batch, hidden)]
 
 
-def rehearse(feed: Feed, query: Query, before: Sampler, mode: str, ddl: list[str]) -> Preview:
+def rehearse(feed: Feed, before: Sampler, mode: str, ddl: list[str]) -> Preview:
     feed.after = after = Sampler()
-    for _ in feed.output(query):
+    for _ in feed.rows(feed.selection.query):
         pass
     policy = feed.chain.policy
     problems = {"warnings" if policy.is_lenient else "errors": policy.summary()}

@@ -4,6 +4,7 @@ import pickle
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.steps import Applied, Failure, StepSpec
 from openetl_dagster.runtime.disk.mapping import DiskMap
 from openetl_dagster.runtime.disk.spool import unite
@@ -84,6 +86,15 @@ class Policy:
         # Gives a sentence with the key of a row at a stage, or nothing where that must not be shown.
         self.name_key: Callable[[int, pa.RecordBatch], str] = lambda stage, row: ""
         self._first_key: str | None = None
+        self._is_rereading = False
+
+    @classmethod
+    def of(cls, plan: Plan, *, spare: int = 0, gather: bool = False) -> "Policy":
+        """`spare` more bad rows are allowed than the pipeline says."""
+        handling = plan.pipeline.error_handling
+        is_named = isinstance(handling.on_error, str) and ":" not in handling.on_error
+        on_error = str(handling.on_error) if is_named else plan.code(handling.on_error)
+        return cls(on_error or "fail", handling.max_errors + spare, gather=gather)
 
     @property
     def is_lenient(self) -> bool:
@@ -118,7 +129,7 @@ class Policy:
         # Of two rows with one key the later wins, so repaired rows keep their places.
         return kept.take(pc.sort_indices(pa.array([*pc.indices_nonzero(pc.invert(failed)).to_pylist(), *repaired])))
 
-    def refuse(self, stage: int, step: str, rows: pa.RecordBatch | None, error: AdapterError) -> None:
+    def reject(self, stage: int, step: str, rows: pa.RecordBatch | None, error: AdapterError) -> None:
         """For rows that the source, the target or a missing key makes unusable. They can only be left out."""
         count = len(rows) if rows is not None else 1
         self._note_key(stage, rows)
@@ -129,6 +140,22 @@ class Policy:
         )
         if self._dispose(BadRows(stage, step, error.context.get("column"), error.message, rows, error.context)):
             raise AdapterError(f"{step}: on_error can repair rows only for steps. {error}", ErrorCode.VALIDATION_FAILED)
+
+    @property
+    def on_unreadable_row(self) -> Callable[[AdapterError], None] | None:
+        """What a source calls for a row that it cannot read. None if such a row must stop the run."""
+        return self._reject_unreadable if self.is_lenient or self._gather else None
+
+    @contextmanager
+    def rereading(self) -> Iterator[None]:
+        """For a further pass over the source, whose unreadable rows the main pass counts."""
+        self._is_rereading = True
+        yield
+        self._is_rereading = False
+
+    def _reject_unreadable(self, error: AdapterError) -> None:
+        if not self._is_rereading:
+            self.reject(0, SOURCE, None, error)
 
     def left_out(self) -> Iterator[BadRows]:
         """The skipped and the quarantined rows, read from disk. Do not gather them in a list."""

@@ -6,15 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.log import LOG_CONNECTIONS
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.engine.sync.state import Verdict
+from openetl_dagster.engine.checks import Verdict
+from openetl_dagster.engine.connections import source_connections, status_of
 from openetl_dagster.engine.verify.comparison import Comparison, Purpose
 from openetl_dagster.engine.verify.repair import rewrite
 from openetl_dagster.engine.verify.report import Report
 from openetl_dagster.runtime.connections.pool import SOURCE_CONNECTIONS, within_caps
 from openetl_dagster.runtime.events import Events
-from openetl_dagster.runtime.locks import lock_files, wait_for
+from openetl_dagster.runtime.locks import lock_files
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.runtime.retry import retrying
 from openetl_dagster.types.errors import AdapterError, ErrorCode, LoadCalledOffError
@@ -52,18 +52,17 @@ def check_equal(plan: Plan, source: Connection[Any], target: Connection[Any], ob
 def _attempt(
     plan: Plan, source: Connection[Any], connection: Connection[Any], observer: Observer, purpose: Purpose
 ) -> Report:
-    table = plan.target.table
     if not plan.pipeline.partitions and not all(file.exists() for file in plan.target.local_files):
         return Report(exists=False)
     # The target has one connection of its own, and is read back like a source.
-    reading, reading_back = SOURCE_CONNECTIONS + LOG_CONNECTIONS * plan.reads_log, 1 + SOURCE_CONNECTIONS
+    reading, reading_back = source_connections(plan), 1 + SOURCE_CONNECTIONS
     with ExitStack() as stack:
         stack.enter_context(within_caps([(source, reading), (connection, reading_back)], observer))
         stack.enter_context(lock_files([*plan.source.local_files, *plan.target.local_files], observer))
         target = stack.enter_context(closing(plan.target.adapter.open_target(connection)))
         # No sync may move the target on while the source is being read.
-        wait_for(lambda: target.try_lock(table), plan.target.place, observer)
-        if not target.status(table).exists:
+        target.lock([plan.target.table], observer)
+        if not status_of(plan, target).exists:
             return Report(exists=False)
         with closing(Comparison(plan, source, target, observer, purpose)) as comparison:
             found = comparison.run()

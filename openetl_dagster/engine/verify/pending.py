@@ -1,8 +1,8 @@
 """Finds the rows that have changed at the source since the last sync."""
 
 from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -11,32 +11,27 @@ from openetl_dagster.config.filters import Filter, Group
 from openetl_dagster.core.cursor import Cursor
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.query import Query
-from openetl_dagster.core.source import Ask, Source
+from openetl_dagster.core.source import AllRows, Extract, NoChanges, ReadRequest, Source
 from openetl_dagster.core.state import Progress
-from openetl_dagster.engine.extract.selection import appends
 from openetl_dagster.engine.transform.chain import Chain
 from openetl_dagster.engine.verify.checksums import Excuse, RowChecksums
 from openetl_dagster.sql.duckdb.filtering import read
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.casting import conform
-from openetl_dagster.types.columns import decode_schema, require_column, select_fields
-
-
-def reader_of(plan: Plan, source: Source[Any]) -> Callable[[Query], Batches]:
-    return partial(read, source, pushdown=plan.source.adapter.capabilities.pushdown and not source.is_spooled)
+from openetl_dagster.types.columns import require_column, select_fields
 
 
 @dataclass(frozen=True)
-class Pending:
-    """Each method excuses rows in the tally, or else says True: any row may have changed."""
+class PendingChanges:
+    """Each method excuses rows, or else says True: any row may have changed."""
 
     plan: Plan
     chain: Chain
-    tally: RowChecksums
+    checksums: RowChecksums
     progress: Progress
 
-    def by_cursor(self, source: Source[Any], read_at: str | None, *, just_synced: bool) -> bool:
-        cdc, schema = self.plan.pipeline.cdc, source.describe(self.plan.source.table).schema
+    def by_cursor(self, extract: Extract, read_at: str | None, *, just_synced: bool) -> bool:
+        cdc, schema = self.plan.pipeline.cdc, extract.schema.columns
         assert cdc is not None
         cursor = Cursor(schema.field(require_column(schema.names, cdc.tracking_column or "", "cdc")), cdc)
         if self.progress.watermark is None:
@@ -56,40 +51,40 @@ class Pending:
             ranges[Excuse.OUT_OF_REACH] = cursor.compare("<", floor)
         for reason, filter_ in ranges.items():
             if filter_:
-                self._excuse(reason, source, reader_of(self.plan, source), filter_)
+                self._excuse(reason, extract, partial(read, extract), filter_)
         return False
 
-    def by_position(self, source: Source[Any]) -> bool:
+    def by_position(self, source: Source[Any], request: ReadRequest, resources: ExitStack) -> bool:
         """Takes a source that is opened after the comparison has read, and so knows of all changes that it saw."""
-        plan, position = self.plan, self.progress.position
-        if position is None:
+        cdc = self.plan.pipeline.cdc
+        if cdc is None or self.progress.position is None:
             return True
-        if not plan.follows:
-            if source.narrow(position, with_origin=appends(plan)).origins:
-                self._excuse(Excuse.CHANGED, source, reader_of(plan, source))
+        if self.plan.strategy == "files":
+            # Otherwise all files would be read, and not just the changed ones.
+            cdc = cdc.model_copy(update={"include_deletes": False})
+        (extract,) = source.extract([replace(request, cdc=cdc, progress=self.progress, window=None)], resources)
+        if extract.failure:
+            raise extract.failure
+        if isinstance(extract.covers, NoChanges):
             return False
-        known = decode_schema(self.progress.columns) if self.progress.columns else None
-        delta = source.follow(Ask(plan.source.table, position, known, dry_run=True))
-        if delta.failure:
-            raise delta.failure
-        if delta.is_empty:
-            return False
-        if delta.is_whole or delta.has_more:
+        if isinstance(extract.covers, AllRows) or extract.has_more:
             # A log has emptied the table, or a limit hides changes. An API that gives all rows tells nothing by that.
-            return plan.reads_log or delta.has_more
-        self._excuse(Excuse.CHANGED, source, reader_of(plan, source))
-        self._excuse(Excuse.CHANGED, source, source.deleted)
+            return self.plan.reads_log or extract.has_more
+        self._excuse(Excuse.CHANGED, extract, partial(read, extract))
+        self._excuse(Excuse.CHANGED, extract, extract.deleted_keys)
         return False
 
     def _excuse(
-        self, reason: Excuse, source: Source[Any], rows: Callable[[Query], Batches], filter_: Filter | None = None
+        self, reason: Excuse, extract: Extract, rows: Callable[[Query], Batches], filter_: Filter | None = None
     ) -> None:
         """Without the pipeline's filters, since a change may have taken a row out of them."""
         table, given = self.plan.source.table, self.chain.schemas[0]
-        needed = [name for name in given.names if name in self.chain.inputs_of(self.tally.origin)[1]] or given.names[:1]
-        present = source.describe(table).schema.names
+        needed = [
+            name for name in given.names if name in self.chain.inputs_of(self.checksums.origin)[1]
+        ] or given.names[:1]
+        present = extract.schema.columns.names
         if fields := tuple(name for name in needed if name in present):
             with closing(rows(Query(table, fields, filter_))) as batches:
                 for batch in batches:
                     typed = conform(batch, select_fields(given, needed))
-                    self.tally.excuse(reason, self.chain.project(typed, self.tally.origin))
+                    self.checksums.excuse(reason, self.chain.project(typed, self.checksums.origin))

@@ -1,12 +1,17 @@
 """Rewrites the rows that a comparison found wrong, in one load that leaves the state as it is."""
 
+from contextlib import closing
 from dataclasses import replace
+from typing import Literal
 
 import pyarrow as pa
 
+from openetl_dagster.core.load import Append, Load, Merge, Replace, not_ours
 from openetl_dagster.core.state import TableState
-from openetl_dagster.engine.load.staging import begin
-from openetl_dagster.engine.modes import mask_fingerprints, not_ours
+from openetl_dagster.core.target import TableWrite
+from openetl_dagster.engine.connections import rejects_of
+from openetl_dagster.engine.history import stamped_load, stamped_rows, stamped_state
+from openetl_dagster.engine.modes import mask_fingerprints
 from openetl_dagster.engine.rejects.quarantine import Rejects
 from openetl_dagster.engine.transform.chain import Chain
 from openetl_dagster.engine.transform.policy import Policy
@@ -16,56 +21,56 @@ from openetl_dagster.types.errors import invalid_config
 
 
 def rewrite(comparison: Comparison, found: Report) -> None:
-    planned, tally, rows = comparison.load, comparison.tally, comparison.expected.batches()
-    is_keyed = bool(planned.table_key)
-    stored = comparison.target.rejects(planned.table, planned.pipeline)
-    no_steps = Chain([], planned.schema, Policy("fail", 0), comparison.plan.pipeline.streaming)
-    rejects = Rejects(stored, no_steps, planned.departure_keys or planned.keys, start_over=False)
+    plan, target, planned, sums = comparison.plan, comparison.target, comparison.load, comparison.checksums
+    if planned.empties and not planned.rules.may_delete:
+        raise not_ours(plan.target.place)
+    if planned.end_column and comparison.state is None:
+        raise invalid_config(f"This pipeline has not written {plan.target.place}. Run it first.")
+    no_steps = Chain([], planned.schema, Policy("fail", 0), plan.pipeline.streaming)
+    rejects = Rejects(rejects_of(plan, target), no_steps, planned.key.deletes_by, start_over=False)
 
     def outdating(batch: pa.RecordBatch) -> pa.RecordBatch:
         rejects.outdate(rejects.among(batch))
         return batch
 
-    load = replace(
-        planned,
-        mode="upsert" if is_keyed else "append",
-        on_conflict="ignore" if planned.on_conflict == "ignore" else "update",
-        overrules=True,
-        departure_keys=(),
-        scope=None,
-        # With no key, one row cannot be deleted on its own.
-        clears=not is_keyed and found.counts["extra"] > 0,
-        prunes=False,
-        rekeys=False,
-        identity=(),
-        # The second comparison finds such rows again.
-        refuse=(lambda rows, error: None) if comparison.policy.is_lenient else None,
-        rejects=rejects.final,
-    )
-    place = comparison.plan.target.place
-    if planned.clears and not planned.may_delete:
-        raise not_ours(place)
-    if load.end_column and comparison.state is None:
-        raise invalid_config(f"This pipeline has not written {place}. Run it first.")
-    staging = begin(comparison.target, load)
-    staging.write(map(outdating, rows if load.clears else tally.to_write(rows)))
-    if is_keyed and found.counts["extra"]:
-        staging.write_departed(_without_version(outdating(keys), load.departure_columns) for keys in tally.to_delete())
-    # The merge needs its memory.
-    tally.close()
-    staging.publish(
-        # The count of the newest appended rows is void once rows are added.
-        comparison.state.model_copy(update={"appended": None})
-        if comparison.state
-        else TableState(
+    load, rows = _repairing(comparison, has_extra=found.counts["extra"] > 0), comparison.expected.batches()
+    with closing(target.stage(stamped_load(load))) as stage:
+        stage.write(stamped_rows(load, map(outdating, rows if load.empties else sums.to_write(rows))))
+        if isinstance(load, Merge) and found.counts["extra"]:
+            stage.delete(_without_version(outdating(keys), load.key.delete_columns) for keys in sums.to_delete())
+        # The merge needs the memory that the checksums hold.
+        sums.close()
+        state = comparison.state or TableState(
             pipeline=load.pipeline,
             created=False,
-            shared=comparison.plan.target.connector.shared,
+            shared=plan.target.connector.shared,
             mode=planned.mode,
-            keys=list(load.table_key),
-            masks=mask_fingerprints(comparison.plan),
+            keys=list(load.primary_key),
+            masks=mask_fingerprints(plan),
         )
+        # The count of the newest appended rows is void once rows are added.
+        state = stamped_state(load, state.model_copy(update={"appended": None}))
+        target.commit(
+            [TableWrite(load.table, {**comparison.status.states, load.pipeline: state}, stage, rejects.final)]
+        )
+
+
+def _repairing(comparison: Comparison, *, has_extra: bool) -> Load:
+    planned = replace(
+        comparison.load,
+        key=replace(comparison.load.key, parent=()),
+        where=None,
+        rules=replace(comparison.load.rules, new_key=False),
+        # The second comparison finds such rows again.
+        reject_rows=(lambda rows, error: None) if comparison.policy.is_lenient else None,
     )
+    if isinstance(planned, Merge):
+        on_conflict: Literal["ignore", "update"] = "ignore" if planned.on_conflict == "ignore" else "update"
+        return replace(planned, on_conflict=on_conflict, overrules=True, deletes="listed")
+    if planned.primary_key:
+        return Merge(**planned.settings(), overrules=True)
+    # With no key, one row cannot be deleted on its own.
+    return Replace(**planned.settings(), appended_to=True) if has_extra else Append(**planned.settings())
 
 
 def _without_version(keys: pa.RecordBatch, names: tuple[str, ...]) -> pa.RecordBatch:

@@ -4,9 +4,10 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
-from openetl_dagster.core.adapter import Connection
+from openetl_dagster.config.pipeline import Connector
 from openetl_dagster.runtime.locks import announcing_to, wait_for
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.runtime.store import open_store
@@ -14,6 +15,19 @@ from openetl_dagster.types.errors import invalid_config
 
 # A source reads over one connection and streams over another.
 SOURCE_CONNECTIONS = 2
+
+
+class Capped(Protocol):
+    """The part of an adapter's Connection that says which cap it counts towards."""
+
+    @property
+    def max_connections(self) -> int | None: ...
+
+    @property
+    def connector(self) -> Connector | None: ...
+
+    @property
+    def directory(self) -> Path: ...
 
 
 class _Pool(threading.local):
@@ -62,7 +76,7 @@ def give(key: Hashable, connection: Any, close: Callable[[], object], reset: Cal
 
 
 @contextmanager
-def within_caps(uses: Sequence[tuple[Connection[Any], int]], observer: Observer) -> Iterator[None]:
+def within_caps(uses: Sequence[tuple[Capped, int]], observer: Observer) -> Iterator[None]:
     """Waits until each credential has room for that many connections."""
     needs, caps = Counter[str](), dict[str, int]()
     for connection, count in uses:

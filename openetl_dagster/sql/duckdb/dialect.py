@@ -4,7 +4,7 @@ import duckdb
 import pyarrow as pa
 
 from openetl_dagster.sql.dialect import Dialect
-from openetl_dagster.types.columns import family, is_number_text
+from openetl_dagster.types.columns import PADDED_NUMBER, family, is_number_text, type_name
 from openetl_dagster.types.errors import invalid_config
 
 
@@ -24,3 +24,23 @@ class DuckDialect(Dialect):
             raise invalid_config(f'"{field.name}" holds numbers too long to be compared or sorted here.')
         # An enum compares as its label.
         return self.searchable(field, ignore_case=False) if family(field.type) == "text" else self.quote(field.name)
+
+    def fold_name(self, name: str) -> str:
+        return name.encode().lower().decode()
+
+    def exact(self, value: str, field: pa.Field) -> str:
+        # Among intervals, a month equals 30 days.
+        is_loose = family(field.type) in ("interval", "text") and not is_number_in_text(field)
+        return self.by_code_point(value) if is_loose else self.indexed_key(value, field)
+
+    def indexed_key(self, value: str, field: pa.Field) -> str:
+        # 1.5 and 1.50 are one number.
+        return rf"regexp_replace({value}, '{PADDED_NUMBER}', '\1\2')" if is_number_in_text(field) else value
+
+    def digest(self, values: list[str]) -> str:
+        return f"md5_number(to_json([{', '.join(f'CAST({value} AS VARCHAR)' for value in values)}]))"
+
+
+def is_number_in_text(field: pa.Field) -> bool:
+    """Whether it is a VARCHAR column of numbers that no decimal holds."""
+    return is_number_text(field) and type_name(field) == "VARCHAR"

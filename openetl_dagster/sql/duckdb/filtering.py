@@ -4,26 +4,25 @@ import threading
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
 
 import pyarrow as pa
 
 from openetl_dagster.config.filters import Filter, conditions, rename_fields
 from openetl_dagster.core.query import Query
-from openetl_dagster.core.source import Source
+from openetl_dagster.core.source import Extract
 from openetl_dagster.sql.duckdb.dialect import DuckDialect
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.columns import select_fields
 
 
-def read(source: Source[Any], query: Query, *, pushdown: bool) -> Batches:
-    if pushdown:
-        return source.read(query)
+def read(extract: Extract, query: Query) -> Batches:
+    if extract.pushdown:
+        return extract.rows(query)
     needed = (*query.fields, *(one.field for one in conditions(query.filter)), *(key.field for key in query.sort))
     plain = replace(query, fields=tuple(dict.fromkeys(needed)), filter=None, sort=(), limit=None)
-    schema = select_fields(source.describe(query.table).schema, plain.fields)
-    batches = source.read(plain)
+    schema = select_fields(extract.schema.columns, plain.fields)
+    batches = extract.rows(plain)
     if query.filter:
         batches = _filtered(batches, query.filter, schema)
     if query.sort:

@@ -23,6 +23,6 @@ ADAPTER = Adapter(
     endpoints=ENDPOINTS,
     capabilities=Capabilities(pushdown=True, modes=("replace", "append", "upsert"), atomic=True),
     addresses=Addresses(schemes=("duckdb",), suffixes=(".duckdb", ".ddb")),
-    source=f"{__name__}.endpoints:DuckSource",
-    target=f"{__name__}.endpoints:DuckTarget",
+    source=f"{__name__}.source:DuckSource",
+    target=f"{__name__}.target:DuckTarget",
 )

@@ -1,18 +1,56 @@
 """Copies a DuckDB file's live contents to a new file, which is the only way to be rid of its free blocks."""
 
+import os
 import re
+import shutil
 from pathlib import Path
 
+from openetl_dagster.adapters.databases.erasing import FileWriter
+from openetl_dagster.runtime.disk.atomic import replace_file
+from openetl_dagster.sql.duckdb import embedded
+from openetl_dagster.sql.duckdb.memory import MemoryLimit
+from openetl_dagster.sql.duckdb.writer import INDEX_BYTES_A_ROW, DuckWriter
 from openetl_dagster.sql.ordering import parents_first
-from openetl_dagster.sql.writer import Session
-from openetl_dagster.types.errors import AdapterError
+from openetl_dagster.sql.writer import SqlWriter
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 _COPY, _DONE = "_openetl_copy", "_openetl_copied"
 # What a killed run may have left. The parts of a resumable load are still needed.
 _LEFTOVER = re.compile(r"_openetl_((stage|departed|survivors|ending)_[0-9a-f]{16}|rehearsal)")
 
 
-def copy_database(session: Session, copy: Path) -> None:
+class DuckFileWriter(DuckWriter, FileWriter):
+    def rewrite_file(self) -> None:
+        if self.is_shared():
+            raise AdapterError(f"{self.file.name} has another connection. Close it.", ErrorCode.CONNECTION_FAILED)
+        file = self.file.resolve()
+        folder = file.with_name(f".{file.name}.openetl-copy")
+        indexed = "SELECT coalesce(sum(estimated_size * index_count), 0) FROM duckdb_tables()"
+        self.memory.index_mb = 2 * self.scalar(indexed) * INDEX_BYTES_A_ROW // 10**6
+        self.allow_for(None)
+        # The log of the old file must be empty, since it would be taken for that of the new one.
+        self.execute("CHECKPOINT")
+        try:
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(0o700)
+            _copy_database(self, copy := folder / "copy.duckdb")
+            # Where the system allows it, the old file stays open, so that no other program writes to it in between.
+            if os.name != "posix":
+                self.close()
+            replace_file(file, copy)
+        except OSError as error:
+            raise AdapterError(f"Cannot write beside {file}: {error.strerror}.", self.failure) from error
+        finally:
+            self.close()
+            shutil.rmtree(folder, ignore_errors=True)
+        with self.translated():
+            self.connection = embedded.connect(self.file)
+        self.memory = MemoryLimit.of(self.file, is_open=False)
+        # What a killed run has spilled.
+        shutil.rmtree(f"{self.file}.tmp", ignore_errors=True)
+
+
+def _copy_database(session: SqlWriter, copy: Path) -> None:
     """DuckDB's own COPY FROM DATABASE drops triggers, and fails on a table that points at itself."""
     name = session.scalar("SELECT current_database()")
     database, here = session.quote(name), f"WHERE database_name = {session.literal(name)}"
@@ -38,7 +76,7 @@ def copy_database(session: Session, copy: Path) -> None:
     session.execute(f"USE {database}; CHECKPOINT {_COPY}; DETACH {_COPY}")
 
 
-def _copy_rows(session: Session, old: str, new: str, where: str) -> None:
+def _copy_rows(session: SqlWriter, old: str, new: str, where: str) -> None:
     stored = session.rows(f"SELECT column_name FROM duckdb_columns() {where} AND NOT is_generated")
     columns = session.names(name for (name,) in stored)
     insert = f"INSERT INTO {new} ({columns}) SELECT {columns} FROM {old} AS o"

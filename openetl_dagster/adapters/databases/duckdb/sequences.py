@@ -2,10 +2,10 @@
 
 import re
 
-from openetl_dagster.sql.writer import Session
+from openetl_dagster.sql.writer import SqlWriter
 
 
-def advance_sequences(session: Session, where: str, relations: list[str], loaded: list[str]) -> None:
+def advance_sequences(session: SqlWriter, where: str, relations: list[str], loaded: list[str]) -> None:
     """`where` finds the table in DuckDB's catalog. `relations` are the table and its stage."""
     sequences = session.rows(
         "SELECT column_name, column_default, s.database_name, s.schema_name, sequence_name, increment_by > 0, "

@@ -12,7 +12,7 @@ from openetl_dagster.core.source import TableSchema
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 
-def table_shape(client: Client, relation: str) -> TableSchema | None:
+def table_schema(client: Client, relation: str) -> TableSchema | None:
     try:
         described = client.rows(f"SHOW FULL COLUMNS FROM {relation}")
     except AdapterError as error:
@@ -33,7 +33,7 @@ def table_shape(client: Client, relation: str) -> TableSchema | None:
     return TableSchema(pa.schema(fields), tuple(name for index, _, name in parts if index == "PRIMARY"))
 
 
-def query_shape(client: Client, relation: str) -> TableSchema:
+def query_schema(client: Client, relation: str) -> TableSchema:
     described = client.run(f"SELECT * FROM {relation} LIMIT 0")._result.fields
     return TableSchema(pa.schema(Column.of_result(one).field(one.name) for one in described))
 

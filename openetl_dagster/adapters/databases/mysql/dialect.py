@@ -10,6 +10,7 @@ from datetime import UTC, date, datetime
 import numpy as np
 import pyarrow as pa
 
+from openetl_dagster.adapters.databases.mysql import decoding
 from openetl_dagster.adapters.databases.mysql.types import Column
 from openetl_dagster.config.filters import Condition, SortKey
 from openetl_dagster.sql.dialect import Dialect
@@ -25,6 +26,7 @@ _ENDS_OF_TIME = {"infinity": datetime.max, "-infinity": datetime.min}
 
 class MySqlDialect(Dialect):
     is_mariadb: bool
+    text_type = "longtext"
 
     @property
     def collation(self) -> str:
@@ -83,6 +85,51 @@ class MySqlDialect(Dialect):
             missing, value = self._missing(field), self.comparable(field, ordered=True)
             keys += [missing, f"IF({missing}, NULL, {value}) {key.type}"]
         return f" ORDER BY {', '.join(keys)}" if keys else ""
+
+    def fold_column(self, name: str) -> str:
+        return name.lower()
+
+    def pairs(self, rows: list[tuple[str, str]], alias: str, names: tuple[str, str]) -> str:
+        selects = [f"SELECT {self.literal(a)} AS {names[0]}, {self.literal(b)} AS {names[1]}" for a, b in rows]
+        return f"({' UNION ALL '.join(selects)}) AS {alias}"
+
+    def cast_text(self, value: str) -> str:
+        return f"CAST({value} AS CHAR)"
+
+    def as_text(self, field: pa.Field) -> str:
+        name, kind = self.quote(field.name), family(field.type)
+        if kind == "binary":
+            return rf"CONCAT('\\x', LOWER(HEX({name})))"
+        text = self.cast_text(decoding.expression(name, field) if kind == "float" else name)
+        return f"CONCAT({text}, '+00:00')" if kind == "timestamptz" else text
+
+    def as_instant(self, text: str) -> str:
+        offset = f"REGEXP_SUBSTR(SUBSTRING({text}, 12), '[+-][0-9:]+$')"
+        bare = f"CONCAT(LEFT({text}, 11), REGEXP_REPLACE(SUBSTRING({text}, 12), '[Z+-].*', ''))"
+        local = f"CAST(REPLACE({bare}, 'T', ' ') AS DATETIME(6))"
+        digits = f"RPAD(REPLACE(COALESCE(NULLIF({offset}, ''), '+'), ':', ''), 5, '0')"
+        minutes = f"(SUBSTRING({digits}, 2, 2) * 60 + RIGHT({digits}, 2)) * IF(LEFT({digits}, 1) = '-', -1, 1)"
+        return f"({local} - INTERVAL ({minutes}) MINUTE)"
+
+    def exact(self, value: str, field: pa.Field) -> str:
+        kind = family(field.type)
+        if kind in ("text", "json", "uuid"):
+            return f"CAST(CAST({value} AS CHAR) AS BINARY)"
+        return f"CAST({value} AS BINARY)" if kind == "binary" else decoding.expression(value, field)
+
+    def delete_from(self, relation: str, alias: str) -> str:
+        return f"DELETE {alias} FROM {relation} AS {alias}"
+
+    def update_from(self, table: str, stage: str, names: list[str]) -> str:
+        return f"UPDATE {table} AS t, {stage} AS s SET {', '.join(f't.{name} = s.{name}' for name in names)}"
+
+    def differs(self, left: list[str], right: list[str]) -> str:
+        return "NOT (" + " AND ".join(f"{a} <=> {b}" for a, b in zip(left, right, strict=True)) + ")"
+
+    def digest(self, values: list[str]) -> str:
+        # Each value on its own, since a text longer than max_allowed_packet would become NULL.
+        each = ", ".join(f"COALESCE(SHA2({value}, 256), '-')" for value in values)
+        return f"CAST(SHA2(CONCAT({each}), 256) AS BINARY(64))"
 
     def _condition(self, condition: Condition, field: pa.Field) -> str:
         name, operator = self.quote(field.name), condition.operator

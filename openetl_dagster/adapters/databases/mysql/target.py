@@ -1,27 +1,28 @@
 """MySQL as a target."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from openetl_dagster.adapters.databases.mysql import MySqlConfig
-from openetl_dagster.adapters.databases.mysql.session import MySqlSession
-from openetl_dagster.adapters.databases.mysql.source import MySqlSource
+from openetl_dagster.adapters.databases.mysql.tables import MySqlTables
+from openetl_dagster.adapters.databases.mysql.writer import MySqlWriter
 from openetl_dagster.adapters.databases.target import SqlTarget
 
 
-class MySqlTarget(SqlTarget[MySqlConfig, MySqlSession]):
-    def connect(self) -> MySqlSession:
-        return MySqlSession(self.connection, writes=True)
+class MySqlTarget(SqlTarget[MySqlConfig, MySqlWriter]):
+    def connect(self) -> MySqlWriter:
+        return MySqlWriter(self.connection)
 
     def try_lock(self, table: str) -> bool:
         return self.session.try_lock(table)
 
-    def reader(self) -> MySqlSource:
-        return MySqlSource(replace(self.connection, endpoint="table_query"))
+    def reader(self) -> MySqlTables:
+        return MySqlTables(replace(self.connection, endpoint="table_query"))
 
-    def key_reader(self) -> MySqlSource:
+    def key_reader(self) -> MySqlTables:
         return _KeyReader(replace(self.connection, endpoint="table_query"), self.session)
 
 
-class _KeyReader(MySqlSource):
-    def pin(self, table: str, *, consistent: bool = False) -> None:
+class _KeyReader(MySqlTables):
+    def pin(self, tables: Sequence[str], *, consistent: bool = False) -> None:
         """Leaves the load's connection outside a transaction."""

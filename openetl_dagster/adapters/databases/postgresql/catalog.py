@@ -8,9 +8,9 @@ import pyarrow as pa
 from openetl_dagster.adapters.databases.postgresql.client import Client
 from openetl_dagster.adapters.databases.postgresql.errors import translated
 from openetl_dagster.adapters.databases.postgresql.types import PgType, builtin
+from openetl_dagster.core.load import Load
 from openetl_dagster.core.source import TableSchema
 from openetl_dagster.core.staging.evolution import frozen_error
-from openetl_dagster.core.target import Load
 
 _COLUMNS = (
     "SELECT attname, atttypid, atttypmod FROM pg_attribute WHERE attrelid = {} AND attnum > 0 AND NOT attisdropped "
@@ -121,8 +121,8 @@ class Catalog:
         if not type_.schema:
             return
         if present := self._find(name):
-            if present.kind == "enum" and load.owned:
-                self._add_labels(present, incoming.labels, frozen=load.frozen)
+            if present.kind == "enum" and load.rules.owned:
+                self._add_labels(present, incoming.labels, frozen=load.rules.frozen)
         elif type_.inner:
             client.execute(f"CREATE DOMAIN {name} AS {self.sql(type_.inner)}")
         elif type_.kind == "enum":

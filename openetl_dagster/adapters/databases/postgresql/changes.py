@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
+from openetl_dagster.adapters.databases.postgresql.reader import PostgresReader
 from openetl_dagster.core.query import Part
 
 # Earlier servers would scan the whole table for each range of pages.
@@ -15,7 +15,7 @@ _MOST_UNSEEN_WRITERS = 1000
 _OTHERS_HERE = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
 
 
-def clock(session: PostgresSession) -> datetime:
+def clock(session: PostgresReader) -> datetime:
     """`now()` is the start of a transaction, however much later it writes. We see it only for some users."""
     moment: datetime = session.scalar(
         f"SELECT least(now(), min(xact_start)) {_OTHERS_HERE} AND backend_type = 'client backend' "
@@ -24,7 +24,7 @@ def clock(session: PostgresSession) -> datetime:
     return moment
 
 
-def open_writers(session: PostgresSession, among: list[str] | None) -> list[str]:
+def open_writers(session: PostgresReader, among: list[str] | None) -> list[str]:
     """The snapshot alone would miss a writer that began after the last commit, and count other databases' too."""
     ((standby, oldest, next_id, writers),) = session.rows(
         "SELECT pg_is_in_recovery(), txid_snapshot_xmin(s), txid_snapshot_xmax(s), ARRAY("
@@ -44,7 +44,7 @@ def open_writers(session: PostgresSession, among: list[str] | None) -> list[str]
     return [mark for mark in marks if mark.startswith("<") and ended < int(mark[1:])]
 
 
-def probe(session: PostgresSession, relation: str) -> str:
+def probe(session: PostgresReader, relation: str) -> str:
     """The write counters of the tables that a read would scan. Where those cannot tell, a checksum of the rows."""
     nodes = list(_nodes(session.scalar(f"EXPLAIN (VERBOSE, FORMAT JSON) SELECT * FROM {relation}")[0]["Plan"]))
     tables = sorted({(node["Schema"], node["Relation Name"]) for node in nodes if "Relation Name" in node})
@@ -70,7 +70,7 @@ def _nodes(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield from _nodes(child)
 
 
-def split(session: PostgresSession, relation: str, parts: float, definition: str) -> list[Part]:
+def split(session: PostgresReader, relation: str, parts: float, definition: str) -> list[Part]:
     """Ranges of pages, which need no key and no index. Call this inside the snapshot."""
     files, pages = _files(session, relation)
     if not pages or session.connection.info.server_version < HAS_TID_RANGE_SCAN:
@@ -89,7 +89,7 @@ def part_condition(part: Part | None) -> str:
     return f"ctid >= '({int(start)},0)'" + (f" AND ctid < '({int(end)},0)'" if end else "")
 
 
-def unchanged_tests(session: PostgresSession, relation: str, part: Part, rows: int, definition: str) -> list[str]:
+def unchanged_tests(session: PostgresReader, relation: str, part: Part, rows: int, definition: str) -> list[str]:
     """A delete lowers the count, and an insert or update leaves a row that is younger than the stamp."""
     # A stamp of an earlier release has no definition.
     oldest, files, *marks = part.stamp.split(" ")
@@ -100,7 +100,7 @@ def unchanged_tests(session: PostgresSession, relation: str, part: Part, rows: i
     ]
 
 
-def _files(session: PostgresSession, relation: str) -> tuple[str, int]:
+def _files(session: PostgresReader, relation: str) -> tuple[str, int]:
     """Names the table's files, which a rewrite changes. Also the pages of the longest; 0 for a view or the like."""
     ((files, pages, plain),) = session.rows(
         f"WITH RECURSIVE tree (id) AS (SELECT {session.literal(relation)}::regclass::oid "

@@ -34,19 +34,21 @@ class Snapshot:
     may_lock_more: bool
 
 
-def take(client: Client, relation: str, *, is_named: bool, exported: str | None) -> Snapshot:
-    """`is_named` says that the relation is a name, and no query. An exported snapshot is not checked."""
-    root = f"to_regclass({client.literal(relation)})" if is_named else "NULL"
+def take(client: Client, relations: list[str], *, are_named: bool, exported: str | None) -> Snapshot:
+    """`are_named` says that the relations are names, and no queries. An exported snapshot is not checked."""
+    root = ", ".join(f"to_regclass({client.literal(relation)})" if are_named else "NULL" for relation in relations)
+    plans = "".join(f"SELECT FROM {relation} LIMIT 0; " for relation in relations)
     begin, locks = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; ", ""
     if exported:
         begin += f"SET TRANSACTION SNAPSHOT {client.literal(exported)}; "
     for _ in range(_TRIES):
-        ((snapshot_id, is_table, replaced),) = client.rows(
-            f"{begin}{locks}SELECT FROM {relation} LIMIT 0; SELECT pg_export_snapshot(), "
-            f"EXISTS (SELECT FROM pg_class WHERE oid = {root} AND relkind IN ('r', 'p', 'm')), ARRAY({REPLACED})"
+        ((snapshot_id, tables, replaced),) = client.rows(
+            f"{begin}{locks}{plans}SELECT pg_export_snapshot(), "
+            f"(SELECT count(*) FROM pg_class WHERE oid IN ({root}) AND relkind IN ('r', 'p', 'm')), "
+            f"ARRAY({REPLACED})"
         )
         if exported or not replaced:
-            return Snapshot(snapshot_id, may_lock_more=not is_table)
+            return Snapshot(snapshot_id, may_lock_more=tables < len(relations))
         client.execute("ROLLBACK")
         # Locks that come before the snapshot win against a table that is refilled again and again.
         names = client.rows(

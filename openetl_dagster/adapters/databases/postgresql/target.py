@@ -1,5 +1,6 @@
 """PostgreSQL as a target."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -7,40 +8,40 @@ from pyarrow import csv
 
 from openetl_dagster.adapters.databases.postgresql import PostgresConfig, decoding
 from openetl_dagster.adapters.databases.postgresql.copy import copy_out
-from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
-from openetl_dagster.adapters.databases.postgresql.source import PostgresSource
+from openetl_dagster.adapters.databases.postgresql.tables import PostgresTables
+from openetl_dagster.adapters.databases.postgresql.writer import PostgresWriter
+from openetl_dagster.adapters.databases.source import SqlExtract
 from openetl_dagster.adapters.databases.target import SqlTarget
 from openetl_dagster.core.query import Query
-from openetl_dagster.core.source import TableSchema
+from openetl_dagster.core.source import Extract
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.casting import cast_rows
 from openetl_dagster.types.columns import family, select_fields
-from openetl_dagster.types.errors import ErrorCode
 
 
-class PostgresTarget(SqlTarget[PostgresConfig, PostgresSession]):
-    def connect(self) -> PostgresSession:
-        return PostgresSession(self.connection, ErrorCode.UPLOAD_FAILED)
+class PostgresTarget(SqlTarget[PostgresConfig, PostgresWriter]):
+    def connect(self) -> PostgresWriter:
+        return PostgresWriter(self.connection)
 
     def try_lock(self, table: str) -> bool:
         session = self.session
         return bool(session.scalar(f"SELECT pg_try_advisory_lock({session.lock_key(session.relation(table))})"))
 
-    def reader(self) -> PostgresSource:
-        return PostgresSource(replace(self.connection, endpoint="table_query"))
+    def reader(self) -> PostgresTables:
+        return PostgresTables(replace(self.connection, endpoint="table_query"))
 
-    def key_reader(self) -> PostgresSource:
+    def key_reader(self) -> PostgresTables:
         return _KeyReader(replace(self.connection, endpoint="table_query"), self.session)
 
 
-class _KeyReader(PostgresSource):
+class _KeyReader(PostgresTables):
     """Reads as CSV, which needs no second connection."""
 
-    def snapshot(self, query: Query) -> TableSchema:
-        return self.describe(query.table)
+    def snapshot(self, queries: Sequence[Query]) -> list[Extract]:
+        return [SqlExtract(self, query.table) for query in queries]
 
-    def read(self, query: Query) -> Batches:
-        schema = select_fields(self.describe(query.table).schema, query.fields)
+    def read(self, query: Query, within: str = "TRUE") -> Batches:
+        schema = select_fields(self.table_schema(query.table).columns, query.fields)
         if any(family(field.type) == "list" for field in schema):
             # An array's text is in a form of PostgreSQL's own.
             yield from super().read(query)
@@ -49,7 +50,7 @@ class _KeyReader(PostgresSource):
             self.session.as_text(field) if family(field.type) == "boolean" else decoding.expression(self.session, field)
             for field in schema
         ]
-        for block, rows in copy_out(self.session, self._select(query, columns), "csv"):
+        for block, rows in copy_out(self.session, self.select(query, columns), "csv"):
             for texts in _parse(block, schema.names) if rows else ():
                 yield pa.record_batch([cast_rows(texts[field.name], field)[0] for field in schema], schema=schema)
 

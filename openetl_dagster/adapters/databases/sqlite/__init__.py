@@ -26,6 +26,6 @@ ADAPTER = Adapter(
     endpoints=ENDPOINTS,
     capabilities=Capabilities(pushdown=True, modes=("replace", "append", "upsert"), atomic=True),
     addresses=Addresses(schemes=("sqlite",), suffixes=(".sqlite", ".sqlite3", ".db")),
-    source=f"{__name__}.endpoints:SqliteSource",
-    target=f"{__name__}.endpoints:SqliteTarget",
+    source=f"{__name__}.source:SqliteSource",
+    target=f"{__name__}.target:SqliteTarget",
 )

@@ -1,12 +1,14 @@
 """Elasticsearch as a source and as a target."""
 
+from collections.abc import Sequence
+
 from openetl_dagster.adapters.documents.elasticsearch import ElasticConfig
 from openetl_dagster.adapters.documents.elasticsearch.store import ElasticStore
 from openetl_dagster.adapters.documents.source import DocumentSource
 from openetl_dagster.adapters.documents.target import DocumentTarget
 from openetl_dagster.config.pipeline import SourceConnector
 from openetl_dagster.core.query import Query
-from openetl_dagster.core.source import TableSchema
+from openetl_dagster.core.source import Extract
 from openetl_dagster.types.errors import invalid_config
 
 
@@ -16,9 +18,10 @@ class ElasticSource(DocumentSource[ElasticConfig]):
     def connect(self) -> ElasticStore:
         return ElasticStore(self.connection)
 
-    def snapshot(self, query: Query) -> TableSchema:
-        self._refuse_hidden(query.table)
-        return super().snapshot(query)
+    def snapshot(self, queries: Sequence[Query]) -> list[Extract]:
+        for query in queries:
+            self._refuse_hidden(query.table)
+        return super().snapshot(queries)
 
     def _refuse_hidden(self, table: str) -> None:
         connector = self.connection.connector
@@ -36,9 +39,9 @@ class ElasticSource(DocumentSource[ElasticConfig]):
                 "user's roles hide them. List the fields that are meant in source.fields."
             )
 
-    def holds(self, table: str, identity: str) -> bool:
+    def reads(self, table: str, address: str) -> bool:
         # An alias may stand for several indices.
-        return identity in self.store.identity(table).split(",")
+        return address in self.store.address(table).split(",")
 
 
 class ElasticTarget(DocumentTarget[ElasticConfig]):

@@ -53,6 +53,10 @@ class ElasticStore(Store):
     def close(self) -> None:
         self._resources.close()
 
+    def end_read(self) -> None:
+        while self._kept:
+            self._kept.popitem()[1][1].close()
+
     def tables(self) -> list[str]:
         found = self._call("GET", "_resolve/index/*")
         names = [stream["name"] for stream in found["data_streams"]]
@@ -61,10 +65,10 @@ class ElasticStore(Store):
             names += ours if index["name"].startswith(_OURS) else [index["name"]]
         return sorted(name for name in names if not name.startswith("."))
 
-    def identity(self, table: str) -> str:
-        return self.incarnation(table) or f"{self._client.url}/{table}"
+    def address(self, table: str) -> str:
+        return self.table_id(table) or f"{self._client.url}/{table}"
 
-    def incarnation(self, table: str) -> str | None:
+    def table_id(self, table: str) -> str | None:
         return ",".join(sorted(one["settings"]["index.uuid"] for one in self._definitions(table).values())) or None
 
     def definition(self, table: str) -> str | None:
@@ -100,7 +104,7 @@ class ElasticStore(Store):
             # Each write gives its document a higher sequence number.
             sums = {"size": 0, "track_total_hits": True, "aggs": {"writes": {"stats": {"field": "_seq_no"}}}}
             reply = self._call("POST", f"{_path(table)}/_search", sums)
-            return short_hash(dumps([self.incarnation(table), complete(reply)["total"], reply["aggregations"]]))
+            return short_hash(dumps([self.table_id(table), complete(reply)["total"], reply["aggregations"]]))
         indices = stats["indices"].values()
         changes = [
             (index["uuid"], number, max(copy["seq_no"]["max_seq_no"] for copy in copies))

@@ -5,25 +5,25 @@ meanwhile are then read again, in a snapshot.
 """
 
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
+from functools import partial
 
 import bson
 
 from openetl_dagster.adapters.documents.census import ID
 from openetl_dagster.adapters.documents.codec import Document
+from openetl_dagster.adapters.documents.mongodb.collections import MongoCollections, MongoExtract
 from openetl_dagster.adapters.documents.mongodb.streams import HISTORY_LOST, NO_SNAPSHOT
 from openetl_dagster.adapters.documents.scratch import chunks, scratch, token
+from openetl_dagster.adapters.documents.source import retyped
 from openetl_dagster.adapters.documents.store import Pages, Scan
-from openetl_dagster.core.log import Log, LogOffset, lost
+from openetl_dagster.adapters.strategies.log import LogExtract, LogReader, lost
+from openetl_dagster.core.log import LogConsumer, LogOffset
 from openetl_dagster.core.query import Query
 from openetl_dagster.types.batches import Batches
-from openetl_dagster.types.columns import family, select_fields
+from openetl_dagster.types.columns import select_fields
 from openetl_dagster.types.errors import AdapterError, ErrorCode
-
-if TYPE_CHECKING:
-    from openetl_dagster.adapters.documents.mongodb.endpoints import MongoSource
 
 _ROUNDS = 10
 _TABLES = (
@@ -33,13 +33,11 @@ _TABLES = (
 )
 
 
-class MongoLog(Log):
-    source: "MongoSource"
-
-    def __init__(self, source: "MongoSource", table: str) -> None:
-        super().__init__(source, table)
+class MongoLog(LogReader[MongoCollections]):
+    def __init__(self, source: MongoCollections, table: str, consumer: LogConsumer, resources: ExitStack) -> None:
+        super().__init__(source, table, consumer, resources)
         self._store, self._codec = source.store, source.store.codec
-        self._disk = source.resources.enter_context(closing(scratch(_TABLES)))
+        self._disk = resources.enter_context(closing(scratch(_TABLES)))
         # The time of the last event that was met.
         self._witness = 0
 
@@ -50,12 +48,12 @@ class MongoLog(Log):
         self.source.find(self.table)
         return self._store.table_problems(self.table)
 
-    def place(self, mark: LogOffset) -> str:
-        return datetime.fromtimestamp(mark["time"] >> 32, UTC).isoformat()
+    def place(self, offset: LogOffset) -> str:
+        return datetime.fromtimestamp(offset["time"] >> 32, UTC).isoformat()
 
     def catch_up(self, since: LogOffset | None, *, dry_run: bool) -> LogOffset:
         source, store, table, time = self.source, self._store, self.table, 0
-        incarnation = store.incarnation(table)
+        incarnation = store.table_id(table)
         if since and since["incarnation"] != incarnation:
             self.reread("it is a new collection")
         elif since and self._may_be_restored(since):
@@ -63,12 +61,10 @@ class MongoLog(Log):
         elif since:
             self._witness = since["witness"]
             source.recall(table, since["census"])
-            before, self.key = source.describe(table).schema, self.followed_key()
+            before, self.key = source.table_schema(table).columns, self.followed_key()
             time = self._advance(since["time"]) or 0
-            after = source.describe(table).schema
-            for field in before if time else ():
-                if len({family(field.type), family(after.field(field.name).type)} - {"null"}) > 1:
-                    self.reread(f'"{field.name}" has a new type')
+            for name in retyped(before, source.table_schema(table).columns) if time else ():
+                self.reread(f'"{name}" has a new type')
             if not time:
                 self.reread("it was renamed or dropped for a time")
             elif self.count and self.key != (ID,):
@@ -80,26 +76,27 @@ class MongoLog(Log):
             "witness": self._witness,
             "process": store.process,
             "incarnation": incarnation,
-            "census": source.surveyed(table),
+            "census": source.field_stats(table),
         }
 
     @property
     def count(self) -> int:
         return int(self._disk.execute("SELECT count(*) FROM documents").fetchone()[0])
 
-    def pages(self) -> Pages:
-        return self._loaded("SELECT document FROM documents WHERE document IS NOT NULL")
+    def extract(self, query: Query) -> LogExtract:
+        self.source.logged_pages = partial(self._loaded, "SELECT document FROM documents WHERE document IS NOT NULL")
+        return _Changes(self.source, self.table)
 
-    def deleted(self, query: Query) -> Batches:
-        schema = select_fields(self.source.describe(self.table).schema, query.fields)
-        kinds = dict(self.source.surveyed(self.table))[ID]["kinds"]
+    def deleted_keys(self, query: Query) -> Batches:
+        schema = select_fields(self.source.table_schema(self.table).columns, query.fields)
+        kinds = dict(self.source.field_stats(self.table))[ID]["kinds"]
         for page in self._loaded("SELECT key FROM documents WHERE document IS NULL"):
             # One with an id of another type came and went between two syncs.
             if known := [key for key in page if self._codec.fits([key[ID]], kinds)]:
                 yield self._codec.batch(known, schema)
 
-    def lag(self, mark: LogOffset) -> None:
-        with closing(self._events(mark["time"], mark["time"])) as events:
+    def lag(self, offset: LogOffset) -> None:
+        with closing(self._events(offset["time"], offset["time"])) as events:
             next(events, None)
 
     def probe(self) -> str:
@@ -117,7 +114,7 @@ class MongoLog(Log):
             self._keep(page)
         if (time := self._advance(start)) is None:
             raise AdapterError(f'"{table}" was dropped or renamed during the read.', retryable=True)
-        if not source.describe(table).schema.names and self.consumer.last:
+        if not source.table_schema(table).columns.names and self.consumer.last:
             # With no columns, the target could not be emptied.
             source.recall(table, self.consumer.last.mark.get("census"))
         return time
@@ -187,3 +184,8 @@ class MongoLog(Log):
             if error.context.get("code") != HISTORY_LOST:
                 raise
             return not is_router
+
+
+class _Changes(LogExtract, MongoExtract):
+    def estimate_rows(self, query: Query) -> int:
+        return self.log.count

@@ -62,10 +62,10 @@ class MongoStore(Store):
         names = [entry["name"] for entry in listed if entry["type"] != "view"]
         return sorted(name for name in names if not name.startswith((BOOKKEEPING, "system.")))
 
-    def identity(self, table: str) -> str:
-        return f"mongodb/{self.incarnation(table) or table}"
+    def address(self, table: str) -> str:
+        return f"mongodb/{self.table_id(table) or table}"
 
-    def incarnation(self, table: str) -> str | None:
+    def table_id(self, table: str) -> str | None:
         if (entry := self._entry(table)) is None:
             return None
         found = entry.get("info", {}).get("uuid")
@@ -91,7 +91,7 @@ class MongoStore(Store):
             (one["storageStats"]["count"], one["storageStats"]["size"], one["latencyStats"]["writes"]["ops"])
             for one in shards
         ]
-        return f"{self.incarnation(table)}/{sorted(counters)}"
+        return f"{self.table_id(table)}/{sorted(counters)}"
 
     @_reading
     def census(self, scan: Scan) -> Census:
@@ -199,7 +199,7 @@ class MongoStore(Store):
     def drop_drafts(self, table: str) -> None:
         pattern = {"$regex": f"^{re.escape(self._draft_prefix(table))}"}
         for name in self._database.list_collection_names(filter={"name": pattern}):
-            self._notes.delete_one({ID: f"book:{self.incarnation(name)}"})
+            self._notes.delete_one({ID: f"book:{self.table_id(name)}"})
             self._database.drop_collection(name)
 
     @_reading

@@ -41,6 +41,9 @@ class WatchedStore(MongoStore):
         """Changes with a restart or a new primary. A router says nothing about the servers behind it."""
         return "" if self._is_router else str(self._hello["topologyVersion"]["processId"])
 
+    def end_read(self) -> None:
+        vars(self).pop("_hello", None)
+
     def server_problems(self) -> Iterator[str]:
         if self._hello["maxWireVersion"] < _OLDEST_WIRE_VERSION:
             yield "The log needs MongoDB 5.0 or later."

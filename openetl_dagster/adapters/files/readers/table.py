@@ -41,7 +41,7 @@ class FileTable:
         self, fields: Sequence[str], batch_size: int, only: Collection[File] | None = None, refuse: RejectRows = None
     ) -> Batches:
         """The rows of all files, or `only` of some, always in the types of the whole table."""
-        schema = pa.schema(self.shape.schema.field(name) for name in fields)
+        schema = pa.schema(self.shape.columns.field(name) for name in fields)
         for plan, own_names in zip(self.plans, self._own_names, strict=True):
             if (own_names or plan.file.format in ("json", "jsonl")) and (only is None or plan.file in only):
                 yield from read_as(plan, own_names, schema, batch_size, refuse)

@@ -14,7 +14,7 @@ from pymysqlreplication import event as events
 from pymysqlreplication.row_event import PartialUpdateRowsEvent
 
 from openetl_dagster.adapters.databases.mysql.errors import translated
-from openetl_dagster.adapters.databases.mysql.session import MySqlSession
+from openetl_dagster.adapters.databases.mysql.reader import MySqlReader
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 # A table's database and name, in lower case. Where case counts, a table of the same name only costs a look.
@@ -60,23 +60,23 @@ class _AnyCase(frozenset[str]):
         return super().__contains__(str(name).lower())
 
 
-def status(session: MySqlSession) -> tuple[Any, ...]:
+def status(session: MySqlReader) -> tuple[Any, ...]:
     """The current file and offset, and the databases that are logged and ignored."""
     version = tuple(map(int, re.findall(r"\d+", session.scalar("SELECT version()"))[:2]))
     is_renamed = not session.is_mariadb and version >= (8, 2)
     return session.rows("SHOW BINARY LOG STATUS" if is_renamed else "SHOW MASTER STATUS")[0]
 
 
-def end(session: MySqlSession) -> Place:
+def end(session: MySqlReader) -> Place:
     return Place.at(*status(session)[:2])
 
 
-def files(session: MySqlSession) -> list[Place]:
+def files(session: MySqlReader) -> list[Place]:
     """The end of each."""
     return [Place.at(*row[:2]) for row in session.rows("SHOW BINARY LOGS")]
 
 
-def settled(session: MySqlSession) -> Place:
+def settled(session: MySqlReader) -> Place:
     """A place before which every transaction can be seen. MySQL logs a transaction a moment before it commits it."""
     place, deadline = end(session), time.monotonic() + _SETTLING_SECONDS
 
@@ -94,27 +94,27 @@ def settled(session: MySqlSession) -> Place:
     return place
 
 
-def snapshot_place(session: MySqlSession) -> Place:
+def snapshot_place(session: MySqlReader) -> Place:
     """MariaDB tells exactly where its consistent snapshot lies."""
     found = dict(session.rows("SHOW STATUS LIKE 'binlog_snapshot_%'"))
     return Place.at(found["Binlog_snapshot_file"], found["Binlog_snapshot_position"])
 
 
-def origin(session: MySqlSession, place: Place) -> str:
+def origin(session: MySqlReader, place: Place) -> str:
     """Who started the file, and when. Another server's file of the same name differs in this."""
     with closing(read(session, place._replace(offset=FIRST_OFFSET), place, (), ())) as found:
         first = next(found)[1]
     return f"{first.packet.server_id}@{first.timestamp}"
 
 
-def holds(session: MySqlSession, place: Place, started: str) -> bool:
+def holds(session: MySqlReader, place: Place, started: str) -> bool:
     """Whether the server still has the log from that place on. `started` is what `origin` gave."""
     is_there = any(one.file == place.file and one.offset >= place.offset for one in files(session))
     return is_there and origin(session, place) == started
 
 
 def read(
-    session: MySqlSession, start: Place, stop: Place, tables: Collection[Name], kinds: Collection[type]
+    session: MySqlReader, start: Place, stop: Place, tables: Collection[Name], kinds: Collection[type]
 ) -> Generator[tuple[Place, Any], None, None]:
     """Statements, and these kinds of events about the tables, each with the place after it. May go beyond `stop`."""
     session.note(f"read the binlog from {start.file}:{start.offset} to {stop.file}:{stop.offset}")

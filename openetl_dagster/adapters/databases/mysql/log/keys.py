@@ -8,7 +8,7 @@ import pyarrow as pa
 from pymysqlreplication.constants import FIELD_TYPE
 
 from openetl_dagster.adapters.databases.mysql.log.binlog import UnreadableError
-from openetl_dagster.adapters.databases.mysql.session import MySqlSession
+from openetl_dagster.adapters.databases.mysql.reader import MySqlReader
 from openetl_dagster.adapters.databases.mysql.types import Column
 from openetl_dagster.types.columns import INSTANTS, family
 
@@ -81,7 +81,7 @@ def _converter(column: Column, kind: str) -> Callable[[Any], Any]:
     return lambda raw: raw.encode(_BYTES).decode("utf-8" if charset.startswith("utf8") else "ascii")
 
 
-def among(session: MySqlSession, keys: pa.RecordBatch) -> str:
+def among(session: MySqlReader, keys: pa.RecordBatch) -> str:
     """A condition that an index can serve. It may also match keys that the collation takes for equal."""
     names = list(map(session.quote, keys.schema.names))
     columns = [[_literal(session, field, value) for value in keys[field.name].to_pylist()] for field in keys.schema]
@@ -91,7 +91,7 @@ def among(session: MySqlSession, keys: pa.RecordBatch) -> str:
     return f"({' OR '.join(rows)})"
 
 
-def _literal(session: MySqlSession, field: pa.Field, value: Any) -> str:
+def _literal(session: MySqlReader, field: pa.Field, value: Any) -> str:
     if isinstance(value, int):
         return f"{value:d}"
     return f"X'{value.hex()}'" if isinstance(value, bytes) else session.compared(field, value)

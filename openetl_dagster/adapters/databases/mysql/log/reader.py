@@ -1,39 +1,37 @@
 """Finds the changed rows of one table in the binlog, and reads them."""
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pymysqlreplication.row_event import DeleteRowsEvent, RowsEvent, UpdateRowsEvent, WriteRowsEvent
 
-from openetl_dagster.adapters.databases.log import KeyedLog
+from openetl_dagster.adapters.databases.log import KeyedLog, KeyedLogExtract
 from openetl_dagster.adapters.databases.mysql.log import binlog, tables
 from openetl_dagster.adapters.databases.mysql.log.binlog import Name, Place
 from openetl_dagster.adapters.databases.mysql.log.keys import RowReader, among, key_batch
-from openetl_dagster.adapters.databases.mysql.log.survey import last_change
+from openetl_dagster.adapters.databases.mysql.log.scan import last_change
+from openetl_dagster.adapters.databases.mysql.tables import MySqlExtract, MySqlTables
+from openetl_dagster.adapters.strategies.log import LogExtract, lost
 from openetl_dagster.core.fingerprints import fingerprint
-from openetl_dagster.core.log import LogOffset, lost
+from openetl_dagster.core.log import LogConsumer, LogOffset
 from openetl_dagster.core.query import Query
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.columns import encode_schema, family
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 from openetl_dagster.types.text import key_texts
 
-if TYPE_CHECKING:
-    from openetl_dagster.adapters.databases.mysql.source import MySqlSource
 
-
-class MySqlLog(KeyedLog):
-    source: "MySqlSource"
+class MySqlLog(KeyedLog[MySqlTables]):
     # With more, the optimizer gives up on the index.
     keys_at_once = 5000
 
-    def __init__(self, source: "MySqlSource", table: str) -> None:
-        super().__init__(source, table)
+    def __init__(self, source: MySqlTables, table: str, consumer: LogConsumer, resources: ExitStack) -> None:
+        super().__init__(source, table, consumer, resources)
         self.session = source.session
         self._name: Name = self.session.schema.lower(), table.lower()
         self._new: list[tuple[Any, ...]] = []
@@ -45,7 +43,7 @@ class MySqlLog(KeyedLog):
     def table_problems(self) -> Iterator[str]:
         session = self.session
         try:
-            self.source.find(self.table)
+            self.source.require([self.table])
             if session.about(self.table, "table_type") == "VIEW":
                 yield f'"{self.table}" is a view, which has no log. Follow its tables, or use cdc.tracking_column.'
             else:
@@ -58,14 +56,14 @@ class MySqlLog(KeyedLog):
                 f"Run: GRANT SELECT ON {session.quote(session.schema)}.* TO {tables.account(session)};"
             )
 
-    def place(self, mark: LogOffset) -> str:
-        return f"{mark['file']}:{mark['offset']}"
+    def place(self, offset: LogOffset) -> str:
+        return f"{offset['file']}:{offset['offset']}"
 
     def catch_up(self, since: LogOffset | None, *, dry_run: bool) -> LogOffset:
         session = self.session
         start = self._start_of(since) if since else None
         resume = None if session.is_mariadb else binlog.settled(session)
-        self.source.pin(self.table, consistent=session.is_mariadb)
+        self.source.pin([self.table], consistent=session.is_mariadb)
         end = binlog.end(session) if resume else binlog.snapshot_place(session)
         resume = max(resume or end, start or resume or end)
         self.source.intervals = since.get("intervals") if since else None
@@ -86,7 +84,7 @@ class MySqlLog(KeyedLog):
             self.reread("a TIME column now has a value that is no time of day")
         if self.is_whole and self.source.intervals is not None:
             self.source.intervals = None
-            self.source.shapes.clear()
+            self.source.schemas.clear()
         origin = since["origin"] if since and since["file"] == resume.file else binlog.origin(session, resume)
         return {
             "file": resume.file,
@@ -96,22 +94,25 @@ class MySqlLog(KeyedLog):
             **self._columns(),
         }
 
+    def extract(self, query: Query) -> LogExtract:
+        return _Changes(self.source, self.table)
+
     def lookup(self, query: Query, keys: pa.RecordBatch) -> Batches:
         if all(family(type_) == "integer" for type_ in keys.schema.types):
-            yield from self.source.scan(query, among(self.session, keys))
+            yield from self.source.read(query, among(self.session, keys))
             return
         wanted, keyed = key_texts(keys, self.key), replace(query, fields=tuple(dict.fromkeys(query.fields + self.key)))
-        with closing(self.source.scan(keyed, among(self.session, keys))) as batches:
+        with closing(self.source.read(keyed, among(self.session, keys))) as batches:
             for batch in batches:
                 yield batch.filter(pc.is_in(key_texts(batch, self.key), wanted)).select(list(query.fields))
 
     def absent(self, keys: pa.RecordBatch) -> Batches:
-        batches = self.source.scan(self.key_query(), among(self.session, keys))
+        batches = self.source.read(self.key_query(), among(self.session, keys))
         found = pa.chunked_array([key_texts(batch, self.key) for batch in batches], pa.string())
         yield keys.filter(pc.invert(pc.is_in(key_texts(keys, self.key), found)))
 
-    def lag(self, mark: LogOffset) -> int:
-        start = self._start_of(mark)
+    def lag(self, offset: LogOffset) -> int:
+        start = self._start_of(offset)
         return sum(file.offset for file in binlog.files(self.session) if file >= start) - start.offset
 
     def probe(self) -> str:
@@ -124,12 +125,12 @@ class MySqlLog(KeyedLog):
         return tables.parents(self.session, self.table)
 
     def _columns(self) -> LogOffset:
-        schema = self.source.describe(self.table).schema
+        schema = self.source.table_schema(self.table).columns
         intervals = [field.name for field in schema if family(field.type) == "interval"]
         return {"columns": fingerprint(encode_schema(schema), self.key), "intervals": intervals}
 
     def _has_long_times(self) -> bool:
-        schema = self.source.describe(self.table).schema
+        schema = self.source.table_schema(self.table).columns
         if not any(family(field.type) == "time" for field in schema):
             return False
         with closing(self._touched.rows(self.key, self.keys_at_once)) as chunks:
@@ -138,15 +139,15 @@ class MySqlLog(KeyedLog):
     def _last_change(self, end: Place) -> Place:
         return last_change(self.session, self.source.connection.directory, [self._name, *self._parents], end)
 
-    def _start_of(self, mark: LogOffset) -> Place:
-        start = Place.at(mark["file"], mark["offset"])
-        if not binlog.holds(self.session, start, mark["origin"]):
-            raise lost(f"The binlog at {self.place(mark)} was purged, or this server is another or a restored one")
+    def _start_of(self, offset: LogOffset) -> Place:
+        start = Place.at(offset["file"], offset["offset"])
+        if not binlog.holds(self.session, start, offset["origin"]):
+            raise lost(f"The binlog at {self.place(offset)} was purged, or this server is another or a restored one")
         return start
 
     def _read(self, start: Place, end: Place) -> None:
         names, prepared = [self._name, *self._parents], set[str]()
-        reader = RowReader(self.source.describe(self.table).schema, self.key)
+        reader = RowReader(self.source.table_schema(self.table).columns, self.key)
         kinds = WriteRowsEvent, UpdateRowsEvent, DeleteRowsEvent
         with closing(binlog.read(self.session, start, end, names, kinds)) as events:
             for _, event in events:
@@ -192,6 +193,10 @@ class MySqlLog(KeyedLog):
             if keys:
                 add(key_batch(keys, self.key_schema()))
                 keys.clear()
+
+
+class _Changes(KeyedLogExtract, MySqlExtract):
+    pass
 
 
 def _cascades(parent: tables.Parent, event: Any) -> bool:

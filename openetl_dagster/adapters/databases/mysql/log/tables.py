@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.databases.mysql import catalog
 from openetl_dagster.adapters.databases.mysql.log import binlog
-from openetl_dagster.adapters.databases.mysql.session import MySqlSession
+from openetl_dagster.adapters.databases.mysql.reader import MySqlReader
 from openetl_dagster.types.errors import AdapterError
 
 _NEEDED = {
@@ -35,7 +35,7 @@ class Parent:
     cascading_columns: set[str] = field(default_factory=set)
 
 
-def parents(session: MySqlSession, table: str) -> dict[binlog.Name, Parent]:
+def parents(session: MySqlReader, table: str) -> dict[binlog.Name, Parent]:
     """Also their parents, and so on."""
     found: dict[binlog.Name, Parent] = {}
     children = [(session.schema, table)]
@@ -44,9 +44,9 @@ def parents(session: MySqlSession, table: str) -> dict[binlog.Name, Parent]:
         for other_schema, other, columns, rules in _FOREIGN_KEY.findall(definition):
             actions = re.findall(r"ON (DELETE|UPDATE) (?:CASCADE|SET)", rules)
             name = _unquoted(other_schema) or schema, _unquoted(other)
-            if not actions or not (shape := catalog.table_shape(session, ".".join(map(session.quote, name)))):
+            if not actions or not (shape := catalog.table_schema(session, ".".join(map(session.quote, name)))):
                 continue
-            parent = found.setdefault((name[0].lower(), name[1].lower()), Parent(shape.schema))
+            parent = found.setdefault((name[0].lower(), name[1].lower()), Parent(shape.columns))
             parent.cascades_deletes |= "DELETE" in actions
             if "UPDATE" in actions:
                 parent.cascading_columns |= {_unquoted(column).lower() for column in re.findall(_NAME, columns)}
@@ -55,7 +55,7 @@ def parents(session: MySqlSession, table: str) -> dict[binlog.Name, Parent]:
     return found
 
 
-def server_problems(session: MySqlSession, warn: Callable[[str], None]) -> Iterator[str]:
+def server_problems(session: MySqlReader, warn: Callable[[str], None]) -> Iterator[str]:
     names = ", ".join(f"'{name}'" for name in (*_NEEDED, "log_bin", "log_slave_updates", "read_only", "basedir"))
     settings = dict(session.rows(f"SHOW GLOBAL VARIABLES WHERE Variable_name IN ({names})"))
     is_rds = settings.get("basedir", "").startswith(RDS_FOLDER)
@@ -88,7 +88,7 @@ def server_problems(session: MySqlSession, warn: Callable[[str], None]) -> Itera
             yield f'The log leaves out "{session.schema}". Remove binlog_do_db and binlog_ignore_db {restart}'
 
 
-def _retention_problems(session: MySqlSession, warn: Callable[[str], None]) -> Iterator[str]:
+def _retention_problems(session: MySqlReader, warn: Callable[[str], None]) -> Iterator[str]:
     """By default Amazon RDS removes a binlog file within minutes, whatever MySQL's own settings say."""
     call = "CALL mysql.rds_set_configuration('binlog retention hours', 24);"
     try:
@@ -102,7 +102,7 @@ def _retention_problems(session: MySqlSession, warn: Callable[[str], None]) -> I
         yield f"Amazon RDS does not keep the binlog until the next sync. As the master user, run: {call}"
 
 
-def account(session: MySqlSession) -> str:
+def account(session: MySqlReader) -> str:
     user, _, host = session.scalar("SELECT current_user()").rpartition("@")
     return f"{session.quote(user)}@{session.quote(host)}"
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
+from openetl_dagster.adapters.databases.postgresql.reader import PostgresReader
 from openetl_dagster.adapters.databases.postgresql.types import PgType
 from openetl_dagster.types.columns import family
 
 
 class KeySql:
-    def __init__(self, session: PostgresSession, schema: pa.Schema) -> None:
+    def __init__(self, session: PostgresReader, schema: pa.Schema) -> None:
         self._session, self._schema = session, schema
         self._spelling = pa.schema(
             (field.name, pa.int64() if family(field.type) == "integer" else pa.string()) for field in schema

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
+from openetl_dagster.adapters.databases.postgresql.reader import PostgresReader
 
 
 class KeptLog(NamedTuple):
@@ -30,7 +30,7 @@ def prefix_of(pipeline: str) -> str:
     return f"openetl_{re.sub('[^a-z0-9]', '_', pipeline.lower())[:40]}_"
 
 
-def kept_logs(session: PostgresSession) -> list[KeptLog]:
+def kept_logs(session: PostgresReader) -> list[KeptLog]:
     """Of all the server's databases, since they share its disk. The slot that was read last comes first."""
     rows = session.rows(
         "SELECT slot_name, database, database = current_database(), "
@@ -40,7 +40,7 @@ def kept_logs(session: PostgresSession) -> list[KeptLog]:
     return [KeptLog(*row) for row in rows]
 
 
-def unclaimed(session: PostgresSession, pipelines: Collection[str]) -> Iterator[KeptLog]:
+def unclaimed(session: PostgresReader, pipelines: Collection[str]) -> Iterator[KeptLog]:
     """Those of this database, except the latest of each of these pipelines."""
     prefixes = set(map(prefix_of, pipelines))
     for kept in (one for one in kept_logs(session) if one.is_here):

@@ -1,33 +1,32 @@
 """Finds the changed rows of one table in its pipeline's slot, and reads them."""
 
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from functools import reduce
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel
 
-from openetl_dagster.adapters.databases.log import KeyedLog
+from openetl_dagster.adapters.databases.log import KeyedLog, KeyedLogExtract
 from openetl_dagster.adapters.databases.postgresql import decoding
+from openetl_dagster.adapters.databases.postgresql.encoding import BINARY_HEADER, BINARY_TRAILER
 from openetl_dagster.adapters.databases.postgresql.log import sensor, tables
 from openetl_dagster.adapters.databases.postgresql.log.decoding import Pass, Witness, visibility
 from openetl_dagster.adapters.databases.postgresql.log.keys import KeySql
 from openetl_dagster.adapters.databases.postgresql.log.pgoutput import Attribute, Messages
 from openetl_dagster.adapters.databases.postgresql.log.slot import Slot, lsn_text
 from openetl_dagster.adapters.databases.postgresql.log.snapshot import SERVER_TIME, SharedSnapshot
+from openetl_dagster.adapters.databases.postgresql.tables import PostgresExtract, PostgresTables
+from openetl_dagster.adapters.strategies.log import LogExtract, lost
 from openetl_dagster.config.pipeline import SourceConnector
 from openetl_dagster.core.fingerprints import fingerprint
-from openetl_dagster.core.log import LogOffset, lost
+from openetl_dagster.core.log import LogConsumer, LogOffset
 from openetl_dagster.core.query import Query, build_query
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.columns import encode_schema, family
 from openetl_dagster.types.errors import AdapterError, ErrorCode
-
-if TYPE_CHECKING:
-    from openetl_dagster.adapters.databases.postgresql.source import PostgresSource
 
 # The log counts microseconds from the year 2000.
 _EPOCH_SECONDS = 946_684_800
@@ -57,14 +56,13 @@ class Place(BaseModel):
         return commit[1] / 1e6 + _EPOCH_SECONDS <= self.taken
 
 
-class PostgresLog(KeyedLog):
-    source: "PostgresSource"
+class PostgresLog(KeyedLog[PostgresTables]):
     keys_at_once = 2**17
 
-    def __init__(self, source: "PostgresSource", table: str) -> None:
-        super().__init__(source, table)
+    def __init__(self, source: PostgresTables, table: str, consumer: LogConsumer, resources: ExitStack) -> None:
+        super().__init__(source, table, consumer, resources)
         self.session = source.session
-        self.slot = source.resources.enter_context(closing(Slot(source.connection, source.consumer)))
+        self.slot = resources.enter_context(closing(Slot(source.connection, consumer)))
 
     def server_problems(self) -> Iterator[str]:
         return tables.server_problems(self.session, self.slot.name)
@@ -75,12 +73,12 @@ class PostgresLog(KeyedLog):
     def protect_source(self) -> None:
         found = tables.pieces(self.session, self.table)
         if any(tables.write_problems(self.session, found, self.slot.name)) and self.slot.leave(found[0].oid):
-            self.consumer.observer.warning(
+            self.observer.warning(
                 f'"{self.table}" was taken out of {self.slot.name}, since that publication made its writes fail.'
             )
 
-    def place(self, mark: LogOffset) -> str:
-        return lsn_text(mark["lsn"])
+    def place(self, offset: LogOffset) -> str:
+        return lsn_text(offset["lsn"])
 
     def catch_up(self, since: LogOffset | None, *, dry_run: bool) -> LogOffset:
         slot, before = self.slot, Place.model_validate(since) if since else None
@@ -109,11 +107,15 @@ class PostgresLog(KeyedLog):
         for piece in pieces:
             if before and not self.is_whole and piece.kind == "r" and piece.oid not in before.storage:
                 self._take_partition(piece)
-        now.irregular = self.source.irregular = self._irregular_arrays(before)
+        now.irregular = self._irregular = self._irregular_arrays(before)
         return now.model_dump(mode="json")
 
+    def extract(self, query: Query) -> LogExtract:
+        self.source.carry_as_text(self.table, self._irregular)
+        return _Changes(self.source, self.table)
+
     def lookup(self, query: Query, keys: pa.RecordBatch) -> Batches:
-        return self.source.scan(query, self._keys.among(keys))
+        return self.source.read(query, self._keys.among(keys))
 
     def conditions(self) -> Iterator[str]:
         """Together they select the changed rows."""
@@ -126,8 +128,8 @@ class PostgresLog(KeyedLog):
         select = session.select(self.key_query(), schema, gone, [decoding.expression(session, f) for f in schema])
         return decoding.fetch(session, self.source.snapshot_id, select, schema)
 
-    def lag(self, mark: LogOffset) -> int:
-        return max(self.slot.end(flush=False) - self._start_of(Place.model_validate(mark)), 0)
+    def lag(self, offset: LogOffset) -> int:
+        return max(self.slot.end(flush=False) - self._start_of(Place.model_validate(offset)), 0)
 
     def probe(self) -> str:
         self.key, pieces = self.followed_key(), tables.pieces(self.session, self.table)
@@ -141,9 +143,9 @@ class PostgresLog(KeyedLog):
             )
         )
 
-    def acknowledge(self, mark: LogOffset) -> None:
-        self.slot.name = mark["slot"]
-        self.slot.acknowledge(mark["member"], mark["lsn"])
+    def acknowledge(self, offset: LogOffset) -> None:
+        self.slot.name = offset["slot"]
+        self.slot.acknowledge(offset["member"], offset["lsn"])
         run = self.consumer.run
         if run is None or self.slot.server not in run.kept:
             self.slot.warn_of_others()
@@ -155,7 +157,7 @@ class PostgresLog(KeyedLog):
 
     def _place(self, pieces: list[tables.Piece]) -> Place:
         self._attributes = tables.attributes(self.session, pieces[0].oid)
-        schema = self.source.describe(self.table).schema
+        schema = self.source.table_schema(self.table).columns
         return Place(
             server=self.slot.server,
             slot=self.slot.name,
@@ -199,18 +201,18 @@ class PostgresLog(KeyedLog):
         """Gives the moment back if the table can be read as it was then."""
         if moment:
             try:
-                self.source.pin(self.table, moment.exported)
+                self.source.pin([self.table], moment.exported)
             except AdapterError:
                 moment.check()
                 raise
             # A snapshot does not hide a later TRUNCATE or ALTER.
             if tables.structure(self.session, self.table) == tables.structure(self.slot.session, self.table):
                 return moment
-            self.consumer.observer.warning(
+            self.observer.warning(
                 f'"{self.table}" was altered during this run, so it is read at a later moment than the other tables.'
             )
             self.session.execute("ROLLBACK")
-        self.source.pin(self.table)
+        self.source.pin([self.table])
         return None
 
     def _read(self, before: Place | None, now: Place, moment: SharedSnapshot | None, *, dry_run: bool) -> None:
@@ -268,7 +270,7 @@ class PostgresLog(KeyedLog):
 
     def _irregular_arrays(self, before: Place | None) -> list[str]:
         """Once one row makes a column text, it is text in all syncs."""
-        connector, schema = self.source.connection.connector, self.source.describe(self.table).schema
+        connector, schema = self.source.connection.connector, self.source.table_schema(self.table).columns
         assert isinstance(connector, SourceConnector)
         query = build_query(connector, self.table, schema, self.keys_at_once)
         if before and not self.is_whole:
@@ -280,3 +282,24 @@ class PostgresLog(KeyedLog):
                 return before.irregular
             self.reread("an array has more dimensions than before")
         return self.source.irregular_arrays(query, schema)
+
+
+class _Changes(KeyedLogExtract, PostgresExtract):
+    log: PostgresLog
+
+    def copy_blocks(self, query: Query, format_: str, within: str = "TRUE") -> Iterator[tuple[bytearray, int]]:
+        if self.log.is_whole:
+            yield from super().copy_blocks(query, format_)
+            return
+        # Each chunk of keys is a COPY of its own, and together they must make one stream.
+        header, trailer = (BINARY_HEADER, BINARY_TRAILER) if format_ == "binary" else (b"", b"")
+        yield bytearray(header), 0
+        for condition in self.log.conditions():
+            part = super().copy_blocks(query, format_, condition)
+            last, rows = next(part)
+            del last[: len(header)]
+            for following in part:
+                yield last, rows
+                last, rows = following
+            yield last[: len(last) - len(trailer)], rows
+        yield bytearray(trailer), 0

@@ -11,7 +11,7 @@ import pyarrow as pa
 from openetl_dagster.adapters.databases.postgresql import PostgresConfig, decoding
 from openetl_dagster.adapters.databases.postgresql.log import leftovers, pgoutput
 from openetl_dagster.adapters.databases.postgresql.log.tables import create_publication
-from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
+from openetl_dagster.adapters.databases.postgresql.reader import PostgresReader
 from openetl_dagster.core.adapter import WILDCARD, Connection
 from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.log import LogConsumer
@@ -43,8 +43,8 @@ class Slot:
 
     def __init__(self, connection: Connection[PostgresConfig], consumer: LogConsumer) -> None:
         assert connection.pipeline is not None
-        self._connection, self._pipeline, self._observer = connection, connection.pipeline, consumer.observer
-        self.session = PostgresSession(connection, ErrorCode.DOWNLOAD_FAILED)
+        self._connection, self._pipeline, self._observer = connection, connection.pipeline, connection.observer
+        self.session = PostgresReader(connection, ErrorCode.DOWNLOAD_FAILED)
         ((server, self._started),) = self.session.rows(
             "SELECT system_identifier || '/' || oid, extract(epoch FROM pg_postmaster_start_time())::text "
             "FROM pg_control_system(), pg_database WHERE datname = current_database()"

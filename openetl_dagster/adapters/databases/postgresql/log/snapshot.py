@@ -5,7 +5,7 @@ from contextlib import closing
 from openetl_dagster.adapters.databases.postgresql import PostgresConfig
 from openetl_dagster.adapters.databases.postgresql.log.decoding import Pass, Witness, visibility
 from openetl_dagster.adapters.databases.postgresql.log.slot import Slot
-from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
+from openetl_dagster.adapters.databases.postgresql.reader import PostgresReader
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.log import RunScope
 from openetl_dagster.runtime.disk.spool import Spool
@@ -17,7 +17,7 @@ SERVER_TIME = "extract(epoch FROM clock_timestamp())::float8"
 
 class SharedSnapshot:
     def __init__(self, connection: Connection[PostgresConfig], slot: Slot, run: RunScope) -> None:
-        session = run.enter_context(closing(PostgresSession(connection, ErrorCode.DOWNLOAD_FAILED)))
+        session = run.enter_context(closing(PostgresReader(connection, ErrorCode.DOWNLOAD_FAILED)))
         self._session = session
         self._spool = run.enter_context(closing(Spool()))
         self.taken: float = session.scalar(f"SELECT {SERVER_TIME}")

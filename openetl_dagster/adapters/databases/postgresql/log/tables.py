@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from openetl_dagster.adapters.databases.postgresql.session import PostgresSession
+from openetl_dagster.adapters.databases.postgresql.reader import PostgresReader
 
 # From here on a partitioned table can be published.
 _OLDEST_VERSION = 130000
@@ -34,7 +34,7 @@ class Piece:
     virtual: list[str]
 
 
-def pieces(session: PostgresSession, table: str) -> list[Piece]:
+def pieces(session: PostgresReader, table: str) -> list[Piece]:
     """The table itself comes first."""
     stored, virtual = (
         f"ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = '{kind}' "
@@ -54,7 +54,7 @@ def pieces(session: PostgresSession, table: str) -> list[Piece]:
     return [Piece(*row) for row in rows]
 
 
-def attributes(session: PostgresSession, oid: int) -> dict[str, tuple[int, int]]:
+def attributes(session: PostgresReader, oid: int) -> dict[str, tuple[int, int]]:
     """Each column's number and type."""
     rows = session.rows(
         f"SELECT attname, attnum, atttypid FROM pg_attribute WHERE attrelid = {oid} AND attnum > 0 AND NOT attisdropped"
@@ -62,12 +62,12 @@ def attributes(session: PostgresSession, oid: int) -> dict[str, tuple[int, int]]
     return {name: (number, type_) for name, number, type_ in rows}
 
 
-def structure(session: PostgresSession, table: str) -> object:
+def structure(session: PostgresReader, table: str) -> object:
     found = pieces(session, table)
     return found, found and attributes(session, found[0].oid)
 
 
-def server_problems(session: PostgresSession, slot: str) -> Iterator[str]:
+def server_problems(session: PostgresReader, slot: str) -> Iterator[str]:
     if session.connection.info.server_version < _OLDEST_VERSION:
         yield "The log needs PostgreSQL 13 or later."
         return
@@ -105,7 +105,7 @@ def server_problems(session: PostgresSession, slot: str) -> Iterator[str]:
         yield f"Changes are left out. Run: ALTER PUBLICATION {slot} SET (publish = 'insert,update,delete');"
 
 
-def table_problems(session: PostgresSession, table: str, key: tuple[str, ...], slot: str) -> Iterator[str]:
+def table_problems(session: PostgresReader, table: str, key: tuple[str, ...], slot: str) -> Iterator[str]:
     root, *others = pieces(session, table)
     if root.kind not in ("r", "p") or (root.kind == "r" and others) or any(one.kind == "f" for one in others):
         yield (
@@ -147,7 +147,7 @@ def table_problems(session: PostgresSession, table: str, key: tuple[str, ...], s
         )
 
 
-def write_problems(session: PostgresSession, found: list[Piece], slot: str) -> Iterator[str]:
+def write_problems(session: PostgresReader, found: list[Piece], slot: str) -> Iterator[str]:
     """What makes the server refuse the application's own updates and deletes while the table is published."""
     for piece in (one for one in found if one.kind == "r"):
         fails = "so in a publication its updates and deletes would fail"
@@ -168,11 +168,11 @@ def write_problems(session: PostgresSession, found: list[Piece], slot: str) -> I
             )
 
 
-def create_publication(session: PostgresSession, name: str) -> str:
+def create_publication(session: PostgresReader, name: str) -> str:
     return f"CREATE PUBLICATION {name}" + f" WITH ({_WITH_GENERATED})" * _checks_generated(session)
 
 
-def _checks_generated(session: PostgresSession) -> bool:
+def _checks_generated(session: PostgresReader) -> bool:
     """Whether the server demands that the generated columns of a replica identity are published."""
     return session.connection.info.server_version >= 180000
 

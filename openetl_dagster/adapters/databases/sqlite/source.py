@@ -1,48 +1,48 @@
-"""SQLite as a source and as a target."""
+"""SQLite as a source."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 
-from openetl_dagster.adapters.databases.erasing import ErasingTarget
 from openetl_dagster.adapters.databases.file_definitions import marks
 from openetl_dagster.adapters.databases.file_source import FileDatabaseSource
 from openetl_dagster.adapters.databases.sqlite import SqliteConfig
-from openetl_dagster.adapters.databases.sqlite.session import SqliteSession
-from openetl_dagster.adapters.databases.sqlite.survey import observe
+from openetl_dagster.adapters.databases.sqlite.inference import observe
+from openetl_dagster.adapters.databases.sqlite.reader import SqliteReader
 from openetl_dagster.core.query import Query
-from openetl_dagster.core.source import TableSchema
+from openetl_dagster.core.source import Extract, TableSchema
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.columns import select_fields
 
 
-class SqliteSource(FileDatabaseSource[SqliteConfig, SqliteSession]):
+class SqliteSource(FileDatabaseSource[SqliteConfig, SqliteReader]):
     # The file's count of changes when the types were found, and its stamp as of the snapshot.
-    _surveyed: int | None = None
+    _inferred_at: int | None = None
     _pinned: list[str] | None = None
 
-    def connect(self) -> SqliteSession:
+    def connect(self) -> SqliteReader:
         self.existing_file(self.config.file(self.connection.directory), "SQLite")
-        return SqliteSession(self.connection, writes=False)
+        return SqliteReader(self.connection, writes=False)
 
-    def describe(self, table: str) -> TableSchema:
-        if table not in self.shapes:
-            if not self.shapes:
-                self._surveyed = self.session.scalar("PRAGMA data_version")
-            self.shapes[table] = observe(self.session, super().describe(table), self.relation(table))
-        return self.shapes[table]
+    def inspect_table(self, table: str) -> TableSchema:
+        if not self.schemas:
+            self._inferred_at = self.session.scalar("PRAGMA data_version")
+        return observe(self.session, super().inspect_table(table), self.relation(table))
 
-    def snapshot(self, query: Query) -> TableSchema:
+    def snapshot(self, queries: Sequence[Query]) -> list[Extract]:
         session, before = self.session, self._stamp()
-        session.rollback()
         session.execute("BEGIN")
         session.scalar("SELECT count(*) FROM sqlite_master")
         self._pinned = [before, self._stamp()]
-        if session.scalar("PRAGMA data_version") != self._surveyed:
-            self.shapes.clear()
-        return self.describe(query.table)
+        if session.scalar("PRAGMA data_version") != self._inferred_at:
+            self.schemas.clear()
+        return super().snapshot(queries)
+
+    def end_read(self) -> None:
+        self._pinned = None
+        super().end_read()
 
     def read(self, query: Query) -> Batches:
-        whole = self.describe(query.table).schema
-        select = self.session.select(query, whole, self.relation(query.table), map(self.session.quote, query.fields))
+        whole = self.table_schema(query.table).columns
+        select = self.select(query, map(self.session.quote, query.fields))
         return self.session.stream(select, select_fields(whole, query.fields), query.batch_size)
 
     def definition(self, table: str) -> dict[str, str]:
@@ -62,16 +62,8 @@ class SqliteSource(FileDatabaseSource[SqliteConfig, SqliteSession]):
         if version := self.version(table):
             return version
         session, relation = self.session, self.relation(table)
-        digest = session.digest(list(map(session.quote, session.query_shape(relation).schema.names)))
+        digest = session.digest(list(map(session.quote, session.query_schema(relation).columns.names)))
         return repr(session.rows(f"SELECT count(*), sum(openetl_crc32({digest})) FROM {relation}"))
 
     def _stamp(self) -> str:
         return self.stamp(self.session.file, "-wal")
-
-
-class SqliteTarget(ErasingTarget[SqliteConfig, SqliteSession]):
-    def connect(self) -> SqliteSession:
-        return SqliteSession(self.connection, writes=True)
-
-    def reader(self) -> SqliteSource:
-        return SqliteSource(replace(self.connection, endpoint="table_query"))

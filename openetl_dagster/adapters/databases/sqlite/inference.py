@@ -11,10 +11,10 @@ _EXACT_IN_FLOAT = 2**53
 
 
 def observe(client: Client, declared: TableSchema, relation: str) -> TableSchema:
-    kinds = ", ".join(f"group_concat(DISTINCT {_kind(client.quote(field.name), field)})" for field in declared.schema)
+    kinds = ", ".join(f"group_concat(DISTINCT {_kind(client.quote(field.name), field)})" for field in declared.columns)
     (found,) = client.rows(f"SELECT {kinds} FROM {relation}")
     seen = [set(listed.split(",")) if listed else set() for listed in found]
-    schema = pa.schema(map(observed_field, declared.schema, seen))
+    schema = pa.schema(map(observed_field, declared.columns, seen))
     # A key may hold NULL here, and both 1 and '1'.
     stored_as = [{kind.split()[0] for kind in seen[schema.names.index(key)]} for key in declared.primary_key]
     is_key = all("null" not in ways and ("text" not in ways or len(ways) == 1) for ways in stored_as)

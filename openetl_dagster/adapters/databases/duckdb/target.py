@@ -1,0 +1,61 @@
+"""DuckDB as a target."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+from openetl_dagster.adapters.databases.duckdb import DuckConfig
+from openetl_dagster.adapters.databases.duckdb.rewriting import DuckFileWriter
+from openetl_dagster.adapters.databases.duckdb.source import DuckSource
+from openetl_dagster.adapters.databases.duckdb.stage import DuckStage, unsized_numbers
+from openetl_dagster.adapters.databases.erasing import ErasingTarget
+from openetl_dagster.core.load import Load
+from openetl_dagster.core.target import TableStatus
+from openetl_dagster.runtime.disk.mapping import DiskMap
+from openetl_dagster.sql.duckdb.embedded import stream
+from openetl_dagster.sql.state import REJECTS, SqlStateStore
+
+
+class DuckTarget(ErasingTarget[DuckConfig, DuckFileWriter]):
+    def connect(self) -> DuckFileWriter:
+        file = self.config.file(self.connection.directory)
+        file = Path(":memory:") if self.connection.read_only and not file.exists() else file
+        return DuckFileWriter(file, self.config.schema_, trace=self.connection.trace)
+
+    def inspect(self, tables: Sequence[str]) -> dict[str, TableStatus]:
+        statuses = super().inspect(tables)
+        for table in (table for table in tables if statuses[table].exists):
+            self.session.allow_for(table)
+        return statuses
+
+    def state_store(self, table: str) -> SqlStateStore:
+        return _StateStore(self.session, table)
+
+    def new_stage(self, load: Load) -> DuckStage:
+        return DuckStage(self.session, load, self.connect)
+
+    def preview(self, load: Load) -> list[str]:
+        return super().preview(unsized_numbers(self.session, load).assumed())
+
+    def reader(self) -> DuckSource:
+        # One process cannot have a file open in two ways.
+        opened = (self.session.file,) if "session" in vars(self) else ()
+        reader = DuckSource(replace(self.connection, endpoint="table_query", written_files=opened))
+        reader.is_reading_back = True
+        return reader
+
+
+class _StateStore(SqlStateStore):
+    session: DuckFileWriter
+
+    def rejects(self, pipeline: str) -> Mapping[str, str]:
+        """In one scan, since there is no index to fetch them by."""
+        session = self.session
+        if (schema := session.table_schema(REJECTS)) is None:
+            return {}
+        session.allow_for(REJECTS)
+        select = f"SELECT id, reject FROM {self._entries(REJECTS, pipeline)}"
+        with nullcontext() if session.is_shared() else session.scanning(schema.columns), session.translated():
+            batches = stream(session.connection, select, 1000, session.memory.rejects.bytes)
+            return DiskMap(pair for batch in batches for pair in zip(*batch.to_pydict().values(), strict=True))

@@ -1,0 +1,88 @@
+"""A SQLite file's catalog."""
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.databases.file_definitions import Entry
+from openetl_dagster.adapters.databases.sqlite import types
+from openetl_dagster.adapters.databases.sqlite.client import Client
+from openetl_dagster.core.source import TableSchema
+from openetl_dagster.sql.ordering import parents_first
+from openetl_dagster.sql.reader import SqlReader
+
+# A function takes at most 127.
+_ARGUMENTS = 100
+
+
+class SqliteReader(Client, SqlReader):
+    schema = "main"
+    text_type = "TEXT"
+
+    def fold_name(self, name: str) -> str:
+        return name.encode().lower().decode()
+
+    def pairs(self, rows: list[tuple[str, str]], alias: str, names: tuple[str, str]) -> str:
+        listed = ", ".join(f"({self.literal(first)}, {self.literal(second)})" for first, second in rows)
+        return f"(SELECT column1 AS {names[0]}, column2 AS {names[1]} FROM (VALUES {listed})) AS {alias}"
+
+    def tables(self) -> list[str]:
+        # The tables behind a full-text or other virtual table are named after it.
+        inner = (
+            "SELECT 1 FROM sqlite_master AS v WHERE v.sql LIKE 'CREATE VIRTUAL%' AND instr(t.name, v.name || '_') = 1"
+        )
+        shadow = f"t.sql LIKE 'CREATE TABLE ''%' AND EXISTS ({inner})"
+        found = f"FROM sqlite_master AS t WHERE type = 'table' AND name NOT GLOB 'sqlite_*' AND NOT ({shadow})"
+        keys = "sqlite_master AS m, pragma_foreign_key_list(m.name) AS k WHERE m.type = 'table'"
+        references = self.rows(f'SELECT m.name, k."table" FROM {keys}')
+        return parents_first([name for (name,) in self.rows(f"SELECT name {found} ORDER BY 1")], references)
+
+    def table_schema(self, table: str) -> TableSchema | None:
+        return self._declared(table, "main")
+
+    def query_schema(self, relation: str) -> TableSchema:
+        # Only a view tells which types its columns were declared with.
+        self.execute("DROP VIEW IF EXISTS temp._openetl_query")
+        self.execute(f"CREATE TEMP VIEW _openetl_query AS SELECT * FROM {relation}")
+        shape = self._declared("_openetl_query", "temp")
+        assert shape is not None
+        return shape
+
+    def address(self, table: str) -> str:
+        return f"{self.file}/{self.fold_name(table)}"
+
+    def definitions(self) -> tuple[list[Entry], dict[str, str]]:
+        """A column that is dropped and added again moves to the end, and a rebuilt table starts on another page."""
+        tables = "(SELECT * FROM sqlite_master WHERE type = 'table' AND rootpage > 0) AS m"
+        # Only the table's SQL has a generated column's expression.
+        about = "c.cid || ' ' || c.type || ' ' || iif(c.hidden, m.sql, coalesce(c.dflt_value, ''))"
+        entries = self.rows(
+            f"SELECT m.name, c.name, {about} FROM {tables}, pragma_table_xinfo(m.name) AS c "
+            f"UNION ALL SELECT name, '', CAST(rootpage AS TEXT) FROM {tables}"
+        )
+        return entries, dict(self.rows("SELECT name, sql FROM sqlite_master WHERE type = 'view'"))
+
+    def as_text(self, field: pa.Field) -> str:
+        return f"openetl_text({self.quote(field.name)})"
+
+    def as_instant(self, text: str) -> str:
+        return f"openetl_instant({text})"
+
+    def differs(self, left: list[str], right: list[str]) -> str:
+        return f"({', '.join(left)}) IS NOT ({', '.join(right)})"
+
+    def digest(self, values: list[str]) -> str:
+        groups = [values[start : start + _ARGUMENTS] for start in range(0, len(values), _ARGUMENTS)]
+        calls = [f"openetl_digest({', '.join(group)})" for group in groups]
+        return calls[0] if len(calls) == 1 else self.digest(calls)
+
+    def row_hash(self, fields: list[pa.Field]) -> str:
+        # A longer number would make the sum overflow.
+        return f"openetl_crc32({self.digest([self.quote(field.name) for field in fields])})"
+
+    def _declared(self, table: str, schema: str) -> TableSchema | None:
+        rows = self.rows(
+            f"SELECT name, type, pk FROM pragma_table_xinfo({self.literal(table)}, '{schema}') WHERE hidden <> 1"
+        )
+        key = tuple(name for name, _, place in sorted(rows, key=lambda row: row[2]) if place)
+        return (
+            TableSchema(pa.schema(types.declared_field(name, type_) for name, type_, _ in rows), key) if rows else None
+        )

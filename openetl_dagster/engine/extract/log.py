@@ -1,0 +1,66 @@
+"""Looks after a source's log between reads: whether it can be followed, how far behind it is, and freeing it."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from openetl_dagster.config.vault import Vault
+from openetl_dagster.core.adapter import WILDCARD, Connection
+from openetl_dagster.core.fingerprints import fingerprint, server_of
+from openetl_dagster.core.log import HasLog, Log, LogConsumer, LogPosition, RunScope, not_ready
+from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.state import TableState
+from openetl_dagster.types.errors import AdapterError
+
+# The config keys that name a table, and not the place that holds it.
+_TABLE_KEYS = {"table", "index"}
+
+
+def position_of(state: TableState | None) -> LogPosition | None:
+    return LogPosition.of(state.progress.position) if state and state.progress else None
+
+
+def consumer_of(
+    plan: Plan, target: Connection[Any], state: TableState | None, run: RunScope | None = None
+) -> LogConsumer:
+    # Replication slots are named after these two fingerprints.
+    server = server_of(target.credentials) if target.credentials else target.directory
+    name = fingerprint(plan.pipeline.id, plan.target.adapter.id, server, getattr(target.config, "schema_", None))
+    overridden = {
+        key for one in plan.pipeline.overrides.values() for key in (one.get("target") or {}).get("config") or ()
+    }
+    # The tables of a pipeline share their log even where overrides send them to different places.
+    if overridden - _TABLE_KEYS:
+        return LogConsumer(name, run, position_of(state))
+    place = plan.target.config.place(target.directory, "{table}", "upload")
+    return LogConsumer(name, run, position_of(state), fingerprint(place))
+
+
+@contextmanager
+def opened_log(plan: Plan, connection: Connection[Any], consumer: LogConsumer) -> Iterator[Log]:
+    source: HasLog
+    with (
+        closing(plan.source.adapter.open_source(connection)) as source,
+        source.open_log(plan.source.table, consumer) as log,
+    ):
+        yield log
+
+
+def release(plan: Plan, connection: Connection[Any], consumer: LogConsumer) -> None:
+    with opened_log(plan, connection, consumer) as log:
+        log.release()
+
+
+def check_readiness(plans: list[Plan], vault: Vault) -> None:
+    """Raises an error that names all that is missing on the source of these tables."""
+    problems: list[str] = []
+    for plan in plans:
+        consumer = consumer_of(plan, plan.target.connection(vault), None)
+        with opened_log(plan, plan.source.connection(vault), consumer) as log:
+            problems += log.server_problems()
+            try:
+                problems += log.table_problems() if WILDCARD not in plan.source.table else ()
+            except AdapterError as error:
+                problems.append(error.message)
+    if problems:
+        raise not_ready(problems)

@@ -1,0 +1,74 @@
+"""Turns a plan into what its source is asked for."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from openetl_dagster.core.partitions import Partitioning
+from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.query import FILE_COLUMN, Query, build_query
+from openetl_dagster.core.source import ReadRequest, Source
+from openetl_dagster.core.state import Progress
+from openetl_dagster.core.target import TableStatus
+from openetl_dagster.engine.extract import soft_deletes
+from openetl_dagster.engine.modes import columns_kept_as_text
+from openetl_dagster.engine.request import SyncRequest
+from openetl_dagster.types.columns import require_column
+from openetl_dagster.types.errors import AdapterError, ErrorCode
+
+
+def read_request(plan: Plan, request: SyncRequest, status: TableStatus, progress: Progress) -> ReadRequest:
+    state, target = status.states.get(plan.pipeline.id), plan.target
+    # A full refresh deletes nothing from a shared table or from a service.
+    keeps_rows = target.connector.shared or plan.sends
+    return ReadRequest(
+        plan.source.table,
+        partial(wanted_query, plan),
+        cdc=plan.pipeline.cdc,
+        progress=progress,
+        last_position=state.progress.position if state and state.progress else None,
+        window=None if request.fetch_all else request.window,
+        partitioning=Partitioning.of(plan.pipeline),
+        also=request.also,
+        full_refresh=request.full_refresh,
+        dry_run=request.dry_run,
+        keep_text=columns_kept_as_text(plan, status, request),
+        later_rows_win=not target.connector.appends or target.config.overwrites(target.endpoint.id),
+        may_drop_files=request.drop_missing or keeps_rows,
+    )
+
+
+def wanted_query(plan: Plan, columns: pa.Schema) -> Query:
+    """The rows and columns that belong in the target."""
+    query, cdc = (
+        build_query(plan.source.connector, plan.source.table, columns, plan.pipeline.streaming.chunk_size),
+        plan.pipeline.cdc,
+    )
+    # A target that sends rows needs every column, to tell which rows it has sent.
+    if (kept := plan.target.connector.fields) and not plan.steps and not plan.sends:
+        query = replace(query, fields=tuple(require_column(query.fields, name, "target.fields") for name in kept))
+    if cdc and FILE_COLUMN in columns.names and FILE_COLUMN not in query.fields:
+        query = replace(query, fields=(*query.fields, FILE_COLUMN))
+    if cdc and cdc.soft_delete_column:
+        flag = columns.field(require_column(columns.names, cdc.soft_delete_column, "cdc.soft_delete_column"))
+        query = query.where(soft_deletes.not_deleted(flag))
+    return query
+
+
+def is_drop_folder(plan: Plan) -> bool:
+    """Whether the source's files may be moved away once they are loaded."""
+    cdc = plan.pipeline.cdc
+    return bool(cdc and plan.strategy == "files" and not cdc.include_deletes)
+
+
+def is_there(plan: Plan, source: Source[Any], *, may_be_empty: bool) -> bool:
+    """Raises if the source's table is missing, unless it is a drop folder that may have been emptied."""
+    try:
+        source.require([plan.source.table])
+    except AdapterError as error:
+        if not (may_be_empty and is_drop_folder(plan) and error.code == ErrorCode.NOT_FOUND):
+            raise
+        return False
+    return True

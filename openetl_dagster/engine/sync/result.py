@@ -1,0 +1,31 @@
+"""What one sync of one table has done."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from openetl_dagster.core.state import TableState
+from openetl_dagster.core.target import Outcome
+from openetl_dagster.engine.sync.preview import Preview
+from openetl_dagster.runtime.metrics import Metrics
+from openetl_dagster.types.errors import AdapterError
+
+
+@dataclass(frozen=True)
+class Result:
+    metrics: Metrics
+    # None if there has never been anything to load.
+    state: TableState | None
+    # None if nothing was published.
+    outcome: Outcome | None = None
+    passthrough: bool = False
+    # The times between which every row was read, if the run can say.
+    covers: tuple[datetime | None, datetime | None] | None = None
+    # For each column of the target, the source's columns that went into it.
+    lineage: dict[str, list[str]] = field(default_factory=dict)
+    preview: Preview | None = None
+    # Whether a limit has left new rows for the next sync.
+    has_more: bool = False
+    # Whether the run read every row that belongs in the target.
+    is_whole: bool = False
+    # What cut the read short. The rows before it are committed.
+    failure: AdapterError | None = None

@@ -1,0 +1,60 @@
+"""One connection to a SQL database, as far as a source needs it."""
+
+from abc import abstractmethod
+from typing import Any
+
+import pyarrow as pa
+
+from openetl_dagster.core.source import TableSchema
+from openetl_dagster.sql.dialect import Dialect
+
+
+class SqlReader(Dialect):
+    """A `table` argument is a plain name in the configured schema. A `relation` argument is SQL."""
+
+    # The schema that holds the tables.
+    schema: str
+
+    @abstractmethod
+    def close(self) -> None:
+        """Roll back what is open, and disconnect."""
+
+    @abstractmethod
+    def rows(self, sql: str) -> list[tuple[Any, ...]]:
+        """Runs a query with a small result."""
+
+    @abstractmethod
+    def execute(self, sql: str) -> int:
+        """The number of rows that the statement changed."""
+
+    @abstractmethod
+    def tables(self) -> list[str]:
+        """The schema's tables, each after those that its foreign keys point at."""
+
+    @abstractmethod
+    def table_schema(self, table: str) -> TableSchema | None:
+        """None if there is no such table or view."""
+
+    @abstractmethod
+    def query_schema(self, relation: str) -> TableSchema: ...
+
+    @abstractmethod
+    def address(self, table: str) -> str:
+        """See `Target.address`."""
+
+    def scalar(self, sql: str) -> Any:
+        return self.rows(sql)[0][0]
+
+    def relation(self, table: str) -> str:
+        return f"{self.quote(self.schema)}.{self.quote(self.fit_name(table))}"
+
+    def count(self, table: str) -> int | None:
+        return int(self.scalar(f"SELECT count(*) FROM {self.relation(table)}"))
+
+    def row_hash(self, fields: list[pa.Field]) -> str | None:
+        """For `verify`: SQL for a number that can be summed, and that differs if one of these columns does."""
+        return None
+
+    def summary(self, select: str) -> list[tuple[Any, ...]]:
+        """`rows`, for a query that puts many rows in few groups."""
+        return self.rows(select)

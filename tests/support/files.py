@@ -1,0 +1,32 @@
+"""Reads files through the file source alone, for tests that read hundreds of them."""
+
+from functools import cached_property
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.files.config import FileConfig
+from openetl_dagster.adapters.files.source import FileSource
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.query import Query
+from openetl_dagster.core.source import ReadRequest
+from openetl_dagster.types.columns import select_fields
+
+
+class Files:
+    def __init__(self, folder, path, on_bad_row=None, **config):
+        self.source = FileSource(Connection(FileConfig(path=str(path), **config), "read", folder))
+        self.request = ReadRequest("t", on_bad_row=on_bad_row)
+
+    @cached_property
+    def extract(self):
+        return self.source.extract([self.request], self.source.resources)[0]
+
+    def describe(self):
+        return self.extract.schema
+
+    def batches(self, *fields, **query):
+        return self.extract.rows(Query("t", fields or tuple(self.describe().columns.names), **query))
+
+    def table(self, *fields):
+        columns = self.describe().columns
+        return pa.Table.from_batches(self.batches(*fields), select_fields(columns, fields or columns.names))
