@@ -15,7 +15,7 @@ import typer.main
 
 from openetl_dagster.adapters.registry import find_adapter
 from openetl_dagster.cli.main import app
-from openetl_dagster.orchestration.prometheus import GAUGES
+from openetl_dagster.orchestration.monitoring.prometheus import GAUGES
 from openetl_dagster.project.json_schema import config_schema
 from openetl_dagster.project.reference import Table, adapter_tables, model_table
 

@@ -5,9 +5,9 @@ import datetime
 import pytest
 
 from openetl_dagster.core.partitions import Window
-from tests.incremental.test_resume import die
-from tests.saas import fake_stripe
-from tests.saas.using import api_key, connector
+from tests.adapters.saas import fake_stripe
+from tests.adapters.saas.using import api_key, connector
+from tests.engine.incremental.test_resume import die
 from tests.support.connectors import Script, person, scripted, state, stream
 from tests.support.targets import SOURCE, change, stored_rows
 from tests.support.workspace import duck, file, postgres

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from openetl_dagster.cli import (
+from openetl_dagster.cli.commands import (
     adapters,
     airbyte,
     auth,

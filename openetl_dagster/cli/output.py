@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from openetl_dagster.config.credentials.secrets import redact
 from openetl_dagster.config.problems import ConfigError
-from openetl_dagster.config.secrets import redact
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 

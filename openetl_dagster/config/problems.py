@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 
-from openetl_dagster.config.secrets import redact
+from openetl_dagster.config.credentials.secrets import redact
 
 KeyPath = tuple[str | int, ...]
 

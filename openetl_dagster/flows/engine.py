@@ -15,10 +15,10 @@ from openetl_dagster.core.steps import Transform
 from openetl_dagster.flows import foreign, reshaping
 from openetl_dagster.flows.model import Aggregate, Bind, Filter, Flow, Fold, PythonOperation, Sort, Unfold, Union
 from openetl_dagster.flows.table import Table
-from openetl_dagster.transforms.formulas import Formulas, RowError, reason_of, refusing
+from openetl_dagster.transforms.expressions.formulas import Formulas, RowError, reason_of, refusing
+from openetl_dagster.transforms.expressions.operations import Application, RowOperation
+from openetl_dagster.transforms.expressions.polars_types import column, polars_type, type_label
 from openetl_dagster.transforms.lambdas import LambdaError
-from openetl_dagster.transforms.operations import Application, RowOperation
-from openetl_dagster.transforms.polars_types import column, polars_type, type_label
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 Types = Mapping[str, str]

@@ -13,9 +13,9 @@ from openetl_dagster.flows.model import PythonOperation
 from openetl_dagster.flows.streaming import opaque
 from openetl_dagster.flows.table import Table
 from openetl_dagster.runtime.user_code.functions import UserCode
-from openetl_dagster.transforms.formulas import RowError
-from openetl_dagster.transforms.polars_types import arrow_schema
-from openetl_dagster.transforms.python import PythonStep
+from openetl_dagster.transforms.builtin.python import PythonStep
+from openetl_dagster.transforms.expressions.formulas import RowError
+from openetl_dagster.transforms.expressions.polars_types import arrow_schema
 from openetl_dagster.types.casting import conform
 from openetl_dagster.types.errors import AdapterError, invalid_config
 from openetl_dagster.types.frames import from_frame, to_polars

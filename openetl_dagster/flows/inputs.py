@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.config.columns import plain_type
+from openetl_dagster.config.credentials.vault import Vault
 from openetl_dagster.config.steps import MaskEntry
-from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.adapter import WILDCARD, Connection
 from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.plan import Plan
@@ -31,8 +31,8 @@ from openetl_dagster.runtime.locks import lock_files
 from openetl_dagster.runtime.metrics import Metrics
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.sql.duckdb.filtering import read
+from openetl_dagster.transforms.expressions.polars_types import arrow_schema
 from openetl_dagster.transforms.masking.matching import find_matches
-from openetl_dagster.transforms.polars_types import arrow_schema
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.columns import find_column, has_special_times, require_column

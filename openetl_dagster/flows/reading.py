@@ -20,8 +20,8 @@ from openetl_dagster.flows.model import Bind, Flow, Fold, Unfold, Union, by_posi
 from openetl_dagster.flows.streaming import Stream
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.sql.duckdb.filtering import limited
-from openetl_dagster.transforms.formulas import exact_value
-from openetl_dagster.transforms.polars_types import arrow_schema, column, polars_type
+from openetl_dagster.transforms.expressions.formulas import exact_value
+from openetl_dagster.transforms.expressions.polars_types import arrow_schema, column, polars_type
 from openetl_dagster.types.errors import invalid_config
 from openetl_dagster.types.names import bare_name
 

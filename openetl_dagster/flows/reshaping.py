@@ -8,8 +8,8 @@ import polars as pl
 from openetl_dagster.core.state import BOOKKEEPING
 from openetl_dagster.flows.model import Aggregate, Aggregator, Bind, Fold, Unfold
 from openetl_dagster.flows.table import Pivot, Table, refuse_repeats
-from openetl_dagster.transforms.formulas import Check, Formulas
-from openetl_dagster.transforms.polars_types import MAX_DIGITS, column, common_type, type_label
+from openetl_dagster.transforms.expressions.formulas import Check, Formulas
+from openetl_dagster.transforms.expressions.polars_types import MAX_DIGITS, column, common_type, type_label
 from openetl_dagster.types.errors import invalid_config
 
 MAX_PIVOT_COLUMNS = 2000

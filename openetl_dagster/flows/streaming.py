@@ -11,7 +11,7 @@ from typing import Any
 import polars as pl
 from polars.io.plugins import register_io_source
 
-from openetl_dagster.transforms.formulas import RowError
+from openetl_dagster.transforms.expressions.formulas import RowError
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.errors import AdapterError
 

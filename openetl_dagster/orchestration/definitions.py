@@ -4,19 +4,19 @@ import warnings
 
 import dagster as dg
 
-from openetl_dagster.config.environment import note_copies
+from openetl_dagster.config.loading.environment import note_copies
 from openetl_dagster.engine.sync.listener import RunListener
 from openetl_dagster.flows.adapter import job_of
-from openetl_dagster.orchestration.alarms import alarm_sensor
-from openetl_dagster.orchestration.assets import dagster_name, source_spec, sync_asset
-from openetl_dagster.orchestration.checks import watches_freshness
-from openetl_dagster.orchestration.flows import input_specs, upstream_keys
-from openetl_dagster.orchestration.io_managers import OpenETLIOManager
-from openetl_dagster.orchestration.resources import OpenETLSource, RunOptions
+from openetl_dagster.orchestration.automation.alarms import alarm_sensor
+from openetl_dagster.orchestration.automation.schedules import sync_schedule
+from openetl_dagster.orchestration.automation.sensors import change_sensor, freshness_sensor
+from openetl_dagster.orchestration.automation.wildcards import tables_sensor
 from openetl_dagster.orchestration.runtime import register
-from openetl_dagster.orchestration.schedules import sync_schedule
-from openetl_dagster.orchestration.sensors import change_sensor, freshness_sensor
-from openetl_dagster.orchestration.wildcards import tables_sensor
+from openetl_dagster.orchestration.tables.assets import dagster_name, source_spec, sync_asset
+from openetl_dagster.orchestration.tables.checks import watches_freshness
+from openetl_dagster.orchestration.tables.flows import input_specs, upstream_keys
+from openetl_dagster.orchestration.tables.io_managers import OpenETLIOManager
+from openetl_dagster.orchestration.tables.resources import OpenETLSource, RunOptions
 from openetl_dagster.project.project import ConfigInput, PathInput, Project
 
 

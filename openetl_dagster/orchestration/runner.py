@@ -6,16 +6,16 @@ from dagster._core.execution.api import execute_run
 from dagster._core.remote_origin import RegisteredCodeLocationOrigin, RemoteJobOrigin, RemoteRepositoryOrigin
 
 from openetl_dagster.engine.sync.listener import RunListener
-from openetl_dagster.orchestration.activity import PROCESS_TAG, this_process, unfinished_runs
-from openetl_dagster.orchestration.assets import dagster_name
+from openetl_dagster.orchestration.automation.wildcards import report_dropped
 from openetl_dagster.orchestration.definitions import project_definitions
 from openetl_dagster.orchestration.instance import LOCATION_NAME, dagster_home, open_instance
 from openetl_dagster.orchestration.launcher import TERMINATED, interrupt_when_terminated
-from openetl_dagster.orchestration.partitions import SYNC_TAG, current_key
-from openetl_dagster.orchestration.resources import RunOptions
-from openetl_dagster.orchestration.wildcards import report_dropped
-from openetl_dagster.project.discovery import discover
+from openetl_dagster.orchestration.monitoring.activity import PROCESS_TAG, this_process, unfinished_runs
+from openetl_dagster.orchestration.tables.assets import dagster_name
+from openetl_dagster.orchestration.tables.partitions import SYNC_TAG, current_key
+from openetl_dagster.orchestration.tables.resources import RunOptions
 from openetl_dagster.project.project import Project
+from openetl_dagster.project.tasks.discovery import discover
 from openetl_dagster.types.errors import AdapterError
 
 # Where the UI finds a run's job, to execute it again.

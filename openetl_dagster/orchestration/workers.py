@@ -11,8 +11,8 @@ from dagster_celery.make_app import make_app
 from dagster_celery.tags import DAGSTER_CELERY_TASK_ID_TAG
 from dagster_celery.tasks import create_execute_job_task
 
-from openetl_dagster.orchestration.activity import is_silent
 from openetl_dagster.orchestration.launcher import terminate_command_run
+from openetl_dagster.orchestration.monitoring.activity import is_silent
 
 _BROKER = os.environ.get("OPENETL_BROKER_URL")
 _PATIENCE_SECONDS = 3

@@ -7,16 +7,17 @@ from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
-from openetl_dagster.adapters.files.config import COMPRESSIONS, EXTENSIONS, FileConfig
-from openetl_dagster.config.document import Document
+from openetl_dagster.adapters.files.config import FileConfig
+from openetl_dagster.config.credentials.vault import Vault
 from openetl_dagster.config.flows import InputDefinition, OutputDefinition
-from openetl_dagster.config.loader import PipelineEntry, parse_entry
+from openetl_dagster.config.loading.document import Document
+from openetl_dagster.config.loading.loader import PipelineEntry, parse_entry
 from openetl_dagster.config.problems import ConfigError, KeyPath, Problem, suggest
 from openetl_dagster.config.timing import Sensor
-from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.engine.modes import write_mode
 from openetl_dagster.flows.job import Input, Inputs, Job
+from openetl_dagster.formats.options import COMPRESSIONS, EXTENSIONS
 from openetl_dagster.project.planning import OutputEntry, is_pattern, plans_of, source_sides
 
 _PIPELINE_KEYS = {"description", "schedule", "sensor", "checks", "schema_changes", "error_handling"}

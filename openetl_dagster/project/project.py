@@ -6,15 +6,15 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from openetl_dagster.config.document import Document
-from openetl_dagster.config.loader import PipelineEntry, read_pipelines
+from openetl_dagster.config.credentials.vault import Vault
+from openetl_dagster.config.loading.document import Document
+from openetl_dagster.config.loading.loader import PipelineEntry, read_pipelines
 from openetl_dagster.config.problems import ConfigError, Problem, suggest
-from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.plan import Plan, Side
 from openetl_dagster.flows.job import Job
-from openetl_dagster.project import rules
 from openetl_dagster.project.catalog import Catalog, CatalogSource, CatalogTable, source_fingerprint
-from openetl_dagster.project.cluster_rules import cluster_errors, cluster_warnings
+from openetl_dagster.project.checks import pipelines as rules
+from openetl_dagster.project.checks.cluster import cluster_errors, cluster_warnings
 from openetl_dagster.project.outputs import Outputs
 from openetl_dagster.project.planning import OutputEntry, is_pattern, plans_of, source_sides, target_side
 from openetl_dagster.project.steps import function_problems
@@ -116,7 +116,7 @@ class Project:
         # A flow would only repeat that its input is broken.
         if not outputs or self._outputs.errors:
             return
-        from openetl_dagster.project import flow_rules
+        from openetl_dagster.project.checks import flows as flow_rules
 
         if problems := [problem for entry in outputs.values() for problem in flow_rules.check_output(entry)]:
             self.fixed_errors += problems

@@ -6,7 +6,7 @@ from typing import Any
 
 from openetl_dagster.adapters.registry import find_adapter
 from openetl_dagster.config.base import Model
-from openetl_dagster.config.loader import PipelineEntry
+from openetl_dagster.config.loading.loader import PipelineEntry
 from openetl_dagster.config.pipeline import POLICIES, Connector
 from openetl_dagster.config.problems import ConfigError, KeyPath, Problem, suggest
 from openetl_dagster.config.steps import MaskEntry, TransformEntry
@@ -24,7 +24,7 @@ def steps_of(entry: PipelineEntry) -> tuple[StepSpec, ...]:
         raise ConfigError(builder.problems)
     picks = pipeline.target.fields and (builder.specs or pipeline.hooks.onbeforesend)
     if picks and not find_adapter(pipeline.target.adapter_id).capabilities.sends:
-        from openetl_dagster.transforms.shape import Select
+        from openetl_dagster.transforms.builtin.columns import Select
 
         builder.add_transform("target.fields", Select(fields=pipeline.target.fields))
     if pipeline.hooks.onbeforesend:
@@ -66,7 +66,7 @@ class _Builder:
             self._transforms += 1
             self._add_entry(f"step {self._transforms} ({step.type})", step, (role, "transform", index))
         if validation := connector.validation:
-            from openetl_dagster.transforms.validation import bind_validation
+            from openetl_dagster.transforms.builtin.validation import bind_validation
 
             signature = partial(
                 fingerprint, "validation", validation.model_dump(exclude_defaults=True, exclude={"strict"})
@@ -83,7 +83,7 @@ class _Builder:
         self.specs.append(StepSpec(label, "transform", transform.bind, signature))
 
     def add_hook(self, reference: str | Callable[..., Any]) -> None:
-        from openetl_dagster.transforms.python import Python
+        from openetl_dagster.transforms.builtin.python import Python
 
         hook = self._code(reference)
 
@@ -95,7 +95,7 @@ class _Builder:
         self._add_python("onbeforesend", Python(function=reference, input="rows"), self._code(onbeforesend), hook)
 
     def _add_entry(self, label: str, step: TransformEntry, key: KeyPath) -> None:
-        from openetl_dagster.transforms.python import Python
+        from openetl_dagster.transforms.builtin.python import Python
         from openetl_dagster.transforms.registry import find_transform
 
         try:
@@ -110,7 +110,7 @@ class _Builder:
             self.add_transform(label, options)
 
     def _add_python(self, label: str, options: Any, code: UserCode, written: UserCode) -> None:
-        from openetl_dagster.transforms.python import PythonStep
+        from openetl_dagster.transforms.builtin.python import PythonStep
 
         signature = cache(lambda: fingerprint(written.signature(), options.input, options.fields))
         self.specs.append(

@@ -4,7 +4,10 @@ from pydantic.alias_generators import to_snake
 
 from openetl_dagster.config.problems import suggest
 from openetl_dagster.core.steps import Transform
-from openetl_dagster.transforms import cast, nested, numbers, operations, rows, shape, text
+from openetl_dagster.transforms.builtin import cast, nested, rows, text
+from openetl_dagster.transforms.builtin import columns as shape
+from openetl_dagster.transforms.expressions import operations
+from openetl_dagster.transforms.values import numbers
 
 TRANSFORMS: dict[str, type[Transform]] = {
     "concat": text.Concat,

@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Any
 
-from openetl_dagster.config.secrets import redact
+from openetl_dagster.config.credentials.secrets import redact
 
 
 class ErrorCode(StrEnum):

@@ -10,7 +10,7 @@ import pandas  # noqa: F401 - or a copy in this process would tell pyarrow, for 
 import pyarrow.parquet as pq
 import pytest
 
-from openetl_dagster.project.copying import Copy, End
+from openetl_dagster.project.tasks.copying import Copy, End
 from openetl_dagster.runtime.observer import Observer
 from tests.support.s3 import KEY_ID, SECRET
 from tests.support.workspace import ROOT

@@ -14,7 +14,7 @@ from openetl_dagster import ETL
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.flows.engine import run_on, walk_schema
 from openetl_dagster.flows.model import OPERATIONS, parse_flow
-from openetl_dagster.transforms.operations import ROW_OPERATIONS
+from openetl_dagster.transforms.expressions.operations import ROW_OPERATIONS
 from openetl_dagster.types.errors import AdapterError
 from tests.support.flows import op
 from tests.support.workspace import ROOT

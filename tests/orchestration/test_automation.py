@@ -98,7 +98,7 @@ def test_a_sensor_tries_again_after_a_failure_and_never_overlaps(workspace, inst
     assert daemon.sync() is None
     # A run that has been silent for this long was killed.
     later = time.time() + 600
-    monkeypatch.setattr("openetl_dagster.orchestration.activity.time.time", lambda: later)
+    monkeypatch.setattr("openetl_dagster.orchestration.monitoring.activity.time.time", lambda: later)
     assert daemon.sync() == ["t"]
     assert workspace.duck("FROM t ORDER BY id") == [(3,), (22,)]
 
@@ -160,7 +160,7 @@ def test_a_sensor_pauses_from_the_end_of_a_terminated_run_whatever_changes(works
     (workspace / "t.csv").write_text("id\n1\n")
     workspace.pipeline(file("t.csv"), sensor={"interval": "1s"})
     daemon, now = Daemon(workspace, instance), [time.time()]
-    monkeypatch.setattr("openetl_dagster.orchestration.sensors.time.time", lambda: now[0])
+    monkeypatch.setattr("openetl_dagster.orchestration.automation.sensors.time.time", lambda: now[0])
     (request,) = daemon.tick().run_requests
     tags = {"dagster/run_key": request.run_key}
     instance.add_run(dg.DagsterRun("p_sync", status=dg.DagsterRunStatus.CANCELED, tags=tags))

@@ -13,7 +13,7 @@ import pytest
 from openetl_dagster.project.project import Project
 from openetl_dagster.runtime.store import open_store
 from openetl_dagster.types.errors import AdapterError
-from tests.api.conftest import KEY, Shop
+from tests.adapters.api.conftest import KEY, Shop
 from tests.support.api import QUICK
 from tests.support.s3 import KEY_ID, SECRET
 from tests.support.servers import HOST, PASSWORD

@@ -13,8 +13,8 @@ import pyarrow as pa
 import pytest
 from ruamel.yaml import YAML
 
-from openetl_dagster.transforms import patterns
 from openetl_dagster.transforms.registry import TRANSFORMS, find_transform
+from openetl_dagster.transforms.values import patterns
 from openetl_dagster.types.columns import Native, column, family
 from openetl_dagster.types.errors import AdapterError
 from openetl_dagster.types.records import to_batch

@@ -14,8 +14,8 @@ What data cannot say goes into a subclass, each named to `api_adapter` or the Se
 """
 
 from openetl_dagster.adapters.api.adapter import ApiAdapter, api_adapter
+from openetl_dagster.adapters.api.auth.credentials import ApiKey, Login, OAuthClient
 from openetl_dagster.adapters.api.config import ApiConfig
-from openetl_dagster.adapters.api.credentials import ApiKey, Login, OAuthClient
 from openetl_dagster.adapters.api.service import Bounds, Download, KeyPlace, OAuth, Paging, Parent, Service, Upload
 
 __all__ = [

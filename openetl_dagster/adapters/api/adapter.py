@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
+from openetl_dagster.adapters.api.auth.credentials import OAuthClient
 from openetl_dagster.adapters.api.config import ApiConfig, variables
-from openetl_dagster.adapters.api.credentials import OAuthClient
 from openetl_dagster.config.base import Model
+from openetl_dagster.config.credentials.vault import CredentialType
 from openetl_dagster.config.problems import KeyPath
-from openetl_dagster.config.vault import CredentialType
 from openetl_dagster.core.adapter import Adapter, Capabilities, Category, Endpoint
 
 if TYPE_CHECKING:
-    from openetl_dagster.adapters.api.oauth import Consent
+    from openetl_dagster.adapters.api.auth.oauth import Consent
     from openetl_dagster.core.plan import Plan
 
 Rules = Callable[["Plan"], Iterable[tuple[KeyPath, str]]]
@@ -25,7 +25,7 @@ class ApiAdapter(Adapter):
         self, credentials: Mapping[str, Any], redirect_uri: str, scopes: Sequence[str] = (), **config: Any
     ) -> "Consent":
         """Send the user to its `url`. With no scopes here or in the credentials, it asks for every download's."""
-        from openetl_dagster.adapters.api.oauth import ask_consent
+        from openetl_dagster.adapters.api.auth.oauth import ask_consent
 
         settings = self._settings(config)
         needed = scopes or [scope for download in settings.service.downloads for scope in download.scopes]
@@ -35,7 +35,7 @@ class ApiAdapter(Adapter):
         self, credentials: Mapping[str, Any], consent: "Consent", callback_url: str, **config: Any
     ) -> dict[str, Any]:
         """Gives the tokens for the URL that the service sent the user back to."""
-        from openetl_dagster.adapters.api.oauth import exchange_code
+        from openetl_dagster.adapters.api.auth.oauth import exchange_code
 
         return exchange_code(
             self._settings(config).oauth, OAuthClient.model_validate(credentials), consent, callback_url

@@ -12,12 +12,18 @@ from urllib.parse import urlsplit
 
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_exponential_jitter
 
+from openetl_dagster.adapters.api.auth.credentials import Login, OAuthClient
 from openetl_dagster.adapters.api.config import ApiConfig
-from openetl_dagster.adapters.api.credentials import Login, OAuthClient
-from openetl_dagster.adapters.api.messages import ABSENT, Call, Reply
-from openetl_dagster.adapters.api.pace import LONGEST_WAIT_SECONDS, RateLimiter, quota_wait, retry_after
-from openetl_dagster.adapters.api.transport import NotSentError, Transport, is_same_site, resolve, without_params
-from openetl_dagster.config import secrets
+from openetl_dagster.adapters.api.network.messages import ABSENT, Call, Reply
+from openetl_dagster.adapters.api.network.rate_limit import LONGEST_WAIT_SECONDS, RateLimiter, quota_wait, retry_after
+from openetl_dagster.adapters.api.network.transport import (
+    NotSentError,
+    Transport,
+    is_same_site,
+    resolve,
+    without_params,
+)
+from openetl_dagster.config.credentials import secrets
 from openetl_dagster.config.pipeline import ErrorHandling, RateLimiting
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.runtime.store import open_store
@@ -65,7 +71,7 @@ class Client(Generic[ApiConfigT]):
         self._is_upload = any(connection.endpoint == upload.id for upload in service.uploads)
         self._tokens = None
         if isinstance(connection.credentials, OAuthClient):
-            from openetl_dagster.adapters.api.oauth import Tokens
+            from openetl_dagster.adapters.api.auth.oauth import Tokens
 
             self._tokens = Tokens(self.store, self.config.oauth, connection.credentials, str(credential_id))
             self._tokens.rotated = connection.rotated

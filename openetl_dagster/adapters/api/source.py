@@ -12,14 +12,14 @@ from typing import Any
 
 from openetl_dagster.adapters.api.client import ApiConfigT, HttpError, open_client
 from openetl_dagster.adapters.api.config import fill_path, fill_values, variables_in
-from openetl_dagster.adapters.api.messages import ABSENT, Call, Reply, dig
-from openetl_dagster.adapters.api.paging import Pages, Record, number_at, paginate, records_at
-from openetl_dagster.adapters.api.sent_rows import Copies, digest
+from openetl_dagster.adapters.api.network.messages import ABSENT, Call, Reply, dig
+from openetl_dagster.adapters.api.reading.paging import Pages, Record, number_at, paginate, records_at
+from openetl_dagster.adapters.api.reading.shifts import rechecked
+from openetl_dagster.adapters.api.reading.spans import Records, Span, bound_params, read_span
+from openetl_dagster.adapters.api.reading.table import RecordTable
+from openetl_dagster.adapters.api.reading.watermarks import ApiPosition, Counts, next_watermark, span_to_read
 from openetl_dagster.adapters.api.service import Download, Parent
-from openetl_dagster.adapters.api.shifts import rechecked
-from openetl_dagster.adapters.api.spans import Records, Span, bound_params, read_span
-from openetl_dagster.adapters.api.table import RecordTable
-from openetl_dagster.adapters.api.watermarks import ApiPosition, Counts, next_watermark, span_to_read
+from openetl_dagster.adapters.api.writing.sent_rows import Copies, digest
 from openetl_dagster.adapters.strategies.fetched import FetchedExtract
 from openetl_dagster.config.filters import Filter
 from openetl_dagster.config.pipeline import SourceConnector

@@ -6,10 +6,10 @@ from typing import Any
 
 from openetl_dagster.adapters.api.client import ApiConfigT, Client, open_client
 from openetl_dagster.adapters.api.config import PathValueError, fill_path, variables
-from openetl_dagster.adapters.api.messages import Call, Reply, nest
-from openetl_dagster.adapters.api.paging import Record
-from openetl_dagster.adapters.api.sending import UploadStage
-from openetl_dagster.adapters.api.sent_rows import SentRows
+from openetl_dagster.adapters.api.network.messages import Call, Reply, nest
+from openetl_dagster.adapters.api.reading.paging import Record
+from openetl_dagster.adapters.api.writing.sent_rows import SentRows
+from openetl_dagster.adapters.api.writing.stage import UploadStage
 from openetl_dagster.adapters.strategies.tables import TableSource
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.fingerprints import fingerprint

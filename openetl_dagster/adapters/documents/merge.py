@@ -16,8 +16,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.adapters.documents.census import ID
 from openetl_dagster.adapters.documents.codec import Document
+from openetl_dagster.adapters.documents.inference import ID
 from openetl_dagster.adapters.documents.scratch import chunks, rank, scratch, token
 from openetl_dagster.adapters.documents.store import Action, Column, Scan, Store
 from openetl_dagster.config.filters import Condition, SortKey, conditions

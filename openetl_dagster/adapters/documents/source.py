@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.adapters.documents.census import ID, Census, FieldStats, field_of, united
 from openetl_dagster.adapters.documents.codec import Document
+from openetl_dagster.adapters.documents.inference import ID, Census, FieldStats, field_of, united
 from openetl_dagster.adapters.documents.metadata import TableMetadata
 from openetl_dagster.adapters.documents.scratch import scratch, token
 from openetl_dagster.adapters.documents.store import PAGE_BYTES, PAGE_ROWS, Column, Pages, Scan, Store

@@ -10,8 +10,8 @@ from functools import partial
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.documents.census import ID, field_of
 from openetl_dagster.adapters.documents.codec import Document
+from openetl_dagster.adapters.documents.inference import ID, field_of
 from openetl_dagster.adapters.documents.lease import Lease
 from openetl_dagster.adapters.documents.merge import DocumentMerge
 from openetl_dagster.adapters.documents.metadata import TableMetadata

@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.documents.census import Census
 from openetl_dagster.adapters.documents.codec import Codec, Document
+from openetl_dagster.adapters.documents.inference import Census
 from openetl_dagster.config.filters import Condition, Filter, Group, SortKey
 from openetl_dagster.types.operands import operand
 

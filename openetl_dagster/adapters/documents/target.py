@@ -8,7 +8,7 @@ from functools import cached_property, partial
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.documents.census import ID, field_of
+from openetl_dagster.adapters.documents.inference import ID, field_of
 from openetl_dagster.adapters.documents.lease import Lease
 from openetl_dagster.adapters.documents.metadata import TableMetadata
 from openetl_dagster.adapters.documents.stage import DocumentStage

@@ -1,29 +1,26 @@
 """The `config` keys of the file adapter."""
 
 import os
-import re
-from collections.abc import Iterable
-from pathlib import Path, PurePath, PurePosixPath
-from typing import Annotated, Literal, Self
+from pathlib import Path, PurePath
+from typing import Annotated
 from urllib.parse import quote
 
-from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr
+from pydantic import BeforeValidator, Field
 
-from openetl_dagster.config.base import Name, Names
-from openetl_dagster.config.type_names import TYPE_NAMES, TypeName
+from openetl_dagster.config.base import Name
 from openetl_dagster.core.adapter import Action, AdapterConfig
+from openetl_dagster.formats.options import (
+    ARCHIVES,
+    COMPRESSIONS,
+    EXTENSIONS,
+    PACKINGS,
+    Format,
+    FormatOptions,
+    Texts,
+    extension_of,
+)
 
-Format = Literal["csv", "parquet", "json", "jsonl", "xml", "excel"]
-EXTENSIONS: dict[str, Format] = {
-    ".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".pq": "parquet", ".json": "json", ".jsonl": "jsonl",
-    ".ndjson": "jsonl", ".xml": "xml", ".xlsx": "excel",
-}  # fmt: skip
 TABLE_PLACEHOLDER = "{table}"
-# Arrow reads and writes these as a stream.
-COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
-PACKINGS = COMPRESSIONS | {".xz": "xz", ".lzma": "xz"}
-# Each with the compression that its name implies.
-ARCHIVES = {".zip": None, ".tar": None, ".tgz": "gzip", ".tbz": "bz2", ".tbz2": "bz2", ".txz": "xz", ".tzst": "zstd"}
 # Settings that only a source follows, each with the values that describe what a target writes anyway.
 _FOR_READING: dict[str, tuple[object, ...]] = {
     "records": (), "sheet": (), "types": (), "encoding": ("utf-8", "utf8", "UTF-8", "UTF8"), "quote": (), "escape": (),
@@ -33,47 +30,11 @@ _FOR_READING: dict[str, tuple[object, ...]] = {
 }  # fmt: skip
 
 
-def extension_of(name: str) -> str:
-    """In lower case, and without that of a compression: `.csv` for ORDERS.CSV.GZ."""
-    path = PurePosixPath(name.lower())
-    return (path.with_suffix("") if path.suffix in PACKINGS else path).suffix
-
-
-def _encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except (LookupError, ValueError):
-        raise ValueError("expected an encoding such as utf-8, utf-16 or windows-1252") from None
-    return name
-
-
-def _date_formats(formats: tuple[str, ...]) -> tuple[str, ...]:
-    for text in formats:
-        codes = "".join(re.findall("%(.?)", text.replace("%%", "")))
-        parts = codes.translate(str.maketrans("ybBI", "YmmH"))
-        if len(set(parts)) < len(parts) or not set("Ymd") <= set(parts) <= set("YmdHMSfpz"):
-            raise ValueError(
-                'expected a year, a month and a day, as in "%d/%m/%Y". Codes: %Y %y %m %b %B %d %H %I %M %S %f %p %z'
-            )
-    return formats
-
-
-def _mark(text: str) -> str:
-    text = "\t" if text in ("\\t", "tab") else text
-    if len(text) > 1 or not text.isascii() or text in ("\r", "\n", "\0"):
-        raise ValueError("expected one ASCII character")
-    return text
-
-
 def _format(name: object) -> object:
     return {"ndjson": "jsonl", "xlsx": "excel"}.get(name, name) if isinstance(name, str) else name
 
 
-Mark = Annotated[str, AfterValidator(_mark)]
-Texts = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
-
-
-class FileConfig(AdapterConfig):
+class _Paths(AdapterConfig):
     path: Name = Field(
         description="Reading: a file, a folder or a glob. Writing: a file, where `{table}` stands for the table's "
         "name, or a folder, which gets one file for each table."
@@ -89,59 +50,9 @@ class FileConfig(AdapterConfig):
     max_unpacked_mb: int = Field(
         10240, gt=0, description="Reading: the most that one run unpacks from archives into the temporary folder."
     )
-    delimiter: Mark | None = Field(None, min_length=1, description="CSV. Detected when reading.")
-    records: Name | None = Field(
-        None,
-        description="Reading JSON: the dotted path to the rows, or `.` for the top level. Reading XML: the element "
-        "that is a row. Detected where it is obvious.",
-    )
-    sheet: Name | None = Field(
-        None, coerce_numbers_to_str=True, description="Reading Excel: the sheet's name, if several hold data."
-    )
-    types: dict[str, TypeName] = Field(
-        default_factory=dict,
-        description=f"Reading: the type of each named column, and under `*` of all others. {', '.join(TYPE_NAMES)} "
-        "or decimal(p,s).",
-    )
-    encoding: Annotated[str, AfterValidator(_encoding)] | None = Field(
-        None, description="Reading text formats. UTF-8, UTF-16 and Windows-1252 are detected; XML declares its own."
-    )
-    quote: Mark = Field('"', description="Reading CSV: what encloses a cell. Empty if quotes are ordinary text.")
-    escape: Mark = Field("", description="Reading CSV: what makes the next character ordinary text, as a backslash.")
-    header: bool | None = Field(
-        None, description="CSV, Excel: whether the first row names the columns. If not, they are column_1, column_2..."
-    )
-    skip_rows: int | None = Field(None, ge=0, description="CSV, Excel: lines above the header. Detected by default.")
-    skip_below_header: int | None = Field(
-        None, ge=0, le=100, description="CSV, Excel: rows to leave out below the header, such as one of units."
-    )
-    skip_footer: int | None = Field(
-        None, ge=0, le=100, description="CSV, Excel: lines to leave out at the end, not counting empty ones."
-    )
-    empty_rows: Literal["skip", "keep"] | None = Field(
-        None, description="CSV, Excel: rows with no values. By default only a file that quotes all text keeps them."
-    )
-    decimal: Literal[".", ","] | None = Field(None, description="Reading: the decimal mark. Detected by default.")
-    date_format: Annotated[Names, AfterValidator(_date_formats)] = Field(
-        (), description="Reading: one or more spellings of dates, such as `%d/%m/%Y`. A time may follow the date."
-    )
-    null_values: Texts | None = Field(
-        None,
-        description="Reading: cells that mean NULL, in any column. By default NA, N/A, #N/A, NULL, null and \\N "
-        "do, but not in text columns.",
-    )
-    _kept_text: frozenset[str] = PrivateAttr(frozenset())
 
-    @property
-    def kept_text(self) -> frozenset[str]:
-        """Columns whose type is not to be guessed. Unlike those in `types`, they need not exist."""
-        return self._kept_text
 
-    def keeping_text(self, columns: Iterable[str]) -> Self:
-        copy = self.model_copy()
-        copy._kept_text = self._kept_text.union(columns)
-        return copy
-
+class FileConfig(FormatOptions, _Paths):
     def source_tables(self, endpoint: str) -> list[str]:
         if self.table:
             return [self.table]

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from pyarrow.fs import LocalFileSystem
 
-from openetl_dagster.adapters.files.config import COMPRESSIONS, Format
-from openetl_dagster.adapters.files.readers.base import File
+from openetl_dagster.formats.base import File
+from openetl_dagster.formats.options import COMPRESSIONS, Format
 from openetl_dagster.runtime.disk.atomic import flush, write_atomically
 
 MANIFEST = "manifest.json"

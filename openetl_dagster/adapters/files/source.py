@@ -10,15 +10,16 @@ from typing import Any
 
 from pyarrow.fs import FileInfo, FileType, LocalFileSystem
 
-from openetl_dagster.adapters.files.config import PACKINGS, FileConfig
-from openetl_dagster.adapters.files.extract import FileExtract, version_of
-from openetl_dagster.adapters.files.manifest import Manifest
-from openetl_dagster.adapters.files.readers.base import File
-from openetl_dagster.adapters.files.readers.listing import Selection, refuse_mixed_formats
+from openetl_dagster.adapters.files.config import FileConfig
+from openetl_dagster.adapters.files.reading.extract import FileExtract, version_of
+from openetl_dagster.adapters.files.reading.listing import Selection, refuse_mixed_formats
 from openetl_dagster.adapters.files.shelf import manifests_of
+from openetl_dagster.adapters.files.writing.manifest import Manifest
 from openetl_dagster.adapters.strategies.files import ListingSource
 from openetl_dagster.adapters.strategies.loaded_files import LoadedFiles
 from openetl_dagster.core.source import Extract, ReadRequest, TableSchema
+from openetl_dagster.formats.base import File
+from openetl_dagster.formats.options import PACKINGS
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 import pyarrow as pa
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.manifest import ManifestStore
-from openetl_dagster.adapters.files.parts import tidy
 from openetl_dagster.adapters.files.shelf import LocalShelf, Shelf
-from openetl_dagster.adapters.files.stage import FileStage
-from openetl_dagster.adapters.files.table import StoredTable, WrittenFiles
+from openetl_dagster.adapters.files.writing.manifest import ManifestStore
+from openetl_dagster.adapters.files.writing.parts import tidy
+from openetl_dagster.adapters.files.writing.stage import FileStage
+from openetl_dagster.adapters.files.writing.table import StoredTable, WrittenFiles
 from openetl_dagster.core.load import Load
 from openetl_dagster.core.target import Stage, TableStatus, Target
 

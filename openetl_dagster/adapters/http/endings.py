@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import Any
 
-from openetl_dagster.adapters.api.messages import ABSENT, Reply, dig
-from openetl_dagster.adapters.api.paging import Page, flag, is_cursor, whole_number
+from openetl_dagster.adapters.api.network.messages import ABSENT, Reply, dig
+from openetl_dagster.adapters.api.reading.paging import Page, flag, is_cursor, whole_number
 from openetl_dagster.adapters.api.service import Paging
 from openetl_dagster.types.errors import invalid_config
 

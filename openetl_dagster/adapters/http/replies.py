@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from openetl_dagster.adapters.api.messages import ABSENT, dig
-from openetl_dagster.adapters.files.readers.envelopes import data_among, is_envelope
+from openetl_dagster.adapters.api.network.messages import ABSENT, dig
+from openetl_dagster.formats.envelopes import data_among, is_envelope
 from openetl_dagster.types.errors import invalid_config
 from openetl_dagster.types.records import dumps
 

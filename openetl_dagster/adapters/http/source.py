@@ -6,18 +6,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from openetl_dagster.adapters.api.messages import ABSENT, Call, Reply, dig
-from openetl_dagster.adapters.api.paging import Page, Pages, RepeatedPageError, peek
+from openetl_dagster.adapters.api.network.messages import ABSENT, Call, Reply, dig
+from openetl_dagster.adapters.api.reading.paging import Page, Pages, RepeatedPageError, peek
+from openetl_dagster.adapters.api.reading.shifts import identities
+from openetl_dagster.adapters.api.reading.spans import Records, Span
+from openetl_dagster.adapters.api.reading.watermarks import parse_mark
 from openetl_dagster.adapters.api.service import Download, Paging
-from openetl_dagster.adapters.api.shifts import identities
 from openetl_dagster.adapters.api.source import ApiSource
-from openetl_dagster.adapters.api.spans import Records, Span
-from openetl_dagster.adapters.api.watermarks import parse_mark
-from openetl_dagster.adapters.files.readers.envelopes import data_among
 from openetl_dagster.adapters.http.config import DETECT, HttpConfig
 from openetl_dagster.adapters.http.endings import check_last_page, cursor_advice, stated_total
 from openetl_dagster.adapters.http.replies import failed_read_in, other_list, records_path
 from openetl_dagster.core.adapter import Connection
+from openetl_dagster.formats.envelopes import data_among
 from openetl_dagster.types.errors import AdapterError, invalid_config
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from openetl_dagster.adapters.api.client import UnknownOutcomeError
-from openetl_dagster.adapters.api.messages import ABSENT, Reply
+from openetl_dagster.adapters.api.network.messages import ABSENT, Reply
 from openetl_dagster.adapters.api.target import ApiTarget
 from openetl_dagster.adapters.http.config import HttpConfig
 from openetl_dagster.adapters.http.replies import failure_in

@@ -7,11 +7,11 @@ from pathlib import PurePosixPath
 from pyarrow.fs import FileInfo
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.readers.base import File, Kind
-from openetl_dagster.adapters.files.readers.listing import TABLE_DATA, TABLE_LOGS, Selection
-from openetl_dagster.adapters.files.readers.tree import ROOT, Tree
+from openetl_dagster.adapters.files.reading.listing import TABLE_DATA, TABLE_LOGS, Selection
+from openetl_dagster.adapters.files.reading.tree import ROOT, Tree
 from openetl_dagster.adapters.s3.bucket import Bucket, Entry
 from openetl_dagster.adapters.s3.objects import Objects
+from openetl_dagster.formats.base import File, Kind
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 

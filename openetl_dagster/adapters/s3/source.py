@@ -10,7 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.files.readers.tree import ROOT
+from openetl_dagster.adapters.files.reading.tree import ROOT
 from openetl_dagster.adapters.files.source import FileSource
 from openetl_dagster.adapters.s3.bucket import Bucket, Entry
 from openetl_dagster.adapters.s3.config import DOWNLOAD, S3Config

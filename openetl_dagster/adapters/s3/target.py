@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from openetl_dagster.adapters.files.errors import translated
-from openetl_dagster.adapters.files.parts import tidy
-from openetl_dagster.adapters.files.table import StoredTable, WrittenFiles
 from openetl_dagster.adapters.files.target import FileTarget
+from openetl_dagster.adapters.files.writing.errors import translated
+from openetl_dagster.adapters.files.writing.parts import tidy
+from openetl_dagster.adapters.files.writing.table import StoredTable, WrittenFiles
 from openetl_dagster.adapters.s3.bucket import Bucket
 from openetl_dagster.adapters.s3.config import UPLOAD, S3Config
 from openetl_dagster.adapters.s3.shelf import S3Shelf

@@ -5,8 +5,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.files.parts import PartsStage
 from openetl_dagster.adapters.files.shelf import Shelf
+from openetl_dagster.adapters.files.writing.parts import PartsStage
 from openetl_dagster.adapters.s3.bucket import Bucket
 from openetl_dagster.adapters.s3.config import UPLOAD
 from openetl_dagster.adapters.s3.source import BOOKKEEPING_KEY

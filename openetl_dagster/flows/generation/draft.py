@@ -18,7 +18,7 @@ from openetl_dagster.flows.model import Flow, parse_flow
 from openetl_dagster.flows.reading import Run, example_test, sample
 from openetl_dagster.flows.table import Origins, Table
 from openetl_dagster.runtime.observer import Observer
-from openetl_dagster.transforms.polars_types import column, polars_type
+from openetl_dagster.transforms.expressions.polars_types import column, polars_type
 from openetl_dagster.types.errors import invalid_config
 
 SAMPLE_ROWS = 100

@@ -5,8 +5,8 @@ from dataclasses import replace
 from openetl_dagster.flows.generation.answers import BadAnswerError
 from openetl_dagster.flows.generation.draft import Draft, Trials
 from openetl_dagster.flows.model import Aggregate, Bind, Filter, Fold, Sort, Unfold
+from openetl_dagster.transforms.expressions.operations import RowOperation
 from openetl_dagster.transforms.lambdas import lambda_columns
-from openetl_dagster.transforms.operations import RowOperation
 
 
 def pruned(draft: Draft, trials: Trials) -> Draft:

@@ -10,7 +10,7 @@ from datetime import UTC, date, datetime
 import numpy as np
 import pyarrow as pa
 
-from openetl_dagster.adapters.databases.mysql import decoding
+from openetl_dagster.adapters.databases.mysql.reading import decoding
 from openetl_dagster.adapters.databases.mysql.types import Column
 from openetl_dagster.config.filters import Condition, SortKey
 from openetl_dagster.sql.dialect import Dialect

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from openetl_dagster.adapters.databases.mysql import MySqlConfig
-from openetl_dagster.adapters.databases.mysql.tables import MySqlTables
+from openetl_dagster.adapters.databases.mysql.reading.tables import MySqlTables
 from openetl_dagster.adapters.strategies.log import LogReader, LogSource
 from openetl_dagster.core.log import LogConsumer
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from openetl_dagster.adapters.databases.mysql import MySqlConfig
-from openetl_dagster.adapters.databases.mysql.tables import MySqlTables
-from openetl_dagster.adapters.databases.mysql.writer import MySqlWriter
+from openetl_dagster.adapters.databases.mysql.reading.tables import MySqlTables
+from openetl_dagster.adapters.databases.mysql.writing.writer import MySqlWriter
 from openetl_dagster.adapters.databases.target import SqlTarget
 
 

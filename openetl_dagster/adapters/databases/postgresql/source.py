@@ -7,7 +7,7 @@ from dataclasses import replace
 from openetl_dagster.adapters.databases.postgresql import PostgresConfig
 from openetl_dagster.adapters.databases.postgresql.log import leftovers, tables
 from openetl_dagster.adapters.databases.postgresql.log.reader import PostgresLog
-from openetl_dagster.adapters.databases.postgresql.tables import PostgresTables
+from openetl_dagster.adapters.databases.postgresql.reading.tables import PostgresTables
 from openetl_dagster.adapters.strategies.log import LogSource
 from openetl_dagster.core.log import LogConsumer
 from openetl_dagster.core.source import TableSchema

@@ -6,10 +6,11 @@ from dataclasses import replace
 import pyarrow as pa
 from pyarrow import csv
 
-from openetl_dagster.adapters.databases.postgresql import PostgresConfig, decoding
+from openetl_dagster.adapters.databases.postgresql import PostgresConfig
 from openetl_dagster.adapters.databases.postgresql.copy import copy_out
-from openetl_dagster.adapters.databases.postgresql.tables import PostgresTables
-from openetl_dagster.adapters.databases.postgresql.writer import PostgresWriter
+from openetl_dagster.adapters.databases.postgresql.reading import decoding
+from openetl_dagster.adapters.databases.postgresql.reading.tables import PostgresTables
+from openetl_dagster.adapters.databases.postgresql.writing.writer import PostgresWriter
 from openetl_dagster.adapters.databases.source import SqlExtract
 from openetl_dagster.adapters.databases.target import SqlTarget
 from openetl_dagster.core.query import Query

@@ -7,8 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.documents.census import ID
 from openetl_dagster.adapters.documents.codec import Document
+from openetl_dagster.adapters.documents.inference import ID
 from openetl_dagster.adapters.documents.store import Column, Scan, narrowing, reach
 from openetl_dagster.config.filters import Condition
 from openetl_dagster.types.columns import INSTANTS, family, is_number_text

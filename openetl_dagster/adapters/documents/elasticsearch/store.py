@@ -11,12 +11,12 @@ from itertools import islice
 from typing import IO, Any
 from urllib.parse import quote
 
-from openetl_dagster.adapters.documents.census import ID, Census
 from openetl_dagster.adapters.documents.codec import Document
 from openetl_dagster.adapters.documents.elasticsearch import ElasticConfig, mappings
 from openetl_dagster.adapters.documents.elasticsearch.client import Client, ReplyTooLargeError, complete
 from openetl_dagster.adapters.documents.elasticsearch.mappings import ROUTING
 from openetl_dagster.adapters.documents.elasticsearch.values import ID_BYTES, JsonCodec, encoded, take_census
+from openetl_dagster.adapters.documents.inference import ID, Census
 from openetl_dagster.adapters.documents.store import PAGE_ROWS, Action, Column, Design, Pages, Scan, Store, short_hash
 from openetl_dagster.config.filters import Filter, Group
 from openetl_dagster.core.adapter import Connection

@@ -10,9 +10,9 @@ from typing import Any
 import orjson
 import pyarrow as pa
 
-from openetl_dagster.adapters.documents.census import ID, NUMBERS, Census, FieldStats, check_width
 from openetl_dagster.adapters.documents.codec import Codec, Document
 from openetl_dagster.adapters.documents.elasticsearch.mappings import ROUTING
+from openetl_dagster.adapters.documents.inference import ID, NUMBERS, Census, FieldStats, check_width
 from openetl_dagster.types.columns import INSTANTS, family
 from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode
 from openetl_dagster.types.records import dumps, loads

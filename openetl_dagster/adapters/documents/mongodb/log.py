@@ -11,8 +11,8 @@ from functools import partial
 
 import bson
 
-from openetl_dagster.adapters.documents.census import ID
 from openetl_dagster.adapters.documents.codec import Document
+from openetl_dagster.adapters.documents.inference import ID
 from openetl_dagster.adapters.documents.mongodb.collections import MongoCollections, MongoExtract
 from openetl_dagster.adapters.documents.mongodb.streams import HISTORY_LOST, NO_SNAPSHOT
 from openetl_dagster.adapters.documents.scratch import chunks, scratch, token

@@ -11,8 +11,8 @@ from typing import Any
 from bson import Binary, DatetimeMS, Decimal128, ObjectId, json_util
 from bson.errors import BSONError
 
-from openetl_dagster.adapters.documents.census import NUMBERS, Census, FieldStats, check_width
 from openetl_dagster.adapters.documents.codec import Document
+from openetl_dagster.adapters.documents.inference import NUMBERS, Census, FieldStats, check_width
 from openetl_dagster.adapters.documents.mongodb.values import OBJECT_ID
 from openetl_dagster.adapters.documents.store import Column, Scan, narrowing, reach
 from openetl_dagster.config.filters import Condition

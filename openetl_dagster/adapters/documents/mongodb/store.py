@@ -10,8 +10,8 @@ import bson
 from pymongo import DeleteOne, InsertOne, ReadPreference, UpdateOne, errors
 from pymongo.client_session import ClientSession
 
-from openetl_dagster.adapters.documents.census import ID, MAX_FIELDS, Census
 from openetl_dagster.adapters.documents.codec import Document
+from openetl_dagster.adapters.documents.inference import ID, MAX_FIELDS, Census
 from openetl_dagster.adapters.documents.mongodb import MongoConfig, queries
 from openetl_dagster.adapters.documents.mongodb.client import UNAUTHORIZED, connect, failure, translated
 from openetl_dagster.adapters.documents.mongodb.values import OPTIONS, BsonCodec

@@ -9,8 +9,8 @@ from bson import Timestamp
 from pymongo import ReadPreference
 from pymongo.read_concern import ReadConcern
 
-from openetl_dagster.adapters.documents.census import ID, MAX_FIELDS, Census
 from openetl_dagster.adapters.documents.codec import Document
+from openetl_dagster.adapters.documents.inference import ID, MAX_FIELDS, Census
 from openetl_dagster.adapters.documents.mongodb import MongoConfig, queries
 from openetl_dagster.adapters.documents.mongodb.client import MEMBERS_SECONDS, translated
 from openetl_dagster.adapters.documents.mongodb.store import MongoStore

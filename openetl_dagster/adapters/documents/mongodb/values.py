@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 from bson import Binary, CodecOptions, DatetimeConversion, DatetimeMS, Decimal128, Int64, ObjectId, json_util
 from bson.errors import BSONError
 
-from openetl_dagster.adapters.documents.census import INTEGERS, NUMBERS
 from openetl_dagster.adapters.documents.codec import Codec, Document
+from openetl_dagster.adapters.documents.inference import INTEGERS, NUMBERS
 from openetl_dagster.types.casting import cast_exact
 from openetl_dagster.types.columns import (
     INSTANTS,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from openetl_dagster.adapters.api.client import Client, HttpError
-from openetl_dagster.adapters.api.messages import Call, Reply
+from openetl_dagster.adapters.api.network.messages import Call, Reply
 from openetl_dagster.adapters.saas.chartmogul import ChartMogulConfig
 
 

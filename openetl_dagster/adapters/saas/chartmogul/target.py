@@ -5,8 +5,8 @@ from decimal import Decimal
 from typing import Any
 
 from openetl_dagster.adapters.api.client import UnknownOutcomeError
-from openetl_dagster.adapters.api.messages import Reply, dig
-from openetl_dagster.adapters.api.paging import Record
+from openetl_dagster.adapters.api.network.messages import Reply, dig
+from openetl_dagster.adapters.api.reading.paging import Record
 from openetl_dagster.adapters.api.target import ApiTarget
 from openetl_dagster.adapters.saas.chartmogul import ChartMogulConfig
 from openetl_dagster.adapters.saas.chartmogul.client import complaints

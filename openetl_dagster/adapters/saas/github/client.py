@@ -1,8 +1,8 @@
 """GitHub's errors."""
 
 from openetl_dagster.adapters.api.client import Client, HttpError
-from openetl_dagster.adapters.api.messages import Call, Reply
-from openetl_dagster.adapters.api.pace import quota_wait, retry_after
+from openetl_dagster.adapters.api.network.messages import Call, Reply
+from openetl_dagster.adapters.api.network.rate_limit import quota_wait, retry_after
 from openetl_dagster.adapters.saas.github import GitHubConfig
 
 # What GitHub asks for where it names no wait.

@@ -7,12 +7,12 @@ from datetime import UTC, datetime, timedelta
 from itertools import chain
 from typing import Any
 
-from openetl_dagster.adapters.api.messages import Call, Reply, dig
-from openetl_dagster.adapters.api.paging import Pages, Record, number_at
+from openetl_dagster.adapters.api.network.messages import Call, Reply, dig
+from openetl_dagster.adapters.api.reading.paging import Pages, Record, number_at
+from openetl_dagster.adapters.api.reading.spans import Records, Span, spell
+from openetl_dagster.adapters.api.reading.watermarks import parse_mark
 from openetl_dagster.adapters.api.service import Download
 from openetl_dagster.adapters.api.source import Fetch
-from openetl_dagster.adapters.api.spans import Records, Span, spell
-from openetl_dagster.adapters.api.watermarks import parse_mark
 from openetl_dagster.adapters.saas.github import PASSING, GitHubConfig
 from openetl_dagster.adapters.saas.source import SaasSource
 from openetl_dagster.config.filters import Condition

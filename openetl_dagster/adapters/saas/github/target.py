@@ -8,8 +8,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from openetl_dagster.adapters.api.client import UnknownOutcomeError
 from openetl_dagster.adapters.api.config import fill_path
-from openetl_dagster.adapters.api.messages import Call, Reply
-from openetl_dagster.adapters.api.paging import Record
+from openetl_dagster.adapters.api.network.messages import Call, Reply
+from openetl_dagster.adapters.api.reading.paging import Record
 from openetl_dagster.adapters.api.target import ApiTarget
 from openetl_dagster.adapters.saas.github import GitHubConfig
 from openetl_dagster.adapters.saas.github.endpoints import REPO

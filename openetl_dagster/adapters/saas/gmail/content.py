@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from email.message import Message
 
-from openetl_dagster.adapters.api.paging import Record
+from openetl_dagster.adapters.api.reading.paging import Record
 from openetl_dagster.adapters.saas.gmail import HEADERS
 
 

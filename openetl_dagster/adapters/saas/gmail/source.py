@@ -10,12 +10,12 @@ from typing import Any
 
 from openetl_dagster.adapters.api.client import HttpError
 from openetl_dagster.adapters.api.config import fill_path
-from openetl_dagster.adapters.api.messages import Call
-from openetl_dagster.adapters.api.paging import Record
+from openetl_dagster.adapters.api.network.messages import Call
+from openetl_dagster.adapters.api.reading.paging import Record
+from openetl_dagster.adapters.api.reading.spans import Records, Span, bound_params
+from openetl_dagster.adapters.api.reading.watermarks import parse_mark
 from openetl_dagster.adapters.api.service import Bounds, Download
 from openetl_dagster.adapters.api.source import Fetch
-from openetl_dagster.adapters.api.spans import Records, Span, bound_params
-from openetl_dagster.adapters.api.watermarks import parse_mark
 from openetl_dagster.adapters.saas.declaring import tested_columns
 from openetl_dagster.adapters.saas.gmail import CONTENT, EVENTS, HEADERS, ME, GmailConfig, as_list, content
 from openetl_dagster.adapters.saas.source import SaasSource

@@ -12,8 +12,8 @@ from openetl_dagster.adapters.api import ApiConfig, Download, OAuthClient, Pagin
 from openetl_dagster.adapters.saas.declaring import Findings, frequent_sensor, tested_columns
 from openetl_dagster.adapters.saas.google import OAUTH, scope
 from openetl_dagster.adapters.saas.google_ads.gaql import CHANGES, DAY, FIELD, Gaql, condition, split_conditions
-from openetl_dagster.config import secrets
 from openetl_dagster.config.base import Names
+from openetl_dagster.config.credentials import secrets
 from openetl_dagster.config.filters import Filter
 from openetl_dagster.config.pipeline import Pipeline, SourceConnector
 from openetl_dagster.core.adapter import Category

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from openetl_dagster.adapters.api.client import Client, HttpError
-from openetl_dagster.adapters.api.messages import Call, Reply, dig
+from openetl_dagster.adapters.api.network.messages import Call, Reply, dig
 from openetl_dagster.adapters.saas.google_ads import GoogleAdsConfig
 
 _NEWER_VERSION = "Set config.api_version to one that Google still serves"

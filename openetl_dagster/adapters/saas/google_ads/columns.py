@@ -7,8 +7,8 @@ from decimal import Decimal
 from functools import cache
 from typing import Any
 
-from openetl_dagster.adapters.api.messages import ABSENT, dig
-from openetl_dagster.adapters.api.paging import Record
+from openetl_dagster.adapters.api.network.messages import ABSENT, dig
+from openetl_dagster.adapters.api.reading.paging import Record
 from openetl_dagster.types.records import dumps
 
 # JSON carries 64-bit integers as text. The first match counts, and with none the values decide.

@@ -7,11 +7,11 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
-from openetl_dagster.adapters.api.paging import Record
+from openetl_dagster.adapters.api.reading.paging import Record
+from openetl_dagster.adapters.api.reading.spans import Records, Span
+from openetl_dagster.adapters.api.reading.watermarks import parse_mark
 from openetl_dagster.adapters.api.service import Download
 from openetl_dagster.adapters.api.source import Fetch
-from openetl_dagster.adapters.api.spans import Records, Span
-from openetl_dagster.adapters.api.watermarks import parse_mark
 from openetl_dagster.adapters.saas.google_ads import CUSTOMERS, ROW_ID, GoogleAdsConfig
 from openetl_dagster.adapters.saas.google_ads.columns import column_type, identifying, row_id, value_of
 from openetl_dagster.adapters.saas.google_ads.gaql import CHANGES, CHANGES_CAP, DAY, Gaql

@@ -1,8 +1,8 @@
 """HubSpot's limits, and an account's properties."""
 
 from openetl_dagster.adapters.api.client import HttpError
-from openetl_dagster.adapters.api.messages import Call, Reply
-from openetl_dagster.adapters.api.paging import Record, records_at
+from openetl_dagster.adapters.api.network.messages import Call, Reply
+from openetl_dagster.adapters.api.reading.paging import Record, records_at
 from openetl_dagster.adapters.saas.crm import NUMBER
 from openetl_dagster.adapters.saas.crm.fields import CrmClient
 from openetl_dagster.adapters.saas.hubspot import OBJECTS, VERSION, HubSpotConfig

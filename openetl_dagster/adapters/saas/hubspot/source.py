@@ -5,10 +5,10 @@ from itertools import chain
 from typing import Any
 
 from openetl_dagster.adapters.api import Download, Paging
-from openetl_dagster.adapters.api.messages import Call, Reply
-from openetl_dagster.adapters.api.paging import Record, page_size
+from openetl_dagster.adapters.api.network.messages import Call, Reply
+from openetl_dagster.adapters.api.reading.paging import Record, page_size
+from openetl_dagster.adapters.api.reading.spans import Mark, Records, Span, spell
 from openetl_dagster.adapters.api.source import Fetch
-from openetl_dagster.adapters.api.spans import Mark, Records, Span, spell
 from openetl_dagster.adapters.saas.crm.fields import CrmSource
 from openetl_dagster.adapters.saas.hubspot import HubSpotConfig
 from openetl_dagster.types.errors import AdapterError, ErrorCode

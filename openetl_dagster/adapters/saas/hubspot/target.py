@@ -5,8 +5,8 @@ from decimal import Decimal
 from typing import Any
 
 from openetl_dagster.adapters.api.client import UnknownOutcomeError
-from openetl_dagster.adapters.api.messages import Call, Reply, dig
-from openetl_dagster.adapters.api.paging import Record
+from openetl_dagster.adapters.api.network.messages import Call, Reply, dig
+from openetl_dagster.adapters.api.reading.paging import Record
 from openetl_dagster.adapters.saas.crm.fields import CrmTarget
 from openetl_dagster.adapters.saas.hubspot import HubSpotConfig
 from openetl_dagster.types.errors import BadValueError

@@ -9,11 +9,11 @@ from typing import Any
 
 from openetl_dagster.adapters.api import Bounds, Download
 from openetl_dagster.adapters.api.config import fill_path
-from openetl_dagster.adapters.api.messages import Call
-from openetl_dagster.adapters.api.paging import Record, paginate, records_at
-from openetl_dagster.adapters.api.sent_rows import Copies
+from openetl_dagster.adapters.api.network.messages import Call
+from openetl_dagster.adapters.api.reading.paging import Record, paginate, records_at
+from openetl_dagster.adapters.api.reading.spans import Records, Span, bound_params
 from openetl_dagster.adapters.api.source import Fetch
-from openetl_dagster.adapters.api.spans import Records, Span, bound_params
+from openetl_dagster.adapters.api.writing.sent_rows import Copies
 from openetl_dagster.adapters.saas.source import SaasSource
 from openetl_dagster.adapters.saas.stripe import PAGING, StripeConfig
 from openetl_dagster.config.base import parse_duration

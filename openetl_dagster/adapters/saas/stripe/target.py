@@ -6,8 +6,8 @@ from decimal import Decimal
 from typing import Any
 
 from openetl_dagster.adapters.api.client import UnknownOutcomeError
-from openetl_dagster.adapters.api.messages import Call, Reply
-from openetl_dagster.adapters.api.paging import Record
+from openetl_dagster.adapters.api.network.messages import Call, Reply
+from openetl_dagster.adapters.api.reading.paging import Record
 from openetl_dagster.adapters.api.target import ApiTarget
 from openetl_dagster.adapters.saas.stripe import TIMES, StripeConfig
 from openetl_dagster.types.errors import BadValueError, ErrorCode

@@ -1,7 +1,7 @@
 """Tells X's limits that pass from those that only money lifts."""
 
 from openetl_dagster.adapters.api.client import Client, HttpError
-from openetl_dagster.adapters.api.messages import Call, Reply
+from openetl_dagster.adapters.api.network.messages import Call, Reply
 from openetl_dagster.adapters.saas.twitter import TwitterConfig
 
 _DAILY_LIMITS = ("x-user-limit-24hour", "x-app-limit-24hour")

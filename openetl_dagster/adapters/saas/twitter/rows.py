@@ -6,7 +6,7 @@ from typing import Any
 from xml.sax.saxutils import unescape
 
 from openetl_dagster.adapters.api import Download
-from openetl_dagster.adapters.api.paging import Record
+from openetl_dagster.adapters.api.reading.paging import Record
 from openetl_dagster.types.records import dumps
 
 # The names of `tweet.fields`, and those of `post.fields`.

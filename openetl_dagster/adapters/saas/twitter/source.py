@@ -7,10 +7,10 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from openetl_dagster.adapters.api import Download
-from openetl_dagster.adapters.api.messages import Call, Reply
-from openetl_dagster.adapters.api.paging import page_size
+from openetl_dagster.adapters.api.network.messages import Call, Reply
+from openetl_dagster.adapters.api.reading.paging import page_size
+from openetl_dagster.adapters.api.reading.spans import Records, Span, spell
 from openetl_dagster.adapters.api.source import Fetch
-from openetl_dagster.adapters.api.spans import Records, Span, spell
 from openetl_dagster.adapters.saas.declaring import tested_columns
 from openetl_dagster.adapters.saas.source import SaasSource
 from openetl_dagster.adapters.saas.twitter import SEARCH, TwitterConfig, ids

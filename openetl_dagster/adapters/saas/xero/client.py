@@ -6,8 +6,8 @@ from typing import Any
 from urllib.parse import urljoin
 
 from openetl_dagster.adapters.api.client import Client
-from openetl_dagster.adapters.api.messages import Call, Reply
-from openetl_dagster.adapters.api.paging import records_at
+from openetl_dagster.adapters.api.network.messages import Call, Reply
+from openetl_dagster.adapters.api.reading.paging import records_at
 from openetl_dagster.adapters.saas.xero import XeroConfig
 from openetl_dagster.types.errors import invalid_config
 

@@ -7,11 +7,11 @@ from datetime import UTC, datetime, time, timedelta
 from typing import Any
 
 from openetl_dagster.adapters.api import Download
-from openetl_dagster.adapters.api.messages import Call
-from openetl_dagster.adapters.api.paging import Record, page_size
+from openetl_dagster.adapters.api.network.messages import Call
+from openetl_dagster.adapters.api.reading.paging import Record, page_size
+from openetl_dagster.adapters.api.reading.spans import Records, Span, spell
+from openetl_dagster.adapters.api.reading.watermarks import parse_mark
 from openetl_dagster.adapters.api.source import Fetch
-from openetl_dagster.adapters.api.spans import Records, Span, spell
-from openetl_dagster.adapters.api.watermarks import parse_mark
 from openetl_dagster.adapters.saas.source import SaasSource
 from openetl_dagster.adapters.saas.xero import MODIFIED_AFTER, PASSING, UPDATED, XeroConfig
 from openetl_dagster.adapters.saas.xero.client import XeroClient

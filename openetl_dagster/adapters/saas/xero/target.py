@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from openetl_dagster.adapters.api.client import UnknownOutcomeError
-from openetl_dagster.adapters.api.messages import Reply
-from openetl_dagster.adapters.api.paging import Record
+from openetl_dagster.adapters.api.network.messages import Reply
+from openetl_dagster.adapters.api.reading.paging import Record
 from openetl_dagster.adapters.api.target import ApiTarget
 from openetl_dagster.adapters.saas.xero import XeroConfig
 from openetl_dagster.adapters.saas.xero.client import XeroClient, complaints

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from openetl_dagster.adapters.api.messages import Call, Reply
-from openetl_dagster.adapters.api.paging import records_at
+from openetl_dagster.adapters.api.network.messages import Call, Reply
+from openetl_dagster.adapters.api.reading.paging import records_at
 from openetl_dagster.adapters.saas.crm import NUMBER
 from openetl_dagster.adapters.saas.crm.fields import CrmClient
 from openetl_dagster.adapters.saas.zoho import CRM, ZohoConfig

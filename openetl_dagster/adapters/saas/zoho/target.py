@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from openetl_dagster.adapters.api.client import UnknownOutcomeError
-from openetl_dagster.adapters.api.messages import Call, Reply
-from openetl_dagster.adapters.api.paging import Record
+from openetl_dagster.adapters.api.network.messages import Call, Reply
+from openetl_dagster.adapters.api.reading.paging import Record
 from openetl_dagster.adapters.saas.crm.fields import CrmTarget
 from openetl_dagster.adapters.saas.zoho import ZohoConfig
 from openetl_dagster.adapters.saas.zoho.client import described

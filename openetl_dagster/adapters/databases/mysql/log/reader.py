@@ -15,7 +15,7 @@ from openetl_dagster.adapters.databases.mysql.log import binlog, tables
 from openetl_dagster.adapters.databases.mysql.log.binlog import Name, Place
 from openetl_dagster.adapters.databases.mysql.log.keys import RowReader, among, key_batch
 from openetl_dagster.adapters.databases.mysql.log.scan import last_change
-from openetl_dagster.adapters.databases.mysql.tables import MySqlExtract, MySqlTables
+from openetl_dagster.adapters.databases.mysql.reading.tables import MySqlExtract, MySqlTables
 from openetl_dagster.adapters.strategies.log import LogExtract, lost
 from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.log import LogConsumer, LogOffset

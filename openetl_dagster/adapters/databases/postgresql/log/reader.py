@@ -10,15 +10,15 @@ import pyarrow.compute as pc
 from pydantic import BaseModel
 
 from openetl_dagster.adapters.databases.log import KeyedLog, KeyedLogExtract
-from openetl_dagster.adapters.databases.postgresql import decoding
-from openetl_dagster.adapters.databases.postgresql.encoding import BINARY_HEADER, BINARY_TRAILER
 from openetl_dagster.adapters.databases.postgresql.log import sensor, tables
 from openetl_dagster.adapters.databases.postgresql.log.decoding import Pass, Witness, visibility
 from openetl_dagster.adapters.databases.postgresql.log.keys import KeySql
 from openetl_dagster.adapters.databases.postgresql.log.pgoutput import Attribute, Messages
 from openetl_dagster.adapters.databases.postgresql.log.slot import Slot, lsn_text
 from openetl_dagster.adapters.databases.postgresql.log.snapshot import SERVER_TIME, SharedSnapshot
-from openetl_dagster.adapters.databases.postgresql.tables import PostgresExtract, PostgresTables
+from openetl_dagster.adapters.databases.postgresql.reading import decoding
+from openetl_dagster.adapters.databases.postgresql.reading.tables import PostgresExtract, PostgresTables
+from openetl_dagster.adapters.databases.postgresql.writing.encoding import BINARY_HEADER, BINARY_TRAILER
 from openetl_dagster.adapters.strategies.log import LogExtract, lost
 from openetl_dagster.config.pipeline import SourceConnector
 from openetl_dagster.core.fingerprints import fingerprint

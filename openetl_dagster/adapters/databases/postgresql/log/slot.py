@@ -8,10 +8,11 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.databases.postgresql import PostgresConfig, decoding
+from openetl_dagster.adapters.databases.postgresql import PostgresConfig
 from openetl_dagster.adapters.databases.postgresql.log import leftovers, pgoutput
 from openetl_dagster.adapters.databases.postgresql.log.tables import create_publication
 from openetl_dagster.adapters.databases.postgresql.reader import PostgresReader
+from openetl_dagster.adapters.databases.postgresql.reading import decoding
 from openetl_dagster.core.adapter import WILDCARD, Connection
 from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.log import LogConsumer

@@ -1,0 +1,1 @@
+"""Credentials for APIs, and OAuth tokens."""

@@ -1,0 +1,1 @@
+"""Requests and replies, and how fast they are sent."""

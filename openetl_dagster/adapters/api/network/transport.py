@@ -1,0 +1,152 @@
+"""One request on the wire, and which hosts may see credentials."""
+
+import re
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+from datetime import date
+from typing import Any, TypeVar
+from urllib.parse import unquote_plus, urljoin, urlsplit
+
+import requests
+from requests.adapters import HTTPAdapter
+from urllib3.exceptions import ConnectTimeoutError
+
+from openetl_dagster.adapters.api.network.messages import Call, Reply
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.records import dumps
+
+T = TypeVar("T")
+MAX_REPLY_MB = 256
+_HEADERS = {"Accept": "application/json", "Accept-Encoding": "gzip, deflate", "User-Agent": "openetl-dagster"}
+_LINK = re.compile(r"""<([^>]*)>[^<]*?;\s*rel\s*=\s*(["'][^"']*|[^\s;,]+)""", re.IGNORECASE)
+
+
+class NotSentError(AdapterError):
+    """No connection was made, so the service has seen nothing."""
+
+
+class Transport:
+    def __init__(self, timeout: float, connections: int) -> None:
+        self._timeout, self._pool = timeout, HTTPAdapter(pool_maxsize=connections)
+        self._settings: dict[str, dict[str, Any]] = {}
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def send(self, call: Call, url: str, params: Mapping[str, Any], headers: Mapping[str, str]) -> Reply:
+        """`params` go over those that the URL has already."""
+        parts = urlsplit(url)
+        own = {"Content-Type": "application/json"} if call.json is not None else {}
+        if not call.repeatable:
+            # A kept connection may be closed just as it is used, and then nobody knows whether the request arrived.
+            own["Connection"] = "close"
+        try:
+            request = requests.Request(
+                call.method,
+                without_params(url, lambda name, value: params.get(name) is not None),
+                _HEADERS | own | dict(headers),
+                params=_text(params),
+                data=dumps(call.json).encode() if call.json is not None else _text(call.form),
+            ).prepare()
+        except (requests.RequestException, UnicodeError) as error:
+            raise invalid_config(f"No request to {parts.netloc} can be made: {type(error).__name__}.") from None
+        try:
+            # Connecting has a timeout of its own, which tells that nothing was sent.
+            return within(2 * self._timeout, lambda: self._exchange(request, parts.netloc))
+        except requests.RequestException as error:
+            raise self._explained(error, parts.netloc) from None
+
+    def _exchange(self, request: requests.PreparedRequest, host: str) -> Reply:
+        if host not in self._settings:
+            # Proxies and certificates, from the environment.
+            self._settings[host] = dict(
+                requests.Session().merge_environment_settings(str(request.url), {}, True, None, None)
+            )
+        deadline, content = time.monotonic() + self._timeout, bytearray()
+        with self._pool.send(request, timeout=self._timeout, **self._settings[host]) as response:
+            for chunk in response.iter_content(2**16):
+                content += chunk
+                if time.monotonic() > deadline:
+                    raise requests.ReadTimeout
+                if len(content) > MAX_REPLY_MB << 20:
+                    message = f"A reply from {host} is over the limit of {MAX_REPLY_MB} MB. Ask for smaller pages."
+                    raise AdapterError(message, ErrorCode.DOWNLOAD_FAILED)
+        next_url = _next_link(response.headers.get("Link", ""))
+        return Reply(response.status_code, response.headers, bytes(content), str(request.url), next_url)
+
+    def _explained(self, error: requests.RequestException, host: str) -> AdapterError:
+        """The library's own text holds the URL's query."""
+        reason = getattr(error.args[0], "reason", None) if error.args else None
+        if isinstance(error, requests.exceptions.SSLError) and "CERTIFICATE" in str(reason):
+            message = f"The certificate of {host} is not trusted. REQUESTS_CA_BUNDLE can name your own authority."
+            return NotSentError(message, ErrorCode.CONNECTION_FAILED, retryable=False)
+        if isinstance(reason, ConnectTimeoutError):
+            return NotSentError(f"Cannot connect to {host}.", ErrorCode.CONNECTION_FAILED)
+        if isinstance(error, requests.Timeout) or "timed out" in str(error):
+            return AdapterError(f"{host} did not answer within the timeout of {self._timeout:g} s.", ErrorCode.TIMEOUT)
+        return AdapterError(f"The connection to {host} broke ({type(error).__name__}).", ErrorCode.CONNECTION_FAILED)
+
+
+def within(seconds: float, exchange: Callable[[], T]) -> T:
+    """Raises ReadTimeout after that time. The timeout of requests is for each byte, so a trickle never reaches it."""
+    outcome, deadline = Future[T](), time.monotonic() + seconds
+
+    def run() -> None:
+        try:
+            outcome.set_result(exchange())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    # Nothing can stop a thread that is reading, so it is left behind and must not keep the process alive.
+    threading.Thread(target=run, name="openetl-request", daemon=True).start()
+    while not wait([outcome], timeout=min(seconds, 0.2)).done:
+        if time.monotonic() > deadline:
+            raise requests.ReadTimeout
+    return outcome.result()
+
+
+def resolve(base: str, link: str) -> str:
+    """Where a redirect or next link leads. It never leads from https to http."""
+    try:
+        start, parts = urlsplit(base), urlsplit(urljoin(base, link))
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError
+    except ValueError:
+        raise AdapterError(f"{urlsplit(base).netloc} gave a link that is no URL.", ErrorCode.DOWNLOAD_FAILED) from None
+    # An API behind a proxy often writes its own links with http.
+    return parts._replace(scheme="https" if start.scheme == "https" else parts.scheme).geturl()
+
+
+def without_params(url: str, is_unwanted: Callable[[str, str], bool]) -> str:
+    """The others keep their spelling, which may be signed."""
+    parts = urlsplit(url)
+    kept = [pair for pair in parts.query.split("&") if not is_unwanted(*map(unquote_plus, pair.partition("=")[::2]))]
+    return parts._replace(query="&".join(kept)).geturl()
+
+
+def is_same_site(root: str, url: str) -> bool:
+    home, other = urlsplit(root), urlsplit(url)
+    usual = {"http": 80, "https": 443}
+    same_port = (home.port or usual[home.scheme]) == (other.port or usual[other.scheme])
+    upgraded = other.scheme == "https" and not home.port and not other.port
+    # Parsers disagree about which part of such an address is the host.
+    plain = not set(other.netloc) & set("@\\")
+    return plain and home.hostname == other.hostname and ((same_port and home.scheme == other.scheme) or upgraded)
+
+
+def _next_link(header: str) -> str | None:
+    """The parser of requests loses a link that holds a semicolon, has several relations or is not in lower case."""
+    links = _LINK.findall(header)
+    return next((url.strip() for url, kinds in links if "next" in kinds.lstrip("\"'").lower().split()), None)
+
+
+def _text(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _text(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [dumps(item) if isinstance(item, Mapping) else _text(item) for item in value]
+    if isinstance(value, bool):
+        return str(value).lower()
+    return value.isoformat() if isinstance(value, date) else value

@@ -1,0 +1,1 @@
+"""Reads an endpoint: its pages, its watermark and its columns."""

@@ -1,0 +1,118 @@
+"""Where an endpoint's next sync starts."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import Field
+
+from openetl_dagster.adapters.api.reading.spans import Mark, Span
+from openetl_dagster.adapters.api.reading.table import RecordTable
+from openetl_dagster.adapters.api.service import Download
+from openetl_dagster.config.timing import Cdc
+from openetl_dagster.core.cursor import Cursor, Value
+from openetl_dagster.core.state import Stored
+from openetl_dagster.types.columns import family, require_column
+from openetl_dagster.types.errors import invalid_config
+from openetl_dagster.types.records import dumps
+from openetl_dagster.types.text import to_text
+
+# A search index or a replica shows a change a little after its stamp.
+_SHOWS_WITHIN = timedelta(minutes=5)
+_HIGHEST = "highest"
+
+
+class ApiPosition(Stored):
+    watermark: str | None = None
+    started: datetime
+    # Whether that sync left the watermark where it was.
+    was_quiet: bool = False
+    state: dict[str, Any] = Field(default_factory=dict)
+
+    @classmethod
+    def of(cls, data: Any) -> "ApiPosition | None":
+        return None if data is None else cls.parse(dumps(data), "The API's position")
+
+
+class Counts:
+    """Watches a cursor that is a number, whose watermark no clock can cap.
+
+    A row can change after its page was read, and get a lower number than a row on a later page.
+    """
+
+    def __init__(self, download: Download) -> None:
+        self._name = None if download.key == (download.cursor,) else download.cursor
+        self._top_of_first_page: int | None = None
+        self._last: int | None = None
+        self._ascends = True
+
+    def add(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        if self._name and (values := [value for row in rows if type(value := row.get(self._name)) is int]):
+            if self._last is None:
+                self._top_of_first_page = max(values)
+            self._ascends &= values == sorted(values) and (self._last is None or self._last <= values[0])
+            self._last = values[-1]
+
+    def capped(self, watermark: str | None, before: ApiPosition | None, state: dict[str, Any]) -> str | None:
+        """Unless rows come in the cursor's order, only a number that was there at the start of the read is safe."""
+        earlier = state.pop(_HIGHEST, None)
+        if watermark is None or self._top_of_first_page is None or self._ascends or not watermark.isdecimal():
+            return watermark
+        state[_HIGHEST] = max(int(watermark), earlier or 0)
+        known = (self._top_of_first_page, earlier, before.watermark if before else None)
+        return str(max(int(one) for one in known if one is not None))
+
+
+def span_to_read(
+    download: Download, cdc: Cdc, before: ApiPosition | None, floor: str | None, known: pa.Schema | None
+) -> Span:
+    if before and before.watermark is not None and known is not None:
+        cursor = _cursor(known, download, cdc)
+        watermark: Any = cursor.parse(before.watermark)
+        since: Any = cursor.less_lookback(watermark)
+        # Otherwise each quiet sync would read the last import again. Newer stamps count whatever the clocks say.
+        if download.stamps_on_time and before.was_quiet and (read_until := cursor.cap(before.started - _SHOWS_WITHIN)):
+            since = max(since, min(cursor.less_lookback(read_until), watermark + timedelta(seconds=1)))
+        return Span(_mark(since))
+    return Span(None if floor is None else parse_mark(floor, "cdc.last_sync"))
+
+
+def parse_mark(text: str, setting: str) -> Mark:
+    try:
+        return int(text) if text.isdecimal() else _mark(datetime.fromisoformat(text))
+    except ValueError:
+        raise invalid_config(f"{setting}: expected a whole number, or a time like 2026-03-01T12:00:00Z.") from None
+
+
+def next_watermark(
+    table: RecordTable, download: Download, cdc: Cdc | None, before: ApiPosition | None, started: datetime
+) -> str | None:
+    """The highest value, but no later than the fetch's start: a row may have changed after its page was read."""
+    earlier = before.watermark if before else None
+    if cdc is None or download.cursor is None or not len(table):
+        return earlier
+    name = require_column(table.schema.names, download.cursor, "cdc.tracking_column")
+    if family(table.schema.field(name).type) == "null":
+        return earlier
+    cursor = _cursor(table.schema, download, cdc)
+    values: list[Any] = [] if earlier is None else [cursor.parse(earlier)]
+    with closing(table.rows([name])) as batches:
+        for batch in batches:
+            # Text may carry any offset, so its order is not that of its times.
+            tops = batch[0].unique() if cursor.kind == "text" else pa.array([pc.max(batch[0])], batch[0].type)
+            values = sorted([*values, *map(cursor.parse, to_text(tops).drop_null().to_pylist())])[-1:]
+    cap = cursor.cap(started)
+    return cursor.spell(values[0] if cap is None else min(values[0], cap)) if values else None
+
+
+def _cursor(schema: pa.Schema, download: Download, cdc: Cdc) -> Cursor:
+    settings = cdc if cdc.lookback is not None else cdc.model_copy(update={"lookback": download.lookback})
+    return Cursor(schema.field(require_column(schema.names, str(download.cursor), "cdc.tracking_column")), settings)
+
+
+def _mark(value: Value) -> Mark:
+    """A time with no zone goes back to the API as it came."""
+    return value if isinstance(value, int) or value.tzinfo else value.replace(tzinfo=UTC)

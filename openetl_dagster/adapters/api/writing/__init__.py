@@ -1,0 +1,1 @@
+"""Sends rows to an endpoint, each of them once."""

@@ -1,0 +1,57 @@
+"""Arrow rows as the JSON values that are sent."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.api.reading.paging import Record
+from openetl_dagster.types.columns import family
+from openetl_dagster.types.records import loads
+from openetl_dagster.types.text import to_json
+
+_TIME = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(?:\.0+|(\.\d+?)0*)?(Z|[+-]\d\d:\d\d)?")
+
+
+def json_rows(batch: pa.RecordBatch, columns: Sequence[str]) -> list[Record]:
+    """The record of sent rows holds digests of this form, so it must never change."""
+    if not batch.num_rows:
+        return []
+    return [loads(text) for text in to_json(batch.select(columns).to_struct_array()).cast(pa.binary()).to_pylist()]
+
+
+def as_sent(row: Record, schema: pa.Schema) -> Record:
+    """With times as RFC 3339 has them. One with no zone gets none."""
+    return {name: _with_times(value, schema.field(name).type) for name, value in row.items()}
+
+
+def rfc_3339(value: Any) -> Any:
+    """What is no time stays as it is."""
+    return found.expand(r"\1T\2\3\4") if (found := _TIME.fullmatch(str(value))) else value
+
+
+def spelling(type_: pa.DataType) -> str:
+    """Two types with the same give a value the same digest."""
+    kind = family(type_)
+    return "number" if kind in ("float", "decimal") else f"{kind}[{type_.unit}]" if hasattr(type_, "unit") else kind
+
+
+def without_values(text: str, value: Any) -> str:
+    """A service often quotes the value that it refuses, and errors hold no row contents."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            text = without_values(text, item)
+    return text.replace(value, "***") if isinstance(value, str) and len(value) > 3 else text
+
+
+def _with_times(value: Any, type_: pa.DataType) -> Any:
+    if pa.types.is_timestamp(type_):
+        return rfc_3339(value)
+    if isinstance(value, list) and family(type_) == "list":
+        return [_with_times(item, type_.value_type) for item in value]
+    if isinstance(value, dict) and pa.types.is_struct(type_):
+        return {name: _with_times(item, type_.field(name).type) for name, item in value.items()}
+    if isinstance(value, dict) and pa.types.is_map(type_):
+        return {name: _with_times(item, type_.item_type) for name, item in value.items()}
+    return value

@@ -1,0 +1,1 @@
+"""Reads MySQL's tables, in snapshots."""

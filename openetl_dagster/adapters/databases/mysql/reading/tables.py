@@ -1,0 +1,246 @@
+"""Reads MySQL's tables. All reads of one sync see one snapshot."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from datetime import UTC, datetime
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.databases.mysql import MySqlConfig, catalog
+from openetl_dagster.adapters.databases.mysql.reader import MySqlReader
+from openetl_dagster.adapters.databases.mysql.reading import decoding
+from openetl_dagster.adapters.databases.mysql.types import Column
+from openetl_dagster.adapters.databases.source import SqlExtract, SqlSource
+from openetl_dagster.config.pipeline import SourceConnector
+from openetl_dagster.core.query import Part, Query
+from openetl_dagster.core.source import ChunkedExtract, Extract, TableSchema
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.columns import family, select_fields
+from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode, invalid_config
+
+# InnoDB renews its list of transactions only when nobody has looked at it for 0.1 s.
+_STALE_LIST_SECONDS = 0.12
+
+
+class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
+    # The TIME columns that hold lengths of time, where the log knows that without a look at every row.
+    intervals: list[str] | None = None
+
+    def connect(self) -> MySqlReader:
+        return MySqlReader(self.connection, writes=False)
+
+    def inspect_table(self, table: str) -> TableSchema:
+        schema = super().inspect_table(table)
+        names = self.long_times(table, schema.columns) if self.intervals is None else self.intervals
+        fields = (
+            replace(Column.of(f), mark="interval").field(f.name) if f.name in names and _is_time(f) else f
+            for f in schema.columns
+        )
+        return replace(schema, columns=pa.schema(fields))
+
+    def require(self, tables: Sequence[str]) -> None:
+        """Looks at no row."""
+        for table in tables:
+            super().inspect_table(table)
+
+    def snapshot(self, queries: Sequence[Query]) -> list[Extract]:
+        self.pin([query.table for query in queries])
+        return [MySqlExtract(self, query.table) for query in queries]
+
+    def pin(self, tables: Sequence[str], *, consistent: bool = False) -> None:
+        self.session.execute("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        self.session.execute("START TRANSACTION READ ONLY" + ", WITH CONSISTENT SNAPSHOT" * consistent)
+        self.session.is_replaceable = False
+        for table in tables:
+            self._touch(table)
+        self.schemas.clear()
+
+    def end_read(self) -> None:
+        self.intervals = None
+        super().end_read()
+
+    def _touch(self, table: str) -> None:
+        """The first read locks the table's definition, and only then takes the snapshot, unless that is taken."""
+        session, relation = self.session, self.relation(table)
+        limit, whole = f"LIMIT {self.reads_table:d}", f"(SELECT * FROM {relation}) AS whole"
+        try:
+            # The catalog leaves out the columns that the user may not read, but a star is refused.
+            session.execute(f"SELECT 1 FROM {whole if self._wants_all_columns else relation} {limit}")
+        except AdapterError as error:
+            if error.code != ErrorCode.AUTHENTICATION_FAILED or not self._wants_all_columns:
+                raise
+            session.execute(f"SELECT 1 FROM {relation} {limit}")
+            raise invalid_config(
+                f'The user may read only some columns of "{table}". Grant SELECT on the whole table, or list the '
+                "columns that are meant in source.fields."
+            ) from None
+
+    @property
+    def _wants_all_columns(self) -> bool:
+        connector, pipeline = self.connection.connector, self.connection.pipeline
+        is_listed = (
+            not isinstance(connector, SourceConnector) or connector.fields or (pipeline and pipeline.target.fields)
+        )
+        return self.reads_table and not is_listed
+
+    def definition(self, table: str) -> dict[str, str]:
+        if query := self.config.custom_query:
+            return {"": catalog.query_mark(self.session, query)}
+        return {"": catalog.table_mark(self.session, self.session.fold_name(table))}
+
+    def read(self, query: Query, within: str = "TRUE") -> Batches:
+        schema = select_fields(self.table_schema(query.table).columns, query.fields)
+        select = self.select(
+            query, [decoding.expression(self.session.quote(field.name), field) for field in schema], within
+        )
+        nulled: Counter[str] = Counter()
+        with closing(self.session.stream(select, query.batch_size)) as blocks:
+            for rows in blocks:
+                yield self._with_whole_keys(decoding.decode(rows, schema, nulled), query.table, nulled)
+        for name, count in (+nulled).items():
+            self.warn(f'Column "{name}": {count:,} zero or impossible dates, like 0000-00-00, were read as NULL.')
+
+    def _with_whole_keys(self, batch: pa.RecordBatch, table: str, nulled: Counter[str]) -> pa.RecordBatch:
+        """A primary key is NULL only where its date is on no calendar."""
+        for name in self.table_schema(table).primary_key:
+            if nulled.pop(name, 0):
+                error = BadValueError(
+                    name,
+                    "is in the primary key and has a zero or impossible date, like 0000-00-00. "
+                    "Correct it, or leave such rows out with a filter.",
+                )
+                for _ in range(batch[name].null_count):
+                    self.request_for(table).reject(error)
+                batch = batch.filter(batch[name].is_valid())
+        return batch
+
+    def clock(self) -> datetime:
+        # In whole seconds, as a column may hold no finer time.
+        ((moment, read_only),) = self.session.rows("SELECT UTC_TIMESTAMP(), @@read_only")
+        if read_only not in (0, "OFF"):
+            self._warn_of_late_commits("A replica does not show the open transactions of its primary")
+        return min(super().clock(), datetime.replace(moment, tzinfo=UTC))
+
+    def _warn_of_late_commits(self, reason: str) -> None:
+        cdc = self.connection.pipeline and self.connection.pipeline.cdc
+        if cdc and cdc.lookback is None:
+            self.warn(
+                f"{reason}, so a row that commits later than the lookback would be missed. "
+                "Use cdc.method: log, or set cdc.lookback to cover the longest transaction."
+            )
+
+    def open_writers(self, among: list[str] | None = None) -> list[str]:
+        time.sleep(_STALE_LIST_SECONDS)
+        try:
+            rows = self.session.rows(
+                "SELECT trx_id FROM information_schema.innodb_trx "
+                "WHERE trx_rows_modified > 0 OR trx_state = 'LOCK WAIT'"
+            )
+        except AdapterError as error:
+            # Only a user with the PROCESS privilege is told.
+            if error.code == ErrorCode.AUTHENTICATION_FAILED:
+                self._warn_of_late_commits("The user lacks the PROCESS privilege, which shows open transactions")
+                return []
+            raise
+        return [str(number) for (number,) in rows if among is None or str(number) in among]
+
+    def probe(self, table: str) -> str:
+        """The server's own time of the last update counts whole seconds and is lost at a restart, so rows are read."""
+        checksum = self.checksum(super().inspect_table(table).columns)
+        return repr(self.session.rows(f"SELECT {checksum} FROM {self.relation(table)}"))
+
+    def select(self, query: Query, columns: Iterable[str], within: str = "TRUE") -> str:
+        if query.part:
+            first, last = map(int, query.part.id.split())
+            within = f"{self.session.quote(self.table_schema(query.table).primary_key[0])} BETWEEN {first} AND {last}"
+        return super().select(query, columns, within)
+
+    def checksum(self, schema: pa.Schema) -> str:
+        values = (decoding.expression(self.session.quote(field.name), field) for field in schema)
+        row = ", ".join(f"COALESCE(CRC32({value}), -1)" for value in values)
+        return f"CONCAT_WS(' ', count(*), sum(CRC32(CONCAT_WS(',', {row}))))"
+
+    def long_times(self, table: str, schema: pa.Schema, within: str = "TRUE") -> list[str]:
+        """A TIME is a time of day, unless one of its values can only be a length of time."""
+        return [
+            field.name
+            for field in filter(_is_time, schema)
+            if self.session.rows(
+                f"SELECT 1 FROM {self.relation(table)} WHERE {within} AND {self.session.quote(field.name)} "
+                "NOT BETWEEN CAST('0' AS TIME) AND CAST('24:00:00' AS TIME) LIMIT 1"
+            )
+        ]
+
+
+class MySqlExtract(SqlExtract[MySqlTables], ChunkedExtract):
+    _parts: tuple[Part, ...] = ()
+
+    def is_current(self) -> bool:
+        return self.source.session.scalar("SELECT @@read_only") in (0, "OFF")
+
+    def estimate_rows(self, query: Query) -> int | None:
+        if not self.source.reads_table:
+            return None
+        explain = "EXPLAIN" if self.source.session.is_mariadb else "EXPLAIN FORMAT=TRADITIONAL"
+        try:
+            plan = self.source.session.run(f"{explain} {self.source.select(query, ['1'])}")
+        except AdapterError as error:
+            if error.retryable:
+                raise
+            # Explaining a view takes more rights than reading it.
+            return None
+        rows = int(plan.fetchone()[[name for name, *_ in plan.description].index("rows")] or 0)
+        return rows if query.limit is None else min(rows, query.limit)
+
+    def split(self, query: Query, rows: int) -> list[Part]:
+        """Ranges of a numeric key, each stamped with a checksum of its rows."""
+        session, shape = self.source.session, self.schema
+        if not shape.primary_key or family(shape.columns.field(shape.primary_key[0]).type) != "integer":
+            return []
+        key = session.quote(shape.primary_key[0])
+        ((low, high),) = session.rows(f"SELECT min({key}), max({key}) FROM {self.source.relation(query.table)}")
+        if not isinstance(low, int):
+            return []
+        # A power of two, so that the ranges stay the same while the table grows a little.
+        step = 2 ** int(math.log2(max((high - low + 1) * rows / max(self.estimate_rows(query) or 0, 1), 1)))
+        stamps = self.source.select(
+            query, [f"{key} DIV {step}", self.source.checksum(select_fields(shape.columns, query.fields))]
+        )
+        self._parts = tuple(
+            # DIV rounds towards zero.
+            Part(f"{n * step - (step - 1) * (n <= 0)} {n * step + (step - 1) * (n >= 0)}", stamp)
+            for n, stamp in sorted((int(n), stamp) for n, stamp in session.rows(f"{stamps} GROUP BY 1"))
+        )
+        return list(self._parts)
+
+    def sees(self, query: Query) -> bool:
+        """MySQL cannot hand a snapshot on. So this reader takes its own, and compares the part's checksum in it."""
+        assert query.part is not None
+        shape = self.schema
+        # An ALTER TABLE that waits for the first connection would hold up this one for ever.
+        self.source.session.execute(
+            f"SET lock_wait_timeout = {math.ceil(self.source.connection.timeout.total_seconds())}"
+        )
+        self.source.pin([self.table])
+        self.source.schemas[query.table] = shape
+        checksum = self.source.checksum(select_fields(shape.columns, query.fields))
+        return bool(self.source.session.scalar(self.source.select(query, [checksum])) == query.part.stamp)
+
+    def is_unchanged(self, query: Query, rows: int) -> bool:
+        return query.part in self._parts
+
+    def parallel_reader(self, resources: ExitStack) -> "MySqlExtract":
+        other = resources.enter_context(closing(MySqlTables(self.source.connection)))
+        other.begin_read([self.source.request_for(self.table)], resources)
+        other.schemas = dict(self.source.schemas)
+        # Connected here, so that the connection comes from this thread's pool.
+        other.session.scalar("SELECT 1")
+        return MySqlExtract(other, self.table)
+
+
+def _is_time(field: pa.Field) -> bool:
+    return family(field.type) == "time"

@@ -1,0 +1,1 @@
+"""Loads and alters MySQL's tables."""

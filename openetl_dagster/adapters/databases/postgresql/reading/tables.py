@@ -1,0 +1,140 @@
+"""Reads PostgreSQL's tables. All reads of one sync see one snapshot."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from datetime import datetime
+from functools import cached_property, partial
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.databases.postgresql import PostgresConfig
+from openetl_dagster.adapters.databases.postgresql.copy import copy_out
+from openetl_dagster.adapters.databases.postgresql.reader import PostgresReader
+from openetl_dagster.adapters.databases.postgresql.reading import changes, decoding, definitions, snapshots
+from openetl_dagster.adapters.databases.postgresql.types import DIALECT, PgType
+from openetl_dagster.adapters.databases.source import SqlExtract, SqlSource
+from openetl_dagster.core.fingerprints import fingerprint
+from openetl_dagster.core.query import Part, Query, RawRows
+from openetl_dagster.core.source import ChunkedExtract, Extract, RawExtract
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.columns import family, require_column, select_fields
+from openetl_dagster.types.errors import ErrorCode
+
+
+class PostgresTables(SqlSource[PostgresConfig, PostgresReader]):
+    snapshot_id: str | None = None
+    # A query that must give no rows after a read.
+    recheck: str | None = None
+
+    def connect(self) -> PostgresReader:
+        return PostgresReader(self.connection, ErrorCode.DOWNLOAD_FAILED)
+
+    def snapshot(self, queries: Sequence[Query]) -> list[Extract]:
+        self.pin([query.table for query in queries])
+        for query in queries:
+            self.carry_as_text(query.table, self.irregular_arrays(query, self.table_schema(query.table).columns))
+        return [PostgresExtract(self, query.table) for query in queries]
+
+    def pin(self, tables: Sequence[str], exported: str | None = None) -> None:
+        """Takes a snapshot, or the one that another connection has exported."""
+        relations = list(map(self.relation, tables))
+        snapshot = snapshots.take(self.session, relations, are_named=self.reads_table, exported=exported)
+        self.snapshot_id, self.recheck = snapshot.id, snapshots.REPLACED if snapshot.may_lock_more else None
+        self.schemas.clear()
+        self.session.catalog.forget()
+
+    def carry_as_text(self, table: str, arrays: Collection[str]) -> None:
+        """From now on these arrays, and the columns that the user has listed, are read as text."""
+        schema = self.table_schema(table)
+        names = {*self._as_text(schema.columns), *arrays}
+        fields = [field.with_type(pa.string()) if field.name in names else field for field in schema.columns]
+        self.schemas[table] = replace(schema, columns=pa.schema(fields))
+
+    def end_read(self) -> None:
+        self.snapshot_id = self.recheck = None
+        super().end_read()
+
+    def read(self, query: Query, within: str = "TRUE") -> Batches:
+        schema = select_fields(self.table_schema(query.table).columns, query.fields)
+        select = self.select(query, [decoding.expression(self.session, field) for field in schema], within)
+        with closing(decoding.fetch(self.session, self.snapshot_id, select, schema, self.recheck)) as batches:
+            for batch in batches:
+                for start in range(0, batch.num_rows, query.batch_size):
+                    yield batch.slice(start, query.batch_size)
+
+    def select(self, query: Query, columns: Iterable[str], within: str = "TRUE") -> str:
+        return super().select(query, columns, f"{within} AND {changes.part_condition(query.part)}")
+
+    def probe(self, table: str) -> str:
+        return changes.probe(self.session, self.relation(table))
+
+    def definition(self, table: str) -> dict[str, str]:
+        schema = self.table_schema(table).columns
+        return definitions.marks(self.session, self.relation(table), schema, is_named=self.reads_table)
+
+    def clock(self) -> datetime:
+        return min(super().clock(), changes.clock(self.session))
+
+    def open_writers(self, among: list[str] | None = None) -> list[str]:
+        return changes.open_writers(self.session, among)
+
+    def irregular_arrays(self, query: Query, schema: pa.Schema, within: str = "TRUE") -> list[str]:
+        """Columns with an array that a list cannot stand for: it has more dimensions, or does not start at 1."""
+        arrays = [field.name for field in schema if family(field.type) == "list" and field.name in query.fields]
+        if not arrays:
+            return []
+        tests = [f"bool_or(array_ndims({a}) > 1 OR array_lower({a}, 1) <> 1)" for a in map(self.session.quote, arrays)]
+        (found,) = self.session.rows(self.select(replace(query, sort=(), limit=None), tests, within))
+        return [name for name, irregular in zip(arrays, found, strict=True) if irregular]
+
+    def _as_text(self, schema: pa.Schema) -> Collection[str]:
+        if self.config.tables:
+            # Each of several tables may have only some of the columns.
+            return self.config.as_text
+        return [require_column(schema.names, name, "config.as_text") for name in self.config.as_text]
+
+
+class PostgresExtract(SqlExtract[PostgresTables], RawExtract, ChunkedExtract):
+    def raw_rows(self, query: Query) -> RawRows:
+        schema = select_fields(self.schema.columns, query.fields)
+        format_ = "binary" if all(PgType.of(field).binary_is_portable for field in schema) else "text"
+        return RawRows(f"{DIALECT}/{format_}", partial(self.copy_blocks, query, format_))
+
+    def copy_blocks(self, query: Query, format_: str, within: str = "TRUE") -> Iterator[tuple[bytearray, int]]:
+        source, session = self.source, self.source.session
+        yield from copy_out(session, source.select(query, map(session.quote, query.fields), within), format_)
+        if source.recheck and session.rows(source.recheck):
+            raise snapshots.replaced_error()
+
+    def estimate_rows(self, query: Query) -> int | None:
+        explained = self.source.session.scalar(f"EXPLAIN (FORMAT JSON) {self.source.select(query, ['1'])}")
+        return int(explained[0]["Plan"]["Plan Rows"])
+
+    def is_current(self) -> bool:
+        return not self.source.session.scalar("SELECT pg_is_in_recovery()")
+
+    def split(self, query: Query, rows: int) -> list[Part]:
+        if not self.source.reads_table:
+            return []
+        parts = (self.estimate_rows(query) or 0) / rows
+        return changes.split(self.source.session, self.source.relation(self.table), parts, self._definition)
+
+    def is_unchanged(self, query: Query, rows: int) -> bool:
+        assert query.part is not None
+        source = self.source
+        if source.config.row_security:
+            # A policy may show other rows than before, although no row has changed.
+            return False
+        tests = changes.unchanged_tests(source.session, source.relation(self.table), query.part, rows, self._definition)
+        return all(source.session.rows(source.select(query, tests))[0])
+
+    def parallel_reader(self, resources: ExitStack) -> "PostgresExtract":
+        other = resources.enter_context(closing(PostgresTables(self.source.connection)))
+        other.schemas, other.snapshot_id = dict(self.source.schemas), self.source.snapshot_id
+        other.session.execute("; ".join(other.session.joining(other.snapshot_id)))
+        return PostgresExtract(other, self.table)
+
+    @cached_property
+    def _definition(self) -> str:
+        return fingerprint(self.source.definition(self.table))

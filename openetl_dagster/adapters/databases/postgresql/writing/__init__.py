@@ -1,0 +1,1 @@
+"""Loads and alters PostgreSQL's tables."""

@@ -1,0 +1,237 @@
+"""Loading and merging in PostgreSQL."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.databases.postgresql import PostgresConfig
+from openetl_dagster.adapters.databases.postgresql.copy import copy_in
+from openetl_dagster.adapters.databases.postgresql.reader import PostgresReader
+from openetl_dagster.adapters.databases.postgresql.types import DIALECT, PgType
+from openetl_dagster.adapters.databases.postgresql.writing import encoding, views
+from openetl_dagster.adapters.databases.postgresql.writing.target_table import TargetTable
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.load import Load
+from openetl_dagster.core.query import RawRows
+from openetl_dagster.runtime.threads import map_ahead
+from openetl_dagster.sql.commit import Transactional
+from openetl_dagster.sql.writer import Lifetime
+from openetl_dagster.types.casting import cast_batch
+from openetl_dagster.types.columns import family, native_of, type_name
+from openetl_dagster.types.errors import AdapterError, ErrorCode
+
+# Counting a larger table on every run would cost more than a small sync.
+_COUNTED_UP_TO_BYTES = 2 * 2**30
+_HAS_MERGE = 150000
+
+
+class PostgresWriter(PostgresReader, Transactional):
+    arrival_type = "bigint GENERATED ALWAYS AS IDENTITY (CACHE 10000)"
+    table_id_type = "regclass"
+    insert_option = "OVERRIDING SYSTEM VALUE"
+    shares_stages = True
+
+    def __init__(self, connection: Connection[PostgresConfig]) -> None:
+        # The tables that are being loaded and exist already, each with the columns that it gets.
+        self._targets: dict[str, tuple[TargetTable, list[pa.Field]]] = {}
+        super().__init__(connection, ErrorCode.UPLOAD_FAILED)
+
+    def stored(self, field: pa.Field) -> pa.Field:
+        stored = self.catalog.local(PgType.of(field)).field(self.fit_name(field.name))
+        # What left PostgreSQL as text goes back as text.
+        return stored.with_type(pa.string()) if native_of(field, DIALECT) and family(field.type) == "text" else stored
+
+    def type_sql(self, field: pa.Field) -> str:
+        return self.catalog.sql(PgType.of(field))
+
+    def prepare(self, load: Load, fields: list[pa.Field], tables: dict[str, tuple[str, str]]) -> None:
+        settings = "SET maintenance_work_mem = '256MB'; SET work_mem = '64MB'; SET synchronize_seqscans = off"
+        if target := TargetTable.read(self, self.relation(load.table), first=settings):
+            self._targets[load.table] = target, fields
+        # IF NOT EXISTS is not safe against another run that does the same, and asks for privileges even when it skips.
+        self.execute(f"BEGIN; SELECT pg_advisory_xact_lock({self.lock_key(self.schema)})")
+        if not self.rows(f"SELECT 1 FROM pg_namespace WHERE nspname = {self.literal(self.schema)}"):
+            self.execute(f"CREATE SCHEMA {self.quote(self.schema)}")
+        for table, (columns, key) in tables.items():
+            if self.table_schema(table) is None:
+                self.execute(f"CREATE TABLE {self.relation(table)} ({columns}, PRIMARY KEY ({key}))")
+        self.catalog.forget()
+        for field, incoming in zip(fields, load.schema, strict=True):
+            self.catalog.create(PgType.of(field), PgType.of(incoming), load)
+        # A new enum label cannot be used in the transaction that adds it.
+        self.execute("COMMIT")
+
+    def start_commit(self, existing: list[str]) -> None:
+        if self._has_deferrable_constraints:
+            # A merge takes several statements, and only their sum has to keep the constraints.
+            self.execute("SET CONSTRAINTS ALL DEFERRED")
+
+    def finish_commit(self) -> None:
+        for target, fields in self._targets.values():
+            target.advance_sequences(self, fields)
+        super().finish_commit()
+        self._targets.clear()
+
+    def change(self, table: str, statement: str, rows: str, *, adds: bool = False) -> int:
+        if self._may_drop_writes(table):
+            return self._targets[table][0].change(self, statement, rows, adds=adds)
+        return self.execute(statement)
+
+    def update(self, table: str, relation: str, stage: str, names: list[str], which: str) -> int:
+        statement = f"{self.update_from(relation, stage, list(map(self.quote, names)))} WHERE {which}"
+        return self.change(
+            table, statement, f"FROM {relation} AS t WHERE EXISTS (SELECT FROM {stage} AS s WHERE {which})"
+        )
+
+    def execute(self, sql: str) -> int:
+        try:
+            return super().execute(sql)
+        except AdapterError as error:
+            concerned = (target for target, _ in self._targets.values() if target.relation in sql)
+            raise next((target.explained(error) for target in concerned), error) from None
+
+    def add_key(self, table: str, keys: list[str]) -> None:
+        if table in self._targets and self._has_deferrable_constraints:
+            # A table cannot be altered while checks of its rows are pending.
+            self.execute("SET CONSTRAINTS ALL IMMEDIATE")
+        super().add_key(table, keys)
+
+    @property
+    def _has_deferrable_constraints(self) -> bool:
+        return any(target.deferrable for target, _ in self._targets.values())
+
+    def _may_drop_writes(self, table: str) -> bool:
+        return table in self._targets and self._targets[table][0].may_drop_writes
+
+    def newest_rows(self, relation: str, count: int) -> str:
+        if self.scalar(f"SELECT relkind IN ('v', 'f') FROM pg_class WHERE oid = {self.literal(relation)}::regclass"):
+            return super().newest_rows(relation, count)
+        # An insert may fill a gap in an early page. A negative age is that of a very old row whose id has wrapped.
+        return f"SELECT * FROM {relation} ORDER BY age(xmin) < 0, age(xmin) LIMIT {count:d}"
+
+    def create_stage(self, table: str, columns: str, lifetime: Lifetime, *, durable: bool = False) -> str:
+        relation = f"pg_temp.{self.quote(table)}" if lifetime == "session" else self.relation(table)
+        self.execute(
+            f"DROP TABLE IF EXISTS {relation}; CREATE {'UNLOGGED ' * (lifetime == 'load')}TABLE {relation} ({columns})"
+        )
+        if lifetime != "session":
+            # Autovacuum would scan the growing stage, and hold up the lock that the next part needs.
+            self.execute(f"ALTER TABLE {relation} SET (autovacuum_enabled = false)")
+        return relation
+
+    def rename(self, stage: str, table: str) -> None:
+        self.execute(f"ALTER TABLE {stage} SET LOGGED, RESET (autovacuum_enabled)")
+        super().rename(stage, table)
+
+    def insert(self, relation: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
+        target = f"{relation} ({self.names(schema.names)})"
+        filled = (batch for batch in batches if batch.num_rows)
+        if any(PgType.of(field).wire == "money" for field in schema):
+            # The server would round to the digits of its own currency.
+            cents = pa.decimal128(22, self.scalar("SELECT scale(0::money::numeric)"))
+            schema = pa.schema(f.with_type(cents) if PgType.of(f).wire == "money" else f for f in schema)
+        if all(map(encoding.has_binary_form, schema)):
+            blocks = map_ahead(lambda batch: encoding.to_binary(cast_batch(batch, schema)), filled)
+            return copy_in(self, target, "binary", chain([encoding.BINARY_HEADER], blocks, [encoding.BINARY_TRAILER]))
+        blocks = map_ahead(lambda b: encoding.to_csv(cast_batch(b, _parsed_by_server(b, schema))), filled)
+        return copy_in(self, target, "csv", blocks)
+
+    def takes_raw(self, incoming: pa.Schema, schema: pa.Schema, rows: RawRows) -> bool:
+        return rows.format.startswith(f"{DIALECT}/") and list(map(type_name, incoming)) == list(map(type_name, schema))
+
+    def insert_raw(self, relation: str, schema: pa.Schema, rows: RawRows) -> int:
+        format_ = rows.format.partition("/")[2]
+        return copy_in(self, f"{relation} ({self.names(schema.names)})", format_, (block for block, _ in rows.blocks()))
+
+    @contextmanager
+    def rehearsal(self, table: str, alter: Callable[[str], None]) -> Iterator[str]:
+        with super().rehearsal(table, alter) as relation:
+            self.execute("SET CONSTRAINTS ALL IMMEDIATE")
+            yield relation
+
+    def analyze(self, relation: str) -> None:
+        # The join needs only a row count, so a small sample does.
+        self.execute(f"SET LOCAL default_statistics_target = 10; ANALYZE {relation}")
+
+    def widen(self, table: str, fields: list[pa.Field]) -> None:
+        changes = [
+            f"ALTER {self.quote(field.name)} TYPE {self.type_sql(field)} "
+            # Through text, a float keeps the digits that name it; a direct cast to numeric keeps only 15.
+            f"USING {self.quote(field.name)}{'::text' * (PgType.of(field).wire == 'numeric')}::{self.type_sql(field)}"
+            for field in fields
+        ]
+        with views.set_aside(self, self.relation(table), [field.name for field in fields]):
+            self.execute(f"ALTER TABLE {self.relation(table)} {', '.join(changes)}")
+
+    def computed_columns(self, table: str, *, updating: bool) -> set[str]:
+        kinds = "attgenerated <> ''" + " OR attidentity = 'a'" * updating
+        rows = self.rows(f"SELECT attname FROM pg_attribute WHERE attrelid = {self.table_id(table)} AND ({kinds})")
+        return {name for (name,) in rows}
+
+    def drop_key(self, table: str) -> None:
+        shape, oid = self.table_schema(table), self.table_id(table)
+        assert shape is not None
+        name = self.scalar(f"SELECT conname FROM pg_constraint WHERE conrelid = {oid} AND contype = 'p'")
+        freed = "".join(f", ALTER {self.quote(key)} DROP NOT NULL" for key in shape.primary_key)
+        self.execute(f"ALTER TABLE {self.relation(table)} DROP CONSTRAINT {self.quote(name)}{freed}")
+
+    def merges_in_one_pass(self, table: str, keys: list[str]) -> bool:
+        if self._may_drop_writes(table):
+            return False
+        # With a second unique index, an update must first free the value that an insert takes.
+        shape = self.table_schema(table)
+        if self.connection.info.server_version < _HAS_MERGE or not shape or set(shape.primary_key) != set(keys):
+            return False
+        is_plain: bool = self.scalar(
+            "SELECT relkind = 'r' AND NOT (relhasrules OR relhassubclass OR relrowsecurity) AND NOT EXISTS ("
+            "SELECT FROM pg_index WHERE indrelid = c.oid AND (indisunique OR indisexclusion) AND NOT indisprimary) "
+            f"FROM pg_class AS c WHERE oid = {self.table_id(table)}"
+        )
+        return is_plain
+
+    def differs(self, left: list[str], right: list[str]) -> str:
+        # Compares stored bytes, so it works for types with no equality, such as json.
+        return f"ROW({', '.join(left)})::record *<> ROW({', '.join(right)})::record"
+
+    def digest(self, values: list[str]) -> str:
+        return f"sha256(convert_to(ROW({', '.join(values)})::text, 'UTF8'))"
+
+    def is_referenced(self, table: str) -> bool:
+        # A foreign key may point at just one of its partitions, or at a table that inherits from it.
+        return bool(
+            self.rows(
+                f"WITH RECURSIVE tree (id) AS (SELECT {self.table_id(table)}::oid "
+                "UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = id) "
+                "SELECT 1 FROM pg_constraint JOIN tree ON confrelid = id LIMIT 1"
+            )
+        )
+
+    def count(self, table: str) -> int | None:
+        oid = self.table_id(table)
+        size = self.scalar(
+            f"SELECT pg_relation_size({oid}) + coalesce(sum(pg_relation_size(relid)), 0) "
+            f"FROM pg_partition_tree({oid}) WHERE level > 0"
+        )
+        return super().count(table) if size <= _COUNTED_UP_TO_BYTES else None
+
+    def table_id(self, table: str, *, create: bool = False) -> str:
+        # A dump writes a regclass by name.
+        return f"{self.literal(self.relation(table))}::regclass"
+
+
+def _parsed_by_server(batch: pa.RecordBatch, schema: pa.Schema) -> pa.Schema:
+    """Text bound for an array or interval column stays text, since only the server knows all their spellings."""
+
+    def is_parsed(field: pa.Field) -> bool:
+        native, kind = native_of(field), family(field.type)
+        may_round = (native and native.limit is not None) or (
+            kind == "list" and family(field.type.value_type) == "decimal"
+        )
+        return kind in ("list", "interval") and not may_round
+
+    return pa.schema(
+        pa.field(field.name, pa.string()) if family(have) == "text" and is_parsed(field) else field
+        for field, have in zip(schema, batch.schema.types, strict=True)
+    )

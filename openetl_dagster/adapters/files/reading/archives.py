@@ -1,0 +1,179 @@
+"""Unpacks archives, and the compressed files that cannot be read as a stream, into a temporary folder."""
+
+import lzma
+import stat
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+import pyarrow as pa
+from pyarrow.fs import FileInfo, LocalFileSystem
+
+from openetl_dagster.adapters.files.config import FileConfig
+from openetl_dagster.adapters.files.reading.listing import Selection
+from openetl_dagster.adapters.files.reading.tree import ROOT, Tree
+from openetl_dagster.formats.base import File, Kind
+from openetl_dagster.formats.options import ARCHIVES, PACKINGS, extension_of
+from openetl_dagster.runtime.disk.scratch import scratch_folder
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+
+_MAX_DEPTH = 3
+_CHUNK_BYTES = 1 << 20
+# What even an empty file takes on disk.
+_LEAST_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class _Unpacked(File):
+    """A copy that nothing else can change."""
+
+    def check_unchanged(self) -> None:
+        pass
+
+
+class _Members(Selection):
+    """An archive is read like a folder."""
+
+    def __init__(self, archive: File, paths: dict[str, Path], config: FileConfig) -> None:
+        self._archive, self._paths = archive, paths
+        super().__init__(Tree(paths), ROOT, f"**/{config.members or '*'}", config)
+
+    def file(self, info: FileInfo, kind: Kind) -> File:
+        return _unpacked(self._paths[info.path], self.name(info.path), kind)
+
+    def name(self, path: str) -> str:
+        return self._archive.name + path.removeprefix(ROOT)
+
+
+class Unpacker:
+    """Files on disk are numbered, so no name in an archive decides where anything is written."""
+
+    def __init__(self, config: FileConfig, resources: ExitStack, warn: Callable[[str], None]) -> None:
+        self._config, self._resources, self._warn = config, resources, warn
+        self._room, self._numbers = config.max_unpacked_mb << 20, count()
+
+    @cached_property
+    def _folder(self) -> Path:
+        return self._resources.enter_context(scratch_folder())
+
+    def unpack(self, file: File, depth: int = 0) -> list[File]:
+        """The data files in an archive. Any other file gives itself, in a form that its reader takes."""
+        packing = _packing(file)
+        if file.format != "archive":
+            if packing is None or (file.compression and file.format not in ("parquet", "excel")):
+                return [file]
+            with self._opened(file) as stream:
+                path = self._save(file, stream, "data")
+            return [replace(_unpacked(path, file.name, file.format), folders=file.folders)]
+        if depth == _MAX_DEPTH:
+            raise file.error(f"archives are nested more than {_MAX_DEPTH} deep, which is the limit. Unpack it.")
+        paths: dict[str, Path] = {}
+        with self._opened(file) as stream:
+            for name, content in self._members(file, stream):
+                parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
+                if (key := "/".join((ROOT, *parts))) in paths:
+                    raise file.error(f'the archive holds "{name}" twice. Pack it again with the one that counts.')
+                paths[key] = self._save(file, content, key)
+        if not (members := _Members(file, paths, self._config).files(self._warn)):
+            self._warn(f"{file.name} holds no data file{' that fits members' if self._config.members else ''}.")
+        inner = (replace(member, folders=file.folders + member.folders) for member in members)
+        return [one for member in inner for one in self.unpack(member, depth + 1)]
+
+    def _members(self, file: File, stream: IO[bytes]) -> Iterator[tuple[str, IO[bytes]]]:
+        if extension_of(PurePosixPath(file.path).name) == ".zip":
+            with ExitStack() as stack:
+                # A zip's list of members is at its end.
+                whole = stack.enter_context(self._save(file, stream, "").open("rb")) if _packing(file) else stream
+                archive = stack.enter_context(zipfile.ZipFile(whole))
+                for entry in archive.infolist():
+                    if entry.flag_bits & 1:
+                        raise file.error("the archive is locked by a password. Unpack it.")
+                    if stat.S_ISLNK(entry.external_attr >> 16):
+                        self._warn(f"Not read: {file.name}/{entry.filename}, which is a link.")
+                    elif not entry.filename.endswith(("/", "\\")):
+                        yield entry.filename, archive.open(entry)
+            return
+        with tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictHeader) as tar:
+            for member in tar:
+                if member.isfile() and (content := tar.extractfile(member)):
+                    yield member.name, content
+                elif not member.isdir():
+                    self._warn(f"Not read: {file.name}/{member.name}, which is a link or no regular file.")
+        # A checksum of the whole stands at the end of the compressed stream.
+        while rest := stream.read(_CHUNK_BYTES):
+            if rest.strip(b"\0"):
+                raise file.error("the archive goes on after its end, as where several were joined. Pack it again.")
+
+    @contextmanager
+    def _opened(self, file: File) -> Iterator[IO[bytes]]:
+        file.check_unchanged()
+        try:
+            with ExitStack() as stack:
+                with file.reading():
+                    stream = stack.enter_context(file.filesystem.open_input_file(file.path))
+                if packing := _packing(file):
+                    stream = lzma.open(stream) if packing == "xz" else pa.CompressedInputStream(stream, packing)  # noqa: SIM115
+                yield stream
+        except NotImplementedError:
+            raise file.error("the archive is compressed by a method that cannot be read. Unpack it.") from None
+        except (OSError, ValueError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError):
+            file.check_unchanged()
+            raise file.error("the archive is cut short, damaged, or not what its name says. Get a new copy.") from None
+        file.check_unchanged()
+
+    def _save(self, file: File, content: IO[bytes], name: str) -> Path:
+        # The extensions say how to read it.
+        suffixes = [one for one in PurePosixPath(name.lower()).suffixes[-2:] if one[1:].isalnum() and len(one) < 10]
+        self._room -= _LEAST_BYTES
+        with _writing(file):
+            copy = (path := self._folder / f"{next(self._numbers)}{''.join(suffixes)}").open("wb", buffering=0)
+        with copy:
+            while self._room >= 0 and (chunk := memoryview(content.read(_CHUNK_BYTES))):
+                self._room -= len(chunk)
+                with _writing(file):
+                    while chunk:
+                        chunk = chunk[copy.write(chunk) :]
+        if self._room < 0:
+            raise invalid_config(
+                f"With {file.name}, the archives of this run unpack to over {self._config.max_unpacked_mb:,} MB. "
+                "If that is expected, and the temporary folder has the room, raise max_unpacked_mb."
+            )
+        return path
+
+
+class _StrictHeader(tarfile.TarInfo):
+    """Python takes a damaged or missing header for the end of the archive, which would lose the later members."""
+
+    @classmethod
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> "_StrictHeader":
+        try:
+            return super().frombuf(buf, encoding, errors)
+        except tarfile.HeaderError:
+            if buf == bytes(tarfile.BLOCKSIZE):
+                raise
+            raise tarfile.ReadError from None
+
+
+@contextmanager
+def _writing(file: File) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"{file.name} cannot be unpacked: {error.strerror}. Set TMPDIR to a folder with room."
+        raise AdapterError(message, ErrorCode.DOWNLOAD_FAILED) from error
+
+
+def _packing(file: File) -> str | None:
+    suffix = PurePosixPath(file.path).suffix.lower()
+    return PACKINGS.get(suffix) or ARCHIVES.get(suffix)
+
+
+def _unpacked(path: Path, name: str, kind: Kind) -> File:
+    return _Unpacked(LocalFileSystem(), path.as_posix(), name, kind, path.stat().st_size, None)

@@ -1,0 +1,165 @@
+"""One read of some files as one table."""
+
+import hashlib
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Protocol
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.files.config import FileConfig
+from openetl_dagster.adapters.files.reading.archives import Unpacker
+from openetl_dagster.adapters.files.reading.copies import plain_copy
+from openetl_dagster.adapters.files.reading.folders import folder_keys, with_folder_columns
+from openetl_dagster.adapters.files.reading.listing import refuse_mixed_formats
+from openetl_dagster.adapters.strategies.files import ListingExtract
+from openetl_dagster.config.steps import MaskEntry
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.query import FILE_COLUMN, Query
+from openetl_dagster.core.source import ReadRequest, RepeatableExtract, TableSchema
+from openetl_dagster.formats.base import File, FilePlan
+from openetl_dagster.formats.reading import estimate_rows, plan_files
+from openetl_dagster.formats.table import FileTable
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.columns import family, find_column
+from openetl_dagster.types.errors import invalid_config
+from openetl_dagster.types.names import bare_name
+
+# The settings that only some formats have a use for.
+_USED_BY = {
+    **dict.fromkeys(("delimiter", "quote", "escape"), ("csv",)),
+    **dict.fromkeys(("header", "skip_rows", "skip_below_header", "skip_footer", "empty_rows"), ("csv", "excel")),
+    **dict.fromkeys(("decimal", "date_format", "null_values"), ("csv", "excel", "json", "jsonl", "xml")),
+    "encoding": ("csv", "json", "jsonl", "xml"),
+    "records": ("json", "xml"),
+    "sheet": ("excel",),
+}
+_MOST_WARNINGS = 10
+
+
+class Listing(Protocol):
+    """What a read needs of its source."""
+
+    connection: Connection[FileConfig]
+    config: FileConfig
+
+    @property
+    def listed(self) -> list[File]: ...
+
+    def warn(self, message: str) -> None: ...
+
+
+class FileExtract(ListingExtract, RepeatableExtract):
+    def __init__(
+        self, source: Listing, request: ReadRequest, files: list[File], texts: set[str], resources: ExitStack
+    ) -> None:
+        """`texts` are the columns that earlier syncs read as text. They stay so, or 1.50 could arrive as 1.5."""
+        self._source, self._request, self._version = source, request, version_of(files)
+        self.config = source.config.keeping_text(request.keep_text).keeping_text(texts)
+        self._files = self._unpacked(files, resources)
+        if not self._files and not request.position:
+            # Unlike an empty drop folder, this is never excused.
+            raise source.listed[0].error("the archive holds no data file. Check members and format.")
+        pipeline = source.connection.pipeline
+        self._names_files = bool(request.cdc and pipeline and pipeline.target.appends)
+        if self._names_files:
+            self._refuse_masked_folders()
+        self._table = self._plan_table(texts) if self._files else None
+        schema = self._table.shape if self._table else TableSchema(pa.schema([]))
+        texts = texts | {field.name for field in schema.columns if family(field.type) == "text"}
+        if self._names_files:
+            schema = TableSchema(schema.columns.append(pa.field(FILE_COLUMN, pa.string())))
+        super().__init__(schema, [file.name for file in self._files], {"text": sorted(texts)})
+
+    def rows(self, query: Query) -> Batches:
+        assert self._table is not None
+        own, reject = (
+            [name for name in query.fields if not (self._names_files and name == FILE_COLUMN)],
+            self._request.on_bad_row,
+        )
+        if len(own) == len(query.fields):
+            yield from self._table.read(own, query.batch_size, refuse=reject)
+            return
+        for file in self._files:
+            for batch in self._table.read(own, query.batch_size, only=[file], refuse=reject):
+                yield batch.append_column(FILE_COLUMN, pa.repeat(file.name, batch.num_rows)).select(list(query.fields))
+
+    def version(self) -> str:
+        return self._version
+
+    def _plan_table(self, texts: set[str]) -> FileTable:
+        listed = self._source.listed
+        plans = plan_files(self._files, self.config, skips_bad_rows=self._request.on_bad_row is not None)
+        self._refuse_unmasked_repeats(plans)
+        table = FileTable(with_folder_columns(plans, listed, self.config), self.config)
+        # Values that bring their own type are not guessed, and so have to be converted.
+        if retyped := [
+            field.name for field in table.shape.columns if field.name in texts and family(field.type) != "text"
+        ]:
+            self.config = self.config.model_copy(update={"types": dict.fromkeys(retyped, "text") | self.config.types})
+            return self._plan_table(set())
+        for warning in [f"{plan.file.name}: {plan.warning}" for plan in plans if plan.warning][:_MOST_WARNINGS]:
+            self._source.warn(warning)
+        formats = {file.format for file in (*listed, *self._files)}
+        for key in self.config.model_dump(exclude_defaults=True, include=set(_USED_BY)):
+            if formats.isdisjoint(_USED_BY[key]):
+                self._source.warn(f"{key} has no effect here: it is a setting for {', '.join(_USED_BY[key])} files.")
+        return table
+
+    @property
+    def _masks(self) -> list[MaskEntry]:
+        source, pipeline = self._source.connection.connector, self._source.connection.pipeline
+        return [rule for side in (source, pipeline.target if pipeline else None) if side for rule in side.masking]
+
+    def _refuse_masked_folders(self) -> None:
+        """An append stores each row's file name, and `user=ann/a.csv` shows what a mask on `user` hides."""
+        if any(rule.field == FILE_COLUMN for rule in self._masks):
+            return
+        keys = set(map(bare_name, folder_keys(self._files, self.config)))
+        for rule in (rule for rule in self._masks if bare_name(rule.field) in keys and not rule.allow_derived):
+            raise invalid_config(
+                f'"{rule.field}" is masked, but its values are in the names of folders, which an append with cdc '
+                f'stores in "{FILE_COLUMN}". Set target.upsert.keys, or allow_derived: true on the rule.'
+            )
+
+    def _refuse_unmasked_repeats(self, plans: list[FilePlan]) -> None:
+        """A second `email` is read as `email_2`, which a mask on `email` would leave in the clear."""
+        source = self._source.connection.connector
+        masked = {bare_name(name) for rule in self._masks for name in (rule.field, rule.field.partition(".")[0])}
+        for plan in plans:
+            for name, written in plan.repeats.items():
+                is_kept = not (source and source.fields) or find_column(source.fields, name)
+                if is_kept and bare_name(written) in masked and bare_name(name) not in masked:
+                    raise invalid_config(
+                        f'{plan.file.name} has two columns named "{written}", and the second is read as "{name}". '
+                        "Mask that too, or leave it out with source.fields."
+                    )
+
+    def _unpacked(self, files: list[File], resources: ExitStack) -> list[File]:
+        unpacker = Unpacker(self.config, resources, self._source.warn)
+        listed, names = {file.name: file for file in self._source.listed}, {file.name for file in files}
+        unpacked = []
+        for container in files:
+            for file in unpacker.unpack(container):
+                if plain := plain_copy(file, container, listed):
+                    self._source.warn(f"Not read: {file.name}, which is a copy of {plain.name}.")
+                    if plain.name in names:
+                        continue
+                    # An earlier sync loaded it. Under the same name, an append knows its rows again.
+                    names.add(plain.name)
+                unpacked.append(replace(file, name=plain.name) if plain else file)
+        refuse_mixed_formats([*self._source.listed, *unpacked], self.config.path)
+        return unpacked
+
+    def estimate_rows(self, query: Query) -> int | None:
+        counted = {plan.file.path: plan.rows for plan in self._table.plans} if self._table else {}
+        total = 0
+        for file in self._files:
+            if (rows := counted.get(file.path)) is None and (rows := estimate_rows(file)) is None:
+                return None
+            total += rows
+        return total
+
+
+def version_of(files: list[File]) -> str:
+    return hashlib.sha256(repr([(file.name, file.version) for file in files]).encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""Writes a table as files, with a manifest that holds its state."""

@@ -1,0 +1,202 @@
+"""One load into files. The files that it changes are written afresh, and then renamed into place."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from functools import partial
+from itertools import chain
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from openetl_dagster.adapters.files.writing.errors import translated
+from openetl_dagster.adapters.files.writing.manifest import Manifest, WrittenFile
+from openetl_dagster.adapters.files.writing.parts import PartsStage
+from openetl_dagster.adapters.files.writing.table import StoredTable
+from openetl_dagster.core.load import Append, Load, Merge, Replace
+from openetl_dagster.core.query import RawRows
+from openetl_dagster.core.staging.evolution import ColumnPlan, plan_columns
+from openetl_dagster.core.staging.unsized_numbers import UnsizedNumbers, without_key_check
+from openetl_dagster.core.state import VALID_FROM
+from openetl_dagster.core.target import Outcome, RawStage, TableWrite
+from openetl_dagster.formats import writers
+from openetl_dagster.runtime.disk.spool import Spool
+from openetl_dagster.runtime.threads import Consumer
+from openetl_dagster.types.casting import cast_batch, cast_exact, conform
+from openetl_dagster.types.columns import encode_schema
+from openetl_dagster.types.errors import invalid_config
+
+
+class FileStage(PartsStage, RawStage):
+    # The rows of a file that the source has written whole.
+    _raw_rows: int | None = None
+
+    def __init__(self, table: StoredTable, load: Load) -> None:
+        self.table = table
+        self.keeps_rows = table.exists and not (load.empties and load.where is None)
+        table.check_rewritable(keeps_rows=self.keeps_rows)
+        keeps_types = self.keeps_rows or (load.rules.frozen and table.is_ours)
+        candidates = load.schema if table.format == "parquet" else ()
+        self._numbers = UnsizedNumbers(load, table.schema() if keeps_types else None, candidates)
+        self.columns, self.schema = self._plan(self._numbers.assumed())
+        super().__init__(table.shelf, load.renamed(self._numbers.staged(self.columns.fields)))
+        # Whether the staged rows, just as they come, are the table's one file.
+        self._is_whole_file = isinstance(load, Replace) and not (self.keeps_rows or load.partitioning or self._numbers)
+        self._file: Consumer[pa.RecordBatch, int] | None = None
+
+    def save(self, batches: Iterable[pa.RecordBatch]) -> None:
+        # That file is written while the rows come.
+        if (
+            self._file is None
+            and self._is_whole_file
+            and self.table.format in ("parquet", "csv")
+            and not self.parts.counts()
+        ):
+            path, table = self.work / f"0{self.shelf.naming.extension}", self.table
+            write = partial(
+                writers.write, path, table.format, self.schema, keys=self.load.primary_key, delimiter=table.delimiter
+            )
+            self._file = self.resources.enter_context(closing(Consumer(write)))
+        super().save(map(self._also_to_file, batches))
+
+    def _also_to_file(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        if self._file:
+            self._file.put(conform(batch, self.schema))
+        return batch
+
+    def accept(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        return writers.checked(self.table.format, cast_batch(batch, self.load.schema))
+
+    def write_raw(self, rows: RawRows) -> bool:
+        """Takes the bytes of the whole file, in the format that its extension names."""
+        is_plain = rows.format == self.shelf.naming.extension == f".{self.table.format}" and self.table.delimiter == ","
+        if not (is_plain and self._is_whole_file):
+            return False
+        self._raw_rows = 0
+        with translated(self.table.label), (self.work / f"0{rows.format}").open("wb") as file:
+            for block, count in rows.blocks():
+                file.write(block)
+                self._raw_rows += count
+        return True
+
+    def publish(self, write: TableWrite) -> Outcome:
+        table, old = self.table, self.table.manifest
+        with translated(table.label):
+            if self._numbers:
+                self._size_numbers()
+            rows, replaced, loaded, deleted = self._new_rows()
+            files = {name: old.files[name] for name in table.files if name not in replaced}
+            drafts = {}
+            keys = () if self.load.partitioning else self.load.primary_key
+            for number, (window, batches) in enumerate(() if rows is None else self._by_window(rows)):
+                name, path = self.shelf.naming.of(window), self.work / f"{number}{self.shelf.naming.extension}"
+                if name in table.strangers:
+                    raise invalid_config(
+                        f"{name} is in the way, and no pipeline wrote it. Move it, or change the path."
+                    )
+                if (count := self._file.finish() if self._file else self._raw_rows) is None:
+                    count = writers.write(path, table.format, self.schema, batches, keys, table.delimiter)
+                draft = self.shelf.draft(name, path)
+                files[name], drafts[name] = WrittenFile(rows=count, signature=draft.signature), draft.id
+            upcoming = Manifest(
+                states=write.states,
+                files=files,
+                arrow_schema=encode_schema(self.schema),
+                layout=self._layout,
+                rejects=old.rejects,
+                reject_notes=old.reject_notes,
+            )
+            upcoming = table.manifests.with_rejects(upcoming, self.load.pipeline, write.rejects())
+            table.manifests.commit(old, upcoming, drafts, replaced - files.keys())
+        self.manifests.discard_stage(self.load.pipeline)
+        total = sum(file.rows for file in files.values())
+        return Outcome(loaded, deleted, total, self.schema, tuple(self.columns.changes))
+
+    @property
+    def _layout(self) -> str:
+        layout = self.load.partitioning
+        return f"{layout.column} by {layout.unit} in {layout.timezone}" if layout else ""
+
+    def _plan(self, load: Load) -> tuple[ColumnPlan, pa.Schema]:
+        stored = partial(writers.stored, self.table.format)
+        if not self.keeps_rows:
+            if load.rules.frozen and self.table.is_ours:
+                plan_columns(load, self.table.schema(), stored)
+            columns = plan_columns(load, None, stored)
+            return columns, pa.schema(columns.fields)
+        existing = self.table.schema()
+        columns = plan_columns(load, existing, stored)
+        if len(existing) and len(columns.added) == len(columns.fields) and not self.table.is_ours:
+            raise invalid_config(f"{self.table.label} has none of the source's columns. For CSV, set config.delimiter.")
+        planned = {field.name: field for field in columns.fields}
+        return columns, pa.schema([*(planned.get(field.name, field) for field in existing), *columns.added])
+
+    def _size_numbers(self) -> None:
+        load = self._numbers.measured(self.load.schema, chain(self.rows(), self.deleted_keys(), self.live_keys()))
+        self.columns, self.schema = self._plan(without_key_check(load))
+        self.load = load.renamed(pa.schema(self.columns.fields))
+
+    def _new_rows(self) -> tuple[Iterable[pa.RecordBatch] | None, set[str], int, int]:
+        """The rows of the files to write, the files that they replace, and how many rows were loaded and deleted."""
+        table, load, staged = self.table, self.load, self._raw_rows or sum(self.parts.counts().values())
+        fresh = (conform(batch, self.schema) for batch in self._staged_rows())
+        if not self.keeps_rows and (not isinstance(load, Merge) or load.key.is_unique):
+            return fresh, set(table.files), staged, 0
+        same_form = table.is_ours and self._layout == table.manifest.layout and self.schema.equals(table.schema())
+        replaced = self._receiving_files() if same_form and self.keeps_rows else set(table.files)
+        if isinstance(load, Append) and not load.skip_existing_by:
+            return chain(table.rows(self.schema, sorted(replaced)), fresh), replaced, staged, 0
+        # Imported here, since most runs need no DuckDB.
+        from openetl_dagster.sql.local_merge import LocalMerge
+
+        merge = self.resources.enter_context(closing(LocalMerge(load, self.schema, self.work)))
+        merge.add_staged(self._staged_rows(), self.deleted_keys(), self.live_keys())
+        if len(replaced) < len(table.files):
+            concerned = merge.concerned([partial(table.rows, files=[name]) for name in table.files])
+            replaced |= {table.files[index] for index in concerned}
+        existing = merge.add_existing(table.rows(self.schema, sorted(replaced) if self.keeps_rows else ()))
+        loaded, deleted = merge.run()
+        if isinstance(load, Append) and loaded:
+            self._refuse_doubles(existing, found=staged - loaded)
+        if same_form and not (loaded or deleted or load.empties):
+            return None, set(), 0, 0
+        return merge.rows(), replaced, loaded, deleted
+
+    def _staged_rows(self) -> Iterator[pa.RecordBatch]:
+        for batch in self.parts.batches():
+            if isinstance(self.load, Merge) and self.load.old_rows == "history":
+                # The parts of a resumed load hold the time of a run that never committed.
+                index = batch.schema.get_field_index(VALID_FROM)
+                field, stamp = batch.schema.field(index), self.load.ending().column(0)
+                batch = batch.set_column(index, field, cast_exact(stamp, field).take(pa.repeat(0, len(batch))))
+            yield batch
+
+    def _refuse_doubles(self, existing: int, found: int) -> None:
+        """An edited table gets all rows again, less those that it holds. A row that was changed would come twice."""
+        table = self.table
+        written = sum(file.rows for file in table.manifest.files.values())
+        if not table.is_ours and self.load.pipeline in table.manifest.states and found < min(existing, written):
+            raise invalid_config(
+                f"{table.label} was edited since the last load, and some of its rows match none of the source's, so "
+                "rows could be appended twice. Put the earlier file back, or move it away to load all rows afresh."
+            )
+
+    def _receiving_files(self) -> set[str]:
+        windows = {""}
+        if layout := self.load.partitioning:
+            windows = {name for batch in self.parts.batches() for name in layout.folders(batch).unique().to_pylist()}
+        return set(map(self.shelf.naming.of, windows)) & set(self.table.files)
+
+    def _by_window(self, rows: Iterable[pa.RecordBatch]) -> Iterator[tuple[str, Iterable[pa.RecordBatch]]]:
+        if (layout := self.load.partitioning) is None:
+            yield "", rows
+            return
+        with closing(Spool()) as spool:
+            for batch in rows:
+                windows = layout.folders(batch)
+                order = pc.sort_indices(windows)
+                ordered, runs, start = batch.take(order), pc.run_end_encode(windows.take(order)), 0
+                for window, end in zip(runs.values.to_pylist(), runs.run_ends.to_pylist(), strict=True):
+                    spool.add(ordered.slice(start, end - start), window)
+                    start = end
+            for window in spool.labels:
+                yield window, spool.batches(label=window)

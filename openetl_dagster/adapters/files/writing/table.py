@@ -1,0 +1,124 @@
+"""A table that lives in files, as its target sees it."""
+
+import csv
+import io
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property
+from itertools import chain
+
+import pyarrow as pa
+
+from openetl_dagster.adapters.files.config import FileConfig
+from openetl_dagster.adapters.files.shelf import Shelf
+from openetl_dagster.adapters.files.writing.errors import translated
+from openetl_dagster.adapters.files.writing.manifest import ManifestStore
+from openetl_dagster.adapters.strategies.tables import TableSource
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.query import Query
+from openetl_dagster.core.source import TableSchema
+from openetl_dagster.formats.base import File
+from openetl_dagster.formats.reading import plan_files, read_known
+from openetl_dagster.formats.writers import check_foreign
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.casting import conform
+from openetl_dagster.types.columns import select_fields
+from openetl_dagster.types.errors import AdapterError, ErrorCode
+
+
+class StoredTable:
+    def __init__(self, config: FileConfig, shelf: Shelf) -> None:
+        self.shelf, self.label, self.manifests = shelf, shelf.label, ManifestStore(shelf)
+        self.format = config.target_format(shelf.path)
+        self.delimiter = config.delimiter or ("\t" if ".tsv" in shelf.path.suffixes else ",")
+        with translated(self.label):
+            self.manifest = self.manifests.load()
+            self._found = shelf.files(self.format)
+            # To a caller without the lock, another run's commit must not look like an edit.
+            while (latest := self.manifests.load()) != self.manifest:
+                self.manifest, self._found = latest, shelf.files(self.format)
+            intact = [
+                name
+                for name, written in self.manifest.files.items()
+                if name in self._found and shelf.is_intact(self._found[name], written.signature)
+            ]
+        # In a folder of windows, a file that we did not write is never read, replaced or removed.
+        self.strangers = self._found.keys() - self.manifest.files.keys() - {shelf.naming.file}
+        self._found = {name: file for name, file in self._found.items() if name not in self.strangers}
+        self.files = list(self._found)
+        self.is_whole = len(intact) == len(self.manifest.files)
+        # Once one of its files is edited or comes from elsewhere, the table is someone else's.
+        self.is_ours = bool(self.manifest.states) and set(self.files) == set(intact) and (bool(intact) or self.is_whole)
+
+    @property
+    def exists(self) -> bool:
+        return self.is_ours or bool(self.files)
+
+    def check_rewritable(self, *, keeps_rows: bool) -> None:
+        for file in () if self.is_ours else self._found.values():
+            check_foreign(file, keeps_rows=keeps_rows)
+
+    def schema(self) -> pa.Schema:
+        if self.is_ours:
+            return self.manifest.columns
+        fields: dict[str, pa.Field] = {}
+        for field in chain.from_iterable(self._schemas_found):
+            if field.name not in fields or pa.types.is_null(fields[field.name].type):
+                fields[field.name] = field
+        return self._schemas_found[0] if len(self.files) == 1 else pa.schema(fields.values())
+
+    def lost_columns(self) -> tuple[str, ...]:
+        """Those that we wrote, and that someone has dropped from a file since."""
+        if self.is_ours or not self.manifest.states or self.format in ("xml", "excel"):
+            return ()
+        try:
+            found = [set(schema.names) for schema in self._schemas_found if schema.names]
+        except (AdapterError, csv.Error):
+            # A file that cannot be read can still be replaced.
+            return ()
+        return tuple(name for name in self.manifest.columns.names if not all(name in names for names in found))
+
+    @cached_property
+    def _schemas_found(self) -> list[pa.Schema]:
+        return [self._schema_of(file) for file in self._found.values()]
+
+    def _schema_of(self, file: File) -> pa.Schema:
+        if self.format != "csv":
+            config = FileConfig(path=file.name, format=self.format)
+            return plan_files([file], config)[0].schema
+        # Someone else's CSV is kept as the text that it is.
+        with (
+            translated(file.name),
+            file.filesystem.open_input_stream(file.path, compression=file.compression) as stream,
+            io.TextIOWrapper(stream, "utf-8-sig", newline="") as text,
+        ):
+            return pa.schema([(name, pa.string()) for name in next(csv.reader(text, delimiter=self.delimiter), [])])
+
+    def rows(self, schema: pa.Schema, files: Iterable[str]) -> Batches:
+        """In the columns of `schema`, with nulls in those that the table lacks."""
+        if (files := list(files)) and len(have := self.schema()):
+            for name in files:
+                for batch in read_known(self._found[name], self.format, have, self.delimiter, only=schema.names):
+                    yield conform(batch, schema)
+
+
+class WrittenFiles(TableSource[FileConfig]):
+    """Reads back what a target wrote, in the types that it was given."""
+
+    def __init__(self, connection: Connection[FileConfig], stored: Callable[[str], StoredTable]) -> None:
+        super().__init__(connection)
+        self._stored = cache(stored)
+
+    def tables(self) -> list[str]:
+        return []
+
+    def table_schema(self, table: str) -> TableSchema:
+        if not (stored := self._stored(table)).exists:
+            raise AdapterError(f"{stored.label} has not been written yet.", ErrorCode.NOT_FOUND)
+        return TableSchema(stored.schema())
+
+    def read(self, query: Query) -> Batches:
+        table = self._stored(query.table)
+        yield from table.rows(select_fields(table.schema(), query.fields), table.files)
+
+    def end_read(self) -> None:
+        self._stored.cache_clear()

@@ -1,0 +1,114 @@
+"""`openetl copy`."""
+
+import re
+import sys
+import uuid
+from typing import Annotated, Any
+
+import typer
+
+from openetl_dagster.cli.options import Debug, Json
+
+_LOAD = "copy-"
+# The engine's errors name keys of the configuration, which are options here.
+_OPTIONS = {
+    r"target\.mode": "--mode",
+    r"target\.upsert\.keys": "--key",
+    r"\b(source|target)\.config\.": r"--\1-config ",
+}
+
+
+def copy(
+    addresses: Annotated[list[str], typer.Argument(metavar="SOURCE TARGET", help="Two URLs or paths.")],
+    tables: Annotated[
+        list[str] | None, typer.Option("--table", help="A table or pattern; may be repeated. By default, all.")
+    ] = None,
+    to_table: Annotated[str | None, typer.Option(help="Its name in the target, in which {table} is its own.")] = None,
+    mode: Annotated[str | None, typer.Option(help="replace (the default), append, upsert or history.")] = None,
+    keys: Annotated[list[str] | None, typer.Option("--key", help="Upsert by this column. May be repeated.")] = None,
+    query: Annotated[str | None, typer.Option(help="Copy the rows of this query instead of a table.")] = None,
+    source_config: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="A config key of the source. May be repeated.")
+    ] = None,
+    target_config: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="A config key of the target. May be repeated.")
+    ] = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Copy once between two URLs or paths, with no configuration."""
+    from openetl_dagster.cli.output import FAILED
+    from openetl_dagster.cli.report import Report
+    from openetl_dagster.config.problems import ConfigError, Problem
+    from openetl_dagster.engine.connections import opened_target
+    from openetl_dagster.engine.request import SyncRequest
+    from openetl_dagster.engine.sync.run import Sync
+    from openetl_dagster.engine.sync.state import mark_finished
+    from openetl_dagster.project.tasks.copying import Copy, End
+    from openetl_dagster.types.errors import AdapterError
+
+    # Counted here, since the parser's own message would repeat a URL with its password.
+    if len(addresses) != 2:
+        raise ConfigError(f"Give one SOURCE and one TARGET, not {len(addresses)} in all. Put a glob in quotes.")
+    source = End(addresses[0], tables or (), _settings(source_config))
+    target = End(addresses[1], [to_table] if to_table else (), _settings(target_config))
+    report = Report()
+    _skip_pandas()
+    try:
+        job = Copy(source, target, mode, keys or (), query)
+        plans = [(p, p.source.connection(job.vault), p.target.connection(job.vault)) for p in job.plans(report)]
+    except ConfigError as error:
+        raise ConfigError([Problem(_with_options(str(problem))) for problem in error.problems]) from None
+    request = SyncRequest()
+    if mode == "append" and len(plans) > 1:
+        # The tables that a failed copy has committed keep its id, so that repeating it adds none of their rows twice.
+        request = SyncRequest(load_id=_LOAD + uuid.uuid4().hex, has_failed=lambda load_id: load_id.startswith(_LOAD))
+    with report.bar:
+        for plan, reading, writing in plans:
+            report.started(plan)
+            try:
+                report.finished(plan, Sync(plan, reading, writing, report, request).run())
+            except AdapterError as error:
+                error.message = _with_options(error.message)
+                report.finished(plan, error)
+    for plan, _, writing in plans if report.ok and request.load_id else ():
+        if plan.target.adapter.capabilities.keeps_state:
+            with opened_target(plan, writing, report) as opened:
+                mark_finished(plan, opened, report)
+    report.print(as_json=as_json)
+    if not report.ok:
+        raise typer.Exit(FAILED)
+
+
+class _NoPandas:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name=name)
+
+
+def _skip_pandas() -> None:
+    """pyarrow's first array imports pandas, only to rule out a Series. It looks once, so let it find none."""
+    import pyarrow as pa
+
+    sys.meta_path.insert(0, finder := _NoPandas())
+    try:
+        pa.array([0])
+    finally:
+        sys.meta_path.remove(finder)
+
+
+def _settings(pairs: list[str] | None) -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    for pair in pairs or ():
+        key, equals, value = pair.partition("=")
+        outer, _, inner = key.partition(".")
+        if not equals or (outer in config and not (inner and isinstance(config[outer], dict))):
+            raise typer.BadParameter("write each config key once, as KEY=VALUE: schema=sales, or types.zip=text")
+        config[outer] = config.get(outer, {}) | {inner: value} if inner else value
+    return config
+
+
+def _with_options(message: str) -> str:
+    for key, option in _OPTIONS.items():
+        message = re.sub(key, option, message)
+    return message

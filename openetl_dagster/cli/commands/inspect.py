@@ -1,0 +1,116 @@
+"""Commands that look and change no data: `validate`, `test-connection` and `discover`."""
+
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, Json, Pipelines, VaultPath, open_project
+
+
+def validate(
+    pipelines: Pipelines = None,
+    cluster: Annotated[bool, typer.Option("--cluster", help="Also report what cannot work across machines.")] = False,
+    config: Config = DEFAULT_CONFIG,
+    vault: VaultPath = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Report all errors and warnings at once, without connecting."""
+    from openetl_dagster.cli.output import BAD_USAGE, print_json, say
+    from openetl_dagster.project.validation import validate_pipeline
+
+    result = validate_pipeline(config, vault, pipelines, cluster=cluster)
+    for label, messages in (("warning", result.warnings), ("error", result.errors)):
+        for message in messages:
+            say(label, message)
+    if as_json:
+        print_json(asdict(result))
+    elif result.valid:
+        print(f"{config} is valid.")
+    if not result.valid:
+        raise typer.Exit(BAD_USAGE)
+
+
+def test_connection(
+    pipelines: Pipelines = None,
+    adapter: Annotated[str | None, typer.Option(help="Try only this adapter. Works without a configuration.")] = None,
+    credential: Annotated[str | None, typer.Option(help="Try only this entry of the vault.")] = None,
+    config: Config = DEFAULT_CONFIG,
+    vault: VaultPath = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Try the vault's credentials, and the files that pipelines read."""
+    from openetl_dagster.cli.output import FAILED, print_json, print_table, say
+    from openetl_dagster.project.tasks.connections import try_connections
+
+    results = try_connections(config, vault, pipelines, adapter, credential)
+    ok = all(result.error is None for result in results)
+    rows = [(r.adapter, r.subject, r.error.code.value if r.error else "ok") for r in results]
+    for result in results:
+        for warning in result.warnings:
+            say("warning", f"{result.subject}: {warning}")
+        if result.error:
+            say("error", f"{result.subject}: {result.error.message}")
+    if as_json:
+        tried = [
+            {
+                "adapter": r.adapter,
+                "subject": r.subject,
+                "ok": not r.error,
+                "error": r.error and r.error.to_json(),
+                "warnings": r.warnings,
+            }
+            for r in results
+        ]
+        print_json({"ok": ok, "connections": tried})
+    else:
+        print_table(["Adapter", "Tried", "Result"], rows)
+    if not ok:
+        raise typer.Exit(FAILED)
+
+
+def discover(
+    pipelines: Pipelines = None,
+    config: Config = DEFAULT_CONFIG,
+    vault: VaultPath = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """List each source's tables, columns, keys and possible cursors, and refresh the catalog."""
+    from openetl_dagster.cli.output import FAILED, Narrator, print_json, print_table, say
+    from openetl_dagster.project.tasks import discovery
+    from openetl_dagster.types.errors import AdapterError
+
+    project, chosen = open_project(config, vault, pipelines)
+    found: list[dict[str, Any]] = []
+    errors = []
+    for pipeline_id in chosen:
+        try:
+            tables = discovery.discover(project, pipeline_id, Narrator(), columns=True)
+        except AdapterError as error:
+            say("error", f"{pipeline_id}: {error.message}")
+            errors.append({"pipeline": pipeline_id, **error.to_json()})
+            continue
+        synced = {plan.source.table for plan in project.plans.get(pipeline_id, ())}
+        found += [
+            {"pipeline": pipeline_id, "name": name, "synced": name in synced, **table.model_dump()}
+            for name, table in tables.items()
+        ]
+    if as_json:
+        print_json({"ok": not errors, "tables": found, "errors": errors})
+    elif found:
+        print_table(["Table", "Synced", "Key", "Cursors", "Columns"], map(_table_row, found))
+    if errors:
+        raise typer.Exit(FAILED)
+
+
+def _table_row(table: dict[str, Any]) -> list[str]:
+    return [
+        f"{table['pipeline']}/{table['name']}",
+        "yes" if table["synced"] else "no",
+        ", ".join(table["primary_key"]),
+        ", ".join(table["cursors"]),
+        ", ".join(f"{name} {type_}" for name, type_ in table["columns"].items()),
+    ]

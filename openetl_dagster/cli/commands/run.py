@@ -1,0 +1,73 @@
+"""`openetl run`."""
+
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, Json, Pipelines, VaultPath, open_project
+
+
+def run(
+    pipelines: Pipelines = None,
+    config: Config = DEFAULT_CONFIG,
+    vault: VaultPath = None,
+    partition: Annotated[str | None, typer.Option(metavar="KEY", help="Read one partition again.")] = None,
+    first: Annotated[str | None, typer.Option("--from", metavar="KEY", help="Backfill from this partition.")] = None,
+    last: Annotated[str | None, typer.Option("--to", metavar="KEY", help="Backfill up to and with this one.")] = None,
+    full_refresh: Annotated[
+        bool, typer.Option("--full-refresh", help="Read everything and rebuild the target.")
+    ] = False,
+    drop_missing: Annotated[
+        bool, typer.Option("--drop-missing", help="With --full-refresh, also give up the rows of files that are gone.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would happen, and write nothing.")] = False,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Sync pipelines and make outputs through Dagster, in the order of the file, but each after what it reads."""
+    from openetl_dagster.config.problems import ConfigError
+
+    if bool(first) != bool(last) or sum(map(bool, (partition, first, full_refresh))) > 1:
+        raise ConfigError("Give only one of --partition, --from with --to, and --full-refresh.")
+    if drop_missing and not full_refresh:
+        raise ConfigError("--drop-missing is an option of --full-refresh. Give both.")
+    keys = (partition, partition) if partition else (first, last) if first and last else None
+    project, chosen = open_project(config, vault, pipelines)
+
+    from openetl_dagster.cli.output import FAILED
+    from openetl_dagster.cli.report import Report
+    from openetl_dagster.orchestration.runner import Runner
+    from openetl_dagster.orchestration.tables.partitions import check_keys
+    from openetl_dagster.orchestration.tables.resources import RunOptions
+    from openetl_dagster.runtime.webhooks import Notices
+    from openetl_dagster.types.errors import AdapterError, ErrorCode
+
+    if keys:
+        partitioned = [name for name in chosen if project.is_partitioned(name)]
+        if not partitioned or (pipelines and partitioned != chosen):
+            raise ConfigError(f'Pipeline "{next(n for n in chosen if n not in partitioned)}" has no partitions.')
+        chosen = partitioned
+    report, options = Report(), RunOptions(dry_run=dry_run, full_refresh=full_refresh, drop_missing=drop_missing)
+    with closing(Runner(project, report, options)) as runner, report.bar:
+        for pipeline_id in chosen:
+            try:
+                # Else it would be made from old rows, and look up to date.
+                for failed in filter(report.has_failed, project.needs.get(pipeline_id, ())):
+                    raise AdapterError(f'It was not run, since it reads "{failed}", which failed.', ErrorCode.NOT_FOUND)
+                if project.has_patterns(pipeline_id):
+                    runner.refresh_tables(pipeline_id)
+                project.raise_errors(pipeline_id)
+                if keys:
+                    check_keys(project.plans[pipeline_id], *keys)
+                runner.run(pipeline_id, keys)
+            except AdapterError as error:
+                report.failed(pipeline_id, error)
+                if not dry_run:
+                    # It never became a run, which would have told the webhooks itself.
+                    notices, pipeline = Notices(), project.entries[pipeline_id].pipeline
+                    notices.add(pipeline, "error", pipeline_id, error.message, code=error.code.value)
+                    notices.send(report)
+    report.print(as_json=as_json)
+    if not report.ok:
+        raise typer.Exit(FAILED)

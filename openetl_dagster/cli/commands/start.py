@@ -1,0 +1,57 @@
+"""`openetl demo` and `openetl init`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from openetl_dagster.cli.commands.run import run
+from openetl_dagster.cli.options import Debug, Json
+
+Directory = Annotated[Path, typer.Argument(metavar="[DIR]", help="The project's folder.")]
+_STARTER_FILES = {"openetl.yaml": "openetl.yaml", "vault.yaml": "vault.yaml", ".env": "env", ".gitignore": "gitignore"}
+
+
+def demo(
+    directory: Directory = Path("openetl-demo"),
+    add_orders: Annotated[
+        int, typer.Option(min=0, max=10**7, metavar="N", help="Only place N new orders in the shop.")
+    ] = 0,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Make a sample project, sync it and show the result. Needs no server."""
+    from openetl_dagster.cli.output import print_table
+    from openetl_dagster.project.demo import best_sellers, demo_project, place_orders
+
+    config = demo_project(directory)
+    if add_orders:
+        place_orders(directory, add_orders)
+        print(f"Placed {add_orders:,} orders. `openetl ui` syncs them within seconds, or run `openetl demo` again.")
+        return
+    run(config=config, as_json=as_json)
+    if not as_json:
+        print()
+        print_table(["Product", "Orders", "Revenue"], best_sellers(directory), "Best sellers in warehouse.duckdb")
+        print(f"\nSee it in Dagster: openetl ui --config {shlex.quote(str(config))}")
+        print(f"Then watch new orders arrive: openetl demo {shlex.quote(str(directory))} --add-orders 25")
+
+
+def init(directory: Directory = Path(), debug: Debug = False) -> None:
+    """Start a project that syncs a PostgreSQL database into DuckDB."""
+    from openetl_dagster.config.problems import ConfigError
+    from openetl_dagster.project.demo import TEMPLATES
+
+    if (directory / "openetl.yaml").exists():
+        raise ConfigError(f"{directory / 'openetl.yaml'} exists already. Nothing was changed.")
+    directory.mkdir(parents=True, exist_ok=True)
+    for name, template in _STARTER_FILES.items():
+        path, text = directory / name, (TEMPLATES / template).read_text("utf-8")
+        if path.exists():
+            print(f"Kept {path}. It may need:\n{text}")
+            continue
+        path.touch(0o600 if name == ".env" else 0o666)
+        path.write_text(text, "utf-8")
+        print(f"Wrote {path}")
+    print("Put your database's URL in .env, then: openetl discover && openetl run")

@@ -1,0 +1,86 @@
+"""`openetl ui`."""
+
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, VaultPath
+
+HOST = "127.0.0.1"
+
+
+def ui(
+    config: Config = DEFAULT_CONFIG,
+    vault: VaultPath = None,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to serve on.")] = 3000,
+    debug: Debug = False,
+) -> None:
+    """Serve Dagster's UI and daemon on this machine only, with the history of `run`."""
+    import orjson
+    from dotenv import load_dotenv
+
+    from openetl_dagster.cli.output import Narrator, say
+    from openetl_dagster.config.loading.environment import note_copies
+    from openetl_dagster.config.problems import ConfigError
+    from openetl_dagster.orchestration.automation.wildcards import UI_URL
+    from openetl_dagster.orchestration.instance import LOCATION_NAME, dagster_home, open_instance
+    from openetl_dagster.project.project import Project
+    from openetl_dagster.project.tasks.discovery import complete_catalog
+    from openetl_dagster.runtime.locks import Impatient
+    from openetl_dagster.types.errors import AdapterError
+
+    project = Project.load(config, vault)
+    try:
+        socket.create_server((HOST, port)).close()
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot serve on port {port}: {os.strerror(error.errno or 0)}. Pass another --port."
+        ) from None
+
+    class Starting(Impatient, Narrator):
+        """A run that has the source must not keep the UI from starting."""
+
+    written = {plan.target.claim for plans in project.plans.values() for plan in plans}
+    for pipeline_id, plans in list(project.plans.items()):
+        # What the project writes itself has no source asset.
+        if pipeline_id in project.jobs or (plans and all(plan.source.claim in written for plan in plans)):
+            continue
+        try:
+            complete_catalog(project, pipeline_id, Starting())
+        except (AdapterError, ConfigError) as error:
+            lacks = "may lack tables or columns" if project.plans.get(pipeline_id) else "has no assets yet"
+            say("warning", f"{pipeline_id} {lacks}: {error}")
+    project.raise_errors()
+    home = dagster_home(project)
+    open_instance(home).dispose()
+    location = {
+        "module_name": "openetl_dagster.orchestration.location",
+        "location_name": LOCATION_NAME,
+        "working_directory": str(Path.cwd()),
+    }
+    workspace = home / "openetl-workspace.yaml"
+    workspace.write_bytes(orjson.dumps({"load_from": [{"python_module": location}]}))
+    # Dagster would put this folder's .env over the environment. So it starts in its home, and gets only what is unset.
+    load_dotenv(".env")
+    note_copies(project.directory)
+    environment = {
+        **os.environ,
+        "DAGSTER_HOME": str(home),
+        "DAGSTER_DISABLE_TELEMETRY": "true",
+        "OPENETL_CONFIG": str(project.path),
+        "OPENETL_VAULT": str(project.vault_path or ""),
+        "OPENETL_WORKING_DIRECTORY": str(Path.cwd()),
+        UI_URL: f"http://{HOST}:{port}",
+    }
+    os.chdir(home)
+    say("note", f"Starting Dagster at http://{HOST}:{port}. Ctrl-C stops it.")
+    # A script that starts us in the background turns SIGINT off, and Dagster stops its children with that signal.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    options = ["--workspace", str(workspace), "--host", HOST, "--port", str(port), "--log-level", "warning"]
+    quiet = ["-W", "ignore:Function `dev_command` is superseded"]
+    os.execve(sys.executable, [sys.executable, *quiet, "-m", "dagster", "dev", *options], environment)

@@ -1,0 +1,85 @@
+"""`openetl uploads`: the record of what was sent to APIs."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, Json, Pipelines, Tables, VaultPath, targets
+
+if TYPE_CHECKING:
+    from openetl_dagster.adapters.api.writing.sent_rows import SentRows
+
+app = typer.Typer(help="Settle or clear the record of rows sent to APIs.", no_args_is_help=True, rich_markup_mode=None)
+
+
+def _records(
+    config: Path, vault: Path | None, pipelines: list[str] | None, tables: list[str] | None
+) -> "Iterator[tuple[str, SentRows]]":
+    from openetl_dagster.adapters.api.target import ApiTarget
+    from openetl_dagster.cli.output import Narrator
+
+    for plan, target in targets(config, vault, pipelines, tables, read_only=True):
+        if isinstance(target, ApiTarget):
+            # A request that is under way is not in doubt.
+            target.lock([plan.target.table], Narrator())
+            yield plan.label, target.state_store(plan.target.table)
+
+
+@app.command("list")
+def list_(
+    pipelines: Pipelines = None,
+    table: Tables = None,
+    config: Config = DEFAULT_CONFIG,
+    vault: VaultPath = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Show the rows of which it is unknown whether the service took them."""
+    from openetl_dagster.cli.output import print_json, print_table
+    from openetl_dagster.types.records import dumps, loads
+
+    doubts = [
+        {"asset": label, "id": id_, "sent_at": datetime.fromtimestamp(int(request.at), UTC), "row": row}
+        for label, record in _records(config, vault, pipelines, table)
+        for request in record.in_doubt()
+        for id_, row in zip(request.marks, loads(request.rows.encode()), strict=True)
+    ]
+    if as_json:
+        print_json({"ok": True, "rows": doubts})
+    elif doubts:
+        print_table(["Asset", "Id", "Sent at", "Row"], [[*list(one.values())[:3], dumps(one["row"])] for one in doubts])
+        print("\nLook for them at the service. Then run `openetl uploads settle` with --arrived or --lost.")
+    else:
+        print("No row is in doubt.")
+
+
+@app.command()
+def settle(
+    arrived: Annotated[bool, typer.Option("--arrived/--lost", help="Whether the service has the rows.")],
+    pipelines: Pipelines = None,
+    ids: Annotated[list[str] | None, typer.Option("--id", help="Only this row. May be repeated.")] = None,
+    table: Tables = None,
+    config: Config = DEFAULT_CONFIG,
+    vault: VaultPath = None,
+    debug: Debug = False,
+) -> None:
+    """Say what became of rows in doubt. The next run sends those that were lost."""
+    count = sum(record.decide(ids, arrived=arrived) for _, record in _records(config, vault, pipelines, table))
+    print(f"Noted {count:,} rows as {'arrived' if arrived else 'lost'}.")
+
+
+@app.command()
+def forget(
+    pipeline: Annotated[str, typer.Argument(help="A pipeline id.", show_default=False)],
+    table: Tables = None,
+    config: Config = DEFAULT_CONFIG,
+    vault: VaultPath = None,
+    debug: Debug = False,
+) -> None:
+    """Clear a pipeline's record, so that the next run sends every row again."""
+    for label, record in _records(config, vault, [pipeline], table):
+        record.forget()
+        print(f"Forgot what {label} has sent.")

@@ -1,0 +1,86 @@
+"""`openetl verify`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, Json, Pipelines, Tables, VaultPath, open_project
+
+if TYPE_CHECKING:
+    from openetl_dagster.engine.verify import Report
+
+_SHOWN_KEYS = 10
+
+
+def verify(
+    pipelines: Pipelines = None,
+    table: Tables = None,
+    repair: Annotated[bool, typer.Option("--repair", help="Rewrite the rows that differ, and compare again.")] = False,
+    config: Config = DEFAULT_CONFIG,
+    vault: VaultPath = None,
+    as_json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Compare each target with its source, and report missing, extra and changed keys."""
+    from openetl_dagster.cli.output import FAILED, Narrator, print_json, say, say_traceback
+    from openetl_dagster.config.credentials.secrets import redact
+    from openetl_dagster.config.problems import ConfigError, suggest
+    from openetl_dagster.engine import verify as verifying
+    from openetl_dagster.project.checks.modes import can_be_read_back
+    from openetl_dagster.types.errors import AdapterError, ErrorCode
+
+    project, chosen = open_project(config, vault, pipelines)
+    if project.errors:
+        raise ConfigError(project.errors)
+    plans = [plan for pipeline_id in chosen for plan in project.plans[pipeline_id]]
+    names = [plan.name for plan in plans]
+    for name in set(table or ()) - set(names):
+        raise ConfigError(f'--table: there is no "{name}". {suggest(name, names)}')
+    reports, errors = dict[str, "Report"](), list[str]()
+    for plan in (plan for plan in plans if not table or plan.name in table):
+        if not can_be_read_back(plan):
+            say("note", f"{plan.label} is left out, since what {plan.target.adapter.id} was given cannot be read back.")
+            continue
+        try:
+            source, target = (side.connection(project.open_vault()) for side in (plan.source, plan.target))
+            report = verifying.verify(plan, source, target, Narrator(), "repair" if repair else "compare")
+            if not report.exists:
+                raise AdapterError(f"There is no {plan.target.place} yet. Run the pipeline first.", ErrorCode.NOT_FOUND)
+            reports[plan.label] = report
+        except AdapterError as error:
+            say_traceback(error)
+            errors.append(redact(f"{plan.label}: {error.message}"))
+            say("error", errors[-1])
+    if not reports and not errors:
+        errors.append("There is no table to compare. Run the pipeline first.")
+        say("error", errors[-1])
+    ok = not errors and all(report.ok for report in reports.values())
+    if as_json:
+        assets = [{"key": label, **report.to_json()} for label, report in reports.items()]
+        print_json({"ok": ok, "assets": assets, **({"errors": errors} if errors else {})})
+    elif reports:
+        _show(reports, repair=repair)
+    if not ok:
+        raise typer.Exit(FAILED)
+
+
+def _show(reports: "dict[str, Report]", *, repair: bool) -> None:
+    from openetl_dagster.cli.output import print_table, say
+    from openetl_dagster.engine.verify.report import EXCUSED, WRONG
+
+    kinds = ["equal", *WRONG, *EXCUSED, *["repaired"] * repair]
+    counts = [[label, *(report.to_json()[f"{kind}_count"] for kind in kinds)] for label, report in reports.items()]
+    print_table(["Asset", *map(str.capitalize, kinds)], counts)
+    rows: list[list[Any]] = []
+    for label, report in reports.items():
+        for kind, keys in report.keys.items():
+            shown = [", ".join(f"{name}={value}" for name, value in key.items()) for key in keys[:_SHOWN_KEYS]]
+            shown += [f"and {more:,} more"] if (more := report.counts[kind] - len(shown)) else []
+            columns = f" in {', '.join(report.changed_columns)}" if kind == "changed" and report.changed_columns else ""
+            rows += [[label, kind + columns, "; ".join(shown)]] if keys else []
+    if rows:
+        print()
+        print_table(["Asset", "Difference", "Keys"], rows)
+    if any(report.wrong for report in reports.values()):
+        left = "These rows still differ: the source is changing, the target refuses them, or it holds a key twice."
+        say("note", left if repair else "`openetl verify --repair` rewrites these rows, and deletes the extra ones.")

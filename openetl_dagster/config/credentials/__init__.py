@@ -1,0 +1,1 @@
+"""The vault, and the secrets that are read from it."""

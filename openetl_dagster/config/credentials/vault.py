@@ -1,0 +1,102 @@
+"""The vault: credentials by id, kept apart from the pipelines."""
+
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+from pydantic.alias_generators import to_camel, to_snake
+
+from openetl_dagster.config.base import Model
+from openetl_dagster.config.credentials import secrets
+from openetl_dagster.config.credentials.secrets_manager import fetch_secret
+from openetl_dagster.config.loading.document import Document, ModelT
+from openetl_dagster.config.problems import ConfigError, Problem, suggest
+
+CredentialType = Literal["basic", "api_key", "oauth2"]
+VAULT_NAMES = ("vault.yaml", "vault.yml", "vault.json")
+# A value is a secret if its key ends in one of these.
+_SECRET_KEY = re.compile(
+    r"(pass|password|passphrase|pwd|secret|token|key|url|uri|dsn|connection_string|authorization|cookie|_json)s?$"
+)
+
+
+class Credential(Model):
+    type: CredentialType
+    credentials: dict[str, Any] = Field(default_factory=dict, repr=False)
+    # The name or ARN of a secret in AWS Secrets Manager. What `credentials` has goes over it.
+    aws_secret: str | None = Field(None, min_length=1)
+    # For all runs of the project together.
+    max_connections: int | None = Field(None, ge=1, le=1000)
+    # Labels that a TypeScript OpenETL vault may carry.
+    id: str | None = None
+    name: str | None = None
+    provider: str | None = None
+    environment: str | None = None
+    metadata: dict[str, Any] | None = Field(None, repr=False)
+    retry: dict[str, Any] | None = None
+    timeout: int | None = None
+    expires_at: str | None = None
+    scopes: list[str] | None = None
+
+
+class Vault:
+    """Reads its file on first use, so that loading definitions needs no secret."""
+
+    def __init__(self, directory: Path, path: Path | None = None) -> None:
+        self._directory = directory
+        self._fetched: dict[tuple[str, type], dict[str, Any]] = {}
+        self.path = path or next((directory / name for name in VAULT_NAMES if (directory / name).exists()), None)
+
+    @cached_property
+    def _document(self) -> Document:
+        document = Document.read(self.path, self._directory) if self.path else Document({}, self._directory)
+        if not isinstance(document.data, dict | None):
+            raise ConfigError([document.problem((), "expected a mapping of credential ids to credentials")])
+        for value in _secret_values(document.data):
+            secrets.remember(value)
+        return document
+
+    def ids(self) -> list[str]:
+        return list(self._document.data or {})
+
+    def entry(self, credential_id: str) -> Credential:
+        document = self._document
+        if credential_id not in self.ids():
+            where = f"in {document.name}" if self.path else "because there is no vault.yaml beside the configuration"
+            hint = suggest(credential_id, self.ids()) if self.path else "Create it, or pass --vault."
+            raise ConfigError([Problem(f'credential "{credential_id}" was not found {where}. {hint}')])
+        return document.parse(Credential, document.data[credential_id], (credential_id,))
+
+    def credentials(self, credential_id: str, expected: CredentialType, model: type[ModelT]) -> ModelT:
+        entry = self.entry(credential_id)
+        if entry.type != expected:
+            raise ConfigError([self._document.problem((credential_id, "type"), f"this adapter needs type: {expected}")])
+        if unset := self._document.unset_problems((credential_id,)):
+            raise ConfigError(unset)
+        fetched = self._fetch(credential_id, entry.aws_secret, model) if entry.aws_secret else {}
+        given = {key: value for key, value in fetched.items() if to_camel(key) not in entry.credentials}
+        return self._document.parse(model, given | entry.credentials, (credential_id, "credentials"))
+
+    def _fetch(self, credential_id: str, secret_id: str, model: type[ModelT]) -> dict[str, Any]:
+        if (secret_id, model) not in self._fetched:
+            try:
+                self._fetched[secret_id, model] = fetch_secret(secret_id, model.model_fields)
+            except ValueError as error:
+                raise ConfigError([self._document.problem((credential_id, "aws_secret"), str(error))]) from None
+            for value in _secret_values(self._fetched[secret_id, model]):
+                secrets.remember(value)
+        return self._fetched[secret_id, model]
+
+
+def _secret_values(data: Any, key: str = "") -> Iterator[str]:
+    if isinstance(data, dict):
+        for name, value in data.items():
+            yield from _secret_values(value, name)
+    elif isinstance(data, list):
+        for value in data:
+            yield from _secret_values(value, key)
+    elif key != "aws_secret" and not isinstance(data, bool | None) and _SECRET_KEY.search(to_snake(key)):
+        yield str(data)

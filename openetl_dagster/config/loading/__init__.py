@@ -1,0 +1,1 @@
+"""Reads a configuration file, with its environment variables."""

@@ -1,0 +1,1 @@
+"""Reads and writes CSV, JSON, XML, Excel and Parquet, wherever the files are kept."""

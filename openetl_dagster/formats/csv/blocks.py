@@ -1,0 +1,214 @@
+"""Cuts a file into blocks of whole rows, and parses each into columns of text."""
+
+import codecs
+import os
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from itertools import islice
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from openetl_dagster.formats.base import File, RejectRows, report
+from openetl_dagster.formats.csv.decoding import ENCODING_HINT
+from openetl_dagster.formats.csv.dialect import Record, count_lines
+from openetl_dagster.formats.csv.headers import REPEAT_ADVICE, TOTAL_ADVICE, is_total
+from openetl_dagster.formats.csv.layout import MAX_ROW_BYTES, Layout, quote_error, text_chunks
+from openetl_dagster.formats.inference.grid import Cells, Grid, T
+from openetl_dagster.types.errors import AdapterError
+
+_WORKERS = min(os.cpu_count() or 1, 4)
+_AHEAD_BYTES = 24 << 20
+
+
+@dataclass(frozen=True)
+class Block(Cells):
+    data: bytes
+    line: int
+    # Whether Arrow can take the data as it is, as far as quotes and blank rows go.
+    is_tidy: bool
+    # The errors about the rows that were left out, by line.
+    refused: dict[int, AdapterError] = field(default_factory=dict)
+
+    def columns(self, places: Sequence[int]) -> list[pa.Array]:
+        """At least one column, as text. An unquoted empty cell is NULL."""
+        count, width = len(self.layout.names), self.layout.widths[0]
+        if self.is_tidy:
+            with suppress(pa.ArrowInvalid):
+                # Rows may end before the spare columns.
+                present = [place for place in places if place < width] or [0]
+                arrays = self._parse(self.data, width, [*present, *range(count, width)])
+                if not any(pc.max(pc.binary_length(padding)).as_py() for padding in arrays[len(present) :]):
+                    found = dict(zip(present, arrays, strict=False))
+                    return [
+                        found[place] if place < width else pa.nulls(len(arrays[0]), pa.string()) for place in places
+                    ]
+        delimiter, blanks = self.layout.dialect.delimiter.encode(), [b""] * self.layout.spare
+        data = b"".join(delimiter.join((record.cells + blanks)[:count]) + b"\n" for record in self._rows())
+        try:
+            return self._parse(data, count, places)
+        except pa.ArrowInvalid:
+            raise self._text_error() from None
+
+    def is_text(self, marker: str) -> bool:
+        quote = self.layout.dialect.quote
+        return f"{quote}{marker}{quote}".encode() in self.data
+
+    def value_error(self, row: int, problem: str, column: str) -> AdapterError:
+        return self.file.error(problem, next(islice(self._rows(), row, None)).line, column)
+
+    def refuse(self, rows: Collection[int], problem: str, column: str) -> None:
+        for row, record in enumerate(self._rows()):
+            if row in rows:
+                self._refuse(self.file.error(problem, record.line, column), record)
+
+    def report(self, refuse: RejectRows) -> None:
+        start = 0
+        for record in self.layout.dialect.records(self.data, self.line) if self.refused else ():
+            if error := self.refused.get(record.line):
+                report(error, self.data[start : record.end].rstrip(b"\r\n").decode(errors="replace"), refuse)
+            start = record.end
+
+    def _refuse(self, error: AdapterError, record: Record) -> None:
+        if not self.skips_bad_rows:
+            raise error
+        self.refused.setdefault(record.line, error)
+
+    def _rows(self) -> Iterator[Record]:
+        layout, count = self.layout, len(self.layout.names)
+        for record in layout.dialect.records(self.data, self.line):
+            cells = record.cells
+            if record.is_blank and not (layout.keeps_empty_rows and len(cells) >= count - layout.spare):
+                continue
+            if len(cells) not in layout.widths or any(layout.dialect.value(cell).strip() for cell in cells[count:]):
+                problem = (
+                    f"the row has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header has {count}. Fix the row; "
+                    "or set delimiter, or skip_rows or skip_footer for lines that are no part of the table."
+                )
+                self._refuse(self.file.error(problem, record.line), record)
+            elif layout.header and (cells[0].removeprefix(codecs.BOM_UTF8), *cells[1:]) == layout.header:
+                self._refuse(self.file.error(REPEAT_ADVICE, record.line), record)
+            else:
+                yield record
+
+    def _parse(self, data: bytes, width: int, places: Sequence[int]) -> list[pa.Array]:
+        if not data:
+            return [pa.array([], pa.string()) for _ in places]
+        dialect = self.layout.dialect
+        # Arrow would drop this character from the first cell.
+        is_marked = data.startswith(codecs.BOM_UTF8)
+        table = csv.read_csv(
+            pa.BufferReader(b"\n" + data if is_marked else data),
+            csv.ReadOptions(
+                use_threads=False,
+                block_size=len(data) + 2,
+                skip_rows=int(is_marked),
+                column_names=list(map(str, range(width))),
+            ),
+            csv.ParseOptions(
+                delimiter=dialect.delimiter,
+                quote_char=dialect.quote or False,
+                escape_char=dialect.escape or False,
+                newlines_in_values=True,
+                ignore_empty_lines=not (self.layout.keeps_empty_rows and width == 1),
+            ),
+            csv.ConvertOptions(
+                column_types={str(place): pa.string() for place in places},
+                include_columns=list(map(str, places)),
+                null_values=[""],
+                strings_can_be_null=True,
+                quoted_strings_can_be_null=False,
+            ),
+        )
+        return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
+
+    def _text_error(self) -> AdapterError:
+        try:
+            self.data.decode()
+        except UnicodeDecodeError as error:
+            line = self.line + count_lines(self.data, error.start)
+            return self.file.error(f"the text is not UTF-8. {ENCODING_HINT}", line)
+        return self.file.error("the rows from here on cannot be parsed as CSV.", self.line)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CsvGrid(Grid):
+    # By a piece's offset and size: its block's length, tidiness and lines. A second pass need not find them again.
+    cuts: dict[tuple[int, int], tuple[int, bool, int]] = field(default_factory=dict, compare=False)
+
+    def map(self, work: Callable[[Cells], T], refuse: RejectRows) -> Generator[T, None, None]:
+        return _map_blocks(self, work, refuse)
+
+
+def _map_blocks(grid: CsvGrid, work: Callable[[Block], T], refuse: RejectRows) -> Generator[T, None, None]:
+    """In order, with a few blocks being worked on at a time. `refuse` is called on the caller's thread."""
+    ahead: deque[tuple[Block, Future[T]]] = deque()
+
+    def finished() -> T:
+        block, future = ahead.popleft()
+        result = future.result()
+        block.report(refuse)
+        return result
+
+    with (
+        ThreadPoolExecutor(_WORKERS, "openetl-csv") as pool,
+        closing(_blocks(grid, refuse is not None)) as blocks,
+    ):
+        while True:
+            try:
+                block = next(blocks, None)
+            except AdapterError:
+                # The file's first fault is the one to report.
+                for _, future in ahead:
+                    future.result()
+                raise
+            if block is None:
+                break
+            ahead.append((block, pool.submit(work, block)))
+            while len(ahead) > _WORKERS or sum(len(one.data) for one, _ in ahead) > _AHEAD_BYTES:
+                yield finished()
+        while ahead:
+            yield finished()
+
+
+def _blocks(grid: CsvGrid, skips_bad_rows: bool) -> Generator[Block, None, None]:
+    file, layout, offset = grid.file, grid.layout, 0
+    rest, skip, line = b"", layout.offset, layout.line
+    header = layout.dialect.delimiter.encode().join(layout.header)
+    with closing(text_chunks(file, layout.encoding, layout.skip_footer)) as chunks:
+        for chunk, is_last in chunks:
+            rest, skip = rest + chunk[skip:], max(skip - len(chunk), 0)
+            if is_last and layout.skip_footer is None and not layout.is_exact:
+                _refuse_total(file, layout, rest, line)
+            while rest:
+                if (piece := (offset, len(rest))) not in grid.cuts:
+                    end, is_tidy = layout.dialect.whole_records(rest, is_last)
+                    is_tidy = is_tidy and not (header and header in rest)
+                    grid.cuts[piece] = end, is_tidy, end and count_lines(rest, end)
+                end, is_tidy, lines = grid.cuts[piece]
+                if end:
+                    yield Block(file, layout, skips_bad_rows, rest[:end], line, is_tidy)
+                    rest, line, offset = rest[end:], line + lines, offset + end
+                elif is_last or len(rest) > MAX_ROW_BYTES:
+                    raise quote_error(file, line)
+                if not is_last:
+                    break
+
+
+def _refuse_total(file: File, layout: Layout, data: bytes, line: int) -> None:
+    """Read as data, a row of totals would double every sum."""
+    dialect, tail = layout.dialect, data[-(1 << 14) :].splitlines(keepends=True)
+    rows = []
+    for back, text in enumerate(reversed(tail), 1):
+        if (record := next(dialect.records(text, 0), None)) is None:
+            return
+        if not record.is_blank:
+            rows.append((back, [dialect.value(cell).strip() for cell in record.cells]))
+        if len(rows) == 2:
+            if is_total(rows[0][1], rows[1][1]):
+                raise file.error(TOTAL_ADVICE, line + count_lines(data, len(data)) - rows[0][0])
+            return

@@ -1,0 +1,249 @@
+"""Where a file's table starts, what separates its cells and what its columns are called."""
+
+import re
+from collections import Counter
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from openetl_dagster.formats.base import File
+from openetl_dagster.formats.columns import distinct_names, renamed_repeats
+from openetl_dagster.formats.csv import headers
+from openetl_dagster.formats.csv.decoding import CHUNK_BYTES, ENCODING_HINT, utf8_chunks
+from openetl_dagster.formats.csv.dialect import LINE, Dialect, Record
+from openetl_dagster.formats.options import FormatOptions
+from openetl_dagster.types.errors import AdapterError, invalid_config
+
+MAX_ROW_BYTES = 64 << 20
+_DELIMITERS = ",;\t|"
+_SAMPLE_ROWS = 100
+_SAMPLE_BYTES = 1 << 16
+_SEP_LINE = re.compile(rb'"?sep=([\t -~])"?[,;\t]*(?:\r\n|\r|\n)', re.IGNORECASE)
+# What a program that quotes all text leaves unquoted: numbers, ISO dates and times, booleans, UUIDs, bytes, intervals.
+_UNQUOTED_VALUE = re.compile(
+    rb"|true|false|NaN|-?[Ii]nfinity|(?:-|P-?|\\x)?[\da-f:+MDTS-]*(?:\d \d[\d:+]+)?(?:\.\d[\de+:S-]*)?"
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    dialect: Dialect
+    names: tuple[str, ...]
+    # The numbers of cells that a row may have, the usual one first. Cells past the last column must be empty.
+    widths: tuple[int, ...]
+    # Where the rows start, in the text as UTF-8.
+    offset: int
+    line: int
+    encoding: str | None = None
+    skip_footer: int | None = None
+    # Written as the file target writes, with all text in quotes. Nothing in such a file is a stray or a local spelling.
+    is_exact: bool = False
+    keeps_empty_rows: bool = False
+    # Whether the first rows show that NULL is written as nothing, so that "" is not how this file writes it.
+    has_bare_nulls: bool = False
+    # Columns in quotes, where the first rows show that the writer does not quote everything.
+    quoted_places: frozenset[int] = frozenset()
+    # How many columns at the end have no name, and no value in the first rows. They count only if a later row has one.
+    spare: int = 0
+    # The header's cells as written, if a row that repeats them is to be refused.
+    header: tuple[bytes, ...] = ()
+    warning: str | None = None
+    # As in FilePlan.
+    repeats: tuple[tuple[str, str], ...] = ()
+
+
+def text_chunks(file: File, encoding: str | None, skip_footer: int | None) -> Generator[tuple[bytes, bool], None, None]:
+    """The text less its footer, and with a final line end. Each chunk comes with whether it is the last."""
+    held = b""
+    with closing(utf8_chunks(file, encoding)) as chunks:
+        for chunk in chunks:
+            # The last chunk must be long enough to hold the footer.
+            if held and len(chunk) >= min(_SAMPLE_BYTES, CHUNK_BYTES):
+                yield held, False
+                held = b""
+            held += chunk
+    if skip_footer:
+        lines = held.splitlines(keepends=True)
+        filled = [index for index, line in enumerate(lines) if line.strip(b" \r\n" + _DELIMITERS.encode())]
+        held = b"".join(lines[: filled[-skip_footer]]) if len(filled) >= skip_footer else b""
+    yield held if not held or held.endswith((b"\n", b"\r")) else held + b"\n", True
+
+
+def quote_error(file: File, line: int) -> AdapterError:
+    return file.error(
+        f"a quote is not closed, or text follows the closing quote, or the row is over {MAX_ROW_BYTES >> 20} MB. "
+        'If the file is not cut short or damaged, set escape: "\\\\" for quotes written as \\", '
+        'or quote: "" for quotes that are ordinary text.',
+        line,
+    )
+
+
+def known_layout(file: File, delimiter: str) -> Layout:
+    dialect, text = Dialect(delimiter), _opening(file, "utf-8", 0, 0)
+    header = next(dialect.records(text, 1), None)
+    if header is None:
+        raise quote_error(file, 1) if text else file.error("the file is empty: it has not even a header.")
+    names = tuple(map(dialect.value, header.cells))
+    if len(set(names)) < len(names):
+        raise file.error("two columns have the same name. Rename one.", 1)
+    line = 1 + len(text[: header.end].splitlines())
+    return Layout(dialect, names, (len(names),), header.end, line, "utf-8", is_exact=True, keeps_empty_rows=True)
+
+
+def detect_layout(file: File, config: FormatOptions) -> Layout:
+    text = _opening(file, config.encoding, config.skip_footer, config.skip_rows or 0)
+    sep = _SEP_LINE.match(text)
+    start, line = 0, 1
+    for skipped in islice(LINE.finditer(text), config.skip_rows or int(sep is not None)):
+        start, line = skipped.end(), line + 1
+    delimiter = config.delimiter or (sep[1].decode() if sep else _delimiter(file, text[start:], config))
+    escape = config.escape if config.escape != config.quote else ""
+    if delimiter in (config.quote, escape):
+        raise invalid_config(f"{file.name}: delimiter must differ from quote and escape.")
+    dialect = Dialect(delimiter, config.quote, escape)
+    dialect = replace(dialect, spaced=_is_spaced(dialect, text, start))
+
+    records = _sample(dialect, text, start, line)
+    if not (rows := [record for record in records if not record.is_blank]):
+        if text[records[-1].end if records else start :].strip():
+            raise quote_error(file, line + len(records))
+        return Layout(dialect, (), (), 0, 1)
+    values = [[dialect.value(cell).strip() for cell in row.cells] for row in rows]
+    lines = [row.line for row in rows]
+    titles = headers.count_titles(file, values, lines) if config.skip_rows is None else 0
+    rows, values = rows[titles:], values[titles:]
+    if config.header is None:
+        headers.refuse_data_as_header(file, values, rows[0].line)
+    has_header = config.header is not False
+    is_exact = has_header and rows[0].line == 1 and _is_exact(dialect, text, rows)
+    # A file that we wrote may hold any text in any row, but each column is either quoted or not.
+    may_be_ours = is_exact and not (len(rows) > 2 and _has_text_above_value(dialect, rows[1], rows[2]))
+    may_hold_header = is_exact and not (len(rows) > 1 and _has_text_above_value(dialect, rows[0], rows[1]))
+    if has_header and config.skip_below_header is None and not may_be_ours:
+        headers.refuse_second_header(file, values, lines[titles:], config.null_values or ())
+
+    skipped_rows = min(has_header + (config.skip_below_header or 0), len(rows))
+    if skipped_rows:
+        start = rows[skipped_rows - 1].end
+    else:
+        start = max((record.end for record in records if record.end < rows[0].end), default=start)
+    columns, widths = _widths(values[0], values[skipped_rows:]) if has_header else (len(values[0]), (len(values[0]),))
+    names = _names(file, dialect, rows[0]) if has_header else [""] * columns
+    return Layout(
+        dialect,
+        tuple(distinct_names(names)),
+        widths,
+        start,
+        1 + len(text[:start].splitlines()),
+        config.encoding,
+        config.skip_footer,
+        is_exact,
+        keeps_empty_rows=config.empty_rows == "keep" if config.empty_rows else is_exact,
+        has_bare_nulls=any(b"" in row.cells[:columns] for row in rows[1:]),
+        quoted_places=_quoted_places(dialect, rows[1:]) if is_exact else frozenset(),
+        spare=len(values[0]) - columns,
+        header=tuple(rows[0].cells) if has_header and columns > 1 and not may_hold_header else (),
+        warning=headers.title_warning(titles, lines),
+        repeats=tuple(renamed_repeats(names).items()),
+    )
+
+
+def _opening(file: File, encoding: str | None, skip_footer: int | None, skip_rows: int) -> bytes:
+    """Enough of the text to hold a sample of rows."""
+    text = b""
+    with closing(text_chunks(file, encoding, skip_footer)) as chunks:
+        for chunk, _ in chunks:
+            text += chunk
+            lines = skip_rows + _SAMPLE_ROWS
+            if len(text) > MAX_ROW_BYTES or text.count(b"\n") > lines or text.count(b"\r") > lines:
+                break
+    return text
+
+
+def _sample(dialect: Dialect, text: bytes, start: int, line: int, rows: int = _SAMPLE_ROWS) -> list[Record]:
+    records = []
+    for record in dialect.records(text, line, start):
+        records.append(record)
+        if (rows := rows - (not record.is_blank)) == 0:
+            break
+    return records
+
+
+def _delimiter(file: File, text: bytes, config: FormatOptions) -> str:
+    """One that splits every line, or else the first or most, outside quotes. CleverCSV chooses between several."""
+    sample = b"".join(line[0] for line in islice(LINE.finditer(text[:_SAMPLE_BYTES] + b"\n"), _SAMPLE_ROWS))
+    quote = re.escape(config.quote.encode())
+    unquoted = re.sub(b"%b[^%b]*(?:%b|$)" % (quote, quote, quote), b"x", sample) if quote else sample
+    lines = [line.decode("latin-1") for line in unquoted.splitlines() if line.strip()] or [""]
+    counts = {char: sum(char in line for line in lines) for char in _DELIMITERS}
+    candidates = [char for char in _DELIMITERS if counts[char] == len(lines)] or [
+        char for char in _DELIMITERS if char in lines[0] or 2 * counts[char] >= len(lines)
+    ]
+    if re.search(r"\.(tsv|tab)(\.\w+)?$", file.name.lower()) and (not candidates or "\t" in candidates):
+        return "\t"
+    if len(candidates) <= 1:
+        return candidates[0] if candidates else ","
+    import clevercsv
+
+    found = clevercsv.Detector().detect(sample.decode(errors="replace"), delimiters=candidates)
+    if found is None or found.delimiter not in candidates:
+        raise file.error(f"cells may be separated by {' or '.join(map(repr, candidates))}. Set delimiter.")
+    return str(found.delimiter)
+
+
+def _is_spaced(dialect: Dialect, text: bytes, start: int) -> bool:
+    """Whether a space follows every delimiter of a row, and the row above or below starts cells with spaces too."""
+    if dialect.delimiter in " \t":
+        return False
+    delimiter = dialect.delimiter.encode()
+    lines = [line[0] for line in islice(LINE.finditer(text, start), 10)]
+    rows = [cells[1:] for line in lines if len(cells := re.sub(b'"[^"]*"', b"x", line).split(delimiter)) > 1]
+    filled = [[cell for cell in cells if cell.strip()] for cells in rows]
+    filled = [cells for cells in filled if cells and 2 * len(cells) > max(map(len, filled))]
+    if not filled or not all(cell.startswith(b" ") for cell in filled[0]):
+        return False
+    return len(filled) == 1 or any(cell.startswith(b" ") for cell in filled[1])
+
+
+def _is_exact(dialect: Dialect, text: bytes, rows: list[Record]) -> bool:
+    return (
+        all(map(dialect.is_quoted, rows[0].cells))
+        and not dialect.spaced
+        and b"\r" not in text[rows[0].end - 2 : rows[0].end]
+        and all(dialect.is_quoted(cell) or _UNQUOTED_VALUE.fullmatch(cell) for row in rows for cell in row.cells)
+    )
+
+
+def _has_text_above_value(dialect: Dialect, upper: Record, lower: Record) -> bool:
+    pairs = zip(upper.cells, lower.cells, strict=False)
+    return any(dialect.is_quoted(above) and below and not dialect.is_quoted(below) for above, below in pairs)
+
+
+def _quoted_places(dialect: Dialect, rows: list[Record]) -> frozenset[int]:
+    cells = [(place, dialect.is_quoted(cell)) for row in rows for place, cell in enumerate(row.cells) if cell]
+    bare = {place for place, is_quoted in cells if not is_quoted}
+    return frozenset(place for place, _ in cells if bare and place not in bare)
+
+
+def _widths(header: list[str], rows: list[list[str]]) -> tuple[int, tuple[int, ...]]:
+    """The number of columns, less those that only trailing delimiters make, and the cells that a row may have."""
+    fitting = [header, *(row for row in rows if len(row) <= len(header))]
+    columns = max((place for row in fitting for place, cell in enumerate(row, 1) if cell), default=len(header))
+    widths = list(range(len(header), columns - 1, -1))
+    counts = Counter(map(len, rows))
+    # Where only some rows are too long, an unquoted delimiter has more likely shifted their cells.
+    if len(counts) == 1 and len(rows[0]) > len(header) and not any(any(row[columns:]) for row in rows):
+        widths.append(len(rows[0]))
+    return columns, tuple(sorted(widths, key=lambda width: -counts[width]))
+
+
+def _names(file: File, dialect: Dialect, header: Record) -> list[str]:
+    try:
+        b",".join(header.cells).decode()
+    except UnicodeDecodeError:
+        raise file.error(f"the header is not UTF-8 text. {ENCODING_HINT}", header.line) from None
+    names = [dialect.value(cell) for cell in header.cells]
+    if any("\0" in name for name in names):
+        raise file.error(f"the header holds a NUL character, so this may not be text. {ENCODING_HINT}", header.line)
+    return [name.strip() for name in names]

@@ -1,0 +1,152 @@
+"""The reader of workbooks. Cells become text in its exact form, and are then laid out and typed as in CSV."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from itertools import islice
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+from python_calamine import CalamineSheet, CellError
+
+from openetl_dagster.formats.base import File, FilePlan, RejectRows
+from openetl_dagster.formats.columns import distinct_names, renamed_repeats
+from openetl_dagster.formats.csv import headers
+from openetl_dagster.formats.excel.workbook import ROW_COUNT, TEXT_COLUMNS, Workbook
+from openetl_dagster.formats.options import FormatOptions
+from openetl_dagster.formats.spooled import KnownPlan, Notes, Record, plan_spooled
+
+_SAMPLE_ROWS = 100
+_TEXT: dict[type, Callable[[Any], str | None]] = {
+    type(None): lambda _: None,
+    str: str,
+    int: str,
+    bool: lambda value: "true" if value else "false",
+    float: lambda value: f"{value:.0f}" if value.is_integer() and abs(value) < 1e16 else repr(value),
+    date: str,
+    time: str,
+    datetime: str,
+    timedelta: lambda value: f"P0M0DT{Decimal(value // timedelta(microseconds=1)).scaleb(-6).normalize():f}S",
+    CellError: lambda error: error.value,
+}
+_STATED = {frozenset({time}): pa.time64("us"), frozenset({timedelta}): pa.month_day_nano_interval()}
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[Any]
+    texts: list[str | None]
+
+    @property
+    def trimmed(self) -> list[str]:
+        return [(text or "").strip() for text in self.texts]
+
+    @property
+    def is_blank(self) -> bool:
+        return not any(text and not text.isspace() for text in self.texts)
+
+    def record(self, names: Sequence[str]) -> Record:
+        return Record(self.line, dict(zip(names, self.texts, strict=True)), sum(map(len, filter(None, self.texts))))
+
+
+def plan(files: Sequence[File], config: FormatOptions, refuse: RejectRows) -> Sequence[FilePlan]:
+    return plan_spooled(files, config, refuse, _parse)
+
+
+def plan_known(file: File, schema: pa.Schema, delimiter: str | None) -> FilePlan:
+    def records() -> Generator[Record, None, None]:
+        workbook = Workbook(file)
+        rows = _rows(workbook.sheet(None))
+        last = next(rows)
+        names = [text or "" for text in last.texts]
+        for last in rows:
+            yield last.record(names)
+        yield from (Record(line + 1, {}, 0) for line in range(last.line, workbook.noted(ROW_COUNT) + 1))
+
+    return KnownPlan(file, schema, None, (), records)
+
+
+def estimate_rows(file: File) -> None:
+    return None
+
+
+def _rows(sheet: CalamineSheet | None) -> Iterator[_Row]:
+    if sheet is not None and sheet.height:
+        for line, cells in enumerate(sheet.iter_rows(preserve_errors=True, empty_as_none=True), 1):
+            yield _Row(line, cells, [_TEXT[type(cell)](cell) for cell in cells])
+
+
+def _parse(file: File, config: FormatOptions, notes: Notes) -> Generator[Record, None, None]:
+    workbook = Workbook(file)
+    sheet, texts = workbook.sheet(config.sheet), workbook.noted(TEXT_COLUMNS)
+    sample = list(
+        islice((row for row in _rows(sheet) if row.line > (config.skip_rows or 0) and not row.is_blank), _SAMPLE_ROWS)
+    )
+    if sheet and config.sheet is None and (others := workbook.others_with_cells(sheet.name)):
+        notes.warning = f'only the sheet "{sheet.name}" is read, and not {", ".join(others)}. To confirm, set sheet.'
+    if not sample:
+        return
+    header, start = _header(file, sample, config, notes)
+    names, shapes = distinct_names(header), set[tuple[type, ...]]()
+    notes.keys, first = dict.fromkeys(names), header[0] or None
+    notes.repeats = renamed_repeats(header)
+    kinds: dict[str, set[type]] = defaultdict(set)
+
+    def note_shapes() -> None:
+        for name, types in zip(names, zip(*shapes, strict=True), strict=False):
+            kinds[name] |= set(types) - {type(None)}
+        shapes.clear()
+
+    rows = (row for row in _rows(sheet) if row.line >= start and (config.empty_rows == "keep" or not row.is_blank))
+    for row in _without_footer(file, rows, config.skip_footer):
+        if not texts and row.texts[0] == first and sum(map(bool, header)) > 1 and row.trimmed == header:
+            yield row.record(names)._replace(problem=headers.REPEAT_ADVICE)
+            continue
+        shapes.add(tuple(map(type, row.cells)))
+        if len(shapes) > 1000:
+            note_shapes()
+        for place in [place for place, cell in enumerate(row.cells) if type(cell) is float and cell % 1]:
+            if config.decimal == ",":
+                # So that true numbers and those typed as text are spelled alike.
+                row.texts[place] = str(row.texts[place]).replace(".", ",")
+            else:
+                notes.numbers.add(names[place])
+        yield row.record(names)
+    note_shapes()
+    # A column with neither a name nor a value is a gap.
+    notes.gaps = {name for name, label in zip(names, header, strict=True) if not (label or kinds[name])}
+    notes.unspelled = {name for name, types in kinds.items() if types and types <= {date, datetime, bool}}
+    notes.stated = {name: _STATED[key] for name, types in kinds.items() if (key := frozenset(types)) in _STATED}
+    notes.stated |= {
+        name: pa.string() for place, name in enumerate(names) if texts >> place & 1 and kinds[name] == {str}
+    }
+
+
+def _header(file: File, rows: list[_Row], config: FormatOptions, notes: Notes) -> tuple[list[str], int]:
+    """The names as they stand, and the line on which the data starts."""
+    values, lines = [row.trimmed for row in rows], [row.line for row in rows]
+    titles = headers.count_titles(file, values, lines) if config.skip_rows is None else 0
+    rows, values = rows[titles:], values[titles:]
+    notes.warning = " Also, ".join(filter(None, (notes.warning, headers.title_warning(titles, lines)))) or None
+    if config.header is None:
+        headers.refuse_data_as_header(file, values, rows[0].line)
+    has_header = config.header is not False
+    if has_header and config.skip_below_header is None:
+        headers.refuse_second_header(file, values, lines[titles:], config.null_values or ())
+    skipped = rows[: has_header + (config.skip_below_header or 0)]
+    return values[0] if has_header else [""] * len(values[0]), skipped[-1].line + 1 if skipped else rows[0].line
+
+
+def _without_footer(file: File, rows: Iterator[_Row], count: int | None) -> Iterator[_Row]:
+    held, filled = deque[_Row](), 0
+    for row in rows:
+        held.append(row)
+        filled += not row.is_blank
+        while filled > (2 if count is None else count):
+            filled -= not held[0].is_blank
+            yield held.popleft()
+    ends = [row for row in held if not row.is_blank]
+    if count is None and len(ends) == 2 and headers.is_total(ends[1].trimmed, ends[0].trimmed):
+        raise file.error(headers.TOTAL_ADVICE, ends[1].line)
+    yield from () if count else held

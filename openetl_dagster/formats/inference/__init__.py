@@ -1,0 +1,1 @@
+"""Finds the types of columns that are stored as text, and converts their values."""

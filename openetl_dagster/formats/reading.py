@@ -1,0 +1,64 @@
+"""One reader for each file format. They reach files through a pyarrow filesystem, so any store will do."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import cast
+
+import pyarrow as pa
+from pyarrow.fs import LocalFileSystem
+
+from openetl_dagster.formats.base import File, FilePlan, Kind, Reader, ignore, load_module
+from openetl_dagster.formats.options import Format, FormatOptions
+from openetl_dagster.formats.table import read_as
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.errors import AdapterError, ErrorCode
+
+_MODULES: dict[Kind, str] = {
+    "csv": "csv.reader",
+    "parquet": "parquet",
+    "json": "json.reader",
+    "jsonl": "json.reader",
+    "xml": "xml.reader",
+    "excel": "excel.reader",
+}
+
+
+def _reader(format: Kind) -> Reader:
+    return cast(Reader, load_module(f"{__package__}.{_MODULES[format]}"))
+
+
+def plan_files(files: Sequence[File], config: FormatOptions, *, skips_bad_rows: bool = False) -> list[FilePlan]:
+    """How to read each of the files, in their order."""
+    plans: dict[str, FilePlan] = {}
+    refuse = ignore if skips_bad_rows else None
+    for format in dict.fromkeys(file.format for file in files):
+        alike = [file for file in files if file.format == format]
+        plans |= {plan.file.path: plan for plan in _reader(format).plan(alike, config, refuse)}
+    return [plans[file.path] for file in files]
+
+
+def estimate_rows(file: File) -> int | None:
+    return _reader(file.format).estimate_rows(file)
+
+
+def read_known(
+    file: Path | File,
+    format: Format,
+    schema: pa.Schema,
+    delimiter: str | None = None,
+    batch_size: int = 65536,
+    only: Sequence[str] = (),
+) -> Batches:
+    """Stream a file as the file target writes them, with no detection.
+
+    Columns are matched by name. One that the file lacks is NULL; one that `schema` lacks is an error.
+    """
+    if isinstance(file, Path):
+        filesystem = LocalFileSystem()
+        file = File.of(filesystem, filesystem.get_file_info(file.absolute().as_posix()), str(file), format)
+    plan = _reader(format).plan_known(file, schema, delimiter)
+    if extra := [name for name in plan.schema.names if name not in schema.names]:
+        raise AdapterError(f'{file.name} has an unexpected column, "{extra[0]}".', ErrorCode.VALIDATION_FAILED)
+    if only:
+        schema = pa.schema(field for field in schema if field.name in only)
+    yield from read_as(plan, {name: name for name in plan.schema.names}, schema, batch_size)

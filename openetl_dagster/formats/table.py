@@ -1,0 +1,109 @@
+"""Files as one table: their columns united by name, in types that hold the values of all."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import closing
+from functools import reduce
+
+import pyarrow as pa
+
+from openetl_dagster.core.adapter import WILDCARD
+from openetl_dagster.core.source import TableSchema
+from openetl_dagster.formats.base import File, FilePlan, RejectRows, ignore, report
+from openetl_dagster.formats.columns import declared_types, unite_names
+from openetl_dagster.formats.options import FormatOptions
+from openetl_dagster.types.bad_rows import sift
+from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.casting import cast_exact
+from openetl_dagster.types.columns import family, require_column
+from openetl_dagster.types.errors import AdapterError, BadValueError
+from openetl_dagster.types.text import to_json
+from openetl_dagster.types.widening import common_type
+
+_TRIAL_BATCH = 65536
+
+
+class FileTable:
+    def __init__(self, plans: Sequence[FilePlan], config: FormatOptions) -> None:
+        self.plans = plans
+        self._own_names = unite_names([plan.schema.names for plan in plans])
+        names = list(dict.fromkeys(name for own in self._own_names for name in own))
+        if not names and plans[0].file.format in ("csv", "excel"):
+            raise plans[0].file.error("the file is empty: it has not even a header. Export it again.")
+        # With no rows, JSON and XML have no columns but those that are declared.
+        names = names or [name for name in config.types if name != WILDCARD]
+        for key in config.types.keys() - {WILDCARD}:
+            require_column(names, key, "types")
+        declared = declared_types(config.types, names)
+        schema = pa.schema(pa.field(name, declared[name]) if name in declared else self._unite(name) for name in names)
+        self.shape = TableSchema(schema, plans[0].primary_key if len(plans) == 1 else ())
+
+    def read(
+        self, fields: Sequence[str], batch_size: int, only: Collection[File] | None = None, refuse: RejectRows = None
+    ) -> Batches:
+        """The rows of all files, or `only` of some, always in the types of the whole table."""
+        schema = pa.schema(self.shape.columns.field(name) for name in fields)
+        for plan, own_names in zip(self.plans, self._own_names, strict=True):
+            if (own_names or plan.file.format in ("json", "jsonl")) and (only is None or plan.file in only):
+                yield from read_as(plan, own_names, schema, batch_size, refuse)
+
+    def _unite(self, name: str) -> pa.Field:
+        holders = [
+            (plan, field)
+            for plan, own in zip(self.plans, self._own_names, strict=True)
+            if name in own and family((field := plan.schema.field(own[name])).type) != "null"
+        ]
+        if not holders:
+            return pa.field(name, pa.null())
+        fields = [field for _, field in holders]
+        if all(field.type == fields[0].type for field in fields):
+            same_origin = all(field.metadata == fields[0].metadata for field in fields)
+            return pa.field(name, fields[0].type, metadata=fields[0].metadata if same_origin else None)
+        # A float goes first, so that other numbers are tried in it whatever the order of the files.
+        types = sorted((field.type for field in fields), key=lambda type_: family(type_) != "float")
+        united = pa.field(name, reduce(lambda have, new: common_type(have, new) or pa.string(), types))
+        if all(_fits(plan, field, united) for plan, field in holders):
+            return united
+        return pa.field(name, pa.string())
+
+
+def _fits(plan: FilePlan, field: pa.Field, united: pa.Field) -> bool:
+    """Only the values tell whether integers fit a float, or a far date fits nanoseconds."""
+    if field.type == united.type or family(united.type) in ("text", "integer", "decimal"):
+        return True
+    with closing(plan.read([field.name], _TRIAL_BATCH, ignore)) as batches:
+        try:
+            for batch in batches:
+                cast_exact(batch.column(0), united)
+        except BadValueError:
+            return False
+    return True
+
+
+def read_as(
+    plan: FilePlan, own_names: Mapping[str, str], schema: pa.Schema, batch_size: int, refuse: RejectRows = None
+) -> Batches:
+    """A file's rows in `schema`. `own_names` gives the file's name for each of those columns that it has."""
+    # With none of its columns wanted, a file still has its rows.
+    wanted = list(dict.fromkeys(own_names[name] for name in schema.names if name in own_names)) or plan.schema.names[:1]
+
+    def convert(batch: pa.RecordBatch) -> pa.RecordBatch:
+        try:
+            arrays = [
+                cast_exact(batch.column(own_names[field.name]), field)
+                if field.name in own_names
+                else pa.nulls(len(batch), field.type)
+                for field in schema
+            ]
+        except BadValueError as error:
+            context = error.context | {"file": plan.file.name}
+            raise AdapterError(f"{plan.file.name}: {error.message}", error.code, context=context) from None
+        return pa.RecordBatch.from_arrays(arrays, schema=schema) if arrays else batch.select([])
+
+    def hand_over(row: pa.RecordBatch, error: AdapterError) -> None:
+        report(error, to_json(row.to_struct_array())[0].as_py(), refuse)
+
+    plan.file.check_unchanged()
+    with closing(plan.read(wanted, batch_size, refuse)) as batches:
+        for batch in batches:
+            yield from sift(batch, convert, hand_over if refuse else None)
+    plan.file.check_unchanged()

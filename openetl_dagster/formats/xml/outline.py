@@ -1,0 +1,155 @@
+"""Finds the element that stands for a row, from the outline of the whole document."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from openetl_dagster.formats.base import File
+from openetl_dagster.formats.envelopes import data_among, is_envelope, left_out
+from openetl_dagster.formats.spooled import MAX_COLUMNS, MAX_DEPTH, TOO_DEEP, Notes
+from openetl_dagster.formats.xml.parsing import VERSION, feed, new_parser, split_name
+
+_REPEATED_IN_ATOM = {"entry", "link", "author", "category", "contributor"}
+
+
+@dataclass(eq=False)
+class _Node:
+    """All elements at one path."""
+
+    name: str
+    parent: "_Node | None"
+    children: dict[str, "_Node"] = field(default_factory=dict)
+    attributes: set[str] = field(default_factory=set)
+    count: int = 0
+    has_text: bool = False
+
+    @property
+    def lineage(self) -> list["_Node"]:
+        return [*self.parent.lineage, self] if self.parent else []
+
+    @property
+    def path(self) -> str:
+        return "".join("/" + node.name for node in self.lineage)
+
+    @property
+    def fields(self) -> set[str]:
+        return self.children.keys() | self.attributes
+
+    @property
+    def is_empty_list(self) -> bool:
+        is_named = is_envelope(self.name) and self.name.lower() != "value"
+        # Whatever its name, so is the one element that holds no facts about the export.
+        is_named |= self.parent is not None and data_among(self.parent.children) == [self.name]
+        return is_named and self.count == 1 and not (self.children or self.has_text or data_among(self.attributes))
+
+    def is_plural_of(self, child: "_Node") -> bool:
+        stem = child.name.lower().removesuffix("y")
+        return self.name.lower() in (stem + "s", stem + "es", stem + "ies", stem + "ys")
+
+    def data_around(self) -> list[str]:
+        """What is lost if only these elements are read."""
+        names: list[str] = []
+        for outer, inner in pairwise(self.lineage):
+            names += [one.name for one in outer.children.values() if one is not inner and (one.fields or one.has_text)]
+            # The attributes of a list are about the list, and those with a prefix about the document.
+            if not (outer.is_plural_of(inner) or is_envelope(outer.name)):
+                names += [local for _, local, prefix in map(split_name, sorted(outer.attributes)) if not prefix]
+        return data_among(names)
+
+    def lists(self) -> Iterator["_Node"]:
+        """The outermost elements below that repeat, or that would: an `order` in `orders`."""
+        for child in self.children.values():
+            if (child.count > 1 or self.is_plural_of(child)) and (child.fields or len(self.children) == 1):
+                yield child
+            else:
+                yield from child.lists()
+
+
+class _OwnFileError(Exception):
+    """Ends the pass early."""
+
+
+def detect_records(file: File, encoding: str | None, notes: Notes) -> str | None:
+    """A path from the root. None if the document has no rows."""
+    try:
+        root = next(iter(_outline(file, encoding).children.values()), None)
+    except _OwnFileError:
+        return "/rows/row"
+    if root is None or not root.children:
+        return None
+    lists = list(root.lists())
+    if found := _as_feed(root, lists):
+        holder, name = found
+        if name not in holder.children:
+            return None
+        notes.warning = left_out(name, holder.children[name].data_around())
+        return holder.children[name].path
+    only = root
+    while len(only.children) == 1 and (child := next(iter(only.children.values()))).fields and child not in lists:
+        only = child
+    empty = [child for child in only.children.values() if child.is_empty_list]
+    if len(lists) == 1 and _is_obvious(rows := lists[0]):
+        beside = rows.data_around()
+        if is_envelope(rows.lineage[-2].name) or is_envelope(rows.name) or not (beside or empty):
+            notes.warning = left_out(rows.name, beside)
+            return rows.path
+    if not lists and empty and not empty[0].data_around():
+        return None
+    if not (lists or empty) and (only is not root or not any(child.children for child in root.children.values())):
+        return only.path
+    lists = lists or [child for child in root.children.values() if child.fields] or [root]
+    names = (node.name for one in lists for node in reversed(one.lineage))
+    choices = dict.fromkeys([*(f"{node.name}.ROW" for node in empty), *names])
+    raise file.error(
+        f"it is not clear which element is a row. Set records, for example to {' or '.join(list(choices)[:6])}."
+    )
+
+
+def _as_feed(root: _Node, lists: list[_Node]) -> tuple[_Node, str] | None:
+    """For RSS and Atom: the element that holds the rows, and their name. There may be one row, or none."""
+    if root.name == "rss" and "channel" in root.children:
+        return root.children["channel"], "item"
+    if root.name == "RDF" and "channel" in root.children:
+        return root, "item"
+    is_atom = "entry" in root.children or {"id", "title", "updated"} <= root.children.keys()
+    if root.name == "feed" and is_atom and {node.name for node in lists} <= _REPEATED_IN_ATOM:
+        return root, "entry"
+    return None
+
+
+def _is_obvious(rows: _Node) -> bool:
+    """Not if an element around them could itself be the one row, or if another element looks like them."""
+    *around, _ = rows.lineage
+    is_wrapped = all(len(node.children) == 1 for node in around[1:])
+    others = (other for other in around[-1].children.values() if other is not rows)
+    return is_wrapped and not any(other.fields & rows.fields for other in others)
+
+
+def _outline(file: File, encoding: str | None) -> _Node:
+    parser, document, nodes = new_parser(file, encoding), _Node("", None), 0
+    stack = [document]
+
+    def start(name: str, attributes: dict[str, str]) -> None:
+        nonlocal nodes
+        if (node := stack[-1].children.get(local := split_name(name)[1])) is None:
+            if len(stack) == 1 and VERSION in attributes:
+                raise _OwnFileError
+            if len(stack) > MAX_DEPTH:
+                raise file.error(TOO_DEEP, parser.CurrentLineNumber)
+            if (nodes := nodes + 1) > MAX_COLUMNS:
+                raise file.error("it is not clear which element is a row. Set records.")
+            node = stack[-1].children[local] = _Node(local, stack[-1])
+        node.count += 1
+        if attributes and len(node.attributes) < MAX_COLUMNS:
+            node.attributes.update(attributes)
+        stack.append(node)
+
+    def characters(text: str) -> None:
+        if not text.isspace():
+            stack[-1].has_text = True
+
+    parser.CharacterDataHandler = characters
+    parser.StartElementHandler, parser.EndElementHandler = start, lambda name: stack.pop()
+    for _ in feed(file, parser):
+        pass
+    return document

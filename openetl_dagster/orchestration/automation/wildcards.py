@@ -1,0 +1,172 @@
+"""Keeps the assets of a pipeline with a wildcard in step with its source's tables.
+
+A tick of the schedule or sensor refreshes the catalog. The sensor `<id>_tables` then has Dagster load the definitions
+again, since nothing can be run for a table before it is an asset.
+"""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy
+from logging import Logger
+from typing import Any
+
+import dagster as dg
+import orjson
+
+from openetl_dagster.config.credentials.secrets import redact
+from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.core.fingerprints import fingerprint
+from openetl_dagster.core.plan import Plan
+from openetl_dagster.engine.sync.listener import RunListener
+from openetl_dagster.orchestration.automation.alarms import tell_once
+from openetl_dagster.orchestration.runtime import StepObserver
+from openetl_dagster.orchestration.tables.assets import dagster_name
+from openetl_dagster.orchestration.tables.partitions import SYNC_TAG, current_key
+from openetl_dagster.project import catalog
+from openetl_dagster.project.planning import plans_of
+from openetl_dagster.project.project import Project
+from openetl_dagster.project.tasks.discovery import list_tables
+from openetl_dagster.runtime.locks import Impatient, InUseError
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.runtime.webhooks import Notices
+from openetl_dagster.types.errors import AdapterError
+
+UI_URL = "OPENETL_UI_URL"
+# Dagster gives a tick 60 seconds.
+_PATIENCE_SECONDS = 40
+_INTERVAL_SECONDS = 30
+_RELOAD = "mutation ($name: String!) { reloadRepositoryLocation(repositoryLocationName: $name) { __typename } }"
+
+
+def current_plans(project: Project, pipeline_id: str, instance: dg.DagsterInstance, log: Logger) -> list[Plan]:
+    """The plans for the tables that the source has now. If it cannot say, for those that it had."""
+    if not project.has_patterns(pipeline_id):
+        return project.plans[pipeline_id]
+    observer, pool = StepObserver(log, RunListener()), ThreadPoolExecutor(1)
+    pipeline, problems = project.entries[pipeline_id].pipeline, {}
+    try:
+        pool.submit(_refresh_catalog, project, pipeline_id).result(_PATIENCE_SECONDS)
+    except InUseError as error:
+        observer.info(f"The source's tables were not listed. {error}")
+    except (AdapterError, ConfigError, TimeoutError) as error:
+        reason = redact(str(error)) or f"The source took over {_PATIENCE_SECONDS} s to list its tables."
+        problems[pipeline_id] = AdapterError(f"New tables are not synced. {reason}")
+    finally:
+        pool.shutdown(wait=False)
+    tell_once(instance, pipeline, "tables", problems, observer)
+    project = _with_current_catalog(project, pipeline_id)
+    report_dropped(project, pipeline_id, instance, observer)
+    return project.plans[pipeline_id]
+
+
+def _refresh_catalog(project: Project, pipeline_id: str) -> None:
+    project = _with_current_catalog(project, pipeline_id)
+    tables = list_tables(project, pipeline_id, Impatient(), columns=False)
+    if (found := project.catalog_entry(pipeline_id, tables)).equals(project.catalog.pipelines.get(pipeline_id)):
+        return
+    # With a catalog that makes the project invalid, no run of any pipeline could load its definitions.
+    project.replan(project.catalog.with_entry(pipeline_id, found))
+    project.raise_errors()
+    catalog.record(project.catalog_path, pipeline_id, found)
+
+
+def _with_current_catalog(project: Project, pipeline_id: str) -> Project:
+    """A copy, since the loaded definitions and other ticks go on using the project as it is."""
+    project, stored = copy(project), catalog.Catalog.read(project.catalog_path)
+    if stored.pipelines.get(pipeline_id) != project.catalog.pipelines.get(pipeline_id):
+        project.replan(stored)
+    return project
+
+
+def report_dropped(project: Project, pipeline_id: str, instance: dg.DagsterInstance, observer: Observer) -> None:
+    """Tells the log, the webhooks and the asset of each table that has left the source, once."""
+    entry = project.catalog.entry(pipeline_id, project.entries[pipeline_id].pipeline.source)
+    if entry is None or not entry.unreported:
+        return
+    notices = Notices()
+    for plan in plans_of(project.entries[pipeline_id], entry.unreported):
+        if plan.source.table in entry.unreported:
+            change = f'table "{plan.source.table}" is gone from the source'
+            message = f"{change}. {plan.target.place} keeps its rows, and is not synced any more."
+            observer.warning(f"Schema change in {plan.label}: {message}")
+            notices.add(plan.pipeline, "schema_change", plan.label, message, table=plan.name, changes=[change])
+            observation = dg.AssetObservation(dg.AssetKey(plan.asset_key), message, {"schema_changes": change})
+            instance.report_runless_asset_event(observation)
+    notices.send(observer)
+    catalog.record(project.catalog_path, pipeline_id, entry.model_copy(update={"unreported": []}))
+
+
+def sync_when_loaded(instance: dg.DagsterInstance, pipeline_id: str, names: list[str]) -> None:
+    """Asks `<id>_tables` to sync these tables as soon as they are assets."""
+    instance.daemon_cursor_storage.set_cursor_values({_waiting_key(pipeline_id): orjson.dumps(names).decode()})
+
+
+def _waiting(instance: dg.DagsterInstance, pipeline_id: str) -> list[str]:
+    key = _waiting_key(pipeline_id)
+    return list(orjson.loads(instance.daemon_cursor_storage.get_cursor_values({key}).get(key, "[]")))
+
+
+def _waiting_key(pipeline_id: str) -> str:
+    return f"openetl/{pipeline_id}/new_tables"
+
+
+def tables_sensor(project: Project, pipeline_id: str, job: Any | None) -> dg.SensorDefinition:
+    """`job` is None while no table matches."""
+    pipeline, loaded = project.entries[pipeline_id].pipeline, project.plans[pipeline_id]
+    is_automated = any(one and one.enabled for one in (pipeline.schedule, pipeline.sensor))
+
+    def tick(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
+        if job is None and is_automated:
+            # With no job there is no schedule or sensor to ask the source.
+            current_plans(project, pipeline_id, context.instance, context.log)
+        current = _with_current_catalog(project, pipeline_id)
+        current.raise_errors()
+        now, before = _names(current.plans[pipeline_id]), _names(loaded)
+        # A daemon may load the definitions again by itself, while its webserver has yet to be asked.
+        if now != before or context.cursor not in (None, now):
+            outcome = _reload(context)
+            context.update_cursor(now)
+            return dg.SkipReason(f"The source's tables have changed. {outcome}")
+        context.update_cursor(now)
+        waiting = _waiting(context.instance, pipeline_id)
+        if not (new := [plan for plan in loaded if plan.name in waiting]):
+            return dg.SkipReason("Each table in the catalog is an asset.")
+        sync_when_loaded(context.instance, pipeline_id, [])
+        keys = [dg.AssetKey(plan.asset_key) for plan in new]
+        return dg.RunRequest(tags={SYNC_TAG: "true"}, asset_selection=keys, partition_key=current_key(new))
+
+    interval = pipeline.sensor.interval.total_seconds() if pipeline.sensor else _INTERVAL_SECONDS
+    return dg.SensorDefinition(
+        name=dagster_name(pipeline_id, "tables"),
+        description="Makes assets of the new tables that the wildcard matches.",
+        evaluation_fn=tick,
+        job=job,
+        minimum_interval_seconds=int(min(interval, _INTERVAL_SECONDS)),
+        default_status=dg.DefaultSensorStatus.RUNNING,
+    )
+
+
+def _names(plans: list[Plan]) -> str:
+    return fingerprint(sorted(plan.name for plan in plans))
+
+
+def _reload(context: dg.SensorEvaluationContext) -> str:
+    import requests
+
+    if not (url := os.environ.get(UI_URL)) or not (origin := context.code_location_origin):
+        advice = f"Reload the code location to make assets of them, or set {UI_URL} to have that done."
+        context.log.warning(f"The source's tables have changed. {advice}")
+        return advice
+    query: dict[str, Any] = {"query": _RELOAD, "variables": {"name": origin.location_name}}
+    try:
+        with requests.Session() as session:
+            # The webserver is in the same deployment, and never behind the proxy for outgoing requests.
+            session.trust_env = False
+            reply = session.post(f"{url.rstrip('/')}/graphql", json=query, timeout=_PATIENCE_SECONDS)
+        reply.raise_for_status()
+        answer = reply.json()["data"]["reloadRepositoryLocation"]["__typename"]
+    except requests.RequestException as error:
+        answer = type(error).__name__
+    if answer != "WorkspaceLocationEntry":
+        raise dg.Failure(f"The webserver at {UI_URL} did not reload the code location ({answer}). Reload it in the UI.")
+    return "The code location was reloaded."

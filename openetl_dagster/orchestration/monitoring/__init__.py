@@ -1,0 +1,1 @@
+"""How assets and runs stand, for `openetl status` and Prometheus."""

@@ -1,0 +1,46 @@
+"""Asset statuses as Prometheus metrics."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from openetl_dagster.orchestration.monitoring.status import AssetStatus
+
+GAUGES: dict[str, tuple[str, Callable[[AssetStatus], float | None]]] = {
+    "last_run_failed": ("1 if the last run failed.", lambda one: one.last_run == "failure"),
+    "running": ("1 while a run is queued or under way.", lambda one: one.last_run == "running"),
+    "last_run_timestamp_seconds": (
+        "When that run was.",
+        lambda one: one.last_run_at.timestamp() if one.last_run_at else None,
+    ),
+    "lag_seconds": ("The time since the last sync that committed.", lambda one: one.lag_seconds),
+    "rows": ("Rows in the target.", lambda one: one.rows),
+    "rejects": ("Rows in quarantine.", lambda one: one.rejects),
+    "loaded_rows": ("Rows that the last good run added or changed.", lambda one: one.loaded_count),
+    "bad_rows": ("Rows that it skipped or quarantined.", lambda one: one.error_count),
+    "duration_seconds": ("How long it took.", lambda one: one.duration_ms and one.duration_ms / 1000),
+    "target_up": ("0 if the target cannot be read.", lambda one: one.problem is None),
+}
+
+
+class _Statuses(Collector):
+    def __init__(self, look: Callable[[], list[AssetStatus]]) -> None:
+        self._look = look
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        statuses = self._look()
+        for name, (meaning, read) in GAUGES.items():
+            gauge = GaugeMetricFamily(f"openetl_{name}", meaning, labels=["pipeline", "table"])
+            for status in statuses:
+                if (value := read(status)) is not None:
+                    gauge.add_metric(status.key.split("/", 1), float(value))
+            yield gauge
+
+
+def registry_of(look: Callable[[], list[AssetStatus]]) -> CollectorRegistry:
+    """Each scrape looks anew."""
+    registry = CollectorRegistry()
+    registry.register(_Statuses(look))
+    return registry

@@ -1,0 +1,1 @@
+"""A table as Dagster assets: their checks, partitions, resources and IO manager."""

@@ -1,0 +1,129 @@
+"""One asset for each plan, and one for the source that it reads."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+
+import dagster as dg
+
+from openetl_dagster.config.credentials.secrets import redact
+from openetl_dagster.core.partitions import Window
+from openetl_dagster.core.plan import Plan
+from openetl_dagster.flows.adapter import job_of
+from openetl_dagster.orchestration.tables.checks import check_specs
+from openetl_dagster.orchestration.tables.flows import write_missing_flow
+from openetl_dagster.orchestration.tables.io_managers import OpenETLIOManager
+from openetl_dagster.orchestration.tables.metadata import (
+    COLUMN_SCHEMA,
+    declared_schema,
+    describe,
+    preview_metadata,
+    table_schema,
+)
+from openetl_dagster.orchestration.tables.partitions import SYNC_TAG, partitions_def, window_of
+from openetl_dagster.orchestration.tables.resources import OpenETLSource, RunOptions
+from openetl_dagster.project.catalog import CatalogTable
+
+
+def dagster_name(pipeline_id: str, suffix: str) -> str:
+    return f"{'p' * (not pipeline_id[0].isalpha())}{pipeline_id.replace('-', '_')}_{suffix}"
+
+
+def source_spec(plan: Plan, table: CatalogTable | None) -> dg.AssetSpec:
+    known = {COLUMN_SCHEMA: table_schema(table.columns, table.primary_key)} if table and table.columns else {}
+    return dg.AssetSpec(
+        [plan.pipeline.id, "source", plan.name],
+        description=describe(plan.source),
+        group_name=_group(plan),
+        kinds={plan.source.adapter.image},
+        metadata=known,
+    )
+
+
+def sync_asset(
+    plan: Plan, upstreams: Sequence[dg.AssetKey], *, is_own_source: bool, place: int = 0
+) -> dg.AssetsDefinition:
+    key, partitions = dg.AssetKey(plan.asset_key), partitions_def(plan.pipeline)
+    source_key, target_key, options_key = (
+        dagster_name(plan.pipeline.id, role) for role in ("source", "target", "options")
+    )
+    job = job_of(plan)
+    declared = {COLUMN_SCHEMA: declared_schema(job.definition.file_schema.columns)} if job and not plan.steps else {}
+    out = dg.AssetOut(
+        key=key,
+        io_manager_key=target_key,
+        is_required=False,
+        description=plan.pipeline.description or describe(plan.target),
+        group_name=_group(plan),
+        kinds={plan.source.adapter.image, plan.target.adapter.image},
+        metadata={"dagster/table_name": redact(plan.target.place), **declared},
+    )
+    # Not `deps`, which makes a Python name of the key, and so fails on a table with a space in its name.
+    mapping = None if is_own_source else dg.AllPartitionMapping()
+    ins = {
+        f"upstream{number or ''}": dg.AssetIn(key=one, dagster_type=dg.Nothing, partition_mapping=mapping)
+        for number, one in enumerate(upstreams)
+    }
+    upstream = upstreams[0] if upstreams else key
+
+    @dg.multi_asset(
+        name=_op_name(plan),
+        outs={"result": out},
+        ins=ins,
+        required_resource_keys={source_key, target_key, options_key},
+        partitions_def=partitions,
+        backfill_policy=dg.BackfillPolicy.single_run() if partitions else None,
+        check_specs=check_specs(plan),
+        # So that checks can run alone.
+        can_subset=True,
+        # Dagster would go by name, and so might load a table before one that it points at.
+        op_tags={"dagster/priority": str(-place)},
+    )
+    def sync(context: dg.AssetExecutionContext) -> Iterator[Any]:
+        source: OpenETLSource = getattr(context.resources, source_key)
+        target: OpenETLIOManager = getattr(context.resources, target_key)
+        options: RunOptions = getattr(context.resources, options_key)
+        if key in context.selected_asset_keys:
+            request = options.request(_window(context, partitions), context.run, context.instance)
+            with nullcontext() if request.dry_run else target.noticing(plan):
+                extraction = source.extract(key, upstream, request)
+            if extraction.request.dry_run:
+                if job:
+                    extraction = replace(extraction, connection=replace(extraction.connection, read_only=True))
+                yield dg.AssetObservation(key, "A dry run.", preview_metadata(target.sync(extraction, context.log)))
+                return
+            with target.noticing(plan):
+                write_missing_flow(plan, source.project, context.log)
+            also_syncs = bool(plan.pipeline.cdc and request.window and _is_latest(request.window, context))
+            yield dg.Output(replace(extraction, also_syncs=also_syncs), "result")
+            if is_own_source:
+                yield dg.AssetObservation(upstream, "Read by a sync.")
+        yield from target.check(key, [check.name for check in context.selected_asset_check_keys], context.log)
+
+    return sync
+
+
+def _window(context: dg.AssetExecutionContext, partitions: dg.TimeWindowPartitionsDefinition | None) -> Window | None:
+    is_sync = SYNC_TAG in context.run.tags or not (context.has_partition_key or context.has_partition_key_range)
+    return None if partitions is None or is_sync else window_of(partitions, context.partition_key_range)
+
+
+def _is_latest(window: Window, context: dg.AssetExecutionContext) -> bool:
+    """As of the launch, since a run may wait in the queue until the next partition has begun."""
+    record = context.instance.get_run_record_by_id(context.run.run_id)
+    return window.end > (record.create_timestamp if record else datetime.now(UTC))
+
+
+def _group(plan: Plan) -> str:
+    return "outputs" if job_of(plan) else dagster_name(plan.pipeline.id, "")[:-1]
+
+
+def _op_name(plan: Plan) -> str:
+    plain = re.sub(r"[^A-Za-z0-9_]", "_", plan.name)
+    if plain != plan.name or "__" in plain or plain.startswith("_"):
+        plain = f"{plain[:60]}_{hashlib.sha256(plan.label.encode()).hexdigest()[:8]}"
+    return dagster_name(plan.pipeline.id, f"_{plain}")

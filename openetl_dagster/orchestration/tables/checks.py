@@ -1,0 +1,80 @@
+"""Asset checks: that no key is in the target twice, that it is fresh, and that its rows were valid."""
+
+from collections.abc import Collection
+
+import dagster as dg
+
+from openetl_dagster.config.credentials.vault import Vault
+from openetl_dagster.core.plan import Plan
+from openetl_dagster.engine.checks import Verdict, check_freshness, check_keys, check_lag, freshness_limit
+from openetl_dagster.engine.connections import opened_target, state_of
+from openetl_dagster.engine.modes import write_mode
+from openetl_dagster.engine.transform.policy import Policy
+from openetl_dagster.orchestration.tables.connections import connect
+from openetl_dagster.runtime.observer import Observer
+
+UNIQUE_KEY, FRESHNESS, VALIDATION = "unique_key", "freshness", "validation"
+VERIFY, LOG_LAG = "equals_source", "log_lag"
+SEVERITY = {
+    UNIQUE_KEY: dg.AssetCheckSeverity.ERROR,
+    FRESHNESS: dg.AssetCheckSeverity.WARN,
+    VERIFY: dg.AssetCheckSeverity.ERROR,
+    LOG_LAG: dg.AssetCheckSeverity.WARN,
+    # When the run goes on, the user has asked it to.
+    VALIDATION: dg.AssetCheckSeverity.WARN,
+}
+ERROR_CHECKS = [name for name, severity in SEVERITY.items() if severity == dg.AssetCheckSeverity.ERROR]
+
+
+class _CheckSpec(dg.AssetCheckSpec):
+    def get_python_identifier(self) -> str:
+        # Dagster's own is made from the table's name, and fails on one with a space in it.
+        return str(self.name)
+
+
+def watches_freshness(plan: Plan) -> bool:
+    return bool(freshness_limit(plan) or plan.pipeline.checks.newest_row)
+
+
+def check_specs(plan: Plan) -> list[dg.AssetCheckSpec]:
+    wanted = {}
+    if plan.pipeline.checks.unique and write_mode(plan, has_key=True) != "append":
+        wanted[UNIQUE_KEY] = "No key is in the target twice. Skipped where the rows have no key."
+    if watches_freshness(plan):
+        wanted[FRESHNESS] = "The last sync, and the newest row if asked, are recent enough."
+    if any(step.kind == "validation" for step in plan.steps):
+        wanted[VALIDATION] = "Every row of the last load met the validation rules."
+    if plan.pipeline.verify:
+        wanted[VERIFY] = "The target has the source's rows, apart from changes since the last sync."
+    if plan.reads_log:
+        wanted[LOG_LAG] = "The source does not have to keep much of its log for this pipeline."
+    return [_CheckSpec(name, asset=dg.AssetKey(plan.asset_key), description=text) for name, text in wanted.items()]
+
+
+def evaluate(plan: Plan, vault: Vault, names: Collection[str], observer: Observer) -> dict[str, Verdict]:
+    verdicts: dict[str, Verdict | None] = {}
+    if {UNIQUE_KEY, FRESHNESS} & set(names):
+        with opened_target(plan, connect(plan.target, vault), observer) as target:
+            state = state_of(plan, target)
+            verdicts[UNIQUE_KEY] = check_keys(plan, target, state) if UNIQUE_KEY in names else None
+            verdicts[FRESHNESS] = check_freshness(plan, state) if FRESHNESS in names else None
+    if LOG_LAG in names:
+        verdicts[LOG_LAG] = check_lag(plan, connect(plan.source, vault), connect(plan.target, vault), observer)
+    if VERIFY in names:
+        # Imported here, since it loads DuckDB.
+        from openetl_dagster.engine.verify import check_equal
+
+        verdicts[VERIFY] = check_equal(plan, connect(plan.source, vault), connect(plan.target, vault), observer)
+    return {name: verdict for name, verdict in verdicts.items() if verdict}
+
+
+def validation_verdict(*policies: Policy) -> Verdict:
+    broken = dict.fromkeys(line for policy in policies for line in policy.summary(VALIDATION))
+    return Verdict(not broken, " ".join(broken) or "No rule was broken.")
+
+
+def evaluation(plan: Plan, name: str, verdict: Verdict, *, is_error: bool) -> dg.AssetCheckEvaluation:
+    severity = dg.AssetCheckSeverity.ERROR if is_error else dg.AssetCheckSeverity.WARN
+    return dg.AssetCheckEvaluation(
+        dg.AssetKey(plan.asset_key), name, verdict.passed, severity=severity, description=verdict.description
+    )

@@ -1,0 +1,161 @@
+"""The IO manager that loads a pipeline's target, and hands its tables to downstream assets."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import astuple, replace
+from logging import getLogger
+from typing import Any
+
+import dagster as dg
+from pydantic import Field, PrivateAttr
+
+from openetl_dagster.config.credentials.vault import Vault
+from openetl_dagster.core.log import RunScope
+from openetl_dagster.core.plan import Plan
+from openetl_dagster.engine.checks import Verdict
+from openetl_dagster.engine.request import SyncRequest
+from openetl_dagster.engine.sync.result import Result
+from openetl_dagster.engine.sync.run import Sync
+from openetl_dagster.orchestration.monitoring.activity import heartbeat
+from openetl_dagster.orchestration.runtime import StepObserver, as_failure, runtime
+from openetl_dagster.orchestration.tables.checks import (
+    ERROR_CHECKS,
+    SEVERITY,
+    VALIDATION,
+    evaluate,
+    evaluation,
+    validation_verdict,
+)
+from openetl_dagster.orchestration.tables.connections import connect
+from openetl_dagster.orchestration.tables.frames import load_frame
+from openetl_dagster.orchestration.tables.metadata import result_metadata
+from openetl_dagster.orchestration.tables.partitions import covered_keys, partitions_def, window_of
+from openetl_dagster.orchestration.tables.resources import Extraction
+from openetl_dagster.runtime.connections.pool import pooling
+from openetl_dagster.runtime.metrics import Metrics
+from openetl_dagster.runtime.webhooks import Notices
+from openetl_dagster.types.errors import AdapterError, ErrorCode
+
+
+class OpenETLIOManager(dg.ConfigurableIOManager):
+    """Writes rows and state to the target in one commit. Reads tables back as pandas, Polars or Arrow."""
+
+    project: str = Field(description="The configuration that holds the pipeline.")
+    _vault: Vault = PrivateAttr()
+    _instance: dg.DagsterInstance | None = PrivateAttr(None)
+    _notices: Notices = PrivateAttr(default_factory=Notices)
+    _held: ExitStack = PrivateAttr(default_factory=ExitStack)
+    _scope: RunScope | None = PrivateAttr(None)
+    _out_of_reach: bool = PrivateAttr(False)
+    _validated: dict[tuple[str, str], Verdict] = PrivateAttr(default_factory=dict)
+
+    def setup_for_execution(self, context: dg.InitResourceContext) -> None:
+        self._vault = runtime(self.project).project.open_vault()
+        self._instance = context.instance
+        self._notices = Notices(context.run.run_id if context.run else None)
+        self._held = ExitStack()
+        self._held.enter_context(pooling())
+        self._scope = self._held.enter_context(RunScope())
+
+    def teardown_after_execution(self, context: dg.InitResourceContext) -> None:
+        self._held.close()
+        self._notices.send(StepObserver(context.log or getLogger(__name__), runtime(self.project).listener))
+
+    @contextmanager
+    def noticing(self, plan: Plan) -> Iterator[None]:
+        """Keeps a failure for the webhooks."""
+        try:
+            yield
+        except dg.Failure as failure:
+            message, code = str(failure.description).removeprefix(f"{plan.label}: "), failure.metadata["code"].value
+            self._notices.add(plan.pipeline, "error", plan.label, message, code=code)
+            raise
+
+    def handle_output(self, context: dg.OutputContext, obj: Extraction) -> None:
+        with self.noticing(plan := obj.plan):
+            result = self.sync(obj, context.log)
+        loaded = f"Loaded {result.metrics.loaded_count:,} rows."
+        self._notices.add(plan.pipeline, "complete", plan.label, loaded, **result.metrics.to_json())
+        if changes := result.outcome and result.outcome.changes:
+            message = f"{'; '.join(changes)}."
+            self._notices.add(plan.pipeline, "schema_change", plan.label, message, table=plan.name, changes=changes)
+        context.add_output_metadata(result_metadata(plan, result, obj.upstream))
+        if (definition := partitions_def(plan.pipeline)) and result.covers:
+            own = context.asset_partition_keys if context.has_asset_partitions else []
+            for key in covered_keys(definition, *result.covers):
+                if key not in own:
+                    context.log_event(dg.AssetMaterialization(context.asset_key, "Covered by a sync.", partition=key))
+
+    def sync(self, extraction: Extraction, log: dg.DagsterLogManager) -> Result:
+        plan, listener = extraction.plan, runtime(self.project).listener
+        if self._out_of_reach:
+            # The last table sat through every retry. The others need not each wait as long for the same server.
+            once = plan.pipeline.error_handling.model_copy(update={"max_retries": 0})
+            plan = replace(plan, pipeline=plan.pipeline.model_copy(update={"error_handling": once}))
+        listener.started(plan)
+        with as_failure(plan, listener.finished), heartbeat(log):
+            target = connect(plan.target, self._vault)
+            request, policies = extraction.request, []
+
+            def run(request: SyncRequest) -> Result:
+                sync = Sync(plan, extraction.connection, target, StepObserver(log, listener), request, self._scope)
+                try:
+                    return sync.run()
+                finally:
+                    policies.append(sync.table.policy)
+
+            try:
+                result = run(replace(request, window=None) if extraction.also_syncs else request)
+                if extraction.also_syncs and not result.is_whole:
+                    result = _combined(result, run(request))
+            except AdapterError as error:
+                self._out_of_reach = error.code in (ErrorCode.CONNECTION_FAILED, ErrorCode.TIMEOUT)
+                # A step that fails can yield no check result, so this one goes straight to the instance.
+                if self._instance and policies and not (verdict := validation_verdict(*policies)).passed:
+                    self._instance.report_runless_asset_event(evaluation(plan, VALIDATION, verdict, is_error=True))
+                raise
+        self._out_of_reach = False
+        self._validated[plan.key] = validation_verdict(*policies)
+        listener.finished(plan, result)
+        return result
+
+    def check(self, key: dg.AssetKey, names: list[str], log: dg.DagsterLogManager) -> Iterator[dg.AssetCheckResult]:
+        loaded = runtime(self.project)
+        plan = loaded.plan(key)
+        with self.noticing(plan), as_failure(plan, loaded.listener.finished), heartbeat(log):
+            verdicts = evaluate(plan, self._vault, names, StepObserver(log, loaded.listener))
+        if VALIDATION in names and plan.key in self._validated:
+            verdicts[VALIDATION] = self._validated[plan.key]
+        for name, verdict in verdicts.items():
+            severity = SEVERITY[name]
+            loaded.listener.checked(plan, name, verdict, is_error=severity == dg.AssetCheckSeverity.ERROR)
+            if not verdict.passed:
+                self._notices.add(plan.pipeline, "check_failed", plan.label, verdict.description, check=name)
+            yield dg.AssetCheckResult(
+                asset_key=key,
+                check_name=name,
+                passed=verdict.passed,
+                description=verdict.description,
+                severity=severity,
+            )
+        if failed := [name for name in ERROR_CHECKS if name in verdicts and not verdicts[name].passed]:
+            # Dagster would end the run green, although the target is known to be wrong.
+            reasons = " ".join(f"check {name} failed. {verdicts[name].description}" for name in failed)
+            raise dg.Failure(f"{plan.label}: {reasons}", allow_retries=False)
+
+    def load_input(self, context: dg.InputContext) -> Any:
+        plan, window = runtime(self.project).plan(context.asset_key), None
+        if (definition := partitions_def(plan.pipeline)) and context.has_partition_key and context.has_asset_partitions:
+            window = window_of(definition, context.asset_partition_key_range)
+        columns = (context.definition_metadata or {}).get("columns", ())
+        with as_failure(plan):
+            connection = connect(plan.target, self._vault)
+            return load_frame(plan, connection, context.dagster_type.typing_type, columns, window)
+
+
+def _combined(sync: Result, backfill: Result) -> Result:
+    counts = Metrics(*map(sum, zip(astuple(sync.metrics), astuple(backfill.metrics), strict=True)))
+    last = backfill if backfill.outcome else sync
+    changes = dict.fromkeys(change for one in (sync, backfill) if one.outcome for change in one.outcome.changes)
+    outcome = last.outcome and replace(last.outcome, changes=tuple(changes))
+    return replace(last, metrics=counts, outcome=outcome, covers=sync.covers, has_more=sync.has_more)

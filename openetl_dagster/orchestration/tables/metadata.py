@@ -1,0 +1,83 @@
+"""What the Dagster UI shows about an asset."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import dagster as dg
+
+from openetl_dagster.config.columns import Column
+from openetl_dagster.config.credentials.secrets import redact
+from openetl_dagster.core.plan import Plan, Side
+from openetl_dagster.engine.sync.result import Result
+from openetl_dagster.flows.adapter import job_of
+from openetl_dagster.flows.job import Input, Job
+from openetl_dagster.types.columns import type_name
+
+HAS_MORE = "has_more"
+COLUMN_SCHEMA = "dagster/column_schema"
+
+
+def describe(side: Side[Any]) -> str:
+    """Dagster stores this, and a URL's path may hold a token."""
+    return redact(f"{side.adapter.name}: {side.place}")
+
+
+def table_schema(columns: Mapping[str, str], keys: Collection[str]) -> dg.TableSchema:
+    return dg.TableSchema(
+        [dg.TableColumn(name, type_, description="Key" if name in keys else None) for name, type_ in columns.items()]
+    )
+
+
+def declared_schema(columns: Mapping[str, Column]) -> dg.TableSchema:
+    return dg.TableSchema([dg.TableColumn(name, one.type, one.description) for name, one in columns.items()])
+
+
+def input_key(one: Input) -> dg.AssetKey:
+    return dg.AssetKey(one.writer.asset_key if one.writer else ["inputs", one.name])
+
+
+def flow_lineage(job: Job, made_of: Mapping[str, Collection[str]]) -> dict[str, list[dg.TableColumnDep]]:
+    """`made_of` has, for each column of the target, those of the flow that went into it."""
+    origins = job.check(job.flow)[1] if job.flow else {}
+    keys = {one.name: input_key(one) for one in job.reads}
+    return {
+        name: [
+            dg.TableColumnDep(key, column)
+            for key, column in dict.fromkeys((keys[i], c) for one in own for i, c in sorted(origins.get(one, ())))
+        ]
+        for name, own in made_of.items()
+    }
+
+
+def result_metadata(plan: Plan, result: Result, upstream: dg.AssetKey) -> dict[str, Any]:
+    outcome, state = result.outcome, result.state
+    progress = state and state.progress
+    columns = outcome and {field.name: type_name(field) for field in outcome.schema}
+    lineage = {name: [dg.TableColumnDep(upstream, one) for one in made_of] for name, made_of in result.lineage.items()}
+    schema = columns and table_schema(columns, state.keys if state else ())
+    if job := job_of(plan):
+        lineage = flow_lineage(job, result.lineage)
+        schema = schema if plan.steps else declared_schema(job.definition.file_schema.columns)
+    entries = {
+        "dagster/row_count": outcome and outcome.total,
+        COLUMN_SCHEMA: schema,
+        "dagster/column_lineage": dg.TableColumnLineage(lineage) if lineage else None,
+        "dagster/table_name": redact(plan.target.place),
+        "mode": state and state.mode,
+        "path": "passthrough" if result.passthrough else "arrow",
+        HAS_MORE: result.has_more or None,
+        "watermark": progress and progress.watermark,
+        "schema_changes": "; ".join(outcome.changes) if outcome and outcome.changes else None,
+        **result.metrics.to_json(),
+    }
+    return {key: value for key, value in entries.items() if value is not None}
+
+
+def preview_metadata(result: Result) -> dict[str, Any]:
+    shown = asdict(result.preview) if result.preview else {}
+    # As JSON, since the UI would read Markdown in users' text.
+    return {
+        **result.metrics.to_json(),
+        **{key: dg.MetadataValue.json(value) for key, value in shown.items() if key != "mode"},
+    }

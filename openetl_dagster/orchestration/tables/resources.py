@@ -1,0 +1,73 @@
+"""The resource behind a pipeline's source assets."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import dagster as dg
+from pydantic import Field, PrivateAttr
+
+from openetl_dagster.config.credentials.vault import Vault
+from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.partitions import Window
+from openetl_dagster.core.plan import Plan
+from openetl_dagster.engine.request import SyncRequest
+from openetl_dagster.orchestration.monitoring.activity import has_failed
+from openetl_dagster.orchestration.runtime import as_failure, runtime
+from openetl_dagster.orchestration.tables.connections import connect
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """An asset's value: rows that are yet to be read. The IO manager streams them, and can start over on a retry."""
+
+    plan: Plan
+    connection: Connection[Any]
+    request: SyncRequest
+    upstream: dg.AssetKey
+    # Whether a sync goes before the request's window is read.
+    also_syncs: bool = False
+
+
+class RunOptions(dg.ConfigurableResource["RunOptions"]):
+    """What the launchpad can ask of a run."""
+
+    dry_run: bool = Field(default=False, description="Read and check every row, and write nothing.")
+    full_refresh: bool = Field(default=False, description="Read everything and rebuild the target.")
+    drop_missing: bool = Field(
+        default=False, description="With full_refresh, also give up the rows of files that are gone."
+    )
+
+    def request(self, window: Window | None, run: dg.DagsterRun, instance: dg.DagsterInstance) -> SyncRequest:
+        first = run
+        while "dagster/retry_number" in first.tags and (parent := instance.get_run_by_id(first.parent_run_id or "")):
+            first = parent
+        return SyncRequest(
+            window=None if self.full_refresh else window,
+            full_refresh=self.full_refresh,
+            dry_run=self.dry_run,
+            load_id=first.run_id,
+            drop_missing=self.drop_missing,
+            has_failed=partial(has_failed, instance),
+        )
+
+
+class OpenETLSource(dg.ConfigurableResource["OpenETLSource"]):
+    """Reads a pipeline's source, with credentials from the vault."""
+
+    project: str = Field(description="The configuration that holds the pipeline.")
+    _vault: Vault = PrivateAttr()
+
+    def setup_for_execution(self, context: dg.InitResourceContext) -> None:
+        self._vault = runtime(self.project).project.open_vault()
+
+    def extract(self, key: dg.AssetKey, upstream: dg.AssetKey, request: SyncRequest) -> Extraction:
+        loaded = runtime(self.project)
+        plan = loaded.plan(key)
+        with as_failure(plan, loaded.listener.finished):
+            if unset := loaded.project.unset_variables(plan.pipeline.id):
+                raise ConfigError(unset)
+            if request.drop_missing and not request.full_refresh:
+                raise ConfigError("drop_missing is an option of a full refresh. Set full_refresh too.")
+            return Extraction(plan, connect(plan.source, self._vault), request, upstream)

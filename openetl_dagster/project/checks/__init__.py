@@ -1,0 +1,1 @@
+"""What `openetl validate` refuses in settings that are each valid alone."""

@@ -1,0 +1,151 @@
+"""Plans a one-off copy between two URLs or paths, as the pipeline that a configuration would have described."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from openetl_dagster.adapters.registry import all_adapters
+from openetl_dagster.config.credentials import secrets
+from openetl_dagster.config.credentials.vault import Vault
+from openetl_dagster.config.loading.document import Document
+from openetl_dagster.config.loading.loader import read_pipelines
+from openetl_dagster.config.problems import ConfigError, Problem
+from openetl_dagster.core.adapter import WILDCARD, Adapter
+from openetl_dagster.core.plan import Plan
+from openetl_dagster.project.checks import pipelines as rules
+from openetl_dagster.project.planning import is_pattern, plans_of, source_sides
+from openetl_dagster.runtime.locks import lock_files
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.types.errors import AdapterError, ErrorCode
+
+# All copies are one pipeline, so a copy may replace what an earlier one wrote, and nothing else.
+PIPELINE = "openetl_copy"
+_SCHEME = re.compile(r"([a-z][a-z0-9+.:-]+)://", re.IGNORECASE)
+_HOLDS_A_PASSWORD = re.compile(r"^[^\\@]*:[^\\]*@|password\s*=", re.IGNORECASE)
+_SECRET_PARAMETER = re.compile(r"[?&][^=&]*(?:pass|pwd|secret|token|key)[^=&]*=([^&]+)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class End:
+    address: str = field(repr=False)
+    tables: Sequence[str] = ()
+    # Further keys of the adapter's `config`.
+    config: Mapping[str, Any] = field(default_factory=dict)
+
+
+class _GivenVault(Vault):
+    def __init__(self, entries: dict[str, Any]) -> None:
+        self.path, self._document = None, _document(entries)
+
+
+class Copy:
+    """Making one opens no connection and writes nothing."""
+
+    def __init__(self, source: End, target: End, mode: str | None, keys: Sequence[str], query: str | None) -> None:
+        self._credentials: dict[str, Any] = {}
+        pipeline = {
+            "id": PIPELINE,
+            "source": self._connector("source", source, query),
+            "target": self._connector("target", target)
+            | {"mode": mode, "upsert": {"keys": list(keys)} if keys else None},
+        }
+        entries, problems = read_pipelines(_document(pipeline))
+        if problems:
+            raise ConfigError(problems)
+        (self._entry,) = entries
+        self._sides = source_sides(self._entry)
+        self.vault = _GivenVault(self._credentials)
+
+    def plans(self, observer: Observer) -> list[Plan]:
+        """One for each table. Connects only to expand a pattern."""
+        plans, side = plans_of(self._entry, ()), self._sides[0]
+        if any(map(is_pattern, self._sides)):
+            with (
+                lock_files(side.local_files, observer),
+                closing(side.adapter.open_source(side.connection(self.vault))) as source,
+            ):
+                plans = plans_of(self._entry, source.tables())
+        if not plans:
+            raise AdapterError(f"No table matches {side.place}.", ErrorCode.NOT_FOUND)
+        claims: dict[tuple[str | None, ...], Plan] = {}
+        for plan in plans:
+            if (earlier := claims.setdefault(plan.target.claim, plan)) is not plan:
+                raise ConfigError(
+                    f'"{earlier.name}" and "{plan.name}" would both be written to {plan.target.place}. '
+                    "Choose one with --table, or put {table} in the target's name."
+                )
+            if findings := list(rules.check_plan(plan, plans)):
+                raise ConfigError([Problem(message, key=key) for key, message in findings])
+        return plans
+
+    def _connector(self, role: str, end: End, query: str | None = None) -> dict[str, Any]:
+        try:
+            adapter, config, credentials = _locate(end.address)
+        except ValueError as error:
+            raise ConfigError(f"{role.upper()}: {error}") from None
+        known, one, many = adapter.config_model.model_fields, adapter.addresses.table_key, adapter.addresses.tables_key
+        config |= end.config
+        if query is not None:
+            if "custom_query" not in known:
+                raise ConfigError(f"--query needs a database that takes queries, which {adapter.id} is not.")
+            config["custom_query"] = query
+        if len(end.tables) == 1:
+            config[one] = end.tables[0]
+        elif role == "source" and many in known and (end.tables or not {one, "custom_query"} & config.keys()):
+            config.setdefault(many, list(end.tables) or [WILDCARD])
+        elif end.tables:
+            raise ConfigError(f"The {adapter.id} adapter takes one --table.")
+        if credentials:
+            self._credentials[role] = {"type": adapter.credential_type, "credentials": credentials}
+        return {"adapter_id": adapter.id, "config": config, "credential_id": role if credentials else None}
+
+
+def _locate(address: str) -> tuple[Adapter, dict[str, Any], dict[str, Any] | None]:
+    """Its errors never quote the address, which may hold a password."""
+    adapters = all_adapters().values()
+    schemes = {scheme: adapter for adapter in adapters for scheme in adapter.addresses.schemes}
+    known = ", ".join(f"{scheme}://" for scheme in schemes)
+    if address in ("", "-"):
+        raise ValueError(f"give a path, or a URL that starts with one of {known}. A pipe cannot be copied.")
+    if found := _SCHEME.match(address):
+        if (adapter := schemes.get(found[1].lower())) is None:
+            raise ValueError(f"no adapter takes a URL that starts like this one. Give a path, or one of {known}")
+        rest = address[found.end() :]
+        address = f"{found[1].lower()}://{rest}"
+        if not adapter.addresses.suffixes:
+            _remember_secrets(address)
+    elif _HOLDS_A_PASSWORD.search(address) and not Path(address).exists():
+        raise ValueError(
+            f"this seems to be a connection, not a path. Write it as a URL that starts with one of {known}"
+        )
+    else:
+        endings = {suffix: adapter for adapter in adapters for suffix in adapter.addresses.suffixes}
+        adapter, rest = endings[max(filter(address.lower().endswith, endings), key=len)], address
+    if adapter.addresses.parse:
+        return adapter, *adapter.addresses.parse(address)
+    return (adapter, {"path": rest}, None) if adapter.addresses.suffixes else (adapter, {}, {"url": address})
+
+
+def _remember_secrets(url: str) -> None:
+    passwords = [*re.findall(r"://[^:/@]*:(.+)@", url), *_SECRET_PARAMETER.findall(url)]
+    for password in passwords:
+        # Where an "@" or "/" was left unescaped, a driver takes a piece of the password for the host, and names it.
+        for form in {password, unquote(password), *re.split("[@/?#:]", password)}:
+            secrets.remember(form)
+
+
+def _document(data: dict[str, Any]) -> Document:
+    return Document(_literal(data), Path.cwd())
+
+
+def _literal(value: Any) -> Any:
+    """The shell has done all expanding that the user wanted, so `${NAME}` stays as it is."""
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_literal, value))
+    return re.sub(r"\$(?=\{[A-Za-z_]\w*\})", "$$", value) if isinstance(value, str) else value

@@ -1,0 +1,1 @@
+"""Operations on one row, as Polars expressions. Flows and pipelines share them."""

@@ -1,0 +1,211 @@
+"""Row operations as Polars expressions that change no value in silence."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from openetl_dagster.config.columns import POSITIVE, plain_type
+from openetl_dagster.transforms.builtin.cast import Cast
+from openetl_dagster.transforms.expressions.polars_types import (
+    MAX_DIGITS,
+    column,
+    common_type,
+    polars_type,
+    to_arrow,
+    type_label,
+    type_of,
+)
+from openetl_dagster.types.errors import AdapterError, invalid_config
+
+# Takes a result that is null where it failed, the rows that should have one, the column at fault and the reason.
+Check = Callable[[pl.Expr, pl.Expr, str, str], pl.Expr]
+
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "+": operator.add, "-": operator.sub, "*": operator.mul,
+    "==": operator.eq, "!=": operator.ne, ">": operator.gt, "<": operator.lt, ">=": operator.ge, "<=": operator.le,
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Formulas:
+    schema: Mapping[str, pl.DataType]
+    check: Check
+    # Starts the error of a lambda, which checks its rows itself.
+    label: str = ""
+
+    def column(self, name: str) -> pl.Expr:
+        return column(name)
+
+    def constant(self, value: Any) -> pl.Expr:
+        dtype = type_of(value)
+        return pl.lit(float(value) if dtype.is_float() else value, dtype)
+
+    def joined(self, names: Sequence[str], separator: str) -> pl.Expr:
+        return pl.concat_str([self.converted(name, "string") for name in names], separator=separator)
+
+    def converted(self, name: str, type_: str, format: str | None = None) -> pl.Expr:
+        have, want, value = self.schema[name], polars_type(type_), column(name)
+        if have.is_nested():
+            raise invalid_config(f'"{name}" is {type_label(have)}, and this step needs plain values.')
+        if have in (want, pl.Null) or want == pl.String:
+            result = value.cast(want)
+        else:
+            if have == pl.String:
+                # As in a file's column of that type. Some programs write every missing value as "".
+                value = pl.when((bare := value.str.strip_chars()) != "").then(bare)
+            convert = _converter(name, have, type_, format)
+            result = value.map_batches(convert, want, is_elementwise=True)
+        if type_ == POSITIVE:
+            result = result.cast(pl.UInt64, strict=False).replace(0, None).cast(pl.Int64)
+        elif have in (want, pl.Null) or want == pl.String:
+            return result
+        spelling = "; casting's `format` says how to read it" if have == pl.String and want.is_temporal() else ""
+        return self.check(result, value.is_not_null(), name, f"has a value that {type_} cannot hold exactly{spelling}")
+
+    def widened(self, name: str, dtype: pl.DataType) -> pl.Expr:
+        return column(name) if self.schema[name] == dtype else self.converted(name, type_label(dtype))
+
+    def calculated(self, left: str, sign: str, right: str) -> pl.Expr:
+        for name in (left, right):
+            if not (self.schema[name].is_numeric() or self.schema[name] in (pl.Boolean, pl.Null)):
+                raise invalid_config(f'"{name}" is {type_label(self.schema[name])}, and not a number. Cast it first.')
+        types = [
+            pl.Int64() if self.schema[name] in (pl.Boolean, pl.Null) else self.schema[name] for name in (left, right)
+        ]
+        a, b, dtype = column(left), column(right), common_type(types)
+        given = a.is_not_null() & b.is_not_null()
+        if sign == "/" or dtype.is_float():
+            a, b = a.cast(pl.Float64), b.cast(pl.Float64)
+            if sign == "/":
+                divisor = self.check(pl.when(b != 0).then(b), given, right, "holds 0, which cannot divide")
+                result = pl.map_batches([a, divisor], _divide, pl.Float64, is_elementwise=True)
+            else:
+                result = _OPERATORS[sign](a, b)
+            overflows = result.is_infinite() & a.is_finite() & b.is_finite()
+            result, dtype = pl.when(~overflows).then(result), pl.Float64()
+        elif dtype.is_integer():
+            dtype = pl.Int64()
+            result = _OPERATORS[sign](a.cast(pl.Int128), b.cast(pl.Int128)).cast(dtype, strict=False)
+        else:
+            scales = [getattr(type_, "scale", 0) for type_ in types]
+            # Polars rounds a product to the longer of the two scales.
+            if (scale := sum(scales) if sign == "*" else max(scales)) > MAX_DIGITS:
+                raise invalid_config(f'"{left}" * "{right}" needs more than {MAX_DIGITS} digits. Cast one to float.')
+            dtype = pl.Decimal(MAX_DIGITS, scale)
+            result = _OPERATORS[sign](a.cast(dtype), b.cast(dtype))
+        return self.check(result, given, left, f'{sign} "{right}" is too large for {type_label(dtype)}')
+
+    def compared(self, name: str, sign: str, value: Any) -> pl.Expr:
+        dtype, values = self.schema[name], column(name)
+        if value is None:
+            if sign not in ("==", "!="):
+                raise invalid_config(f"{sign} needs a value. Only == and != can test for null.")
+            return values.is_null() if sign == "==" else values.is_not_null()
+        if dtype == pl.String and not isinstance(value, str):
+            raise invalid_config(
+                f'"{name}" is string and the value is not. Cast the column, or put the value in quotes.'
+            )
+        if dtype.is_numeric() and isinstance(value, int | float | Decimal) and not isinstance(value, bool):
+            if dtype.is_float():
+                constant = pl.lit(float(value), dtype)
+            else:
+                number = Decimal(str(value))
+                constant = pl.lit(int(number) if number == int(number) else number)
+        else:
+            constant = pl.lit(exact_value(value, dtype, name), dtype)
+        result: pl.Expr = _OPERATORS[sign](values, constant)
+        return result
+
+    def switched(self, name: str, mapping: Mapping[str, str], default_column: str | None, default: Any) -> pl.Expr:
+        choices = [self.schema[one] for one in (*mapping.values(), *filter(None, [default_column]))]
+        dtype = common_type(choices)
+        if not (isinstance(dtype, pl.Decimal) or dtype.is_temporal()) or not _fits(default, dtype):
+            dtype = common_type([dtype, type_of(default)])
+        result = (
+            self.widened(default_column, dtype) if default_column else pl.lit(exact_value(default, dtype, name), dtype)
+        )
+        for key, source in reversed(list(mapping.items())):
+            matches = column(name) == pl.lit(exact_value(key, self.schema[name], name), self.schema[name])
+            result = pl.when(matches).then(self.widened(source, dtype)).otherwise(result)
+        return result
+
+    def applied(self, text: str) -> pl.Expr:
+        from openetl_dagster.transforms.lambdas import compile_lambda
+
+        try:
+            return compile_lambda(text, self.schema, self.label)
+        except ValueError as error:
+            raise invalid_config(str(error)) from None
+
+
+def exact_value(value: Any, dtype: pl.DataType, name: str) -> Any:
+    """A constant of the configuration, in a column's type."""
+    if value is None or dtype == pl.Null:
+        return None
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    if dtype == pl.String:
+        return text
+    if (result := _converter(name, pl.String(), type_label(dtype), None)(pl.Series([text]))[0]) is None:
+        raise invalid_config(f'"{name}" is {type_label(dtype)}, which the value "{text}" is not.')
+    return result
+
+
+def _fits(value: Any, dtype: pl.DataType) -> bool:
+    try:
+        exact_value(value, dtype, "")
+    except AdapterError:
+        return False
+    return True
+
+
+def _converter(name: str, have: pl.DataType, type_: str, format: str | None) -> Callable[[pl.Series], pl.Series]:
+    """The `cast` step, which gives null where a value would change."""
+    schema = pa.schema([(name, to_arrow(pl.Series(dtype=have)).type)])
+    try:
+        step = Cast(field=name, type=plain_type(type_), format=format).bind(schema, lambda: iter(()))
+    except (AdapterError, ValueError):
+        how = " by that format" if format else ""
+        if (
+            have.is_temporal()
+            and "timestamptz" in (type_label(have), type_)
+            and type_.startswith(("date", "timestamp"))
+        ):
+            how = " without a zone. Use the `cast` step, with its `timezone`"
+        raise invalid_config(f'"{name}" is {type_label(have)}, which cannot become {type_}{how}.') from None
+    return lambda values: pl.Series(step.apply(pa.record_batch([to_arrow(values)], schema=schema)).batch.column(0))
+
+
+def _divide(operands: Sequence[pl.Series]) -> pl.Series:
+    """By a constant, Polars multiplies with its inverse, and so makes 0.35000000000000003 of 35 / 100."""
+    size = max(map(len, operands)) if all(map(len, operands)) else 0
+    a, b = (one.to_arrow() if len(one) == size else one.new_from_index(0, size).to_arrow() for one in operands)
+    return pl.Series(pc.divide(a, b))
+
+
+class RowError(Exception):
+    """Raised inside a query. Polars makes it anew, from its text alone."""
+
+
+def refusing(label: str, error: type[RowError] = RowError) -> Check:
+    """Stops the query at the first bad row."""
+
+    def check(result: pl.Expr, given: pl.Expr, name: str, reason: str) -> pl.Expr:
+        def look(series: Sequence[pl.Series]) -> pl.Series:
+            if series[0].has_nulls() and (series[0].is_null() & series[1]).any():
+                raise error(f'{label}: column "{name}" {reason}.')
+            return series[0]
+
+        return pl.map_batches([result, given], look, pl.dtype_of(result), is_elementwise=True)
+
+    return check
+
+
+def reason_of(error: Exception) -> str:
+    """Without the expression that Polars adds."""
+    return str(error).partition("\n\nThis error occurred")[0]

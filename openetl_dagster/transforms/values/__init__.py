@@ -1,0 +1,1 @@
+"""Parses and searches values, for several steps."""

@@ -1,0 +1,233 @@
+import random
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from functools import partial
+
+import pytest
+
+from openetl_dagster.adapters.api import source
+from openetl_dagster.types.errors import AdapterError
+from tests.adapters.saas.fake_xero import DAY, MARCH, OTHER, ROOT, SPEC, TENANT, Xero, stamp
+from tests.adapters.saas.using import SKIP, connector, examples, probe, refusal_of, where, window
+from tests.support.api import QUICK, Request, Response
+from tests.support.specs import need_spec
+
+
+@pytest.fixture
+def xero(workspace):
+    with Xero() as fake:
+        workspace.vault(xero=fake.tokens.credential())
+        yield fake
+
+
+def acme(xero, endpoint, config=None):
+    return connector(xero, "xero", endpoint, {"organisationName": "Acme Ltd"} | (config or {}))
+
+
+@pytest.fixture
+def read(workspace, xero):
+    def write(endpoint, keys=None, config=None, **more):
+        more |= {"pagination": {"itemsPerPage": 4}}
+        workspace.pipeline(acme(xero, endpoint, config) | more, **QUICK | (keys or {}))
+
+    return write
+
+
+@pytest.fixture
+def send(workspace, xero):
+    def write(endpoint, rows, config=None, **keys):
+        workspace.pipelines({"id": "p", "data": rows, "target": acme(xero, endpoint, config), **QUICK | keys})
+
+    return write
+
+
+def names(workspace):
+    return [name for (name,) in workspace.duck("SELECT Name FROM contacts ORDER BY ContactID")]
+
+
+def test_the_fake_is_held_to_the_spec(xero):
+    need_spec(SPEC)
+    with pytest.raises(AssertionError, match="no parameter"):
+        xero.inspect(Request("GET", f"{ROOT}/Items?page=1", {}, b""), Response())
+
+
+def test_the_manual_reads_every_endpoint_and_each_upload_creates(workspace, xero):
+    xero.add("Contact", MARCH + 0.123, Name=stamp(0), ContactStatus="ARCHIVED")
+    dates = {"Date": stamp(-DAY, ""), "DueDate": stamp(MARCH, "+1300"), "Payments": [{"Date": stamp(MARCH)}]}
+    xero.add("Invoice", Total=Decimal("123456789012345.67"), CurrencyRate=Decimal("0.0123456789"), **dates)
+    xero.add("Invoice", Total=Decimal("0.10"), LineItems=[{"UnitAmount": Decimal("1.2345")}])
+    xero.add("Item", Code="007")
+    xero.add("Account", Code="090")
+    reading, sending = examples(xero, "xero")
+    rows = {
+        "Contact": {"Name": "Bø", "EmailAddress": None},
+        "Item": {"Code": "MUG", "SalesDetails": {"UnitPrice": 1.2345}},
+        "Account": {"Code": "091", "Name": "Rent", "Type": "EXPENSE"},
+    }
+    others = [{"id": kind, "data": [row], "target": acme(xero, f"create-{kind.lower()}")} for kind, row in rows.items()]
+    workspace.pipelines(*(one | QUICK for one in (reading, sending, *others)))
+    workspace.run(reading["id"])
+    for query, expected in {
+        "Name, UpdatedDateUTC FROM contacts": [(stamp(0), datetime(2026, 3, 1, 0, 0, 0, 123000, UTC))],
+        "Total, CurrencyRate, Date, DueDate FROM invoices ORDER BY InvoiceID": [
+            (Decimal("123456789012345.67"), Decimal("0.0123456789"), date(1969, 12, 31), date(2026, 3, 1)),
+            (Decimal("0.1"), None, None, None),
+        ],
+        "max(Payments->>'$[0].Date'), max(LineItems->>'$[0].UnitAmount') FROM invoices": [("2026-03-01", "1.2345")],
+        "Code FROM items": [("007",)],
+        "Code FROM accounts": [("090",)],
+    }.items():
+        assert workspace.duck(f"SELECT {query}") == expected
+    workspace.run(sending["id"], *rows)
+    assert "EmailAddress" not in xero.rows["Contact"][-1]
+    assert [xero.rows[kind][-1].get("Name") for kind in rows] == ["Bø", None, "Rent"]
+    assert xero.rows["Item"][-1]["SalesDetails"] == {"UnitPrice": Decimal("1.2345")}
+    assert xero.rows["Invoice"][-1]["LineItems"] == sending["data"][0]["LineItems"]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_edits_during_the_read_hide_no_row(workspace, xero, read, seed):
+    chance = random.Random(seed)
+    xero.inclusive = bool(seed % 2)
+    rows = [xero.add("Contact", MARCH + chance.choice([0, 0, 0, 0.5, 1, 9, 9, n]), Name=f"n{n}") for n in range(30)]
+    for after in (2, 3, 4, 5, 7):
+        xero.fault(lambda: xero.edit(min(rows, key=lambda row: row["UpdatedDateUTC"])), after)
+    read("contacts")
+    workspace.sync()
+    assert names(workspace) == [row["Name"] for row in rows]
+
+
+def test_a_limit_counts_each_row_once(workspace, xero, read):
+    for number in range(12):
+        xero.add("Contact", MARCH + number, Name=f"n{number}")
+    read("contacts", limit=8)
+    workspace.sync()
+    assert names(workspace) == [f"n{number}" for number in range(8)]
+
+
+def test_cdc_sees_updates_and_in_time_those_that_xero_does_not_stamp(workspace, xero, read, monkeypatch):
+    old, edited, _ = (xero.add("Contact", MARCH + n * DAY, Name=f"n{n}") for n in range(3))
+    read("contacts", {"cdc": {}})
+    workspace.sync()
+    xero.edit(edited, Name="edited")
+    old["Name"] = "unstamped"
+    workspace.sync()
+    assert names(workspace) == ["n0", "edited", "n2"]
+    tomorrow = datetime.now(UTC) + timedelta(days=1)
+    monkeypatch.setattr(source, "Fetch", partial(source.Fetch, started=tomorrow))
+    workspace.sync()
+    assert names(workspace) == ["unstamped", "edited", "n2"]
+
+
+def test_an_item_that_vanishes_is_deleted_on_request(workspace, xero, read):
+    for code in "ab":
+        xero.add("Item", Code=code)
+    read("items", {"cdc": {"include_deletes": True}})
+    workspace.sync()
+    del xero.rows["Item"][0]
+    workspace.sync()
+    assert workspace.duck("SELECT Code FROM items") == [("b",)]
+
+
+def test_faults_in_the_middle_of_paging_leave_every_row_once(workspace, xero, read):
+    for number in range(30):
+        xero.add("Contact", MARCH + 5 * number, Name=f"n{number}")
+    broken = Response(200, b'{"Contacts": [', {"Content-Type": "application/json"})
+    for after, kind in enumerate(["throttle", 500, "drop", "expire", "cut", broken]):
+        xero.fault(kind, 2 * after + 2)
+    xero.limit(4, 0.05)
+    read("contacts")
+    workspace.sync()
+    assert (names(workspace), len(xero.tokens.grants)) == ([f"n{number}" for number in range(30)], 2)
+
+
+def test_the_daily_limit_fails_the_run_and_a_new_process_has_the_rotated_token(workspace, xero, read):
+    xero.add("Contact", Name="a")
+    read("contacts")
+    xero.fault(xero.throttled(None, "day", 7200), after=1)
+    with pytest.raises(AdapterError, match=r"day limit is reached.*2\.0 hours"):
+        workspace.sync()
+    xero.tokens.live.clear()
+    assert "refresh-token-0" not in xero.tokens.refresh_tokens
+    outcome = workspace.process("test-connection")
+    assert (outcome.status, len(xero.tokens.grants)) == (0, 2), outcome.stderr
+
+
+def test_the_filters_of_the_original_are_parameters(workspace, xero, read):
+    for day, name in enumerate(["old ab", "new ab", "new c"]):
+        xero.add("Contact", MARCH + day * DAY, Name=name)
+    xero.add("Contact", MARCH + DAY, Name="archived ab", ContactStatus="ARCHIVED")
+    given = {"Modified After": "2026-03-01T12:00:00", "searchTerm": "ab", "includeArchived": False}
+    read("contacts", filters=[{"field": name, "operator": "=", "value": value} for name, value in given.items()])
+    workspace.sync()
+    assert names(workspace) == ["new ab"]
+
+
+def test_a_backfill_of_invoices_goes_by_their_date(workspace, xero, read):
+    for day in range(9):
+        xero.add("Invoice", Date=stamp(MARCH + day * DAY), Total=day)
+    read("invoices", {"partitions": {"every": "daily", "start": "2026-03-01"}})
+    workspace.sync(window=window("2026-03-05"))
+    assert workspace.duck("SELECT Total FROM invoices") == [(4,)]
+    assert len(xero.requests) == 2
+
+
+@pytest.mark.parametrize("kind", ["Contact", "Account"])
+def test_a_probe_sees_an_edit(workspace, xero, read, kind):
+    first, *_ = [xero.add(kind, MARCH + number) for number in range(9)]
+    # The edited row does not match. It may have before, and then has to leave the target.
+    searched = where("searchTerm", "old") if kind == "Contact" else []
+    read(f"{kind.lower()}s", {"sensor": {"interval": "15m"}}, filters=searched)
+    before = probe(workspace)
+    assert probe(workspace) == before
+    xero.edit(first)
+    assert probe(workspace) != before
+
+
+def test_an_organisation_must_be_named_without_doubt(workspace, xero, read):
+    read("items", config={"organisationName": "Acme"})
+    with pytest.raises(AdapterError, match=f'Connected: "Acme Ltd" .{TENANT}., "Other Ltd"'):
+        workspace.sync()
+    xero.names[OTHER] = "Acme Ltd"
+    read("items")
+    with pytest.raises(AdapterError, match="Several organisations"):
+        workspace.sync()
+
+
+def test_validate_refuses_what_would_miss_changes_or_use_up_the_day(workspace, read):
+    params = {"where": "Total>1", "order": "Total", "Modified After": "yesterday"}
+    read("invoices", {"cdc": {}, "sensor": {}}, {"organisationName": None, "query_params": params})
+    said = refusal_of(workspace)
+    for part in ("or tenant_id", 'matching "where"', "skip rows", "to be a time", "15m or more"):
+        assert part in said
+
+
+def test_a_search_that_xero_would_ignore_is_refused(workspace, read):
+    read("items", filters=where("searchTerm", "mug"))
+    assert 'would ignore "searchTerm"' in refusal_of(workspace)
+
+
+def test_rows_that_fail_inside_a_200_are_bad_rows_and_nothing_goes_twice(workspace, xero, send):
+    xero.add("Contact", Name="name 7")
+    rows = [{"Name": f"name {number}"} for number in range(60)]
+    send("create-contact", rows, **SKIP)
+    xero.fault("cut", after=1)
+    xero.fault("expire", after=3)
+    metrics = workspace.sync().metrics
+    assert (metrics.loaded_count, metrics.error_count, xero.batches) == (59, 1, [50, 10])
+    send("create-contact", rows, {"organisationName": None, "tenant_id": TENANT})
+    with pytest.raises(AdapterError, match=r"Name \*\*\* must be unique\. Choose another"):
+        workspace.sync()
+    assert sorted(row["Name"] for row in xero.rows["Contact"]) == sorted(row["Name"] for row in rows)
+    assert xero.batches == [50, 10, 1]
+
+
+def test_a_refused_account_is_explained_and_a_short_reply_is_a_doubt(workspace, xero, send):
+    xero.add("Account", Code="090")
+    send("create-account", [{"Code": "090", "Name": "Bank", "Type": "BANK"}])
+    with pytest.raises(AdapterError, match="must be unique"):
+        workspace.sync()
+    send("create-item", [{"Code": "a"}, {"Code": "b"}])
+    xero.fault(Response(200, {"Items": [{"Code": "a"}]}), after=1)
+    with pytest.raises(AdapterError, match="unknown whether the service took a batch of 2"):
+        workspace.sync()
