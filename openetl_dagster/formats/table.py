@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
-from functools import reduce
 
 import pyarrow as pa
 
@@ -17,7 +16,7 @@ from openetl_dagster.types.casting import cast_exact
 from openetl_dagster.types.columns import family, require_column
 from openetl_dagster.types.errors import AdapterError, BadValueError
 from openetl_dagster.types.text import to_json
-from openetl_dagster.types.widening import common_type
+from openetl_dagster.types.widening import widen
 
 _TRIAL_BATCH = 65536
 
@@ -60,7 +59,7 @@ class FileTable:
             return pa.field(name, fields[0].type, metadata=fields[0].metadata if same_origin else None)
         # A float goes first, so that other numbers are tried in it whatever the order of the files.
         types = sorted((field.type for field in fields), key=lambda type_: family(type_) != "float")
-        united = pa.field(name, reduce(lambda have, new: common_type(have, new) or pa.string(), types))
+        united = pa.field(name, widen(types) or pa.string())
         if all(_fits(plan, field, united) for plan, field in holders):
             return united
         return pa.field(name, pa.string())

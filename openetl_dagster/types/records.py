@@ -16,13 +16,13 @@ import pyarrow as pa
 
 from openetl_dagster.types.errors import BadValueError
 from openetl_dagster.types.text import to_text
+from openetl_dagster.types.widening import MAX_DECIMAL_DIGITS, MAX_FLOAT_INTEGER
 
 T = TypeVar("T")
 # A float names every number of up to 15 digits, with an exponent of up to two.
 _LONG_NUMBERS = (b"0" * 16, b"0e000", b"0e-000")
 # Searching for these shapes is much faster than a regular expression.
 _SHAPES = bytes.maketrans(b"123456789.E+", b"0000000000e-")
-_EXACT_IN_FLOAT = 2**53
 CHUNK_ROWS, CHUNK_BYTES = 8192, 8 << 20
 _PLAIN_TYPES = {
     str: pa.string(),
@@ -129,7 +129,7 @@ def _typed(values: Sequence[Any], kinds: set[type]) -> pa.Array | None:
     present = [value for value in values if value is not None]
     if only is int and min(present) >= -(2**63) and max(present) < 2**63:
         return pa.array(values, pa.int64())
-    if kinds == {int, float} and all(type(value) is float or abs(value) <= _EXACT_IN_FLOAT for value in present):
+    if kinds == {int, float} and all(type(value) is float or abs(value) <= MAX_FLOAT_INTEGER for value in present):
         return pa.array(values, pa.float64())
     if kinds <= {int, float, Decimal}:
         return _decimals([None if value is None else Decimal(str(value)) for value in values])
@@ -149,7 +149,7 @@ def _decimals(values: list[Decimal | None]) -> pa.Array | None:
         return None
     scale = max(0, *(-int(value.as_tuple().exponent) for value in present))
     precision = max(1, *(value.adjusted() + 1 for value in present)) + scale
-    return pa.array(values, pa.decimal128(precision, scale)) if precision <= 38 else None
+    return pa.array(values, pa.decimal128(precision, scale)) if precision <= MAX_DECIMAL_DIGITS else None
 
 
 def _text(value: Any) -> str:

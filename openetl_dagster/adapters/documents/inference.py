@@ -7,12 +7,12 @@ from pydantic import BaseModel
 
 from openetl_dagster.types.columns import Native, column
 from openetl_dagster.types.errors import invalid_config
+from openetl_dagster.types.widening import FLOAT_DIGITS, MAX_DECIMAL_DIGITS, widen
 
 ID = "_id"
 INTEGERS = frozenset({"int", "long"})
 NUMBERS = INTEGERS | {"double", "decimal"}
 MAX_FIELDS = 10_000
-_DIGITS_IN_FLOAT = 15
 _PLAIN = {
     "bool": pa.bool_(),
     "string": pa.string(),
@@ -68,12 +68,13 @@ def field_of(name: str, tally: FieldStats, dialect: str) -> pa.Field:
         return pa.field(name, pa.null())
     if kinds <= INTEGERS:
         return typed(pa.int64(), max(kinds))
-    if kinds <= INTEGERS | {"double"} and tally.whole <= _DIGITS_IN_FLOAT:
-        return typed(pa.float64(), "double")
-    if kinds <= INTEGERS | {"decimal"} and tally.whole + tally.scale <= 38:
-        return typed(pa.decimal128(38, tally.scale), f"decimal(38,{tally.scale})")
     if kinds <= NUMBERS:
-        return column(name, pa.string(), Native(dialect, "number", "number"))
+        types = {"double": pa.float64(), "decimal": pa.decimal128(MAX_DECIMAL_DIGITS, tally.scale)}
+        fits_float = "decimal" not in kinds and tally.whole <= FLOAT_DIGITS
+        type_ = widen([types.get(kind, pa.int64()) for kind in kinds], fits_float=fits_float, whole_digits=tally.whole)
+        if type_ is None:
+            return column(name, pa.string(), Native(dialect, "number", "number"))
+        return typed(type_, "double" if "double" in kinds else f"decimal(38,{tally.scale})")
     if kinds == {"date"}:
         unit = "ms" if tally.scale <= 3 else "us" if tally.scale <= 6 else "ns"
         return typed(pa.timestamp(unit, "UTC"), f"date({unit})")

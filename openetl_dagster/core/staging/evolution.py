@@ -9,7 +9,7 @@ from openetl_dagster.core.load import Load
 from openetl_dagster.core.state import BOOKKEEPING
 from openetl_dagster.types.columns import Native, column, family, find_column, is_number_text, native_of, type_name
 from openetl_dagster.types.errors import AdapterError, ErrorCode
-from openetl_dagster.types.widening import common_type
+from openetl_dagster.types.widening import widen
 
 
 @dataclass
@@ -115,7 +115,7 @@ def _wider(have: pa.Field, new: pa.Field, incoming: pa.Field) -> pa.Field | None
         if family(new.type) == "text" and old.limit and fresh.limit:
             return incoming if fresh.limit > old.limit else None
         return text
-    type_ = common_type(have.type, new.type)
+    type_ = widen([have.type, new.type])
     if type_ is None:
         return column("", pa.string(), Native("", "number", "number"))
     if type_ == have.type and (old.limit is None or (fresh.limit is not None and fresh.limit <= old.limit)):

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from openetl_dagster.core.load import Append, Load, RowKey
 from openetl_dagster.types.columns import family, find_column, is_number_text, storage
-from openetl_dagster.types.widening import common_type
+from openetl_dagster.types.widening import widen
 
 _MOST_DIGITS = 38
 # A new column has room for this many digits before the point, so that it need not widen as its values grow.
@@ -85,4 +85,4 @@ def _fitting(held: pa.DataType | None, whole: int, scale: int) -> pa.DataType | 
         return None
     if held is None:
         return pa.decimal128(min(max(whole, _WHOLE_DIGITS) + scale, _MOST_DIGITS), scale)
-    return common_type(held, pa.decimal128(whole + scale, scale))
+    return widen([held, pa.decimal128(whole + scale, scale)])

@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Sequence
 from contextlib import closing
-from functools import reduce
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,9 +11,7 @@ from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.casting import cast_exact
 from openetl_dagster.types.columns import family, select_fields
 from openetl_dagster.types.text import to_json
-from openetl_dagster.types.widening import common_type
-
-_EXACT_IN_FLOAT = 2**53
+from openetl_dagster.types.widening import FLOAT_DIGITS, MAX_FLOAT_INTEGER, widen
 
 
 class Spool:
@@ -78,14 +75,10 @@ class Spool:
         typed = [field for field in fields if family(field.type) != "null"] or fields[:1]
         if len(typed) == 1:
             return typed[0].with_nullable(True)
-        kinds = {family(field.type) for field in typed}
-        if len(kinds) > 1 and kinds & {"json", "list", "nested"}:
-            return pa.field(name, pa.json_())
-        if "float" in kinds and kinds <= {"float", "integer", "decimal"}:
-            return pa.field(name, pa.string() if name in self._too_long_for_float else pa.float64())
-        if len(kinds) > 1 and kinds != {"integer", "decimal"}:
-            return pa.field(name, pa.json_() if self._mixed_as_json else pa.string())
-        return pa.field(name, reduce(lambda a, b: common_type(a, b) or pa.string(), (field.type for field in typed)))
+        types = [field.type for field in typed]
+        as_json = self._mixed_as_json or any(family(type_) in ("json", "list", "nested") for type_ in types)
+        mixed = pa.json_() if as_json else pa.string()
+        return pa.field(name, widen(types, fits_float=name not in self._too_long_for_float, mixed=mixed) or pa.string())
 
 
 def unite(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
@@ -101,10 +94,10 @@ def unite(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
 
 def _fits_float(array: pa.Array) -> bool:
     if pa.types.is_decimal(array.type):
-        return bool(array.type.precision <= 15)
+        return bool(array.type.precision <= FLOAT_DIGITS)
     if not pa.types.is_integer(array.type):
         return True
-    return all(abs(end or 0) <= _EXACT_IN_FLOAT for end in pc.min_max(array).as_py().values())
+    return all(abs(end or 0) <= MAX_FLOAT_INTEGER for end in pc.min_max(array).as_py().values())
 
 
 def _convert(array: pa.Array, field: pa.Field) -> pa.Array:

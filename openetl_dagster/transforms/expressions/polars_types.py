@@ -1,4 +1,4 @@
-"""Column types and values between a flow's names, Polars and Arrow."""
+"""Converts column types and values between a flow's type names, Polars and Arrow."""
 
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
@@ -12,6 +12,7 @@ from openetl_dagster.config.columns import COLUMN_TYPES, plain_type
 from openetl_dagster.types.columns import named_type
 from openetl_dagster.types.errors import invalid_config
 from openetl_dagster.types.frames import from_frame
+from openetl_dagster.types.widening import widen
 
 MAX_DIGITS = 38
 
@@ -26,7 +27,7 @@ def polars_type(type_: str) -> pl.DataType:
 
 
 def type_label(dtype: pl.DataType) -> str:
-    """The name that a schema would declare."""
+    """The type's name as a flow's schema would declare it."""
     if isinstance(dtype, pl.Decimal):
         return f"decimal({dtype.precision or MAX_DIGITS},{dtype.scale})"
     if dtype.is_numeric():
@@ -60,13 +61,12 @@ def type_of(value: Any) -> pl.DataType:
 
 
 def common_type(dtypes: Iterable[pl.DataType]) -> pl.DataType:
-    """The type for a column that takes values of all these. Mixed kinds meet as text."""
+    """The type of a column that takes values of all these types. Unless all are numbers, different types give text."""
     given = list(dict.fromkeys(dtype for dtype in dtypes if dtype != pl.Null))
     if len(given) <= 1:
         return given[0] if given else pl.Null()
     if not all(dtype.is_numeric() for dtype in given):
         return pl.String()
-    if any(dtype.is_float() for dtype in given):
-        return pl.Float64()
-    scales = [dtype.scale for dtype in given if isinstance(dtype, pl.Decimal)]
-    return pl.Decimal(MAX_DIGITS, max(scales)) if scales else pl.Int64()
+    # The values are assumed to fit, since the cast to this type checks each row.
+    widest = widen([named_type(type_label(dtype)) for dtype in given], fits_float=True, whole_digits=0)
+    return pl.Series(pa.array([], widest)).dtype
