@@ -10,7 +10,7 @@ from openetl_dagster.core.source import TableSchema
 from openetl_dagster.formats.base import File, FilePlan, RejectRows, ignore, report
 from openetl_dagster.formats.columns import declared_types, unite_names
 from openetl_dagster.formats.options import FormatOptions
-from openetl_dagster.types.bad_rows import sift
+from openetl_dagster.types.bad_rows import convert_or_reject
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.casting import cast_exact
 from openetl_dagster.types.columns import family, require_column
@@ -104,5 +104,5 @@ def read_as(
     plan.file.check_unchanged()
     with closing(plan.read(wanted, batch_size, refuse)) as batches:
         for batch in batches:
-            yield from sift(batch, convert, hand_over if refuse else None)
+            yield from convert_or_reject(batch, convert, hand_over if refuse else None)
     plan.file.check_unchanged()

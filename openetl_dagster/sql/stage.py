@@ -17,7 +17,7 @@ from openetl_dagster.sql.merge import MergeSql
 from openetl_dagster.sql.refused_rows import refused_rows
 from openetl_dagster.sql.state import SqlStateStore
 from openetl_dagster.sql.writer import Lifetime, SqlWriter
-from openetl_dagster.types.bad_rows import is_about_rows, sift
+from openetl_dagster.types.bad_rows import convert_or_reject, is_about_rows
 from openetl_dagster.types.columns import find_column, select_fields, type_name
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
@@ -51,7 +51,7 @@ class SqlStage(RawStage, ResumableStage):
             return
         with self._between_transactions(not self.session.has_savepoints):
             for batch in batches:
-                self._staged += sum(sift(batch, self._try_insert, self.load.reject_rows))
+                self._staged += sum(convert_or_reject(batch, self._try_insert, self.load.reject_rows))
 
     def delete(self, keys: Iterable[pa.RecordBatch]) -> None:
         self.merge.deleted_keys = self._fill("departed", self.load.key.delete_columns, keys)

@@ -59,7 +59,9 @@ def bisect(size: int, attempt: Callable[[int, int], T], start: int = 0) -> Itera
         yield from bisect(min(step, size - offset), attempt, start + offset)
 
 
-def sift(batch: pa.RecordBatch, attempt: Callable[[pa.RecordBatch], T], refuse: RejectRows | None) -> Iterator[T]:
+def convert_or_reject(
+    batch: pa.RecordBatch, attempt: Callable[[pa.RecordBatch], T], refuse: RejectRows | None
+) -> Iterator[T]:
     """The results of `attempt` on the rows that it can take. With no `refuse`, this is `convert`."""
     if refuse is None:
         yield convert(batch, attempt)

@@ -19,7 +19,7 @@ _EXACT = Context(prec=2000)
 
 
 @dataclass(frozen=True)
-class Form:
+class ComparableType:
     # The column's name in the source's rows, with the type that both sides are cast to.
     field: pa.Field
     # Whether its texts are numbers or JSON, in which the spelling does not count.
@@ -27,7 +27,7 @@ class Form:
     is_document: bool = False
 
     @classmethod
-    def of(cls, given: pa.Field, stored: pa.Field | None) -> "Form":
+    def of(cls, given: pa.Field, stored: pa.Field | None) -> "ComparableType":
         """A load casts to the stored type. But text can spell a value in many ways, so it is read as what it was."""
         if stored is None or family(stored.type) == "null":
             stored = given

@@ -22,7 +22,7 @@ from openetl_dagster.core.query import RawRows
 from openetl_dagster.core.staging.evolution import frozen_error, plan_columns
 from openetl_dagster.core.staging.local import LocalStage
 from openetl_dagster.core.target import Outcome, RawStage, TableWrite
-from openetl_dagster.types.bad_rows import sift
+from openetl_dagster.types.bad_rows import convert_or_reject
 from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.columns import family, select_fields, type_name
 from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode, invalid_config
@@ -228,7 +228,7 @@ class DocumentStage(LocalStage, RawStage):
         def keys(batches: Iterable[pa.RecordBatch]) -> Iterator[list[Document]]:
             # A key that cannot be stored is not in the table.
             encode = partial(self._codec.documents, as_text=self._as_text)
-            return (documents for batch in batches for documents in sift(batch, encode, lambda *_: None))
+            return (documents for batch in batches for documents in convert_or_reject(batch, encode, lambda *_: None))
 
         merge = self.resources.enter_context(closing(DocumentMerge(self._store, self.load, self._refuse)))
         merge.stage(self._documents(), keys(self.deleted_keys(PAGE_ROWS)), keys(self.live_keys(PAGE_ROWS)))
@@ -238,7 +238,7 @@ class DocumentStage(LocalStage, RawStage):
         for (block,) in self._raw.execute("SELECT block FROM raw ORDER BY rowid"):
             yield self._codec.load(block)["page"]
         for batch in self.rows(PAGE_ROWS):
-            yield from sift(batch, self._encoded, self._incoming.reject_rows and self._hand_back)
+            yield from convert_or_reject(batch, self._encoded, self._incoming.reject_rows and self._hand_back)
 
     def _encoded(self, batch: pa.RecordBatch) -> list[Document]:
         if ID in batch.schema.names and batch.column(ID).null_count:

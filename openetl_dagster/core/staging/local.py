@@ -8,7 +8,7 @@ import pyarrow as pa
 from openetl_dagster.core.load import Load
 from openetl_dagster.core.target import Stage
 from openetl_dagster.runtime.disk.spool import Spool
-from openetl_dagster.types.bad_rows import sift
+from openetl_dagster.types.bad_rows import convert_or_reject
 from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.columns import select_fields
 
@@ -29,7 +29,7 @@ class LocalStage(Stage):
         return cast_batch(batch, self.load.schema)
 
     def write(self, batches: Iterable[pa.RecordBatch]) -> None:
-        self.save(piece for batch in batches for piece in sift(batch, self.accept, self.load.reject_rows))
+        self.save(piece for batch in batches for piece in convert_or_reject(batch, self.accept, self.load.reject_rows))
 
     def save(self, batches: Iterable[pa.RecordBatch]) -> None:
         for batch in batches:

@@ -25,7 +25,7 @@ from openetl_dagster.engine.transform.feed import Feed
 from openetl_dagster.sql.duckdb.filtering import read
 from openetl_dagster.types.casting import conform
 from openetl_dagster.types.columns import family, select_fields
-from openetl_dagster.types.comparable import Form
+from openetl_dagster.types.comparable import ComparableType
 from openetl_dagster.types.text import to_text
 
 # With more keys than this, reading the rest of the table is quicker than naming each.
@@ -102,7 +102,7 @@ class _Comparison:
         # Such a step judges a row by the rows before it, so it must see them all.
         if any(step.sequential for step in chain.steps):
             self._lookup = []
-        self._forms: list[Form] = []
+        self._forms: list[ComparableType] = []
 
     def add_target(self, target: Target[Any]) -> None:
         load = self._load
@@ -118,7 +118,7 @@ class _Comparison:
         self._database.execute("CREATE TABLE target (hash UBIGINT)")
         with read_back(target.key_reader(), load.table, select) as (extract, query):
             stored = [extract.schema.columns.field(name) for name in query.fields] or [None] * len(self._keys)
-            self._forms = list(map(Form.of, map(load.schema.field, self._keys), stored))
+            self._forms = list(map(ComparableType.of, map(load.schema.field, self._keys), stored))
             for batch in read(extract, query) if query.fields else ():
                 self._database.register("batch", self._comparable(batch))
                 self._database.execute(f"INSERT INTO target SELECT {self._hash} FROM batch")

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from openetl_dagster.engine.verify.report import WRONG, Report
 from openetl_dagster.sql.duckdb import embedded
 from openetl_dagster.types.columns import INSTANTS, family
-from openetl_dagster.types.comparable import Form
+from openetl_dagster.types.comparable import ComparableType
 from openetl_dagster.types.text import to_text
 
 Side = Literal["expected", "actual"]
@@ -52,7 +52,7 @@ class RowChecksums:
 
     def __init__(
         self,
-        forms: Mapping[str, Form],
+        forms: Mapping[str, ComparableType],
         keys: Sequence[str],
         origin: Sequence[str],
         compared: Sequence[str],

@@ -40,7 +40,7 @@ from openetl_dagster.runtime.events import Events
 from openetl_dagster.runtime.metrics import Metrics
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.sql.duckdb.filtering import read
-from openetl_dagster.types.comparable import Form
+from openetl_dagster.types.comparable import ComparableType
 
 # A check comes straight after a run.
 Purpose = Literal["compare", "check", "repair"]
@@ -171,7 +171,8 @@ class Comparison:
     def _new_checksums(self, stored: pa.Schema, names: dict[str, str]) -> RowChecksums:
         load, progress = self.load, self.state and self.state.progress
         forms = {
-            one.name: Form.of(one, stored.field(names[one.name]) if one.name in names else None) for one in load.schema
+            one.name: ComparableType.of(one, stored.field(names[one.name]) if one.name in names else None)
+            for one in load.schema
         }
         if not load.primary_key:
             # A column that was added later is NULL in the rows that were appended before it.
