@@ -3,7 +3,7 @@
 import re
 from pathlib import PurePosixPath
 
-from openetl_dagster.formats.base import File, Kind
+from openetl_dagster.formats.file import File, Kind
 from openetl_dagster.formats.options import ARCHIVES, EXTENSIONS, extension_of
 
 KINDS: dict[str, Kind] = {

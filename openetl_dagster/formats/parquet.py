@@ -8,9 +8,10 @@ import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from openetl_dagster.formats.base import File, FilePlan, RejectRows
 from openetl_dagster.formats.columns import distinct_names, renamed_repeats
+from openetl_dagster.formats.file import File
 from openetl_dagster.formats.options import FormatOptions
+from openetl_dagster.formats.plan import FilePlan, OnBadRow
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.columns import with_values
 
@@ -26,10 +27,10 @@ class ParquetPlan(FilePlan):
     # Columns with an INT96 value that this unit cannot hold. The file's other columns can still be read.
     unreadable: frozenset[str]
 
-    def read(self, names: Sequence[str], batch_size: int, refuse: RejectRows = None) -> Batches:
-        if refused := [name for name in names if name in self.unreadable]:
+    def read(self, names: Sequence[str], batch_size: int, on_bad_row: OnBadRow = None) -> Batches:
+        if unreadable := [name for name in names if name in self.unreadable]:
             raise self.file.error(
-                f'column "{refused[0]}" has an INT96 timestamp that cannot be read exactly. '
+                f'column "{unreadable[0]}" has an INT96 timestamp that cannot be read exactly. '
                 "Leave the column out with fields, or have it written as TIMESTAMP_MICROS."
             )
         schema = pa.schema(self.schema.field(name) for name in names)
@@ -44,7 +45,7 @@ class ParquetPlan(FilePlan):
                 yield plain
 
 
-def plan(files: Sequence[File], config: FormatOptions, refuse: RejectRows) -> list[ParquetPlan]:
+def plan(files: Sequence[File], config: FormatOptions, on_bad_row: OnBadRow) -> list[ParquetPlan]:
     return [_plan(file) for file in files]
 
 

@@ -1,17 +1,20 @@
 """One reader for each file format. They reach files through a pyarrow filesystem, so any store will do."""
 
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
-from typing import cast
+from types import ModuleType
+from typing import Protocol, cast
 
 import pyarrow as pa
 from pyarrow.fs import LocalFileSystem
 
-from openetl_dagster.formats.base import File, FilePlan, Kind, Reader, ignore, load_module
+from openetl_dagster.formats.file import File, Kind
 from openetl_dagster.formats.options import Format, FormatOptions
+from openetl_dagster.formats.plan import FilePlan, OnBadRow, ignore_bad_row
 from openetl_dagster.formats.table import read_as
 from openetl_dagster.types.batches import Batches
-from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 _MODULES: dict[Kind, str] = {
     "csv": "csv.reader",
@@ -23,6 +26,26 @@ _MODULES: dict[Kind, str] = {
 }
 
 
+class Reader(Protocol):
+    """The functions of a format's module."""
+
+    def plan(self, files: Sequence[File], config: FormatOptions, on_bad_row: OnBadRow) -> Sequence[FilePlan]:
+        """Takes all files of a table together, because one file may settle what is ambiguous in another."""
+
+    def plan_known(self, file: File, schema: pa.Schema, delimiter: str | None) -> FilePlan: ...
+
+    def estimate_rows(self, file: File) -> int | None: ...
+
+
+def load_module(name: str) -> ModuleType:
+    try:
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name not in ("python_calamine", "xlsxwriter"):
+            raise
+        raise invalid_config(f"Workbooks need {error.name}. Run: pip install 'openetl-dagster[excel]'") from error
+
+
 def _reader(format: Kind) -> Reader:
     return cast(Reader, load_module(f"{__package__}.{_MODULES[format]}"))
 
@@ -30,10 +53,10 @@ def _reader(format: Kind) -> Reader:
 def plan_files(files: Sequence[File], config: FormatOptions, *, skips_bad_rows: bool = False) -> list[FilePlan]:
     """How to read each of the files, in their order."""
     plans: dict[str, FilePlan] = {}
-    refuse = ignore if skips_bad_rows else None
+    on_bad_row = ignore_bad_row if skips_bad_rows else None
     for format in dict.fromkeys(file.format for file in files):
         alike = [file for file in files if file.format == format]
-        plans |= {plan.file.path: plan for plan in _reader(format).plan(alike, config, refuse)}
+        plans |= {plan.file.path: plan for plan in _reader(format).plan(alike, config, on_bad_row)}
     return [plans[file.path] for file in files]
 
 

@@ -3,21 +3,20 @@
 import weakref
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.formats.base import File, FilePlan, RejectRows, report
 from openetl_dagster.formats.columns import distinct_names
-from openetl_dagster.formats.csv.dialect import Dialect
-from openetl_dagster.formats.csv.layout import Layout
-from openetl_dagster.formats.csv.reader import plan_grids
+from openetl_dagster.formats.file import File
 from openetl_dagster.formats.inference.grid import Cells, Grid, T
+from openetl_dagster.formats.inference.plan import plan_grids
 from openetl_dagster.formats.inference.spelling import all_match
 from openetl_dagster.formats.options import FormatOptions
+from openetl_dagster.formats.plan import FilePlan, OnBadRow, reject_row
 from openetl_dagster.runtime.disk.spool import Spool
 from openetl_dagster.types.bad_rows import bisect
 from openetl_dagster.types.batches import Batches
@@ -86,7 +85,7 @@ class _Store:
         self.first_error: AdapterError | None = None
         weakref.finalize(self, self.spool.close)
 
-    def add(self, file: File, records: Iterable[Record], notes: Notes, keeps_text: bool, refuse: RejectRows) -> None:
+    def add(self, file: File, records: Iterable[Record], notes: Notes, keeps_text: bool, on_bad_row: OnBadRow) -> None:
         for chunk in _chunks(records):
             if good := [record for record in chunk if not record.problem]:
                 notes.keys |= dict.fromkeys(chain.from_iterable(record.values for record in good))
@@ -103,7 +102,7 @@ class _Store:
             if bad:
                 bad.sort(key=lambda record: record.line)
                 self.first_error = self.first_error or file.error(str(bad[0].problem), bad[0].line)
-                if refuse is None:
+                if on_bad_row is None:
                     raise self.first_error
                 rows = [{_LINE: one.line, _TEXT: _text(one), _PROBLEM: _printable(str(one.problem))} for one in bad]
                 self.spool.add(to_batch(rows), file.path + _PROBLEM)
@@ -113,7 +112,7 @@ class _Store:
 class _SpooledCells(Cells):
     grid: "_SpooledGrid"
     batch: pa.RecordBatch
-    refused: dict[int, AdapterError] = field(default_factory=dict)
+    rejected: dict[int, AdapterError] = field(default_factory=dict)
 
     def columns(self, places: Sequence[int]) -> list[pa.Array]:
         return list(map(self._column, places))
@@ -128,11 +127,11 @@ class _SpooledCells(Cells):
         return True
 
     def value_error(self, row: int, problem: str, column: str) -> AdapterError:
-        return self.file.error(problem, self.batch.column(_LINE)[row].as_py(), column)
+        return self.grid.file.error(problem, self.batch.column(_LINE)[row].as_py(), column)
 
-    def refuse(self, rows: Collection[int], problem: str, column: str) -> None:
+    def reject(self, rows: Collection[int], problem: str, column: str) -> None:
         for row in rows:
-            self.refused.setdefault(row, self.value_error(row, problem, column))
+            self.rejected.setdefault(row, self.value_error(row, problem, column))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,23 +142,25 @@ class _SpooledGrid(Grid):
     typed: Collection[int]
     long: Collection[int]
 
-    def map(self, work: Callable[[Cells], T], refuse: RejectRows) -> Generator[T, None, None]:
+    def map(self, work: Callable[[Cells], T], on_bad_row: OnBadRow) -> Generator[T, None, None]:
         for batch in self.store.spool.batches(label=self.file.path + _PROBLEM):
             for row in batch.select([_LINE, _TEXT, _PROBLEM]).to_pylist():
-                report(self.file.error(row[_PROBLEM], row[_LINE]), row[_TEXT], refuse)
+                reject_row(self.file.error(row[_PROBLEM], row[_LINE]), row[_TEXT], on_bad_row)
         for batch in self.store.spool.batches(label=self.file.path):
-            cells = _SpooledCells(self.file, self.layout, refuse is not None, self, batch)
+            cells = _SpooledCells(self, batch)
             result = work(cells)
-            for row, error in sorted(cells.refused.items()):
-                report(error, batch.column(_TEXT)[row].as_py() if _TEXT in batch.schema.names else None, refuse)
+            for row, error in sorted(cells.rejected.items()):
+                reject_row(error, batch.column(_TEXT)[row].as_py() if _TEXT in batch.schema.names else None, on_bad_row)
             yield result
 
 
-def plan_spooled(files: Sequence[File], config: FormatOptions, refuse: RejectRows, parse: Parser) -> Sequence[FilePlan]:
+def plan_spooled(
+    files: Sequence[File], config: FormatOptions, on_bad_row: OnBadRow, parse: Parser
+) -> Sequence[FilePlan]:
     store, notes = _Store(), [Notes() for _ in files]
     for file, noted in zip(files, notes, strict=True):
         with closing(parse(file, config, noted)) as records:
-            store.add(file, records, noted, bool(refuse and config.types), refuse)
+            store.add(file, records, noted, bool(on_bad_row and config.types), on_bad_row)
         # A header may name columns that no row has.
         store.spool.add(pa.record_batch({key: pa.nulls(0) for key in noted.keys}))
     # No rows would empty a target, so a file that is merely broken must not pass for that.
@@ -177,7 +178,7 @@ def plan_spooled(files: Sequence[File], config: FormatOptions, refuse: RejectRow
     marked = {ATTRIBUTE + key for one in notes for key in one.keys if ATTRIBUTE + key in one.keys}
     types = {column.name: column.type for column in store.spool.schema}
     grids = [_grid(file, noted, store, types, marked) for file, noted in zip(files, notes, strict=True)]
-    return plan_grids(grids, config, refuse)
+    return plan_grids(grids, config, on_bad_row)
 
 
 def _grid(file: File, notes: Notes, store: _Store, types: dict[str, pa.DataType], marked: set[str]) -> Grid:
@@ -188,10 +189,11 @@ def _grid(file: File, notes: Notes, store: _Store, types: dict[str, pa.DataType]
     long = {place for place in typed if keys[place] not in store.wordy and family(typed[place]) in ("text", "json")}
     typed = {place: type_ for place, type_ in typed.items() if place not in long}
     stated = {place: notes.stated[key] for place, key in enumerate(keys) if key in notes.stated}
-    layout = Layout(Dialect(), tuple(distinct_names(names)), (len(keys),), 0, 1, is_exact=notes.is_exact)
     return _SpooledGrid(
         file=file,
-        layout=replace(layout, repeats=tuple(notes.repeats.items())),
+        names=distinct_names(names),
+        repeats=notes.repeats,
+        is_exact=notes.is_exact,
         stated=stated | typed,
         numbers=long | {place for place, key in enumerate(keys) if key in notes.numbers},
         unspelled={place for place, key in enumerate(keys) if key in notes.unspelled},
@@ -209,7 +211,7 @@ class KnownPlan(FilePlan):
 
     records: Callable[[], Generator[Record, None, None]]
 
-    def read(self, names: Sequence[str], batch_size: int, refuse: RejectRows = None) -> Batches:
+    def read(self, names: Sequence[str], batch_size: int, on_bad_row: OnBadRow = None) -> Batches:
         schema, known = pa.schema(self.schema.field(name) for name in names), set(self.schema.names)
         with closing(self.records()) as records:
             for chunk in _chunks(records, min(batch_size, _CHUNK_ROWS)):

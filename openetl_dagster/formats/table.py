@@ -7,9 +7,10 @@ import pyarrow as pa
 
 from openetl_dagster.core.adapter import WILDCARD
 from openetl_dagster.core.source import TableSchema
-from openetl_dagster.formats.base import File, FilePlan, RejectRows, ignore, report
 from openetl_dagster.formats.columns import declared_types, unite_names
+from openetl_dagster.formats.file import File
 from openetl_dagster.formats.options import FormatOptions
+from openetl_dagster.formats.plan import FilePlan, OnBadRow, ignore_bad_row, reject_row
 from openetl_dagster.types.bad_rows import convert_or_reject
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.casting import cast_exact
@@ -37,13 +38,13 @@ class FileTable:
         self.shape = TableSchema(schema, plans[0].primary_key if len(plans) == 1 else ())
 
     def read(
-        self, fields: Sequence[str], batch_size: int, only: Collection[File] | None = None, refuse: RejectRows = None
+        self, fields: Sequence[str], batch_size: int, only: Collection[File] | None = None, on_bad_row: OnBadRow = None
     ) -> Batches:
         """The rows of all files, or `only` of some, always in the types of the whole table."""
         schema = pa.schema(self.shape.columns.field(name) for name in fields)
         for plan, own_names in zip(self.plans, self._own_names, strict=True):
             if (own_names or plan.file.format in ("json", "jsonl")) and (only is None or plan.file in only):
-                yield from read_as(plan, own_names, schema, batch_size, refuse)
+                yield from read_as(plan, own_names, schema, batch_size, on_bad_row)
 
     def _unite(self, name: str) -> pa.Field:
         holders = [
@@ -69,7 +70,7 @@ def _fits(plan: FilePlan, field: pa.Field, united: pa.Field) -> bool:
     """Only the values tell whether integers fit a float, or a far date fits nanoseconds."""
     if field.type == united.type or family(united.type) in ("text", "integer", "decimal"):
         return True
-    with closing(plan.read([field.name], _TRIAL_BATCH, ignore)) as batches:
+    with closing(plan.read([field.name], _TRIAL_BATCH, ignore_bad_row)) as batches:
         try:
             for batch in batches:
                 cast_exact(batch.column(0), united)
@@ -79,7 +80,7 @@ def _fits(plan: FilePlan, field: pa.Field, united: pa.Field) -> bool:
 
 
 def read_as(
-    plan: FilePlan, own_names: Mapping[str, str], schema: pa.Schema, batch_size: int, refuse: RejectRows = None
+    plan: FilePlan, own_names: Mapping[str, str], schema: pa.Schema, batch_size: int, on_bad_row: OnBadRow = None
 ) -> Batches:
     """A file's rows in `schema`. `own_names` gives the file's name for each of those columns that it has."""
     # With none of its columns wanted, a file still has its rows.
@@ -99,10 +100,10 @@ def read_as(
         return pa.RecordBatch.from_arrays(arrays, schema=schema) if arrays else batch.select([])
 
     def hand_over(row: pa.RecordBatch, error: AdapterError) -> None:
-        report(error, to_json(row.to_struct_array())[0].as_py(), refuse)
+        reject_row(error, to_json(row.to_struct_array())[0].as_py(), on_bad_row)
 
     plan.file.check_unchanged()
-    with closing(plan.read(wanted, batch_size, refuse)) as batches:
+    with closing(plan.read(wanted, batch_size, on_bad_row)) as batches:
         for batch in batches:
-            yield from convert_or_reject(batch, convert, hand_over if refuse else None)
+            yield from convert_or_reject(batch, convert, hand_over if on_bad_row else None)
     plan.file.check_unchanged()

@@ -8,8 +8,8 @@ from openetl_dagster.types.errors import AdapterError
 from tests.support.files import Files
 
 
-def read(path, refuse, **config):
-    return [tuple(row.values()) for row in Files(path.parent, path.name, refuse, **config).table().to_pylist()]
+def read(path, on_bad_row, **config):
+    return [tuple(row.values()) for row in Files(path.parent, path.name, on_bad_row, **config).table().to_pylist()]
 
 
 def test_bad_csv_rows_are_reported_once_and_left_out(tmp_path):

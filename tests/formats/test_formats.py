@@ -14,9 +14,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from openetl_dagster.formats import writers
 from openetl_dagster.formats.csv import decoding
 from openetl_dagster.formats.reading import read_known
+from openetl_dagster.formats.writing import checked_batch, stored_field, write_file
 from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.errors import AdapterError
 from openetl_dagster.types.text import to_text
@@ -30,12 +30,12 @@ FORMATS = {"json": "a.json.gz", "jsonl": "a.jsonl.zst", "xml": "a.xml", "excel":
 
 @pytest.fixture
 def read(tmp_path):
-    def read(path, content=None, refuse=None, **config):
+    def read(path, content=None, on_bad_row=None, **config):
         if isinstance(content, list):
             workbook(tmp_path / path, Sheet=content)
         elif content is not None:
             (tmp_path / path).write_bytes(content.encode() if isinstance(content, str) else content)
-        return [row for batch in Files(tmp_path, path, refuse, **config).batches() for row in batch.to_pylist()]
+        return [row for batch in Files(tmp_path, path, on_bad_row, **config).batches() for row in batch.to_pylist()]
 
     return read
 
@@ -212,7 +212,7 @@ def test_many_files_share_one_spool(read, tmp_path):
     for number in range(200):
         (tmp_path / f"{number:03}.jsonl").write_text(f'{{"n": {number}}}\nbad\n')
     counts, before = [], len(os.listdir("/dev/fd"))  # noqa: PTH208
-    rows = read("*.jsonl", refuse=lambda error: counts.append(len(os.listdir("/dev/fd"))))  # noqa: PTH208
+    rows = read("*.jsonl", on_bad_row=lambda error: counts.append(len(os.listdir("/dev/fd"))))  # noqa: PTH208
     assert rows == [{"n": number} for number in range(200)] and max(counts) < before + 5
 
 
@@ -271,9 +271,9 @@ def test_calamine_files(samples, read, name, expected):
 
 
 def round_trip(path, format_, batch):
-    schema = pa.schema(writers.stored(format_, field) for field in batch.schema)
-    staged = writers.checked(format_, cast_batch(batch, schema))
-    assert writers.write(path, format_, schema, [staged], (), ",") == len(batch)
+    schema = pa.schema(stored_field(format_, field) for field in batch.schema)
+    staged = checked_batch(format_, cast_batch(batch, schema))
+    assert write_file(path, format_, schema, [staged], (), ",") == len(batch)
     back = pa.Table.from_batches(read_known(path, format_, schema), schema)
     for name, column, written in zip(schema.names, back.columns, staged.columns, strict=True):
         assert to_text(column.combine_chunks()).to_pylist() == to_text(written).to_pylist(), name
@@ -339,10 +339,10 @@ def test_what_a_format_cannot_hold_is_refused(tmp_path):
         ("json", pa.array(['1}, {"x": 2'], pa.json_()), "not valid"),
     ]:
         with pytest.raises(AdapterError, match=message):
-            writers.checked(format_, pa.record_batch({"a": values}))
+            checked_batch(format_, pa.record_batch({"a": values}))
     batch = pa.record_batch({"a": pa.repeat(1, 1_048_576)})
     with pytest.raises(AdapterError, match="1,048,576 rows"):
-        writers.write(tmp_path / "a.xlsx", "excel", batch.schema, [batch], (), ",")
+        write_file(tmp_path / "a.xlsx", "excel", batch.schema, [batch], (), ",")
 
 
 @pytest.mark.parametrize(

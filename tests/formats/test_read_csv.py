@@ -20,7 +20,7 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.formats.csv import decoding, layout
+from openetl_dagster.formats.csv import blocks, decoding, layout
 from openetl_dagster.formats.reading import read_known
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 from openetl_dagster.types.text import to_text
@@ -50,7 +50,7 @@ def column(read):
 @pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr(decoding, "CHUNK_BYTES", 61)
-    monkeypatch.setattr(layout, "CHUNK_BYTES", 61)
+    monkeypatch.setattr(blocks, "CHUNK_BYTES", 61)
 
 
 def refusal(action, *args, **config):
@@ -181,7 +181,8 @@ def test_odd_but_sound_files(read, content, expected):
 
 
 def test_the_first_rows_may_be_too_long_to_sample(read, monkeypatch):
-    monkeypatch.setattr(layout, "MAX_ROW_BYTES", 1 << 20)
+    for module in (blocks, layout):
+        monkeypatch.setattr(module, "MAX_ROW_BYTES", 1 << 20)
     texts = ["x" * 900_000] * 5
     assert read("id,text\n" + "".join(f"1,{text}\n" for text in texts))["text"].to_pylist() == texts
 

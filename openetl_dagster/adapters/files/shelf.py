@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from pyarrow.fs import LocalFileSystem
 
-from openetl_dagster.formats.base import File
+from openetl_dagster.formats.file import File
 from openetl_dagster.formats.options import COMPRESSIONS, Format
 from openetl_dagster.runtime.disk.atomic import flush, write_atomically
 

@@ -18,7 +18,7 @@ from openetl_dagster.adapters.files.writing.manifest import Manifest
 from openetl_dagster.adapters.strategies.files import ListingSource
 from openetl_dagster.adapters.strategies.loaded_files import LoadedFiles
 from openetl_dagster.core.source import Extract, ReadRequest, TableSchema
-from openetl_dagster.formats.base import File
+from openetl_dagster.formats.file import File
 from openetl_dagster.formats.options import PACKINGS
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 

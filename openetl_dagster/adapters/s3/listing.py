@@ -11,7 +11,7 @@ from openetl_dagster.adapters.files.reading.listing import TABLE_DATA, TABLE_LOG
 from openetl_dagster.adapters.files.reading.tree import ROOT, Tree
 from openetl_dagster.adapters.s3.bucket import Bucket, Entry
 from openetl_dagster.adapters.s3.objects import Objects
-from openetl_dagster.formats.base import File, Kind
+from openetl_dagster.formats.file import File, Kind
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 

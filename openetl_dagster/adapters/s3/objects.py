@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from openetl_dagster.adapters.s3.bucket import CONFLICT, MISSING, Bucket, Entry, answered
-from openetl_dagster.formats.base import File, Kind
+from openetl_dagster.formats.file import File, Kind
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 _BLOCK_BYTES = 1 << 20

@@ -17,7 +17,7 @@ from openetl_dagster.adapters.files.writing.errors import translated
 from openetl_dagster.adapters.s3.bucket import Bucket, answered
 from openetl_dagster.adapters.s3.lease import Lease, lost
 from openetl_dagster.adapters.s3.objects import Objects
-from openetl_dagster.formats.base import File
+from openetl_dagster.formats.file import File
 from openetl_dagster.formats.options import Format
 from openetl_dagster.runtime.locks import wait_for
 from openetl_dagster.runtime.observer import Observer

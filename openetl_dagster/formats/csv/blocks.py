@@ -13,30 +13,81 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from openetl_dagster.formats.base import File, RejectRows, report
-from openetl_dagster.formats.csv.decoding import ENCODING_HINT
-from openetl_dagster.formats.csv.dialect import Record, count_lines
+from openetl_dagster.formats.csv.decoding import CHUNK_BYTES, ENCODING_HINT, utf8_chunks
+from openetl_dagster.formats.csv.dialect import CsvDialect, CsvRecord, count_lines
 from openetl_dagster.formats.csv.headers import REPEAT_ADVICE, TOTAL_ADVICE, is_total
-from openetl_dagster.formats.csv.layout import MAX_ROW_BYTES, Layout, quote_error, text_chunks
+from openetl_dagster.formats.file import File
 from openetl_dagster.formats.inference.grid import Cells, Grid, T
+from openetl_dagster.formats.plan import OnBadRow, reject_row
 from openetl_dagster.types.errors import AdapterError
 
 _WORKERS = min(os.cpu_count() or 1, 4)
 _AHEAD_BYTES = 24 << 20
 
 
+MAX_ROW_BYTES = 64 << 20
+
+
+def text_chunks(file: File, encoding: str | None, skip_footer: int | None) -> Generator[tuple[bytes, bool], None, None]:
+    """The text less its footer, and with a final line end. Each chunk comes with whether it is the last."""
+    held = b""
+    with closing(utf8_chunks(file, encoding)) as chunks:
+        for chunk in chunks:
+            # The last chunk must be long enough to hold the footer.
+            if held and len(chunk) >= min(1 << 16, CHUNK_BYTES):
+                yield held, False
+                held = b""
+            held += chunk
+    if skip_footer:
+        lines = held.splitlines(keepends=True)
+        filled = [index for index, line in enumerate(lines) if line.strip(b" \r\n,;\t|")]
+        held = b"".join(lines[: filled[-skip_footer]]) if len(filled) >= skip_footer else b""
+    yield held if not held or held.endswith((b"\n", b"\r")) else held + b"\n", True
+
+
+def quote_error(file: File, line: int) -> AdapterError:
+    return file.error(
+        f"a quote is not closed, or text follows the closing quote, or the row is over {MAX_ROW_BYTES >> 20} MB. "
+        'If the file is not cut short or damaged, set escape: "\\\\" for quotes written as \\", '
+        'or quote: "" for quotes that are ordinary text.',
+        line,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CsvGrid(Grid):
+    dialect: CsvDialect
+    encoding: str | None = None
+    # The numbers of cells that a row may have, the usual number first. Cells past the last column must be empty.
+    widths: tuple[int, ...] = ()
+    # Where the rows start, in the text as UTF-8.
+    offset: int = 0
+    line: int = 1
+    skip_footer: int | None = None
+    keeps_empty_rows: bool = False
+    # The header's cells as written, if a row that repeats them is a bad row.
+    header: tuple[bytes, ...] = ()
+    # Maps a piece's offset and size to its block's length, tidiness and line count, to save a second pass the work.
+    cuts: dict[tuple[int, int], tuple[int, bool, int]] = field(default_factory=dict, compare=False)
+
+    def map(self, work: Callable[[Cells], T], on_bad_row: OnBadRow) -> Generator[T, None, None]:
+        return _map_blocks(self, work, on_bad_row)
+
+
 @dataclass(frozen=True)
 class Block(Cells):
+    grid: CsvGrid
+    skips_bad_rows: bool
     data: bytes
     line: int
     # Whether Arrow can take the data as it is, as far as quotes and blank rows go.
     is_tidy: bool
     # The errors about the rows that were left out, by line.
-    refused: dict[int, AdapterError] = field(default_factory=dict)
+    rejected: dict[int, AdapterError] = field(default_factory=dict)
 
     def columns(self, places: Sequence[int]) -> list[pa.Array]:
         """At least one column, as text. An unquoted empty cell is NULL."""
-        count, width = len(self.layout.names), self.layout.widths[0]
+        count, width = len(self.grid.names), self.grid.widths[0]
         if self.is_tidy:
             with suppress(pa.ArrowInvalid):
                 # Rows may end before the spare columns.
@@ -47,7 +98,7 @@ class Block(Cells):
                     return [
                         found[place] if place < width else pa.nulls(len(arrays[0]), pa.string()) for place in places
                     ]
-        delimiter, blanks = self.layout.dialect.delimiter.encode(), [b""] * self.layout.spare
+        delimiter, blanks = self.grid.dialect.delimiter.encode(), [b""] * self.grid.spare
         data = b"".join(delimiter.join((record.cells + blanks)[:count]) + b"\n" for record in self._rows())
         try:
             return self._parse(data, count, places)
@@ -55,50 +106,50 @@ class Block(Cells):
             raise self._text_error() from None
 
     def is_text(self, marker: str) -> bool:
-        quote = self.layout.dialect.quote
+        quote = self.grid.dialect.quote
         return f"{quote}{marker}{quote}".encode() in self.data
 
     def value_error(self, row: int, problem: str, column: str) -> AdapterError:
-        return self.file.error(problem, next(islice(self._rows(), row, None)).line, column)
+        return self.grid.file.error(problem, next(islice(self._rows(), row, None)).line, column)
 
-    def refuse(self, rows: Collection[int], problem: str, column: str) -> None:
+    def reject(self, rows: Collection[int], problem: str, column: str) -> None:
         for row, record in enumerate(self._rows()):
             if row in rows:
-                self._refuse(self.file.error(problem, record.line, column), record)
+                self._reject(self.grid.file.error(problem, record.line, column), record)
 
-    def report(self, refuse: RejectRows) -> None:
+    def report(self, on_bad_row: OnBadRow) -> None:
         start = 0
-        for record in self.layout.dialect.records(self.data, self.line) if self.refused else ():
-            if error := self.refused.get(record.line):
-                report(error, self.data[start : record.end].rstrip(b"\r\n").decode(errors="replace"), refuse)
+        for record in self.grid.dialect.records(self.data, self.line) if self.rejected else ():
+            if error := self.rejected.get(record.line):
+                reject_row(error, self.data[start : record.end].rstrip(b"\r\n").decode(errors="replace"), on_bad_row)
             start = record.end
 
-    def _refuse(self, error: AdapterError, record: Record) -> None:
+    def _reject(self, error: AdapterError, record: CsvRecord) -> None:
         if not self.skips_bad_rows:
             raise error
-        self.refused.setdefault(record.line, error)
+        self.rejected.setdefault(record.line, error)
 
-    def _rows(self) -> Iterator[Record]:
-        layout, count = self.layout, len(self.layout.names)
-        for record in layout.dialect.records(self.data, self.line):
+    def _rows(self) -> Iterator[CsvRecord]:
+        grid, count = self.grid, len(self.grid.names)
+        for record in grid.dialect.records(self.data, self.line):
             cells = record.cells
-            if record.is_blank and not (layout.keeps_empty_rows and len(cells) >= count - layout.spare):
+            if record.is_blank and not (grid.keeps_empty_rows and len(cells) >= count - grid.spare):
                 continue
-            if len(cells) not in layout.widths or any(layout.dialect.value(cell).strip() for cell in cells[count:]):
+            if len(cells) not in grid.widths or any(grid.dialect.value(cell).strip() for cell in cells[count:]):
                 problem = (
                     f"the row has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header has {count}. Fix the row; "
                     "or set delimiter, or skip_rows or skip_footer for lines that are no part of the table."
                 )
-                self._refuse(self.file.error(problem, record.line), record)
-            elif layout.header and (cells[0].removeprefix(codecs.BOM_UTF8), *cells[1:]) == layout.header:
-                self._refuse(self.file.error(REPEAT_ADVICE, record.line), record)
+                self._reject(self.grid.file.error(problem, record.line), record)
+            elif grid.header and (cells[0].removeprefix(codecs.BOM_UTF8), *cells[1:]) == grid.header:
+                self._reject(self.grid.file.error(REPEAT_ADVICE, record.line), record)
             else:
                 yield record
 
     def _parse(self, data: bytes, width: int, places: Sequence[int]) -> list[pa.Array]:
         if not data:
             return [pa.array([], pa.string()) for _ in places]
-        dialect = self.layout.dialect
+        dialect = self.grid.dialect
         # Arrow would drop this character from the first cell.
         is_marked = data.startswith(codecs.BOM_UTF8)
         table = csv.read_csv(
@@ -114,7 +165,7 @@ class Block(Cells):
                 quote_char=dialect.quote or False,
                 escape_char=dialect.escape or False,
                 newlines_in_values=True,
-                ignore_empty_lines=not (self.layout.keeps_empty_rows and width == 1),
+                ignore_empty_lines=not (self.grid.keeps_empty_rows and width == 1),
             ),
             csv.ConvertOptions(
                 column_types={str(place): pa.string() for place in places},
@@ -131,32 +182,23 @@ class Block(Cells):
             self.data.decode()
         except UnicodeDecodeError as error:
             line = self.line + count_lines(self.data, error.start)
-            return self.file.error(f"the text is not UTF-8. {ENCODING_HINT}", line)
-        return self.file.error("the rows from here on cannot be parsed as CSV.", self.line)
+            return self.grid.file.error(f"the text is not UTF-8. {ENCODING_HINT}", line)
+        return self.grid.file.error("the rows from here on cannot be parsed as CSV.", self.line)
 
 
-@dataclass(frozen=True, kw_only=True)
-class CsvGrid(Grid):
-    # By a piece's offset and size: its block's length, tidiness and lines. A second pass need not find them again.
-    cuts: dict[tuple[int, int], tuple[int, bool, int]] = field(default_factory=dict, compare=False)
-
-    def map(self, work: Callable[[Cells], T], refuse: RejectRows) -> Generator[T, None, None]:
-        return _map_blocks(self, work, refuse)
-
-
-def _map_blocks(grid: CsvGrid, work: Callable[[Block], T], refuse: RejectRows) -> Generator[T, None, None]:
-    """In order, with a few blocks being worked on at a time. `refuse` is called on the caller's thread."""
+def _map_blocks(grid: CsvGrid, work: Callable[[Block], T], on_bad_row: OnBadRow) -> Generator[T, None, None]:
+    """In order, with a few blocks being worked on at a time. `on_bad_row` is called on the caller's thread."""
     ahead: deque[tuple[Block, Future[T]]] = deque()
 
     def finished() -> T:
         block, future = ahead.popleft()
         result = future.result()
-        block.report(refuse)
+        block.report(on_bad_row)
         return result
 
     with (
         ThreadPoolExecutor(_WORKERS, "openetl-csv") as pool,
-        closing(_blocks(grid, refuse is not None)) as blocks,
+        closing(_blocks(grid, on_bad_row is not None)) as blocks,
     ):
         while True:
             try:
@@ -176,22 +218,22 @@ def _map_blocks(grid: CsvGrid, work: Callable[[Block], T], refuse: RejectRows) -
 
 
 def _blocks(grid: CsvGrid, skips_bad_rows: bool) -> Generator[Block, None, None]:
-    file, layout, offset = grid.file, grid.layout, 0
-    rest, skip, line = b"", layout.offset, layout.line
-    header = layout.dialect.delimiter.encode().join(layout.header)
-    with closing(text_chunks(file, layout.encoding, layout.skip_footer)) as chunks:
+    file, offset = grid.file, 0
+    rest, skip, line = b"", grid.offset, grid.line
+    header = grid.dialect.delimiter.encode().join(grid.header)
+    with closing(text_chunks(file, grid.encoding, grid.skip_footer)) as chunks:
         for chunk, is_last in chunks:
             rest, skip = rest + chunk[skip:], max(skip - len(chunk), 0)
-            if is_last and layout.skip_footer is None and not layout.is_exact:
-                _refuse_total(file, layout, rest, line)
+            if is_last and grid.skip_footer is None and not grid.is_exact:
+                _refuse_total(file, grid, rest, line)
             while rest:
                 if (piece := (offset, len(rest))) not in grid.cuts:
-                    end, is_tidy = layout.dialect.whole_records(rest, is_last)
+                    end, is_tidy = grid.dialect.whole_records(rest, is_last)
                     is_tidy = is_tidy and not (header and header in rest)
                     grid.cuts[piece] = end, is_tidy, end and count_lines(rest, end)
                 end, is_tidy, lines = grid.cuts[piece]
                 if end:
-                    yield Block(file, layout, skips_bad_rows, rest[:end], line, is_tidy)
+                    yield Block(grid, skips_bad_rows, rest[:end], line, is_tidy)
                     rest, line, offset = rest[end:], line + lines, offset + end
                 elif is_last or len(rest) > MAX_ROW_BYTES:
                     raise quote_error(file, line)
@@ -199,9 +241,9 @@ def _blocks(grid: CsvGrid, skips_bad_rows: bool) -> Generator[Block, None, None]
                     break
 
 
-def _refuse_total(file: File, layout: Layout, data: bytes, line: int) -> None:
+def _refuse_total(file: File, grid: CsvGrid, data: bytes, line: int) -> None:
     """Read as data, a row of totals would double every sum."""
-    dialect, tail = layout.dialect, data[-(1 << 14) :].splitlines(keepends=True)
+    dialect, tail = grid.dialect, data[-(1 << 14) :].splitlines(keepends=True)
     rows = []
     for back, text in enumerate(reversed(tail), 1):
         if (record := next(dialect.records(text, 0), None)) is None:

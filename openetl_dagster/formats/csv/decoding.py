@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Generator
 
-from openetl_dagster.formats.base import File
+from openetl_dagster.formats.file import File
 
 CHUNK_BYTES = 2 << 20
 ENCODING_HINT = "Set encoding, for example to windows-1252, or save the file as UTF-8."

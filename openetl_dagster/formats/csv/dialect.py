@@ -18,7 +18,7 @@ _LINE_END = r"(?:\r\n|\r|\n)"
 LINE = re.compile(rf"(?<![^\r\n])[^\r\n]*+{_LINE_END}".encode())
 
 
-class Record(NamedTuple):
+class CsvRecord(NamedTuple):
     line: int
     # As written, quotes included.
     cells: list[bytes]
@@ -31,19 +31,19 @@ class Record(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Dialect:
+class CsvDialect:
     delimiter: str = ","
     quote: str = '"'
     escape: str = ""
     # Whether spaces follow each delimiter, and so are no part of the cell.
     spaced: bool = False
 
-    def records(self, data: bytes, line: int, start: int = 0) -> Iterator[Record]:
+    def records(self, data: bytes, line: int, start: int = 0) -> Iterator[CsvRecord]:
         """Up to the first that is incomplete or wrongly quoted."""
         delimiter = self.delimiter.encode()
         while found := self._record.match(data, start):
             text, start = found[1], found.end()
-            yield Record(line, self._cell.findall(text + delimiter), start)
+            yield CsvRecord(line, self._cell.findall(text + delimiter), start)
             line += 1 + text.count(b"\n") + text.count(b"\r") - text.count(b"\r\n")
 
     def value(self, cell: bytes) -> str:

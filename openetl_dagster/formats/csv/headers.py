@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from openetl_dagster.formats.base import File
+from openetl_dagster.formats.file import File
 
 Row = Sequence[str]
 REPEAT_ADVICE = "the row repeats the header, as where files were joined. Remove it, or read the files themselves."

@@ -2,20 +2,19 @@
 
 import re
 from collections import Counter
-from collections.abc import Generator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 
-from openetl_dagster.formats.base import File
 from openetl_dagster.formats.columns import distinct_names, renamed_repeats
 from openetl_dagster.formats.csv import headers
-from openetl_dagster.formats.csv.decoding import CHUNK_BYTES, ENCODING_HINT, utf8_chunks
-from openetl_dagster.formats.csv.dialect import LINE, Dialect, Record
+from openetl_dagster.formats.csv.blocks import MAX_ROW_BYTES, CsvGrid, quote_error, text_chunks
+from openetl_dagster.formats.csv.decoding import ENCODING_HINT
+from openetl_dagster.formats.csv.dialect import LINE, CsvDialect, CsvRecord
+from openetl_dagster.formats.file import File
 from openetl_dagster.formats.options import FormatOptions
-from openetl_dagster.types.errors import AdapterError, invalid_config
+from openetl_dagster.types.errors import invalid_config
 
-MAX_ROW_BYTES = 64 << 20
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 100
 _SAMPLE_BYTES = 1 << 16
@@ -26,61 +25,8 @@ _UNQUOTED_VALUE = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Layout:
-    dialect: Dialect
-    names: tuple[str, ...]
-    # The numbers of cells that a row may have, the usual one first. Cells past the last column must be empty.
-    widths: tuple[int, ...]
-    # Where the rows start, in the text as UTF-8.
-    offset: int
-    line: int
-    encoding: str | None = None
-    skip_footer: int | None = None
-    # Written as the file target writes, with all text in quotes. Nothing in such a file is a stray or a local spelling.
-    is_exact: bool = False
-    keeps_empty_rows: bool = False
-    # Whether the first rows show that NULL is written as nothing, so that "" is not how this file writes it.
-    has_bare_nulls: bool = False
-    # Columns in quotes, where the first rows show that the writer does not quote everything.
-    quoted_places: frozenset[int] = frozenset()
-    # How many columns at the end have no name, and no value in the first rows. They count only if a later row has one.
-    spare: int = 0
-    # The header's cells as written, if a row that repeats them is to be refused.
-    header: tuple[bytes, ...] = ()
-    warning: str | None = None
-    # As in FilePlan.
-    repeats: tuple[tuple[str, str], ...] = ()
-
-
-def text_chunks(file: File, encoding: str | None, skip_footer: int | None) -> Generator[tuple[bytes, bool], None, None]:
-    """The text less its footer, and with a final line end. Each chunk comes with whether it is the last."""
-    held = b""
-    with closing(utf8_chunks(file, encoding)) as chunks:
-        for chunk in chunks:
-            # The last chunk must be long enough to hold the footer.
-            if held and len(chunk) >= min(_SAMPLE_BYTES, CHUNK_BYTES):
-                yield held, False
-                held = b""
-            held += chunk
-    if skip_footer:
-        lines = held.splitlines(keepends=True)
-        filled = [index for index, line in enumerate(lines) if line.strip(b" \r\n" + _DELIMITERS.encode())]
-        held = b"".join(lines[: filled[-skip_footer]]) if len(filled) >= skip_footer else b""
-    yield held if not held or held.endswith((b"\n", b"\r")) else held + b"\n", True
-
-
-def quote_error(file: File, line: int) -> AdapterError:
-    return file.error(
-        f"a quote is not closed, or text follows the closing quote, or the row is over {MAX_ROW_BYTES >> 20} MB. "
-        'If the file is not cut short or damaged, set escape: "\\\\" for quotes written as \\", '
-        'or quote: "" for quotes that are ordinary text.',
-        line,
-    )
-
-
-def known_layout(file: File, delimiter: str) -> Layout:
-    dialect, text = Dialect(delimiter), _opening(file, "utf-8", 0, 0)
+def known_layout(file: File, delimiter: str) -> CsvGrid:
+    dialect, text = CsvDialect(delimiter), _opening(file, "utf-8", 0, 0)
     header = next(dialect.records(text, 1), None)
     if header is None:
         raise quote_error(file, 1) if text else file.error("the file is empty: it has not even a header.")
@@ -88,10 +34,20 @@ def known_layout(file: File, delimiter: str) -> Layout:
     if len(set(names)) < len(names):
         raise file.error("two columns have the same name. Rename one.", 1)
     line = 1 + len(text[: header.end].splitlines())
-    return Layout(dialect, names, (len(names),), header.end, line, "utf-8", is_exact=True, keeps_empty_rows=True)
+    return CsvGrid(
+        file=file,
+        names=names,
+        dialect=dialect,
+        encoding="utf-8",
+        widths=(len(names),),
+        offset=header.end,
+        line=line,
+        is_exact=True,
+        keeps_empty_rows=True,
+    )
 
 
-def detect_layout(file: File, config: FormatOptions) -> Layout:
+def detect_layout(file: File, config: FormatOptions) -> CsvGrid:
     text = _opening(file, config.encoding, config.skip_footer, config.skip_rows or 0)
     sep = _SEP_LINE.match(text)
     start, line = 0, 1
@@ -101,14 +57,14 @@ def detect_layout(file: File, config: FormatOptions) -> Layout:
     escape = config.escape if config.escape != config.quote else ""
     if delimiter in (config.quote, escape):
         raise invalid_config(f"{file.name}: delimiter must differ from quote and escape.")
-    dialect = Dialect(delimiter, config.quote, escape)
+    dialect = CsvDialect(delimiter, config.quote, escape)
     dialect = replace(dialect, spaced=_is_spaced(dialect, text, start))
 
     records = _sample(dialect, text, start, line)
     if not (rows := [record for record in records if not record.is_blank]):
         if text[records[-1].end if records else start :].strip():
             raise quote_error(file, line + len(records))
-        return Layout(dialect, (), (), 0, 1)
+        return CsvGrid(file=file, names=(), dialect=dialect)
     values = [[dialect.value(cell).strip() for cell in row.cells] for row in rows]
     lines = [row.line for row in rows]
     titles = headers.count_titles(file, values, lines) if config.skip_rows is None else 0
@@ -130,22 +86,24 @@ def detect_layout(file: File, config: FormatOptions) -> Layout:
         start = max((record.end for record in records if record.end < rows[0].end), default=start)
     columns, widths = _widths(values[0], values[skipped_rows:]) if has_header else (len(values[0]), (len(values[0]),))
     names = _names(file, dialect, rows[0]) if has_header else [""] * columns
-    return Layout(
-        dialect,
-        tuple(distinct_names(names)),
-        widths,
-        start,
-        1 + len(text[:start].splitlines()),
-        config.encoding,
-        config.skip_footer,
-        is_exact,
+    return CsvGrid(
+        file=file,
+        names=distinct_names(names),
+        dialect=dialect,
+        delimiter=delimiter,
+        widths=widths,
+        offset=start,
+        line=1 + len(text[:start].splitlines()),
+        encoding=config.encoding,
+        skip_footer=config.skip_footer,
+        is_exact=is_exact,
         keeps_empty_rows=config.empty_rows == "keep" if config.empty_rows else is_exact,
         has_bare_nulls=any(b"" in row.cells[:columns] for row in rows[1:]),
-        quoted_places=_quoted_places(dialect, rows[1:]) if is_exact else frozenset(),
+        quoted=_quoted_places(dialect, rows[1:]) if is_exact else frozenset(),
         spare=len(values[0]) - columns,
         header=tuple(rows[0].cells) if has_header and columns > 1 and not may_hold_header else (),
         warning=headers.title_warning(titles, lines),
-        repeats=tuple(renamed_repeats(names).items()),
+        repeats=renamed_repeats(names),
     )
 
 
@@ -161,7 +119,7 @@ def _opening(file: File, encoding: str | None, skip_footer: int | None, skip_row
     return text
 
 
-def _sample(dialect: Dialect, text: bytes, start: int, line: int, rows: int = _SAMPLE_ROWS) -> list[Record]:
+def _sample(dialect: CsvDialect, text: bytes, start: int, line: int, rows: int = _SAMPLE_ROWS) -> list[CsvRecord]:
     records = []
     for record in dialect.records(text, line, start):
         records.append(record)
@@ -192,7 +150,7 @@ def _delimiter(file: File, text: bytes, config: FormatOptions) -> str:
     return str(found.delimiter)
 
 
-def _is_spaced(dialect: Dialect, text: bytes, start: int) -> bool:
+def _is_spaced(dialect: CsvDialect, text: bytes, start: int) -> bool:
     """Whether a space follows every delimiter of a row, and the row above or below starts cells with spaces too."""
     if dialect.delimiter in " \t":
         return False
@@ -206,7 +164,7 @@ def _is_spaced(dialect: Dialect, text: bytes, start: int) -> bool:
     return len(filled) == 1 or any(cell.startswith(b" ") for cell in filled[1])
 
 
-def _is_exact(dialect: Dialect, text: bytes, rows: list[Record]) -> bool:
+def _is_exact(dialect: CsvDialect, text: bytes, rows: list[CsvRecord]) -> bool:
     return (
         all(map(dialect.is_quoted, rows[0].cells))
         and not dialect.spaced
@@ -215,12 +173,12 @@ def _is_exact(dialect: Dialect, text: bytes, rows: list[Record]) -> bool:
     )
 
 
-def _has_text_above_value(dialect: Dialect, upper: Record, lower: Record) -> bool:
+def _has_text_above_value(dialect: CsvDialect, upper: CsvRecord, lower: CsvRecord) -> bool:
     pairs = zip(upper.cells, lower.cells, strict=False)
     return any(dialect.is_quoted(above) and below and not dialect.is_quoted(below) for above, below in pairs)
 
 
-def _quoted_places(dialect: Dialect, rows: list[Record]) -> frozenset[int]:
+def _quoted_places(dialect: CsvDialect, rows: list[CsvRecord]) -> frozenset[int]:
     cells = [(place, dialect.is_quoted(cell)) for row in rows for place, cell in enumerate(row.cells) if cell]
     bare = {place for place, is_quoted in cells if not is_quoted}
     return frozenset(place for place, _ in cells if bare and place not in bare)
@@ -238,7 +196,7 @@ def _widths(header: list[str], rows: list[list[str]]) -> tuple[int, tuple[int, .
     return columns, tuple(sorted(widths, key=lambda width: -counts[width]))
 
 
-def _names(file: File, dialect: Dialect, header: Record) -> list[str]:
+def _names(file: File, dialect: CsvDialect, header: CsvRecord) -> list[str]:
     try:
         b",".join(header.cells).decode()
     except UnicodeDecodeError:

@@ -1,98 +1,27 @@
 """The reader of the CSV format."""
 
-from collections.abc import Collection, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-import numpy as np
 import pyarrow as pa
 
-from openetl_dagster.core.adapter import WILDCARD
-from openetl_dagster.formats.base import File, FilePlan, RejectRows
-from openetl_dagster.formats.columns import declared_types, unite_names
-from openetl_dagster.formats.csv.blocks import CsvGrid
 from openetl_dagster.formats.csv.layout import detect_layout, known_layout
-from openetl_dagster.formats.inference.columns import (
-    Survey,
-    declared_column,
-    infer_type,
-    inferred_column,
-    survey,
-)
-from openetl_dagster.formats.inference.grid import Cells, Grid
-from openetl_dagster.formats.inference.values import Column
+from openetl_dagster.formats.file import File
+from openetl_dagster.formats.inference.plan import GridPlan, grid_plan, plan_grids
+from openetl_dagster.formats.inference.values import ColumnReader
 from openetl_dagster.formats.options import FormatOptions
-from openetl_dagster.types.batches import Batches
-from openetl_dagster.types.columns import family
+from openetl_dagster.formats.plan import OnBadRow
 
 
-@dataclass(frozen=True)
-class GridPlan(FilePlan):
-    grid: Grid
-    columns: Sequence[Column]
-
-    @property
-    def warning(self) -> str | None:
-        return self.grid.warning
-
-    def read(self, names: Sequence[str], batch_size: int, refuse: RejectRows = None) -> Batches:
-        columns = [self.columns[self.schema.get_field_index(name)] for name in names]
-        schema = pa.schema(column.field for column in columns)
-
-        def convert(block: Cells) -> pa.RecordBatch:
-            texts = block.columns([column.place for column in columns])
-            results = [column.read(text, block) for column, text in zip(columns, texts, strict=True)]
-            batch = pa.RecordBatch.from_arrays([values for values, _ in results], schema=schema)
-            bad = [row for _, rows in results for row in rows]
-            return batch.take(np.delete(np.arange(len(batch)), bad)) if bad else batch
-
-        with closing(self.grid.map(convert, refuse)) as batches:
-            for batch in batches:
-                for start in range(0, len(batch), batch_size):
-                    yield batch.slice(start, batch_size)
-
-
-def plan(files: Sequence[File], config: FormatOptions, refuse: RejectRows) -> list[GridPlan]:
-    layouts = [(file, detect_layout(file, config)) for file in files]
-    return plan_grids([CsvGrid(file=file, layout=one, warning=one.warning) for file, one in layouts], config, refuse)
-
-
-def plan_grids(grids: Sequence[Grid], config: FormatOptions, refuse: RejectRows) -> list[GridPlan]:
-    own_names = unite_names([grid.layout.names for grid in grids])
-    names = list(dict.fromkeys(name for own in own_names for name in own))
-    declared = declared_types(config.types, names)
-    kept = declared_types(dict.fromkeys(config.kept_text - {WILDCARD}, "text"), names)
-    for grid, own in zip(grids, own_names, strict=True):
-        for place, name in enumerate(own):
-            if place in grid.unspelled or family(grid.stated.get(place, pa.null())) not in ("null", "text"):
-                kept.pop(name, None)
-    declared = kept | declared
-    surveys = []
-    for grid, own in zip(grids, own_names, strict=True):
-        unknown = {name: place for place, name in enumerate(own) if name not in declared and place not in grid.stated}
-        spare = list(enumerate(own))[len(own) - grid.layout.spare :]
-        surveys.append(survey(grid, unknown | {name: place for place, name in spare}, config, refuse))
-    inferred = {name: infer_type(name, surveys) for name in names if name not in declared}
-
-    def column(name: str, own_name: str, place: int, one: Survey) -> Column:
-        if name in declared:
-            return declared_column(pa.field(own_name, declared[name]), place, one)
-        if place in one.grid.stated:
-            return Column(pa.field(own_name, one.grid.stated[place]), place)
-        return inferred_column(name, pa.field(own_name, inferred[name]), place, one, surveys)
-
-    return [
-        _plan(one.grid, [column(name, own[name], place, one) for place, name in enumerate(_used(own, one))], one.rows)
-        for one, own in zip(surveys, own_names, strict=True)
-    ]
+def plan(files: Sequence[File], config: FormatOptions, on_bad_row: OnBadRow) -> list[GridPlan]:
+    return plan_grids([detect_layout(file, config) for file in files], config, on_bad_row)
 
 
 def plan_known(file: File, schema: pa.Schema, delimiter: str | None) -> GridPlan:
     layout = known_layout(file, delimiter or ",")
     fields = [schema.field(name) if name in schema.names else pa.field(name, pa.string()) for name in layout.names]
-    return _plan(
-        CsvGrid(file=file, layout=layout),
-        [Column(field.with_nullable(True), place) for place, field in enumerate(fields)],
+    return grid_plan(
+        layout,
+        [ColumnReader(field.with_nullable(True), place) for place, field in enumerate(fields)],
         None,
     )
 
@@ -103,18 +32,3 @@ def estimate_rows(file: File) -> int | None:
     with file.reading(), file.filesystem.open_input_stream(file.path, compression=None) as stream:
         start = stream.read(1 << 16)
     return max(len(start.splitlines()) * file.size // max(len(start), 1) - 1, 0)
-
-
-def _used(names: Collection[str], one: Survey) -> list[str]:
-    """Without the spare columns at the end that no row has filled."""
-    used = list(names)
-    for _ in range(one.grid.layout.spare):
-        if (profile := one.profiles[used[-1]]).has_values or profile.placeholders - {""}:
-            break
-        used.pop()
-    return used
-
-
-def _plan(grid: Grid, columns: Sequence[Column], rows: int | None) -> GridPlan:
-    schema = pa.schema(column.field for column in columns)
-    return GridPlan(grid.file, schema, rows, (), grid, columns, repeats=dict(grid.layout.repeats))

@@ -19,7 +19,7 @@ from python_calamine import (
 )
 
 from openetl_dagster.config.problems import suggest
-from openetl_dagster.formats.base import File
+from openetl_dagster.formats.file import File
 from openetl_dagster.types.columns import find_column
 
 MAX_CELLS = 20_000_000

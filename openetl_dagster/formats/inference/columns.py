@@ -8,18 +8,17 @@ from operator import or_
 
 import pyarrow as pa
 
-from openetl_dagster.formats.base import RejectRows, ignore
-from openetl_dagster.formats.csv.layout import Layout
 from openetl_dagster.formats.inference.dates import LOCAL_DATES, SHORT_YEAR_DATES, DateSpelling, date_type
 from openetl_dagster.formats.inference.grid import Grid
 from openetl_dagster.formats.inference.numbers import AmongNumbers, NumberSpelling, number_type
-from openetl_dagster.formats.inference.profile import Fit, Profile, profile_file
-from openetl_dagster.formats.inference.spelling import BooleanSpelling, Extent, Kind, Spelling
-from openetl_dagster.formats.inference.values import MISSING_MARKERS, Column, ambiguity
+from openetl_dagster.formats.inference.profile import ColumnProfile, Fit, profile_file
+from openetl_dagster.formats.inference.spelling import BooleanSpelling, Extent, Spelling, ValueKind
+from openetl_dagster.formats.inference.values import MISSING_MARKERS, ColumnReader, ambiguity
 from openetl_dagster.formats.options import FormatOptions
+from openetl_dagster.formats.plan import OnBadRow, ignore_bad_row
 from openetl_dagster.types.columns import Family, family
 
-_KINDS: dict[Family, Kind] = {
+_KINDS: dict[Family, ValueKind] = {
     "boolean": "boolean",
     "integer": "number",
     "decimal": "number",
@@ -32,12 +31,12 @@ _DECLARED_BOOLEANS = BooleanSpelling(("true", "t", "yes", "y", "1"), ("false", "
 
 
 @dataclass
-class Survey:
+class FileProfile:
     """A file's undeclared columns, each under the table's name for it."""
 
     grid: Grid
     config: FormatOptions
-    profiles: dict[str, Profile]
+    profiles: dict[str, ColumnProfile]
     rows: int | None
     # True numbers say nothing of how people wrote the others.
     numbers: Collection[str] = ()
@@ -46,36 +45,36 @@ class Survey:
         self._lock = threading.Lock()
 
     @cached_property
-    def _whole(self) -> "Survey":
-        places = [place for place in range(len(self.grid.layout.names)) if place not in self.grid.stated]
-        return survey(self.grid, {str(place): place for place in places}, self.config, ignore)
+    def _whole(self) -> "FileProfile":
+        places = [place for place in range(len(self.grid.names)) if place not in self.grid.stated]
+        return survey(self.grid, {str(place): place for place in places}, self.config, ignore_bad_row)
 
-    def declared_sides(self, kind: Kind, place: int) -> set[str]:
+    def declared_sides(self, kind: ValueKind, place: int) -> set[str]:
         """What a declared column's other rows show, or else the other columns. Only this costs it a first pass."""
         with self._lock:
             sides = self._whole.sides(kind, [str(place)]) or self._whole.sides(kind)
-        return set() if "," in sides and self.grid.layout.dialect.delimiter == "," else sides
+        return set() if "," in sides and self.grid.delimiter == "," else sides
 
     @cached_property
     def fits(self) -> dict[str, Mapping[Spelling, Fit]]:
         """The spellings in which each column could be read. With none, it is text."""
         return {name: self._credible(profile) for name, profile in self.profiles.items()}
 
-    def _credible(self, profile: Profile) -> Mapping[Spelling, Fit]:
-        layout, placeholders = self.grid.layout, profile.placeholders
+    def _credible(self, profile: ColumnProfile) -> Mapping[Spelling, Fit]:
+        grid, placeholders = self.grid, profile.placeholders
         # Two kinds of marker, or both NULL and "" from a writer that tells them apart, are values.
         if self.config.null_values is None and len(placeholders - {""}) > 1:
             return {}
-        if "" in placeholders and layout.is_exact and (profile.has_nulls or layout.has_bare_nulls):
+        if "" in placeholders and grid.is_exact and (profile.has_nulls or grid.has_bare_nulls):
             return {}
-        if profile.has_values and len(profile.fits) == 1 and _expects_points(layout) and not self.config.decimal:
+        if profile.has_values and len(profile.fits) == 1 and _expects_points(grid) and not self.config.decimal:
             ((spelling, fit),) = profile.fits.items()
             # 1.200.300 is a version or an address, unless the file is of the kind that has decimal commas.
             if spelling.side == "," and not fit.extent.scale:
                 return {}
         return profile.fits
 
-    def sides(self, kind: Kind, names: Sequence[str] | None = None) -> set[str]:
+    def sides(self, kind: ValueKind, names: Sequence[str] | None = None) -> set[str]:
         """The conventions that some of the file's columns, or else any, can only be read in."""
         found: set[str] = set()
         for name in self.profiles if names is None else names:
@@ -86,10 +85,10 @@ class Survey:
         return found
 
 
-def survey(grid: Grid, places: Mapping[str, int], config: FormatOptions, refuse: RejectRows) -> Survey:
+def survey(grid: Grid, places: Mapping[str, int], config: FormatOptions, on_bad_row: OnBadRow) -> FileProfile:
     if not places:
-        return Survey(grid, config, {}, None)
-    layout, is_local = grid.layout, not grid.layout.is_exact
+        return FileProfile(grid, config, {}, None)
+    is_local = not grid.is_exact
     stated = [DateSpelling(format, is_set=True) for format in config.date_format]
     dates = [*LOCAL_DATES, *SHORT_YEAR_DATES] if is_local else [DateSpelling()]
 
@@ -98,17 +97,17 @@ def survey(grid: Grid, places: Mapping[str, int], config: FormatOptions, refuse:
         return [*stated, BooleanSpelling(), *numbers, *dates]
 
     candidates = {place: spellings(place) for place in places.values()}
-    profiles, rows = profile_file(grid, candidates, config.null_values, refuse)
-    for place in layout.quoted_places & profiles.keys():
+    profiles, rows = profile_file(grid, candidates, config.null_values, on_bad_row)
+    for place in profiles.keys() & grid.quoted:
         # A writer that leaves some values bare does so for integers and booleans, so "123" is text.
         fits = profiles[place].fits
         fits = {s: fit for s, fit in fits.items() if _type(s.kind, fit.extent) not in (pa.int64(), pa.bool_())}
         profiles[place] = replace(profiles[place], fits=fits)
     numbers = {name for name, place in places.items() if place in grid.numbers}
-    return Survey(grid, config, {name: profiles[place] for name, place in places.items()}, rows, numbers)
+    return FileProfile(grid, config, {name: profiles[place] for name, place in places.items()}, rows, numbers)
 
 
-def infer_type(name: str, surveys: Sequence[Survey]) -> pa.DataType:
+def infer_type(name: str, surveys: Sequence[FileProfile]) -> pa.DataType:
     surveys = [one for one in surveys if name in one.profiles]
     if not (filled := [one for one in surveys if one.profiles[name].has_values]):
         return pa.string() if any(one.profiles[name].placeholders for one in surveys) else pa.null()
@@ -124,29 +123,31 @@ def infer_type(name: str, surveys: Sequence[Survey]) -> pa.DataType:
     return pa.string()
 
 
-def inferred_column(name: str, field: pa.Field, place: int, one: Survey, surveys: Sequence[Survey]) -> Column:
+def inferred_column(
+    name: str, field: pa.Field, place: int, one: FileProfile, surveys: Sequence[FileProfile]
+) -> ColumnReader:
     profile, null_values = one.profiles[name], one.config.null_values or ()
     if (kind := _KINDS.get(family(field.type))) is None:
-        return Column(field, place, null_values=null_values)
+        return ColumnReader(field, place, null_values=null_values)
     missing = ("", *profile.placeholders)
     if not profile.has_values:
-        return Column(field, place, null_values=null_values, missing=missing)
+        return ColumnReader(field, place, null_values=null_values, missing=missing)
     spelling = _choose(name, kind, one, surveys)
     fit = one.fits[name][spelling]
     is_plain = fit.is_plain and not (profile.placeholders or profile.is_padded)
     is_plain = is_plain and not fit.extent.traits & {"infinite", "exponent", "far"}
-    return Column(field, place, (spelling,), null_values, missing, is_plain, prefers_plain=fit.is_plain)
+    return ColumnReader(field, place, (spelling,), null_values, missing, is_plain, prefers_plain=fit.is_plain)
 
 
-def declared_column(field: pa.Field, place: int, one: Survey) -> Column:
+def declared_column(field: pa.Field, place: int, one: FileProfile) -> ColumnReader:
     """Its cells have not been seen, so it keeps every spelling that the file's other columns leave open."""
     config, what = one.config, family(field.type)
     null_values = config.null_values or ()
     if what in ("text", "binary"):
-        return Column(field, place, null_values=null_values)
+        return ColumnReader(field, place, null_values=null_values)
     missing = ("", *(MISSING_MARKERS if config.null_values is None and what != "json" else null_values))
     if (kind := _KINDS.get(what)) is None:
-        return Column(field, place, null_values=null_values, missing=missing)
+        return ColumnReader(field, place, null_values=null_values, missing=missing)
     spellings: Sequence[Spelling] = [_DECLARED_BOOLEANS]
     prefers_plain = True
     if kind == "number":
@@ -157,12 +158,12 @@ def declared_column(field: pa.Field, place: int, one: Survey) -> Column:
     if len(sides := one.sides(kind)) == 1:
         spellings = [spelling for spelling in spellings if spelling.is_stated or spelling.side in (None, *sides)]
     if kind == "number":
-        prefers_plain = spellings[0].side == "." and (len(spellings) == 1 or _expects_points(one.grid.layout))
+        prefers_plain = spellings[0].side == "." and (len(spellings) == 1 or _expects_points(one.grid))
     shown = partial(one.declared_sides, kind, place)
-    return Column(field, place, tuple(spellings), null_values, missing, prefers_plain=prefers_plain, sides=shown)
+    return ColumnReader(field, place, tuple(spellings), null_values, missing, prefers_plain=prefers_plain, sides=shown)
 
 
-def _choose(name: str, kind: Kind, one: Survey, surveys: Sequence[Survey]) -> Spelling:
+def _choose(name: str, kind: ValueKind, one: FileProfile, surveys: Sequence[FileProfile]) -> Spelling:
     fits = {spelling: fit for spelling, fit in one.fits[name].items() if spelling.kind == kind}
     first = next(iter(fits))
     if first.is_stated:
@@ -170,14 +171,14 @@ def _choose(name: str, kind: Kind, one: Survey, surveys: Sequence[Survey]) -> Sp
     if len({fit.digest for fit in fits.values()}) > 1:
         # The file's other columns decide, or else this column in the other files.
         sides = one.sides(kind) or set().union(*(other.sides(kind, [name]) for other in surveys))
-        if not sides and kind == "number" and fits[first].is_plain and _expects_points(one.grid.layout):
+        if not sides and kind == "number" and fits[first].is_plain and _expects_points(one.grid):
             return first
         if len(decided := [spelling for spelling in fits if {spelling.side} == sides]) != 1:
             raise one.grid.file.error(ambiguity(name, kind))
         first = decided[0]
     if isinstance(first, DateSpelling) and first.guesses_century:
         raise one.grid.file.error(ambiguity(name, kind))
-    if first.side == "," and one.grid.layout.dialect.delimiter == ",":
+    if first.side == "," and one.grid.delimiter == ",":
         raise one.grid.file.error(
             f'column "{name}" has values such as "1,5", which may be numbers or lists. '
             'Set decimal: "," for numbers, or declare the column as text under types.'
@@ -195,10 +196,10 @@ def _numbers(
     return [NumberSpelling(mark, is_local, is_declared) for mark in (".," if is_local else ".")]
 
 
-def _expects_points(layout: Layout) -> bool:
+def _expects_points(grid: Grid) -> bool:
     """Semicolons are what spreadsheets use where the comma is the decimal mark."""
-    return layout.is_exact or layout.dialect.delimiter != ";"
+    return grid.is_exact or grid.delimiter != ";"
 
 
-def _type(kind: Kind, extent: Extent) -> pa.DataType | None:
+def _type(kind: ValueKind, extent: Extent) -> pa.DataType | None:
     return {"number": number_type, "date": date_type}[kind](extent) if kind != "boolean" else pa.bool_()

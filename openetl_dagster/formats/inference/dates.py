@@ -7,7 +7,7 @@ from functools import cached_property
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.formats.inference.spelling import Extent, Reading, Spelling, any_match, largest
+from openetl_dagster.formats.inference.spelling import Extent, Normalized, Spelling, any_match, largest
 from openetl_dagster.types.text import FAR_YEAR, parse_instants
 
 _FORMATS = (
@@ -69,7 +69,7 @@ class DateSpelling(Spelling):
     def admits(self, cell: str) -> bool:
         return bool(_ISO_START.match(cell) or cell in _INFINITE or (self.format and re.match(self._pattern, cell)))
 
-    def read(self, text: pa.Array) -> Reading | None:
+    def read(self, text: pa.Array) -> Normalized | None:
         if not self.format:
             return read_iso(text)
         found = pc.extract_regex(text, self._pattern)
@@ -93,13 +93,13 @@ LOCAL_DATES = tuple(DateSpelling(format) for format in _FORMATS)
 SHORT_YEAR_DATES = tuple(DateSpelling(format) for format in _SHORT_YEARS)
 
 
-def read_iso(text: pa.Array) -> Reading | None:
+def read_iso(text: pa.Array) -> Normalized | None:
     """The first value proposes a type, and Arrow's cast checks the rest."""
     finite, traits = text.drop_null(), set()
     if pc.any(infinite := pc.is_in(finite, pa.array(_INFINITE))).as_py():
         finite, traits = finite.filter(pc.invert(infinite)), {"infinite"}
     if not len(finite):
-        return Reading(text, Extent(traits=frozenset(traits)))
+        return Normalized(text, Extent(traits=frozenset(traits)))
     if not _ISO_START.match(first := finite[0].as_py()):
         return None
     zone = "UTC" if _ISO_ZONE.fullmatch(first) else None
@@ -114,7 +114,7 @@ def read_iso(text: pa.Array) -> Reading | None:
         except pa.ArrowInvalid:
             continue
         traits |= {"far"} if unit == "us" and max(map(abs, ends.values())) >= _NANOSECOND_REACH else set()
-        return Reading(text, Extent(scale=9 if unit == "ns" else 6, traits=frozenset(traits)))
+        return Normalized(text, Extent(scale=9 if unit == "ns" else 6, traits=frozenset(traits)))
     return None
 
 

@@ -1,4 +1,4 @@
-"""What inference needs of a file. Other formats that hold text get the types of CSV by offering the same."""
+"""What type inference needs of a file: its cells as text. A format that offers this gets the same types as CSV."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
@@ -7,47 +7,56 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from openetl_dagster.formats.base import File, RejectRows
-from openetl_dagster.formats.csv.layout import Layout
+from openetl_dagster.formats.file import File
+from openetl_dagster.formats.plan import OnBadRow
 from openetl_dagster.types.errors import AdapterError
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
 class Cells(ABC):
-    """Some rows. They are counted as in the arrays of `columns`."""
-
-    file: File
-    layout: Layout
-    skips_bad_rows: bool
+    """A block of rows. A row number is an index into the arrays that `columns` returns."""
 
     @abstractmethod
     def columns(self, places: Sequence[int]) -> list[pa.Array]: ...
 
     @abstractmethod
     def is_text(self, marker: str) -> bool:
-        """In an exact file, whether a cell such as NA was written as text."""
+        """Whether a NULL marker such as NA was written as text. Asked only of an exact file."""
 
     @abstractmethod
     def value_error(self, row: int, problem: str, column: str) -> AdapterError: ...
 
     @abstractmethod
-    def refuse(self, rows: Collection[int], problem: str, column: str) -> None: ...
+    def reject(self, rows: Collection[int], problem: str, column: str) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class Grid(ABC):
+    """One file as rows and columns. A column's place is its index in `names`."""
+
     file: File
-    layout: Layout
-    # What the format itself says of columns, by place: their types, and
-    stated: Mapping[int, pa.DataType] = field(default_factory=dict)
-    # those with true numbers, whose point is a decimal point in any country.
-    numbers: Collection[int] = ()
-    # Those with only true dates or booleans, which have no spelling of their own to keep.
-    unspelled: Collection[int] = ()
+    names: Sequence[str]
+    # These two are passed on to the FilePlan.
+    repeats: Mapping[str, str] = field(default_factory=dict)
     warning: str | None = None
+    # True if written as the file target writes. Such a file has no stray rows, and no local numbers or dates.
+    is_exact: bool = False
+    # The types that the format itself gives to columns, by place.
+    stated: Mapping[int, pa.DataType] = field(default_factory=dict)
+    # The columns with native numbers, whose point is a decimal point in any country.
+    numbers: Collection[int] = ()
+    # The columns with only native dates or booleans, which have no original text to keep.
+    unspelled: Collection[int] = ()
+    # Only CSV sets the rest. The delimiter is a hint at the decimal mark.
+    delimiter: str = ","
+    # True if the first rows write NULL as nothing, so that "" must be an empty string.
+    has_bare_nulls: bool = False
+    # The columns that are in quotes, in a file that does not quote everything.
+    quoted: Collection[int] = ()
+    # How many columns at the end have no name, and no value in the first rows. They count only if a later row has one.
+    spare: int = 0
 
     @abstractmethod
-    def map(self, work: Callable[[Cells], T], refuse: RejectRows) -> Generator[T, None, None]:
-        """The results for all rows, in order."""
+    def map(self, work: Callable[[Cells], T], on_bad_row: OnBadRow) -> Generator[T, None, None]:
+        """Call `work` on each block of rows, and yield the results in order."""

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from openetl_dagster.formats.inference.spelling import (
     Extent,
-    Reading,
+    Normalized,
     Spelling,
     all_match,
     any_match,
@@ -47,16 +47,16 @@ class NumberSpelling(Spelling):
     def admits(self, cell: str) -> bool:
         return re.fullmatch(self._pattern, cell) is not None
 
-    def read(self, text: pa.Array) -> Reading | None:
+    def read(self, text: pa.Array) -> Normalized | None:
         if self.mark == "." and all_match(text, rf"-?{_WHOLE}(?:\.\d+)?"):
-            return Reading(text, _measure(text, _QUANTITY))
+            return Normalized(text, _measure(text, _QUANTITY))
         if not all_match(text, self._pattern):
             return None
         traits = frozenset() if not self.is_set and all_match(text, _CODE) else _QUANTITY
         plain = pc.replace_substring_regex(text, rf"[{_SPACERS}{self._other_mark}]|^\+", "")
         plain = pc.replace_substring_regex(plain, r"^(?:−(.*)|\((.*)\)|(.*)-)$", r"-\1\2\3")
         plain = pc.replace_substring(plain, self.mark, ".")
-        return Reading(text if plain.equals(text) else plain, _measure_any(plain, traits))
+        return Normalized(text if plain.equals(text) else plain, _measure_any(plain, traits))
 
     @property
     def _other_mark(self) -> str:
@@ -84,13 +84,13 @@ class NumberSpelling(Spelling):
 class AmongNumbers(NumberSpelling):
     """For text beside true numbers. Their points do not tell what someone meant by 1,200."""
 
-    def read(self, text: pa.Array) -> Reading | None:
+    def read(self, text: pa.Array) -> Normalized | None:
         return None if any_match(text, r"^\D*\d+,\d{3}\D*$") else super().read(text)
 
 
-def read_integers(text: pa.Array) -> Reading | None:
+def read_integers(text: pa.Array) -> Normalized | None:
     """These read the same in every spelling."""
-    return Reading(text, _measure(text, _QUANTITY)) if all_match(text, f"-?{_WHOLE}") else None
+    return Normalized(text, _measure(text, _QUANTITY)) if all_match(text, f"-?{_WHOLE}") else None
 
 
 def number_type(extent: Extent) -> pa.DataType | None:
@@ -106,7 +106,7 @@ def number_type(extent: Extent) -> pa.DataType | None:
     return pa.float64() if extent.traits & {"special", "exponent"} and "inexact" not in extent.traits else None
 
 
-def cast_number(reading: Reading, type_: pa.DataType) -> pa.Array:
+def cast_number(reading: Normalized, type_: pa.DataType) -> pa.Array:
     """Raises ValueError rather than change a value. Arrow's own cast wraps around on very long numbers."""
     text, extent = reading
     if pa.types.is_floating(type_):

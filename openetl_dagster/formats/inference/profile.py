@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.formats.base import RejectRows
 from openetl_dagster.formats.inference.dates import read_iso
 from openetl_dagster.formats.inference.grid import Cells, Grid
 from openetl_dagster.formats.inference.numbers import read_integers
-from openetl_dagster.formats.inference.spelling import Extent, Reading, Spelling
+from openetl_dagster.formats.inference.spelling import Extent, Normalized, Spelling
 from openetl_dagster.formats.inference.values import MISSING_MARKERS, trimmed, without
+from openetl_dagster.formats.plan import OnBadRow
 
 # For each kind, a reading that all its usual spellings share.
 _SHARED = {"number": read_integers, "date": read_iso}
@@ -31,7 +31,7 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class Profile:
+class ColumnProfile:
     """What some cells of a column hold. With no fits, they are text."""
 
     fits: Mapping[Spelling, Fit]
@@ -41,8 +41,8 @@ class Profile:
     placeholders: frozenset[str] = frozenset()
     is_padded: bool = False
 
-    def __or__(self, other: "Profile") -> "Profile":
-        return Profile(
+    def __or__(self, other: "ColumnProfile") -> "ColumnProfile":
+        return ColumnProfile(
             {spelling: fit | other.fits[spelling] for spelling, fit in self.fits.items() if spelling in other.fits},
             self.has_values or other.has_values,
             self.has_nulls or other.has_nulls,
@@ -52,47 +52,49 @@ class Profile:
 
 
 def profile_file(
-    grid: Grid, spellings: Mapping[int, Sequence[Spelling]], null_values: Sequence[str] | None, refuse: RejectRows
-) -> tuple[dict[int, Profile], int]:
+    grid: Grid, spellings: Mapping[int, Sequence[Spelling]], null_values: Sequence[str] | None, on_bad_row: OnBadRow
+) -> tuple[dict[int, ColumnProfile], int]:
     """The profile of the column at each place of `spellings`, and the number of rows."""
-    profiles = {place: Profile(dict.fromkeys(candidates, Fit())) for place, candidates in spellings.items()}
+    profiles = {place: ColumnProfile(dict.fromkeys(candidates, Fit())) for place, candidates in spellings.items()}
 
-    def observe(block: Cells) -> tuple[dict[int, Profile], int]:
+    def observe(block: Cells) -> tuple[dict[int, ColumnProfile], int]:
         # What earlier blocks have ruled out is not tried again.
         unsettled = {place: list(profile.fits) for place, profile in profiles.items() if profile.fits}
         columns = block.columns(list(unsettled) or [0])
         seen = {
-            place: _profile(text, candidates, null_values, block)
+            place: _profile(text, candidates, null_values, block, grid.is_exact)
             for (place, candidates), text in zip(unsettled.items(), columns, strict=False)
         }
         return seen, len(columns[0])
 
     rows = 0
-    for seen, count in grid.map(observe, refuse):
+    for seen, count in grid.map(observe, on_bad_row):
         profiles = profiles | {place: profiles[place] | profile for place, profile in seen.items()}
         rows += count
     return profiles, rows
 
 
-def _profile(text: pa.Array, spellings: Sequence[Spelling], null_values: Sequence[str] | None, block: Cells) -> Profile:
+def _profile(
+    text: pa.Array, spellings: Sequence[Spelling], null_values: Sequence[str] | None, block: Cells, is_exact: bool
+) -> ColumnProfile:
     has_nulls, values = text.null_count > 0, without(text, null_values or ()).drop_null()
     if not len(values):
-        return Profile(dict.fromkeys(spellings, Fit()), has_nulls=has_nulls)
+        return ColumnProfile(dict.fromkeys(spellings, Fit()), has_nulls=has_nulls)
     # No spelling takes placeholders or padding, so where one fits there are none.
     if fits := _fits(values, spellings):
-        return Profile(fits, True, has_nulls)
+        return ColumnProfile(fits, True, has_nulls)
 
-    bare = values if block.layout.is_exact else trimmed(values)
+    bare = values if is_exact else trimmed(values)
     candidates = pa.array(["", *(MISSING_MARKERS if null_values is None else null_values)])
     found = set(pc.unique(bare.filter(pc.is_in(bare, candidates))).to_pylist())
-    if block.layout.is_exact:
+    if is_exact:
         found -= {marker for marker in found if marker and block.is_text(marker)}
     is_padded, rest = not bare.equals(values), without(bare, list(found)).drop_null()
     if not len(rest):
         fits = dict.fromkeys(spellings, Fit())
     elif found or is_padded:
         fits = _fits(rest, spellings)
-    return Profile(fits, len(rest) > 0, has_nulls, frozenset(found), is_padded)
+    return ColumnProfile(fits, len(rest) > 0, has_nulls, frozenset(found), is_padded)
 
 
 def _fits(values: pa.Array, spellings: Sequence[Spelling]) -> dict[Spelling, Fit]:
@@ -100,7 +102,7 @@ def _fits(values: pa.Array, spellings: Sequence[Spelling]) -> dict[Spelling, Fit
     spellings = [spelling for spelling in spellings if all(map(spelling.admits, head))]
     kinds = {spelling.kind for spelling in spellings}
     shared = {kind: read(values) for kind, read in _SHARED.items() if kind in kinds}
-    readings: dict[Spelling, Reading] = {}
+    readings: dict[Spelling, Normalized] = {}
     for spelling in spellings:
         is_usual = not (spelling.kind == "date" and spelling.is_stated)
         if reading := (is_usual and shared.get(spelling.kind)) or spelling.read(values):

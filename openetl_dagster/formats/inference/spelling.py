@@ -7,7 +7,7 @@ from typing import ClassVar, Literal, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-Kind = Literal["boolean", "number", "date"]
+ValueKind = Literal["boolean", "number", "date"]
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Extent:
         return Extent(max(self.whole, other.whole), max(self.scale, other.scale), self.traits | other.traits)
 
 
-class Reading(NamedTuple):
+class Normalized(NamedTuple):
     # The values as Arrow's casts take them. If they were written that way, it is the very array that was read.
     text: pa.Array
     extent: Extent
@@ -31,10 +31,10 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True)
 class Spelling(ABC):
-    kind: ClassVar[Kind]
+    kind: ClassVar[ValueKind]
 
     @abstractmethod
-    def read(self, text: pa.Array) -> Reading | None:
+    def read(self, text: pa.Array) -> Normalized | None:
         """None unless every value is written this way."""
 
     @abstractmethod
@@ -61,14 +61,14 @@ class BooleanSpelling(Spelling):
     def admits(self, cell: str) -> bool:
         return cell.lower() in (*self.true, *self.false)
 
-    def read(self, text: pa.Array) -> Reading | None:
+    def read(self, text: pa.Array) -> Normalized | None:
         words = {word.lower() for word in pc.unique(text).drop_null()[:100].to_pylist()}
         if not words <= {*self.true, *self.false}:
             return None
         if words <= {"true", "false"}:
-            return Reading(text, Extent())
+            return Normalized(text, Extent())
         truth = pc.is_in(pc.ascii_lower(text), pa.array(self.true))
-        return Reading(pc.if_else(text.is_valid(), pc.if_else(truth, "true", "false"), None), Extent())
+        return Normalized(pc.if_else(text.is_valid(), pc.if_else(truth, "true", "false"), None), Extent())
 
 
 def all_match(text: pa.Array, pattern: str) -> bool:

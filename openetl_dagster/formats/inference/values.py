@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from openetl_dagster.formats.file import File
 from openetl_dagster.formats.inference.grid import Cells
 from openetl_dagster.formats.inference.numbers import cast_number
-from openetl_dagster.formats.inference.spelling import Kind, Reading, Spelling, all_match
+from openetl_dagster.formats.inference.spelling import Normalized, Spelling, ValueKind, all_match
 from openetl_dagster.types.casting import cast_exact, usual_uuids
 from openetl_dagster.types.columns import INSTANTS, family, type_name
 from openetl_dagster.types.errors import BadValueError
@@ -17,14 +18,14 @@ from openetl_dagster.types.errors import BadValueError
 # What programs write for a missing value. What people type, such as "n/a" or "-", is text, and so shows as drift.
 MISSING_MARKERS = ("NA", "N/A", "#N/A", "NULL", "null", "\\N")
 _BLANKS = " \t\r\n\u00a0"
-_ADVICE: dict[Kind, str] = {
+_ADVICE: dict[ValueKind, str] = {
     "number": 'has numbers such as 1,234 or 1.234, which can be read in two ways. Set decimal to "." or ","',
     "date": "has dates such as 01/02/2026 or 1/2/26, which can be read in more than one way. "
     'Set date_format, for example to "%d/%m/%Y" or "%m/%d/%y"',
 }
 
 
-def ambiguity(name: str, kind: Kind) -> str:
+def ambiguity(name: str, kind: ValueKind) -> str:
     return f'column "{name}" {_ADVICE[kind]}, or declare the column as text under types.'
 
 
@@ -44,7 +45,7 @@ class _AmbiguousError(Exception):
 
 
 @dataclass(frozen=True)
-class Column:
+class ColumnReader:
     """How to read one column of one file."""
 
     field: pa.Field
@@ -61,7 +62,7 @@ class Column:
     # The conventions that the whole file shows, for cells that fit several.
     sides: Callable[[], Collection[str]] = tuple
 
-    def read(self, text: pa.Array, block: Cells) -> tuple[pa.Array, list[int]]:
+    def read(self, text: pa.Array, block: Cells, file: File, skips_bad_rows: bool) -> tuple[pa.Array, list[int]]:
         """The values, and the places of those that the block has let it leave out."""
         if not pa.types.is_string(text.type):
             return text, []
@@ -69,13 +70,13 @@ class Column:
         try:
             if (values := self._values(text)) is not None:
                 return values, []
-            if block.skips_bad_rows:
+            if skips_bad_rows:
                 is_bad = pc.is_in(text, pa.array(self._bad_cells(pc.unique(text).drop_null()), pa.string()))
                 if (values := self._values(text := pc.if_else(is_bad, None, text))) is not None:
-                    block.refuse(set(rows := pc.indices_nonzero(is_bad).to_pylist()), self._problem, self.field.name)
+                    block.reject(set(rows := pc.indices_nonzero(is_bad).to_pylist()), self._problem, self.field.name)
                     return values, rows
         except _AmbiguousError:
-            raise block.file.error(ambiguity(self.field.name, self.spellings[0].kind)) from None
+            raise file.error(ambiguity(self.field.name, self.spellings[0].kind)) from None
         # Where cells can be read alone but not together, there is no telling which rows are the bad ones.
         raise block.value_error(self._first_bad(text), self._problem, self.field.name)
 
@@ -118,8 +119,8 @@ class Column:
                 return _cast(reading, self.field)
         return None
 
-    def _reading(self, text: pa.Array) -> Reading | None:
-        head, readings = text.drop_null()[:8].to_pylist(), dict[Spelling, Reading]()
+    def _reading(self, text: pa.Array) -> Normalized | None:
+        head, readings = text.drop_null()[:8].to_pylist(), dict[Spelling, Normalized]()
         for spelling in self.spellings:
             if all(map(spelling.admits, head)) and (reading := spelling.read(text)):
                 if spelling.is_stated or (self.prefers_plain and reading.text is text):
@@ -162,7 +163,7 @@ def _cast_if_plain(text: pa.Array, type_: pa.DataType) -> pa.Array | None:
     return text.cast(type_) if is_plain else None
 
 
-def _cast(reading: Reading, field: pa.Field) -> pa.Array:
+def _cast(reading: Normalized, field: pa.Field) -> pa.Array:
     kind = family(field.type)
     if kind in ("integer", "decimal", "float"):
         return cast_number(reading, field.type)

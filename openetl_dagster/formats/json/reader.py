@@ -7,9 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from openetl_dagster.formats.base import File, FilePlan, RejectRows
 from openetl_dagster.formats.columns import declared_types
 from openetl_dagster.formats.envelopes import data_among, is_envelope, left_out
+from openetl_dagster.formats.file import File
 from openetl_dagster.formats.json.scanner import (
     CUT_SHORT,
     DECODER,
@@ -20,6 +20,7 @@ from openetl_dagster.formats.json.scanner import (
     texts,
 )
 from openetl_dagster.formats.options import FormatOptions
+from openetl_dagster.formats.plan import FilePlan, OnBadRow
 from openetl_dagster.formats.spooled import (
     MAX_DEPTH,
     MAX_RECORD_SIZE,
@@ -37,8 +38,8 @@ TOP = "."
 Path = tuple[str, ...]
 
 
-def plan(files: Sequence[File], config: FormatOptions, refuse: RejectRows) -> Sequence[FilePlan]:
-    return plan_spooled(files, config, refuse, _parse)
+def plan(files: Sequence[File], config: FormatOptions, on_bad_row: OnBadRow) -> Sequence[FilePlan]:
+    return plan_spooled(files, config, on_bad_row, _parse)
 
 
 def plan_known(file: File, schema: pa.Schema, delimiter: str | None) -> FilePlan:

@@ -6,8 +6,8 @@ import re
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from openetl_dagster.formats.base import File
 from openetl_dagster.formats.csv.decoding import utf8_chunks
+from openetl_dagster.formats.file import File
 from openetl_dagster.formats.spooled import MAX_RECORD_SIZE, TOO_DEEP, TOO_LARGE
 from openetl_dagster.types.errors import AdapterError
 from openetl_dagster.types.records import exact_number

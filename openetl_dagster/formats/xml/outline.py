@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from openetl_dagster.formats.base import File
 from openetl_dagster.formats.envelopes import data_among, is_envelope, left_out
+from openetl_dagster.formats.file import File
 from openetl_dagster.formats.spooled import MAX_COLUMNS, MAX_DEPTH, TOO_DEEP, Notes
 from openetl_dagster.formats.xml.parsing import VERSION, feed, new_parser, split_name
 

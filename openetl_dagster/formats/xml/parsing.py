@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from xml.parsers import expat
 
-from openetl_dagster.formats.base import File
+from openetl_dagster.formats.file import File
 from openetl_dagster.formats.spooled import MAX_RECORD_SIZE, TOO_LARGE
 
 # On the root element of what the file target writes: the version of its form, and the columns that are text.

@@ -6,8 +6,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from openetl_dagster.formats.base import File, FilePlan, RejectRows
+from openetl_dagster.formats.file import File
 from openetl_dagster.formats.options import FormatOptions
+from openetl_dagster.formats.plan import FilePlan, OnBadRow
 from openetl_dagster.formats.spooled import (
     ATTRIBUTE,
     MAX_DEPTH,
@@ -33,8 +34,8 @@ from openetl_dagster.formats.xml.parsing import (
 _TEXT = "#text"
 
 
-def plan(files: Sequence[File], config: FormatOptions, refuse: RejectRows) -> Sequence[FilePlan]:
-    return plan_spooled(files, config, refuse, _parse)
+def plan(files: Sequence[File], config: FormatOptions, on_bad_row: OnBadRow) -> Sequence[FilePlan]:
+    return plan_spooled(files, config, on_bad_row, _parse)
 
 
 def plan_known(file: File, schema: pa.Schema, delimiter: str | None) -> FilePlan:

@@ -19,7 +19,7 @@ from pyarrow.fs import FileInfo, LocalFileSystem
 from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.adapters.files.reading.listing import Selection
 from openetl_dagster.adapters.files.reading.tree import ROOT, Tree
-from openetl_dagster.formats.base import File, Kind
+from openetl_dagster.formats.file import File, Kind
 from openetl_dagster.formats.options import ARCHIVES, PACKINGS, extension_of
 from openetl_dagster.runtime.disk.scratch import scratch_folder
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config

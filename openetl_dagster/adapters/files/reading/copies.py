@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 
-from openetl_dagster.formats.base import File
+from openetl_dagster.formats.file import File
 from openetl_dagster.formats.options import ARCHIVES, PACKINGS
 from openetl_dagster.types.errors import invalid_config
 

@@ -17,7 +17,8 @@ from openetl_dagster.config.steps import MaskEntry
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.query import FILE_COLUMN, Query
 from openetl_dagster.core.source import ReadRequest, RepeatableExtract, TableSchema
-from openetl_dagster.formats.base import File, FilePlan
+from openetl_dagster.formats.file import File
+from openetl_dagster.formats.plan import FilePlan
 from openetl_dagster.formats.reading import estimate_rows, plan_files
 from openetl_dagster.formats.table import FileTable
 from openetl_dagster.types.batches import Batches
@@ -78,10 +79,10 @@ class FileExtract(ListingExtract, RepeatableExtract):
             self._request.on_bad_row,
         )
         if len(own) == len(query.fields):
-            yield from self._table.read(own, query.batch_size, refuse=reject)
+            yield from self._table.read(own, query.batch_size, on_bad_row=reject)
             return
         for file in self._files:
-            for batch in self._table.read(own, query.batch_size, only=[file], refuse=reject):
+            for batch in self._table.read(own, query.batch_size, only=[file], on_bad_row=reject):
                 yield batch.append_column(FILE_COLUMN, pa.repeat(file.name, batch.num_rows)).select(list(query.fields))
 
     def version(self) -> str:

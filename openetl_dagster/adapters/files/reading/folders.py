@@ -12,7 +12,8 @@ import pyarrow as pa
 from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.core.adapter import WILDCARD
 from openetl_dagster.core.partitions import NO_TIME, Partitioning
-from openetl_dagster.formats.base import File, FilePlan, RejectRows
+from openetl_dagster.formats.file import File
+from openetl_dagster.formats.plan import FilePlan, OnBadRow
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.columns import find_column
 from openetl_dagster.types.text import to_text
@@ -29,10 +30,10 @@ class _FolderPlan(FilePlan):
     def warning(self) -> str | None:
         return self.own.warning
 
-    def read(self, names: Sequence[str], batch_size: int, refuse: RejectRows = None) -> Batches:
+    def read(self, names: Sequence[str], batch_size: int, on_bad_row: OnBadRow = None) -> Batches:
         wanted = [name for name in names if name not in self.values] or self.own.schema.names[:1]
         schema = pa.schema(map(self.schema.field, names))
-        with closing(self.own.read(wanted, batch_size, refuse)) as batches:
+        with closing(self.own.read(wanted, batch_size, on_bad_row)) as batches:
             for batch in batches:
                 arrays = [pa.repeat(self.values[n], len(batch)) if n in self.values else batch[n] for n in names]
                 yield pa.RecordBatch.from_arrays(arrays, schema=schema)

@@ -9,8 +9,8 @@ from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType
 
 from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.adapters.files.shelf import is_among
-from openetl_dagster.formats.base import File, Kind
 from openetl_dagster.formats.detection import KINDS, is_note, looks_like_data
+from openetl_dagster.formats.file import File, Kind
 from openetl_dagster.formats.options import ARCHIVES, EXTENSIONS, PACKINGS, extension_of
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 

@@ -18,7 +18,7 @@ from openetl_dagster.core.staging.evolution import ColumnPlan, plan_columns
 from openetl_dagster.core.staging.unsized_numbers import UnsizedNumbers, without_key_check
 from openetl_dagster.core.state import VALID_FROM
 from openetl_dagster.core.target import Outcome, RawStage, TableWrite
-from openetl_dagster.formats import writers
+from openetl_dagster.formats.writing import checked_batch, stored_field, write_file
 from openetl_dagster.runtime.disk.spool import Spool
 from openetl_dagster.runtime.threads import Consumer
 from openetl_dagster.types.casting import cast_batch, cast_exact, conform
@@ -53,7 +53,7 @@ class FileStage(PartsStage, RawStage):
         ):
             path, table = self.work / f"0{self.shelf.naming.extension}", self.table
             write = partial(
-                writers.write, path, table.format, self.schema, keys=self.load.primary_key, delimiter=table.delimiter
+                write_file, path, table.format, self.schema, keys=self.load.primary_key, delimiter=table.delimiter
             )
             self._file = self.resources.enter_context(closing(Consumer(write)))
         super().save(map(self._also_to_file, batches))
@@ -64,7 +64,7 @@ class FileStage(PartsStage, RawStage):
         return batch
 
     def accept(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        return writers.checked(self.table.format, cast_batch(batch, self.load.schema))
+        return checked_batch(self.table.format, cast_batch(batch, self.load.schema))
 
     def write_raw(self, rows: RawRows) -> bool:
         """Takes the bytes of the whole file, in the format that its extension names."""
@@ -94,7 +94,7 @@ class FileStage(PartsStage, RawStage):
                         f"{name} is in the way, and no pipeline wrote it. Move it, or change the path."
                     )
                 if (count := self._file.finish() if self._file else self._raw_rows) is None:
-                    count = writers.write(path, table.format, self.schema, batches, keys, table.delimiter)
+                    count = write_file(path, table.format, self.schema, batches, keys, table.delimiter)
                 draft = self.shelf.draft(name, path)
                 files[name], drafts[name] = WrittenFile(rows=count, signature=draft.signature), draft.id
             upcoming = Manifest(
@@ -117,7 +117,7 @@ class FileStage(PartsStage, RawStage):
         return f"{layout.column} by {layout.unit} in {layout.timezone}" if layout else ""
 
     def _plan(self, load: Load) -> tuple[ColumnPlan, pa.Schema]:
-        stored = partial(writers.stored, self.table.format)
+        stored = partial(stored_field, self.table.format)
         if not self.keeps_rows:
             if load.rules.frozen and self.table.is_ours:
                 plan_columns(load, self.table.schema(), stored)

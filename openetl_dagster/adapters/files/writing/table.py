@@ -16,9 +16,9 @@ from openetl_dagster.adapters.strategies.tables import TableSource
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import TableSchema
-from openetl_dagster.formats.base import File
+from openetl_dagster.formats.file import File
 from openetl_dagster.formats.reading import plan_files, read_known
-from openetl_dagster.formats.writers import check_foreign
+from openetl_dagster.formats.writing import check_foreign
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.casting import conform
 from openetl_dagster.types.columns import select_fields
