@@ -14,7 +14,7 @@ from openetl_dagster.runtime.metrics import Metrics
 from openetl_dagster.types.errors import AdapterError
 
 
-class Report(Narrator, RunListener):
+class RunReport(Narrator, RunListener):
     def __init__(self) -> None:
         self.assets: list[dict[str, Any]] = []
         self.bar = Progress(

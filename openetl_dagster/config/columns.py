@@ -30,7 +30,7 @@ def plain_type(type_: str) -> str:
     return {"string": "text", POSITIVE: "integer"}.get(type_, type_)
 
 
-class Column(Model):
+class ColumnDefinition(Model):
     type: ColumnType = Field(description="The type of its values.")
     description: str | None = Field(None, description="What it means, for people and for the model.")
 
@@ -41,7 +41,7 @@ def _spelled_out(column: Any) -> Any:
 
 class FileSchema(Model):
     name: str | None = Field(None, description="A label for your own use.")
-    columns: dict[Name, Annotated[Column, BeforeValidator(_spelled_out)]] = Field(
+    columns: dict[Name, Annotated[ColumnDefinition, BeforeValidator(_spelled_out)]] = Field(
         min_length=1, description="For each column its `type` and `description`, or just its type."
     )
 

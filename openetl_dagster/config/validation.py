@@ -13,7 +13,7 @@ from openetl_dagster.config.type_names import canonical_type_name
 _LOOSE_TYPES = {"number": "number", "decimal": "decimal", "numeric": "decimal", "object": "object", "array": "array"}
 
 
-def whole(pattern: str) -> str:
+def anchored(pattern: str) -> str:
     return rf"\A(?:{pattern})\z"
 
 
@@ -23,7 +23,7 @@ def _pattern(pattern: str) -> str:
 
     try:
         # Arrow matches with RE2, whose time is linear in the text.
-        for form in (pattern, whole(pattern)):
+        for form in (pattern, anchored(pattern)):
             pc.match_substring_regex(pa.array([""]), form)
     except pa.ArrowInvalid as error:
         raise ValueError(f"{error}. Patterns are RE2, which has no lookaround or backreferences") from None
@@ -44,7 +44,7 @@ _Length = Annotated[int, Field(ge=0, lt=2**31)]
 
 class ColumnRule(Model):
     type: _Type | None = Field(None, description="One of the types below.")
-    required: bool = Field(False, description="RejectRows NULL.")
+    required: bool = Field(False, description="Refuse NULL.")
     min: _Value = Field(None, description="The lowest value that passes, read in the column's type.")
     max: _Value = Field(None, description="The highest value that passes.")
     min_length: _Length | None = Field(None, description="The fewest characters, bytes or items.")

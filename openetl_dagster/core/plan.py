@@ -94,7 +94,7 @@ class Plan:
         return any(step.masks for step in self.steps)
 
     def code(self, reference: str | Callable[..., Any] | None) -> UserCode | None:
-        return UserCode(reference, self.source.directory, discreet=self.has_masks) if reference else None
+        return UserCode(reference, self.source.directory, hide_errors=self.has_masks) if reference else None
 
     @property
     def key(self) -> tuple[str, str]:

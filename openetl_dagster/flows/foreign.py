@@ -40,7 +40,7 @@ def python(table: Table, options: PythonOperation, directory: Path, label: str, 
     """By the time that rows come, `needed` has the columns that later steps or the output take from this step."""
     before, declared = _arrow(table), arrow_schema(options.output_columns)
     schema = pa.schema({field.name: field for field in [*before, *declared]}.values())
-    step, lock = PythonStep(options, UserCode(options.function, directory, discreet=True), before), threading.Lock()
+    step, lock = PythonStep(options, UserCode(options.function, directory, hide_errors=True), before), threading.Lock()
 
     def apply(batch: pa.RecordBatch) -> Applied:
         with lock:

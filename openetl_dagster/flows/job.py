@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from openetl_dagster.config.columns import Column
+from openetl_dagster.config.columns import ColumnDefinition
 from openetl_dagster.config.credentials.vault import Vault
 from openetl_dagster.config.flows import FLOW_FOLDER, OutputDefinition
 from openetl_dagster.config.problems import suggest
@@ -30,7 +30,7 @@ class NotReadyError(AdapterError):
 class Input:
     name: str
     description: str | None
-    columns: Mapping[str, Column]
+    columns: Mapping[str, ColumnDefinition]
     # Its source and steps. None if it is read back from what `writer` wrote.
     reader: Plan | None = None
     # The pipeline or output that writes it. A pipeline's tables may be unknown until it has run.

@@ -21,7 +21,7 @@ from openetl_dagster.flows.inputs import Opener
 from openetl_dagster.flows.job import NotReadyError
 from openetl_dagster.flows.reading import Run, required_flow
 from openetl_dagster.flows.streaming import batches_of
-from openetl_dagster.runtime.locks import Impatient
+from openetl_dagster.runtime.locks import NoWait
 from openetl_dagster.transforms.expressions.polars_types import arrow_schema, column
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.casting import cast_batch
@@ -121,7 +121,7 @@ class FlowSource(TableSource[FlowConfig]):
             # A model is asked only when a person asks for the output.
             raise NotReadyError(f'"{job.name}" has no flow yet. Materialize it once.')
         steps = [(name, step.model_dump()) for name, step in required_flow(job).operations]
-        opener = replace(self._opener, observer=Impatient())
+        opener = replace(self._opener, observer=NoWait())
         probes = [(one.name, one.types, opener.probe(one)) for one in job.reads]
         return fingerprint(steps, list(job.types.items()), probes)
 

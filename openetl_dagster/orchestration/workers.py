@@ -1,4 +1,4 @@
-"""Runs on Celery workers: the app that a worker serves, and a launcher that notices when one has died."""
+"""Runs on Celery workers: the app that a worker serves, and a launcher that notifications when one has died."""
 
 import os
 from collections import Counter

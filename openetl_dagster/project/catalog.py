@@ -38,11 +38,11 @@ class CatalogSource(BaseModel):
         return other is not None and self == other and list(self.tables) == list(other.tables)
 
 
-class Catalog(Stored):
+class ProjectCatalog(Stored):
     pipelines: dict[str, CatalogSource] = Field(default_factory=dict)
 
     @classmethod
-    def read(cls, path: Path) -> "Catalog":
+    def read(cls, path: Path) -> "ProjectCatalog":
         try:
             catalog = cls.parse(path.read_bytes(), str(path)) if path.exists() else cls()
             if is_shared():
@@ -60,21 +60,21 @@ class Catalog(Stored):
     def tables(self, pipeline_id: str, source: SourceConnector) -> dict[str, CatalogTable] | None:
         return entry.tables if (entry := self.entry(pipeline_id, source)) else None
 
-    def with_entry(self, pipeline_id: str, entry: CatalogSource) -> "Catalog":
-        return Catalog(pipelines={**self.pipelines, pipeline_id: entry})
+    def with_entry(self, pipeline_id: str, entry: CatalogSource) -> "ProjectCatalog":
+        return ProjectCatalog(pipelines={**self.pipelines, pipeline_id: entry})
 
 
 def record(path: Path, pipeline_id: str, entry: CatalogSource) -> None:
-    if entry.equals(Catalog.read(path).pipelines.get(pipeline_id)):
+    if entry.equals(ProjectCatalog.read(path).pipelines.get(pipeline_id)):
         return
     if is_shared():
         with closing(open_store(path.parent)) as store:
-            store.put(_space(path), {pipeline_id: Catalog(pipelines={pipeline_id: entry}).model_dump_json()})
+            store.put(_space(path), {pipeline_id: ProjectCatalog(pipelines={pipeline_id: entry}).model_dump_json()})
         return
     try:
         # Other pipelines' ticks write the same file.
         with lock_files([path], Observer()):
-            updated = Catalog.read(path).with_entry(pipeline_id, entry)
+            updated = ProjectCatalog.read(path).with_entry(pipeline_id, entry)
             write_atomically(path, updated.model_dump_json(indent=2).encode() + b"\n")
     except (OSError, AdapterError) as error:
         raise ConfigError(f"Cannot write {path}: {getattr(error.__cause__ or error, 'strerror', error)}.") from None

@@ -12,7 +12,7 @@ from openetl_dagster.config.loading.loader import PipelineEntry, read_pipelines
 from openetl_dagster.config.problems import ConfigError, Problem, suggest
 from openetl_dagster.core.plan import Plan, Side
 from openetl_dagster.flows.job import Job
-from openetl_dagster.project.catalog import Catalog, CatalogSource, CatalogTable, source_fingerprint
+from openetl_dagster.project.catalog import CatalogSource, CatalogTable, ProjectCatalog, source_fingerprint
 from openetl_dagster.project.checks import pipelines as rules
 from openetl_dagster.project.checks.cluster import cluster_errors, cluster_warnings
 from openetl_dagster.project.outputs import Outputs
@@ -69,9 +69,9 @@ class Project:
             entry.dropped = sorted(gone & pipeline.overrides.keys())
         return entry
 
-    def replan(self, catalog: Catalog | None = None) -> None:
+    def replan(self, catalog: ProjectCatalog | None = None) -> None:
         """Expand the pipelines from this catalog, or else from the stored one as it now stands."""
-        self.catalog = catalog or Catalog.read(self.catalog_path)
+        self.catalog = catalog or ProjectCatalog.read(self.catalog_path)
         self.fixed_errors: list[Problem] = list(self._parse_errors)
         # Of pipelines with patterns. A fresh catalog may mend these.
         self._table_errors: dict[str, list[Problem]] = {}

@@ -48,7 +48,7 @@ def function_problems(entry: PipelineEntry) -> Iterator[Problem]:
                 named[role, "transform", index, "options", "function"] = step.options.get("function")
     for key, reference in named.items():
         try:
-            _ = reference and UserCode(reference, entry.document.directory, discreet=False).function
+            _ = reference and UserCode(reference, entry.document.directory, hide_errors=False).function
         except AdapterError as error:
             yield entry.problem(key, error.message)
 
@@ -59,7 +59,7 @@ class _Builder:
     def __init__(self, entry: PipelineEntry) -> None:
         self.entry, self.specs, self.problems = entry, list[StepSpec](), list[Problem]()
         self._transforms = 0
-        self._discreet = bool(entry.pipeline.source.masking or entry.pipeline.target.masking)
+        self._hide_errors = bool(entry.pipeline.source.masking or entry.pipeline.target.masking)
 
     def add_side(self, role: str, connector: Connector) -> None:
         for index, step in enumerate(connector.transform):
@@ -152,4 +152,4 @@ class _Builder:
             return None
 
     def _code(self, reference: str | Callable[..., Any]) -> UserCode:
-        return UserCode(reference, self.entry.document.directory, discreet=self._discreet)
+        return UserCode(reference, self.entry.document.directory, hide_errors=self._hide_errors)

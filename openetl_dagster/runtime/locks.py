@@ -22,7 +22,7 @@ class InUseError(AdapterError):
     pass
 
 
-class Impatient(Observer):
+class NoWait(Observer):
     """For those who only look, and would rather give up than wait for a run."""
 
     def waiting(self, what: str) -> None:
@@ -30,7 +30,7 @@ class Impatient(Observer):
 
 
 @contextmanager
-def announcing_to(observer: Observer) -> Iterator[None]:
+def using_observer(observer: Observer) -> Iterator[None]:
     """Lets drivers and stores, which are given no observer, tell the user what they wait for."""
     token = _listener.set(observer)
     try:
@@ -39,12 +39,12 @@ def announcing_to(observer: Observer) -> Iterator[None]:
         _listener.reset(token)
 
 
-def listener() -> Observer:
+def current_observer() -> Observer:
     return _listener.get() or Observer()
 
 
 def announce(message: str) -> None:
-    listener().info(message)
+    current_observer().info(message)
 
 
 def wait_for(

@@ -29,7 +29,7 @@ _HEADLINES = {
 }
 
 
-class Notices:
+class Notifications:
     def __init__(self, run_id: str | None = None) -> None:
         self._run_id = run_id
         self._entries: dict[tuple[str, Webhook, WebhookEvent], list[dict[str, Any]]] = {}

@@ -11,7 +11,7 @@ from urllib.parse import quote
 from openetl_dagster.adapters.connectors.config import ConnectorConfig
 from openetl_dagster.config.credentials.secrets import remember
 from openetl_dagster.core.fingerprints import fingerprint
-from openetl_dagster.runtime.store.base import Store
+from openetl_dagster.runtime.store.base import ProjectStore
 from openetl_dagster.types.records import dumps, loads
 
 Place = tuple[str, ...]
@@ -23,7 +23,7 @@ _ABSENT = object()
 class Settings:
     """Updates are filed under what the user gave, so they are void once the user gives something else."""
 
-    def __init__(self, config: ConnectorConfig, secrets: Mapping[str, Any], store: Store) -> None:
+    def __init__(self, config: ConnectorConfig, secrets: Mapping[str, Any], store: ProjectStore) -> None:
         self._store, self._turn = store, threading.Lock()
         self._given = dict(_leaves(config.settings)) | dict(_leaves(secrets))
         self.identity = fingerprint(config.command, config.package, sorted(map(repr, self._given.items())))

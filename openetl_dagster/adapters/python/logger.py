@@ -10,7 +10,7 @@ from openetl_dagster.core.source import Source
 from openetl_dagster.core.staging.local import LocalStage
 from openetl_dagster.core.state import TableState
 from openetl_dagster.core.target import Outcome, Stage, StateStore, TableStatus, TableWrite, Target
-from openetl_dagster.runtime.user_code.functions import UserCode, form_of, present
+from openetl_dagster.runtime.user_code.functions import UserCode, form_of, to_form
 from openetl_dagster.types.errors import invalid_config
 from openetl_dagster.types.text import to_json
 
@@ -28,7 +28,9 @@ class LoggerTarget(Target[LoggerConfig], StateStore):
 
     def stage(self, load: Load) -> Stage:
         function = self.config.function
-        return _LoggerStage(load, UserCode(function, self.connection.directory, discreet=False) if function else None)
+        return _LoggerStage(
+            load, UserCode(function, self.connection.directory, hide_errors=False) if function else None
+        )
 
     def state_store(self, table: str) -> StateStore:
         return self
@@ -55,7 +57,7 @@ class _LoggerStage(LocalStage):
         for batch in self.rows():
             count += batch.num_rows
             if self._code:
-                self._code(present(batch, form_of(self._code, "rows")))
+                self._code(to_form(batch, form_of(self._code, "rows")))
             else:
                 print(*to_json(batch.to_struct_array()).to_pylist(), sep="\n", file=sys.stderr)
         return Outcome(count, 0, None, self.load.schema)

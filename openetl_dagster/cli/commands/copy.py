@@ -38,7 +38,7 @@ def copy(
 ) -> None:
     """Copy once between two URLs or paths, with no configuration."""
     from openetl_dagster.cli.output import FAILED
-    from openetl_dagster.cli.report import Report
+    from openetl_dagster.cli.report import RunReport
     from openetl_dagster.config.problems import ConfigError, Problem
     from openetl_dagster.engine.connections import opened_target
     from openetl_dagster.engine.request import SyncRequest
@@ -52,7 +52,7 @@ def copy(
         raise ConfigError(f"Give one SOURCE and one TARGET, not {len(addresses)} in all. Put a glob in quotes.")
     source = End(addresses[0], tables or (), _settings(source_config))
     target = End(addresses[1], [to_table] if to_table else (), _settings(target_config))
-    report = Report()
+    report = RunReport()
     _skip_pandas()
     try:
         job = Copy(source, target, mode, keys or (), query)

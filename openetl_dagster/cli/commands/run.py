@@ -36,11 +36,11 @@ def run(
     project, chosen = open_project(config, vault, pipelines)
 
     from openetl_dagster.cli.output import FAILED
-    from openetl_dagster.cli.report import Report
+    from openetl_dagster.cli.report import RunReport
     from openetl_dagster.orchestration.runner import Runner
     from openetl_dagster.orchestration.tables.partitions import check_keys
     from openetl_dagster.orchestration.tables.resources import RunOptions
-    from openetl_dagster.runtime.webhooks import Notices
+    from openetl_dagster.runtime.webhooks import Notifications
     from openetl_dagster.types.errors import AdapterError, ErrorCode
 
     if keys:
@@ -48,7 +48,7 @@ def run(
         if not partitioned or (pipelines and partitioned != chosen):
             raise ConfigError(f'Pipeline "{next(n for n in chosen if n not in partitioned)}" has no partitions.')
         chosen = partitioned
-    report, options = Report(), RunOptions(dry_run=dry_run, full_refresh=full_refresh, drop_missing=drop_missing)
+    report, options = RunReport(), RunOptions(dry_run=dry_run, full_refresh=full_refresh, drop_missing=drop_missing)
     with closing(Runner(project, report, options)) as runner, report.bar:
         for pipeline_id in chosen:
             try:
@@ -65,9 +65,9 @@ def run(
                 report.failed(pipeline_id, error)
                 if not dry_run:
                     # It never became a run, which would have told the webhooks itself.
-                    notices, pipeline = Notices(), project.entries[pipeline_id].pipeline
-                    notices.add(pipeline, "error", pipeline_id, error.message, code=error.code.value)
-                    notices.send(report)
+                    notifications, pipeline = Notifications(), project.entries[pipeline_id].pipeline
+                    notifications.add(pipeline, "error", pipeline_id, error.message, code=error.code.value)
+                    notifications.send(report)
     report.print(as_json=as_json)
     if not report.ok:
         raise typer.Exit(FAILED)

@@ -31,7 +31,7 @@ def ui(
     from openetl_dagster.orchestration.instance import LOCATION_NAME, dagster_home, open_instance
     from openetl_dagster.project.project import Project
     from openetl_dagster.project.tasks.discovery import complete_catalog
-    from openetl_dagster.runtime.locks import Impatient
+    from openetl_dagster.runtime.locks import NoWait
     from openetl_dagster.types.errors import AdapterError
 
     project = Project.load(config, vault)
@@ -42,7 +42,7 @@ def ui(
             f"Cannot serve on port {port}: {os.strerror(error.errno or 0)}. Pass another --port."
         ) from None
 
-    class Starting(Impatient, Narrator):
+    class Starting(NoWait, Narrator):
         """A run that has the source must not keep the UI from starting."""
 
     written = {plan.target.claim for plans in project.plans.values() for plan in plans}

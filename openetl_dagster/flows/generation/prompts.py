@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from openetl_dagster.config.columns import Column
+from openetl_dagster.config.columns import ColumnDefinition
 from openetl_dagster.config.credentials.secrets import redact
 from openetl_dagster.flows.generation.answers import FINISH, UNDO, fields
 from openetl_dagster.flows.generation.draft import Draft, Trials
@@ -53,7 +53,7 @@ def _json(value: Any) -> str:
     return orjson.dumps(value, default=str).decode()
 
 
-def _declared(label: str, description: str | None, columns: Mapping[str, Column]) -> list[str]:
+def _declared(label: str, description: str | None, columns: Mapping[str, ColumnDefinition]) -> list[str]:
     described = [(f"  {_json(name)} ({column.type})", column.description) for name, column in columns.items()]
     return [f"{what}: {redact(text)}" if text else what for what, text in [(label, description), *described]]
 

@@ -11,7 +11,7 @@ from openetl_dagster.engine.sync.listener import RunListener
 from openetl_dagster.orchestration.runtime import StepObserver
 from openetl_dagster.orchestration.tables.assets import dagster_name
 from openetl_dagster.runtime.observer import Observer
-from openetl_dagster.runtime.webhooks import Notices
+from openetl_dagster.runtime.webhooks import Notifications
 from openetl_dagster.types.errors import AdapterError
 
 
@@ -25,12 +25,15 @@ def tell_once(
     """Logs a tick's problems, which are by asset. The webhooks hear of them only when they begin or change."""
     # Not in the cursor, which a tick that fails does not save.
     key, storage = f"openetl/{pipeline.id}/problems/{topic}", instance.daemon_cursor_storage
-    now, notices = fingerprint({label: error.code for label, error in problems.items()}) if problems else "", Notices()
+    now, notifications = (
+        fingerprint({label: error.code for label, error in problems.items()}) if problems else "",
+        Notifications(),
+    )
     for label, error in problems.items():
         observer.warning(f"{label}: {error.message}")
-        notices.add(pipeline, "error", label, error.message, code=error.code.value)
+        notifications.add(pipeline, "error", label, error.message, code=error.code.value)
     if storage.get_cursor_values({key}).get(key, "") != now:
-        notices.send(observer)
+        notifications.send(observer)
         storage.set_cursor_values({key: now})
 
 
@@ -47,13 +50,13 @@ def alarm_sensor(pipeline_id: str, plans: list[Plan]) -> dg.SensorDefinition:
         reason = run.tags.get("dagster/failure_reason")
         if reason == "STEP_FAILURE":
             return
-        notices, is_whole = Notices(run.run_id), run.job_name == dagster_name(pipeline_id, "sync")
+        notifications, is_whole = Notifications(run.run_id), run.job_name == dagster_name(pipeline_id, "sync")
         message = context.failure_event.message or "The run died."
         # This may arrive after the retry's own message.
         message += " Another run takes its place." * (run.tags.get("dagster/will_retry") == "true")
         for plan in plans:
             if dg.AssetKey(plan.asset_key) in run.asset_selection if run.asset_selection else is_whole:
-                notices.add(plan.pipeline, "error", plan.label, message)
-        notices.send(StepObserver(context.log, RunListener()))
+                notifications.add(plan.pipeline, "error", plan.label, message)
+        notifications.send(StepObserver(context.log, RunListener()))
 
     return alarm

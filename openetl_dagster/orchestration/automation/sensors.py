@@ -1,4 +1,4 @@
-"""A pipeline's sensors: one syncs the tables that have changed, and one notices when they go stale."""
+"""A pipeline's sensors: one syncs the tables that have changed, and one notifications when they go stale."""
 
 import time
 import uuid
@@ -31,8 +31,8 @@ from openetl_dagster.orchestration.tables.connections import connect
 from openetl_dagster.orchestration.tables.metadata import HAS_MORE
 from openetl_dagster.orchestration.tables.partitions import SYNC_TAG, current_key
 from openetl_dagster.project.project import Project
-from openetl_dagster.runtime.locks import Impatient, InUseError
-from openetl_dagster.runtime.webhooks import Notices
+from openetl_dagster.runtime.locks import InUseError, NoWait
+from openetl_dagster.runtime.webhooks import Notifications
 from openetl_dagster.types.errors import AdapterError, invalid_config
 
 _LONGEST_PAUSE_SECONDS = 3600
@@ -140,7 +140,7 @@ def _probes(plans: list[Plan], vault: Vault) -> tuple[dict[str, str], list[tuple
         with as_failure(plan):
             try:
                 connection = replace(connect(side, vault), written_files=tuple(plan.target.local_files))
-                with opened_source(side, connection, Impatient(), 1 + LOG_CONNECTIONS * plan.reads_log) as source:
+                with opened_source(side, connection, NoWait(), 1 + LOG_CONNECTIONS * plan.reads_log) as source:
                     # A changed pipeline needs a sync too.
                     probes[plan.name] = fingerprint(
                         source.probe(side.table), plan.pipeline.model_dump(exclude_defaults=True)
@@ -158,14 +158,14 @@ def freshness_sensor(project: Project, pipeline_id: str, plans: list[Plan]) -> d
     """A check that only ran after each sync could never see that the syncs have stopped."""
 
     def tick(context: dg.SensorEvaluationContext) -> dg.SensorResult:
-        vault, events, notices = project.open_vault(), [], Notices()
+        vault, events, notifications = project.open_vault(), [], Notifications()
         for plan in plans:
             key = dg.AssetCheckKey(dg.AssetKey(plan.asset_key), checks.FRESHNESS)
             if (was_fresh := _was_fresh(context.instance, key)) is None:
                 continue
             with as_failure(plan):
                 try:
-                    (verdict,) = checks.evaluate(plan, vault, [key.name], Impatient()).values()
+                    (verdict,) = checks.evaluate(plan, vault, [key.name], NoWait()).values()
                 except InUseError:
                     continue
                 except (AdapterError, ConfigError) as error:
@@ -173,8 +173,8 @@ def freshness_sensor(project: Project, pipeline_id: str, plans: list[Plan]) -> d
             if verdict.passed != was_fresh:
                 events.append(checks.evaluation(plan, key.name, verdict, is_error=False))
                 if not verdict.passed:
-                    notices.add(plan.pipeline, "check_failed", plan.label, verdict.description, check=key.name)
-        notices.send(StepObserver(context.log, RunListener()))
+                    notifications.add(plan.pipeline, "check_failed", plan.label, verdict.description, check=key.name)
+        notifications.send(StepObserver(context.log, RunListener()))
         return dg.SensorResult(asset_events=list(events))
 
     return dg.SensorDefinition(

@@ -26,9 +26,9 @@ from openetl_dagster.project import catalog
 from openetl_dagster.project.planning import plans_of
 from openetl_dagster.project.project import Project
 from openetl_dagster.project.tasks.discovery import list_tables
-from openetl_dagster.runtime.locks import Impatient, InUseError
+from openetl_dagster.runtime.locks import InUseError, NoWait
 from openetl_dagster.runtime.observer import Observer
-from openetl_dagster.runtime.webhooks import Notices
+from openetl_dagster.runtime.webhooks import Notifications
 from openetl_dagster.types.errors import AdapterError
 
 UI_URL = "OPENETL_UI_URL"
@@ -61,7 +61,7 @@ def current_plans(project: Project, pipeline_id: str, instance: dg.DagsterInstan
 
 def _refresh_catalog(project: Project, pipeline_id: str) -> None:
     project = _with_current_catalog(project, pipeline_id)
-    tables = list_tables(project, pipeline_id, Impatient(), columns=False)
+    tables = list_tables(project, pipeline_id, NoWait(), columns=False)
     if (found := project.catalog_entry(pipeline_id, tables)).equals(project.catalog.pipelines.get(pipeline_id)):
         return
     # With a catalog that makes the project invalid, no run of any pipeline could load its definitions.
@@ -72,7 +72,7 @@ def _refresh_catalog(project: Project, pipeline_id: str) -> None:
 
 def _with_current_catalog(project: Project, pipeline_id: str) -> Project:
     """A copy, since the loaded definitions and other ticks go on using the project as it is."""
-    project, stored = copy(project), catalog.Catalog.read(project.catalog_path)
+    project, stored = copy(project), catalog.ProjectCatalog.read(project.catalog_path)
     if stored.pipelines.get(pipeline_id) != project.catalog.pipelines.get(pipeline_id):
         project.replan(stored)
     return project
@@ -83,16 +83,16 @@ def report_dropped(project: Project, pipeline_id: str, instance: dg.DagsterInsta
     entry = project.catalog.entry(pipeline_id, project.entries[pipeline_id].pipeline.source)
     if entry is None or not entry.unreported:
         return
-    notices = Notices()
+    notifications = Notifications()
     for plan in plans_of(project.entries[pipeline_id], entry.unreported):
         if plan.source.table in entry.unreported:
             change = f'table "{plan.source.table}" is gone from the source'
             message = f"{change}. {plan.target.place} keeps its rows, and is not synced any more."
             observer.warning(f"Schema change in {plan.label}: {message}")
-            notices.add(plan.pipeline, "schema_change", plan.label, message, table=plan.name, changes=[change])
+            notifications.add(plan.pipeline, "schema_change", plan.label, message, table=plan.name, changes=[change])
             observation = dg.AssetObservation(dg.AssetKey(plan.asset_key), message, {"schema_changes": change})
             instance.report_runless_asset_event(observation)
-    notices.send(observer)
+    notifications.send(observer)
     catalog.record(project.catalog_path, pipeline_id, entry.model_copy(update={"unreported": []}))
 
 

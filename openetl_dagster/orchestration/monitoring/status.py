@@ -13,7 +13,7 @@ from openetl_dagster.orchestration.monitoring.activity import unfinished_runs
 from openetl_dagster.orchestration.tables.checks import ERROR_CHECKS
 from openetl_dagster.orchestration.tables.partitions import MAX_MARKED
 from openetl_dagster.runtime.connections.pool import pooling
-from openetl_dagster.runtime.locks import Impatient, InUseError
+from openetl_dagster.runtime.locks import InUseError, NoWait
 from openetl_dagster.types.errors import AdapterError
 
 _ROW_COUNT = "dagster/row_count"
@@ -109,7 +109,7 @@ def _add_target(status: AssetStatus, plan: Plan, vault: Vault) -> None:
     if not plan.target.adapter.capabilities.keeps_state:
         return
     connection = replace(plan.target.connection(vault), read_only=True)
-    with opened_target(plan, connection, Impatient()) as target:
+    with opened_target(plan, connection, NoWait()) as target:
         state = state_of(plan, target)
         status.lag_seconds = _age(datetime.fromisoformat(state.synced_at)) if state and state.synced_at else None
         status.rejects = len(rejects_of(plan, target)) if state else 0

@@ -33,7 +33,7 @@ from openetl_dagster.orchestration.tables.partitions import covered_keys, partit
 from openetl_dagster.orchestration.tables.resources import Extraction
 from openetl_dagster.runtime.connections.pool import pooling
 from openetl_dagster.runtime.metrics import Metrics
-from openetl_dagster.runtime.webhooks import Notices
+from openetl_dagster.runtime.webhooks import Notifications
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 
@@ -43,7 +43,7 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
     project: str = Field(description="The configuration that holds the pipeline.")
     _vault: Vault = PrivateAttr()
     _instance: dg.DagsterInstance | None = PrivateAttr(None)
-    _notices: Notices = PrivateAttr(default_factory=Notices)
+    _notifications: Notifications = PrivateAttr(default_factory=Notifications)
     _held: ExitStack = PrivateAttr(default_factory=ExitStack)
     _scope: RunScope | None = PrivateAttr(None)
     _out_of_reach: bool = PrivateAttr(False)
@@ -52,14 +52,14 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
     def setup_for_execution(self, context: dg.InitResourceContext) -> None:
         self._vault = runtime(self.project).project.open_vault()
         self._instance = context.instance
-        self._notices = Notices(context.run.run_id if context.run else None)
+        self._notifications = Notifications(context.run.run_id if context.run else None)
         self._held = ExitStack()
         self._held.enter_context(pooling())
         self._scope = self._held.enter_context(RunScope())
 
     def teardown_after_execution(self, context: dg.InitResourceContext) -> None:
         self._held.close()
-        self._notices.send(StepObserver(context.log or getLogger(__name__), runtime(self.project).listener))
+        self._notifications.send(StepObserver(context.log or getLogger(__name__), runtime(self.project).listener))
 
     @contextmanager
     def noticing(self, plan: Plan) -> Iterator[None]:
@@ -68,17 +68,19 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
             yield
         except dg.Failure as failure:
             message, code = str(failure.description).removeprefix(f"{plan.label}: "), failure.metadata["code"].value
-            self._notices.add(plan.pipeline, "error", plan.label, message, code=code)
+            self._notifications.add(plan.pipeline, "error", plan.label, message, code=code)
             raise
 
     def handle_output(self, context: dg.OutputContext, obj: Extraction) -> None:
         with self.noticing(plan := obj.plan):
             result = self.sync(obj, context.log)
         loaded = f"Loaded {result.metrics.loaded_count:,} rows."
-        self._notices.add(plan.pipeline, "complete", plan.label, loaded, **result.metrics.to_json())
+        self._notifications.add(plan.pipeline, "complete", plan.label, loaded, **result.metrics.to_json())
         if changes := result.outcome and result.outcome.changes:
             message = f"{'; '.join(changes)}."
-            self._notices.add(plan.pipeline, "schema_change", plan.label, message, table=plan.name, changes=changes)
+            self._notifications.add(
+                plan.pipeline, "schema_change", plan.label, message, table=plan.name, changes=changes
+            )
         context.add_output_metadata(result_metadata(plan, result, obj.upstream))
         if (definition := partitions_def(plan.pipeline)) and result.covers:
             own = context.asset_partition_keys if context.has_asset_partitions else []
@@ -130,7 +132,7 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
             severity = SEVERITY[name]
             loaded.listener.checked(plan, name, verdict, is_error=severity == dg.AssetCheckSeverity.ERROR)
             if not verdict.passed:
-                self._notices.add(plan.pipeline, "check_failed", plan.label, verdict.description, check=name)
+                self._notifications.add(plan.pipeline, "check_failed", plan.label, verdict.description, check=name)
             yield dg.AssetCheckResult(
                 asset_key=key,
                 check_name=name,

@@ -6,7 +6,7 @@ from typing import Any
 
 import dagster as dg
 
-from openetl_dagster.config.columns import Column
+from openetl_dagster.config.columns import ColumnDefinition
 from openetl_dagster.config.credentials.secrets import redact
 from openetl_dagster.core.plan import Plan, Side
 from openetl_dagster.engine.sync.result import Result
@@ -29,7 +29,7 @@ def table_schema(columns: Mapping[str, str], keys: Collection[str]) -> dg.TableS
     )
 
 
-def declared_schema(columns: Mapping[str, Column]) -> dg.TableSchema:
+def declared_schema(columns: Mapping[str, ColumnDefinition]) -> dg.TableSchema:
     return dg.TableSchema([dg.TableColumn(name, one.type, one.description) for name, one in columns.items()])
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from openetl_dagster.config.pipeline import Connector
-from openetl_dagster.runtime.locks import announcing_to, wait_for
+from openetl_dagster.runtime.locks import using_observer, wait_for
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.runtime.store import open_store
 from openetl_dagster.types.errors import invalid_config
@@ -101,7 +101,7 @@ def within_caps(uses: Sequence[tuple[Capped, int]], observer: Observer) -> Itera
             _pool.share, _pool.slots = needs, held.pop_all()
         return True
 
-    with pooling(), announcing_to(observer):
+    with pooling(), using_observer(observer):
         if needs - _pool.share:
             wait_for(try_all, f"the connections of {' and '.join(needs)}", observer)
         yield

@@ -37,7 +37,7 @@ def _limit(setting: str) -> str:
     return f"CASE WHEN {exists} THEN set_config('{setting}', ({ours})::int::text, false) END"
 
 
-class Backend:
+class PostgresBackend:
     """The server's side of one connection.
 
     It holds an advisory lock on a random id, by which another connection can find it. A process id would not do:
@@ -79,7 +79,7 @@ class Backend:
             # A server that has no connection to spare is still there.
             return None if psycopg.pq.PGconn.ping(self._dsn.encode()) == psycopg.pq.Ping.OK else False
         # A pooler that has no session to spare lets us log in, and then keeps the question waiting.
-        return stalls.briefly(lambda: self._ask(other), None, share=0.5)
+        return stalls.with_timeout(lambda: self._ask(other), None, share=0.5)
 
     def _ask(self, other: psycopg.Connection[Any]) -> bool | None:
         with closing(other):
@@ -114,7 +114,7 @@ class WatchedConnection(psycopg.Connection[Any]):
     """Raises StalledError besides the driver's errors."""
 
     dsn: str
-    backend: Backend
+    backend: PostgresBackend
     watchdog: stalls.Watchdog
     _done: threading.Event
     _beating: threading.Lock
@@ -125,7 +125,7 @@ class WatchedConnection(psycopg.Connection[Any]):
     def open(cls, dsn: str) -> Self:
         """Call `start` next."""
         self = cls.connect(dsn, autocommit=True, prepare_threshold=None)
-        self.dsn, self.backend, pgconn = dsn, Backend(dsn), self.pgconn
+        self.dsn, self.backend, pgconn = dsn, PostgresBackend(dsn), self.pgconn
         self._done, self._beating = threading.Event(), threading.Lock()
         self.watchdog = self.backend.watchdog(lambda: [pgconn.socket])
         stalls.repeat(self._heartbeat, SHORTEST_IDLE_SECONDS / 4, self._done)
@@ -164,7 +164,7 @@ class WatchedConnection(psycopg.Connection[Any]):
         elif self.pgconn.transaction_status == TransactionStatus.ACTIVE:
             # The server would otherwise work on, holding its locks, until it next writes to the socket.
             self.watchdog.cut()
-            stalls.briefly(self.backend.end, None)
+            stalls.with_timeout(self.backend.end, None)
         with self._beating:
             super().close()
         self.watchdog.close()
@@ -194,7 +194,7 @@ class WatchedConnection(psycopg.Connection[Any]):
             with closing(psycopg.connect(self.dsn, autocommit=True, prepare_threshold=None)) as other:
                 return any(other.execute(read).fetchall() == [(mark,)] for _ in range(_POOLER_ROUNDS))
 
-        if (self.dsn not in _keep_sessions and stalls.briefly(is_shared, False)) or any(
+        if (self.dsn not in _keep_sessions and stalls.with_timeout(is_shared, False)) or any(
             self.execute(read).fetchall() != [(mark,)] for _ in range(_POOLER_ROUNDS)
         ):
             raise invalid_config(

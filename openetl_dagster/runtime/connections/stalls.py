@@ -100,13 +100,13 @@ class Watchdog:
             return
         else:
             call.asked_at = now
-            answer = briefly(self._is_working, False)
+            answer = with_timeout(self._is_working, False)
             if answer or self._traffic() != traffic:
                 call.alive_at = time.monotonic()
             limit = _UNSURE_SECONDS if answer is None else STALL_SECONDS
         if call is self._call and time.monotonic() - call.alive_at >= limit:
             self.has_stalled = True
-            briefly(self._on_stall, None)
+            with_timeout(self._on_stall, None)
             self.cut()
 
     def _traffic(self) -> list[bytes]:
@@ -136,7 +136,7 @@ def borrowed(descriptor: int) -> Iterator[socket.socket]:
         one.detach()
 
 
-def briefly(call: Callable[[], T], otherwise: Fallback, *, share: float = 1) -> T | Fallback:
+def with_timeout(call: Callable[[], T], otherwise: Fallback, *, share: float = 1) -> T | Fallback:
     """For a call over a network that may be stalled too. Gives `otherwise` if it fails or takes too long.
 
     A call that runs inside another such call takes only a `share` of the time.

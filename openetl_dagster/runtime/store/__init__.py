@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from openetl_dagster.runtime.store.base import STORE_URL, Store
+from openetl_dagster.runtime.store.base import STORE_URL, ProjectStore
 from openetl_dagster.runtime.store.local import LocalStore
 
 
@@ -11,7 +11,7 @@ def is_shared() -> bool:
     return bool(os.environ.get(STORE_URL))
 
 
-def open_store(directory: Path) -> Store:
+def open_store(directory: Path) -> ProjectStore:
     """The store of the project in that folder."""
     if is_shared():
         from openetl_dagster.runtime.store.shared import SharedStore

@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
-from openetl_dagster.runtime.locks import listener, wait_for
+from openetl_dagster.runtime.locks import current_observer, wait_for
 
 STORE_VERSION = 1
 # Set where runs take turns on several machines.
 STORE_URL = "OPENETL_STORE_URL"
 
 
-class Store(ABC):
+class ProjectStore(ABC):
     """Texts by space and key. Safe for threads and processes. A write is durable when it returns."""
 
     @abstractmethod
@@ -51,5 +51,5 @@ class Store(ABC):
             def try_any() -> bool:
                 return any(self.try_lock(name, held) for name in names)
 
-            wait_for(try_any, what, listener(), silent_for=30, pause=0.01)
+            wait_for(try_any, what, current_observer(), silent_for=30, pause=0.01)
             yield

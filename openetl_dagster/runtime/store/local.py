@@ -11,13 +11,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from openetl_dagster.runtime.store.base import STORE_VERSION, Store
+from openetl_dagster.runtime.store.base import STORE_VERSION, ProjectStore
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 _KEYS_AT_ONCE = 500
 
 
-class LocalStore(Store):
+class LocalStore(ProjectStore):
     def __init__(self, folder: Path) -> None:
         self._folder, self._turn = folder, threading.Lock()
         try:
@@ -48,7 +48,7 @@ class LocalStore(Store):
         rows = self._run("SELECT key, length(value) FROM entries WHERE space = ?", [space])
         return [(key, int(size)) for key, size in rows]
 
-    def copy_to(self, other: Store) -> int:
+    def copy_to(self, other: ProjectStore) -> int:
         """Leaves what the other has already, which is newer. Gives the number of entries copied."""
         count = 0
         for (space,) in self._entries.execute("SELECT DISTINCT space FROM entries").fetchall():

@@ -10,7 +10,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from openetl_dagster.config.credentials import secrets
 from openetl_dagster.runtime.connections.postgres import WatchedConnection
-from openetl_dagster.runtime.store.base import STORE_URL, STORE_VERSION, Store
+from openetl_dagster.runtime.store.base import STORE_URL, STORE_VERSION, ProjectStore
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 _SETUP = """
@@ -21,7 +21,7 @@ _SETUP = """
 _NOW = "extract(epoch FROM statement_timestamp())::float8"
 
 
-class SharedStore(Store):
+class SharedStore(ProjectStore):
     """It never reconnects: a run that has lost its locks must not write on."""
 
     def __init__(self, url: str) -> None:

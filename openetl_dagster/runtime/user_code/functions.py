@@ -31,9 +31,9 @@ _ANNOTATIONS: dict[str, Form] = {
 class UserCode:
     """`module:name` is looked for beside the configuration first."""
 
-    def __init__(self, reference: str | Callable[..., Any], directory: Path, *, discreet: bool) -> None:
-        """With `discreet`, an exception's text is left out, since it may quote a value that is yet to be masked."""
-        self._reference, self._directory, self._discreet = reference, str(directory), discreet
+    def __init__(self, reference: str | Callable[..., Any], directory: Path, *, hide_errors: bool) -> None:
+        """`hide_errors` leaves out an exception's text, which may quote a value that is not masked yet."""
+        self._reference, self._directory, self._hide_errors = reference, str(directory), hide_errors
         self.name = reference if isinstance(reference, str) else getattr(reference, "__name__", "a function")
 
     @cached_property
@@ -68,7 +68,7 @@ class UserCode:
                 raise
             frames = inspect.getinnerframes(error.__traceback__, 0) if error.__traceback__ else []
             place = f" at {Path(frames[1].filename).name}:{frames[1].lineno}" if len(frames) > 1 else ""
-            text = "" if self._discreet else f": {error}"
+            text = "" if self._hide_errors else f": {error}"
             message = f"{self.name} raised {type(error).__name__}{place}{text}"
             raise AdapterError(message, ErrorCode.VALIDATION_FAILED, context={"function": self.name}) from None
 
@@ -81,7 +81,7 @@ def form_of(code: UserCode, default: Form) -> Form:
     return next((form for word, form in _ANNOTATIONS.items() if word in annotation), default)
 
 
-def present(batch: pa.RecordBatch, form: Form) -> Any:
+def to_form(batch: pa.RecordBatch, form: Form) -> Any:
     if form in ("pandas", "polars"):
         return (to_pandas if form == "pandas" else to_polars)(pa.Table.from_batches([batch]))
     return batch if form == "arrow" else to_rows(batch)

@@ -11,7 +11,7 @@ from openetl_dagster.config.base import Function, Model, Names
 from openetl_dagster.core.state import BOOKKEEPING
 from openetl_dagster.core.steps import Applied, Failure, LooseStep
 from openetl_dagster.runtime.disk.spool import unite
-from openetl_dagster.runtime.user_code.functions import Form, UserCode, form_of, from_rows, present, to_rows
+from openetl_dagster.runtime.user_code.functions import Form, UserCode, form_of, from_rows, to_form, to_rows
 from openetl_dagster.types.bad_rows import bisect, is_about_rows
 from openetl_dagster.types.columns import require_column
 from openetl_dagster.types.errors import AdapterError, invalid_config
@@ -89,7 +89,7 @@ class PythonStep(LooseStep):
 
     def _on_frame(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         shown = batch.select(list(self.reads))
-        answer = self._code(present(shown, self._form))
+        answer = self._code(to_form(shown, self._form))
         if is_frame(answer):
             if self._must_align and self._form == "pandas" and answer.index.name is None:
                 answer = answer.sort_index()
@@ -113,7 +113,7 @@ class PythonStep(LooseStep):
 
     def _restored(self, output: pa.RecordBatch, shown: pa.RecordBatch) -> pa.RecordBatch:
         """Columns whose values all came in get their own type back, which a frame may not have."""
-        plain = self._form in ("pandas", "polars") and from_frame(present(shown, self._form))
+        plain = self._form in ("pandas", "polars") and from_frame(to_form(shown, self._form))
         for index, field in enumerate(output.schema):
             if field.name not in shown.schema.names or (plain and field.type != plain.schema.field(field.name).type):
                 continue

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.config.validation import ColumnRule, Validation, whole
+from openetl_dagster.config.validation import ColumnRule, Validation, anchored
 from openetl_dagster.core.steps import Applied, Failure, Step
 from openetl_dagster.types.casting import cast_rows
 from openetl_dagster.types.columns import (
@@ -122,7 +122,7 @@ def _value_tests(field: pa.Field, rule: ColumnRule) -> Iterator[tuple[str, Test]
     if rule.max_length is not None:
         yield f"is longer than {rule.max_length}", lambda array: pc.less_equal(_lengths(array), rule.max_length)
     if rule.pattern is not None:
-        pattern = whole(rule.pattern)
+        pattern = anchored(rule.pattern)
         yield (
             f"does not match the pattern {rule.pattern} from start to end",
             lambda array: pc.match_substring_regex(to_text(array), pattern),

@@ -19,7 +19,7 @@ from openetl_dagster.adapters.api.service import OAuth
 from openetl_dagster.config.credentials import secrets
 from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.state import Stored
-from openetl_dagster.runtime.store.base import Store
+from openetl_dagster.runtime.store.base import ProjectStore
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 _SPACE = "tokens"
@@ -107,7 +107,7 @@ def _session(oauth: OAuth, client: OAuthClient, advice: str = "", **more: Any) -
 class Tokens:
     """One credential's. What is stored outranks the vault, until the vault's own tokens are changed."""
 
-    def __init__(self, store: Store, oauth: OAuth, client: OAuthClient, credential_id: str) -> None:
+    def __init__(self, store: ProjectStore, oauth: OAuth, client: OAuthClient, credential_id: str) -> None:
         self._store, self._oauth, self._client, self._id = store, oauth, client, credential_id
         # Entries with one refresh token must share its successors.
         origin = client.refresh_token or (credential_id, client.access_token)

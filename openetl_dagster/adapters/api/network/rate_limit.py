@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from openetl_dagster.adapters.api.network.messages import Call, Reply, http_time
 from openetl_dagster.config.pipeline import RateLimiting
-from openetl_dagster.runtime.store.base import Store
+from openetl_dagster.runtime.store.base import ProjectStore
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 # Above GitHub's hourly limit, and below the daily ones.
@@ -17,7 +17,7 @@ _QUOTA_HEADERS = ("X-RateLimit", "X-Rate-Limit", "RateLimit")
 
 class RateLimiter:
     def __init__(
-        self, store: Store, name: str, limits: RateLimiting, rates: Mapping[str, float], concurrency: int
+        self, store: ProjectStore, name: str, limits: RateLimiting, rates: Mapping[str, float], concurrency: int
     ) -> None:
         self._store, self._name, self._asked, self._rates = store, name, limits.requests_per_second, rates
         self.concurrency = limits.concurrent_requests or concurrency

@@ -13,7 +13,7 @@ from pydantic import Field
 from openetl_dagster.core.staging.reject_storage import fetch_in_pieces, in_pieces
 from openetl_dagster.core.state import Stored, TableState
 from openetl_dagster.core.target import StateStore
-from openetl_dagster.runtime.store.base import Store
+from openetl_dagster.runtime.store.base import ProjectStore
 from openetl_dagster.types.records import dumps, loads
 
 _BOOK = "book"
@@ -48,7 +48,7 @@ class SentRequest(Stored):
 class SentRows(StateStore):
     """Holds digests of the rows that were sent, and the rows themselves only while they are in doubt."""
 
-    def __init__(self, store: Store, name: str, destination: str = "") -> None:
+    def __init__(self, store: ProjectStore, name: str, destination: str = "") -> None:
         self._store, self.name, self._senders = store, name, f"senders/{destination}"
         self._sent, self._open, self._rejects = (f"{kind}/{name}" for kind in ("sent", "sending", "rejects"))
 

@@ -18,7 +18,7 @@ from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.log import LogConsumer
 from openetl_dagster.runtime.locks import wait_for
 from openetl_dagster.runtime.store import open_store
-from openetl_dagster.runtime.store.base import Store
+from openetl_dagster.runtime.store.base import ProjectStore
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
@@ -284,7 +284,7 @@ class Slot:
         return f"slot {self.server} {self.name}"
 
     @cached_property
-    def _store(self) -> Store:
+    def _store(self) -> ProjectStore:
         return open_store(self._connection.directory)
 
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.databases.postgresql.client import Client
 from openetl_dagster.runtime.connections import pool, stalls
-from openetl_dagster.runtime.connections.postgres import Backend
+from openetl_dagster.runtime.connections.postgres import PostgresBackend
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.errors import AdapterError
 
@@ -21,7 +21,7 @@ _BATCH_BYTES = 8 * 2**20
 
 class ArrowConnection:
     def __init__(self, client: Client) -> None:
-        self._backend, self._opened, self._is_aborted = Backend(client.dsn), ExitStack(), False
+        self._backend, self._opened, self._is_aborted = PostgresBackend(client.dsn), ExitStack(), False
         self._backend.started = client.connection.backend.started
         # ADBC does not give its socket, so we take the one to this server that appears while it connects.
         port = client.connection.info.port
@@ -77,7 +77,7 @@ class ArrowConnection:
         """Wakes a read that is waiting. The driver's own cancel would hang if the network has stalled."""
         if not self._is_aborted:
             self._is_aborted = True
-            stalls.briefly(self._backend.end, None)
+            stalls.with_timeout(self._backend.end, None)
             # Several mean that another thread was connecting too, whose read must go on.
             if len(self._own) == 1:
                 self._watchdog.cut()

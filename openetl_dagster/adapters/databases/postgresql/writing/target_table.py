@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.postgresql.client import Client
-from openetl_dagster.runtime.locks import listener
+from openetl_dagster.runtime.locks import current_observer
 from openetl_dagster.types.columns import family, is_number_text
 from openetl_dagster.types.errors import AdapterError, invalid_config
 
@@ -97,7 +97,7 @@ class TargetTable:
                 f"seqincrement, seqmin, seqmax FROM pg_sequence WHERE seqrelid = {oid:d}"
             )
             if not may:
-                listener().warning(
+                current_observer().warning(
                     f"The sequence {name} may give out keys that were loaded into {self.relation}, and this user may "
                     f"not move it. Run: GRANT SELECT, UPDATE ON SEQUENCE {name} TO {user};"
                 )
