@@ -22,6 +22,18 @@ from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.columns import is_number_text, select_fields
 
 
+class _CaseSensitiveWriter(DuckWriter):
+    """DuckDB takes `id` and `ID` for one column, and a file does not. So a later spelling gets a number as its name."""
+
+    def __init__(self, file: Path, columns: list[str]) -> None:
+        first = {name.lower(): name for name in reversed(columns)}
+        self._aliases = {name: f"_openetl_column_{n}" for n, name in enumerate(columns) if first[name.lower()] != name}
+        super().__init__(file, "main")
+
+    def quote(self, name: str) -> str:
+        return super().quote(self._aliases.get(name, name))
+
+
 class LocalMerge:
     """Give it the staged rows and the table's rows, call `run`, and read the new table from `rows`."""
 
@@ -29,7 +41,7 @@ class LocalMerge:
         """`load` is in the table's own names and types. `schema` has all the table's columns, the new ones too."""
         self._resources, self._schema = ExitStack(), schema
         file = (folder or self._resources.enter_context(scratch_folder())) / "merge.db"
-        self._session = session = self._resources.enter_context(closing(DuckWriter(file, "main")))
+        self._session = session = self._resources.enter_context(closing(_CaseSensitiveWriter(file, schema.names)))
         # Numbers that are held as text are still compared by value.
         self._held = pa.schema(
             NUMBER_TEXT.with_name(field.name)
