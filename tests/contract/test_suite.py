@@ -1,5 +1,6 @@
 """The contract suite fails an adapter that loses something."""
 
+import os
 import re
 import subprocess
 import sys
@@ -128,8 +129,17 @@ def test_the_package_imports_without_pytest():
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
-def test_the_example_of_the_manual_passes(tmp_path):
-    (example,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/writing-adapters.md").read_text("utf-8"), re.DOTALL)
-    (tmp_path / "test_example.py").write_text(example)
-    command = [sys.executable, "-m", "pytest", "-q", "-k", "ordinary"]
-    assert "1 passed" in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+def test_the_adapter_of_the_manual_passes(tmp_path, monkeypatch):
+    page = (ROOT / "docs/writing-adapters.md").read_text("utf-8")
+    files = dict(re.findall(r"```py (\S+)\n(.*?)```", page, re.DOTALL))
+    (entry_point,) = re.findall(r'```toml\n.*\n(.*) = "(.*)"', page)
+    files["arrow-1.dist-info/METADATA"] = "Name: arrow\nVersion: 1\n"
+    files["arrow-1.dist-info/entry_points.txt"] = "[openetl.adapters]\n{} = {}\n".format(*entry_point)
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-k", "not random or history_cdc"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and int(re.findall(r"(\d+) passed", done.stdout)[0]) >= 36, done.stdout
