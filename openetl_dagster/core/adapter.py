@@ -150,9 +150,9 @@ class Connection(Generic[ConfigT]):
     trace: Callable[[str], None] | None = None
     # A driver's client that the caller made, for an adapter to use instead of making its own.
     client: Any = field(default=None, repr=False)
-    # Hears the credential's keys that have changed, for a caller whose store does not outlast the process.
+    # Is called with the credential's keys when they change, for a caller that must store them itself.
     rotated: Callable[[dict[str, Any]], None] | None = field(default=None, repr=False)
-    # The credential's cap.
+    # The most connections that all runs together may open with this credential.
     max_connections: int | None = None
     # As the user wrote them. A connection that is only tried may have no pipeline.
     connector: Connector | None = field(default=None, repr=False)

@@ -46,7 +46,7 @@ class Cursor:
         return self.kind == "integer" or whole or is_number_text(self.field)
 
     def parse(self, text: str) -> Any:
-        """A Value. One cursor's are all of one type, so they compare."""
+        """Gives a `Value`. All values of one cursor have the same type, so they can be compared."""
         try:
             if self.counts:
                 return int(text)

@@ -133,7 +133,8 @@ class Extract(ABC):
     deletes: Literal["unknown", "listed", "missing"] = "unknown"
     # The column that grows when a row changes, if the source chooses it.
     cursor: str | None = None
-    # The times between which no row is left out, each None for no bound. Partitions between them count as filled.
+    # The target has all rows between these times after the load, so Dagster shows those partitions as filled.
+    # Each is None for no bound.
     times: tuple[datetime | None, datetime | None] | None = (None, None)
     # Whether a limit leaves new rows for the next sync.
     has_more: bool = False

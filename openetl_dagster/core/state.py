@@ -43,7 +43,7 @@ class Pending(BaseModel):
 
 
 class Progress(BaseModel):
-    """How far incremental syncs have come. All but `identity` is void once the fingerprint changes."""
+    """How far incremental syncs have come. If the fingerprint changes, only `identity` is kept."""
 
     fingerprint: str = ""
     watermark: str | None = None

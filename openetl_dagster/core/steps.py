@@ -28,7 +28,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Applied:
-    """With failures, `batch` has one row for each input row, so that the error policy can keep or drop the bad ones."""
+    """A step's result. If it has failures, `batch` has one row for each input row, so that bad ones can be dropped."""
 
     batch: pa.RecordBatch
     failures: Sequence[Failure] = ()
@@ -71,17 +71,17 @@ class Step:
     # For a step that may drop or repeat rows, the columns by which it decides.
     decides_by: tuple[str, ...] | None = None
     masked: Sequence[Masked] = ()
-    # The columns by which it promises that the target holds no two rows alike.
+    # For deduplicate: the columns in which no two rows of the target may be equal.
     unique_by: tuple[str, ...] = ()
 
 
-class LooseStep(ABC):
-    """A step whose columns show only in what it gives. They may differ from batch to batch."""
+class DynamicStep(ABC):
+    """A step whose output columns are known only after it has run, such as the user's function."""
 
     reads: tuple[str, ...]
 
     def __init__(self) -> None:
-        # What it has done so far.
+        # So far: the columns that it has returned, those that it has changed, and whether it has repeated a row.
         self.produced: set[str] = set()
         self.written: set[str] = set()
         self.multiplies = False
@@ -104,7 +104,7 @@ class StepSpec:
 
     label: str
     kind: Literal["transform", "validation", "masking"]
-    bind: Callable[[pa.Schema, Rows], Step | LooseStep]
+    bind: Callable[[pa.Schema, Rows], Step | DynamicStep]
     # Changes when the step would give other rows. It is stored, so it gives no secret away.
     signature: Callable[[], str]
     # Whether its first failure stops a run under the default policy. If not, all failures are gathered first.

@@ -24,7 +24,7 @@ from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.columns import family, find_column, select_fields
 from openetl_dagster.types.errors import AdapterError
 
-# The keys that `_small_and_distinct` can settle are below this.
+# `_small_and_distinct` works for keys below this.
 _SMALL_KEYS = 2**26
 
 
@@ -116,7 +116,7 @@ def count_repeated_keys(target: Target[Any], table: str, keys: list[str]) -> int
 
 
 def _small_and_distinct(arrays: Iterable[pa.Array]) -> bool:
-    """Settles the usual kind of key without a database. Only the pages of the table that are touched take memory."""
+    """Checks small integer keys with an array of flags, without DuckDB. Only the touched pages take memory."""
     seen, count = np.zeros(_SMALL_KEYS, bool), 0
     for array in filter(len, arrays):
         if array.null_count or (values := array.to_numpy()).min() < 0 or values.max() >= _SMALL_KEYS:

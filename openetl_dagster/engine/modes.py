@@ -46,7 +46,10 @@ def with_default_mode(plan: Plan, status: TableStatus) -> Plan:
 
 
 def columns_kept_as_text(plan: Plan, status: TableStatus, request: SyncRequest) -> list[str]:
-    """The target's text columns, less those whose type matters on the way. A guess would turn 1.10 into 1.1."""
+    """The columns that the source should read as text, since the target holds text and a guess turns 1.10 into 1.1.
+
+    Columns that a filter or a step uses are left out, since their type matters there.
+    """
     source, cdc, partitions = plan.source.connector, plan.pipeline.cdc, plan.pipeline.partitions
     replaces = write_mode(plan, has_key=False) == "replace" and request.window is None
     rebuilds = replaces or (request.full_refresh and not plan.target.connector.shared and not keeps_old_rows(plan))
@@ -63,7 +66,7 @@ def columns_kept_as_text(plan: Plan, status: TableStatus, request: SyncRequest) 
 
 
 def _steps_may_read(plan: Plan, column: str) -> bool:
-    """Judged by their settings, since the steps are bound only once the column has its type."""
+    """This searches the steps' settings, since steps can be bound only after the column has its type."""
     sides = plan.source.connector, plan.target.connector
     steps = [step for side in sides for step in side.transform]
     if plan.pipeline.hooks.onbeforesend or any(one.type == "python" and not one.options.get("fields") for one in steps):

@@ -19,7 +19,7 @@ _MOST_RANGES, _MOST_KEYS, _MOST_LISTED_ROWS = 400, 10_000, 200_000
 
 
 @dataclass(frozen=True)
-class Rows:
+class SummedRows:
     session: SqlReader
     # FROM and WHERE.
     origin: str
@@ -34,8 +34,8 @@ class Rows:
         return self.session.row_hash(self.fields[:columns])
 
 
-def compare(source: Rows, target: Rows, *, is_keyed: bool) -> Checksums | None:
-    def both(select: Callable[[Rows], str]) -> list[list[tuple[Any, ...]]]:
+def compare(source: SummedRows, target: SummedRows, *, is_keyed: bool) -> Checksums | None:
+    def both(select: Callable[[SummedRows], str]) -> list[list[tuple[Any, ...]]]:
         return list(map_ahead(lambda side: side.session.summary(select(side)), (source, target), 2))
 
     kind = family(source.fields[0].type) if is_keyed else None
@@ -47,7 +47,7 @@ def compare(source: Rows, target: Rows, *, is_keyed: bool) -> Checksums | None:
     return Checksums(ours[0], None) if ours == theirs else None
 
 
-Both = Callable[[Callable[[Rows], str]], list[list[tuple[Any, ...]]]]
+Both = Callable[[Callable[[SummedRows], str]], list[list[tuple[Any, ...]]]]
 
 
 def _by_ranges(both: Both, name: str) -> Checksums | None:
@@ -82,7 +82,7 @@ def _by_ranges(both: Both, name: str) -> Checksums | None:
 def _by_hashed_key(both: Both, name: str) -> Checksums | None:
     """Texts sort by collation, so here a range is one of hashes, and a second look names its keys."""
 
-    def range_of(side: Rows) -> str:
+    def range_of(side: SummedRows) -> str:
         return f"{side.hash(1)} % {_RANGES}"
 
     equal, differing = _differing(

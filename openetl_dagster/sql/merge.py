@@ -121,7 +121,7 @@ class MergeSql:
             changed = session.differs(self._exact(names, "t."), self._exact(names, "s."))
             which = f"{self._same_key('t', 's')} AND {self._is_live()} AND {self._not_older('s', 't')} AND {changed}"
             session.update(load.table, self.table, rows, [VALID_TO], which)
-        # Nor does an older version open a row that has ended.
+        # A row that has ended is not opened again by an older version.
         known = self._known(lambda new: f"({self._is_live()} OR {self._not_older(new, 't')} IS NOT TRUE)")
         self._insert(f"NOT {known}", f"{rows} AS s", without=VALID_TO)
 
@@ -130,10 +130,10 @@ class MergeSql:
         return f"(t.{self.session.quote(end)} IS NULL)" if end else "TRUE"
 
     def _known(self, also: Callable[[str], str] = lambda new: "TRUE") -> str:
-        """A condition on `s`: the table has its key, in a row that meets what `also` gives for the stage's alias."""
-        shape = None if self.session.has_hash_joins else self.session.table_schema(self.load.table)
+        """A condition that the table has the key of `s`. `also` takes the stage's alias and gives a further test."""
+        stored = None if self.session.has_hash_joins else self.session.table_schema(self.load.table)
         as_stored = {key for key in self.keys if self._indexed_key(key, "t") == f"t.{self.session.quote(key)}"}
-        if shape is None or (shape.primary_key and set(shape.primary_key) <= {*as_stored, VALID_FROM}):
+        if stored is None or (stored.primary_key and set(stored.primary_key) <= {*as_stored, VALID_FROM}):
             return self._matched(self.table, "t", "s", also("s"))
         # The table may lack an index, so it is read once, and not once for each staged row.
         own, joined = (self.session.digest(self._exact(self.keys, f"{alias}.")) for alias in "sd")

@@ -54,6 +54,7 @@ class SqlStage(RawStage, ResumableStage):
                 self._staged += sum(convert_or_reject(batch, self._try_insert, self.load.reject_rows))
 
     def delete(self, keys: Iterable[pa.RecordBatch]) -> None:
+        # These two roles are part of stored table names, by which a later run finds what a killed one has left.
         self.merge.deleted_keys = self._fill("departed", self.load.key.delete_columns, keys)
 
     def keep_only(self, keys: Iterable[pa.RecordBatch]) -> None:
@@ -88,7 +89,7 @@ class SqlStage(RawStage, ResumableStage):
         self.session.commit_and_go_on()
 
     def prepare(self, write: TableWrite) -> None:
-        """The first of a commit's three steps, and the last in which the transaction may be committed early."""
+        """The first of a commit's three steps: it readies the stage, and leaves the table alone."""
         session, load = self.session, self.load
         restamps = load.mode == "history" and self._is_resumed
         if isinstance(load, Merge) and load.end_column and (self.existing or restamps):

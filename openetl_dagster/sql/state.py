@@ -93,17 +93,17 @@ class SqlStateStore(StateStore):
         return fetch_in_pieces(session.rows(f"SELECT id, length(reject) FROM {entries}"), fetch)
 
     def write_rejects(self, pipeline: str, rejects: Mapping[str, str]) -> None:
-        session, shape = self.session, self.session.table_schema(REJECTS)
-        if shape is None:
+        session, stored = self.session, self.session.table_schema(REJECTS)
+        if stored is None:
             return
         session.execute(f"DELETE FROM {self._entries(REJECTS, pipeline)}")
         table = session.fold_name(self.table)
 
         def batch(piece: dict[str, str]) -> pa.RecordBatch:
             columns = [[table] * len(piece), [pipeline] * len(piece), list(piece), list(piece.values())]
-            return pa.record_batch([pa.array(column, pa.string()) for column in columns], shape.columns.names)
+            return pa.record_batch([pa.array(column, pa.string()) for column in columns], stored.columns.names)
 
-        session.insert(session.relation(REJECTS), shape.columns, map(batch, in_pieces(rejects)))
+        session.insert(session.relation(REJECTS), stored.columns, map(batch, in_pieces(rejects)))
 
     def _entries(self, table: str, pipeline: str) -> str:
         about = f"table_name = {self._name} AND pipeline = {self.session.literal(pipeline)}"

@@ -1,5 +1,6 @@
 """The one error type that adapters and the engine raise."""
 
+import traceback
 from enum import StrEnum
 from typing import Any
 
@@ -66,6 +67,12 @@ class BadValueError(AdapterError):
 
 def invalid_config(message: str) -> AdapterError:
     return AdapterError(message, ErrorCode.INVALID_CONFIG)
+
+
+def unexpected(error: Exception, *, with_text: bool) -> AdapterError:
+    """Reports an exception that no code was written for, which is a bug."""
+    text, place = f": {error}" if with_text else "", "".join(traceback.format_tb(error.__traceback__))
+    return AdapterError(f"Unexpected {type(error).__name__}{text}. --debug shows where.", context={"traceback": place})
 
 
 class LoadCalledOffError(BaseException):

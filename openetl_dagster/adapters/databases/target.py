@@ -97,8 +97,8 @@ class SqlTarget(Target[SqlConfigT], ChecksumTarget, Generic[SqlConfigT, WriterT]
         ours = f"FROM {source.relation(query.table)} WHERE {source.session.where(query.filter, given)}"
         theirs = f"FROM {session.relation(load.table)} WHERE {session.where(held, shape.columns)}"
         return checksums.compare(
-            checksums.Rows(source.session, ours, [given.field(name) for name in names]),
-            checksums.Rows(session, theirs, [stored[name] for name in names]),
+            checksums.SummedRows(source.session, ours, [given.field(name) for name in names]),
+            checksums.SummedRows(session, theirs, [stored[name] for name in names]),
             is_keyed=bool(keys),
         )
 

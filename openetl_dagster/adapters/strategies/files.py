@@ -53,7 +53,7 @@ class ListingSource(Source[ConfigT]):
         extract = self.open_files(request, position, resources)
         if position is not None and not extract.files:
             return _NoFiles()
-        # Even a void position keeps its list of files, which guards the rows of those that are gone.
+        # When all files are read again, those that are gone stay listed, so that --full-refresh can refuse.
         void = None if request.full_refresh or cdc.include_deletes else last
         if request.window:
             is_void = before.position is None

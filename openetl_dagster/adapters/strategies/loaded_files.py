@@ -48,8 +48,8 @@ class LoadedFiles:
         absent = dict(self._gone)
         for name in present if absent else ():
             absent.pop(_hash(name, _NAME_BYTES), None)
-        departed = ((name, version) for name, version in self._files.items() if name not in present)
-        return absent | {_hash(name, _NAME_BYTES): _hash(version, _VERSION_BYTES) for name, version in departed}
+        missing = ((name, version) for name, version in self._files.items() if name not in present)
+        return absent | {_hash(name, _NAME_BYTES): _hash(version, _VERSION_BYTES) for name, version in missing}
 
 
 def _hash(text: str, size: int) -> bytes:

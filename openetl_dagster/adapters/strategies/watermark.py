@@ -54,7 +54,7 @@ def next_increment(
 ) -> Increment:
     """Call this before the source's snapshot, so that all that it finds is in that snapshot.
 
-    `reread_to` is a watermark that was given up. The rows up to it are not new, so a limit does not count them.
+    `floor` is `cdc.last_sync`. `reread_to` is a discarded watermark: a limit does not count the rows up to it.
     """
     whole = Query(query.table, (cursor.name,))
     now = source.clock()

@@ -66,9 +66,9 @@ def verify(
 
 def _show(reports: "dict[str, Report]", *, repair: bool) -> None:
     from openetl_dagster.cli.output import print_table, say
-    from openetl_dagster.engine.verify.report import EXCUSED, WRONG
+    from openetl_dagster.engine.verify.report import EXEMPT, WRONG
 
-    kinds = ["equal", *WRONG, *EXCUSED, *["repaired"] * repair]
+    kinds = ["equal", *WRONG, *EXEMPT, *["repaired"] * repair]
     counts = [[label, *(report.to_json()[f"{kind}_count"] for kind in kinds)] for label, report in reports.items()]
     print_table(["Asset", *map(str.capitalize, kinds)], counts)
     rows: list[list[Any]] = []

@@ -1,4 +1,4 @@
-"""What a long load has staged so far, and where that note is kept."""
+"""A checkpoint lists what a long load has staged so far. It is kept in the target, memory, a file or Redis."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -31,8 +31,8 @@ class Checkpoint(Stored):
     parts: dict[int, StagedPart] = Field(default_factory=dict)
 
 
-class Hints(ABC):
-    """A place outside the target. What it says is checked against the stage, so losing it costs only time."""
+class _External(ABC):
+    """A place outside the target. Its checkpoint is verified against the stage, so a stale one costs only time."""
 
     errors: tuple[type[Exception], ...] = (OSError,)
 
@@ -46,17 +46,17 @@ class Hints(ABC):
     def put(self, text: str | None) -> None: ...
 
 
-class MemoryHints(Hints):
-    _notes: ClassVar[dict[str, str | None]] = {}
+class _InMemory(_External):
+    _texts: ClassVar[dict[str, str | None]] = {}
 
     def get(self) -> str | None:
-        return self._notes.get(self.key)
+        return self._texts.get(self.key)
 
     def put(self, text: str | None) -> None:
-        self._notes[self.key] = text
+        self._texts[self.key] = text
 
 
-class FileHints(Hints):
+class _InFile(_External):
     def __init__(self, plan: Plan, key: str) -> None:
         self._path = plan.target.directory / plan.pipeline.checkpoint.path / f"{key}.json"
 
@@ -71,7 +71,7 @@ class FileHints(Hints):
             write_atomically(self._path, text.encode())
 
 
-class RedisHints(Hints):
+class _InRedis(_External):
     def __init__(self, plan: Plan, key: str) -> None:
         try:
             import redis
@@ -84,8 +84,8 @@ class RedisHints(Hints):
         self.key, self.errors = f"openetl:checkpoint:{key}", (redis.RedisError,)
 
     def get(self) -> bytes | None:
-        note: bytes | None = self._client.get(self.key)
-        return note
+        text: bytes | None = self._client.get(self.key)
+        return text
 
     def put(self, text: str | None) -> None:
         if text is None:
@@ -94,39 +94,39 @@ class RedisHints(Hints):
             self._client.set(self.key, text, ex=_KEPT_SECONDS)
 
 
-_HINTS: dict[str, Callable[[Plan, str], Hints]] = {"memory": MemoryHints, "file": FileHints, "redis": RedisHints}
+_STORES: dict[str, Callable[[Plan, str], _External]] = {"memory": _InMemory, "file": _InFile, "redis": _InRedis}
 
 
 class CheckpointStore:
     def __init__(self, plan: Plan, target: Target[Any], observer: Observer) -> None:
         self._plan, self._target, self._observer = plan, target, observer
         digest = hashlib.sha256(repr((plan.key, plan.target.claim)).encode()).hexdigest()[:16]
-        make = _HINTS.get(plan.pipeline.checkpoint.storage)
-        self._hints = make and make(plan, f"{plan.pipeline.id}-{digest}")
+        make = _STORES.get(plan.pipeline.checkpoint.storage)
+        self._external = make and make(plan, f"{plan.pipeline.id}-{digest}")
 
     @property
     def in_target(self) -> bool:
-        return self._hints is None
+        return self._external is None
 
     def load(self) -> Checkpoint | None:
-        if self._hints is None:
+        if self._external is None:
             text: Any = self._target.state_store(self._plan.target.table).checkpoint(self._plan.pipeline.id)
         else:
-            text = self._try(self._hints.get)
+            text = self._try(self._external.get)
         try:
             return Checkpoint.parse(text, "The checkpoint") if text else None
         except AdapterError:
             self._observer.warning("The checkpoint cannot be read, so the load starts from its beginning.")
             return None
 
-    def hint(self, checkpoint: Checkpoint | None) -> None:
-        if hints := self._hints:
-            self._try(lambda: hints.put(checkpoint.model_dump_json() if checkpoint else None))
+    def save_outside_target(self, checkpoint: Checkpoint | None) -> None:
+        if external := self._external:
+            self._try(lambda: external.put(checkpoint.model_dump_json() if checkpoint else None))
 
     def _try(self, action: Callable[[], Any]) -> Any:
-        assert self._hints is not None
+        assert self._external is not None
         try:
             return action()
-        except self._hints.errors as error:
+        except self._external.errors as error:
             self._observer.warning(f"The checkpoint store failed, so this load may not resume: {error}")
             return None

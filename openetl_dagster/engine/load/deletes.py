@@ -81,7 +81,7 @@ def stage_deletes(feed: Feed, stage: Stage, load: Merge, rejects: Rejects, *, ha
 
 
 def _deletes(keys: pa.RecordBatch, load: Load) -> pa.RecordBatch:
-    """With no version, since a delete is the last thing that happened to its row."""
+    """The keys get no version, so the delete applies whatever version the target has."""
     for name in (name for name in keys.schema.names if keys[name].null_count):
         raise invalid_config(
             f'A delete at the source does not carry "{name}", so its row cannot be found. '

@@ -63,7 +63,7 @@ def after_comparing_keys(
     if found.has_extra and not isinstance(covers, AllRows) and not (request.fetch_all or plan.pipeline.cdc):
         # An API has given only the window's rows, so a row that is not among them may have moved.
         raise StartOverError(replace(request, fetch_all=True))
-    # With nothing to delete, the source's keys need not be sent to the target. Rejects need them to be outdated.
+    # With nothing to delete, the source's keys need not be sent to the target. But they are needed to drop old rejects.
     if isinstance(load, Merge) and earlier and not (found.has_extra or load.key.parent or policy.is_lenient):
         return replace(load, deletes="listed")
     return load
@@ -99,7 +99,7 @@ class _Comparison:
             for field in chain.schemas[0]
             if field.name in given - sensitive and family(field.type) in ("integer", "text", "uuid")
         ]
-        # Such a step judges a row by the rows before it, so it must see them all.
+        # A step such as deduplicate depends on the earlier rows, so it must see them all.
         if any(step.sequential for step in chain.steps):
             self._lookup = []
         self._forms: list[ComparableType] = []

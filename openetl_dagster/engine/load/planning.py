@@ -133,7 +133,7 @@ class Planner:
                 if state
                 else self.status.exists
             )
-            # The source cannot give the old rows again, so where those are kept, only the current ones are put right.
+            # A table with history or soft deletes is not emptied, since the source cannot give its old rows again.
             return (
                 replace(load, deletes="missing", overrules=True)
                 if load.end_column and is_same
@@ -141,7 +141,7 @@ class Planner:
             )
         where = self._range if self.request.window else None
         if cdc is None:
-            # Where nothing is lost by it, a read of all rows ends those that it lacks.
+            # A table that keeps old rows loses nothing by it, so there a full read ends the rows that it lacks.
             is_whole = not selection.is_partial and not selection.extract.failure
             deletes_missing = where is not None or bool(load.end_column and is_whole)
         elif selection.extract.deletes == "unknown":

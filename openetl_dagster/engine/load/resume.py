@@ -60,7 +60,7 @@ class ResumableRead:
                 staged=metrics.transformed_count - staged,
             )
             stage.save_part(checkpoint.model_dump_json() if store.in_target else None)
-            store.hint(checkpoint)
+            store.save_outside_target(checkpoint)
 
     def _still_true(self, parts: dict[int, StagedPart]) -> dict[int, StagedPart]:
         if isinstance(self._extract, ChunkedExtract):

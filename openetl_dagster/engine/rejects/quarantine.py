@@ -1,4 +1,4 @@
-"""Quarantined rows: stored masked, once each, and dropped when the source has moved on from them."""
+"""Quarantined rows. Each is stored once and masked, and is dropped when the source changes or deletes its row."""
 
 import base64
 import hashlib
@@ -34,13 +34,13 @@ class Reject(Stored):
     key: str | None = None
     # The row as an Arrow stream, with NULL for what is to be masked. Empty if only the source can give it again.
     data: str = ""
-    # How many steps it had passed, and what they were.
+    # How many steps the row had passed, and the signature of those steps.
     stage: int = 0
     passed: str = ""
-    # The columns that are NULL in `data`, and the finished output columns that were made from them.
+    # The columns that are NULL in `data`, and an Arrow stream with the masked output columns that were made from them.
     withheld: list[str] = Field(default_factory=list)
     sealed: str = ""
-    # If a withheld value was at fault, the step as it was then. While it stays so, the row stays bad.
+    # If a withheld value failed, the signature of the step. A replay fails again for as long as that step is unchanged.
     judged_by: str | None = None
 
 
@@ -61,7 +61,7 @@ def as_texts(batch: pa.RecordBatch, hidden: set[str]) -> list[dict[str, str | No
 
 
 class Rejects:
-    """A table's rejects through one load."""
+    """Works out a table's rejects after one load, from the stored rejects and the load's bad rows."""
 
     def __init__(self, stored: Mapping[str, str], chain: Chain, keys: Sequence[str], *, start_over: bool) -> None:
         self._stored, self._chain, self._keys = stored, chain, keys
@@ -72,7 +72,7 @@ class Rejects:
 
     @cached_property
     def _watched(self) -> pa.Array:
-        # Not sooner, since pyarrow imports pandas to make it, and a passthrough needs neither.
+        # Made on first use, since pyarrow imports pandas for it, which would slow down a raw copy.
         return pa.array(self._watched_keys, pa.string())
 
     @property
@@ -80,14 +80,14 @@ class Rejects:
         return bool(self._watched_keys and self._keys)
 
     def among(self, batch: pa.RecordBatch) -> set[str]:
-        """The keys of this batch that stored rejects have."""
+        """Those keys of the batch for which a reject is stored."""
         if not self.is_watching or not set(self._keys) <= set(batch.schema.names):
             return set()
         texts = key_texts(batch, self._keys)
         return set(texts.filter(pc.is_in(texts, self._watched)).to_pylist())
 
     def outdate(self, keys: set[str]) -> None:
-        """Replaying these would put an older version over a newer one, or bring back a deleted row."""
+        """Drops the rejects with these keys. A replay would overwrite a newer row, or bring back a deleted one."""
         self._outdated |= keys
 
     def outdate_all_but(self, keys: set[str]) -> None:
@@ -96,7 +96,7 @@ class Rejects:
     def final(self) -> Mapping[str, str] | None:
         """All rejects that the table is to have, or None if those are the stored ones."""
         if self._chain.policy.quarantined:
-            # Reading has ended, and what it has freed is needed for these.
+            # Reading has ended. Its memory goes back to the system, since the rejects need some too.
             pa.default_memory_pool().release_unused()
         fresh: DiskMap[str] = DiskMap()
         copies, outdated = Counter[str](), set(self._outdated)
@@ -121,7 +121,7 @@ class Rejects:
     def _mask(self, bad: BadRows) -> Iterator[Reject]:
         chain = self._chain
         if bad.rows is None:
-            # Which part of an unreadable line is to be masked cannot be told.
+            # The text of an unreadable line cannot be masked, so with masks it is not stored.
             shown = {k: v for k, v in bad.context.items() if k != "text" or not any(s.masks for s in chain.specs)}
             yield Reject(step=bad.step, reason=bad.reason, row=shown, key=file_key(bad.context.get("file")))
             return
@@ -129,12 +129,12 @@ class Rejects:
         made_of = {name: chain.inputs_of([name], bad.stage)[1] for name in chain.schema.names}
         sealed_names = [name for name, inputs in made_of.items() if inputs & withheld]
         at_fault = bad.column in withheld
-        # A replay needs a withheld value that decides which rows there are, or is mixed with the bad one.
+        # No replay is possible if a later step filters by a withheld value, or combines one with the bad value.
         deciding = any(
             chain.lineage.sensitive(n) & set(chain.steps[n].decides_by or ())
             for n in range(bad.stage, len(chain.steps))
         )
-        tangled = (
+        is_mixed = (
             any(bad.column in made_of[name] for name in sealed_names) and chain.specs[bad.stage].kind != "validation"
         )
         passed = signature_of(chain.specs[: bad.stage])
@@ -143,7 +143,7 @@ class Rejects:
             sealed, key = chain.project(row, sealed_names, bad.stage), chain.project(row, self._keys, bad.stage)
             shown = as_texts(row, withheld)[0]
             masked = [name for name in sealed_names if name in withheld and chain.lineage.output[name].masks]
-            whole = len(sealed) == 1 and not deciding and not tangled and not self._fails_later(row, bad)
+            whole = len(sealed) == 1 and not deciding and not is_mixed and not self._fails_later(row, bad)
             columns = [pa.nulls(1, field.type) if field.name in withheld else row[field.name] for field in row.schema]
             yield Reject(
                 step=bad.step,

@@ -35,7 +35,7 @@ _BATCH_BYTES, _BATCH_ROWS = 2**23, 4096
 @dataclass(frozen=True)
 class Replayed:
     loaded: int
-    # Why each of the others is still a reject, by id.
+    # For each row that is still a reject, the reason, by the reject's id.
     remaining: dict[str, str]
 
 
@@ -113,7 +113,7 @@ def replay(plan: Plan, target: Target[Any], observer: Observer) -> Replayed:
 
 
 def _in_columns(batches: Iterable[pa.RecordBatch], names: list[str]) -> Iterator[pa.RecordBatch]:
-    """Neighbours of equal types share a batch. The order stays, since of two rows with one key the later wins."""
+    """Joins consecutive batches of equal types. The order stays, since of two rows with one key the later wins."""
     group, size = list[pa.RecordBatch](), 0
     for batch in batches:
         arrays = [batch[name] if name in batch.schema.names else pa.nulls(len(batch)) for name in names]
@@ -128,14 +128,14 @@ def _in_columns(batches: Iterable[pa.RecordBatch], names: list[str]) -> Iterator
 
 
 def _rerun(plan: Plan, reject: Reject, *, is_keyed: bool) -> list[pa.RecordBatch]:
-    """The rows that the remaining steps make of it. Raises if it is still bad."""
+    """Passes a reject through the remaining steps. Raises if its row is still bad."""
     if not reject.data or signature_of(plan.steps[: reject.stage]) != reject.passed:
         raise AdapterError(_FROM_SOURCE)
     if reject.judged_by in [spec.signature() for spec in plan.steps[reject.stage :]]:
         raise AdapterError(reject.reason)
     row, sealed = unpack(reject.data), unpack(reject.sealed) if reject.sealed else None
     withheld = {*reject.withheld, *(sealed.schema.names if sealed else ())}
-    specs = [_sparing(spec, withheld) for spec in plan.steps[reject.stage :]]
+    specs = [_ignoring_withheld(spec, withheld) for spec in plan.steps[reject.stage :]]
 
     def read() -> Batches:
         yield row
@@ -148,7 +148,7 @@ def _rerun(plan: Plan, reject: Reject, *, is_keyed: bool) -> list[pa.RecordBatch
         batches = list(chain.apply(chain.spooled() if chain.spool else read()))
         chain.policy.raise_gathered()
     if any(step.sequential for step in chain.steps) and not is_keyed:
-        # It would have to be compared with the other rows.
+        # A step such as deduplicate would have to compare the row with all other rows.
         raise AdapterError(_FROM_SOURCE)
     if sealed is None:
         return batches
@@ -165,8 +165,8 @@ def _rerun(plan: Plan, reject: Reject, *, is_keyed: bool) -> list[pa.RecordBatch
     return batches
 
 
-def _sparing(spec: StepSpec, withheld: set[str]) -> StepSpec:
-    """The same step, except that it does not hold a withheld value's absence against the row."""
+def _ignoring_withheld(spec: StepSpec, withheld: set[str]) -> StepSpec:
+    """The same step, except that it fails no row for the NULL that stands in for a withheld value."""
 
     def bind(schema: pa.Schema, rows: Rows) -> Any:
         step = spec.bind(schema, rows)

@@ -36,7 +36,7 @@ class Sampler:
         return [row for batch in self.batches for row in as_texts(batch, hidden)]
 
 
-def rehearse(feed: Feed, before: Sampler, mode: str, ddl: list[str]) -> Preview:
+def preview_rows(feed: Feed, before: Sampler, mode: str, ddl: list[str]) -> Preview:
     feed.after = after = Sampler()
     for _ in feed.rows(feed.selection.query):
         pass

@@ -1,7 +1,6 @@
 """The run loop: connect, lock, read, stage, commit, and try again after an error that may pass."""
 
 import time
-import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
@@ -23,7 +22,7 @@ from openetl_dagster.runtime.disk.scratch import remove_abandoned_folders
 from openetl_dagster.runtime.locks import lock_files
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.runtime.retry import retrying
-from openetl_dagster.types.errors import AdapterError, LoadCalledOffError, invalid_config
+from openetl_dagster.types.errors import AdapterError, LoadCalledOffError, invalid_config, unexpected
 
 _MOST_RESTARTS = 5
 
@@ -145,11 +144,7 @@ class Sync:
                 raised.context["data"] = "The commit may have gone through."
             return raised
         # A library's text may quote a value that is yet to be masked.
-        text = "" if self.plan.has_masks else f": {raised}"
-        place = "".join(traceback.format_tb(raised.__traceback__))
-        return AdapterError(
-            f"Unexpected {type(raised).__name__}{text}. --debug shows where.", context={"traceback": place}
-        )
+        return unexpected(raised, with_text=not self.plan.has_masks)
 
     def _report(self, result: Result) -> None:
         policy = self.table.policy

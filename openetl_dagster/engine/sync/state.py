@@ -34,7 +34,7 @@ def reset_state(plan: Plan, target: Target[Any], observer: Observer, *, take_ove
         inherited = states.get(pipeline) or next(iter(states.values()))
         states = {pipeline: inherited.model_copy(update={"pipeline": pipeline, "created": status.owned})}
     if (state := states.get(pipeline)) and state.progress:
-        # With no fingerprint a position is void, but its list of files still guards the rows of those that are gone.
+        # Without its fingerprint the position is ignored. Its list of files stays, so that --full-refresh can refuse.
         files = state.progress.position if plan.strategy == "files" else None
         void = Progress(identity=state.progress.identity, position=files)
         states[pipeline] = state.model_copy(update={"progress": void})
@@ -42,11 +42,11 @@ def reset_state(plan: Plan, target: Target[Any], observer: Observer, *, take_ove
         store.save_states(states)
     for name in {pipeline, *(status.states.keys() - states.keys())}:
         store.discard_stage(name)
-    CheckpointStore(plan, target, observer).hint(None)
+    CheckpointStore(plan, target, observer).save_outside_target(None)
 
 
 def mark_finished(plan: Plan, target: Target[Any], observer: Observer) -> None:
-    """Forgets which run wrote last, for a caller that has no record of how its runs ended."""
+    """Clears the last load's id, so that no later run takes that load for a failed one and skips its rows."""
     target.lock([plan.target.table], observer)
     states = status_of(plan, target).states
     if state := states.get(plan.pipeline.id):

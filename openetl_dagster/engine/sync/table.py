@@ -38,7 +38,7 @@ from openetl_dagster.engine.modes import (
 )
 from openetl_dagster.engine.rejects.quarantine import Rejects, file_key
 from openetl_dagster.engine.request import StartOverError, SyncRequest
-from openetl_dagster.engine.sync.preview import Preview, Sampler, rehearse
+from openetl_dagster.engine.sync.preview import Preview, Sampler, preview_rows
 from openetl_dagster.engine.sync.result import Result
 from openetl_dagster.engine.transform.chain import Chain
 from openetl_dagster.engine.transform.feed import Feed
@@ -110,7 +110,7 @@ class TableSync:
         if load.primary_key and (plan.strategy == "fetch" if is_source_key else isinstance(load, Merge)):
             feed.required = load.key.columns
         if sampler:
-            preview = rehearse(feed, sampler, load.mode, target.preview(stamped_load(load)))
+            preview = preview_rows(feed, sampler, load.mode, target.preview(stamped_load(load)))
             self.metrics.loaded_count = self.metrics.transformed_count
             self.result = replace(self.result, preview=preview)
             return None
@@ -128,7 +128,7 @@ class TableSync:
             state = state.model_copy(update={"appended": load.newest + outcome.loaded})
             target.state_store(self.table).save_states({**self._status.states, state.pipeline: state})
         if load.staging == "resumable":
-            CheckpointStore(self.plan, target, self.events).hint(None)
+            CheckpointStore(self.plan, target, self.events).save_outside_target(None)
         self.metrics.loaded_count, self.metrics.deleted_count = outcome.loaded, outcome.deleted
         changes = tuple(dict.fromkeys((*outcome.changes, *self._gone)))
         self.result = replace(self.result, state=state, outcome=replace(outcome, changes=changes))

@@ -8,7 +8,7 @@ from functools import partial
 import pyarrow as pa
 
 from openetl_dagster.config.pipeline import Streaming
-from openetl_dagster.core.steps import Applied, LooseStep, Rows, Step, StepSpec
+from openetl_dagster.core.steps import Applied, DynamicStep, Rows, Step, StepSpec
 from openetl_dagster.engine.transform.lineage import Lineage
 from openetl_dagster.engine.transform.policy import Policy
 from openetl_dagster.runtime.disk.spool import Spool
@@ -20,11 +20,11 @@ from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 
 class NoRowsError(Exception):
-    """A step's columns come from its rows, there are none, and so a later step cannot be bound."""
+    """There are no rows. So a step that finds its columns in the rows has none, and the next step cannot be bound."""
 
 
 class Chain:
-    """Most steps stream. One whose columns depend on all rows has the rows before it spooled to disk."""
+    """Most steps stream. Before a step whose columns depend on all rows, the rows are spooled to disk."""
 
     def __init__(self, specs: Sequence[StepSpec], schema: pa.Schema, policy: Policy, streaming: Streaming) -> None:
         self.specs, self.policy, self._streaming = specs, policy, streaming
@@ -45,7 +45,10 @@ class Chain:
         return self.schemas[-1]
 
     def bind(self, read: Callable[[], Batches], earlier: Mapping[int, pa.Schema], *, masks_proven: bool) -> None:
-        """`earlier` has columns that other rows gave, which these may lack. So may they a mask's proven path."""
+        """`earlier` has the columns that steps found in earlier syncs. They are kept even if these rows lack them.
+
+        With `masks_proven`, an earlier sync has found each mask's nested field, so these rows need not have it.
+        """
         for index, spec in enumerate(self.specs):
             rows: Rows = partial(self._rows, read)
             if spec.masks:
@@ -59,7 +62,9 @@ class Chain:
                     raise NoRowsError from None
                 label = f"{spec.label}: " if spec.kind == "transform" else ""
                 raise AdapterError(label + error.message, error.code) from None
-            step = self._run_loose(index, bound, read, earlier.get(index)) if isinstance(bound, LooseStep) else bound
+            step = (
+                self._run_dynamic(index, bound, read, earlier.get(index)) if isinstance(bound, DynamicStep) else bound
+            )
             if self.spool and self._spooled_at >= index and not spec.masks:
                 step = _with_columns(step, earlier.get(index), self.schema)
                 self.found[index] = step.schema
@@ -71,13 +76,13 @@ class Chain:
         self.lineage.check_derived()
 
     def apply(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        """The steps since the last spool. With a spool, give this `self.spooled()`."""
+        """Applies the steps that come after the spool. If there is a spool, pass `self.spooled()` as the batches."""
         first, last = self._spooled_at, len(self.steps)
         if first < last and self.steps[first].sequential:
-            batches, first = map(partial(self._through, range(first, first + 1)), batches), first + 1
+            batches, first = map(partial(self._apply_steps, range(first, first + 1)), batches), first + 1
         if first == last:
             return iter(batches)
-        return self._map(partial(self._through, range(first, last)), batches)
+        return self._map(partial(self._apply_steps, range(first, last)), batches)
 
     def spooled(self) -> Batches:
         assert self.spool is not None
@@ -85,7 +90,7 @@ class Chain:
             yield conform(batch, self.schemas[self._spooled_at])
 
     def inputs_of(self, names: Collection[str], stage: int = 0) -> tuple[list[int], set[str]]:
-        """The steps from `stage` on that go into these output columns, and the columns that they need there."""
+        """The steps from `stage` on that make these output columns, and the input columns that they need."""
         needed, steps = set(names), list[int]()
         for index in range(len(self.steps) - 1, stage - 1, -1):
             lineage = self.steps[index].lineage
@@ -95,10 +100,10 @@ class Chain:
         return steps, needed
 
     def check_unique(self, merged_by: Collection[str], divided_by: str | None) -> None:
-        """For a run that reads only part of the source, and so cannot compare its rows with those of other runs.
+        """Refuses a `deduplicate` step in a run that reads only part of the source, as it would miss duplicates.
 
-        Duplicates still meet if the target merges them by `merged_by`, or if they have the same value in the source
-        column `divided_by`, which decides the run that reads a row.
+        The step is safe if the target merges the duplicates by `merged_by`. It is also safe if duplicates are always
+        read by one run, since they have the same value in the source column `divided_by`.
         """
         for index, step in enumerate(self.steps):
             traces = [self.lineage.stages[index][name] for name in step.unique_by]
@@ -111,24 +116,26 @@ class Chain:
                 )
 
     def project(self, batch: pa.RecordBatch, names: Sequence[str], stage: int = 0) -> pa.RecordBatch:
-        """Just these output columns, whatever the other steps would say of the rows."""
+        """Computes only these output columns. The other steps are skipped, so they can neither drop nor fail a row."""
         for index in self.inputs_of(names, stage)[0]:
             # The other columns have not passed their own steps, and so may not fit.
             needed = batch.select([name for name in self.inputs_of(names, index)[1] if name in batch.schema.names])
             batch = self.steps[index].apply(conform(needed, self.schemas[index])).batch
         return conform(batch, select_fields(self.schema, names))
 
-    def _through(self, indexes: range, batch: pa.RecordBatch) -> pa.RecordBatch:
+    def _apply_steps(self, indexes: range, batch: pa.RecordBatch) -> pa.RecordBatch:
         for index in indexes:
-            batch = self._settled(index, self.steps[index].apply, batch)
+            batch = self._apply_step(index, self.steps[index].apply, batch)
         return batch
 
-    def _settled(self, index: int, apply: Callable[[pa.RecordBatch], Applied], batch: pa.RecordBatch) -> pa.RecordBatch:
+    def _apply_step(
+        self, index: int, apply: Callable[[pa.RecordBatch], Applied], batch: pa.RecordBatch
+    ) -> pa.RecordBatch:
         applied = apply(batch)
         if not any(failure.rows.true_count for failure in applied.failures):
             return applied.batch
         failures = [failure for failure in applied.failures if failure.rows.true_count]
-        return self.policy.settle(index, self.specs[index], batch, replace(applied, failures=failures), apply)
+        return self.policy.handle_failures(index, self.specs[index], batch, replace(applied, failures=failures), apply)
 
     def _map(self, work: Callable[[pa.RecordBatch], pa.RecordBatch], batches: Iterable[pa.RecordBatch]) -> Batches:
         return map_ahead(work, batches, self._streaming.max_concurrent, in_order=self._streaming.preserve_order)
@@ -139,7 +146,7 @@ class Chain:
         return self.spooled()
 
     def _rows_and_bad_rows(self, read: Callable[[], Batches]) -> Batches:
-        """A nested field that only a bad row has is no misspelling."""
+        """A mask must also see the bad rows, since one of them may be the only row that has its nested field."""
         yield from self._rows(read)
         for bad in self.policy.left_out():
             if bad.rows is not None:
@@ -154,30 +161,32 @@ class Chain:
             self.spool.close()
         self.spool, self._spooled_at = spool, stage
 
-    def _run_loose(self, index: int, loose: LooseStep, read: Callable[[], Batches], earlier: pa.Schema | None) -> Step:
-        work = partial(self._settled, index, loose.apply)
-        # Unless asked, users' code stays in their own thread.
+    def _run_dynamic(
+        self, index: int, dynamic: DynamicStep, read: Callable[[], Batches], earlier: pa.Schema | None
+    ) -> Step:
+        work = partial(self._apply_step, index, dynamic.apply)
+        # The user's function runs in the calling thread, unless the pipeline sets max_concurrent.
         self._spool(read, partial(self._map if self._streaming.max_concurrent > 1 else map, work), index + 1)
         assert self.spool is not None
         before = self.schema
         # Rows that are let through after a failure still have columns that the function would have dropped.
-        schema = pa.schema(field for field in self.spool.schema if field.name in loose.produced)
-        if not loose.produced:
+        schema = pa.schema(field for field in self.spool.schema if field.name in dynamic.produced)
+        if not dynamic.produced:
             if self.spool.rows and not earlier:
                 raise AdapterError(
                     f"{self.specs[index].label} failed on every row. {self.policy.summary()[0]}",
                     ErrorCode.VALIDATION_FAILED,
                 )
             schema = earlier or before
-        written = {name for name in schema.names if name in loose.written or name not in before.names}
-        if loose.produced:
+        written = {name for name in schema.names if name in dynamic.written or name not in before.names}
+        if dynamic.produced:
             schema = pa.schema(field if field.name in written else before.field(field.name) for field in schema)
         return Step(
             schema,
-            lambda batch: Applied(conform(loose.apply(batch).batch, schema)),
-            dict.fromkeys(written, loose.reads),
-            multiplies=loose.multiplies,
-            decides_by=loose.reads,
+            lambda batch: Applied(conform(dynamic.apply(batch).batch, schema)),
+            dict.fromkeys(written, dynamic.reads),
+            multiplies=dynamic.multiplies,
+            decides_by=dynamic.reads,
             opaque=True,
         )
 
@@ -192,7 +201,7 @@ def _with_columns(step: Step, earlier: pa.Schema | None, before: pa.Schema) -> S
         applied = step.apply(batch)
         return replace(applied, batch=conform(applied.batch, schema))
 
-    # They are all NULL here, but a bad row may hold what they would be made from.
+    # The missing columns are NULL here. Their lineage still matters, since a bad row may hold their inputs.
     consumed = (name for name in before.names if name not in step.schema.names)
     inputs = tuple(
         {*consumed, *(step.decides_by or ()), *(name for made_of in step.lineage.values() for name in made_of)}

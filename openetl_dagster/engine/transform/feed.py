@@ -29,11 +29,11 @@ class Feed:
     def __init__(self, plan: Plan, selection: Selection, policy: Policy, metrics: Metrics, events: Events) -> None:
         self.plan, self.selection, self.metrics, self.events = plan, selection, metrics, events
         self.chain = Chain(plan.steps, selection.columns, policy, plan.pipeline.streaming)
-        # About how many rows there are.
+        # An estimate of the number of rows.
         self.expected: int | None = None
         # Columns that must not be NULL.
         self.required: tuple[str, ...] = ()
-        # These see each batch before the steps, and after them.
+        # Callbacks for each batch, before the steps and after them.
         self.before: Callable[[pa.RecordBatch], object] | None = None
         self.after: Callable[[pa.RecordBatch], object] | None = None
         self._onload, self._on_chunk = map(plan.code, (plan.pipeline.hooks.onload, plan.pipeline.streaming.on_chunk))
@@ -66,7 +66,7 @@ class Feed:
         return self._transformed(self._counted(batches))
 
     def raw_rows(self, extract: Extract, query: Query) -> RawRows | None:
-        """The rows in the source's own format, if nothing has to look at them."""
+        """The rows in the source's own format, if no step, hook or check needs their values."""
         pipeline = self.plan.pipeline
         looked_at = self.chain.steps or self.required or self.after or self._onload or self.chain.policy.is_lenient
         if looked_at or not pipeline.streaming.passthrough or pipeline.source.pagination.page_offset_key:

@@ -1,4 +1,4 @@
-"""Where each column comes from as steps work on it, and so which columns hold what a mask must hide."""
+"""Column lineage through the steps. It tells which columns hold values that a mask must hide."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,17 +13,17 @@ Identity = tuple[int, str]
 
 @dataclass(frozen=True)
 class Trace:
-    # Stays through renaming and through changes in place.
+    # It stays the same when the column is renamed or changed in place.
     identity: Identity
-    # All that went into it, itself included.
+    # The columns that this one was made from, and this one itself.
     sources: frozenset[Identity]
-    # Those whose values it may still show, since no mask has come between.
+    # The sources whose values this column may still show, since no mask has been applied to them.
     shows: frozenset[Identity]
-    # The same for what the user's own code could see, and may have put in it.
+    # The unmasked columns that a python step could read, and so may have copied into this one.
     may_show: frozenset[Identity] = frozenset()
     rewritten: bool = False
     masks: tuple[str, ...] = ()
-    # If only paths inside it were masked: the other columns whose values the rest may show, and the masked keys.
+    # For a nested column with some masked fields: the sources that its other fields may show, and the masked names.
     rest_shows: frozenset[Identity] = frozenset()
     masked_keys: frozenset[str] = frozenset()
 
@@ -38,13 +38,13 @@ class Lineage:
             shown = (one for bare in names_shown(name, repeats) for one in spellings.get(bare, ()))
             return replace(_fresh((0, name)), shows=frozenset(shown))
 
-        # The columns that reach each step, and last those that leave.
+        # The input columns of each step. The last entry has the output columns.
         self.stages: list[dict[str, Trace]] = [{name: source(name) for name in names}]
         self._secrets: set[Identity] = set()
-        # By the masked column: its own values, and all that went into them.
+        # Both give a masked column's name: for that column before masking, and for each column that it was made from.
         self._guarded: dict[Identity, str] = {}
         self._ingredients: dict[Identity, str] = {}
-        # The guarded columns that are masked whole.
+        # The columns in `_guarded` that are masked as a whole, and not only in nested fields.
         self._whole: set[Identity] = set()
 
     @property
@@ -78,7 +78,7 @@ class Lineage:
         self.stages.append(after)
 
     def mask(self, masked: Masked, rule: MaskSpec) -> None:
-        """Call this for all that the step which was added last has masked."""
+        """After adding a masking step, call this for each column that the step masks."""
         column = masked.column
         raw, trace = self.stages[-2][column], self.output[column]
         self._secrets |= raw.shows
@@ -115,7 +115,7 @@ class Lineage:
                 )
 
     def sensitive(self, stage: int) -> set[str]:
-        """The columns that must not be shown or stored as they are at that stage."""
+        """The columns that must not be shown or stored as they are after `stage` steps."""
         return {name for name, trace in self.stages[stage].items() if trace.shows & self._secrets}
 
     def follow(self, source_column: str) -> tuple[str, Trace] | None:

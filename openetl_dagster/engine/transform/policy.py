@@ -1,4 +1,4 @@
-"""What happens to a bad row."""
+"""The pipeline's `on_error`: whether a bad row stops the run, is skipped, or is quarantined."""
 
 import pickle
 import threading
@@ -72,25 +72,25 @@ class BadRowLog:
 
 
 class Policy:
-    """Steps in several threads share one."""
+    """One policy is shared by the threads that run the steps."""
 
     def __init__(self, on_error: str | UserCode, max_errors: int, *, gather: bool = False) -> None:
-        """With `gather`, what would stop the run is only noted."""
+        """With `gather`, as in a dry run, a bad row that would stop the run is only counted."""
         self._handler = on_error if isinstance(on_error, UserCode) else None
         self.name = "handler" if self._handler else str(on_error)
         self._max_errors, self._gather, self._lock = max_errors, gather, threading.Lock()
         self.count = 0
-        # Rows by step and reason.
+        # The number of bad rows for each step and reason.
         self.reasons: Counter[tuple[str, str]] = Counter()
         self.skipped, self.quarantined = BadRowLog(), BadRowLog()
-        # Gives a sentence with the key of a row at a stage, or nothing where that must not be shown.
+        # Given a number of steps and a row after them, gives a sentence with its key. Empty if the key is masked.
         self.name_key: Callable[[int, pa.RecordBatch], str] = lambda stage, row: ""
         self._first_key: str | None = None
         self._is_rereading = False
 
     @classmethod
     def of(cls, plan: Plan, *, spare: int = 0, gather: bool = False) -> "Policy":
-        """`spare` more bad rows are allowed than the pipeline says."""
+        """`spare` is added to the pipeline's max_errors."""
         handling = plan.pipeline.error_handling
         is_named = isinstance(handling.on_error, str) and ":" not in handling.on_error
         on_error = str(handling.on_error) if is_named else plan.code(handling.on_error)
@@ -100,7 +100,7 @@ class Policy:
     def is_lenient(self) -> bool:
         return self.name != "fail"
 
-    def settle(
+    def handle_failures(
         self,
         stage: int,
         spec: StepSpec,
@@ -108,7 +108,7 @@ class Policy:
         applied: Applied,
         again: Callable[[pa.RecordBatch], Applied],
     ) -> pa.RecordBatch:
-        """The rows that go on, after `applied` had failures."""
+        """Handles the failures in `applied`, and gives the rows that go on to the next step."""
         failures = _first_only(applied.failures) if spec.strict else applied.failures
         failed = reduce(pc.or_, (failure.rows for failure in failures))
         lost = len(batch) if self.name == "skip_batch" else failed.true_count
@@ -119,7 +119,7 @@ class Policy:
         repaired: dict[int, pa.RecordBatch] = {}
         for places, column, reason in _by_reason(failures):
             bad = BadRows(stage, spec.label, column, reason, batch.take(places))
-            repaired |= {places[index]: _passing(again(row), bad) for index, row in self._dispose(bad).items()}
+            repaired |= {places[index]: _passing(again(row), bad) for index, row in self._set_aside(bad).items()}
         if self.name == "skip_batch":
             self.skipped.append(BadRows(stage, spec.label, None, "its batch was skipped", batch))
             return applied.batch.slice(0, 0)
@@ -130,7 +130,7 @@ class Policy:
         return kept.take(pc.sort_indices(pa.array([*pc.indices_nonzero(pc.invert(failed)).to_pylist(), *repaired])))
 
     def reject(self, stage: int, step: str, rows: pa.RecordBatch | None, error: AdapterError) -> None:
-        """For rows that the source, the target or a missing key makes unusable. They can only be left out."""
+        """For rows that cannot be read, cannot be stored or have no key. A handler cannot repair such rows."""
         count = len(rows) if rows is not None else 1
         self._note_key(stage, rows)
         self._note(
@@ -138,7 +138,7 @@ class Policy:
             {(step, error.message.rstrip(".") if rows is not None else "a row cannot be read"): count},
             stops=True,
         )
-        if self._dispose(BadRows(stage, step, error.context.get("column"), error.message, rows, error.context)):
+        if self._set_aside(BadRows(stage, step, error.context.get("column"), error.message, rows, error.context)):
             raise AdapterError(f"{step}: on_error can repair rows only for steps. {error}", ErrorCode.VALIDATION_FAILED)
 
     @property
@@ -148,7 +148,7 @@ class Policy:
 
     @contextmanager
     def rereading(self) -> Iterator[None]:
-        """For a further pass over the source, whose unreadable rows the main pass counts."""
+        """Wraps a second pass over the source, so that its unreadable rows are not counted twice."""
         self._is_rereading = True
         yield
         self._is_rereading = False
@@ -175,7 +175,7 @@ class Policy:
             raise BadRowsError(" ".join(self.summary()), f"{self._first_key or ''} {advice}".lstrip())
 
     def _note_key(self, stage: int, rows: pa.RecordBatch | None) -> None:
-        """It goes only into errors, since a reason is counted, stored and hashed."""
+        """The key goes into error messages only. A reason must not hold it, since reasons are counted and hashed."""
         with self._lock:
             if self._first_key is None:
                 self._first_key = self.name_key(stage, rows) if rows else ""
@@ -195,8 +195,8 @@ class Policy:
     def _stops(self, strict: bool) -> bool:
         return strict and not self.is_lenient and not self._gather
 
-    def _dispose(self, bad: BadRows) -> dict[int, pa.RecordBatch]:
-        """Gives the rows that a handler repaired, by their place."""
+    def _set_aside(self, bad: BadRows) -> dict[int, pa.RecordBatch]:
+        """Skips or quarantines the rows, or asks the user's handler. Gives the repaired rows by their index."""
         if self._handler is None:
             if self.is_lenient or self.count <= self._max_errors:
                 (self.quarantined if self.name == "quarantine" else self.skipped).append(bad)
@@ -233,7 +233,7 @@ def _first_only(failures: Sequence[Failure]) -> list[Failure]:
 
 
 def _by_reason(failures: Sequence[Failure]) -> list[tuple[list[int], str | None, str]]:
-    """Each bad row once, with all that is wrong with it."""
+    """Groups the bad rows by their failures, so that each row is reported once with all its reasons."""
     causes: dict[int, list[int]] = {}
     for number, failure in enumerate(failures):
         for row in pc.indices_nonzero(failure.rows).to_pylist():

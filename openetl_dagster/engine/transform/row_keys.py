@@ -1,4 +1,4 @@
-"""Says which row is bad by its key, where that gives away nothing that the pipeline hides."""
+"""Names a bad row by its key, unless the pipeline masks or drops that key."""
 
 from collections.abc import Sequence
 

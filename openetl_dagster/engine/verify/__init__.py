@@ -1,6 +1,5 @@
 """Compares a target with its source, and rewrites what differs."""
 
-import traceback
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -17,7 +16,7 @@ from openetl_dagster.runtime.events import Events
 from openetl_dagster.runtime.locks import lock_files
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.runtime.retry import retrying
-from openetl_dagster.types.errors import AdapterError, ErrorCode, LoadCalledOffError
+from openetl_dagster.types.errors import AdapterError, ErrorCode, LoadCalledOffError, unexpected
 
 __all__ = ["Report", "check_equal", "verify"]
 
@@ -36,8 +35,7 @@ def verify(
         raise
     except Exception as error:
         # A library's text may quote a value.
-        message = f"Unexpected {type(error).__name__}. --debug shows where."
-        raise AdapterError(message, context={"traceback": "".join(traceback.format_tb(error.__traceback__))}) from None
+        raise unexpected(error, with_text=False) from None
 
 
 def check_equal(plan: Plan, source: Connection[Any], target: Connection[Any], observer: Observer) -> Verdict | None:

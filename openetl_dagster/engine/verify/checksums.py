@@ -1,4 +1,4 @@
-"""Each row of both sides as a key and a checksum, on disk. Only ranges whose checksums differ are matched up."""
+"""Holds a key and a checksum for each row of both sides, on disk. Rows are matched only in ranges that differ."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ from openetl_dagster.types.text import to_text
 
 Side = Literal["expected", "actual"]
 SHOWN_KEYS = 100
-# Of the key's hash, so that no engine's order or collation matters.
+# Rows are put in ranges by the hash of their key, so that no database's order or collation matters.
 _RANGES = 65536
 _MATCHED_AT_ONCE = 250_000
 # While rows are added, DuckDB would only fill its memory with them, and the readers of both sides need theirs.
@@ -27,28 +27,32 @@ _FILLING_MB = 64
 _ROW = "key VARCHAR, range USMALLINT, origin UBIGINT, digest UBIGINT, marks USMALLINT[], rank HUGEINT, place BIGINT"
 _TABLES = f"""
 CREATE TABLE expected ({_ROW}); CREATE TABLE actual ({_ROW}, spelled VARCHAR);
-CREATE TABLE excuses (origin UBIGINT, reason TINYINT);
+CREATE TABLE exemptions (origin UBIGINT, reason TINYINT);
 CREATE TABLE differences (
     key VARCHAR, origin UBIGINT, kind VARCHAR, copies BIGINT, is_wanted BOOLEAN, lead INT, columns INT[]
 );
 """
 
 
-class Excuse(IntEnum):
-    """Why the target may differ from a row of the source. Where several hold, the first counts."""
+class Exemption(IntEnum):
+    """Why the target may differ from a row of the source. If several reasons apply, the first one counts."""
 
     REJECTED = 0
-    # No sync is meant to read it.
+    # The row is older than `cdc.last_sync`, so no sync reads it.
     OUT_OF_REACH = 1
+    # The row has changed since the last sync.
     CHANGED = 2
-    # Past the watermark. But if the target has this very version, it must be equal.
+    # The row is past the watermark. But if the target has this very version, the two must be equal.
     NEW = 3
-    # Within the lookback. It has changed only if the target has an earlier version.
+    # The row is within the lookback. It counts as changed only if the target has an earlier version.
     REREAD = 4
 
 
 class RowChecksums:
-    """Rows with no key are matched whole, and counted. An origin is what the rows from one row of the source share."""
+    """Rows with no key are matched by all their values, and equal ones are counted.
+
+    `origin` names the columns that identify a row of the source, from which steps may have made several rows.
+    """
 
     def __init__(
         self,
@@ -81,13 +85,13 @@ class RowChecksums:
         values += f", {self._spelled(batch, columns)}" if side == "actual" else ""
         self._insert(side, f"CAST({key} AS VARCHAR) AS key, hash(key) % {_RANGES}, {values}", columns)
 
-    def excuse(self, reason: Excuse, origins: pa.RecordBatch) -> None:
+    def exempt(self, reason: Exemption, origins: pa.RecordBatch) -> None:
         columns: dict[str, pa.Array] = {}
         if self._keys:
             origin = f"hash({', '.join(self._texts(origins, self.origin, columns))})"
         else:
             origin = self._digest("expected", origins, columns)
-        self._insert("excuses", f"{origin}, {reason:d}", columns)
+        self._insert("exemptions", f"{origin}, {reason:d}", columns)
 
     def match(self, *, repeats: bool) -> bool:
         """Whether anything differs. With `repeats`, the target may hold any of a key's newest rows."""
@@ -103,22 +107,22 @@ class RowChecksums:
             self._database.execute(f"INSERT INTO differences {self._matching(number, repeats=repeats)}")
         return bool(self._database.execute("SELECT 1 FROM differences LIMIT 1").fetchall())
 
-    def judge(self, *, extra: str, all_pending: bool, keeps_newer: bool) -> Report:
+    def classify(self, *, extra: str, all_pending: bool, keeps_newer: bool) -> Report:
         """`extra` is the verdict on a row that only the target has."""
         verdict = f"""CASE
             WHEN kind = 'extra' AND is_wanted AND {bool(self._keys)} THEN kind
-            WHEN reason = {Excuse.REJECTED:d} THEN 'rejected'
-            WHEN reason = {Excuse.OUT_OF_REACH:d} OR (lead < 0 AND {keeps_newer}) THEN 'kept'
+            WHEN reason = {Exemption.REJECTED:d} THEN 'rejected'
+            WHEN reason = {Exemption.OUT_OF_REACH:d} OR (lead < 0 AND {keeps_newer}) THEN 'kept'
             WHEN kind = 'extra' AND '{extra}' = 'kept' THEN 'kept'
-            WHEN {all_pending} OR reason = {Excuse.CHANGED:d} THEN 'pending'
-            WHEN reason = {Excuse.NEW:d} AND (kind != 'changed' OR coalesce(lead > 0, true)) THEN 'pending'
-            WHEN reason = {Excuse.REREAD:d} AND kind != 'missing' AND coalesce(lead > 0, true) THEN 'pending'
+            WHEN {all_pending} OR reason = {Exemption.CHANGED:d} THEN 'pending'
+            WHEN reason = {Exemption.NEW:d} AND (kind != 'changed' OR coalesce(lead > 0, true)) THEN 'pending'
+            WHEN reason = {Exemption.REREAD:d} AND kind != 'missing' AND coalesce(lead > 0, true) THEN 'pending'
             WHEN kind = 'extra' THEN '{extra}'
             ELSE kind END"""
-        reasons = "SELECT origin, min(reason) AS reason FROM excuses SEMI JOIN differences USING (origin) GROUP BY 1"
+        reasons = "SELECT origin, min(reason) AS reason FROM exemptions SEMI JOIN differences USING (origin) GROUP BY 1"
         query = self._database.execute
-        excused = f"differences LEFT JOIN ({reasons}) USING (origin)"
-        query(f"CREATE TABLE verdicts AS SELECT *, {verdict} AS verdict FROM {excused}")
+        exempt_rows = f"differences LEFT JOIN ({reasons}) USING (origin)"
+        query(f"CREATE TABLE verdicts AS SELECT *, {verdict} AS verdict FROM {exempt_rows}")
         counts = Counter[str](dict(query("SELECT verdict, sum(copies) FROM verdicts GROUP BY 1").fetchall()))
         ((unequal,),) = query("SELECT coalesce(sum(copies), 0) FROM differences WHERE kind != 'missing'").fetchall()
         counts["equal"] = self._rows["actual"] - unequal
@@ -127,7 +131,7 @@ class RowChecksums:
         return Report(counts=counts, keys=keys, changed_columns=[self._compared[number] for (number,) in numbers])
 
     def to_write(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        """Given the expected rows again, those that the target is missing or has wrong."""
+        """Takes the expected rows again, in the same order. Gives those that the target lacks or has wrong."""
         copies = "" if self._keys else "QUALIFY row_number() OVER (PARTITION BY key) <= copies"
         self._database.execute(
             "CREATE TABLE places AS SELECT place FROM expected JOIN verdicts USING (key) "
@@ -186,7 +190,7 @@ class RowChecksums:
             columns[f"v{number}"], failed = self._forms[name].values(batch[name])
             unfit = pc.or_(unfit, failed)
         columns["unfit"] = unfit
-        # Such a row equals none on the other side.
+        # A row with a value that does not fit the other side's type equals no row there.
         start = f"CASE WHEN unfit THEN '{side}' END"
         return f"hash({', '.join([start, *(f'v{number}' for number in range(len(self._compared)))])})"
 

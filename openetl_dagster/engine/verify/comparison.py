@@ -1,4 +1,4 @@
-"""One comparison: the rows that a load of everything would give, against those that the target holds."""
+"""Compares the rows that a full load would give with those that the target holds."""
 
 from collections import Counter
 from contextlib import ExitStack, closing
@@ -32,7 +32,7 @@ from openetl_dagster.engine.request import SyncRequest
 from openetl_dagster.engine.transform.chain import Chain
 from openetl_dagster.engine.transform.feed import Feed
 from openetl_dagster.engine.transform.policy import TARGET, Policy
-from openetl_dagster.engine.verify.checksums import Excuse, RowChecksums
+from openetl_dagster.engine.verify.checksums import Exemption, RowChecksums
 from openetl_dagster.engine.verify.pending import PendingChanges
 from openetl_dagster.engine.verify.report import Report
 from openetl_dagster.runtime.disk.spool import Spool
@@ -42,12 +42,12 @@ from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.sql.duckdb.filtering import read
 from openetl_dagster.types.comparable import ComparableType
 
-# A check comes straight after a run.
+# "check" is the asset check, which comes straight after a run.
 Purpose = Literal["compare", "check", "repair"]
 
 
 class Comparison:
-    """After `run`, a repair finds here the load, the checksums and the expected rows."""
+    """After `run`, a repair uses its `load`, its `checksums` and its `expected` rows."""
 
     load: Load
     checksums: RowChecksums
@@ -62,7 +62,7 @@ class Comparison:
         check_writers(plan, self.status)
         check_masks(plan, self.status)
         self.policy = Policy.of(self.plan)
-        # Whatever reads must be closed before a repair writes.
+        # The readers are closed first, since a repair cannot write while they are open.
         self._readers, self._resources = ExitStack(), ExitStack()
         self.expected = self._resources.enter_context(closing(Spool()))
 
@@ -94,7 +94,7 @@ class Comparison:
             if given.fields:
                 self._read_source(feed, given)
             self._read_target(stored, names, held)
-            report = self._judge(feed, progress)
+            report = self._classify(feed, progress)
         report.counts["equal"] += equal
         return report
 
@@ -127,12 +127,12 @@ class Comparison:
         if failure := selection.extract.failure:
             raise failure
         if self.plan.reads_log:
-            # So the load is planned as that of a log's first sync.
+            # With this, the load is planned like the first sync of a log.
             selection.extract.deletes = "missing"
         return selection
 
     def _window(self) -> Window | None:
-        """A run of some partitions answers only for those."""
+        """After a backfill, the check compares only the backfilled partitions."""
         if not (self._purpose == "check" and self.state and self.state.window and self.plan.pipeline.partitions):
             return None
         start, end = self.state.window
@@ -149,7 +149,7 @@ class Comparison:
             feed.chain = Chain((), stored.columns, self.policy, plan.pipeline.streaming)
             selection.wanted = Query(plan.source.table, ())
             selection.range = selection.cursor = selection.partition_column = None
-        # Comparing harms no table, whoever made it.
+        # A comparison writes nothing, so the guards for someone else's table must not stop it.
         status = self.status if state else replace(self.status, exists=False)
         request = SyncRequest(self._window() if selection.range else None)
         load, owned = Planner(plan, feed.chain, selection, status, request, key).load(), self.status.owned
@@ -203,7 +203,7 @@ class Comparison:
                 arrays = [batch[names[name]] if name in names else pa.nulls(len(batch)) for name in columns]
                 self.checksums.add("actual", pa.record_batch(arrays, columns))
 
-    def _judge(self, feed: Feed, progress: Progress) -> Report:
+    def _classify(self, feed: Feed, progress: Progress) -> Report:
         plan, load, cdc, chain, selection = self.plan, self.load, self.plan.pipeline.cdc, feed.chain, feed.selection
         sizes = [None if one.rows is None else len(one.rows) for one in self.policy.left_out()]
         all_pending, unreadable = False, None in sizes
@@ -211,8 +211,8 @@ class Comparison:
         if self.checksums.match(repeats=not load.key.is_unique and load.key.version is not None):
             for one in self.policy.left_out():
                 if one.rows is not None:
-                    self.checksums.excuse(Excuse.REJECTED, chain.project(one.rows, self.checksums.origin, one.stage))
-            self._excuse_refused_rows()
+                    self.checksums.exempt(Exemption.REJECTED, chain.project(one.rows, self.checksums.origin, one.stage))
+            self._exempt_rejected_rows()
             if cdc and self.state:
                 pending = PendingChanges(plan, chain, self.checksums, progress)
                 if plan.strategy != "watermark":
@@ -225,23 +225,23 @@ class Comparison:
             extra = "kept"
         else:
             extra = "pending" if cdc and cdc.include_deletes and not plan.reads_log and self.state else "extra"
-        report = self.checksums.judge(extra=extra, all_pending=all_pending, keeps_newer=collects)
+        report = self.checksums.classify(extra=extra, all_pending=all_pending, keeps_newer=collects)
         report.counts["rejected"] = max(report.counts["rejected"], left_out)
         return report
 
-    def _excuse_refused_rows(self) -> None:
-        """That the target refuses a row shows only in its quarantine."""
+    def _exempt_rejected_rows(self) -> None:
+        """Rows that the target could not store pass all steps, so only its stored rejects tell which they are."""
         load, origin = self.load, list(self.checksums.origin)
         rejects = (Reject.parse(text, "A reject") for text in rejects_of(self.plan, self.target).values())
         for reject in (one for one in rejects if one.step == TARGET):
             if load.primary_key and reject.key and len(values := orjson.loads(f"[{reject.key}]")) == len(origin):
-                self.checksums.excuse(Excuse.REJECTED, pa.record_batch([[value] for value in values], origin))
+                self.checksums.exempt(Exemption.REJECTED, pa.record_batch([[value] for value in values], origin))
             elif reject.data and set(origin) <= set((row := unpack(reject.data)).schema.names):
-                self.checksums.excuse(Excuse.REJECTED, row)
+                self.checksums.exempt(Exemption.REJECTED, row)
 
 
 def _for_comparing(plan: Plan) -> Plan:
-    """Without the hooks that only watch a load, and with each bad row judged on its own."""
+    """The plan without the hooks that watch a load, and with skip_row in place of skip_batch."""
     pipeline, handling = plan.pipeline, plan.pipeline.error_handling
     # Which rows share a batch with a bad one differs from run to run.
     on_error = "skip_row" if handling.on_error == "skip_batch" else handling.on_error

@@ -14,7 +14,7 @@ from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import AllRows, Extract, NoChanges, ReadRequest, Source
 from openetl_dagster.core.state import Progress
 from openetl_dagster.engine.transform.chain import Chain
-from openetl_dagster.engine.verify.checksums import Excuse, RowChecksums
+from openetl_dagster.engine.verify.checksums import Exemption, RowChecksums
 from openetl_dagster.sql.duckdb.filtering import read
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.casting import conform
@@ -23,7 +23,7 @@ from openetl_dagster.types.columns import require_column, select_fields
 
 @dataclass(frozen=True)
 class PendingChanges:
-    """Each method excuses rows, or else says True: any row may have changed."""
+    """Each method exempts the changed rows from the comparison. It gives True if any row may have changed."""
 
     plan: Plan
     chain: Chain
@@ -41,21 +41,21 @@ class PendingChanges:
         # A row that is written after the read began may still get the stamp that it had.
         earliest = cursor.cap(datetime.fromisoformat(read_at)) if read_at else None
         changed = reread if just_synced else earliest and Group(filters=(reread, cursor.at_least(earliest)))
-        ranges: dict[Excuse, Filter | None] = {
-            Excuse.CHANGED: cursor.or_null(changed) if changed else cursor.compare("IS NULL"),
-            Excuse.NEW: None if just_synced else cursor.compare(">", self.progress.watermark),
-            Excuse.REREAD: None if just_synced else reread,
+        ranges: dict[Exemption, Filter | None] = {
+            Exemption.CHANGED: cursor.or_null(changed) if changed else cursor.compare("IS NULL"),
+            Exemption.NEW: None if just_synced else cursor.compare(">", self.progress.watermark),
+            Exemption.REREAD: None if just_synced else reread,
         }
         if cdc.last_sync is not None:
             floor = cdc.last_sync if cursor.kind == "text" else cursor.spell(cursor.parse(cdc.last_sync))
-            ranges[Excuse.OUT_OF_REACH] = cursor.compare("<", floor)
+            ranges[Exemption.OUT_OF_REACH] = cursor.compare("<", floor)
         for reason, filter_ in ranges.items():
             if filter_:
-                self._excuse(reason, extract, partial(read, extract), filter_)
+                self._exempt(reason, extract, partial(read, extract), filter_)
         return False
 
     def by_position(self, source: Source[Any], request: ReadRequest, resources: ExitStack) -> bool:
-        """Takes a source that is opened after the comparison has read, and so knows of all changes that it saw."""
+        """Open `source` after the comparison has read its rows, so that it reports every change which those show."""
         cdc = self.plan.pipeline.cdc
         if cdc is None or self.progress.position is None:
             return True
@@ -68,14 +68,14 @@ class PendingChanges:
         if isinstance(extract.covers, NoChanges):
             return False
         if isinstance(extract.covers, AllRows) or extract.has_more:
-            # A log has emptied the table, or a limit hides changes. An API that gives all rows tells nothing by that.
+            # A log has emptied the table, or a limit hides changes. An API may give all rows on every read.
             return self.plan.reads_log or extract.has_more
-        self._excuse(Excuse.CHANGED, extract, partial(read, extract))
-        self._excuse(Excuse.CHANGED, extract, extract.deleted_keys)
+        self._exempt(Exemption.CHANGED, extract, partial(read, extract))
+        self._exempt(Exemption.CHANGED, extract, extract.deleted_keys)
         return False
 
-    def _excuse(
-        self, reason: Excuse, extract: Extract, rows: Callable[[Query], Batches], filter_: Filter | None = None
+    def _exempt(
+        self, reason: Exemption, extract: Extract, rows: Callable[[Query], Batches], filter_: Filter | None = None
     ) -> None:
         """Without the pipeline's filters, since a change may have taken a row out of them."""
         table, given = self.plan.source.table, self.chain.schemas[0]
@@ -87,4 +87,4 @@ class PendingChanges:
             with closing(rows(Query(table, fields, filter_))) as batches:
                 for batch in batches:
                     typed = conform(batch, select_fields(given, needed))
-                    self.checksums.excuse(reason, self.chain.project(typed, self.checksums.origin))
+                    self.checksums.exempt(reason, self.chain.project(typed, self.checksums.origin))

@@ -48,7 +48,7 @@ def rewrite(comparison: Comparison, found: Report) -> None:
             keys=list(load.primary_key),
             masks=mask_fingerprints(plan),
         )
-        # The count of the newest appended rows is void once rows are added.
+        # After a repair, the last load's rows are no longer the table's newest.
         state = stamped_state(load, state.model_copy(update={"appended": None}))
         target.commit(
             [TableWrite(load.table, {**comparison.status.states, load.pipeline: state}, stage, rejects.final)]
@@ -61,7 +61,7 @@ def _repairing(comparison: Comparison, *, has_extra: bool) -> Load:
         key=replace(comparison.load.key, parent=()),
         where=None,
         rules=replace(comparison.load.rules, new_key=False),
-        # The second comparison finds such rows again.
+        # Rows that the target cannot store are dropped here. The second comparison reports them.
         reject_rows=(lambda rows, error: None) if comparison.policy.is_lenient else None,
     )
     if isinstance(planned, Merge):

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from openetl_dagster.config.base import Function, Model, Names
 from openetl_dagster.core.state import BOOKKEEPING
-from openetl_dagster.core.steps import Applied, Failure, LooseStep
+from openetl_dagster.core.steps import Applied, DynamicStep, Failure
 from openetl_dagster.runtime.disk.spool import unite
 from openetl_dagster.runtime.user_code.functions import Form, UserCode, form_of, from_rows, to_form, to_rows
 from openetl_dagster.types.bad_rows import bisect, is_about_rows
@@ -28,7 +28,7 @@ class Python(Model):
     fields: Names = Field((), description="Show the function only these columns. The others pass it by.")
 
 
-class PythonStep(LooseStep):
+class PythonStep(DynamicStep):
     def __init__(self, options: Python, code: UserCode, schema: pa.Schema) -> None:
         super().__init__()
         self._code, self._form = code, options.input or form_of(code, "row")
