@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from queue import Full, Queue
 from typing import Any, Generic, TypeVar
@@ -15,7 +15,9 @@ _END: Any = object()
 
 
 @contextmanager
-def _worker(abort: Callable[[], object] | None) -> Iterator[Callable[[Callable[[], Any]], Future[Any]]]:
+def _worker(
+    abort: Callable[[], object] | None, thread: ThreadPoolExecutor | None = None
+) -> Iterator[Callable[[Callable[[], Any]], Future[Any]]]:
     """One thread for calls, which is idle by the time this ends."""
     busy, stopped = threading.Lock(), threading.Event()
 
@@ -23,7 +25,7 @@ def _worker(abort: Callable[[], object] | None) -> Iterator[Callable[[Callable[[
         with busy:
             return None if stopped.is_set() else call()
 
-    with ThreadPoolExecutor(1, "openetl-worker") as pool:
+    with nullcontext(thread) if thread else ThreadPoolExecutor(1, "openetl-worker") as pool:
         try:
             yield lambda call: pool.submit(run, call)
         finally:
@@ -44,8 +46,9 @@ def prefetch(items: Iterator[T], *, abort: Callable[[], object] | None = None) -
             yield item
 
 
-def interruptible(call: Callable[[], T], abort: Callable[[], object]) -> T:
-    with _worker(abort) as submit:
+def interruptible(call: Callable[[], T], abort: Callable[[], object], thread: ThreadPoolExecutor | None = None) -> T:
+    """Runs the call in `thread`, or else in a new thread, so that Ctrl-C can abort it."""
+    with _worker(abort, thread) as submit:
         result: T = _result(submit(call))
     return result
 

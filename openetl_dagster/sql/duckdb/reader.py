@@ -3,6 +3,7 @@
 import re
 import string
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,8 @@ class DuckReader(DuckDialect, SqlReader):
         self.failure = ErrorCode.DOWNLOAD_FAILED if read_only else ErrorCode.UPLOAD_FAILED
         with self.translated():
             self.connection = embedded.connect(file, read_only=read_only)
+        # In a new thread, each small statement would take DuckDB twice as long.
+        self._thread: ThreadPoolExecutor | None = ThreadPoolExecutor(1, "openetl-duckdb")
         self.memory = MemoryLimit.of(file, is_open=self.is_shared())
         self.database = self.quote(self.scalar("SELECT current_database()"))
 
@@ -47,6 +50,9 @@ class DuckReader(DuckDialect, SqlReader):
 
     def close(self) -> None:
         self.connection.close()
+        if self._thread:
+            self._thread.shutdown(wait=False)
+            self._thread = None
 
     def is_shared(self) -> bool:
         return bool(self.scalar("FROM duckdb_connection_count()") > 1)
@@ -54,7 +60,8 @@ class DuckReader(DuckDialect, SqlReader):
     def rows(self, sql: str) -> list[tuple[Any, ...]]:
         self.note(sql)
         with self.translated():
-            return interruptible(lambda: self.connection.execute(sql).fetchall(), self.connection.interrupt)
+            connection = self.connection
+            return interruptible(lambda: connection.execute(sql).fetchall(), connection.interrupt, self._thread)
 
     def execute(self, sql: str) -> int:
         rows = self.rows(sql)

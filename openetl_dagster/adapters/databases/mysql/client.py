@@ -1,6 +1,7 @@
 """A PyMySQL connection that can be interrupted and notices stalls. All use of the driver's packets is here."""
 
 import math
+import ssl
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -39,6 +40,16 @@ _SETTINGS = (
 _WRITING_MODE = "STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION"
 # Only these are kept of the server's mode: they decide how a custom query is parsed.
 _SYNTAX_MODES = ("ANSI_QUOTES", "PIPES_AS_CONCAT", "NO_BACKSLASH_ESCAPES", "IGNORE_SPACE", "NO_UNSIGNED_SUBTRACTION")
+
+
+class _Driver(pymysql.Connection):
+    def _create_ssl_ctx(self, given: Any) -> Any:
+        if given:
+            return given
+        # With sslmode=prefer nothing is verified, yet PyMySQL would take 30 ms to load the system's certificates.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context
 
 
 class Client(MySqlDialect):
@@ -98,7 +109,7 @@ class Client(MySqlDialect):
     def _connect(self, timeout: float) -> Any:
         try:
             # The flag offers bulk loads. `local_infile` stays off, so the driver opens no file for any server.
-            return pymysql.connect(
+            return _Driver(
                 **self._login,
                 client_flag=CLIENT.LOCAL_FILES if self._writes else 0,
                 charset="utf8mb4",
@@ -113,7 +124,6 @@ class Client(MySqlDialect):
     def stream_login(self) -> dict[str, Any]:
         """The driver's arguments for a connection that reads the binlog."""
         patient = f"SET net_write_timeout = {IDLE_SECONDS}"
-        # Each new TLS context takes the driver 30 ms.
         tls = {"ssl": self.driver.ctx} if self.driver._secure else {"ssl_disabled": True}
         # The server sends its log without a pause, so silence is a stall.
         limits = {"connect_timeout": self._timeout, "read_timeout": stalls.STALL_SECONDS}
