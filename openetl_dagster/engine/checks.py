@@ -104,10 +104,10 @@ def count_repeated_keys(target: Target[Any], table: str, keys: list[str]) -> int
             with closing(read(extract, replace(query, fields=query.fields[:1]))) as batches:
                 if _small_and_distinct(batch[0] for batch in batches):
                     return 0
-        from openetl_dagster.sql.duckdb.embedded import holdable, workbench
+        from openetl_dagster.sql.duckdb.embedded import holdable, temporary_database
 
         held = pa.schema(holdable(field).with_name(f"key{index}") for index, field in enumerate(columns))
-        with workbench() as database, closing(read(extract, query)) as batches:
+        with temporary_database() as database, closing(read(extract, query)) as batches:
             database.from_arrow(held.empty_table()).create("keys")
             for batch in batches:
                 database.from_arrow(cast_batch(batch, held)).insert_into("keys")

@@ -116,7 +116,9 @@ class SqlWriter(SqlReader):
 
     def update(self, table: str, relation: str, stage: str, names: list[str], which: str) -> int:
         """Copies these columns from the stage `s` to the table `t`, where `which` holds."""
-        return self.execute(f"{self.update_from(relation, stage, list(map(self.quote, names)))} WHERE {which}")
+        statement = f"{self.update_from(relation, stage, list(map(self.quote, names)))} WHERE {which}"
+        rows = f"FROM {relation} AS t WHERE EXISTS (SELECT 1 FROM {stage} AS s WHERE {which})"
+        return self.change(table, statement, rows)
 
     def insert_into(self, table: str, relation: str) -> str:
         return f"INSERT INTO {relation}"

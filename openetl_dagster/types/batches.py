@@ -17,6 +17,21 @@ def bounded(batch: pa.RecordBatch, most_bytes: int = 16 * 2**20) -> Iterator[pa.
         yield from bounded(batch.slice(batch.num_rows // 2), most_bytes)
 
 
+def joined(pieces: Batches, most_rows: int, enough_bytes: int = 8 * 2**20) -> Batches:
+    """The same rows in batches of `most_rows`. A batch ends early once it holds `enough_bytes`."""
+    pending, rows, size = list[pa.RecordBatch](), 0, 0
+    with closing(pieces):
+        for piece in pieces:
+            while piece.num_rows:
+                pending.append(head := piece.slice(0, most_rows - rows))
+                piece, rows, size = piece.slice(head.num_rows), rows + head.num_rows, size + head.nbytes
+                if rows == most_rows or size >= enough_bytes:
+                    yield pa.concat_batches(pending) if len(pending) > 1 else head
+                    pending, rows, size = [], 0, 0
+    if pending:
+        yield pa.concat_batches(pending)
+
+
 def to_bytes(batch: pa.RecordBatch) -> bytes:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema) as stream:

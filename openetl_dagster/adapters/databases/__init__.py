@@ -1,1 +1,1 @@
-"""SQL databases, and the loading mechanism that they share."""
+"""The adapters for SQL databases, and the source and target classes that they share."""

@@ -1,30 +1,29 @@
-"""Erases from a database file the values that a changed mask has replaced.
+"""Erases from a database file the old values of a column whose mask has changed.
 
-A deleted row stays in the file until its place is used again. So a load that changes a mask first commits an empty
-table as a reminder. After the load, the file is rewritten and the reminder is dropped. After a kill, the next run
-does that.
+A deleted row stays in the file until its space is used again. So a load that changes a mask first commits an empty
+marker table. After the load, the file is rewritten and the marker is dropped. If the run is killed in between, the next
+run finds the marker and rewrites the file.
 """
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from openetl_dagster.adapters.databases.source import SqlConfigT
 from openetl_dagster.adapters.databases.target import SqlTarget
-from openetl_dagster.core.load import Load
 from openetl_dagster.core.state import BOOKKEEPING
 from openetl_dagster.core.target import Outcome, TableWrite
 from openetl_dagster.sql.stage import SqlStage
 from openetl_dagster.sql.writer import SqlWriter
 from openetl_dagster.types.errors import AdapterError
 
-REMINDER = f"{BOOKKEEPING}erase"
+ERASE_MARKER = f"{BOOKKEEPING}erase"
 
 
 class FileWriter(SqlWriter):
     @abstractmethod
     def rewrite_file(self) -> None:
-        """Leaves nothing in the file, or beside it, that has been deleted. Call this outside a transaction."""
+        """Removes all deleted data from the file and its side files. Call this outside a transaction."""
 
     def is_shared(self) -> bool:
         """Whether this run's source has the file open too, in a way that keeps it from being rewritten."""
@@ -34,15 +33,27 @@ class FileWriter(SqlWriter):
 FileWriterT = TypeVar("FileWriterT", bound=FileWriter)
 
 
-class ErasingTarget(SqlTarget[SqlConfigT, FileWriterT], Generic[SqlConfigT, FileWriterT]):
+class ErasingStage(SqlStage):
+    def prepare(self, write: TableWrite) -> None:
+        if self.existing and self.load.empties:
+            before = self.state_store.states().get(self.load.pipeline)
+            if write.states[self.load.pipeline].masks != (before.masks if before else {}):
+                self.session.execute("COMMIT")
+                self.session.execute(
+                    f"CREATE TABLE IF NOT EXISTS {self.session.relation(ERASE_MARKER)} (unused INTEGER)"
+                )
+                self.session.execute("BEGIN")
+        super().prepare(write)
+
+
+class ErasingTarget(SqlTarget[SqlConfigT, FileWriterT]):
+    stage_type = ErasingStage
+
     def try_lock(self, table: str) -> bool:
-        # The engine has locked the file by now.
+        # The engine has locked the whole file already.
         if not self.session.is_shared():
             _erase_if_due(self.session)
         return True
-
-    def new_stage(self, load: Load) -> SqlStage:
-        return ErasingStage(self.session, load, self.connect)
 
     def commit(self, writes: Sequence[TableWrite]) -> list[Outcome | None]:
         outcomes = super().commit(writes)
@@ -55,27 +66,16 @@ class ErasingTarget(SqlTarget[SqlConfigT, FileWriterT], Generic[SqlConfigT, File
         return outcomes
 
 
-class ErasingStage(SqlStage):
-    def prepare(self, write: TableWrite) -> None:
-        if self.existing and self.load.empties:
-            before = self.state_store.states().get(self.load.pipeline)
-            if write.states[self.load.pipeline].masks != (before.masks if before else {}):
-                self.session.execute("COMMIT")
-                self.session.execute(f"CREATE TABLE IF NOT EXISTS {self.session.relation(REMINDER)} (unused INTEGER)")
-                self.session.execute("BEGIN")
-        super().prepare(write)
-
-
 def _erase_if_due(session: FileWriter) -> None:
-    if session.table_schema(REMINDER) is None:
+    if session.table_schema(ERASE_MARKER) is None:
         return
     try:
         session.rewrite_file()
     except AdapterError as error:
         raise AdapterError(
             f"A mask has changed, and the old values could not be erased from the file. {error.message} "
-            f"The next run tries again. To leave them there, drop the table {REMINDER}.",
+            f"The next run tries again. To leave them there, drop the table {ERASE_MARKER}.",
             error.code,
             cause=error.cause,
         ) from None
-    session.drop(session.relation(REMINDER))
+    session.drop(session.relation(ERASE_MARKER))

@@ -1,4 +1,4 @@
-"""`Source.definition` for a database file, whose catalog tells only how each table and view is defined at present."""
+"""`TableSource.definition` for a database file, whose catalog keeps no history of changes."""
 
 import hashlib
 import re
@@ -8,8 +8,10 @@ from collections.abc import Iterable, Mapping
 Entry = tuple[str, str, str]
 
 
-def marks(entries: Iterable[Entry], views: Mapping[str, str], table: str, query: str | None) -> dict[str, str]:
-    """`views` has each view's SQL by its name. A view or query gets one mark, for all that its SQL names."""
+def definition_fingerprints(
+    entries: Iterable[Entry], views: Mapping[str, str], table: str, query: str | None
+) -> dict[str, str]:
+    """`views` has each view's SQL by name. A view or query gets one fingerprint, of all that its SQL refers to."""
     views = {name.lower(): sql for name, sql in views.items()}
     if (sql := query or views.get(table.lower())) is None:
         return {column: _digest(text) for name, column, text in entries if name.lower() == table.lower()}

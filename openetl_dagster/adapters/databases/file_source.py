@@ -2,20 +2,28 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from openetl_dagster.adapters.databases.source import ReaderT, SqlConfigT, SqlExtract, SqlSource
+from openetl_dagster.adapters.databases.config import DatabaseFileConfig
+from openetl_dagster.adapters.databases.source import ReaderT, SqlExtract, SqlSource
 from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import Extract, RepeatableExtract
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
+FileConfigT = TypeVar("FileConfigT", bound=DatabaseFileConfig)
 
-class FileDatabaseSource(SqlSource[SqlConfigT, ReaderT]):
-    def existing_file(self, file: Path, kind: str) -> Path:
-        if not file.is_file():
-            raise AdapterError(f"There is no {kind} file {file}. Check config.path.", ErrorCode.NOT_FOUND)
-        return file
+
+class FileDatabaseSource(SqlSource[FileConfigT, ReaderT]):
+    @cached_property
+    def file(self) -> Path:
+        return self.config.file(self.connection.directory)
+
+    def existing_file(self, kind: str) -> Path:
+        if not self.file.is_file():
+            raise AdapterError(f"There is no {kind} file {self.file}. Check config.path.", ErrorCode.NOT_FOUND)
+        return self.file
 
     @abstractmethod
     def version(self, table: str) -> str | None:
@@ -24,15 +32,15 @@ class FileDatabaseSource(SqlSource[SqlConfigT, ReaderT]):
     def snapshot(self, queries: Sequence[Query]) -> list[Extract]:
         return [_FileExtract(self, query.table) for query in queries]
 
-    def is_plain_table(self, table: str, file: Path) -> bool:
-        """A query or view may give other rows from the same file, and a file that we write changes by itself."""
-        if not self.reads_table or file in self.connection.written_files:
+    def is_plain_table(self, table: str) -> bool:
+        """Whether the rows can change only if the file does. False for a view, a query, or a file that we write."""
+        if not self.reads_table or self.file in self.connection.written_files:
             return False
         return self.session.fold_name(table) in map(self.session.fold_name, self.session.tables())
 
-    def stamp(self, file: Path, log_suffix: str) -> str:
-        # Even a reader may make an empty log.
-        stats = [one.stat() for one in (file, file.with_name(file.name + log_suffix)) if one.exists()]
+    def stamp(self, log_suffix: str) -> str:
+        # Empty files are left out, since even a reader may create an empty write-ahead log.
+        stats = [one.stat() for one in (self.file, Path(f"{self.file}{log_suffix}")) if one.exists()]
         return repr([(stat.st_size, stat.st_mtime_ns) for stat in stats if stat.st_size])
 
 

@@ -1,7 +1,6 @@
-"""What the logs of SQL databases share: the keys that were touched, and reading their rows."""
+"""What the log readers of SQL databases share: collecting the changed keys, and reading their rows."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
@@ -17,50 +16,51 @@ from openetl_dagster.types.columns import select_fields
 
 
 class KeyedLog(LogReader[SqlSourceT]):
-    """Keys may be in any spelling that `lookup` and `absent` understand."""
+    """A subclass adds the keys that it finds in the log, in any form that its `lookup` and `absent` understand."""
 
     keys_at_once: int
 
     @abstractmethod
     def lookup(self, query: Query, keys: pa.RecordBatch) -> Batches:
-        """The query's rows that have exactly these keys, whatever their collation takes for equal."""
+        """The query's rows that have exactly these keys, even if the collation takes other keys for equal."""
 
     @abstractmethod
     def absent(self, keys: pa.RecordBatch) -> Batches:
-        """Those that no row has, in the types of their columns."""
+        """Those of the keys that no row has, in the types of the key columns."""
 
     def start(self) -> None:
         """Call this inside the snapshot."""
         self.key = self.followed_key()
-        self._touched, self._vacated = (self.resources.enter_context(closing(ChangeSet(self.key))) for _ in "tv")
+        self._written, self._removed = (self.resources.enter_context(closing(ChangeSet(self.key))) for _ in range(2))
 
-    def touch(self, keys: pa.RecordBatch) -> None:
-        """Rows were inserted or updated, and then had these keys."""
-        self._add(self._touched, keys)
+    def add_written(self, keys: pa.RecordBatch) -> None:
+        """Takes the keys of inserted rows, and the new keys of updated rows."""
+        self._add(self._written, keys)
 
-    def vacate(self, keys: pa.RecordBatch) -> None:
-        """Rows had these keys, and were deleted or given others."""
-        self._add(self._vacated, keys)
+    def add_removed(self, keys: pa.RecordBatch) -> None:
+        """Takes the keys of deleted rows, and the old keys of rows whose key was updated."""
+        self._add(self._removed, keys)
         if set(self.key) != set(self.source.table_schema(self.table).primary_key):
-            # Another row with the same key may now take its place.
-            self.touch(keys)
+            # This key need not be unique, so another row with the same key may now be the one to load.
+            self.add_written(keys)
 
     @property
     def count(self) -> int:
-        return len(self._touched) + len(self._vacated)
+        return len(self._written) + len(self._removed)
+
+    def written_keys(self) -> Batches:
+        return self._written.rows(self.key, self.keys_at_once)
 
     def rows(self, query: Query) -> Batches:
-        return self._each(self._touched, lambda keys: self.lookup(query, keys))
+        for keys in self.written_keys():
+            yield from self.lookup(query, keys)
 
     def deleted_keys(self, query: Query) -> Batches:
-        with closing(self._each(self._vacated, self.absent)) as batches:
-            yield from (batch.select(list(query.fields)) for batch in batches)
+        for keys in self._removed.rows(self.key, self.keys_at_once):
+            yield from (batch.select(list(query.fields)) for batch in self.absent(keys))
 
     def key_schema(self) -> pa.Schema:
         return select_fields(self.source.table_schema(self.table).columns, self.key)
-
-    def key_query(self) -> Query:
-        return Query(self.table, self.key)
 
     def _add(self, changes: ChangeSet, keys: pa.RecordBatch) -> None:
         if any(column.null_count for column in keys.columns):
@@ -68,14 +68,9 @@ class KeyedLog(LogReader[SqlSourceT]):
         elif keys.num_rows:
             changes.add(keys)
 
-    def _each(self, changes: ChangeSet, read: Callable[[pa.RecordBatch], Batches]) -> Batches:
-        with closing(changes.rows(self.key, self.keys_at_once)) as chunks:
-            for keys in chunks:
-                yield from read(keys)
-
 
 class KeyedLogExtract(LogExtract, ChunkedExtract):
-    """Comes before a database's own extract among the bases. It narrows that one to the rows that the log names."""
+    """Narrows a database's own extract to the rows that the log names. List this class first among the bases."""
 
     log: KeyedLog[Any]
 

@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
-import pyarrow as pa
-
 from openetl_dagster.adapters.databases.config import SqlConfig
 from openetl_dagster.adapters.strategies.tables import TableExtract, TableSource
 from openetl_dagster.adapters.strategies.watermark import is_finite
@@ -30,7 +28,7 @@ class SqlSource(TableSource[SqlConfigT], Generic[SqlConfigT, ReaderT]):
     pushdown = True
 
     def __init__(self, connection: Connection[SqlConfigT], borrowed: ReaderT | None = None) -> None:
-        """`borrowed` is a target's session, which this source uses and leaves open."""
+        """`borrowed` is a target's connection. This source then reads over it, and leaves it open."""
         super().__init__(connection)
         self._session, self._is_borrowed = borrowed, borrowed is not None
         self.reads_table = connection.endpoint == "table_query"
@@ -57,7 +55,9 @@ class SqlSource(TableSource[SqlConfigT], Generic[SqlConfigT, ReaderT]):
         super().close()
 
     def check(self) -> None:
-        self.session.scalar("SELECT 1") if self.config.custom_query else self.tables()
+        if self.config.custom_query:
+            self.session.scalar("SELECT 1")
+        super().check()
 
     def tables(self) -> list[str]:
         names = [] if self.config.custom_query else self.session.tables()
@@ -69,7 +69,7 @@ class SqlSource(TableSource[SqlConfigT], Generic[SqlConfigT, ReaderT]):
         return self.schemas[table]
 
     def inspect_table(self, table: str) -> TableSchema:
-        """`table_schema`, asked of the database again."""
+        """Reads the schema from the database. `table_schema` caches the result until the read ends."""
         schema = self._catalog_schema(table) if self.reads_table else self.session.query_schema(self.relation(table))
         if repeated := [name for name, count in Counter(schema.columns.names).items() if count > 1]:
             raise invalid_config(f'custom_query gives two columns named "{repeated[0]}". Rename one with AS.')
@@ -95,7 +95,7 @@ class SqlSource(TableSource[SqlConfigT], Generic[SqlConfigT, ReaderT]):
 
     def relation(self, table: str) -> str:
         if self.config.custom_query:
-            # On lines of its own, since it may end in a comment.
+            # The query gets lines of its own, since it may end in a comment.
             return f"(\n{self.config.custom_query.strip().rstrip(';')}\n) AS custom_query"
         if self.reads_table:
             return self.session.relation(table)
@@ -103,16 +103,16 @@ class SqlSource(TableSource[SqlConfigT], Generic[SqlConfigT, ReaderT]):
         return self.session.pairs(rows, "table_columns", ("column_name", "data_type"))
 
     def _catalog_schema(self, table: str) -> TableSchema:
-        shape = self.session.table_schema(table)
-        if shape is None:
+        schema = self.session.table_schema(table)
+        if schema is None:
             raise AdapterError(
                 f'There is no table "{table}" in schema "{self.session.schema}". {suggest(table, self.tables())}',
                 ErrorCode.NOT_FOUND,
                 context={"table": table},
             )
-        if shape.columns.equals(pa.schema([])):
+        if not schema.columns.names:
             raise invalid_config(f'Table "{table}" has no columns.')
-        return shape
+        return schema
 
 
 SqlSourceT = TypeVar("SqlSourceT", bound=SqlSource[Any, Any])
@@ -120,16 +120,16 @@ SqlSourceT = TypeVar("SqlSourceT", bound=SqlSource[Any, Any])
 
 class SqlExtract(TableExtract[SqlSourceT]):
     def has_latest_versions(self, keys: Sequence[str], cursor: str) -> bool:
-        """A view or query does. A table may be a queue, which is emptied and then gets an old version late."""
+        """True for a view or query. A table may be a queue, which is emptied and later receives an old version."""
         source, session = self.source, self.source.session
         if source.reads_table and session.fold_name(self.table) in map(session.fold_name, source.tables()):
             return False
         schema, relation = self.schema.columns, source.relation(self.table)
-        unstamped, stamped = (
+        is_null, is_set = (
             session.where(Condition(field=cursor, operator=test), schema) for test in ("IS NULL", "IS NOT NULL")
         )
-        first, names = f"SELECT 1 FROM {relation} WHERE {unstamped}", session.names(keys)
-        # A row with no stamp is always read, while a stamped one of its key may lie below the range.
-        mixed = f"{first} AND ({names}) IN (SELECT {names} FROM {relation} WHERE {stamped})"
-        # The first test is cheap, and most often settles it.
+        first, names = f"SELECT 1 FROM {relation} WHERE {is_null}", session.names(keys)
+        # A row whose cursor is NULL is always read, while another row with its key may lie below the range.
+        mixed = f"{first} AND ({names}) IN (SELECT {names} FROM {relation} WHERE {is_set})"
+        # The first query is cheap, and usually finds nothing.
         return not all(session.rows(f"{statement} LIMIT 1") for statement in (first, mixed))

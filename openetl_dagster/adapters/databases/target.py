@@ -1,7 +1,8 @@
-"""Any SQL database as a target: what it holds, and how a load begins."""
+"""Writing to any SQL database. The loading itself is in `sql/stage.py`."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Generic, TypeVar
 
@@ -9,6 +10,7 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.databases.source import SqlConfigT, SqlExtract
 from openetl_dagster.config.filters import Filter, conditions
+from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.load import Load, Merge
 from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import Extract
@@ -27,6 +29,7 @@ class SqlTarget(Target[SqlConfigT], ChecksumTarget, Generic[SqlConfigT, WriterT]
 
     # Whether a stage has opened the transaction that the next commit ends.
     _is_staging = False
+    stage_type = SqlStage
 
     @abstractmethod
     def connect(self) -> WriterT: ...
@@ -36,6 +39,11 @@ class SqlTarget(Target[SqlConfigT], ChecksumTarget, Generic[SqlConfigT, WriterT]
         session = self.connect()
         self.resources.callback(session.close)
         return session
+
+    @property
+    def source_connection(self) -> Connection[SqlConfigT]:
+        """The same connection settings, for a source that reads this target's tables."""
+        return replace(self.connection, endpoint="table_query")
 
     def address(self, table: str) -> str:
         return self.session.address(table)
@@ -51,10 +59,7 @@ class SqlTarget(Target[SqlConfigT], ChecksumTarget, Generic[SqlConfigT, WriterT]
             # A new stage starts outside a transaction. The earlier ones have changed no table yet.
             self.session.execute("COMMIT")
         self._is_staging = True
-        return self.new_stage(load)
-
-    def new_stage(self, load: Load) -> SqlStage:
-        return SqlStage(self.session, load, self.connect)
+        return self.stage_type(self.session, load, self.connect)
 
     def commit(self, writes: Sequence[TableWrite]) -> list[Outcome | None]:
         self._is_staging = False
@@ -76,26 +81,25 @@ class SqlTarget(Target[SqlConfigT], ChecksumTarget, Generic[SqlConfigT, WriterT]
         return self.session.fit_name(name)
 
     def compare_checksums(self, load: Load, extract: Extract, query: Query, held: Filter | None) -> Checksums | None:
-        session, shape = self.session, self.session.table_schema(load.table)
-        if not (isinstance(extract, SqlExtract) and isinstance(session, type(extract.source.session)) and shape):
+        session, existing = self.session, self.session.table_schema(load.table)
+        if not (isinstance(extract, SqlExtract) and isinstance(session, type(extract.source.session)) and existing):
             return None
         source, given, keys = extract.source, extract.schema.columns, load.key.columns if load.primary_key else ()
         compared = [] if isinstance(load, Merge) and load.on_conflict == "ignore" else load.tracked_columns
         names = [*keys, *compared]
-        stored = {field.name: field for field in shape.columns}
+        stored = {field.name: field for field in existing.columns}
         if not {*names, *(one.field for one in conditions(held))} <= stored.keys():
             return None
-        # Values of other types are spelled in other ways, so the sums would differ in any case.
-        if any(
-            len({family(stored[name].type), family(given.field(name).type)} - {"null", "text"}) > 1 for name in names
-        ):
+        # Different types print their values differently, so the checksums would never match.
+        families = ({family(stored[name].type), family(given.field(name).type)} - {"null", "text"} for name in names)
+        if any(len(both) > 1 for both in families):
             return None
         if session.row_hash([stored[name] for name in names]) is None:
             return None
         if keys and family(stored[keys[0]].type) != family(given.field(keys[0]).type):
             return None
         ours = f"FROM {source.relation(query.table)} WHERE {source.session.where(query.filter, given)}"
-        theirs = f"FROM {session.relation(load.table)} WHERE {session.where(held, shape.columns)}"
+        theirs = f"FROM {session.relation(load.table)} WHERE {session.where(held, existing.columns)}"
         return checksums.compare(
             checksums.SummedRows(source.session, ours, [given.field(name) for name in names]),
             checksums.SummedRows(session, theirs, [stored[name] for name in names]),
@@ -103,12 +107,12 @@ class SqlTarget(Target[SqlConfigT], ChecksumTarget, Generic[SqlConfigT, WriterT]
         )
 
     def repeated_keys(self, table: str, keys: list[str]) -> int:
-        session, shape = self.session, self.session.table_schema(table)
-        assert shape is not None
-        names = [find_column(shape.columns.names, session.fit_name(key)) or key for key in keys]
-        if shape.primary_key and set(shape.primary_key) <= set(names) and session.key_holds(table, shape):
+        session, existing = self.session, self.session.table_schema(table)
+        assert existing is not None
+        names = [find_column(existing.columns.names, session.fit_name(key)) or key for key in keys]
+        if existing.primary_key and set(existing.primary_key) <= set(names) and session.key_holds(table, existing):
             return 0
-        known = {field.name: session.exact(session.quote(field.name), field) for field in shape.columns}
+        known = {field.name: session.exact(session.quote(field.name), field) for field in existing.columns}
         values = ", ".join(known.get(name) or session.quote(name) for name in names)
         repeats = f"SELECT 1 FROM {session.relation(table)} GROUP BY {values} HAVING count(*) > 1"
         return int(session.scalar(f"SELECT count(*) FROM ({repeats}) AS repeats"))

@@ -70,11 +70,11 @@ def after_comparing_keys(
 
 
 def _compare_keys(feed: Feed, target: Target[Any], load: Load, earlier: Filter | None) -> KeyDifference:
-    from openetl_dagster.sql.duckdb.embedded import workbench
+    from openetl_dagster.sql.duckdb.embedded import temporary_database
 
     reach = feed.selection.reach
     assert reach is not None
-    with workbench() as database:
+    with temporary_database() as database:
         comparison = _Comparison(database, feed, load, feed.selection.wanted)
         comparison.add_target(target)
         comparison.add_source("inside", reach)

@@ -65,7 +65,7 @@ class RowChecksums:
         self._forms, self._keys, self._compared, self._version = forms, keys, compared, version
         self.origin = origin or compared
         self._resources = ExitStack()
-        self._database = self._resources.enter_context(embedded.workbench())
+        self._database = self._resources.enter_context(embedded.temporary_database())
         self._database.execute(f"SET preserve_insertion_order = false; SET memory_limit = '{_FILLING_MB}MB'; {_TABLES}")
         self._rows: Counter[Side] = Counter()
 

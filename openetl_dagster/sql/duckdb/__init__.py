@@ -1,1 +1,1 @@
-"""DuckDB, which the engine uses for work that is too large for memory, and on which the DuckDB adapter builds."""
+"""Embedded DuckDB. The engine uses it for data that does not fit in memory, and the DuckDB adapter builds on it."""

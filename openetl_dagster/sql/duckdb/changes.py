@@ -1,4 +1,4 @@
-"""Holds what a source has fetched on disk, and gives each key's last version."""
+"""Buffers a source's fetched rows on disk, and gives only the last version of each key."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -23,10 +23,13 @@ class ChangeSet:
 
     def __init__(self, key: Sequence[str], known: pa.Schema | None = None, *, mixed_as_json: bool = False) -> None:
         """`known` has columns that are there even if no row holds them. With no key, every row is kept."""
-        self.key, self._mixed_as_json = tuple(key), mixed_as_json
-        # A time or a number. Of a key's rows, one where it is below another's is outdated, whenever it came.
+        self.key = tuple(key)
+        # The name of a time or number column. Among rows with one key, a higher value wins over a later arrival.
         self.version: str | None = None
-        self._start(known or pa.schema([]))
+        self._spool = Spool(mixed_as_json=mixed_as_json)
+        self._end: int | None = None
+        self._outdated: np.ndarray | None = None
+        self.add(pa.RecordBatch.from_pylist([], known or pa.schema([])))
 
     def close(self) -> None:
         self._spool.close()
@@ -36,21 +39,11 @@ class ChangeSet:
 
     def keep_first(self, rows: int) -> None:
         """Forget what was added after that many rows and deletes. Nothing may be added from now on."""
-        self._end: int | None = rows
-        self._outdated: np.ndarray | None = None
+        self._end, self._outdated = rows, None
 
     def add(self, batch: pa.RecordBatch) -> None:
         self._spool.add(batch)
         self._outdated = None
-
-    def delete(self, keys: pa.RecordBatch) -> None:
-        self.add(keys.append_column(DELETED, pa.repeat(True, keys.num_rows)))
-
-    def clear(self) -> None:
-        """Forget the rows, and keep the columns."""
-        schema = self.schema
-        self.close()
-        self._start(schema)
 
     @property
     def schema(self) -> pa.Schema:
@@ -62,10 +55,6 @@ class ChangeSet:
     def deleted(self, fields: Sequence[str], batch_size: int = 65536) -> Batches:
         """Columns that the delete did not carry are NULL."""
         return self._select(fields, batch_size, deleted=True)
-
-    def _start(self, schema: pa.Schema) -> None:
-        self._spool, self._end = Spool(mixed_as_json=self._mixed_as_json), None
-        self.add(pa.RecordBatch.from_pylist([], schema))
 
     def _select(self, fields: Sequence[str], batch_size: int, *, deleted: bool) -> Batches:
         marks = [DELETED] if DELETED in self._spool.schema.names else []
@@ -106,7 +95,7 @@ class ChangeSet:
         count = -(-len(self) // KEYS_AT_ONCE)
         if count == 1 and self._has_distinct_keys():
             return
-        with embedded.workbench() as database, closing(Spool()) as parts:
+        with embedded.temporary_database() as database, closing(Spool()) as parts:
             for batch in self._numbered_keys(names):
                 labels = database.from_arrow(batch).select(f"(hash({key}) % {count})::int").to_arrow_table()[0]
                 order = np.argsort(labels := labels.to_numpy(), kind="stable")
@@ -120,7 +109,7 @@ class ChangeSet:
                 database.execute("DROP TABLE keys")
 
     def _has_distinct_keys(self) -> bool:
-        """Whether one column alone shows that, which saves starting a database."""
+        """Whether some key column has no repeated value. That quick test saves starting a database."""
         batch, *others = islice(self._numbered_keys(list(self.key)), 2)
         columns = () if others else batch.columns[: len(self.key)]
         return any(pc.count_distinct(column).as_py() == len(self) for column in columns)
@@ -130,10 +119,8 @@ class ChangeSet:
         for batch in self._spool.batches(KEYS_AT_ONCE, fields=fields):
             if not (batch := batch[: len(self) - start]).num_rows:
                 return
-            keys = [
-                one if family(one.type) in ("integer", "binary") else to_text(one)
-                for one in batch.select(self.key).columns
-            ]
+            columns = batch.select(self.key).columns
+            keys = [one if family(one.type) in ("integer", "binary") else to_text(one) for one in columns]
             places = pa.array(np.arange(start, start + batch.num_rows))
             versions = batch[self.version] if self.version else pa.nulls(batch.num_rows, pa.int8())
             yield pa.record_batch([*keys, places, versions], [*names, "place", "version"])

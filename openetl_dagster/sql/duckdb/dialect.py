@@ -1,6 +1,5 @@
 """DuckDB's way of writing values and comparisons."""
 
-import duckdb
 import pyarrow as pa
 
 from openetl_dagster.sql.dialect import Dialect
@@ -10,13 +9,16 @@ from openetl_dagster.types.errors import invalid_config
 
 class DuckDialect(Dialect):
     def literal(self, text: str) -> str:
+        # Imported late, since every source imports this module and many never need DuckDB.
+        import duckdb
+
         return str(duckdb.ConstantExpression(text))
 
     def searchable(self, field: pa.Field, *, ignore_case: bool) -> str:
         return self.by_code_point(self.quote(field.name))
 
     def by_code_point(self, value: str) -> str:
-        """As text. A cast alone keeps the column's collation, under which `a` may equal `A`."""
+        """The value as text that compares by code point. A cast alone would keep a collation in which `a` equals `A`."""
         return f'(CAST({value} AS VARCHAR) COLLATE "C")'
 
     def comparable(self, field: pa.Field, *, ordered: bool) -> str:
@@ -42,5 +44,5 @@ class DuckDialect(Dialect):
 
 
 def is_number_in_text(field: pa.Field) -> bool:
-    """Whether it is a VARCHAR column of numbers that no decimal holds."""
+    """Whether the field is a VARCHAR column that holds numbers too long for a DECIMAL."""
     return is_number_text(field) and type_name(field) == "VARCHAR"

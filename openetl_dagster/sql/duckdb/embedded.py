@@ -1,4 +1,4 @@
-"""DuckDB as the engine's own workbench, and what the DuckDB adapter shares with it."""
+"""Opens DuckDB databases with a memory limit, and streams their results as Arrow."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -10,14 +10,14 @@ import pyarrow as pa
 
 from openetl_dagster.runtime.disk.scratch import scratch_folder
 from openetl_dagster.runtime.threads import prefetch
-from openetl_dagster.types.batches import bounded
+from openetl_dagster.types.batches import Batches, bounded, joined
 from openetl_dagster.types.columns import Native, column, family
 from openetl_dagster.types.errors import AdapterError
 
 MEMORY_LIMIT_MB = 256
 # DuckDB works on this many rows at once, however wide they are, and holds several copies of them.
 CHUNK_ROWS, _CHUNK_COPIES = 2048, 5
-# The limit has room for a chunk of this size.
+# The memory limit has room for a chunk of this size. A chunk is `CHUNK_ROWS` rows.
 _USUAL_CHUNK_BYTES = 8 * 2**20
 _FETCHED_ROWS = 4096
 _BATCH_BYTES = 8 * 2**20
@@ -31,7 +31,7 @@ SETTINGS: dict[str, str | bool | int | float | list[str]] = {
 
 
 class ChunkSize:
-    """The most bytes that DuckDB may have to work on at once."""
+    """Tracks the size in bytes of the largest chunk among the rows that are inserted."""
 
     def __init__(self, usual: int = _USUAL_CHUNK_BYTES) -> None:
         self.bytes, self._usual = 0, usual
@@ -40,10 +40,10 @@ class ChunkSize:
 
     @property
     def extra_mb(self) -> int:
-        """What DuckDB needs for it, on top of a limit that has room for the usual size."""
+        """How far the memory limit must be raised for the largest chunk."""
         return max(self.bytes - self._usual, 0) * _CHUNK_COPIES // 10**6
 
-    def see(self, batch: pa.RecordBatch) -> None:
+    def measure(self, batch: pa.RecordBatch) -> None:
         """Call this for each batch before it is inserted."""
         self._recent.append((batch.num_rows, size := batch.nbytes))
         self._rows, self._size = self._rows + batch.num_rows, self._size + size
@@ -51,14 +51,6 @@ class ChunkSize:
             rows, size = self._recent.popleft()
             self._rows, self._size = self._rows - rows, self._size - size
         self.bytes = max(self.bytes, self._size * CHUNK_ROWS // max(self._rows, CHUNK_ROWS))
-
-
-def allow_for(connection: duckdb.DuckDBPyConnection, chunk: ChunkSize, batch: pa.RecordBatch) -> None:
-    """Raises a workbench's limit if the batch's rows are wider than it has room for."""
-    before = chunk.extra_mb
-    chunk.see(batch)
-    if chunk.extra_mb > before:
-        connection.execute(f"SET memory_limit = '{MEMORY_LIMIT_MB + chunk.extra_mb}MB'")
 
 
 def connect(path: Path | str = ":memory:", *, read_only: bool = False) -> duckdb.DuckDBPyConnection:
@@ -69,36 +61,26 @@ def configure(connection: duckdb.DuckDBPyConnection) -> duckdb.DuckDBPyConnectio
     return connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
 
 
-def stream(
-    connection: duckdb.DuckDBPyConnection, select: str, batch_size: int, chunk_bytes: int = 0
-) -> Iterator[pa.RecordBatch]:
-    """`chunk_bytes` is a `ChunkSize`, for rows that may be wide."""
+def stream(connection: duckdb.DuckDBPyConnection, select: str, batch_size: int, chunk_bytes: int = 0) -> Batches:
+    """If the rows may be wide, pass `ChunkSize.bytes` as `chunk_bytes`, so that fewer are fetched at once."""
     fetched = max(1, min(batch_size, _FETCHED_ROWS, CHUNK_ROWS * _BATCH_BYTES // (chunk_bytes + 1)))
 
-    def batches() -> Iterator[pa.RecordBatch]:
-        # Fetched in small pieces and joined, since only their size tells how many rows make a batch.
+    def pieces() -> Batches:
         reader: pa.RecordBatchReader = connection.sql(select).to_arrow_reader(fetched)
-        pieces: list[pa.RecordBatch] = []
-        size = 0
         try:
-            for piece in (piece for whole in reader for piece in bounded(whole)):
-                pieces.append(piece)
-                size += piece.nbytes
-                if (len(pieces) + 1) * fetched > batch_size or size >= _BATCH_BYTES:
-                    yield pa.concat_batches(pieces) if len(pieces) > 1 else piece
-                    pieces, size = [], 0
-            if pieces:
-                yield pa.concat_batches(pieces)
+            for batch in reader:
+                yield from bounded(batch)
         except OSError as error:
             # Arrow's reader hides DuckDB's error in one of its own, and would hide an interruption too.
             kinds = {"IO Error": duckdb.IOException, "Out of Memory Error": duckdb.OutOfMemoryException}
             raise kinds.get(str(error).partition(":")[0], duckdb.DataError)(str(error)) from None
 
-    return prefetch(batches(), abort=connection.interrupt)
+    # Rows are fetched in small pieces, since only their size tells how many of them fit a batch.
+    return prefetch(joined(pieces(), batch_size, _BATCH_BYTES), abort=connection.interrupt)
 
 
 @contextmanager
-def workbench() -> Iterator[duckdb.DuckDBPyConnection]:
+def temporary_database() -> Iterator[duckdb.DuckDBPyConnection]:
     """A throwaway database that spills to the temporary folder."""
     with scratch_folder() as folder, closing(connect(folder / "work.db")) as work:
         try:

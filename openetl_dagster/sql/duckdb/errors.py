@@ -1,4 +1,4 @@
-"""DuckDB's errors as ours, with their cause and without the values that they quote."""
+"""Turns DuckDB's errors into AdapterError, leaving out the row values that they quote."""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import duckdb
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 _ABOUT_VALUES = (duckdb.DataError, duckdb.IntegrityError, duckdb.InvalidInputException)
-# A failed commit has one class, whether a constraint, the disk or the memory limit is the cause.
+# Every failed commit raises the same class, so only the text tells a broken constraint from a full disk.
 _BROKEN_CONSTRAINT = re.compile("constraint|duplicate key", re.IGNORECASE)
 
 

@@ -1,4 +1,7 @@
-"""Reads a query from any source. What the source cannot do itself is done here, through the same SQL."""
+"""Applies a query's filter, sort and limit for a source that cannot do so itself.
+
+DuckDB is imported late, so that a read that needs none of them does not pay for the import.
+"""
 
 import threading
 from collections.abc import Callable
@@ -31,7 +34,7 @@ def read(extract: Extract, query: Query) -> Batches:
 
 
 def row_mask(root: Filter, schema: pa.Schema) -> Callable[[pa.RecordBatch], pa.Array]:
-    """Tells which rows of a batch match. Only the tested columns go through DuckDB."""
+    """Gives a function that tells which rows of a batch match. Only the tested columns go through DuckDB."""
     from openetl_dagster.sql.duckdb import embedded
 
     tested = list(dict.fromkeys(one.field for one in conditions(root)))
@@ -61,18 +64,21 @@ def sorted_rows(batches: Batches, query: Query, schema: pa.Schema) -> Batches:
     numbered = _numbered(schema)
     keys = [key.model_copy(update={"field": numbered.names[schema.names.index(key.field)]}) for key in query.sort]
     order = DuckDialect().order_by(keys, numbered)
-    with closing(batches), embedded.workbench() as database:
+    with closing(batches), embedded.temporary_database() as database:
         database.from_arrow(numbered.empty_table()).create("unsorted")
         chunk = embedded.ChunkSize()
         for batch in batches:
-            embedded.allow_for(database, chunk, batch)
+            before = chunk.extra_mb
+            chunk.measure(batch)
+            if chunk.extra_mb > before:
+                database.execute(f"SET memory_limit = '{embedded.MEMORY_LIMIT_MB + chunk.extra_mb}MB'")
             database.from_arrow(cast_batch(batch, numbered)).insert_into("unsorted")
         for batch in embedded.stream(database, f"FROM unsorted {order}, rowid", query.batch_size, chunk.bytes):
             yield cast_batch(batch, schema)
 
 
 def _numbered(schema: pa.Schema) -> pa.Schema:
-    """The columns as DuckDB can hold them. It ignores letter case, so each name gets a number where two would clash."""
+    """The columns in types that DuckDB can hold. It ignores letter case, so names are numbered if two would clash."""
     from openetl_dagster.sql.duckdb import embedded
 
     clash = len({name.lower() for name in schema.names}) < len(schema) or "rowid" in map(str.lower, schema.names)

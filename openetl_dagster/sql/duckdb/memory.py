@@ -1,19 +1,18 @@
 """How much memory DuckDB may use for a file."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 from weakref import WeakValueDictionary
 
 from openetl_dagster.sql.duckdb.embedded import CHUNK_ROWS, MEMORY_LIMIT_MB, ChunkSize
 
-# Enough where rows only pass through. DuckDB fills whatever it may with blocks that it will not need again.
+# The limit while rows only pass through. With more, DuckDB would cache blocks that it never needs again.
 STREAMING_MB = 80
-# Rejects are only appended and scanned, so that has room for a chunk of them up to this size.
+# Rejects are only appended and scanned, so the streaming limit has room for a chunk of them up to this size.
 _STREAMED_CHUNK_BYTES = 48 * 2**20
-# From the statistics that DuckDB keeps, so no row is read. Older files lack the total length of texts.
-# The last term is for values of a fixed size, of which a list may have many in each row.
-_WIDEST_CHUNK = f"""
+# The size of a table's largest chunk, from DuckDB's statistics, so no row is read. Older files lack the total length of
+# texts. The factor 8 is for values of a fixed size, of which a list may have many in each row.
+WIDEST_CHUNK = f"""
 WITH parts AS (
     SELECT row_group_id, sum(count) AS items, max(longest) AS longest, sum(coalesce(total, longest * count)) AS total
     FROM (
@@ -29,19 +28,15 @@ SELECT coalesce(max(size), 0) FROM (
 )"""
 
 
-def widest_chunk(table: str, scalar: Callable[[str], Any]) -> int:
-    """`table` is the table's full name, as a literal."""
-    return int(scalar(_WIDEST_CHUNK.format(table)))
-
-
 class MemoryLimit:
-    """All connections to one file share DuckDB's limit, and so they share one of these."""
+    """All connections to one file share DuckDB's limit, so they share one MemoryLimit."""
 
     _by_file: ClassVar["WeakValueDictionary[Path, MemoryLimit]"] = WeakValueDictionary()
 
     def __init__(self) -> None:
         self.chunk, self.rejects = ChunkSize(), ChunkSize(_STREAMED_CHUNK_BYTES)
-        self.index_mb = 0
+        # By relation, what its indexes need. They all stay in memory while the file is open.
+        self.index_mb: dict[str, int] = {}
         self._current_mb = MEMORY_LIMIT_MB
 
     @classmethod
@@ -51,7 +46,7 @@ class MemoryLimit:
         return limit
 
     def change_to(self, megabytes: int) -> str | None:
-        """The statement that allows this much on top of indexes and wide rows, or None if that is the limit already."""
-        extra = self.index_mb + self.chunk.extra_mb + self.rejects.extra_mb
+        """The statement that sets this limit, plus room for indexes and wide rows. None if nothing would change."""
+        extra = sum(self.index_mb.values()) + self.chunk.extra_mb + self.rejects.extra_mb
         before, self._current_mb = self._current_mb, megabytes + extra
         return None if before == self._current_mb else f"SET memory_limit = '{self._current_mb}MB'"

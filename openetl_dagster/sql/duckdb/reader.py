@@ -16,7 +16,7 @@ from openetl_dagster.runtime.threads import interruptible
 from openetl_dagster.sql.duckdb import embedded, types
 from openetl_dagster.sql.duckdb.dialect import DuckDialect, is_number_in_text
 from openetl_dagster.sql.duckdb.errors import translated
-from openetl_dagster.sql.duckdb.memory import STREAMING_MB, MemoryLimit, widest_chunk
+from openetl_dagster.sql.duckdb.memory import STREAMING_MB, WIDEST_CHUNK, MemoryLimit
 from openetl_dagster.sql.ordering import parents_first
 from openetl_dagster.sql.reader import SqlReader
 from openetl_dagster.sql.state import REJECTS
@@ -25,7 +25,7 @@ from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.columns import INSTANTS, family, select_fields
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
-# A large table's key is not indexed, and is only noted in the comments of its columns.
+# A large table's primary key gets no index. It is only recorded in the comments of its columns.
 KEY_NOTE = re.compile(r" ?openetl-key:(\d+)/\d+")
 # Rows of up to this many columns need little memory.
 NARROW_COLUMNS = 32
@@ -68,24 +68,22 @@ class DuckReader(DuckDialect, SqlReader):
         return int(rows[0][0]) if rows else 0
 
     def relation(self, table: str) -> str:
-        # With the database's name, which is the file's, or a schema of that name would be ambiguous.
+        # The database is named after its file. Without that prefix, a schema of the same name would be ambiguous.
         return f"{self.database}.{super().relation(table)}"
 
     def tables(self) -> list[str]:
-        names = [
-            name
-            for (name,) in self.rows(f"SELECT table_name FROM duckdb_tables() WHERE {self.in_catalog()} ORDER BY 1")
-        ]
-        keys = f"duckdb_constraints() WHERE {self.in_catalog()} AND constraint_type = 'FOREIGN KEY'"
+        here = self.in_catalog()
+        names = [name for (name,) in self.rows(f"SELECT table_name FROM duckdb_tables() WHERE {here} ORDER BY 1")]
+        keys = f"duckdb_constraints() WHERE {here} AND constraint_type = 'FOREIGN KEY'"
         return parents_first(names, self.rows(f"SELECT table_name, referenced_table FROM {keys}"))
 
     def table_schema(self, table: str) -> TableSchema | None:
         if not (comments := self._column_comments(table)):
             return None
         noted = {int(found[1]): name for name, text in comments.items() if (found := KEY_NOTE.search(text))}
-        # A key that has lost a column is none.
-        is_whole = all(f"/{len(noted)}" in comments[name] for name in noted.values())
-        key = self._declared_key(table) or [noted[place] for place in sorted(noted) if is_whole]
+        # A key that has lost one of its columns no longer counts.
+        is_complete = all(f"/{len(noted)}" in comments[name] for name in noted.values())
+        key = self._declared_key(table) or [noted[place] for place in sorted(noted) if is_complete]
         return TableSchema(self.query_schema(self.relation(table)).columns, tuple(key))
 
     def query_schema(self, relation: str) -> TableSchema:
@@ -97,36 +95,33 @@ class DuckReader(DuckDialect, SqlReader):
         return f"{self.file}/{self.fold_name(self.schema)}/{self.fold_name(table)}"
 
     def key_holds(self, table: str, schema: TableSchema) -> bool:
-        # Nothing stops another program from breaking a key that is only noted.
+        # Another program can break a key that is only recorded in comments.
         return not schema.primary_key or bool(self._declared_key(table)) or self.is_key(table, list(schema.primary_key))
 
     def is_key(self, table: str, keys: list[str]) -> bool:
-        """Whether the rows bear it out."""
-        relation, shape, first = self.relation(table), self.query_schema(self.relation(table)), self.quote(keys[0])
-        if len(keys) == 1 and family(shape.columns.field(keys[0]).type) == "integer":
+        """Whether these columns are unique and never NULL in the table's rows."""
+        relation, first = self.relation(table), self.quote(keys[0])
+        if len(keys) == 1 and family(self.query_schema(relation).columns.field(keys[0]).type) == "integer":
             ((low, high),) = self.rows(f"SELECT min({first}), max({first}) FROM {relation}")
             # A bit for each number takes far less time and memory than grouping.
             if low is not None and high - low < _BITMAP_KEYS:
                 bits = f"bitstring_agg(({first}::HUGEINT - ({low:d}))::BIGINT, 0, {high - low:d})"
                 return bool(self.scalar(f"SELECT bit_count({bits}) = count(*) FROM {relation}"))
         missing = " OR ".join(f"{self.quote(key)} IS NULL" for key in keys)
-        groups = f"SELECT 1 FROM {self.relation(table)} GROUP BY {self.names(keys)}"
+        groups = f"SELECT 1 FROM {relation} GROUP BY {self.names(keys)}"
         return not self.rows(f"{groups} HAVING count(*) > 1 OR {missing} LIMIT 1")
 
-    def read(self, query: Query, whole: pa.Schema, relation: str) -> Batches:
-        """`whole` has all the columns of the relation."""
-        schema = select_fields(whole, query.fields)
-        columns = [
-            f"CAST({self.quote(field.name)} AS {types.sql_type(embedded.holdable(field).type)})" for field in schema
-        ]
-        self.note(select := self.select(query, whole, relation, columns))
+    def read(self, query: Query, all_columns: pa.Schema, relation: str) -> Batches:
+        schema = select_fields(all_columns, query.fields)
+        columns = [f"CAST({self.quote(f.name)} AS {types.sql_type(embedded.holdable(f).type)})" for f in schema]
+        self.note(select := self.select(query, all_columns, relation, columns))
         with self.translated():
             for batch in embedded.stream(self.connection, select, query.batch_size, self.memory.chunk.bytes):
                 yield cast_batch(batch, schema)
 
     @contextmanager
     def scanning(self, schema: pa.Schema) -> Iterator[None]:
-        """For reading these columns of a table in any order, while nothing else works on the file."""
+        """Lowers the memory limit during an unsorted read of these columns. Nothing else may work on the file."""
         is_flat = not any(family(field.type) in ("list", "nested") for field in schema)
         if is_flat and len(schema) <= NARROW_COLUMNS:
             self._limit_memory(STREAMING_MB)
@@ -134,54 +129,44 @@ class DuckReader(DuckDialect, SqlReader):
             yield
         finally:
             with suppress(AdapterError):
-                self._limit_memory(embedded.MEMORY_LIMIT_MB)
+                self._limit_memory()
 
-    def allow_for(self, table: str | None) -> None:
-        """Makes room for the widest rows of the table. None stands for a query or view, which may read any."""
+    def make_room_for(self, table: str | None) -> None:
+        """Raises the memory limit to fit the table's widest rows. Pass None for a query, which may read any table."""
         tables = "SELECT schema_name, table_name FROM duckdb_tables() WHERE "
         found = self.rows(tables + self.in_catalog(table)) if table else []
         for schema, name in found or self.rows(tables + "database_name = current_database()"):
             relation = ".".join([self.database, self.quote(schema), self.quote(name)])
             chunk = self.memory.rejects if name == REJECTS else self.memory.chunk
-            chunk.bytes = max(chunk.bytes, widest_chunk(self.literal(relation), self.scalar))
-        self._limit_memory(embedded.MEMORY_LIMIT_MB)
+            chunk.bytes = max(chunk.bytes, int(self.scalar(WIDEST_CHUNK.format(self.literal(relation)))))
+        self._limit_memory()
 
     def comparable(self, field: pa.Field, *, ordered: bool) -> str:
-        # Only a tracking column is compared in this form, and that holds whole numbers.
+        # Only a tracking column is compared in this form, and a tracking column holds whole numbers.
         if is_number_in_text(field):
             return f"CAST({self.quote(field.name)} AS DECIMAL(38, 0))"
         return super().comparable(field, ordered=ordered)
 
     def row_hash(self, fields: list[pa.Field]) -> str:
-        # Its hash of a nested value ignores how the items are divided, and that of a wide number folds it in half.
-        def is_plain(field: pa.Field) -> bool:
-            kind = family(field.type)
-            return kind in (*INSTANTS, "float", "boolean") or (kind == "decimal" and field.type.precision <= 18)
+        # DuckDB's hash misses changes in nested values and in wide numbers, so those are hashed as text.
+        def hashed(field: pa.Field) -> str:
+            kind, name = family(field.type), self.quote(field.name)
+            is_plain = kind in (*INSTANTS, "float", "boolean") or (kind == "decimal" and field.type.precision <= 18)
+            return name if is_plain else self.by_code_point(name)
 
-        values = [
-            self.quote(field.name) if is_plain(field) else self.by_code_point(self.quote(field.name))
-            for field in fields
-        ]
-        return f"hash(hash({', '.join(values)}))"
+        return f"hash(hash({', '.join(map(hashed, fields))}))"
 
-    def _limit_memory(self, megabytes: int) -> None:
+    def _limit_memory(self, megabytes: int = embedded.MEMORY_LIMIT_MB) -> None:
         if statement := self.memory.change_to(megabytes):
             self.execute(statement)
 
     def _declared_key(self, table: str) -> list[str]:
-        keys = self.rows(
-            f"SELECT constraint_column_names FROM duckdb_constraints() WHERE {self.in_catalog(table)} "
-            "AND constraint_type = 'PRIMARY KEY'"
-        )
-        return list(keys[0][0]) if keys else []
+        found = f"duckdb_constraints() WHERE {self.in_catalog(table)} AND constraint_type = 'PRIMARY KEY'"
+        return [name for (names,) in self.rows(f"SELECT constraint_column_names FROM {found}") for name in names]
 
     def _column_comments(self, table: str) -> dict[str, str]:
-        return dict(
-            self.rows(
-                f"SELECT column_name, coalesce(comment, '') FROM duckdb_columns() WHERE {self.in_catalog(table)} "
-                "ORDER BY column_index"
-            )
-        )
+        columns = f"duckdb_columns() WHERE {self.in_catalog(table)} ORDER BY column_index"
+        return dict(self.rows(f"SELECT column_name, coalesce(comment, '') FROM {columns}"))
 
     def in_catalog(self, table: str | None = None) -> str:
         """A condition that finds the schema, or that table, in DuckDB's catalog functions."""

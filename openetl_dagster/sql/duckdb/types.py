@@ -55,7 +55,7 @@ def field_of(name: str, type_: DuckDBPyType) -> pa.Field:
 
 def stored(field: pa.Field) -> pa.Field:
     native = native_of(field, DIALECT)
-    # Parsing also makes sure that a name from a file's metadata is a type and no more.
+    # The type's name may come from a file's metadata. Parsing makes sure that it holds no other SQL.
     return field_of(field.name, duckdb.sqltype(native.sql if native else sql_type(holdable(field).type)))
 
 
@@ -73,8 +73,8 @@ def sql_type(type_: pa.DataType) -> str:
     return kind.upper() if kind in ("uuid", "json") else _SQL[type_]
 
 
-def carrier(field: pa.Field) -> pa.Field:
-    """The form in which the column crosses between DuckDB and Arrow."""
+def transfer_field(field: pa.Field) -> pa.Field:
+    """The Arrow type in which the column is handed to DuckDB."""
     native = native_of(field)
     if native and native.sql in ("TIMESTAMP_S", "TIMESTAMP_MS"):
         return field

@@ -20,7 +20,7 @@ from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.columns import family, type_name
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
-_MARK = "openetl:"
+_ID_PREFIX = "openetl:"
 _REHEARSAL = "_openetl_rehearsal"
 _UP_TO_COLUMNS = re.compile(r'^(?:"[^"]*"|[^"(])*')
 # DuckDB keeps a key's index in memory, whatever the limit.
@@ -31,7 +31,7 @@ _UPDATED_IN_MEMORY_BYTES = 32 * 2**20
 
 
 class DuckWriter(DuckReader, Transactional):
-    # Rows keep their order here, so the built-in number serves.
+    # DuckDB keeps rows in the order of their inserts, so the built-in row number serves.
     arrival = "rowid"
     has_savepoints = False
     _staged_bytes = _reject_bytes = _most_columns = 0
@@ -40,6 +40,10 @@ class DuckWriter(DuckReader, Transactional):
         # A commit that failed has rolled back already, and its error is the one to show.
         with suppress(duckdb.Error):
             self.connection.rollback()
+
+    def finish_commit(self) -> None:
+        super().finish_commit()
+        self._staged_bytes = self._reject_bytes = self._most_columns = 0
 
     def _note_key(self, table: str, keys: list[str]) -> None:
         for name, old in self._column_comments(table).items():
@@ -57,37 +61,35 @@ class DuckWriter(DuckReader, Transactional):
             self.execute(f"CREATE TABLE IF NOT EXISTS {self.relation(table)} ({columns})")
 
     def create_stage(self, table: str, columns: str, lifetime: Lifetime, *, durable: bool = False) -> str:
-        # Even a short-lived stage is a real table: that is compressed, and goes to disk as it grows.
+        # Even a short-lived stage is a real table, since a real table is compressed and goes to disk as it grows.
         self.execute(f"CREATE OR REPLACE TABLE {self.relation(table)} ({columns})")
         return self.relation(table)
 
     def insert(self, relation: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
-        carried, rows = pa.schema(map(types.carrier, schema)), 0
+        carried, rows = pa.schema(map(types.transfer_field, schema)), 0
         is_rejects = relation == self.relation(REJECTS)
         for batch in (piece for whole in batches for piece in bounded(whole)):
-            (self.memory.rejects if is_rejects else self.memory.chunk).see(batch)
+            (self.memory.rejects if is_rejects else self.memory.chunk).measure(batch)
             self._limit_memory(self._rejects_memory(batch) if is_rejects else self._staging_memory(batch))
             with self.translated():
-                # The transaction keeps whatever was registered in it, and a spent reader holds nothing.
-                reader = pa.RecordBatchReader.from_batches(
-                    carried, iter([cast_batch(cast_batch(batch, schema), carried)])
-                )
-                self.connection.register("_openetl_batch", reader)
+                # The transaction keeps each registered object alive. Unlike a batch, a spent reader holds no memory.
+                pieces = iter([cast_batch(cast_batch(batch, schema), carried)])
+                self.connection.register("_openetl_batch", pa.RecordBatchReader.from_batches(carried, pieces))
             rows += self.execute(f"INSERT INTO {relation} ({self.names(schema.names)}) FROM _openetl_batch")
-        # Only the commit comes after the rejects.
+        # Only the commit follows the rejects, so it keeps the limit that was chosen for them.
         if not is_rejects:
-            self._limit_memory(embedded.MEMORY_LIMIT_MB)
+            self._limit_memory()
         return rows
 
     def _rejects_memory(self, batch: pa.RecordBatch) -> int:
-        """The commit also writes the load's own rows, and needs more for them unless they are few."""
+        """The memory limit while rejects are written. It can be low only if the load has few rows of its own."""
         self._reject_bytes += batch.nbytes
         only_rejects = self._reject_bytes > _UPDATED_IN_MEMORY_BYTES > self._staged_bytes
         is_light = only_rejects and self._most_columns <= NARROW_COLUMNS and not self.is_shared()
         return STREAMING_MB if is_light else embedded.MEMORY_LIMIT_MB
 
     def _staging_memory(self, batch: pa.RecordBatch) -> int:
-        """DuckDB fills whatever it may with blocks that it has written already. Narrow rows need much less."""
+        """The memory limit while rows are staged. It is lower for narrow rows, or DuckDB would only cache more."""
         self._staged_bytes += batch.nbytes
         self._most_columns = max(self._most_columns, batch.num_columns)
         is_narrow = batch.num_columns <= NARROW_COLUMNS and batch.nbytes <= batch.num_rows * _NARROW_ROW_BYTES
@@ -109,7 +111,7 @@ class DuckWriter(DuckReader, Transactional):
 
     @contextmanager
     def rehearsal(self, table: str, alter: Callable[[str], None]) -> Iterator[str]:
-        """A copy, with the table's constraints."""
+        """DuckDB has no savepoints, so the rehearsal runs on a copy of the table with the same constraints."""
         copy = self.relation(_REHEARSAL)
         definition = self.scalar(f"SELECT sql FROM duckdb_tables() WHERE {self.in_catalog(table)}")
         indexes = self.rows(f"SELECT expressions FROM duckdb_indexes() WHERE {self.in_catalog(table)} AND is_unique")
@@ -123,33 +125,29 @@ class DuckWriter(DuckReader, Transactional):
         self.execute(f"DROP TABLE {copy}")
 
     def reserve(self, relations: list[str]) -> None:
-        indexed = {
-            self.relation(name)
-            for (name,) in self.rows(
-                f"SELECT table_name FROM duckdb_tables() WHERE {self.in_catalog()} AND index_count > 0"
-            )
-        }
+        found = self.rows(f"SELECT table_name FROM duckdb_tables() WHERE {self.in_catalog()} AND index_count > 0")
+        indexed = {self.relation(name) for (name,) in found}
         rows = sum(self.scalar(f"SELECT count(*) FROM {relation}") for relation in relations)
         if not {*map(self.fold_name, indexed)} & {*map(self.fold_name, relations)}:
             rows = min(rows, INDEXED_UP_TO_ROWS) * (len(relations) == 1)
-        self.memory.index_mb = rows * INDEX_BYTES_A_ROW // 10**6
-        self._limit_memory(embedded.MEMORY_LIMIT_MB)
+        self.memory.index_mb[relations[0]] = rows * INDEX_BYTES_A_ROW // 10**6
+        self._limit_memory()
 
     def widen(self, table: str, fields: list[pa.Field]) -> None:
-        shape, names = self.table_schema(table), {field.name for field in fields}
+        schema, names = self.table_schema(table), {field.name for field in fields}
         constrained = self.rows(
             f"SELECT unnest(constraint_column_names) FROM duckdb_constraints() WHERE {self.in_catalog(table)} "
             "AND constraint_type <> 'NOT NULL'"
         )
-        assert shape is not None
-        if names & {name for (name,) in constrained} or self._indexes(table):
-            self._rebuild(table, fields, shape.primary_key)
+        assert schema is not None
+        if names & {name for (name,) in constrained} or self._statements(table, "indexes"):
+            self._rebuild(table, fields, schema.primary_key)
             return
         for field in fields:
             self.execute(f"ALTER TABLE {self.relation(table)} ALTER {self.quote(field.name)} TYPE {type_name(field)}")
 
     def forget_deleted(self) -> None:
-        # A new index would still count them until their deletion is committed.
+        # A new index would count the deleted rows until their deletion is committed.
         self.execute("COMMIT; BEGIN")
 
     def drop_key(self, table: str) -> None:
@@ -158,9 +156,9 @@ class DuckWriter(DuckReader, Transactional):
         self._rebuild(table, [], ())
 
     def add_key(self, table: str, keys: list[str]) -> None:
-        shape = self.table_schema(table)
-        # DuckDB cannot index these. The merge keeps keys unique all the same.
-        if shape and not any(family(shape.columns.field(key).type) in ("interval", "list", "nested") for key in keys):
+        schema = self.table_schema(table)
+        # DuckDB cannot index these types. The merge keeps the keys unique without an index.
+        if schema and not any(family(schema.columns.field(key).type) in ("interval", "list", "nested") for key in keys):
             if (self.count(table) or 0) <= INDEXED_UP_TO_ROWS:
                 super().add_key(table, keys)
                 return
@@ -170,7 +168,7 @@ class DuckWriter(DuckReader, Transactional):
             self._note_key(table, keys)
 
     def _rebuild(self, table: str, fields: list[pa.Field], key: tuple[str, ...]) -> None:
-        """DuckDB can drop no key, and change the type of no column under a constraint or beside an index."""
+        """Copies the table, since DuckDB cannot drop a key, or change the type of a constrained or indexed column."""
         relation, rebuilt = self.relation(table), self.relation("_openetl_rebuilt")
         where, changed = self.in_catalog(table), {field.name: type_name(field) for field in fields}
         constraints = self.rows(
@@ -187,7 +185,7 @@ class DuckWriter(DuckReader, Transactional):
             for name, type_, default, nullable, _ in columns
         ]
         definitions += [text for kind, text, _ in constraints if kind not in ("NOT NULL", "PRIMARY KEY")]
-        attached, comment = [*self._indexes(table), *self._triggers(table)], self._comment(table)
+        attached, comment = self._statements(table, "indexes", "triggers"), self._comment(table)
         self.reserve([relation])
         self.execute(f"CREATE TABLE {rebuilt} ({', '.join(definitions)}); INSERT INTO {rebuilt} FROM {relation}")
         self.execute(f"DROP TABLE {relation}; ALTER TABLE {rebuilt} RENAME TO {self.quote(table)}")
@@ -200,11 +198,10 @@ class DuckWriter(DuckReader, Transactional):
         for statement in attached:
             self.execute(statement)
 
-    def _indexes(self, table: str) -> list[str]:
-        return [sql for (sql,) in self.rows(f"SELECT sql FROM duckdb_indexes() WHERE {self.in_catalog(table)}")]
-
-    def _triggers(self, table: str) -> list[str]:
-        return [sql for (sql,) in self.rows(f"SELECT sql FROM duckdb_triggers() WHERE {self.in_catalog(table)}")]
+    def _statements(self, table: str, *kinds: str) -> list[str]:
+        """The statements that create the table's indexes or triggers."""
+        where = self.in_catalog(table)
+        return [sql for kind in kinds for (sql,) in self.rows(f"SELECT sql FROM duckdb_{kind}() WHERE {where}")]
 
     def update(self, table: str, relation: str, stage: str, names: list[str], which: str) -> int:
         if self._staged_bytes < _UPDATED_IN_MEMORY_BYTES or self.is_referenced(table):
@@ -219,25 +216,19 @@ class DuckWriter(DuckReader, Transactional):
         return count
 
     def is_referenced(self, table: str) -> bool:
-        name = self.literal(table.lower())
-        return bool(
-            self.rows(f"FROM duckdb_constraints() WHERE {self.in_catalog()} AND lower(referenced_table) = {name}")
-        )
+        points_here = f"lower(referenced_table) = {self.literal(table.lower())}"
+        return bool(self.rows(f"FROM duckdb_constraints() WHERE {self.in_catalog()} AND {points_here}"))
 
     def table_id(self, table: str, *, create: bool = False) -> str:
-        """A mark in the comments of the table and of its first column. Either is enough, so one can be rewritten."""
-        first = next(iter(self._column_comments(table).items()))
-        relation = self.relation(table)
-        comments = {
-            f"TABLE {relation}": self._comment(table),
-            f"COLUMN {relation}.{self.quote(first[0])}": first[1],
-        }
-        found = re.search(rf"{_MARK}(\w+)", " ".join(comments.values()))
-        mark = found[1] if found else uuid.uuid4().hex[:12]
+        """The id is kept in the comments of both the table and its first column, so a user can overwrite either."""
+        relation, (first, note) = self.relation(table), next(iter(self._column_comments(table).items()))
+        comments = {f"TABLE {relation}": self._comment(table), f"COLUMN {relation}.{self.quote(first)}": note}
+        found = re.search(rf"{_ID_PREFIX}(\w+)", " ".join(comments.values()))
+        table_id = found[1] if found else uuid.uuid4().hex[:12]
         for place, comment in comments.items():
-            if create and _MARK not in comment:
-                self.execute(f"COMMENT ON {place} IS {self.literal(f'{comment} {_MARK}{mark}'.strip())}")
-        return self.literal(mark)
+            if create and _ID_PREFIX not in comment:
+                self.execute(f"COMMENT ON {place} IS {self.literal(f'{comment} {_ID_PREFIX}{table_id}'.strip())}")
+        return self.literal(table_id)
 
     def _comment(self, table: str) -> str:
         rows = self.rows(f"SELECT comment FROM duckdb_tables() WHERE {self.in_catalog(table)}")

@@ -67,7 +67,7 @@ class Deduplicate(Transform):
             arrays = [_comparable(batch[name]) for name in names]
             return pa.record_batch([pa.arange(first, first + len(batch)), *arrays], ["place", *keys])
 
-        with embedded.workbench() as database:
+        with embedded.temporary_database() as database:
             database.from_arrow(keyed(pa.RecordBatch.from_pylist([], schema), 0)).create("seen")
             count = 0
             for batch in rows():

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from openetl_dagster.adapters.databases.mysql.client import Client
+from openetl_dagster.adapters.databases.mysql.client import MySqlClient
 from openetl_dagster.project.project import Project
 from openetl_dagster.runtime.connections.pool import pooling
 from openetl_dagster.runtime.observer import Observer
@@ -245,7 +245,7 @@ def test_dying_after_any_statement_leaves_all_or_nothing(workspace, db, monkeypa
     cdc = {} if mode == "replace" else {"cdc": {"tracking_column": "id", "lookback": 0}}
     source = {"adapter_id": "sqlite", "config": {"path": "source.db", "table": "s"}}
     workspace.pipeline(source, {**mysql(table="t"), "mode": mode}, **cdc)
-    run, left, old, new = Client.run, None, [(1,)] if exists else None, [(1,), (2,), (3,)]
+    run, left, old, new = MySqlClient.run, None, [(1,)] if exists else None, [(1,), (2,), (3,)]
 
     def dying(client, sql, noted=""):
         nonlocal left
@@ -264,7 +264,7 @@ def test_dying_after_any_statement_leaves_all_or_nothing(workspace, db, monkeypa
         with closing(sqlite3.connect(workspace / "source.db")) as database:
             database.executescript(f"PRAGMA synchronous = OFF; {script}")
 
-    monkeypatch.setattr(Client, "run", dying)
+    monkeypatch.setattr(MySqlClient, "run", dying)
     for moment in range(99):
         db.sql("DROP TABLE IF EXISTS t")
         change("DROP TABLE IF EXISTS s; CREATE TABLE s (id int PRIMARY KEY); INSERT INTO s VALUES (1)")

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from openetl_dagster.adapters.databases.mysql import client
-from openetl_dagster.adapters.databases.mysql.client import Client
+from openetl_dagster.adapters.databases.mysql.client import MySqlClient
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.errors import AdapterError
 from tests.support.mysql import mysql
@@ -76,7 +76,7 @@ def test_a_table_that_is_swapped_for_its_like_is_read_again_although_the_log_is_
 
 @pytest.mark.parametrize("source", [mysql(table="t"), mysql(table="t", custom_query="SELECT * FROM t")])
 def test_a_read_that_meets_a_reload_gives_all_new_rows(workspace, db, source, monkeypatch):
-    run = Client.run
+    run = MySqlClient.run
 
     def reload():
         wait_until(lambda: db.sql("SELECT 1 FROM information_schema.processlist WHERE state LIKE 'Waiting for table%'"))
@@ -91,7 +91,7 @@ def test_a_read_that_meets_a_reload_gives_all_new_rows(workspace, db, source, mo
             thread.start()
         return cursor
 
-    monkeypatch.setattr(Client, "run", truncate_first)
+    monkeypatch.setattr(MySqlClient, "run", truncate_first)
     workspace.pipeline(source)
     with closing(db.connect()) as loader:
         thread = threading.Thread(target=reload)
@@ -119,13 +119,13 @@ def test_a_column_dropped_at_the_target_is_filled_even_if_the_first_try_fails(wo
 
 
 def test_a_run_whose_lock_stayed_with_another_session_publishes_nothing(workspace, db, monkeypatch):
-    send = Client.send
+    send = MySqlClient.send
 
     def as_if_moved(self, *arguments):
         self.run("DO RELEASE_ALL_LOCKS()")
         return send(self, *arguments)
 
-    monkeypatch.setattr(Client, "send", as_if_moved)
+    monkeypatch.setattr(MySqlClient, "send", as_if_moved)
     workspace.pipeline(mysql(table="t"), mysql(table="copy"))
     with pytest.raises(AdapterError, match="a proxy has moved it"):
         workspace.sync()

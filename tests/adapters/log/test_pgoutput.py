@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from openetl_dagster.adapters.databases.postgresql.log.decoding import Pass, visibility
+from openetl_dagster.adapters.databases.postgresql.log.decoding import LogPass, visibility
 from openetl_dagster.types.errors import AdapterError
 
 TABLE = 2**31 + 5
@@ -39,7 +39,7 @@ def history(dice):
 
 
 def parse(messages, cut):
-    found, keys = Pass(0, 200, visibility("8:8:")), []
+    found, keys = LogPass(0, 200, visibility("8:8:")), []
     whole = pa.record_batch([pa.array(messages, pa.binary())], ["data"])
     for batch, columns, numbers in found.changes((part for part in (whole[:cut], whole[cut:])), [TABLE]):
         read = batch.keys(numbers, len(columns), [1] if len(columns) > 1 else [])

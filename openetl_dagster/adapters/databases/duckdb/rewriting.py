@@ -1,4 +1,4 @@
-"""Copies a DuckDB file's live contents to a new file, which is the only way to be rid of its free blocks."""
+"""Copies a DuckDB database to a new file, which is the only way to get rid of deleted data in its free blocks."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from openetl_dagster.sql.writer import SqlWriter
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 _COPY, _DONE = "_openetl_copy", "_openetl_copied"
-# What a killed run may have left. The parts of a resumable load are still needed.
+# Work tables that a killed run may have left. The parts of a resumable load are still needed, so they are not listed.
 _LEFTOVER = re.compile(r"_openetl_((stage|departed|survivors|ending)_[0-9a-f]{16}|rehearsal)")
 
 
@@ -26,9 +26,9 @@ class DuckFileWriter(DuckWriter, FileWriter):
         file = self.file.resolve()
         folder = file.with_name(f".{file.name}.openetl-copy")
         indexed = "SELECT coalesce(sum(estimated_size * index_count), 0) FROM duckdb_tables()"
-        self.memory.index_mb = 2 * self.scalar(indexed) * INDEX_BYTES_A_ROW // 10**6
-        self.allow_for(None)
-        # The log of the old file must be empty, since it would be taken for that of the new one.
+        self.memory.index_mb = {_COPY: 2 * self.scalar(indexed) * INDEX_BYTES_A_ROW // 10**6}
+        self.make_room_for(None)
+        # The write-ahead log must be empty, since DuckDB would later replay it into the new file.
         self.execute("CHECKPOINT")
         try:
             shutil.rmtree(folder, ignore_errors=True)
@@ -46,7 +46,7 @@ class DuckFileWriter(DuckWriter, FileWriter):
         with self.translated():
             self.connection = embedded.connect(self.file)
         self.memory = MemoryLimit.of(self.file, is_open=False)
-        # What a killed run has spilled.
+        # Temporary files of a killed run may hold old values too.
         shutil.rmtree(f"{self.file}.tmp", ignore_errors=True)
 
 
@@ -70,7 +70,7 @@ def _copy_database(session: SqlWriter, copy: Path) -> None:
                 session.drop(new)
             else:
                 _copy_rows(session, old, new, f"{inside} AND table_name = {session.literal(table)}")
-    # Only now, or the copied rows would have set them off.
+    # Triggers come last, or the copied rows would fire them.
     for schema, sql in session.rows(f"SELECT schema_name, sql FROM duckdb_triggers() {here}"):
         session.execute(f"USE {_COPY}.{session.quote(schema)}; {sql}")
     session.execute(f"USE {database}; CHECKPOINT {_COPY}; DETACH {_COPY}")

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from openetl_dagster.adapters.databases.duckdb import DuckConfig
-from openetl_dagster.adapters.databases.file_definitions import marks
+from openetl_dagster.adapters.databases.file_definitions import definition_fingerprints
 from openetl_dagster.adapters.databases.file_source import FileDatabaseSource
 from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import TableSchema
@@ -14,36 +14,35 @@ from openetl_dagster.types.columns import select_fields
 
 
 class DuckSource(FileDatabaseSource[DuckConfig, DuckReader]):
-    # Whether it reads a target's table while that target waits.
+    # Whether this source reads back a target's table. Nothing is written to the file meanwhile.
     is_reading_back = False
 
     def connect(self) -> DuckReader:
-        file = self.existing_file(self.config.file(self.connection.directory), "DuckDB")
+        file = self.existing_file("DuckDB")
         read_only = file not in self.connection.written_files
         return DuckReader(file, self.config.schema_, read_only=read_only, trace=self.connection.trace)
 
     def inspect_table(self, table: str) -> TableSchema:
         schema = super().inspect_table(table)
-        self.session.allow_for(table if self.reads_table else None)
+        self.session.make_room_for(table if self.reads_table else None)
         return schema if self.session.key_holds(table, schema) else replace(schema, primary_key=())
 
     def read(self, query: Query) -> Batches:
         session, columns = self.session, self.table_schema(query.table).columns
-        is_scan = self.is_plain_table(query.table, session.file) or self.is_reading_back
+        is_scan = self.is_plain_table(query.table) or self.is_reading_back
         with session.scanning(select_fields(columns, query.fields)) if is_scan and not query.sort else nullcontext():
             yield from session.read(query, columns, self.relation(query.table))
 
     def definition(self, table: str) -> dict[str, str]:
         """A column that is dropped and added again moves to the end, and may get another default."""
         session, about = self.session, "concat_ws(' ', column_index, column_default)"
-        columns = session.rows(
-            f"SELECT table_name, column_name, {about} FROM duckdb_columns() WHERE {session.in_catalog()}"
-        )
-        views = session.rows(f"SELECT view_name, sql FROM duckdb_views() WHERE {session.in_catalog()}")
-        return marks(columns, dict(views), table, self.config.custom_query)
+        here = session.in_catalog()
+        columns = session.rows(f"SELECT table_name, column_name, {about} FROM duckdb_columns() WHERE {here}")
+        views = session.rows(f"SELECT view_name, sql FROM duckdb_views() WHERE {here}")
+        return definition_fingerprints(columns, dict(views), table, self.config.custom_query)
 
     def version(self, table: str) -> str | None:
-        return self.stamp(self.session.file, ".wal") if self.is_plain_table(table, self.session.file) else None
+        return self.stamp(".wal") if self.is_plain_table(table) else None
 
     def probe(self, table: str) -> str:
         content = f"SELECT count(*), sum(hash(_openetl_row)) FROM (FROM {self.relation(table)}) AS _openetl_row"

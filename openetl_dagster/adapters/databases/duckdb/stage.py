@@ -1,11 +1,11 @@
 """One load into DuckDB, where a number of no declared size gets its type from its values."""
 
+import re
 from collections.abc import Callable, Iterator
 
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.duckdb.rewriting import DuckFileWriter
-from openetl_dagster.adapters.databases.duckdb.sequences import advance_sequences
 from openetl_dagster.adapters.databases.erasing import ErasingStage
 from openetl_dagster.core.load import Load
 from openetl_dagster.core.staging.unsized_numbers import UnsizedNumbers, without_key_check
@@ -17,10 +17,10 @@ from openetl_dagster.types.columns import family, is_number_text, native_of, typ
 
 
 def unsized_numbers(session: DuckFileWriter, load: Load) -> UnsizedNumbers:
-    # DuckDB's own type for such numbers stays as it is.
+    # BIGNUM is DuckDB's own type for such numbers, so it needs no size.
     texts = [field for field in load.schema if is_number_text(field) and not _is_bignum(field)]
-    shape = session.table_schema(load.table) if texts else None
-    return UnsizedNumbers(load, shape and shape.columns, texts)
+    existing = session.table_schema(load.table) if texts else None
+    return UnsizedNumbers(load, existing and existing.columns, texts)
 
 
 class DuckStage(ErasingStage):
@@ -35,15 +35,32 @@ class DuckStage(ErasingStage):
         return super()._open_stage()
 
     def prepare(self, write: TableWrite) -> None:
-        session, table = self.session, self.load.table
         if self._numbers:
             self._size_numbers()
         if self.existing:
-            # Before the commit, so that no kill can come between the two.
-            advance_sequences(
-                session, session.in_catalog(table), [session.relation(table), self.stage], self.schema.names
-            )
+            # This comes before the commit, so that a killed run cannot leave rows ahead of their sequence.
+            self._advance_sequences()
         super().prepare(write)
+
+    def _advance_sequences(self) -> None:
+        """Moves the table's sequences past the loaded values, so that an application's next insert does not collide."""
+        session, relations = self.session, (self.session.relation(self.load.table), self.stage)
+        where = session.in_catalog(self.load.table)
+        sequences = session.rows(
+            "SELECT column_name, column_default, s.database_name, s.schema_name, sequence_name, increment_by > 0, "
+            "coalesce(last_value::HUGEINT + increment_by, start_value), min_value, max_value "
+            f"FROM (FROM duckdb_columns() WHERE {where} AND numeric_scale = 0 AND column_default NOT NULL) "
+            "JOIN duckdb_dependencies() ON refobjid = table_oid JOIN duckdb_sequences() AS s ON objid = sequence_oid"
+        )
+        for column, default, *path, rises, upcoming, low, high in sequences:
+            nextval = rf"""(?i)nextval\('(.*\.)?"?{re.escape(path[-1])}"?'\)"""
+            if column not in self.schema.names or not re.fullmatch(nextval, default):
+                continue
+            values = " UNION ALL ".join(f"SELECT {session.quote(column)} AS value FROM {one}" for one in relations)
+            furthest = f"{'max' if rises else 'min'}(value)::BIGINT"
+            last = session.scalar(f"SELECT {furthest} FROM ({values}) WHERE value BETWEEN {low:d} AND {high:d}")
+            if last is not None and (last >= upcoming if rises else last <= upcoming):
+                session.rows(f"SELECT setval({session.literal('.'.join(map(session.quote, path)))}, {last:d})")
 
     def _use(self, load: Load, stored: pa.Schema) -> None:
         """Marks the numbers that are held as text, so that they are compared by value."""
@@ -57,13 +74,13 @@ class DuckStage(ErasingStage):
 
     def _size_numbers(self) -> None:
         session, merge, names = self.session, self.merge, self._numbers.names(self.schema)
-        holders = {
+        columns_in = {
             relation: [name for name in session.query_schema(relation).columns.names if name in names]
             for relation in filter(None, (self.stage, merge.deleted_keys, merge.live_keys))
         }
 
         def values() -> Iterator[pa.RecordBatch]:
-            for relation, columns in holders.items():
+            for relation, columns in columns_in.items():
                 if columns:
                     yield from stream(session.connection, f"SELECT {session.names(columns)} FROM {relation}", 2**16)
 
@@ -72,7 +89,7 @@ class DuckStage(ErasingStage):
         self.columns = plan_table(session, without_key_check(load), self.existing)
         self._use(load, pa.schema(self.columns.fields))
         merge.load = self.load
-        for relation, columns in holders.items():
+        for relation, columns in columns_in.items():
             for field in map(self.schema.field, columns):
                 if family(field.type) != "text":
                     session.execute(f"ALTER TABLE {relation} ALTER {session.quote(field.name)} TYPE {type_name(field)}")

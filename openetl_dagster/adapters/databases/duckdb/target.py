@@ -18,6 +18,8 @@ from openetl_dagster.sql.state import REJECTS, SqlStateStore
 
 
 class DuckTarget(ErasingTarget[DuckConfig, DuckFileWriter]):
+    stage_type = DuckStage
+
     def connect(self) -> DuckFileWriter:
         file = self.config.file(self.connection.directory)
         file = Path(":memory:") if self.connection.read_only and not file.exists() else file
@@ -26,22 +28,19 @@ class DuckTarget(ErasingTarget[DuckConfig, DuckFileWriter]):
     def inspect(self, tables: Sequence[str]) -> dict[str, TableStatus]:
         statuses = super().inspect(tables)
         for table in (table for table in tables if statuses[table].exists):
-            self.session.allow_for(table)
+            self.session.make_room_for(table)
         return statuses
 
     def state_store(self, table: str) -> SqlStateStore:
         return _StateStore(self.session, table)
 
-    def new_stage(self, load: Load) -> DuckStage:
-        return DuckStage(self.session, load, self.connect)
-
     def preview(self, load: Load) -> list[str]:
         return super().preview(unsized_numbers(self.session, load).assumed())
 
     def reader(self) -> DuckSource:
-        # One process cannot have a file open in two ways.
+        # A process cannot open a file read-only while it has it open for writing.
         opened = (self.session.file,) if "session" in vars(self) else ()
-        reader = DuckSource(replace(self.connection, endpoint="table_query", written_files=opened))
+        reader = DuckSource(replace(self.source_connection, written_files=opened))
         reader.is_reading_back = True
         return reader
 
@@ -50,11 +49,11 @@ class _StateStore(SqlStateStore):
     session: DuckFileWriter
 
     def rejects(self, pipeline: str) -> Mapping[str, str]:
-        """In one scan, since there is no index to fetch them by."""
+        """Reads all rejects in one scan, since there is no index to fetch them by id."""
         session = self.session
         if (schema := session.table_schema(REJECTS)) is None:
             return {}
-        session.allow_for(REJECTS)
+        session.make_room_for(REJECTS)
         select = f"SELECT id, reject FROM {self._entries(REJECTS, pipeline)}"
         with nullcontext() if session.is_shared() else session.scanning(schema.columns), session.translated():
             batches = stream(session.connection, select, 1000, session.memory.rejects.bytes)

@@ -13,10 +13,10 @@ import pymysql
 from pymysql.constants import CLIENT, COMMAND
 
 from openetl_dagster.adapters.databases.mysql import MySqlConfig
-from openetl_dagster.adapters.databases.mysql.backend import Backend
 from openetl_dagster.adapters.databases.mysql.dialect import MySqlDialect
 from openetl_dagster.adapters.databases.mysql.errors import connect_error, translated
 from openetl_dagster.adapters.databases.mysql.login import login
+from openetl_dagster.adapters.databases.mysql.server_session import ServerSession
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.runtime.connections import pool, stalls
 from openetl_dagster.runtime.threads import interruptible, prefetch
@@ -38,7 +38,7 @@ _SETTINGS = (
     f"net_write_timeout = {2 * _LOCK_WAIT_SECONDS}"
 )
 _WRITING_MODE = "STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION"
-# Only these are kept of the server's mode: they decide how a custom query is parsed.
+# A source keeps only these of the server's SQL modes, since they decide how a custom query is parsed.
 _SYNTAX_MODES = ("ANSI_QUOTES", "PIPES_AS_CONCAT", "NO_BACKSLASH_ESCAPES", "IGNORE_SPACE", "NO_UNSIGNED_SUBTRACTION")
 
 
@@ -52,7 +52,7 @@ class _Driver(pymysql.Connection):
         return context
 
 
-class Client(MySqlDialect):
+class MySqlClient(MySqlDialect):
     def __init__(self, connection: Connection[MySqlConfig], *, writes: bool) -> None:
         self.trace, self._writes, self._timeout = connection.trace, writes, connection.timeout.total_seconds()
         self.failure = ErrorCode.UPLOAD_FAILED if writes else ErrorCode.DOWNLOAD_FAILED
@@ -62,7 +62,7 @@ class Client(MySqlDialect):
             raise invalid_config("Name the MySQL database: set database in the vault, or config.schema.")
         if not writes:
             self._login["database"] = self.schema
-        # Whether a new connection would do as well, since this one holds no lock or snapshot.
+        # Whether this connection holds no lock or snapshot, so that a new one can take its place.
         self.is_replaceable = not writes
         self._pooled_as = (connection.credentials, connection.directory, self._login["database"], writes)
         # Held while the driver is in use, so that the heartbeat keeps out.
@@ -76,17 +76,17 @@ class Client(MySqlDialect):
             _hang_up(idle)
         self.driver, self._abandoned = idle or self._connect(self._timeout), False
         driver, login = self.driver, repr([self._login[key] for key in ("host", "port", "user")])
-        backend = self._backend = Backend(login, partial(self._connect, min(self._timeout, 5)))
+        session = self._server_session = ServerSession(login, partial(self._connect, min(self._timeout, 5)))
         driver._read_timeout = self._timeout
-        backend.end_abandoned(driver)
-        self._watchdog = stalls.Watchdog("MySQL", lambda: [driver._sock.fileno()], backend.is_working, backend.end)
+        session.end_abandoned(driver)
+        self._watchdog = stalls.Watchdog("MySQL", lambda: [driver._sock.fileno()], session.is_working, session.end)
         with translated(self.failure), driver.cursor() as cursor:
             cursor.execute(
                 "SELECT version(), @@hostname, @@sql_mode, @@lower_case_table_names, @@max_allowed_packet, "
                 "@@local_infile"
             )
             version, host, mode, self.folds_tables, self.max_packet, self.takes_files = cursor.fetchone()
-        # From here on the watchdog tells a slow answer from none.
+        # From here on, the watchdog tells a slow answer from a dead connection.
         driver._read_timeout = None
         self.is_mariadb = "MariaDB" in version
         mode = _WRITING_MODE if self._writes else ",".join(name for name in _SYNTAX_MODES if name in mode.split(","))
@@ -94,16 +94,16 @@ class Client(MySqlDialect):
         limits = f"net_read_timeout = {math.ceil(stalls.STALL_SECONDS)}, wait_timeout = {IDLE_SECONDS}"
         settings = f"{_SETTINGS}, {limits}, sql_mode = '{mode}'"
         try:
-            backend.host = host
-            self.run(f"{settings}, @_openetl = {backend.mark}")
+            session.host = host
+            self.run(f"{settings}, @_openetl = {session.lock_sql}")
         except AdapterError as error:
             if error.retryable:
                 raise
             # Some clusters have no named locks.
-            backend.host = None
+            session.host = None
             self.run(settings)
         if self.is_mariadb and self._writes:
-            # That cache would answer for `a` with what it found for `A`.
+            # The subquery cache ignores letter case, and would answer for `a` with its result for `A`.
             self.run("SET optimizer_switch = 'subquery_cache=off'")
 
     def _connect(self, timeout: float) -> Any:
@@ -123,22 +123,22 @@ class Client(MySqlDialect):
 
     def stream_login(self) -> dict[str, Any]:
         """The driver's arguments for a connection that reads the binlog."""
-        patient = f"SET net_write_timeout = {IDLE_SECONDS}"
+        timeout = f"SET net_write_timeout = {IDLE_SECONDS}"
         tls = {"ssl": self.driver.ctx} if self.driver._secure else {"ssl_disabled": True}
         # The server sends its log without a pause, so silence is a stall.
         limits = {"connect_timeout": self._timeout, "read_timeout": stalls.STALL_SECONDS}
-        return {**self._login, **tls, **limits, "database": None, "init_command": patient}
+        return {**self._login, **tls, **limits, "database": None, "init_command": timeout}
 
     def close(self) -> None:
         self._closed.set()
         self._hand_back()
 
     def _hand_back(self) -> None:
-        driver, backend = self.driver, self._backend
+        driver, session = self.driver, self._server_session
 
         def hang_up() -> None:
             if not driver.open:
-                backend.abandon()
+                session.abandon()
             _hang_up(driver)
 
         if self._busy.locked():
@@ -176,7 +176,7 @@ class Client(MySqlDialect):
         return self._wait_for(exchange)
 
     def stream(self, sql: str, batch_size: int) -> Generator[list[bytes], None, None]:
-        """The rows as the server sent them, since the driver takes many times as long to decode as to receive."""
+        """Yields the raw row packets, since the driver's decoding takes many times as long as receiving them."""
         self._ready(sql)
         finished = False
 
@@ -237,16 +237,16 @@ class Client(MySqlDialect):
             self._busy.release()
 
     def _abandon(self) -> None:
-        """The protocol cannot stop a statement, and the server would work on, holding its locks."""
+        """Cuts the connection and kills its session, which would otherwise keep running and hold its locks."""
         if self._abandoned:
             return
         self._abandoned = True
         self._watchdog.cut()
-        self._backend.end()
+        self._server_session.end()
 
 
 def _reset(driver: Any) -> bool:
-    """Ends its transaction, and drops its locks, temporary tables and settings."""
+    """Ends the connection's transaction, and drops its locks, temporary tables and settings."""
     driver._read_timeout = max(stalls.STALL_SECONDS / 9, 1)
     with suppress(pymysql.Error):
         driver._execute_command(_RESET_CONNECTION, b"")

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.mysql.reading import decoding
-from openetl_dagster.adapters.databases.mysql.types import Column
+from openetl_dagster.adapters.databases.mysql.types import MySqlType
 from openetl_dagster.config.filters import Condition, SortKey
 from openetl_dagster.sql.dialect import Dialect
 from openetl_dagster.types.columns import INSTANTS, family, is_number_text
@@ -51,7 +51,7 @@ class MySqlDialect(Dialect):
             raise invalid_config(f'"{field.name}" holds numbers too long to be compared or sorted here.')
         if family(field.type) in ("text", "uuid"):
             return self.searchable(field, ignore_case=False)
-        return self.quote(field.name) + " + 0" * (Column.of(field).base in ("bit", "year"))
+        return self.quote(field.name) + " + 0" * (MySqlType.of(field).base in ("bit", "year"))
 
     def searchable(self, field: pa.Field, *, ignore_case: bool) -> str:
         return self._text(self.quote(field.name) + " + 0" * (family(field.type) == "integer"), ignore_case)
@@ -66,7 +66,7 @@ class MySqlDialect(Dialect):
         if isinstance(value, float):
             if math.isfinite(value) and pa.types.is_float32(field.type):
                 value = float(np.float32(value))
-            # No column holds an infinity, or a NaN, which is larger still.
+            # MySQL has no infinity or NaN, so the largest float stands in for them.
             largest = -sys.float_info.max if value < 0 else sys.float_info.max
             return f"{value if math.isfinite(value) else largest:.17e}"
         if kind in INSTANTS:
@@ -127,7 +127,7 @@ class MySqlDialect(Dialect):
         return "NOT (" + " AND ".join(f"{a} <=> {b}" for a, b in zip(left, right, strict=True)) + ")"
 
     def digest(self, values: list[str]) -> str:
-        # Each value on its own, since a text longer than max_allowed_packet would become NULL.
+        # Each value is hashed separately, since a text longer than max_allowed_packet would become NULL.
         each = ", ".join(f"COALESCE(SHA2({value}, 256), '-')" for value in values)
         return f"CAST(SHA2(CONCAT({each}), 256) AS BINARY(64))"
 
@@ -140,7 +140,7 @@ class MySqlDialect(Dialect):
             return test
         if family(field.type) in INSTANTS:
             return f"({test} AND NOT {self._zero_date(field)})"
-        column = Column.of(field)
+        column = MySqlType.of(field)
         if operator in ("=", "IN") and column.base == "varchar" and family(field.type) == "text":
             texts = [str(operand(field, value)) for value in condition.values]
             if column.collation.startswith("utf8mb4") or all(map(_IN_EVERY_CHARSET.fullmatch, texts)):
@@ -153,8 +153,8 @@ class MySqlDialect(Dialect):
         return f"({self.quote(field.name)} IS NULL{zero})"
 
     def _zero_date(self, field: pa.Field) -> str:
-        """A date that is read as NULL. Looking for those like 2026-00-00 would keep a cursor's index from use."""
-        name, column = self.quote(field.name), Column.of(field)
+        """A test for dates that are read as NULL. An indexed column skips the test for 2026-00-00, to use its index."""
+        name, column = self.quote(field.name), MySqlType.of(field)
         partly = "" if column.indexed or column.base == "timestamp" else f" OR MONTH({name}) = 0 OR DAY({name}) = 0"
         first = "1970-01-01 00:00:01" if column.base == "timestamp" else "0001-01-01"
         return f"({name} < '{first}'{partly})"

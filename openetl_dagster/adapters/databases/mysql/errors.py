@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import pymysql
 
+from openetl_dagster.adapters.databases.errors import cannot_connect
 from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode
 
 _ABOUT_ROWS = {
@@ -25,8 +26,8 @@ _COLUMN = re.compile(r"(?:^Column|column) (?:'([^']*)'|`.*`\.`([^`]*)`) (?:at ro
 _CONSTRAINT = re.compile(r"for key '([^']*)'$|CONSTRAINT `([^`]*)`|^Check constraint '([^']*)'")
 _DENIED = (1044, 1045, 1130, 1142, 1143, 1227, 1698, 3159)
 _NOT_FOUND = (1049, 1146)
-# Connection lost or refused, shutdown, too many clients, lock timeout, deadlock, and a table changed under a snapshot.
-_PASSING = (0, 1040, 1053, 1158, 1159, 1160, 1161, 1203, 1205, 1213, 1412, 1927, 2003, 2006, 2013, 4031)
+# Connection lost or refused, shutdown, too many clients, lock timeout, deadlock, or a table changed under a snapshot.
+_TRANSIENT = (0, 1040, 1053, 1158, 1159, 1160, 1161, 1203, 1205, 1213, 1412, 1927, 2003, 2006, 2013, 4031)
 
 
 @contextmanager
@@ -46,7 +47,7 @@ def server_error(number: int, text: str, fallback: ErrorCode, cause: Exception |
         named = _CONSTRAINT.search(text)
         text = f"a row is refused: {reason}" + (f" ({''.join(named.groups(''))})" if named else "")
         code = ErrorCode.VALIDATION_FAILED
-    elif number in _PASSING:
+    elif number in _TRANSIENT:
         code, text = ErrorCode.CONNECTION_FAILED, text or "the connection is lost"
     elif number in _NOT_FOUND:
         code = ErrorCode.NOT_FOUND
@@ -56,23 +57,20 @@ def server_error(number: int, text: str, fallback: ErrorCode, cause: Exception |
 
 
 def connect_error(error: pymysql.Error, server: str) -> AdapterError:
-    number, reason = _parts(error)
+    (number, reason), step = _parts(error), ""
     if "timed out" in reason:
-        code, step = ErrorCode.TIMEOUT, "Check the host and port, or raise timeout."
+        code = ErrorCode.TIMEOUT
     elif number in _DENIED:
-        code, step = ErrorCode.AUTHENTICATION_FAILED, "Check the username and password in the vault."
+        code = ErrorCode.AUTHENTICATION_FAILED
     elif number in _NOT_FOUND:
-        code, step = ErrorCode.NOT_FOUND, "Check the database in the vault."
+        code = ErrorCode.NOT_FOUND
     elif "SSL" in reason:
         code, step = ErrorCode.AUTHENTICATION_FAILED, "Check sslmode and sslrootcert in the vault."
     else:
-        code, step = ErrorCode.CONNECTION_FAILED, "Check that the server is up, and the host and port in the vault."
-    return AdapterError(
-        f"Cannot connect to MySQL at {server}: {reason.rstrip('.')}. {step}",
-        code,
-        context={"errno": number},
-        cause=error,
-    )
+        code = ErrorCode.CONNECTION_FAILED
+    failure = cannot_connect(f"MySQL at {server}", reason, code, error, step)
+    failure.context["errno"] = number
+    return failure
 
 
 def _parts(error: pymysql.Error) -> tuple[int, str]:

@@ -1,4 +1,4 @@
-"""From a credential to the driver's arguments."""
+"""Turns a credential into the driver's connection arguments."""
 
 import ssl
 from pathlib import Path
@@ -8,11 +8,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from openetl_dagster.adapters.databases.mysql import MySqlCredentials
 from openetl_dagster.types.errors import invalid_config
 
-# Each setting also by its name in MySQL's own clients.
-_URL_KEYS = {
-    **{key: key for key in ("sslmode", "sslrootcert", "sslcert", "sslkey")},
-    "sslca": "sslrootcert",
-}
+# The URL's options. MySQL's own clients say ssl-ca for sslrootcert.
+_URL_KEYS = {key: key for key in ("sslmode", "sslrootcert", "sslcert", "sslkey")} | {"sslca": "sslrootcert"}
 _URL_MODES = {
     "disabled": "disable",
     "preferred": "prefer",

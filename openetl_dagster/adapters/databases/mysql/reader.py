@@ -5,13 +5,13 @@ from typing import Any
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.mysql import catalog
-from openetl_dagster.adapters.databases.mysql.client import Client
+from openetl_dagster.adapters.databases.mysql.client import MySqlClient
 from openetl_dagster.core.source import TableSchema
 from openetl_dagster.sql.ordering import parents_first
 from openetl_dagster.sql.reader import SqlReader
 
 
-class MySqlReader(Client, SqlReader):
+class MySqlReader(MySqlClient, SqlReader):
     def execute(self, sql: str) -> int:
         return int(self.run(sql).rowcount)
 
@@ -33,8 +33,8 @@ class MySqlReader(Client, SqlReader):
     def query_schema(self, relation: str) -> TableSchema:
         return catalog.query_schema(self, relation)
 
-    def about(self, table: str, what: str) -> Any:
-        """A column of information_schema.tables."""
+    def table_info(self, table: str, what: str) -> Any:
+        """Selects `what` from the table's row in information_schema.tables. None if there is no such table."""
         place = f"table_schema = {self.literal(self.schema)} AND table_name = {self.literal(self.fold_name(table))}"
         rows = self.rows(f"SELECT {what} FROM information_schema.tables WHERE {place}")
         return rows[0][0] if rows else None

@@ -1,7 +1,6 @@
 """MySQL as a target."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from openetl_dagster.adapters.databases.mysql import MySqlConfig
 from openetl_dagster.adapters.databases.mysql.reading.tables import MySqlTables
@@ -17,12 +16,12 @@ class MySqlTarget(SqlTarget[MySqlConfig, MySqlWriter]):
         return self.session.try_lock(table)
 
     def reader(self) -> MySqlTables:
-        return MySqlTables(replace(self.connection, endpoint="table_query"))
+        return MySqlTables(self.source_connection)
 
     def key_reader(self) -> MySqlTables:
-        return _KeyReader(replace(self.connection, endpoint="table_query"), self.session)
+        return _KeyReader(self.source_connection, self.session)
 
 
 class _KeyReader(MySqlTables):
-    def pin(self, tables: Sequence[str], *, consistent: bool = False) -> None:
-        """Leaves the load's connection outside a transaction."""
+    def begin_snapshot(self, tables: Sequence[str], *, consistent: bool = False) -> None:
+        """Takes no snapshot, since the target's connection must stay outside a transaction."""

@@ -10,7 +10,7 @@ from pymysql.constants import FIELD_TYPE, FLAG
 from openetl_dagster.types.columns import Native, column, family, is_number_text, native_of
 
 DIALECT = "mysql"
-# A column's comment tells us what MySQL has no type for.
+# Where MySQL has no matching type, the column's comment records the real one. `MySqlType.mark` holds that word.
 _MARK = re.compile(r"openetl:(utc|boolean|uuid|json|number|interval)")
 _DECLARATION = re.compile(r"(\w+)(?:\((.*)\))?(.*)", re.DOTALL)
 _LABEL = re.compile(r"'((?:[^']|'')*)'")
@@ -32,7 +32,7 @@ _RESULT_TYPES = {
 
 
 @dataclass(frozen=True)
-class Column:
+class MySqlType:
     base: str
     sizes: tuple[int, ...] = ()
     unsigned: bool = False
@@ -108,60 +108,60 @@ class Column:
         named = {"float": pa.float32(), "double": pa.float64(), "date": pa.date32(), "year": pa.int16()}
         return (named | {"json": pa.json_(), "uuid": pa.uuid()}).get(mark or base, pa.string())
 
-    def plain(self) -> "Column":
+    def plain(self) -> "MySqlType":
         """A type that holds the same values, and neither pads, rounds nor reinterprets any."""
         base = self.base
         if base in _INTEGER_BITS or base in ("decimal", "date", "varchar", "varbinary", "json", *TIMES):
             return self
         if base.endswith(("text", "blob")):
-            # MariaDB cuts a longer one in silence when it copies between these, so the stage must refuse it.
+            # MariaDB silently cuts a long value when it copies between these types, so the stage must refuse the value.
             return self
         if base in ("char", "binary"):
             return replace(self, base=f"var{base}")
         if base == "enum":
-            return Column("varchar", (255,), collation=self.collation)
-        return replace(_holding(self._arrow()), collation=self.collation)
+            return MySqlType("varchar", (255,), collation=self.collation)
+        return replace(_type_for(self._arrow()), collation=self.collation)
 
 
-def holder(field_: pa.Field, *, is_mariadb: bool) -> Column:
-    """The type in which a new table holds the column."""
-    own, native = Column.of(field_), native_of(field_)
-    if family(field_.type) == "json" or _holding(field_.type).mark == "json":
+def target_type(field_: pa.Field, *, is_mariadb: bool) -> MySqlType:
+    """The type that a new table gives to the column."""
+    own, native = MySqlType.of(field_), native_of(field_)
+    if family(field_.type) == "json" or _type_for(field_.type).mark == "json":
         # MySQL's JSON would round long numbers, so it takes only what came from it. MariaDB's is checked text.
-        return Column("json") if is_mariadb or (own.base == "json" and not own.collation) else _holding(pa.json_())
+        return MySqlType("json") if is_mariadb or (own.base == "json" and not own.collation) else _type_for(pa.json_())
     if own.base and (not own.mark or _MARK.fullmatch(f"openetl:{own.mark}")) and own._arrow() == field_.type:
         kept = own.plain()
         # A text may need more bytes in UTF-8 than its type had room for.
         is_roomy = not kept.base.endswith(("text", "blob"))
-        if is_roomy and (kept.base != "decimal" or _holding(field_.type).base == "decimal"):
-            return Column(kept.base, kept.sizes, kept.unsigned, kept.mark)
+        if is_roomy and (kept.base != "decimal" or _type_for(field_.type).base == "decimal"):
+            return MySqlType(kept.base, kept.sizes, kept.unsigned, kept.mark)
     if is_number_text(field_):
-        return Column("longtext", mark="number")
+        return MySqlType("longtext", mark="number")
     if family(field_.type) == "text" and native and native.limit:
-        return Column("varchar", (native.limit,))
-    return _holding(field_.type)
+        return MySqlType("varchar", (native.limit,))
+    return _type_for(field_.type)
 
 
-def _holding(type_: pa.DataType) -> Column:
+def _type_for(type_: pa.DataType) -> MySqlType:
     kind = family(type_)
     if pa.types.is_dictionary(type_):
-        return _holding(type_.value_type)
+        return _type_for(type_.value_type)
     if kind == "integer":
         base = {8: "tinyint", 16: "smallint", 32: "int", 64: "bigint"}[type_.bit_width]
-        return Column(base, unsigned=pa.types.is_unsigned_integer(type_))
+        return MySqlType(base, unsigned=pa.types.is_unsigned_integer(type_))
     if kind == "decimal":
         fits = 0 <= type_.scale <= min(type_.precision, 30) and type_.precision <= 65
-        return Column("decimal", (type_.precision, type_.scale)) if fits else Column("longtext", mark="number")
+        return MySqlType("decimal", (type_.precision, type_.scale)) if fits else MySqlType("longtext", mark="number")
     if kind == "float":
-        return Column("double" if type_.bit_width == 64 else "float")
+        return MySqlType("double" if type_.bit_width == 64 else "float")
     return {
-        "boolean": Column("tinyint", (1,), mark="boolean"),
-        "binary": Column("longblob"),
-        "uuid": Column("varchar", (36,), mark="uuid"),
-        "date": Column("date"),
-        "time": Column("time", (6,)),
-        "timestamp": Column("datetime", (6,)),
+        "boolean": MySqlType("tinyint", (1,), mark="boolean"),
+        "binary": MySqlType("longblob"),
+        "uuid": MySqlType("varchar", (36,), mark="uuid"),
+        "date": MySqlType("date"),
+        "time": MySqlType("time", (6,)),
+        "timestamp": MySqlType("datetime", (6,)),
         # TIMESTAMP reaches only from 1970 to 2038.
-        "timestamptz": Column("datetime", (6,), mark="utc"),
-        **dict.fromkeys(("json", "list", "nested"), Column("longtext", mark="json")),
-    }.get(kind, Column("longtext"))
+        "timestamptz": MySqlType("datetime", (6,), mark="utc"),
+        **dict.fromkeys(("json", "list", "nested"), MySqlType("longtext", mark="json")),
+    }.get(kind, MySqlType("longtext"))

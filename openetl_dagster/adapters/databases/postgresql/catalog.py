@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.databases.postgresql.client import Client
+from openetl_dagster.adapters.databases.postgresql.client import PostgresClient
 from openetl_dagster.adapters.databases.postgresql.errors import translated
 from openetl_dagster.adapters.databases.postgresql.types import PgType, builtin
 from openetl_dagster.core.load import Load
@@ -19,8 +19,14 @@ _COLUMNS = (
 _TYPE_NAME = re.compile(r'[\w ."]+(\([-\w, ]+\))?[a-z ]*', re.ASCII)
 
 
-class Catalog:
-    def __init__(self, client: Client) -> None:
+def table_tree(regclass: str) -> str:
+    """A WITH clause that defines `tree (id)`: the table, its partitions and the tables that inherit from it."""
+    children = "SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = id"
+    return f"WITH RECURSIVE tree (id) AS (SELECT {regclass}::oid UNION {children})"
+
+
+class PostgresCatalog:
+    def __init__(self, client: PostgresClient) -> None:
         self.client = client
         self._types: dict[tuple[int, int], PgType] = {}
 
@@ -28,7 +34,7 @@ class Catalog:
         self._types.clear()
 
     def tables(self) -> list[str]:
-        """Not views, nor tables that belong to an extension or whose rows and columns all come with their parent."""
+        """Leaves out views, tables of extensions, and child tables that are read in full through their parent."""
         is_own = "NOT EXISTS (SELECT FROM pg_depend WHERE classid = {0}.tableoid AND objid = {0}.oid AND deptype = 'e')"
         rows = self.client.rows(
             "SELECT relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace "
@@ -58,7 +64,7 @@ class Catalog:
 
     def query(self, relation: str) -> TableSchema:
         with translated(self.client.failure):
-            # Binary results use the protocol that takes one statement only.
+            # Asking for binary results selects the protocol that allows only one statement.
             result = self.client.connection.execute(f"SELECT * FROM {relation} LIMIT 0".encode(), binary=True).pgresult
         assert result is not None
         columns = range(result.nfields)
@@ -97,9 +103,9 @@ class Catalog:
         return ".".join(map(self.client.quote, (type_.schema, type_.name))) if type_.schema else type_.name
 
     def local(self, type_: PgType) -> PgType:
-        """The type that stands for another server's in our schema. Where none can, its base type or text."""
+        """Maps a source's type into our schema. If that is not possible, gives its base type or text."""
         if type_.kind in ("builtin", "extension"):
-            # The name may come from a file's metadata, so the server must confirm that it is a type and no more.
+            # The name may come from a file's metadata, so the server must confirm that it is only a type's name.
             known = _TYPE_NAME.fullmatch(type_.name) and self._find(type_.name)
             return PgType(type_.kind, type_.name) if known else builtin("text")
         inner = type_.inner and self.local(type_.inner)
@@ -111,7 +117,7 @@ class Catalog:
         return ours if present is None or present.label == ours.label else inner or builtin("text")
 
     def create(self, type_: PgType, incoming: PgType, load: Load) -> None:
-        """Make the type if it is missing, and give an enum the labels that the source's has gained."""
+        """Creates the type if it is missing, and adds the new labels of the source's enum."""
         client, name = self.client, self.sql(type_)
         if type_.inner:
             self.create(type_.inner, incoming.inner or incoming, load)

@@ -21,7 +21,7 @@ from openetl_dagster.sql.dialect import Dialect
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 MAX_NAME_BYTES = 63
-# Text forms that every server reads back exactly.
+# With these settings, any server reads the printed values back exactly.
 _SETTINGS = (
     "set_config('DateStyle', 'ISO', false), set_config('IntervalStyle', 'postgres', false), "
     "set_config('extra_float_digits', '3', false), set_config('bytea_output', 'hex', false), "
@@ -57,11 +57,11 @@ def connection_string(connection: Connection[PostgresConfig]) -> str:
     return make_conninfo("", **{**defaults, **parts, **chosen, "client_encoding": "UTF8"})
 
 
-class Client(Dialect):
+class PostgresClient(Dialect):
     def __init__(self, connection: Connection[PostgresConfig], failure: ErrorCode) -> None:
         self.schema, self.failure, self.trace = connection.config.schema_, failure, connection.trace
         self.dsn, self.timeout = connection_string(connection), connection.timeout
-        # While this is off, a query that a policy would filter fails instead, also behind views and functions.
+        # With row_security off, a query fails if a policy would hide rows, even behind views and functions.
         self.settings = f"{_SETTINGS}, set_config('row_security', '{connection.config.row_security}', false)"
         while (idle := pool.take(self.dsn)) is not None:
             self.connection: WatchedConnection = idle
@@ -86,17 +86,17 @@ class Client(Dialect):
     def close(self) -> None:
         pool.give(self.dsn, self.connection, self.connection.close, self.connection.reset)
 
-    def joining(self, snapshot_id: str | None) -> list[str]:
-        """The statements by which another connection sees this one's snapshot."""
+    def snapshot_statements(self, snapshot_id: str | None) -> list[str]:
+        """The statements that let another connection read in this connection's snapshot."""
         begin = ["BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"]
         if snapshot_id is None:
             return begin
-        # An ALTER TABLE that waits for this connection would hold up the other for ever, unseen by the server.
-        patience = f"SET LOCAL lock_timeout = {max(int(self.timeout.total_seconds() * 1000), 1)}"
-        return [*begin, f"SET TRANSACTION SNAPSHOT {self.literal(snapshot_id)}", patience]
+        # An ALTER TABLE that waits for this connection blocks the other one, and the server cannot see that deadlock.
+        timeout = f"SET LOCAL lock_timeout = {max(int(self.timeout.total_seconds() * 1000), 1)}"
+        return [*begin, f"SET TRANSACTION SNAPSHOT {self.literal(snapshot_id)}", timeout]
 
     def rows(self, sql: str) -> list[tuple[Any, ...]]:
-        """Of several statements, the last one's."""
+        """If there are several statements, gives the rows of the last."""
         self.note(sql)
         with translated(self.failure):
             return self.connection.execute(sql.encode()).set_result(-1).fetchall()
@@ -111,7 +111,7 @@ class Client(Dialect):
             return Literal(text).as_string(self.connection)
 
     def fit_name(self, name: str) -> str:
-        """PostgreSQL would cut a long name, and so make one of two."""
+        """Ends a long name with a hash. PostgreSQL would just cut it, so that two names could become one."""
         encoded = name.encode()
         if len(encoded) <= MAX_NAME_BYTES:
             return name
@@ -132,8 +132,5 @@ class Client(Dialect):
 
     @cached_property
     def _has_icu(self) -> bool:
-        return bool(
-            self.rows(
-                "SELECT 1 FROM pg_collation WHERE collname = 'und-x-icu' AND getdatabaseencoding() <> 'SQL_ASCII'"
-            )
-        )
+        icu = "collname = 'und-x-icu' AND getdatabaseencoding() <> 'SQL_ASCII'"
+        return bool(self.rows(f"SELECT 1 FROM pg_collation WHERE {icu}"))

@@ -7,14 +7,14 @@ from typing import Any
 import psycopg
 from psycopg import pq
 
-from openetl_dagster.adapters.databases.postgresql.client import Client
+from openetl_dagster.adapters.databases.postgresql.client import PostgresClient
 from openetl_dagster.adapters.databases.postgresql.errors import translated
 
 BLOCK_BYTES = 128 * 1024
 
 
-def copy_out(client: Client, select: str, format_: str) -> Iterator[tuple[bytearray, int]]:
-    """Blocks of whole rows, straight from libpq: psycopg's own loop costs half as much again for each row."""
+def copy_out(client: PostgresClient, select: str, format_: str) -> Iterator[tuple[bytearray, int]]:
+    """Gives blocks of whole rows. It calls libpq directly, since psycopg's own loop is half as slow again."""
     connection = client.connection.pgconn
     client.note(statement := f"COPY ({select}) TO STDOUT (FORMAT {format_})")
     with translated(client.failure), selectors.DefaultSelector() as selector:
@@ -25,7 +25,7 @@ def copy_out(client: Client, select: str, format_: str) -> Iterator[tuple[bytear
                 selector.select()
                 connection.consume_input()
 
-        # The lock keeps the heartbeat away until the connection is seen to be busy.
+        # The lock keeps the heartbeat off the connection until libpq reports it as busy.
         with client.connection.lock, client.connection.watchdog.waiting():
             connection.send_query(statement.encode())
             _flush(connection)
@@ -49,7 +49,7 @@ def copy_out(client: Client, select: str, format_: str) -> Iterator[tuple[bytear
         yield block, rows - (format_ == "binary")
 
 
-def copy_in(client: Client, target: str, format_: str, blocks: Iterable[Any]) -> int:
+def copy_in(client: PostgresClient, target: str, format_: str, blocks: Iterable[Any]) -> int:
     client.note(statement := f"COPY {target} FROM STDIN (FORMAT {format_})")
     with translated(client.failure), client.connection.cursor() as cursor:
         with cursor.copy(statement.encode()) as copy:

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 
 import psycopg
 
+from openetl_dagster.adapters.databases.errors import cannot_connect
 from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode, invalid_config
 
 _REFUSED_LOGIN = re.compile(r"authentication failed|no password supplied|pg_hba\.conf|role \S+ (does not|is not)")
 # Connection lost, server shutting down or starting, too many clients, deadlock or serialization, lock not available,
 # idle for too long.
-_PASSING = ("08", "57P", "53300", "40", "55P03", "25P03")
+_TRANSIENT = ("08", "57P", "53300", "40", "55P03", "25P03")
 _WRONG_STATE = "55000"
 _NOT_FOUND = ("42P01", "3F000", "3D000")
 
@@ -40,7 +41,7 @@ def server_error(
     sqlstate: str, text: str, fallback: ErrorCode, column: str | None = None, cause: Exception | None = None
 ) -> AdapterError:
     text = text.strip().rstrip(".")
-    # Messages about a value quote it, and so may one that a function raises.
+    # A message about a value quotes the value, and so may a message that a function raises.
     if sqlstate.startswith(("22", "P0")):
         text = re.sub(r'(?s):? ?".*"', "", text)
     text = text.partition("\n")[0]
@@ -48,7 +49,7 @@ def server_error(
         if column:
             return BadValueError(column, f"has a value that PostgreSQL refuses: {text}.")
         code = ErrorCode.VALIDATION_FAILED
-    elif sqlstate.startswith(_PASSING):
+    elif sqlstate.startswith(_TRANSIENT):
         code = ErrorCode.CONNECTION_FAILED
     elif sqlstate in _NOT_FOUND:
         code = ErrorCode.NOT_FOUND
@@ -60,11 +61,11 @@ def server_error(
 def connect_error(error: psycopg.Error, server: str) -> AdapterError:
     reason = " ".join(str(error).strip().partition("\n")[0].rpartition("failed: ")[2].split()).removeprefix("FATAL: ")
     if isinstance(error, psycopg.errors.ConnectionTimeout):
-        code, step = ErrorCode.TIMEOUT, "Check the host and port, or raise timeout."
+        code = ErrorCode.TIMEOUT
     elif _REFUSED_LOGIN.search(str(error)):
-        code, step = ErrorCode.AUTHENTICATION_FAILED, "Check the username and password in the vault."
+        code = ErrorCode.AUTHENTICATION_FAILED
     elif re.search("database .* does not exist", reason):
-        code, step = ErrorCode.NOT_FOUND, "Check the database in the vault."
+        code = ErrorCode.NOT_FOUND
     else:
-        code, step = ErrorCode.CONNECTION_FAILED, "Check that the server is up, and the host and port in the vault."
-    return AdapterError(f"Cannot connect to PostgreSQL at {server}: {reason.rstrip('.')}. {step}", code, cause=error)
+        code = ErrorCode.CONNECTION_FAILED
+    return cannot_connect(f"PostgreSQL at {server}", reason, code, error)

@@ -5,18 +5,18 @@ from typing import Any
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.databases.postgresql.catalog import Catalog
-from openetl_dagster.adapters.databases.postgresql.client import Client
+from openetl_dagster.adapters.databases.postgresql.catalog import PostgresCatalog
+from openetl_dagster.adapters.databases.postgresql.client import PostgresClient
 from openetl_dagster.adapters.databases.postgresql.types import DIALECT
 from openetl_dagster.core.source import TableSchema
 from openetl_dagster.sql.ordering import parents_first
 from openetl_dagster.sql.reader import SqlReader
 
 
-class PostgresReader(Client, SqlReader):
+class PostgresReader(PostgresClient, SqlReader):
     @cached_property
-    def catalog(self) -> Catalog:
-        return Catalog(self)
+    def catalog(self) -> PostgresCatalog:
+        return PostgresCatalog(self)
 
     def tables(self) -> list[str]:
         references = self.rows(
@@ -40,11 +40,12 @@ class PostgresReader(Client, SqlReader):
         return f"hashtextextended({self.literal('openetl ' + name)}, 0)"
 
     def row_hash(self, fields: list[pa.Field]) -> str:
-        # Not hash_record: that takes -1.5 for 1.5, and misses values that have changed places.
+        # hash_record would give -1.5 and 1.5 the same hash, and miss values that have swapped columns.
         return f'hashtextextended(ROW({self.names(field.name for field in fields)})::text COLLATE "C", 0)'
 
     def summary(self, select: str) -> list[tuple[Any, ...]]:
-        # The planner expects as many groups as there are keys, and would sort all rows. Servers differ in their zones.
+        # The planner overestimates the number of groups, and would sort all rows. The time zone must be equal on both
+        # servers.
         self.execute("SET enable_sort = off; SET TimeZone = 'UTC'")
         rows = self.rows(select)
         self.execute("RESET enable_sort; RESET TimeZone")

@@ -20,11 +20,11 @@ class PostgresSource(LogSource[PostgresConfig], PostgresTables):
         return PostgresLog(self, table, consumer, resources)
 
     def leftovers(self, pipelines: Collection[str]) -> list[str]:
-        return [kept.advice for kept in leftovers.unclaimed(self.session, pipelines)]
+        return [retained.advice for retained in leftovers.unclaimed(self.session, pipelines)]
 
     def inspect_table(self, table: str) -> TableSchema:
         schema = super().inspect_table(table)
         if schema.primary_key or not self.connection.reads_log:
             return schema
         # The log names rows by their replica identity, so that is the key.
-        return replace(schema, primary_key=tuple(tables.pieces(self.session, table)[0].identity))
+        return replace(schema, primary_key=tuple(tables.with_partitions(self.session, table)[0].identity))

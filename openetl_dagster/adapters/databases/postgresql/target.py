@@ -1,7 +1,6 @@
 """PostgreSQL as a target."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import pyarrow as pa
 from pyarrow import csv
@@ -29,14 +28,14 @@ class PostgresTarget(SqlTarget[PostgresConfig, PostgresWriter]):
         return bool(session.scalar(f"SELECT pg_try_advisory_lock({session.lock_key(session.relation(table))})"))
 
     def reader(self) -> PostgresTables:
-        return PostgresTables(replace(self.connection, endpoint="table_query"))
+        return PostgresTables(self.source_connection)
 
     def key_reader(self) -> PostgresTables:
-        return _KeyReader(replace(self.connection, endpoint="table_query"), self.session)
+        return _KeyReader(self.source_connection, self.session)
 
 
 class _KeyReader(PostgresTables):
-    """Reads as CSV, which needs no second connection."""
+    """Reads with COPY as CSV over the target's own connection, so that no second connection is needed."""
 
     def snapshot(self, queries: Sequence[Query]) -> list[Extract]:
         return [SqlExtract(self, query.table) for query in queries]
@@ -44,7 +43,7 @@ class _KeyReader(PostgresTables):
     def read(self, query: Query, within: str = "TRUE") -> Batches:
         schema = select_fields(self.table_schema(query.table).columns, query.fields)
         if any(family(field.type) == "list" for field in schema):
-            # An array's text is in a form of PostgreSQL's own.
+            # Arrow cannot parse PostgreSQL's text for an array.
             yield from super().read(query)
             return
         columns = [

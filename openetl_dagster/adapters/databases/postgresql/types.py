@@ -1,7 +1,7 @@
 """PostgreSQL's types, and the Arrow form in which each travels exactly."""
 
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 import pyarrow as pa
@@ -28,7 +28,8 @@ _ARROW = {
     "interval": pa.month_day_nano_interval(),
 }
 TEXTS = ("text", "character varying", "character", "bpchar", "name")
-# Their binary form holds object ids or depends on the server's locale, or there is none.
+_TEXT_KINDS: dict[str, Literal["number", "label", "other"]] = {"numeric": "number", "enum": "label"}
+# The binary form of these types holds object ids, depends on the server's locale, or does not exist.
 _NOT_PORTABLE = re.compile(r"reg\w+|money|aclitem|gtsvector|pg_\w+|xml|record")
 _BY_FAMILY = {
     "boolean": "boolean",
@@ -78,7 +79,7 @@ class PgType:
 
     @property
     def wire(self) -> str:
-        """The builtin type behind it, without modifiers; or else its kind."""
+        """The name of the underlying builtin type without modifiers, or else the type's `kind`."""
         base = self.base
         if base.kind != "builtin":
             return base.kind
@@ -86,7 +87,7 @@ class PgType:
 
     @property
     def label(self) -> str:
-        """The same on every server, whatever schema the type lives in."""
+        """A name that is the same on every server, whatever schema the type is in."""
         if self.inner:
             return f"{self.inner.label}[]" if self.kind == "array" else f"{self.name} ({self.inner.label})"
         if self.kind == "composite":
@@ -118,12 +119,9 @@ class PgType:
         scalar = self.element or self
         limited = scalar.wire in TEXTS or family(scalar.arrow) in ("time", "timestamp", "timestamptz", "interval")
         limit = scalar._modifiers[0] if limited and scalar._modifiers else None
-        native = Native(DIALECT, self.label, "other", limit, asdict(self))
-        if self.wire in (*TEXTS, "numeric", "enum"):
-            native = replace(
-                native, text="plain" if self.wire in TEXTS else "label" if self.wire == "enum" else "number"
-            )
-        return column(name, self.arrow, native)
+        text: Literal["plain", "number", "label", "other"]
+        text = "plain" if self.wire in TEXTS else _TEXT_KINDS.get(self.wire, "other")
+        return column(name, self.arrow, Native(DIALECT, self.label, text, limit, asdict(self)))
 
     @property
     def _modifiers(self) -> tuple[int, ...]:
@@ -140,15 +138,13 @@ def _nearest(type_: pa.DataType) -> PgType:
         return _nearest(type_.value_type)
     if kind == "integer":
         bits = type_.bit_width + pa.types.is_unsigned_integer(type_)
-        return builtin(
-            "smallint" if bits <= 16 else "integer" if bits <= 32 else "bigint" if bits <= 64 else "numeric(20,0)"
-        )
+        sizes = {16: "smallint", 32: "integer", 64: "bigint"}
+        return builtin(next((name for size, name in sizes.items() if bits <= size), "numeric(20,0)"))
     if kind == "float":
         return builtin("double precision" if type_.bit_width == 64 else "real")
     if kind == "decimal":
-        return builtin(
-            f"numeric({type_.precision},{type_.scale})" if 0 <= type_.scale <= type_.precision else "numeric"
-        )
+        fits = 0 <= type_.scale <= type_.precision
+        return builtin(f"numeric({type_.precision},{type_.scale})" if fits else "numeric")
     if kind == "list":
         flat = family(type_.value_type) not in ("list", "nested")
         return PgType("array", "", inner=_nearest(type_.value_type)) if flat else builtin("jsonb")

@@ -17,7 +17,7 @@ from openetl_dagster.adapters.databases.sqlite.types import column_affinity
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.runtime.threads import interruptible, prefetch
 from openetl_dagster.sql.dialect import Dialect
-from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.batches import Batches, joined
 from openetl_dagster.types.columns import INSTANTS, family, is_number_text
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 from openetl_dagster.types.operands import Operand
@@ -28,7 +28,7 @@ _OLDEST_VERSION = (3, 33)
 _BATCH_BYTES, _FETCH_ROWS, _SAMPLED_EVERY = 2**23, 1024, 32
 
 
-class Client(Dialect):
+class SqliteClient(Dialect):
     def __init__(self, connection: Connection[SqliteConfig], *, writes: bool) -> None:
         self.file: Path = connection.config.file(connection.directory)
         self.trace, self.failure = connection.trace, ErrorCode.UPLOAD_FAILED if writes else ErrorCode.DOWNLOAD_FAILED
@@ -36,11 +36,12 @@ class Client(Dialect):
             raise AdapterError("Writing needs SQLite 3.33 or later. Use a newer Python.", ErrorCode.INVALID_CONFIG)
         timeout = connection.timeout.total_seconds()
         with self.translated():
-            # Only a connection that may write can undo what a killed writer left. A protected file opens all the same.
+            # A source also asks for write access, which it needs to roll back a killed writer's journal. A
+            # write-protected file still opens.
             uri = f"{self.file.as_uri()}?mode={'rwc' if writes else 'rw'}"
             self.driver = _connect(":memory:" if connection.read_only and not self.file.exists() else uri, timeout)
             if not writes and self.file in connection.written_files:
-                # Our own reading would keep the target from committing, so we read a temporary copy.
+                # Our read lock would keep the target from committing, so we read a temporary copy.
                 with closing(self.driver) as original:
                     self.driver = _connect("", timeout)
                     original.execute("BEGIN").execute("SELECT count(*) FROM sqlite_master").fetchall()
@@ -60,7 +61,7 @@ class Client(Dialect):
             if "is locked" in text:
                 text, code = "another program has the file locked. Close it there", ErrorCode.CONNECTION_FAILED
             elif "decode to UTF-8" in text or "user-defined function" in text:
-                # The first of these quotes the value.
+                # The driver's decoding error quotes the value, so only the column's name is taken from it.
                 output = columns and re.search(r"column '_openetl_(\d+)' with text", text)
                 column = f'column "{columns[int(output[1])]}"' if output else "a column"
                 text = f"{column} holds text that is not UTF-8"
@@ -84,22 +85,14 @@ class Client(Dialect):
         return self.wait_for(sql, lambda: self.driver.execute(sql).rowcount)
 
     def stream(self, select: str, schema: pa.Schema, batch_size: int) -> Batches:
-        def batches(cursor: sqlite3.Cursor) -> Iterator[pa.RecordBatch]:
+        def pieces(cursor: sqlite3.Cursor) -> Batches:
             cursor.execute(select)
-            pieces: list[pa.RecordBatch] = []
-            count = size = 0
-            while rows := _fetch(cursor, min(_FETCH_ROWS, batch_size - count)):
-                pieces.append(pa.record_batch(list(map(values.to_arrow, zip(*rows, strict=True), schema)), schema))
-                count, size = count + len(rows), size + pieces[-1].nbytes
-                if count == batch_size or size >= _BATCH_BYTES:
-                    yield pa.concat_batches(pieces)
-                    pieces, count, size = [], 0, 0
-            if pieces:
-                yield pa.concat_batches(pieces)
+            while rows := _fetch(cursor, min(_FETCH_ROWS, batch_size)):
+                yield pa.record_batch(list(map(values.to_arrow, zip(*rows, strict=True), schema)), schema)
 
         self.note(select)
         with self.translated(schema.names), closing(self.driver.cursor()) as cursor:
-            yield from prefetch(batches(cursor), abort=self.driver.interrupt)
+            yield from prefetch(joined(pieces(cursor), batch_size, _BATCH_BYTES), abort=self.driver.interrupt)
 
     def literal(self, text: str) -> str:
         quoted = "'" + text.replace("'", "''") + "'"
@@ -112,9 +105,9 @@ class Client(Dialect):
         if kind in ("text", "uuid"):
             text = value if column_affinity(field) == "TEXT" else f"openetl_text({value})"
             return f"{text} COLLATE {self._collation}"
-        return (
-            f"openetl_instant({value})" if kind in INSTANTS else f"openetl_clock({value})" if kind == "time" else value
-        )
+        if kind in INSTANTS:
+            return f"openetl_instant({value})"
+        return f"openetl_clock({value})" if kind == "time" else value
 
     def comparable(self, field: pa.Field, *, ordered: bool) -> str:
         return self.ranked(self.quote(field.name), field)
@@ -126,14 +119,14 @@ class Client(Dialect):
         if isinstance(value, Decimal) and kind != "integer":
             return self.literal(format(value, "f"))
         if isinstance(value, bool):
-            # TRUE would be the name of a column, if there were one.
+            # SQLite takes TRUE for a column's name if there is such a column.
             return f"{value:d}"
         if isinstance(value, date):
             return self.literal(values.instant(value.isoformat()))
         return self.literal(values.clock(value)) if kind == "time" else self.value(value)
 
     def matches(self, field: pa.Field, operator: str, pattern: str) -> str:
-        """SQLite's LIKE ignores the case of A to Z, and only theirs."""
+        """Uses GLOB, since SQLite's LIKE always ignores the case of A to Z, and never that of other letters."""
         ignore_case = "ILIKE" in operator
         glob = re.sub(r"(?s)\\?.", _as_glob, pattern.lower() if ignore_case else pattern)
         text = f"openetl_{'lower' if ignore_case else 'text'}({self.quote(field.name)})"
@@ -141,7 +134,7 @@ class Client(Dialect):
 
 
 def _fetch(cursor: sqlite3.Cursor, most: int) -> list[tuple[Any, ...]]:
-    """Fewer rows if they are wide. Measuring every row would be slow, so one stands for those fetched with it."""
+    """Fetches fewer rows if they are wide. Only a sample is measured, since measuring each row would be slow."""
     rows, size, step = list[tuple[Any, ...]](), 0, 1
     while len(rows) < most and size < _BATCH_BYTES and (more := cursor.fetchmany(min(step, most - len(rows)))):
         rows += more

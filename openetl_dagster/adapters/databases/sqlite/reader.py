@@ -4,16 +4,17 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.databases.file_definitions import Entry
 from openetl_dagster.adapters.databases.sqlite import types
-from openetl_dagster.adapters.databases.sqlite.client import Client
+from openetl_dagster.adapters.databases.sqlite.client import SqliteClient
 from openetl_dagster.core.source import TableSchema
 from openetl_dagster.sql.ordering import parents_first
 from openetl_dagster.sql.reader import SqlReader
 
-# A function takes at most 127.
+# A SQLite function takes at most 127 arguments.
 _ARGUMENTS = 100
+FOREIGN_KEYS = "sqlite_master AS m, pragma_foreign_key_list(m.name) AS k WHERE m.type = 'table'"
 
 
-class SqliteReader(Client, SqlReader):
+class SqliteReader(SqliteClient, SqlReader):
     schema = "main"
     text_type = "TEXT"
 
@@ -26,13 +27,10 @@ class SqliteReader(Client, SqlReader):
 
     def tables(self) -> list[str]:
         # The tables behind a full-text or other virtual table are named after it.
-        inner = (
-            "SELECT 1 FROM sqlite_master AS v WHERE v.sql LIKE 'CREATE VIRTUAL%' AND instr(t.name, v.name || '_') = 1"
-        )
-        shadow = f"t.sql LIKE 'CREATE TABLE ''%' AND EXISTS ({inner})"
+        virtual = "v.sql LIKE 'CREATE VIRTUAL%' AND instr(t.name, v.name || '_') = 1"
+        shadow = f"t.sql LIKE 'CREATE TABLE ''%' AND EXISTS (SELECT 1 FROM sqlite_master AS v WHERE {virtual})"
         found = f"FROM sqlite_master AS t WHERE type = 'table' AND name NOT GLOB 'sqlite_*' AND NOT ({shadow})"
-        keys = "sqlite_master AS m, pragma_foreign_key_list(m.name) AS k WHERE m.type = 'table'"
-        references = self.rows(f'SELECT m.name, k."table" FROM {keys}')
+        references = self.rows(f'SELECT m.name, k."table" FROM {FOREIGN_KEYS}')
         return parents_first([name for (name,) in self.rows(f"SELECT name {found} ORDER BY 1")], references)
 
     def table_schema(self, table: str) -> TableSchema | None:
@@ -42,15 +40,18 @@ class SqliteReader(Client, SqlReader):
         # Only a view tells which types its columns were declared with.
         self.execute("DROP VIEW IF EXISTS temp._openetl_query")
         self.execute(f"CREATE TEMP VIEW _openetl_query AS SELECT * FROM {relation}")
-        shape = self._declared("_openetl_query", "temp")
-        assert shape is not None
-        return shape
+        schema = self._declared("_openetl_query", "temp")
+        assert schema is not None
+        return schema
 
     def address(self, table: str) -> str:
         return f"{self.file}/{self.fold_name(table)}"
 
     def definitions(self) -> tuple[list[Entry], dict[str, str]]:
-        """A column that is dropped and added again moves to the end, and a rebuilt table starts on another page."""
+        """The catalog entries of all tables, and the SQL of all views.
+
+        A column that is dropped and added again moves to the end, and a rebuilt table starts on another page.
+        """
         tables = "(SELECT * FROM sqlite_master WHERE type = 'table' AND rootpage > 0) AS m"
         # Only the table's SQL has a generated column's expression.
         about = "c.cid || ' ' || c.type || ' ' || iif(c.hidden, m.sql, coalesce(c.dflt_value, ''))"
@@ -79,10 +80,8 @@ class SqliteReader(Client, SqlReader):
         return f"openetl_crc32({self.digest([self.quote(field.name) for field in fields])})"
 
     def _declared(self, table: str, schema: str) -> TableSchema | None:
-        rows = self.rows(
-            f"SELECT name, type, pk FROM pragma_table_xinfo({self.literal(table)}, '{schema}') WHERE hidden <> 1"
-        )
+        listed = f"pragma_table_xinfo({self.literal(table)}, '{schema}')"
+        rows = self.rows(f"SELECT name, type, pk FROM {listed} WHERE hidden <> 1")
         key = tuple(name for name, _, place in sorted(rows, key=lambda row: row[2]) if place)
-        return (
-            TableSchema(pa.schema(types.declared_field(name, type_) for name, type_, _ in rows), key) if rows else None
-        )
+        columns = pa.schema(types.declared_field(name, type_) for name, type_, _ in rows)
+        return TableSchema(columns, key) if rows else None

@@ -1,7 +1,5 @@
 """SQLite as a target."""
 
-from dataclasses import replace
-
 from openetl_dagster.adapters.databases.erasing import ErasingTarget
 from openetl_dagster.adapters.databases.sqlite import SqliteConfig
 from openetl_dagster.adapters.databases.sqlite.source import SqliteSource
@@ -13,4 +11,4 @@ class SqliteTarget(ErasingTarget[SqliteConfig, SqliteWriter]):
         return SqliteWriter(self.connection)
 
     def reader(self) -> SqliteSource:
-        return SqliteSource(replace(self.connection, endpoint="table_query"))
+        return SqliteSource(self.source_connection)

@@ -1,4 +1,4 @@
-"""The type that a SQLite column declares, the type that its values show, and the type that holds an Arrow column."""
+"""Maps SQLite's declared and inferred types to Arrow, and Arrow's types to SQLite's."""
 
 import re
 
@@ -8,7 +8,7 @@ from openetl_dagster.types.columns import INSTANTS, Native, column, family, is_n
 
 DIALECT = "sqlite"
 _DECIMAL = re.compile(r"(?:DECIMAL_TEXT|DECIMAL|NUMERIC|NUMBER) ?\( *(\d+) *(?:, *(\d+) *)?\)")
-# A REAL names every number of up to this many digits.
+# A REAL holds every decimal of up to this many digits without loss.
 _EXACT_DIGITS = 15
 _BY_AFFINITY = {"INTEGER": pa.int64(), "TEXT": pa.string(), "REAL": pa.float64(), "NUMERIC": pa.float64()}
 _BY_WORD = {
@@ -22,7 +22,7 @@ _BY_WORD = {
     r".*BLOB.*|BYTEA|(VAR)?BINARY.*": pa.binary(),
     r"|ANY": pa.null(),
 }
-_HOLDERS = {
+_TYPE_FOR = {
     "boolean": "BOOLEAN",
     # An INTEGER key would turn NULL into a new number.
     "integer": "BIGINT",
@@ -53,8 +53,8 @@ def declared_field(name: str, declared: str) -> pa.Field:
     return column(name, type_, Native(DIALECT, declared, "number" if upper == "DECIMAL_TEXT" else "plain"))
 
 
-def observed_field(declared: pa.Field, seen: set[str]) -> pa.Field:
-    """`seen` has, for each value, how it is stored and then what `values.meaning` takes it for."""
+def inferred_field(declared: pa.Field, seen: set[str]) -> pa.Field:
+    """The field that fits all values. `seen` has each distinct result of `inference._kind` for the column."""
     words = [(*one.split(), "")[:2] for one in seen - {"null"}]
     storages, meanings = {storage for storage, _ in words}, {meaning for _, meaning in words} - {"infinite"}
     kind, unit = family(declared.type), "ns" if any(one.endswith("fine") for one in seen) else "us"
@@ -77,7 +77,7 @@ def observed_field(declared: pa.Field, seen: set[str]) -> pa.Field:
         return column(declared.name, pa.string(), Native(DIALECT, "ANY", "number" if numbers else "plain"))
     if type_ == declared.type:
         return declared
-    return column(declared.name, type_, Native(DIALECT, _HOLDERS[family(type_)]))
+    return column(declared.name, type_, Native(DIALECT, _TYPE_FOR[family(type_)]))
 
 
 def stored(field: pa.Field) -> pa.Field:
@@ -87,12 +87,11 @@ def stored(field: pa.Field) -> pa.Field:
         return declared_field(field.name, "DECIMAL_TEXT(20,0)")
     if kind == "decimal" and 0 <= type_.scale <= type_.precision:
         was_real = own and affinity(own.sql) == "NUMERIC" and type_.precision <= _EXACT_DIGITS
-        return declared_field(
-            field.name, f"{'NUMERIC' if was_real else 'DECIMAL_TEXT'}({type_.precision},{type_.scale})"
-        )
+        declared = "NUMERIC" if was_real else "DECIMAL_TEXT"
+        return declared_field(field.name, f"{declared}({type_.precision},{type_.scale})")
     if kind == "decimal" or is_number_text(field):
         return declared_field(field.name, "DECIMAL_TEXT")
-    held = declared_field(field.name, _HOLDERS.get(kind, "TEXT"))
+    held = declared_field(field.name, _TYPE_FOR.get(kind, "TEXT"))
     is_fine = kind in ("time", "timestamp", "timestamptz") and type_.unit == "ns"
     return held.with_type(pa.timestamp("ns", "UTC") if kind == "timestamptz" else type_) if is_fine else held
 

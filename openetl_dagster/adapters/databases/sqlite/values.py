@@ -1,4 +1,4 @@
-"""Single values as SQLite holds them: the functions that our statements call, and the way to and from Arrow."""
+"""Converts SQLite's values to and from Arrow, and defines the SQL functions that our statements call."""
 
 import hashlib
 import re
@@ -39,7 +39,10 @@ def register(connection: sqlite3.Connection) -> None:
 
 
 def meaning(value: Any, kind: str, whole: int = 0, scale: int = 0) -> str:
-    """What a value is in a column declared as `kind`, or nothing. A time finer than microseconds says so."""
+    """The type that a value has in a column declared as `kind`, or "" if it does not fit.
+
+    A time that is finer than a microsecond gets the suffix " fine".
+    """
     try:
         if kind in ("decimal", "number"):
             if not _NUMBER.fullmatch(written := text(value) or ""):
@@ -78,7 +81,7 @@ def lower(value: Any) -> str | None:
 
 
 def instant(value: Any) -> Any:
-    """One spelling for each moment, which sorts by time. It is in UTC if the value has a zone."""
+    """Normalizes a timestamp's text so that it sorts by time. A value with a zone is converted to UTC."""
     if not isinstance(value, str) or not (found := _INSTANT.fullmatch(value)):
         return value
     try:
@@ -118,14 +121,12 @@ def to_arrow(values: Sequence[Any], field: pa.Field) -> pa.Array:
 
 
 def from_arrow(array: pa.Array, field: pa.Field) -> list[Any]:
-    """Values that the column's affinity leaves as they are."""
+    """Python values that SQLite will store unchanged. Raises if the column's affinity would change one."""
     kind, converts = family(field.type), column_affinity(field) in ("INTEGER", "REAL", "NUMERIC")
     if kind == "float" and pc.any(pc.is_nan(array)).as_py():
         raise BadValueError(field.name, "holds NaN, which SQLite would turn into NULL. Cast the column to text.")
-    values: list[Any]
     if kind in ("boolean", "integer", "float", "binary", "null"):
-        values = array.to_pylist()
-        return values
+        return list(array.to_pylist())
     texts = to_text(array)
     if kind in (*INSTANTS, "time"):
         # One spelling for each time, whatever its unit, or equal keys would not match.
@@ -133,18 +134,16 @@ def from_arrow(array: pa.Array, field: pa.Field) -> list[Any]:
     elif converts and (kind == "decimal" or is_number_text(field)):
         return [value and _as_number(value, field) for value in texts.to_pylist()]
     elif converts and pc.any(pc.match_substring_regex(texts, _NUMBER_TO_SQLITE)).as_py():
-        raise BadValueError(
-            field.name, f"has a text that {type_name(field)} would turn into a number. Declare it TEXT."
-        )
-    values = texts.to_pylist()
-    return values
+        reason = f"has a text that {type_name(field)} would turn into a number. Declare it TEXT."
+        raise BadValueError(field.name, reason)
+    return list(texts.to_pylist())
 
 
 def _as_number(written: str, field: pa.Field) -> int | float:
     number = _number(written)
     if number == number.to_integral_value() and -(2**63) <= number < 2**63:
         return int(number)
-    # A large REAL may be stored as the integer that it really is.
+    # SQLite may store a large REAL as an integer, which then shows its rounding.
     if Decimal(repr(float(number))) != number or abs(number) > 2**53:
         raise BadValueError(field.name, f"has a number that {type_name(field)} would round. Declare it TEXT.")
     return float(number)

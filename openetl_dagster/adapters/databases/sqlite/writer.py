@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.databases.erasing import FileWriter
 from openetl_dagster.adapters.databases.sqlite import SqliteConfig, types, values
-from openetl_dagster.adapters.databases.sqlite.inference import observe
-from openetl_dagster.adapters.databases.sqlite.reader import SqliteReader
+from openetl_dagster.adapters.databases.sqlite.inference import infer_schema
+from openetl_dagster.adapters.databases.sqlite.reader import FOREIGN_KEYS, SqliteReader
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.load import Load
 from openetl_dagster.core.source import TableSchema
@@ -24,7 +24,7 @@ from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.columns import INSTANTS, family, find_column, type_name
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
-_MARK = "_openetl_mark_"
+_ID_PREFIX = "_openetl_mark_"
 _KEEPS_ROWIDS = "_openetl_rowids_"
 _PLAIN_DECLARATION = re.compile(r"(?!ANY$)\w+( ?\([\d, ]+\))?", re.IGNORECASE)
 _INSERTED_ROWS = 8192
@@ -41,8 +41,9 @@ class SqliteWriter(SqliteReader, FileWriter, Transactional):
     def __init__(self, connection: Connection[SqliteConfig]) -> None:
         super().__init__(connection, writes=True)
         self._defaults: dict[str, dict[str, str]] = {}
-        # The columns of a key with a time in it, which someone else's table may spell in any way.
-        self._loose_key: set[str] = set()
+        # By table, the columns of a key that includes a time. Someone else's table may format times in any way, so
+        # these keys are normalized before they are compared.
+        self._normalized_keys: dict[str, set[str]] = {}
         self._indexed: dict[str, list[pa.Field]] = {}
         # By table, the triggers that may skip a row.
         self._skipping_triggers: dict[str, list[str]] = {}
@@ -52,7 +53,7 @@ class SqliteWriter(SqliteReader, FileWriter, Transactional):
             self.driver.rollback()
 
     def rewrite_file(self) -> None:
-        # VACUUM numbers the rows of a table anew unless it has an index, and other programs may go by those numbers.
+        # VACUUM renumbers the rows of a table that has no index, and other programs may rely on those rowids.
         plain = "type = 'table' AND rootpage > 0 AND name NOT GLOB 'sqlite_*'"
         indexed = "SELECT tbl_name FROM sqlite_master WHERE type = 'index'"
         self.execute("BEGIN IMMEDIATE")
@@ -75,7 +76,7 @@ class SqliteWriter(SqliteReader, FileWriter, Transactional):
         return types.stored(field)
 
     def storing(self, load: Load, existing: TableSchema | None) -> Callable[[pa.Field], pa.Field]:
-        """A column of someone else's that is declared as nothing definite takes values as they come."""
+        """In someone else's table, a column without a definite type takes values in their incoming type."""
         is_strict = sqlite3.sqlite_version_info >= _STRICT_SINCE and self.rows(
             f"SELECT 1 FROM pragma_table_list({self.literal(load.table)}) WHERE schema = 'main' AND strict"
         )
@@ -105,7 +106,7 @@ class SqliteWriter(SqliteReader, FileWriter, Transactional):
         if not load.rules.owned and (existing := self.table_schema(load.table)):
             keys = {*load.renamed(pa.schema(fields)).key.columns, *(existing.primary_key if load.empties else ())}
             if any(field.name in keys and family(field.type) in _TIMES for field in fields):
-                self._loose_key |= keys
+                self._normalized_keys[load.table] = keys
         for table, (columns, key) in tables.items():
             self.execute(f"CREATE TABLE IF NOT EXISTS {self.relation(table)} ({columns}, PRIMARY KEY ({key}))")
 
@@ -113,6 +114,7 @@ class SqliteWriter(SqliteReader, FileWriter, Transactional):
         # Outside the file where possible, so that other programs can use the file until the commit.
         relation = self.relation(table) if durable else f'"temp".{self.quote(table)}'
         self._defaults.pop(relation, None)
+        self.execute(f"DROP TABLE IF EXISTS {relation}")
         self.execute(f"CREATE TABLE {relation} ({columns})")
         return relation
 
@@ -140,13 +142,13 @@ class SqliteWriter(SqliteReader, FileWriter, Transactional):
 
     @contextmanager
     def rehearsal(self, table: str, alter: Callable[[str], None]) -> Iterator[str]:
-        """SQLite makes no index of its own on a loose key, and each of the many attempts searches by it."""
+        """Adds indexes on normalized keys, since each of the many attempts searches by them."""
         with super().rehearsal(table, alter) as relation:
-            if self._loose_key and self._indexed:
-                for stage, keys in list(self._indexed.items()):
+            normalized = self._normalized_keys.get(table, set())
+            if stages := {one: keys for one, keys in self._indexed.items() if {key.name for key in keys} <= normalized}:
+                for stage, keys in stages.items():
                     self.index(stage, keys)
-                whole = max(self._indexed.values(), key=len)
-                names = ", ".join(self.indexed_key(self.quote(key.name), key) for key in whole)
+                names = ", ".join(self.indexed_key(self.quote(key.name), key) for key in max(stages.values(), key=len))
                 self.execute(f"CREATE INDEX main._openetl_rehearsal ON {self.quote(table)} ({names})")
             yield relation
 
@@ -157,14 +159,14 @@ class SqliteWriter(SqliteReader, FileWriter, Transactional):
 
     def finish_commit(self) -> None:
         super().finish_commit()
-        self._loose_key, self._indexed = set(), {}
+        self._normalized_keys, self._indexed = {}, {}
 
     def create_from(self, stage: str, table: str, keys: list[str], extra_columns: list[str]) -> None:
         """A key cannot be added to a table, so the rows are copied."""
         schema, _, name = stage.replace('"', "").partition(".")
-        shape = self._declared(name, schema)
-        assert shape is not None
-        fields = [field for field in shape.columns if field.name not in extra_columns]
+        staged = self._declared(name, schema)
+        assert staged is not None
+        fields = [field for field in staged.columns if field.name not in extra_columns]
         self._create(table, fields, keys)
         self.execute(f"INSERT INTO {self.relation(table)} SELECT {self.names(f.name for f in fields)} FROM {stage}")
         self.drop(stage)
@@ -175,7 +177,7 @@ class SqliteWriter(SqliteReader, FileWriter, Transactional):
         self.execute(f"CREATE TABLE {self.relation(table)} ({', '.join(parts)})")
 
     def widen(self, table: str, fields: list[pa.Field]) -> None:
-        """SQLite cannot change a type, so the table is rebuilt, with each value spelled as its new type spells it."""
+        """SQLite cannot change a column's type, so the table is rebuilt with the values converted."""
         if self.is_referenced(table):
             raise invalid_config(
                 f'Other tables point at {table}, so "{fields[0].name}" cannot be widened. Do it by hand.'
@@ -183,12 +185,13 @@ class SqliteWriter(SqliteReader, FileWriter, Transactional):
         old, relation, wider = self.table_schema(table), self.relation(table), {field.name: field for field in fields}
         assert old is not None
         attached = self.rows(f"SELECT sql {self._attached(table)} AND type IN ('index', 'trigger') AND sql NOT NULL")
-        seen = observe(self, old, relation).columns
+        seen = infer_schema(self, old, relation).columns
         new = [wider.get(field.name, field) for field in old.columns]
         self._create("_openetl_widened", new, old.primary_key)
-        # The columns that stay must arrive as they are.
+        # The other columns are copied in SQL, so that their values stay exactly as they are.
         kept = [name for name in seen.names if name not in wider]
-        self.execute(f"CREATE TEMP TABLE _openetl_values (place INTEGER PRIMARY KEY, {self._numbered(fields)})")
+        columns = ", ".join(f"v{number} {self.type_sql(field)}" for number, field in enumerate(fields))
+        self.execute(f"CREATE TEMP TABLE _openetl_values (place INTEGER PRIMARY KEY, {columns})")
         changed = pa.schema([pa.field("place", pa.int64()), *(seen.field(name) for name in wider)])
         numbered = pa.schema([changed[0], *(field.with_name(f"v{n}") for n, field in enumerate(fields))])
         with closing(self.stream(f"SELECT _rowid_, {self.names(wider)} FROM {relation}", changed, 65536)) as batches:
@@ -206,17 +209,15 @@ class SqliteWriter(SqliteReader, FileWriter, Transactional):
         for (statement,) in attached:
             self.execute(statement)
 
-    def _numbered(self, fields: list[pa.Field]) -> str:
-        return ", ".join(f"v{number} {self.type_sql(field)}" for number, field in enumerate(fields))
-
     def exact(self, value: str, field: pa.Field) -> str:
         value = self.indexed_key(value, field)
         return f"{value} COLLATE BINARY" if family(field.type) == "text" else value
 
     def indexed_key(self, value: str, field: pa.Field) -> str:
-        if field.name not in self._loose_key:
+        if not any(field.name in keys for keys in self._normalized_keys.values()):
             return value
-        # The rest of the key is hidden from the table's index, or each row would search all times of its group.
+        # coalesce hides the other key columns from the table's index. With that index, each row would scan all times
+        # that share those columns.
         return self.ranked(value, field) if family(field.type) in _TIMES else f"coalesce({value}, NULL)"
 
     def insert_into(self, table: str, relation: str) -> str:
@@ -240,7 +241,10 @@ class SqliteWriter(SqliteReader, FileWriter, Transactional):
         return done
 
     def _or_abort(self, table: str) -> str:
-        """A table's own conflict clause would drop rows. Only then is it overruled, as those of triggers are too."""
+        """Overrides a table's ON CONFLICT clause, which would drop rows.
+
+        OR ABORT also overrides the clauses inside triggers, so it is used only where needed.
+        """
         has_clause = self.rows(f"SELECT 1 {self._attached(table)} AND type = 'table' AND sql LIKE '%CONFLICT%'")
         return "OR ABORT " if has_clause else ""
 
@@ -249,17 +253,17 @@ class SqliteWriter(SqliteReader, FileWriter, Transactional):
         return {name for (name,) in rows}
 
     def is_referenced(self, table: str) -> bool:
-        keys = "sqlite_master AS m, pragma_foreign_key_list(m.name) AS k WHERE m.type = 'table'"
-        return bool(self.rows(f'SELECT 1 FROM {keys} AND k."table" = {self.literal(table)} COLLATE NOCASE LIMIT 1'))
+        points_here = f'k."table" = {self.literal(table)} COLLATE NOCASE'
+        return bool(self.rows(f"SELECT 1 FROM {FOREIGN_KEYS} AND {points_here} LIMIT 1"))
 
     def table_id(self, table: str, *, create: bool = False) -> str:
-        """The name of an index that holds no rows, since a table has no comment."""
-        if found := self.rows(f"SELECT name {self._attached(table)} AND name GLOB '{_MARK}*'"):
+        """The id is the name of an empty index, since a SQLite table cannot have a comment."""
+        if found := self.rows(f"SELECT name {self._attached(table)} AND name GLOB '{_ID_PREFIX}*'"):
             return self.literal(found[0][0])
-        mark = _MARK + uuid.uuid4().hex[:12]
+        table_id = _ID_PREFIX + uuid.uuid4().hex[:12]
         if create:
-            self.execute(f"CREATE INDEX main.{mark} ON {self.quote(table)} (0 + 0) WHERE 0")
-        return self.literal(mark)
+            self.execute(f"CREATE INDEX main.{table_id} ON {self.quote(table)} (0 + 0) WHERE 0")
+        return self.literal(table_id)
 
     def _attached(self, table: str) -> str:
         return f"FROM sqlite_master WHERE tbl_name = {self.literal(table)} COLLATE NOCASE"

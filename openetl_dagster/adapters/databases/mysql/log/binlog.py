@@ -1,10 +1,10 @@
-"""Places in the binlog, and its events."""
+"""Positions in the binlog, and reading its events."""
 
 import logging
 import re
 import secrets
 import time
-from collections.abc import Collection, Generator
+from collections.abc import Collection, Generator, Iterable
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -17,8 +17,8 @@ from openetl_dagster.adapters.databases.mysql.errors import translated
 from openetl_dagster.adapters.databases.mysql.reader import MySqlReader
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
-# A table's database and name, in lower case. Where case counts, a table of the same name only costs a look.
-Name = tuple[str, str]
+# A table's database and name, in lower case. If two tables differ only in case, that costs only a needless lookup.
+TableName = tuple[str, str]
 FIRST_OFFSET = 4
 _SETTLING_SECONDS = 2
 # An incident, a compressed transaction, and MariaDB's compressed events. Any table may have changed in them.
@@ -35,19 +35,19 @@ _CHANGES_NO_ROW = re.compile(r"\s*(BEGIN|COMMIT|ROLLBACK|SAVEPOINT|XA|GRANT|REVO
 # A statement is logged in its client's character set, and the library escapes what is not UTF-8.
 _UNDECODED = re.compile(r"\\x[89a-f][0-9a-f]")
 
-# It warns about metadata that we have no need of.
+# The library warns about missing metadata that we do not need.
 logging.getLogger("pymysqlreplication").addHandler(logging.NullHandler())
 
 
-class Place(NamedTuple):
-    """Orders as the log does."""
+class FilePosition(NamedTuple):
+    """A position in the binlog. Positions compare in the order of the log."""
 
     number: int
     offset: int
     file: str
 
     @classmethod
-    def at(cls, file: str, offset: int | str) -> "Place":
+    def at(cls, file: str, offset: int | str) -> "FilePosition":
         return cls(int(file.rpartition(".")[2]), int(offset), file)
 
 
@@ -67,18 +67,18 @@ def status(session: MySqlReader) -> tuple[Any, ...]:
     return session.rows("SHOW BINARY LOG STATUS" if is_renamed else "SHOW MASTER STATUS")[0]
 
 
-def end(session: MySqlReader) -> Place:
-    return Place.at(*status(session)[:2])
+def end(session: MySqlReader) -> FilePosition:
+    return FilePosition.at(*status(session)[:2])
 
 
-def files(session: MySqlReader) -> list[Place]:
-    """The end of each."""
-    return [Place.at(*row[:2]) for row in session.rows("SHOW BINARY LOGS")]
+def files(session: MySqlReader) -> list[FilePosition]:
+    """The end of each binlog file that the server has."""
+    return [FilePosition.at(*row[:2]) for row in session.rows("SHOW BINARY LOGS")]
 
 
-def settled(session: MySqlReader) -> Place:
-    """A place before which every transaction can be seen. MySQL logs a transaction a moment before it commits it."""
-    place, deadline = end(session), time.monotonic() + _SETTLING_SECONDS
+def committed_position(session: MySqlReader) -> FilePosition:
+    """A position before which every transaction is visible. MySQL logs a transaction just before it commits it."""
+    position, deadline = end(session), time.monotonic() + _SETTLING_SECONDS
 
     def committing() -> set[str]:
         ((_, unnamed),) = session.rows("SHOW GLOBAL STATUS LIKE 'Ongoing_anonymous_transaction_count'")
@@ -88,46 +88,45 @@ def settled(session: MySqlReader) -> Place:
     waited_for = committing()
     while waited_for:
         if time.monotonic() > deadline:
-            # The server starts a file only when all of the last one has committed.
-            return place._replace(offset=FIRST_OFFSET)
+            # The server starts a new file only when all transactions in the previous file have committed.
+            return position._replace(offset=FIRST_OFFSET)
         waited_for &= committing()
-    return place
+    return position
 
 
-def snapshot_place(session: MySqlReader) -> Place:
+def snapshot_position(session: MySqlReader) -> FilePosition:
     """MariaDB tells exactly where its consistent snapshot lies."""
     found = dict(session.rows("SHOW STATUS LIKE 'binlog_snapshot_%'"))
-    return Place.at(found["Binlog_snapshot_file"], found["Binlog_snapshot_position"])
+    return FilePosition.at(found["Binlog_snapshot_file"], found["Binlog_snapshot_position"])
 
 
-def origin(session: MySqlReader, place: Place) -> str:
-    """Who started the file, and when. Another server's file of the same name differs in this."""
-    with closing(read(session, place._replace(offset=FIRST_OFFSET), place, (), ())) as found:
+def file_identity(session: MySqlReader, position: FilePosition) -> str:
+    """The server id and time with which the file starts. Another server's file of the same name has others."""
+    with closing(read(session, position._replace(offset=FIRST_OFFSET), position, (), ())) as found:
         first = next(found)[1]
     return f"{first.packet.server_id}@{first.timestamp}"
 
 
-def holds(session: MySqlReader, place: Place, started: str) -> bool:
-    """Whether the server still has the log from that place on. `started` is what `origin` gave."""
-    is_there = any(one.file == place.file and one.offset >= place.offset for one in files(session))
-    return is_there and origin(session, place) == started
+def still_has(session: MySqlReader, position: FilePosition, identity: str) -> bool:
+    """Whether the server still has the log from that position on. `identity` is what `file_identity` gave."""
+    is_there = any(one.file == position.file and one.offset >= position.offset for one in files(session))
+    return is_there and file_identity(session, position) == identity
 
 
 def read(
-    session: MySqlReader, start: Place, stop: Place, tables: Collection[Name], kinds: Collection[type]
-) -> Generator[tuple[Place, Any], None, None]:
-    """Statements, and these kinds of events about the tables, each with the place after it. May go beyond `stop`."""
+    session: MySqlReader, start: FilePosition, stop: FilePosition, tables: Collection[TableName], kinds: Iterable[type]
+) -> Generator[tuple[FilePosition, Any], None, None]:
+    """Yields statements, and these kinds of events about the tables, each with its end. It may pass `stop`."""
     session.note(f"read the binlog from {start.file}:{start.offset} to {stop.file}:{stop.offset}")
     has_started = False
 
-    # The library would name a database in a way that the driver warns about.
+    # This drops the library's `db` argument, which the driver warns about.
     def connect(db: str | None = None, **login: Any) -> Any:
         nonlocal has_started
-        # It would also connect again and again, for ever and in silence.
+        # The library would also reconnect for ever, without an error.
         if has_started and db is None:
-            raise AdapterError(
-                "MySQL's log stopped coming: the connection is lost or has stalled.", ErrorCode.CONNECTION_FAILED
-            )
+            message = "MySQL's log stopped coming: the connection is lost or has stalled."
+            raise AdapterError(message, ErrorCode.CONNECTION_FAILED)
         has_started |= db is None
         return pymysql.connect(**login)
 
@@ -147,10 +146,10 @@ def read(
     )
     with translated(ErrorCode.DOWNLOAD_FAILED), closing(stream):
         while event := _next(stream):
-            yield (place := Place.at(stream.log_file, stream.log_pos)), event
-            if place >= stop:
+            yield (position := FilePosition.at(stream.log_file, stream.log_pos)), event
+            if position >= stop:
                 return
-        if Place.at(stream.log_file, stream.log_pos) < stop:
+        if FilePosition.at(stream.log_file, stream.log_pos) < stop:
             raise AdapterError("MySQL ended its log early.", ErrorCode.CONNECTION_FAILED)
 
 
@@ -167,7 +166,7 @@ def is_opaque(event: Any) -> bool:
     return isinstance(event, events.ExecuteLoadQueryEvent) or event.event_type in _OPAQUE
 
 
-def named_by(event: Any, tables: Collection[Name]) -> list[Name]:
+def named_by(event: Any, tables: Collection[TableName]) -> list[TableName]:
     """The tables whose rows or columns a logged statement may have changed."""
     if not isinstance(event, events.QueryEvent) or _CHANGES_NO_ROW.match(event.query):
         return []
@@ -187,6 +186,6 @@ def named_by(event: Any, tables: Collection[Name]) -> list[Name]:
 
 
 def two_phase(event: Any) -> tuple[str, str] | None:
-    """END or COMMIT, and the id, of a transaction whose rows are logged before it commits."""
+    """For an XA statement, its verb (END or COMMIT) and id. The rows of an XA transaction are logged before it commits."""
     found = isinstance(event, events.QueryEvent) and re.match(r"XA (END|COMMIT) (\S+)", event.query)
     return (found[1], found[2]) if found else None

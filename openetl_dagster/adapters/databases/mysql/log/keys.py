@@ -9,7 +9,7 @@ from pymysqlreplication.constants import FIELD_TYPE
 
 from openetl_dagster.adapters.databases.mysql.log.binlog import UnreadableError
 from openetl_dagster.adapters.databases.mysql.reader import MySqlReader
-from openetl_dagster.adapters.databases.mysql.types import Column
+from openetl_dagster.adapters.databases.mysql.types import MySqlType
 from openetl_dagster.types.columns import INSTANTS, family
 
 # One character for each byte, so that the library hands text over undecoded.
@@ -18,26 +18,25 @@ _BYTES = "iso8859-1"
 _LATIN1 = {code: bytes([code]).decode("cp1252", "ignore") or chr(code) for code in range(128, 160)}
 _WIDE = ("ucs2", "utf16", "utf16le", "utf32")
 _YEAR_ZERO = 1900
+_HIDDEN = ("\0", MySqlType(""), False)
 
 
 class RowReader:
     """Tells the library about a table's columns, so that the server need not log their names."""
 
     def __init__(self, schema: pa.Schema, wanted: Collection[str]) -> None:
-        self._columns = [(field.name, Column.of(field), field.name in wanted) for field in schema]
+        self._columns = [(field.name, MySqlType.of(field), field.name in wanted) for field in schema]
 
     def rows(self, event: Any) -> list[dict[str, Any]]:
-        """The server may keep hidden columns after the others."""
+        """The event's rows. They may have hidden columns after the table's own."""
         if len(event.columns) < len(self._columns):
             raise UnreadableError("other columns")
         for number, logged in enumerate(event.columns):
-            name, column, is_wanted = (
-                self._columns[number] if number < len(self._columns) else ("\0", Column(""), False)
-            )
+            name, column, is_wanted = self._columns[number] if number < len(self._columns) else _HIDDEN
             logged.name, logged.unsigned, logged.character_set_name = name, column.unsigned, _BYTES
             logged.enum_values = ["", *column.labels] if is_wanted else None
             if logged.type == FIELD_TYPE.DATE and not is_wanted:
-                # It has the same size, and no February 31 to fail on.
+                # INT24 has the same size as DATE, and cannot fail on February 31.
                 logged.type = FIELD_TYPE.INT24
         try:
             return list(event.rows)
@@ -49,10 +48,10 @@ class RowReader:
 
 
 def key_batch(keys: list[tuple[Any, ...]], schema: pa.Schema) -> pa.RecordBatch:
-    """NULL stands for a value that cannot be told."""
+    """A value that cannot be decoded becomes NULL, which makes the sync read the whole table."""
     arrays = []
     for field, values in zip(schema, zip(*keys, strict=True), strict=True):
-        convert = _converter(Column.of(field), family(field.type))
+        convert = _converter(MySqlType.of(field), family(field.type))
         try:
             arrays.append(pa.array([None if value is None else convert(value) for value in values], field.type))
         except (ValueError, TypeError, AttributeError, OverflowError, pa.ArrowException):
@@ -60,7 +59,7 @@ def key_batch(keys: list[tuple[Any, ...]], schema: pa.Schema) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
 
-def _converter(column: Column, kind: str) -> Callable[[Any], Any]:
+def _converter(column: MySqlType, kind: str) -> Callable[[Any], Any]:
     if column.base == "bit":
         return lambda bits: bool(int(bits)) if kind == "boolean" else int(bits, 2)
     if column.base == "year":
@@ -81,7 +80,7 @@ def _converter(column: Column, kind: str) -> Callable[[Any], Any]:
     return lambda raw: raw.encode(_BYTES).decode("utf-8" if charset.startswith("utf8") else "ascii")
 
 
-def among(session: MySqlReader, keys: pa.RecordBatch) -> str:
+def key_condition(session: MySqlReader, keys: pa.RecordBatch) -> str:
     """A condition that an index can serve. It may also match keys that the collation takes for equal."""
     names = list(map(session.quote, keys.schema.names))
     columns = [[_literal(session, field, value) for value in keys[field.name].to_pylist()] for field in keys.schema]

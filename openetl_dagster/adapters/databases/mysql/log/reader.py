@@ -12,8 +12,8 @@ from pymysqlreplication.row_event import DeleteRowsEvent, RowsEvent, UpdateRowsE
 
 from openetl_dagster.adapters.databases.log import KeyedLog, KeyedLogExtract
 from openetl_dagster.adapters.databases.mysql.log import binlog, tables
-from openetl_dagster.adapters.databases.mysql.log.binlog import Name, Place
-from openetl_dagster.adapters.databases.mysql.log.keys import RowReader, among, key_batch
+from openetl_dagster.adapters.databases.mysql.log.binlog import FilePosition, TableName
+from openetl_dagster.adapters.databases.mysql.log.keys import RowReader, key_batch, key_condition
 from openetl_dagster.adapters.databases.mysql.log.scan import last_change
 from openetl_dagster.adapters.databases.mysql.reading.tables import MySqlExtract, MySqlTables
 from openetl_dagster.adapters.strategies.log import LogExtract, lost
@@ -27,13 +27,13 @@ from openetl_dagster.types.text import key_texts
 
 
 class MySqlLog(KeyedLog[MySqlTables]):
-    # With more, the optimizer gives up on the index.
+    # With more keys in one query, the optimizer no longer uses the index.
     keys_at_once = 5000
 
     def __init__(self, source: MySqlTables, table: str, consumer: LogConsumer, resources: ExitStack) -> None:
         super().__init__(source, table, consumer, resources)
         self.session = source.session
-        self._name: Name = self.session.schema.lower(), table.lower()
+        self._name: TableName = self.session.schema.lower(), table.lower()
         self._new: list[tuple[Any, ...]] = []
         self._old: list[tuple[Any, ...]] = []
 
@@ -44,7 +44,7 @@ class MySqlLog(KeyedLog[MySqlTables]):
         session = self.session
         try:
             self.source.require([self.table])
-            if session.about(self.table, "table_type") == "VIEW":
+            if session.table_info(self.table, "table_type") == "VIEW":
                 yield f'"{self.table}" is a view, which has no log. Follow its tables, or use cdc.tracking_column.'
             else:
                 _ = self._parents
@@ -62,9 +62,9 @@ class MySqlLog(KeyedLog[MySqlTables]):
     def catch_up(self, since: LogOffset | None, *, dry_run: bool) -> LogOffset:
         session = self.session
         start = self._start_of(since) if since else None
-        resume = None if session.is_mariadb else binlog.settled(session)
-        self.source.pin([self.table], consistent=session.is_mariadb)
-        end = binlog.end(session) if resume else binlog.snapshot_place(session)
+        resume = None if session.is_mariadb else binlog.committed_position(session)
+        self.source.begin_snapshot([self.table], consistent=session.is_mariadb)
+        end = binlog.end(session) if resume else binlog.snapshot_position(session)
         resume = max(resume or end, start or resume or end)
         self.source.intervals = since.get("intervals") if since else None
         self.start()
@@ -80,34 +80,29 @@ class MySqlLog(KeyedLog[MySqlTables]):
                 self.reread(f"the log has an event that cannot be decoded ({error})")
         if since and since.get("definition", definition) != definition:
             self.reread("it was altered or made again")
-        if not self.is_whole and self._has_long_times():
+        if not self.is_whole and self._has_durations():
             self.reread("a TIME column now has a value that is no time of day")
         if self.is_whole and self.source.intervals is not None:
             self.source.intervals = None
             self.source.schemas.clear()
-        origin = since["origin"] if since and since["file"] == resume.file else binlog.origin(session, resume)
-        return {
-            "file": resume.file,
-            "offset": resume.offset,
-            "origin": origin,
-            "definition": definition,
-            **self._columns(),
-        }
+        origin = since["origin"] if since and since["file"] == resume.file else binlog.file_identity(session, resume)
+        position = {"file": resume.file, "offset": resume.offset, "origin": origin}
+        return {**position, "definition": definition, **self._columns()}
 
     def extract(self, query: Query) -> LogExtract:
         return _Changes(self.source, self.table)
 
     def lookup(self, query: Query, keys: pa.RecordBatch) -> Batches:
         if all(family(type_) == "integer" for type_ in keys.schema.types):
-            yield from self.source.read(query, among(self.session, keys))
+            yield from self.source.read(query, key_condition(self.session, keys))
             return
         wanted, keyed = key_texts(keys, self.key), replace(query, fields=tuple(dict.fromkeys(query.fields + self.key)))
-        with closing(self.source.read(keyed, among(self.session, keys))) as batches:
+        with closing(self.source.read(keyed, key_condition(self.session, keys))) as batches:
             for batch in batches:
                 yield batch.filter(pc.is_in(key_texts(batch, self.key), wanted)).select(list(query.fields))
 
     def absent(self, keys: pa.RecordBatch) -> Batches:
-        batches = self.source.read(self.key_query(), among(self.session, keys))
+        batches = self.source.read(Query(self.table, self.key), key_condition(self.session, keys))
         found = pa.chunked_array([key_texts(batch, self.key) for batch in batches], pa.string())
         yield keys.filter(pc.invert(pc.is_in(key_texts(keys, self.key), found)))
 
@@ -117,11 +112,11 @@ class MySqlLog(KeyedLog[MySqlTables]):
 
     def probe(self) -> str:
         end = binlog.end(self.session)
-        # With each new file even a quiet table moves on, before the server purges its place.
+        # Each new file triggers a sync even for a quiet table, so that its position moves on before it is purged.
         return repr((self._last_change(end), end.file))
 
     @cached_property
-    def _parents(self) -> dict[Name, tables.Parent]:
+    def _parents(self) -> dict[TableName, tables.CascadingParent]:
         return tables.parents(self.session, self.table)
 
     def _columns(self) -> LogOffset:
@@ -129,23 +124,23 @@ class MySqlLog(KeyedLog[MySqlTables]):
         intervals = [field.name for field in schema if family(field.type) == "interval"]
         return {"columns": fingerprint(encode_schema(schema), self.key), "intervals": intervals}
 
-    def _has_long_times(self) -> bool:
+    def _has_durations(self) -> bool:
         schema = self.source.table_schema(self.table).columns
         if not any(family(field.type) == "time" for field in schema):
             return False
-        with closing(self._touched.rows(self.key, self.keys_at_once)) as chunks:
-            return any(self.source.long_times(self.table, schema, among(self.session, keys)) for keys in chunks)
+        conditions = (key_condition(self.session, keys) for keys in self.written_keys())
+        return any(self.source.duration_columns(self.table, schema, within) for within in conditions)
 
-    def _last_change(self, end: Place) -> Place:
+    def _last_change(self, end: FilePosition) -> FilePosition:
         return last_change(self.session, self.source.connection.directory, [self._name, *self._parents], end)
 
-    def _start_of(self, offset: LogOffset) -> Place:
-        start = Place.at(offset["file"], offset["offset"])
-        if not binlog.holds(self.session, start, offset["origin"]):
+    def _start_of(self, offset: LogOffset) -> FilePosition:
+        start = FilePosition.at(offset["file"], offset["offset"])
+        if not binlog.still_has(self.session, start, offset["origin"]):
             raise lost(f"The binlog at {self.place(offset)} was purged, or this server is another or a restored one")
         return start
 
-    def _read(self, start: Place, end: Place) -> None:
+    def _read(self, start: FilePosition, end: FilePosition) -> None:
         names, prepared = [self._name, *self._parents], set[str]()
         reader = RowReader(self.source.table_schema(self.table).columns, self.key)
         kinds = WriteRowsEvent, UpdateRowsEvent, DeleteRowsEvent
@@ -154,9 +149,8 @@ class MySqlLog(KeyedLog[MySqlTables]):
                 if isinstance(event, RowsEvent):
                     name = event.schema.lower(), event.table.lower()
                     if name in self._parents and _cascades(self._parents[name], event):
-                        self.reread(
-                            f'a foreign key may have passed on a change of "{event.table}", which is not logged'
-                        )
+                        reason = f'a foreign key may have passed on a change of "{event.table}", which is not logged'
+                        self.reread(reason)
                     elif name == self._name:
                         self._take(reader, event)
                 elif binlog.is_opaque(event):
@@ -189,7 +183,7 @@ class MySqlLog(KeyedLog[MySqlTables]):
         return self._flush() if len(self._new) + len(self._old) >= self.keys_at_once else None
 
     def _flush(self) -> None:
-        for keys, add in ((self._new, self.touch), (self._old, self.vacate)):
+        for keys, add in ((self._new, self.add_written), (self._old, self.add_removed)):
             if keys:
                 add(key_batch(keys, self.key_schema()))
                 keys.clear()
@@ -199,7 +193,7 @@ class _Changes(KeyedLogExtract, MySqlExtract):
     pass
 
 
-def _cascades(parent: tables.Parent, event: Any) -> bool:
+def _cascades(parent: tables.CascadingParent, event: Any) -> bool:
     if not isinstance(event, UpdateRowsEvent):
         return parent.cascades_deletes and isinstance(event, DeleteRowsEvent)
     names = [name for name in parent.schema.names if name.lower() in parent.cascading_columns]

@@ -1,4 +1,4 @@
-"""What the server must allow, and the tables whose changes reach a followed one unlogged."""
+"""Checks the server's binlog settings, and finds the tables whose changes cascade into a followed table."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -27,26 +27,26 @@ _FOREIGN_KEY = re.compile(
 
 
 @dataclass
-class Parent:
-    """A table that a cascading foreign key points at. InnoDB does not log what such a key does."""
+class CascadingParent:
+    """A table that a cascading foreign key points at. InnoDB does not log the cascaded changes."""
 
     schema: pa.Schema
     cascades_deletes: bool = False
     cascading_columns: set[str] = field(default_factory=set)
 
 
-def parents(session: MySqlReader, table: str) -> dict[binlog.Name, Parent]:
-    """Also their parents, and so on."""
-    found: dict[binlog.Name, Parent] = {}
+def parents(session: MySqlReader, table: str) -> dict[binlog.TableName, CascadingParent]:
+    """The tables whose changes can cascade into this one, directly or through other tables."""
+    found: dict[binlog.TableName, CascadingParent] = {}
     children = [(session.schema, table)]
     for schema, child in children:
         definition = session.rows(f"SHOW CREATE TABLE {session.quote(schema)}.{session.quote(child)}")[0][1]
         for other_schema, other, columns, rules in _FOREIGN_KEY.findall(definition):
             actions = re.findall(r"ON (DELETE|UPDATE) (?:CASCADE|SET)", rules)
             name = _unquoted(other_schema) or schema, _unquoted(other)
-            if not actions or not (shape := catalog.table_schema(session, ".".join(map(session.quote, name)))):
+            if not actions or not (described := catalog.table_schema(session, ".".join(map(session.quote, name)))):
                 continue
-            parent = found.setdefault((name[0].lower(), name[1].lower()), Parent(shape.columns))
+            parent = found.setdefault((name[0].lower(), name[1].lower()), CascadingParent(described.columns))
             parent.cascades_deletes |= "DELETE" in actions
             if "UPDATE" in actions:
                 parent.cascading_columns |= {_unquoted(column).lower() for column in re.findall(_NAME, columns)}

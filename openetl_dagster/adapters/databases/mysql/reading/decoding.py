@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.adapters.databases.mysql.types import Column
+from openetl_dagster.adapters.databases.mysql.types import MySqlType
 from openetl_dagster.types.casting import cast_exact
 from openetl_dagster.types.columns import INSTANTS, family
 from openetl_dagster.types.errors import BadValueError
 
 _NULL = 0xFB
-# A length from 251 up is one of these marks, and then that many bytes.
+# A length of 251 or more is written as one of these prefix bytes, followed by that many bytes.
 _LENGTH_BYTES = {0xFC: 2, 0xFD: 3, 0xFE: 8}
 
 
@@ -23,15 +23,15 @@ def expression(value: str, field: pa.Field) -> str:
     if kind == "float":
         # A FLOAT is printed with only six digits.
         return f"{value} * 1e0"
-    column = Column.of(field)
+    column = MySqlType.of(field)
     if column.unsigned or column.base in ("bit", "year"):
-        # Or it would come as bits, or filled with zeros.
+        # Without the addition, the value would come as bits, or padded with zeros.
         return f"{value} + 0"
     return f"UNHEX(REPLACE({value}, '-', ''))" if kind == "uuid" else value
 
 
 def decode(rows: list[bytes], schema: pa.Schema, nulled: Counter[str]) -> pa.RecordBatch:
-    """`nulled` counts, by column, the dates that are on no calendar."""
+    """`nulled` counts, by column, the zero or impossible dates that are read as NULL."""
     arrays = []
     for field, raw in zip(schema, _columns(rows), strict=False):
         try:
@@ -72,9 +72,8 @@ def _convert(raw: pa.Array, field: pa.Field) -> pa.Array:
     if kind == "float":
         return text.cast(pa.float64()).cast(field.type)
     if kind == "time":
-        return pa.array([value and _nanoseconds(value) // 1000 for value in text.to_pylist()], pa.int64()).view(
-            field.type
-        )
+        microseconds = [value and _nanoseconds(value) // 1000 for value in text.to_pylist()]
+        return pa.array(microseconds, pa.int64()).view(field.type)
     if kind == "interval":
         return pa.array([value and (0, 0, _nanoseconds(value)) for value in text.to_pylist()], field.type)
     return text.cast(field.type) if kind in ("integer", "boolean", "text") else cast_exact(text, field)

@@ -13,7 +13,7 @@ import pyarrow as pa
 from openetl_dagster.adapters.databases.mysql import MySqlConfig, catalog
 from openetl_dagster.adapters.databases.mysql.reader import MySqlReader
 from openetl_dagster.adapters.databases.mysql.reading import decoding
-from openetl_dagster.adapters.databases.mysql.types import Column
+from openetl_dagster.adapters.databases.mysql.types import MySqlType
 from openetl_dagster.adapters.databases.source import SqlExtract, SqlSource
 from openetl_dagster.config.pipeline import SourceConnector
 from openetl_dagster.core.query import Part, Query
@@ -27,7 +27,8 @@ _STALE_LIST_SECONDS = 0.12
 
 
 class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
-    # The TIME columns that hold lengths of time, where the log knows that without a look at every row.
+    # The TIME columns that hold durations, if the log's offset has them. With None, the rows are searched for
+    # durations.
     intervals: list[str] | None = None
 
     def connect(self) -> MySqlReader:
@@ -35,40 +36,40 @@ class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
 
     def inspect_table(self, table: str) -> TableSchema:
         schema = super().inspect_table(table)
-        names = self.long_times(table, schema.columns) if self.intervals is None else self.intervals
+        names = self.duration_columns(table, schema.columns) if self.intervals is None else self.intervals
         fields = (
-            replace(Column.of(f), mark="interval").field(f.name) if f.name in names and _is_time(f) else f
+            replace(MySqlType.of(f), mark="interval").field(f.name) if f.name in names and _is_time(f) else f
             for f in schema.columns
         )
         return replace(schema, columns=pa.schema(fields))
 
     def require(self, tables: Sequence[str]) -> None:
-        """Looks at no row."""
+        """Unlike `describe`, this reads no rows."""
         for table in tables:
             super().inspect_table(table)
 
     def snapshot(self, queries: Sequence[Query]) -> list[Extract]:
-        self.pin([query.table for query in queries])
+        self.begin_snapshot([query.table for query in queries])
         return [MySqlExtract(self, query.table) for query in queries]
 
-    def pin(self, tables: Sequence[str], *, consistent: bool = False) -> None:
+    def begin_snapshot(self, tables: Sequence[str], *, consistent: bool = False) -> None:
         self.session.execute("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ")
         self.session.execute("START TRANSACTION READ ONLY" + ", WITH CONSISTENT SNAPSHOT" * consistent)
         self.session.is_replaceable = False
         for table in tables:
-            self._touch(table)
+            self._lock_definition(table)
         self.schemas.clear()
 
     def end_read(self) -> None:
         self.intervals = None
         super().end_read()
 
-    def _touch(self, table: str) -> None:
-        """The first read locks the table's definition, and only then takes the snapshot, unless that is taken."""
+    def _lock_definition(self, table: str) -> None:
+        """Reads from the table. That locks its definition first, and then takes the snapshot if there is none yet."""
         session, relation = self.session, self.relation(table)
         limit, whole = f"LIMIT {self.reads_table:d}", f"(SELECT * FROM {relation}) AS whole"
         try:
-            # The catalog leaves out the columns that the user may not read, but a star is refused.
+            # The catalog silently omits columns that the user may not read, whereas SELECT * fails.
             session.execute(f"SELECT 1 FROM {whole if self._wants_all_columns else relation} {limit}")
         except AdapterError as error:
             if error.code != ErrorCode.AUTHENTICATION_FAILED or not self._wants_all_columns:
@@ -82,30 +83,26 @@ class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
     @property
     def _wants_all_columns(self) -> bool:
         connector, pipeline = self.connection.connector, self.connection.pipeline
-        is_listed = (
-            not isinstance(connector, SourceConnector) or connector.fields or (pipeline and pipeline.target.fields)
-        )
-        return self.reads_table and not is_listed
+        is_listed = not isinstance(connector, SourceConnector) or connector.fields
+        return self.reads_table and not (is_listed or (pipeline and pipeline.target.fields))
 
     def definition(self, table: str) -> dict[str, str]:
         if query := self.config.custom_query:
-            return {"": catalog.query_mark(self.session, query)}
-        return {"": catalog.table_mark(self.session, self.session.fold_name(table))}
+            return {"": catalog.query_fingerprint(self.session, query)}
+        return {"": catalog.table_fingerprint(self.session, self.session.fold_name(table))}
 
     def read(self, query: Query, within: str = "TRUE") -> Batches:
         schema = select_fields(self.table_schema(query.table).columns, query.fields)
-        select = self.select(
-            query, [decoding.expression(self.session.quote(field.name), field) for field in schema], within
-        )
+        select = self.select(query, self._expressions(schema), within)
         nulled: Counter[str] = Counter()
         with closing(self.session.stream(select, query.batch_size)) as blocks:
             for rows in blocks:
-                yield self._with_whole_keys(decoding.decode(rows, schema, nulled), query.table, nulled)
+                yield self._without_null_keys(decoding.decode(rows, schema, nulled), query.table, nulled)
         for name, count in (+nulled).items():
             self.warn(f'Column "{name}": {count:,} zero or impossible dates, like 0000-00-00, were read as NULL.')
 
-    def _with_whole_keys(self, batch: pa.RecordBatch, table: str, nulled: Counter[str]) -> pa.RecordBatch:
-        """A primary key is NULL only where its date is on no calendar."""
+    def _without_null_keys(self, batch: pa.RecordBatch, table: str, nulled: Counter[str]) -> pa.RecordBatch:
+        """Rejects the rows whose primary key has an impossible date, which was read as NULL."""
         for name in self.table_schema(table).primary_key:
             if nulled.pop(name, 0):
                 error = BadValueError(
@@ -120,10 +117,10 @@ class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
 
     def clock(self) -> datetime:
         # In whole seconds, as a column may hold no finer time.
-        ((moment, read_only),) = self.session.rows("SELECT UTC_TIMESTAMP(), @@read_only")
+        ((now, read_only),) = self.session.rows("SELECT UTC_TIMESTAMP(), @@read_only")
         if read_only not in (0, "OFF"):
             self._warn_of_late_commits("A replica does not show the open transactions of its primary")
-        return min(super().clock(), datetime.replace(moment, tzinfo=UTC))
+        return min(super().clock(), datetime.replace(now, tzinfo=UTC))
 
     def _warn_of_late_commits(self, reason: str) -> None:
         cdc = self.connection.pipeline and self.connection.pipeline.cdc
@@ -149,7 +146,7 @@ class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
         return [str(number) for (number,) in rows if among is None or str(number) in among]
 
     def probe(self, table: str) -> str:
-        """The server's own time of the last update counts whole seconds and is lost at a restart, so rows are read."""
+        """A checksum of the rows, since the server's update_time counts whole seconds and is lost at a restart."""
         checksum = self.checksum(super().inspect_table(table).columns)
         return repr(self.session.rows(f"SELECT {checksum} FROM {self.relation(table)}"))
 
@@ -159,21 +156,21 @@ class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
             within = f"{self.session.quote(self.table_schema(query.table).primary_key[0])} BETWEEN {first} AND {last}"
         return super().select(query, columns, within)
 
+    def _expressions(self, schema: pa.Schema) -> list[str]:
+        return [decoding.expression(self.session.quote(field.name), field) for field in schema]
+
     def checksum(self, schema: pa.Schema) -> str:
-        values = (decoding.expression(self.session.quote(field.name), field) for field in schema)
-        row = ", ".join(f"COALESCE(CRC32({value}), -1)" for value in values)
+        row = ", ".join(f"COALESCE(CRC32({value}), -1)" for value in self._expressions(schema))
         return f"CONCAT_WS(' ', count(*), sum(CRC32(CONCAT_WS(',', {row}))))"
 
-    def long_times(self, table: str, schema: pa.Schema, within: str = "TRUE") -> list[str]:
-        """A TIME is a time of day, unless one of its values can only be a length of time."""
-        return [
-            field.name
-            for field in filter(_is_time, schema)
-            if self.session.rows(
-                f"SELECT 1 FROM {self.relation(table)} WHERE {within} AND {self.session.quote(field.name)} "
-                "NOT BETWEEN CAST('0' AS TIME) AND CAST('24:00:00' AS TIME) LIMIT 1"
-            )
-        ]
+    def duration_columns(self, table: str, schema: pa.Schema, within: str = "TRUE") -> list[str]:
+        """The TIME columns with a value that is no time of day, and so must be a duration."""
+        if not any(map(_is_time, schema)):
+            return []
+        rows = f"SELECT 1 FROM {self.relation(table)} WHERE {within}"
+        outside = "NOT BETWEEN CAST('0' AS TIME) AND CAST('24:00:00' AS TIME) LIMIT 1"
+        times = (field.name for field in schema if _is_time(field))
+        return [name for name in times if self.session.rows(f"{rows} AND {self.session.quote(name)} {outside}")]
 
 
 class MySqlExtract(SqlExtract[MySqlTables], ChunkedExtract):
@@ -198,18 +195,16 @@ class MySqlExtract(SqlExtract[MySqlTables], ChunkedExtract):
 
     def split(self, query: Query, rows: int) -> list[Part]:
         """Ranges of a numeric key, each stamped with a checksum of its rows."""
-        session, shape = self.source.session, self.schema
-        if not shape.primary_key or family(shape.columns.field(shape.primary_key[0]).type) != "integer":
+        session, schema = self.source.session, self.schema
+        if not schema.primary_key or family(schema.columns.field(schema.primary_key[0]).type) != "integer":
             return []
-        key = session.quote(shape.primary_key[0])
+        key = session.quote(schema.primary_key[0])
         ((low, high),) = session.rows(f"SELECT min({key}), max({key}) FROM {self.source.relation(query.table)}")
         if not isinstance(low, int):
             return []
         # A power of two, so that the ranges stay the same while the table grows a little.
         step = 2 ** int(math.log2(max((high - low + 1) * rows / max(self.estimate_rows(query) or 0, 1), 1)))
-        stamps = self.source.select(
-            query, [f"{key} DIV {step}", self.source.checksum(select_fields(shape.columns, query.fields))]
-        )
+        stamps = self.source.select(query, [f"{key} DIV {step}", self._checksum(query)])
         self._parts = tuple(
             # DIV rounds towards zero.
             Part(f"{n * step - (step - 1) * (n <= 0)} {n * step + (step - 1) * (n >= 0)}", stamp)
@@ -218,17 +213,17 @@ class MySqlExtract(SqlExtract[MySqlTables], ChunkedExtract):
         return list(self._parts)
 
     def sees(self, query: Query) -> bool:
-        """MySQL cannot hand a snapshot on. So this reader takes its own, and compares the part's checksum in it."""
+        """MySQL cannot share a snapshot. So this reader takes its own, and compares the part's checksum."""
         assert query.part is not None
-        shape = self.schema
-        # An ALTER TABLE that waits for the first connection would hold up this one for ever.
-        self.source.session.execute(
-            f"SET lock_wait_timeout = {math.ceil(self.source.connection.timeout.total_seconds())}"
-        )
-        self.source.pin([self.table])
-        self.source.schemas[query.table] = shape
-        checksum = self.source.checksum(select_fields(shape.columns, query.fields))
-        return bool(self.source.session.scalar(self.source.select(query, [checksum])) == query.part.stamp)
+        source = self.source
+        # Without a timeout, an ALTER TABLE that waits for the first connection would block this one for ever.
+        source.session.execute(f"SET lock_wait_timeout = {math.ceil(source.connection.timeout.total_seconds())}")
+        source.begin_snapshot([self.table])
+        source.schemas[query.table] = self.schema
+        return bool(source.session.scalar(source.select(query, [self._checksum(query)])) == query.part.stamp)
+
+    def _checksum(self, query: Query) -> str:
+        return self.source.checksum(select_fields(self.schema.columns, query.fields))
 
     def is_unchanged(self, query: Query, rows: int) -> bool:
         return query.part in self._parts

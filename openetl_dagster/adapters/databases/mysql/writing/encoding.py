@@ -7,7 +7,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.adapters.databases.mysql.types import Column
+from openetl_dagster.adapters.databases.mysql.types import MySqlType
 from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.columns import INSTANTS, TICKS_A_DAY, as_integers, family, storage, type_name
 from openetl_dagster.types.errors import BadValueError
@@ -24,7 +24,7 @@ def encode(batch: pa.RecordBatch, schema: pa.Schema, *, as_sql: bool) -> pa.Arra
     """One text for each row, like `'1','a',NULL`. Bytes are hex, which only in SQL is marked as such."""
     values = []
     for array, field in zip(cast_batch(batch, schema).columns, schema, strict=True):
-        if reason := _alteration(array, Column.of(field)):
+        if reason := _silent_change(array, MySqlType.of(field)):
             raise BadValueError(field.name, f"has a value that MySQL's {type_name(field)} cannot hold: {reason}.")
         opening = "X'" if as_sql and family(field.type) == "binary" else "'"
         values.append(pc.binary_join_element_wise(opening, _text(array), "'", "").fill_null("NULL"))
@@ -49,8 +49,8 @@ def _clock_time(interval: pa.MonthDayNano) -> str:
     return f"{'-' * (total < 0)}{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}.{fraction // 1000:06}"
 
 
-def _alteration(array: pa.Array, column: Column) -> str | None:
-    """What would happen to a value without an error from the server."""
+def _silent_change(array: pa.Array, column: MySqlType) -> str | None:
+    """Says how the server would change one of the values without an error. None if it would change none."""
     kind, base = family(array.type), column.base
     if array.null_count == len(array):
         return None

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from openetl_dagster.adapters.databases.mysql.client import Client
+from openetl_dagster.adapters.databases.mysql.client import MySqlClient
 from openetl_dagster.adapters.databases.mysql.errors import server_error
 from openetl_dagster.adapters.databases.mysql.writing.encoding import FILE_FORMAT, encode
 from openetl_dagster.runtime.threads import map_ahead
@@ -17,7 +17,7 @@ _STATEMENT_BYTES = 2**20
 _UNSAFE_FOR_BINLOG = 1592
 
 
-def load(client: Client, relation: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
+def load(client: MySqlClient, relation: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
     write = _load_data if client.takes_files else _insert
     total, filled = 0, (batch for batch in batches if batch.num_rows)
     for rows in map_ahead(partial(encode, schema=schema, as_sql=not client.takes_files), filled):
@@ -34,7 +34,7 @@ def load(client: Client, relation: str, schema: pa.Schema, batches: Iterable[pa.
     return total
 
 
-def _load_data(client: Client, relation: str, schema: pa.Schema, rows: pa.Array) -> Iterator[tuple[int, int]]:
+def _load_data(client: MySqlClient, relation: str, schema: pa.Schema, rows: pa.Array) -> Iterator[tuple[int, int]]:
     names = list(map(client.quote, schema.names))
     in_hex = [index for index, field in enumerate(schema) if family(field.type) == "binary"]
     into = ", ".join(f"@v{index}" if index in in_hex else name for index, name in enumerate(names))
@@ -44,7 +44,7 @@ def _load_data(client: Client, relation: str, schema: pa.Schema, rows: pa.Array)
     yield client.send(f"LOAD DATA LOCAL INFILE 'openetl' INTO TABLE {relation} {FILE_FORMAT} ({into}){sets}", data)
 
 
-def _insert(client: Client, relation: str, schema: pa.Schema, rows: pa.Array) -> Iterator[tuple[int, int]]:
+def _insert(client: MySqlClient, relation: str, schema: pa.Schema, rows: pa.Array) -> Iterator[tuple[int, int]]:
     head = f"INSERT INTO {relation} ({client.names(schema.names)}) VALUES"
     room = client.max_packet - len(head.encode()) - 16
     ends = np.frombuffer(rows.buffers()[1], np.int32)[: len(rows) + 1] + 3 * np.arange(len(rows) + 1)
@@ -52,9 +52,8 @@ def _insert(client: Client, relation: str, schema: pa.Schema, rows: pa.Array) ->
     while start < len(rows):
         stop = max(int(np.searchsorted(ends, ends[start] + min(room, _STATEMENT_BYTES), "right")) - 1, start + 1)
         if ends[stop] - ends[start] > room:
-            raise AdapterError(
-                "A row is larger than MySQL's max_allowed_packet. Raise that.", ErrorCode.VALIDATION_FAILED
-            )
+            message = "A row is larger than MySQL's max_allowed_packet. Raise that."
+            raise AdapterError(message, ErrorCode.VALIDATION_FAILED)
         cursor = client.run(f"{head} ({'),('.join(rows[start:stop].to_pylist())})", noted=f"{head} …")
         yield cursor.rowcount, cursor.warning_count
         start = stop

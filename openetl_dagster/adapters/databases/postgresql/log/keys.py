@@ -1,4 +1,4 @@
-"""Keys from the log, in SQL."""
+"""Builds SQL that looks up the keys from the log."""
 
 from collections.abc import Iterator
 
@@ -13,19 +13,19 @@ from openetl_dagster.types.columns import family
 class KeySql:
     def __init__(self, session: PostgresReader, schema: pa.Schema) -> None:
         self._session, self._schema = session, schema
-        self._spelling = pa.schema(
-            (field.name, pa.int64() if family(field.type) == "integer" else pa.string()) for field in schema
+        self._key_types = pa.schema(
+            (f.name, pa.int64() if family(f.type) == "integer" else pa.string()) for f in schema
         )
 
-    def spelled(self, texts: pa.RecordBatch) -> pa.RecordBatch:
-        """Integers are quicker to compare. All else stays in the server's own text."""
-        return texts.cast(self._spelling)
+    def from_text(self, texts: pa.RecordBatch) -> pa.RecordBatch:
+        """Parses integer keys, which are quicker to compare. All other keys stay in the server's own text."""
+        return texts.cast(self._key_types)
 
     def among(self, keys: pa.RecordBatch) -> str:
-        """A condition for the rows that have these keys, each of which is there once."""
+        """A condition for the rows that have these keys. No key may be given twice."""
         if keys.schema.types == [pa.int64()]:
             name, (low, high) = self._session.quote(keys.schema.names[0]), pc.min_max(keys[0]).as_py().values()
-            # A bulk load or update leaves no gaps, and a range takes one descent of the index.
+            # Keys of a bulk load or update often have no gaps, and a range needs only one index search.
             is_range = high - low + 1 == keys.num_rows
             return f"{name} BETWEEN {low} AND {high}" if is_range else f"{name} = ANY ({self._array(keys[0].sort())})"
         ours, theirs = (", ".join(side) for side in zip(*self._pairs(), strict=True))
@@ -34,15 +34,14 @@ class KeySql:
     def absent(self, keys: pa.RecordBatch, relation: str) -> str:
         """A relation with those keys that no row has."""
         same = " AND ".join(f"{ours} = {theirs}" for ours, theirs in self._pairs())
-        columns = ", ".join(
-            f"{self._cast(n)} AS {self._session.quote(name)}" for n, name in enumerate(self._schema.names)
-        )
+        names = map(self._session.quote, self._schema.names)
+        columns = ", ".join(f"{self._cast(number)} AS {name}" for number, name in enumerate(names))
         is_gone = f"NOT EXISTS (SELECT FROM {relation} WHERE {same})"
         return f"(SELECT {columns} FROM {self._listed(keys)} WHERE {is_gone}) AS gone"
 
     def _pairs(self) -> Iterator[tuple[str, str]]:
         """The first test of a column can use an index. The second tells 1.0 from 1.00, and `a` from `A`."""
-        for number, field in enumerate(self._spelling):
+        for number, field in enumerate(self._key_types):
             name = self._session.quote(field.name)
             yield name, self._cast(number)
             if field.type != pa.int64():

@@ -1,4 +1,4 @@
-"""Slots of ours that nothing seems to read. They are only named, since another project may still need them."""
+"""Finds OpenETL slots that nothing seems to read. They are only reported, since another project may need them."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from openetl_dagster.adapters.databases.postgresql.reader import PostgresReader
 
 
-class KeptLog(NamedTuple):
+class RetainedLog(NamedTuple):
     slot: str
     database: str
     is_here: bool
@@ -30,21 +30,21 @@ def prefix_of(pipeline: str) -> str:
     return f"openetl_{re.sub('[^a-z0-9]', '_', pipeline.lower())[:40]}_"
 
 
-def kept_logs(session: PostgresReader) -> list[KeptLog]:
-    """Of all the server's databases, since they share its disk. The slot that was read last comes first."""
+def retained_logs(session: PostgresReader) -> list[RetainedLog]:
+    """Our slots in all of the server's databases, which share one disk. The slot that was read last comes first."""
     rows = session.rows(
         "SELECT slot_name, database, database = current_database(), "
         "coalesce(pg_current_wal_lsn() - restart_lsn, 0)::float8 / 2^20 FROM pg_replication_slots "
         "WHERE slot_name ~ '^openetl_.*_[0-9a-f]{12}$' AND NOT pg_is_in_recovery() ORDER BY confirmed_flush_lsn DESC"
     )
-    return [KeptLog(*row) for row in rows]
+    return [RetainedLog(*row) for row in rows]
 
 
-def unclaimed(session: PostgresReader, pipelines: Collection[str]) -> Iterator[KeptLog]:
-    """Those of this database, except the latest of each of these pipelines."""
+def unclaimed(session: PostgresReader, pipelines: Collection[str]) -> Iterator[RetainedLog]:
+    """Our slots in this database, except the latest one of each of these pipelines."""
     prefixes = set(map(prefix_of, pipelines))
-    for kept in (one for one in kept_logs(session) if one.is_here):
-        if kept.prefix in prefixes:
-            prefixes.remove(kept.prefix)
+    for retained in (one for one in retained_logs(session) if one.is_here):
+        if retained.prefix in prefixes:
+            prefixes.remove(retained.prefix)
         else:
-            yield kept
+            yield retained

@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -21,11 +20,11 @@ _PADDING = bytes(8)
 class Attribute(NamedTuple):
     name: str
     type: int
-    # Whether an update or delete tells its old value.
+    # Whether the column is part of the replica identity, so that an update or delete logs its old value.
     identifies: bool
 
 
-class Keys(NamedTuple):
+class MessageKeys(NamedTuple):
     """The text of each key column, for each message. NULL where the message does not give it."""
 
     new: list[pa.Array]
@@ -34,9 +33,8 @@ class Keys(NamedTuple):
     has_old: np.ndarray
 
 
-@dataclass(frozen=True)
-class Transactions:
-    # Where each one's commit record starts, which orders them.
+class Transactions(NamedTuple):
+    # The LSN of each transaction's commit record.
     commits: np.ndarray
     times: np.ndarray
     ids: np.ndarray
@@ -55,7 +53,7 @@ class Messages:
         _, offsets, content = messages.buffers()
         bounds = np.frombuffer(offsets, np.int64)[messages.offset : messages.offset + len(messages) + 1]
         self._starts, self._ends = bounds[:-1], bounds[1:]
-        # With room to read a number at any place up to the end.
+        # The padding lets a number be read at any offset up to the end.
         self._bytes = b"".join([memoryview(content or b""), _PADDING])
         if (self._ends - self._starts < HEAD_BYTES).any():
             raise malformed("it is cut short")
@@ -75,7 +73,7 @@ class Messages:
     def runs(
         self, tables: Collection[int], known: dict[int, list[Attribute]]
     ) -> Iterator[tuple[list[Attribute], np.ndarray]]:
-        """The numbers of these tables' changes, grouped by the columns that they have. Keeps `known` up to date."""
+        """The indexes of these tables' changes, in runs with the same columns. Keeps `known` up to date."""
         about = (self.kinds != BEGIN) & np.isin(self.tables, list(tables))
         for table in np.unique(self.tables[about]).tolist():
             own = np.flatnonzero(about & (self.tables == table))
@@ -87,7 +85,7 @@ class Messages:
                 if run.size:
                     yield known[table], run
 
-    def keys(self, numbers: np.ndarray, width: int, columns: Sequence[int]) -> Keys:
+    def keys(self, numbers: np.ndarray, width: int, columns: Sequence[int]) -> MessageKeys:
         """`width` is the table's number of columns."""
         kinds, ends, at = self.kinds[numbers], self._ends[numbers], self._starts[numbers] + HEAD_BYTES
         has_old, has_new = np.isin(self._numbers(at, 1), (_OLD_KEY, _OLD_ROW)), kinds != DELETE
@@ -99,7 +97,7 @@ class Messages:
         new = self._row(at, ends, has_new, width, columns)
         if (at != ends).any():
             raise malformed("there are bytes after its last value")
-        return Keys(new, old, has_new, has_old)
+        return MessageKeys(new, old, has_new, has_old)
 
     def _row(
         self, places: np.ndarray, ends: np.ndarray, present: np.ndarray, width: int, columns: Sequence[int]

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from openetl_dagster.adapters.databases.log import KeyedLog, KeyedLogExtract
 from openetl_dagster.adapters.databases.postgresql.log import sensor, tables
-from openetl_dagster.adapters.databases.postgresql.log.decoding import Pass, Witness, visibility
+from openetl_dagster.adapters.databases.postgresql.log.decoding import Commit, LogPass, visibility
 from openetl_dagster.adapters.databases.postgresql.log.keys import KeySql
 from openetl_dagster.adapters.databases.postgresql.log.pgoutput import Attribute, Messages
 from openetl_dagster.adapters.databases.postgresql.log.slot import Slot, lsn_text
@@ -32,25 +32,27 @@ from openetl_dagster.types.errors import AdapterError, ErrorCode
 _EPOCH_SECONDS = 946_684_800
 
 
-class Place(BaseModel):
+class SlotOffset(BaseModel):
     server: str
     slot: str
     member: str
     # Every transaction that commits before this is in the target.
     lsn: int = 0
-    witness: Witness | None = None
-    # When the snapshot was taken, by the server's clock.
+    # The last commit that was read. If the log later lacks it, the server was restored.
+    witness: Commit | None = None
+    # When the snapshot was taken, in seconds by the server's clock.
     taken: float = 0
-    # Rows change without a word in the log when one of the next two does.
+    # Fingerprints of the columns and of each partition's files. If one changes, rows may have changed without a log
+    # entry.
     columns: str
     storage: dict[int, str]
-    # Arrays that travel as text.
+    # The array columns that are read as text.
     irregular: list[str] = []
     # With `row_security`, changes with the policies.
     policies: str = ""
 
-    def has_met(self, commit: Witness) -> bool:
-        """Whether a commit that lies before `lsn` was there at the time. After a restore, new ones reuse old places."""
+    def has_seen(self, commit: Commit) -> bool:
+        """Whether this sync had seen a commit that lies before `lsn`. After a restore, new commits reuse old LSNs."""
         if self.witness:
             return commit[0] <= self.witness[0]
         return commit[1] / 1e6 + _EPOCH_SECONDS <= self.taken
@@ -71,7 +73,7 @@ class PostgresLog(KeyedLog[PostgresTables]):
         return tables.table_problems(self.session, self.table, self.followed_key(), self.slot.name)
 
     def protect_source(self) -> None:
-        found = tables.pieces(self.session, self.table)
+        found = tables.with_partitions(self.session, self.table)
         if any(tables.write_problems(self.session, found, self.slot.name)) and self.slot.leave(found[0].oid):
             self.observer.warning(
                 f'"{self.table}" was taken out of {self.slot.name}, since that publication made its writes fail.'
@@ -81,8 +83,8 @@ class PostgresLog(KeyedLog[PostgresTables]):
         return lsn_text(offset["lsn"])
 
     def catch_up(self, since: LogOffset | None, *, dry_run: bool) -> LogOffset:
-        slot, before = self.slot, Place.model_validate(since) if since else None
-        oids = [piece.oid for piece in tables.pieces(self.session, self.table)]
+        slot, before = self.slot, SlotOffset.model_validate(since) if since else None
+        oids = [relation.oid for relation in tables.with_partitions(self.session, self.table)]
         if before and slot.members().get(oids[0], ("",))[0] != before.member:
             if before.server != slot.server or slot.confirmed() is None:
                 self._start_of(before)
@@ -90,11 +92,11 @@ class PostgresLog(KeyedLog[PostgresTables]):
             before = None
         if before is None and not dry_run:
             slot.join(oids)
-        moment = self._pin(None if dry_run else self._shared_moment(oids[0]))
+        shared = self._begin_snapshot(None if dry_run else self._shared_snapshot(oids[0]))
         self.start()
         self._keys = KeySql(self.session, self.key_schema())
-        pieces = tables.pieces(self.session, self.table)
-        now = self._place(pieces)
+        relations = tables.with_partitions(self.session, self.table)
+        now = self._offset(relations)
         if before and now.columns != before.columns:
             self.reread("its columns have changed")
         if before and now.policies != before.policies:
@@ -102,11 +104,11 @@ class PostgresLog(KeyedLog[PostgresTables]):
         if before and not before.storage.items() <= now.storage.items():
             self.reread("it was truncated or rewritten, or has lost a partition")
         if before or not dry_run:
-            with nullcontext() if moment else slot.held():
-                self._read(before, now, moment, dry_run=dry_run)
-        for piece in pieces:
-            if before and not self.is_whole and piece.kind == "r" and piece.oid not in before.storage:
-                self._take_partition(piece)
+            with nullcontext() if shared else slot.locked():
+                self._read(before, now, shared, dry_run=dry_run)
+        for relation in relations:
+            if before and not self.is_whole and relation.kind == "r" and relation.oid not in before.storage:
+                self._take_partition(relation)
         now.irregular = self._irregular = self._irregular_arrays(before)
         return now.model_dump(mode="json")
 
@@ -118,30 +120,25 @@ class PostgresLog(KeyedLog[PostgresTables]):
         return self.source.read(query, self._keys.among(keys))
 
     def conditions(self) -> Iterator[str]:
-        """Together they select the changed rows."""
-        with closing(self._touched.rows(self.key, self.keys_at_once)) as chunks:
-            yield from map(self._keys.among, chunks)
+        """SQL conditions that together select the changed rows."""
+        return map(self._keys.among, self.written_keys())
 
     def absent(self, keys: pa.RecordBatch) -> Batches:
         session, schema = self.session, self.key_schema()
         gone = self._keys.absent(keys, session.relation(self.table))
-        select = session.select(self.key_query(), schema, gone, [decoding.expression(session, f) for f in schema])
+        select = session.select(
+            Query(self.table, self.key), schema, gone, [decoding.expression(session, f) for f in schema]
+        )
         return decoding.fetch(session, self.source.snapshot_id, select, schema)
 
     def lag(self, offset: LogOffset) -> int:
-        return max(self.slot.end(flush=False) - self._start_of(Place.model_validate(offset)), 0)
+        return max(self.slot.end(flush=False) - self._start_of(SlotOffset.model_validate(offset)), 0)
 
     def probe(self) -> str:
-        self.key, pieces = self.followed_key(), tables.pieces(self.session, self.table)
-        now = self._place(pieces)
-        return repr(
-            (
-                sensor.probe(self.slot, list(now.storage)),
-                now.columns,
-                now.storage,
-                *filter(None, [now.policies]),
-            )
-        )
+        self.key, relations = self.followed_key(), tables.with_partitions(self.session, self.table)
+        now = self._offset(relations)
+        last_change = sensor.probe(self.slot, list(now.storage))
+        return repr((last_change, now.columns, now.storage, *filter(None, [now.policies])))
 
     def acknowledge(self, offset: LogOffset) -> None:
         self.slot.name = offset["slot"]
@@ -155,20 +152,20 @@ class PostgresLog(KeyedLog[PostgresTables]):
     def release(self) -> None:
         self.slot.release(self.table)
 
-    def _place(self, pieces: list[tables.Piece]) -> Place:
-        self._attributes = tables.attributes(self.session, pieces[0].oid)
+    def _offset(self, relations: list[tables.TableOrPartition]) -> SlotOffset:
+        self._attributes = tables.attributes(self.session, relations[0].oid)
         schema = self.source.table_schema(self.table).columns
-        return Place(
+        return SlotOffset(
             server=self.slot.server,
             slot=self.slot.name,
-            member=self.slot.members().get(pieces[0].oid, ("",))[0],
+            member=self.slot.members().get(relations[0].oid, ("",))[0],
             columns=fingerprint(encode_schema(schema), self._attributes, self.key),
-            storage={piece.oid: piece.storage for piece in pieces},
+            storage={relation.oid: relation.storage for relation in relations},
             policies=self.source.definition(self.table)[""] if self.source.config.row_security else "",
         )
 
-    def _start_of(self, before: Place | None) -> int:
-        """Where the slot starts, if it has all that came after `before`."""
+    def _start_of(self, before: SlotOffset | None) -> int:
+        """The slot's confirmed LSN. Raises unless the slot has every change after `before`."""
         confirmed = self.slot.confirmed()
         if before and before.server != self.slot.server:
             raise lost("This is not the server or database that was synced last")
@@ -178,56 +175,58 @@ class PostgresLog(KeyedLog[PostgresTables]):
             raise lost(f"The replication slot {self.slot.name} is new, or someone else has moved it on")
         return confirmed
 
-    def _shared_moment(self, oid: int) -> SharedSnapshot | None:
-        """The run's, if the table was published before it and has not been synced since."""
+    def _shared_snapshot(self, oid: int) -> SharedSnapshot | None:
+        """The run's shared snapshot, if the table was published before it was taken and has not been synced since."""
         slot, run, last, members = self.slot, self.consumer.run, self.consumer.last, self.slot.members()
         if run is None or last is None or len(members) < 2:
             return None
-        place = Place.model_validate(last.mark)
-        if (place.server, place.member) != (slot.server, members[oid][0]):
+        offset = SlotOffset.model_validate(last.mark)
+        if (offset.server, offset.member) != (slot.server, members[oid][0]):
             return None
         if slot.name not in run.kept:
             try:
                 run.kept[slot.name] = SharedSnapshot(self.source.connection, slot, run)
             except AdapterError as error:
-                # A table that is read by itself says what became of the slot, or makes a new one.
+                # The table is then read alone, which reports what happened to the slot or creates a new one.
                 if error.retryable or (slot.confirmed() is not None and not slot.is_stale()):
                     raise
                 run.kept[slot.name] = None
-        moment: SharedSnapshot | None = run.kept[slot.name]
-        return moment if moment and place.taken < moment.taken else None
+        shared: SharedSnapshot | None = run.kept[slot.name]
+        return shared if shared and offset.taken < shared.taken else None
 
-    def _pin(self, moment: SharedSnapshot | None) -> SharedSnapshot | None:
-        """Gives the moment back if the table can be read as it was then."""
-        if moment:
+    def _begin_snapshot(self, shared: SharedSnapshot | None) -> SharedSnapshot | None:
+        """Imports the shared snapshot and returns it. If the table was altered since, takes a new one and gives None."""
+        if shared:
             try:
-                self.source.pin([self.table], moment.exported)
+                self.source.begin_snapshot([self.table], shared.exported)
             except AdapterError:
-                moment.check()
+                shared.check()
                 raise
             # A snapshot does not hide a later TRUNCATE or ALTER.
             if tables.structure(self.session, self.table) == tables.structure(self.slot.session, self.table):
-                return moment
+                return shared
             self.observer.warning(
                 f'"{self.table}" was altered during this run, so it is read at a later moment than the other tables.'
             )
             self.session.execute("ROLLBACK")
-        self.source.pin([self.table])
+        self.source.begin_snapshot([self.table])
         return None
 
-    def _read(self, before: Place | None, now: Place, moment: SharedSnapshot | None, *, dry_run: bool) -> None:
+    def _read(
+        self, before: SlotOffset | None, now: SlotOffset, shared: SharedSnapshot | None, *, dry_run: bool
+    ) -> None:
         confirmed, oids = self._start_of(before), [] if self.is_whole else list(now.storage)
         since, witness = (before.lsn, before.witness) if before else (0, None)
         expected = witness if witness and witness[0] >= confirmed else None
-        if moment:
-            now.taken, end, found = moment.taken, moment.end, moment.new_pass(since, witness, expected, oids)
+        if shared:
+            now.taken, end, found = shared.taken, shared.end, shared.new_pass(since, witness, expected, oids)
         else:
             ((snapshot, now.taken),) = self.session.rows(f"SELECT txid_current_snapshot(), {SERVER_TIME}")
             end = self.slot.end(flush=not dry_run)
-            found = Pass(since, end, visibility(snapshot), expected)
+            found = LogPass(since, end, visibility(snapshot), expected)
         try:
-            if not moment or found is not moment.whole:
-                for change in found.changes(moment.messages() if moment else self.slot.peek(end, oids), oids):
+            if not shared or found is not shared.full_pass:
+                for change in found.changes(shared.messages() if shared else self.slot.peek(end, oids), oids):
                     self._take(*change)
         except AdapterError as error:
             if error.retryable or not self.slot.is_stale():
@@ -237,11 +236,11 @@ class PostgresLog(KeyedLog[PostgresTables]):
             self.slot.drop()
             raise AdapterError("The slot was older than its publication.", ErrorCode.UNKNOWN, retryable=True) from None
         skipped = [found.skipped[oid] for oid in oids if oid in found.skipped]
-        if found.expected or (end < since and not dry_run) or (before and not all(map(before.has_met, skipped))):
+        if found.expected or (end < since and not dry_run) or (before and not all(map(before.has_seen, skipped))):
             raise lost("The server was restored to a time before the last sync")
-        if moment:
-            moment.proven.add(expected)
-        now.lsn, now.witness = found.resume, found.witness or witness
+        if shared:
+            shared.verified_commits.add(expected)
+        now.lsn, now.witness = found.resume, found.last_commit or witness
 
     def _take(self, messages: Messages, columns: list[Attribute], numbers: np.ndarray) -> None:
         wanted = [Attribute(name, self._attributes[name][1], identifies=True) for name in self.key]
@@ -251,32 +250,30 @@ class PostgresLog(KeyedLog[PostgresTables]):
         same = reduce(pc.and_, map(pc.equal, keys.old, keys.new)).fill_null(False).to_numpy(zero_copy_only=False)
         new = pa.record_batch(keys.new, self.key).filter(keys.has_new)
         old = pa.record_batch(keys.old, self.key).filter(keys.has_old & ~same)
-        self.touch(self._keys.spelled(new))
+        self.add_written(self._keys.from_text(new))
         if self.source.config.row_security:
-            # An update may have put the row out of our sight.
-            self.vacate(self._keys.spelled(new))
-        return self.vacate(self._keys.spelled(old))
+            # After an update, a policy may hide the row from us.
+            self.add_removed(self._keys.from_text(new))
+        return self.add_removed(self._keys.from_text(old))
 
-    def _take_partition(self, piece: tables.Piece) -> None:
-        """One that is attached brings rows that the log has not seen."""
+    def _take_partition(self, relation: tables.TableOrPartition) -> None:
+        """Adds all keys of a new partition, since an attached partition brings rows that are not in the log."""
         if not self.key:
             return self.reread("it has a new partition")
         texts_of = (f"CASE WHEN num_nulls({n}) = 0 THEN concat({n}) END" for n in map(self.session.quote, self.key))
-        select = f"SELECT {', '.join(texts_of)} FROM {piece.relation}"
+        select = f"SELECT {', '.join(texts_of)} FROM {relation.name}"
         texts = pa.schema(dict.fromkeys(self.key, pa.string()))
         for batch in decoding.fetch(self.session, self.source.snapshot_id, select, texts):
-            self.touch(self._keys.spelled(batch))
+            self.add_written(self._keys.from_text(batch))
         return None
 
-    def _irregular_arrays(self, before: Place | None) -> list[str]:
-        """Once one row makes a column text, it is text in all syncs."""
+    def _irregular_arrays(self, before: SlotOffset | None) -> list[str]:
+        """The array columns to read as text. Once a column needs that, all later syncs do the same."""
         connector, schema = self.source.connection.connector, self.source.table_schema(self.table).columns
         assert isinstance(connector, SourceConnector)
         query = build_query(connector, self.table, schema, self.keys_at_once)
         if before and not self.is_whole:
-            plain = schema
-            for name in before.irregular:
-                plain = plain.remove(plain.get_field_index(name))
+            plain = pa.schema(field for field in schema if field.name not in before.irregular)
             has_arrays = any(family(field.type) == "list" for field in plain)
             if not (has_arrays and any(self.source.irregular_arrays(query, plain, one) for one in self.conditions())):
                 return before.irregular

@@ -1,9 +1,9 @@
-"""What a sensor sees in a slot."""
+"""Tells a sensor when a table last changed, from the slot's log."""
 
 import numpy as np
 from pydantic import Field
 
-from openetl_dagster.adapters.databases.postgresql.log.decoding import Pass
+from openetl_dagster.adapters.databases.postgresql.log.decoding import LogPass
 from openetl_dagster.adapters.databases.postgresql.log.slot import Slot
 from openetl_dagster.core.state import Stored
 
@@ -12,29 +12,29 @@ _NUDGE_BYTES = 2**28
 _NOTE = "survey"
 
 
-class LogScan(Stored):
-    # The last commit that changed each table. It stays when the slot moves past it.
+class SlotScan(Stored):
+    # By table, the LSN of the last commit that changed it. It is kept after the slot has moved past it.
     latest: dict[int, int] = Field(default_factory=dict)
-    # The tables that have looked at it. Those of one tick share one pass over the log.
+    # The tables that have used this scan. A table that comes again starts a new scan, so each tick has one.
     probed: list[int] = Field(default_factory=list)
 
 
 def probe(slot: Slot, tables: list[int]) -> tuple[int, int]:
-    """The first is the table, and the others are its partitions."""
-    end, survey = slot.end(flush=False), LogScan()
+    """`tables` has the table's oid, and then those of its partitions."""
+    end, scan = slot.end(flush=False), SlotScan()
     # A sensor does not know the target, and so takes the slot that this project has notes about.
-    names = slot.holding(tables[0])
+    names = slot.names_with(tables[0])
     for name in [*names, *names[:1]]:
         slot.name = name
         if slot.notes():
             break
-    with slot.held():
+    with slot.locked():
         if slot.confirmed() is not None:
             if text := slot.notes().get(_NOTE):
-                survey = LogScan.parse(text, "The sensor's note about the slot")
-            if tables[0] in survey.probed or not survey.probed:
-                found = Pass(0, end, lambda ids: np.ones(len(ids), bool)).skim(slot.peek(end, []))
-                survey = LogScan(latest=survey.latest | found.latest)
-            survey.probed.append(tables[0])
-            slot.note({_NOTE: survey.model_dump_json()})
-    return max(survey.latest.get(table, 0) for table in tables), end // _NUDGE_BYTES
+                scan = SlotScan.parse(text, "The sensor's note about the slot")
+            if tables[0] in scan.probed or not scan.probed:
+                found = LogPass(0, end, lambda ids: np.ones(len(ids), bool)).drain(slot.peek(end, []))
+                scan = SlotScan(latest=scan.latest | found.latest)
+            scan.probed.append(tables[0])
+            slot.note({_NOTE: scan.model_dump_json()})
+    return max(scan.latest.get(table, 0) for table in tables), end // _NUDGE_BYTES

@@ -25,7 +25,7 @@ from openetl_dagster.types.errors import AdapterError, ErrorCode
 _LONGEST_WAIT_SECONDS = 600
 _SEGMENT_BYTES = 2**24
 _CANCELLED, _UNDEFINED = "57014", "42704"
-# In place of a position: the table has left, but only someone else may take it out of the publication.
+# Noted instead of an LSN: the table is no longer synced, but we may not remove it from the publication.
 _RELEASED = "released"
 # The notes that say when the server last started, and which target the slot is for.
 _STARTED, _TARGET = "started", "target"
@@ -36,10 +36,10 @@ def lsn_text(number: int) -> str:
 
 
 class Slot:
-    """Has a connection of its own, since the source's is inside a snapshot.
+    """Has its own connection, since the source's connection is inside a snapshot.
 
-    The project's store notes how far each table of the publication has committed. A note that is missing or old only
-    holds the slot back.
+    The project's store has a note for each table, with the LSN up to which it has committed. The slot advances to the
+    lowest. So a missing or old note only makes the server keep more log.
     """
 
     def __init__(self, connection: Connection[PostgresConfig], consumer: LogConsumer) -> None:
@@ -67,7 +67,7 @@ class Slot:
             self._store.close()
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Only one connection at a time can use a slot."""
         session, key = self.session, self.session.lock_key(self.name)
         # The statement of a run that was killed may outlive its lock.
@@ -87,7 +87,7 @@ class Slot:
         return int(rows[0][0]) if rows else None
 
     def members(self) -> dict[int, tuple[str, str]]:
-        """By table: an id that is new each time it joins, and its name."""
+        """By table oid: its member id, which is new each time the table joins the publication, and its name."""
         rows = self.session.rows(
             "SELECT prrelid, r.oid::text, relname FROM pg_publication_rel r JOIN pg_class c ON c.oid = prrelid "
             f"WHERE prpubid = (SELECT oid {self._publication})"
@@ -95,9 +95,9 @@ class Slot:
         return {table: (member, name) for table, member, name in rows}
 
     def join(self, tables: list[int]) -> None:
-        """The first is the table, and the others are its partitions."""
+        """Publishes a table, and creates the slot if needed. `tables` has its oid and then those of its partitions."""
         session = self.session
-        with self.held():
+        with self.locked():
             is_sound = self.confirmed() is not None
             # The publication must be older than anything that the slot decodes.
             if not session.rows(f"SELECT {self._publication}"):
@@ -113,14 +113,14 @@ class Slot:
             self._await_writers(tables)
 
     def leave(self, table: int) -> bool:
-        """Takes the table out of the publication, if it is there and we may. If it comes back, it is read whole."""
+        """Removes the table from the publication, if we may. If it joins again, all its rows are read."""
         if table not in self.members() or not self._owns_publication():
             return False
         self.session.execute(f"ALTER PUBLICATION {self.name} DROP TABLE {self._relation(table)}")
         return True
 
     def end(self, *, flush: bool) -> int:
-        """No commit that can be seen by now lies beyond this."""
+        """An LSN that is at or after every commit that is visible by now."""
         query = "SELECT pg_current_wal_insert_lsn() - '0/0', pg_current_wal_flush_lsn() - '0/0'"
         ((written, flushed),) = self.session.rows(query)
         if flush and flushed < written:
@@ -129,7 +129,7 @@ class Slot:
         return int(written if flush else flushed)
 
     def peek(self, end: int, tables: list[int] | None) -> Batches:
-        """Moves nothing. Messages about other tables are cut to their head. None stands for all tables."""
+        """Reads the changes without advancing the slot. Messages about tables not in `tables` are cut to their head."""
         data = "data"
         if tables is not None:
             ids = ", ".join(f"int4send({oid}::oid::int4)" for oid in tables)
@@ -150,9 +150,10 @@ class Slot:
         return False
 
     def acknowledge(self, member: str, lsn: int) -> None:
-        with self.held():
+        with self.locked():
             notes = self.notes()
-            # A server that has started again may have been restored, so each table must check the log before it goes.
+            # A restarted server may have been restored. So the slot stays where it is until each table has checked the
+            # log.
             is_restarted = notes.get(_STARTED, self._started) != self._started
             doubted = {one: "0" for one, note in notes.items() if is_restarted and one.isdigit() and note != _RELEASED}
             changed = {**doubted, member: str(lsn), _STARTED: self._started}
@@ -167,12 +168,12 @@ class Slot:
                 self.session.execute(f"SELECT pg_replication_slot_advance('{self.name}', '{lsn_text(floor)}')")
 
     def warn_of_others(self) -> None:
-        for kept in leftovers.kept_logs(self.session):
-            if kept.slot != self.name and kept.megabytes > self._pipeline.checks.log_lag_mb:
-                self._observer.warning(kept.advice)
+        for retained in leftovers.retained_logs(self.session):
+            if retained.slot != self.name and retained.megabytes > self._pipeline.checks.log_lag_mb:
+                self._observer.warning(retained.advice)
 
     def release(self, table: str) -> None:
-        with self.held():
+        with self.locked():
             if not self._remaining(lambda name: name != table):
                 self.drop()
                 if self._owns_publication():
@@ -182,8 +183,8 @@ class Slot:
         self.session.execute(f"SELECT pg_drop_replication_slot(slot_name) {self._slot}")
         self._store.clear(self._space)
 
-    def holding(self, table: int) -> list[str]:
-        """The slots of this pipeline that have the table, the furthest behind first."""
+    def names_with(self, table: int) -> list[str]:
+        """The names of this pipeline's slots that publish the table. The slot that lags most comes first."""
         rows = self.session.rows(
             "SELECT pubname FROM pg_publication p JOIN pg_publication_rel ON prpubid = p.oid "
             f"JOIN pg_replication_slots ON slot_name = pubname WHERE prrelid = {table} "
@@ -198,7 +199,7 @@ class Slot:
         self._store.put(self._space, notes)
 
     def _avoid_other_targets(self) -> None:
-        """The name does not tell two files in one folder apart, so the second of them gets a name of its own."""
+        """Two target files in one folder get the same slot name, so the second of them is given another."""
         own = self.prefix + fingerprint(self.name, self._target)[:12]
         rows = self.session.rows(f"SELECT pubname FROM pg_publication WHERE pubname IN ('{self.name}', '{own}')")
         if (own,) in rows or (rows and self.notes().get(_TARGET, self._target) != self._target):
@@ -210,12 +211,12 @@ class Slot:
         return f"pg_logical_slot_peek_binary_changes({name}, '{lsn_text(end)}', NULL, {options})"
 
     def _remaining(self, stays: Callable[[str], bool] = lambda name: True) -> list[str]:
-        """Takes out the tables that the pipeline no longer names. If one comes back, it is read whole."""
+        """Removes the tables that the pipeline no longer names from the publication, and gives the other members."""
         named = self._connection.config.source_tables("table_query")
         pattern = "|".join(".*".join(map(re.escape, name.split(WILDCARD))) for name in named)
-        notes, remaining, strays = self.notes(), [], self._strays()
+        notes, remaining, elsewhere = self.notes(), [], self._tables_of_other_schemas()
         for table, (member, name) in self.members().items():
-            is_named = re.fullmatch(pattern, name, re.DOTALL) and table not in strays
+            is_named = re.fullmatch(pattern, name, re.DOTALL) and table not in elsewhere
             if is_named and stays(name) and notes.get(member) != _RELEASED:
                 remaining.append(member)
             elif self._owns_publication():
@@ -225,8 +226,8 @@ class Slot:
                 self.note({member: _RELEASED})
         return remaining
 
-    def _strays(self) -> set[int]:
-        """The published tables of other schemas, unless the pipeline's tables may each have their own."""
+    def _tables_of_other_schemas(self) -> set[int]:
+        """The published tables outside the source's schema. None count if the pipeline sets a schema for single tables."""
         configs = ((one.get("source") or {}).get("config") or {} for one in self._pipeline.overrides.values())
         if any("schema" in config for config in configs):
             return set()
@@ -239,9 +240,9 @@ class Slot:
     def _create(self) -> None:
         session = self.session
         self.drop()
-        for kept in leftovers.kept_logs(session):
-            if kept.is_here and kept.prefix == self.prefix:
-                self._observer.warning(f"A pipeline of this id has had another target or schema. {kept.advice}")
+        for retained in leftovers.retained_logs(session):
+            if retained.is_here and retained.prefix == self.prefix:
+                self._observer.warning(f"A pipeline of this id has had another target or schema. {retained.advice}")
         self._observer.info(f"Creating the slot {self.name}, which waits for transactions that are writing now.")
         try:
             session.execute(f"SET statement_timeout = '{_LONGEST_WAIT_SECONDS}s'")
@@ -251,7 +252,7 @@ class Slot:
         session.execute("RESET statement_timeout")
 
     def _await_writers(self, tables: list[int]) -> None:
-        """What a transaction wrote before the table was published is never decoded, so the snapshot must have it."""
+        """Waits for open writers. What they wrote before the table was published is never decoded."""
         query = (
             "SELECT virtualtransaction FROM pg_locks WHERE mode = 'RowExclusiveLock' AND granted "
             f"AND relation = ANY ('{{{','.join(map(str, tables))}}}'::oid[]) "

@@ -1,9 +1,9 @@
-"""One snapshot, and the log up to it, for all tables of a run. So they agree, and the server decodes only once."""
+"""One snapshot, and the log up to it, for all tables of a run. They are then consistent, and are decoded once."""
 
 from contextlib import closing
 
 from openetl_dagster.adapters.databases.postgresql import PostgresConfig
-from openetl_dagster.adapters.databases.postgresql.log.decoding import Pass, Witness, visibility
+from openetl_dagster.adapters.databases.postgresql.log.decoding import Commit, LogPass, visibility
 from openetl_dagster.adapters.databases.postgresql.log.slot import Slot
 from openetl_dagster.adapters.databases.postgresql.reader import PostgresReader
 from openetl_dagster.core.adapter import Connection
@@ -23,11 +23,11 @@ class SharedSnapshot:
         self.taken: float = session.scalar(f"SELECT {SERVER_TIME}")
         session.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
         ((self.exported, snapshot),) = session.rows("SELECT pg_export_snapshot(), txid_current_snapshot()")
-        with slot.held():
+        with slot.locked():
             self.end = slot.end(flush=True)
-            self.whole = Pass(0, self.end, visibility(snapshot)).skim(self._spooled(slot.peek(self.end, None)))
-        # The witnesses that some table has met in this log.
-        self.proven: set[Witness | None] = {None}
+            self.full_pass = LogPass(0, self.end, visibility(snapshot)).drain(self._spooled(slot.peek(self.end, None)))
+        # The expected commits that a table has found in this log already.
+        self.verified_commits: set[Commit | None] = {None}
 
     def messages(self) -> Batches:
         return self._spool.batches()
@@ -43,12 +43,12 @@ class SharedSnapshot:
                 ErrorCode.DOWNLOAD_FAILED,
             ) from None
 
-    def new_pass(self, since: int, witness: Witness | None, expected: Witness | None, tables: list[int]) -> Pass:
-        """`whole`, which is done already, if another could find nothing more."""
+    def new_pass(self, since: int, witness: Commit | None, expected: Commit | None, tables: list[int]) -> LogPass:
+        """Gives the finished `full_pass` if these tables have no new changes, and otherwise a pass that is yet to run."""
         known = min(since - 1, witness[0]) if witness else -1
-        if expected in self.proven and all(self.whole.latest.get(table, -1) <= known for table in tables):
-            return self.whole
-        return Pass(since, self.end, self.whole.sees, expected)
+        if expected in self.verified_commits and all(self.full_pass.latest.get(table, -1) <= known for table in tables):
+            return self.full_pass
+        return LogPass(since, self.end, self.full_pass.sees, expected)
 
     def _spooled(self, batches: Batches) -> Batches:
         with closing(batches):

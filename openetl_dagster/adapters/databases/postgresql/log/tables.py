@@ -1,11 +1,11 @@
-"""What the catalog says about a followed table, and what the server and the table must allow."""
+"""Checks that the server and a table allow logical replication, and says how to fix what does not."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from openetl_dagster.adapters.databases.postgresql.reader import PostgresReader
 
-# From here on a partitioned table can be published.
+# From this version on, a partitioned table can be published.
 _OLDEST_VERSION = 130000
 _WITH_GENERATED = "publish_generated_columns = stored"
 _IDENTITY = (
@@ -16,16 +16,16 @@ _IDENTITY = (
 
 
 @dataclass(frozen=True)
-class Piece:
+class TableOrPartition:
     """A table, or one of its partitions."""
 
     oid: int
-    relation: str
+    name: str
     kind: str
     is_logged: bool
     has_full_identity: bool
     identity: list[str]
-    # Such a key cannot be the replica identity.
+    # A deferrable primary key cannot be the replica identity.
     has_deferrable_key: bool
     # Changes when rows come or go in a way that the log leaves out: a rewrite, TRUNCATE, or an attachment.
     storage: str
@@ -34,7 +34,7 @@ class Piece:
     virtual: list[str]
 
 
-def pieces(session: PostgresReader, table: str) -> list[Piece]:
+def with_partitions(session: PostgresReader, table: str) -> list[TableOrPartition]:
     """The table itself comes first."""
     stored, virtual = (
         f"ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = '{kind}' "
@@ -51,7 +51,7 @@ def pieces(session: PostgresReader, table: str) -> list[Piece]:
         f"relfilenode || link, {stored}, {virtual} FROM tree JOIN pg_class c ON c.oid = id "
         "JOIN pg_namespace n ON n.oid = relnamespace ORDER BY link <> '', c.oid"
     )
-    return [Piece(*row) for row in rows]
+    return [TableOrPartition(*row) for row in rows]
 
 
 def attributes(session: PostgresReader, oid: int) -> dict[str, tuple[int, int]]:
@@ -63,7 +63,7 @@ def attributes(session: PostgresReader, oid: int) -> dict[str, tuple[int, int]]:
 
 
 def structure(session: PostgresReader, table: str) -> object:
-    found = pieces(session, table)
+    found = with_partitions(session, table)
     return found, found and attributes(session, found[0].oid)
 
 
@@ -106,25 +106,25 @@ def server_problems(session: PostgresReader, slot: str) -> Iterator[str]:
 
 
 def table_problems(session: PostgresReader, table: str, key: tuple[str, ...], slot: str) -> Iterator[str]:
-    root, *others = pieces(session, table)
+    root, *others = with_partitions(session, table)
     if root.kind not in ("r", "p") or (root.kind == "r" and others) or any(one.kind == "f" for one in others):
         yield (
-            f"{root.relation} is a view, or has rows in foreign or inheriting tables, so the log does not tell its "
+            f"{root.name} is a view, or has rows in foreign or inheriting tables, so the log does not tell its "
             "changes. Follow the tables that hold its rows, or use cdc.tracking_column."
         )
         return
     if root.kind == "p" and not root.identity:
-        # Or a partition that is made later could not be updated.
-        yield f"{root.relation} is partitioned, and has no replica identity. {_add_key(root)}"
+        # Without one, updates would fail on each partition that is added later.
+        yield f"{root.name} is partitioned, and has no replica identity. {_add_key(root)}"
         return
-    harms = list(write_problems(session, [root, *others], slot))
-    yield from harms
-    for piece in (one for one in (root, *others) if one.kind == "r"):
-        if not piece.is_logged:
-            yield f"{piece.relation} is unlogged. Run: ALTER TABLE {piece.relation} SET LOGGED;"
-        if piece.identity and not set(key) <= set(piece.identity):
-            step = "Let its primary key reach the target." if piece.virtual else f"Run: {_use_full(piece)}"
-            yield f"The log does not give ({', '.join(key)}) for a deleted row of {piece.relation}. {step}"
+    write_failures = list(write_problems(session, [root, *others], slot))
+    yield from write_failures
+    for relation in (one for one in (root, *others) if one.kind == "r"):
+        if not relation.is_logged:
+            yield f"{relation.name} is unlogged. Run: ALTER TABLE {relation.name} SET LOGGED;"
+        if relation.identity and not set(key) <= set(relation.identity):
+            step = "Let its primary key reach the target." if relation.virtual else f"Run: {_use_full(relation)}"
+            yield f"The log does not give ({', '.join(key)}) for a deleted row of {relation.name}. {step}"
     ((user, owner, reads, owns, is_published, is_filtered),) = session.rows(
         "SELECT quote_ident(current_user), relowner::regrole::text, has_any_column_privilege(c.oid, 'SELECT'), "
         # As JSON, since servers before version 15 have neither row filters nor column lists.
@@ -133,37 +133,37 @@ def table_problems(session: PostgresReader, table: str, key: tuple[str, ...], sl
         f"AND prpubid = (SELECT oid FROM pg_publication WHERE pubname = {session.literal(slot)}) "
         f"WHERE c.oid = {root.oid}"
     )
-    add, drop = (f"ALTER PUBLICATION {slot} {verb} TABLE {root.relation};" for verb in ("ADD", "DROP"))
+    add, drop = (f"ALTER PUBLICATION {slot} {verb} TABLE {root.name};" for verb in ("ADD", "DROP"))
     if not reads:
-        yield f"The user may not read {root.relation}. Run: GRANT SELECT ON {root.relation} TO {user};"
+        yield f"The user may not read {root.name}. Run: GRANT SELECT ON {root.name} TO {user};"
     if is_filtered:
-        yield f"The publication leaves out rows or columns of {root.relation}. Run: {drop} {add}"
-    # Nobody is told to publish a table whose writes would then fail.
-    if not owns and not is_published and not harms:
+        yield f"The publication leaves out rows or columns of {root.name}. Run: {drop} {add}"
+    # Publishing is not suggested while it would make the table's writes fail.
+    if not owns and not is_published and not write_failures:
         exists = session.rows(f"SELECT FROM pg_publication WHERE pubname = {session.literal(slot)}")
         yield (
-            f"Only its owner, {owner}, may publish {root.relation}. As a superuser, run: "
+            f"Only its owner, {owner}, may publish {root.name}. As a superuser, run: "
             f"{'' if exists else f'{create_publication(session, slot)}; '}{add}"
         )
 
 
-def write_problems(session: PostgresReader, found: list[Piece], slot: str) -> Iterator[str]:
-    """What makes the server refuse the application's own updates and deletes while the table is published."""
-    for piece in (one for one in found if one.kind == "r"):
+def write_problems(session: PostgresReader, found: list[TableOrPartition], slot: str) -> Iterator[str]:
+    """The reasons why the server would refuse the application's updates and deletes once the table is published."""
+    for relation in (one for one in found if one.kind == "r"):
         fails = "so in a publication its updates and deletes would fail"
-        if piece.has_full_identity and piece.virtual:
+        if relation.has_full_identity and relation.virtual:
             yield (
-                f'{piece.relation} has REPLICA IDENTITY FULL and the virtual column "{min(piece.virtual)}", {fails}. '
-                f"Give it a primary key, and run: ALTER TABLE {piece.relation} REPLICA IDENTITY DEFAULT;"
+                f'{relation.name} has REPLICA IDENTITY FULL and the virtual column "{min(relation.virtual)}", {fails}. '
+                f"Give it a primary key, and run: ALTER TABLE {relation.name} REPLICA IDENTITY DEFAULT;"
             )
-        elif not piece.has_full_identity and not piece.identity:
-            other = "" if piece.virtual else f" or: {_use_full(piece)}"
-            yield f"{piece.relation} has no replica identity, {fails}. {_add_key(piece)}{other}"
-        elif any(piece.has_full_identity or name in piece.identity for name in piece.stored) and session.rows(
+        elif not relation.has_full_identity and not relation.identity:
+            other = "" if relation.virtual else f" or: {_use_full(relation)}"
+            yield f"{relation.name} has no replica identity, {fails}. {_add_key(relation)}{other}"
+        elif any(relation.has_full_identity or name in relation.identity for name in relation.stored) and session.rows(
             f"SELECT FROM pg_publication WHERE pubname = {session.literal(slot)} AND pubgencols <> 's'"
         ):
             yield (
-                f"The replica identity of {piece.relation} has a generated column that is not published, {fails}. "
+                f"The replica identity of {relation.name} has a generated column that is not published, {fails}. "
                 f"Run: ALTER PUBLICATION {slot} SET ({_WITH_GENERATED});"
             )
 
@@ -177,11 +177,11 @@ def _checks_generated(session: PostgresReader) -> bool:
     return session.connection.info.server_version >= 180000
 
 
-def _use_full(piece: Piece) -> str:
-    return f"ALTER TABLE {piece.relation} REPLICA IDENTITY FULL;"
+def _use_full(relation: TableOrPartition) -> str:
+    return f"ALTER TABLE {relation.name} REPLICA IDENTITY FULL;"
 
 
-def _add_key(piece: Piece) -> str:
-    if piece.has_deferrable_key:
+def _add_key(relation: TableOrPartition) -> str:
+    if relation.has_deferrable_key:
         return "Its primary key is DEFERRABLE, and so cannot be one. Make that key NOT DEFERRABLE;"
-    return f"Run: ALTER TABLE {piece.relation} ADD PRIMARY KEY (...);"
+    return f"Run: ALTER TABLE {relation.name} ADD PRIMARY KEY (...);"

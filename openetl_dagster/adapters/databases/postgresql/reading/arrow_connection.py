@@ -10,7 +10,7 @@ import adbc_driver_manager
 import adbc_driver_postgresql
 import pyarrow as pa
 
-from openetl_dagster.adapters.databases.postgresql.client import Client
+from openetl_dagster.adapters.databases.postgresql.client import PostgresClient
 from openetl_dagster.runtime.connections import pool, stalls
 from openetl_dagster.runtime.connections.postgres import PostgresBackend
 from openetl_dagster.types.batches import Batches
@@ -20,10 +20,10 @@ _BATCH_BYTES = 8 * 2**20
 
 
 class ArrowConnection:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: PostgresClient) -> None:
         self._backend, self._opened, self._is_aborted = PostgresBackend(client.dsn), ExitStack(), False
         self._backend.started = client.connection.backend.started
-        # ADBC does not give its socket, so we take the one to this server that appears while it connects.
+        # ADBC does not expose its socket, so we look for the socket to this server that appears while it connects.
         port = client.connection.info.port
         before, self._own = _sockets_to(port), set[tuple[int, int]]()
         self._is_connecting = True
@@ -43,7 +43,7 @@ class ArrowConnection:
             raise
         self._own, self._is_connecting = _sockets_to(port) - before, False
 
-    def start(self, client: Client, statements: list[str]) -> None:
+    def start(self, client: PostgresClient, statements: list[str]) -> None:
         for sql in [f"SELECT {self._backend.setup()}, {client.settings}", *statements]:
             self.execute(sql)
 
@@ -78,7 +78,7 @@ class ArrowConnection:
         if not self._is_aborted:
             self._is_aborted = True
             stalls.with_timeout(self._backend.end, None)
-            # Several mean that another thread was connecting too, whose read must go on.
+            # Several sockets mean that another thread was connecting too, and its read must not be cut.
             if len(self._own) == 1:
                 self._watchdog.cut()
 
@@ -91,7 +91,7 @@ class ArrowConnection:
 
 
 @contextmanager
-def connected(client: Client, statements: list[str]) -> Iterator[ArrowConnection]:
+def connected(client: PostgresClient, statements: list[str]) -> Iterator[ArrowConnection]:
     """A connection from the pool or a new one, on which the statements have run."""
     key = ("adbc", client.dsn)
     while (idle := pool.take(key)) and not idle.try_to("SELECT 1"):
@@ -107,7 +107,7 @@ def connected(client: Client, statements: list[str]) -> Iterator[ArrowConnection
 
 
 def _sockets_to(port: int) -> set[tuple[int, int]]:
-    """This process's, each as its descriptor and its inode, since a descriptor is used again."""
+    """This process's sockets to the port. Each comes with its inode, since descriptors are reused."""
     found = set()
     for descriptor in (int(path.name) for path in Path("/dev/fd").glob("*")):
         with suppress(OSError):

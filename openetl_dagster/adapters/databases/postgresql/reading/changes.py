@@ -1,10 +1,11 @@
-"""What PostgreSQL tells any user about change: open transactions, write counters and row versions."""
+"""Detects changes without special privileges, from open transactions, write counters and row versions."""
 
 import math
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
+from openetl_dagster.adapters.databases.postgresql.catalog import table_tree
 from openetl_dagster.adapters.databases.postgresql.reader import PostgresReader
 from openetl_dagster.core.query import Part
 
@@ -16,36 +17,36 @@ _OTHERS_HERE = "FROM pg_stat_activity WHERE datname = current_database() AND pid
 
 
 def clock(session: PostgresReader) -> datetime:
-    """`now()` is the start of a transaction, however much later it writes. We see it only for some users."""
-    moment: datetime = session.scalar(
+    """The start of the oldest open transaction that we may see, since `now()` gives that time to all its writes."""
+    earliest: datetime = session.scalar(
         f"SELECT least(now(), min(xact_start)) {_OTHERS_HERE} AND backend_type = 'client backend' "
         "AND application_name <> 'openetl'"
     )
-    return moment
+    return earliest
 
 
 def open_writers(session: PostgresReader, among: list[str] | None) -> list[str]:
-    """The snapshot alone would miss a writer that began after the last commit, and count other databases' too."""
+    """Uses pg_stat_activity, since a snapshot misses the newest writers and includes those of other databases."""
     ((standby, oldest, next_id, writers),) = session.rows(
         "SELECT pg_is_in_recovery(), txid_snapshot_xmin(s), txid_snapshot_xmax(s), ARRAY("
         f"SELECT backend_xid::text {_OTHERS_HERE} AND backend_xid IS NOT NULL "
         "UNION SELECT transaction::text FROM pg_prepared_xacts WHERE database = current_database() "
-        # `clock` cannot see when these began, so they count although they have not written yet.
+        # `clock` cannot see when other users' transactions began, so those count even before they write.
         "UNION SELECT virtualxid FROM pg_locks WHERE locktype = 'virtualxid' AND granted AND pid IN ("
         f"SELECT pid {_OTHERS_HERE} AND backend_start IS NULL AND usesysid IS NOT NULL "
         "AND application_name <> 'openetl')) FROM txid_current_snapshot() AS s"
     )
     if not standby:
         return [writer for writer in writers if among is None or writer in among]
-    # A standby hears of an open transaction only when a later commit sends the log on. So one entry stands for all
-    # that are open now, and lasts until something has committed and those that this revealed have ended too.
+    # A standby learns of an open transaction only when a later commit ships the log. So one entry, "<id", stands for
+    # all that are open now. It ends once every transaction below that id has ended.
     ended = oldest if oldest == next_id else oldest - _MOST_UNSEEN_WRITERS
-    marks = [f"<{next_id + 1}"] if among is None else among
-    return [mark for mark in marks if mark.startswith("<") and ended < int(mark[1:])]
+    entries = [f"<{next_id + 1}"] if among is None else among
+    return [mark for mark in entries if mark.startswith("<") and ended < int(mark[1:])]
 
 
 def probe(session: PostgresReader, relation: str) -> str:
-    """The write counters of the tables that a read would scan. Where those cannot tell, a checksum of the rows."""
+    """The write counters of the tables that a read would scan, or else a checksum of the rows."""
     nodes = list(_nodes(session.scalar(f"EXPLAIN (VERBOSE, FORMAT JSON) SELECT * FROM {relation}")[0]["Plan"]))
     tables = sorted({(node["Schema"], node["Relation Name"]) for node in nodes if "Relation Name" in node})
     opaque = not tables or any(node["Node Type"] in ("Foreign Scan", "Function Scan") for node in nodes)
@@ -53,7 +54,7 @@ def probe(session: PostgresReader, relation: str) -> str:
         rows = f"(SELECT * FROM {relation}) AS _openetl_row"
         return repr(session.rows(f"SELECT count(*), sum(hashtextextended(_openetl_row::text, 0)) FROM {rows}"))
     oids = ", ".join(f"{session.literal('.'.join(map(session.quote, table)))}::regclass" for table in tables)
-    # TRUNCATE changes only the file. A standby counts nothing, so there any replayed change is taken as one.
+    # TRUNCATE changes only the relfilenode. A standby has no counters, so any replayed commit counts as a change.
     return repr(
         session.rows(
             "SELECT pg_stat_get_tuples_inserted(oid) + pg_stat_get_tuples_updated(oid) "
@@ -90,21 +91,26 @@ def part_condition(part: Part | None) -> str:
 
 
 def unchanged_tests(session: PostgresReader, relation: str, part: Part, rows: int, definition: str) -> list[str]:
-    """A delete lowers the count, and an insert or update leaves a row that is younger than the stamp."""
+    """SQL tests that all hold if the part is unchanged.
+
+    A delete lowers the count. An insert or update leaves a row that is newer than the stamp.
+    """
     # A stamp of an earlier release has no definition.
-    oldest, files, *marks = part.stamp.split(" ")
+    oldest, files, *stamped = part.stamp.split(" ")
     return [
         f"count(*) = {rows:d}",
         f"coalesce(min(age(xmin)) > age('{int(oldest) % 2**32}'::xid), TRUE)",
-        str(files == _files(session, relation)[0] and marks in ([], [definition])),
+        str(files == _files(session, relation)[0] and stamped in ([], [definition])),
     ]
 
 
 def _files(session: PostgresReader, relation: str) -> tuple[str, int]:
-    """Names the table's files, which a rewrite changes. Also the pages of the longest; 0 for a view or the like."""
+    """A hash of the table's file ids, which a rewrite changes, and the page count of its largest file.
+
+    The count is 0 if the relation cannot be read by pages, as with a view.
+    """
     ((files, pages, plain),) = session.rows(
-        f"WITH RECURSIVE tree (id) AS (SELECT {session.literal(relation)}::regclass::oid "
-        "UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = id) "
+        f"{table_tree(f'{session.literal(relation)}::regclass')} "
         "SELECT md5(current_database() || string_agg(oid || ':' || relfilenode, ',' ORDER BY oid)), "
         "max(pg_relation_size(oid)) / current_setting('block_size')::int, "
         "bool_and(relkind IN ('r', 'p', 'm') AND has_table_privilege(oid, 'SELECT')) "

@@ -1,4 +1,4 @@
-"""Reads a SELECT into Arrow through ADBC, and mends what ADBC would change in silence."""
+"""Reads a SELECT into Arrow through ADBC, and repairs the values that ADBC would silently change."""
 
 import re
 from contextlib import closing
@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.adapters.databases.postgresql.client import Client
+from openetl_dagster.adapters.databases.postgresql.client import PostgresClient
 from openetl_dagster.adapters.databases.postgresql.errors import server_error
 from openetl_dagster.adapters.databases.postgresql.reading.snapshots import replaced_error
 from openetl_dagster.adapters.databases.postgresql.types import TEXTS, PgType
@@ -19,7 +19,7 @@ from openetl_dagster.types.columns import INSTANTS, as_integers, family, infinit
 from openetl_dagster.types.errors import BadValueError
 
 
-def expression(client: Client, field: pa.Field) -> str:
+def expression(client: PostgresClient, field: pa.Field) -> str:
     """Selects the column as a builtin type that ADBC decodes."""
     name, type_ = client.quote(field.name), PgType.of(field)
     if family(field.type) == "text" and type_.wire not in TEXTS:
@@ -31,24 +31,24 @@ def expression(client: Client, field: pa.Field) -> str:
 
 
 def fetch(
-    client: Client, snapshot_id: str | None, select: str, schema: pa.Schema, recheck: str | None = None
+    client: PostgresClient, snapshot_id: str | None, select: str, schema: pa.Schema, recheck: str | None = None
 ) -> Batches:
-    """`recheck` lists the tables that were replaced under the read. It runs last, in the same transaction."""
-    # Imported here, since a passthrough never needs it.
+    """`recheck` is a query for tables that were replaced during the read. It runs last, in the same transaction."""
+    # Imported late, since a raw COPY from PostgreSQL to PostgreSQL never needs it.
     import adbc_driver_manager
 
     from openetl_dagster.adapters.databases.postgresql.reading.arrow_connection import connected
 
     try:
         # ADBC can send no heartbeat while the last batches wait for a slow target.
-        patience = ["SET LOCAL idle_in_transaction_session_timeout = '1d'"] if recheck else []
-        with connected(client, [*client.joining(snapshot_id), *patience]) as connection:
+        timeout = ["SET LOCAL idle_in_transaction_session_timeout = '1d'"] if recheck else []
+        with connected(client, [*client.snapshot_statements(snapshot_id), *timeout]) as connection:
             client.note(select)
 
             def decoded() -> Batches:
                 with closing(connection.read(select)) as batches:
                     for batch in batches:
-                        arrays = [_mend(array, field) for array, field in zip(batch.columns, schema, strict=True)]
+                        arrays = [_repair(array, field) for array, field in zip(batch.columns, schema, strict=True)]
                         yield pa.RecordBatch.from_arrays(arrays, schema=schema)
                 if recheck and sum(batch.num_rows for batch in connection.read(recheck)):
                     raise replaced_error()
@@ -65,10 +65,10 @@ def fetch(
         raise server_error(state, said[2] if said else text, client.failure, cause=error) from None
 
 
-def _mend(array: pa.Array, field: pa.Field) -> pa.Array:
+def _repair(array: pa.Array, field: pa.Field) -> pa.Array:
     kind = family(field.type)
     if kind == "list":
-        return with_values(array, _mend(array.flatten(), pa.field(field.name, field.type.value_type)))
+        return with_values(array, _repair(array.flatten(), pa.field(field.name, field.type.value_type)))
     if kind in INSTANTS:
         return _unwrap_infinity(array, field)
     if kind == "decimal":
@@ -79,7 +79,7 @@ def _mend(array: pa.Array, field: pa.Field) -> pa.Array:
 
 
 def _unwrap_infinity(array: pa.Array, field: pa.Field) -> pa.Array:
-    """ADBC adds the epoch shift to PostgreSQL's largest and smallest numbers too, and lets the sum wrap round."""
+    """Restores infinite times. They are the largest and smallest numbers, which ADBC's epoch shift overflows."""
     ticks, end, shift = as_integers(array), infinity(array.type), EPOCH_SHIFT[array.type.bit_width]
     wrapped_end = shift - end - 2
     if (pc.min(ticks).as_py() or 0) > wrapped_end + 1:
@@ -87,5 +87,5 @@ def _unwrap_infinity(array: pa.Array, field: pa.Field) -> pa.Array:
     values = ticks.fill_null(0).to_numpy()
     if (values < wrapped_end).any():
         raise BadValueError(field.name, "has a time after the year 294246. List the column under config.as_text.")
-    mended = np.where(values == wrapped_end, end, np.where(values == wrapped_end + 1, -end, values))
-    return pa.array(mended, ticks.type, mask=array.is_null().to_numpy(zero_copy_only=False)).view(field.type)
+    repaired = np.where(values == wrapped_end, end, np.where(values == wrapped_end + 1, -end, values))
+    return pa.array(repaired, ticks.type, mask=array.is_null().to_numpy(zero_copy_only=False)).view(field.type)

@@ -1,10 +1,10 @@
-"""Marks that change when DDL may have changed a source's values, which moves no tracking column."""
+"""Fingerprints that change when DDL may have changed a source's values. DDL updates no tracking column."""
 
 from typing import NamedTuple
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.databases.postgresql.client import Client
+from openetl_dagster.adapters.databases.postgresql.client import PostgresClient
 from openetl_dagster.adapters.databases.postgresql.reading.changes import HAS_TID_RANGE_SCAN
 from openetl_dagster.adapters.databases.postgresql.reading.snapshots import LOCKED
 from openetl_dagster.adapters.databases.postgresql.types import PgType
@@ -54,19 +54,19 @@ class _Relation(NamedTuple):
     is_readable: bool
 
 
-def marks(client: Client, relation: str, schema: pa.Schema, *, is_named: bool) -> dict[str, str]:
+def fingerprints(client: PostgresClient, relation: str, schema: pa.Schema, *, is_named: bool) -> dict[str, str]:
     root = f"to_regclass({client.literal(relation)})" if is_named else "NULL"
-    # Planning locks every relation that the read would touch, which tells them also for a query.
+    # Planning locks every relation that the read would touch, so the locks show which relations a query uses.
     found = [_Relation(*row) for row in client.rows(f"SELECT FROM {relation} LIMIT 0; {_RELATIONS.format(root=root)}")]
     table = next((one for one in found if one.is_root and one.kind != "v"), None)
     began_empty = _began_empty(client, relation, table, found)
     whole: list[object] = []
     for one in found:
         if one.kind == "v":
-            # Not its id: a view that is made again just as it was gives the same rows.
+            # The view's id is left out, since a view that is recreated unchanged gives the same rows.
             whole.append(one.rules)
         elif one.linked_by and not one.is_root:
-            # Partitions come and go daily. One counts only if it brought rows with it, or was rewritten.
+            # Partitions come and go daily. A partition counts only if it was attached with rows, or was rewritten.
             if one.oid not in began_empty or one.file not in (0, one.oid):
                 whole.append((one.oid, one.file, one.linked_by))
         else:
@@ -77,7 +77,7 @@ def marks(client: Client, relation: str, schema: pa.Schema, *, is_named: bool) -
     }
 
 
-def _began_empty(client: Client, relation: str, table: _Relation | None, found: list[_Relation]) -> set[int]:
+def _began_empty(client: PostgresClient, relation: str, table: _Relation | None, found: list[_Relation]) -> set[int]:
     new = [one for one in found if one.is_linked_at_creation and not one.is_root]
     empty = {one.oid for one in new if one.has_untouched_column}
     attached = [one for one in new if one.oid not in empty]

@@ -5,9 +5,7 @@ tables behind a view or query are known only once it is planned, and planning ta
 first, and is taken again if one of the tables that were then locked has been replaced since.
 """
 
-from dataclasses import dataclass
-
-from openetl_dagster.adapters.databases.postgresql.client import Client
+from openetl_dagster.adapters.databases.postgresql.client import PostgresClient
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 _TRIES = 5
@@ -27,15 +25,13 @@ WHERE present.type IN ('table', 'view', 'materialized view') AND object_names[1]
 )"""
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    id: str
-    # Whether the read may reach more tables than planning has locked, as through a function.
-    may_lock_more: bool
+def take(
+    client: PostgresClient, relations: list[str], exported: str | None, *, are_named: bool
+) -> tuple[str, str | None]:
+    """Gives the snapshot's id, and the query to run after each read, if one is needed.
 
-
-def take(client: Client, relations: list[str], *, are_named: bool, exported: str | None) -> Snapshot:
-    """`are_named` says that the relations are names, and no queries. An exported snapshot is not checked."""
+    `are_named` says that the relations are table names and not queries. An exported snapshot is not checked.
+    """
     root = ", ".join(f"to_regclass({client.literal(relation)})" if are_named else "NULL" for relation in relations)
     plans = "".join(f"SELECT FROM {relation} LIMIT 0; " for relation in relations)
     begin, locks = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; ", ""
@@ -48,9 +44,11 @@ def take(client: Client, relations: list[str], *, are_named: bool, exported: str
             f"ARRAY({REPLACED})"
         )
         if exported or not replaced:
-            return Snapshot(snapshot_id, may_lock_more=tables < len(relations))
+            # A view or query may reach more tables than planning has locked, for example through a function.
+            return snapshot_id, REPLACED if tables < len(relations) else None
         client.execute("ROLLBACK")
-        # Locks that come before the snapshot win against a table that is refilled again and again.
+        # The next try locks the tables before it takes the snapshot, so a table that is often refilled cannot win
+        # again.
         names = client.rows(
             f"SELECT oid::regclass::text FROM pg_class WHERE oid IN ({root}, {', '.join(map(str, replaced))}) "
             "AND relkind IN ('r', 'p', 'v') AND has_table_privilege(oid, 'SELECT') "

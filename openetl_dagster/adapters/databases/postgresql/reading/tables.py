@@ -17,30 +17,29 @@ from openetl_dagster.adapters.databases.source import SqlExtract, SqlSource
 from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.query import Part, Query, RawRows
 from openetl_dagster.core.source import ChunkedExtract, Extract, RawExtract
-from openetl_dagster.types.batches import Batches
+from openetl_dagster.types.batches import Batches, joined
 from openetl_dagster.types.columns import family, require_column, select_fields
 from openetl_dagster.types.errors import ErrorCode
 
 
 class PostgresTables(SqlSource[PostgresConfig, PostgresReader]):
     snapshot_id: str | None = None
-    # A query that must give no rows after a read.
+    # If set, a query to run after each read. It gives rows if a table was replaced during the read.
     recheck: str | None = None
 
     def connect(self) -> PostgresReader:
         return PostgresReader(self.connection, ErrorCode.DOWNLOAD_FAILED)
 
     def snapshot(self, queries: Sequence[Query]) -> list[Extract]:
-        self.pin([query.table for query in queries])
+        self.begin_snapshot([query.table for query in queries])
         for query in queries:
             self.carry_as_text(query.table, self.irregular_arrays(query, self.table_schema(query.table).columns))
         return [PostgresExtract(self, query.table) for query in queries]
 
-    def pin(self, tables: Sequence[str], exported: str | None = None) -> None:
-        """Takes a snapshot, or the one that another connection has exported."""
+    def begin_snapshot(self, tables: Sequence[str], exported: str | None = None) -> None:
+        """Takes a new snapshot, or imports the one that another connection has exported."""
         relations = list(map(self.relation, tables))
-        snapshot = snapshots.take(self.session, relations, are_named=self.reads_table, exported=exported)
-        self.snapshot_id, self.recheck = snapshot.id, snapshots.REPLACED if snapshot.may_lock_more else None
+        self.snapshot_id, self.recheck = snapshots.take(self.session, relations, exported, are_named=self.reads_table)
         self.schemas.clear()
         self.session.catalog.forget()
 
@@ -58,10 +57,9 @@ class PostgresTables(SqlSource[PostgresConfig, PostgresReader]):
     def read(self, query: Query, within: str = "TRUE") -> Batches:
         schema = select_fields(self.table_schema(query.table).columns, query.fields)
         select = self.select(query, [decoding.expression(self.session, field) for field in schema], within)
-        with closing(decoding.fetch(self.session, self.snapshot_id, select, schema, self.recheck)) as batches:
-            for batch in batches:
-                for start in range(0, batch.num_rows, query.batch_size):
-                    yield batch.slice(start, query.batch_size)
+        batches = decoding.fetch(self.session, self.snapshot_id, select, schema, self.recheck)
+        # With no size to reach, this only cuts the driver's batches and copies none.
+        yield from joined(batches, query.batch_size, enough_bytes=0)
 
     def select(self, query: Query, columns: Iterable[str], within: str = "TRUE") -> str:
         return super().select(query, columns, f"{within} AND {changes.part_condition(query.part)}")
@@ -71,7 +69,7 @@ class PostgresTables(SqlSource[PostgresConfig, PostgresReader]):
 
     def definition(self, table: str) -> dict[str, str]:
         schema = self.table_schema(table).columns
-        return definitions.marks(self.session, self.relation(table), schema, is_named=self.reads_table)
+        return definitions.fingerprints(self.session, self.relation(table), schema, is_named=self.reads_table)
 
     def clock(self) -> datetime:
         return min(super().clock(), changes.clock(self.session))
@@ -80,7 +78,7 @@ class PostgresTables(SqlSource[PostgresConfig, PostgresReader]):
         return changes.open_writers(self.session, among)
 
     def irregular_arrays(self, query: Query, schema: pa.Schema, within: str = "TRUE") -> list[str]:
-        """Columns with an array that a list cannot stand for: it has more dimensions, or does not start at 1."""
+        """The array columns that an Arrow list cannot hold: a value has several dimensions, or does not start at 1."""
         arrays = [field.name for field in schema if family(field.type) == "list" and field.name in query.fields]
         if not arrays:
             return []
@@ -132,7 +130,7 @@ class PostgresExtract(SqlExtract[PostgresTables], RawExtract, ChunkedExtract):
     def parallel_reader(self, resources: ExitStack) -> "PostgresExtract":
         other = resources.enter_context(closing(PostgresTables(self.source.connection)))
         other.schemas, other.snapshot_id = dict(self.source.schemas), self.source.snapshot_id
-        other.session.execute("; ".join(other.session.joining(other.snapshot_id)))
+        other.session.execute("; ".join(other.session.snapshot_statements(other.snapshot_id)))
         return PostgresExtract(other, self.table)
 
     @cached_property

@@ -107,10 +107,8 @@ def _numerics(array: pa.Array) -> np.ndarray:
 
 def _text(array: pa.Array) -> pa.Array:
     text = to_text(array)
-    if (
-        family(array.type) not in INSTANTS
-        or not pc.any(pc.match_substring_regex(text, _BEFORE_YEAR_ONE.pattern)).as_py()
-    ):
+    is_time = family(array.type) in INSTANTS
+    if not (is_time and pc.any(pc.match_substring_regex(text, _BEFORE_YEAR_ONE.pattern)).as_py()):
         return text
     # ISO's year 0 is PostgreSQL's 1 BC.
     spelled = [t and _BEFORE_YEAR_ONE.sub(lambda m: f"{1 - int(m[1]):04}{m[2]} BC", t) for t in text.to_pylist()]
@@ -124,16 +122,15 @@ def _array_literals(lists: pa.Array) -> pa.Array:
 
 
 def _refuse_nul(name: str, text: pa.Array) -> None:
-    # The quick look at the raw bytes also sees those under nulls, so the exact test decides.
+    # The quick scan of the buffer also sees bytes behind nulls, so the exact test has the last word.
     if not np.frombuffer(_data(text), np.uint8).all() and pc.any(pc.match_substring(text, "\0")).as_py():
         raise BadValueError(name, "holds a NUL character, which PostgreSQL cannot store in text.")
 
 
 def _as_binary(cells: np.ndarray) -> pa.Array:
     offsets = np.arange(len(cells) + 1, dtype=np.int32) * cells.itemsize
-    return pa.Array.from_buffers(
-        pa.binary(), len(cells), [None, pa.py_buffer(offsets), pa.py_buffer(cells.view(np.uint8))]
-    )
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(cells.view(np.uint8))]
+    return pa.Array.from_buffers(pa.binary(), len(cells), buffers)
 
 
 def _data(array: pa.Array) -> pa.Buffer:

@@ -4,16 +4,15 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.databases.postgresql.client import Client
+from openetl_dagster.adapters.databases.postgresql.catalog import table_tree
+from openetl_dagster.adapters.databases.postgresql.client import PostgresClient
 from openetl_dagster.runtime.locks import current_observer
 from openetl_dagster.types.columns import family, is_number_text
 from openetl_dagster.types.errors import AdapterError, invalid_config
 
 # In tgtype, 1 is FOR EACH ROW, 2 is BEFORE and 64 is INSTEAD OF.
 _FACTS = """
-WITH RECURSIVE tree (id) AS (
-    SELECT to_regclass({table})::oid UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = id
-)
+{tree}
 SELECT ARRAY(SELECT DISTINCT format('the trigger "%s"', tgname) FROM pg_trigger JOIN tree ON tgrelid = id
         WHERE tgtype & 1 > 0 AND tgtype & 66 > 0 AND tgenabled <> 'D'),
     ARRAY(SELECT format('the rule "%s"', rulename) FROM pg_rewrite
@@ -27,7 +26,7 @@ SELECT ARRAY(SELECT DISTINCT format('the trigger "%s"', tgname) FROM pg_trigger 
             SELECT objid FROM pg_depend WHERE refobjid = c.oid AND refobjsubid = attnum AND deptype = 'i'
             UNION SELECT refobjid FROM pg_attrdef d JOIN pg_depend ON objid = d.oid AND classid = 'pg_attrdef'::regclass
             WHERE adrelid = c.oid AND adnum = attnum))
-FROM pg_class c WHERE oid = to_regclass({table})
+FROM pg_class c WHERE oid = {table}
 """
 
 
@@ -44,17 +43,18 @@ class TargetTable:
     sequences: list[tuple[str, int]] | None
 
     @classmethod
-    def read(cls, client: Client, relation: str, *, first: str) -> "TargetTable | None":
-        """`first` is a statement that shares the round trip."""
-        rows = client.rows(f"{first}; {_FACTS.format(table=client.literal(relation))}")
+    def read(cls, client: PostgresClient, relation: str, *, first: str) -> "TargetTable | None":
+        """`first` is a statement that runs before the query, to save a round trip."""
+        table = f"to_regclass({client.literal(relation)})"
+        rows = client.rows(f"{first}; {_FACTS.format(tree=table_tree(table), table=table)}")
         return cls(relation, *rows[0]) if rows else None
 
     @property
     def may_drop_writes(self) -> bool:
         return bool(self.triggers or self.rules or self.has_policies)
 
-    def change(self, client: Client, statement: str, rows: str, *, adds: bool) -> int:
-        """Fails unless the statement has written or deleted all of `rows`."""
+    def change(self, client: PostgresClient, statement: str, rows: str, *, adds: bool) -> int:
+        """Runs the statement, and raises unless it has changed all rows in `rows`, which is a FROM and WHERE clause."""
 
         def count(what: str) -> int:
             return int(client.rows(f"SELECT count(*) {what}")[0][0])
@@ -85,8 +85,8 @@ class TargetTable:
             )
         return error
 
-    def advance_sequences(self, client: Client, fields: list[pa.Field]) -> None:
-        """Past the keys that were loaded, so that the next insert of an application does not collide."""
+    def advance_sequences(self, client: PostgresClient, fields: list[pa.Field]) -> None:
+        """Moves sequences past the loaded keys, so that an application's next insert does not collide."""
         numbers = {f.name for f in fields if family(f.type) in ("integer", "decimal") or is_number_text(f)}
         for column, oid in self.sequences or ():
             if column not in numbers:

@@ -1,11 +1,11 @@
-"""PostgreSQL changes no column's type under a view, so the views are made again around the change."""
+"""PostgreSQL cannot change the type of a column that a view uses, so such views are dropped and recreated."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import psycopg
 
-from openetl_dagster.adapters.databases.postgresql.client import Client
+from openetl_dagster.adapters.databases.postgresql.client import PostgresClient
 from openetl_dagster.types.errors import AdapterError, invalid_config
 
 _IN_USE, _HAS_DEPENDENTS = "0A000", "2BP01"
@@ -39,28 +39,27 @@ FROM pg_class c JOIN (SELECT id, max(depth) AS depth FROM users GROUP BY id) AS 
 
 
 @contextmanager
-def set_aside(client: Client, relation: str, columns: list[str]) -> Iterator[None]:
+def recreated_around(client: PostgresClient, relation: str, columns: list[str]) -> Iterator[None]:
     text = client.literal
     views = client.rows(_DEPENDENTS.format(table=text(relation), columns=", ".join(map(text, columns))))
     widening = f"a column of {relation} that must widen ({', '.join(columns)})"
     for name, is_plain, _ in reversed(views):
         if not is_plain:
-            raise invalid_config(
-                f"{name} uses {widening}, and could not be made again just as it is. Drop it for one run."
-            )
-        with _naming(f"The view {name} uses {widening}, and cannot be set aside", "Drop it for one run."):
+            message = f"{name} uses {widening}, and could not be made again just as it is. Drop it for one run."
+            raise invalid_config(message)
+        with _explained(f"The view {name} uses {widening}, and cannot be set aside", "Drop it for one run."):
             client.execute(f"DROP VIEW {name}")
-    with _naming(f"Something else depends on {widening}", "Drop that for one run.", _IN_USE):
+    with _explained(f"Something else depends on {widening}", "Drop that for one run.", _IN_USE):
         yield
     for name, _, statements in views:
         step = "Drop the view, run again, and write it for the new type."
-        with _naming(f"The view {name} uses {widening}, and cannot be made again with the new type", step):
+        with _explained(f"The view {name} uses {widening}, and cannot be made again with the new type", step):
             for statement in statements:
                 client.execute(statement)
 
 
 @contextmanager
-def _naming(what: str, step: str, only: str | None = None) -> Iterator[None]:
+def _explained(what: str, step: str, only: str | None = None) -> Iterator[None]:
     try:
         yield
     except AdapterError as error:

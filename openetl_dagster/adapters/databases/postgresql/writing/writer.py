@@ -7,6 +7,7 @@ from itertools import chain
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.postgresql import PostgresConfig
+from openetl_dagster.adapters.databases.postgresql.catalog import table_tree
 from openetl_dagster.adapters.databases.postgresql.copy import copy_in
 from openetl_dagster.adapters.databases.postgresql.reader import PostgresReader
 from openetl_dagster.adapters.databases.postgresql.types import DIALECT, PgType
@@ -50,7 +51,7 @@ class PostgresWriter(PostgresReader, Transactional):
         settings = "SET maintenance_work_mem = '256MB'; SET work_mem = '64MB'; SET synchronize_seqscans = off"
         if target := TargetTable.read(self, self.relation(load.table), first=settings):
             self._targets[load.table] = target, fields
-        # IF NOT EXISTS is not safe against another run that does the same, and asks for privileges even when it skips.
+        # IF NOT EXISTS can fail when two runs race, and needs the CREATE privilege even if the object exists.
         self.execute(f"BEGIN; SELECT pg_advisory_xact_lock({self.lock_key(self.schema)})")
         if not self.rows(f"SELECT 1 FROM pg_namespace WHERE nspname = {self.literal(self.schema)}"):
             self.execute(f"CREATE SCHEMA {self.quote(self.schema)}")
@@ -64,9 +65,8 @@ class PostgresWriter(PostgresReader, Transactional):
         self.execute("COMMIT")
 
     def start_commit(self, existing: list[str]) -> None:
-        if self._has_deferrable_constraints:
-            # A merge takes several statements, and only their sum has to keep the constraints.
-            self.execute("SET CONSTRAINTS ALL DEFERRED")
+        # A merge takes several statements, and the constraints need to hold only after the last one.
+        self._set_constraints("DEFERRED")
 
     def finish_commit(self) -> None:
         for target, fields in self._targets.values():
@@ -79,12 +79,6 @@ class PostgresWriter(PostgresReader, Transactional):
             return self._targets[table][0].change(self, statement, rows, adds=adds)
         return self.execute(statement)
 
-    def update(self, table: str, relation: str, stage: str, names: list[str], which: str) -> int:
-        statement = f"{self.update_from(relation, stage, list(map(self.quote, names)))} WHERE {which}"
-        return self.change(
-            table, statement, f"FROM {relation} AS t WHERE EXISTS (SELECT FROM {stage} AS s WHERE {which})"
-        )
-
     def execute(self, sql: str) -> int:
         try:
             return super().execute(sql)
@@ -93,14 +87,15 @@ class PostgresWriter(PostgresReader, Transactional):
             raise next((target.explained(error) for target in concerned), error) from None
 
     def add_key(self, table: str, keys: list[str]) -> None:
-        if table in self._targets and self._has_deferrable_constraints:
-            # A table cannot be altered while checks of its rows are pending.
-            self.execute("SET CONSTRAINTS ALL IMMEDIATE")
+        # A table cannot be altered while checks of its rows are pending.
+        self._set_constraints("IMMEDIATE")
         super().add_key(table, keys)
+        # Other tables of this commit may still have to be merged.
+        self._set_constraints("DEFERRED")
 
-    @property
-    def _has_deferrable_constraints(self) -> bool:
-        return any(target.deferrable for target, _ in self._targets.values())
+    def _set_constraints(self, timing: str) -> None:
+        if any(target.deferrable for target, _ in self._targets.values()):
+            self.execute(f"SET CONSTRAINTS ALL {timing}")
 
     def _may_drop_writes(self, table: str) -> bool:
         return table in self._targets and self._targets[table][0].may_drop_writes
@@ -108,7 +103,8 @@ class PostgresWriter(PostgresReader, Transactional):
     def newest_rows(self, relation: str, count: int) -> str:
         if self.scalar(f"SELECT relkind IN ('v', 'f') FROM pg_class WHERE oid = {self.literal(relation)}::regclass"):
             return super().newest_rows(relation, count)
-        # An insert may fill a gap in an early page. A negative age is that of a very old row whose id has wrapped.
+        # Rows are ordered by transaction, since an insert may fill a gap in an early page. A negative age means a very
+        # old row.
         return f"SELECT * FROM {relation} ORDER BY age(xmin) < 0, age(xmin) LIMIT {count:d}"
 
     def create_stage(self, table: str, columns: str, lifetime: Lifetime, *, durable: bool = False) -> str:
@@ -158,11 +154,11 @@ class PostgresWriter(PostgresReader, Transactional):
     def widen(self, table: str, fields: list[pa.Field]) -> None:
         changes = [
             f"ALTER {self.quote(field.name)} TYPE {self.type_sql(field)} "
-            # Through text, a float keeps the digits that name it; a direct cast to numeric keeps only 15.
+            # Cast through text, a float keeps all its digits. A direct cast to numeric keeps only 15.
             f"USING {self.quote(field.name)}{'::text' * (PgType.of(field).wire == 'numeric')}::{self.type_sql(field)}"
             for field in fields
         ]
-        with views.set_aside(self, self.relation(table), [field.name for field in fields]):
+        with views.recreated_around(self, self.relation(table), [field.name for field in fields]):
             self.execute(f"ALTER TABLE {self.relation(table)} {', '.join(changes)}")
 
     def computed_columns(self, table: str, *, updating: bool) -> set[str]:
@@ -171,18 +167,18 @@ class PostgresWriter(PostgresReader, Transactional):
         return {name for (name,) in rows}
 
     def drop_key(self, table: str) -> None:
-        shape, oid = self.table_schema(table), self.table_id(table)
-        assert shape is not None
+        schema, oid = self.table_schema(table), self.table_id(table)
+        assert schema is not None
         name = self.scalar(f"SELECT conname FROM pg_constraint WHERE conrelid = {oid} AND contype = 'p'")
-        freed = "".join(f", ALTER {self.quote(key)} DROP NOT NULL" for key in shape.primary_key)
+        freed = "".join(f", ALTER {self.quote(key)} DROP NOT NULL" for key in schema.primary_key)
         self.execute(f"ALTER TABLE {self.relation(table)} DROP CONSTRAINT {self.quote(name)}{freed}")
 
     def merges_in_one_pass(self, table: str, keys: list[str]) -> bool:
         if self._may_drop_writes(table):
             return False
         # With a second unique index, an update must first free the value that an insert takes.
-        shape = self.table_schema(table)
-        if self.connection.info.server_version < _HAS_MERGE or not shape or set(shape.primary_key) != set(keys):
+        schema = self.table_schema(table)
+        if self.connection.info.server_version < _HAS_MERGE or not schema or set(schema.primary_key) != set(keys):
             return False
         is_plain: bool = self.scalar(
             "SELECT relkind = 'r' AND NOT (relhasrules OR relhassubclass OR relrowsecurity) AND NOT EXISTS ("
@@ -200,13 +196,8 @@ class PostgresWriter(PostgresReader, Transactional):
 
     def is_referenced(self, table: str) -> bool:
         # A foreign key may point at just one of its partitions, or at a table that inherits from it.
-        return bool(
-            self.rows(
-                f"WITH RECURSIVE tree (id) AS (SELECT {self.table_id(table)}::oid "
-                "UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = id) "
-                "SELECT 1 FROM pg_constraint JOIN tree ON confrelid = id LIMIT 1"
-            )
-        )
+        tree = table_tree(self.table_id(table))
+        return bool(self.rows(f"{tree} SELECT 1 FROM pg_constraint JOIN tree ON confrelid = id LIMIT 1"))
 
     def count(self, table: str) -> int | None:
         oid = self.table_id(table)
@@ -217,19 +208,18 @@ class PostgresWriter(PostgresReader, Transactional):
         return super().count(table) if size <= _COUNTED_UP_TO_BYTES else None
 
     def table_id(self, table: str, *, create: bool = False) -> str:
-        # A dump writes a regclass by name.
+        # The id is the table's oid. A dump writes a regclass by name, so the id survives a restore.
         return f"{self.literal(self.relation(table))}::regclass"
 
 
 def _parsed_by_server(batch: pa.RecordBatch, schema: pa.Schema) -> pa.Schema:
-    """Text bound for an array or interval column stays text, since only the server knows all their spellings."""
+    """Text for an array or interval column is sent as text, since only the server can parse all its formats."""
 
     def is_parsed(field: pa.Field) -> bool:
         native, kind = native_of(field), family(field.type)
-        may_round = (native and native.limit is not None) or (
-            kind == "list" and family(field.type.value_type) == "decimal"
-        )
-        return kind in ("list", "interval") and not may_round
+        has_decimals = kind == "list" and family(field.type.value_type) == "decimal"
+        # The server would round a value to the column's precision without an error.
+        return kind in ("list", "interval") and not has_decimals and (native is None or native.limit is None)
 
     return pa.schema(
         pa.field(field.name, pa.string()) if family(have) == "text" and is_parsed(field) else field

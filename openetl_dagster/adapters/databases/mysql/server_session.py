@@ -1,4 +1,4 @@
-"""The server's side of a connection: whether it is at work, and ending it after we have lost it."""
+"""The server's side of a connection: tells whether it is still working, and kills it once we have lost it."""
 
 import secrets
 from collections import defaultdict
@@ -19,10 +19,10 @@ _TOO_MANY_CONNECTIONS = (1040, 1203, 1226)
 _abandoned: defaultdict[str, set[str]] = defaultdict(set)
 
 
-class Backend:
-    """It holds a lock with a random name, by which another connection can find it.
+class ServerSession:
+    """The session holds a lock with a random name, by which another connection can find it.
 
-    A connection id would not do: after a restart, or behind a proxy, someone else's session may have it.
+    A connection id would not do: after a restart, or behind a proxy, someone else's session may have that id.
     """
 
     def __init__(self, login: str, connect: Callable[[], Any]) -> None:
@@ -32,7 +32,7 @@ class Backend:
         self._context, self._state = copy_context(), ""
 
     @property
-    def mark(self) -> str:
+    def lock_sql(self) -> str:
         return f"GET_LOCK({self._name}, 0)"
 
     def abandon(self) -> None:
