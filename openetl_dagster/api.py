@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from openetl_dagster.adapters.python.memory import Records
+from openetl_dagster.adapters.python.memory import IterableRows
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.engine.request import SyncRequest
 from openetl_dagster.engine.sync.result import Result
@@ -30,7 +30,7 @@ class ETL:
         """A connector as in the configuration, a file's path, a frame, or any iterable of dicts or frames."""
         if isinstance(source, Mapping | str | os.PathLike):
             return cls(_connector(source), {"id": id}, vault)
-        return cls({"adapter_id": "memory", "config": {"table": id, "data": Records(source)}}, {"id": id}, vault)
+        return cls({"adapter_id": "memory", "config": {"table": id, "data": IterableRows(source)}}, {"id": id}, vault)
 
     def transform(self, step: str | Mapping[str, Any] | Callable[..., Any], /, **options: Any) -> Self:
         """A built-in step's name or entry, or a function as for the `python` step."""

@@ -1,10 +1,10 @@
-"""Formats that are parsed record by record. One pass puts them on disk, so that columns and types come from all."""
+"""Reads the formats that are parsed record by record. All records go to disk first, to infer types from them all."""
 
-import weakref
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -17,8 +17,8 @@ from openetl_dagster.formats.inference.plan import plan_grids
 from openetl_dagster.formats.inference.spelling import all_match
 from openetl_dagster.formats.options import FormatOptions
 from openetl_dagster.formats.plan import FilePlan, OnBadRow, reject_row
+from openetl_dagster.runtime.disk.buffer import MAX_COLUMNS, RecordBuffer, chunks
 from openetl_dagster.runtime.disk.spool import Spool
-from openetl_dagster.types.bad_rows import bisect
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.casting import cast_exact
 from openetl_dagster.types.columns import family
@@ -26,22 +26,22 @@ from openetl_dagster.types.errors import AdapterError, BadValueError
 from openetl_dagster.types.records import dumps, to_batch, to_column
 from openetl_dagster.types.text import to_text
 
-MAX_COLUMNS = 16384
 MAX_DEPTH = 200
 MAX_RECORD_SIZE = 64 << 20
 TOO_DEEP = f"values are nested more than {MAX_DEPTH} levels deep, which is the limit."
 TOO_LARGE = f"one record is over the limit of {MAX_RECORD_SIZE >> 20} MB. Set records to the rows inside it."
 ATTRIBUTE = "@"
 _CHUNK_ROWS, _CHUNK_SIZE = 4096, 2 << 20
-# JSON has no word for these numbers, so the file target writes them as strings.
+# JSON has no literal for these numbers, so the file target writes them as strings.
 _SPECIAL = "NaN|-?Infinity"
 _LINE, _TEXT, _PROBLEM = "\0line", "\0text", "\0problem"
+_size = attrgetter("size")
 
 
 class Record(NamedTuple):
     line: int
     values: dict[str, Any]
-    # In characters, roughly.
+    # The record's approximate length in characters.
     size: int
     text: str | None = None
     # Why the record cannot be read.
@@ -50,62 +50,76 @@ class Record(NamedTuple):
 
 @dataclass
 class Notes:
-    """What a parser learns of its file on the way. Columns go by their keys in the records."""
+    """What a parser learns about its file. Columns are named by their keys in the records."""
 
     keys: dict[str, None] = field(default_factory=dict)
-    # Keys that turned out to be no columns.
+    # Keys that are not columns after all, such as an empty column of a sheet.
     gaps: set[str] = field(default_factory=set)
     # The value of `records` that was detected.
     detected: str | None = None
     # Whether values have their own types, so that text is never taken for anything else.
     is_typed: bool = False
     is_exact: bool = False
-    # Whether it lacks even the empty document that its format has for no rows.
+    # Whether the file has no content at all, not even a document without rows.
     is_blank: bool = False
     has_attributes: bool = False
-    # These become the Grid's.
+    # These four are passed to the `Grid`, which describes them.
     stated: dict[str, pa.DataType] = field(default_factory=dict)
     numbers: set[str] = field(default_factory=set)
     unspelled: set[str] = field(default_factory=set)
     warning: str | None = None
-    # As in FilePlan.
+    # See `FilePlan.repeats`.
     repeats: dict[str, str] = field(default_factory=dict)
 
 
 Parser = Callable[[File, FormatOptions, Notes], Generator[Record, None, None]]
 
 
-class _Store:
-    """One spool for all of a table's files, since a glob may match thousands."""
+class _FileBuffer(RecordBuffer[Record, Spool]):
+    """The records of all files of a table. They share one spool, since a glob may match thousands of files."""
 
-    def __init__(self) -> None:
-        self.spool = Spool(mixed_as_json=True)
+    chunk_rows, chunk_bytes = _CHUNK_ROWS, _CHUNK_SIZE
+
+    def __init__(self, *, skips_bad_rows: bool, keeps_text: bool) -> None:
+        super().__init__(Spool(mixed_as_json=True))
+        self._skips_bad_rows, self._keeps_text = skips_bad_rows, keeps_text
         # The keys that hold something other than numbers.
-        self.wordy: set[str] = set()
+        self.non_numeric: set[str] = set()
         self.first_error: AdapterError | None = None
-        weakref.finalize(self, self.spool.close)
+        # The file that is being added, and the bad records of its current chunk.
+        self._label, self._bad = "", list[Record]()
 
-    def add(self, file: File, records: Iterable[Record], notes: Notes, keeps_text: bool, on_bad_row: OnBadRow) -> None:
-        for chunk in _chunks(records):
-            if good := [record for record in chunk if not record.problem]:
-                notes.keys |= dict.fromkeys(chain.from_iterable(record.values for record in good))
+    def add_file(self, file: File, records: Iterable[Record], notes: Notes) -> None:
+        self._label = file.path
+        for chunk in chunks(records, _size, self.chunk_rows, self.chunk_bytes):
+            good = [record for record in chunk if not record.problem]
+            self._bad = bad = [record for record in chunk if record.problem]
+            notes.keys |= dict.fromkeys(chain.from_iterable(record.values for record in good))
             if len(notes.keys) > MAX_COLUMNS:
                 raise file.error(f"there are more than {MAX_COLUMNS:,} columns, which is the limit.", chunk[0].line)
-            bad = [record for record in chunk if record.problem]
-            for start, result in _batches(good, keeps_text):
-                if isinstance(result, AdapterError):
-                    bad.append(good[start]._replace(problem=result.message))
-                else:
-                    self.spool.add(result, file.path)
-                    columns = zip(result.schema.names, result.columns, strict=True)
-                    self.wordy.update(key for key, array in columns if key not in self.wordy and _is_wordy(array))
+            self.extend(good, self.chunk_bytes)
             if bad:
                 bad.sort(key=lambda record: record.line)
                 self.first_error = self.first_error or file.error(str(bad[0].problem), bad[0].line)
-                if on_bad_row is None:
+                if not self._skips_bad_rows:
                     raise self.first_error
                 rows = [{_LINE: one.line, _TEXT: _text(one), _PROBLEM: _printable(str(one.problem))} for one in bad]
-                self.spool.add(to_batch(rows), file.path + _PROBLEM)
+                self.store.add(to_batch(rows), file.path + _PROBLEM)
+        # A header may name columns that no row has.
+        self.store.add(pa.record_batch({key: pa.nulls(0) for key in notes.keys}))
+
+    def convert(self, records: Sequence[Record]) -> pa.RecordBatch:
+        batch = to_batch([record.values for record in records], mixed_as_json=True)
+        batch = batch.append_column(_LINE, pa.array([record.line for record in records], pa.int64()))
+        return batch.append_column(_TEXT, pa.array(map(_text, records), pa.string())) if self._keeps_text else batch
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        self.store.add(batch, self._label)
+        columns = zip(batch.schema.names, batch.columns, strict=True)
+        self.non_numeric.update(key for key, array in columns if key not in self.non_numeric and _has_words(array))
+
+    def reject(self, record: Record, index: int, error: AdapterError) -> None:
+        self._bad.append(record._replace(problem=error.message))
 
 
 @dataclass(frozen=True)
@@ -136,17 +150,18 @@ class _SpooledCells(Cells):
 
 @dataclass(frozen=True, kw_only=True)
 class _SpooledGrid(Grid):
-    store: _Store
+    spool: Spool
     keys: Sequence[str]
-    # The places that the spool holds in their final types.
+    # The indexes of the columns that the spool holds in their final types.
     typed: Collection[int]
+    # The indexes of the columns whose numbers the spool holds as text or JSON.
     long: Collection[int]
 
     def map(self, work: Callable[[Cells], T], on_bad_row: OnBadRow) -> Generator[T, None, None]:
-        for batch in self.store.spool.batches(label=self.file.path + _PROBLEM):
+        for batch in self.spool.batches(label=self.file.path + _PROBLEM):
             for row in batch.select([_LINE, _TEXT, _PROBLEM]).to_pylist():
                 reject_row(self.file.error(row[_PROBLEM], row[_LINE]), row[_TEXT], on_bad_row)
-        for batch in self.store.spool.batches(label=self.file.path):
+        for batch in self.spool.batches(label=self.file.path):
             cells = _SpooledCells(self, batch)
             result = work(cells)
             for row, error in sorted(cells.rejected.items()):
@@ -157,15 +172,14 @@ class _SpooledGrid(Grid):
 def plan_spooled(
     files: Sequence[File], config: FormatOptions, on_bad_row: OnBadRow, parse: Parser
 ) -> Sequence[FilePlan]:
-    store, notes = _Store(), [Notes() for _ in files]
+    buffer = _FileBuffer(skips_bad_rows=on_bad_row is not None, keeps_text=bool(on_bad_row and config.types))
+    notes = [Notes() for _ in files]
     for file, noted in zip(files, notes, strict=True):
         with closing(parse(file, config, noted)) as records:
-            store.add(file, records, noted, bool(on_bad_row and config.types), on_bad_row)
-        # A header may name columns that no row has.
-        store.spool.add(pa.record_batch({key: pa.nulls(0) for key in noted.keys}))
-    # No rows would empty a target, so a file that is merely broken must not pass for that.
-    if store.first_error and not any(one.keys for one in notes):
-        raise store.first_error
+            buffer.add_file(file, records, noted)
+    # A table without rows would empty the target, so files with only bad rows are an error.
+    if buffer.first_error and not any(one.keys for one in notes):
+        raise buffer.first_error
     if all(one.is_blank for one in notes):
         raise files[0].error("the file is empty. Export it again.")
     detected = {
@@ -174,19 +188,21 @@ def plan_spooled(
     if len(detected) > 1:
         (first, here), (second, there), *_ = detected.values()
         raise second.error(f'the rows seem to be at "{there}", but at "{here}" in {first.name}. Set records.')
-    # An attribute goes by its plain name, unless some file has an element of that name too.
+    # An attribute's column gets the plain name, unless some file has an element of that name too.
     marked = {ATTRIBUTE + key for one in notes for key in one.keys if ATTRIBUTE + key in one.keys}
-    types = {column.name: column.type for column in store.spool.schema}
-    grids = [_grid(file, noted, store, types, marked) for file, noted in zip(files, notes, strict=True)]
+    types = {column.name: column.type for column in buffer.store.schema}
+    grids = [_grid(file, noted, buffer, types, marked) for file, noted in zip(files, notes, strict=True)]
     return plan_grids(grids, config, on_bad_row)
 
 
-def _grid(file: File, notes: Notes, store: _Store, types: dict[str, pa.DataType], marked: set[str]) -> Grid:
+def _grid(file: File, notes: Notes, buffer: _FileBuffer, types: dict[str, pa.DataType], marked: set[str]) -> Grid:
     keys = [key for key in notes.keys if key not in notes.gaps]
     names = [key.removeprefix(ATTRIBUTE) if notes.has_attributes and key not in marked else key for key in keys]
     typed = {place: types[key] for place, key in enumerate(keys) if notes.is_typed or family(types[key]) == "json"}
-    # Numbers that the spool could unite only as text or JSON are typed from their digits.
-    long = {place for place in typed if keys[place] not in store.wordy and family(typed[place]) in ("text", "json")}
+    # Numbers that the spool holds as text or JSON get their type from their digits, as in CSV.
+    long = {
+        place for place in typed if keys[place] not in buffer.non_numeric and family(typed[place]) in ("text", "json")
+    }
     typed = {place: type_ for place, type_ in typed.items() if place not in long}
     stated = {place: notes.stated[key] for place, key in enumerate(keys) if key in notes.stated}
     return _SpooledGrid(
@@ -198,7 +214,7 @@ def _grid(file: File, notes: Notes, store: _Store, types: dict[str, pa.DataType]
         numbers=long | {place for place, key in enumerate(keys) if key in notes.numbers},
         unspelled={place for place, key in enumerate(keys) if key in notes.unspelled},
         warning=notes.warning,
-        store=store,
+        spool=buffer.store,
         keys=keys,
         long=long,
         typed={place for place, type_ in typed.items() if family(type_) not in ("null", "json")},
@@ -207,14 +223,14 @@ def _grid(file: File, notes: Notes, store: _Store, types: dict[str, pa.DataType]
 
 @dataclass(frozen=True)
 class KnownPlan(FilePlan):
-    """A file whose types are known, so that it is read in one pass."""
+    """A file whose types are known already, so that it can be read in one pass."""
 
     records: Callable[[], Generator[Record, None, None]]
 
     def read(self, names: Sequence[str], batch_size: int, on_bad_row: OnBadRow = None) -> Batches:
         schema, known = pa.schema(self.schema.field(name) for name in names), set(self.schema.names)
         with closing(self.records()) as records:
-            for chunk in _chunks(records, min(batch_size, _CHUNK_ROWS)):
+            for chunk in chunks(records, _size, min(batch_size, _CHUNK_ROWS), _CHUNK_SIZE):
                 for record in chunk:
                     if record.problem or not record.values.keys() <= known:
                         raise self.file.error(record.problem or "the row has an unexpected column.", record.line)
@@ -228,29 +244,8 @@ class KnownPlan(FilePlan):
                 yield pa.RecordBatch.from_arrays(arrays, schema=schema)
 
 
-def _chunks(records: Iterable[Record], rows: int = _CHUNK_ROWS) -> Iterator[list[Record]]:
-    chunk, size = [], 0
-    for record in records:
-        chunk.append(record)
-        size += record.size
-        if len(chunk) >= rows or size >= _CHUNK_SIZE:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
-
-
-def _batches(records: Sequence[Record], keeps_text: bool) -> Iterable[tuple[int, pa.RecordBatch | AdapterError]]:
-    def attempt(start: int, size: int) -> pa.RecordBatch:
-        some = records[start : start + size]
-        batch = to_batch([record.values for record in some], mixed_as_json=True)
-        batch = batch.append_column(_LINE, pa.array([record.line for record in some], pa.int64()))
-        return batch.append_column(_TEXT, pa.array(map(_text, some), pa.string())) if keeps_text else batch
-
-    return bisect(len(records), attempt) if records else ()
-
-
-def _is_wordy(array: pa.Array) -> bool:
+def _has_words(array: pa.Array) -> bool:
+    """Whether some value is text or a boolean. NaN and Infinity count as numbers."""
     if (kind := family(array.type)) in ("text", "json"):
         return not all_match(to_text(array), _SPECIAL if kind == "text" else rf'-?\d[-+.\deE]*|"(?:{_SPECIAL})"')
     return kind == "boolean"

@@ -1,4 +1,4 @@
-"""Files as one table: their columns united by name, in types that hold the values of all."""
+"""Reads several files as one table. Columns are matched by name, and get types that hold the values of all files."""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
@@ -29,51 +29,51 @@ class FileTable:
         names = list(dict.fromkeys(name for own in self._own_names for name in own))
         if not names and plans[0].file.format in ("csv", "excel"):
             raise plans[0].file.error("the file is empty: it has not even a header. Export it again.")
-        # With no rows, JSON and XML have no columns but those that are declared.
+        # A JSON or XML file without rows has only the declared columns.
         names = names or [name for name in config.types if name != WILDCARD]
         for key in config.types.keys() - {WILDCARD}:
             require_column(names, key, "types")
         declared = declared_types(config.types, names)
-        schema = pa.schema(pa.field(name, declared[name]) if name in declared else self._unite(name) for name in names)
+        schema = pa.schema(pa.field(name, declared[name]) if name in declared else self._widest(name) for name in names)
         self.shape = TableSchema(schema, plans[0].primary_key if len(plans) == 1 else ())
 
     def read(
         self, fields: Sequence[str], batch_size: int, only: Collection[File] | None = None, on_bad_row: OnBadRow = None
     ) -> Batches:
-        """The rows of all files, or `only` of some, always in the types of the whole table."""
+        """Streams the rows of all files, or of those in `only`. The types are always those of the whole table."""
         schema = pa.schema(self.shape.columns.field(name) for name in fields)
         for plan, own_names in zip(self.plans, self._own_names, strict=True):
             if (own_names or plan.file.format in ("json", "jsonl")) and (only is None or plan.file in only):
                 yield from read_as(plan, own_names, schema, batch_size, on_bad_row)
 
-    def _unite(self, name: str) -> pa.Field:
-        holders = [
+    def _widest(self, name: str) -> pa.Field:
+        typed = [
             (plan, field)
             for plan, own in zip(self.plans, self._own_names, strict=True)
             if name in own and family((field := plan.schema.field(own[name])).type) != "null"
         ]
-        if not holders:
+        if not typed:
             return pa.field(name, pa.null())
-        fields = [field for _, field in holders]
+        fields = [field for _, field in typed]
         if all(field.type == fields[0].type for field in fields):
             same_origin = all(field.metadata == fields[0].metadata for field in fields)
             return pa.field(name, fields[0].type, metadata=fields[0].metadata if same_origin else None)
         # A float goes first, so that other numbers are tried in it whatever the order of the files.
         types = sorted((field.type for field in fields), key=lambda type_: family(type_) != "float")
-        united = pa.field(name, widen(types) or pa.string())
-        if all(_fits(plan, field, united) for plan, field in holders):
-            return united
+        widest = pa.field(name, widen(types) or pa.string())
+        if all(_fits(plan, field, widest) for plan, field in typed):
+            return widest
         return pa.field(name, pa.string())
 
 
-def _fits(plan: FilePlan, field: pa.Field, united: pa.Field) -> bool:
-    """Only the values tell whether integers fit a float, or a far date fits nanoseconds."""
-    if field.type == united.type or family(united.type) in ("text", "integer", "decimal"):
+def _fits(plan: FilePlan, field: pa.Field, widest: pa.Field) -> bool:
+    """Reads the column, since only its values tell whether integers fit a float, or dates fit nanoseconds."""
+    if field.type == widest.type or family(widest.type) in ("text", "integer", "decimal"):
         return True
     with closing(plan.read([field.name], _TRIAL_BATCH, ignore_bad_row)) as batches:
         try:
             for batch in batches:
-                cast_exact(batch.column(0), united)
+                cast_exact(batch.column(0), widest)
         except BadValueError:
             return False
     return True
@@ -82,8 +82,8 @@ def _fits(plan: FilePlan, field: pa.Field, united: pa.Field) -> bool:
 def read_as(
     plan: FilePlan, own_names: Mapping[str, str], schema: pa.Schema, batch_size: int, on_bad_row: OnBadRow = None
 ) -> Batches:
-    """A file's rows in `schema`. `own_names` gives the file's name for each of those columns that it has."""
-    # With none of its columns wanted, a file still has its rows.
+    """Streams a file's rows in `schema`. `own_names` maps the schema's names to those that the file has."""
+    # If the file has none of the columns, any column is read to count its rows.
     wanted = list(dict.fromkeys(own_names[name] for name in schema.names if name in own_names)) or plan.schema.names[:1]
 
     def convert(batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -99,11 +99,11 @@ def read_as(
             raise AdapterError(f"{plan.file.name}: {error.message}", error.code, context=context) from None
         return pa.RecordBatch.from_arrays(arrays, schema=schema) if arrays else batch.select([])
 
-    def hand_over(row: pa.RecordBatch, error: AdapterError) -> None:
+    def reject(row: pa.RecordBatch, error: AdapterError) -> None:
         reject_row(error, to_json(row.to_struct_array())[0].as_py(), on_bad_row)
 
     plan.file.check_unchanged()
     with closing(plan.read(wanted, batch_size, on_bad_row)) as batches:
         for batch in batches:
-            yield from convert_or_reject(batch, convert, hand_over if on_bad_row else None)
+            yield from convert_or_reject(batch, convert, reject if on_bad_row else None)
     plan.file.check_unchanged()

@@ -62,6 +62,12 @@ def cast_exact(array: pa.Array, field: pa.Field) -> pa.Array:
     return result
 
 
+def cast_as_value(array: pa.Array, field: pa.Field) -> pa.Array:
+    """Like `cast_exact`, but text that is cast to JSON becomes a JSON string, and is not taken for a document."""
+    is_quoted = family(field.type) == "json" and family(array.type) == "text"
+    return cast_exact(to_json(array) if is_quoted else array, field)
+
+
 def cast_rows(array: pa.Array, field: pa.Field) -> tuple[pa.Array, pa.Array]:
     """Casts the values that can be cast. Gives them with NULL for the others, and a mask of those others."""
     try:

@@ -3,12 +3,12 @@
 import json
 import math
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import orjson
@@ -18,12 +18,10 @@ from openetl_dagster.types.errors import BadValueError
 from openetl_dagster.types.text import to_text
 from openetl_dagster.types.widening import MAX_DECIMAL_DIGITS, MAX_FLOAT_INTEGER
 
-T = TypeVar("T")
 # A float names every number of up to 15 digits, with an exponent of up to two.
 _LONG_NUMBERS = (b"0" * 16, b"0e000", b"0e-000")
 # Searching for these shapes is much faster than a regular expression.
 _SHAPES = bytes.maketrans(b"123456789.E+", b"0000000000e-")
-CHUNK_ROWS, CHUNK_BYTES = 8192, 8 << 20
 _PLAIN_TYPES = {
     str: pa.string(),
     bool: pa.bool_(),
@@ -63,19 +61,6 @@ def size_of(value: Any) -> int:
         return len(orjson.dumps(value, default=str))
     except TypeError:
         return len(repr(value))
-
-
-def chunks(records: Iterable[T]) -> Iterator[list[T]]:
-    """Lists that are small enough for one batch, however wide the records are."""
-    chunk, size = [], 0
-    for record in records:
-        chunk.append(record)
-        size += size_of(record)
-        if len(chunk) >= CHUNK_ROWS or size >= CHUNK_BYTES:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
 
 
 def to_batch(

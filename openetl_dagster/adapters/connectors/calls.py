@@ -12,9 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from openetl_dagster.adapters.connectors.buffer import StreamBuffer
 from openetl_dagster.adapters.connectors.config import ConnectorConfig
 from openetl_dagster.adapters.connectors.environments import command_of, variables_of
-from openetl_dagster.adapters.connectors.intake import Intake
 from openetl_dagster.adapters.connectors.messages import BROKEN, Message, parse
 from openetl_dagster.adapters.connectors.process import Process
 from openetl_dagster.adapters.connectors.settings import Settings
@@ -46,10 +46,10 @@ class Caller:
     is_discreet: bool = False
 
     def messages(
-        self, arguments: Sequence[str], files: Mapping[str, Any] | None = None, intake: Intake | None = None
+        self, arguments: Sequence[str], files: Mapping[str, Any] | None = None, buffer: StreamBuffer | None = None
     ) -> Generator[Message, None, None]:
         """`files` gives the contents for each option beside --config. Close it, and the process is gone."""
-        broken, label, keep_zeros = False, self.config.label, intake is not None and intake.has_exact_numbers
+        broken, label, keep_zeros = False, self.config.label, buffer is not None and buffer.has_exact_numbers
         previous = None
         with self._running(arguments, files or {}) as (process, watch):
             for block in process.blocks():
@@ -69,8 +69,9 @@ class Caller:
                 # A last line that is cut off points to a crash, whose status says more.
                 if broken and block.endswith(b"\n"):
                     break
-                if intake:
-                    intake.grow(len(block))
+                if buffer:
+                    # Records are measured by the block, so that large records make small batches.
+                    buffer.extend((), len(block))
                 watch(is_busy)
         if broken:
             raise AdapterError(

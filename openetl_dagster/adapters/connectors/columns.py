@@ -11,9 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.config.type_names import canonical_type_name
+from openetl_dagster.runtime.disk.buffer import check_column_count
 from openetl_dagster.types.casting import cast_exact
 from openetl_dagster.types.columns import Native, column, family, is_number_text, named_type, type_name
-from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode
+from openetl_dagster.types.errors import BadValueError
 from openetl_dagster.types.records import dumps, to_column
 from openetl_dagster.types.text import to_text
 
@@ -23,7 +24,6 @@ _ANY_NUMBER = Native("", "number", "number")
 _NUMBER = r"^(-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?|NaN|-?Infinity)$"
 _ZONED = r"[T ].*(Z|[-+]\d\d(:?\d\d)?)$"
 _MAX_SCALE = 18
-MAX_COLUMNS = 16384
 
 
 def declared_field(name: str, schema: Any) -> pa.Field:
@@ -72,7 +72,7 @@ def _number_type(notes: Mapping[str, Any]) -> pa.DataType:
     return pa.decimal128(38, scale) if 0 < scale <= _MAX_SCALE else pa.float64()
 
 
-class Converter:
+class RecordConverter:
     def __init__(self, declared: pa.Schema, warn: Callable[[str], None]) -> None:
         self.declared, self.warn = declared, warn
         self._extra: set[str] = set()
@@ -90,8 +90,7 @@ class Converter:
         ]
         if extra := set().union(*records).difference(names):
             self._extra.update(extra)
-            if len(self._extra) > MAX_COLUMNS:
-                raise AdapterError(f"The stream has over {MAX_COLUMNS:,} fields, the limit.", ErrorCode.DOWNLOAD_FAILED)
+            check_column_count(len(self._extra))
             for name in dict.fromkeys(name for record in records for name in record if name in extra):
                 arrays.append(to_column(name, [record.get(name) for record in records]))
                 fields.append(pa.field(name, arrays[-1].type))

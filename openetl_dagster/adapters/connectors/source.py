@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
+from openetl_dagster.adapters.connectors.buffer import DELETE_MARKS, StreamBuffer
 from openetl_dagster.adapters.connectors.calls import Caller
 from openetl_dagster.adapters.connectors.columns import declared_schema
 from openetl_dagster.adapters.connectors.config import ConnectorConfig
-from openetl_dagster.adapters.connectors.intake import DELETE_MARKS, Intake
 from openetl_dagster.adapters.connectors.settings import Settings
 from openetl_dagster.adapters.strategies.fetched import FetchedExtract
 from openetl_dagster.config.problems import suggest
@@ -95,8 +95,8 @@ class ConnectorSource(Source[ConnectorConfigT]):
         """Incremental only if that is asked for and the stream can be."""
 
     @abstractmethod
-    def fetch(self, stream: Stream, reading: Reading, state: Any, intake: Intake) -> bool:
-        """Feeds the intake, or raises. Gives whether the connector says that all other rows are gone."""
+    def fetch(self, stream: Stream, reading: Reading, state: Any, buffer: StreamBuffer) -> bool:
+        """Feeds the buffer, or raises. Gives whether the connector says that all other rows are gone."""
 
     def log(self, text: str) -> None:
         if self.connection.trace and not self.caller.is_discreet:
@@ -107,9 +107,9 @@ class ConnectorSource(Source[ConnectorConfigT]):
             self._warned.add(message)
             self.warn(message)
 
-    def refuse_strangers(self, stream: Stream, names: set[str], intake: Intake) -> None:
+    def refuse_strangers(self, stream: Stream, names: set[str], buffer: StreamBuffer) -> None:
         """Rows that came under another name must not pass for an empty stream."""
-        if names and not intake.received:
+        if names and not buffer.received:
             raise AdapterError(
                 f'{self.config.label} was asked for "{stream.name}", and sent records of "{min(names)}", which its '
                 "catalog lacks. Remove the setting that renames streams.",
@@ -141,23 +141,23 @@ class ConnectorSource(Source[ConnectorConfigT]):
         before = None
         if request.position and reading.is_incremental:
             before = StreamPosition.parse(dumps(request.position), f"The state of {request.table}")
-        intake, failure, supersedes = self._intake(stream, request, resources), None, False
-        if before and self._needs_all_rows(request, reading, intake):
+        buffer, failure, supersedes = self._buffer(stream, request, resources), None, False
+        if before and self._needs_all_rows(request, reading, buffer):
             before = None
         state = before and loads(before.state.encode())
         try:
             with _seldom_collecting():
-                supersedes = self.fetch(stream, reading, state, intake)
+                supersedes = self.fetch(stream, reading, state, buffer)
         except AdapterError as error:
-            moved = reading.is_incremental and intake.covered is not None and intake.state not in (None, state)
+            moved = reading.is_incremental and buffer.covered is not None and buffer.state not in (None, state)
             # A full refresh empties the table, and so takes all rows or none.
-            if not moved or intake.is_spoilt or request.full_refresh or request.dry_run:
+            if not moved or buffer.has_lost_records or request.full_refresh or request.dry_run:
                 raise
             failure = error
-        intake.finish(at_checkpoint=failure is not None)
-        changes = intake.changes
+        buffer.finish(at_checkpoint=failure is not None)
+        changes = buffer.store
         changes.version = _version(changes.schema, reading.cursor)
-        after = self._position(intake, before, is_cut=failure is not None) if reading.is_incremental else None
+        after = self._position(buffer, before, is_cut=failure is not None) if reading.is_incremental else None
         is_whole = before is None and failure is None
         # With nothing to tell rows apart by, one that comes after a state is new even if it equals an old one.
         repeats = before is None or before.is_behind or bool(reading.cursor or changes.key)
@@ -172,15 +172,15 @@ class ConnectorSource(Source[ConnectorConfigT]):
         extract.cursor, extract.failure = changes.version, failure
         return extract
 
-    def _needs_all_rows(self, request: ReadRequest, reading: Reading, intake: Intake) -> bool:
+    def _needs_all_rows(self, request: ReadRequest, reading: Reading, buffer: StreamBuffer) -> bool:
         """Whether the catalog has a new field, whose values in older rows only a read with no state brings."""
-        names, connector = intake.changes.schema.names, self.connection.connector
+        names, connector = buffer.store.schema.names, self.connection.connector
         if (known := request.known_columns) is None or (connector and connector.fields):
             return False
         if not (new := [name for name in names if name not in known.names]):
             return False
         # Without its state, a stream that follows a log would never tell of the latest deletes.
-        if intake.changes.key and intake.applies_deletes and reading.cursor and set(names).isdisjoint(DELETE_MARKS):
+        if buffer.store.key and buffer.applies_deletes and reading.cursor and set(names).isdisjoint(DELETE_MARKS):
             self.warn(f'{request.table} has the new field "{new[0]}", so all its rows are read again.')
             return True
         self.warn(
@@ -188,21 +188,21 @@ class ConnectorSource(Source[ConnectorConfigT]):
         )
         return False
 
-    def _position(self, intake: Intake, before: StreamPosition | None, *, is_cut: bool) -> StreamPosition | None:
-        has_state = intake.covered is not None
-        if intake.state is None if has_state else before is None:
+    def _position(self, buffer: StreamBuffer, before: StreamPosition | None, *, is_cut: bool) -> StreamPosition | None:
+        has_state = buffer.covered is not None
+        if buffer.state is None if has_state else before is None:
             return None
         was_behind = before is not None and before.is_behind
         return StreamPosition(
-            state=before.state if before and not has_state else dumps(intake.state),
+            state=before.state if before and not has_state else dumps(buffer.state),
             is_behind=was_behind
             if is_cut
-            else intake.received > (intake.covered or 0) or (was_behind and not has_state),
+            else buffer.received > (buffer.covered or 0) or (was_behind and not has_state),
             # The digest of a few rows would let a masked value be guessed.
-            rows=None if is_cut or self.caller.is_discreet else intake.digest.hexdigest(),
+            rows=None if is_cut or self.caller.is_discreet else buffer.digest.hexdigest(),
         )
 
-    def _intake(self, stream: Stream, request: ReadRequest, resources: ExitStack) -> Intake:
+    def _buffer(self, stream: Stream, request: ReadRequest, resources: ExitStack) -> StreamBuffer:
         pipeline, declared = self.connection.pipeline, declared_schema(stream.json_schema)
         key, applies_deletes = stream.key, True
         if pipeline:
@@ -212,8 +212,8 @@ class ConnectorSource(Source[ConnectorConfigT]):
             if not key and target.upsert and not (source.transform or target.transform):
                 key = target.upsert.keys if set(target.upsert.keys) <= set(declared.names) else ()
         changes = resources.enter_context(closing(ChangeSet(key, request.known_columns)))
-        return Intake(
-            changes, declared, applies_deletes=applies_deletes, refuse=request.on_bad_row, warn=self.warn_once
+        return StreamBuffer(
+            changes, declared, applies_deletes=applies_deletes, on_bad_row=request.on_bad_row, warn=self.warn_once
         )
 
     def _stream(self, table: str) -> Stream:

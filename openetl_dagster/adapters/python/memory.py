@@ -1,9 +1,8 @@
 """Inline rows and iterables as a source, and tables in an in-memory DuckDB database."""
 
 import threading
-import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import groupby
@@ -21,58 +20,51 @@ from openetl_dagster.adapters.strategies.tables import TableSource
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import TableSchema
+from openetl_dagster.runtime.disk.buffer import RecordBuffer
 from openetl_dagster.runtime.disk.spool import Spool
-from openetl_dagster.types.bad_rows import bisect
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.types.frames import from_frame, is_frame
-from openetl_dagster.types.records import chunks, to_batch
+from openetl_dagster.types.records import to_batch
 
 _DATABASE = Path(":memory:openetl")
 _locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
-class Records:
-    """An iterable of dicts or frames. It is gone through once, to disk, so that a retry can read it again."""
+class IterableRows(RecordBuffer[dict[str, Any], Spool]):
+    """The rows of an iterable of dicts or frames. They are copied to disk once, so that a retry can read them again."""
 
     def __init__(self, items: Iterable[Any]) -> None:
+        self.errors: list[AdapterError] = []
+        super().__init__(Spool(), self.errors.append)
         self._items: Iterable[Any] | None = [items] if is_frame(items) else items
-        self._spool = Spool()
-        self._is_whole = False
-        self.unreadable: list[AdapterError] = []
-        weakref.finalize(self, self._spool.close)
+        self._is_complete = False
 
     @property
     def spool(self) -> Spool:
         if self._items is not None:
             items, self._items = self._items, None
-            for batch in self._batches(items):
-                self._spool.add(batch)
-            self._is_whole = True
-        if not self._is_whole:
+            self._copy(items)
+            self._is_complete = True
+        if not self._is_complete:
             raise AdapterError(
                 "The source's iterable failed earlier, and cannot be read again.", ErrorCode.DOWNLOAD_FAILED
             )
-        return self._spool
+        return self.store
 
-    def _batches(self, items: Iterable[Any]) -> Iterator[pa.RecordBatch]:
+    def convert(self, records: Sequence[dict[str, Any]]) -> pa.RecordBatch:
+        return to_batch(records)
+
+    def _copy(self, items: Iterable[Any]) -> None:
         for are_rows, group in groupby(items, lambda item: isinstance(item, Mapping)):
             if are_rows:
-                # Each is copied as it comes, since a generator may change one dict and yield it again.
-                for rows in chunks(map(dict, group)):
-                    yield from self._from_rows(rows)
+                # Each row is copied as it comes, since a generator may change one dict and yield it again.
+                self.spill(map(dict, group))
                 continue
             for item in group:
                 if not is_frame(item):
                     raise invalid_config(f"A source must give dicts or frames, and gave {type(item).__name__}.")
-                yield from_frame(item)
-
-    def _from_rows(self, rows: list[Any]) -> Iterator[pa.RecordBatch]:
-        for _, result in bisect(len(rows), lambda start, size: to_batch(rows[start : start + size])):
-            if isinstance(result, AdapterError):
-                self.unreadable.append(result)
-            else:
-                yield result
+                self.write(from_frame(item))
 
 
 def _session(connection: Connection[Any]) -> DuckFileWriter:
@@ -82,6 +74,7 @@ def _session(connection: Connection[Any]) -> DuckFileWriter:
 
 @cache
 def _keep_alive() -> DuckFileWriter:
+    """An in-memory database is dropped with its last connection, so this one is never closed."""
     return DuckFileWriter(_DATABASE, "main")
 
 
@@ -97,7 +90,7 @@ class MemorySource(TableSource[MemoryConfig]):
     def __init__(self, connection: Connection[MemoryConfig]) -> None:
         super().__init__(connection)
         data = self.config.data
-        self._records = data if data is None or isinstance(data, Records) else Records(data)
+        self._records = data if data is None or isinstance(data, IterableRows) else IterableRows(data)
         if data is None:
             self._tables = _Tables(connection)
             self.resources.callback(self._tables.close)
@@ -116,7 +109,7 @@ class MemorySource(TableSource[MemoryConfig]):
         if self._records is None:
             yield from self._tables.read(query)
             return
-        for error in self._records.unreadable:
+        for error in self._records.errors:
             self.request_for(query.table).reject(error)
         for batch in self._records.spool.batches(query.batch_size):
             yield batch.select(list(query.fields))

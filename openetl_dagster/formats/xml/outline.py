@@ -6,8 +6,9 @@ from itertools import pairwise
 
 from openetl_dagster.formats.envelopes import data_among, is_envelope, left_out
 from openetl_dagster.formats.file import File
-from openetl_dagster.formats.spooled import MAX_COLUMNS, MAX_DEPTH, TOO_DEEP, Notes
+from openetl_dagster.formats.spooled import MAX_DEPTH, TOO_DEEP, Notes
 from openetl_dagster.formats.xml.parsing import VERSION, feed, new_parser, split_name
+from openetl_dagster.runtime.disk.buffer import MAX_COLUMNS
 
 _REPEATED_IN_ATOM = {"entry", "link", "author", "category", "contributor"}
 

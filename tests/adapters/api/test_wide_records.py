@@ -39,6 +39,6 @@ def test_a_generator_may_yield_wide_rows_in_one_dict(batch_sizes):
             row.update(values)
             yield row
 
-    records = memory.Records(rows())
+    records = memory.IterableRows(rows())
     assert [row for batch in records.spool.batches() for row in batch.to_pylist()] == WIDE
     assert max(batch_sizes) == 3

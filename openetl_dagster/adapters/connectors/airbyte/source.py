@@ -4,9 +4,9 @@ from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from typing import Any
 
+from openetl_dagster.adapters.connectors.buffer import StreamBuffer
 from openetl_dagster.adapters.connectors.calls import ExitError
 from openetl_dagster.adapters.connectors.config import ConnectorConfig
-from openetl_dagster.adapters.connectors.intake import Intake
 from openetl_dagster.adapters.connectors.messages import Message
 from openetl_dagster.adapters.connectors.source import ConnectorSource, Reading, Stream
 from openetl_dagster.config.problems import suggest
@@ -53,29 +53,29 @@ class AirbyteSource(ConnectorSource[ConnectorConfig]):
         }
         return Reading(incremental, cursor[0] if len(cursor) == 1 else None, {"streams": [configured]})
 
-    def fetch(self, stream: Stream, reading: Reading, state: Any, intake: Intake) -> bool:
+    def fetch(self, stream: Stream, reading: Reading, state: Any, buffer: StreamBuffer) -> bool:
         files = {"--catalog": reading.catalog, **({} if state is None else {"--state": state})}
         troubles: list[AdapterError] = []
         strangers = set()
-        with closing(self._messages("read", troubles, files, intake)) as messages:
+        with closing(self._messages("read", troubles, files, buffer)) as messages:
             for message in messages:
                 if message["type"] == "RECORD":
                     record = message.get("record") or {}
                     if record.get("stream") == stream.name and _within(record.get("namespace"), stream):
-                        intake.add(record.get("data"))
+                        buffer.add(record.get("data"))
                         if record.get("meta"):
                             self._tell_of_changes(record["meta"])
                     else:
                         strangers.add((record.get("namespace"), str(record.get("stream"))))
                 elif message["type"] == "STATE" and not troubles:
                     state = _with_state(state, message.get("state") or {})
-                    intake.checkpoint(state)
+                    buffer.checkpoint(state)
         unknown = {
             f"{namespace}.{name}" if namespace else name
             for namespace, name in strangers
             if not any(one.name == name and _within(namespace, one) for one in self.streams)
         }
-        self.refuse_strangers(stream, unknown, intake)
+        self.refuse_strangers(stream, unknown, buffer)
         return False
 
     def _answer(self, command: str, kind: str, key: str) -> dict[str, Any]:
@@ -90,12 +90,12 @@ class AirbyteSource(ConnectorSource[ConnectorConfig]):
         command: str,
         troubles: list[AdapterError],
         files: Mapping[str, Any] | None = None,
-        intake: Intake | None = None,
+        buffer: StreamBuffer | None = None,
     ) -> Generator[Message, None, None]:
         """Without logs and traces. It notes each error in `troubles`, and in the end raises the most telling."""
         incomplete, running = None, set[str]()
         try:
-            with closing(self.caller.messages([command], files, intake)) as messages:
+            with closing(self.caller.messages([command], files, buffer)) as messages:
                 for message in messages:
                     kind = message.get("type")
                     if kind in ("RECORD", "STATE", "CATALOG", "CONNECTION_STATUS"):

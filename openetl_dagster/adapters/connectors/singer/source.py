@@ -5,8 +5,8 @@ import re
 from contextlib import closing, suppress
 from typing import Any
 
+from openetl_dagster.adapters.connectors.buffer import StreamBuffer
 from openetl_dagster.adapters.connectors.columns import declared_schema
-from openetl_dagster.adapters.connectors.intake import Intake
 from openetl_dagster.adapters.connectors.singer import SingerConfig
 from openetl_dagster.adapters.connectors.source import ConnectorSource, Reading, Stream
 from openetl_dagster.config.problems import suggest
@@ -59,33 +59,33 @@ class SingerSource(ConnectorSource[SingerConfig]):
             incremental and method != _WHOLE, cursor if method != "LOG_BASED" else None, {"streams": entries}
         )
 
-    def fetch(self, stream: Stream, reading: Reading, state: Any, intake: Intake) -> bool:
+    def fetch(self, stream: Stream, reading: Reading, state: Any, buffer: StreamBuffer) -> bool:
         files = {self.config.catalog_option: reading.catalog, **({} if state is None else {"--state": state})}
         others = {name for one in self.streams if one is not stream for name in _names(one)}
         ours, strangers, has_begun, supersedes = _names(stream), set(), False, False
-        with closing(self.caller.messages([], files, intake)) as messages:
+        with closing(self.caller.messages([], files, buffer)) as messages:
             for message in messages:
                 kind, name = str(message.get("type")).upper(), message.get("stream")
                 if kind == "STATE":
-                    intake.checkpoint(message.get("value") or None)
+                    buffer.checkpoint(message.get("value") or None)
                 elif not isinstance(name, str):
                     continue
                 elif name not in ours:
                     strangers.update([name] * (kind in ("RECORD", "BATCH")))
                 elif kind == "RECORD":
-                    intake.add(message.get("record"))
+                    buffer.add(message.get("record"))
                 elif kind == "SCHEMA":
                     has_begun = True
-                    intake.declare(declared_schema(message.get("schema")))
-                    intake.changes.key = _columns(message.get("key_properties")) or intake.changes.key
+                    buffer.declare(declared_schema(message.get("schema")))
+                    buffer.store.key = _columns(message.get("key_properties")) or buffer.store.key
                 elif kind == "ACTIVATE_VERSION":
                     supersedes = True
                 elif kind == "BATCH":
                     raise invalid_config(
                         f"{self.config.label} sends its rows in files. Remove its batch_config setting."
                     )
-        self.refuse_strangers(stream, strangers - others, intake)
-        if state is None and not (has_begun or intake.received):
+        self.refuse_strangers(stream, strangers - others, buffer)
+        if state is None and not (has_begun or buffer.received):
             raise AdapterError(
                 f'{self.config.label} ended without sending "{stream.name}" or its schema. If it is an older tap, set '
                 "config.catalog_option to --properties. If the stream has no parent rows yet, leave it out.",
