@@ -5,12 +5,13 @@
 
     ADAPTER = api_adapter("shop", "Shop", Category.PAYMENTS, ShopConfig, {"api_key": ApiKey})
 
-What data cannot say goes into a subclass, each named to `api_adapter` or the Service as "module:Class":
+For anything else, write a subclass and name it to `api_adapter` or the Service as "module:Class". The module of each
+base class also exports the types that its methods take and return.
 
-- `client.Client` sends one `Call`, with credentials, pacing and retries. Override `judge` and `explain` for a vendor's
-  errors, and `headers` for its own.
+- `client.Client` sends one `Call`, with credentials, rate limits and retries. Override `judge` and `explain` for a
+  vendor's errors, and `headers` for its headers.
 - `source.ApiSource` fetches one `Download` to disk. Override `pages`, `call`, `row` or `probe`.
-- `target.ApiTarget` sends rows to one `Upload`, once each. Override `prepare`, `call` or `failures`.
+- `target.ApiTarget` sends each row once to one `Upload`. Override `prepare`, `call` or `failures`.
 """
 
 from openetl_dagster.adapters.api.adapter import ApiAdapter, api_adapter

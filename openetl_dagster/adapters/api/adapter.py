@@ -1,12 +1,12 @@
 """Declares an adapter from its Service."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from openetl_dagster.adapters.api.auth.credentials import OAuthClient
-from openetl_dagster.adapters.api.config import ApiConfig, variables
+from openetl_dagster.adapters.api.config import ApiConfig, Problems, variables
 from openetl_dagster.config.base import Model
 from openetl_dagster.config.credentials.vault import CredentialType
 from openetl_dagster.config.problems import KeyPath
@@ -24,7 +24,7 @@ class ApiAdapter(Adapter):
     def consent_url(
         self, credentials: Mapping[str, Any], redirect_uri: str, scopes: Sequence[str] = (), **config: Any
     ) -> "Consent":
-        """Send the user to its `url`. With no scopes here or in the credentials, it asks for every download's."""
+        """Send the user to the result's `url`. By default it requests the scopes of all downloads."""
         from openetl_dagster.adapters.api.auth.oauth import ask_consent
 
         settings = self._settings(config)
@@ -34,12 +34,11 @@ class ApiAdapter(Adapter):
     def exchange_code(
         self, credentials: Mapping[str, Any], consent: "Consent", callback_url: str, **config: Any
     ) -> dict[str, Any]:
-        """Gives the tokens for the URL that the service sent the user back to."""
+        """Returns the tokens. `callback_url` is where the service redirected the user after consent."""
         from openetl_dagster.adapters.api.auth.oauth import exchange_code
 
-        return exchange_code(
-            self._settings(config).oauth, OAuthClient.model_validate(credentials), consent, callback_url
-        )
+        client = OAuthClient.model_validate(credentials)
+        return exchange_code(self._settings(config).oauth, client, consent, callback_url)
 
     def _settings(self, config: dict[str, Any]) -> ApiConfig:
         assert issubclass(self.config_model, ApiConfig)
@@ -59,7 +58,7 @@ def api_adapter(
     target_rules: Rules = lambda plan: (),
     **more: Any,
 ) -> ApiAdapter:
-    """The first of `credentials` is the usual kind. `more` are further fields of Adapter."""
+    """The first of `credentials` is the default type. `more` sets further fields of `Adapter`."""
     service, (usual, *others) = config_model.service, credentials
     downloads = [
         Endpoint(one.id, "download", one.description, partition_column=one.partition_column or one.cursor)
@@ -80,13 +79,13 @@ def api_adapter(
         credential_type=usual,
         credential_model=credentials[usual],
         other_credentials={kind: credentials[kind] for kind in others},
-        source_rules=lambda plan: chain(_source_findings(plan), source_rules(plan)),
-        target_rules=lambda plan: chain(_target_findings(plan), target_rules(plan)),
+        source_rules=lambda plan: chain(_source_rules(plan), source_rules(plan)),
+        target_rules=lambda plan: chain(_target_rules(plan), target_rules(plan)),
         **more,
     )
 
 
-def _source_findings(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
+def _source_rules(plan: "Plan") -> Problems:
     config, cdc = plan.source.config, plan.pipeline.cdc
     assert isinstance(config, ApiConfig)
     download = config.download(plan.source.table)
@@ -105,9 +104,10 @@ def _source_findings(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
         yield ("cdc",), "set tracking_column, to name the column that the API narrows rows by"
     if download.bounds and (download.bounds.window or download.bounds.max_results) and not (config.key or download.key):
         yield ("source", "config"), "set key, since the spans of window and max_results overlap at their ends"
+    yield from config.source_problems(plan.pipeline, plan.source.connector, plan.source.endpoint.id)
 
 
-def _target_findings(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
+def _target_rules(plan: "Plan") -> Problems:
     config, target = plan.target.config, plan.target.connector
     assert isinstance(config, ApiConfig)
     if not target.endpoint_id and len(config.service.uploads) > 1:

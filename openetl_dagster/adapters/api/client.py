@@ -1,8 +1,7 @@
-"""Sends calls with a credential, at its pace, and tries again where that is safe."""
+"""Sends requests with a credential, within its rate limit, and retries where that is safe."""
 
 import time
 from base64 import b64encode
-from collections import Counter
 from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -30,6 +29,8 @@ from openetl_dagster.runtime.store import open_store
 from openetl_dagster.runtime.threads import map_ahead
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
+__all__ = ["ApiConfigT", "Call", "Client", "HttpError", "Reply", "UnknownOutcomeError", "open_client"]
+
 ApiConfigT = TypeVar("ApiConfigT", bound=ApiConfig)
 T = TypeVar("T")
 R = TypeVar("R")
@@ -42,7 +43,7 @@ _MESSAGE_PATHS = (
 
 
 class HttpError(AdapterError):
-    """A reply that is a failure. With the code RATE_LIMITED, the service has not acted on the request."""
+    """A failed reply. With the code RATE_LIMITED, the service has not acted on the request."""
 
     def __init__(self, message: str, code: ErrorCode, reply: Reply, *, retryable: bool, wait: float | None) -> None:
         super().__init__(message, code, retryable=retryable, context={"status": reply.status})
@@ -54,7 +55,7 @@ class UnknownOutcomeError(AdapterError):
 
 
 class Client(Generic[ApiConfigT]):
-    """Safe for threads."""
+    """One client may be used by several threads at once."""
 
     def __init__(self, connection: Connection[ApiConfigT], resources: ExitStack) -> None:
         self.connection, self.config, service = connection, connection.config, connection.config.service
@@ -63,11 +64,10 @@ class Client(Generic[ApiConfigT]):
         self._policy = pipeline.error_handling if pipeline else ErrorHandling(max_retries=0)
         self.store = resources.enter_context(closing(open_store(connection.directory)))
         name = f"{urlsplit(self.config.root).netloc}/{credential_id}"
-        self.pace = RateLimiter(self.store, name, self._limits, service.rates, service.concurrency)
-        self._transport = resources.enter_context(
-            closing(Transport(connection.timeout.total_seconds(), self.pace.concurrency))
-        )
-        resources.callback(self.pace.stopping.set)
+        self.limiter = RateLimiter(self.store, name, self._limits, service, connection.observer)
+        self._transport = Transport(connection.timeout.total_seconds(), self.limiter.concurrency)
+        resources.callback(self._transport.close)
+        resources.callback(self.limiter.stopping.set)
         self._is_upload = any(connection.endpoint == upload.id for upload in service.uploads)
         self._tokens = None
         if isinstance(connection.credentials, OAuthClient):
@@ -78,13 +78,11 @@ class Client(Generic[ApiConfigT]):
         # How far the service's clock is behind ours.
         self.lag = 0.0
 
-    # A vendor's subclass overrides the next three.
-
     def headers(self, call: Call) -> dict[str, str]:
         return {**self.config.service.headers, **self.config.headers}
 
     def judge(self, call: Call, reply: Reply) -> HttpError | None:
-        """None for a success."""
+        """Returns the error that the reply stands for, or None if it is a success."""
         status = reply.status
         if status == 429 or (status == 403 and (retry_after(reply), quota_wait(reply)) != (None, None)):
             return self.throttled(call, reply)
@@ -96,13 +94,12 @@ class Client(Generic[ApiConfigT]):
         is_write = self._is_upload and call.method != "GET"
         if reply.body is ABSENT and call.repeatable and not (is_write and b"{" not in reply.content):
             kind = reply.headers.get("Content-Type", "no type")
-            return self.failure(
-                call, reply, retryable="json" in kind, said=f"the reply is no valid UTF-8 JSON ({kind})"
-            )
+            said = f"the reply is no valid UTF-8 JSON ({kind})"
+            return self.failure(call, reply, retryable="json" in kind, said=said)
         return None
 
     def explain(self, reply: Reply) -> str:
-        """What the service says is wrong."""
+        """Returns the service's own error message."""
         return next((text for path in _MESSAGE_PATHS if isinstance(text := reply.get(path), str)), "")
 
     def throttled(self, call: Call, reply: Reply, wait: float | None = None) -> HttpError:
@@ -114,18 +111,19 @@ class Client(Generic[ApiConfigT]):
         return HttpError(self._message(call, reply, said), code, reply, retryable=retryable, wait=retry_after(reply))
 
     def send(self, call: Call) -> Reply:
-        """Its errors are final: all tries that can help have been made."""
-        failures, in_doubt = Counter[bool](), call.was_tried
+        """Retries where that is safe and may help, so an error from here is final."""
+        # `in_doubt` is whether the service may have acted on an earlier try.
+        tries, rate_limits, in_doubt = 0, 0, call.was_tried
 
         def attempt() -> Reply:
-            nonlocal in_doubt
+            nonlocal tries, rate_limits, in_doubt
             try:
                 reply = self._authorized(call)
-                # So a service says that it is still at work on the earlier try.
+                # With an idempotency key, 409 means that the service is still working on the earlier try.
                 if reply.status == 409 and call.is_keyed and in_doubt:
                     raise self.failure(call, reply, retryable=True)
             except AdapterError as error:
-                failures[error.code == ErrorCode.RATE_LIMITED] += 1
+                tries, rate_limits = tries + 1, rate_limits + (error.code == ErrorCode.RATE_LIMITED)
                 in_doubt |= _may_have_acted(error)
                 raise
             return reply
@@ -140,8 +138,8 @@ class Client(Generic[ApiConfigT]):
                 not error.retryable
                 or (in_doubt and not is_harmless)
                 or (getattr(error, "wait", None) or 0) > LONGEST_WAIT_SECONDS
-                or failures[True] > (_RATE_LIMIT_RETRIES if on_limit is None else on_limit)
-                or failures[False] > self._policy.max_retries
+                or rate_limits > (_RATE_LIMIT_RETRIES if on_limit is None else on_limit)
+                or tries - rate_limits > self._policy.max_retries
             )
 
         def wait(state: RetryCallState) -> float:
@@ -150,25 +148,24 @@ class Client(Generic[ApiConfigT]):
 
         def hold_back_others(state: RetryCallState) -> None:
             if error_of(state).code == ErrorCode.RATE_LIMITED:
-                self.pace.pause(call, state.upcoming_sleep)
+                self.limiter.pause(call, state.upcoming_sleep)
 
         first = self._policy.retry_interval.total_seconds()
         backoff = wait_exponential_jitter(multiplier=first, max=self._policy.max_backoff, jitter=first / 2)
         retry = retry_if_exception_type(AdapterError)
+        retrying = Retrying(self.limiter.sleep, should_stop, wait, retry, before_sleep=hold_back_others, reraise=True)
         try:
-            return Retrying(self.pace.sleep, should_stop, wait, retry, before_sleep=hold_back_others, reraise=True)(
-                attempt
-            )
+            return retrying(attempt)
         except AdapterError as error:
-            raise _final(error, failures.total(), in_doubt=in_doubt and call.method != "GET") from None
+            raise _final(error, tries, in_doubt=in_doubt and call.method != "GET") from None
 
     def each(self, work: Callable[[T], R], items: Iterable[T], *, in_order: bool = False) -> Generator[R, None, None]:
-        """As many at once as the credential allows."""
+        """Runs `work` on the items, in as many threads as the credential may have requests open."""
         pipeline = self.connection.pipeline
-        if self.pace.concurrency == 1:
+        if self.limiter.concurrency == 1:
             return (work(item) for item in items)
         in_order = in_order or pipeline is None or pipeline.streaming.preserve_order
-        return map_ahead(work, items, self.pace.concurrency, in_order=in_order, abort=self.pace.stopping.set)
+        return map_ahead(work, items, self.limiter.concurrency, in_order=in_order, abort=self.limiter.stopping.set)
 
     def _authorized(self, call: Call) -> Reply:
         token = self._tokens.access_token() if self._tokens else None
@@ -180,7 +177,7 @@ class Client(Generic[ApiConfigT]):
         if error:
             raise error
         if (wait := quota_wait(reply)) and wait <= LONGEST_WAIT_SECONDS:
-            self.pace.pause(call, wait)
+            self.limiter.pause(call, wait)
         return reply
 
     def may_be_expired(self, reply: Reply) -> bool:
@@ -195,24 +192,24 @@ class Client(Generic[ApiConfigT]):
             if reply.status not in (301, 302, 303, 307, 308) or "Location" not in reply.headers:
                 return reply
             url, call = resolve(reply.url, reply.headers["Location"]), replace(call, params={})
-            # After a POST, all but 307 and 308 may mean that it was carried out.
+            # After a POST, any redirect except 307 and 308 may mean that the request was carried out.
             if call.method != "GET" and (reply.status < 307 or not is_same_site(root, url)):
                 return reply
         raise self.failure(call, reply, said=f"there are more than {_MAX_REDIRECTS} redirects")
 
     def _once(self, call: Call, url: str, token: str | None) -> Reply:
         params, headers = dict[str, Any](), dict[str, str]()
-        # Any header or parameter may hold a secret.
+        # Any header or parameter may hold a secret, so only the API's own host gets them.
         if is_same_site(self.config.root, url):
             params, headers = dict(call.params), self.headers(call) | dict(call.headers)
             self._sign(params, headers, token)
         elif call.method == "GET":
-            # A link often repeats the query that it answers.
+            # A next link often repeats the query of the request, with its secrets.
             url = without_params(url, lambda name, value: secrets.redact(value) == "***")
         else:
             message = f"A link leads to another host, {urlsplit(url).netloc}, which may not see a {call.method}'s body."
             raise NotSentError(message, ErrorCode.DOWNLOAD_FAILED)
-        with self.pace.turn(call):
+        with self.limiter.acquire(call):
             reply = self._transport.send(call, url, params, headers)
         self.lag = max(self.lag, time.time() - reply.time)
         if self.connection.trace:
@@ -250,11 +247,8 @@ def _may_have_acted(error: AdapterError) -> bool:
     if isinstance(error, HttpError):
         status = error.reply.status
         return error.code != ErrorCode.RATE_LIMITED and (status >= 500 or status < 300 or status in (302, 303))
-    return not isinstance(error, NotSentError) and error.code in (
-        ErrorCode.CONNECTION_FAILED,
-        ErrorCode.TIMEOUT,
-        ErrorCode.DOWNLOAD_FAILED,
-    )
+    is_broken = error.code in (ErrorCode.CONNECTION_FAILED, ErrorCode.TIMEOUT, ErrorCode.DOWNLOAD_FAILED)
+    return is_broken and not isinstance(error, NotSentError)
 
 
 def _final(error: AdapterError, tries: int, *, in_doubt: bool) -> AdapterError:

@@ -1,7 +1,7 @@
 """The config keys that all API adapters share."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
@@ -13,9 +13,11 @@ from openetl_dagster.adapters.api.service import Download, KeyPlace, OAuth, Serv
 from openetl_dagster.config.base import Names
 from openetl_dagster.config.credentials import secrets
 from openetl_dagster.config.filters import Condition, Filter
-from openetl_dagster.config.pipeline import Pipeline
+from openetl_dagster.config.pipeline import Pipeline, SourceConnector
+from openetl_dagster.config.problems import KeyPath
 from openetl_dagster.core.adapter import Action, AdapterConfig
 
+Problems = Iterator[tuple[KeyPath, str]]
 _VARIABLE = re.compile(r"(?<!\$)\{([^{}\s\":]+)\}")
 _SECRET_NAME = re.compile(r"auth|key|token|secret|pass|cookie|sig", re.IGNORECASE)
 
@@ -28,7 +30,7 @@ class PathValueError(ValueError):
 
 def _web_address(url: str) -> str:
     parts = urlsplit(url)
-    # An unset variable is reported as such, and only when a run needs it.
+    # An unset variable gets its own error, and only when a run needs it.
     if "${" not in url and (parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0):
         raise ValueError("expected a URL that starts with https:// or http://")
     if "@" in parts.netloc:
@@ -64,17 +66,15 @@ def variables(template: str) -> list[str]:
 
 
 def variables_in(template: Any) -> list[str]:
-    """Those anywhere in parameters or a body."""
+    """The `{name}` variables anywhere in parameters or a body."""
     if isinstance(template, str):
         return variables(template)
-    items = (
-        template.values() if isinstance(template, Mapping) else template if isinstance(template, list | tuple) else ()
-    )
-    return [name for item in items for name in variables_in(item)]
+    items = list(template.values()) if isinstance(template, Mapping) else template
+    return [name for item in items for name in variables_in(item)] if isinstance(items, list | tuple) else []
 
 
 def fill_path(template: str, values: Mapping[str, Any]) -> str:
-    """Each value stays one piece of the path, whatever it holds. Raises PathValueError."""
+    """Quotes each value so that it stays one segment of the path. Raises PathValueError."""
 
     def piece(found: re.Match[str]) -> str:
         if (value := values.get(found[1])) in (None, "", ".", "..") or isinstance(value, dict | list):
@@ -85,7 +85,7 @@ def fill_path(template: str, values: Mapping[str, Any]) -> str:
 
 
 def fill_values(template: Any, values: Mapping[str, Any]) -> Any:
-    """Parameters or a body, with the names that `values` has filled in."""
+    """Fills each `{name}` that `values` has into parameters or a body."""
     if isinstance(template, Mapping):
         return {name: fill_values(item, values) for name, item in template.items()}
     if isinstance(template, list | tuple):
@@ -99,9 +99,9 @@ def fill_values(template: Any, values: Mapping[str, Any]) -> Any:
 
 class ApiConfig(AdapterConfig):
     service: ClassVar[Service]
-    # A filter with `=` on one of these names is a query parameter, and tests no column.
+    # A filter with `=` on one of these names is sent as a query parameter, and not applied to a column.
     parameter_filters: ClassVar[tuple[str, ...]] = ()
-    # Config keys in an upload's path that each row may give instead.
+    # The config keys in an upload's path that may come from each row instead.
     row_variables: ClassVar[tuple[str, ...]] = ()
 
     headers: Headers = Field(default_factory=dict, repr=False, description="Sent with every request.")
@@ -136,11 +136,11 @@ class ApiConfig(AdapterConfig):
         return self.upload(endpoint).sends_changes
 
     def key_of(self, table: str, fields: Sequence[str]) -> tuple[str, ...]:
-        """`fields` are the source's, for an API whose key has several names."""
+        """`fields` is `source.fields`, for an API that offers its key under several names."""
         return self.key or self.download(table).key
 
     def lacking_key(self, pipeline: Pipeline, table: str, fields: Sequence[str]) -> tuple[str, ...]:
-        """What these fields leave out of the key that rows are merged by."""
+        """The columns of the merge key that `fields` leaves out."""
         from openetl_dagster.adapters.registry import find_adapter
 
         target, given = pipeline.target, {name.casefold() for name in fields}
@@ -150,18 +150,18 @@ class ApiConfig(AdapterConfig):
         return tuple(name for name in self.key_of(table, fields) if name.casefold() not in given)
 
     def added_fields(self, pipeline: Pipeline) -> tuple[str, ...]:
-        """The key, if all endpoints lack the same. Without it, each update would be appended as a new row."""
+        """The key columns, if all endpoints lack the same ones. Without them, each update would be appended."""
         named = pipeline.source.endpoint_id or (self.default_endpoint() or self.service.downloads[0].id,)
         try:
             tables = [t for one in self.service.downloads if one.id in named for t in self.source_tables(one.id)]
             lacking = {self.lacking_key(pipeline, table, pipeline.source.fields) for table in tables}
         except ValueError:
-            # The mistake is reported in its own place.
+            # Another check reports this mistake.
             return ()
         return lacking.pop() if len(lacking) == 1 else ()
 
     def values(self) -> dict[str, Any]:
-        """What can fill a `{name}`."""
+        """The config values that can fill a `{name}`."""
         return {name: value for name, value in self if isinstance(value, str | int)}
 
     def take_filters(self, filters: tuple[Filter, ...]) -> tuple[Self, tuple[Filter, ...]]:
@@ -183,9 +183,13 @@ class ApiConfig(AdapterConfig):
         if download.parent:
             self.check_download(self.download(download.parent.endpoint))
 
+    def source_problems(self, pipeline: Pipeline, source: SourceConnector, endpoint: str) -> Problems:
+        """For `validate`: the settings with which this service would give wrong rows, each with its place."""
+        yield from ()
+
     def place(self, directory: Path, table: str, action: Action) -> str:
         return table if action == "download" else urlsplit(self.root).netloc
 
     def claim(self, directory: Path, table: str, action: Action) -> str:
-        # Any number of pipelines may send to one service, and none reads back just what it sent.
+        # Unique for each use: any number of pipelines may send to one service, and none reads those rows back.
         return f"{action}/{id(self)}/{table}"

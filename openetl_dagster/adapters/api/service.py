@@ -10,7 +10,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from openetl_dagster.config.base import Duration, Model, Name
 
 _CURSOR_KEYS = ("read", "header", "last")
-# The types that each of these keys is for. With another type, the user would think that it leads on or ends the read.
+# The paging types that each of these keys works with. With another type, the key would be ignored in silence.
 _TYPES_OF = {"header": ("cursor", "link"), "in_header": ("cursor",), "total_pages": ("page",)}
 
 
@@ -111,9 +111,9 @@ class Download:
     may_lack_records: bool = False
     key: tuple[str, ...] = ("id",)
     # Columns that are always there, by type: a name of `config.type_names`, `epoch_s`, `epoch_ms` or "" for any.
-    # Where a value does not fit, the column stays as the service sent it. All others take their types from the rows.
+    # If a value does not fit, the column stays as the service sent it. Other types are inferred from the rows.
     columns: Mapping[str, str] = field(default_factory=dict)
-    # Whether such a value makes a bad row instead.
+    # Whether a value that does not fit makes a bad row instead.
     strict: bool = False
     method: Literal["GET", "POST"] = "GET"
     params: Mapping[str, Any] = field(default_factory=dict)
@@ -121,19 +121,19 @@ class Download:
     paging: Paging | None = None
     # The column that grows when a row changes. With none, `cdc` reads all rows and merges them.
     cursor: str | None = None
-    # Whether the service sets it by its own clock, as the row changes. The lookback then runs out.
+    # Whether the service sets the cursor from its own clock when a row changes. The lookback can then expire.
     stamps_on_time: bool = False
     # The default of `cdc.lookback`.
     lookback: timedelta | None = None
     bounds: Bounds | None = None
-    # By default the cursor. A backfill uses `bounds` only where it goes by the cursor.
+    # By default the cursor. A backfill sends `bounds` only if this is the cursor.
     partition_column: str | None = None
     parent: Parent | None = None
-    # With these parameters, the first page changes whenever any row does. That makes the sensor cheap.
+    # Parameters that make the first page change whenever any row does, so that a sensor needs one request.
     probe: Mapping[str, Any] | None = None
     # Whether `pages` calls `Fetch.delete`, so that `cdc.include_deletes` need not read all rows.
     reports_deletes: bool = False
-    # Whether `pages` keeps to `limit` itself, so that it goes with `cdc`.
+    # Whether `pages` applies `limit` itself, so that a limit can be used with `cdc`.
     keeps_limit: bool = False
     # Config keys that must be set, besides those in the path.
     needs: tuple[str, ...] = ()
@@ -157,7 +157,7 @@ class Upload:
     # Columns that must hold a value.
     required: tuple[str, ...] = ()
     idempotency_header: str | None = None
-    # How long a request is surely safe to send again, under that header or by its nature.
+    # For how long a request is safe to repeat, because of that header or because it is idempotent.
     repeatable_for: timedelta = timedelta(0)
     # Whether a row that has changed since it was sent is sent again.
     sends_changes: bool = False
@@ -169,7 +169,7 @@ class Upload:
 class OAuth:
     authorize_url: str | None
     token_url: str | None
-    # Asked for besides the endpoints' own.
+    # Requested in addition to the scopes of the endpoints.
     scopes: tuple[str, ...] = ()
     scope_separator: str = " "
     # Further parameters of the consent URL.
@@ -188,9 +188,9 @@ class Service:
     # By default, a bearer token.
     key_place: KeyPlace | None = None
     oauth: OAuth | None = None
-    # Requests a second, by lane. "" is the usual one. A lane that is not here has no limit.
+    # Requests per second for each named rate limit, or lane. "" is the default lane. Other lanes have no limit.
     rates: Mapping[str, float] = field(default_factory=dict)
     concurrency: int = 1
-    # A cheap GET that tries the credential. By default, the first page of the endpoint.
+    # A cheap GET that tests the credential. By default, the first page of the endpoint.
     ping: str | None = None
     client: str = "openetl_dagster.adapters.api.client:Client"

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from openetl_dagster.adapters.api.client import ApiConfigT, Client, open_client
+from openetl_dagster.adapters.api.client import ApiConfigT, Client, UnknownOutcomeError, open_client
 from openetl_dagster.adapters.api.config import PathValueError, fill_path, variables
 from openetl_dagster.adapters.api.network.messages import Call, Reply, nest
 from openetl_dagster.adapters.api.reading.paging import Record
@@ -21,10 +21,14 @@ from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.columns import decode_schema
 from openetl_dagster.types.errors import BadValueError, invalid_config
 
+__all__ = ["ApiTarget", "Call", "Record", "Reply", "UnknownOutcomeError"]
+
 
 class ApiTarget(Target[ApiConfigT]):
-    # The statuses that blame the rows of a request, and not the request as such.
+    # The statuses that mean a bad row, and not a failure of the whole upload.
     row_statuses: tuple[int, ...] = (400, 409, 413, 422)
+    # If set, a successful reply must have the new record's id at this dotted path.
+    created_id_path: str | None = None
 
     def __init__(self, connection: Connection[ApiConfigT]) -> None:
         super().__init__(connection)
@@ -34,10 +38,8 @@ class ApiTarget(Target[ApiConfigT]):
     def client(self) -> Client[ApiConfigT]:
         return open_client(self.connection, self.resources)
 
-    # A vendor's subclass overrides some of the next four.
-
     def prepare(self, row: Record) -> Any:
-        """One row as the service takes it. Raises BadValueError, and sends nothing: it also vets all rows first."""
+        """Converts a row for the service, or raises BadValueError. It may run twice, so it must send nothing."""
         for name in self.upload.required:
             if row.get(name) in (None, ""):
                 raise BadValueError(name, f"needs a value for {self.upload.id}.")
@@ -50,15 +52,18 @@ class ApiTarget(Target[ApiConfigT]):
         return Call(path, {**upload.params, **self.config.query_params}, upload.method, body, lane=upload.lane)
 
     def failures(self, reply: Reply, prepared: Sequence[Any]) -> Mapping[int, str] | None:
-        """Why each row failed, by its place. The others were saved.
+        """Returns the reason for each row that failed, by its index. The other rows were saved.
 
-        It gets successes and `row_statuses`. For the latter, None says that no row was saved and that the one at
-        fault is unknown. Where a reply does not tell which rows were saved, raise UnknownOutcomeError.
+        It is called for successes and for `row_statuses`. None means that no row was saved and that the bad row is
+        unknown. If the reply does not say which rows were saved, raise UnknownOutcomeError.
         """
+        if reply.status < 400 and self.created_id_path and not reply.get(self.created_id_path):
+            said = self.client.explain(reply)
+            raise UnknownOutcomeError(f"The HTTP {reply.status} reply names no new record. {said}".strip())
         return None if reply.status >= 400 else {}
 
     def destination(self) -> Any:
-        """JSON data that tells this place from the service's others, such as an organisation."""
+        """JSON data that identifies the account or organisation that the rows go to."""
         return None
 
     def path(self, row: Record) -> str:

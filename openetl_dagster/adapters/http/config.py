@@ -16,7 +16,7 @@ from openetl_dagster.config.problems import suggest
 from openetl_dagster.config.type_names import canonical_type_name
 from openetl_dagster.core.adapter import Action
 
-# Stands for `records` that were not given, so that each reply's own shape decides.
+# Stands in for `records` if the user gave none. The path is then detected in each reply.
 DETECT = "\0"
 _Type = Annotated[
     str, AfterValidator(lambda name: name if name in ("epoch_s", "epoch_ms") else canonical_type_name(name))
@@ -98,7 +98,7 @@ class HttpConfig(HttpEndpoint, ApiConfig):
         return names
 
     def endpoint(self, table: str) -> HttpEndpoint:
-        """With the keys that it leaves to the config."""
+        """The endpoint's settings, with the config's own as defaults."""
         own = self.endpoints.get(table) or HttpEndpoint()
         given = {name: getattr(own, name) for name in own.model_fields_set}
         url = self.url

@@ -1,4 +1,4 @@
-"""What the reply of an unknown API tells by its usual names: where the records are, and a failure."""
+"""Finds the records and any error in a reply, under the names that APIs commonly use."""
 
 import re
 from typing import Any
@@ -9,7 +9,7 @@ from openetl_dagster.types.errors import invalid_config
 from openetl_dagster.types.records import dumps
 
 _USUAL_ERRORS = ("error", "errors")
-# In lower case and bare letters.
+# Matches names that are in lower case and have only letters and digits.
 _READ_ERRORS = re.compile(r"errors?|errormessages?|exception|fault|incompleteresults|timedout")
 _FAILED = ("error", "fail", "failed", "failure")
 _NO_ERROR = ("ok", "success", "0", "false", "none", "null", "no error")
@@ -20,7 +20,7 @@ _NO_RECORDS = re.compile(
 
 
 def failure_in(item: Any, path: str | None) -> str | None:
-    """`path` is where the user says that a failure shows."""
+    """The error message in a reply or in one of its items. `path` is `config.error`."""
     if not isinstance(item, dict):
         return None
     for one in [path] if path else _USUAL_ERRORS:
@@ -33,7 +33,7 @@ def failure_in(item: Any, path: str | None) -> str | None:
 
 
 def failed_read_in(body: dict[str, Any], path: str | None) -> str | None:
-    """A read fails in more ways than a write, whose reply may describe what was saved, such as a failed payment."""
+    """Checks more names than `failure_in`, which must accept a write's reply about, say, a failed payment."""
     if (failure := failure_in(body, path)) or path:
         return failure
     for name, value in body.items():

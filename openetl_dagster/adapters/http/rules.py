@@ -1,18 +1,17 @@
 """The settings that `validate` refuses, since ignoring them would load or send wrong rows."""
 
 import re
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from openetl_dagster.adapters.api.config import variables_in
+from openetl_dagster.adapters.api.config import Problems, variables_in
 from openetl_dagster.adapters.http.config import HttpConfig
-from openetl_dagster.config.problems import KeyPath, suggest
+from openetl_dagster.config.problems import suggest
 
 if TYPE_CHECKING:
     from openetl_dagster.core.plan import Plan
 
 
-def source_rules(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
+def source_rules(plan: "Plan") -> Problems:
     config, where = plan.source.config, ("source", "config")
     assert isinstance(config, HttpConfig)
     one = config.endpoint(plan.source.table)
@@ -26,7 +25,7 @@ def source_rules(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
             yield where, f"each parent would give the same request. Put {{{name}}} in url, query_params or body."
 
 
-def target_rules(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
+def target_rules(plan: "Plan") -> Problems:
     config = plan.target.config
     assert isinstance(config, HttpConfig)
     if config.body:

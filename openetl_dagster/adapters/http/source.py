@@ -1,22 +1,22 @@
-"""Reads an API that the user has described, and notices what the description leaves out."""
+"""Reads an API that the user has configured, and fails if that configuration would miss records."""
 
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from openetl_dagster.adapters.api.network.messages import ABSENT, Call, Reply, dig
+from openetl_dagster.adapters.api.network.messages import ABSENT, dig
 from openetl_dagster.adapters.api.reading.paging import Page, Pages, RepeatedPageError, peek
 from openetl_dagster.adapters.api.reading.shifts import identities
-from openetl_dagster.adapters.api.reading.spans import Records, Span
-from openetl_dagster.adapters.api.reading.watermarks import parse_mark
-from openetl_dagster.adapters.api.service import Download, Paging
-from openetl_dagster.adapters.api.source import ApiSource
+from openetl_dagster.adapters.api.reading.watermarks import parse_cursor
+from openetl_dagster.adapters.api.service import Paging
+from openetl_dagster.adapters.api.source import ApiSource, Call, Download, Records, Reply, Span
 from openetl_dagster.adapters.http.config import DETECT, HttpConfig
-from openetl_dagster.adapters.http.endings import check_last_page, cursor_advice, stated_total
+from openetl_dagster.adapters.http.last_page import check_last_page, cursor_advice, stated_total
 from openetl_dagster.adapters.http.replies import failed_read_in, other_list, records_path
 from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.source import Extract, ReadRequest
 from openetl_dagster.formats.envelopes import data_among
 from openetl_dagster.types.errors import AdapterError, invalid_config
 
@@ -24,24 +24,31 @@ from openetl_dagster.types.errors import AdapterError, invalid_config
 class HttpSource(ApiSource[HttpConfig]):
     def __init__(self, connection: Connection[HttpConfig]) -> None:
         super().__init__(connection)
-        # By endpoint, where an earlier reply had its records.
+        # For each endpoint, the path at which an earlier reply had its records.
         self._found: dict[str, str] = {}
         self._counted_from_one: set[str] = set()
         # The endpoints whose `records` path has been found in a reply.
-        self._spelt_right: set[str] = set()
+        self._has_had_records: set[str] = set()
+
+    def extract(self, requests: Sequence[ReadRequest], resources: ExitStack) -> list[Extract]:
+        # The API may have changed since the last read over this connection.
+        self._found, self._counted_from_one, self._has_had_records = {}, set(), set()
+        return super().extract(requests, resources)
 
     def listing(self, download: Download, span: Span, parent: Mapping[str, Any] | None = None) -> Records:
         incremental = self.config.endpoint(download.id).incremental
         if span.since is None and incremental and incremental.start:
-            span = replace(span, since=parse_mark(incremental.start, "incremental.start"))
+            span = replace(span, since=parse_cursor(incremental.start, "incremental.start"))
         return super().listing(download, span, parent)
 
     def records(self, download: Download, reply: Reply) -> list[Any]:
         self._check_success(download, reply)
         path = self._path(download, reply)
         if dig(reply.body, path) is not ABSENT:
-            self._spelt_right.add(download.id)
-        elif download.may_lack_records and download.id not in self._spelt_right and (other := other_list(reply.body)):
+            self._has_had_records.add(download.id)
+        elif (
+            download.may_lack_records and download.id not in self._has_had_records and (other := other_list(reply.body))
+        ):
             raise invalid_config(f'records: the reply has no "{path}", but it has a list at "{other}".')
         return super().records(replace(download, records=path), reply)
 
@@ -49,9 +56,9 @@ class HttpSource(ApiSource[HttpConfig]):
         return super().total(download, reply) or stated_total(reply, self._path(download, reply))
 
     def read_pages(self, download: Download, call: Call) -> Pages:
-        """A part of the list must never pass for the whole."""
+        """Raises if the replies suggest that the list has more records than paging has found."""
         paging = self.config.endpoint(download.id).paging
-        # The first and the latest page that have records, and the latest that was answered.
+        # `ends` has the first and the latest page with records. `last` is the latest successful page.
         ends: list[Page] = []
         last, seen, total = None, 0, None
         try:
@@ -80,21 +87,21 @@ class HttpSource(ApiSource[HttpConfig]):
             )
 
     def narrows_by_time(self, download: Download) -> bool:
-        # The tracking column may be a number, unless the settings speak of times.
+        # The tracking column may be a number, unless the user has set a time format or a window.
         bounds = download.bounds
         return bounds is not None and bool({"format", "window"} & bounds.model_fields_set)
 
     def _check_page_zero(self, download: Download, call: Call, ends: list[Page], held: str) -> None:
-        """An API that counts from 1 refuses page 0, or answers with its first or last page."""
+        """Checks for a missed page 0. An API that counts from 1 rejects it, or returns its first or last page."""
         if download.id in self._counted_from_one or download.paging is None:
             return
-        ask = partial(peek, self.client, call, download.paging, partial(self.records, download))
+        peek_at = partial(peek, self.client, call, download.paging, partial(self.records, download))
 
         def ids(*pages: Page | None) -> set[int]:
             return {one for page in pages if page for one in identities(page.records, download.key)}
 
         # Page 1 is asked for again, since new records may have filled it during a long read.
-        if (zero := ids(ask(0))) and zero.isdisjoint(ids(*ends)) and zero.isdisjoint(ids(ask(1))):
+        if (zero := ids(peek_at(0))) and zero.isdisjoint(ids(*ends)) and zero.isdisjoint(ids(peek_at(1))):
             raise invalid_config(
                 f"The pages held {held} records, and page 0 has others, so they may be numbered from 0. "
                 "Set paging.start to the number of the first, even if that is 1."
@@ -108,19 +115,19 @@ class HttpSource(ApiSource[HttpConfig]):
         if isinstance(reply.body, list):
             return ""
         path = records_path(reply.body)
-        # A page that lacks the list, or has only a null, is no record of its own.
+        # A page that lacks the list, or has null there, must not be taken for a single record.
         if not path or reply.get(path) is None:
             return self._found.get(download.id, path)
         return self._found.setdefault(download.id, path)
 
     def _check_success(self, download: Download, reply: Reply) -> None:
-        """A failure with a 200 has no records, or only some, and would pass for the end of the list."""
+        """An error with status 200 has few or no records, and would look like the end of the list."""
         body, error = reply.body, self.config.error
         if reply.status == 202:
             raise self.client.failure(Call(""), reply, said="the records are not ready. Run again later")
         if not isinstance(body, dict) or not (failure := failed_read_in(body, error)):
             return
-        # The fields of a record say nothing of the request.
+        # If the reply is one record, its fields say nothing about the request.
         is_record = "id" in body or (len(data_among(body)) > 3 and not self._path(download, reply))
         if error or (download.records and not (download.records == DETECT and is_record)):
             advice = "" if error else ". If that is no failure, set config.error to the path that shows one"
@@ -129,7 +136,7 @@ class HttpSource(ApiSource[HttpConfig]):
 
 
 def _trusts_total(paging: Paging | None, download: Download, call: Call) -> bool:
-    """Whether a total that the user has not named says how many records must come."""
+    """Whether a total that was detected, and not configured, says how many records must come."""
     # Some APIs count all their records, and not only those that have changed.
     if download.bounds and {download.bounds.since, download.bounds.until} & call.params.keys():
         return False

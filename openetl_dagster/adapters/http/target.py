@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from openetl_dagster.adapters.api.client import UnknownOutcomeError
-from openetl_dagster.adapters.api.network.messages import ABSENT, Reply
-from openetl_dagster.adapters.api.target import ApiTarget
+from openetl_dagster.adapters.api.network.messages import ABSENT
+from openetl_dagster.adapters.api.target import ApiTarget, Reply, UnknownOutcomeError
 from openetl_dagster.adapters.http.config import HttpConfig
 from openetl_dagster.adapters.http.replies import failure_in
 
@@ -46,7 +45,7 @@ class HttpTarget(ApiTarget[HttpConfig]):
         return {}
 
     def _error(self, item: Any, row: Mapping[str, Any]) -> str | None:
-        """An API often repeats what it has saved, and a row may have an `error` of its own."""
+        """Ignores the row's own values: an API often echoes them, and a row may have a column named `error`."""
         if isinstance(item, dict):
             item = {name: value for name, value in item.items() if row.get(name, ABSENT) != value}
         return failure_in(item, self.config.error)

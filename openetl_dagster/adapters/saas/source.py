@@ -10,13 +10,13 @@ from openetl_dagster.core.source import TableSchema
 
 
 class SaasSource(ApiSource[ApiConfigT]):
-    # In lower case, the parameters that a row can stop matching.
-    passing: Collection[str] = ()
+    # The filter parameters that a row can stop matching, in lower case.
+    mutable_filters: Collection[str] = ()
 
     def download(self, table: str) -> Download:
-        """A probe goes without those parameters, or it would not see such a row go."""
+        """A probe leaves out `mutable_filters`, or it would not notice that a row has stopped matching."""
         download = super().download(table)
-        names = [name for name in (*download.params, *self.config.query_params) if name.lower() in self.passing]
+        names = [name for name in (*download.params, *self.config.query_params) if name.lower() in self.mutable_filters]
         if download.probe is None:
             return download
         return replace(download, probe={**{name: download.params.get(name) for name in names}, **download.probe})

@@ -169,7 +169,7 @@ def test_errors_name_their_cause(hub, use):
 
 def test_a_used_up_allowance_holds_back_the_next_request(hub, use, monkeypatch):
     pauses = []
-    monkeypatch.setattr(RateLimiter, "pause", lambda pace, call, seconds: pauses.append(seconds))
+    monkeypatch.setattr(RateLimiter, "pause", lambda limiter, call, seconds: pauses.append(seconds))
     headers = {"X-HubSpot-RateLimit-Remaining": 0, "X-HubSpot-RateLimit-Interval-Milliseconds": 10_000}
     hub.fault(Response(200, {"results": []}, headers), after=1)
     use.sync("contacts")

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from openetl_dagster.adapters.api import source
+from openetl_dagster.adapters.api.reading import fetch
 from openetl_dagster.types.errors import AdapterError
 from tests.adapters.saas.fake_xero import DAY, MARCH, OTHER, ROOT, SPEC, TENANT, Xero, stamp
 from tests.adapters.saas.using import SKIP, connector, examples, probe, refusal_of, where, window
@@ -114,7 +114,7 @@ def test_cdc_sees_updates_and_in_time_those_that_xero_does_not_stamp(workspace, 
     workspace.sync()
     assert names(workspace) == ["n0", "edited", "n2"]
     tomorrow = datetime.now(UTC) + timedelta(days=1)
-    monkeypatch.setattr(source, "Fetch", partial(source.Fetch, started=tomorrow))
+    monkeypatch.setattr(fetch, "Fetch", partial(fetch.Fetch, started=tomorrow))
     workspace.sync()
     assert names(workspace) == ["unstamped", "edited", "n2"]
 

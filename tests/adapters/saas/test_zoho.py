@@ -107,7 +107,7 @@ def test_rows_beyond_numbered_pages_arrive(zoho, use):
 
 def test_the_cap_is_worked_round_unless_one_second_fills_it(zoho, use, monkeypatch):
     zoho.cap = 200
-    monkeypatch.setattr(source, "MOST_ROWS", 180)
+    monkeypatch.setattr(source, "MAX_ROWS", 180)
     leads(zoho, 150, START + timedelta(days=2))
     ids = leads(zoho, 100, step=timedelta(minutes=1))
     leads(zoho, 300, START + timedelta(days=1), timedelta(milliseconds=50))

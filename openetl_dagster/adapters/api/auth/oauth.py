@@ -23,7 +23,7 @@ from openetl_dagster.runtime.store.base import ProjectStore
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 _SPACE = "tokens"
-# A token that ends sooner than this is not worth sending.
+# A token that expires within this time is refreshed first.
 _MARGIN_SECONDS = 30
 _TIMEOUT_SECONDS = 30
 
@@ -86,38 +86,38 @@ def _session(oauth: OAuth, client: OAuthClient, advice: str = "", **more: Any) -
         default_timeout=_TIMEOUT_SECONDS,
         **more,
     )
-    # A redirect would carry the form, secrets and all.
+    # A redirect would send the form, with its secrets, to another address.
     session.max_redirects = 0
     try:
         with session:
             yield session
     except AuthlibBaseError as error:
         said = ": ".join(filter(None, (str(error.error), error.description)))[:300]
-        raise AdapterError(
-            f"{host} gave no token ({said}). {advice}".strip(), ErrorCode.AUTHENTICATION_FAILED
-        ) from None
+        message = f"{host} gave no token ({said}). {advice}".strip()
+        raise AdapterError(message, ErrorCode.AUTHENTICATION_FAILED) from None
     except (requests.RequestException, ValueError) as error:
         reply = getattr(error, "response", None)
         what = type(error).__name__ if reply is None else f"HTTP {reply.status_code}"
-        passing = isinstance(error, OSError) and (reply is None or reply.status_code == 429 or reply.status_code >= 500)
-        code = ErrorCode.CONNECTION_FAILED if passing else ErrorCode.AUTHENTICATION_FAILED
+        is_outage = reply is None or reply.status_code == 429 or reply.status_code >= 500
+        is_transient = is_outage and isinstance(error, OSError)
+        code = ErrorCode.CONNECTION_FAILED if is_transient else ErrorCode.AUTHENTICATION_FAILED
         raise NotSentError(f"{host} gave no token ({what}).", code) from None
 
 
 class Tokens:
-    """One credential's. What is stored outranks the vault, until the vault's own tokens are changed."""
+    """The tokens of one credential. Stored tokens win over the vault's, until the user changes the vault's."""
 
     def __init__(self, store: ProjectStore, oauth: OAuth, client: OAuthClient, credential_id: str) -> None:
         self._store, self._oauth, self._client, self._id = store, oauth, client, credential_id
-        # Entries with one refresh token must share its successors.
+        # Vault entries that start from the same refresh token must share the tokens that replace it.
         origin = client.refresh_token or (credential_id, client.access_token)
         self._key = fingerprint(oauth.token_url, client.client_id, origin)
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self.rotated: Callable[[dict[str, Any]], None] | None = None
         self._token = self._stored()
 
     def access_token(self, refused: str | None = None) -> str:
-        with self._turn:
+        with self._lock:
             if not self._token.is_live or self._token.access_token == refused:
                 with self._store.lock(f"{_SPACE}/{self._key}"):
                     # Another process may have refreshed it, and a refresh token may work only once.
@@ -139,13 +139,9 @@ class Tokens:
         if not reply.get("access_token"):
             message = f'The token reply for "{self._id}" holds no access_token. Run: openetl auth {self._id}'
             raise AdapterError(message, ErrorCode.AUTHENTICATION_FAILED)
-        self._token = _remembered(
-            Token(
-                access_token=reply["access_token"],
-                refresh_token=reply.get("refresh_token") or self._token.refresh_token,
-                expires_at=reply.get("expires_at"),
-            )
-        )
+        refresh = reply.get("refresh_token") or self._token.refresh_token
+        token = Token(access_token=reply["access_token"], refresh_token=refresh, expires_at=reply.get("expires_at"))
+        self._token = _remembered(token)
         self._store.put(_SPACE, {self._key: self._token.model_dump_json()})
         if self.rotated:
             self.rotated(self._token.model_dump(include={"access_token", "refresh_token"}, exclude_none=True))

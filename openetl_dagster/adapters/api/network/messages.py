@@ -7,9 +7,10 @@ from email.utils import parsedate_to_datetime
 from functools import cached_property
 from typing import Any, Self
 
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 from openetl_dagster.types.records import loads
 
-# What `dig` gives for a path that is not there, which is not the same as null.
+# What `dig` returns for a missing path, which differs from null.
 ABSENT: Any = object()
 
 
@@ -25,12 +26,12 @@ class Call:
     headers: Mapping[str, str] = field(default_factory=dict)
     # Whether sending it twice does no harm.
     repeatable: bool = True
-    # When that ends, as a Unix time.
+    # The Unix time after which it is no longer safe to repeat.
     repeatable_until: float = float("inf")
-    # Whether it has an idempotency key, and whether an earlier run may have sent it.
+    # Whether the request has an idempotency key, and whether an earlier run may have sent it.
     is_keyed: bool = False
     was_tried: bool = False
-    # Statuses besides 2xx and 304 that the caller deals with.
+    # Statuses besides 2xx and 304 that are returned to the caller, and not raised.
     accept: tuple[int, ...] = ()
     lane: str = ""
     # How many requests it counts as, against the vendor's default rate.
@@ -45,7 +46,7 @@ class Call:
 @dataclass(frozen=True)
 class Reply:
     status: int
-    # Names ignore letter case.
+    # Header names are case-insensitive.
     headers: Mapping[str, str]
     content: bytes
     url: str
@@ -54,7 +55,7 @@ class Reply:
 
     @cached_property
     def body(self) -> Any:
-        """The JSON. None if the reply is empty, and ABSENT if it is no JSON."""
+        """The parsed JSON. None if the reply is empty, and ABSENT if it is not JSON."""
         try:
             return loads(self.content.removeprefix(b"\xef\xbb\xbf")) if self.content.strip() else None
         except (ValueError, RecursionError):
@@ -66,8 +67,12 @@ class Reply:
 
     @property
     def time(self) -> float:
-        """By the server's clock, where it tells."""
+        """The Unix time of the Date header, or else the present time."""
         return http_time(self.headers.get("Date", "")) or time.time()
+
+
+def read_error(message: str, *, retryable: bool = False) -> AdapterError:
+    return AdapterError(message, ErrorCode.DOWNLOAD_FAILED, retryable=retryable)
 
 
 def http_time(text: str) -> float | None:
@@ -78,7 +83,7 @@ def http_time(text: str) -> float | None:
 
 
 def dig(value: Any, path: str) -> Any:
-    """A key may itself hold dots, as `@odata.nextLink` does. A number picks from a list."""
+    """Follows a dotted path. A number indexes a list, and a key may hold dots, as `@odata.nextLink` does."""
     while path and value is not None:
         if isinstance(value, dict) and path in value:
             return value[path]

@@ -1,49 +1,51 @@
-"""Keeps all threads and processes that share a credential to its rate and its number of requests at once."""
+"""All threads and processes that use a credential share one rate limit and one limit on open requests."""
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from openetl_dagster.adapters.api.network.messages import Call, Reply, http_time
+from openetl_dagster.adapters.api.network.messages import Call, Reply, http_time, read_error
+from openetl_dagster.adapters.api.service import Service
 from openetl_dagster.config.pipeline import RateLimiting
+from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.runtime.store.base import ProjectStore
-from openetl_dagster.types.errors import AdapterError, ErrorCode
 
-# Above GitHub's hourly limit, and below the daily ones.
+# Long enough for an hourly quota such as GitHub's, and too short for a daily one.
 LONGEST_WAIT_SECONDS = 65 * 60
 _QUOTA_HEADERS = ("X-RateLimit", "X-Rate-Limit", "RateLimit")
 
 
 class RateLimiter:
     def __init__(
-        self, store: ProjectStore, name: str, limits: RateLimiting, rates: Mapping[str, float], concurrency: int
+        self, store: ProjectStore, name: str, limits: RateLimiting, service: Service, observer: Observer
     ) -> None:
-        self._store, self._name, self._asked, self._rates = store, name, limits.requests_per_second, rates
-        self.concurrency = limits.concurrent_requests or concurrency
+        self._store, self._name, self._observer = store, name, observer
+        self._user_rate, self._service_rates = limits.requests_per_second, service.rates
+        self.concurrency = limits.concurrent_requests or service.concurrency
         self._slots = [f"{name}/slot/{number}" for number in range(self.concurrency)]
         self.stopping = threading.Event()
-        self.warn: Callable[[str], None] = lambda message: None
 
     @contextmanager
-    def turn(self, call: Call) -> Iterator[None]:
+    def acquire(self, call: Call) -> Iterator[None]:
+        """Takes a free slot, and waits until the send time that it reserves in the project's database."""
         with self._store.lock(*self._slots):
             self.sleep(self._store.reserve(f"{self._name}/pause/{call.lane}", 0))
-            if self._asked:
-                self.sleep(self._store.reserve(f"{self._name}/rate/", 1 / self._asked))
-            elif rate := self._rates.get(call.lane):
+            if self._user_rate:
+                self.sleep(self._store.reserve(f"{self._name}/rate/", 1 / self._user_rate))
+            elif rate := self._service_rates.get(call.lane):
                 self.sleep(self._store.reserve(f"{self._name}/rate/{call.lane}", call.cost / rate))
             yield
 
     def pause(self, call: Call, seconds: float) -> None:
-        """Holds back every request of the call's lane."""
+        """Delays all requests that share the call's rate limit."""
         self._store.reserve(f"{self._name}/pause/{call.lane}", 0, delay=seconds)
 
     def sleep(self, seconds: float) -> None:
         if seconds > 10:
-            self.warn(f"Waiting {seconds:.0f} s, to keep to the rate limit or before the next try.")
+            self._observer.warning(f"Waiting {seconds:.0f} s, to keep to the rate limit or before the next try.")
         if self.stopping.wait(max(seconds, 0)):
-            raise AdapterError("The run is stopping.", ErrorCode.DOWNLOAD_FAILED)
+            raise read_error("The run is stopping.")
 
 
 def retry_after(reply: Reply) -> float | None:
@@ -53,11 +55,11 @@ def retry_after(reply: Reply) -> float | None:
 
 
 def quota_wait(reply: Reply) -> float | None:
-    """The time until a quota that is used up starts again."""
+    """If the quota is used up, the seconds until it resets."""
     for prefix in _QUOTA_HEADERS:
         reset = _number(reply.headers.get(f"{prefix}-Reset", ""))
         if reply.headers.get(f"{prefix}-Remaining") == "0" and reset is not None:
-            # A moment, in seconds or milliseconds, or else a span.
+            # A large number is a Unix time in seconds or milliseconds. A small one is a number of seconds.
             return max(reset / (1000 if reset > 1e11 else 1) - reply.time, 0) if reset > 1e9 else reset
     return None
 

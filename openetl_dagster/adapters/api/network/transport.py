@@ -1,4 +1,4 @@
-"""One request on the wire, and which hosts may see credentials."""
+"""Sends one HTTP request, and decides which hosts may see credentials."""
 
 import re
 import threading
@@ -13,7 +13,7 @@ import requests
 from requests.adapters import HTTPAdapter
 from urllib3.exceptions import ConnectTimeoutError
 
-from openetl_dagster.adapters.api.network.messages import Call, Reply
+from openetl_dagster.adapters.api.network.messages import Call, Reply, read_error
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.types.records import dumps
 
@@ -36,11 +36,12 @@ class Transport:
         self._pool.close()
 
     def send(self, call: Call, url: str, params: Mapping[str, Any], headers: Mapping[str, str]) -> Reply:
-        """`params` go over those that the URL has already."""
+        """`params` replace the URL's own parameters of the same name."""
         parts = urlsplit(url)
         own = {"Content-Type": "application/json"} if call.json is not None else {}
         if not call.repeatable:
-            # A kept connection may be closed just as it is used, and then nobody knows whether the request arrived.
+            # The server may close an idle connection just as it is reused. It is then unknown whether the request
+            # arrived.
             own["Connection"] = "close"
         try:
             request = requests.Request(
@@ -53,7 +54,7 @@ class Transport:
         except (requests.RequestException, UnicodeError) as error:
             raise invalid_config(f"No request to {parts.netloc} can be made: {type(error).__name__}.") from None
         try:
-            # Connecting has a timeout of its own, which tells that nothing was sent.
+            # Twice the timeout, so that a connect timeout comes first. That one proves that nothing was sent.
             return within(2 * self._timeout, lambda: self._exchange(request, parts.netloc))
         except requests.RequestException as error:
             raise self._explained(error, parts.netloc) from None
@@ -72,12 +73,12 @@ class Transport:
                     raise requests.ReadTimeout
                 if len(content) > MAX_REPLY_MB << 20:
                     message = f"A reply from {host} is over the limit of {MAX_REPLY_MB} MB. Ask for smaller pages."
-                    raise AdapterError(message, ErrorCode.DOWNLOAD_FAILED)
+                    raise read_error(message)
         next_url = _next_link(response.headers.get("Link", ""))
         return Reply(response.status_code, response.headers, bytes(content), str(request.url), next_url)
 
     def _explained(self, error: requests.RequestException, host: str) -> AdapterError:
-        """The library's own text holds the URL's query."""
+        """The library's own message is left out, since it holds the URL's query."""
         reason = getattr(error.args[0], "reason", None) if error.args else None
         if isinstance(error, requests.exceptions.SSLError) and "CERTIFICATE" in str(reason):
             message = f"The certificate of {host} is not trusted. REQUESTS_CA_BUNDLE can name your own authority."
@@ -90,7 +91,7 @@ class Transport:
 
 
 def within(seconds: float, exchange: Callable[[], T]) -> T:
-    """Raises ReadTimeout after that time. The timeout of requests is for each byte, so a trickle never reaches it."""
+    """Raises ReadTimeout after that time. The timeout of `requests` restarts with each byte that arrives."""
     outcome, deadline = Future[T](), time.monotonic() + seconds
 
     def run() -> None:
@@ -114,13 +115,13 @@ def resolve(base: str, link: str) -> str:
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
             raise ValueError
     except ValueError:
-        raise AdapterError(f"{urlsplit(base).netloc} gave a link that is no URL.", ErrorCode.DOWNLOAD_FAILED) from None
+        raise read_error(f"{urlsplit(base).netloc} gave a link that is no URL.") from None
     # An API behind a proxy often writes its own links with http.
     return parts._replace(scheme="https" if start.scheme == "https" else parts.scheme).geturl()
 
 
 def without_params(url: str, is_unwanted: Callable[[str, str], bool]) -> str:
-    """The others keep their spelling, which may be signed."""
+    """The other parameters are not encoded again, since the URL may be signed."""
     parts = urlsplit(url)
     kept = [pair for pair in parts.query.split("&") if not is_unwanted(*map(unquote_plus, pair.partition("=")[::2]))]
     return parts._replace(query="&".join(kept)).geturl()
@@ -137,7 +138,7 @@ def is_same_site(root: str, url: str) -> bool:
 
 
 def _next_link(header: str) -> str | None:
-    """The parser of requests loses a link that holds a semicolon, has several relations or is not in lower case."""
+    """The parser of `requests` misses a link with a semicolon, with several relations or in upper case."""
     links = _LINK.findall(header)
     return next((url.strip() for url, kinds in links if "next" in kinds.lstrip("\"'").lower().split()), None)
 

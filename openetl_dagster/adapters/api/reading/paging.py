@@ -1,4 +1,4 @@
-"""Reads a list to its end, or fails: no kind of paging stops early in silence."""
+"""Reads all pages of a list. If the pages end early, that is an error."""
 
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 from openetl_dagster.adapters.api.client import Client
-from openetl_dagster.adapters.api.network.messages import ABSENT, Call, Reply, dig
+from openetl_dagster.adapters.api.network.messages import ABSENT, Call, Reply, dig, read_error
 from openetl_dagster.adapters.api.network.transport import resolve
 from openetl_dagster.adapters.api.service import Paging
 from openetl_dagster.types.errors import AdapterError, ErrorCode
@@ -16,15 +16,15 @@ Record = dict[str, Any]
 _DEFAULT_SIZE = 100
 # A search may give empty pages while it scans, but an API that never stops doing so must not hold a run for ever.
 MAX_EMPTY_PAGES = 1000
-# The statuses by which an API may refuse a page that is out of range. The others ask for a new token or a retry.
-_REFUSALS = (400, *range(402, 408), *range(409, 429), 500)
+# The statuses that an API may return for a page that is out of range. Others call for a new token or a retry.
+_OUT_OF_RANGE = (400, *range(402, 408), *range(409, 429), 500)
 
 
 @dataclass(frozen=True)
 class Page:
     records: list[Any]
     reply: Reply
-    # The cursor or link that leads on from it.
+    # The cursor or link of the next page.
     following: Any = None
 
 
@@ -38,15 +38,15 @@ class RepeatedPageError(AdapterError):
 
 def records_at(reply: Reply, path: str, *, may_lack: bool = False) -> list[Any]:
     if reply.status != 204 and not reply.content.strip() and not may_lack:
-        raise _failed(f"A reply with HTTP {reply.status} is empty, and does not say that there are no records.")
+        raise read_error(f"A reply with HTTP {reply.status} is empty, and does not say that there are no records.")
     found = dig(reply.body, path)
     if found is ABSENT and not may_lack:
         keys = ", ".join(list(reply.body)[:10]) if isinstance(reply.body, dict) else ""
-        raise _failed(f'A reply has no "{path}" to take the records from. Its keys: {keys or "none"}.')
+        raise read_error(f'A reply has no "{path}" to take the records from. Its keys: {keys or "none"}.')
     if found is ABSENT or found is None:
         return []
     if not isinstance(found, list | dict):
-        raise _failed(f'"{path or "The body"}" of a reply holds neither a list nor a record.')
+        raise read_error(f'"{path or "The body"}" of a reply holds neither a list nor a record.')
     return found if isinstance(found, list) else [found]
 
 
@@ -65,12 +65,12 @@ def whole_number(value: Any) -> int | None:
 
 
 def is_cursor(value: Any) -> bool:
-    # A header can only spell null as text.
+    # In a header, null and false come as text.
     return value is not None and value is not False and value not in ("", "null", "false")
 
 
 def number_at(reply: Reply, path: str | None) -> int | None:
-    """In the body, or else in the header of that name."""
+    """The number at that path in the body, or else in the header of that name."""
     value = reply.get(path)
     return whole_number(reply.headers.get(path) if path and value is None else value)
 
@@ -81,22 +81,22 @@ def paginate(client: Client[Any], call: Call, paging: Paging | None, records: Re
     call = _sized(client, call, paging)
     with closing((_numbered if paging.is_numbered else _chained)(client, call, paging, records)) as pages:
         for page in pages:
-            # Records that are added during the read are not to be expected.
+            # The lowest total counts, since records that are added during the read may not be listed.
             if (now := _count(page, paging, "total")) is not None and (page.records or now or total is None):
                 total = now if total is None else min(now, total)
             yield page
             seen, empty = seen + len(page.records), 0 if page.records else empty + 1
             if empty >= MAX_EMPTY_PAGES:
-                raise _failed(f"{empty:,} pages in a row were empty, and each led on to another. Check paging.")
+                raise read_error(f"{empty:,} pages in a row were empty, and each led on to another. Check paging.")
     if total is not None and seen < total:
         advice = ", or number its pages from 0 (set paging.start)" * (paging.type == "page" and paging.start is None)
-        raise _failed(f"The pages ended after {seen:,} of {total:,} records. The API may cap its results{advice}.")
+        raise read_error(f"The pages ended after {seen:,} of {total:,} records. The API may cap its results{advice}.")
 
 
 def peek(client: Client[Any], call: Call, paging: Paging, records: Reader, number: int) -> Page | None:
-    """Asks for a numbered page that may be out of range. None if the API refuses it or it has no records."""
+    """Requests a numbered page that may be out of range. None if the request fails or has no records."""
     try:
-        page = _get(client, replace(_at(_sized(client, call, paging), paging, number), accept=_REFUSALS), records)
+        page = _get(client, replace(_at(_sized(client, call, paging), paging, number), accept=_OUT_OF_RANGE), records)
     except AdapterError as error:
         if error.code not in (ErrorCode.DOWNLOAD_FAILED, ErrorCode.INVALID_CONFIG):
             raise
@@ -127,7 +127,7 @@ def _count(page: Page, paging: Paging, setting: str) -> int | None:
     path = getattr(paging, setting)
     number = None if page.reply.status >= 300 else number_at(page.reply, path)
     if path and page.records and number is None:
-        raise _failed(f'paging.{setting}: a reply has no number at "{path}".')
+        raise read_error(f'paging.{setting}: a reply has no number at "{path}".')
     return number
 
 
@@ -142,14 +142,16 @@ def _chained(client: Client[Any], first: Call, paging: Paging, records: Reader) 
         yield replace(page, following=token)
         if token is None:
             if more:
-                raise _failed("A reply says that there are more records, and gives no cursor for them. Check paging.")
+                message = "A reply says that there are more records, and gives no cursor for them. Check paging."
+                raise read_error(message)
             return
-        # Some APIs mark the end by giving no records with the same cursor, and some never stop giving new cursors.
+        # Some APIs end with an empty page and the same cursor. Others keep sending new cursors after the end.
         is_repeated = hash(str(token)) in visited
         if not page.records and not more and (is_repeated or number_at(page.reply, paging.total) in (0, seen)):
             return
         if is_repeated:
-            raise _failed("The API gave the same cursor or next link twice, so paging would never end. Check paging.")
+            message = "The API gave the same cursor or next link twice, so paging would never end. Check paging."
+            raise read_error(message)
         visited.add(hash(str(token)))
         if paging.type == "link":
             call = replace(first, path=resolve(page.reply.url, str(token)), params={})
@@ -163,7 +165,7 @@ def _cursor_of(page: Page, paging: Paging) -> Any:
     if paging.last and paging.type == "cursor":
         token = dig(page.records[-1], paging.last) if page.records else None
         if page.records and (token is ABSENT or token is None):
-            raise _failed(f'paging.last: a record has no "{paging.last}".')
+            raise read_error(f'paging.last: a record has no "{paging.last}".')
         return token
     if paging.header:
         token = page.reply.headers.get(paging.header)
@@ -173,7 +175,7 @@ def _cursor_of(page: Page, paging: Paging) -> Any:
 
 
 def _numbered(client: Client[Any], call: Call, paging: Paging, records: Reader) -> Pages:
-    """The end is an empty page. A short one is not, since an API may cut the size that was asked for."""
+    """An empty page ends the list. A short page does not, since an API may lower the requested page size."""
     by_page = paging.type == "page"
     first = position = int(by_page if paging.start is None else paging.start)
     end, step = _End(paging), 0
@@ -187,7 +189,7 @@ def _numbered(client: Client[Any], call: Call, paging: Paging, records: Reader) 
             beyond = peek(client, call, paging, records, position)
             ahead = (page for page in [beyond] if page and not end.repeats(page))
         else:
-            # The first page tells how far apart the offsets are, and a short one makes that unsure again.
+            # The first page gives the distance between offsets. After a short page, it must be found again.
             ahead = client.each(at, count(position, step), in_order=True) if step else (at(n) for n in [position])
         with closing(ahead):
             for page in ahead:
@@ -205,7 +207,7 @@ def _numbered(client: Client[Any], call: Call, paging: Paging, records: Reader) 
                 if is_last:
                     return
                 if not (size := 1 if by_page else len(page.records)):
-                    raise _failed("A reply says that there are more records, and holds none to move the offset by.")
+                    raise read_error("A reply says that there are more records, and holds none to move the offset by.")
                 position += size
                 if size != step or end.is_likely:
                     step = size if size == step or not step else 0
@@ -216,20 +218,20 @@ def _numbered(client: Client[Any], call: Call, paging: Paging, records: Reader) 
 
 
 class _End:
-    """Tells where numbered pages end."""
+    """Decides which numbered page is the last."""
 
     def __init__(self, paging: Paging) -> None:
         self._paging, self._seen, self._highest_total, self._pages = paging, 0, 0, 0
         self._was_repeated = False
         self._first: list[Any] = []
         self._previous: list[Any] = []
-        # Whether `total` is reached with a full page. That may be chance, if it counts pages or is capped.
+        # Whether a full page has reached `total`. More may follow, if `total` is capped or counts pages.
         self.is_likely = False
 
     def repeats(self, page: Page) -> bool:
         if not page.records or page.records not in (self._previous, self._first):
             return False
-        # An insert pushes the short last page on to the next offset, so there it may come twice.
+        # An insert shifts the records of a short last page to the next offset, so that page may come twice.
         is_pushed = self._paging.type == "offset" and len(page.records) < len(self._first) and not self._was_repeated
         return not is_pushed
 
@@ -246,15 +248,12 @@ class _End:
             self._pages = pages
             return number >= pages
         if page.reply.status == 404 and number <= self._pages:
-            raise _failed(f"Page {number:,} of {self._pages:,} was not found. If they count from 0, set paging.start.")
+            message = f"Page {number:,} of {self._pages:,} was not found. If they count from 0, set paging.start."
+            raise read_error(message)
         if total is not None and self._seen > self._highest_total:
-            raise _failed(
+            raise read_error(
                 f'paging.total: {self._seen:,} records have come, but "{paging.total}" says {total:,}. If that is the '
                 "number of pages, set paging.total_pages instead. Otherwise remove paging.total."
             )
         self.is_likely = self._seen == total
         return not records or (self.is_likely and is_short)
-
-
-def _failed(message: str) -> AdapterError:
-    return AdapterError(message, ErrorCode.DOWNLOAD_FAILED)

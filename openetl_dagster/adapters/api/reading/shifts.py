@@ -1,4 +1,4 @@
-"""Pages that go by position shift when the list changes during the read. A second read finds what the first missed."""
+"""Numbered pages shift when the list changes during the read. A second read finds the skipped records."""
 
 import hashlib
 import re
@@ -10,10 +10,10 @@ from itertools import chain, islice
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
-from openetl_dagster.adapters.api.network.messages import Reply
+from openetl_dagster.adapters.api.network.messages import Reply, read_error
 from openetl_dagster.adapters.api.reading.paging import Page, Pages
-from openetl_dagster.adapters.api.service import Paging
-from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.adapters.api.service import Download, Paging
+from openetl_dagster.types.errors import AdapterError
 
 _POSITION = re.compile(r"p|page(no|num|number|index|offset)?|offset|skip|start(at|index|position)?")
 _CURSOR = re.compile(r"after|before|cursor|token")
@@ -22,17 +22,14 @@ _SORT = "Have the API sort by something that never changes, such as the id"
 
 
 def rechecked(
-    read: Callable[[], Pages],
-    paging: Paging | None,
-    key: Sequence[str],
-    total_of: Callable[[Reply], int | None],
-    sizes: set[int],
+    read: Callable[[], Pages], download: Download, total_of: Callable[[Reply], int | None], sizes: set[int]
 ) -> Pages:
-    """The pages of `read`, and then the records that it skipped.
+    """Yields the pages of `read`, and then the records that it skipped.
 
-    One read is enough if each page states the same total, that many records came, and none came twice. It is also
-    enough if all records came on one page that was not full. `sizes` gathers the sizes of this endpoint's first pages.
+    One read is enough if all pages state the same total, that many records came, and none came twice. It is also enough
+    if all records came on one page that was not full. `sizes` collects the sizes of this endpoint's first pages.
     """
+    paging, key = download.paging, download.key
     with closing(read()) as pages:
         page = next(pages)
         if paging is None or not page.records or not _may_shift(paging, page):
@@ -90,7 +87,7 @@ class _FirstRead:
         self._database.execute("CREATE TABLE seen (id INTEGER PRIMARY KEY, read INTEGER)")
         self._previous: Sequence[Any] = ()
         self.pages = self.count = self._distinct = 0
-        # Whether a key came on two pages, and whether it did so with the same values.
+        # Whether a key came on two pages, and whether both records had the same values.
         self.has_repeats = self._has_copies = False
 
     def close(self) -> None:
@@ -112,7 +109,7 @@ class _FirstRead:
         self._distinct += len(set(ids) - earlier.keys())
 
     def skipped_among(self, pages: Pages) -> Pages:
-        """A list that only grows or is reordered is completed, so that a busy one needs no quiet moment."""
+        """Yields the records that the first read missed. This works while the list grows or is reordered."""
         awaited, added, has_gap = self._distinct, 0, False
         for page in pages:
             ids = identities(page.records, self._key)
@@ -133,14 +130,13 @@ class _FirstRead:
         if awaited and has_gap:
             raise _changed(f"{_SORT}, or page by a cursor.")
         if self._has_copies and self.fits_total and self._distinct + added < self.count:
-            raise AdapterError(
+            raise read_error(
                 f"The pages repeat some records, and hold only {self._distinct + added:,} different ones of "
-                f"{self.count:,}. {_SORT}. If the list itself has repeats, set paging.recheck to false.",
-                ErrorCode.DOWNLOAD_FAILED,
+                f"{self.count:,}. {_SORT}. If the list itself has repeats, set paging.recheck to false."
             )
 
     def require_same(self, pages: Pages) -> None:
-        """Without a key, a record that a shift repeated cannot be taken back."""
+        """Without a key, repeated records cannot be removed, so both reads must give the same list."""
         ids, order = chain.from_iterable(identities(page.records, ()) for page in pages), hashlib.sha256()
         for id_ in islice(ids, self.count):
             order.update(f"{id_},".encode())
@@ -151,7 +147,7 @@ class _FirstRead:
             )
 
     def _note(self, ids: list[int], read: int) -> dict[int, int]:
-        """Gives those that had come before, each with the last read that had it."""
+        """Stores the ids. Returns those that were stored before, each with the last read that had it."""
         select = "SELECT id, read FROM seen WHERE id IN (SELECT value FROM json_each(?))"
         earlier = dict(self._database.execute(select, [str(ids)]))
         self._database.execute("REPLACE INTO seen SELECT value, ? FROM json_each(?)", [read, str(ids)])
@@ -160,4 +156,4 @@ class _FirstRead:
 
 def _changed(advice: str) -> AdapterError:
     message = f"The list changed while its pages were read, so records may have been skipped or repeated. {advice}"
-    return AdapterError(message, ErrorCode.DOWNLOAD_FAILED, retryable=True)
+    return read_error(message, retryable=True)

@@ -1,4 +1,4 @@
-"""Spans of a cursor: how their ends are sent, and how one that is too long or too full is divided."""
+"""Ranges of a cursor: how their bounds are sent, and how a range that is too long or too full is split."""
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from openetl_dagster.adapters.api.network.messages import read_error
 from openetl_dagster.adapters.api.service import Bounds
-from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import invalid_config
 
 Records = Generator[list[Any], None, None]
 # A whole number, or a time with a zone.
-Mark = int | datetime
-# Services take the epoch itself for no value.
+CursorValue = int | datetime
+# Some services treat a Unix time of 0 as no value.
 _EARLIEST = datetime(1970, 1, 2, tzinfo=UTC)
 
 
@@ -20,12 +21,12 @@ _EARLIEST = datetime(1970, 1, 2, tzinfo=UTC)
 class Span:
     """Both ends are included. None is no bound."""
 
-    since: Mark | None = None
-    until: Mark | None = None
+    since: CursorValue | None = None
+    until: CursorValue | None = None
 
 
-def spell(moment: Mark, format_: str = "iso") -> str | int:
-    """Cut to the format's unit."""
+def to_param(moment: CursorValue, format_: str = "iso") -> str | int:
+    """Rounds down to the format's unit."""
     if isinstance(moment, int):
         return moment
     utc = moment.astimezone(UTC)
@@ -35,17 +36,17 @@ def spell(moment: Mark, format_: str = "iso") -> str | int:
 
 
 def bound_params(bounds: Bounds | None, span: Span) -> dict[str, Any]:
-    """Each end moves out by one unit, so it does not matter whether the API includes it."""
+    """Widens the span by one unit at each end, so it does not matter whether the API includes its bounds."""
     params = {}
     if bounds and bounds.since and span.since is not None:
-        params[bounds.since] = spell(_moved(span.since, -_unit(bounds)), bounds.format)
+        params[bounds.since] = to_param(_moved(span.since, -_unit(bounds)), bounds.format)
     if bounds and bounds.until and span.until is not None:
-        params[bounds.until] = spell(_moved(span.until, _unit(bounds)), bounds.format)
+        params[bounds.until] = to_param(_moved(span.until, _unit(bounds)), bounds.format)
     return params
 
 
 def read_span(bounds: Bounds | None, span: Span, read: Callable[[Span], Records]) -> Records:
-    """Records come twice where spans meet, and where a span was read before it turned out to be too full."""
+    """A record may come twice: where two spans meet, or if a span was split after it reached the API's cap."""
     if bounds is None:
         yield from read(span)
         return
@@ -72,7 +73,7 @@ def _within_cap(bounds: Bounds, span: Span, read: Callable[[Span], Records]) -> 
     with closing(read(span)) as pages:
         for records in pages:
             yield records
-            # The next page would be an error, or a false end.
+            # Past the cap, the API returns an error or an empty page that looks like the end.
             if (count := count + len(records)) >= (bounds.max_results or count + 1):
                 break
         else:
@@ -81,8 +82,8 @@ def _within_cap(bounds: Bounds, span: Span, read: Callable[[Span], Records]) -> 
         raise invalid_config(f"The API's cap of {count:,} results was reached, and only spans of time can be halved.")
     since, until = span.since or _EARLIEST, span.until or datetime.now(UTC)
     if until - since < _unit(bounds):
-        message = f"{count:,} or more records share the time {spell(since)}, which is the API's cap on one query."
-        raise AdapterError(f"{message} Narrow the query with parameters.", ErrorCode.DOWNLOAD_FAILED)
+        message = f"{count:,} or more records share the time {to_param(since)}, which is the API's cap on one query."
+        raise read_error(f"{message} Narrow the query with parameters.")
     middle = since + (until - since) / 2
     yield from _within_cap(bounds, Span(since, middle), read)
     yield from _within_cap(bounds, Span(middle, span.until), read)
@@ -94,5 +95,5 @@ def _unit(bounds: Bounds) -> timedelta:
     return timedelta(minutes=1) if "%" in bounds.format and "%S" not in bounds.format else timedelta(seconds=1)
 
 
-def _moved(mark: Mark, by: timedelta) -> Mark:
-    return mark + by if isinstance(mark, datetime) else mark + (1 if by > timedelta(0) else -1)
+def _moved(value: CursorValue, by: timedelta) -> CursorValue:
+    return value + by if isinstance(value, datetime) else value + (1 if by > timedelta(0) else -1)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field
 
-from openetl_dagster.adapters.api.reading.spans import Mark, Span
+from openetl_dagster.adapters.api.reading.spans import CursorValue, Span
 from openetl_dagster.adapters.api.reading.table import RecordTable
 from openetl_dagster.adapters.api.service import Download
 from openetl_dagster.config.timing import Cdc
@@ -21,14 +21,14 @@ from openetl_dagster.types.records import dumps
 from openetl_dagster.types.text import to_text
 
 # A search index or a replica shows a change a little after its stamp.
-_SHOWS_WITHIN = timedelta(minutes=5)
+_VISIBILITY_LAG = timedelta(minutes=5)
 _HIGHEST = "highest"
 
 
 class ApiPosition(Stored):
     watermark: str | None = None
     started: datetime
-    # Whether that sync left the watermark where it was.
+    # Whether that sync left the watermark unchanged.
     was_quiet: bool = False
     state: dict[str, Any] = Field(default_factory=dict)
 
@@ -37,8 +37,8 @@ class ApiPosition(Stored):
         return None if data is None else cls.parse(dumps(data), "The API's position")
 
 
-class Counts:
-    """Watches a cursor that is a number, whose watermark no clock can cap.
+class NumericCursor:
+    """Finds a safe watermark for a cursor that is a number, and so cannot be capped at the sync's start time.
 
     A row can change after its page was read, and get a lower number than a row on a later page.
     """
@@ -57,7 +57,7 @@ class Counts:
             self._last = values[-1]
 
     def capped(self, watermark: str | None, before: ApiPosition | None, state: dict[str, Any]) -> str | None:
-        """Unless rows come in the cursor's order, only a number that was there at the start of the read is safe."""
+        """Unless rows come sorted by the cursor, only a number that existed when the read started is safe."""
         earlier = state.pop(_HIGHEST, None)
         if watermark is None or self._top_of_first_page is None or self._ascends or not watermark.isdecimal():
             return watermark
@@ -73,16 +73,21 @@ def span_to_read(
         cursor = _cursor(known, download, cdc)
         watermark: Any = cursor.parse(before.watermark)
         since: Any = cursor.less_lookback(watermark)
-        # Otherwise each quiet sync would read the last import again. Newer stamps count whatever the clocks say.
-        if download.stamps_on_time and before.was_quiet and (read_until := cursor.cap(before.started - _SHOWS_WITHIN)):
+        # Without this, every sync with no changes would read the last bulk import again. Rows that are newer than the
+        # watermark are always read.
+        if (
+            download.stamps_on_time
+            and before.was_quiet
+            and (read_until := cursor.cap(before.started - _VISIBILITY_LAG))
+        ):
             since = max(since, min(cursor.less_lookback(read_until), watermark + timedelta(seconds=1)))
-        return Span(_mark(since))
-    return Span(None if floor is None else parse_mark(floor, "cdc.last_sync"))
+        return Span(_with_zone(since))
+    return Span(None if floor is None else parse_cursor(floor, "cdc.last_sync"))
 
 
-def parse_mark(text: str, setting: str) -> Mark:
+def parse_cursor(text: str, setting: str) -> CursorValue:
     try:
-        return int(text) if text.isdecimal() else _mark(datetime.fromisoformat(text))
+        return int(text) if text.isdecimal() else _with_zone(datetime.fromisoformat(text))
     except ValueError:
         raise invalid_config(f"{setting}: expected a whole number, or a time like 2026-03-01T12:00:00Z.") from None
 
@@ -90,7 +95,7 @@ def parse_mark(text: str, setting: str) -> Mark:
 def next_watermark(
     table: RecordTable, download: Download, cdc: Cdc | None, before: ApiPosition | None, started: datetime
 ) -> str | None:
-    """The highest value, but no later than the fetch's start: a row may have changed after its page was read."""
+    """The highest cursor value, capped at the fetch's start, since a row may change after its page was read."""
     earlier = before.watermark if before else None
     if cdc is None or download.cursor is None or not len(table):
         return earlier
@@ -113,6 +118,6 @@ def _cursor(schema: pa.Schema, download: Download, cdc: Cdc) -> Cursor:
     return Cursor(schema.field(require_column(schema.names, str(download.cursor), "cdc.tracking_column")), settings)
 
 
-def _mark(value: Value) -> Mark:
-    """A time with no zone goes back to the API as it came."""
+def _with_zone(value: Value) -> CursorValue:
+    """A time with no zone counts as UTC, so that it is sent back to the API unchanged."""
     return value if isinstance(value, int) or value.tzinfo else value.replace(tzinfo=UTC)

@@ -22,23 +22,23 @@ def json_rows(batch: pa.RecordBatch, columns: Sequence[str]) -> list[Record]:
 
 
 def as_sent(row: Record, schema: pa.Schema) -> Record:
-    """With times as RFC 3339 has them. One with no zone gets none."""
+    """Writes timestamps in RFC 3339. A timestamp with no zone gets no offset."""
     return {name: _with_times(value, schema.field(name).type) for name, value in row.items()}
 
 
 def rfc_3339(value: Any) -> Any:
-    """What is no time stays as it is."""
+    """Other values stay unchanged."""
     return found.expand(r"\1T\2\3\4") if (found := _TIME.fullmatch(str(value))) else value
 
 
-def spelling(type_: pa.DataType) -> str:
-    """Two types with the same give a value the same digest."""
+def digest_kind(type_: pa.DataType) -> str:
+    """Types of the same kind give a value the same digest."""
     kind = family(type_)
     return "number" if kind in ("float", "decimal") else f"{kind}[{type_.unit}]" if hasattr(type_, "unit") else kind
 
 
 def without_values(text: str, value: Any) -> str:
-    """A service often quotes the value that it refuses, and errors hold no row contents."""
+    """Hides the row's values in a service's message, since errors must hold no row contents."""
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             text = without_values(text, item)

@@ -1,13 +1,10 @@
-"""The record of what one asset has sent to one endpoint, so that no row goes twice."""
+"""The record of what one asset has sent to one endpoint, so that no row is sent twice."""
 
-import hashlib
-import sqlite3
 import time
 import uuid
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import orjson
 from pydantic import Field
 
 from openetl_dagster.core.staging.reject_storage import fetch_in_pieces, in_pieces
@@ -16,15 +13,15 @@ from openetl_dagster.core.target import StateStore
 from openetl_dagster.runtime.store.base import ProjectStore
 from openetl_dagster.types.records import dumps, loads
 
-_BOOK = "book"
+_METADATA = "book"
 
 
 class UploadMetadata(Stored):
-    # The columns that tell rows apart: a key, or else all that the first load had.
+    # The columns that identify a row: a key, or else all columns of the first load.
     identity: list[str] = Field(default_factory=list)
     is_key: bool = False
     steps: str = ""
-    # The kind of each of those columns that has held a value. Another kind may spell the same value in another way.
+    # The `digest_kind` of each such column that has held a value. Another kind may give a value another digest.
     kinds: dict[str, str] = Field(default_factory=dict)
     # The Arrow schema of the last load.
     columns: str = ""
@@ -34,11 +31,11 @@ class UploadMetadata(Stored):
 
 
 class SentRequest(Stored):
-    """Noted before it is sent, and removed once its outcome is known."""
+    """A request is stored before it is sent, and removed once its outcome is known."""
 
     id: str = Field(default_factory=lambda: str(uuid.uuid4()))
     at: float = Field(default_factory=time.time)
-    # By row id, the digest of what is sent.
+    # The digest of each row, by row id.
     marks: dict[str, str]
     # The rows as JSON, in the same order.
     rows: str
@@ -54,17 +51,19 @@ class SentRows(StateStore):
 
     @property
     def metadata(self) -> UploadMetadata:
-        text = self._store.get(f"{_BOOK}/{self.name}").get(_BOOK)
+        text = self._store.get(f"{_METADATA}/{self.name}").get(_METADATA)
         return UploadMetadata.parse(text, "The record of uploads") if text else UploadMetadata()
 
     def update(self, **changes: Any) -> None:
-        self._store.put(f"{_BOOK}/{self.name}", {_BOOK: self.metadata.model_copy(update=changes).model_dump_json()})
+        self._store.put(
+            f"{_METADATA}/{self.name}", {_METADATA: self.metadata.model_copy(update=changes).model_dump_json()}
+        )
 
     def sent(self, ids: Sequence[str]) -> dict[str, str]:
         return self._store.get(self._sent, ids)
 
-    def sign(self, sender: str) -> None:
-        """Makes this record known, under a name for people, to the others of its destination."""
+    def register(self, sender: str) -> None:
+        """Lists this record under its destination, so that other pipelines find it. `sender` is shown to users."""
         self._store.put(self._senders, {self.name: sender})
 
     def others(self) -> dict[str, "SentRows"]:
@@ -75,7 +74,7 @@ class SentRows(StateStore):
         self._store.put(self._open, {request.id: request.model_dump_json()})
 
     def settle(self, request: SentRequest, sent: Sequence[str]) -> None:
-        # In this order, a crash in between leaves a doubt and never a row that is sent again.
+        # In this order, a crash in between leaves the rows in doubt, and never has them sent again.
         self._store.put(self._sent, {id_: request.marks[id_] for id_ in sent})
         self._store.put(self._open, {request.id: None})
 
@@ -83,14 +82,14 @@ class SentRows(StateStore):
         return not (self._store.has(self._sent) or self._store.has(self._open))
 
     def decide(self, ids: Collection[str] | None, *, arrived: bool) -> int:
-        """Settles rows in doubt on the user's word. None means all. Gives their number."""
+        """Records the user's decision on rows in doubt, and returns their number. `ids` of None means all."""
         count = 0
         for request in self.in_doubt():
             rows = dict(zip(request.marks, loads(request.rows.encode()), strict=True))
             if not (chosen := [id_ for id_ in rows if ids is None or id_ in ids]):
                 continue
-            if rest := {id_: mark for id_, mark in request.marks.items() if id_ not in chosen}:
-                # It is no longer the request that the service may remember, so it must not be repeated.
+            if rest := {id_: digest for id_, digest in request.marks.items() if id_ not in chosen}:
+                # The service may remember the request with all its rows, so the smaller request must not be retried.
                 self.open(
                     SentRequest(at=request.at, is_intact=False, marks=rest, rows=dumps([rows[id_] for id_ in rest]))
                 )
@@ -103,50 +102,19 @@ class SentRows(StateStore):
         return sorted(requests, key=lambda request: request.at)
 
     def save_states(self, states: dict[str, TableState]) -> None:
-        """A record belongs to one pipeline."""
+        """A record belongs to one pipeline, so there is at most one state."""
         self.update(state=next(iter(states.values()), None))
 
     def rejects(self, pipeline: str) -> Mapping[str, str]:
         return fetch_in_pieces(self._store.sizes(self._rejects), lambda ids: self._store.get(self._rejects, ids))
 
     def set_rejects(self, rejects: Mapping[str, str]) -> None:
-        # The new ones first, so that a kill in between loses none.
+        # The new rejects are written first, so that a crash in between loses none.
         for piece in in_pieces(rejects):
             self._store.put(self._rejects, piece)
         self._store.put(self._rejects, {id_: None for id_, _ in self._store.sizes(self._rejects) if id_ not in rejects})
 
     def forget(self) -> None:
-        for space in (self._sent, self._open, self._rejects, f"{_BOOK}/{self.name}"):
+        for space in (self._sent, self._open, self._rejects, f"{_METADATA}/{self.name}"):
             self._store.clear(space)
         self.update(is_forgotten=True)
-
-
-class Copies:
-    """Counts, on disk, how often each id has come up in one load."""
-
-    def __init__(self) -> None:
-        self._database = sqlite3.connect("", check_same_thread=False)
-        self._database.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, copies INTEGER) WITHOUT ROWID")
-
-    def close(self) -> None:
-        self._database.close()
-
-    def count(self, id_: str) -> int:
-        statement = "INSERT INTO seen VALUES (?, 1) ON CONFLICT DO UPDATE SET copies = copies + 1 RETURNING copies"
-        return int(self._database.execute(statement, [id_]).fetchall()[0][0])
-
-
-def digest(value: Any) -> str:
-    """The same for 1, 1.0 and "1", since a file's guessed types change with its other rows."""
-    return hashlib.sha256(orjson.dumps(_plain(value), option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return list(map(_plain, value))
-    if value is None or isinstance(value, str):
-        return value
-    text = dumps(value)
-    return text.rstrip("0").rstrip(".") if "." in text and "e" not in text.lower() else text

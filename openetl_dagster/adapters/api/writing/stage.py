@@ -1,4 +1,4 @@
-"""One load of an upload endpoint: all rows are vetted first, and then each that is new is sent once."""
+"""One load of an upload endpoint. All rows are validated first, and then each new row is sent once."""
 
 import threading
 import time
@@ -12,11 +12,12 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.api.client import Client, UnknownOutcomeError
 from openetl_dagster.adapters.api.config import variables
+from openetl_dagster.adapters.api.digests import DiskCounter, digest
 from openetl_dagster.adapters.api.network.messages import Call, Reply
 from openetl_dagster.adapters.api.reading.paging import Record
 from openetl_dagster.adapters.api.service import Upload
-from openetl_dagster.adapters.api.writing.rows import as_sent, json_rows, spelling, without_values
-from openetl_dagster.adapters.api.writing.sent_rows import Copies, SentRequest, SentRows, digest
+from openetl_dagster.adapters.api.writing.rows import as_sent, digest_kind, json_rows, without_values
+from openetl_dagster.adapters.api.writing.sent_rows import SentRequest, SentRows
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.load import Load
 from openetl_dagster.core.query import FILE_COLUMN
@@ -35,14 +36,14 @@ _ADVICE = "Look at the service, and then say which it was: `openetl uploads list
 @dataclass(frozen=True)
 class _Item:
     id: str
-    mark: str
+    digest: str
     row: Record
-    # The row with all its columns, for the error policy. One that is sent again after a crash has none.
-    origin: pa.RecordBatch | None = None
+    # The row with all its columns, in case it is rejected. None for a row that is sent again after a crash.
+    source_row: pa.RecordBatch | None = None
 
 
 class Uploader(Protocol):
-    """What a stage needs of its `ApiTarget`, which explains each."""
+    """The part of `ApiTarget` that a stage uses."""
 
     connection: Connection[Any]
     config: Any
@@ -62,13 +63,13 @@ class UploadStage(LocalStage):
     def __init__(self, target: Uploader, load: Load) -> None:
         super().__init__(load)
         self._target, self._upload, self._sent = target, target.upload, target.state_store(load.table)
-        self._copies = self.resources.enter_context(closing(Copies()))
+        self._copies = self.resources.enter_context(closing(DiskCounter()))
         connector, names = target.connection.connector, load.schema.names
         chosen = [require_column(names, name, "target.fields") for name in connector.fields] if connector else []
         own = [name for name in names if not name.startswith(BOOKKEEPING)]
         in_path = [name for name in variables(self._upload.path) if name in own]
         self._columns, self._filled = list(dict.fromkeys([*(chosen or own), *in_path])), set[str]()
-        self._loaded, self._failed, self._turn = 0, threading.Event(), threading.Lock()
+        self._loaded, self._failed, self._lock = 0, threading.Event(), threading.Lock()
 
     def accept(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         self._filled.update(name for name in batch.schema.names if batch[name].null_count < batch.num_rows)
@@ -80,19 +81,16 @@ class UploadStage(LocalStage):
     def publish(self, write: TableWrite) -> Outcome:
         state = write.states[self.load.pipeline]
         identity, is_key = self._identity(state.steps)
-        self._check_spelling(identity)
+        self._check_key_types(identity)
         self._check_other_senders(identity, is_key=is_key)
         limits = self._target.connection.pipeline and self._target.connection.pipeline.rate_limiting
-        # Order matters to many services, so requests overlap only where that is asked for.
+        # Order matters to many services, so requests run in parallel only if the user asks for it.
         workers = (limits and limits.concurrent_requests) or 1
         try:
-            self._settle_doubts()
+            self._resolve_in_doubt()
             groups = self._groups(self._unsent(identity, is_key=is_key))
-            for _ in (
-                map_ahead(self._send, groups, workers, abort=self._failed.set)
-                if workers > 1
-                else map(self._send, groups)
-            ):
+            sends = map_ahead(self._send, groups, workers, abort=self._failed.set)
+            for _ in sends if workers > 1 else map(self._send, groups):
                 pass
         except AdapterError as error:
             error.context["data"] = f"This run sent {self._loaded:,} rows, and no later run sends them again."
@@ -103,7 +101,7 @@ class UploadStage(LocalStage):
         return Outcome(self._loaded, 0, None, self.load.schema)
 
     def _identity(self, steps: str) -> tuple[list[str], bool]:
-        """Once a row is sent, rows must be told apart in the same way for good."""
+        """The columns that identify a row, and whether they are a key. They cannot change once a row is sent."""
         metadata, names = self._sent.metadata, self.load.schema.names
         asked = [require_column(names, name, "target.config.key") for name in self._target.config.key]
         if not metadata.identity or self._sent.is_empty():
@@ -116,19 +114,18 @@ class UploadStage(LocalStage):
             self._sent.update(identity=key or self._columns, is_key=bool(key), steps=steps, kinds={})
             return key or self._columns, bool(key)
         if set(metadata.identity) - set(names) or (asked and asked != metadata.identity):
-            reason = (
-                f"Sent rows are known by ({', '.join(metadata.identity)}), which must stay the way to tell them apart"
-            )
+            columns = ", ".join(metadata.identity)
+            reason = f"Sent rows are known by ({columns}), which must stay the way to tell them apart"
         elif not metadata.is_key and metadata.steps != steps:
             reason = "The rows have no key and the steps have changed, so rows that were sent may look new"
         else:
             return metadata.identity, metadata.is_key
         raise invalid_config(f"{reason}. Undo the change, or run `openetl uploads forget` to send all rows again.")
 
-    def _check_spelling(self, identity: list[str]) -> None:
-        """A file's types are guessed, and one odd value can turn a column of times into text."""
+    def _check_key_types(self, identity: list[str]) -> None:
+        """A file's types are inferred, and one odd value can turn a column of times into text."""
         before = self._sent.metadata.kinds
-        kinds = {name: spelling(self.load.schema.field(name).type) for name in identity if name in self._filled}
+        kinds = {name: digest_kind(self.load.schema.field(name).type) for name in identity if name in self._filled}
         for name, kind in kinds.items():
             if before.get(name, kind) != kind and "integer" not in (before[name], kind):
                 raise invalid_config(
@@ -152,16 +149,16 @@ class UploadStage(LocalStage):
                         "those names again; a file's is source.config.table. To send all rows anyway, run "
                         f"`openetl uploads forget {load.pipeline} --table {load.table}`."
                     )
-        sent.sign(f'pipeline "{load.pipeline}" from table "{load.table}"')
+        sent.register(f'pipeline "{load.pipeline}" from table "{load.table}"')
 
-    def _settle_doubts(self) -> None:
+    def _resolve_in_doubt(self) -> None:
         for request in self._sent.in_doubt():
             rows = loads(request.rows.encode())
             if self._sent.sent(list(request.marks)).items() & request.marks.items():
-                # Its outcome was noted just before a crash.
+                # The request's outcome was recorded just before a crash.
                 self._sent.settle(request, [])
             elif request.is_intact and time.time() - request.at < self._upload.repeatable_for.total_seconds():
-                items = [_Item(id_, mark, row) for (id_, mark), row in zip(request.marks.items(), rows, strict=True)]
+                items = [_Item(*pair, row) for pair, row in zip(request.marks.items(), rows, strict=True)]
                 self._exchange(request, items, was_tried=True)
             else:
                 message = f"An earlier run sent {_count(rows)} and never learnt whether the service took it. {_ADVICE}"
@@ -174,19 +171,19 @@ class UploadStage(LocalStage):
             rows = zip(json_rows(batch, identity), json_rows(batch, self._columns), strict=True)
             for index, (key, row) in enumerate(rows):
                 if is_key and None in key.values():
-                    self._refuse(batch.slice(index, 1), f"The key ({', '.join(identity)}) holds a NULL.")
+                    self._reject(batch.slice(index, 1), f"The key ({', '.join(identity)}) holds a NULL.")
                     continue
                 copy = self._copies.count(id_ := digest(key))
                 if copy > 1 and is_key and not changes:
-                    self._refuse(batch.slice(index, 1), f"An earlier row has the same key ({', '.join(identity)}).")
+                    self._reject(batch.slice(index, 1), f"An earlier row has the same key ({', '.join(identity)}).")
                 else:
-                    # With no key, two equal rows are two rows.
+                    # With no key, equal rows are numbered, so that each of them is sent.
                     id_ = id_ if is_key else f"{id_}/{copy}"
                     items.append(_Item(id_, digest(row), as_sent(row, batch.schema), batch.slice(index, 1)))
             marks = self._sent.sent([item.id for item in items])
             for item in items:
-                if item.id not in marks or (changes and marks[item.id] != item.mark):
-                    marks[item.id] = item.mark
+                if item.id not in marks or (changes and marks[item.id] != item.digest):
+                    marks[item.id] = item.digest
                     yield item
 
     def _groups(self, items: Iterator[_Item]) -> Iterator[list[_Item]]:
@@ -199,7 +196,7 @@ class UploadStage(LocalStage):
     def _send(self, items: Sequence[_Item]) -> None:
         if self._failed.is_set():
             return
-        request = SentRequest(marks={item.id: item.mark for item in items}, rows=dumps([item.row for item in items]))
+        request = SentRequest(marks={item.id: item.digest for item in items}, rows=dumps([item.row for item in items]))
         self._sent.open(request)
         try:
             self._exchange(request, items, was_tried=False)
@@ -235,7 +232,7 @@ class UploadStage(LocalStage):
             raise
         if failures is None and len(items) > 1:
             self._sent.settle(request, [])
-            # Rows from before a crash come up again among the others.
+            # Split the batch to find the bad row. Rows from before a crash are sent later, with the staged rows.
             for half in () if was_tried else (items[: len(items) // 2], items[len(items) // 2 :]):
                 self._send(half)
             return
@@ -245,14 +242,14 @@ class UploadStage(LocalStage):
 
     def _record(self, request: SentRequest, items: Sequence[_Item], failures: Mapping[int, str]) -> None:
         self._sent.settle(request, [item.id for index, item in enumerate(items) if index not in failures])
-        with self._turn:
+        with self._lock:
             self._loaded += len(items) - len(failures)
         for index, reason in failures.items():
-            if (origin := items[index].origin) is not None:
+            if (source_row := items[index].source_row) is not None:
                 said = without_values(" ".join(reason.split()), items[index].row)[:300].rstrip(".")
-                self._refuse(origin, f"{self._upload.id} refused a row: {said}.")
+                self._reject(source_row, f"{self._upload.id} refused a row: {said}.")
 
-    def _refuse(self, row: pa.RecordBatch, message: str) -> None:
+    def _reject(self, row: pa.RecordBatch, message: str) -> None:
         if self.load.reject_rows is None:
             advice = "To send the other rows, set error_handling.on_error to skip_row or quarantine."
             raise AdapterError(f"{message} {advice}", ErrorCode.VALIDATION_FAILED)

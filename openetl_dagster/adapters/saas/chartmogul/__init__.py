@@ -1,6 +1,6 @@
 """ChartMogul's subscription analytics."""
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from pydantic import Field
 
@@ -15,17 +15,16 @@ from openetl_dagster.adapters.api import (
     Upload,
     api_adapter,
 )
-from openetl_dagster.adapters.saas.declaring import Findings, frequent_sensor, ignored_parameters, typed
+from openetl_dagster.adapters.api.config import Problems
+from openetl_dagster.adapters.saas.declarations import frequent_sensor, ignored_parameters, typed
 from openetl_dagster.config.base import Name
 from openetl_dagster.config.filters import Condition, Filter
+from openetl_dagster.config.pipeline import Pipeline, SourceConnector
 from openetl_dagster.core.adapter import Category
-
-if TYPE_CHECKING:
-    from openetl_dagster.core.plan import Plan
 
 _PAGING = Paging(type="cursor", send="cursor", read="cursor", more="has_more", size="per_page", max_size=200)
 _CENTS = "decimal(28,8)"
-# The filters that each endpoint takes as parameters. Those of subscriptions choose their customers.
+# The filters that each endpoint takes as parameters. For subscriptions, they filter the customers.
 PARAMETERS = {
     "sources": ("system",),
     "customers": ("data_source_uuid", "system"),
@@ -36,7 +35,7 @@ PARAMETERS = {
 
 
 def _list(id_: str, description: str, path: str, records: str, columns: dict[str, str], **more: Any) -> Download:
-    """`columns` has the names of each type."""
+    """`columns` maps each type to column names, separated by spaces."""
     more.setdefault("paging", _PAGING)
     return Download(id_, description, path, records, key=("uuid",), columns={"uuid": "text"} | typed(columns), **more)
 
@@ -114,7 +113,7 @@ class ChartMogulConfig(ApiConfig):
             _create("source", "/data_sources", "name"),
             _create("customer", "/customers", "data_source_uuid", "external_id"),
             _create("plan", "/plans", "data_source_uuid", "name", "interval_count", "interval_unit"),
-            # One a request: ChartMogul does not say what becomes of the other invoices when it refuses one.
+            # One invoice per request, since ChartMogul does not say whether it saves the others if it rejects one.
             _create(
                 "invoice",
                 "/import/customers/{customer_uuid}/invoices",
@@ -139,27 +138,27 @@ class ChartMogulConfig(ApiConfig):
     def take_filters(self, filters: tuple[Filter, ...]) -> tuple[Self, tuple[Filter, ...]]:
         return super().take_filters(tuple(map(_in_both_spellings, filters)))
 
+    def source_problems(self, pipeline: Pipeline, source: SourceConnector, endpoint: str) -> Problems:
+        cdc = pipeline.cdc
+        for_one = endpoint == "subscriptions" and self.customer_uuid
+        ignored = set(self.parameter_filters) - set(() if for_one else PARAMETERS[endpoint])
+        yield from ignored_parameters("ChartMogul", endpoint, [name for name in self.query_params if name in ignored])
+        if cdc and cdc.tracking_column:
+            message = "no column tells when a row changed. Write cdc: {}, which compares all rows."
+            yield ("cdc", "tracking_column"), message
+        if cdc and not cdc.include_deletes and "status" in self.query_params:
+            yield ("cdc",), 'a row that stops matching "status" would stay. Filter the column, or set include_deletes.'
+        if pipeline.sensor and endpoint == "subscriptions" and not for_one:
+            yield ("sensor",), "each probe of subscriptions would cost a request for every customer. Use a schedule."
+        else:
+            yield from frequent_sensor(pipeline, "5m", "each probe reads all rows, from the account's shared budget")
+
 
 def _in_both_spellings(one: Filter) -> Filter:
-    """The API is asked for `New_Lead`, and answers `New Lead`."""
+    """The API takes the status `New_Lead`, but returns it as `New Lead`."""
     if isinstance(one, Condition) and (one.field, one.operator) == ("status", "=") and "_" in str(one.value):
         return Condition(field="status", operator="IN", value=[one.value, one.value.replace("_", " ")])
     return one
-
-
-def _source_rules(plan: "Plan") -> Findings:
-    config, endpoint, cdc, sensor = plan.source.config, plan.source.table, plan.pipeline.cdc, plan.pipeline.sensor
-    assert isinstance(config, ChartMogulConfig)
-    for_one = endpoint == "subscriptions" and config.customer_uuid
-    yield from ignored_parameters(plan, config.parameter_filters, () if for_one else PARAMETERS[endpoint])
-    if cdc and cdc.tracking_column:
-        yield ("cdc", "tracking_column"), "no column tells when a row changed. Write cdc: {}, which compares all rows."
-    if cdc and not cdc.include_deletes and "status" in config.query_params:
-        yield ("cdc",), 'a row that stops matching "status" would stay. Filter the column, or set include_deletes.'
-    if sensor and endpoint == "subscriptions" and not for_one:
-        yield ("sensor",), "each probe of subscriptions would cost a request for every customer. Use a schedule."
-    else:
-        yield from frequent_sensor(plan, "5m", "each probe reads all rows, from the account's shared budget")
 
 
 ADAPTER = api_adapter(
@@ -171,6 +170,5 @@ ADAPTER = api_adapter(
     source=f"{__name__}.source:ChartMogulSource",
     repeats={"address": ("country", "state", "city", "zip"), "external_ids": ("external_id",)},
     target=f"{__name__}.target:ChartMogulTarget",
-    source_rules=_source_rules,
     aliases=("chartmogul-adapter",),
 )

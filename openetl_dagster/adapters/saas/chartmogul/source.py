@@ -4,10 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from openetl_dagster.adapters.api import Download
-from openetl_dagster.adapters.api.network.messages import Call
-from openetl_dagster.adapters.api.reading.spans import Records, Span
-from openetl_dagster.adapters.api.source import Fetch
+from openetl_dagster.adapters.api.source import Call, Download, Fetch, Records, Span
 from openetl_dagster.adapters.saas.chartmogul import PARAMETERS, ChartMogulConfig
 from openetl_dagster.adapters.saas.source import SaasSource
 

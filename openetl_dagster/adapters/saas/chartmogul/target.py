@@ -1,16 +1,14 @@
-"""Creates one record a request. An invoice can fail inside a 201."""
+"""Creates one record per request. An invoice can fail even if the status is 201."""
 
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from openetl_dagster.adapters.api.client import UnknownOutcomeError
-from openetl_dagster.adapters.api.network.messages import Reply, dig
-from openetl_dagster.adapters.api.reading.paging import Record
-from openetl_dagster.adapters.api.target import ApiTarget
+from openetl_dagster.adapters.api.network.messages import dig
+from openetl_dagster.adapters.api.target import ApiTarget, Record, Reply, UnknownOutcomeError
 from openetl_dagster.adapters.saas.chartmogul import ChartMogulConfig
-from openetl_dagster.adapters.saas.chartmogul.client import complaints
-from openetl_dagster.types.errors import BadValueError, ErrorCode
+from openetl_dagster.adapters.saas.chartmogul.client import error_text
+from openetl_dagster.types.errors import BadValueError
 
 _ATTRIBUTE_TYPES = {bool: "Boolean", int: "Integer", float: "Decimal", Decimal: "Decimal"}
 
@@ -39,8 +37,8 @@ class ChartMogulTarget(ApiTarget[ChartMogulConfig]):
         if reply.status >= 400:
             return None
         prefix = "invoices.0." if self.upload.wrap else ""
-        if said := complaints(reply.get(f"{prefix}errors")):
+        if said := error_text(reply.get(f"{prefix}errors")):
             return {0: said}
         if not reply.get(f"{prefix}uuid"):
-            raise UnknownOutcomeError("ChartMogul's reply names no new record.", ErrorCode.UPLOAD_FAILED)
+            raise UnknownOutcomeError("ChartMogul's reply names no new record.")
         return {}

@@ -1,14 +1,11 @@
 """What the CRM adapters share: each account has its own fields, and a daily quota of requests."""
 
-from typing import TYPE_CHECKING
-
 from pydantic import Field
 
 from openetl_dagster.adapters.api import ApiConfig
-from openetl_dagster.adapters.saas.declaring import Findings, frequent_sensor
-
-if TYPE_CHECKING:
-    from openetl_dagster.core.plan import Plan
+from openetl_dagster.adapters.api.config import Problems
+from openetl_dagster.adapters.saas.declarations import frequent_sensor
+from openetl_dagster.config.pipeline import Pipeline
 
 # Exact for money, and wide enough for most else that a CRM calls a number.
 NUMBER = "decimal(38,9)"
@@ -18,6 +15,6 @@ class CrmConfig(ApiConfig):
     all_fields: bool = Field(False, description="Without `fields`, read all of the account's, and not the usual few.")
 
 
-def sensor_findings(plan: "Plan", least: str, *, reads_all: bool) -> Findings:
+def sensor_rules(pipeline: Pipeline, least: str, *, reads_all: bool) -> Problems:
     cause = "each change starts a read of all records, which" if reads_all else "probing so often"
-    return frequent_sensor(plan, least, f"{cause} could use up the account's daily requests")
+    return frequent_sensor(pipeline, least, f"{cause} could use up the account's daily requests")

@@ -1,21 +1,31 @@
 """GitHub's REST API."""
 
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from pydantic import Field
 
 from openetl_dagster.adapters.api import ApiConfig, ApiKey, OAuth, OAuthClient, Service, api_adapter
-from openetl_dagster.adapters.saas.declaring import Findings, frequent_sensor, ignored_parameters
+from openetl_dagster.adapters.api.config import Problems
+from openetl_dagster.adapters.saas.declarations import frequent_sensor, ignored_parameters
 from openetl_dagster.adapters.saas.github.endpoints import DOWNLOADS, UPLOADS
 from openetl_dagster.config.base import Name
 from openetl_dagster.config.filters import Condition, Filter
+from openetl_dagster.config.pipeline import Pipeline, SourceConnector
 from openetl_dagster.core.adapter import Category
 
-if TYPE_CHECKING:
-    from openetl_dagster.core.plan import Plan
-
-# A row can stop matching these, and the list then says nothing of it.
-PASSING = ("state", "labels", "assignee", "milestone", "mentioned", "type", "visibility", "before", "base", "status")
+# A row can stop matching these parameters, and GitHub does not report that.
+MUTABLE_FILTERS = (
+    "state",
+    "labels",
+    "assignee",
+    "milestone",
+    "mentioned",
+    "type",
+    "visibility",
+    "before",
+    "base",
+    "status",
+)
 # The filters that each endpoint takes as parameters.
 _PARAMETERS = {
     "repo_issues": ("labels", "assignee", "creator", "mentioned", "milestone", "type", "since"),
@@ -47,10 +57,22 @@ class GitHubConfig(ApiConfig):
     username: Name | None = Field(None, description="For `user_info`.")
 
     def take_filters(self, filters: tuple[Filter, ...]) -> tuple[Self, tuple[Filter, ...]]:
-        # All states are read anyway. Any other state tests the column, so that a closed issue leaves the target.
+        # All states are read anyway. A filter on one state stays on the column, so a closed issue leaves the target.
         everything = Condition(field="state", operator="=", value="all")
         kept = (_as_parameter(one) for one in filters if one != everything)
         return super().take_filters(tuple(kept))
+
+    def source_problems(self, pipeline: Pipeline, source: SourceConnector, endpoint: str) -> Problems:
+        cdc = pipeline.cdc
+        mutable = [name for name in MUTABLE_FILTERS if self.query_params.get(name, "all") != "all"]
+        if cdc and mutable and not cdc.include_deletes:
+            advice = "Set include_deletes: true, which reads all matching rows on each sync."
+            yield ("cdc",), f'GitHub does not tell when a row stops matching the parameter "{mutable[0]}". {advice}'
+        if endpoint == "repo_workflow_runs" and "created" in self.query_params:
+            yield ("source", "config"), "the parameter created is set by the adapter. Filter on the column created_at."
+        ignored = [name for name in self.query_params if name in _NARROWING - set(_PARAMETERS.get(endpoint, ()))]
+        yield from ignored_parameters("GitHub", endpoint, ignored, "To test a column of that name, use IN or LIKE.")
+        yield from frequent_sensor(pipeline, "30s", "each probe uses one of GitHub's 5,000 requests an hour")
 
 
 def _as_parameter(one: Filter) -> Filter:
@@ -58,20 +80,6 @@ def _as_parameter(one: Filter) -> Filter:
     directions = {"since": ">", "until": "<", "before": "<"}
     is_bound = isinstance(one, Condition) and directions.get(one.field) == one.operator.rstrip("=")
     return one.model_copy(update={"operator": "="}) if is_bound else one
-
-
-def _source_rules(plan: "Plan") -> Findings:
-    config, cdc = plan.source.config, plan.pipeline.cdc
-    assert isinstance(config, GitHubConfig)
-    passing = [name for name in PASSING if config.query_params.get(name, "all") != "all"]
-    if cdc and passing and not cdc.include_deletes:
-        advice = "Set include_deletes: true, which reads all matching rows on each sync."
-        yield ("cdc",), f'GitHub does not tell when a row stops matching the parameter "{passing[0]}". {advice}'
-    if plan.source.table == "repo_workflow_runs" and "created" in config.query_params:
-        yield ("source", "config"), "the parameter created is set by the adapter. Filter on the column created_at."
-    taken = _PARAMETERS.get(plan.source.table, ())
-    yield from ignored_parameters(plan, _NARROWING, taken, "To test a column of that name, use IN or LIKE.")
-    yield from frequent_sensor(plan, "30s", "each probe uses one of GitHub's 5,000 requests an hour")
 
 
 _USER_LISTS = ("followers", "following", "gists", "starred", "subscriptions", "organizations", "repos", "events")
@@ -86,5 +94,4 @@ ADAPTER = api_adapter(
     source=f"{__name__}.source:GitHubSource",
     repeats={"full_name": ("name",), **dict.fromkeys(_USER_URLS, ("login",))},
     target=f"{__name__}.target:GitHubTarget",
-    source_rules=_source_rules,
 )

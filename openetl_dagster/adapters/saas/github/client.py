@@ -1,11 +1,10 @@
 """GitHub's errors."""
 
-from openetl_dagster.adapters.api.client import Client, HttpError
-from openetl_dagster.adapters.api.network.messages import Call, Reply
+from openetl_dagster.adapters.api.client import Call, Client, HttpError, Reply
 from openetl_dagster.adapters.api.network.rate_limit import quota_wait, retry_after
 from openetl_dagster.adapters.saas.github import GitHubConfig
 
-# What GitHub asks for where it names no wait.
+# GitHub's documented wait for a reply that gives none.
 _SECONDARY_WAIT_SECONDS = 60
 
 

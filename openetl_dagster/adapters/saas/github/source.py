@@ -1,4 +1,4 @@
-"""Reads GitHub's lists, each in the order in which a change during the read loses no row."""
+"""Reads each of GitHub's lists in an order that loses no row if the list changes during the read."""
 
 from collections.abc import Mapping
 from contextlib import closing
@@ -7,16 +7,14 @@ from datetime import UTC, datetime, timedelta
 from itertools import chain
 from typing import Any
 
-from openetl_dagster.adapters.api.network.messages import Call, Reply, dig
-from openetl_dagster.adapters.api.reading.paging import Pages, Record, number_at
-from openetl_dagster.adapters.api.reading.spans import Records, Span, spell
-from openetl_dagster.adapters.api.reading.watermarks import parse_mark
-from openetl_dagster.adapters.api.service import Download
-from openetl_dagster.adapters.api.source import Fetch
-from openetl_dagster.adapters.saas.github import PASSING, GitHubConfig
+from openetl_dagster.adapters.api.network.messages import dig, read_error
+from openetl_dagster.adapters.api.reading.paging import Pages, number_at
+from openetl_dagster.adapters.api.reading.spans import to_param
+from openetl_dagster.adapters.api.reading.watermarks import parse_cursor
+from openetl_dagster.adapters.api.source import Call, Download, Fetch, Record, Records, Reply, Span
+from openetl_dagster.adapters.saas.github import MUTABLE_FILTERS, GitHubConfig
 from openetl_dagster.adapters.saas.source import SaasSource
 from openetl_dagster.config.filters import Condition
-from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 _RUN_CAP = 1000
 _FIRST_RUN = datetime(2018, 1, 1, tzinfo=UTC)
@@ -26,7 +24,7 @@ _SECOND = timedelta(seconds=1)
 
 
 class GitHubSource(SaasSource[GitHubConfig]):
-    passing = PASSING
+    mutable_filters = MUTABLE_FILTERS
 
     def pages(self, fetch: Fetch) -> Records:
         download = fetch.download
@@ -44,7 +42,7 @@ class GitHubSource(SaasSource[GitHubConfig]):
                 yield [row for row in rows if download.id != "repo_issues" or not row.get("pull_request")]
 
     def parents(self, fetch: Fetch) -> Records:
-        """A review moves its pull request's `updated_at`."""
+        """A review changes its pull request's `updated_at`, so only updated pull requests are read."""
         since = fetch.window.since if fetch.window and fetch.window_column == "submitted_at" else fetch.span.since
         return self._pulls(Fetch(self.download("repo_pull_requests"), Span(since)))
 
@@ -52,9 +50,9 @@ class GitHubSource(SaasSource[GitHubConfig]):
         call, pipeline = super().call(download, span, parent), self.connection.pipeline
         for name, narrower in (("since", max), ("until", min)):
             if (own := self.config.query_params.get(name)) and name in call.params:
-                ends = (parse_mark(str(end), f"The parameter {name}") for end in (own, call.params[name]))
-                call = call.with_params({name: narrower(str(spell(end)) for end in ends)})
-        # Where no row has to leave the target, GitHub can do the filtering.
+                ends = (parse_cursor(str(end), f"The parameter {name}") for end in (own, call.params[name]))
+                call = call.with_params({name: narrower(str(to_param(end)) for end in ends)})
+        # Without a merge, no row has to leave the target, so GitHub can do the filtering.
         if "state" in download.params and download.id == self.connection.endpoint and pipeline and not pipeline.merges:
             for state in ("open", "closed"):
                 if Condition(field="state", operator="=", value=state) in self.connector.filters:
@@ -79,16 +77,17 @@ class GitHubSource(SaasSource[GitHubConfig]):
 
     def _paginate(self, download: Download, span: Span, **params: Any) -> Pages:
         call = self.call(download, span, {}).with_params(params)
-        # Only where rows can vanish from numbered pages is a second read worth its share of the rate limit.
+        # A second read costs requests, so it is done only for lists that rows can vanish from.
         can_lose_rows = download.id == "repo_workflow_runs" or (
             download.id == "repo_pull_requests" and (call.params["state"] != "all" or "base" in call.params)
         )
         return (self.replies if can_lose_rows else self.read_pages)(download, call)
 
     def _by_update(self, fetch: Fetch) -> Records:
-        """Each page is asked for by the time at which the last one ended.
+        """Requests each page with `since` set to the last time on the page before.
 
-        By number, an edit would move an unread row onto a page already read, and long lists end in an error.
+        With page numbers, an edit would move an unread row onto a page that was already read. Long lists would also end
+        in an error.
         """
         since, until = fetch.span.since, fetch.span.until
         while True:
@@ -100,7 +99,7 @@ class GitHubSource(SaasSource[GitHubConfig]):
                     if page.records and page.reply.next_url and not _is_by(_updated(page.records[-1]), since):
                         last = _updated(page.records[-1])
                         break
-            # Whole pages shared one second. Rows shift only towards the front, so going back meets any that slipped by.
+            # Several pages had the same second. Rows shift only forwards, so reading back finds any that were missed.
             for url in reversed(urls[:-1]):
                 yield self.records(fetch.download, self.client.send(Call(url)))
             if last is None or (until is not None and not _is_by(last, until)):
@@ -108,7 +107,7 @@ class GitHubSource(SaasSource[GitHubConfig]):
             since = last
 
     def _pulls(self, fetch: Fetch) -> Records:
-        """There is no `since`. A row that an edit moves onto a page already read is new to the next sync."""
+        """This endpoint has no `since`. If an edit moves a row onto an earlier page, the next sync reads it."""
         since = fetch.span.since
         sort, direction = ("created", "asc") if since is None else ("updated", "desc")
         with closing(self._paginate(fetch.download, Span(), sort=sort, direction=direction)) as pages:
@@ -118,12 +117,12 @@ class GitHubSource(SaasSource[GitHubConfig]):
                     return
 
     def _commits(self, fetch: Fetch) -> Records:
-        """A merge brings commits of any age, so the list is read until every new one leads back to a known one."""
-        # A list that parameters thin out lacks the links between its commits.
+        """A merge brings commits of any age, so this reads until every new commit leads back to a known one."""
+        # A filtered list lacks some commits, so their parents cannot be followed.
         is_linked = not {"path", "author", "committer"} & set(self.config.query_params)
         head, span = fetch.state.pop("head", None), fetch.span
         if self.cdc and fetch.last_started:
-            span = Span(parse_mark(self.cdc.last_sync, "cdc.last_sync") if self.cdc.last_sync else None)
+            span = Span(parse_cursor(self.cdc.last_sync, "cdc.last_sync") if self.cdc.last_sync else None)
         known, awaited = {head} if head and is_linked else set[str](), set[str]()
         with closing(self._paginate(fetch.download, span)) as pages:
             for page in pages:
@@ -141,7 +140,7 @@ class GitHubSource(SaasSource[GitHubConfig]):
                     return
 
     def _runs(self, fetch: Fetch) -> Records:
-        """They can be narrowed only by when they were created."""
+        """Workflow runs can be filtered only by creation time. A range that reaches the cap is halved."""
         by_creation = fetch.window if fetch.window_column == "created_at" else None
         span = by_creation or fetch.span
         since = span.since - _RUN_LIFE * (not by_creation) if isinstance(span.since, datetime) else _FIRST_RUN
@@ -149,7 +148,9 @@ class GitHubSource(SaasSource[GitHubConfig]):
         spans = [(since.replace(microsecond=0), until.replace(microsecond=0))]
         while spans:
             since, until = spans.pop()
-            with closing(self._paginate(fetch.download, Span(), created=f"{spell(since)}..{spell(until)}")) as pages:
+            with closing(
+                self._paginate(fetch.download, Span(), created=f"{to_param(since)}..{to_param(until)}")
+            ) as pages:
                 first = next(pages)
                 if first.reply.get("total_count") < _RUN_CAP:
                     yield from (_changed(page.records, fetch.span.since) for page in chain([first], pages))
@@ -157,8 +158,8 @@ class GitHubSource(SaasSource[GitHubConfig]):
                     middle = since + (until - since) // _SECOND // 2 * _SECOND
                     spans += [(middle + _SECOND, until), (since, middle)]
                 else:
-                    message = f"{_RUN_CAP:,} or more runs were created at {spell(since)}, which is GitHub's cap."
-                    raise AdapterError(f"{message} Narrow them with query_params.", ErrorCode.DOWNLOAD_FAILED)
+                    message = f"{_RUN_CAP:,} or more runs were created at {to_param(since)}, which is GitHub's cap."
+                    raise read_error(f"{message} Narrow them with query_params.")
 
 
 def _updated(row: Record) -> datetime:

@@ -6,13 +6,12 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
-from openetl_dagster.adapters.api.client import UnknownOutcomeError
 from openetl_dagster.adapters.api.config import fill_path
-from openetl_dagster.adapters.api.network.messages import Call, Reply
-from openetl_dagster.adapters.api.reading.paging import Record
-from openetl_dagster.adapters.api.target import ApiTarget
+from openetl_dagster.adapters.api.target import ApiTarget, Call, Record, Reply, UnknownOutcomeError
 from openetl_dagster.adapters.saas.github import GitHubConfig
 from openetl_dagster.adapters.saas.github.endpoints import REPO
+from openetl_dagster.core.load import Load
+from openetl_dagster.core.target import Stage
 from openetl_dagster.types.errors import BadValueError, invalid_config
 from openetl_dagster.types.records import loads
 
@@ -20,7 +19,7 @@ _NEED_ACCESS = ("labels", "assignee", "assignees", "milestone", "type")
 
 
 def _name(value: Any) -> Any:
-    """A label, user or type as GitHub lists it stands for its name."""
+    """Accepts a label, user or type in the form that GitHub returns, and gives its name."""
     return value.get("login", value.get("name", value)) if isinstance(value, dict) else value
 
 
@@ -76,6 +75,11 @@ class _Repository(_Body):
 
 
 class GitHubTarget(ApiTarget[GitHubConfig]):
+    def stage(self, load: Load) -> Stage:
+        # The credential may have lost push access since the last load over this connection.
+        vars(self).pop("_only_reads", None)
+        return super().stage(load)
+
     def prepare(self, row: Record) -> Any:
         given = {name: value for name, value in super().prepare(row).items() if value not in (None, "")}
         try:
@@ -100,6 +104,6 @@ class GitHubTarget(ApiTarget[GitHubConfig]):
 
     @cached_property
     def _only_reads(self) -> bool:
-        # An app's token is told nothing: all of these are false for it.
+        # For an app's token, all permissions are false, so they say nothing.
         rights = self.client.send(Call(fill_path(REPO, self.config.values()))).get("permissions") or {}
         return bool(rights.get("pull") and not rights.get("push"))

@@ -2,19 +2,17 @@
 
 from datetime import UTC, datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from pydantic import Field
 
 from openetl_dagster.adapters.api import ApiConfig, Download, OAuthClient, Paging, Service, Upload, api_adapter
-from openetl_dagster.adapters.saas.declaring import Findings
+from openetl_dagster.adapters.api.config import Problems
 from openetl_dagster.adapters.saas.google import OAUTH, scope
 from openetl_dagster.config.base import Name
 from openetl_dagster.config.filters import Condition, Filter, all_of, conditions
+from openetl_dagster.config.pipeline import Pipeline, SourceConnector
 from openetl_dagster.core.adapter import Category
-
-if TYPE_CHECKING:
-    from openetl_dagster.core.plan import Plan
 
 ME = "/users/me"
 _TIME_TERMS = {"after": ">", "newer": ">", "before": "<", "older": "<"}
@@ -28,7 +26,7 @@ MESSAGE = {
     "internalDate": "epoch_ms", "sizeEstimate": "integer",
 }  # fmt: skip
 HEADERS = {"subject": "Subject", "from": "From", "to": "To", "cc": "Cc", "bcc": "Bcc", "messageId": "Message-ID"}
-# These cost three times as much, so only a pipeline that names them gets them.
+# These columns cost three times the quota, so they are read only if `fields` names them.
 CONTENT = {"body": "text", "html": "text", "attachments": "json", "payload": "json"}
 _TEXTS = ("body", "html", "snippet")
 EVENTS = ("messagesAdded", "labelsAdded", "labelsRemoved", "messagesDeleted")
@@ -129,6 +127,17 @@ class GmailConfig(ApiConfig):
                 kept.append(one)
         return config.model_copy(update={"query_params": params}), tuple(kept)
 
+    def source_problems(self, pipeline: Pipeline, source: SourceConnector, endpoint: str) -> Problems:
+        for one in conditions(all_of(*source.filters)):
+            if one.field in _TIME_TERMS:
+                yield ("source", "filters"), f'"{one.field}" takes = and a time like 2026-03-01, outside any group'
+            elif one.field in (*_TERMS, "q") and one.field not in HEADERS:
+                yield ("source", "filters"), f'"{one.field}" is a search term, and takes = or != outside any group'
+        search = str(self.query_params.get("q"))
+        if pipeline.cdc and ("older_than:" in search or "newer_than:" in search):
+            message = "the history does not tell when a message passes older_than or newer_than. Use after or before."
+            yield ("cdc",), message
+
 
 def as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
@@ -157,19 +166,6 @@ def _epoch(text: str) -> int:
     return int(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
 
 
-def _source_rules(plan: "Plan") -> Findings:
-    config, cdc = plan.source.config, plan.pipeline.cdc
-    assert isinstance(config, GmailConfig)
-    for one in conditions(all_of(*plan.source.connector.filters)):
-        if one.field in _TIME_TERMS:
-            yield ("source", "filters"), f'"{one.field}" takes = and a time like 2026-03-01, outside any group'
-        elif one.field in (*_TERMS, "q") and one.field not in HEADERS:
-            yield ("source", "filters"), f'"{one.field}" is a search term, and takes = or != outside any group'
-    search = str(config.query_params.get("q"))
-    if cdc and ("older_than:" in search or "newer_than:" in search):
-        yield ("cdc",), "the history does not tell when a message passes older_than or newer_than. Use after or before."
-
-
 ADAPTER = api_adapter(
     "gmail",
     "Gmail",
@@ -182,6 +178,5 @@ ADAPTER = api_adapter(
         **dict.fromkeys(("payload", "raw"), (*_TEXTS, *HEADERS, "attachments", "payload", "raw")),
     },
     target=f"{__name__}.target:GmailTarget",
-    source_rules=_source_rules,
     aliases=("gmail-adapter",),
 )

@@ -1,7 +1,6 @@
 """Gmail's errors."""
 
-from openetl_dagster.adapters.api.client import Client, HttpError
-from openetl_dagster.adapters.api.network.messages import Call, Reply
+from openetl_dagster.adapters.api.client import Call, Client, HttpError, Reply
 from openetl_dagster.adapters.saas.gmail import GmailConfig
 
 

@@ -35,9 +35,9 @@ def _decoded(data: bytes, part: Record) -> str:
     headers = Message()
     headers["Content-Type"] = next(iter(_header(part, "Content-Type")), "text/plain")
     declared = headers.get_content_charset("utf-8")
-    # Gmail is reported to give UTF-8 whatever a part declares. Other text is all but never valid UTF-8 by chance.
+    # Gmail is reported to return UTF-8 whatever a part declares. Other encodings are rarely valid UTF-8 by chance.
     first = declared if data.isascii() else "utf-8"
-    # A wrong label is common in mail, and must not stop the sync of a mailbox.
+    # A wrong charset is common in mail, and must not stop the sync of a mailbox.
     for charset in (first, declared, "cp1252"):
         with suppress(LookupError, ValueError):
             return data.decode(charset)
@@ -50,6 +50,6 @@ def _header(part: Record, name: str) -> list[str]:
 
 def _parts(part: Record) -> Iterator[Record]:
     yield part
-    # An attached mail's text is not this one's.
+    # The text of an attached mail is not part of this mail's body.
     for inner in () if part.get("filename") else part.get("parts", ()):
         yield from _parts(inner)

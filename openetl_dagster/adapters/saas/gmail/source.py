@@ -1,4 +1,4 @@
-"""Reads a mailbox whole, and from then on what its history says has changed."""
+"""Reads the whole mailbox once, and after that the changes that its history lists."""
 
 import html
 from collections.abc import Iterable, Mapping
@@ -10,13 +10,11 @@ from typing import Any
 
 from openetl_dagster.adapters.api.client import HttpError
 from openetl_dagster.adapters.api.config import fill_path
-from openetl_dagster.adapters.api.network.messages import Call
-from openetl_dagster.adapters.api.reading.paging import Record
-from openetl_dagster.adapters.api.reading.spans import Records, Span, bound_params
-from openetl_dagster.adapters.api.reading.watermarks import parse_mark
-from openetl_dagster.adapters.api.service import Bounds, Download
-from openetl_dagster.adapters.api.source import Fetch
-from openetl_dagster.adapters.saas.declaring import tested_columns
+from openetl_dagster.adapters.api.reading.spans import bound_params
+from openetl_dagster.adapters.api.reading.watermarks import parse_cursor
+from openetl_dagster.adapters.api.service import Bounds
+from openetl_dagster.adapters.api.source import Call, Download, Fetch, Record, Records, Span
+from openetl_dagster.adapters.saas.declarations import filter_and_sort_columns
 from openetl_dagster.adapters.saas.gmail import CONTENT, EVENTS, HEADERS, ME, GmailConfig, as_list, content
 from openetl_dagster.adapters.saas.source import SaasSource
 from openetl_dagster.types.errors import AdapterError, ErrorCode
@@ -33,7 +31,7 @@ _PARAMETERS = {*chain.from_iterable(_OWN_PARAMETERS.values()), "startHistoryId"}
 _COSTS = {"list-messages": 5, "list-threads": 10, "list-history": 2, "get-message": 60}
 _CHEAP_GET = 20
 _TIMES = Bounds(since="after", until="before", format="epoch_s")
-_MOST_RECHECKED = 1000
+_MAX_RECHECKED = 1000
 
 
 class GmailSource(SaasSource[GmailConfig]):
@@ -59,7 +57,7 @@ class GmailSource(SaasSource[GmailConfig]):
 
     def call(self, download: Download, span: Span, parent: Mapping[str, Any]) -> Call:
         call, own = super().call(download, span, parent), _OWN_PARAMETERS.get(download.id, ())
-        # One pipeline's filters reach all its endpoints.
+        # A pipeline's filters apply to all its endpoints, so those of other endpoints are left out.
         params = {name: value for name, value in call.params.items() if name in own or name not in _PARAMETERS}
         if "q" in own and (times := _time_terms(span)):
             params["q"] = f"({params['q']}) {times}" if params.get("q") else times
@@ -77,7 +75,7 @@ class GmailSource(SaasSource[GmailConfig]):
                 row[name] = content.text_of(payload, kind, lambda part: self._attachment(row["id"], part))
         if "attachments" in download.columns:
             row["attachments"] = content.attachments(payload)
-        # It would carry a masked header a second time.
+        # The payload repeats the headers, which may be masked.
         if download.id == "list-messages" and "payload" not in download.columns:
             del row["payload"]
         return row
@@ -88,7 +86,7 @@ class GmailSource(SaasSource[GmailConfig]):
     @cached_property
     def _named(self) -> set[str]:
         """The columns that the pipeline names, in lower case."""
-        return {name.lower() for name in (*self.connector.fields, *tested_columns(self.connector))}
+        return {name.lower() for name in (*self.connector.fields, *filter_and_sort_columns(self.connector))}
 
     def _history_id(self) -> str:
         return str(self.client.send(Call(f"{ME}/profile")).get("historyId"))
@@ -109,7 +107,7 @@ class GmailSource(SaasSource[GmailConfig]):
                     yield from self._messages(download, [row["id"] for row in rows])
 
     def _messages(self, download: Download, ids: Iterable[str]) -> Records:
-        """A list for each id, which is empty if the message has gone."""
+        """Yields one list for each id. It is empty if the message was deleted."""
 
         def get(id_: str, cost: int, **params: Any) -> Any:
             call = Call(fill_path(ME + "/messages/{id}", {"id": id_}), params, accept=(404,), cost=cost)
@@ -128,7 +126,7 @@ class GmailSource(SaasSource[GmailConfig]):
         return self.client.each(rows, ids, in_order=True)
 
     def _history(self, fetch: Fetch, start: Any) -> Records:
-        """Raises HttpError 404 where Gmail has forgotten the start."""
+        """Raises HttpError 404 if Gmail no longer has the history from `start`."""
         download = self.config.download("list-history")
         call = self.call(download, Span(), {}).with_params({"startHistoryId": start})
         with closing(self.replies(download, call)) as pages:
@@ -137,7 +135,7 @@ class GmailSource(SaasSource[GmailConfig]):
                 yield page.records
 
     def _history_rows(self, fetch: Fetch) -> Records:
-        # Earlier changes are not gone, only not listed.
+        # With cdc, the changes of earlier syncs are not listed again, and must stay in the target.
         fetch.is_whole = not self.cdc
         try:
             yield from self._history(fetch, fetch.state.get("history") or self.config.history_start)
@@ -151,7 +149,7 @@ class GmailSource(SaasSource[GmailConfig]):
             ) from None
 
     def _changed(self, fetch: Fetch) -> dict[str, bool] | None:
-        """By id, whether the last change was a delete. None if the history cannot tell."""
+        """For each changed id, whether its last change was a delete. None if the mailbox must be read again."""
         assert self.cdc is not None
         if "history" not in fetch.state or (self.cdc.include_deletes and not fetch.state.get("deletes")):
             return None
@@ -173,12 +171,12 @@ class GmailSource(SaasSource[GmailConfig]):
         assert cdc is not None
         if fetch.last_started:
             has_floor = cdc.last_sync and not cdc.include_deletes
-            fetch.span = Span(parse_mark(str(cdc.last_sync), "cdc.last_sync") if has_floor else None)
+            fetch.span = Span(parse_cursor(str(cdc.last_sync), "cdc.last_sync") if has_floor else None)
         # Taken first, so that what changes during the read is in the next sync's history.
         fetch.state = {"history": self._history_id(), "deletes": cdc.include_deletes}
         fetch.is_whole = fetch.span == Span()
         if not cdc.include_deletes:
-            # All that still exist leave, and those that match come back below. Deleted ones stay.
+            # Remove all messages that still exist, then add back those that match. Deleted messages so stay.
             params = {"includeSpamTrash": True, "q": _time_terms(fetch.span) or None}
             for rows in self.paged(download, Call(download.path, params, cost=_COSTS[download.id])):
                 fetch.leave([{"id": row["id"]} for row in rows])
@@ -197,7 +195,7 @@ class GmailSource(SaasSource[GmailConfig]):
                 else:
                     fetch.leave([{"id": id_}])
             return
-        # Only Gmail can tell what matches. A thread may outlive a deleted message.
+        # Only Gmail can tell what matches a search. A thread may still exist after one of its messages is deleted.
         wanted = {*(changed if download.id == "list-threads" else alive), *fetch.state.pop("recheck", ())}
         with closing(self.listing(download, Span())) as pages:
             while wanted and (listed := next(pages, None)) is not None:
@@ -209,8 +207,8 @@ class GmailSource(SaasSource[GmailConfig]):
         missed = [id_ for id_ in alive if id_ in wanted]
         fetch.leave([{"id": id_} for id_ in missed])
         if is_search:
-            # The search may lag behind the history, so the newest misses get a second look.
-            fetch.state["recheck"] = missed[-_MOST_RECHECKED:]
+            # The search may lag behind the history, so the next sync checks the newest misses again.
+            fetch.state["recheck"] = missed[-_MAX_RECHECKED:]
 
     def _has_labels(self, row: Record) -> bool:
         params, labels = self.config.query_params, set(row.get("labelIds", ()))

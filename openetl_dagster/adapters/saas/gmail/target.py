@@ -1,7 +1,7 @@
 """Sends a mail for each row."""
 
 from base64 import urlsafe_b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from email import policy
 from email.errors import HeaderParseError, ObsoleteHeaderDefect
@@ -12,10 +12,7 @@ from email.mime.text import MIMEText
 from email.utils import formataddr
 from typing import Any
 
-from openetl_dagster.adapters.api.client import UnknownOutcomeError
-from openetl_dagster.adapters.api.network.messages import Call, Reply
-from openetl_dagster.adapters.api.reading.paging import Record
-from openetl_dagster.adapters.api.target import ApiTarget
+from openetl_dagster.adapters.api.target import ApiTarget, Call, Record
 from openetl_dagster.adapters.saas.gmail import GmailConfig, as_list
 from openetl_dagster.types.errors import BadValueError
 
@@ -26,6 +23,8 @@ _LONGEST_LINE = 900
 
 
 class GmailTarget(ApiTarget[GmailConfig]):
+    created_id_path = "id"
+
     def prepare(self, row: Record) -> Any:
         row = super().prepare(row)
         parts = [
@@ -47,14 +46,9 @@ class GmailTarget(ApiTarget[GmailConfig]):
         return {"raw": urlsafe_b64encode(raw).decode(), **thread}
 
     def call(self, path: str, prepared: Sequence[Any]) -> Call:
-        # A thread that is not there is the row's fault.
+        # An unknown thread makes a bad row.
         accept = (404,) if "threadId" in prepared[0] else ()
         return replace(super().call(path, prepared), cost=_QUOTA_UNITS, accept=accept)
-
-    def failures(self, reply: Reply, prepared: Sequence[Any]) -> Mapping[int, str] | None:
-        if reply.status < 400 and not reply.get("id"):
-            raise UnknownOutcomeError(f"Gmail answered HTTP {reply.status}, and named no message.")
-        return super().failures(reply, prepared)
 
 
 def _text(name: str, value: Any) -> str:
@@ -70,7 +64,7 @@ def _line(name: str, value: Any) -> str:
 
 
 def _words(text: str) -> Any:
-    """Text that only looks encoded is encoded, so that it is shown as written."""
+    """Encodes text that is not plain ASCII. Text that looks encoded is encoded too, so it shows as written."""
     is_plain = text.isascii() and text.isprintable() and "=?" not in text and len(text) < _LONGEST_LINE
     return text if is_plain else Header(text, "utf-8")
 

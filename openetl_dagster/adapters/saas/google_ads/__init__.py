@@ -4,12 +4,13 @@ import re
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field
 
 from openetl_dagster.adapters.api import ApiConfig, Download, OAuthClient, Paging, Service, api_adapter
-from openetl_dagster.adapters.saas.declaring import Findings, frequent_sensor, tested_columns
+from openetl_dagster.adapters.api.config import Problems
+from openetl_dagster.adapters.saas.declarations import filter_and_sort_columns, frequent_sensor
 from openetl_dagster.adapters.saas.google import OAUTH, scope
 from openetl_dagster.adapters.saas.google_ads.gaql import CHANGES, DAY, FIELD, Gaql, condition, split_conditions
 from openetl_dagster.config.base import Names
@@ -17,9 +18,6 @@ from openetl_dagster.config.credentials import secrets
 from openetl_dagster.config.filters import Filter
 from openetl_dagster.config.pipeline import Pipeline, SourceConnector
 from openetl_dagster.core.adapter import Category
-
-if TYPE_CHECKING:
-    from openetl_dagster.core.plan import Plan
 
 ROW_ID = "row_id"
 CUSTOMERS = "accessible_customers"
@@ -33,7 +31,7 @@ _query = partial(
     paging=Paging(type="cursor", read="nextPageToken", send="pageToken", in_body=True),
     key=(ROW_ID,),
     cursor=DAY,
-    # Conversions are credited to the day of the click, by default for this long.
+    # Google credits a conversion to the day of its click, by default up to 30 days later.
     lookback=timedelta(days=30),
     scopes=scope("adwords"),
 )
@@ -54,7 +52,7 @@ _DOWNLOADS = (
 
 
 def _account(text: str) -> str:
-    # An unset variable is reported as such, and only when a run needs it.
+    # An unset variable gets its own error, and only when a run needs it.
     if "${" not in text and not re.fullmatch(r"[0-9]+", text := re.sub(r"[-\s]", "", text)):
         raise ValueError("expected an account's number, such as 123-456-7890")
     return text
@@ -105,11 +103,11 @@ class GoogleAdsConfig(ApiConfig):
     def download(self, table: str) -> Download:
         if table == CUSTOMERS:
             return super().download(table)
-        changes = (clock for name, clock in CHANGES.items() if name in (self.custom_query or str(self.table)))
+        changes = (time_field for name, time_field in CHANGES.items() if name in (self.custom_query or str(self.table)))
         return replace(super().download(self.default_endpoint() or "table_query"), cursor=next(changes, DAY))
 
     def take_filters(self, filters: tuple[Filter, ...]) -> tuple[Self, tuple[Filter, ...]]:
-        """Google sums metrics over the rows that match, so it must be the one to filter them."""
+        """Google sums metrics over the matching rows, so filters must go into the query."""
         where = (*self.where, *filter(None, map(condition, filters)))
         return self.model_copy(update={"where": where}), tuple(one for one in filters if not condition(one))
 
@@ -118,14 +116,14 @@ class GoogleAdsConfig(ApiConfig):
         return (ROW_ID,) if is_query and pipeline.merges and not self.key else ()
 
     def query(self, endpoint: str, connector: SourceConnector) -> Gaql:
-        """With the fields that the engine filters and sorts by. Raises ValueError."""
+        """The query, with the fields that the engine filters and sorts by. Raises ValueError."""
         if endpoint == "custom_query":
             query = Gaql.parse(str(self.custom_query))
         else:
             query = Gaql(tuple(name for name in connector.fields if name != ROW_ID), str(self.table))
         if not query.fields:
             raise ValueError("table_query needs source.fields, such as [campaign.id, segments.date, metrics.clicks]")
-        tested = tested_columns(connector)
+        tested = filter_and_sort_columns(connector)
         for name in (*query.fields, *tested):
             if not FIELD.fullmatch(name):
                 raise ValueError(f'"{name}" is no field of Google Ads. They are written like metrics.cost_micros')
@@ -136,30 +134,31 @@ class GoogleAdsConfig(ApiConfig):
         query.without_days()
         return query
 
-
-def _source_rules(plan: "Plan") -> Findings:
-    config, pipeline, cdc = plan.source.config, plan.pipeline, plan.pipeline.cdc
-    assert isinstance(config, GoogleAdsConfig)
-    yield from frequent_sensor(plan, "15m", "each probe uses up a part of Google's daily quota")
-    if plan.source.endpoint.id == CUSTOMERS or "${" in str(config.custom_query):
-        return
-    try:
-        query = config.query(plan.source.endpoint.id, plan.source.connector)
-    except ValueError as error:
-        yield ("source",), str(error)
-        return
-    if pipeline.sensor and query.table == "click_view" and not query.clock:
-        yield ("sensor",), f"each probe of click_view would take a query for every day. Select {DAY}."
-    if (cdc or pipeline.partitions) and query.limit:
-        yield ("source", "config", "custom_query"), "with cdc or partitions, the rows beyond LIMIT would be lost"
-    if (cdc or pipeline.partitions) and query.clock and query.picks_own_days:
-        yield ("source",), f"cdc and partitions choose the days. Bound {query.clock} with >= or BETWEEN instead."
-    if cdc and cdc.last_sync and not query.clock:
-        yield ("cdc", "last_sync"), f"without {DAY} among the fields, every sync reads all rows"
-    if cdc and query.table not in CHANGES and (pipeline.target.mode == "append" or pipeline.target.shared):
-        yield ("target",), "Google restates past days, and an append or shared target cannot replace them"
-    if pipeline.partitions and pipeline.partitions.column == DAY and query.clock != DAY:
-        yield ("partitions",), f"select {DAY}, or set column"
+    def source_problems(self, pipeline: Pipeline, source: SourceConnector, endpoint: str) -> Problems:
+        cdc = pipeline.cdc
+        yield from frequent_sensor(pipeline, "15m", "each probe uses up a part of Google's daily quota")
+        if endpoint == CUSTOMERS or "${" in str(self.custom_query):
+            return
+        try:
+            query = self.query(endpoint, source)
+        except ValueError as error:
+            yield ("source",), str(error)
+            return
+        if pipeline.sensor and query.table == "click_view" and not query.time_field:
+            yield ("sensor",), f"each probe of click_view would take a query for every day. Select {DAY}."
+        if (cdc or pipeline.partitions) and query.limit:
+            yield ("source", "config", "custom_query"), "with cdc or partitions, the rows beyond LIMIT would be lost"
+        if (cdc or pipeline.partitions) and query.time_field and query.picks_own_days:
+            yield (
+                ("source",),
+                f"cdc and partitions choose the days. Bound {query.time_field} with >= or BETWEEN instead.",
+            )
+        if cdc and cdc.last_sync and not query.time_field:
+            yield ("cdc", "last_sync"), f"without {DAY} among the fields, every sync reads all rows"
+        if cdc and query.table not in CHANGES and (pipeline.target.mode == "append" or pipeline.target.shared):
+            yield ("target",), "Google restates past days, and an append or shared target cannot replace them"
+        if pipeline.partitions and pipeline.partitions.column == DAY and query.time_field != DAY:
+            yield ("partitions",), f"select {DAY}, or set column"
 
 
 ADAPTER = api_adapter(
@@ -169,7 +168,6 @@ ADAPTER = api_adapter(
     GoogleAdsConfig,
     {"oauth2": OAuthClient},
     source=f"{__name__}.source:GoogleAdsSource",
-    source_rules=_source_rules,
     aliases=("googleAds", "google_ads"),
     image="google",
 )

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from openetl_dagster.adapters.api.client import Client, HttpError
-from openetl_dagster.adapters.api.network.messages import Call, Reply, dig
+from openetl_dagster.adapters.api.client import Call, Client, HttpError, Reply
+from openetl_dagster.adapters.api.network.messages import dig
 from openetl_dagster.adapters.saas.google_ads import GoogleAdsConfig
 
 _NEWER_VERSION = "Set config.api_version to one that Google still serves"
@@ -28,7 +28,7 @@ class GoogleAdsClient(Client[GoogleAdsConfig]):
         return super().judge(call, reply)
 
     def explain(self, reply: Reply) -> str:
-        """The outer message is the same for all causes."""
+        """Uses the error details, since the top-level message is the same for all causes."""
         said = []
         for error in _errors(reply):
             code = next(iter(error.get("errorCode", {}).values()), "")

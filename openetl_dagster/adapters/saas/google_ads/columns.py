@@ -11,7 +11,7 @@ from openetl_dagster.adapters.api.network.messages import ABSENT, dig
 from openetl_dagster.adapters.api.reading.paging import Record
 from openetl_dagster.types.records import dumps
 
-# JSON carries 64-bit integers as text. The first match counts, and with none the values decide.
+# JSON carries 64-bit integers as text. The first matching pattern counts. Other types are inferred from the values.
 _TYPES = {
     r"segments\.(date|week|month|quarter)": "date",
     r".*_date_time": "timestamp",
@@ -29,13 +29,13 @@ def column_type(field: str) -> str:
 
 
 def identifying(fields: Iterable[str], table: str) -> list[str]:
-    """Each segment splits the rows, and so can a resource besides the table's own."""
+    """The fields that identify a row: each selected segment, and the name of each selected resource."""
     names = (name if name.startswith("segments.") else f"{name.partition('.')[0]}.resource_name" for name in fields)
     return sorted({f"{table}.resource_name", *names} - {"metrics.resource_name"})
 
 
 def row_id(record: Record, fields: Iterable[str]) -> str:
-    """One column, since a segment can be NULL and a key cannot."""
+    """A hash of the identifying fields. They cannot be the key themselves, since a segment can be NULL."""
     return hashlib.sha256(dumps([value_of(record, name) for name in fields]).encode()).hexdigest()[:32]
 
 

@@ -1,4 +1,4 @@
-"""Google's query language: filters written in it, and queries taken apart so that days can be added."""
+"""Parses and writes Google's query language, so that filters and date ranges can be added to a query."""
 
 import re
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ from typing import Any, Self
 from openetl_dagster.config.filters import Condition, Filter
 
 DAY = "segments.date"
-# The tables that list changes, each with its time.
+# The tables that list changes, each with its time column.
 CHANGES = {"change_event": "change_event.change_date_time", "change_status": "change_status.last_change_date_time"}
 CHANGES_CAP = 10_000
 FIELD = re.compile(r"[a-z][a-z0-9_]*(\.[a-z0-9_]+)+")
@@ -44,7 +44,7 @@ class Gaql:
         where = tuple(one.format(*strings) for one in _CONDITION.findall(found["where"] or ""))
         limit = int(found["limit"]) if found["limit"] else None
         if found["table"] in CHANGES and limit == CHANGES_CAP:
-            # Google demands one, so the highest stands for none.
+            # Google requires a LIMIT here, so the highest one means no limit.
             limit = None
         return cls(fields, found["table"], where, found["order"], limit, found["parameters"])
 
@@ -60,23 +60,21 @@ class Gaql:
         return " ".join(f"{word} {text}" for word, text in clauses.items() if text)
 
     @property
-    def clock(self) -> str | None:
-        """The column by which the rows divide into days."""
+    def time_field(self) -> str | None:
+        """The date or time column by which the query can be split."""
         return CHANGES.get(self.table) or (DAY if DAY in self.fields else None)
 
     @property
     def picks_own_days(self) -> bool:
         """Whether it has a condition on time that cannot be narrowed, such as DURING."""
-        return any(
-            re.match(rf"{re.escape(CHANGES.get(self.table, DAY))} (DURING|IN)\b", one, re.IGNORECASE)
-            for one in self.where
-        )
+        pattern = rf"{re.escape(CHANGES.get(self.table, DAY))} (DURING|IN)\b"
+        return any(re.match(pattern, one, re.IGNORECASE) for one in self.where)
 
     def narrowed(self, *where: str) -> Self:
         return replace(self, where=(*self.where, *where))
 
     def without_days(self) -> tuple[Self, date | None, date | None]:
-        """The query less its bounds on `segments.date`, and the first and last day that they allow."""
+        """The query without its bounds on `segments.date`, and the first and last day that those allow."""
         firsts, lasts, others = [], [], []
         for one in self.where:
             if not (found := _DAY_BOUND.fullmatch(one)):
@@ -89,7 +87,7 @@ class Gaql:
 
 
 def condition(one: Filter) -> str | None:
-    """None where the language cannot say the same."""
+    """The filter in GAQL, or None if GAQL cannot express it."""
     if not isinstance(one, Condition) or one.operator not in _OPERATORS or not FIELD.fullmatch(one.field):
         return None
     if not one.values or not all(str(value).isprintable() for value in one.values):
@@ -112,7 +110,7 @@ def _literal(value: Any) -> str:
 
 
 def _without_strings(text: str) -> tuple[str, list[str]]:
-    """A template on one line, in which no word of a string can pass for a keyword."""
+    """Replaces string literals with {0}, {1} and so on, so that no word in them is taken for a keyword."""
     strings: list[str] = []
 
     def set_aside(found: re.Match[str]) -> str:

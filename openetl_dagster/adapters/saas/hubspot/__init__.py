@@ -3,18 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
-from typing import TYPE_CHECKING
 
 from pydantic import Field
 
 from openetl_dagster.adapters.api import ApiKey, Download, OAuth, OAuthClient, Paging, Service, Upload, api_adapter
-from openetl_dagster.adapters.saas.crm import CrmConfig, sensor_findings
-from openetl_dagster.adapters.saas.declaring import Findings
+from openetl_dagster.adapters.api.config import Problems
+from openetl_dagster.adapters.saas.crm import CrmConfig, sensor_rules
 from openetl_dagster.config.base import Name
+from openetl_dagster.config.pipeline import Pipeline, SourceConnector
 from openetl_dagster.core.adapter import Category
-
-if TYPE_CHECKING:
-    from openetl_dagster.core.plan import Plan
 
 # HubSpot supports each version for 18 months.
 VERSION = "2026-09"
@@ -88,14 +85,11 @@ class HubSpotConfig(CrmConfig):
         path = upload.path.removesuffix("create") + "upsert"
         return replace(upload, path=path, sends_changes=True, repeatable_for=timedelta.max)
 
-
-def _source_findings(plan: "Plan") -> Findings:
-    config, cdc = plan.source.config, plan.pipeline.cdc
-    assert isinstance(config, HubSpotConfig)
-    reads_all = not cdc or cdc.include_deletes
-    yield from sensor_findings(plan, "1h" if reads_all else "30s", reads_all=reads_all)
-    if str(config.query_params.get("archived")).lower() == "true":
-        yield ("source", "config", "query_params"), "archived records cannot be searched. Use cdc.include_deletes."
+    def source_problems(self, pipeline: Pipeline, source: SourceConnector, endpoint: str) -> Problems:
+        reads_all = not pipeline.cdc or pipeline.cdc.include_deletes
+        yield from sensor_rules(pipeline, "1h" if reads_all else "30s", reads_all=reads_all)
+        if str(self.query_params.get("archived")).lower() == "true":
+            yield ("source", "config", "query_params"), "archived records cannot be searched. Use cdc.include_deletes."
 
 
 ADAPTER = api_adapter(
@@ -116,5 +110,4 @@ ADAPTER = api_adapter(
         "hs_searchable_calculated_mobile_number": ("mobilephone",),
     },
     target=f"{__name__}.target:HubSpotTarget",
-    source_rules=_source_findings,
 )

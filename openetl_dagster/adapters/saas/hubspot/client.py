@@ -1,7 +1,6 @@
 """HubSpot's limits, and an account's properties."""
 
-from openetl_dagster.adapters.api.client import HttpError
-from openetl_dagster.adapters.api.network.messages import Call, Reply
+from openetl_dagster.adapters.api.client import Call, HttpError, Reply
 from openetl_dagster.adapters.api.reading.paging import Record, records_at
 from openetl_dagster.adapters.saas.crm import NUMBER
 from openetl_dagster.adapters.saas.crm.fields import CrmClient
@@ -25,7 +24,7 @@ class HubSpotClient(CrmClient[HubSpotConfig]):
             error.retryable = False
         interval = reply.headers.get("X-HubSpot-RateLimit-Interval-Milliseconds", "")
         if reply.headers.get("X-HubSpot-RateLimit-Remaining") == "0" and interval.isdecimal():
-            self.pace.pause(call, int(interval) / 1000)
+            self.limiter.pause(call, int(interval) / 1000)
         return error
 
 

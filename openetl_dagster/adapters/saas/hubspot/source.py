@@ -1,17 +1,16 @@
-"""Whole reads go through the list, which has no cap and no lag. Changes and windows go through the search."""
+"""Full reads use the list endpoint, which has no cap and no lag. Changes and backfills use the search."""
 
 from datetime import UTC, datetime
 from itertools import chain
 from typing import Any
 
-from openetl_dagster.adapters.api import Download, Paging
-from openetl_dagster.adapters.api.network.messages import Call, Reply
-from openetl_dagster.adapters.api.reading.paging import Record, page_size
-from openetl_dagster.adapters.api.reading.spans import Mark, Records, Span, spell
-from openetl_dagster.adapters.api.source import Fetch
+from openetl_dagster.adapters.api import Paging
+from openetl_dagster.adapters.api.network.messages import read_error
+from openetl_dagster.adapters.api.reading.paging import page_size
+from openetl_dagster.adapters.api.reading.spans import CursorValue, to_param
+from openetl_dagster.adapters.api.source import Call, Download, Fetch, Record, Records, Reply, Span
 from openetl_dagster.adapters.saas.crm.fields import CrmSource
 from openetl_dagster.adapters.saas.hubspot import HubSpotConfig
-from openetl_dagster.types.errors import AdapterError, ErrorCode
 from openetl_dagster.types.records import dumps
 
 _ID = "hs_object_id"
@@ -45,12 +44,12 @@ class HubSpotSource(CrmSource[HubSpotConfig]):
     def probe(self, table: str) -> str:
         download = self.config.download(table)
         newest = {"propertyName": download.cursor, "direction": "DESCENDING"}
-        reply = self._ask(download, {"properties": [download.cursor], "sorts": [newest], "limit": 100})
+        reply = self._post_search(download, {"properties": [download.cursor], "sorts": [newest], "limit": 100})
         changes = [(one["id"], one["properties"].get(download.cursor)) for one in self.records(download, reply)]
         return dumps([reply.get("total"), changes])
 
     def _conditions(self, fetch: Fetch) -> list[list[Record]]:
-        """Alternatives, each a list of filters."""
+        """The search's filter groups. A record must match all filters of one group. Empty means a full read."""
         if fetch.window is None:
             since = fetch.span.since
             return [] if since is None else [[_compare(fetch.download.cursor, "GTE", since)]]
@@ -59,28 +58,28 @@ class HubSpotSource(CrmSource[HubSpotConfig]):
             return []
         # A window that has only just ended is not in the index yet.
         if (age := (datetime.now(UTC) - end).total_seconds()) >= 0:
-            self.client.pace.sleep(_INDEX_LAG_SECONDS - age)
+            self.client.limiter.sleep(_INDEX_LAG_SECONDS - age)
         if start is None:
             return [[_compare(column, "LT", end)], [{"propertyName": column, "operator": "NOT_HAS_PROPERTY"}]]
         return [[_compare(column, "GTE", start), _compare(column, "LT", end)]]
 
     def _search(self, download: Download, groups: list[list[Record]], names: list[str]) -> Records:
-        """Each page is a query of its own, for the ids above the last. So no cap is reached, and edits shift no row."""
+        """Each page is a new search for ids above the last one. That avoids the cap, and edits shift no rows."""
         body = {"properties": names, "sorts": [{"propertyName": _ID, "direction": "ASCENDING"}]}
         size, last = page_size(self.client, _SEARCH_PAGES), 0
         while True:
             above = [{"filters": [*group, _compare(_ID, "GT", last)]} for group in groups]
-            reply = self._ask(download, {**body, "filterGroups": above, "limit": size})
+            reply = self._post_search(download, {**body, "filterGroups": above, "limit": size})
             records = self.records(download, reply)
             yield [self.row(download, record) for record in records]
             if not reply.get("paging.next.after"):
                 return
             if not records or int(records[-1]["id"]) <= last:
                 message = "HubSpot's search says that there are more records, and gives none with a higher id."
-                raise AdapterError(message, ErrorCode.DOWNLOAD_FAILED, retryable=True)
+                raise read_error(message, retryable=True)
             last = int(records[-1]["id"])
 
-    def _ask(self, download: Download, body: Record) -> Reply:
+    def _post_search(self, download: Download, body: Record) -> Reply:
         return self.client.send(Call(f"{download.path}/search", self.config.query_params, "POST", body, lane="search"))
 
     def _read_by_id(self, download: Download, ids: list[str], names: list[str]) -> list[Record]:
@@ -95,5 +94,5 @@ class HubSpotSource(CrmSource[HubSpotConfig]):
         return list(chain.from_iterable(map(read, range(0, len(ids), _IDS_AT_ONCE))))
 
 
-def _compare(name: str | None, operator: str, value: Mark) -> Record:
-    return {"propertyName": name, "operator": operator, "value": str(spell(value, "epoch_ms"))}
+def _compare(name: str | None, operator: str, value: CursorValue) -> Record:
+    return {"propertyName": name, "operator": operator, "value": str(to_param(value, "epoch_ms"))}

@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from openetl_dagster.adapters.api.client import UnknownOutcomeError
-from openetl_dagster.adapters.api.network.messages import Call, Reply, dig
-from openetl_dagster.adapters.api.reading.paging import Record
+from openetl_dagster.adapters.api.network.messages import dig
+from openetl_dagster.adapters.api.target import Call, Record, Reply, UnknownOutcomeError
 from openetl_dagster.adapters.saas.crm.fields import CrmTarget
 from openetl_dagster.adapters.saas.hubspot import HubSpotConfig
 from openetl_dagster.types.errors import BadValueError
@@ -17,11 +16,11 @@ _TRACE = "objectWriteTraceId"
 
 class HubSpotTarget(CrmTarget[HubSpotConfig]):
     def prepare(self, row: Record) -> Record:
-        # An `id` is the source's own, and no property.
+        # An `id` column belongs to the source, and is not a HubSpot property.
         flat = {name: value for name, value in row.items() if name not in ("id", "properties", "associations")}
         if not isinstance(wrapped := row.get("properties") or {}, dict):
             raise BadValueError("properties", "must hold an object.")
-        values = self.spelled(flat | wrapped)
+        values = self.as_fields(flat | wrapped)
         if not self.config.match_on:
             texts = {name: _text(value) for name, value in values.items() if value is not None}
             return {"properties": texts, "associations": row.get("associations") or []}
@@ -51,7 +50,7 @@ class HubSpotTarget(CrmTarget[HubSpotConfig]):
 
 
 def _text(value: Any) -> str:
-    """Every property is text, in which nothing stands for no value."""
+    """HubSpot takes every property as text. Empty text clears it."""
     if value is None or isinstance(value, str):
         return value or ""
     if isinstance(value, list):

@@ -1,15 +1,14 @@
 """Stripe's payments API."""
 
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from openetl_dagster.adapters.api import ApiConfig, ApiKey, Download, Paging, Service, Upload, api_adapter
-from openetl_dagster.adapters.saas.declaring import Findings, frequent_sensor, typed
+from openetl_dagster.adapters.api.config import Problems
+from openetl_dagster.adapters.saas.declarations import frequent_sensor, typed
 from openetl_dagster.config.filters import Filter, Group
+from openetl_dagster.config.pipeline import Pipeline, SourceConnector
 from openetl_dagster.core.adapter import Category
-
-if TYPE_CHECKING:
-    from openetl_dagster.core.plan import Plan
 
 PAGING = Paging(type="cursor", send="starting_after", last="id", more="has_more", size="limit", max_size=100)
 # `expand[]` turns a reference into an object, so it has no fixed type.
@@ -17,7 +16,7 @@ _TYPES = {"references": "", "decimal": "decimal(32,12)"}
 
 
 def _list(id_: str, description: str, params: dict[str, str] | None = None, **names: str) -> Download:
-    """`names` has the columns of each type."""
+    """Each keyword is a type, with column names separated by spaces."""
     columns = {"id": "text", "created": "epoch_s"} | typed({_TYPES.get(kind, kind): names[kind] for kind in names})
     return Download(
         id_,
@@ -121,7 +120,7 @@ class StripeConfig(ApiConfig):
             _create("invoice", "Create draft invoices."),
             _create("product", "Create products.", "name"),
         ),
-        # Without it, each account's own default would decide the columns.
+        # Without a version, each account's default version would decide the columns.
         headers={"Stripe-Version": "2025-02-24.acacia"},
         rates={"": 20},
         concurrency=4,
@@ -130,6 +129,15 @@ class StripeConfig(ApiConfig):
 
     def take_filters(self, filters: tuple[Filter, ...]) -> tuple[Self, tuple[Filter, ...]]:
         return self, tuple(map(_with_times, filters))
+
+    def source_problems(self, pipeline: Pipeline, source: SourceConnector, endpoint: str) -> Problems:
+        cdc = pipeline.cdc
+        if cdc and cdc.tracking_column:
+            message = "no column tells when an object changed. Write cdc: {}, which follows events."
+            yield ("cdc", "tracking_column"), message
+        if cdc and (narrowing := [name for name in self.query_params if not name.startswith("expand")]):
+            yield ("source", "config", "query_params"), f'events cannot be narrowed by "{narrowing[0]}". Use filters.'
+        yield from frequent_sensor(pipeline, "5m", "Stripe allows an account only so many reads a month")
 
 
 def _with_times(one: Filter) -> Filter:
@@ -146,16 +154,6 @@ def _with_times(one: Filter) -> Filter:
     return one.model_copy(update={"value": moment(one.value)}) if one.field in TIMES else one
 
 
-def _source_rules(plan: "Plan") -> Findings:
-    config, cdc = plan.source.config, plan.pipeline.cdc
-    assert isinstance(config, StripeConfig)
-    if cdc and cdc.tracking_column:
-        yield ("cdc", "tracking_column"), "no column tells when an object changed. Write cdc: {}, which follows events."
-    if cdc and (narrowing := [name for name in config.query_params if not name.startswith("expand")]):
-        yield ("source", "config", "query_params"), f'events cannot be narrowed by "{narrowing[0]}". Use filters.'
-    yield from frequent_sensor(plan, "5m", "Stripe allows an account only so many reads a month")
-
-
 ADAPTER = api_adapter(
     "stripe",
     "Stripe",
@@ -164,5 +162,4 @@ ADAPTER = api_adapter(
     {"api_key": ApiKey},
     source=f"{__name__}.source:StripeSource",
     target=f"{__name__}.target:StripeTarget",
-    source_rules=_source_rules,
 )

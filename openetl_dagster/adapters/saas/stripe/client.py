@@ -1,7 +1,6 @@
 """Stripe says itself which failures are worth another try."""
 
-from openetl_dagster.adapters.api.client import Client, HttpError
-from openetl_dagster.adapters.api.network.messages import Call, Reply
+from openetl_dagster.adapters.api.client import Call, Client, HttpError, Reply
 from openetl_dagster.adapters.saas.stripe import StripeConfig
 
 

@@ -7,13 +7,12 @@ from datetime import datetime, timedelta
 from itertools import chain
 from typing import Any
 
-from openetl_dagster.adapters.api import Bounds, Download
+from openetl_dagster.adapters.api import Bounds
 from openetl_dagster.adapters.api.config import fill_path
-from openetl_dagster.adapters.api.network.messages import Call
-from openetl_dagster.adapters.api.reading.paging import Record, paginate, records_at
-from openetl_dagster.adapters.api.reading.spans import Records, Span, bound_params
-from openetl_dagster.adapters.api.source import Fetch
-from openetl_dagster.adapters.api.writing.sent_rows import Copies
+from openetl_dagster.adapters.api.digests import DiskCounter
+from openetl_dagster.adapters.api.reading.paging import paginate, records_at
+from openetl_dagster.adapters.api.reading.spans import bound_params
+from openetl_dagster.adapters.api.source import Call, Download, Fetch, Record, Records, Span
 from openetl_dagster.adapters.saas.source import SaasSource
 from openetl_dagster.adapters.saas.stripe import PAGING, StripeConfig
 from openetl_dagster.config.base import parse_duration
@@ -59,18 +58,18 @@ class StripeSource(SaasSource[StripeConfig]):
         return dict(record)
 
     def probe(self, table: str) -> str:
-        # Several, since events of one second come in no fixed order.
+        # Ten events, since those of the same second come in no fixed order.
         return " ".join(event["id"] for event in records_at(self.client.send(Call("/events", {"limit": 10})), "data"))
 
     def _events_start(self, fetch: Fetch) -> datetime | None:
-        """None where events cannot tell all that the target lacks."""
+        """The time to read events from. None if they would miss changes, so that all rows must be read."""
         if not (self.cdc and fetch.last_started) or (self.cdc.include_deletes and not fetch.state.get("deletes")):
             return None
         since = fetch.last_started - (_LOOKBACK if self.cdc.lookback is None else parse_duration(self.cdc.lookback))
         return since if fetch.started - since < _EVENTS_LAST else None
 
     def _changes(self, fetch: Fetch, since: datetime) -> Records:
-        """An event's own copy of its object is in the account's API version, and may be outdated."""
+        """Fetches each changed object, since an event's copy is in the account's API version and may be outdated."""
         download = fetch.download
         asked = [[one] if isinstance(one, str) else one for one in self.config.query_params.values()]
         params = {"expand[]": [path.removeprefix("data.") for path in chain.from_iterable(asked)]}
@@ -88,8 +87,8 @@ class StripeSource(SaasSource[StripeConfig]):
                     yield [row]
 
     def _changed_ids(self, download: Download, since: datetime) -> Iterator[str]:
-        # All types, since Stripe takes only 20 by name and keeps adding new ones.
-        with closing(Copies()) as seen:
+        # All event types are read, since Stripe filters by at most 20 and keeps adding new ones.
+        with closing(DiskCounter()) as seen:
             for event in self._all(Call("/events", bound_params(_CREATED, Span(since)))):
                 subject = event["data"]["object"]
                 id_ = subject.get(_CHANGED_BY[download.id].get(subject.get("object"), ""))

@@ -1,22 +1,20 @@
-"""Creates one object a request, from a form."""
+"""Creates one object per request. Stripe takes it as a form."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
-from openetl_dagster.adapters.api.client import UnknownOutcomeError
-from openetl_dagster.adapters.api.network.messages import Call, Reply
-from openetl_dagster.adapters.api.reading.paging import Record
-from openetl_dagster.adapters.api.target import ApiTarget
+from openetl_dagster.adapters.api.target import ApiTarget, Call, Record, Reply, UnknownOutcomeError
 from openetl_dagster.adapters.saas.stripe import TIMES, StripeConfig
-from openetl_dagster.types.errors import BadValueError, ErrorCode
+from openetl_dagster.types.errors import BadValueError
 
 _SET_BY_STRIPE = ("object", "created", "updated", "livemode")
 
 
 class StripeTarget(ApiTarget[StripeConfig]):
     row_statuses = (400, 402)
+    created_id_path = "id"
 
     def prepare(self, row: Record) -> dict[str, str]:
         form: dict[str, str] = {}
@@ -29,9 +27,8 @@ class StripeTarget(ApiTarget[StripeConfig]):
         return Call(path, self.config.query_params, "POST", form=prepared[0])
 
     def failures(self, reply: Reply, prepared: Sequence[Any]) -> Mapping[int, str] | None:
-        if reply.get("error.type") == "idempotency_error" or (reply.status < 400 and not reply.get("id")):
-            said = self.client.explain(reply) or "The reply names no new object."
-            raise UnknownOutcomeError(said, ErrorCode.UPLOAD_FAILED)
+        if reply.get("error.type") == "idempotency_error":
+            raise UnknownOutcomeError(self.client.explain(reply))
         return super().failures(reply, prepared)
 
     def destination(self) -> Any:
@@ -51,7 +48,7 @@ def _fields(column: str, name: str, value: Any) -> Iterator[tuple[str, str]]:
                 raise BadValueError(column, "has a key with a square bracket, which Stripe would read as nesting.")
             yield from _fields(column, f"{name}[{key}]", item)
     elif isinstance(value, float | Decimal):
-        # An amount from a column of floats or decimals must still look whole.
+        # A whole amount must be sent without a fraction, even from a column of floats or decimals.
         yield name, str(int(value)) if value == int(value) else format(Decimal(str(value)), "f")
     elif value is not None:
         yield name, str(value).lower() if isinstance(value, bool) else str(value)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
@@ -18,12 +18,11 @@ from openetl_dagster.adapters.api import (
     Upload,
     api_adapter,
 )
-from openetl_dagster.adapters.saas.declaring import Findings, frequent_sensor
+from openetl_dagster.adapters.api.config import Problems
+from openetl_dagster.adapters.saas.declarations import frequent_sensor
 from openetl_dagster.config.filters import Condition, Filter
+from openetl_dagster.config.pipeline import Pipeline, SourceConnector
 from openetl_dagster.core.adapter import WILDCARD, Category
-
-if TYPE_CHECKING:
-    from openetl_dagster.core.plan import Plan
 
 SEARCH = "tweets_search"
 _SCOPES = ("tweet.read", "users.read")
@@ -38,7 +37,7 @@ _USER = dict.fromkeys(["id", "name", "username", "description", "location", "url
     "verified": "boolean",
     "public_metrics": "json",
 }
-# The filters that stand for keys, each with the operators that say what the key does.
+# The filters that stand for config keys, each with the operators that it accepts.
 _FILTERS = dict.fromkeys(["query", "user_id"], ("=",)) | {
     "ids": ("=", "IN"),
     "usernames": ("=", "IN"),
@@ -102,7 +101,7 @@ class TwitterConfig(ApiConfig):
         oauth=OAuth(
             "https://x.com/i/oauth2/authorize", "https://api.x.com/2/oauth2/token", ("offline.access",), basic=True
         ),
-        # All other limits are per quarter of an hour, and each reply tells what is left of them.
+        # All other limits are per 15 minutes, and each reply says how much of them is left.
         rates={"archive": 1},
         client=f"{__name__}.client:TwitterClient",
     )
@@ -140,27 +139,24 @@ class TwitterConfig(ApiConfig):
         moment = datetime.fromisoformat(text)
         return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
-
-def _source_findings(plan: "Plan") -> Findings:
-    config, source, pipeline = plan.source.config, plan.source.connector, plan.pipeline
-    assert isinstance(config, TwitterConfig)
-    is_lookup = config.download(plan.source.table).paging is None
-    if plan.source.table == SEARCH and source.limit is None:
-        yield ("source",), "X bills for each post that a search gives. Set limit, the most that one run may read."
-    if pipeline.sensor and (is_lookup or not pipeline.cdc):
-        yield ("sensor",), "X would bill for all rows each time. Use a schedule, or cdc on a search or timeline."
-    else:
-        yield from frequent_sensor(plan, "1h", "X bills for each probe, and for each sync that it starts")
-    if pipeline.cdc and pipeline.cdc.lookback is not None:
-        yield ("cdc", "lookback"), "has no effect, since each sync goes on exactly where the last one ended"
-    if plan.source.table == "tweets_lookup" and WILDCARD in source.endpoint_id:
-        yield ("source", "endpoint_id"), "ids could be those of users or of posts. Name the endpoints."
-    if "sort_order" in config.query_params:
-        yield ("source", "config", "query_params"), "posts must come newest first. Use sort in place of sort_order."
-    yield from ((("source",), message) for message in _value_findings(config))
+    def source_problems(self, pipeline: Pipeline, source: SourceConnector, endpoint: str) -> Problems:
+        is_lookup = self.download(endpoint).paging is None
+        if endpoint == SEARCH and source.limit is None:
+            yield ("source",), "X bills for each post that a search gives. Set limit, the most that one run may read."
+        if pipeline.sensor and (is_lookup or not pipeline.cdc):
+            yield ("sensor",), "X would bill for all rows each time. Use a schedule, or cdc on a search or timeline."
+        else:
+            yield from frequent_sensor(pipeline, "1h", "X bills for each probe, and for each sync that it starts")
+        if pipeline.cdc and pipeline.cdc.lookback is not None:
+            yield ("cdc", "lookback"), "has no effect, since each sync goes on exactly where the last one ended"
+        if endpoint == "tweets_lookup" and WILDCARD in source.endpoint_id:
+            yield ("source", "endpoint_id"), "ids could be those of users or of posts. Name the endpoints."
+        if "sort_order" in self.query_params:
+            yield ("source", "config", "query_params"), "posts must come newest first. Use sort in place of sort_order."
+        yield from ((("source",), message) for message in _value_problems(self))
 
 
-def _value_findings(config: TwitterConfig) -> Iterator[str]:
+def _value_problems(config: TwitterConfig) -> Iterator[str]:
     for name in ("user_id", "ids", "since_id", "until_id"):
         texts = config.items(name) if name == "ids" else filter(None, [getattr(config, name)])
         if not all("${" in text or re.fullmatch(r"[0-9]{1,19}", text) for text in texts):
@@ -187,7 +183,6 @@ ADAPTER = api_adapter(
         "includes": ("author_id", "in_reply_to_user_id"),
     },
     target=f"{__name__}.target:TwitterTarget",
-    source_rules=_source_findings,
     aliases=("x",),
     image="x",
 )

@@ -1,7 +1,6 @@
-"""Tells X's limits that pass from those that only money lifts."""
+"""X's errors. A rate limit is retried, and a spending cap is not."""
 
-from openetl_dagster.adapters.api.client import Client, HttpError
-from openetl_dagster.adapters.api.network.messages import Call, Reply
+from openetl_dagster.adapters.api.client import Call, Client, HttpError, Reply
 from openetl_dagster.adapters.saas.twitter import TwitterConfig
 
 _DAILY_LIMITS = ("x-user-limit-24hour", "x-app-limit-24hour")

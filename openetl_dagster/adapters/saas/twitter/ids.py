@@ -1,4 +1,4 @@
-"""A post's id starts with its time. So all bounds can be ids, which X does not let mix with times."""
+"""A post's id encodes its time. All bounds are sent as ids, since X does not allow ids and times together."""
 
 import time
 from datetime import UTC, datetime, timedelta
@@ -9,19 +9,19 @@ _EPOCH = datetime.fromtimestamp(1288834974, UTC) + timedelta(milliseconds=657)
 _LOW_BITS = 22
 
 
-class Stretch(BaseModel):
-    """The ids between `above` and `below`, which are read from the top down, over as many syncs as it takes."""
+class IdRange(BaseModel):
+    """The ids between `above` and `below`. They are read newest first, over as many syncs as it takes."""
 
     above: int
     below: int
-    # Where `below` started, and so where the next stretch will.
+    # The first value of `below`. The next range starts there.
     top: int
     count: int = 0
     has_ended: bool = False
-    # Whether `above` is just as far as a first search could reach, and no bound that anyone chose.
+    # Whether `above` is only as far back as the first search could reach, and not a bound that the user set.
     is_open: bool = False
-    # The stretch before, if posts of this one were made while it was read, and so counted against its cap.
-    earlier: "Stretch | None" = None
+    # The previous range, if this range's posts were made while it was read. They count against its timeline cap.
+    earlier: "IdRange | None" = None
 
     @property
     def is_read(self) -> bool:

@@ -9,7 +9,7 @@ from openetl_dagster.adapters.api import Download
 from openetl_dagster.adapters.api.reading.paging import Record
 from openetl_dagster.types.records import dumps
 
-# The names of `tweet.fields`, and those of `post.fields`.
+# Maps the names in `tweet.fields` to those in `post.fields`.
 _NEWER = {
     "note_tweet": "note_post",
     "referenced_tweets": "referenced_posts",

@@ -6,26 +6,24 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
-from openetl_dagster.adapters.api import Download
-from openetl_dagster.adapters.api.network.messages import Call, Reply
+from openetl_dagster.adapters.api.network.messages import read_error
 from openetl_dagster.adapters.api.reading.paging import page_size
-from openetl_dagster.adapters.api.reading.spans import Records, Span, spell
-from openetl_dagster.adapters.api.source import Fetch
-from openetl_dagster.adapters.saas.declaring import tested_columns
+from openetl_dagster.adapters.api.reading.spans import to_param
+from openetl_dagster.adapters.api.source import Call, Download, Fetch, Records, Reply, Span
+from openetl_dagster.adapters.saas.declarations import filter_and_sort_columns
 from openetl_dagster.adapters.saas.source import SaasSource
 from openetl_dagster.adapters.saas.twitter import SEARCH, TwitterConfig, ids
-from openetl_dagster.adapters.saas.twitter.ids import Stretch, first_id, time_of
+from openetl_dagster.adapters.saas.twitter.ids import IdRange, first_id, time_of
 from openetl_dagster.adapters.saas.twitter.rows import field_params, to_row, with_columns
-from openetl_dagster.types.errors import AdapterError, ErrorCode
 
-# A newer post may still be missing from X's index while later ones are there.
+# X's index may lack a post of this age while it already has later ones.
 _SETTLING = timedelta(seconds=30)
-# What the recent search reaches, less the time that a read may have to wait.
+# How far back the recent search reaches, minus the time that a read may wait for the rate limit.
 _RECENT = timedelta(days=7, minutes=-20)
-# How long a start that an error suggests stays within that.
+# The start time that an error suggests stays within the recent search's reach for this long.
 _TIME_TO_ACT = timedelta(hours=6)
 _SMALLEST_PAGE, _ITEMS_AT_ONCE = 10, 100
-# How many of its newest posts a timeline gives at most. Deleted ones count too, so it may end a little sooner.
+# A timeline gives at most this many posts. Deleted posts count too, so it may end a little sooner.
 _OWN_POSTS_CAP, _OTHER_CAP, _NEAR = 3200, 800, 0.9
 _NO_BOUND = 2**63
 _GONE = ("resource-not-found", "not-authorized-for-resource", "resource-unavailable")
@@ -35,7 +33,7 @@ class TwitterSource(SaasSource[TwitterConfig]):
     def download(self, table: str) -> Download:
         connector, params = self.connector, self.config.query_params
         download = self.config.download(table)
-        tested = tested_columns(connector)
+        tested = filter_and_sort_columns(connector)
         given = str(params.get(next(iter(field_params(download, self.config.fields_parameter))), "")).split(",")
         names = [*connector.fields, *tested, *filter(None, given), *["includes"] * ("expansions" in params)]
         return with_columns(super().download(table), names)
@@ -55,18 +53,18 @@ class TwitterSource(SaasSource[TwitterConfig]):
 
     def check(self) -> None:
         reply = self.client.send(call := Call("/users/me", accept=(403,)))
-        # That is what a good token of an app gets, since it stands for no user.
+        # A valid app token gets this error, since it belongs to no user.
         if reply.status == 403 and not str(reply.get("type")).endswith("unsupported-authentication"):
             raise self.client.failure(call, reply)
 
     def probe(self, table: str) -> str:
-        """A sync stops at the same id, so it takes every post that a probe has seen."""
+        """Uses the same upper bound as a sync, so the sync reads every post that the probe has seen."""
         download, top = self.config.download(table), self._top()
         if table == SEARCH and top <= first_id(ids.now() - _RECENT):
             return ""
         call = self._call(download, until_id=top, max_results=_SMALLEST_PAGE)
         newest = next((row["id"] for row in self.records(download, self.client.send(call))), "")
-        # A quiet search is synced daily too, so that its position stays within reach.
+        # A search with no new posts is still synced daily, so that its position stays within the last 7 days.
         return f"{newest} {ids.now().date()}" if table == SEARCH else newest
 
     def _call(self, download: Download, **params: Any) -> Call:
@@ -91,14 +89,14 @@ class TwitterSource(SaasSource[TwitterConfig]):
         return min(first_id(end) if end else _NO_BOUND, int(self.config.until_id or _NO_BOUND))
 
     def _bottom(self, fetch: Fetch) -> int:
-        marks = [self.config.moment("start_time"), fetch.span.since, int(self.config.since_id or 0)]
-        return max(first_id(mark) - 1 if isinstance(mark, datetime) else mark or 0 for mark in marks)
+        bounds = [self.config.moment("start_time"), fetch.span.since, int(self.config.since_id or 0)]
+        return max(first_id(one) - 1 if isinstance(one, datetime) else one or 0 for one in bounds)
 
-    def _stretches(self, fetch: Fetch) -> Iterator[Stretch]:
-        """What an earlier sync has left, and then what is new."""
+    def _ranges(self, fetch: Fetch) -> Iterator[IdRange]:
+        """The range that the last sync left unfinished, and then the range of new posts."""
         earlier, is_open = None, False
         if fetch.state:
-            last = Stretch.model_validate(fetch.state)
+            last = IdRange.model_validate(fetch.state)
             earlier = None if last.is_read else last
             yield last
             above = max(last.top - 1, last.above)
@@ -106,79 +104,79 @@ class TwitterSource(SaasSource[TwitterConfig]):
             above = self._bottom(fetch)
             if fetch.download.id == SEARCH and not above and self._top() > _reach():
                 above, is_open = _reach(), True
-        yield Stretch(above=above, below=(top := self._top()), top=top, earlier=earlier, is_open=is_open)
+        yield IdRange(above=above, below=(top := self._top()), top=top, earlier=earlier, is_open=is_open)
 
     def _posts(self, fetch: Fetch) -> Records:
-        """Newest first, so the position moves on only when a stretch has been read to its bottom."""
+        """Posts come newest first, so the position moves on only when a range has been read to its end."""
         left = fetch.limit
-        for stretch in self._stretches(fetch):
-            while not stretch.is_read and left != 0:
-                for rows in self._read(fetch.download, stretch, left):
+        for id_range in self._ranges(fetch):
+            while not id_range.is_read and left != 0:
+                for rows in self._read(fetch.download, id_range, left):
                     left = left and left - len(rows)
                     yield rows
             # By now it is known whether X's clock is behind ours.
-            stretch.top = min(stretch.top, max(self._top(), stretch.above + 1))
-            fetch.state = stretch.model_dump()
-            if not stretch.is_read:
+            id_range.top = min(id_range.top, max(self._top(), id_range.above + 1))
+            fetch.state = id_range.model_dump()
+            if not id_range.is_read:
                 fetch.has_more, fetch.is_whole = self.cdc is not None, False
                 return
 
-    def _read(self, download: Download, stretch: Stretch, left: int | None) -> Records:
+    def _read(self, download: Download, id_range: IdRange, left: int | None) -> Records:
         """Stops before a page that would bring more than is `left`, since X bills for all of it."""
         assert download.paging is not None
         size = max(min(page_size(self.client, download.paging), left or _ITEMS_AT_ONCE), _SMALLEST_PAGE)
-        call = self._bounded(download, stretch).with_params({"max_results": size})
+        call = self._bounded(download, id_range).with_params({"max_results": size})
         with closing(self.replies(download, call)) as pages:
             for page in pages:
                 if page.reply.status == 403:
-                    self._give_up_old_posts(call, page.reply, stretch)
+                    self._give_up_old_posts(call, page.reply, id_range)
                     return
-                new = [row for row in page.records if stretch.above < int(row["id"]) < stretch.below]
+                new = [row for row in page.records if id_range.above < int(row["id"]) < id_range.below]
                 if rows := new[:left]:
-                    stretch.below, stretch.count = int(rows[-1]["id"]), stretch.count + len(rows)
+                    id_range.below, id_range.count = int(rows[-1]["id"]), id_range.count + len(rows)
                     left = left and left - len(rows)
                     yield rows
                 if rows and left is not None and left < size and (rows != new or page.reply.get("meta.next_token")):
                     return
         if download.id != SEARCH:
-            self._check_reach(download, stretch)
-        stretch.has_ended, stretch.earlier = True, None
+            self._check_reach(download, id_range)
+        id_range.has_ended, id_range.earlier = True, None
 
-    def _bounded(self, download: Download, stretch: Stretch) -> Call:
-        if download.id != SEARCH or stretch.above >= first_id(ids.now() - _RECENT):
-            return self._call(download, since_id=stretch.above or None, until_id=stretch.below)
+    def _bounded(self, download: Download, id_range: IdRange) -> Call:
+        if download.id != SEARCH or id_range.above >= first_id(ids.now() - _RECENT):
+            return self._call(download, since_id=id_range.above or None, until_id=id_range.below)
         # Without a start time, the archive goes back only 30 days.
-        start, end = time_of(stretch.above), time_of(stretch.below) + timedelta(seconds=1)
-        call = self._call(download, start_time=spell(start), end_time=spell(end))
+        start, end = time_of(id_range.above), time_of(id_range.below) + timedelta(seconds=1)
+        call = self._call(download, start_time=to_param(start), end_time=to_param(end))
         return replace(call, path="/tweets/search/all", lane="archive", accept=(403,))
 
-    def _give_up_old_posts(self, call: Call, reply: Reply, stretch: Stretch) -> None:
-        """Only where they would be the oldest in the target, and nobody has asked for them."""
+    def _give_up_old_posts(self, call: Call, reply: Reply, id_range: IdRange) -> None:
+        """Skips posts that are too old to search, but only in the first syncs and if the user set no start."""
         reach = _reach()
         said = "posts that are over 7 days old are only in X's archive, which takes an app's bearer token"
-        if not stretch.is_open:
-            start = spell(time_of(reach) + _TIME_TO_ACT)
+        if not id_range.is_open:
+            start = to_param(time_of(reach) + _TIME_TO_ACT)
             advice = f"Use one as the credential. Or, to go on without older posts, set start_time to {start}"
             raise self.client.failure(call, reply, said=f"{said}. {advice}")
-        start = spell(time_of(min(reach, stretch.below)))
+        start = to_param(time_of(min(reach, id_range.below)))
         self.warn(f"The first syncs reach back only to {start}: {said}. A higher limit gets further.")
-        stretch.above = min(reach, stretch.below - 1)
+        id_range.above = min(reach, id_range.below - 1)
 
-    def _check_reach(self, download: Download, stretch: Stretch, newer: int = 0) -> None:
-        """A timeline ends at its cap just as it does at its first post. Only an older post proves that it did not."""
-        if stretch.earlier:
-            self._check_reach(download, stretch.earlier, stretch.count)
+    def _check_reach(self, download: Download, id_range: IdRange, newer: int = 0) -> None:
+        """Raises if the timeline's cap may have hidden posts. Only an older post proves that it has not."""
+        if id_range.earlier:
+            self._check_reach(download, id_range.earlier, id_range.count)
         is_own = download.id == "user_tweets" and "replies" not in str(self.config.query_params.get("exclude"))
         cap = _OWN_POSTS_CAP if is_own else _OTHER_CAP
         # Posts above the user's bound count too, and their number is unknown.
-        if stretch.count + newer < _NEAR * cap and stretch.top < self._ceiling():
+        if id_range.count + newer < _NEAR * cap and id_range.top < self._ceiling():
             return
-        older = self._call(download, until_id=stretch.above + 1, max_results=_SMALLEST_PAGE)
-        if not stretch.above or not self.records(download, self.client.send(older)):
-            start = spell(time_of(stretch.below) + timedelta(seconds=1))
+        older = self._call(download, until_id=id_range.above + 1, max_results=_SMALLEST_PAGE)
+        if not id_range.above or not self.records(download, self.client.send(older)):
+            start = to_param(time_of(id_range.below) + timedelta(seconds=1))
             message = f"X gives only about the newest {cap:,} posts of {download.id}, and there may be older ones."
             advice = f"Set config.start_time to {start} or later. {SEARCH} can reach the others."
-            raise AdapterError(f"{message} {advice}", ErrorCode.DOWNLOAD_FAILED)
+            raise read_error(f"{message} {advice}")
 
 
 def _reach() -> int:

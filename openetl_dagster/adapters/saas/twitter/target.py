@@ -4,20 +4,18 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from openetl_dagster.adapters.api.client import UnknownOutcomeError
-from openetl_dagster.adapters.api.network.messages import Call, Reply
-from openetl_dagster.adapters.api.reading.paging import Record
-from openetl_dagster.adapters.api.target import ApiTarget
+from openetl_dagster.adapters.api.target import ApiTarget, Call, Record, Reply
 from openetl_dagster.adapters.saas.twitter import TwitterConfig
 from openetl_dagster.types.errors import BadValueError
 
 _SENT = ("text", "reply", "media", "poll", "reply_settings", "quote_tweet_id")
-# X forbids one post and a whole app with the same status.
+# X returns 403 both for one bad post and for an app that may not post at all.
 _ABOUT_THE_POST = re.compile(r"duplicate|too long|reply|quot|cashtag", re.IGNORECASE)
 
 
 class TwitterTarget(ApiTarget[TwitterConfig]):
     row_statuses = (400, 403)
+    created_id_path = "data.id"
 
     def prepare(self, row: Record) -> Record:
         if not isinstance(super().prepare(row)["text"], str):
@@ -28,6 +26,4 @@ class TwitterTarget(ApiTarget[TwitterConfig]):
         if reply.status == 403 and not _ABOUT_THE_POST.search(self.client.explain(reply)):
             said = f"{self.client.explain(reply).rstrip('.')}. Posting needs a user's token with the scope tweet.write"
             raise self.client.failure(Call(self.upload.path), reply, said=said)
-        if reply.status < 400 and not reply.get("data.id"):
-            raise UnknownOutcomeError(f"X's HTTP {reply.status} reply holds no post.")
         return super().failures(reply, prepared)

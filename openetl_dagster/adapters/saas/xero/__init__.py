@@ -1,17 +1,16 @@
 """Xero's accounting API."""
 
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import Field
 
 from openetl_dagster.adapters.api import ApiConfig, Download, OAuth, OAuthClient, Paging, Service, Upload, api_adapter
-from openetl_dagster.adapters.saas.declaring import Findings, frequent_sensor, ignored_parameters, typed
+from openetl_dagster.adapters.api.config import Problems
+from openetl_dagster.adapters.saas.declarations import frequent_sensor, ignored_parameters, typed
 from openetl_dagster.config.base import Duration, Name
+from openetl_dagster.config.pipeline import Pipeline, SourceConnector
 from openetl_dagster.core.adapter import AdapterConfig, Category
-
-if TYPE_CHECKING:
-    from openetl_dagster.core.plan import Plan
 
 UPDATED = "UpdatedDateUTC"
 MODIFIED_AFTER = "Modified After"
@@ -20,12 +19,12 @@ _PAGED = {
     "paging": Paging(type="page", size="pageSize", max_size=1000),
     "probe": {"order": f"{UPDATED} DESC", "page": 1, "pageSize": 5},
 }
-# Parameters by which a row can match today and not tomorrow.
-PASSING = {"where", "searchterm", "statuses", "contactids", "invoicenumbers"}
+# The filter parameters that a row can stop matching.
+MUTABLE_FILTERS = {"where", "searchterm", "statuses", "contactids", "invoicenumbers"}
 
 
 def _list(kind: str, description: str, scope: str, columns: dict[str, str], **more: Any) -> Download:
-    """`columns` has the names of each type."""
+    """`columns` maps each type to column names, separated by spaces."""
     more.setdefault("probe", {})
     return Download(
         f"{kind.lower()}s",
@@ -42,7 +41,7 @@ def _list(kind: str, description: str, scope: str, columns: dict[str, str], **mo
 
 
 def _create(kind: str, scope: str, required: tuple[str, ...], **params: Any) -> Upload:
-    # Accounts go one at a time, and bare.
+    # Accounts are sent one at a time, and not wrapped in a list.
     is_batched = kind != "Account"
     return Upload(
         f"create-{kind.lower()}",
@@ -132,31 +131,30 @@ class XeroConfig(ApiConfig):
         timedelta(days=1), description="With `cdc`, how often all rows are read, for edits that Xero does not stamp."
     )
 
+    def source_problems(self, pipeline: Pipeline, source: SourceConnector, endpoint: str) -> Problems:
+        cdc = pipeline.cdc
+        yield from _organisation_rules(self, "source")
+        for name, value in self.query_params.items():
+            narrows = name.lower() in MUTABLE_FILTERS or (name == "includeArchived" and str(value).lower() == "false")
+            if narrows and cdc and not cdc.include_deletes:
+                message = f'a row that stops matching "{name}" would stay. Filter a column, or set include_deletes.'
+                yield ("cdc",), message
+            if name.lower() in ("order", "page"):
+                yield ("source", "config", "query_params"), f'"{name}" would make paging skip rows. Use sort and limit.'
+            if name == MODIFIED_AFTER:
+                try:
+                    datetime.fromisoformat(str(value))
+                except ValueError:
+                    yield ("source", "filters"), f'expected "{name}" to be a time like 2026-03-01T12:00:00'
+        if self.download(endpoint).paging is None and "searchTerm" in self.query_params:
+            yield from ignored_parameters("Xero", endpoint, ["searchTerm"], "Filter a column with LIKE.")
+        yield from frequent_sensor(pipeline, "15m", "Xero allows as few as 1,000 requests a day")
 
-def _organisation_rules(config: AdapterConfig, role: str) -> Findings:
+
+def _organisation_rules(config: AdapterConfig, role: str) -> Problems:
     assert isinstance(config, XeroConfig)
     if bool(config.organisation_name) == bool(config.tenant_id):
         yield (role, "config"), "set either organisation_name or tenant_id"
-
-
-def _source_rules(plan: "Plan") -> Findings:
-    config, cdc = plan.source.config, plan.pipeline.cdc
-    assert isinstance(config, XeroConfig)
-    yield from _organisation_rules(config, "source")
-    for name, value in config.query_params.items():
-        narrows = name.lower() in PASSING or (name == "includeArchived" and str(value).lower() == "false")
-        if narrows and cdc and not cdc.include_deletes:
-            yield ("cdc",), f'a row that stops matching "{name}" would stay. Filter a column, or set include_deletes.'
-        if name.lower() in ("order", "page"):
-            yield ("source", "config", "query_params"), f'"{name}" would make paging skip rows. Use sort and limit.'
-        if name == MODIFIED_AFTER:
-            try:
-                datetime.fromisoformat(str(value))
-            except ValueError:
-                yield ("source", "filters"), f'expected "{name}" to be a time like 2026-03-01T12:00:00'
-    if config.download(plan.source.table).paging is None:
-        yield from ignored_parameters(plan, ["searchTerm"], (), "Filter a column with LIKE.")
-    yield from frequent_sensor(plan, "15m", "Xero allows as few as 1,000 requests a day")
 
 
 ADAPTER = api_adapter(
@@ -168,6 +166,5 @@ ADAPTER = api_adapter(
     source=f"{__name__}.source:XeroSource",
     repeats={"DateString": ("Date",), "DueDateString": ("DueDate",)},
     target=f"{__name__}.target:XeroTarget",
-    source_rules=_source_rules,
     target_rules=lambda plan: _organisation_rules(plan.target.config, "target"),
 )

@@ -5,8 +5,7 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import urljoin
 
-from openetl_dagster.adapters.api.client import Client
-from openetl_dagster.adapters.api.network.messages import Call, Reply
+from openetl_dagster.adapters.api.client import Call, Client, Reply
 from openetl_dagster.adapters.api.reading.paging import records_at
 from openetl_dagster.adapters.saas.xero import XeroConfig
 from openetl_dagster.types.errors import invalid_config
@@ -21,10 +20,10 @@ class XeroClient(Client[XeroConfig]):
             return f"the {reply.headers.get('X-Rate-Limit-Problem', 'rate')} limit is reached"
         if reply.get("Type") == "HighVolumeException":
             return "too many rows must be searched for this query. Narrow or remove `where`"
-        return complaints(reply.get("Elements.0")) or super().explain(reply)
+        return error_text(reply.get("Elements.0")) or super().explain(reply)
 
     def organisations(self) -> dict[str, str]:
-        """Names by id. This request counts against no organisation's limits."""
+        """The organisations' names by id. This request counts against no organisation's limits."""
         reply = super().send(Call(urljoin(self.config.root, "/connections"), lane="identity"))
         found = [one for one in records_at(reply, "") if one.get("tenantType") == "ORGANISATION"]
         return {one["tenantId"]: one.get("tenantName") or "" for one in found}
@@ -48,11 +47,11 @@ class XeroClient(Client[XeroConfig]):
             raise invalid_config(f"The credential is not connected to {self.tenant}. Connected: {', '.join(known)}.")
 
 
-def complaints(record: Any) -> str:
-    """All that Xero finds wrong with a record, and with its lines."""
+def error_text(record: Any) -> str:
+    """All validation errors of a record and its lines."""
     if isinstance(record, list):
-        return " ".join(filter(None, map(complaints, record)))
+        return " ".join(filter(None, map(error_text, record)))
     if not isinstance(record, dict):
         return ""
     own = [one.get("Message") or one.get("Description") for one in record.get("ValidationErrors") or ()]
-    return " ".join(dict.fromkeys(filter(None, [*own, *map(complaints, record.values())])))
+    return " ".join(dict.fromkeys(filter(None, [*own, *map(error_text, record.values())])))

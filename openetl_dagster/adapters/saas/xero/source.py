@@ -6,16 +6,15 @@ from dataclasses import replace
 from datetime import UTC, datetime, time, timedelta
 from typing import Any
 
-from openetl_dagster.adapters.api import Download
-from openetl_dagster.adapters.api.network.messages import Call
-from openetl_dagster.adapters.api.reading.paging import Record, page_size
-from openetl_dagster.adapters.api.reading.spans import Records, Span, spell
-from openetl_dagster.adapters.api.reading.watermarks import parse_mark
-from openetl_dagster.adapters.api.source import Fetch
+from openetl_dagster.adapters.api.network.messages import read_error
+from openetl_dagster.adapters.api.reading.paging import page_size
+from openetl_dagster.adapters.api.reading.spans import to_param
+from openetl_dagster.adapters.api.reading.watermarks import parse_cursor
+from openetl_dagster.adapters.api.source import Call, Download, Fetch, Record, Records, Span
 from openetl_dagster.adapters.saas.source import SaasSource
-from openetl_dagster.adapters.saas.xero import MODIFIED_AFTER, PASSING, UPDATED, XeroConfig
+from openetl_dagster.adapters.saas.xero import MODIFIED_AFTER, MUTABLE_FILTERS, UPDATED, XeroConfig
 from openetl_dagster.adapters.saas.xero.client import XeroClient
-from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import invalid_config
 
 _DOT_NET_DATE = re.compile(r"/Date\((-?\d{1,15})(?:[+-]\d{4})?\)/")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -23,7 +22,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 class XeroSource(SaasSource[XeroConfig]):
     client: XeroClient
-    passing = frozenset({*PASSING, "includearchived"})
+    mutable_filters = frozenset({*MUTABLE_FILTERS, "includearchived"})
 
     def check(self) -> None:
         self.client.check()
@@ -50,14 +49,14 @@ class XeroSource(SaasSource[XeroConfig]):
         # Xero does not say whether the second itself counts.
         bounds = [span.since - timedelta(seconds=1)] if isinstance(span.since, datetime) else []
         bounds += [_time(str(asked), MODIFIED_AFTER)] if asked else []
-        headers = {"If-Modified-Since": str(spell(max(bounds), "%Y-%m-%dT%H:%M:%S"))} if bounds else {}
+        headers = {"If-Modified-Since": str(to_param(max(bounds), "%Y-%m-%dT%H:%M:%S"))} if bounds else {}
         return replace(call, params=params, headers=headers)
 
     def row(self, download: Download, record: Any) -> Record:
         return {name: _with_iso_dates(name, value) for name, value in record.items()}
 
     def _by_time(self, download: Download, span: Span, size: int) -> Records:
-        """An edited row jumps to the end and shifts all after it. So the time moves on, and not the page number."""
+        """Pages by time and not by number, since an edited row moves to the end and shifts the rows after it."""
         since, number = span.since, 1
         given: dict[str, datetime] = {}
 
@@ -80,11 +79,11 @@ class XeroSource(SaasSource[XeroConfig]):
             seconds = [_stamp(row).replace(microsecond=0) for row in rows if row.get(UPDATED)]
             if not is_last and seconds != sorted(seconds):
                 message = f"Xero gave {download.id} out of the order of {UPDATED}, so paging could skip rows."
-                raise AdapterError(message, ErrorCode.DOWNLOAD_FAILED)
+                raise read_error(message)
             if not is_last and (not seconds or (isinstance(since, datetime) and seconds[-1] <= since)):
                 number += 1
                 continue
-            # Whole pages shared one second. Rows shift only towards the front, so going back meets any that slipped by.
+            # Several pages had the same second. Rows shift only forwards, so reading back finds any that were missed.
             for earlier in range(number - 1, 0, -1):
                 yield unseen(page(earlier)[0])
             if is_last or (isinstance(span.until, datetime) and seconds[-1] > span.until):
@@ -98,7 +97,7 @@ def _stamp(row: Record) -> datetime:
 
 
 def _time(text: str, name: str) -> datetime:
-    if not isinstance(moment := parse_mark(text, name), datetime):
+    if not isinstance(moment := parse_cursor(text, name), datetime):
         raise invalid_config(f"{name}: expected a time like 2026-03-01T12:00:00Z.")
     return moment
 

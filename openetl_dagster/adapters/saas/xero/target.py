@@ -3,13 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from openetl_dagster.adapters.api.client import UnknownOutcomeError
-from openetl_dagster.adapters.api.network.messages import Reply
-from openetl_dagster.adapters.api.reading.paging import Record
-from openetl_dagster.adapters.api.target import ApiTarget
+from openetl_dagster.adapters.api.target import ApiTarget, Record, Reply, UnknownOutcomeError
 from openetl_dagster.adapters.saas.xero import XeroConfig
-from openetl_dagster.adapters.saas.xero.client import XeroClient, complaints
-from openetl_dagster.types.errors import ErrorCode
+from openetl_dagster.adapters.saas.xero.client import XeroClient, error_text
 
 
 class XeroTarget(ApiTarget[XeroConfig]):
@@ -24,11 +20,11 @@ class XeroTarget(ApiTarget[XeroConfig]):
             return None
         results = reply.get(self.upload.path.lstrip("/"))
         if not isinstance(results, list) or len(results) != len(prepared):
-            raise UnknownOutcomeError("Xero's reply does not list each row that was sent.", ErrorCode.UPLOAD_FAILED)
-        return {index: complaints(one) or "no reason given" for index, one in enumerate(results) if _failed(one)}
+            raise UnknownOutcomeError("Xero's reply does not list each row that was sent.")
+        return {index: error_text(one) or "no reason given" for index, one in enumerate(results) if _failed(one)}
 
     def destination(self) -> Any:
-        # The id, so that a new name for the organisation sends nothing again.
+        # The id and not the name, so that renaming the organisation sends no row again.
         return self.client.tenant
 
     def check(self, table: str) -> None:

@@ -2,18 +2,16 @@
 
 from dataclasses import replace
 from datetime import timedelta
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from pydantic import Field
 
 from openetl_dagster.adapters.api import Download, KeyPlace, OAuth, OAuthClient, Paging, Service, Upload, api_adapter
-from openetl_dagster.adapters.saas.crm import CrmConfig, sensor_findings
-from openetl_dagster.adapters.saas.declaring import Findings
+from openetl_dagster.adapters.api.config import Problems
+from openetl_dagster.adapters.saas.crm import CrmConfig, sensor_rules
 from openetl_dagster.config.base import Names
+from openetl_dagster.config.pipeline import Pipeline, SourceConnector
 from openetl_dagster.core.adapter import Category
-
-if TYPE_CHECKING:
-    from openetl_dagster.core.plan import Plan
 
 CRM = "/crm/v8/"
 _ENDINGS = {"us": "com", "au": "com.au", "cn": "com.cn"}
@@ -117,13 +115,11 @@ class ZohoConfig(CrmConfig):
             upload, path=f"{upload.path}/upsert", required=(), sends_changes=True, repeatable_for=repeatable_for
         )
 
-
-def _source_findings(plan: "Plan") -> Findings:
-    config, cdc = plan.source.config, plan.pipeline.cdc
-    assert isinstance(config, ZohoConfig)
-    yield from sensor_findings(plan, "5m" if cdc else "1h", reads_all=not cdc)
-    if cdc and cdc.include_deletes and config.key not in ((), ("id",)):
-        yield ("source", "config", "key"), "Zoho names a deleted record only by its id"
+    def source_problems(self, pipeline: Pipeline, source: SourceConnector, endpoint: str) -> Problems:
+        cdc = pipeline.cdc
+        yield from sensor_rules(pipeline, "5m" if cdc else "1h", reads_all=not cdc)
+        if cdc and cdc.include_deletes and self.key not in ((), ("id",)):
+            yield ("source", "config", "key"), "Zoho names a deleted record only by its id"
 
 
 ADAPTER = api_adapter(
@@ -135,5 +131,4 @@ ADAPTER = api_adapter(
     source=f"{__name__}.source:ZohoSource",
     repeats={"Full_Name": ("First_Name", "Last_Name")},
     target=f"{__name__}.target:ZohoTarget",
-    source_rules=_source_findings,
 )

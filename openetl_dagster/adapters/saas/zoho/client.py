@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from openetl_dagster.adapters.api.network.messages import Call, Reply
+from openetl_dagster.adapters.api.client import Call, Reply
 from openetl_dagster.adapters.api.reading.paging import records_at
 from openetl_dagster.adapters.saas.crm import NUMBER
 from openetl_dagster.adapters.saas.crm.fields import CrmClient
@@ -28,16 +28,16 @@ class ZohoClient(CrmClient[ZohoConfig]):
     def explain(self, reply: Reply) -> str:
         if not (isinstance(reply.body, dict) and "code" in reply.body):
             return super().explain(reply)
-        return ". ".join(filter(None, [described(reply.body), _ADVICE.get(reply.body["code"])]))
+        return ". ".join(filter(None, [error_text(reply.body), _ADVICE.get(reply.body["code"])]))
 
     def may_be_expired(self, reply: Reply) -> bool:
         # Zoho gives only ten tokens in ten minutes.
         return reply.get("code") != "OAUTH_SCOPE_MISMATCH" and super().may_be_expired(reply)
 
 
-def described(error: dict[str, Any]) -> str:
+def error_text(error: dict[str, Any]) -> str:
     details = error.get("details") or {}
     if details.get("errors"):
-        return "; ".join(map(described, details["errors"]))
+        return "; ".join(map(error_text, details["errors"]))
     name = details.get("api_name") or details.get("param_name")
     return f"{error.get('code')}{f' ({name})' if name else ''}: {str(error.get('message')).rstrip('.')}"

@@ -7,24 +7,22 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from openetl_dagster.adapters.api import Download, Paging
-from openetl_dagster.adapters.api.network.messages import Call, Reply
-from openetl_dagster.adapters.api.reading.paging import Record
-from openetl_dagster.adapters.api.reading.spans import Mark, Records, Span, spell
-from openetl_dagster.adapters.api.source import Fetch
-from openetl_dagster.adapters.api.writing.sent_rows import Copies
+from openetl_dagster.adapters.api import Paging
+from openetl_dagster.adapters.api.digests import DiskCounter
+from openetl_dagster.adapters.api.network.messages import read_error
+from openetl_dagster.adapters.api.reading.spans import CursorValue, to_param
+from openetl_dagster.adapters.api.source import Call, Download, Fetch, Record, Records, Reply, Span
 from openetl_dagster.adapters.saas.crm.fields import CrmSource
 from openetl_dagster.adapters.saas.zoho import ZohoConfig
-from openetl_dagster.types.errors import AdapterError, ErrorCode
 from openetl_dagster.types.records import dumps
 
 _CREATED, _MODIFIED = "Created_Time", "Modified_Time"
 _FIELDS_AT_ONCE, _IDS_AT_ONCE = 50, 100
 # One page short of the 100,000 rows that a list reaches.
-MOST_ROWS = 99_800
+MAX_ROWS = 99_800
 _DELETED_PAGING = Paging(type="page", more="info.more_records", size="per_page", max_size=200)
 # Numbered pages reach 2,000 rows.
-MOST_DELETED = 1800
+MAX_DELETED = 1800
 # The list of deleted records forgets after 60 days, and never tells of one that was restored.
 WHOLE_READ_EVERY = timedelta(days=7)
 _DELETES_OVERLAP = timedelta(hours=1)
@@ -38,7 +36,7 @@ class ZohoSource(CrmSource[ZohoConfig]):
             self._follow_deletes(fetch)
         else:
             fetch.state.clear()
-        # The times come first, since paging goes by them. The id always comes.
+        # The time fields go into the first request, since paging needs them. Zoho always returns the id.
         names = [name for name in dict.fromkeys([_MODIFIED, _CREATED, *download.columns]) if name != "id"]
         first, *others = [names[start : start + _FIELDS_AT_ONCE] for start in range(0, len(names), _FIELDS_AT_ONCE)]
         for rows in self._without_gaps(fetch, first):
@@ -58,16 +56,16 @@ class ZohoSource(CrmSource[ZohoConfig]):
         return dumps([(one["id"], one.get(_MODIFIED)) for page in pages for one in page])
 
     def _follow_deletes(self, fetch: Fetch) -> None:
-        """Turns to a whole read where the list of deleted records may not tell all."""
+        """Reads the list of deleted records. Switches to a full read if that list may be incomplete."""
         whole = fetch.state.get("whole_read")
         if whole and fetch.last_started and fetch.started - datetime.fromisoformat(whole) < WHOLE_READ_EVERY:
             call = _deleted(fetch.download)
             gone: list[Record] = []
             listing = replace(fetch.download, paging=_DELETED_PAGING)
             with closing(self.paged(listing, _since(call, fetch.last_started - _DELETES_OVERLAP))) as pages:
-                while len(gone) < MOST_DELETED and (page := next(pages, None)) is not None:
+                while len(gone) < MAX_DELETED and (page := next(pages, None)) is not None:
                     gone += [{"id": one["id"]} for one in page]
-            if len(gone) < MOST_DELETED:
+            if len(gone) < MAX_DELETED:
                 fetch.delete(gone)
                 return
         fetch.span, fetch.is_whole, fetch.state["whole_read"] = Span(), True, fetch.started.isoformat()
@@ -77,7 +75,7 @@ class ZohoSource(CrmSource[ZohoConfig]):
 
         So after a delete the list is read again, until a read finds no record that the earlier ones should have had.
         """
-        with closing(Copies()) as seen:
+        with closing(DiskCounter()) as seen:
             for attempt in itertools.count():
                 started, pages, has_missed = datetime.now(UTC), 0, not attempt
                 for rows in self._listed(fetch, names):
@@ -90,7 +88,7 @@ class ZohoSource(CrmSource[ZohoConfig]):
                     return
 
     def _listed(self, fetch: Fetch, names: list[str]) -> Records:
-        """In an order that edits do not change, for as long as the cap allows."""
+        """Reads in an order that edits do not change. Past Zoho's cap, it goes on by modification time."""
         download, since, order, end = fetch.download, fetch.span.since, "id", None
         if fetch.window and fetch.window_column == _CREATED:
             since, order, end = fetch.window.since, _CREATED, fetch.window.until
@@ -100,7 +98,7 @@ class ZohoSource(CrmSource[ZohoConfig]):
                 yield rows
                 if rows and isinstance(end, datetime) and _time(rows[-1], _CREATED) >= end:
                     return
-                if (count := count + len(rows)) >= MOST_ROWS:
+                if (count := count + len(rows)) >= MAX_ROWS:
                     break
             else:
                 return
@@ -108,29 +106,29 @@ class ZohoSource(CrmSource[ZohoConfig]):
             pass
 
     def _by_time(
-        self, download: Download, names: list[str], since: Mark | None
+        self, download: Download, names: list[str], since: CursorValue | None
     ) -> Generator[list[Record], None, datetime | None]:
-        """Gives the time to go on from. It stops as early as it can, since an edit reorders the pages."""
+        """Returns the time to continue from. It stops as early as it can, since an edit reorders the pages."""
         count = 0
         with closing(self.paged(download, self._list(download, names, _MODIFIED, since))) as pages:
             for rows in filter(None, pages):
                 yield rows
                 count, last = count + len(rows), _time(rows[-1], _MODIFIED)
                 since = since if isinstance(since, datetime) else _time(rows[0], _MODIFIED)
-                if last > since and (last - _SECOND > _time(rows[0], _MODIFIED) or count >= MOST_ROWS):
+                if last > since and (last - _SECOND > _time(rows[0], _MODIFIED) or count >= MAX_ROWS):
                     return last
-                if count >= MOST_ROWS:
-                    message = f"{count:,} or more {download.id} were changed at {spell(last)}, which is Zoho's cap."
+                if count >= MAX_ROWS:
+                    message = f"{count:,} or more {download.id} were changed at {to_param(last)}, which is Zoho's cap."
                     advice = "Set cdc.last_sync to a later time, and backfill the rest with partitions."
-                    raise AdapterError(f"{message} {advice}", ErrorCode.DOWNLOAD_FAILED)
+                    raise read_error(f"{message} {advice}")
         return None
 
-    def _list(self, download: Download, names: list[str], order: str, since: Mark | None) -> Call:
+    def _list(self, download: Download, names: list[str], order: str, since: CursorValue | None) -> Call:
         params = {"fields": ",".join(names), "sort_by": order, "sort_order": "asc"}
         return _since(self.call(download, Span(), {}).with_params(params), since)
 
     def _joined(self, download: Download, rows: list[Record], names: list[str]) -> list[Record]:
-        """A row that was deleted meanwhile is left out."""
+        """Adds further fields to the rows. A row that was deleted meanwhile is left out."""
         found: dict[str, Record] = {}
         for start in range(0, len(rows), _IDS_AT_ONCE):
             ids = ",".join(row["id"] for row in rows[start : start + _IDS_AT_ONCE])
@@ -143,7 +141,7 @@ def _deleted(download: Download) -> Call:
     return Call(f"{download.path}/deleted", {"type": "all"})
 
 
-def _since(call: Call, moment: Mark | None) -> Call:
+def _since(call: Call, moment: CursorValue | None) -> Call:
     """A second early, so that it does not matter whether Zoho includes the bound."""
     if not isinstance(moment, datetime):
         return call

@@ -1,22 +1,20 @@
-"""Zoho answers for each row in its place, whatever the status."""
+"""Zoho's reply has one result for each row, in order, whatever its HTTP status."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from openetl_dagster.adapters.api.client import UnknownOutcomeError
-from openetl_dagster.adapters.api.network.messages import Call, Reply
-from openetl_dagster.adapters.api.reading.paging import Record
+from openetl_dagster.adapters.api.target import Call, Record, Reply, UnknownOutcomeError
 from openetl_dagster.adapters.saas.crm.fields import CrmTarget
 from openetl_dagster.adapters.saas.zoho import ZohoConfig
-from openetl_dagster.adapters.saas.zoho.client import described
+from openetl_dagster.adapters.saas.zoho.client import error_text
 from openetl_dagster.types.errors import BadValueError
 
 
 class ZohoTarget(CrmTarget[ZohoConfig]):
     def prepare(self, row: Record) -> Any:
-        # An `id` is the source's own, and names that start with `$` are options and no fields.
+        # An `id` column belongs to the source. Names that start with `$` are options, and not fields.
         options = {name: value for name, value in row.items() if name.startswith("$")}
-        values = self.spelled({name: row[name] for name in row if name.lower() != "id" and name not in options})
+        values = self.as_fields({name: row[name] for name in row if name.lower() != "id" and name not in options})
         if (names := self._match_on()) and all(values.get(name) in (None, "") for name in names):
             raise BadValueError(names[0], "needs a value, since it is match_on.")
         return super().prepare(values | options)
@@ -29,7 +27,7 @@ class ZohoTarget(CrmTarget[ZohoConfig]):
     def failures(self, reply: Reply, prepared: Sequence[Any]) -> Mapping[int, str] | None:
         results = reply.get("data")
         if isinstance(results, list) and len(results) == len(prepared):
-            return {index: described(one) for index, one in enumerate(results) if one.get("status") != "success"}
+            return {index: error_text(one) for index, one in enumerate(results) if one.get("status") != "success"}
         if reply.status < 400:
             raise UnknownOutcomeError(f"Zoho's HTTP {reply.status} reply does not account for every row.")
         if reply.get("code") in (None, "INVALID_DATA"):

@@ -1,4 +1,4 @@
-"""What the reply of an unknown API says, by its usual names, about further pages."""
+"""Looks for signs of further pages in a reply, under the names that APIs commonly use."""
 
 import re
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from openetl_dagster.adapters.api.reading.paging import Page, flag, is_cursor, w
 from openetl_dagster.adapters.api.service import Paging
 from openetl_dagster.types.errors import invalid_config
 
-# All patterns are for names in lower case, with only their letters and digits.
+# All patterns match names that are in lower case and have only letters and digits.
 _ABOUT_PAGES = re.compile(r".*(meta|metadata|links?|pages?|paging|pagination|info|cursors?)|response|result")
 _HAS_MORE = re.compile(
     r"has(more|next)(pages?|results?|items|records|data)?|more(records|results|items|data)?(available)?"
@@ -23,7 +23,7 @@ _NEXT_WORDS = (
     "|position|start|after|batch|chunk|set|range|number|params"
 )
 _NEXT = re.compile(rf"(odata)?next({_NEXT_WORDS})*")
-# On a later page, these may only repeat what was asked for.
+# On a later page, these may only echo the cursor of the request.
 _CURSOR_WORDS = (
     r"cursor(mark|token|id|after|key|value)?|marker|scrollid|bookmark|locator|continuation.*|continue(token)?|searchafter"
     r"|(page|paging|pagination|skip|resumption|resume|scroll)(token|key)|lastevaluatedkey"
@@ -40,14 +40,14 @@ _PAGE_SIZE = re.compile(r"(items|results)?perpage|pagesize|maxresults|limit")
 _IN_HEADER = re.compile(
     rf"(next({_NEXT_WORDS})*|{_CURSOR_WORDS}|hasmore|total(count|results|items|records|pages)|pagecount)$"
 )
-# With another prefix, these may mean anything, such as milliseconds.
+# With another prefix, these words may mean anything, such as a total of milliseconds.
 _PLAIN_HEADER = re.compile(r"x?(?:wp|pagination|paging|page)?(total|after)")
 _SIMILAR, _MAX_DEPTH = 0.8, 5
 
 
 @dataclass(frozen=True)
-class _Fact:
-    """A header, or a value beside the records."""
+class _Hint:
+    """A header, or a value next to the records, that may say something about paging."""
 
     name: str
     plain: str
@@ -59,16 +59,16 @@ class _Fact:
 
 
 def stated_total(reply: Reply, records_path: str) -> int | None:
-    totals = [whole_number(fact.value) for fact in _facts(reply, records_path) if _TOTAL.fullmatch(fact.plain)]
+    totals = [whole_number(hint.value) for hint in _hints(reply, records_path) if _TOTAL.fullmatch(hint.plain)]
     return max(filter(None, totals), default=None)
 
 
 def check_last_page(paging: Paging | None, page: Page, records_path: str, *, is_first: bool) -> None:
     """Raises if the page at which paging ends shows that the list goes on."""
-    facts = list(_facts(page.reply, records_path))
-    sign = next(filter(_says_more, facts), None)
-    if sign is None and not any(map(_says_no_more, facts)) and not _is_declared_last(paging, page):
-        sign = _sign_of_more(paging, page, records_path, facts, is_first=is_first)
+    hints = list(_hints(page.reply, records_path))
+    sign = next(filter(_says_more, hints), None)
+    if sign is None and not any(map(_says_no_more, hints)) and not _is_declared_last(paging, page):
+        sign = _sign_of_more(paging, page, records_path, hints, is_first=is_first)
     if sign is None:
         return
     advice = "Set paging.header to that name." if sign.is_header and _holds_cursor(sign) else ""
@@ -82,10 +82,10 @@ def check_last_page(paging: Paging | None, page: Page, records_path: str, *, is_
 
 
 def cursor_advice(reply: Reply, records_path: str) -> str:
-    """For an API that ignores page numbers."""
-    facts = (fact for fact in _facts(reply, records_path) if _holds_cursor(fact))
-    if fact := next(facts, None):
-        return f" The reply has {fact}, so try `type: cursor` with paging.{'header' if fact.is_header else 'read'}."
+    """Suggests cursor paging, for an API that ignores page numbers."""
+    hints = (hint for hint in _hints(reply, records_path) if _holds_cursor(hint))
+    if hint := next(hints, None):
+        return f" The reply has {hint}, so try `type: cursor` with paging.{'header' if hint.is_header else 'read'}."
     return ""
 
 
@@ -94,17 +94,17 @@ def _is_declared_last(paging: Paging | None, page: Page) -> bool:
 
 
 def _sign_of_more(
-    paging: Paging | None, page: Page, records_path: str, facts: list[_Fact], *, is_first: bool
-) -> _Fact | None:
+    paging: Paging | None, page: Page, records_path: str, hints: list[_Hint], *, is_first: bool
+) -> _Hint | None:
     count, read = len(page.records), paging.read if paging else None
     if paging and paging.last and paging.type == "cursor":
         return None
     own = paging and (paging.read or paging.header)
-    # An empty cursor is the end. On a first page, though, the path may be that of the cursor which was sent.
+    # An empty cursor means the end. On the first page, though, the path may point at an echo of the request's cursor.
     has_place = bool(own) and (dig(page.reply.body, read) is not ABSENT if read else own in page.reply.headers)
     if has_place and not is_first:
         return None
-    others = [fact for fact in facts if fact.is_header or not f"{read}.".startswith(f"{fact.name}.")]
+    others = [hint for hint in hints if hint.is_header or not f"{read}.".startswith(f"{hint.name}.")]
     # A feed of changes gives a cursor for later even when it has no records.
     if count and (sign := next((f for f in others if _NEXT.fullmatch(f.plain) and _holds_cursor(f)), None)):
         return sign
@@ -113,64 +113,64 @@ def _sign_of_more(
     if read and count and (sign := _similar(page.reply.body, read, records_path)):
         return sign
     # A bare "count" is often the number of records in this reply.
-    is_counted = any(_TOTAL.fullmatch(f.plain) and f.plain != "count" and whole_number(f.value) == count for f in facts)
-    has_ended = is_counted or any(_NEXT.fullmatch(f.plain) or _PAGE_COUNT.fullmatch(f.plain) for f in facts)
+    is_counted = any(_TOTAL.fullmatch(f.plain) and f.plain != "count" and whole_number(f.value) == count for f in hints)
+    has_ended = is_counted or any(_NEXT.fullmatch(f.plain) or _PAGE_COUNT.fullmatch(f.plain) for f in hints)
     signs = (
-        *(fact for fact in others if count and not is_counted and _holds_cursor(fact)),
-        *(fact for fact in facts if _PAGE_COUNT.fullmatch(fact.plain) and (whole_number(fact.value) or 0) > 1),
-        *(f for f in facts if _TOTAL.fullmatch(f.plain) and (whole_number(f.value) or 0) > count and not own),
-        *(f for f in facts if _PAGE_SIZE.fullmatch(f.plain) and f.value == count > 1 and not (paging or has_ended)),
+        *(hint for hint in others if count and not is_counted and _holds_cursor(hint)),
+        *(hint for hint in hints if _PAGE_COUNT.fullmatch(hint.plain) and (whole_number(hint.value) or 0) > 1),
+        *(f for f in hints if _TOTAL.fullmatch(f.plain) and (whole_number(f.value) or 0) > count and not own),
+        *(f for f in hints if _PAGE_SIZE.fullmatch(f.plain) and f.value == count > 1 and not (paging or has_ended)),
     )
     return next(iter(signs), None)
 
 
-def _says_more(fact: _Fact) -> bool:
-    return _more(fact) is True
+def _says_more(hint: _Hint) -> bool:
+    return _more(hint) is True
 
 
-def _says_no_more(fact: _Fact) -> bool:
-    # Only a flag about the pages outweighs a cursor.
-    return _more(fact) is False and "truncated" not in fact.plain
+def _says_no_more(hint: _Hint) -> bool:
+    # Only a flag about paging overrules a cursor. "truncated" may be about something else.
+    return _more(hint) is False and "truncated" not in hint.plain
 
 
-def _more(fact: _Fact) -> bool | None:
-    if _HAS_MORE.fullmatch(fact.plain):
-        return flag(fact.value)
-    return not fact.value if _IS_LAST.fullmatch(fact.plain) and isinstance(fact.value, bool) else None
+def _more(hint: _Hint) -> bool | None:
+    if _HAS_MORE.fullmatch(hint.plain):
+        return flag(hint.value)
+    return not hint.value if _IS_LAST.fullmatch(hint.plain) and isinstance(hint.value, bool) else None
 
 
-def _holds_cursor(fact: _Fact) -> bool:
-    values = fact.value.values() if isinstance(fact.value, dict) else [fact.value]
+def _holds_cursor(hint: _Hint) -> bool:
+    values = hint.value.values() if isinstance(hint.value, dict) else [hint.value]
     if not any(is_cursor(value) and str(value).strip("0") not in ("", "-1", "[]", "{}") for value in values):
         return False
-    # A number under such a name is the position of this page.
-    return bool(_NEXT.fullmatch(fact.plain) or (_CURSOR.fullmatch(fact.plain) and isinstance(fact.value, str | dict)))
+    # A number under a cursor's name is the position of this page, and not of the next.
+    return bool(_NEXT.fullmatch(hint.plain) or (_CURSOR.fullmatch(hint.plain) and isinstance(hint.value, str | dict)))
 
 
-def _similar(body: Any, read: str, records_path: str) -> _Fact | None:
+def _similar(body: Any, read: str, records_path: str) -> _Hint | None:
     wanted = _plain(read.rpartition(".")[2])
-    for fact in _members(body, records_path, everywhere=True):
-        ratio = SequenceMatcher(None, wanted, fact.plain).ratio()
-        if ratio >= _SIMILAR and fact.value and type(fact.value) in (str, int) and fact.value != "0":
-            return fact
+    for hint in _members(body, records_path, everywhere=True):
+        ratio = SequenceMatcher(None, wanted, hint.plain).ratio()
+        if ratio >= _SIMILAR and hint.value and type(hint.value) in (str, int) and hint.value != "0":
+            return hint
     return None
 
 
-def _facts(reply: Reply, records_path: str) -> Iterator[_Fact]:
+def _hints(reply: Reply, records_path: str) -> Iterator[_Hint]:
     if reply.next_url:
-        yield _Fact("Link: rel=next", "next", reply.next_url)
+        yield _Hint("Link: rel=next", "next", reply.next_url)
     for name, value in reply.headers.items():
         if name.lower() == "content-range" and not value.startswith("bytes"):
-            yield _Fact(name, "total", value.rpartition("/")[2], is_header=True)
+            yield _Hint(name, "total", value.rpartition("/")[2], is_header=True)
         elif (found := _IN_HEADER.search(_plain(name))) and not _NOT_FORWARD.search(_plain(name)):
-            yield _Fact(name, found[0], value, is_header=True)
+            yield _Hint(name, found[0], value, is_header=True)
         elif found := _PLAIN_HEADER.fullmatch(_plain(name)):
-            yield _Fact(name, found[1], value, is_header=True)
+            yield _Hint(name, found[1], value, is_header=True)
     if records_path:
         yield from _members(reply.body, records_path)
 
 
-def _members(body: Any, records_path: str, prefix: str = "", *, everywhere: bool = False) -> Iterator[_Fact]:
+def _members(body: Any, records_path: str, prefix: str = "", *, everywhere: bool = False) -> Iterator[_Hint]:
     if not isinstance(body, dict) or prefix.count(".") > _MAX_DEPTH:
         return
     for name, value in body.items():
@@ -180,11 +180,11 @@ def _members(body: Any, records_path: str, prefix: str = "", *, everywhere: bool
             continue
         if isinstance(value, list) and plain in ("link", "links"):
             if any(isinstance(one, dict) and "next" in (one.get("rel"), one.get("relation")) for one in value):
-                yield _Fact(path, "next", "next")
+                yield _Hint(path, "next", "next")
         elif isinstance(value, dict) and (everywhere or records_path.startswith(f"{path}.") or _holds_paging(plain)):
             yield from _members(value, records_path, f"{path}.", everywhere=everywhere)
         else:
-            yield _Fact(path, plain, value)
+            yield _Hint(path, plain, value)
 
 
 def _holds_paging(plain: str) -> bool:
