@@ -35,13 +35,13 @@ class FileTable:
             require_column(names, key, "types")
         declared = declared_types(config.types, names)
         schema = pa.schema(pa.field(name, declared[name]) if name in declared else self._widest(name) for name in names)
-        self.shape = TableSchema(schema, plans[0].primary_key if len(plans) == 1 else ())
+        self.schema = TableSchema(schema, plans[0].primary_key if len(plans) == 1 else ())
 
     def read(
         self, fields: Sequence[str], batch_size: int, only: Collection[File] | None = None, on_bad_row: OnBadRow = None
     ) -> Batches:
         """Streams the rows of all files, or of those in `only`. The types are always those of the whole table."""
-        schema = pa.schema(self.shape.columns.field(name) for name in fields)
+        schema = pa.schema(self.schema.columns.field(name) for name in fields)
         for plan, own_names in zip(self.plans, self._own_names, strict=True):
             if (own_names or plan.file.format in ("json", "jsonl")) and (only is None or plan.file in only):
                 yield from read_as(plan, own_names, schema, batch_size, on_bad_row)

@@ -1,4 +1,4 @@
-"""Finds the few rows of a batch that make an action fail, so that a bad row costs only itself."""
+"""Finds the rows of a batch that make an action fail, so that the other rows can still be loaded."""
 
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -8,13 +8,13 @@ import pyarrow as pa
 from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode
 
 T = TypeVar("T")
-# Takes rows that cannot go on, with the reason. It may raise, to stop the run.
+# Takes the rows that are rejected, and the reason. It may raise to stop the run.
 RejectRows = Callable[[pa.RecordBatch, AdapterError], None]
 _PIECES = 16
 
 
 class BadBatchError(BadValueError):
-    """A bad value, with the means to find its row. That takes time, so it is done only for the error that is shown."""
+    """A bad value somewhere in a batch. Finding its row takes time, so `first_row` does that only on request."""
 
     def __init__(
         self, error: BadValueError, batch: pa.RecordBatch, attempt: Callable[[pa.RecordBatch], object]
@@ -29,7 +29,7 @@ class BadBatchError(BadValueError):
 
 
 def convert(batch: pa.RecordBatch, attempt: Callable[[pa.RecordBatch], T]) -> T:
-    """`attempt(batch)`, for one that changes nothing and so can be repeated to find a bad row."""
+    """Calls `attempt(batch)`. It must have no side effects, since it may be repeated to find a bad row."""
     try:
         return attempt(batch)
     except BadValueError as error:
@@ -41,9 +41,9 @@ def is_about_rows(error: BaseException) -> bool:
 
 
 def bisect(size: int, attempt: Callable[[int, int], T], start: int = 0) -> Iterator[tuple[int, T | AdapterError]]:
-    """Calls `attempt(start, size)`, which must fail whole or not at all, on ever smaller ranges, in order.
+    """Calls `attempt(start, size)`, and splits each range that fails. An attempt that fails must have no effect.
 
-    Gives the start of each range with its result, or of each single row with its error.
+    Yields in row order: the start of each good range with its result, and the index of each bad row with its error.
     """
     try:
         result: T | AdapterError = attempt(start, size)
@@ -60,14 +60,14 @@ def bisect(size: int, attempt: Callable[[int, int], T], start: int = 0) -> Itera
 
 
 def convert_or_reject(
-    batch: pa.RecordBatch, attempt: Callable[[pa.RecordBatch], T], refuse: RejectRows | None
+    batch: pa.RecordBatch, attempt: Callable[[pa.RecordBatch], T], reject: RejectRows | None
 ) -> Iterator[T]:
-    """The results of `attempt` on the rows that it can take. With no `refuse`, this is `convert`."""
-    if refuse is None:
+    """Yields the results of `attempt` on the good rows. Without `reject`, a bad row raises as in `convert`."""
+    if reject is None:
         yield convert(batch, attempt)
         return
     for start, result in bisect(batch.num_rows, lambda start, size: attempt(batch.slice(start, size))):
         if isinstance(result, AdapterError):
-            refuse(batch.slice(start, 1), result)
+            reject(batch.slice(start, 1), result)
         else:
             yield result

@@ -9,7 +9,7 @@ Batches = Generator[pa.RecordBatch, None, None]
 
 
 def bounded(batch: pa.RecordBatch, most_bytes: int = 16 * 2**20) -> Iterator[pa.RecordBatch]:
-    """The batch in pieces of at most that size, or of one row."""
+    """Cuts the batch into pieces of at most `most_bytes`. A single row may be larger."""
     if batch.num_rows <= 1 or batch.nbytes <= most_bytes:
         yield batch
     else:
@@ -44,6 +44,7 @@ def from_bytes(data: bytes) -> pa.RecordBatch:
 
 
 def skipping(batches: Batches, rows: int) -> Batches:
+    """Leaves out the first `rows` rows."""
     with closing(batches):
         for batch in batches:
             if batch.num_rows > rows or not rows:

@@ -1,4 +1,4 @@
-"""Converts a column to another type without changing any value, or refuses by name."""
+"""Converts a column to another type without changing any value, or raises an error that names the column."""
 
 import re
 import uuid
@@ -37,13 +37,13 @@ class _InexactError(ValueError):
 
 
 def cast_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    """The batch in the names and types of `schema`, column by column."""
+    """Casts the batch to `schema`. Columns are matched by position, and take the schema's names."""
     arrays = convert(batch, lambda rows: [cast_exact(*pair) for pair in zip(rows.columns, schema, strict=True)])
     return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
 
 def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    """The columns of `schema`, by name, with nulls for those that the batch lacks."""
+    """Casts the batch to `schema`. Columns are matched by name, and those that the batch lacks are NULL."""
     if not schema.names:
         return batch.select([])
     present = set(batch.schema.names)
@@ -69,7 +69,7 @@ def cast_as_value(array: pa.Array, field: pa.Field) -> pa.Array:
 
 
 def cast_rows(array: pa.Array, field: pa.Field) -> tuple[pa.Array, pa.Array]:
-    """Casts the values that can be cast. Gives them with NULL for the others, and a mask of those others."""
+    """Gives the cast values, with NULL where the cast failed, and a mask of the failed rows."""
     try:
         return cast_exact(array, field), pa.repeat(False, len(array))
     except BadValueError:
@@ -171,7 +171,7 @@ def _parse(text: pa.Array, type_: pa.DataType) -> pa.Array:
 
 
 def usual_uuids(text: pa.Array) -> pa.Array | None:
-    """None unless all are spelled as 8-4-4-4-12 digits."""
+    """Parses UUIDs quickly. Gives None unless all are written as 8-4-4-4-12 digits."""
     try:
         spelled = text.fill_null(str(uuid.UUID(int=0))).cast(pa.binary(36))
         letters = np.frombuffer(spelled.buffers()[1], np.uint8, len(text) * 36, spelled.offset * 36).reshape(-1, 36)
@@ -249,7 +249,7 @@ def _nested(array: pa.Array, type_: pa.DataType) -> pa.Array:
 
 
 def _is_interval_text(type_: pa.DataType, sql: str) -> bool:
-    """Its limit counts second digits, not characters."""
+    """For an interval that is carried as text, `Native.limit` counts fractional digits and not characters."""
     item = type_.value_type if family(type_) == "list" else type_
     return family(item) == "text" and sql.lower().startswith("interval")
 

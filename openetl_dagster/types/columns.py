@@ -1,4 +1,4 @@
-"""Columns: an Arrow field, plus what its own database calls the type."""
+"""A column is an Arrow field, whose metadata may hold the name that its database has for the type."""
 
 import base64
 from collections.abc import Iterable
@@ -23,13 +23,13 @@ Family = Literal[
 
 @dataclass(frozen=True)
 class Native:
-    """A database's own type. It rides in the field's metadata, so a target of the same kind can restore it."""
+    """A database's own type. It is kept in the field's metadata, so a target of the same kind can restore it."""
 
     dialect: str
     sql: str
-    # For a type that travels as text, what the text is: plain, a number of any size, an enum label, or other.
+    # What a value that is carried as text stands for: plain text, a number of any size, an enum label, or other.
     text: Literal["plain", "number", "label", "other"] = "plain"
-    # Characters of a text, or second digits of a time, past which the database would cut in silence.
+    # The most characters of a text, or fractional digits of a time. The database would silently cut off any more.
     limit: int | None = None
     details: dict[str, Any] = field(default_factory=dict)
 
@@ -108,7 +108,7 @@ def is_infinite(array: pa.Array) -> pa.Array:
 
 
 def has_special_times(array: pa.Array) -> bool:
-    """Infinity or 24:00:00, which databases have and which most other readers take for another time."""
+    """Whether a value is infinity or 24:00:00. Databases allow these, but most other readers change them."""
     kind = family(array.type)
     if kind == "list":
         return has_special_times(array.flatten())
@@ -120,7 +120,7 @@ def has_special_times(array: pa.Array) -> bool:
 
 
 def with_values(lists: pa.Array, values: pa.Array) -> pa.Array:
-    """The same lists around other items. `values` stands for `lists.flatten()`."""
+    """Replaces the items of the lists. `values` has one new item for each of `lists.flatten()`."""
     ends = pc.cumulative_sum(pc.list_value_length(lists).fill_null(0).cast(pa.int32()))
     offsets = pa.concat_arrays([pa.array([0], pa.int32()), ends])
     return pa.ListArray.from_arrays(offsets, values, mask=lists.is_null() if lists.null_count else None)
@@ -146,7 +146,7 @@ def select_fields(schema: pa.Schema, names: Iterable[str]) -> pa.Schema:
 
 
 def named_type(name: str) -> pa.DataType:
-    """The type behind a checked `TypeName`."""
+    """The Arrow type of a `TypeName` that has been validated."""
     if size := DECIMAL_TYPE.fullmatch(name):
         return (pa.decimal128 if int(size[1]) <= 38 else pa.decimal256)(int(size[1]), int(size[2]))
     if name.startswith("timestamp"):

@@ -22,13 +22,13 @@ _EXACT = Context(prec=2000)
 class ComparableType:
     # The column's name in the source's rows, with the type that both sides are cast to.
     field: pa.Field
-    # Whether its texts are numbers or JSON, in which the spelling does not count.
+    # Whether the texts are numbers or JSON, which are equal even if they are written differently.
     is_number: bool = False
     is_document: bool = False
 
     @classmethod
     def of(cls, given: pa.Field, stored: pa.Field | None) -> "ComparableType":
-        """A load casts to the stored type. But text can spell a value in many ways, so it is read as what it was."""
+        """Compares in the stored type. Stored text is parsed as the source's type, since its spelling can vary."""
         if stored is None or family(stored.type) == "null":
             stored = given
         kinds = family(given.type), family(stored.type)
@@ -44,7 +44,7 @@ class ComparableType:
         )
 
     def values(self, array: pa.Array) -> tuple[pa.Array, pa.Array]:
-        """Numbers, bytes or text that are equal for equal values, and a mask of the values that fit no such form."""
+        """Gives numbers, bytes or text that are equal for equal values, and a mask of the values that do not fit."""
         cast, unfit = cast_rows(array, self.field)
         kind = family(cast.type)
         if kind in (*INSTANTS, "time"):
@@ -58,7 +58,7 @@ class ComparableType:
         return self._normal(to_text(cast)), unfit
 
     def texts(self, array: pa.Array) -> pa.Array:
-        """For a key, which people read and a repair reads back."""
+        """Gives a key's values as text, which is shown to people and parsed again by a repair."""
         cast, unfit = cast_rows(array, self.field)
         text = self._normal(to_text(cast))
         return pc.if_else(unfit, to_text(array), text) if unfit.true_count else text
@@ -75,7 +75,7 @@ class ComparableType:
 
 
 def _normal_json(text: str, has_doubtful_number: bool) -> str:
-    """Databases reorder keys, and respell blanks, escapes and numbers."""
+    """Databases reorder keys, and rewrite whitespace, escapes and numbers."""
     try:
         if has_doubtful_number:
             value = json.loads(text, parse_float=_normal_number, parse_int=_normal_number)

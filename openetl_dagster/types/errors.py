@@ -47,7 +47,7 @@ class AdapterError(Exception):
         return self._cause or self.__cause__
 
     def to_json(self) -> dict[str, Any]:
-        # Only the cause's type: a driver's own text may quote a row.
+        # Only the cause's type is given, since a driver's own message may quote a row.
         return {
             "code": self.code.value,
             "message": self.message,
@@ -76,4 +76,4 @@ def unexpected(error: Exception, *, with_text: bool) -> AdapterError:
 
 
 class LoadCalledOffError(BaseException):
-    """The user's hook wants nothing loaded. It is no failure, so nothing that handles those may catch it."""
+    """The user's hook has cancelled the load. This is no failure, so error handlers must not catch it."""

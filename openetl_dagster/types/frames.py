@@ -1,4 +1,4 @@
-"""Arrow tables as pandas and Polars frames, with every value kept."""
+"""Converts between Arrow tables and pandas or Polars frames without changing any value."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -38,7 +38,7 @@ def to_polars(table: pa.Table) -> "pl.DataFrame":
 
 
 def _plain(table: pa.Table) -> pa.Table:
-    """What a frame has no type for becomes text."""
+    """Casts the columns that a frame has no type for to text."""
     for name, values in zip(table.column_names, table.columns, strict=True):
         if any(map(has_special_times, values.chunks)):
             raise BadValueError(name, "holds infinity or 24:00:00, which a frame would change. Use Arrow instead.")
@@ -60,7 +60,7 @@ def is_frame(value: object) -> bool:
 
 
 def from_frame(frame: Any) -> pa.RecordBatch:
-    """A pandas or Polars frame, or an Arrow table or batch, in Arrow's plain types."""
+    """Takes a pandas or Polars frame, or an Arrow table or batch. Large, view and dictionary types become plain."""
     library = type(frame).__module__.partition(".")[0]
     if library == "pandas":
         # A named index, as after a groupby, is data.

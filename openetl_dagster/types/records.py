@@ -1,4 +1,4 @@
-"""Python values and JSON documents as Arrow columns, in the narrowest type that changes none of them."""
+"""Converts Python values and JSON documents to Arrow columns, in the narrowest type that changes no value."""
 
 import json
 import math
@@ -18,10 +18,10 @@ from openetl_dagster.types.errors import BadValueError
 from openetl_dagster.types.text import to_text
 from openetl_dagster.types.widening import MAX_DECIMAL_DIGITS, MAX_FLOAT_INTEGER
 
-# A float names every number of up to 15 digits, with an exponent of up to two.
+# A float holds every number that has at most 15 digits, and at most two digits in its exponent.
 _LONG_NUMBERS = (b"0" * 16, b"0e000", b"0e-000")
-# Searching for these shapes is much faster than a regular expression.
-_SHAPES = bytes.maketrans(b"123456789.E+", b"0000000000e-")
+# Turning each digit into 0 and then searching for the bytes above is much faster than a regular expression.
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789.E+", b"0000000000e-")
 _PLAIN_TYPES = {
     str: pa.string(),
     bool: pa.bool_(),
@@ -34,7 +34,7 @@ _PLAIN_TYPES = {
 
 def loads(text: bytes) -> Any:
     """Parses JSON. A number that a float would round becomes a Decimal. Raises ValueError."""
-    may_round = any(map(text.translate(_SHAPES).__contains__, _LONG_NUMBERS))
+    may_round = any(map(text.translate(_DIGITS_AS_ZEROS).__contains__, _LONG_NUMBERS))
     return json.loads(text, parse_float=exact_number) if may_round else orjson.loads(text)
 
 
@@ -44,7 +44,7 @@ def exact_number(text: str) -> float | Decimal:
 
 
 def dumps(value: Any) -> str:
-    """JSON with every digit. What JSON has no type for is a string, as in `to_json`."""
+    """Writes JSON that keeps every digit. A value that JSON has no type for becomes a string, as in `to_json`."""
     try:
         text = orjson.dumps(value, option=orjson.OPT_PASSTHROUGH_DATETIME)
         # orjson writes NaN as null.
@@ -66,9 +66,9 @@ def size_of(value: Any) -> int:
 def to_batch(
     records: Sequence[Mapping[Any, Any]], *, mixed_as_json: bool = False, from_json: bool = False
 ) -> pa.RecordBatch:
-    """Has a column for each key of any record. Batches differ in their types; a Spool unites them.
+    """Makes a column for each key of any record. Types depend on the values, so two batches may differ in them.
 
-    `from_json` promises values as `loads` gives them, which are quicker to write.
+    Set `from_json` if all values come from `loads`. Nested values are then written more quickly.
     """
     keys = list(dict.fromkeys(chain.from_iterable(records)))
     if not keys:

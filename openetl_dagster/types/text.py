@@ -1,4 +1,4 @@
-"""The one text form of every value, for targets that hold it only as text."""
+"""Writes each value in one fixed text form, for targets that can store it only as text."""
 
 import re
 import uuid
@@ -45,7 +45,7 @@ def to_text(array: pa.Array) -> pa.Array:
 
 
 def to_json(array: pa.Array) -> pa.Array:
-    """JSON text with every digit of every number. What JSON has no type for is a string."""
+    """Writes JSON that keeps every digit. A value that JSON has no type for becomes a string."""
     kind, plain = family(array.type), storage(array)
     if kind == "list":
         return _wrap("[", pc.binary_join(with_values(plain, _json_or_null(plain.flatten())), ","), "]")

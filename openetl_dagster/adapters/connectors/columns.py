@@ -1,4 +1,7 @@
-"""A stream's JSON Schema as columns, and its records as batches. A value that defies its type is kept in another."""
+"""Turns a stream's JSON Schema into columns, and its records into batches.
+
+If a value does not fit its declared type, the column gets a type that holds the value.
+"""
 
 import base64
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,7 +21,7 @@ from openetl_dagster.types.errors import BadValueError
 from openetl_dagster.types.records import dumps, to_column
 from openetl_dagster.types.text import to_text
 
-# Our own sources name here what JSON Schema cannot: a type name, or "number" for one of any size.
+# Our own sources use this key for types that JSON Schema lacks: a type name, or "number" for a number of any size.
 TYPE_HINT = "openetl_type"
 _ANY_NUMBER = Native("", "number", "number")
 _NUMBER = r"^(-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?|NaN|-?Infinity)$"
@@ -27,24 +30,24 @@ _MAX_SCALE = 18
 
 
 def declared_field(name: str, schema: Any) -> pa.Field:
-    """Its type is null where the schema leaves it open."""
+    """The field's type is null if the schema does not declare one."""
     if not isinstance(schema, Mapping):
         return pa.field(name, pa.null())
     others = (*(schema.get("anyOf") or ()), *(schema.get("oneOf") or ()))
     choices = [one for one in (schema, *others) if isinstance(one, Mapping)]
     kinds = {kind for one in choices for kind in _listed(one.get("type"))} - {"null"}
-    notes = {key: value for one in reversed(choices) for key, value in one.items()}
-    own, format_ = notes.get("airbyte_type"), notes.get("format")
-    if notes.get(TYPE_HINT) == "number" or own in ("big_integer", "big_number") or format_ == "singer.decimal":
+    keywords = {key: value for one in reversed(choices) for key, value in one.items()}
+    own, format_ = keywords.get("airbyte_type"), keywords.get("format")
+    if keywords.get(TYPE_HINT) == "number" or own in ("big_integer", "big_number") or format_ == "singer.decimal":
         return column(name, pa.string(), _ANY_NUMBER)
     with suppress(KeyError, ValueError):
-        return pa.field(name, named_type(canonical_type_name(str(notes[TYPE_HINT]))))
-    if kinds == {"array"} and isinstance(items := notes.get("items"), Mapping) and TYPE_HINT in items:
+        return pa.field(name, named_type(canonical_type_name(str(keywords[TYPE_HINT]))))
+    if kinds == {"array"} and isinstance(items := keywords.get("items"), Mapping) and TYPE_HINT in items:
         return pa.field(name, pa.list_(declared_field(name, items).type))
     if kinds == {"string"}:
-        return pa.field(name, _string_type(format_, own, notes.get("contentEncoding")))
+        return pa.field(name, _string_type(format_, own, keywords.get("contentEncoding")))
     if kinds and kinds <= {"integer", "number"}:
-        return pa.field(name, pa.int64() if kinds == {"integer"} or own == "integer" else _number_type(notes))
+        return pa.field(name, pa.int64() if kinds == {"integer"} or own == "integer" else _number_type(keywords))
     return pa.field(name, pa.bool_() if kinds == {"boolean"} else pa.json_() if kinds else pa.null())
 
 
@@ -65,9 +68,9 @@ def _string_type(format_: Any, own: Any, encoding: Any) -> pa.DataType:
     return pa.date32() if format_ == "date" else pa.binary() if encoding == "base64" else pa.string()
 
 
-def _number_type(notes: Mapping[str, Any]) -> pa.DataType:
-    """Taps give a decimal's scale as its step."""
-    step = notes.get("multipleOf")
+def _number_type(keywords: Mapping[str, Any]) -> pa.DataType:
+    """Taps declare a decimal's scale with `multipleOf`, such as 0.01."""
+    step = keywords.get("multipleOf")
     scale = -int(Decimal(str(step)).as_tuple().exponent) if isinstance(step, float | Decimal) else 0
     return pa.decimal128(38, scale) if 0 < scale <= _MAX_SCALE else pa.float64()
 
@@ -78,14 +81,16 @@ class RecordConverter:
         self._extra: set[str] = set()
 
     def batch(self, records: Sequence[Mapping[str, Any]]) -> pa.RecordBatch:
-        """Has the declared columns, and those that only the records have."""
+        """The batch has the declared columns, followed by any others that the records have."""
         names = self.declared.names
         arrays = [
             self._declared(field, [record.get(name) for record in records])
             for name, field in zip(names, self.declared, strict=True)
         ]
         fields = [
-            field if array.type == field.type and not _defies(field, array) else pa.field(field.name, array.type)
+            field
+            if array.type == field.type and not _has_non_numbers(field, array)
+            else pa.field(field.name, array.type)
             for field, array in zip(self.declared, arrays, strict=True)
         ]
         if extra := set().union(*records).difference(names):
@@ -104,11 +109,11 @@ class RecordConverter:
             values = [
                 format(one, "f") if type(one) is Decimal and abs(one.adjusted()) < 1000 else one for one in values
             ]
-            values = _spelled(values)
+            values = _as_text(values)
         if kind == "list" and all(one is None or type(one) is list for one in values):
             items = self._declared(pa.field(name, field.type.value_type), [x for one in values for x in one or ()])
-            shape = pa.array([None if one is None else [None] * len(one) for one in values], pa.list_(pa.null()))
-            return pa.ListArray.from_arrays(shape.offsets, items, mask=shape.is_null())
+            lists = pa.array([None if one is None else [None] * len(one) for one in values], pa.list_(pa.null()))
+            return pa.ListArray.from_arrays(lists.offsets, items, mask=lists.is_null())
         found = to_column(name, values)
         if kind == "null" or family(found.type) == "null" or found.type == field.type:
             return found
@@ -122,7 +127,7 @@ class RecordConverter:
     def _attempts(self, field: pa.Field, found: pa.Array, values: list[Any]) -> Iterator[Callable[[], pa.Array]]:
         kind, is_text = family(field.type), family(found.type) == "text"
         if kind == "text":
-            yield lambda: to_column(field.name, _spelled(values))
+            yield lambda: to_column(field.name, _as_text(values))
         elif kind in ("timestamp", "timestamptz") and is_text:
             for unit in dict.fromkeys((field.type.unit, "ns")):
                 yield lambda unit=unit: self._instants(field, found, unit)  # type: ignore[misc]
@@ -156,7 +161,7 @@ def _documents(name: str, values: list[Any]) -> pa.Array:
     return to_column(name, [None if one is None else _json(name, one) for one in values])
 
 
-def _spelled(values: list[Any]) -> list[str | None]:
+def _as_text(values: list[Any]) -> list[str | None]:
     return [one if one is None or type(one) is str else dumps(one) for one in values]
 
 
@@ -167,7 +172,7 @@ def _json(name: str, value: Any) -> str:
         raise BadValueError(name, "holds text that is not valid Unicode, or is nested too deeply.") from None
 
 
-def _defies(field: pa.Field, array: pa.Array) -> bool:
+def _has_non_numbers(field: pa.Field, array: pa.Array) -> bool:
     return is_number_text(field) and not _all(to_text(array), _NUMBER)
 
 

@@ -45,7 +45,7 @@ class ConnectorConfig(AdapterConfig):
 
     @property
     def label(self) -> str:
-        """Not the arguments or a whole URL, which may hold a secret."""
+        """The connector's name for messages. It leaves out arguments and URLs, which may hold a secret."""
         given = (self.command or self.package or ("connector",))[0]
         return re.split(r"[\s=<>~!@?#\[]", given.rstrip("/").rpartition("/")[2])[0] or "connector"
 

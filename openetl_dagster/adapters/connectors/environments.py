@@ -1,4 +1,4 @@
-"""A virtualenv for each `package`, made only on request, and the command that starts a connector."""
+"""Installs a `package` into its own virtualenv on request, and finds the command that starts a connector."""
 
 import hashlib
 import os
@@ -14,9 +14,9 @@ from openetl_dagster.adapters.connectors.config import ConnectorConfig
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 _SCRIPTS = "Scripts" if os.name == "nt" else "bin"
-# Written last. Its name holds the version of this layout.
+# This file is written last. Its name holds the version of the folder's layout.
 _COMPLETE = ".openetl-complete-1"
-# Airbyte's CDK brings a program of this name into every environment.
+# Airbyte's CDK installs source-declarative-manifest into every environment, so that program is not the connector.
 _CONNECTOR = re.compile(r"(tap|source)[-_](?!declarative-manifest)")
 
 
@@ -26,13 +26,13 @@ def home_of(config: ConnectorConfig, directory: Path) -> Path:
 
 
 def install(config: ConnectorConfig, directory: Path, *, again: bool = False) -> bool:
-    """Gives False if it was there already."""
+    """Gives False if the package was installed already."""
     home = home_of(config, directory)
     home.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(home.with_suffix(".lock")):
         if (home / _COMPLETE).exists() and not again:
             return False
-        # Scripts name their own folder, so the new one cannot be built elsewhere and moved.
+        # A virtualenv's scripts hold its path, so the new one cannot be built elsewhere and then moved.
         earlier = home.with_suffix(".old")
         shutil.rmtree(earlier, ignore_errors=True)
         if home.exists():

@@ -1,4 +1,4 @@
-"""Lines of JSON as messages, with every digit of their numbers."""
+"""Parses lines of JSON into messages, and keeps every digit of their numbers."""
 
 import json
 import re
@@ -11,37 +11,39 @@ import orjson
 from openetl_dagster.types.records import exact_number
 
 Message = dict[str, Any]
-# The type that stands for a line which looks like a record, and cannot be parsed.
+# The message type for a line that looks like a record but cannot be parsed.
 BROKEN = "\0broken"
 
-# Only lines with a number that a float might round take the slow parser. They are looked for in a sketch of the
-# text, in which each digit is 0 and all that can come before a number is a colon. That is far faster than a pattern.
-_SKETCH = bytes.maketrans(b"123456789.E,[ \t-", b"0000000000e:::::")
+# Only lines with a number that a float might round take the slow parser. To find them, each digit is turned into
+# 0 and each character that can precede a number into a colon. That is far faster than a regular expression.
+_SIMPLIFY = bytes.maketrans(b"123456789.E,[ \t-", b"0000000000e:::::")
 _LONG, _TINY = b":" + b"0" * 16, b"0e:000"
 _RECORD = re.compile(rb'"type"\s*:\s*"RECORD"|^\s*\{\s*"record"\s*:')
 
 
 def parse(block: bytes, *, keep_zeros: bool = False) -> Iterator[Message]:
-    """A line that is no JSON comes as a log. With `keep_zeros`, 1.50 stays 1.50."""
+    """A line that is not JSON becomes a LOG message. With `keep_zeros`, 1.50 stays 1.50."""
     exact = json.JSONDecoder(parse_float=_as_written if keep_zeros else exact_number).decode
-    has_doubts = keep_zeros or _may_round(block)
+    is_careful = keep_zeros or _may_round(block)
     for line in block.removeprefix(b"\xef\xbb\xbf").rstrip().split(b"\n"):
         try:
-            message = _slowly(line, exact) if has_doubts and (keep_zeros or _may_round(line)) else orjson.loads(line)
+            message = (
+                _parse_exactly(line, exact) if is_careful and (keep_zeros or _may_round(line)) else orjson.loads(line)
+            )
         except ValueError:
             # Python's own writer allows NaN, and a number may be too large for a float.
-            message = _slowly(line, exact)
+            message = _parse_exactly(line, exact)
         if type(message) is dict:
             yield message
 
 
 def _may_round(text: bytes) -> bool:
-    sketch = text.translate(_SKETCH)
-    # Backwards is twice as fast, since both end in the commonest byte.
-    return sketch.rfind(_LONG) >= 0 or sketch.rfind(_TINY) >= 0
+    simplified = text.translate(_SIMPLIFY)
+    # Searching backwards is twice as fast, since both patterns end in the commonest byte.
+    return simplified.rfind(_LONG) >= 0 or simplified.rfind(_TINY) >= 0
 
 
-def _slowly(line: bytes, exact: Callable[[str], Any]) -> Any:
+def _parse_exactly(line: bytes, exact: Callable[[str], Any]) -> Any:
     try:
         return exact(line.decode())
     except (ValueError, ArithmeticError, RecursionError):

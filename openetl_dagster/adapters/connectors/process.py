@@ -1,4 +1,4 @@
-"""A child process whose output is read in blocks of whole lines, and which never outlives its reader."""
+"""A child process whose output is read in blocks of whole lines, and which never outlives this process."""
 
 import os
 import signal
@@ -33,7 +33,7 @@ class Process:
         on_output: Callable[[bytes], None],
         on_log: Callable[[str], None],
     ) -> None:
-        """Other threads call `on_output` with each block, even one that is never read, and `on_log` with stderr."""
+        """Background threads call `on_output` for each block, even an unread one, and `on_log` for each stderr line."""
         try:
             self._child = subprocess.Popen(
                 command,
@@ -50,7 +50,7 @@ class Process:
         self.last_logs: deque[str] = deque(maxlen=50)
         self._on_output, self._on_log = on_output, on_log
         self._blocks: Queue[bytes | Exception | None] = Queue(16)
-        self._unwanted = self.ended_by_itself = False
+        self._is_closing = self.ended_by_itself = False
         self._threads = [threading.Thread(target=pump, daemon=True) for pump in (self._pump_output, self._pump_logs)]
         for thread in self._threads:
             thread.start()
@@ -60,7 +60,7 @@ class Process:
         return self._child.returncode
 
     def blocks(self) -> Iterator[bytes]:
-        """Until the process has ended. While it is silent, an empty one comes several times a second."""
+        """Yields output until the process has ended. While it is silent, empty blocks come several times a second."""
         while (block := self._next()) is not None:
             if isinstance(block, Exception):
                 raise block
@@ -70,17 +70,17 @@ class Process:
         self.ended_by_itself = True
 
     def close(self) -> None:
-        self._unwanted = True
+        self._is_closing = True
         with suppress(Empty):
             while True:
                 self._blocks.get_nowait()
         try:
             if self._child.poll() is None:
-                # Politely first: `docker run` passes only that on to its container.
-                self._stop(politely=True)
+                # SIGTERM comes first, since `docker run` cannot pass SIGKILL on to its container.
+                self._stop(gracefully=True)
                 self._ends_within(_GRACE_SECONDS)
         finally:
-            self._stop(politely=False)
+            self._stop(gracefully=False)
             self._child.wait()
             if self._guard:
                 self._guard.kill()
@@ -93,8 +93,8 @@ class Process:
             return self._blocks.get(timeout=_TICK_SECONDS)
         except Empty:
             if self._child.poll() is not None:
-                # Workers that it left behind hold the pipe open.
-                self._stop(politely=False)
+                # Workers that the child left behind would hold the pipe open.
+                self._stop(gracefully=False)
             return b""
 
     def _ends_within(self, seconds: float) -> bool:
@@ -102,10 +102,10 @@ class Process:
             self._child.wait(seconds)
         return self._child.returncode is not None
 
-    def _stop(self, *, politely: bool) -> None:
+    def _stop(self, *, gracefully: bool) -> None:
         with suppress(ProcessLookupError, PermissionError):
             if os.name == "posix":
-                os.killpg(self._child.pid, signal.SIGTERM if politely else signal.SIGKILL)
+                os.killpg(self._child.pid, signal.SIGTERM if gracefully else signal.SIGKILL)
             else:
                 self._child.kill()
 
@@ -115,10 +115,10 @@ class Process:
             try:
                 for block in _whole_lines(pipe):
                     self._on_output(block)
-                    if not self._unwanted:
+                    if not self._is_closing:
                         self._blocks.put(block)
                     # The queue counts blocks and not bytes, so it holds one very long line at a time.
-                    while len(block) > _LARGE_BLOCK_BYTES and not (self._blocks.empty() or self._unwanted):
+                    while len(block) > _LARGE_BLOCK_BYTES and not (self._blocks.empty() or self._is_closing):
                         time.sleep(0.002)
             except Exception as error:
                 end = error
@@ -133,7 +133,7 @@ class Process:
 
 
 def _start_guard(group: int) -> subprocess.Popen[bytes] | None:
-    """After a SIGKILL no code of ours runs, so another process has to stop the child. None where there is no shell."""
+    """Starts a process that stops the child if this process is killed. Gives None where there is no shell."""
     try:
         return subprocess.Popen(
             ["/bin/sh", "-c", _GUARD, "openetl-guard", str(group)],
@@ -147,14 +147,14 @@ def _start_guard(group: int) -> subprocess.Popen[bytes] | None:
 
 
 def _whole_lines(pipe: BufferedReader) -> Iterator[bytes]:
-    begun = bytearray()
+    partial_line = bytearray()
     while chunk := pipe.read1(2**18):
         if end := chunk.rfind(b"\n") + 1:
-            yield bytes(begun) + chunk[:end]
-            begun.clear()
-        begun += chunk[end:]
-        if len(begun) > MAX_LINE_BYTES:
+            yield bytes(partial_line) + chunk[:end]
+            partial_line.clear()
+        partial_line += chunk[end:]
+        if len(partial_line) > MAX_LINE_BYTES:
             limit = f"The connector printed a line of over {MAX_LINE_BYTES >> 20} MB, which is the limit."
             raise AdapterError(limit, ErrorCode.DOWNLOAD_FAILED)
-    if begun:
-        yield bytes(begun)
+    if partial_line:
+        yield bytes(partial_line)

@@ -1,4 +1,4 @@
-"""Rows in this process: inline data, iterables, tables in memory, functions and the log."""
+"""Adapters for rows inside this process: inline data, iterables, in-memory tables, functions and the log."""
 
 from typing import Any
 

@@ -46,7 +46,7 @@ class LoggerTarget(Target[LoggerConfig], StateStore):
 
 
 class _LoggerStage(LocalStage):
-    """Rows wait on disk, so that a run that fails has shown none."""
+    """Rows wait on disk until the commit, so that a run that fails prints none."""
 
     def __init__(self, load: Load, code: UserCode | None) -> None:
         super().__init__(load)

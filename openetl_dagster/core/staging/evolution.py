@@ -25,11 +25,11 @@ def plan_columns(
     load: Load,
     existing: pa.Schema | None,
     stored: Callable[[pa.Field], pa.Field],
-    is_blank: Callable[[str], bool] = lambda name: False,
+    is_all_null: Callable[[str], bool] = lambda name: False,
 ) -> ColumnPlan:
     """`stored` gives the name and type under which this target would hold a column.
 
-    `is_blank` tells whether a column of the table holds only NULL.
+    `is_all_null` tells whether a column of the table holds only NULL.
     """
     plan = ColumnPlan()
     wanted = [stored(incoming) for incoming in load.schema]
@@ -47,16 +47,16 @@ def plan_columns(
         unclaimed.discard(name)
         have = existing.field(name)
         if type_name(have) == type_name(new):
-            # The same type can travel in two forms, such as an array or its text.
+            # One database type can have two Arrow forms, such as a list or its text.
             plan.fields.append(have.with_type(new.type))
-        elif _may_stand_in(load, have, incoming) and is_blank(name):
+        elif _may_be_placeholder(load, have, incoming) and is_all_null(name):
             plan.fields.append(new.with_name(name))
             plan.widened.append(plan.fields[-1])
             plan.changes.append(f'column "{name}" has held only NULL, and becomes {type_name(new)}')
         elif (
             load.rules.owned
             and family(incoming.type) != "null"
-            and (wider := _rezoned(load, have, incoming) or _wider(have, new, incoming)) is not None
+            and (wider := _with_new_zone(load, have, incoming) or _wider(have, new, incoming)) is not None
         ):
             plan.fields.append(stored(wider.with_name(name)))
             respelled = family(plan.fields[-1].type) == "text" and family(have.type) not in ("text", "integer", "uuid")
@@ -88,20 +88,20 @@ def frozen_error(changes: list[str]) -> AdapterError:
     )
 
 
-def _may_stand_in(load: Load, have: pa.Field, incoming: pa.Field) -> bool:
-    """A column that has no value to take its type from is made as text."""
+def _may_be_placeholder(load: Load, have: pa.Field, incoming: pa.Field) -> bool:
+    """Whether the column may be text only because it had no values when it was created."""
     is_text = family(have.type) == "text" and not is_number_text(have)
     return load.rules.owned and not load.rules.frozen and is_text and family(incoming.type) not in ("null", "text")
 
 
-def _rezoned(load: Load, have: pa.Field, incoming: pa.Field) -> pa.Field | None:
-    """No zone is guessed for old rows, but where they all go the column can follow the source."""
+def _with_new_zone(load: Load, have: pa.Field, incoming: pa.Field) -> pa.Field | None:
+    """A column can gain or lose its time zone only if all old rows are deleted, since no zone is guessed for them."""
     kinds = {family(have.type), family(incoming.type)}
     return incoming if load.rebuilds and kinds in ({"timestamptz", "timestamp"}, {"timestamptz", "date"}) else None
 
 
 def _wider(have: pa.Field, new: pa.Field, incoming: pa.Field) -> pa.Field | None:
-    """A column that holds the values of both, or None where `have` is the one to keep."""
+    """Gives a column that holds the old and the new values, or None if `have` should stay as it is."""
     text = pa.field("", pa.string())
     old, fresh = native_of(have) or Native("", ""), native_of(new) or Native("", "")
     numbers = ("integer", "decimal", "float")

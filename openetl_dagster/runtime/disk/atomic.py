@@ -1,4 +1,4 @@
-"""Writes that survive a crash whole or not at all."""
+"""File writes that a crash cannot leave half done."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def replace_file(path: Path, successor: Path) -> None:
-    """The successor takes the file's place, with its permissions and, where that is allowed, its owner."""
+    """Moves `successor` over `path`. The file keeps its permissions and, where that is allowed, its owner."""
     shutil.copymode(path, successor)
     if os.name == "posix":
         with suppress(PermissionError):

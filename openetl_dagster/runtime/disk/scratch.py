@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 _PREFIX = "openetl-scratch-"
-# Its owner holds a lock on this file, which the system releases when the owner dies.
+# The process that uses a folder holds a lock on this file. The system releases the lock when the process dies.
 _LOCK = "in-use"
 
 
@@ -20,7 +20,7 @@ def scratch_folder() -> Iterator[Path]:
     """An empty folder that only this user can read. If the process is killed, a later run removes it."""
     remove_abandoned_folders()
     with tempfile.TemporaryDirectory(prefix=_PREFIX) as name, FileLock(Path(name, _LOCK), thread_local=False):
-        # Made under the lock, so a folder that has it and is not locked has no owner.
+        # "work" is created under the lock, so a folder that has "work" and is not locked has been abandoned.
         (folder := Path(name, "work")).mkdir()
         yield folder
 
@@ -31,7 +31,7 @@ def remove_abandoned_folders() -> None:
 
 @cache
 def _sweep(parent: str, process: int) -> None:
-    """Once in each process, since the temporary folder may be large."""
+    """Runs once in each process, since the temporary folder may be large."""
     for folder in Path(parent).glob(f"{_PREFIX}*"):
         # Another user's folder cannot be opened, and is theirs to remove.
         with suppress(Timeout, OSError):

@@ -9,9 +9,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from openetl_dagster.adapters.connectors.calls import Caller, ExitError
 from openetl_dagster.adapters.connectors.config import ConnectorConfig
-from openetl_dagster.adapters.connectors.settings import Settings
+from openetl_dagster.adapters.connectors.runner import ConnectorRunner, ExitError
+from openetl_dagster.adapters.connectors.settings import ConnectorSettings
 from openetl_dagster.runtime.store import open_store
 from openetl_dagster.serving.commands import Files, serve
 from openetl_dagster.testing.acceptance.scenarios import Scenario
@@ -95,8 +95,8 @@ class Subject:
         transcript, config = Transcript(command), ConnectorConfig(command=self._command, settings=settings)
         # The store keeps a token that one call rotates for the next.
         with closing(open_store(self.folder)) as store:
-            patience, own = timedelta(seconds=seconds), Settings(config, {}, store)
-            caller = Caller(config, Path.cwd(), own, patience, transcript.lines.append)
+            patience, own = timedelta(seconds=seconds), ConnectorSettings(config, {}, store)
+            caller = ConnectorRunner(config, Path.cwd(), own, patience, transcript.lines.append)
             try:
                 for block in caller.blocks([command], files):
                     for line in filter(bytes.strip, block.split(b"\n")):

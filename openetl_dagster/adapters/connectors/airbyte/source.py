@@ -1,36 +1,38 @@
-"""The Airbyte protocol, as the side that reads."""
+"""Reads from a source connector, following the Airbyte protocol."""
 
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from typing import Any
 
 from openetl_dagster.adapters.connectors.buffer import StreamBuffer
-from openetl_dagster.adapters.connectors.calls import ExitError
 from openetl_dagster.adapters.connectors.config import ConnectorConfig
 from openetl_dagster.adapters.connectors.messages import Message
-from openetl_dagster.adapters.connectors.source import ConnectorSource, Reading, Stream
+from openetl_dagster.adapters.connectors.runner import ExitError
+from openetl_dagster.adapters.connectors.source import CatalogStream, ConfiguredStream, ConnectorSource
 from openetl_dagster.config.problems import suggest
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 _CODES = {"config_error": ErrorCode.INVALID_CONFIG, "transient_error": ErrorCode.CONNECTION_FAILED}
-# States with these only say that a full refresh has ended. Handed back, they would make the next one read nothing.
-_ENDS_OF_A_REFRESH = {"__ab_no_cursor_state_message", "__ab_full_refresh_sync_complete"}
+# A state with one of these keys only says that a full refresh has ended. With it, the next sync would read nothing.
+_REFRESH_END_KEYS = {"__ab_no_cursor_state_message", "__ab_full_refresh_sync_complete"}
 
 
 class AirbyteSource(ConnectorSource[ConnectorConfig]):
     def check(self) -> None:
-        status = self._answer("check", "CONNECTION_STATUS", "connectionStatus")
+        status = self._reply("check", "CONNECTION_STATUS", "connectionStatus")
         if status.get("status") != "SUCCEEDED":
-            said = self.caller.quoted(status.get("message") or "it gives no reason")
+            said = self.runner.quoted(status.get("message") or "it gives no reason")
             raise AdapterError(f"The check of {self.config.label} failed: {said}.", ErrorCode.CONNECTION_FAILED)
 
-    def discover(self) -> list[Stream]:
-        entries = self._answer("discover", "CATALOG", "catalog").get("streams")
+    def discover(self) -> list[CatalogStream]:
+        entries = self._reply("discover", "CATALOG", "catalog").get("streams")
         if not isinstance(entries, list) or not all(isinstance(one, dict) and one.get("name") for one in entries):
             raise AdapterError(f"The catalog of {self.config.label} is no list of streams.", ErrorCode.DOWNLOAD_FAILED)
-        return [Stream(one["name"], one.get("namespace"), one.get("json_schema"), _key(one), one) for one in entries]
+        return [
+            CatalogStream(one["name"], one.get("namespace"), one.get("json_schema"), _key(one), one) for one in entries
+        ]
 
-    def reading(self, stream: Stream, tracking_column: str | None, *, incremental: bool) -> Reading:
+    def configure(self, stream: CatalogStream, tracking_column: str | None, *, incremental: bool) -> ConfiguredStream:
         entry = stream.entry
         modes, cursor = entry.get("supported_sync_modes") or ["full_refresh"], entry.get("default_cursor_field") or []
         incremental, is_fixed = incremental and "incremental" in modes, entry.get("source_defined_cursor")
@@ -44,58 +46,58 @@ class AirbyteSource(ConnectorSource[ConnectorConfig]):
             cursor = [tracking_column]
         if incremental and not cursor and is_fixed is False:
             raise invalid_config(f'"{stream.name}" has no cursor of its own. Set cdc.tracking_column.')
-        configured = {
+        entry_to_read = {
             "stream": entry,
             "sync_mode": "incremental" if incremental or "full_refresh" not in modes else "full_refresh",
             "destination_sync_mode": "append" if incremental else "overwrite",
             "cursor_field": cursor,
             "primary_key": entry.get("source_defined_primary_key") or [],
         }
-        return Reading(incremental, cursor[0] if len(cursor) == 1 else None, {"streams": [configured]})
+        return ConfiguredStream(incremental, cursor[0] if len(cursor) == 1 else None, {"streams": [entry_to_read]})
 
-    def fetch(self, stream: Stream, reading: Reading, state: Any, buffer: StreamBuffer) -> bool:
-        files = {"--catalog": reading.catalog, **({} if state is None else {"--state": state})}
-        troubles: list[AdapterError] = []
-        strangers = set()
-        with closing(self._messages("read", troubles, files, buffer)) as messages:
+    def fetch(self, stream: CatalogStream, configured: ConfiguredStream, state: Any, buffer: StreamBuffer) -> bool:
+        files = {"--catalog": configured.catalog, **({} if state is None else {"--state": state})}
+        errors: list[AdapterError] = []
+        other_streams = set()
+        with closing(self._messages("read", errors, files, buffer)) as messages:
             for message in messages:
                 if message["type"] == "RECORD":
                     record = message.get("record") or {}
                     if record.get("stream") == stream.name and _within(record.get("namespace"), stream):
                         buffer.add(record.get("data"))
                         if record.get("meta"):
-                            self._tell_of_changes(record["meta"])
+                            self._warn_of_changes(record["meta"])
                     else:
-                        strangers.add((record.get("namespace"), str(record.get("stream"))))
-                elif message["type"] == "STATE" and not troubles:
+                        other_streams.add((record.get("namespace"), str(record.get("stream"))))
+                elif message["type"] == "STATE" and not errors:
                     state = _with_state(state, message.get("state") or {})
                     buffer.checkpoint(state)
         unknown = {
             f"{namespace}.{name}" if namespace else name
-            for namespace, name in strangers
+            for namespace, name in other_streams
             if not any(one.name == name and _within(namespace, one) for one in self.streams)
         }
-        self.refuse_strangers(stream, unknown, buffer)
+        self.check_stream_names(stream, unknown, buffer)
         return False
 
-    def _answer(self, command: str, kind: str, key: str) -> dict[str, Any]:
-        answers = [message.get(key) for message in self._messages(command, []) if message["type"] == kind]
-        if not answers or not isinstance(answers[-1], dict):
+    def _reply(self, command: str, kind: str, key: str) -> dict[str, Any]:
+        replies = [message.get(key) for message in self._messages(command, []) if message["type"] == kind]
+        if not replies or not isinstance(replies[-1], dict):
             problem = f"{self.config.label} printed no {kind} for {command}. Is it an Airbyte source?"
             raise AdapterError(problem, ErrorCode.DOWNLOAD_FAILED)
-        return answers[-1]
+        return replies[-1]
 
     def _messages(
         self,
         command: str,
-        troubles: list[AdapterError],
+        errors: list[AdapterError],
         files: Mapping[str, Any] | None = None,
         buffer: StreamBuffer | None = None,
     ) -> Generator[Message, None, None]:
-        """Without logs and traces. It notes each error in `troubles`, and in the end raises the most telling."""
+        """Yields all but logs and traces. Errors are added to `errors`, and the most specific is raised at the end."""
         incomplete, running = None, set[str]()
         try:
-            with closing(self.caller.messages([command], files, buffer)) as messages:
+            with closing(self.runner.messages([command], files, buffer)) as messages:
                 for message in messages:
                     kind = message.get("type")
                     if kind in ("RECORD", "STATE", "CATALOG", "CONNECTION_STATUS"):
@@ -105,42 +107,42 @@ class AirbyteSource(ConnectorSource[ConnectorConfig]):
                         case {"type": "LOG", "log": {"message": text}}:
                             self.log(text)
                         case {"type": "TRACE", "trace": {"type": "ERROR"} as trace}:
-                            troubles.append(self._error(trace.get("error") or {}))
+                            errors.append(self._error(trace.get("error") or {}))
                         case {"type": "TRACE", "trace": {"stream_status": {"status": "INCOMPLETE"}}} if not incomplete:
                             problem = f"{self.config.label} reported the stream as incomplete, and gave no reason."
-                            troubles.append(incomplete := AdapterError(problem, ErrorCode.DOWNLOAD_FAILED))
+                            errors.append(incomplete := AdapterError(problem, ErrorCode.DOWNLOAD_FAILED))
                         case {"trace": {"stream_status": {"status": word, "stream_descriptor": {"name": name}}}}:
                             running = running - {name} if word == "COMPLETE" else running | {name}
         except ExitError as error:
-            troubles.append(error)
+            errors.append(error)
         # A wrapper script can exit with 0 although the connector was killed.
-        if running and not troubles:
+        if running and not errors:
             problem = f'{self.config.label} started "{min(running)}", and ended without reporting it as complete.'
-            troubles.append(AdapterError(problem, ErrorCode.DOWNLOAD_FAILED))
-        if troubles:
-            raise next((error for error in troubles if error is not incomplete), troubles[0])
+            errors.append(AdapterError(problem, ErrorCode.DOWNLOAD_FAILED))
+        if errors:
+            raise next((error for error in errors if error is not incomplete), errors[0])
 
     def _error(self, said: Any) -> AdapterError:
         error = said if isinstance(said, dict) else {"message": said}
         texts = dict.fromkeys(
-            self.caller.quoted(error[key]) for key in ("message", "internal_message") if error.get(key)
+            self.runner.quoted(error[key]) for key in ("message", "internal_message") if error.get(key)
         )
         code = _CODES.get(str(error.get("failure_type")), ErrorCode.DOWNLOAD_FAILED)
         return AdapterError(f"{self.config.label} failed: {'. '.join(texts) or 'it gives no reason'}.", code)
 
-    def _tell_of_changes(self, meta: dict[str, Any]) -> None:
+    def _warn_of_changes(self, meta: dict[str, Any]) -> None:
         for change in meta.get("changes") or ():
             what = "cut short" if change.get("change") == "TRUNCATED" else "replaced by NULL"
             self.warn_once(f'{self.config.label} has {what} values of "{change.get("field")}": {change.get("reason")}.')
 
 
 def _key(entry: dict[str, Any]) -> tuple[str, ...]:
-    """A key within a nested object is no column."""
+    """Gives no key if a part of it is inside a nested object, since that part is not a column."""
     paths = entry.get("source_defined_primary_key") or []
     return tuple(path[0] for path in paths) if all(len(path) == 1 for path in paths) else ()
 
 
-def _within(namespace: str | None, stream: Stream) -> bool:
+def _within(namespace: str | None, stream: CatalogStream) -> bool:
     return not namespace or not stream.namespace or namespace == stream.namespace
 
 
@@ -156,7 +158,7 @@ def _with_state(saved: Any, message: dict[str, Any]) -> Any:
                 for one in _stream_states(saved)
                 if _identity(one["stream"]["stream_descriptor"]) != _identity(named)
             ]
-            if blob is not None and not (isinstance(blob, dict) and any(map(blob.get, _ENDS_OF_A_REFRESH))):
+            if blob is not None and not (isinstance(blob, dict) and any(map(blob.get, _REFRESH_END_KEYS))):
                 kept.append({"type": "STREAM", "stream": own})
             return kept or None
         case {"data": data}:

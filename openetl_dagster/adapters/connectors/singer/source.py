@@ -1,4 +1,4 @@
-"""The Singer specification, as the side that reads."""
+"""Reads from a tap, following the Singer specification."""
 
 import json
 import re
@@ -8,12 +8,12 @@ from typing import Any
 from openetl_dagster.adapters.connectors.buffer import StreamBuffer
 from openetl_dagster.adapters.connectors.columns import declared_schema
 from openetl_dagster.adapters.connectors.singer import SingerConfig
-from openetl_dagster.adapters.connectors.source import ConnectorSource, Reading, Stream
+from openetl_dagster.adapters.connectors.source import CatalogStream, ConfiguredStream, ConnectorSource
 from openetl_dagster.config.problems import suggest
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.types.records import exact_number
 
-_WHOLE = "FULL_TABLE"
+_FULL_TABLE = "FULL_TABLE"
 # What Meltano's SDK logs when it drops data.
 _DROPPED = re.compile(r"Properties \((.+)\) were present in the .* not found in catalog schema")
 
@@ -21,11 +21,11 @@ _DROPPED = re.compile(r"Properties \((.+)\) were present in the .* not found in 
 class SingerSource(ConnectorSource[SingerConfig]):
     def log(self, text: str) -> None:
         if found := _DROPPED.search(text):
-            self.warn_once(f"{self.config.label} drops fields that its schema lacks: {self.caller.quoted(found[1])}.")
+            self.warn_once(f"{self.config.label} drops fields that its schema lacks: {self.runner.quoted(found[1])}.")
         super().log(text)
 
-    def discover(self) -> list[Stream]:
-        text = b"".join(self.caller.blocks(["--discover"])).decode("utf-8-sig", errors="replace")
+    def discover(self) -> list[CatalogStream]:
+        text = b"".join(self.runner.blocks(["--discover"])).decode("utf-8-sig", errors="replace")
         # Some taps log to stdout too.
         for start in re.finditer(r"^\{", text, re.MULTILINE):
             with suppress(ValueError, KeyError, TypeError, AttributeError):
@@ -34,36 +34,42 @@ class SingerSource(ConnectorSource[SingerConfig]):
         problem = f"{self.config.label} printed no catalog for --discover. Is it a Singer tap?"
         raise AdapterError(problem, ErrorCode.DOWNLOAD_FAILED)
 
-    def reading(self, stream: Stream, tracking_column: str | None, *, incremental: bool) -> Reading:
-        notes = _own_metadata(stream.entry) | self.config.metadata
-        valid = notes.get("valid-replication-keys") or []
-        own = notes.get("replication-key") or stream.entry.get("replication_key")
-        forced = notes.get("forced-replication-method")
+    def configure(self, stream: CatalogStream, tracking_column: str | None, *, incremental: bool) -> ConfiguredStream:
+        metadata = _own_metadata(stream.entry) | self.config.metadata
+        valid = metadata.get("valid-replication-keys") or []
+        own = metadata.get("replication-key") or stream.entry.get("replication_key")
+        forced = metadata.get("forced-replication-method")
         forced = forced.get("replication-method") if isinstance(forced, dict) else forced
         cursor = tracking_column or own or (valid[0] if valid else None)
         allowed = valid or list((stream.json_schema or {}).get("properties") or ())
-        if incremental and tracking_column and forced != _WHOLE and allowed and tracking_column not in (*allowed, own):
+        if (
+            incremental
+            and tracking_column
+            and forced != _FULL_TABLE
+            and allowed
+            and tracking_column not in (*allowed, own)
+        ):
             hint = suggest(tracking_column, allowed)
             raise invalid_config(f'cdc.tracking_column: "{stream.name}" cannot follow "{tracking_column}". {hint}')
         method = self.config.metadata.get("replication-method") or forced
         if not method and not tracking_column:
-            method = notes.get("replication-method") or stream.entry.get("replication_method")
-        method = method or ("INCREMENTAL" if cursor else _WHOLE)
-        # A tap that may choose would leave out rows whose cursor is NULL.
-        method = method if incremental or forced else _WHOLE
+            method = metadata.get("replication-method") or stream.entry.get("replication_method")
+        method = method or ("INCREMENTAL" if cursor else _FULL_TABLE)
+        # A full read must not be INCREMENTAL, since the tap would leave out rows whose cursor is NULL.
+        method = method if incremental or forced else _FULL_TABLE
         chosen = {"replication-method": method} | ({"replication-key": cursor} if method == "INCREMENTAL" else {})
         entries = [
             _selected(one.entry, self.config.metadata | chosen if one is stream else None) for one in self.streams
         ]
-        return Reading(
-            incremental and method != _WHOLE, cursor if method != "LOG_BASED" else None, {"streams": entries}
+        return ConfiguredStream(
+            incremental and method != _FULL_TABLE, cursor if method != "LOG_BASED" else None, {"streams": entries}
         )
 
-    def fetch(self, stream: Stream, reading: Reading, state: Any, buffer: StreamBuffer) -> bool:
-        files = {self.config.catalog_option: reading.catalog, **({} if state is None else {"--state": state})}
+    def fetch(self, stream: CatalogStream, configured: ConfiguredStream, state: Any, buffer: StreamBuffer) -> bool:
+        files = {self.config.catalog_option: configured.catalog, **({} if state is None else {"--state": state})}
         others = {name for one in self.streams if one is not stream for name in _names(one)}
-        ours, strangers, has_begun, supersedes = _names(stream), set(), False, False
-        with closing(self.caller.messages([], files, buffer)) as messages:
+        ours, other_streams, has_begun, replaces_all = _names(stream), set(), False, False
+        with closing(self.runner.messages([], files, buffer)) as messages:
             for message in messages:
                 kind, name = str(message.get("type")).upper(), message.get("stream")
                 if kind == "STATE":
@@ -71,7 +77,8 @@ class SingerSource(ConnectorSource[SingerConfig]):
                 elif not isinstance(name, str):
                     continue
                 elif name not in ours:
-                    strangers.update([name] * (kind in ("RECORD", "BATCH")))
+                    if kind in ("RECORD", "BATCH"):
+                        other_streams.add(name)
                 elif kind == "RECORD":
                     buffer.add(message.get("record"))
                 elif kind == "SCHEMA":
@@ -79,33 +86,33 @@ class SingerSource(ConnectorSource[SingerConfig]):
                     buffer.declare(declared_schema(message.get("schema")))
                     buffer.store.key = _columns(message.get("key_properties")) or buffer.store.key
                 elif kind == "ACTIVATE_VERSION":
-                    supersedes = True
+                    replaces_all = True
                 elif kind == "BATCH":
                     raise invalid_config(
                         f"{self.config.label} sends its rows in files. Remove its batch_config setting."
                     )
-        self.refuse_strangers(stream, strangers - others, buffer)
+        self.check_stream_names(stream, other_streams - others, buffer)
         if state is None and not (has_begun or buffer.received):
             raise AdapterError(
                 f'{self.config.label} ended without sending "{stream.name}" or its schema. If it is an older tap, set '
                 "config.catalog_option to --properties. If the stream has no parent rows yet, leave it out.",
                 ErrorCode.DOWNLOAD_FAILED,
             )
-        return supersedes
+        return replaces_all
 
 
-def _stream(entry: dict[str, Any]) -> Stream:
-    notes = _own_metadata(entry)
-    key = notes.get("table-key-properties") or notes.get("view-key-properties") or entry.get("key_properties")
+def _stream(entry: dict[str, Any]) -> CatalogStream:
+    metadata = _own_metadata(entry)
+    key = metadata.get("table-key-properties") or metadata.get("view-key-properties") or entry.get("key_properties")
     name = entry.get("tap_stream_id") or entry["stream"]
-    return Stream(name, None, entry.get("schema"), _columns(key), entry)
+    return CatalogStream(name, None, entry.get("schema"), _columns(key), entry)
 
 
 def _columns(names: Any) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names or ())
 
 
-def _names(stream: Stream) -> set[str]:
+def _names(stream: CatalogStream) -> set[str]:
     """Taps differ in which of these their messages use."""
     return {stream.entry.get(key) or stream.name for key in ("tap_stream_id", "stream", "stream_alias", "table_name")}
 
@@ -115,7 +122,7 @@ def _own_metadata(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def _selected(entry: dict[str, Any], chosen: dict[str, Any] | None) -> dict[str, Any]:
-    """With None, the stream is switched off. Left out of the catalog, some taps would run it."""
+    """With None, the stream is deselected. It stays in the catalog, since some taps run the streams that it lacks."""
     is_on = chosen is not None
     own = {"breadcrumb": [], "metadata": _own_metadata(entry) | (chosen or {}) | {"selected": is_on}}
     fields = [one for one in entry.get("metadata") or () if one.get("breadcrumb")]

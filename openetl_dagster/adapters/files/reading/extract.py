@@ -66,7 +66,7 @@ class FileExtract(ListingExtract, RepeatableExtract):
         if self._names_files:
             self._refuse_masked_folders()
         self._table = self._plan_table(texts) if self._files else None
-        schema = self._table.shape if self._table else TableSchema(pa.schema([]))
+        schema = self._table.schema if self._table else TableSchema(pa.schema([]))
         texts = texts | {field.name for field in schema.columns if family(field.type) == "text"}
         if self._names_files:
             schema = TableSchema(schema.columns.append(pa.field(FILE_COLUMN, pa.string())))
@@ -95,7 +95,7 @@ class FileExtract(ListingExtract, RepeatableExtract):
         table = FileTable(with_folder_columns(plans, listed, self.config), self.config)
         # Values that bring their own type are not guessed, and so have to be converted.
         if retyped := [
-            field.name for field in table.shape.columns if field.name in texts and family(field.type) != "text"
+            field.name for field in table.schema.columns if field.name in texts and family(field.type) != "text"
         ]:
             self.config = self.config.model_copy(update={"types": dict.fromkeys(retyped, "text") | self.config.types})
             return self._plan_table(set())

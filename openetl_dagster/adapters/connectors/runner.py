@@ -1,4 +1,4 @@
-"""One call of a connector: its private files, its output, and how it ended."""
+"""Runs a connector: writes its private files, reads its output, and reports how it ended."""
 
 import os
 import re
@@ -17,13 +17,13 @@ from openetl_dagster.adapters.connectors.config import ConnectorConfig
 from openetl_dagster.adapters.connectors.environments import command_of, variables_of
 from openetl_dagster.adapters.connectors.messages import BROKEN, Message, parse
 from openetl_dagster.adapters.connectors.process import Process
-from openetl_dagster.adapters.connectors.settings import Settings
+from openetl_dagster.adapters.connectors.settings import ConnectorSettings
 from openetl_dagster.runtime.disk.scratch import scratch_folder
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 from openetl_dagster.types.records import dumps, loads
 
 _CONTAINER_TOOLS = ("docker", "podman", "nerdctl")
-_TROUBLE = re.compile(r"\S.*?(rror|xception|CRITICAL|FATAL|ERROR)|(Error|CRITICAL|FATAL|ERROR)")
+_ERROR_LINE = re.compile(r"\S.*?(rror|xception|CRITICAL|FATAL|ERROR)|(Error|CRITICAL|FATAL|ERROR)")
 _PROGRESS = ("RECORD", "STATE", "SCHEMA", "CATALOG", "CONNECTION_STATUS", "SPEC")
 _LOG_LINES = 2000
 _MAX_QUOTED = 1000
@@ -34,21 +34,21 @@ class ExitError(AdapterError):
 
 
 @dataclass(frozen=True)
-class Caller:
+class ConnectorRunner:
     config: ConnectorConfig
     directory: Path
-    settings: Settings
-    # The longest that it may go without a record or a new state.
-    patience: timedelta
+    settings: ConnectorSettings
+    # How long the connector may go without sending a record or a new state.
+    timeout: timedelta
     # Gets the last lines of stderr, once the process has ended.
     on_log: Callable[[str], None]
-    # Whether its text is withheld, since it might quote a value that is to be masked.
-    is_discreet: bool = False
+    # Whether the connector's own messages are withheld, since they might quote a value that is to be masked.
+    hides_messages: bool = False
 
     def messages(
         self, arguments: Sequence[str], files: Mapping[str, Any] | None = None, buffer: StreamBuffer | None = None
     ) -> Generator[Message, None, None]:
-        """`files` gives the contents for each option beside --config. Close it, and the process is gone."""
+        """`files` maps options other than --config to their files' contents. Closing the generator ends the process."""
         broken, label, keep_zeros = False, self.config.label, buffer is not None and buffer.has_exact_numbers
         previous = None
         with self._running(arguments, files or {}) as (process, watch):
@@ -63,10 +63,10 @@ class Caller:
                             # A connector that is stuck may still repeat its state.
                             is_busy = is_busy or kind == "RECORD" or message != previous
                             previous = message
-                        elif kind == "LOG" and (trouble := _trouble_in(message)):
-                            process.last_logs.append(trouble)
+                        elif kind == "LOG" and (error := _error_in(message)):
+                            process.last_logs.append(error)
                         yield message
-                # A last line that is cut off points to a crash, whose status says more.
+                # A last line that is cut off suggests a crash, so the exit status is awaited for a better message.
                 if broken and block.endswith(b"\n"):
                     break
                 if buffer:
@@ -79,17 +79,17 @@ class Caller:
             )
 
     def blocks(self, arguments: Sequence[str], files: Mapping[str, Any] | None = None) -> Generator[bytes, None, None]:
-        """Its output as it is. Here the patience is for the whole call."""
+        """Streams the raw output. Here `timeout` limits the whole call."""
         with self._running(arguments, files or {}) as (process, watch):
             for block in process.blocks():
                 yield block
                 watch(False)
 
     def quoted(self, text: object) -> str:
-        """The connector's own words, fit to be shown."""
-        if self.is_discreet:
+        """Makes a message of the connector safe to show: without settings' values, on one line, and not too long."""
+        if self.hides_messages:
             return "its message is withheld, since this pipeline masks values"
-        shown = " ".join(self.settings.hidden(str(text)).split())
+        shown = " ".join(self.settings.redact(str(text)).split())
         return shown.rstrip(".") if len(shown) <= _MAX_QUOTED else f"{shown[:_MAX_QUOTED]} .."
 
     @contextmanager
@@ -97,15 +97,15 @@ class Caller:
         self, arguments: Sequence[str], files: Mapping[str, Any]
     ) -> Iterator[tuple[Process, Callable[[bool], None]]]:
         command = command_of(self.config, self.directory)
-        with self.settings.turn(), scratch_folder() as private:
+        with self.settings.token_lock(), scratch_folder() as private:
             private.chmod(0o700)
             folder = private / "files"
-            mounted = _mounting(command, folder)
-            # A container's user is not ours. On this machine the folder above keeps others out.
+            mounted = _with_mount(command, folder)
+            # A container runs as another user, so its files must be open. The parent folder keeps local users out.
             options = _write(folder, {"--config": self.settings.current(), **files}, is_open=mounted != command)
             options = [] if list(arguments) == ["spec"] else options
-            rewritten = _FileWatch(folder / "config.json", self.settings)
-            # They wait, since one may quote a new token before its update has been read from the other pipe.
+            rewritten = _ConfigFileWatcher(folder / "config.json", self.settings)
+            # Logs are held back, since one may quote a new token before its update has been read from stdout.
             logs: deque[str] = deque(maxlen=_LOG_LINES)
             process = Process(
                 [*mounted, *arguments, *options],
@@ -114,14 +114,14 @@ class Caller:
                 on_output=partial(_store_updates, self.settings),
                 on_log=logs.append,
             )
-            heard = time.monotonic()
+            last_progress = time.monotonic()
 
             def watch(is_busy: bool) -> None:
-                nonlocal heard
-                rewritten.look()
+                nonlocal last_progress
+                rewritten.poll()
                 if is_busy:
-                    heard = time.monotonic()
-                elif time.monotonic() - heard > (limit := self.patience.total_seconds()):
+                    last_progress = time.monotonic()
+                elif time.monotonic() - last_progress > (limit := self.timeout.total_seconds()):
                     stalled = f"{self.config.label} sent nothing for {limit:g} s, and was stopped."
                     raise AdapterError(f"{stalled} If it needs longer, raise source.timeout.", ErrorCode.TIMEOUT)
 
@@ -129,46 +129,46 @@ class Caller:
                 with closing(process):
                     yield process, watch
             finally:
-                rewritten.look()
+                rewritten.poll()
                 for line in list(logs):
                     self.on_log(line)
         if process.status and process.ended_by_itself:
-            raise ExitError(self._ending(process), ErrorCode.DOWNLOAD_FAILED)
+            raise ExitError(self._exit_message(process), ErrorCode.DOWNLOAD_FAILED)
 
-    def _ending(self, process: Process) -> str:
+    def _exit_message(self, process: Process) -> str:
         how = f"was killed by signal {-process.status}" if process.status < 0 else f"exited with {process.status}"
         logs = list(process.last_logs)
-        telling = [line for line in logs if _TROUBLE.match(line)] or logs
-        return f"{self.config.label} {how}{': ' + self.quoted(telling[-1]) if telling else ''}."
+        errors = [line for line in logs if _ERROR_LINE.match(line)] or logs
+        return f"{self.config.label} {how}{': ' + self.quoted(errors[-1]) if errors else ''}."
 
 
-class _FileWatch:
+class _ConfigFileWatcher:
     """Taps save a rotated token, and Airbyte sources a migration, by rewriting their config file."""
 
-    def __init__(self, path: Path, settings: Settings) -> None:
+    def __init__(self, path: Path, settings: ConnectorSettings) -> None:
         self._path, self._settings, self._seen = path, settings, path.read_bytes()
         self._before = loads(self._seen)
 
-    def look(self) -> None:
-        # It may be half written.
+    def poll(self) -> None:
+        # The file may be half written.
         with suppress(OSError, ValueError):
             if (content := self._path.read_bytes()) != self._seen and isinstance(items := loads(content), dict):
                 self._settings.update(_changed(self._before, items))
                 self._seen, self._before = content, items
 
 
-def _trouble_in(message: Message) -> str | None:
+def _error_in(message: Message) -> str | None:
     """Many connectors say why they fail only in a log on stdout."""
     match message.get("log"):
         case {"level": "ERROR" | "FATAL" as level, "message": text}:
             return f"{level} {text}"
-        case {"message": str(text), **others} if not others and _TROUBLE.match(text):
+        case {"message": str(text), **others} if not others and _ERROR_LINE.match(text):
             return text
     return None
 
 
 def _changed(before: Any, after: dict[str, Any]) -> dict[str, Any]:
-    """What it left alone must not undo an update that came as a message."""
+    """Gives only the values that changed, so that the others cannot undo an update that came as a message."""
     old = before if isinstance(before, dict) else {}
     differing = {key: value for key, value in after.items() if key not in old or old[key] != value}
     return {
@@ -176,15 +176,15 @@ def _changed(before: Any, after: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _store_updates(settings: Settings, block: bytes) -> None:
-    """As they arrive, and not when the rows before them have been read, which may be never."""
+def _store_updates(settings: ConnectorSettings, block: bytes) -> None:
+    """Stores config updates as they arrive, since the run may fail before the rows ahead of them have been read."""
     for message in parse(block) if b"CONNECTOR_CONFIG" in block else ():
         match message:
             case {"type": "CONTROL", "control": {"connectorConfig": {"config": dict(items)}}}:
                 settings.update(items)
 
 
-def _mounting(command: list[str], folder: Path) -> list[str]:
+def _with_mount(command: list[str], folder: Path) -> list[str]:
     tool = next((index for index, word in enumerate(command) if Path(word).stem in _CONTAINER_TOOLS), len(command))
     if "run" not in command[tool:]:
         return command
