@@ -27,7 +27,7 @@ class MergeCases:
         skip_unless_playable(rig, setup_name)
         for seed in self.history_seeds:
             history = History(setup_name, seed, target=type(self).__name__, kills=self.history_kills)
-            Player(rig, history, SourceTable(rig.folder)).play(history.steps(range(self.history_rounds)))
+            Player(rig, history, SourceTable(rig.folder)).play(list(history.steps(range(self.history_rounds))))
 
 
 def skip_unless_playable(rig: Rig, setup_name: str) -> None:

@@ -9,6 +9,7 @@ The server itself never runs one: a run starts threads, and a fork would copy th
 """
 
 import atexit
+import gc
 import os
 import pickle
 import signal
@@ -119,6 +120,8 @@ def _serve() -> None:
 def _fork(job: Job, moment: Moment, delay: float) -> tuple[bool | str, list[str]]:
     """Whether the kill hit a running job, or else what went wrong; and the modules that the job had to import."""
     messages, sender = Pipe(duplex=False)
+    # Otherwise the child's garbage collector would touch, and so copy, every page of the imported modules.
+    gc.freeze()
     if not (child := os.fork()):
         try:
             _run(job, moment, delay, sender)

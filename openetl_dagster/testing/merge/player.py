@@ -2,8 +2,8 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -55,14 +55,15 @@ class Player:
         with closing(self._source):
             self._source.create(primary_key=self._setup.key == "primary")
             try:
-                for step in steps:
-                    self._step(step)
+                for index, step in enumerate(steps):
+                    # Counting slows a run down, so it is left out where the later steps show that no kill needs it.
+                    self._step(step, counting=not isinstance(steps, Sequence) or _kill_is_next(steps[index + 1 :]))
                 self._check_partition_files()
             except Exception as error:
                 what = str(error) if isinstance(error, AssertionError) else f"{type(error).__name__}: {error}"
                 raise AssertionError(f"{what}\n\n{self._description()}") from error
 
-    def _step(self, step: Step) -> None:
+    def _step(self, step: Step, *, counting: bool) -> None:
         match step:
             case Change(sql, late):
                 self._played.append(sql.format(table="t") + (" -- not yet committed" if late else ""))
@@ -77,7 +78,7 @@ class Player:
                 self._drop_at_target(column)
             case Run():
                 self._played.append(_command(step))
-                self._run(step, self._rig)
+                self._run(step, self._rig, counting=counting)
                 self._check_green(step)
             case Kill():
                 self._kill(step)
@@ -89,8 +90,8 @@ class Player:
             self._played.append(f"-- at the target: DROP COLUMN {column}")
             self._starts = [[{name: row[name] for name in row if name != column} for row in self._starts[0]]]
 
-    def _run(self, run: Run, rig: Rig) -> None:
-        with counting_moments() as self._moments:
+    def _run(self, run: Run, rig: Rig, *, counting: bool = True) -> None:
+        with counting_moments() if counting else nullcontext(Counter[Kind]()) as self._moments:
             counts = rig.run(**self._arguments(run, rig))
         self.counts["resumed runs"] += counts["resumed_count"] > 0
 
@@ -188,6 +189,10 @@ class Player:
         pipeline = json.dumps(_pipeline(self._setup, self._source.connector, self._rig.place))
         head = f"History {self._history.name} with seed {self._history.seed}, source key: {self._setup.key}"
         return "\n".join([head, pipeline, *self._played])
+
+
+def _kill_is_next(steps: Iterable[Step]) -> bool:
+    return isinstance(next((step for step in steps if isinstance(step, Run | Kill)), None), Kill)
 
 
 def _pipeline(setup: Setup, source: Connector, target: Connector) -> dict[str, Any]:
