@@ -1,7 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests' files and servers are quicker in memory, if /dev/shm has 4 GB free and allows programs.
+IN_MEMORY = $(shell grep -qs ' /dev/shm .*noexec' /proc/mounts || df -Pk /dev/shm 2>/dev/null | awk '$$4 + 0 > 4e6 {print "TMPDIR=/dev/shm"}')
+PYTEST = $(IN_MEMORY) $(BIN)/python -m pytest -q --dist loadgroup
 
-.PHONY: demo ui cluster test soak lint docs bench pins
+# Without bytecode files, each process that a test starts would compile its modules again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo ui cluster check test soak lint check-install docs bench pins
 
 demo: .venv/installed
 	$(BIN)/openetl demo
@@ -13,16 +19,20 @@ cluster: .venv/installed-dev
 	scripts/install-servers base
 	$(BIN)/python -m scripts.cluster $(ARGS)
 
-test: lint
+check: lint
+	$(PYTEST) -n 2 -m 'not server and not slow'
+
+test: .venv/installed-dev
+	$(MAKE) -j 2 lint check-install
 	scripts/install-servers
-	$(BIN)/python -m compileall -q openetl_dagster
-	$(BIN)/pytest -q -n 3 --dist loadgroup
+	$(PYTEST) -n 3
+
+check-install: .venv/installed-dev
 	scripts/check-install
 
 soak: .venv/installed-dev
 	scripts/install-servers
-	$(BIN)/python -m compileall -q openetl_dagster
-	$(BIN)/python -m pytest -p scripts.soak tests/contract -q -n 2 --dist loadgroup --timeout 0 $(ARGS)
+	$(PYTEST) -p scripts.soak tests/contract -n 2 --timeout 0 $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -5,11 +5,12 @@ import hypothesis
 import pytest
 
 from openetl_dagster.config.credentials import secrets
+from tests.support import caches
 from tests.support.servers import missing, postgres_server, redis_server, required
 from tests.support.stores import STORES
 from tests.support.workspace import ROOT, Workspace
 
-pytest_plugins = ["tests.support.mongodb", "tests.support.mysql", "tests.support.opensearch", "tests.support.s3"]
+pytest_plugins = [f"tests.support.{name}" for name in ("markers", "mongodb", "mysql", "opensearch", "s3")]
 
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", DAGSTER_DISABLE_TELEMETRY="true")
 # No test may reach a developer's own project, store or model.
@@ -34,6 +35,13 @@ def pytest_collection_finish():
     # Otherwise the collector walks through all of Dagster's modules again and again.
     gc.freeze()
     gc.set_threshold(20_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def parsing_caches():
+    with pytest.MonkeyPatch.context() as patch:
+        caches.cache_parsing(patch)
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +73,9 @@ def samples():
 
 @pytest.fixture(scope="session")
 def dagster_home(tmp_path_factory):
-    return tmp_path_factory.mktemp("dagster")
+    with pytest.MonkeyPatch.context() as patch:
+        caches.cache_dagster_storage(patch, tmp_path_factory.mktemp("caches"))
+        yield tmp_path_factory.mktemp("dagster")
 
 
 @pytest.fixture
@@ -78,11 +88,9 @@ def workspace(tmp_path, dagster_home, monkeypatch):
 @pytest.fixture
 def databases(postgres_cluster, workspace):
     """Two empty databases, in the vault as "source" and "target"."""
-    pair = {"source": postgres_cluster.database(), "target": postgres_cluster.database()}
-    workspace.vault(**pair)
-    yield pair
-    for database in pair.values():
-        postgres_cluster.admin.sql(f"DROP DATABASE {database.name} WITH (FORCE)")
+    with postgres_cluster.temporary_databases(2) as (source, target):
+        workspace.vault(source=source, target=target)
+        yield {"source": source, "target": target}
 
 
 @pytest.fixture

@@ -40,7 +40,7 @@ def shop(workspace, source, target, monkeypatch):
     return workspace
 
 
-@pytest.mark.parametrize("text", blocks("yaml"))
+@pytest.mark.parametrize("text", list(blocks("yaml")))
 def test_a_yaml_example_runs(shop, source, text):
     if text.startswith("# vault.yaml"):
         (shop / "vault.yaml").write_text(text.replace("5432", str(source.server.port)).replace("shop_db", source.name))
@@ -51,7 +51,7 @@ def test_a_yaml_example_runs(shop, source, text):
         assert assets and all(asset["loaded_count"] for asset in assets)
 
 
-@pytest.mark.parametrize("text", blocks("python"))
+@pytest.mark.parametrize("text", list(blocks("python")))
 def test_a_python_example_runs(shop, text):
     shop.config.write_text(next(blocks("yaml")).values[0], "utf-8")
     shop.cli("discover")

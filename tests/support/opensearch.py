@@ -12,6 +12,9 @@ import requests
 
 from tests.support.servers import HOST, MissingServerError, conda_program, free_port, required, running, wait_until
 
+# The server lives for minutes and holds few rows, so it should start quickly and do little in the background.
+JAVA_OPTIONS = "-Xms512m -Xmx512m -XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-AlwaysPreTouch -Xverify:none"
+
 
 class Cluster:
     def __init__(self, port):
@@ -57,7 +60,8 @@ def opensearch_server():
     with tempfile.TemporaryDirectory(prefix="openetl-opensearch-") as folder:
         config = shutil.copytree(home / "config", Path(folder, "config"))
         options = (config / "jvm.options").read_text().splitlines()
-        (config / "jvm.options").write_text("\n".join(line for line in options if "gc.log" not in line))
+        kept = [line for line in options if "gc.log" not in line and "G1" not in line]
+        (config / "jvm.options").write_text("\n".join(kept))
         # It refuses to run as root.
         user = "nobody" if os.geteuid() == 0 else None
         for path in [folder, *Path(folder).rglob("*")] if user else ():
@@ -67,7 +71,7 @@ def opensearch_server():
             "OPENSEARCH_JAVA_HOME": str(Path(java).resolve().parents[1]),
             "OPENSEARCH_PATH_CONF": str(config),
             "OPENSEARCH_TMPDIR": folder,
-            "OPENSEARCH_JAVA_OPTS": "-Xms512m -Xmx512m -XX:TieredStopAtLevel=1",
+            "OPENSEARCH_JAVA_OPTS": JAVA_OPTIONS,
         }
         settings = [
             *("discovery.type=single-node", f"network.host={HOST}", f"http.port={port}"),

@@ -99,7 +99,7 @@ def seaweed_server():
 
 @pytest.fixture(scope="session")
 def moto():
-    with moto_server() as server:
+    with required(moto_server()) as server:
         yield server
 
 

@@ -20,6 +20,7 @@ HOST = "127.0.0.1"
 PASSWORD = "s3cret/p@ss word"
 QUICK = "-c fsync=off -c full_page_writes=off -c jit=off"
 LOGICAL = "-c wal_level=logical -c max_replication_slots=20"
+may_start = True
 
 
 class MissingServerError(Exception):
@@ -32,10 +33,12 @@ def free_port():
 
 
 def wait_until(condition, seconds=60, what="the condition"):
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.05)
+        waited = time.monotonic() - started
+        assert waited < seconds, f"gave up waiting for {what}"
+        # Frequent polls would take the CPU from whatever is being waited for.
+        time.sleep(min(0.05 + waited / 20, 0.4))
     return result
 
 
@@ -80,6 +83,20 @@ class Postgres:
         name = f"db_{uuid.uuid4().hex[:12]}"
         self.admin.sql(f"CREATE DATABASE {name} {options}")
         return Database(self, name)
+
+    @contextmanager
+    def temporary_databases(self, count):
+        """Most tests need these, so they are made in the quickest way and over as few logins as possible."""
+        names = [f"db_{uuid.uuid4().hex[:12]}" for _ in range(count)]
+        with self.admin.connect() as admin:
+            # From version 15 on, the default writes the whole template to the log.
+            strategy = "STRATEGY FILE_COPY" if admin.info.server_version >= 150000 else ""
+            for name in names:
+                admin.execute(f"CREATE DATABASE {name} {strategy}")
+        yield [Database(self, name) for name in names]
+        with self.admin.connect() as admin:
+            for name in names:
+                admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
 
     def start(self):
         options = f"-p {self.port} -k '' -c listen_addresses={HOST} {QUICK} {LOGICAL} {self._settings}"
@@ -170,6 +187,9 @@ def missing(reason):
 
 @contextmanager
 def required(server):
+    """Tests and fixtures start every server through this function, which also gives them the marker `server`."""
+    if not may_start:
+        pytest.skip("it needs a server")
     try:
         with server as started:
             yield started

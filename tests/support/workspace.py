@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
@@ -106,5 +107,17 @@ class Workspace:
         return Sync(plan, *connections, observer or Observer(), SyncRequest(**request)).run()
 
     def duck(self, statement, parameters=None, file="warehouse.duckdb"):
-        with duckdb.connect(self / file) as database:
-            return database.execute("SET TimeZone = 'UTC'").execute(statement, parameters).fetchall()
+        name = Path(file).stem
+        with _duckdb().cursor() as database:
+            database.execute(f"ATTACH '{self / file}' AS \"{name}\"")
+            try:
+                with _duckdb().cursor() as session:
+                    return session.execute(f'USE "{name}"').execute(statement, parameters).fetchall()
+            finally:
+                database.execute(f'DETACH "{name}"')
+
+
+@cache
+def _duckdb():
+    """Attaching a file to a running DuckDB takes a twentieth of the time that starting one does."""
+    return duckdb.connect().execute("SET GLOBAL TimeZone = 'UTC'")
