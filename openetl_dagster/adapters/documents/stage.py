@@ -12,7 +12,6 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.documents.codec import Document
 from openetl_dagster.adapters.documents.inference import ID, field_of
-from openetl_dagster.adapters.documents.lease import Lease
 from openetl_dagster.adapters.documents.merge import DocumentMerge
 from openetl_dagster.adapters.documents.metadata import TableMetadata
 from openetl_dagster.adapters.documents.scratch import scratch
@@ -22,6 +21,7 @@ from openetl_dagster.core.query import RawRows
 from openetl_dagster.core.staging.evolution import frozen_error, plan_columns
 from openetl_dagster.core.staging.local import LocalStage
 from openetl_dagster.core.target import Outcome, RawStage, TableWrite
+from openetl_dagster.runtime.lease import Lease
 from openetl_dagster.types.bad_rows import convert_or_reject
 from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.columns import family, select_fields, type_name

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 import pyarrow as pa
 
 from openetl_dagster.adapters.documents.inference import ID, field_of
-from openetl_dagster.adapters.documents.lease import Lease
+from openetl_dagster.adapters.documents.lease import DocumentLease
 from openetl_dagster.adapters.documents.metadata import TableMetadata
 from openetl_dagster.adapters.documents.stage import DocumentStage
 from openetl_dagster.adapters.documents.store import Scan, Store
@@ -17,6 +17,7 @@ from openetl_dagster.core.adapter import ConfigT, Connection
 from openetl_dagster.core.load import Load
 from openetl_dagster.core.state import TableState
 from openetl_dagster.core.target import StateStore, TableStatus, Target
+from openetl_dagster.runtime.lease import Lease
 
 
 class DocumentTarget(Target[ConfigT]):
@@ -75,7 +76,7 @@ class DocumentTarget(Target[ConfigT]):
 
     def _lease(self, table: str) -> Lease:
         if table not in self._leases:
-            self._leases[table] = Lease(self.store, table)
+            self._leases[table] = DocumentLease(self.store, table)
             self.resources.callback(self._leases[table].release)
         return self._leases[table]
 

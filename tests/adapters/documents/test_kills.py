@@ -10,8 +10,9 @@ from contextlib import closing
 import pyarrow as pa
 import pytest
 
-from openetl_dagster.adapters.documents import lease
+from openetl_dagster.adapters.documents.lease import DocumentLease
 from openetl_dagster.adapters.documents.merge import DocumentMerge
+from openetl_dagster.runtime import lease
 from openetl_dagster.testing.rig import Rig, Store, merging, people
 from openetl_dagster.types.errors import AdapterError
 from tests.support.mongodb import credential, mongo
@@ -65,7 +66,7 @@ def test_a_lock_is_kept_while_renewed_and_lost_when_not(rig, monkeypatch):
         assert second.try_lock(table)
 
     with rig.target() as (target, table), closing(target.connect()) as store:
-        stalled, waiting = lease.Lease(store, table), lease.Lease(store, table)
+        stalled, waiting = DocumentLease(store, table), DocumentLease(store, table)
         assert stalled.try_acquire() and not waiting.try_acquire()
         monkeypatch.setattr(lease, "EXPIRY_SECONDS", 0)
         stalled.confirm()
