@@ -21,7 +21,7 @@ from openetl_dagster.formats.options import (
 )
 
 TABLE_PLACEHOLDER = "{table}"
-# Settings that only a source follows, each with the values that describe what a target writes anyway.
+# Settings that only a source uses. A target accepts the values listed here, since they describe what it writes.
 _FOR_READING: dict[str, tuple[object, ...]] = {
     "records": (), "sheet": (), "types": (), "encoding": ("utf-8", "utf8", "UTF-8", "UTF8"), "quote": (), "escape": (),
     "header": (True,), "skip_rows": (0,), "skip_below_header": (0,), "skip_footer": (0,), "empty_rows": ("keep",),
@@ -106,3 +106,13 @@ class FileConfig(FormatOptions, _Paths):
 
     def local_files(self, directory: Path, table: str, action: Action) -> list[Path]:
         return [self.target_path(directory, table)] if action == "upload" else []
+
+
+class RemoteFileConfig(FileConfig):
+    """For a RemoteStore, whose paths are keys. A subclass adds the server, and names it in `place` and `claim`."""
+
+    def target_path(self, directory: Path, table: str) -> Path:
+        return self.target_file(table)
+
+    def local_files(self, directory: Path, table: str, action: Action) -> list[Path]:
+        return []

@@ -1,45 +1,35 @@
-"""Reads a file, a folder or a glob as one table."""
+"""Reads a file, a folder or a glob in any ObjectStore as one table."""
 
-import os
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
-
-from pyarrow.fs import FileInfo, FileType, LocalFileSystem
 
 from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.adapters.files.reading.extract import FileExtract, version_of
-from openetl_dagster.adapters.files.reading.listing import Selection, refuse_mixed_formats
-from openetl_dagster.adapters.files.shelf import manifests_of
+from openetl_dagster.adapters.files.reading.listing import FileSelection, refuse_mixed_formats
 from openetl_dagster.adapters.files.writing.manifest import Manifest
+from openetl_dagster.adapters.storage.base import ObjectStore, unless_denied
+from openetl_dagster.adapters.storage.local import LocalStore
+from openetl_dagster.adapters.storage.location import manifests_of
 from openetl_dagster.adapters.strategies.files import ListingSource
 from openetl_dagster.adapters.strategies.loaded_files import LoadedFiles
+from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.source import Extract, ReadRequest, TableSchema
 from openetl_dagster.formats.file import File
 from openetl_dagster.formats.options import PACKINGS
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 
-class _LocalSelection(Selection):
-    def resolve(self, path: str) -> str:
-        return Path(os.path.realpath(path)).as_posix()
-
-    def entries(self, folder: str) -> list[FileInfo]:
-        """Arrow leaves out broken links."""
-        found = super().entries(folder)
-        names = {entry.base_name for entry in found}
-        links = (path for path in Path(folder).iterdir() if path.name not in names and path.is_symlink())
-        return found + [FileInfo(link.as_posix(), FileType.Unknown) for link in links]
-
-
 class FileSource(ListingSource[FileConfig]):
+    def __init__(self, connection: Connection[Any], store: type[ObjectStore] = LocalStore) -> None:
+        super().__init__(connection)
+        self.store = store(connection, self.resources, ErrorCode.DOWNLOAD_FAILED)
+
     @cached_property
-    def selection(self) -> Selection:
-        pattern = Path(os.path.expanduser(self.config.path)).as_posix()  # noqa: PTH111 - Path's refuses "~$a.csv"
-        return _LocalSelection(LocalFileSystem(), self.connection.directory.absolute().as_posix(), pattern, self.config)
+    def selection(self) -> FileSelection:
+        return FileSelection(self.store.browse(self.config.path), self.config)
 
     @cached_property
     def listed(self) -> list[File]:
@@ -48,20 +38,15 @@ class FileSource(ListingSource[FileConfig]):
             raise self.selection.not_found()
         refuse_mixed_formats(files, self.config.path)
         for path in manifests_of(file.path for file in files) if len(files) > 1 else ():
-            if (content := self.content(path)) and Manifest.parse(content, path).upcoming:
-                raise AdapterError(
-                    f"A load into {self.config.path} is not finished, so its files may hold a row twice. "
-                    "Wait for the pipeline that writes them, or run it again if it was killed.",
-                    ErrorCode.DOWNLOAD_FAILED,
-                    retryable=True,
-                )
+            with suppress(OSError), unless_denied():
+                if (found := self.store.get(path)) and Manifest.parse(found.content, path).upcoming:
+                    raise AdapterError(
+                        f"A load into {self.config.path} is not finished, so its files may hold a row twice. "
+                        "Wait for the pipeline that writes them, or run it again if it was killed.",
+                        ErrorCode.DOWNLOAD_FAILED,
+                        retryable=True,
+                    )
         return files
-
-    def content(self, path: str) -> bytes | None:
-        """Of a small file beside the data. None if there is none that may be read."""
-        with suppress(OSError):
-            return Path(path).read_bytes()
-        return None
 
     def tables(self) -> list[str]:
         return self.config.source_tables(self.connection.endpoint)
@@ -82,7 +67,7 @@ class FileSource(ListingSource[FileConfig]):
         return super().extract(requests, resources)
 
     def versions(self) -> dict[str, str]:
-        """A file counts as new by its name, size and time of change, however old that time is."""
+        """A file is new if its name or version is, however long ago it was written."""
         return {file.name: file.version for file in self.listed}
 
     def open_files(self, request: ReadRequest, position: Any, resources: ExitStack) -> FileExtract:
@@ -92,15 +77,14 @@ class FileSource(ListingSource[FileConfig]):
             files = _changed(files, loaded, position, request)
             names = {file.name for file in files}
             files = [_as_first_loaded(file, loaded, names) for file in files]
-        return FileExtract(self, request, files, texts, resources)
+        return FileExtract(self.connection, self.listed, request, files, texts, resources)
 
     def probe(self, table: str) -> str:
         return version_of(self.listed)
 
     def reads(self, table: str, address: str) -> bool:
-        # A table in a database file is named like a file below that one.
-        is_in_database = any(file.resolve() in Path(address).parents for file in self.connection.written_files)
-        return not is_in_database and self.selection.holds(Path(address).as_posix())
+        path = self.store.tree_path(address)
+        return path is not None and self.selection.includes(path)
 
     def loaded_files(self, position: Any) -> LoadedFiles:
         loaded = LoadedFiles(position)
@@ -123,7 +107,7 @@ def _changed(listed: list[File], loaded: LoadedFiles, position: Any, request: Re
 
 
 def _as_first_loaded(file: File, loaded: LoadedFiles, wanted: Collection[str]) -> File:
-    """A file that was compressed after its load is read under its old name, so an append knows its rows again."""
+    """A file that was compressed after its load is read under its old name, so an append recognises its rows."""
     plain, dot, suffix = file.name.rpartition(".")
     if (dot + suffix).lower() in PACKINGS and plain in loaded and plain not in wanted and file.name not in loaded:
         return replace(file, name=plain)

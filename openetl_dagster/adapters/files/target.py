@@ -1,41 +1,62 @@
-"""Files as a target."""
+"""Files in any ObjectStore as a target."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import pyarrow as pa
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.shelf import LocalShelf, Shelf
 from openetl_dagster.adapters.files.writing.manifest import ManifestStore
-from openetl_dagster.adapters.files.writing.parts import tidy
 from openetl_dagster.adapters.files.writing.stage import FileStage
 from openetl_dagster.adapters.files.writing.table import StoredTable, WrittenFiles
+from openetl_dagster.adapters.storage.base import ObjectStore, write_errors
+from openetl_dagster.adapters.storage.local import LocalStore
+from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.load import Load
 from openetl_dagster.core.target import Stage, TableStatus, Target
+from openetl_dagster.types.errors import ErrorCode
 
 
 class FileTarget(Target[FileConfig]):
-    def shelf(self, table: str) -> Shelf:
-        return LocalShelf(self.config.target_path(self.connection.directory, table))
-
-    def stored(self, table: str) -> StoredTable:
-        return StoredTable(self.config, self.shelf(table))
+    def __init__(self, connection: Connection[Any], store: type[ObjectStore] = LocalStore) -> None:
+        super().__init__(connection)
+        self.store = store(connection, self.resources, ErrorCode.UPLOAD_FAILED)
+        self._manifests: dict[str, ManifestStore] = {}
 
     def address(self, table: str) -> str:
-        return self.shelf(table).label
+        self.store.check(path := self._path(table))
+        return self.store.address(path)
 
     def try_lock(self, table: str) -> bool:
-        """The engine has locked the file. What a killed run left goes, even if this run finds nothing to load."""
-        shelf = self.shelf(table)
-        if any(shelf.scratch.glob("work")) or any(shelf.scratch.glob(".*.tmp")):
-            tidy(shelf, may_have_notes=True)
+        manifests = self.state_store(table)
+        if (location := manifests.location).holds_lease:
+            return True
+        with write_errors(location.scratch):
+            if location.lease and not location.lease.try_acquire():
+                return False
+            # What a killed run left is removed even if this run finds nothing to load.
+            # If that run was on another machine, this one's scratch folder does not show it.
+            was_killed = location.work.exists() or any(location.scratch.glob(".*.tmp"))
+            if was_killed or location.lease:
+                manifests.clean_up(may_have_reject_files=was_killed)
         return True
 
     def inspect(self, tables: Sequence[str]) -> dict[str, TableStatus]:
         return {table: self.status(table) for table in tables}
 
     def state_store(self, table: str) -> ManifestStore:
-        return ManifestStore(self.shelf(table))
+        if table not in self._manifests:
+            self._manifests[table] = ManifestStore(self.store, self._path(table))
+        return self._manifests[table]
+
+    def stage(self, load: Load) -> Stage:
+        return FileStage(self.stored(load.table), load)
+
+    def reader(self) -> WrittenFiles:
+        return WrittenFiles(self.connection, self._locked)
+
+    def stored(self, table: str) -> StoredTable:
+        return StoredTable(self.config, self.state_store(table))
 
     def status(self, table: str) -> TableStatus:
         stored = self.stored(table)
@@ -48,8 +69,12 @@ class FileTarget(Target[FileConfig]):
         lost = stored.lost_columns()
         return TableStatus(stored.exists, states, not stored.is_whole, columns, forgets_types=True, lost_columns=lost)
 
-    def stage(self, load: Load) -> Stage:
-        return FileStage(self.stored(load.table), load)
+    def _locked(self, table: str) -> StoredTable:
+        """Without the lease, another run could replace the files while their rows are being read."""
+        location = self.state_store(table).location
+        with write_errors(location.scratch):
+            location.wait_for_lease()
+        return self.stored(table)
 
-    def reader(self) -> WrittenFiles:
-        return WrittenFiles(self.connection, self.stored)
+    def _path(self, table: str) -> str:
+        return self.config.target_path(self.connection.directory, table).as_posix()

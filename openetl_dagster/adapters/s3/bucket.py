@@ -3,10 +3,8 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from datetime import datetime
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from botocore import exceptions
 from botocore.config import Config
@@ -18,35 +16,23 @@ from openetl_dagster.core.adapter import Connection
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 MISSING = ("404", "NoSuchKey")
-CONFLICT = ("412", "PreconditionFailed", "ConditionalRequestConflict")
 _BAD_CREDENTIAL = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")
 _WRONG_REGION = ("PermanentRedirect", "AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
 # Parsing the API's description takes most of the time that a new client needs.
 _DESCRIPTIONS = Loader()
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
-    key: str
-    size: int
-    modified: datetime
-    etag: str
-
-
-def answered(error: AdapterError, *codes: str) -> bool:
-    return error.context.get("s3_code") in codes
-
-
 class Bucket:
     def __init__(self, connection: Connection[S3Config], resources: ExitStack, failure: ErrorCode) -> None:
-        # A credential is also tried alone, with no bucket.
+        # `test-connection` also tries a credential alone, with no bucket.
         self.name: str = getattr(connection.config, "bucket", "")
         self._failure, self._trace, self._client = failure, connection.trace, connection.client
         if self._client is None:
             self._client = _own_client(connection)
             resources.callback(self._client.close)
-        if not self._is_amazon:
-            # Other stores, such as Google's, may refuse the checksums that boto3 adds unasked.
+        self.endpoint: SplitResult = urlsplit(self._client.meta.endpoint_url)
+        if not str(self.endpoint.hostname).endswith((".amazonaws.com", ".amazonaws.com.cn")):
+            # Other stores, such as Google's, may refuse the checksums that boto3 adds by default.
             for setting in ("request_checksum_calculation", "response_checksum_validation"):
                 if f"AWS_{setting.upper()}" not in os.environ:
                     setattr(self._client.meta.config, setting, "when_required")
@@ -56,68 +42,23 @@ class Bucket:
             "before-call.s3", lambda context, **_: context.update(read_timeout=seconds), "openetl-timeout"
         )
 
-    @property
-    def _is_amazon(self) -> bool:
-        return str(urlsplit(self._client.meta.endpoint_url).hostname).endswith((".amazonaws.com", ".amazonaws.com.cn"))
-
     def url(self, key: object) -> str:
         return f"s3://{self.name}/{key}"
-
-    def identity(self, key: object) -> str:
-        """Buckets of one name on two servers are two buckets. Amazon's regions share their names."""
-        server = urlsplit(self._client.meta.endpoint_url).netloc.lower().replace("localhost", "127.0.0.1")
-        return f"s3://{'aws' if server.endswith('.amazonaws.com') else server}/{self.name}/{key}"
-
-    def check(self, prefix: str) -> None:
-        if self.name:
-            self.call("list_objects_v2", Prefix=prefix, MaxKeys=1)
-        else:
-            with self._translated("list_buckets", ""):
-                self._client.list_buckets()
 
     def call(self, operation: str, *, shown: str | None = None, **parameters: Any) -> dict[str, Any]:
         """`shown` takes the key's place in errors and logs."""
         key = parameters.get("Key") or parameters.get("Prefix") or ""
         with self._translated(operation, key if shown is None else shown):
-            reply: dict[str, Any] = getattr(self._client, operation)(Bucket=self.name, **parameters)
+            bucket = {"Bucket": self.name} if self.name else {}
+            reply: dict[str, Any] = getattr(self._client, operation)(**bucket, **parameters)
             if "Body" in reply:
                 reply["Body"] = reply["Body"].read()
             return reply
 
-    def find(self, operation: str, key: str) -> dict[str, Any] | None:
-        try:
-            return self.call(operation, Key=key)
-        except AdapterError as error:
-            if answered(error, *MISSING):
-                return None
-            raise
-
-    def entry(self, key: str) -> Entry | None:
-        head = self.find("head_object", key)
-        return Entry(key, head["ContentLength"], head["LastModified"], head["ETag"]) if head else None
-
-    def pages(self, operation: str, items: str, prefix: str, **parameters: Any) -> Iterator[dict[str, Any]]:
+    def paginate(self, operation: str, items: str, prefix: str, **parameters: Any) -> Iterator[dict[str, Any]]:
         with self._translated(operation, prefix):
             for page in self._client.get_paginator(operation).paginate(Bucket=self.name, Prefix=prefix, **parameters):
                 yield from page.get(items, ())
-
-    def entries(self, prefix: str, *, is_deep: bool = True) -> Iterator[Entry]:
-        for item in self.pages("list_objects_v2", "Contents", prefix, **({} if is_deep else {"Delimiter": "/"})):
-            yield Entry(item["Key"], item["Size"], item["LastModified"], item["ETag"])
-
-    def swap(self, key: str, content: bytes, etag: str | None) -> str | None:
-        """Writes only over that version, or with none only where there is no object. Gives the new ETag if it did."""
-        condition = {"IfMatch": etag} if etag else {"IfNoneMatch": "*"}
-        try:
-            return str(self.call("put_object", Key=key, Body=content, **condition)["ETag"])
-        except AdapterError as error:
-            if answered(error, "NotImplemented"):
-                return str(self.call("put_object", Key=key, Body=content)["ETag"])
-            if not answered(error, *CONFLICT, *MISSING):
-                raise
-        # A request that is sent again, because its answer was lost, conflicts with itself.
-        now = self.find("get_object", key)
-        return now["ETag"] if now and now["Body"] == content else None
 
     @contextmanager
     def _translated(self, operation: str, key: str) -> Iterator[None]:
@@ -127,7 +68,7 @@ class Bucket:
         try:
             yield
         except exceptions.ClientError as error:
-            raise self._refusal(error.response, what) from error
+            raise self._server_error(error.response, what) from error
         except (exceptions.NoCredentialsError, exceptions.CredentialRetrievalError) as error:
             message = "No AWS credentials were found. Set credential_id, or AWS_ACCESS_KEY_ID and its secret."
             raise AdapterError(message, ErrorCode.AUTHENTICATION_FAILED) from error
@@ -148,7 +89,7 @@ class Bucket:
         except exceptions.BotoCoreError as error:
             raise AdapterError(f"{what} failed with {type(error).__name__}.", self._failure) from error
 
-    def _refusal(self, response: dict[str, Any], what: str) -> AdapterError:
+    def _server_error(self, response: dict[str, Any], what: str) -> AdapterError:
         """The server's own text is left out, since it may quote a key or a signature."""
         code, status = response["Error"].get("Code"), response["ResponseMetadata"].get("HTTPStatusCode", 500)
         if code in _BAD_CREDENTIAL:
@@ -170,6 +111,16 @@ class Bucket:
         else:
             kind, hint = self._failure, "Check that endpoint_url is the store's S3 address."
         return AdapterError(f"{what} was refused ({code or status}). {hint}", kind, context={"s3_code": code})
+
+
+@contextmanager
+def ignoring(*codes: str) -> Iterator[None]:
+    """Like `suppress`, for the errors that have one of these S3 codes."""
+    try:
+        yield
+    except AdapterError as error:
+        if error.context.get("s3_code") not in codes:
+            raise
 
 
 def _own_client(connection: Connection[S3Config]) -> Any:

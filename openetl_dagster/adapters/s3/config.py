@@ -1,19 +1,19 @@
 """The `config` keys and the credential of the S3 adapter."""
 
 import re
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
 
-from openetl_dagster.adapters.files.config import FileConfig
+from openetl_dagster.adapters.files.config import RemoteFileConfig
 from openetl_dagster.config.base import Model, Name
 from openetl_dagster.config.filters import Condition, Filter
 from openetl_dagster.core.adapter import Action, Connection
 
 READ, LIST, DOWNLOAD, WRITE, UPLOAD = "read", "list-objects", "download-object", "write", "upload-object"
-# For each request, by boto3. The engine's own retries come on top.
+# How often boto3 repeats a failed request. The engine's own retries come on top.
 REQUEST_RETRIES = 2
 
 
@@ -55,7 +55,7 @@ class S3Credentials(Model):
     endpoint_url: EndpointUrl | None = Field(None, description="The address of a store other than Amazon's.")
 
 
-class S3Config(FileConfig):
+class S3Config(RemoteFileConfig):
     path: Annotated[str, AfterValidator(_path)] = Field(
         "",
         description="Reading: a key, a folder or a glob. Writing: a key, where `{table}` stands for the table's name, "
@@ -96,29 +96,25 @@ class S3Config(FileConfig):
     def target_table(self, source_table: str) -> str:
         return super().target_table(source_table) if self.path else self.table or source_table
 
-    def target_path(self, directory: Path, table: str) -> Path:
-        return self.target_file(table)
-
-    def target_key(self, table: str) -> PurePosixPath:
-        """Uploaded objects have no file in common, so their state goes by a name of the same form."""
-        named = self if self.path else self.model_copy(update={"path": "{table}.objects"})
-        key = PurePosixPath(named.target_file(table).as_posix())
-        return key if self.path else PurePosixPath((self.prefix + key.name).lstrip("/"))
+    def target_file(self, table: str) -> Path:
+        if self.path:
+            return super().target_file(table)
+        # Uploaded objects have no file in common, so their state is stored as if for the file `<table>.objects`.
+        file = self.model_copy(update={"path": "{table}.objects"}).target_file(table)
+        return Path((self.prefix + file.name).lstrip("/"))
 
     def place(self, directory: Path, table: str, action: Action) -> str:
-        key = self.target_key(table) if self.path and action == "upload" else self.path or self.id or self.prefix
-        return f"s3://{self.bucket}/{key}"
+        return f"s3://{self.bucket}/{self._key(table, action if self.path else 'download')}"
 
     def claim(self, directory: Path, table: str, action: Action) -> str:
-        key = self.target_key(table) if action == "upload" else self.path or self.id or self.prefix
-        return f"{self.endpoint_url or 's3:/'}/{self.bucket}/{key}"
+        return f"{self.endpoint_url or 's3:/'}/{self.bucket}/{self._key(table, action)}"
 
-    def local_files(self, directory: Path, table: str, action: Action) -> list[Path]:
-        return []
+    def _key(self, table: str, action: Action) -> str:
+        return self.target_file(table).as_posix() if action == "upload" else self.path or self.id or self.prefix
 
 
 def client_settings(connection: Connection[S3Config]) -> dict[str, Any]:
-    """As both boto3 and dagster-aws name them. What is left out, boto3 looks for in its usual places."""
+    """The arguments for a boto3 client or dagster-aws resource. boto3 looks for the others in its usual places."""
     given: S3Credentials | None = connection.credentials
     settings = {"endpoint_url": connection.config.endpoint_url or (given.endpoint_url if given else None)}
     if given:

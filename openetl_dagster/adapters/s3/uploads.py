@@ -5,11 +5,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.files.shelf import Shelf
+from openetl_dagster.adapters.files.writing.manifest import ManifestStore
 from openetl_dagster.adapters.files.writing.parts import PartsStage
 from openetl_dagster.adapters.s3.bucket import Bucket
 from openetl_dagster.adapters.s3.config import UPLOAD
-from openetl_dagster.adapters.s3.source import BOOKKEEPING_KEY
+from openetl_dagster.adapters.s3.source import HIDDEN_KEY
+from openetl_dagster.adapters.storage.remote import PARALLEL_OBJECTS
 from openetl_dagster.core.load import Load, Merge
 from openetl_dagster.core.target import Outcome, TableWrite
 from openetl_dagster.runtime.threads import map_ahead
@@ -18,12 +19,11 @@ from openetl_dagster.types.errors import BadValueError, invalid_config
 from openetl_dagster.types.text import to_text
 
 _MAX_KEY_BYTES = 1024
-_PARALLEL_OBJECTS = 8
 _UNKNOWN_TYPE = "application/octet-stream"
 
 
-class Uploads(PartsStage):
-    def __init__(self, bucket: Bucket, prefix: str, shelf: Shelf, load: Load) -> None:
+class UploadStage(PartsStage):
+    def __init__(self, bucket: Bucket, prefix: str, manifests: ManifestStore, load: Load) -> None:
         key, content = (find_column(load.schema.names, name) for name in ("key", "content"))
         if key is None or content is None:
             raise invalid_config(
@@ -35,14 +35,14 @@ class Uploads(PartsStage):
             raise invalid_config(f"{UPLOAD} overwrites whole objects, so on_conflict and update_fields do not apply.")
         self._bucket, self._prefix, self._key, self._content = bucket, prefix, key, content
         self._type = find_column(load.schema.names, "contentType") or find_column(load.schema.names, "content_type")
-        super().__init__(shelf, load)
+        super().__init__(manifests, load)
 
     def accept(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         for key, type_ in zip(to_text(batch[self._key]).to_pylist(), self._types(batch), strict=True):
             if not key or len((key := self._prefix + key).encode()) > _MAX_KEY_BYTES:
                 raise BadValueError(self._key, f"is empty, or longer than {_MAX_KEY_BYTES} bytes.")
             # Stores that keep keys as paths would follow these out of the prefix.
-            if {".", ".."} & set(key.replace("\\", "/").split("/")) or BOOKKEEPING_KEY.search(key):
+            if {".", ".."} & set(key.replace("\\", "/").split("/")) or HIDDEN_KEY.search(key):
                 raise BadValueError(self._key, 'has "." or ".." for a folder, or leads into a table\'s hidden folder.')
             if not (type_.isascii() and type_.isprintable()):
                 raise BadValueError(self._type or "", "is not a media type such as text/plain.")
@@ -56,9 +56,9 @@ class Uploads(PartsStage):
             content = batch[self._content]
             bodies = (content if family(content.type) == "binary" else to_text(content)).to_pylist()
             keys, types = to_text(batch[self._key]).to_pylist(), self._types(batch)
-            # Of rows with one key the last counts, so two of them are never under way together.
+            # Only the last row of a key is sent, since parallel requests could arrive in any order.
             objects = dict(zip(keys, zip(bodies, types, strict=True), strict=True))
-            sent += sum(map_ahead(self._put, objects.items(), _PARALLEL_OBJECTS))
+            sent += sum(map_ahead(self._put, objects.items(), PARALLEL_OBJECTS))
         manifest = self.manifests.with_rejects(self.manifests.load(), self.load.pipeline, write.rejects())
         self.manifests.save(manifest.model_copy(update={"states": write.states}))
         self.manifests.discard_stage(self.load.pipeline)
@@ -67,16 +67,14 @@ class Uploads(PartsStage):
     def _latest(self) -> Iterator[pa.RecordBatch]:
         """Leaves out a row where one before it has the same key and a higher value in the tracking column."""
         newest: dict[str, Any] = {}
-        for batch in self.parts.batches():
-            if self.load.key.version:
-                counts = []
-                for key, version in zip(
-                    batch[self._key].to_pylist(), batch[self.load.key.version].to_pylist(), strict=True
-                ):
-                    counts.append(newest.get(key) is None or (version is not None and version >= newest[key]))
-                    if counts[-1]:
+        for batch in self.rows():
+            if column := self.load.key.version:
+                keep = []
+                for key, version in zip(batch[self._key].to_pylist(), batch[column].to_pylist(), strict=True):
+                    keep.append(newest.get(key) is None or (version is not None and version >= newest[key]))
+                    if keep[-1]:
                         newest[key] = version
-                batch = batch.filter(pa.array(counts, pa.bool_()))
+                batch = batch.filter(pa.array(keep, pa.bool_()))
             yield batch
 
     def _types(self, batch: pa.RecordBatch) -> list[str]:

@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 from botocore.exceptions import ClientError, EndpointConnectionError
 
-from openetl_dagster.adapters.s3 import lease
 from openetl_dagster.engine.connections import opened_target
 from openetl_dagster.project.project import Project
+from openetl_dagster.runtime import lease
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.errors import AdapterError
 from tests.support.servers import wait_until
@@ -167,7 +167,7 @@ def test_a_killed_upload_is_cleared_by_the_next_run_without_waiting(workspace, b
 
 
 def test_runs_on_two_machines_wait_for_each_other(workspace, bucket, requests, monkeypatch):
-    monkeypatch.setattr(lease, "LEASE_SECONDS", 3)
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 3)
     workspace.pipeline(file("in.csv"), bucket("out/t.parquet") | {"mode": "append"}, **ONCE)
     give(workspace, (1, 1))
     other, waiting, later = elsewhere(workspace, bucket, (2, 2)), threading.Event(), []
@@ -202,7 +202,7 @@ def test_a_run_that_stalls_past_its_lease_cannot_undo_the_next(workspace, bucket
         if operation == stalls_at:
             del requests.before
             with monkeypatch.context() as patch:
-                patch.setattr(lease, "LEASE_SECONDS", 0.9)
+                patch.setattr(lease, "EXPIRY_SECONDS", 0.9)
                 other.sync()
 
     requests.before = overtake

@@ -7,19 +7,19 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import IO
 
 import pyarrow as pa
-from pyarrow.fs import FileInfo, LocalFileSystem
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.reading.listing import Selection
-from openetl_dagster.adapters.files.reading.tree import ROOT, Tree
-from openetl_dagster.formats.file import File, Kind
+from openetl_dagster.adapters.files.reading.listing import FileSelection
+from openetl_dagster.adapters.storage.local import local_file
+from openetl_dagster.adapters.storage.trees import KeyTree
+from openetl_dagster.formats.file import File
 from openetl_dagster.formats.options import ARCHIVES, PACKINGS, extension_of
 from openetl_dagster.runtime.disk.scratch import scratch_folder
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
@@ -30,58 +30,39 @@ _CHUNK_BYTES = 1 << 20
 _LEAST_BYTES = 4096
 
 
-@dataclass(frozen=True)
-class _Unpacked(File):
-    """A copy that nothing else can change."""
-
-    def check_unchanged(self) -> None:
-        pass
-
-
-class _Members(Selection):
-    """An archive is read like a folder."""
-
-    def __init__(self, archive: File, paths: dict[str, Path], config: FileConfig) -> None:
-        self._archive, self._paths = archive, paths
-        super().__init__(Tree(paths), ROOT, f"**/{config.members or '*'}", config)
-
-    def file(self, info: FileInfo, kind: Kind) -> File:
-        return _unpacked(self._paths[info.path], self.name(info.path), kind)
-
-    def name(self, path: str) -> str:
-        return self._archive.name + path.removeprefix(ROOT)
-
-
 class Unpacker:
     """Files on disk are numbered, so no name in an archive decides where anything is written."""
 
     def __init__(self, config: FileConfig, resources: ExitStack, warn: Callable[[str], None]) -> None:
         self._config, self._resources, self._warn = config, resources, warn
-        self._room, self._numbers = config.max_unpacked_mb << 20, count()
+        self._bytes_left, self._numbers = config.max_unpacked_mb << 20, count()
 
     @cached_property
     def _folder(self) -> Path:
         return self._resources.enter_context(scratch_folder())
 
     def unpack(self, file: File, depth: int = 0) -> list[File]:
-        """The data files in an archive. Any other file gives itself, in a form that its reader takes."""
+        """The data files in an archive. Any other file is returned itself, decompressed if its reader needs that."""
         packing = _packing(file)
         if file.format != "archive":
             if packing is None or (file.compression and file.format not in ("parquet", "excel")):
                 return [file]
             with self._opened(file) as stream:
                 path = self._save(file, stream, "data")
-            return [replace(_unpacked(path, file.name, file.format), folders=file.folders)]
+            return [replace(local_file(path, file.name, file.format), folders=file.folders)]
         if depth == _MAX_DEPTH:
             raise file.error(f"archives are nested more than {_MAX_DEPTH} deep, which is the limit. Unpack it.")
         paths: dict[str, Path] = {}
         with self._opened(file) as stream:
             for name, content in self._members(file, stream):
                 parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".", "..")]
-                if (key := "/".join((ROOT, *parts))) in paths:
+                if (key := "/".join(parts)) in paths:
                     raise file.error(f'the archive holds "{name}" twice. Pack it again with the one that counts.')
                 paths[key] = self._save(file, content, key)
-        if not (members := _Members(file, paths, self._config).files(self._warn)):
+        # An archive is read like a folder.
+        pattern = f"**/{self._config.members or '*'}"
+        tree = KeyTree(file.name, paths, pattern, lambda key, kind: local_file(paths[key], f"{file.name}/{key}", kind))
+        if not (members := FileSelection(tree, self._config).files(self._warn)):
             self._warn(f"{file.name} holds no data file{' that fits members' if self._config.members else ''}.")
         inner = (replace(member, folders=file.folders + member.folders) for member in members)
         return [one for member in inner for one in self.unpack(member, depth + 1)]
@@ -106,7 +87,7 @@ class Unpacker:
                     yield member.name, content
                 elif not member.isdir():
                     self._warn(f"Not read: {file.name}/{member.name}, which is a link or no regular file.")
-        # A checksum of the whole stands at the end of the compressed stream.
+        # The compressed stream ends in a checksum, which is verified only if it is read.
         while rest := stream.read(_CHUNK_BYTES):
             if rest.strip(b"\0"):
                 raise file.error("the archive goes on after its end, as where several were joined. Pack it again.")
@@ -129,18 +110,18 @@ class Unpacker:
         file.check_unchanged()
 
     def _save(self, file: File, content: IO[bytes], name: str) -> Path:
-        # The extensions say how to read it.
+        # The copy keeps the extensions, since they tell its format and compression.
         suffixes = [one for one in PurePosixPath(name.lower()).suffixes[-2:] if one[1:].isalnum() and len(one) < 10]
-        self._room -= _LEAST_BYTES
+        self._bytes_left -= _LEAST_BYTES
         with _writing(file):
             copy = (path := self._folder / f"{next(self._numbers)}{''.join(suffixes)}").open("wb", buffering=0)
         with copy:
-            while self._room >= 0 and (chunk := memoryview(content.read(_CHUNK_BYTES))):
-                self._room -= len(chunk)
+            while self._bytes_left >= 0 and (chunk := memoryview(content.read(_CHUNK_BYTES))):
+                self._bytes_left -= len(chunk)
                 with _writing(file):
                     while chunk:
                         chunk = chunk[copy.write(chunk) :]
-        if self._room < 0:
+        if self._bytes_left < 0:
             raise invalid_config(
                 f"With {file.name}, the archives of this run unpack to over {self._config.max_unpacked_mb:,} MB. "
                 "If that is expected, and the temporary folder has the room, raise max_unpacked_mb."
@@ -173,7 +154,3 @@ def _writing(file: File) -> Iterator[None]:
 def _packing(file: File) -> str | None:
     suffix = PurePosixPath(file.path).suffix.lower()
     return PACKINGS.get(suffix) or ARCHIVES.get(suffix)
-
-
-def _unpacked(path: Path, name: str, kind: Kind) -> File:
-    return _Unpacked(LocalFileSystem(), path.as_posix(), name, kind, path.stat().st_size, None)

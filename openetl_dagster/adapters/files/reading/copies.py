@@ -1,4 +1,4 @@
-"""Finds packed files that also lie unpacked beside their archive, whose rows would otherwise come twice."""
+"""Finds a file that is there both compressed and unpacked, so that its rows are not read twice."""
 
 import hashlib
 from collections.abc import Mapping
@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from openetl_dagster.formats.file import File
 from openetl_dagster.formats.options import ARCHIVES, PACKINGS
 from openetl_dagster.types.errors import invalid_config
-
-_CHUNK_BYTES = 1 << 20
 
 
 def plain_copy(file: File, container: File, listed: Mapping[str, File]) -> File | None:
@@ -41,8 +39,5 @@ def _without(name: str, suffixes: Mapping[str, object]) -> str:
 
 
 def _digest(file: File) -> bytes:
-    digest = hashlib.sha256()
     with file.reading(), file.filesystem.open_input_stream(file.path, compression=file.compression) as stream:
-        while chunk := stream.read(_CHUNK_BYTES):
-            digest.update(chunk)
-    return digest.digest()
+        return hashlib.file_digest(stream, "sha256").digest()

@@ -3,7 +3,6 @@
 import hashlib
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Protocol
 
 import pyarrow as pa
 
@@ -38,46 +37,42 @@ _USED_BY = {
 _MOST_WARNINGS = 10
 
 
-class Listing(Protocol):
-    """What a read needs of its source."""
-
-    connection: Connection[FileConfig]
-    config: FileConfig
-
-    @property
-    def listed(self) -> list[File]: ...
-
-    def warn(self, message: str) -> None: ...
-
-
 class FileExtract(ListingExtract, RepeatableExtract):
     def __init__(
-        self, source: Listing, request: ReadRequest, files: list[File], texts: set[str], resources: ExitStack
+        self,
+        connection: Connection[FileConfig],
+        listed: list[File],
+        request: ReadRequest,
+        files: list[File],
+        texts: set[str],
+        resources: ExitStack,
     ) -> None:
-        """`texts` are the columns that earlier syncs read as text. They stay so, or 1.50 could arrive as 1.5."""
-        self._source, self._request, self._version = source, request, version_of(files)
-        self.config = source.config.keeping_text(request.keep_text).keeping_text(texts)
+        """Reads `files`, which are some or all of those `listed`.
+
+        `texts` are the columns that earlier syncs read as text. They stay text, or 1.50 could arrive as 1.5.
+        """
+        self._connection, self._listed, self._request = connection, listed, request
+        self._version, self._warn = version_of(files), connection.observer.warning
+        self.config = connection.config.keeping_text(request.keep_text).keeping_text(texts)
         self._files = self._unpacked(files, resources)
         if not self._files and not request.position:
-            # Unlike an empty drop folder, this is never excused.
-            raise source.listed[0].error("the archive holds no data file. Check members and format.")
-        pipeline = source.connection.pipeline
-        self._names_files = bool(request.cdc and pipeline and pipeline.target.appends)
-        if self._names_files:
+            # An empty drop folder can be normal, but an archive without data is a mistake.
+            raise listed[0].error("the archive holds no data file. Check members and format.")
+        pipeline = connection.pipeline
+        self._adds_file_column = bool(request.cdc and pipeline and pipeline.target.appends)
+        if self._adds_file_column:
             self._refuse_masked_folders()
         self._table = self._plan_table(texts) if self._files else None
         schema = self._table.schema if self._table else TableSchema(pa.schema([]))
         texts = texts | {field.name for field in schema.columns if family(field.type) == "text"}
-        if self._names_files:
+        if self._adds_file_column:
             schema = TableSchema(schema.columns.append(pa.field(FILE_COLUMN, pa.string())))
         super().__init__(schema, [file.name for file in self._files], {"text": sorted(texts)})
 
     def rows(self, query: Query) -> Batches:
         assert self._table is not None
-        own, reject = (
-            [name for name in query.fields if not (self._names_files and name == FILE_COLUMN)],
-            self._request.on_bad_row,
-        )
+        own = [name for name in query.fields if not (self._adds_file_column and name == FILE_COLUMN)]
+        reject = self._request.on_bad_row
         if len(own) == len(query.fields):
             yield from self._table.read(own, query.batch_size, on_bad_row=reject)
             return
@@ -89,27 +84,26 @@ class FileExtract(ListingExtract, RepeatableExtract):
         return self._version
 
     def _plan_table(self, texts: set[str]) -> FileTable:
-        listed = self._source.listed
         plans = plan_files(self._files, self.config, skips_bad_rows=self._request.on_bad_row is not None)
         self._refuse_unmasked_repeats(plans)
-        table = FileTable(with_folder_columns(plans, listed, self.config), self.config)
-        # Values that bring their own type are not guessed, and so have to be converted.
+        table = FileTable(with_folder_columns(plans, self._listed, self.config), self.config)
+        # In a typed format such as Parquet, a column stays text only if it is converted.
         if retyped := [
             field.name for field in table.schema.columns if field.name in texts and family(field.type) != "text"
         ]:
             self.config = self.config.model_copy(update={"types": dict.fromkeys(retyped, "text") | self.config.types})
             return self._plan_table(set())
         for warning in [f"{plan.file.name}: {plan.warning}" for plan in plans if plan.warning][:_MOST_WARNINGS]:
-            self._source.warn(warning)
-        formats = {file.format for file in (*listed, *self._files)}
+            self._warn(warning)
+        formats = {file.format for file in (*self._listed, *self._files)}
         for key in self.config.model_dump(exclude_defaults=True, include=set(_USED_BY)):
             if formats.isdisjoint(_USED_BY[key]):
-                self._source.warn(f"{key} has no effect here: it is a setting for {', '.join(_USED_BY[key])} files.")
+                self._warn(f"{key} has no effect here: it is a setting for {', '.join(_USED_BY[key])} files.")
         return table
 
     @property
     def _masks(self) -> list[MaskEntry]:
-        source, pipeline = self._source.connection.connector, self._source.connection.pipeline
+        source, pipeline = self._connection.connector, self._connection.pipeline
         return [rule for side in (source, pipeline.target if pipeline else None) if side for rule in side.masking]
 
     def _refuse_masked_folders(self) -> None:
@@ -125,7 +119,7 @@ class FileExtract(ListingExtract, RepeatableExtract):
 
     def _refuse_unmasked_repeats(self, plans: list[FilePlan]) -> None:
         """A second `email` is read as `email_2`, which a mask on `email` would leave in the clear."""
-        source = self._source.connection.connector
+        source = self._connection.connector
         masked = {bare_name(name) for rule in self._masks for name in (rule.field, rule.field.partition(".")[0])}
         for plan in plans:
             for name, written in plan.repeats.items():
@@ -137,19 +131,19 @@ class FileExtract(ListingExtract, RepeatableExtract):
                     )
 
     def _unpacked(self, files: list[File], resources: ExitStack) -> list[File]:
-        unpacker = Unpacker(self.config, resources, self._source.warn)
-        listed, names = {file.name: file for file in self._source.listed}, {file.name for file in files}
+        unpacker = Unpacker(self.config, resources, self._warn)
+        listed, names = {file.name: file for file in self._listed}, {file.name for file in files}
         unpacked = []
         for container in files:
             for file in unpacker.unpack(container):
                 if plain := plain_copy(file, container, listed):
-                    self._source.warn(f"Not read: {file.name}, which is a copy of {plain.name}.")
+                    self._warn(f"Not read: {file.name}, which is a copy of {plain.name}.")
                     if plain.name in names:
                         continue
-                    # An earlier sync loaded it. Under the same name, an append knows its rows again.
+                    # An earlier sync loaded the copy. Under the copy's name, an append recognises the rows.
                     names.add(plain.name)
                 unpacked.append(replace(file, name=plain.name) if plain else file)
-        refuse_mixed_formats([*self._source.listed, *unpacked], self.config.path)
+        refuse_mixed_formats([*self._listed, *unpacked], self.config.path)
         return unpacked
 
     def estimate_rows(self, query: Query) -> int | None:

@@ -18,7 +18,7 @@ from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.columns import find_column
 from openetl_dagster.types.text import to_text
 
-_OUR_WINDOW = re.compile(rf"(.*_(hour|day|week|month)=)(?:\d{{4}}(?:-\d\d){{2,3}}|{NO_TIME})")
+_OUR_PARTITION = re.compile(rf"(.*_(hour|day|week|month)=)(?:\d{{4}}(?:-\d\d){{2,3}}|{NO_TIME})")
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def folder_keys(files: Sequence[File], config: FileConfig) -> set[str]:
 
 def _extended(plan: FilePlan, types: Mapping[str, pa.DataType], config: FileConfig) -> FilePlan:
     names = plan.schema.names
-    pairs = (_parsed(folder, config) for folder in plan.file.folders if not _is_our_window(folder, plan))
+    pairs = (_parsed(folder, config) for folder in plan.file.folders if not _is_our_partition(folder, plan))
     values = {key: pa.scalar(text, pa.string()).cast(types[key]) for key, text in pairs if not find_column(names, key)}
     if not (names and values):
         return plan
@@ -77,7 +77,7 @@ def _parsed(folder: str, config: FileConfig) -> tuple[str, str | None]:
 
 
 def _exact_type(values: set[str | None]) -> pa.DataType:
-    """One in which every value is spelled just as in its folder, so 01 is text."""
+    """A type in which every value is spelled just as in its folder's name, so 01 is text."""
     text = pa.array(values, pa.string())
     if text.null_count == len(text):
         return pa.null()
@@ -88,8 +88,8 @@ def _exact_type(values: set[str | None]) -> pa.DataType:
     return pa.string()
 
 
-def _is_our_window(folder: str, plan: FilePlan) -> bool:
-    """The file target names a window's folder after a column that the file holds."""
-    if not (found := _OUR_WINDOW.fullmatch(folder)) or not PurePosixPath(plan.file.name).name.startswith("data."):
+def _is_our_partition(folder: str, plan: FilePlan) -> bool:
+    """The file target names a partition's folder after a column that the file already holds."""
+    if not (found := _OUR_PARTITION.fullmatch(folder)) or not PurePosixPath(plan.file.name).name.startswith("data."):
         return False
     return any(Partitioning(name, found[2], "UTC").prefix == found[1] for name in plan.schema.names)

@@ -1,81 +1,59 @@
-"""Which files a path, folder or glob stands for, and which it passes over."""
+"""Which files a path, folder or glob stands for, and which it skips."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
-from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType
+from pyarrow.fs import FileInfo, FileType
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.shelf import is_among
+from openetl_dagster.adapters.storage.location import TablePaths
+from openetl_dagster.adapters.storage.trees import TABLE_DATA, TABLE_LOGS, FolderTree
 from openetl_dagster.formats.detection import KINDS, is_note, looks_like_data
-from openetl_dagster.formats.file import File, Kind
+from openetl_dagster.formats.file import File
 from openetl_dagster.formats.options import ARCHIVES, EXTENSIONS, PACKINGS, extension_of
-from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import AdapterError, invalid_config
 
-# The folder in which each table format says which of its data files count.
-TABLE_LOGS = {"_delta_log": "a Delta Lake", ".hoodie": "a Hudi", "metadata": "an Iceberg"}
-TABLE_DATA = (".parquet", ".orc", ".avro")
 _NEUTRAL_EXTENSIONS = ("", ".txt", ".dat")
 _HIDDEN = (".", "_openetl", "~$")
 # Made by programs for their own use, so they are not worth a warning.
-_LITTER = ("._", "~$", "_openetl", "__MACOSX")
+_SYSTEM_FILES = ("._", "~$", "_openetl", "__MACOSX")
 _ANY_DEPTH = "**"
 Parts = tuple[str, ...]
 
 
-class Selection:
-    """The files on a filesystem that has no links. Other stores override `file`, `name` and `resolve`."""
-
-    def __init__(self, filesystem: FileSystem, directory: str, pattern: str, config: FileConfig) -> None:
-        """A relative `pattern` starts at `directory`."""
-        self._filesystem, self._directory, self._pattern = filesystem, PurePosixPath(directory), pattern
-        self._format, self._excluded = config.format, [PurePosixPath(one).parts for one in config.exclude]
+class FileSelection:
+    def __init__(self, tree: FolderTree, config: FileConfig) -> None:
+        self._tree, self._format = tree, config.format
+        self._excluded = [PurePosixPath(one).parts for one in config.exclude]
         # A name that exists is meant literally, whatever characters it holds.
-        base, parts = self._directory, PurePosixPath(pattern).parts
+        base, parts = tree.directory, PurePosixPath(tree.pattern).parts
         while parts and (not _is_glob(parts[0]) or self._info(base / parts[0]).type != FileType.NotFound):
             base, parts = base / parts[0], parts[1:]
         self._base, self._is_literal = base, not parts
         self._parts = (*parts, "*") if parts[-1:] == (_ANY_DEPTH,) else parts or (_ANY_DEPTH, "*")
 
-    def file(self, info: FileInfo, kind: Kind) -> File:
-        return File.of(self._filesystem, info, self.name(info.path), kind)
-
-    def name(self, path: str) -> str:
-        """As the user would write it."""
-        full = PurePosixPath(path)
-        return str(full.relative_to(self._directory) if full.is_relative_to(self._directory) else full)
-
-    def resolve(self, path: str) -> str:
-        """Where the links in a path lead."""
-        return path
-
     def not_found(self) -> AdapterError:
         kinds = "" if self._format or extension_of(self._parts[-1]) else f" ({', '.join(KINDS)})"
         is_folder = self._is_literal and self._info(self._base).type == FileType.Directory
-        problem = f"holds no data files{kinds}" if is_folder else "matches no file"
-        return AdapterError(
-            f'path "{self._pattern}" {problem}. Relative paths start at {self._directory}.',
-            ErrorCode.NOT_FOUND,
-            context={"path": self._pattern},
-        )
+        return self._tree.not_found(f"holds no data files{kinds}" if is_folder else "matches no file")
 
     def files(self, warn: Callable[[str], None]) -> list[File]:
-        """In order of their paths, and each once however many links lead to it."""
+        """In the order of their paths. A file comes once, however many links lead to it."""
         found, others = self._scan()
         if not (self._is_literal and self._info(self._base).is_file):
             chosen = [names[0] for names in found.values()]
             self._refuse_tables(one.path for one in (*chosen, *others) if one.is_file and self._may_be_read(one))
-        if names := sorted({self._passed_over(one) for one in others}):
+        if names := sorted({self._skipped_name(one) for one in others}):
             more = f" and {len(names) - 10:,} more" if len(names) > 10 else ""
             warn(f"Not read: {', '.join(names[:10])}{more}. To pass over a name in silence, add it to exclude.")
         return [self._selected(*names) for names in found.values()]
 
-    def holds(self, resolved: str) -> bool:
-        """Whether the file at this path is selected, or would be once it exists."""
-        path, base = PurePosixPath(resolved), PurePosixPath(self.resolve(str(self._base)))
-        if resolved == self.resolve(str(self._directory / self._pattern)):
+    def includes(self, resolved: str) -> bool:
+        """Whether a file target at this path has a selected file, or would have one once it is written."""
+        path, base = PurePosixPath(resolved), PurePosixPath(self._tree.resolve(str(self._base)))
+        if resolved == self._tree.resolve(str(self._tree.directory / self._tree.pattern)):
             return True
         if path.is_relative_to(base):
             names = path.relative_to(base).parts
@@ -83,40 +61,40 @@ class Selection:
                 return False
             if self._selects(names, self._parts):
                 return True
-        # Links may lead to it, or to its folder.
-        return is_among(resolved, self._scan()[0]) or any(
-            self.resolve(folder) == str(path.parent) and self._selects((path.name,), parts)
+        # A partition of the target may be selected, or a link may lead to the target or to its folder.
+        return any(map(TablePaths(resolved).includes, self._scan()[0])) or any(
+            self._tree.resolve(folder) == str(path.parent) and self._selects((path.name,), parts)
             for folder, parts, _ in self._walk(str(self._base), self._parts)
         )
 
     def _scan(self) -> tuple[dict[str, list[FileInfo]], list[FileInfo]]:
-        """The names of each selected file by where they lead, and what else the pattern fits."""
+        """The names of each selected file, by its real path. And the skipped entries that deserve a warning."""
         if self._is_literal and (only := self._info(self._base)).is_file:
-            return {self.resolve(only.path): [only]}, []
+            return {self._tree.resolve(only.path): [only]}, []
         matches, others = [], []
         for _, parts, entries in self._walk(str(self._base), self._parts):
             for entry in entries:
                 if entry.is_file and self._selects((entry.base_name,), parts):
                     matches.append(entry)
-                elif _is_worth_naming(entry, parts):
+                elif _deserves_warning(entry, parts):
                     others.append(entry)
         found: dict[str, list[FileInfo]] = {}
-        real_base = self.resolve(str(self._base))
+        real_base = self._tree.resolve(str(self._base))
         for entry in sorted(matches, key=lambda entry: entry.path.split("/")):
-            names = found.setdefault(resolved := self.resolve(entry.path), [])
-            # A link such as latest.csv moves on, so a file goes by its own name where the pattern fits that too.
+            names = found.setdefault(resolved := self._tree.resolve(entry.path), [])
+            # A link such as latest.csv changes its target, so a file's real name comes first if it is selected.
             names.insert(0 if resolved == real_base + entry.path.removeprefix(str(self._base)) else len(names), entry)
         return dict(sorted(found.items(), key=lambda item: item[1][0].path.split("/"))), others
 
     def _walk(self, folder: str, parts: Parts, above: Parts = ()) -> Iterator[tuple[str, Parts, list[FileInfo]]]:
         """Each folder that the pattern reaches, with the rest of the pattern and the folder's entries."""
-        if (resolved := self.resolve(folder)) in above or self._info(folder).type != FileType.Directory:
+        if (resolved := self._tree.resolve(folder)) in above or self._info(folder).type != FileType.Directory:
             return
-        entries = [entry for entry in self.entries(folder) if not self._is_excluded(self._below_base(entry.path))]
+        entries = [entry for entry in self._tree.entries(folder) if not self._is_excluded(self._below_base(entry.path))]
         yield folder, parts, entries
         for entry in entries:
             if entry.type == FileType.Directory:
-                for rest in _after(entry.base_name, parts, is_folder=True):
+                for rest in _remaining_patterns(entry.base_name, parts, is_folder=True):
                     if rest:
                         yield from self._walk(entry.path, rest, (*above, resolved))
 
@@ -125,10 +103,12 @@ class Selection:
             return not names and not parts
         if len(names) == 1 and not self._is_data(names[0]):
             return False
-        return any(self._selects(names[1:], rest) for rest in _after(names[0], parts, is_folder=len(names) > 1))
+        return any(
+            self._selects(names[1:], rest) for rest in _remaining_patterns(names[0], parts, is_folder=len(names) > 1)
+        )
 
     def _is_data(self, name: str) -> bool:
-        """A pattern that names no extension passes over what else a folder holds, such as _SUCCESS or a README."""
+        """A pattern that names no extension skips what else a folder holds, such as _SUCCESS or a README."""
         if (wanted := extension_of(self._parts[-1])) and not _is_glob(wanted):
             return True
         if known := KINDS.get(extension_of(name)):
@@ -145,21 +125,22 @@ class Selection:
         return info.path.lower().endswith(TABLE_DATA) and self._format in (None, "parquet")
 
     def _refuse_tables(self, paths: Iterable[str]) -> None:
-        """Such a table's folder also holds the files of its removed rows, and of writes that failed."""
+        """The folder of a table format also holds the files of deleted rows, and of writes that failed."""
         parents = {PurePosixPath(path).parent for path in paths}
         for folder in sorted({folder for parent in parents for folder in (parent, *parent.parents)}):
             for log, what in TABLE_LOGS.items():
                 if self._info(folder / log).type == FileType.Directory and (
-                    log != "metadata" or any(map(_is_iceberg_metadata, self.entries(str(folder / log))))
+                    log != "metadata" or any(map(_is_iceberg_metadata, self._tree.entries(str(folder / log))))
                 ):
                     raise invalid_config(
-                        f"{self.name(str(folder))} is {what} table: it has the folder {log}. Its files also hold rows "
-                        "that were removed or replaced, so they are not read. Export the table to plain Parquet files."
+                        f"{self._tree.name(str(folder))} is {what} table: it has the folder {log}. Its files also "
+                        "hold rows that were removed or replaced, so they are not read. "
+                        "Export the table to plain Parquet files."
                     )
 
-    def _passed_over(self, info: FileInfo) -> str:
-        """Its name. Raises if it may hold rows that the user expects."""
-        name, is_known = self.name(info.path), extension_of(info.base_name) in KINDS
+    def _skipped_name(self, info: FileInfo) -> str:
+        """Raises if the skipped entry may hold rows that the user expects."""
+        name, is_known = self._tree.name(info.path), extension_of(info.base_name) in KINDS
         if info.base_name.startswith((".", "_")):
             return name + "/" if info.type == FileType.Directory else name
         if info.type == FileType.Directory:
@@ -169,7 +150,7 @@ class Selection:
         if not info.is_file and self._is_data(info.base_name):
             raise invalid_config(f"{name} is a broken link, or no regular file. Repair it, or add it to exclude.")
         # A file of a known format is here only because `format` or the pattern chose others.
-        if info.is_file and not is_known and looks_like_data(self.file(info, "csv")):
+        if info.is_file and not is_known and looks_like_data(self._tree.file(info, "csv")):
             raise invalid_config(
                 f"{name} looks like data, but its name tells no format that can be read ({', '.join(EXTENSIONS)}). "
                 "Rename or convert it, set format for .txt and .dat files, or add it to exclude."
@@ -182,7 +163,7 @@ class Selection:
         if (kind := known if known == "archive" else self._format or known) is None:
             formats = " or ".join(dict.fromkeys(EXTENSIONS.values()))
             raise invalid_config(
-                f"{self.name(info.path)}: the extension does not tell the format. Set format to {formats}."
+                f"{self._tree.name(info.path)}: the extension does not tell the format. Set format to {formats}."
             )
         # Above the pattern's first wildcard, only the innermost key=value folders belong to the table.
         folders = PurePosixPath(info.path).parts[:-1]
@@ -190,25 +171,16 @@ class Selection:
         while start and "=" in folders[start - 1]:
             start -= 1
         return replace(
-            self.file(info, kind),
+            self._tree.file(info, kind),
             folders=tuple(folder for folder in folders[start:] if "=" in folder[1:]),
-            links=tuple(self.name(link.path) for link in links if link.path != info.path),
+            links=tuple(self._tree.name(link.path) for link in links if link.path != info.path),
         )
 
     def _below_base(self, path: str) -> Parts:
         return PurePosixPath(path).parts[len(self._base.parts) :] if self._excluded else ()
 
-    def entries(self, folder: str) -> list[FileInfo]:
-        try:
-            return list(self._filesystem.get_file_info(FileSelector(folder)))
-        except OSError as error:
-            raise AdapterError(f"{folder} cannot be listed: {error}", ErrorCode.DOWNLOAD_FAILED) from error
-
     def _info(self, path: object) -> FileInfo:
-        try:
-            return self._filesystem.get_file_info(str(path))
-        except (OSError, ValueError) as error:
-            raise AdapterError(f"{path} cannot be read: {error}", ErrorCode.DOWNLOAD_FAILED) from error
+        return self._tree.info(str(path))
 
 
 def refuse_mixed_formats(files: Sequence[File], pattern: str) -> None:
@@ -221,12 +193,12 @@ def refuse_mixed_formats(files: Sequence[File], pattern: str) -> None:
         )
 
 
-def _after(name: str, parts: Parts, *, is_folder: bool = False) -> list[Parts]:
+def _remaining_patterns(name: str, parts: Parts, *, is_folder: bool = False) -> list[Parts]:
     """What can be left of a pattern once it has matched this name."""
     if not parts or (name != parts[0] and _is_hidden(name, parts[0], is_folder)):
         return []
     if parts[0] == _ANY_DEPTH:
-        return [parts, *_after(name, parts[1:], is_folder=is_folder)]
+        return [parts, *_remaining_patterns(name, parts[1:], is_folder=is_folder)]
     return [parts[1:]] if _fits(name, parts[0]) else []
 
 
@@ -235,14 +207,14 @@ def _is_hidden(name: str, part: str, is_folder: bool) -> bool:
     return name.startswith(_HIDDEN) or (is_folder and name.startswith("_") and "=" not in name and part[0] != "_")
 
 
-def _is_worth_naming(entry: FileInfo, parts: Parts) -> bool:
-    """For what is not selected: whether the pattern fits it, and it is neither walked into nor a program's marker."""
+def _deserves_warning(entry: FileInfo, parts: Parts) -> bool:
+    """True for a skipped entry that fits the pattern, unless it is a marker file or a folder that is searched."""
     name, last = entry.base_name, parts[-1]
-    if name.startswith(_LITTER) or name.endswith(".openetl"):
+    if name.startswith(_SYSTEM_FILES) or name.endswith(".openetl"):
         return False
     if entry.type == FileType.Directory:
         is_reached = parts[0] == _ANY_DEPTH or _fits(name, parts[0])
-        return is_reached and not any(_after(name, parts, is_folder=True))
+        return is_reached and not any(_remaining_patterns(name, parts, is_folder=True))
     is_marker = name.startswith((".", "_")) and extension_of(name) not in KINDS
     # `*.csv` does not select orders.csv.gz, which its author may not expect.
     path = PurePosixPath(name)
@@ -259,10 +231,10 @@ def _is_glob(part: str) -> bool:
 
 
 def _fits(name: str, part: str) -> bool:
-    return name == part or fnmatchcase(_folded(name), _folded(part))
+    return name == part or fnmatchcase(_lowercase_extension(name), _lowercase_extension(part))
 
 
-def _folded(name: str) -> str:
+def _lowercase_extension(name: str) -> str:
     """`*.csv` must not miss ORDERS.CSV, nor `*.csv.gz` ORDERS.CSV.GZ."""
     place = name.lower().rfind(extension) if (extension := extension_of(name)) else name.rfind(".")
     return name[:place] + name[place:].lower() if place >= 0 else name

@@ -1,17 +1,18 @@
-"""One load into files. The files that it changes are written afresh, and then renamed into place."""
+"""One load into files. The files that it changes are written afresh, and then published."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from itertools import chain
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.adapters.files.writing.errors import translated
 from openetl_dagster.adapters.files.writing.manifest import Manifest, WrittenFile
 from openetl_dagster.adapters.files.writing.parts import PartsStage
 from openetl_dagster.adapters.files.writing.table import StoredTable
+from openetl_dagster.adapters.storage.base import write_errors
 from openetl_dagster.core.load import Append, Load, Merge, Replace
 from openetl_dagster.core.query import RawRows
 from openetl_dagster.core.staging.evolution import ColumnPlan, plan_columns
@@ -27,7 +28,7 @@ from openetl_dagster.types.errors import invalid_config
 
 
 class FileStage(PartsStage, RawStage):
-    # The rows of a file that the source has written whole.
+    # The row count, if the source has supplied the bytes of the whole file.
     _raw_rows: int | None = None
 
     def __init__(self, table: StoredTable, load: Load) -> None:
@@ -38,29 +39,25 @@ class FileStage(PartsStage, RawStage):
         candidates = load.schema if table.format == "parquet" else ()
         self._numbers = UnsizedNumbers(load, table.schema() if keeps_types else None, candidates)
         self.columns, self.schema = self._plan(self._numbers.assumed())
-        super().__init__(table.shelf, load.renamed(self._numbers.staged(self.columns.fields)))
-        # Whether the staged rows, just as they come, are the table's one file.
+        super().__init__(table.manifests, load.renamed(self._numbers.staged(self.columns.fields)))
+        # Whether the table will be one file that holds exactly the staged rows.
         self._is_whole_file = isinstance(load, Replace) and not (self.keeps_rows or load.partitioning or self._numbers)
-        self._file: Consumer[pa.RecordBatch, int] | None = None
+        self._writer: Consumer[pa.RecordBatch, int] | None = None
 
     def save(self, batches: Iterable[pa.RecordBatch]) -> None:
-        # That file is written while the rows come.
-        if (
-            self._file is None
-            and self._is_whole_file
-            and self.table.format in ("parquet", "csv")
-            and not self.parts.counts()
-        ):
-            path, table = self.work / f"0{self.shelf.naming.extension}", self.table
+        is_first = self._writer is None and not self._parts
+        if self._is_whole_file and is_first and self.table.format in ("parquet", "csv"):
+            # Another thread writes the table's file while the rows arrive.
+            path, table = self._new_file(0), self.table
             write = partial(
                 write_file, path, table.format, self.schema, keys=self.load.primary_key, delimiter=table.delimiter
             )
-            self._file = self.resources.enter_context(closing(Consumer(write)))
+            self._writer = self.resources.enter_context(closing(Consumer(write)))
         super().save(map(self._also_to_file, batches))
 
     def _also_to_file(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        if self._file:
-            self._file.put(conform(batch, self.schema))
+        if self._writer:
+            self._writer.put(conform(batch, self.schema))
         return batch
 
     def accept(self, batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -68,11 +65,11 @@ class FileStage(PartsStage, RawStage):
 
     def write_raw(self, rows: RawRows) -> bool:
         """Takes the bytes of the whole file, in the format that its extension names."""
-        is_plain = rows.format == self.shelf.naming.extension == f".{self.table.format}" and self.table.delimiter == ","
+        is_plain = rows.format == self.location.extension == f".{self.table.format}" and self.table.delimiter == ","
         if not (is_plain and self._is_whole_file):
             return False
         self._raw_rows = 0
-        with translated(self.table.label), (self.work / f"0{rows.format}").open("wb") as file:
+        with write_errors(self.table.label), self._new_file(0).open("wb") as file:
             for block, count in rows.blocks():
                 file.write(block)
                 self._raw_rows += count
@@ -80,23 +77,23 @@ class FileStage(PartsStage, RawStage):
 
     def publish(self, write: TableWrite) -> Outcome:
         table, old = self.table, self.table.manifest
-        with translated(table.label):
+        with write_errors(table.label):
             if self._numbers:
                 self._size_numbers()
             rows, replaced, loaded, deleted = self._new_rows()
             files = {name: old.files[name] for name in table.files if name not in replaced}
-            drafts = {}
+            staged = {}
             keys = () if self.load.partitioning else self.load.primary_key
             for number, (window, batches) in enumerate(() if rows is None else self._by_window(rows)):
-                name, path = self.shelf.naming.of(window), self.work / f"{number}{self.shelf.naming.extension}"
-                if name in table.strangers:
+                name, path = self.location.name_of(window), self._new_file(number)
+                if name in table.foreign_files:
                     raise invalid_config(
                         f"{name} is in the way, and no pipeline wrote it. Move it, or change the path."
                     )
-                if (count := self._file.finish() if self._file else self._raw_rows) is None:
+                if (count := self._writer.finish() if self._writer else self._raw_rows) is None:
                     count = write_file(path, table.format, self.schema, batches, keys, table.delimiter)
-                draft = self.shelf.draft(name, path)
-                files[name], drafts[name] = WrittenFile(rows=count, signature=draft.signature), draft.id
+                file = self.manifests.store.stage(self.location, name, path)
+                files[name], staged[name] = WrittenFile(rows=count, signature=file.signature), file.id
             upcoming = Manifest(
                 states=write.states,
                 files=files,
@@ -105,8 +102,8 @@ class FileStage(PartsStage, RawStage):
                 rejects=old.rejects,
                 reject_notes=old.reject_notes,
             )
-            upcoming = table.manifests.with_rejects(upcoming, self.load.pipeline, write.rejects())
-            table.manifests.commit(old, upcoming, drafts, replaced - files.keys())
+            upcoming = self.manifests.with_rejects(upcoming, self.load.pipeline, write.rejects())
+            self.manifests.commit(old, upcoming, staged, replaced - files.keys())
         self.manifests.discard_stage(self.load.pipeline)
         total = sum(file.rows for file in files.values())
         return Outcome(loaded, deleted, total, self.schema, tuple(self.columns.changes))
@@ -115,6 +112,9 @@ class FileStage(PartsStage, RawStage):
     def _layout(self) -> str:
         layout = self.load.partitioning
         return f"{layout.column} by {layout.unit} in {layout.timezone}" if layout else ""
+
+    def _new_file(self, number: int) -> Path:
+        return self.location.work / f"{number}{self.location.extension}"
 
     def _plan(self, load: Load) -> tuple[ColumnPlan, pa.Schema]:
         stored = partial(stored_field, self.table.format)
@@ -137,7 +137,7 @@ class FileStage(PartsStage, RawStage):
 
     def _new_rows(self) -> tuple[Iterable[pa.RecordBatch] | None, set[str], int, int]:
         """The rows of the files to write, the files that they replace, and how many rows were loaded and deleted."""
-        table, load, staged = self.table, self.load, self._raw_rows or sum(self.parts.counts().values())
+        table, load, staged = self.table, self.load, self._raw_rows or sum(self.staged_parts().values())
         fresh = (conform(batch, self.schema) for batch in self._staged_rows())
         if not self.keeps_rows and (not isinstance(load, Merge) or load.key.is_unique):
             return fresh, set(table.files), staged, 0
@@ -148,7 +148,7 @@ class FileStage(PartsStage, RawStage):
         # Imported here, since most runs need no DuckDB.
         from openetl_dagster.sql.local_merge import LocalMerge
 
-        merge = self.resources.enter_context(closing(LocalMerge(load, self.schema, self.work)))
+        merge = self.resources.enter_context(closing(LocalMerge(load, self.schema, self.location.work)))
         merge.add_staged(self._staged_rows(), self.deleted_keys(), self.live_keys())
         if len(replaced) < len(table.files):
             concerned = merge.concerned([partial(table.rows, files=[name]) for name in table.files])
@@ -156,13 +156,13 @@ class FileStage(PartsStage, RawStage):
         existing = merge.add_existing(table.rows(self.schema, sorted(replaced) if self.keeps_rows else ()))
         loaded, deleted = merge.run()
         if isinstance(load, Append) and loaded:
-            self._refuse_doubles(existing, found=staged - loaded)
+            self._refuse_duplicates(existing, found=staged - loaded)
         if same_form and not (loaded or deleted or load.empties):
             return None, set(), 0, 0
         return merge.rows(), replaced, loaded, deleted
 
     def _staged_rows(self) -> Iterator[pa.RecordBatch]:
-        for batch in self.parts.batches():
+        for batch in self.rows():
             if isinstance(self.load, Merge) and self.load.old_rows == "history":
                 # The parts of a resumed load hold the time of a run that never committed.
                 index = batch.schema.get_field_index(VALID_FROM)
@@ -170,8 +170,8 @@ class FileStage(PartsStage, RawStage):
                 batch = batch.set_column(index, field, cast_exact(stamp, field).take(pa.repeat(0, len(batch))))
             yield batch
 
-    def _refuse_doubles(self, existing: int, found: int) -> None:
-        """An edited table gets all rows again, less those that it holds. A row that was changed would come twice."""
+    def _refuse_duplicates(self, existing: int, found: int) -> None:
+        """After an edit, all rows that the table lacks are appended. An edited row would therefore come twice."""
         table = self.table
         written = sum(file.rows for file in table.manifest.files.values())
         if not table.is_ours and self.load.pipeline in table.manifest.states and found < min(existing, written):
@@ -183,8 +183,8 @@ class FileStage(PartsStage, RawStage):
     def _receiving_files(self) -> set[str]:
         windows = {""}
         if layout := self.load.partitioning:
-            windows = {name for batch in self.parts.batches() for name in layout.folders(batch).unique().to_pylist()}
-        return set(map(self.shelf.naming.of, windows)) & set(self.table.files)
+            windows = {name for batch in self.rows() for name in layout.folders(batch).unique().to_pylist()}
+        return set(map(self.location.name_of, windows)) & set(self.table.files)
 
     def _by_window(self, rows: Iterable[pa.RecordBatch]) -> Iterator[tuple[str, Iterable[pa.RecordBatch]]]:
         if (layout := self.load.partitioning) is None:

@@ -5,13 +5,13 @@ import io
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property
 from itertools import chain
+from pathlib import PurePosixPath
 
 import pyarrow as pa
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.shelf import Shelf
-from openetl_dagster.adapters.files.writing.errors import translated
 from openetl_dagster.adapters.files.writing.manifest import ManifestStore
+from openetl_dagster.adapters.storage.base import write_errors
 from openetl_dagster.adapters.strategies.tables import TableSource
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.query import Query
@@ -26,24 +26,23 @@ from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 
 class StoredTable:
-    def __init__(self, config: FileConfig, shelf: Shelf) -> None:
-        self.shelf, self.label, self.manifests = shelf, shelf.label, ManifestStore(shelf)
-        self.format = config.target_format(shelf.path)
-        self.delimiter = config.delimiter or ("\t" if ".tsv" in shelf.path.suffixes else ",")
-        with translated(self.label):
-            self.manifest = self.manifests.load()
-            self._found = shelf.files(self.format)
+    def __init__(self, config: FileConfig, manifests: ManifestStore) -> None:
+        self.manifests, self.label, path = manifests, manifests.location.label, PurePosixPath(manifests.location.path)
+        self.format = config.target_format(path)
+        self.delimiter = config.delimiter or ("\t" if ".tsv" in path.suffixes else ",")
+        with write_errors(self.label):
+            self.manifest, found = manifests.load(), self._list_files()
             # To a caller without the lock, another run's commit must not look like an edit.
-            while (latest := self.manifests.load()) != self.manifest:
-                self.manifest, self._found = latest, shelf.files(self.format)
+            while (latest := manifests.load()) != self.manifest:
+                self.manifest, found = latest, self._list_files()
             intact = [
                 name
                 for name, written in self.manifest.files.items()
-                if name in self._found and shelf.is_intact(self._found[name], written.signature)
+                if name in found and manifests.store.is_intact(found[name], written.signature)
             ]
-        # In a folder of windows, a file that we did not write is never read, replaced or removed.
-        self.strangers = self._found.keys() - self.manifest.files.keys() - {shelf.naming.file}
-        self._found = {name: file for name, file in self._found.items() if name not in self.strangers}
+        # A partition's file that no pipeline wrote is never read, replaced or removed.
+        self.foreign_files = found.keys() - self.manifest.files.keys() - {path.name}
+        self._found = {name: file for name, file in found.items() if name not in self.foreign_files}
         self.files = list(self._found)
         self.is_whole = len(intact) == len(self.manifest.files)
         # Once one of its files is edited or comes from elsewhere, the table is someone else's.
@@ -67,7 +66,7 @@ class StoredTable:
         return self._schemas_found[0] if len(self.files) == 1 else pa.schema(fields.values())
 
     def lost_columns(self) -> tuple[str, ...]:
-        """Those that we wrote, and that someone has dropped from a file since."""
+        """The columns that a pipeline wrote, and that someone has since dropped from a file."""
         if self.is_ours or not self.manifest.states or self.format in ("xml", "excel"):
             return ()
         try:
@@ -77,6 +76,12 @@ class StoredTable:
             return ()
         return tuple(name for name in self.manifest.columns.names if not all(name in names for names in found))
 
+    def _list_files(self) -> dict[str, File]:
+        """All files that have one of the table's names, whoever wrote them."""
+        store, table = self.manifests.store, self.manifests.location
+        files = [store.find(table.path, self.format), *store.glob(table.partition_folder, "*=*/data*", self.format)]
+        return {file.path.removeprefix(table.root): file for file in files if file and table.includes(file.path)}
+
     @cached_property
     def _schemas_found(self) -> list[pa.Schema]:
         return [self._schema_of(file) for file in self._found.values()]
@@ -85,16 +90,16 @@ class StoredTable:
         if self.format != "csv":
             config = FileConfig(path=file.name, format=self.format)
             return plan_files([file], config)[0].schema
-        # Someone else's CSV is kept as the text that it is.
+        # The columns of someone else's CSV are read as text, so that rewriting the file changes no value.
         with (
-            translated(file.name),
+            write_errors(file.name),
             file.filesystem.open_input_stream(file.path, compression=file.compression) as stream,
             io.TextIOWrapper(stream, "utf-8-sig", newline="") as text,
         ):
             return pa.schema([(name, pa.string()) for name in next(csv.reader(text, delimiter=self.delimiter), [])])
 
     def rows(self, schema: pa.Schema, files: Iterable[str]) -> Batches:
-        """In the columns of `schema`, with nulls in those that the table lacks."""
+        """The rows of these files in the columns of `schema`. A column that the table lacks is null."""
         if (files := list(files)) and len(have := self.schema()):
             for name in files:
                 for batch in read_known(self._found[name], self.format, have, self.delimiter, only=schema.names):

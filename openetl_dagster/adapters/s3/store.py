@@ -1,0 +1,120 @@
+"""A bucket as an ObjectStore. A staged file is a multipart upload that lacks only its last request."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from openetl_dagster.adapters.s3.bucket import MISSING, Bucket, ignoring
+from openetl_dagster.adapters.storage.base import SmallObject
+from openetl_dagster.adapters.storage.ranges import ObjectInfo, changed
+from openetl_dagster.adapters.storage.remote import RemoteStore
+from openetl_dagster.core.adapter import Connection
+from openetl_dagster.runtime.threads import map_ahead
+from openetl_dagster.types.errors import ErrorCode
+
+_CONFLICT = ("412", "PreconditionFailed", "ConditionalRequestConflict")
+_PART_BYTES = 8 << 20
+_MOST_PARTS = 10_000
+_PARALLEL_PARTS = 4
+# The key of the mark in an object's metadata.
+_MARK = "openetl-file"
+
+
+class S3Store(RemoteStore):
+    """The id of an upload is a JSON array of S3's own id and the ETags of the parts."""
+
+    scheme = "s3"
+
+    def __init__(self, connection: Connection[Any], resources: ExitStack, failure: ErrorCode) -> None:
+        super().__init__(connection, resources, failure)
+        self.bucket = Bucket(connection, resources, self.failure)
+
+    def url(self, path: str) -> str:
+        return self.bucket.url(path)
+
+    def address(self, path: str) -> str:
+        """Buckets of one name on two servers are two buckets. Amazon's regions share their names."""
+        server = self.bucket.endpoint.netloc.lower().replace("localhost", "127.0.0.1")
+        return f"s3://{'aws' if server.endswith('.amazonaws.com') else server}/{self.bucket.name}/{path}"
+
+    def check(self, prefix: str) -> None:
+        if self.bucket.name:
+            super().check(prefix)
+        else:
+            self.bucket.call("list_buckets")
+
+    def head(self, key: str) -> ObjectInfo | None:
+        with ignoring(*MISSING):
+            reply = self.bucket.call("head_object", Key=key)
+            mark = next((value for name, value in reply["Metadata"].items() if name.lower() == _MARK), None)
+            return ObjectInfo(key, reply["ContentLength"], reply["LastModified"], reply["ETag"], mark)
+        return None
+
+    def list_objects(self, prefix: str, *, recursive: bool = True, page_size: int = 0) -> Iterator[ObjectInfo]:
+        options = ({} if recursive else {"Delimiter": "/"}) | ({"MaxKeys": page_size} if page_size else {})
+        for item in self.bucket.paginate("list_objects_v2", "Contents", prefix, **options):
+            yield ObjectInfo(item["Key"], item["Size"], item["LastModified"], item["ETag"])
+
+    def read_range(self, info: ObjectInfo, start: int, end: int) -> bytes:
+        with ignoring(*_CONFLICT, *MISSING, "InvalidRange"):
+            reply = self.bucket.call("get_object", Key=info.key, IfMatch=info.etag, Range=f"bytes={start}-{end - 1}")
+            # Not every store honours IfMatch.
+            if reply["ETag"].strip('"') == info.version and len(reply["Body"]) == end - start:
+                return bytes(reply["Body"])
+        raise changed(self.url(info.key))
+
+    def get(self, path: str) -> SmallObject | None:
+        with ignoring(*MISSING):
+            reply = self.bucket.call("get_object", Key=path)
+            now, written = reply["ResponseMetadata"]["HTTPHeaders"].get("date"), reply.get("LastModified")
+            age = (parsedate_to_datetime(now) - written).total_seconds() if now and written else None
+            return SmallObject(reply["Body"], reply["ETag"], age)
+        return None
+
+    def put(self, path: str, content: bytes, **condition: str) -> str:
+        return str(self.bucket.call("put_object", Key=path, Body=content, **condition)["ETag"])
+
+    def swap(self, path: str, content: bytes, etag: str | None) -> str | None:
+        with ignoring(*_CONFLICT, *MISSING):
+            with ignoring("NotImplemented"):
+                return self.put(path, content, **({"IfMatch": etag} if etag else {"IfNoneMatch": "*"}))
+            return self.put(path, content)
+        # A request that is sent again, because its answer was lost, conflicts with itself.
+        now = self.get(path)
+        return now.etag if now and now.content == content else None
+
+    def delete(self, path: str) -> None:
+        self.bucket.call("delete_object", Key=path)
+
+    def upload(self, key: str, written: Path, mark: str) -> str:
+        upload = self.bucket.call("create_multipart_upload", Key=key, Metadata={_MARK: mark})["UploadId"]
+        size = written.stat().st_size
+        part_bytes = max(_PART_BYTES, math.ceil(size / _MOST_PARTS))
+
+        def send(index: int) -> str:
+            with written.open("rb") as file:
+                file.seek(index * part_bytes)
+                part: dict[str, Any] = {"PartNumber": index + 1, "Body": file.read(part_bytes)}
+            return str(self.bucket.call("upload_part", Key=key, UploadId=upload, **part)["ETag"])
+
+        etags = map_ahead(send, range(math.ceil(size / part_bytes) or 1), _PARALLEL_PARTS)
+        return orjson.dumps([upload, *etags]).decode()
+
+    def complete_upload(self, key: str, upload: str) -> None:
+        id_, *etags = orjson.loads(upload)
+        parts = [{"PartNumber": number, "ETag": etag} for number, etag in enumerate(etags, 1)]
+        with ignoring("NoSuchUpload"):
+            self.bucket.call("complete_multipart_upload", Key=key, UploadId=id_, MultipartUpload={"Parts": parts})
+
+    def abort_upload(self, key: str, upload: str) -> None:
+        with ignoring("NoSuchUpload"):
+            self.bucket.call("abort_multipart_upload", Key=key, UploadId=orjson.loads(upload)[0])
+
+    def unfinished_uploads(self, prefix: str) -> list[tuple[str, str]]:
+        uploads = self.bucket.paginate("list_multipart_uploads", "Uploads", prefix)
+        return [(one["Key"], orjson.dumps([one["UploadId"]]).decode()) for one in uploads]
