@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = ["AdapterContract", "AirbyteAcceptance", "Store", "diff_rows", "json_records"]
 
-_HOMES = {
+_MODULES = {
     "AdapterContract": "contract",
     "AirbyteAcceptance": "acceptance.cases",
     "Store": "rig",
@@ -35,6 +35,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-# So that a failing case shows its values, as one in a test file does.
+# This makes a failed assertion in these modules show its values, as in a test file.
 pytest.register_assert_rewrite(*(f"{__package__}.{name}" for name in ("source_cases", "target_cases", "value_cases")))
 
 from openetl_dagster.testing.merge.cases import MergeCases  # noqa: E402

@@ -38,18 +38,20 @@ PIPELINE = "contract"
 
 @dataclass(frozen=True)
 class Store:
-    # The connector for the table of that name, as source and as target. No name is used by two cases.
+    """Tells the contract suite how to reach the store under test."""
+
+    # Gives the connector for a table name, as source and as target. No name is used by two cases.
     place: Callable[[str], Connector]
     vault: Mapping[str, Any] = field(default_factory=dict)
-    # Only for an adapter that cannot upload: makes the table of that name hold just these rows.
+    # Only for an adapter that cannot upload: makes the named table hold exactly these rows.
     fill: Callable[[str, pa.Table], None] | None = None
-    # For an endpoint that goes by a time of its own: that column. The cases then give it instants, and no NULL.
+    # The cursor column of an endpoint that has its own. The cases fill it with UTC timestamps, and never NULL.
     cursor: str | None = None
     # The pipeline's `cdc`, if the usual one does not fit.
     cdc: Mapping[str, Any] | None = None
-    # Drops a column of the table of that name, as a user of the store might. Gives False if the store refuses.
+    # Drops a column of the named table, as a user of the store might. Gives False if the store refuses.
     drop_column: Callable[[str, str], object] | None = None
-    # For a target that writes a file for each partition: the source that reads all files of the table of that name.
+    # For a target that writes a file for each partition: gives a source that reads all files of the named table.
     partitions: Callable[[str], Connector] | None = None
 
 
@@ -105,7 +107,7 @@ class Rig:
         return {"adapter_id": "file", "config": {"path": f"{name}.parquet"}}
 
     def database(self, rows: pa.Table) -> Connector:
-        """The rows in a source that follows a tracking column, which a file does not."""
+        """Puts the rows into DuckDB, since a file source cannot follow a tracking column."""
         table = {"adapter_id": "duckdb", "config": {"path": "given.duckdb", "table": "given"}}
         self.sync(self.parquet("given", rows), table)
         return table
@@ -118,7 +120,7 @@ class Rig:
         observer: Observer | None = None,
         **keys: Any,
     ) -> Result:
-        """`keys` are the pipeline's."""
+        """`keys` are further keys of the pipeline."""
         project, plan = self._plan(source, target, **keys)
         vault = project.open_vault()
         connections = plan.source.connection(vault), plan.target.connection(vault)
@@ -143,7 +145,7 @@ class Rig:
     def fill(self, rows: pa.Table) -> None:
         """Make the table hold these rows, in whichever way the store allows."""
         if self.store.fill:
-            self.store.fill(self.name, self._in_its_terms(rows))
+            self.store.fill(self.name, self._with_store_cursor(rows))
         elif self.adapter.capabilities.modes:
             self.write(rows, merging() if self.can("upsert") and not self.can("replace") else {"mode": self._mode})
         else:
@@ -167,7 +169,7 @@ class Rig:
             return read_table(target, table)
 
     def stored_rows(self) -> list[dict[str, Any]]:
-        """As `written`, once the store has noticed the end of a killed run. A table that is missing has no rows."""
+        """Like `written`, but waits until a killed run's lock is released. A missing table has no rows."""
         with self.target() as (target, table):
             target.lock([table], Observer())
             return read_table(target, table).to_pylist() if target.inspect([table])[table].exists else []
@@ -185,8 +187,8 @@ class Rig:
         return self._opened("upload")
 
     def expect(self, expected: pa.Table, found: pa.Table | None = None) -> None:
-        """The table, or else `found`, has these rows in any order, and no other columns but the store's own."""
-        expected, found = self._in_its_terms(expected), self.read() if found is None else found
+        """Asserts that the table (or `found`) has these rows in any order, and only the store's own extra columns."""
+        expected, found = self._with_store_cursor(expected), self.read() if found is None else found
         # An API's endpoint may declare columns, which are there even if no row has them.
         held = [name for name in found.column_names if not self.store.fill or found[name].null_count < len(found)]
         if extra := [name for name in held if name not in expected.column_names and name[0] != "_"]:
@@ -200,19 +202,19 @@ class Rig:
             if (wanted := [row[index] for row in want]) != (got := [row[index] for row in have]):
                 raise AssertionError(f'column "{name}": expected {wanted!s:.500}, and found {got!s:.500}')
 
-    def _in_its_terms(self, rows: pa.Table) -> pa.Table:
+    def _with_store_cursor(self, rows: pa.Table) -> pa.Table:
         if self.store.cursor is None or "seen" not in rows.column_names:
             return rows
         return rows.set_column(rows.column_names.index("seen"), self.seen, rows["seen"].cast(pa.timestamp("us", "UTC")))
 
     def _comparable(self, table: pa.Table, wanted: pa.Field) -> list[Any]:
-        # A store of documents has no column that holds no value.
+        # A document store has no column for a field that is always NULL.
         if wanted.name not in table.column_names or table[wanted.name].null_count == len(table):
             return [None] * len(table)
         array, kind = table[wanted.name].combine_chunks(), family(wanted.type)
         nested = ("list", "nested", "json")
         have = family(array.type)
-        # Few stores have these, and the Parquet that the rows come back through has no intervals.
+        # Few stores have these types, and the rows are read back through Parquet, which has no intervals.
         rare = kind == "interval" or pa.types.is_uint64(wanted.type) or pa.types.is_decimal256(wanted.type)
         if not (have == kind or rare or kind in self.other_forms or {have, kind} <= {*nested}):
             raise AssertionError(f'column "{wanted.name}" went in as {kind} and came back as {have}. See other_forms.')

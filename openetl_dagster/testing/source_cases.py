@@ -26,7 +26,7 @@ def _is(field: str, operator: str, value: Any = None) -> dict[str, Any]:
     return {"field": field, "operator": operator, "value": value}
 
 
-# Each with the ids that it matches. NULL matches only IS NULL.
+# Each filter comes with the ids that it matches. NULL matches only IS NULL.
 FILTERS: dict[str, list[tuple[dict[str, Any], list[int]]]] = {
     "comparisons": [
         (_is("score", ">", 9), [1, 5, 6]),
@@ -63,14 +63,14 @@ class SourceCases:
         rig.fill(PEOPLE)
         with rig.source() as (source, table):
             source.check()
-            listed, shape = source.tables(), source.describe([table])[table]
+            listed, schema = source.tables(), source.describe([table])[table]
         assert table in listed
         assert not [name for name in listed if BOOKKEEPING in name]
-        named = {name for name in shape.columns.names if name[0] != "_"}
+        named = {name for name in schema.columns.names if name[0] != "_"}
         # An API is described from its declaration, and its other fields show only in a read.
         is_declared = rig.adapter.capabilities.follows and rig.store.cursor
         assert named >= {"id", rig.seen} if is_declared else named == set(PEOPLE.column_names)
-        assert set(shape.primary_key) <= set(shape.columns.names)
+        assert set(schema.primary_key) <= set(schema.columns.names)
 
     @pytest.mark.parametrize("kind", FILTERS)
     def test_filters_agree_with_the_engine(self, rig: Rig, kind: str) -> None:
@@ -135,7 +135,7 @@ class SourceCases:
             if error.code != ErrorCode.INVALID_CONFIG:
                 raise
             pytest.skip(error.message)
-        # As many rows and bytes as before.
+        # The new table has as many rows and bytes as the old one.
         rig.fill(person("Eve"))
         assert probe() != before
 

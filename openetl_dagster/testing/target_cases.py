@@ -125,9 +125,9 @@ class TargetCases:
 
     def test_incremental_append_keeps_its_state_and_adds_each_row_once(self, rig: Rig) -> None:
         rig.needs("append")
-        rows: list[tuple[Any, ...]] = [(1, "first", T1), (2, "twin", T2), (2, "twin", T2), (3, None, None)]
+        rows: list[tuple[Any, ...]] = [(1, "first", T1), (2, "duplicate", T2), (2, "duplicate", T2), (3, None, None)]
         rig.sync(rig.database(people(*rows)), rig.place, cdc=TRACKED)
-        rows += [(4, "tied", T2), (2, "twin", T2)]
+        rows += [(4, "tied", T2), (2, "duplicate", T2)]
         result = rig.sync(rig.database(people(*rows)), rig.place, cdc=TRACKED)
         rig.expect(people(*rows))
         assert (result.metrics.extracted_count, result.metrics.loaded_count) == (5, 2)
@@ -165,22 +165,22 @@ class TargetCases:
     def test_a_row_that_does_not_fit_is_stored_or_handed_back(self, rig: Rig) -> None:
         rig.needs("append")
         rig.write(pa.table({"id": [1], "size": [1]}), {"mode": "append"})
-        refused: list[int] = []
+        rejected: list[int] = []
 
-        def refuse(batch: pa.RecordBatch, error: AdapterError) -> None:
+        def reject(batch: pa.RecordBatch, error: AdapterError) -> None:
             assert "size" in error.message and "large" not in error.message
-            refused.extend(batch["id"].to_pylist())
+            rejected.extend(batch["id"].to_pylist())
 
-        # The types of a table that is not ours never change.
+        # The types of a table that no pipeline created never change.
         _load(
             rig,
             pa.table({"id": [2, 3, 4], "size": ["2", "large", "4"]}),
             rules=TableRules(owned=False),
-            reject_rows=refuse,
+            reject_rows=reject,
         )
         stored = {int(row["id"]): str(row["size"]) for row in rig.read().to_pylist()}
-        assert refused in ([], [3])
-        assert stored == {1: "1", 2: "2", 4: "4"} | ({} if refused else {3: "large"})
+        assert rejected in ([], [3])
+        assert stored == {1: "1", 2: "2", 4: "4"} | ({} if rejected else {3: "large"})
 
     def test_rejects_are_kept_until_a_load_gives_others(self, rig: Rig) -> None:
         rig.needs("append")
@@ -200,7 +200,7 @@ def _in(mode: Mode) -> Connector:
 
 
 def _keeping(rig: Rig) -> Connector:
-    """Target keys under which earlier rows stay."""
+    """Target keys for a mode that keeps earlier rows."""
     mode: Mode = "upsert" if rig.can("upsert") else "append"
     rig.needs(mode)
     return _in(mode)

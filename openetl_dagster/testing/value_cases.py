@@ -1,4 +1,4 @@
-"""Names and values come back as they went in. An awkward one may be refused instead, by its column's name."""
+"""Names and values come back as they went in. A store may refuse an awkward one if it names the column."""
 
 import uuid
 from collections.abc import Collection
@@ -107,7 +107,7 @@ class ValueCases:
 
 
 def _table(columns: dict[str, pa.Array]) -> pa.Table:
-    """Filled up with NULL, of which each column gets at least one."""
+    """Pads the columns to one length with NULL, and gives each column at least one NULL."""
     size = max(map(len, columns.values())) + 1
     padded = {name: pa.concat_arrays([one, pa.nulls(size - len(one), one.type)]) for name, one in columns.items()}
     return pa.table({"id": range(1, size + 1), **padded})

@@ -17,7 +17,7 @@ from openetl_dagster.adapters.registry import all_adapters
 from openetl_dagster.core.adapter import Adapter
 from openetl_dagster.core.load import Append, Merge
 from openetl_dagster.testing import AdapterContract, Store
-from openetl_dagster.testing.merge.model import Run, Setup, may_be_half_done
+from openetl_dagster.testing.merge.model import Setup, SyncRun, may_be_half_done
 from openetl_dagster.testing.rig import Rig
 from openetl_dagster.types.errors import BadValueError
 from tests.support.workspace import ROOT
@@ -109,13 +109,13 @@ def test_a_lossy_adapter_fails(tmp_path, monkeypatch, classes, case, arguments, 
 @pytest.mark.parametrize(
     ("setup", "run", "found", "allowed"),
     [
-        (Setup("upsert"), Run(), ["1 new", "2 old", "3 same"], True),
-        (Setup("upsert"), Run(), ["1 new", "3 same"], False),
-        (Setup("upsert"), Run(), ["1 new", "2 old"], False),
-        (Setup("upsert"), Run(), ["1 new", "1 old", "2 old", "3 same"], False),
-        (Setup("upsert"), Run(), ["1 other", "2 old", "3 same"], False),
-        (Setup("upsert"), Run(full_refresh=True), ["1 new", "2 old", "3 same"], False),
-        (Setup("replace"), Run(), ["1 new", "2 old", "3 same"], False),
+        (Setup("upsert"), SyncRun(), ["1 new", "2 old", "3 same"], True),
+        (Setup("upsert"), SyncRun(), ["1 new", "3 same"], False),
+        (Setup("upsert"), SyncRun(), ["1 new", "2 old"], False),
+        (Setup("upsert"), SyncRun(), ["1 new", "1 old", "2 old", "3 same"], False),
+        (Setup("upsert"), SyncRun(), ["1 other", "2 old", "3 same"], False),
+        (Setup("upsert"), SyncRun(full_refresh=True), ["1 new", "2 old", "3 same"], False),
+        (Setup("replace"), SyncRun(), ["1 new", "2 old", "3 same"], False),
     ],
 )
 def test_what_a_kill_may_leave_without_an_atomic_commit(setup, run, found, allowed):

@@ -15,7 +15,7 @@ from ruamel.yaml import YAML
 from openetl_dagster.adapters.registry import all_adapters
 from openetl_dagster.adapters.saas.twitter import ids
 from openetl_dagster.serving.commands import Files, serve
-from openetl_dagster.testing.acceptance import CHECKS, declarations, judge
+from openetl_dagster.testing.acceptance import CHECKS, declarations, run_check
 from openetl_dagster.testing.acceptance.scenarios import Scenario
 from openetl_dagster.testing.acceptance.subject import ServedSubject, Subject, Transcript
 from openetl_dagster.types.records import dumps
@@ -130,8 +130,8 @@ def test_postgresql_passes_the_acceptance_checks(workspace, source):
     (example,) = re.findall(r"```yaml acceptance\n(.*?)```", (ROOT / "docs/airbyte-source.md").read_text("utf-8"), re.S)
     (workspace / "acceptance-test-config.yml").write_text(example.replace("drafts", "nothing"))
     subject = ServedSubject("postgresql", workspace / "acceptance-test-config.yml")
-    verdicts = [judge(subject, check) for check in CHECKS]
-    verdicts.append(judge(Subject([OPENETL, "airbyte", "postgresql"], subject.config), "discovery"))
+    verdicts = [run_check(subject, check) for check in CHECKS]
+    verdicts.append(run_check(Subject([OPENETL, "airbyte", "postgresql"], subject.config), "discovery"))
     assert [(verdict.status, verdict.reasons) for verdict in verdicts] == [("passed", [])] * 7
 
 
@@ -283,7 +283,7 @@ def test_each_sources_spec_is_acceptable(workspace, adapter):
     class Known:
         config = workspace / "acceptance.yml"
 
-        def ask(self, *_):
+        def call(self, *_):
             return Transcript("spec", [("SPEC", message["spec"])])
 
     Known.config.write_text("tests: {}")

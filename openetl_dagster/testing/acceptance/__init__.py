@@ -8,7 +8,7 @@ from typing import Literal
 from openetl_dagster.config.credentials.secrets import redact
 from openetl_dagster.testing.acceptance import declarations, reads
 from openetl_dagster.testing.acceptance.scenarios import read_scenarios
-from openetl_dagster.testing.acceptance.subject import Advice, Subject, UnusableError
+from openetl_dagster.testing.acceptance.subject import CheckAbortedError, Subject, WarningFinding
 from openetl_dagster.types.errors import AdapterError
 
 CHECKS = {
@@ -23,27 +23,27 @@ _MOST_REASONS = 20
 
 
 @dataclass(frozen=True)
-class Verdict:
+class AcceptanceResult:
     check: str
     status: Literal["passed", "warned", "failed", "skipped"]
     reasons: list[str]
 
 
-def run_acceptance(command: Sequence[str], config: Path) -> list[Verdict]:
+def run_acceptance(command: Sequence[str], config: Path) -> list[AcceptanceResult]:
     subject = Subject(command, config)
-    return [judge(subject, check) for check in CHECKS]
+    return [run_check(subject, check) for check in CHECKS]
 
 
-def judge(subject: Subject, check: str) -> Verdict:
+def run_check(subject: Subject, check: str) -> AcceptanceResult:
     scenarios, bypass = read_scenarios(subject.config, check)
     if not scenarios:
-        return Verdict(check, "skipped", [bypass or f"{subject.config.name} has no {check} tests."])
+        return AcceptanceResult(check, "skipped", [bypass or f"{subject.config.name} has no {check} tests."])
     findings: list[str] = []
     for scenario in scenarios:
         try:
             findings.extend(CHECKS[check](subject, scenario))
-        except (UnusableError, AdapterError) as error:
+        except (CheckAbortedError, AdapterError) as error:
             findings.append(str(error))
-    failures = [finding for finding in findings if not isinstance(finding, Advice)]
+    failures = [finding for finding in findings if not isinstance(finding, WarningFinding)]
     reasons = list(dict.fromkeys(map(redact, failures or findings)))[:_MOST_REASONS]
-    return Verdict(check, "failed" if failures else "warned" if findings else "passed", reasons)
+    return AcceptanceResult(check, "failed" if failures else "warned" if findings else "passed", reasons)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from openetl_dagster.testing.acceptance import CHECKS, judge
+from openetl_dagster.testing.acceptance import CHECKS, run_check
 from openetl_dagster.testing.acceptance.subject import ServedSubject, Subject
 
 
@@ -28,13 +28,13 @@ class AirbyteAcceptance:
             return ServedSubject(cls.adapter_id, acceptance_config)
         return Subject(cls.command, acceptance_config)
 
-    @pytest.mark.parametrize("check", CHECKS)
+    @pytest.watermark.parametrize("check", CHECKS)
     def test_acceptance(self, subject: Subject, check: str) -> None:
-        verdict = judge(subject, check)
-        reasons = "\n".join(verdict.reasons)
-        if verdict.status == "failed":
+        result = run_check(subject, check)
+        reasons = "\n".join(result.reasons)
+        if result.status == "failed":
             pytest.fail(reasons, pytrace=False)
-        if verdict.status == "skipped":
+        if result.status == "skipped":
             pytest.skip(reasons)
         if reasons:
             warnings.warn(reasons, stacklevel=1)

@@ -10,7 +10,7 @@ from jsonschema import Draft7Validator, SchemaError, validators
 from referencing import Registry
 
 from openetl_dagster.testing.acceptance.scenarios import Scenario, read_scenarios
-from openetl_dagster.testing.acceptance.subject import Advice, Findings, Subject, Transcript, UnusableError
+from openetl_dagster.testing.acceptance.subject import CheckAbortedError, Findings, Subject, Transcript, WarningFinding
 
 _SECRET_NAME = re.compile(r"token|key|password|secret|.*(_token|_secret|_password|api_key)", re.IGNORECASE)
 _SCALARS = {"string", "integer", "number"}
@@ -22,10 +22,10 @@ _Strict = validators.extend(
 
 
 def spec(subject: Subject, scenario: Scenario) -> Findings:
-    answer = subject.ask("spec", scenario)
-    yield from answer.flaws
-    schema = answer.only("SPEC")["connectionSpecification"]
-    if problem := _invalidity(schema):
+    output = subject.call("spec", scenario)
+    yield from output.protocol_errors
+    schema = output.only("SPEC")["connectionSpecification"]
+    if problem := _schema_error(schema):
         yield f"The spec is no valid JSON Schema: {problem}"
         return
     for name, one in _subschemas(schema):
@@ -40,27 +40,27 @@ def spec(subject: Subject, scenario: Scenario) -> Findings:
     others = (one for check in ("connection", "basic_read") for one in read_scenarios(subject.config, check)[0])
     paths = [one.config_path for one in others if one.status == "succeed"]
     for path in dict.fromkeys(paths + [scenario.config_path] * ("config_path" in scenario.model_fields_set)):
-        for misfit in misfits(schema, [subject.load(path)]):
-            yield f"{path} does not fit the spec: {misfit}"
+        for violation in violations(schema, [subject.load(path)]):
+            yield f"{path} does not fit the spec: {violation}"
 
 
 def connection(subject: Subject, scenario: Scenario) -> Findings:
-    answer = subject.ask("check", scenario)
-    yield from answer.flaws
-    yield from leaks(subject, scenario, answer)
-    statuses = [one["status"] for one in answer.of("CONNECTION_STATUS")]
+    output = subject.call("check", scenario)
+    yield from output.protocol_errors
+    yield from leaked_secrets(subject, scenario, output)
+    statuses = [one["status"] for one in output.of("CONNECTION_STATUS")]
     if scenario.status == "exception":
-        if not answer.errors or "SUCCEEDED" in statuses:
+        if not output.errors or "SUCCEEDED" in statuses:
             yield f"With {scenario.config_path}, check must give an error trace."
     elif statuses != [expected := "SUCCEEDED" if scenario.status == "succeed" else "FAILED"]:
         yield f"With {scenario.config_path}, check must give one status, {expected}. It gave {statuses or 'none'}."
-    elif answer.crash:
-        yield f"After its status, check must exit with 0. {answer.crash}"
+    elif output.crash:
+        yield f"After its status, check must exit with 0. {output.crash}"
 
 
 def discovery(subject: Subject, scenario: Scenario) -> Findings:
-    answer = subject.ask("discover", scenario)
-    yield from answer.flaws
+    output = subject.call("discover", scenario)
+    yield from output.protocol_errors
     streams = discovered(subject, scenario)
     if not streams:
         yield "The catalog has no streams."
@@ -71,25 +71,25 @@ def discovery(subject: Subject, scenario: Scenario) -> Findings:
 
 
 def discovered(subject: Subject, scenario: Scenario) -> list[dict[str, Any]]:
-    streams = subject.ask("discover", scenario).only("CATALOG")["streams"]
+    streams = subject.call("discover", scenario).only("CATALOG")["streams"]
     if not all(isinstance(one, dict) and "name" in one and isinstance(one.get("json_schema"), dict) for one in streams):
-        raise UnusableError("A stream lacks its name or json_schema.")
+        raise CheckAbortedError("A stream lacks its name or json_schema.")
     return list(streams)
 
 
-def leaks(subject: Subject, scenario: Scenario, answer: Transcript) -> Findings:
-    schema = subject.ask("spec", scenario).only("SPEC")["connectionSpecification"]
+def leaked_secrets(subject: Subject, scenario: Scenario, output: Transcript) -> Findings:
+    schema = subject.call("spec", scenario).only("SPEC")["connectionSpecification"]
     secret_names = {name.rstrip("[]") for name, one in _subschemas(schema) if one.get("airbyte_secret")}
     for name, value in _leaves(subject.load(scenario.config_path)):
-        # A very short one is in any text.
+        # A very short secret would be found in any text by chance.
         forms = {value, json.dumps(value)[1:-1]} if name in secret_names and len(value) >= 4 else set()
-        if any(form in line for form in forms for line in answer.lines):
-            yield f'{answer.command} printed the secret "{name}".'
+        if any(form in line for form in forms for line in output.lines):
+            yield f'{output.command} printed the secret "{name}".'
 
 
-def misfits(schema: dict[str, Any], values: list[Any]) -> Findings:
-    """Each names the place and the rule, and never the value."""
-    if problem := _invalidity(schema):
+def violations(schema: dict[str, Any], values: list[Any]) -> Findings:
+    """Each finding names the place and the rule, and never the value."""
+    if problem := _schema_error(schema):
         yield f"the schema is not valid: {problem}"
         return
     # A reference to another document would be fetched.
@@ -111,19 +111,19 @@ def _stream_findings(stream: dict[str, Any]) -> Findings:
         for key in banned + ["additionalProperties: false"] * (one.get("additionalProperties") is False):
             yield f"its schema uses {key}{f' at {name}' if name else ''}."
         if unknown := _types(one) - _TYPES:
-            yield Advice(f'"{name}" has the unknown type {min(unknown)}.')
-    if problem := _invalidity(schema):
-        yield Advice(f"its schema is not valid: {problem}")
+            yield WarningFinding(f'"{name}" has the unknown type {min(unknown)}.')
+    if problem := _schema_error(schema):
+        yield WarningFinding(f"its schema is not valid: {problem}")
     if (cursor := stream.get("default_cursor_field")) and _at(schema, cursor) is None:
-        yield Advice(f"its cursor {cursor} is not in its schema.")
+        yield WarningFinding(f"its cursor {cursor} is not in its schema.")
     for path in stream.get("source_defined_primary_key") or ():
         if (found := _at(schema, path)) is None:
-            yield Advice(f"its key {path} is not in its schema.")
+            yield WarningFinding(f"its key {path} is not in its schema.")
         elif _types(found) & {"object", "array"}:
-            yield Advice(f"its key {path} is no scalar.")
+            yield WarningFinding(f"its key {path} is no scalar.")
 
 
-def _invalidity(schema: dict[str, Any]) -> str | None:
+def _schema_error(schema: dict[str, Any]) -> str | None:
     try:
         Draft7Validator.check_schema(schema)
     except SchemaError as error:
@@ -132,7 +132,7 @@ def _invalidity(schema: dict[str, Any]) -> str | None:
 
 
 def _subschemas(schema: Any, name: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each with the name of its property. A property that is called "not" is no keyword."""
+    """Each nested schema with the name of its property. A property that is named "not" is not the keyword."""
     for one in schema if isinstance(schema, list) else [schema]:
         if isinstance(one, dict):
             yield name, one

@@ -42,7 +42,7 @@ class Scenario(BaseModel):
 
 
 def read_scenarios(path: Path, check: str) -> tuple[list[Scenario], str | None]:
-    """Also gives the reason, if the check is bypassed."""
+    """The check's scenarios and, if the check is bypassed, the reason."""
     document = Document.read(path)
     root = next((key for key in ("acceptance_tests", "tests") if key in (document.data or {})), None)
     if root is None or not isinstance(document.data, dict) or not isinstance(document.data[root], dict):

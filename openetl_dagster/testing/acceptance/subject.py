@@ -1,4 +1,4 @@
-"""Calls the source under test, once for each distinct question, and checks the form of all that it prints."""
+"""Runs the source under test, once for each distinct command and input, and checks the form of each message."""
 
 import io
 import tempfile
@@ -18,7 +18,7 @@ from openetl_dagster.testing.acceptance.scenarios import Scenario
 from openetl_dagster.types.records import dumps, loads
 
 Findings = Iterator[str]
-# Each type's key, and what its body must hold.
+# For each message type: the key of its body, and the fields that the body must have.
 _FORMS: dict[str, tuple[str, dict[str, Any]]] = {
     "RECORD": ("record", {"stream": str, "data": dict, "emitted_at": int}),
     "STATE": ("state", {}),
@@ -31,11 +31,11 @@ _FORMS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-class Advice(str):
-    """A finding that Airbyte only warns of."""
+class WarningFinding(str):
+    """A finding that Airbyte reports as a warning, and not as a failure."""
 
 
-class UnusableError(Exception):
+class CheckAbortedError(Exception):
     """The check cannot go on."""
 
 
@@ -44,9 +44,9 @@ class Transcript:
     command: str
     # Each message's type and body.
     messages: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
-    # Both stdout and stderr, less the config updates, which hold secrets by design.
+    # Both stdout and stderr, without the config updates, which hold secrets by design.
     lines: list[str] = field(default_factory=list)
-    flaws: list[str] = field(default_factory=list)
+    protocol_errors: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     crash: str | None = None
 
@@ -55,52 +55,52 @@ class Transcript:
 
     def only(self, kind: str) -> dict[str, Any]:
         if len(found := self.succeeded().of(kind)) != 1:
-            raise UnusableError(f"{self.command} printed {len(found)} {kind} messages, and must print one.")
+            raise CheckAbortedError(f"{self.command} printed {len(found)} {kind} messages, and must print one.")
         return found[0]
 
     def succeeded(self) -> "Transcript":
         if self.errors or self.crash:
-            raise UnusableError(f"{self.command} failed: {self.errors[0] if self.errors else self.crash}")
+            raise CheckAbortedError(f"{self.command} failed: {self.errors[0] if self.errors else self.crash}")
         return self
 
 
 class Subject:
     def __init__(self, command: Sequence[str], config: Path) -> None:
         self.config, self.folder, self._command = config, config.resolve().parent, tuple(command)
-        self._asked: dict[str, Transcript] = {}
+        self._transcripts: dict[str, Transcript] = {}
 
     def read_file(self, name: str) -> bytes:
         try:
             return (self.folder / name).read_bytes().removeprefix(b"\xef\xbb\xbf")
         except OSError as error:
-            raise UnusableError(f"{name} cannot be read: {error.strerror}.") from None
+            raise CheckAbortedError(f"{name} cannot be read: {error.strerror}.") from None
 
     def load(self, name: str) -> Any:
         try:
             return loads(self.read_file(name))
         except ValueError:
-            raise UnusableError(f"{name} is not valid JSON.") from None
+            raise CheckAbortedError(f"{name} is not valid JSON.") from None
 
-    def ask(self, command: str, scenario: Scenario, *, again: bool = False, **files: Any) -> Transcript:
+    def call(self, command: str, scenario: Scenario, *, again: bool = False, **files: Any) -> Transcript:
         settings = {} if command == "spec" else self.load(scenario.config_path)
         if not isinstance(settings, dict):
-            raise UnusableError(f"{scenario.config_path} is no JSON object.")
-        question = dumps([command, settings, files])
-        if again or question not in self._asked:
+            raise CheckAbortedError(f"{scenario.config_path} is no JSON object.")
+        key = dumps([command, settings, files])
+        if again or key not in self._transcripts:
             options = {f"--{name}": content for name, content in files.items()}
-            self._asked[question] = self._call(command, settings, options, scenario.timeout_seconds)
-        return self._asked[question]
+            self._transcripts[key] = self._execute(command, settings, options, scenario.timeout_seconds)
+        return self._transcripts[key]
 
-    def _call(self, command: str, settings: dict[str, Any], files: dict[str, Any], seconds: int) -> Transcript:
+    def _execute(self, command: str, settings: dict[str, Any], files: dict[str, Any], seconds: int) -> Transcript:
         transcript, config = Transcript(command), ConnectorConfig(command=self._command, settings=settings)
         # The store keeps a token that one call rotates for the next.
         with closing(open_store(self.folder)) as store:
-            patience, own = timedelta(seconds=seconds), ConnectorSettings(config, {}, store)
-            caller = ConnectorRunner(config, Path.cwd(), own, patience, transcript.lines.append)
+            timeout, own = timedelta(seconds=seconds), ConnectorSettings(config, {}, store)
+            caller = ConnectorRunner(config, Path.cwd(), own, timeout, transcript.lines.append)
             try:
                 for block in caller.blocks([command], files):
                     for line in filter(bytes.strip, block.split(b"\n")):
-                        _note(transcript, line)
+                        _record_line(transcript, line)
             except ExitError as error:
                 transcript.crash = error.message
         transcript.errors = [f"{caller.quoted(text)}." for text in _errors(transcript)]
@@ -108,13 +108,13 @@ class Subject:
 
 
 class ServedSubject(Subject):
-    """`openetl airbyte ADAPTER` within this process, which saves a start for each of a dozen calls."""
+    """Runs `openetl airbyte ADAPTER` in this process, which saves starting Python for each of a dozen calls."""
 
     def __init__(self, adapter_id: str, config: Path) -> None:
         super().__init__((), config)
         self._adapter_id = adapter_id
 
-    def _call(self, command: str, settings: dict[str, Any], files: dict[str, Any], seconds: int) -> Transcript:
+    def _execute(self, command: str, settings: dict[str, Any], files: dict[str, Any], seconds: int) -> Transcript:
         transcript, stdout, stderr = Transcript(command), io.BytesIO(), io.StringIO()
         with tempfile.TemporaryDirectory(prefix="openetl-") as folder, redirect_stderr(stderr):
             contents = {"config": settings} | {option.lstrip("-"): content for option, content in files.items()}
@@ -123,7 +123,7 @@ class ServedSubject(Subject):
             serve(self._adapter_id, command, Files(**{name: Path(folder, name) for name in contents}), stdout)
         transcript.lines += stderr.getvalue().splitlines()
         for line in stdout.getvalue().splitlines():
-            _note(transcript, line)
+            _record_line(transcript, line)
         transcript.errors = _errors(transcript)
         return transcript
 
@@ -133,22 +133,22 @@ def _errors(transcript: Transcript) -> list[str]:
     return [str((trace.get("error") or {}).get("message")) for trace in traces]
 
 
-def _note(transcript: Transcript, line: bytes) -> None:
+def _record_line(transcript: Transcript, line: bytes) -> None:
     try:
         message = loads(line)
         kind = message["type"]
         key, required = _FORMS[kind]
     except (ValueError, KeyError, TypeError):
         kind = None
-        transcript.flaws.append(f"{transcript.command} printed a line on stdout that is no message.")
+        transcript.protocol_errors.append(f"{transcript.command} printed a line on stdout that is no message.")
     else:
         body = message.get(key)
         if not isinstance(body, dict):
-            transcript.flaws.append(f'A {kind} message has no "{key}".')
+            transcript.protocol_errors.append(f'A {kind} message has no "{key}".')
         elif wrong := [
             name for name, type_ in required.items() if name not in body or not isinstance(body[name], type_)
         ]:
-            transcript.flaws.append(f'A {kind} message lacks "{wrong[0]}", or has it in the wrong type.')
+            transcript.protocol_errors.append(f'A {kind} message lacks "{wrong[0]}", or has it in the wrong type.')
         else:
             transcript.messages.append((kind, body))
     if kind != "CONTROL":

@@ -8,9 +8,9 @@ from random import Random
 from typing import Any
 
 from openetl_dagster.testing.merge.kills import Kind
-from openetl_dagster.testing.merge.model import HIDDEN, START, Row, Run, Setup
+from openetl_dagster.testing.merge.model import HIDDEN, START, Row, Setup, SyncRun
 
-# Each has the settings that it is there for. The seed varies the others.
+# Each setup fixes the settings that it is meant to test. The seed varies the others.
 SETUPS = {
     "replace": Setup("replace", partition_column="day"),
     "append": Setup("append", key="none", resumable=True),
@@ -23,11 +23,17 @@ SETUPS = {
     "history": Setup("history", resumable=True),
     "history_cdc": Setup("history", cdc=True, include_deletes=True, filtered=True),
 }
-# Some differ only in what a loose comparison would miss.
+# Some names differ only in what a loose comparison would miss.
 _NAMES = ("ada", "Ada", "ada ", "it's", 'a,"b"', "名前", "", None, HIDDEN, HIDDEN)
 _DAYS = 3
 # Kills land anywhere in a run, near its end, on a COMMIT or a rename, or on one of its later requests.
-_AIMS: list[tuple[Kind, float]] = [("call", 0), ("call", 0), ("call", 0.75), ("commit", 0.25), ("request", 0.55)]
+_KILL_POSITIONS: list[tuple[Kind, float]] = [
+    ("call", 0),
+    ("call", 0),
+    ("call", 0.75),
+    ("commit", 0.25),
+    ("request", 0.55),
+]
 
 
 @dataclass(frozen=True)
@@ -56,19 +62,19 @@ class DropAtTarget:
 
 @dataclass(frozen=True)
 class Kill:
-    run: Run
-    # How far the run has come through its moments of that kind, from 0 to 1.
+    run: SyncRun
+    # How far the run has come through its points of that kind, from 0 to 1.
     at: float
     of: Kind
-    # Seconds from there to the kill, so that it can also land inside a driver's call.
+    # Seconds from that point to the kill, so that it can also land inside a driver's call.
     delay: float
-    # Reading the target can repair it. Without a look, that is left to the next run.
-    look: bool
-    # Whether the run is started again and killed one moment later, until the target has changed.
+    # Whether the target is read after the kill. Reading can repair it, which is otherwise left to the next run.
+    reads_target: bool
+    # Whether the run is started again and killed one point later, until the target has changed.
     repeats: bool
 
 
-Step = Change | CommitLate | WidenToText | DropAtTarget | Run | Kill
+HistoryStep = Change | CommitLate | WidenToText | DropAtTarget | SyncRun | Kill
 
 
 class History:
@@ -83,11 +89,11 @@ class History:
         self._deleted: dict[int, Row] = {}
         self._ids, self._defaults = count(1), count(1)
         self._clock = START
-        # Microseconds make a store of documents keep times as text.
+        # Microseconds make a document store keep times as text.
         self._tick = timedelta(microseconds=self._random.choice([0, 1000, 1]))
         self._has_extra = self._is_wide = self._time_stands = False
 
-    def steps(self, rounds: Iterable[int]) -> Iterator[Step]:
+    def steps(self, rounds: Iterable[int]) -> Iterator[HistoryStep]:
         """Each round, numbered from 0, is some changes and a run. A green sync follows the last."""
         for _ in range(20):
             yield from self._insert()
@@ -97,7 +103,7 @@ class History:
             held, late = self._begin_late()
             yield from late
             if self._chance(0.85):
-                # The first changes have the stamp that the last sync stopped at.
+                # The first changes have exactly the last sync's watermark.
                 self._time_stands = True
                 yield from chain(self._insert(), self._update())
                 self._time_stands = False
@@ -109,13 +115,13 @@ class History:
                 yield CommitLate()
         if self.setup.partition_column == "day":
             # One partition loses all its rows, so that its file must go.
-            for row in [row for row in self._rows.values() if Run(partition=1).covers(self.setup, row)]:
+            for row in [row for row in self._rows.values() if SyncRun(partition=1).covers(self.setup, row)]:
                 yield self._updated(row, {"day": START})
-        yield Run()
+        yield SyncRun()
 
     @property
     def _finds_new_keys(self) -> bool:
-        """Whether a sync sees a key that appears with an old stamp. A cursor alone cannot."""
+        """Whether a sync sees a key that appears with an old tracking value. A cursor alone cannot."""
         return not self.setup.cdc or (self.setup.include_deletes and self.setup.key == "primary")
 
     def _varied(self, setup: Setup) -> Setup:
@@ -140,19 +146,19 @@ class History:
             setup, filtered=setup.filtered or self._chance(0.3), resumable=setup.resumable or self._chance(0.3)
         )
 
-    def _run(self, *, is_first: bool) -> Iterator[Step]:
-        run = Run(full_refresh=not is_first and self._chance(0.12))
+    def _run(self, *, is_first: bool) -> Iterator[HistoryStep]:
+        run = SyncRun(full_refresh=not is_first and self._chance(0.12))
         if self.setup.partition_column and not run.full_refresh and self._chance(0.15 if is_first else 0.4):
             last = _DAYS - 1 if self.setup.partition_column == "day" else (self._clock - START).days
-            run = Run(partition=self._random.randint(0, last))
+            run = SyncRun(partition=self._random.randint(0, last))
         if self._chance(self._kills):
-            kind, earliest = self._random.choice(_AIMS)
+            kind, earliest = self._random.choice(_KILL_POSITIONS)
             at = self._random.uniform(earliest, 1)
             delay = self._random.choice([0, 10 ** self._random.uniform(-4.5, -2)])
-            look = self.setup.only_adds or self._chance(0.9)
-            yield Kill(run, round(at, 3), kind, round(delay, 5), look, look and kind != "call" and self._chance(0.4))
+            reads = self.setup.only_adds or self._chance(0.9)
+            yield Kill(run, round(at, 3), kind, round(delay, 5), reads, reads and kind != "call" and self._chance(0.4))
             # Some kills are followed by changes, and others by the same run, which can then resume.
-            if look and not self.setup.only_adds and self._chance(0.7):
+            if reads and not self.setup.only_adds and self._chance(0.7):
                 return
         yield run
 
@@ -163,7 +169,7 @@ class History:
         return change() if self._rows else self._insert()
 
     def _insert(self) -> Iterator[Change]:
-        yield self._inserted({"id": next(self._ids), **self._values(), "seen": self._stamp()})
+        yield self._inserted({"id": next(self._ids), **self._values(), "seen": self._tracking_value()})
 
     def _update(self) -> Iterator[Change]:
         old, values = self._any(self._rows), self._values()
@@ -185,7 +191,7 @@ class History:
     def _put_back(self) -> Iterator[Change]:
         if self._deleted:
             row = self._deleted.pop(self._any(self._deleted)["id"])
-            yield self._inserted(row if self._finds_new_keys else row | {"seen": self._stamp(again=True)})
+            yield self._inserted(row if self._finds_new_keys else row | {"seen": self._tracking_value(again=True)})
 
     def _change_key(self) -> Iterator[Change]:
         if self.setup.key != "versions":
@@ -212,7 +218,7 @@ class History:
         change = self._updated(row, self._values()) if row else next(self._insert())
         return self._rows.pop(row["id"] if row else max(self._rows)), [replace(change, late=True)]
 
-    def _change_schema(self) -> Iterator[Step]:
+    def _change_schema(self) -> Iterator[HistoryStep]:
         setup, kind = self.setup, self._random.choice(["column", "column", "again", "widen", "target"])
         if kind == "widen":
             if not self._is_wide:
@@ -222,7 +228,7 @@ class History:
             # Only a merge of all columns can fill the column again.
             if setup.mode != "append" and setup.update_fields is None:
                 yield DropAtTarget("size")
-        # With no key, a cursor's rows are told apart by their columns, so those stay.
+        # With no key, an incremental append tells rows apart by all their columns, so the columns must not change.
         elif not (setup.key == "none" and setup.cdc):
             self._deleted.clear()
             if had_extra := self._has_extra:
@@ -240,7 +246,7 @@ class History:
         return _insert_of(row)
 
     def _updated(self, old: Row, values: Row) -> Change:
-        values = {"seen": self._stamp(again=True)} | values
+        values = {"seen": self._tracking_value(again=True)} | values
         if self.setup.key == "versions":
             return self._inserted(old | values)
         self._rows[(old | values)["id"]] = old | values
@@ -258,9 +264,9 @@ class History:
             **({"extra": choice([None, "x", "y"])} if self._has_extra else {}),
         }
 
-    def _stamp(self, *, again: bool = False) -> datetime | None:
-        """Time may stand still, which gives ties. `again` is for a row that had a stamp before."""
-        # Where the stamp tells the versions of a row apart, they need different ones.
+    def _tracking_value(self, *, again: bool = False) -> datetime | None:
+        """Time may stand still, which gives ties. `again` is for a row that had a tracking value before."""
+        # Where the tracking value tells the versions of a row apart, each version needs its own.
         must_differ = self.setup.key == "versions" or (again and self.setup.mode == "append")
         if hours := self._random.choice([1, 3] if must_differ else [0] if self._time_stands else [0, 1, 3]):
             self._clock += timedelta(hours=hours) + self._tick

@@ -1,11 +1,11 @@
 """Kills a process with SIGKILL in the middle of a run.
 
-A run's moments are the start and the end of each call that reaches outside its process, such as a statement, a request
-or a rename. So a kill needs no knowledge of the engine, and a replay finds the same moment by its number, unless two
-threads make their calls in another order.
+A run's kill points are the start and the end of each call that reaches outside its process, such as a statement, a
+request or a rename. So a kill needs no knowledge of the engine, and a replay finds the same point by its number, unless
+two threads make their calls in another order.
 
 The runs are forked from a server that has their modules imported, which saves a second of start-up for each kill.
-The server itself never runs one: a run starts threads, and a fork would copy the locks that they hold.
+The server itself never syncs: a run starts threads, and a fork would copy the locks that they hold.
 """
 
 import atexit
@@ -36,14 +36,14 @@ _NEVER_PRELOADED = ("polars", "_polars")
 _LONGEST_RUN_SECONDS = 180
 
 Kind = Literal["call", "commit", "request"]
-Moment = tuple[Kind, int]
+KillPoint = tuple[Kind, int]
 # Prepares a run, and gives the function that is to be killed. It must be picklable.
 Job = Callable[[], Callable[[], object]]
 
 
 @contextmanager
-def counting_moments(on_moment: Callable[[Moment], object] = lambda _: None) -> Iterator[Counter[Kind]]:
-    """Each moment is a "call", and some are also a "commit" or a "request". Threads that start meanwhile count too."""
+def counting_kill_points(on_point: Callable[[KillPoint], object] = lambda _: None) -> Iterator[Counter[Kind]]:
+    """Each kill point is a "call", and some are also a "commit" or a "request". New threads are counted too."""
     counts = Counter[Kind]()
 
     def watch(frame: FrameType, event: str, function: Any) -> None:
@@ -52,13 +52,13 @@ def counting_moments(on_moment: Callable[[Moment], object] = lambda _: None) -> 
             return
         kinds: list[Kind] = ["call"]
         if name == "sendall":
-            # Just after sending, the server is still at work, so that moment could not be replayed.
+            # Just after sending, the server is still at work, so that point could not be replayed.
             kinds = ["call", "request"] if event.endswith("call") else []
         elif name in ("commit", "rename", "replace") or any(map(_is_commit, frame.f_locals.values())):
             kinds = ["call", "commit"]
         for kind in kinds:
             counts[kind] += 1
-            on_moment((kind, counts[kind]))
+            on_point((kind, counts[kind]))
 
     earlier = sys.getprofile(), threading.getprofile()
     sys.setprofile(watch)
@@ -74,16 +74,16 @@ def _is_commit(argument: object) -> bool:
     return isinstance(argument, str) and argument.startswith("COMMIT")
 
 
-def run_and_kill(job: Job, moment: Moment, delay: float) -> bool:
-    """Kills the run `delay` seconds after it has come to that moment. False if the run had ended by then."""
+def run_and_kill(job: Job, point: KillPoint, delay: float) -> bool:
+    """Kills the run `delay` seconds after it has come to that point. False if the run had ended by then."""
     server = _server()
     assert server.stdin and server.stdout
     try:
-        pickle.dump((job, moment, delay), server.stdin)
+        pickle.dump((job, point, delay), server.stdin)
         server.stdin.flush()
         outcome: bool | str = pickle.load(server.stdout)
     except BaseException:
-        # Its next answer would be taken for that of another job.
+        # The server's next answer would be mistaken for that of the next job.
         _server.cache_clear()
         raise
     if isinstance(outcome, str):
@@ -107,58 +107,60 @@ def _serve() -> None:
     os.dup2(2, 1)
     with suppress(EOFError, KeyboardInterrupt, BrokenPipeError):
         while True:
-            job, moment, delay = pickle.load(sys.stdin.buffer)
-            outcome, modules = _fork(job, moment, delay)
+            job, point, delay = pickle.load(sys.stdin.buffer)
+            outcome, modules = _fork(job, point, delay)
             pickle.dump(outcome, answers)
             answers.flush()
             for name in (name for name in modules if not name.startswith(_NEVER_PRELOADED)):
-                # Some are made at run time, and cannot be imported by their name.
+                # Some modules are made at run time, and cannot be imported by their name.
                 with suppress(ImportError):
                     import_module(name)
 
 
-def _fork(job: Job, moment: Moment, delay: float) -> tuple[bool | str, list[str]]:
-    """Whether the kill hit a running job, or else what went wrong; and the modules that the job had to import."""
+def _fork(job: Job, point: KillPoint, delay: float) -> tuple[bool | str, list[str]]:
+    """Gives whether the kill hit a running job (or an error text), and the modules that the job had to import."""
     messages, sender = Pipe(duplex=False)
     # Otherwise the child's garbage collector would touch, and so copy, every page of the imported modules.
     gc.freeze()
     if not (child := os.fork()):
         try:
-            _run(job, moment, delay, sender)
+            _run(job, point, delay, sender)
         finally:
             os._exit(0)
     sender.close()
-    heard: dict[str, Any] = {}
+    reported: dict[str, Any] = {}
     with messages, suppress(EOFError):
         while messages.poll(_LONGEST_RUN_SECONDS):
-            heard |= (message := messages.recv())
+            reported |= (message := messages.recv())
             if "due" in message:
                 time.sleep(delay)
                 os.kill(child, signal.SIGKILL)
         os.kill(child, signal.SIGKILL)
-        heard["error"] = f"The run had not ended after {_LONGEST_RUN_SECONDS} seconds."
+        reported["error"] = f"The run had not ended after {_LONGEST_RUN_SECONDS} seconds."
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    modules = heard.get("ended") or heard.get("due") or []
-    if "error" in heard or "ended" in heard:
-        return heard.get("error", False), modules
-    return ("due" in heard and status == -signal.SIGKILL) or f"The run died by itself, with status {status}.", modules
+    modules = reported.get("ended") or reported.get("due") or []
+    if "error" in reported or "ended" in reported:
+        return reported.get("error", False), modules
+    return (
+        "due" in reported and status == -signal.SIGKILL
+    ) or f"The run died by itself, with status {status}.", modules
 
 
-def _run(job: Job, moment: Moment, delay: float, sender: Connection) -> None:
+def _run(job: Job, point: KillPoint, delay: float, sender: Connection) -> None:
     preloaded = set(sys.modules)
 
     def tell(what: str) -> None:
         sender.send({what: [name for name in list(sys.modules) if name not in preloaded]})
 
-    def on_moment(reached: Moment) -> None:
-        if reached == moment:
+    def on_point(reached: KillPoint) -> None:
+        if reached == point:
             tell("due")
             if not delay:
                 threading.Event().wait()
 
     try:
         run = job()
-        with counting_moments(on_moment):
+        with counting_kill_points(on_point):
             run()
         tell("ended")
     except Exception:

@@ -54,7 +54,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Run:
+class SyncRun:
     """A sync, unless it is a full refresh or a backfill."""
 
     full_refresh: bool = False
@@ -69,7 +69,7 @@ class Run:
         return max((time - START) // timedelta(days=1), 0) == self.partition
 
 
-def after_run(setup: Setup, run: Run, source: list[Row], target: list[Row], now: datetime) -> list[Row]:
+def after_run(setup: Setup, run: SyncRun, source: list[Row], target: list[Row], now: datetime) -> list[Row]:
     """The target's rows after a green run at the time `now`."""
     if setup.key == "versions":
         source = list({row["id"]: row for row in sorted(source, key=lambda row: row["seen"])}.values())
@@ -90,7 +90,7 @@ def after_run(setup: Setup, run: Run, source: list[Row], target: list[Row], now:
     return [row for row in target if row["id"] not in ids] + [row for row in wanted if row["id"] in ids]
 
 
-def may_be_half_done(setup: Setup, run: Run, before: list[Row], after: list[Row], found: list[Row]) -> bool:
+def may_be_half_done(setup: Setup, run: SyncRun, before: list[Row], after: list[Row], found: list[Row]) -> bool:
     """Whether a killed run may leave `found` in a target that has no atomic commit."""
     if _replaces_all(setup, run):
         return False
@@ -111,7 +111,7 @@ def counted(rows: Iterable[Row]) -> Counter[frozenset[tuple[str, Any]]]:
     return Counter(frozenset((name, value) for name, value in row.items() if value is not None) for row in rows)
 
 
-def _replaces_all(setup: Setup, run: Run) -> bool:
+def _replaces_all(setup: Setup, run: SyncRun) -> bool:
     return not setup.keeps_old_rows if run.full_refresh else setup.mode == "replace" and run.partition is None
 
 
@@ -129,7 +129,7 @@ def _not_yet_appended(setup: Setup, read: list[Row], target: list[Row]) -> list[
     return new
 
 
-def _merged(setup: Setup, run: Run, source: list[Row], target: list[Row], now: datetime) -> list[Row]:
+def _merged(setup: Setup, run: SyncRun, source: list[Row], target: list[Row], now: datetime) -> list[Row]:
     rows = [dict(row) for row in target]
     end = VALID_TO if setup.mode == "history" else DELETED_AT
     live: dict[int, Row] = {}

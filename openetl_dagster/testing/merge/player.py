@@ -12,8 +12,16 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
-from openetl_dagster.testing.merge.history import Change, CommitLate, DropAtTarget, History, Kill, Step, WidenToText
-from openetl_dagster.testing.merge.kills import Kind, counting_moments, run_and_kill
+from openetl_dagster.testing.merge.history import (
+    Change,
+    CommitLate,
+    DropAtTarget,
+    History,
+    HistoryStep,
+    Kill,
+    WidenToText,
+)
+from openetl_dagster.testing.merge.kills import Kind, counting_kill_points, run_and_kill
 from openetl_dagster.testing.merge.model import (
     DELETED_AT,
     HIDDEN,
@@ -21,8 +29,8 @@ from openetl_dagster.testing.merge.model import (
     VALID_FROM,
     VALID_TO,
     Row,
-    Run,
     Setup,
+    SyncRun,
     after_run,
     counted,
     may_be_half_done,
@@ -30,8 +38,8 @@ from openetl_dagster.testing.merge.model import (
 from openetl_dagster.testing.merge.source import SourceTable
 from openetl_dagster.testing.rig import Connector, Rig, Store
 
-_STAMPS = (VALID_FROM, VALID_TO, DELETED_AT)
-# Of one kill. More would fill a soak test with kills that are all alike.
+_RUN_TIMES = (VALID_FROM, VALID_TO, DELETED_AT)
+# How often one kill is repeated. More repeats would fill a soak test with kills that are all alike.
 _MOST_REPEATS = 12
 
 
@@ -39,19 +47,19 @@ class Player:
     """`counts` says afterwards where the kills landed, and how many cells were compared."""
 
     def __init__(self, rig: Rig, history: History, source: SourceTable, *, delays_kills: bool = False) -> None:
-        """Without `delays_kills`, each kill lands between two calls, and at the same moment in a replay."""
+        """Without `delays_kills`, each kill lands between two calls, and at the same point in a replay."""
         self.counts = Counter[str]()
         self._rig = Rig(replace(rig.store, vault={**rig.store.vault, **source.vault}), rig.folder)
         self._history, self._setup, self._source, self._delays_kills = history, history.setup, source, delays_kills
         self._played: list[str] = []
-        # The rows from which the next run may start. It has a choice only after a killed append.
+        # The rows from which the next run may start. There are two choices only after a killed append.
         self._starts: list[list[Row]] = [[]]
-        # The time of the latest run that wrote one into the target.
+        # The latest run time that was written into the target, as in `_openetl_valid_from`.
         self._latest = START
-        # How many moments the latest green run had. A kill's moment is a share of that.
-        self._moments = Counter[Kind]()
+        # How many kill points the latest green run had. A kill's position is a share of that number.
+        self._points = Counter[Kind]()
 
-    def play(self, steps: Iterable[Step]) -> None:
+    def play(self, steps: Iterable[HistoryStep]) -> None:
         with closing(self._source):
             self._source.create(primary_key=self._setup.key == "primary")
             try:
@@ -63,7 +71,7 @@ class Player:
                 what = str(error) if isinstance(error, AssertionError) else f"{type(error).__name__}: {error}"
                 raise AssertionError(f"{what}\n\n{self._description()}") from error
 
-    def _step(self, step: Step, *, counting: bool) -> None:
+    def _step(self, step: HistoryStep, *, counting: bool) -> None:
         match step:
             case Change(sql, late):
                 self._played.append(sql.format(table="t") + (" -- not yet committed" if late else ""))
@@ -76,7 +84,7 @@ class Player:
                 self._source.widen_to_text(column)
             case DropAtTarget(column):
                 self._drop_at_target(column)
-            case Run():
+            case SyncRun():
                 self._played.append(_command(step))
                 self._run(step, self._rig, counting=counting)
                 self._check_green(step)
@@ -90,21 +98,21 @@ class Player:
             self._played.append(f"-- at the target: DROP COLUMN {column}")
             self._starts = [[{name: row[name] for name in row if name != column} for row in self._starts[0]]]
 
-    def _run(self, run: Run, rig: Rig, *, counting: bool = True) -> None:
-        with counting_moments() if counting else nullcontext(Counter[Kind]()) as self._moments:
+    def _run(self, run: SyncRun, rig: Rig, *, counting: bool = True) -> None:
+        with counting_kill_points() if counting else nullcontext(Counter[Kind]()) as self._points:
             counts = rig.run(**self._arguments(run, rig))
         self.counts["resumed runs"] += counts["resumed_count"] > 0
 
     def _kill(self, kill: Kill) -> None:
-        if not self._moments:
-            # A first load into another table shows how long one is.
+        if not self._points:
+            # A first load into another table shows how many kill points a run has.
             self._run(kill.run, Rig(self._rig.store, self._rig.folder))
         # A store with no atomic commit changes with each request, and a local one gets no requests.
         near_commit: list[Kind] = [kill.of, "commit"] if self._rig.is_atomic else ["request"]
-        kind: Kind = "call" if kill.of == "call" else next(filter(self._moments.get, near_commit), "call")
-        first = max(ceil(kill.at * self._moments[kind]), 1)
+        kind: Kind = "call" if kill.of == "call" else next(filter(self._points.get, near_commit), "call")
+        first = max(ceil(kill.at * self._points[kind]), 1)
         if kill.repeats:
-            first = max(first, self._moments[kind] - _MOST_REPEATS)
+            first = max(first, self._points[kind] - _MOST_REPEATS)
         for number in range(first, first + (_MOST_REPEATS if kill.repeats else 1)):
             if self._kill_at(kill, kind, number) != "before":
                 break
@@ -112,27 +120,31 @@ class Player:
     def _kill_at(self, kill: Kill, kind: Kind, number: int) -> str:
         """Gives where the kill landed."""
         delay = kill.delay if self._delays_kills else 0
-        moment = f"{kind} moment {number} of about {self._moments[kind]}"
-        self._played.append(f"{_command(kill.run)} -- killed {f'{delay} s after' if delay else 'at'} {moment}")
+        point = f"{kind} point {number} of about {self._points[kind]}"
+        self._played.append(f"{_command(kill.run)} -- killed {f'{delay} s after' if delay else 'at'} {point}")
         job = partial(_prepare, self._rig.folder, dict(self._rig.store.vault), self._arguments(kill.run, self._rig))
         if not run_and_kill(job, (kind, number), delay):
             self._played[-1] = _command(kill.run)
             self._check_green(kill.run)
             return "too late"
         self.counts["kills"] += 1
-        landed = self._check_killed(kill.run, settle=delay > 0) if kill.look or not self._rig.is_atomic else "unknown"
+        landed = (
+            self._check_killed(kill.run, settle=delay > 0)
+            if kill.reads_target or not self._rig.is_atomic
+            else "unknown"
+        )
         self._played[-1] += f" ({landed})"
         self.counts[landed] += 1
         return landed
 
-    def _check_green(self, run: Run) -> None:
+    def _check_green(self, run: SyncRun) -> None:
         found = self._found()
         source, now = self._source_rows(), self._time_of_run(found)
         self._compare(found, [after_run(self._setup, run, source, start, now) for start in self._starts])
         self._starts = [found]
         self.counts["green runs"] += 1
 
-    def _check_killed(self, run: Run, *, settle: bool) -> str:
+    def _check_killed(self, run: SyncRun, *, settle: bool) -> str:
         """Gives where the kill landed, as far as the rows show it."""
         found = self._found()
         # A server may still be working on the last request of the killed run.
@@ -171,14 +183,14 @@ class Player:
         return [_plain(row) for row in self._source.rows()]
 
     def _time_of_run(self, found: list[Row]) -> datetime:
-        """The engine picks the time. It must be one for all rows of a run, and later than those of earlier runs."""
-        latest = max((row[name] for row in found for name in _STAMPS if row.get(name)), default=START)
+        """The engine picks the time. All rows of a run must share it, and it must be later than earlier runs."""
+        latest = max((row[name] for row in found for name in _RUN_TIMES if row.get(name)), default=START)
         if latest <= self._latest:
             return datetime.max
         self._latest = latest
         return latest
 
-    def _arguments(self, run: Run, rig: Rig) -> dict[str, Any]:
+    def _arguments(self, run: SyncRun, rig: Rig) -> dict[str, Any]:
         pipeline = _pipeline(self._setup, self._source.connector, rig.place)
         if run.partition is None:
             return pipeline | {"full_refresh": run.full_refresh}
@@ -191,8 +203,8 @@ class Player:
         return "\n".join([head, pipeline, *self._played])
 
 
-def _kill_is_next(steps: Iterable[Step]) -> bool:
-    return isinstance(next((step for step in steps if isinstance(step, Run | Kill)), None), Kill)
+def _kill_is_next(steps: Iterable[HistoryStep]) -> bool:
+    return isinstance(next((step for step in steps if isinstance(step, SyncRun | Kill)), None), Kill)
 
 
 def _pipeline(setup: Setup, source: Connector, target: Connector) -> dict[str, Any]:
@@ -226,7 +238,7 @@ def _prepare(folder: Path, vault: Mapping[str, Any], arguments: dict[str, Any]) 
 def _plain(row: Row) -> Row:
     """Each value in one Python type, since stores differ in theirs, and `size` may widen to text."""
     readers: dict[str, Callable[[Any], Any]] = {"id": int, "gone": float, "name": str, "size": str, "extra": str}
-    readers |= dict.fromkeys(("seen", "day", *_STAMPS), _time)
+    readers |= dict.fromkeys(("seen", "day", *_RUN_TIMES), _time)
     # A store may add columns that start with an underscore.
     names = [name for name in row if name in readers or not name.startswith("_")]
     return {name: None if row[name] is None else readers.get(name, repr)(row[name]) for name in names}
@@ -254,7 +266,7 @@ def _shown(row: Row) -> str:
     return json.dumps(row, default=str, sort_keys=True, ensure_ascii=False)
 
 
-def _command(run: Run) -> str:
+def _command(run: SyncRun) -> str:
     if run.partition is not None:
         return f"openetl run --partition {START.date() + timedelta(days=run.partition)}"
     return "openetl run --full-refresh" if run.full_refresh else "openetl run"

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from openetl_dagster.testing.acceptance import judge
+from openetl_dagster.testing.acceptance import run_check
 from openetl_dagster.testing.acceptance.subject import Subject
 from tests.support.connectors import PEOPLE, SCRIPTED, error, person, record, state, status, stream
 
@@ -63,7 +63,7 @@ def config(workspace, script, monkeypatch):
 @pytest.mark.parametrize(("check", "command", "steps", "reason"), FAULTS, ids=[fault[-1] for fault in FAULTS])
 def test_a_fault_is_found(config, script, check, command, steps, reason):
     script.on(command, *steps)
-    verdict = judge(Subject(SCRIPTED, config), check)
+    verdict = run_check(Subject(SCRIPTED, config), check)
     assert verdict.status == "failed" and reason in "\n".join(verdict.reasons)
     assert "hunter22" not in str(verdict)
 
