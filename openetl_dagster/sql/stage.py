@@ -33,7 +33,6 @@ class SqlStage(RawStage, ResumableStage):
         self.existing = session.table_schema(load.table)
         self.columns = plan_table(session, load, self.existing)
         self.schema = pa.schema(self.columns.fields)
-        self._refuse_name_clash()
         self.load = load.renamed(self.schema)
         self._staged, self._is_resumed = 0, False
         # The columns that the stage has and the table does not, with their types.
@@ -225,20 +224,6 @@ class SqlStage(RawStage, ResumableStage):
         if needed:
             self.session.execute("BEGIN")
 
-    def _refuse_name_clash(self) -> None:
-        seen: dict[str, str] = {}
-        for incoming, name in zip(self.incoming.names, self.schema.names, strict=True):
-            if not name:
-                message = "A column has no name. Rename it, or leave it out with source.fields."
-                raise AdapterError(message, ErrorCode.VALIDATION_FAILED)
-            other = seen.setdefault(self.session.fold_column(name), incoming)
-            if other != incoming:
-                raise AdapterError(
-                    f'The columns "{other}" and "{incoming}" would be one column in this target. '
-                    "Rename one of them, or leave it out with source.fields.",
-                    ErrorCode.VALIDATION_FAILED,
-                )
-
 
 def commit(session: SqlWriter, writes: Sequence[TableWrite]) -> list[Outcome | None]:
     """Publishes all in one transaction. It takes each step for every table before the next, so DDL precedes DML."""
@@ -280,4 +265,8 @@ def plan_table(session: SqlWriter, load: Load, existing: TableSchema | None) -> 
         filled = f"{session.relation(load.table)} WHERE {session.quote(name)} IS NOT NULL"
         return not session.rows(f"SELECT 1 FROM {filled} LIMIT 1")
 
-    return plan_columns(load, existing and existing.columns, session.storing(load, existing), is_blank)
+    if "" in load.schema.names:
+        message = "A column has no name. Rename it, or leave it out with source.fields."
+        raise AdapterError(message, ErrorCode.VALIDATION_FAILED)
+    stored = session.storing(load, existing)
+    return plan_columns(load, existing and existing.columns, stored, is_blank, session.fold_column)

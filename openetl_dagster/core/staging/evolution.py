@@ -19,6 +19,12 @@ class ColumnPlan:
     added: list[pa.Field] = field(default_factory=list)
     widened: list[pa.Field] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)
+    existing: pa.Schema | None = None
+
+    @property
+    def table_schema(self) -> pa.Schema:
+        """All columns that the table has after the load. One that the source no longer has stays."""
+        return pa.schema({one.name: one for one in [*(self.existing or ()), *self.fields]}.values())
 
 
 def plan_columns(
@@ -26,13 +32,16 @@ def plan_columns(
     existing: pa.Schema | None,
     stored: Callable[[pa.Field], pa.Field],
     is_all_null: Callable[[str], bool] = lambda name: False,
+    fold: Callable[[str], str] = str,
 ) -> ColumnPlan:
     """`stored` gives the name and type under which this target would hold a column.
 
-    `is_all_null` tells whether a column of the table holds only NULL.
+    `is_all_null` tells whether a column of the table holds only NULL. `fold` gives the same text for names that the
+    target cannot tell apart.
     """
-    plan = ColumnPlan()
+    plan = ColumnPlan(existing=existing)
     wanted = [stored(incoming) for incoming in load.schema]
+    _refuse_name_clash(load.schema.names, [fold(new.name) for new in wanted])
     if existing is None:
         return ColumnPlan(wanted)
     unclaimed = set(existing.names) - {new.name for new in wanted}
@@ -86,6 +95,17 @@ def frozen_error(changes: list[str]) -> AdapterError:
         "Change the target table to match, or set schema_changes: evolve.",
         ErrorCode.VALIDATION_FAILED,
     )
+
+
+def _refuse_name_clash(incoming: list[str], folded: list[str]) -> None:
+    seen: dict[str, str] = {}
+    for name, stored in zip(incoming, folded, strict=True):
+        if (other := seen.setdefault(stored, name)) != name:
+            raise AdapterError(
+                f'The columns "{other}" and "{name}" would be one column in this target. '
+                "Rename one of them, or leave it out with source.fields.",
+                ErrorCode.VALIDATION_FAILED,
+            )
 
 
 def _may_be_placeholder(load: Load, have: pa.Field, incoming: pa.Field) -> bool:
