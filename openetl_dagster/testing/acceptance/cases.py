@@ -28,7 +28,7 @@ class AirbyteAcceptance:
             return ServedSubject(cls.adapter_id, acceptance_config)
         return Subject(cls.command, acceptance_config)
 
-    @pytest.watermark.parametrize("check", CHECKS)
+    @pytest.mark.parametrize("check", CHECKS)
     def test_acceptance(self, subject: Subject, check: str) -> None:
         result = run_check(subject, check)
         reasons = "\n".join(result.reasons)
