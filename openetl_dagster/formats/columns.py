@@ -11,27 +11,27 @@ from openetl_dagster.types.columns import find_column, named_type
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:
-    """An empty name becomes `column_3`, by its place, and a second `a` becomes `a_2`."""
+    """An empty name becomes `column_3`, by its position, and a second `a` becomes `a_2`."""
     taken, result = set(names), {}
-    for place, name in enumerate(names, 1):
+    for index, name in enumerate(names, 1):
         if not name or name in result:
-            stem = name or f"column_{place}"
+            stem = name or f"column_{index}"
             name, count = stem, 1
             while name in taken:
                 count += 1
                 name = f"{stem}_{count}"
             taken.add(name)
-        result[name] = place
+        result[name] = index
     return list(result)
 
 
 def renamed_repeats(names: Sequence[str]) -> dict[str, str]:
-    """The names that `distinct_names` gives to repeated columns, each with the name as written."""
+    """Maps each name that `distinct_names` gives to a repeated column to the name as written."""
     return {new: old for new, old in zip(distinct_names(names), names, strict=True) if old and new != old}
 
 
 def unite_names(files: Sequence[Sequence[str]]) -> list[dict[str, str]]:
-    """For each file, its own name of each of the table's columns that it has. The first spelling names a column."""
+    """For each file, maps the table's column names to the file's own. The table uses the first spelling it meets."""
     # Where one file has both userId and USERID, letter case tells them apart in every file.
     distinct = {key for names in files for key, count in Counter(map(_loosely, names)).items() if count > 1}
     first: dict[str, str] = {}
@@ -42,7 +42,7 @@ def unite_names(files: Sequence[Sequence[str]]) -> list[dict[str, str]]:
 
 
 def declared_types(types: Mapping[str, str], names: Sequence[str]) -> dict[str, pa.DataType]:
-    """The `types` setting, for those of its columns that are among `names`."""
+    """The types that the `types` setting declares for the columns in `names`."""
     declared = dict.fromkeys(names, types[WILDCARD]) if WILDCARD in types else {}
     declared |= {name: type_ for key, type_ in types.items() if (name := find_column(names, key)) is not None}
     return {name: named_type(type_) for name, type_ in declared.items()}

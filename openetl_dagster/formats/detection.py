@@ -33,14 +33,14 @@ def is_note(name: str) -> bool:
 
 
 def looks_like_data(file: File) -> bool:
-    """For a file of no known format. It does if it starts like a data format, or has lines with delimiters."""
+    """Whether a file with an unknown extension starts like a data format, or has lines with delimiters."""
     name = PurePosixPath(file.name).name
-    # Redshift lists the files of an export in one whose name ends in "manifest".
+    # Redshift lists the files of an export in a file whose name ends in "manifest".
     if not file.size or is_note(name) or name.endswith("manifest") or _NOT_DATA.fullmatch(extension_of(name)):
         return False
     if _OTHER_DATA.fullmatch(extension_of(name)) or any(one in KINDS for one in PurePosixPath(name.lower()).suffixes):
         return True
-    with file.reading(), file.filesystem.open_input_stream(file.path, compression=file.compression) as stream:
+    with file.open() as stream:
         start = stream.read(_SAMPLE_BYTES).lstrip()
     if start.startswith((*_SIGNATURES, b'{"', b"[{", b"<?xml")):
         return True

@@ -1,4 +1,4 @@
-"""Tells the wrapping that exports put around their rows from data, by its names."""
+"""Recognises, by their names, the fields that an export wraps around its rows, such as `data` and `next_page`."""
 
 import re
 from collections.abc import Iterable, Sequence

@@ -17,7 +17,7 @@ Kind = Format | Literal["archive"]
 
 @dataclass(frozen=True)
 class File:
-    """One version of a file."""
+    """A file at one size and modification time."""
 
     filesystem: FileSystem = field(compare=False, repr=False)
     path: str
@@ -26,9 +26,9 @@ class File:
     format: Kind
     size: int
     modified_ns: int | None
-    # The key=value folders that it lies in.
+    # The key=value folders that the file is in.
     folders: tuple[str, ...] = field(default=(), kw_only=True)
-    # The other selected names that lead to it.
+    # The other selected paths that are links to this file.
     links: tuple[str, ...] = field(default=(), kw_only=True)
 
     @classmethod
@@ -50,7 +50,7 @@ class File:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Name this file in the errors of Arrow and the system, leaving out their text, which may quote a row."""
+        """Replace errors from Arrow and the system with errors that name this file. Arrow's text may quote a row."""
         try:
             yield
         except FileNotFoundError as error:
@@ -63,6 +63,12 @@ class File:
             raise self.error(
                 f"the file is cut short, damaged, or not in {kind} format. Get a new copy, or check its format."
             ) from None
+
+    @contextmanager
+    def open(self) -> Iterator[pa.NativeFile]:
+        """A stream of the bytes, decompressed."""
+        with self.reading(), self.filesystem.open_input_stream(self.path, compression=self.compression) as stream:
+            yield stream
 
     def check_unchanged(self) -> None:
         with self.reading():

@@ -18,12 +18,12 @@ EXTENSIONS: dict[str, Format] = {
 # Arrow reads and writes these as a stream.
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 PACKINGS = COMPRESSIONS | {".xz": "xz", ".lzma": "xz"}
-# Each with the compression that its name implies.
+# Maps each archive extension to the compression that it implies.
 ARCHIVES = {".zip": None, ".tar": None, ".tgz": "gzip", ".tbz": "bz2", ".tbz2": "bz2", ".txz": "xz", ".tzst": "zstd"}
 
 
 def extension_of(name: str) -> str:
-    """In lower case, and without that of a compression: `.csv` for ORDERS.CSV.GZ."""
+    """The extension in lower case, ignoring any compression: `.csv` for ORDERS.CSV.GZ."""
     path = PurePosixPath(name.lower())
     return (path.with_suffix("") if path.suffix in PACKINGS else path).suffix
 
@@ -104,7 +104,7 @@ class FormatOptions(Model):
 
     @property
     def kept_text(self) -> frozenset[str]:
-        """Columns whose type is not to be guessed. Unlike those in `types`, they need not exist."""
+        """Columns whose type must not be inferred. Unlike the columns in `types`, they need not exist."""
         return self._kept_text
 
     def keeping_text(self, columns: Iterable[str]) -> Self:

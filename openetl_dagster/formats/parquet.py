@@ -34,8 +34,8 @@ class ParquetPlan(FilePlan):
                 "Leave the column out with fields, or have it written as TIMESTAMP_MICROS."
             )
         schema = pa.schema(self.schema.field(name) for name in names)
-        places = [self.schema.get_field_index(name) for name in names]
-        with closing(_columns(self.file, places, self.int96_unit, batch_size)) as batches:
+        indices = [self.schema.get_field_index(name) for name in names]
+        with closing(_columns(self.file, indices, self.int96_unit, batch_size)) as batches:
             for batch in batches:
                 with self.file.reading():
                     # Arrow does not check that text is UTF-8.
@@ -66,11 +66,11 @@ def _plan(file: File) -> ParquetPlan:
     if has_int96:
         with _opened(file, "ns") as parquet:
             in_nanoseconds = parquet.schema_arrow
-        places = [place for place, field in enumerate(stored) if field.type != in_nanoseconds.field(place).type]
-        exact = {place: _exact_units(file, place) for place in places}
+        indices = [index for index, field in enumerate(stored) if field.type != in_nanoseconds.field(index).type]
+        exact = {index: _exact_units(file, index) for index in indices}
         if any(units == {"ns"} for units in exact.values()):
             stored, unit = in_nanoseconds, "ns"
-        unreadable = [names[place] for place, units in exact.items() if unit not in units]
+        unreadable = [names[index] for index, units in exact.items() if unit not in units]
     schema = pa.schema(
         pa.field(name, _plain(field.type), metadata=_only(field.metadata, _NATIVE_TYPE))
         for name, field in zip(names, stored, strict=True)
@@ -101,24 +101,24 @@ def _rows(parquet: pq.ParquetFile) -> int:
     return sum(group.num_rows for group in _groups(parquet))
 
 
-def _columns(file: File, places: Sequence[int], int96_unit: str, batch_size: int) -> Batches:
+def _columns(file: File, indices: Sequence[int], int96_unit: str, batch_size: int) -> Batches:
     with _opened(file, int96_unit) as parquet:
         stored = parquet.schema_arrow.names
         # Arrow takes a dot in a name for a path, and cannot choose between equal names.
         by_name = len(set(stored)) == len(stored) and not any("." in name for name in stored)
-        names = [stored[place] for place in places]
+        names = [stored[index] for index in indices]
         row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in _groups(parquet)), default=0)
         missing = _rows(parquet)
         batch_size = min(batch_size, _BATCH_BYTES // max(row_bytes, 1) + 1)
         columns, rows = names if by_name else None, batch_size
-        # A long value that repeats is stored once, so only rows that were read show how large they are.
+        # A long value that repeats is stored once, so the size of rows is known only after reading some.
         for sample in _SAMPLE_ROWS if _may_expand(parquet, batch_size) else ():
             if sample < rows and (first := next(parquet.iter_batches(sample, columns=columns), None)):
                 rows = min(rows, _rows_that_fit(first))
         for batch in parquet.iter_batches(rows, columns=columns):
             missing -= len(batch)
             parquet.reader.set_batch_size(min(batch_size, _rows_that_fit(batch)))
-            yield batch.select(names if by_name else list(places))
+            yield batch.select(names if by_name else list(indices))
         if missing:
             raise file.error("the file is damaged: it does not hold the rows that it lists. Get a new copy.")
 
@@ -128,18 +128,18 @@ def _rows_that_fit(batch: pa.RecordBatch) -> int:
 
 
 def _may_expand(parquet: pq.ParquetFile, rows: int) -> bool:
-    """Whether that many rows could be too large. No value is larger than its column's part of a row group."""
+    """Whether a batch of `rows` rows could be too large, given that no value is larger than its row group."""
     groups = _groups(parquet)
     return any(group.total_byte_size * min(rows, group.num_rows) > _BATCH_BYTES for group in groups)
 
 
-def _exact_units(file: File, place: int) -> set[str]:
+def _exact_units(file: File, index: int) -> set[str]:
     """The units in which a column's INT96 values are right.
 
-    Arrow cuts finer digits and wraps around on overflow, both in silence. Reading in three units shows either.
+    Arrow silently drops finer digits, and silently wraps around on overflow. Comparing three units reveals both.
     """
     units = {"us", "ns"}
-    for batches in zip(*(_columns(file, [place], unit, 65536) for unit in ("ms", "us", "ns")), strict=True):
+    for batches in zip(*(_columns(file, [index], unit, 65536) for unit in ("ms", "us", "ns")), strict=True):
         for leaves in zip(*(_timestamps(batch.column(0)) for batch in batches), strict=True):
             if leaves[0].type != leaves[1].type:
                 ms, us, ns = (leaf.drop_null().view(pa.int64()).to_numpy() for leaf in leaves)

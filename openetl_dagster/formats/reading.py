@@ -1,4 +1,4 @@
-"""One reader for each file format. They reach files through a pyarrow filesystem, so any store will do."""
+"""Chooses the reader for a file's format. Readers use a pyarrow filesystem, so they work on any store."""
 
 from collections.abc import Sequence
 from importlib import import_module
@@ -34,7 +34,8 @@ class Reader(Protocol):
 
     def plan_known(self, file: File, schema: pa.Schema, delimiter: str | None) -> FilePlan: ...
 
-    def estimate_rows(self, file: File) -> int | None: ...
+    def estimate_rows(self, file: File) -> int | None:
+        """Only CSV and Parquet have this. The other formats would need a full pass."""
 
 
 def load_module(name: str) -> ModuleType:
@@ -51,7 +52,7 @@ def _reader(format: Kind) -> Reader:
 
 
 def plan_files(files: Sequence[File], config: FormatOptions, *, skips_bad_rows: bool = False) -> list[FilePlan]:
-    """How to read each of the files, in their order."""
+    """Detect the layout and types of each file. The plans are in the order of `files`."""
     plans: dict[str, FilePlan] = {}
     on_bad_row = ignore_bad_row if skips_bad_rows else None
     for format in dict.fromkeys(file.format for file in files):
@@ -61,7 +62,7 @@ def plan_files(files: Sequence[File], config: FormatOptions, *, skips_bad_rows: 
 
 
 def estimate_rows(file: File) -> int | None:
-    return _reader(file.format).estimate_rows(file)
+    return _reader(file.format).estimate_rows(file) if file.format in ("csv", "parquet") else None
 
 
 def read_known(
@@ -72,9 +73,9 @@ def read_known(
     batch_size: int = 65536,
     only: Sequence[str] = (),
 ) -> Batches:
-    """Stream a file as the file target writes them, with no detection.
+    """Stream a file that the file target wrote, without detecting anything.
 
-    Columns are matched by name. One that the file lacks is NULL; one that `schema` lacks is an error.
+    Columns are matched by name. A column that the file lacks is NULL. A column that `schema` lacks is an error.
     """
     if isinstance(file, Path):
         filesystem = LocalFileSystem()

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from openetl_dagster.formats.csv import decoding
+from openetl_dagster.formats import decoding
 from openetl_dagster.formats.reading import read_known
 from openetl_dagster.formats.writing import checked_batch, stored_field, write_file
 from openetl_dagster.types.casting import cast_batch

@@ -20,7 +20,8 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.formats.csv import blocks, decoding, layout
+from openetl_dagster.formats import decoding
+from openetl_dagster.formats.csv import blocks, layout
 from openetl_dagster.formats.reading import read_known
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 from openetl_dagster.types.text import to_text
@@ -173,6 +174,7 @@ def test_ambiguous_first_rows_name_their_setting(read):
         ('size,n\n5" nail,1\n"a" ,2\n', {"size": ['5" nail', "a"], "n": [1, 2]}),
         ("name,n\nShell,1\nTotal,2\n", {"name": ["Shell", "Total"], "n": [1, 2]}),
         ("a,b\n", {"a": [], "b": []}),
+        ("id;price, EUR\n1\0;2,5\n2;3,5\n", {"id": ["1\0", "2"], "price, EUR": decimals("2.5", "3.5")}),
         ("a,b\n\ufeffx, y \nz,w\0\n", {"a": ["\ufeffx", "z"], "b": [" y ", "w\0"]}),
     ],
 )
@@ -236,7 +238,29 @@ def test_a_late_accent_decides_the_encoding(read, small_blocks):
     assert read(("name\n" + "Ann\n" * 500 + "José é").encode("cp1252"))["name"][-1].as_py() == "José é"
 
 
-@pytest.mark.parametrize(("name", "encoding"), [("Иван Петров", "cp1251"), ("Łukasz Żółć, Łódź, Paweł", "cp1250")])
+@pytest.mark.parametrize(
+    "names",
+    [["naïve"], ["£12.50"], ["Ærø"], ["José é"], ["it’s"]],
+)
+def test_western_text_that_resembles_other_code_pages_is_read(read, names):
+    assert read("\n".join(["name", *names * 30]).encode("cp1252"))["name"].to_pylist() == names * 30
+
+
+def test_mixed_encodings_are_refused(read):
+    assert "mixes" in refusal(read, "name\nMüller\nJosé\nRené\nSøren\n".encode("cp1252") + "Åse\n".encode()).message
+    assert "line 3:" in refusal(read, "name\nИван\n".encode() + b"Jos\xe9\n").message
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        ("Иван Петров", "cp1251"),
+        ("Łukasz Żółć, Łódź, Paweł", "cp1250"),
+        ("Bogumił", "cp1250"),
+        ("陳淑貞, 吳淑貞, 黃哲維, 侯志忠, 蔡志豪, 張麗雲", "big5"),
+        ("전시우, 한현준, 이보람", "cp949"),
+    ],
+)
 def test_other_code_pages_must_be_stated(read, name, encoding):
     content = f'id,name\n1,"{name}"\n'.encode(encoding)
     assert f"Set encoding; it may be {encoding}" in refusal(read, content).message

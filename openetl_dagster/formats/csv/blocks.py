@@ -2,34 +2,32 @@
 
 import codecs
 import os
-from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import groupby, islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from openetl_dagster.formats.csv.decoding import CHUNK_BYTES, ENCODING_HINT, utf8_chunks
 from openetl_dagster.formats.csv.dialect import CsvDialect, CsvRecord, count_lines
 from openetl_dagster.formats.csv.headers import REPEAT_ADVICE, TOTAL_ADVICE, is_total
+from openetl_dagster.formats.decoding import CHUNK_BYTES, ENCODING_HINT, utf8_chunks
 from openetl_dagster.formats.file import File
 from openetl_dagster.formats.inference.grid import Cells, Grid, T
 from openetl_dagster.formats.plan import OnBadRow, reject_row
+from openetl_dagster.runtime.threads import map_ahead
 from openetl_dagster.types.errors import AdapterError
 
 _WORKERS = min(os.cpu_count() or 1, 4)
-_AHEAD_BYTES = 24 << 20
-
-
+# Only very long rows make a block this large. Such blocks are parsed one at a time, to limit memory.
+_LARGE_BLOCK = 5 << 20
 MAX_ROW_BYTES = 64 << 20
 
 
 def text_chunks(file: File, encoding: str | None, skip_footer: int | None) -> Generator[tuple[bytes, bool], None, None]:
-    """The text less its footer, and with a final line end. Each chunk comes with whether it is the last."""
+    """Yield (chunk, is_last) for the text. The footer is left out, and the last line always has a line end."""
     held = b""
     with closing(utf8_chunks(file, encoding)) as chunks:
         for chunk in chunks:
@@ -67,11 +65,22 @@ class CsvGrid(Grid):
     keeps_empty_rows: bool = False
     # The header's cells as written, if a row that repeats them is a bad row.
     header: tuple[bytes, ...] = ()
-    # Maps a piece's offset and size to its block's length, tidiness and line count, to save a second pass the work.
+    # Maps a chunk's offset and size to its block's length, `is_clean` and line count, for the second pass to reuse.
     cuts: dict[tuple[int, int], tuple[int, bool, int]] = field(default_factory=dict, compare=False)
 
     def map(self, work: Callable[[Cells], T], on_bad_row: OnBadRow) -> Generator[T, None, None]:
-        return _map_blocks(self, work, on_bad_row)
+        def process(block: Block | AdapterError) -> tuple[Block, T]:
+            if isinstance(block, AdapterError):
+                raise block
+            return block, work(block)
+
+        with closing(_blocks_then_error(self, on_bad_row is not None)) as blocks:
+            for is_large, run in groupby(blocks, lambda one: isinstance(one, Block) and len(one.data) > _LARGE_BLOCK):
+                done = (process(one) for one in run) if is_large else map_ahead(process, run, _WORKERS)  # noqa: B031
+                with closing(done):
+                    for block, result in done:
+                        block.report(on_bad_row)
+                        yield result
 
 
 @dataclass(frozen=True)
@@ -80,28 +89,26 @@ class Block(Cells):
     skips_bad_rows: bool
     data: bytes
     line: int
-    # Whether Arrow can take the data as it is, as far as quotes and blank rows go.
-    is_tidy: bool
+    # True if Arrow can parse the data as it is. Otherwise stray spaces, blank rows or headers must be removed first.
+    is_clean: bool
     # The errors about the rows that were left out, by line.
     rejected: dict[int, AdapterError] = field(default_factory=dict)
 
-    def columns(self, places: Sequence[int]) -> list[pa.Array]:
-        """At least one column, as text. An unquoted empty cell is NULL."""
+    def columns(self, indices: Sequence[int]) -> list[pa.Array]:
+        """One or more columns, as text. An unquoted empty cell is NULL."""
         count, width = len(self.grid.names), self.grid.widths[0]
-        if self.is_tidy:
+        if self.is_clean:
             with suppress(pa.ArrowInvalid):
                 # Rows may end before the spare columns.
-                present = [place for place in places if place < width] or [0]
+                present = [index for index in indices if index < width] or [0]
                 arrays = self._parse(self.data, width, [*present, *range(count, width)])
                 if not any(pc.max(pc.binary_length(padding)).as_py() for padding in arrays[len(present) :]):
-                    found = dict(zip(present, arrays, strict=False))
-                    return [
-                        found[place] if place < width else pa.nulls(len(arrays[0]), pa.string()) for place in places
-                    ]
+                    found, rows = dict(zip(present, arrays, strict=False)), len(arrays[0])
+                    return [found[index] if index < width else pa.nulls(rows, pa.string()) for index in indices]
         delimiter, blanks = self.grid.dialect.delimiter.encode(), [b""] * self.grid.spare
         data = b"".join(delimiter.join((record.cells + blanks)[:count]) + b"\n" for record in self._rows())
         try:
-            return self._parse(data, count, places)
+            return self._parse(data, count, indices)
         except pa.ArrowInvalid:
             raise self._text_error() from None
 
@@ -146,11 +153,11 @@ class Block(Cells):
             else:
                 yield record
 
-    def _parse(self, data: bytes, width: int, places: Sequence[int]) -> list[pa.Array]:
+    def _parse(self, data: bytes, width: int, indices: Sequence[int]) -> list[pa.Array]:
         if not data:
-            return [pa.array([], pa.string()) for _ in places]
+            return [pa.array([], pa.string()) for _ in indices]
         dialect = self.grid.dialect
-        # Arrow would drop this character from the first cell.
+        # Arrow would drop a byte-order mark from the first cell, so such data is given a line to skip.
         is_marked = data.startswith(codecs.BOM_UTF8)
         table = csv.read_csv(
             pa.BufferReader(b"\n" + data if is_marked else data),
@@ -168,8 +175,8 @@ class Block(Cells):
                 ignore_empty_lines=not (self.grid.keeps_empty_rows and width == 1),
             ),
             csv.ConvertOptions(
-                column_types={str(place): pa.string() for place in places},
-                include_columns=list(map(str, places)),
+                column_types={str(index): pa.string() for index in indices},
+                include_columns=list(map(str, indices)),
                 null_values=[""],
                 strings_can_be_null=True,
                 quoted_strings_can_be_null=False,
@@ -186,62 +193,38 @@ class Block(Cells):
         return self.grid.file.error("the rows from here on cannot be parsed as CSV.", self.line)
 
 
-def _map_blocks(grid: CsvGrid, work: Callable[[Block], T], on_bad_row: OnBadRow) -> Generator[T, None, None]:
-    """In order, with a few blocks being worked on at a time. `on_bad_row` is called on the caller's thread."""
-    ahead: deque[tuple[Block, Future[T]]] = deque()
-
-    def finished() -> T:
-        block, future = ahead.popleft()
-        result = future.result()
-        block.report(on_bad_row)
-        return result
-
-    with (
-        ThreadPoolExecutor(_WORKERS, "openetl-csv") as pool,
-        closing(_blocks(grid, on_bad_row is not None)) as blocks,
-    ):
-        while True:
-            try:
-                block = next(blocks, None)
-            except AdapterError:
-                # The file's first fault is the one to report.
-                for _, future in ahead:
-                    future.result()
-                raise
-            if block is None:
-                break
-            ahead.append((block, pool.submit(work, block)))
-            while len(ahead) > _WORKERS or sum(len(one.data) for one, _ in ahead) > _AHEAD_BYTES:
-                yield finished()
-        while ahead:
-            yield finished()
+def _blocks_then_error(grid: CsvGrid, skips_bad_rows: bool) -> Generator[Block | AdapterError, None, None]:
+    """An error waits behind the blocks that are still being parsed, so that the file's first fault is reported."""
+    try:
+        yield from _blocks(grid, skips_bad_rows)
+    except AdapterError as error:
+        yield error
 
 
 def _blocks(grid: CsvGrid, skips_bad_rows: bool) -> Generator[Block, None, None]:
-    file, offset = grid.file, 0
-    rest, skip, line = b"", grid.offset, grid.line
+    rest, skip, line, offset = b"", grid.offset, grid.line, 0
     header = grid.dialect.delimiter.encode().join(grid.header)
-    with closing(text_chunks(file, grid.encoding, grid.skip_footer)) as chunks:
+    with closing(text_chunks(grid.file, grid.encoding, grid.skip_footer)) as chunks:
         for chunk, is_last in chunks:
             rest, skip = rest + chunk[skip:], max(skip - len(chunk), 0)
             if is_last and grid.skip_footer is None and not grid.is_exact:
-                _refuse_total(file, grid, rest, line)
+                _refuse_total(grid, rest, line)
             while rest:
                 if (piece := (offset, len(rest))) not in grid.cuts:
-                    end, is_tidy = grid.dialect.whole_records(rest, is_last)
-                    is_tidy = is_tidy and not (header and header in rest)
-                    grid.cuts[piece] = end, is_tidy, end and count_lines(rest, end)
-                end, is_tidy, lines = grid.cuts[piece]
+                    end, is_clean = grid.dialect.whole_records(rest, is_last)
+                    is_clean = is_clean and not (header and header in rest)
+                    grid.cuts[piece] = end, is_clean, end and count_lines(rest, end)
+                end, is_clean, lines = grid.cuts[piece]
                 if end:
-                    yield Block(grid, skips_bad_rows, rest[:end], line, is_tidy)
+                    yield Block(grid, skips_bad_rows, rest[:end], line, is_clean)
                     rest, line, offset = rest[end:], line + lines, offset + end
                 elif is_last or len(rest) > MAX_ROW_BYTES:
-                    raise quote_error(file, line)
+                    raise quote_error(grid.file, line)
                 if not is_last:
                     break
 
 
-def _refuse_total(file: File, grid: CsvGrid, data: bytes, line: int) -> None:
+def _refuse_total(grid: CsvGrid, data: bytes, line: int) -> None:
     """Read as data, a row of totals would double every sum."""
     dialect, tail = grid.dialect, data[-(1 << 14) :].splitlines(keepends=True)
     rows = []
@@ -252,5 +235,5 @@ def _refuse_total(file: File, grid: CsvGrid, data: bytes, line: int) -> None:
             rows.append((back, [dialect.value(cell).strip() for cell in record.cells]))
         if len(rows) == 2:
             if is_total(rows[0][1], rows[1][1]):
-                raise file.error(TOTAL_ADVICE, line + count_lines(data, len(data)) - rows[0][0])
+                raise grid.file.error(TOTAL_ADVICE, line + count_lines(data, len(data)) - rows[0][0])
             return

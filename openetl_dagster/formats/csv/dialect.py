@@ -1,6 +1,7 @@
 """The grammar of CSV records.
 
-Arrow parses the cells, but lets an unclosed quote swallow the rows after it, and counts no lines. This fills in.
+Arrow parses the cells, but it lets an unclosed quote swallow the following rows, and it gives no line numbers.
+This module finds where each record starts and ends.
 """
 
 import re
@@ -14,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 _LINE_END = r"(?:\r\n|\r|\n)"
-# It starts only where a line does. Trying each byte of a long, unfinished line would take hours.
+# A match can start only where a line starts. Trying each byte of a long, unfinished line would take hours.
 LINE = re.compile(rf"(?<![^\r\n])[^\r\n]*+{_LINE_END}".encode())
 
 
@@ -39,7 +40,7 @@ class CsvDialect:
     spaced: bool = False
 
     def records(self, data: bytes, line: int, start: int = 0) -> Iterator[CsvRecord]:
-        """Up to the first that is incomplete or wrongly quoted."""
+        """Yield records, and stop at the first record that is incomplete or wrongly quoted."""
         delimiter = self.delimiter.encode()
         while found := self._record.match(data, start):
             text, start = found[1], found.end()
@@ -56,7 +57,7 @@ class CsvDialect:
         return bool(self.quote) and cell.startswith(self.quote.encode())
 
     def whole_records(self, data: bytes, is_last: bool) -> tuple[int, bool]:
-        """The length of the well-formed records that `data` starts with, and whether Arrow can take them as is."""
+        """The length of the well-formed records that `data` starts with, and whether Arrow can parse them as is."""
         # A CR at the very end may be half of a CRLF.
         end = len(data) if is_last else _line_start(data, len(data) - data.endswith(b"\r"))
         if not self.spaced:
@@ -66,13 +67,13 @@ class CsvDialect:
             # An odd number of quotes most likely means that the last line break is inside a cell.
             if self.quote and _count(data, self.quote, end) % 2:
                 cut = _line_start(data, data.rfind(self.quote.encode(), 0, end))
-            if cut and _matches(data, cut, self._tidy_records):
+            if cut and _matches(data, cut, self._clean_records):
                 return cut, True
         found = self._any_records.match(data, 0, end)
         return found.end() if found else 0, False
 
     def _is_bare(self, data: bytes, end: int) -> bool:
-        """Much faster than `_tidy_records`: there are no quotes, and no row starts as a blank one would."""
+        """Whether there is no quote, and no row starts like a blank row. Much faster than `_clean_records`."""
         if any(char and char.encode() in data for char in (self.quote, self.escape)) or data[end - 1] not in b"\r\n":
             return False
         codes = np.frombuffer(data, np.uint8, end)
@@ -102,8 +103,8 @@ class CsvDialect:
         return f"{before}{group}{self._quoted('+')}|{self._bare(self.quote, '+')}|){after}"
 
     @cached_property
-    def _tidy_records(self) -> str:
-        """For RE2, which checks this in one fast pass: no row is blank, and nothing follows a closing quote."""
+    def _clean_records(self) -> str:
+        """An RE2 pattern that checks, in one fast pass, that no row is blank and nothing follows a closing quote."""
         delimiter, blanks = _hex(self.delimiter), " \t".replace(self.delimiter, "")
         cell = f"(?:{self._quoted()}|{self._bare(self.quote)}|)"
         filled = f"(?:{self._quoted()}|{self._bare(self.quote + blanks)}|[{blanks}]+{self._bare(blanks)})"

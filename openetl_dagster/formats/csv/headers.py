@@ -1,15 +1,16 @@
-"""Tells a table's header and data from the rows that people put around them. Rows are lists of trimmed cells."""
+"""Separates a table's header and data from titles, units and totals. A row is a list of trimmed cells."""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
 
 from openetl_dagster.formats.file import File
+from openetl_dagster.formats.options import FormatOptions
 
 Row = Sequence[str]
 REPEAT_ADVICE = "the row repeats the header, as where files were joined. Remove it, or read the files themselves."
 TOTAL_ADVICE = "this looks like a row of totals. Set skip_footer: 1 to leave it out, or 0 to read it as data."
-_SHAPES = {
+_KINDS = {
     "date": re.compile(r"\d{1,4}([-/.])\d\d?\1\d{1,4}(?:[ T]\d.*)?"),
     "number": re.compile(r"[-+]?[$€£]?\d[\d.,]*(?:[eE][-+]?\d+| ?[%€])?"),
     "boolean": re.compile("true|false", re.IGNORECASE),
@@ -21,14 +22,42 @@ _YEAR = re.compile(r"(?:19|20)\d\d")
 _UNIT = re.compile(r"\(.*\)|\[.*\]|[%$€£]|°.?|deg[CF]|[kcm]?m|[km]?g|[km]?Wh?|[mk]?m/[sh]|hPa|pcs|EUR|USD|GBP")
 # A number in any spelling, such as (7.25), .5 or <5, or a spreadsheet's error.
 _VALUE = re.compile(r"\W*+\d[\W\d]*+|#[A-Z/0]+[!?]")
-# What stands where a column has no unit, or underlines the header.
+# The dashes that mark a column with no unit, or that underline the header.
 _FILLER = re.compile(r"[-=_\u2013\u2014:]*")
 _MISSING = ("na", "n/a", "#n/a", "null", "\\n", "nan", "none", "-", "?", "inf", "-inf")
 _TOTAL = re.compile(r"(?:grand |sub-?)?(?:totals?|totale?|sum|summe|gesamt):?", re.IGNORECASE)
 
 
-def count_titles(file: File, rows: Sequence[Row], lines: Sequence[int]) -> int:
-    """How many of the rows stand above the header. `lines` has the line number of each."""
+def find_header(
+    file: File, rows: Sequence[Row], lines: Sequence[int], config: FormatOptions, *, may_be_ours: bool = False
+) -> tuple[int, int, str | None]:
+    """The index of the table's first row, the index of its first row of data, and a warning about any title.
+
+    `lines` has each row's line number. A file that we wrote may hold any text in the row below its header.
+    """
+    first = _count_titles(file, rows, lines) if config.skip_rows is None else 0
+    table, has_header, above = rows[first:], config.header is not False, lines[first] - 1
+    if config.header is None and any(map(_kind, table[0])) and not _has_labels(table[0], table[1:]):
+        raise file.error(
+            "the first row looks like data. Set header: false if it is, or header: true if it names the columns.",
+            lines[first],
+        )
+    # Read as data, a row of units or labels would turn numbers into text.
+    checks_second = has_header and config.skip_below_header is None and (first or not may_be_ours)
+    if checks_second and len(table) > 2 and len(table[1]) > 1 and _has_second_header(table, config.null_values or ()):
+        raise file.error(
+            "this looks like a row of units, or a second header. Set skip_below_header: 1 to leave it out, or 0 to "
+            f"read it as data. If it names the columns, set skip_rows: {lines[first + 1] - 1}.",
+            lines[first + 1],
+        )
+    title = (
+        f"what stands above line {above + 1} is taken for a title, and not read. To confirm, set skip_rows: {above}."
+    )
+    return first, min(first + has_header + (config.skip_below_header or 0), len(rows)), title if first else None
+
+
+def _count_titles(file: File, rows: Sequence[Row], lines: Sequence[int]) -> int:
+    """The number of rows above the header."""
     widths = Counter(map(len, rows))
     width = max(widths, key=lambda width: (widths[width], width))
     full = max(_filled(row) for row in rows if len(row) == width)
@@ -50,7 +79,7 @@ def count_titles(file: File, rows: Sequence[Row], lines: Sequence[int]) -> int:
     above, header = rows[:count], rows[count]
     is_set_apart = count in gaps or all(row[0].startswith("#") for row in above)
     are_lone = all(_filled(row) == 1 for row in above)
-    if any(map(_shape, header)):
+    if any(map(_kind, header)):
         # Years and dates can name columns, but more often such a row is data.
         return count if (is_set_apart or are_lone) and _has_labels(header, rows[count + 1 :]) else 0
     if is_set_apart or _names_values(rows[count:]):
@@ -64,70 +93,46 @@ def count_titles(file: File, rows: Sequence[Row], lines: Sequence[int]) -> int:
     return 0
 
 
-def title_warning(titles: int, lines: Sequence[int]) -> str | None:
-    """`titles` is what `count_titles` gave."""
-    if not titles:
-        return None
-    above = lines[titles] - 1
-    return f"what stands above line {above + 1} is taken for a title, and not read. To confirm, set skip_rows: {above}."
-
-
-def refuse_data_as_header(file: File, rows: Sequence[Row], line: int) -> None:
-    if any(map(_shape, rows[0])) and not _has_labels(rows[0], rows[1:]):
-        raise file.error(
-            "the first row looks like data. Set header: false if it is, or header: true if it names the columns.", line
-        )
-
-
-def refuse_second_header(file: File, rows: Sequence[Row], lines: Sequence[int], null_values: Sequence[str]) -> None:
-    """`rows` start with the header. Read as data, a row of units or labels would turn numbers into text."""
-    if len(rows) > 2 and len(rows[1]) > 1 and _is_second_header(rows[0], rows[1], rows[2:], null_values):
-        raise file.error(
-            "this looks like a row of units, or a second header. Set skip_below_header: 1 to leave it out, or 0 to "
-            f"read it as data. If it names the columns, set skip_rows: {lines[1] - 1}.",
-            lines[1],
-        )
-
-
-def _is_second_header(header: Row, row: Row, below: Sequence[Row], null_values: Sequence[str]) -> bool:
-    cells = {place: cell for place, cell in enumerate(row) if cell.lower() not in _MISSING and cell not in null_values}
-    words = {place: cell for place, cell in cells.items() if not _FILLER.fullmatch(cell)}
-    shapes = {place: _shapes_at(below, place) for place in cells}
-    if any(_shape(word) or _VALUE.fullmatch(word) for word in words.values()):
+def _has_second_header(table: Sequence[Row], null_values: Sequence[str]) -> bool:
+    header, row, *below = table
+    cells = {index: cell for index, cell in enumerate(row) if cell.lower() not in _MISSING and cell not in null_values}
+    words = {index: cell for index, cell in cells.items() if not _FILLER.fullmatch(cell)}
+    kinds = {index: _kinds_at(below, index) for index in cells}
+    if any(_kind(word) or _VALUE.fullmatch(word) for word in words.values()):
         # Years below a header whose cells span several columns.
-        spans = not row[0] and any(not header[place] for place in words if place < len(header))
+        spans = not row[0] and any(not header[index] for index in words if index < len(header))
         return spans and len(words) > 1 and all(map(_YEAR.fullmatch, words.values()))
     if not words:
         return all(cell and _FILLER.fullmatch(cell) for cell in row) and any(len(cell) > 2 for cell in row)
-    above_numbers = [cell for place, cell in words.items() if shapes[place] == {"number"}]
-    above_values = {cell for place, cell in words.items() if shapes[place] and None not in shapes[place]}
+    above_numbers = [cell for index, cell in words.items() if kinds[index] == {"number"}]
+    above_values = {cell for index, cell in words.items() if kinds[index] and None not in kinds[index]}
     if any(map(_UNIT.fullmatch, above_numbers)):
         return True
     if len(above_numbers) == len(words):
         # Above a single row, words with no gap among them may well be values.
         return len(below) > 1 or len(words) < len(row)
-    # A row of data may lack its numbers too, but then has the same word for each, such as "unknown".
+    # A row of data may lack its numbers too, but it then has the same word in each of those cells, such as "unknown".
     return bool(above_numbers) and len(above_values) > 1 and len(below) > 1
 
 
 def is_total(last: Row, before: Row) -> bool:
     """Whether the last row is labelled as a total, and is also unlike the row before it."""
-    place = next((place for place, cell in enumerate(last) if cell), 0)
-    if len(last) != len(before) or not _TOTAL.fullmatch(last[place]) or "number" not in map(_shape, last):
+    index = next((index for index, cell in enumerate(last) if cell), 0)
+    if len(last) != len(before) or not _TOTAL.fullmatch(last[index]) or "number" not in map(_kind, last):
         return False
-    return _shape(before[place]) is not None or _filled(last) < _filled(before)
+    return _kind(before[index]) is not None or _filled(last) < _filled(before)
 
 
 def _has_labels(header: Row, rows: Sequence[Row]) -> bool:
     """Whether a row that holds numbers or dates still reads as a header."""
-    shaped = {place: cell for place, cell in enumerate(header) if _shape(cell)}
-    cells = list(shaped.values())
+    typed = {index: cell for index, cell in enumerate(header) if _kind(cell)}
+    cells = list(typed.values())
     if len(cells) > 1 and all(map(_YEAR.fullmatch, cells)):
         return True
     if len(cells) > 1 and cells == [str(number) for number in range(len(cells))]:
         return True
     return _names_values([header, *rows]) or all(
-        (below := _shapes_at(rows, place)) and _shape(cell) not in below for place, cell in shaped.items()
+        (below := _kinds_at(rows, index)) and _kind(cell) not in below for index, cell in typed.items()
     )
 
 
@@ -135,20 +140,20 @@ def _names_values(rows: Sequence[Row]) -> bool:
     """Whether the first row has a word above a column of numbers, dates or booleans."""
     return any(
         cell.lower() not in ("", *_MISSING)
-        and not _shape(cell)
-        and (below := _shapes_at(rows[1:], place))
+        and not _kind(cell)
+        and (below := _kinds_at(rows[1:], index))
         and None not in below
-        for place, cell in enumerate(rows[0])
+        for index, cell in enumerate(rows[0])
     )
 
 
-def _shapes_at(rows: Sequence[Row], place: int) -> set[str | None]:
-    cells = [row[place] for row in rows[:20] if place < len(row)]
-    return {_shape(cell) for cell in cells if cell and cell.lower() not in _MISSING}
+def _kinds_at(rows: Sequence[Row], index: int) -> set[str | None]:
+    cells = [row[index] for row in rows[:20] if index < len(row)]
+    return {_kind(cell) for cell in cells if cell and cell.lower() not in _MISSING}
 
 
-def _shape(cell: str) -> str | None:
-    return next((name for name, pattern in _SHAPES.items() if pattern.fullmatch(cell)), None)
+def _kind(cell: str) -> str | None:
+    return next((name for name, pattern in _KINDS.items() if pattern.fullmatch(cell)), None)
 
 
 def _filled(row: Row) -> int:

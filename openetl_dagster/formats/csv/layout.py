@@ -7,10 +7,10 @@ from dataclasses import replace
 from itertools import islice
 
 from openetl_dagster.formats.columns import distinct_names, renamed_repeats
-from openetl_dagster.formats.csv import headers
 from openetl_dagster.formats.csv.blocks import MAX_ROW_BYTES, CsvGrid, quote_error, text_chunks
-from openetl_dagster.formats.csv.decoding import ENCODING_HINT
 from openetl_dagster.formats.csv.dialect import LINE, CsvDialect, CsvRecord
+from openetl_dagster.formats.csv.headers import find_header
+from openetl_dagster.formats.decoding import ENCODING_HINT
 from openetl_dagster.formats.file import File
 from openetl_dagster.formats.options import FormatOptions
 from openetl_dagster.types.errors import invalid_config
@@ -66,25 +66,18 @@ def detect_layout(file: File, config: FormatOptions) -> CsvGrid:
             raise quote_error(file, line + len(records))
         return CsvGrid(file=file, names=(), dialect=dialect)
     values = [[dialect.value(cell).strip() for cell in row.cells] for row in rows]
-    lines = [row.line for row in rows]
-    titles = headers.count_titles(file, values, lines) if config.skip_rows is None else 0
-    rows, values = rows[titles:], values[titles:]
-    if config.header is None:
-        headers.refuse_data_as_header(file, values, rows[0].line)
     has_header = config.header is not False
     is_exact = has_header and rows[0].line == 1 and _is_exact(dialect, text, rows)
     # A file that we wrote may hold any text in any row, but each column is either quoted or not.
     may_be_ours = is_exact and not (len(rows) > 2 and _has_text_above_value(dialect, rows[1], rows[2]))
-    may_hold_header = is_exact and not (len(rows) > 1 and _has_text_above_value(dialect, rows[0], rows[1]))
-    if has_header and config.skip_below_header is None and not may_be_ours:
-        headers.refuse_second_header(file, values, lines[titles:], config.null_values or ())
-
-    skipped_rows = min(has_header + (config.skip_below_header or 0), len(rows))
-    if skipped_rows:
-        start = rows[skipped_rows - 1].end
+    first, data, warning = find_header(file, values, [row.line for row in rows], config, may_be_ours=may_be_ours)
+    if data > first:
+        start = rows[data - 1].end
     else:
-        start = max((record.end for record in records if record.end < rows[0].end), default=start)
-    columns, widths = _widths(values[0], values[skipped_rows:]) if has_header else (len(values[0]), (len(values[0]),))
+        start = max((record.end for record in records if record.end < rows[first].end), default=start)
+    rows, width, is_exact = rows[first:], len(values[first]), is_exact and not first
+    may_hold_header = is_exact and not (len(rows) > 1 and _has_text_above_value(dialect, rows[0], rows[1]))
+    columns, widths = _widths(values[first], values[data:]) if has_header else (width, (width,))
     names = _names(file, dialect, rows[0]) if has_header else [""] * columns
     return CsvGrid(
         file=file,
@@ -99,16 +92,16 @@ def detect_layout(file: File, config: FormatOptions) -> CsvGrid:
         is_exact=is_exact,
         keeps_empty_rows=config.empty_rows == "keep" if config.empty_rows else is_exact,
         has_bare_nulls=any(b"" in row.cells[:columns] for row in rows[1:]),
-        quoted=_quoted_places(dialect, rows[1:]) if is_exact else frozenset(),
-        spare=len(values[0]) - columns,
+        quoted=_quoted_columns(dialect, rows[1:]) if is_exact else frozenset(),
+        spare=width - columns,
         header=tuple(rows[0].cells) if has_header and columns > 1 and not may_hold_header else (),
-        warning=headers.title_warning(titles, lines),
+        warning=warning,
         repeats=renamed_repeats(names),
     )
 
 
 def _opening(file: File, encoding: str | None, skip_footer: int | None, skip_rows: int) -> bytes:
-    """Enough of the text to hold a sample of rows."""
+    """The start of the text, long enough to hold a sample of rows."""
     text = b""
     with closing(text_chunks(file, encoding, skip_footer)) as chunks:
         for chunk, _ in chunks:
@@ -119,8 +112,8 @@ def _opening(file: File, encoding: str | None, skip_footer: int | None, skip_row
     return text
 
 
-def _sample(dialect: CsvDialect, text: bytes, start: int, line: int, rows: int = _SAMPLE_ROWS) -> list[CsvRecord]:
-    records = []
+def _sample(dialect: CsvDialect, text: bytes, start: int, line: int) -> list[CsvRecord]:
+    records, rows = [], _SAMPLE_ROWS
     for record in dialect.records(text, line, start):
         records.append(record)
         if (rows := rows - (not record.is_blank)) == 0:
@@ -129,22 +122,26 @@ def _sample(dialect: CsvDialect, text: bytes, start: int, line: int, rows: int =
 
 
 def _delimiter(file: File, text: bytes, config: FormatOptions) -> str:
-    """One that splits every line, or else the first or most, outside quotes. CleverCSV chooses between several."""
+    """CleverCSV chooses, among the characters that split enough lines to be the delimiter."""
     sample = b"".join(line[0] for line in islice(LINE.finditer(text[:_SAMPLE_BYTES] + b"\n"), _SAMPLE_ROWS))
     quote = re.escape(config.quote.encode())
     unquoted = re.sub(b"%b[^%b]*(?:%b|$)" % (quote, quote, quote), b"x", sample) if quote else sample
     lines = [line.decode("latin-1") for line in unquoted.splitlines() if line.strip()] or [""]
     counts = {char: sum(char in line for line in lines) for char in _DELIMITERS}
+    # Left to itself, CleverCSV splits a file of one column at a stray semicolon or tab. It is also slow to import,
+    # and gives the same answer where just one character splits every line.
     candidates = [char for char in _DELIMITERS if counts[char] == len(lines)] or [
         char for char in _DELIMITERS if char in lines[0] or 2 * counts[char] >= len(lines)
     ]
+    # The file's name settles a tie, as where every line of a TSV file also has a comma.
     if re.search(r"\.(tsv|tab)(\.\w+)?$", file.name.lower()) and (not candidates or "\t" in candidates):
         return "\t"
     if len(candidates) <= 1:
         return candidates[0] if candidates else ","
     import clevercsv
 
-    found = clevercsv.Detector().detect(sample.decode(errors="replace"), delimiters=candidates)
+    # CleverCSV fails on a NUL character.
+    found = clevercsv.Detector().detect(sample.replace(b"\0", b"").decode(errors="replace"), delimiters=candidates)
     if found is None or found.delimiter not in candidates:
         raise file.error(f"cells may be separated by {' or '.join(map(repr, candidates))}. Set delimiter.")
     return str(found.delimiter)
@@ -178,16 +175,16 @@ def _has_text_above_value(dialect: CsvDialect, upper: CsvRecord, lower: CsvRecor
     return any(dialect.is_quoted(above) and below and not dialect.is_quoted(below) for above, below in pairs)
 
 
-def _quoted_places(dialect: CsvDialect, rows: list[CsvRecord]) -> frozenset[int]:
-    cells = [(place, dialect.is_quoted(cell)) for row in rows for place, cell in enumerate(row.cells) if cell]
-    bare = {place for place, is_quoted in cells if not is_quoted}
-    return frozenset(place for place, _ in cells if bare and place not in bare)
+def _quoted_columns(dialect: CsvDialect, rows: list[CsvRecord]) -> frozenset[int]:
+    cells = [(index, dialect.is_quoted(cell)) for row in rows for index, cell in enumerate(row.cells) if cell]
+    bare = {index for index, is_quoted in cells if not is_quoted}
+    return frozenset(index for index, _ in cells if bare and index not in bare)
 
 
 def _widths(header: list[str], rows: list[list[str]]) -> tuple[int, tuple[int, ...]]:
-    """The number of columns, less those that only trailing delimiters make, and the cells that a row may have."""
+    """The number of columns, not counting trailing delimiters, and the numbers of cells that a row may have."""
     fitting = [header, *(row for row in rows if len(row) <= len(header))]
-    columns = max((place for row in fitting for place, cell in enumerate(row, 1) if cell), default=len(header))
+    columns = max((index for row in fitting for index, cell in enumerate(row, 1) if cell), default=len(header))
     widths = list(range(len(header), columns - 1, -1))
     counts = Counter(map(len, rows))
     # Where only some rows are too long, an unquoted delimiter has more likely shifted their cells.

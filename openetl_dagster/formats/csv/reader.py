@@ -19,16 +19,13 @@ def plan(files: Sequence[File], config: FormatOptions, on_bad_row: OnBadRow) -> 
 def plan_known(file: File, schema: pa.Schema, delimiter: str | None) -> GridPlan:
     layout = known_layout(file, delimiter or ",")
     fields = [schema.field(name) if name in schema.names else pa.field(name, pa.string()) for name in layout.names]
-    return grid_plan(
-        layout,
-        [ColumnReader(field.with_nullable(True), place) for place, field in enumerate(fields)],
-        None,
-    )
+    columns = [ColumnReader(field.with_nullable(True), index) for index, field in enumerate(fields)]
+    return grid_plan(layout, columns, None)
 
 
 def estimate_rows(file: File) -> int | None:
     if file.compression:
         return None
-    with file.reading(), file.filesystem.open_input_stream(file.path, compression=None) as stream:
+    with file.open() as stream:
         start = stream.read(1 << 16)
     return max(len(start.splitlines()) * file.size // max(len(start), 1) - 1, 0)

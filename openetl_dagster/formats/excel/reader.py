@@ -1,6 +1,6 @@
-"""The reader of workbooks. Cells become text in its exact form, and are then laid out and typed as in CSV."""
+"""The reader of workbooks. Cells become text without loss, and the header and types are then found as in CSV."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -38,14 +38,11 @@ class _Row(NamedTuple):
     line: int
     cells: list[Any]
     texts: list[str | None]
+    is_blank: bool
 
     @property
     def trimmed(self) -> list[str]:
         return [(text or "").strip() for text in self.texts]
-
-    @property
-    def is_blank(self) -> bool:
-        return not any(text and not text.isspace() for text in self.texts)
 
     def record(self, names: Sequence[str]) -> Record:
         return Record(self.line, dict(zip(names, self.texts, strict=True)), sum(map(len, filter(None, self.texts))))
@@ -68,14 +65,11 @@ def plan_known(file: File, schema: pa.Schema, delimiter: str | None) -> FilePlan
     return KnownPlan(file, schema, None, (), records)
 
 
-def estimate_rows(file: File) -> None:
-    return None
-
-
 def _rows(sheet: CalamineSheet | None) -> Iterator[_Row]:
     if sheet is not None and sheet.height:
         for line, cells in enumerate(sheet.iter_rows(preserve_errors=True, empty_as_none=True), 1):
-            yield _Row(line, cells, [_TEXT[type(cell)](cell) for cell in cells])
+            texts = [_TEXT[type(cell)](cell) for cell in cells]
+            yield _Row(line, cells, texts, not any(map(str.strip, filter(None, texts))))
 
 
 def _parse(file: File, config: FormatOptions, notes: Notes) -> Generator[Record, None, None]:
@@ -88,55 +82,36 @@ def _parse(file: File, config: FormatOptions, notes: Notes) -> Generator[Record,
         notes.warning = f'only the sheet "{sheet.name}" is read, and not {", ".join(others)}. To confirm, set sheet.'
     if not sample:
         return
-    header, start = _header(file, sample, config, notes)
-    names, shapes = distinct_names(header), set[tuple[type, ...]]()
+    top, data, warning = headers.find_header(
+        file, [row.trimmed for row in sample], [row.line for row in sample], config
+    )
+    notes.warning = " Also, ".join(filter(None, (notes.warning, warning))) or None
+    start = sample[data - 1].line + 1 if data > top else sample[top].line
+    header = [""] * len(sample[top].cells) if config.header is False else sample[top].trimmed
+    names, seen = distinct_names(header), set[tuple[str, type]]()
     notes.keys, first = dict.fromkeys(names), header[0] or None
     notes.repeats = renamed_repeats(header)
-    kinds: dict[str, set[type]] = defaultdict(set)
-
-    def note_shapes() -> None:
-        for name, types in zip(names, zip(*shapes, strict=True), strict=False):
-            kinds[name] |= set(types) - {type(None)}
-        shapes.clear()
-
     rows = (row for row in _rows(sheet) if row.line >= start and (config.empty_rows == "keep" or not row.is_blank))
     for row in _without_footer(file, rows, config.skip_footer):
         if not texts and row.texts[0] == first and sum(map(bool, header)) > 1 and row.trimmed == header:
             yield row.record(names)._replace(problem=headers.REPEAT_ADVICE)
             continue
-        shapes.add(tuple(map(type, row.cells)))
-        if len(shapes) > 1000:
-            note_shapes()
-        for place in [place for place, cell in enumerate(row.cells) if type(cell) is float and cell % 1]:
+        seen.update(zip(names, map(type, row.cells), strict=True))
+        for index in [index for index, cell in enumerate(row.cells) if type(cell) is float and cell % 1]:
             if config.decimal == ",":
-                # So that true numbers and those typed as text are spelled alike.
-                row.texts[place] = str(row.texts[place]).replace(".", ",")
+                # Native numbers must be spelled like the numbers that were typed as text.
+                row.texts[index] = str(row.texts[index]).replace(".", ",")
             else:
-                notes.numbers.add(names[place])
+                notes.numbers.add(names[index])
         yield row.record(names)
-    note_shapes()
+    kinds = {name: {type_ for type_ in _TEXT if (name, type_) in seen} - {type(None)} for name in names}
     # A column with neither a name nor a value is a gap.
     notes.gaps = {name for name, label in zip(names, header, strict=True) if not (label or kinds[name])}
     notes.unspelled = {name for name, types in kinds.items() if types and types <= {date, datetime, bool}}
     notes.stated = {name: _STATED[key] for name, types in kinds.items() if (key := frozenset(types)) in _STATED}
     notes.stated |= {
-        name: pa.string() for place, name in enumerate(names) if texts >> place & 1 and kinds[name] == {str}
+        name: pa.string() for index, name in enumerate(names) if texts >> index & 1 and kinds[name] == {str}
     }
-
-
-def _header(file: File, rows: list[_Row], config: FormatOptions, notes: Notes) -> tuple[list[str], int]:
-    """The names as they stand, and the line on which the data starts."""
-    values, lines = [row.trimmed for row in rows], [row.line for row in rows]
-    titles = headers.count_titles(file, values, lines) if config.skip_rows is None else 0
-    rows, values = rows[titles:], values[titles:]
-    notes.warning = " Also, ".join(filter(None, (notes.warning, headers.title_warning(titles, lines)))) or None
-    if config.header is None:
-        headers.refuse_data_as_header(file, values, rows[0].line)
-    has_header = config.header is not False
-    if has_header and config.skip_below_header is None:
-        headers.refuse_second_header(file, values, lines[titles:], config.null_values or ())
-    skipped = rows[: has_header + (config.skip_below_header or 0)]
-    return values[0] if has_header else [""] * len(values[0]), skipped[-1].line + 1 if skipped else rows[0].line
 
 
 def _without_footer(file: File, rows: Iterator[_Row], count: int | None) -> Iterator[_Row]:

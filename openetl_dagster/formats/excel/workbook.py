@@ -10,13 +10,7 @@ from contextlib import contextmanager
 from typing import IO
 from xml.etree import ElementTree
 
-from python_calamine import (
-    CalamineError,
-    CalamineSheet,
-    CalamineWorkbook,
-    SheetTypeEnum,
-    SheetVisibleEnum,
-)
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from openetl_dagster.config.problems import suggest
 from openetl_dagster.formats.file import File
@@ -37,7 +31,7 @@ class Workbook:
     def __init__(self, file: File) -> None:
         self._file, self._empty = file, set[str]()
         self._check_bytes(file.size)
-        with file.reading(), file.filesystem.open_input_stream(file.path, compression=None) as stream:
+        with file.open() as stream:
             data = stream.read()
         _refuse_other_content(file, data[:4096])
         with self._parsing():
@@ -51,7 +45,7 @@ class Workbook:
             return int(self._book.workbook_properties.custom_properties.get(name, "0"), 16)
 
     def sheet(self, name: str | None) -> CalamineSheet | None:
-        """With no name, the only visible sheet that holds more than a note."""
+        """The named sheet. Without a name, the only visible sheet that holds more than a note."""
         if name is not None:
             if (found := find_column(self.names, name)) is None:
                 raise self._file.error(f'there is no sheet "{name}". {suggest(name, self.names)}')
@@ -75,7 +69,7 @@ class Workbook:
         return next(iter(found_sheets), None)
 
     def others_with_cells(self, read: str) -> list[str]:
-        """The sheets that `sheet` has passed over: notes, and hidden ones, which are not opened."""
+        """The sheets that `sheet` skipped: notes, and hidden sheets, which are never opened."""
         sheets = [one for one in self._book.sheets_metadata if one.typ == SheetTypeEnum.WorkSheet and one.name != read]
         return [f'"{one.name}"' for one in sheets if one.name not in self._empty]
 
@@ -141,7 +135,7 @@ def _refuse_other_content(file: File, start: bytes) -> None:
 
 
 def _is_note(sheet: CalamineSheet) -> bool:
-    """A few lines of prose in one column."""
+    """Whether the sheet holds only a few lines of prose, in one column."""
     if sheet.width > 1 or sheet.height > _NOTE_ROWS:
         return False
     cells = [cell for (cell,) in sheet.to_python()]
@@ -162,4 +156,4 @@ def _part_of(archive: zipfile.ZipFile, name: str) -> str:
 
 
 def _column_number(letters: bytes) -> int:
-    return sum((letter - 64) * 26**place for place, letter in enumerate(reversed(letters)))
+    return sum((letter - 64) * 26**index for index, letter in enumerate(reversed(letters)))

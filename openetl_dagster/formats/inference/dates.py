@@ -7,7 +7,7 @@ from functools import cached_property
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.formats.inference.spelling import Extent, Normalized, Spelling, any_match, largest
+from openetl_dagster.formats.inference.spelling import Normalized, Spelling, ValueStats, any_match, largest
 from openetl_dagster.types.text import FAR_YEAR, parse_instants
 
 _FORMATS = (
@@ -48,23 +48,18 @@ _NANOSECOND_REACH = 2**63 // 1000
 
 @dataclass(frozen=True)
 class DateSpelling(Spelling):
-    """ISO 8601 values may stand among those in `format`."""
+    """Dates in a strftime format. ISO 8601 values may be mixed in."""
 
     kind = "date"
     format: str = ""
-    is_set: bool = False
 
     @property
-    def side(self) -> str | None:
+    def convention(self) -> str | None:
         return {"%d%m": "day first", "%m%d": "month first"}.get("".join(re.findall("%.", self.format)[:2]))
 
     @property
-    def is_stated(self) -> bool:
-        return self.is_set
-
-    @property
     def guesses_century(self) -> bool:
-        return "%y" in self.format and not self.is_set
+        return "%y" in self.format and not self.is_stated
 
     def admits(self, cell: str) -> bool:
         return bool(_ISO_START.match(cell) or cell in _INFINITE or (self.format and re.match(self._pattern, cell)))
@@ -99,7 +94,7 @@ def read_iso(text: pa.Array) -> Normalized | None:
     if pc.any(infinite := pc.is_in(finite, pa.array(_INFINITE))).as_py():
         finite, traits = finite.filter(pc.invert(infinite)), {"infinite"}
     if not len(finite):
-        return Normalized(text, Extent(traits=frozenset(traits)))
+        return Normalized(text, ValueStats(traits=frozenset(traits)))
     if not _ISO_START.match(first := finite[0].as_py()):
         return None
     zone = "UTC" if _ISO_ZONE.fullmatch(first) else None
@@ -114,20 +109,22 @@ def read_iso(text: pa.Array) -> Normalized | None:
         except pa.ArrowInvalid:
             continue
         traits |= {"far"} if unit == "us" and max(map(abs, ends.values())) >= _NANOSECOND_REACH else set()
-        return Normalized(text, Extent(scale=9 if unit == "ns" else 6, traits=frozenset(traits)))
+        return Normalized(text, ValueStats(scale=9 if unit == "ns" else 6, traits=frozenset(traits)))
     return None
 
 
-def date_type(extent: Extent) -> pa.DataType | None:
+def date_type(stats: ValueStats) -> pa.DataType | None:
     """None if no one type holds all the values."""
-    if len(extent.traits & {"zoned", "naive"}) != 1 or (extent.scale > 6 and "far" in extent.traits):
+    if len(stats.traits & {"zoned", "naive"}) != 1 or (stats.scale > 6 and "far" in stats.traits):
         return None
-    if "time" not in extent.traits:
-        return pa.date32() if "sure" in extent.traits else None
-    return pa.timestamp("ns" if extent.scale > 6 else "us", "UTC" if "zoned" in extent.traits else None)
+    if "time" not in stats.traits:
+        return pa.date32() if "sure" in stats.traits else None
+    return pa.timestamp("ns" if stats.scale > 6 else "us", "UTC" if "zoned" in stats.traits else None)
 
 
 def _as_iso(parts: dict[str, pa.Array]) -> pa.Array:
+    """Rebuild the values in ISO 8601. Arrow's strptime has no %f, and takes no optional parts such as a time."""
+
     def join(*pieces: object) -> pa.Array:
         return pc.binary_join_element_wise(*pieces, "")
 

@@ -18,7 +18,7 @@ class Cells(ABC):
     """A block of rows. A row number is an index into the arrays that `columns` returns."""
 
     @abstractmethod
-    def columns(self, places: Sequence[int]) -> list[pa.Array]: ...
+    def columns(self, indices: Sequence[int]) -> list[pa.Array]: ...
 
     @abstractmethod
     def is_text(self, marker: str) -> bool:
@@ -33,7 +33,7 @@ class Cells(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Grid(ABC):
-    """One file as rows and columns. A column's place is its index in `names`."""
+    """One file as rows and columns. Columns are identified by their index in `names`."""
 
     file: File
     names: Sequence[str]
@@ -42,7 +42,7 @@ class Grid(ABC):
     warning: str | None = None
     # True if written as the file target writes. Such a file has no stray rows, and no local numbers or dates.
     is_exact: bool = False
-    # The types that the format itself gives to columns, by place.
+    # The types that the format itself gives to columns.
     stated: Mapping[int, pa.DataType] = field(default_factory=dict)
     # The columns with native numbers, whose point is a decimal point in any country.
     numbers: Collection[int] = ()

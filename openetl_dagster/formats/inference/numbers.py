@@ -7,14 +7,7 @@ from functools import cached_property
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.formats.inference.spelling import (
-    Extent,
-    Normalized,
-    Spelling,
-    all_match,
-    any_match,
-    largest,
-)
+from openetl_dagster.formats.inference.spelling import Normalized, Spelling, ValueStats, all_match, any_match, largest
 
 _WHOLE = r"(?:0|[1-9]\d*)"
 _SPECIAL = "NaN|nan|-?(?:Infinity|Inf|inf)"
@@ -22,7 +15,7 @@ _SPACERS = " \u00a0\u202f\u2009'’"
 # Phone numbers and IP addresses can pass for grouped digits.
 _CODE = r"\d{2,3}(?:[ .]\d{3}){2,}"
 _QUANTITY = frozenset({"quantity"})
-# A double names every decimal of up to this many digits.
+# A double round-trips every decimal of up to this many digits.
 _FLOAT_DIGITS = 15
 
 
@@ -34,15 +27,10 @@ class NumberSpelling(Spelling):
     is_local: bool = True
     # In a column declared a number, 007 and +47 are numbers too.
     is_declared: bool = False
-    is_set: bool = False
 
     @property
-    def side(self) -> str:
+    def convention(self) -> str:
         return self.mark
-
-    @property
-    def is_stated(self) -> bool:
-        return self.is_set
 
     def admits(self, cell: str) -> bool:
         return re.fullmatch(self._pattern, cell) is not None
@@ -52,7 +40,7 @@ class NumberSpelling(Spelling):
             return Normalized(text, _measure(text, _QUANTITY))
         if not all_match(text, self._pattern):
             return None
-        traits = frozenset() if not self.is_set and all_match(text, _CODE) else _QUANTITY
+        traits = frozenset() if not self.is_stated and all_match(text, _CODE) else _QUANTITY
         plain = pc.replace_substring_regex(text, rf"[{_SPACERS}{self._other_mark}]|^\+", "")
         plain = pc.replace_substring_regex(plain, r"^(?:−(.*)|\((.*)\)|(.*)-)$", r"-\1\2\3")
         plain = pc.replace_substring(plain, self.mark, ".")
@@ -82,71 +70,71 @@ class NumberSpelling(Spelling):
 
 @dataclass(frozen=True)
 class AmongNumbers(NumberSpelling):
-    """For text beside true numbers. Their points do not tell what someone meant by 1,200."""
+    """For text cells among native numbers, whose decimal points do not tell what someone meant by 1,200."""
 
     def read(self, text: pa.Array) -> Normalized | None:
         return None if any_match(text, r"^\D*\d+,\d{3}\D*$") else super().read(text)
 
 
 def read_integers(text: pa.Array) -> Normalized | None:
-    """These read the same in every spelling."""
+    """Plain integers read the same in every spelling."""
     return Normalized(text, _measure(text, _QUANTITY)) if all_match(text, f"-?{_WHOLE}") else None
 
 
-def number_type(extent: Extent) -> pa.DataType | None:
+def number_type(stats: ValueStats) -> pa.DataType | None:
     """None if no numeric type keeps every digit."""
-    if "quantity" not in extent.traits:
+    if "quantity" not in stats.traits:
         return None
-    if "special" not in extent.traits:
-        if not extent.scale and "long" not in extent.traits:
+    if "special" not in stats.traits:
+        if not stats.scale and "long" not in stats.traits:
             return pa.int64()
-        if (digits := extent.whole + extent.scale) <= 38:
+        if (digits := stats.whole + stats.scale) <= 38:
             # Room to spare, so that the type does not change whenever a larger amount comes.
-            return pa.decimal128(max(digits, 18), extent.scale)
-    return pa.float64() if extent.traits & {"special", "exponent"} and "inexact" not in extent.traits else None
+            return pa.decimal128(max(digits, 18), stats.scale)
+    return pa.float64() if stats.traits & {"special", "exponent"} and "inexact" not in stats.traits else None
 
 
 def cast_number(reading: Normalized, type_: pa.DataType) -> pa.Array:
     """Raises ValueError rather than change a value. Arrow's own cast wraps around on very long numbers."""
-    text, extent = reading
+    text, stats = reading
     if pa.types.is_floating(type_):
         floats = text.cast(type_)
         if any_match(text.filter(pc.is_inf(floats)), r"\d"):
             raise ValueError("too large")
         return floats
-    if extent.whole + extent.scale > 76:
+    if stats.whole + stats.scale > 76:
         raise ValueError("too long")
-    return text.cast(pa.decimal256(76, extent.scale)).cast(type_)
+    return text.cast(pa.decimal256(76, stats.scale)).cast(type_)
 
 
-def _measure(text: pa.Array, traits: frozenset[str]) -> Extent:
-    """Of numbers with no exponent."""
+def _measure(text: pa.Array, traits: frozenset[str]) -> ValueStats:
+    """Measure numbers that have no exponent."""
     whole, scale = _digits(text)
-    extent = Extent(largest(whole), largest(scale), traits)
-    if extent.whole > 18 and not _fits_int64(text):
-        extent |= Extent(traits=frozenset({"long"}))
-    if extent.whole + extent.scale > _FLOAT_DIGITS and not _fits_float(text):
-        extent |= Extent(traits=frozenset({"inexact"}))
-    return extent
+    stats = ValueStats(largest(whole), largest(scale), traits)
+    if stats.whole > 18 and not _fits_int64(text):
+        stats |= ValueStats(traits=frozenset({"long"}))
+    if stats.whole + stats.scale > _FLOAT_DIGITS and not _fits_float(text):
+        stats |= ValueStats(traits=frozenset({"inexact"}))
+    return stats
 
 
-def _measure_any(text: pa.Array, traits: frozenset[str]) -> Extent:
+def _measure_any(text: pa.Array, traits: frozenset[str]) -> ValueStats:
     text = text.drop_null()
     is_special = pc.match_substring_regex(text, "[nN]")
     is_scientific = pc.match_substring_regex(text, "[eE]")
-    extent = _measure(text.filter(pc.invert(pc.or_(is_special, is_scientific))), traits)
+    stats = _measure(text.filter(pc.invert(pc.or_(is_special, is_scientific))), traits)
     found = {"special"} if pc.any(is_special).as_py() else set()
     if len(scientific := text.filter(is_scientific)):
         mantissas, exponents = pc.extract_regex(scientific, r"(?P<m>[^eE]+)[eE]\+?(?P<e>.+)").flatten()
         (whole, scale), shift = _digits(mantissas), exponents.cast(pa.int32())
-        extent |= Extent(largest(pc.add(whole, shift)), largest(pc.subtract(scale, shift)))
-        found |= {"exponent"} | ({"long"} if extent.whole > 18 else set())
+        stats |= ValueStats(largest(pc.add(whole, shift)), largest(pc.subtract(scale, shift)))
+        found |= {"exponent"} | ({"long"} if stats.whole > 18 else set())
         found |= set() if _fits_float(scientific) else {"inexact"}
-    return extent | Extent(traits=frozenset(found))
+    return stats | ValueStats(traits=frozenset(found))
 
 
 def _digits(text: pa.Array) -> tuple[pa.Array, pa.Array]:
-    """Before and after the point."""
+    """The number of digits before the point, and after it."""
     length, point = pc.binary_length(text), pc.find_substring(text, ".")
     point = pc.if_else(pc.less(point, 0), length, point)
     sign = pc.starts_with(text, "-").cast(pa.int32())

@@ -9,7 +9,13 @@ import pyarrow as pa
 
 from openetl_dagster.core.adapter import WILDCARD
 from openetl_dagster.formats.columns import declared_types, unite_names
-from openetl_dagster.formats.inference.columns import FileProfile, declared_column, infer_type, inferred_column, survey
+from openetl_dagster.formats.inference.columns import (
+    FileProfile,
+    declared_column,
+    infer_type,
+    inferred_column,
+    profile_file,
+)
 from openetl_dagster.formats.inference.grid import Cells, Grid
 from openetl_dagster.formats.inference.values import ColumnReader
 from openetl_dagster.formats.options import FormatOptions
@@ -29,14 +35,11 @@ class GridPlan(FilePlan):
 
     def read(self, names: Sequence[str], batch_size: int, on_bad_row: OnBadRow = None) -> Batches:
         columns = [self.columns[self.schema.get_field_index(name)] for name in names]
-        schema = pa.schema(column.field for column in columns)
+        schema, skips = pa.schema(column.field for column in columns), on_bad_row is not None
 
         def convert(block: Cells) -> pa.RecordBatch:
-            texts = block.columns([column.place for column in columns])
-            results = [
-                column.read(text, block, self.file, on_bad_row is not None)
-                for column, text in zip(columns, texts, strict=True)
-            ]
+            texts = block.columns([column.index for column in columns])
+            results = [one.read(text, block, self.file, skips) for one, text in zip(columns, texts, strict=True)]
             batch = pa.RecordBatch.from_arrays([values for values, _ in results], schema=schema)
             bad = [row for _, rows in results for row in rows]
             return batch.take(np.delete(np.arange(len(batch)), bad)) if bad else batch
@@ -53,34 +56,33 @@ def plan_grids(grids: Sequence[Grid], config: FormatOptions, on_bad_row: OnBadRo
     declared = declared_types(config.types, names)
     kept = declared_types(dict.fromkeys(config.kept_text - {WILDCARD}, "text"), names)
     for grid, own in zip(grids, own_names, strict=True):
-        for place, name in enumerate(own):
-            if place in grid.unspelled or family(grid.stated.get(place, pa.null())) not in ("null", "text"):
+        for index, name in enumerate(own):
+            if index in grid.unspelled or family(grid.stated.get(index, pa.null())) not in ("null", "text"):
                 kept.pop(name, None)
     declared = kept | declared
-    surveys = []
+    files = []
     for grid, own in zip(grids, own_names, strict=True):
-        unknown = {name: place for place, name in enumerate(own) if name not in declared and place not in grid.stated}
+        unknown = {name: index for index, name in enumerate(own) if name not in declared and index not in grid.stated}
         spare = list(enumerate(own))[len(own) - grid.spare :]
-        surveys.append(survey(grid, unknown | {name: place for place, name in spare}, config, on_bad_row))
-    inferred = {name: infer_type(name, surveys) for name in names if name not in declared}
+        files.append(profile_file(grid, unknown | {name: index for index, name in spare}, config, on_bad_row))
+    inferred = {name: infer_type(name, files) for name in names if name not in declared}
 
-    def column(name: str, own_name: str, place: int, one: FileProfile) -> ColumnReader:
+    def column(name: str, own_name: str, index: int, one: FileProfile) -> ColumnReader:
         if name in declared:
-            return declared_column(pa.field(own_name, declared[name]), place, one)
-        if place in one.grid.stated:
-            return ColumnReader(pa.field(own_name, one.grid.stated[place]), place)
-        return inferred_column(name, pa.field(own_name, inferred[name]), place, one, surveys)
+            return declared_column(pa.field(own_name, declared[name]), index, one)
+        if index in one.grid.stated:
+            return ColumnReader(pa.field(own_name, one.grid.stated[index]), index)
+        return inferred_column(name, pa.field(own_name, inferred[name]), index, one, files)
 
-    return [
-        grid_plan(
-            one.grid, [column(name, own[name], place, one) for place, name in enumerate(_used(own, one))], one.rows
-        )
-        for one, own in zip(surveys, own_names, strict=True)
-    ]
+    plans = []
+    for one, own in zip(files, own_names, strict=True):
+        columns = [column(name, own[name], index, one) for index, name in enumerate(_used(own, one))]
+        plans.append(grid_plan(one.grid, columns, one.rows))
+    return plans
 
 
 def _used(names: Collection[str], one: FileProfile) -> list[str]:
-    """Without the spare columns at the end that no row has filled."""
+    """The names, without the unnamed columns at the end that no row has filled."""
     used = list(names)
     for _ in range(one.grid.spare):
         if (profile := one.profiles[used[-1]]).has_values or profile.placeholders - {""}:

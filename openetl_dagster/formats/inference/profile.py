@@ -10,29 +10,29 @@ import pyarrow.compute as pc
 from openetl_dagster.formats.inference.dates import read_iso
 from openetl_dagster.formats.inference.grid import Cells, Grid
 from openetl_dagster.formats.inference.numbers import read_integers
-from openetl_dagster.formats.inference.spelling import Extent, Normalized, Spelling
+from openetl_dagster.formats.inference.spelling import Normalized, Spelling, ValueStats
 from openetl_dagster.formats.inference.values import MISSING_MARKERS, trimmed, without
 from openetl_dagster.formats.plan import OnBadRow
 
-# For each kind, a reading that all its usual spellings share.
+# Plain integers and ISO dates are the same in all usual spellings, so they are read only once.
 _SHARED = {"number": read_integers, "date": read_iso}
 
 
 @dataclass(frozen=True)
 class Fit:
-    extent: Extent = field(default_factory=Extent)
-    # Whether the values were already as Arrow's casts take them.
+    stats: ValueStats = field(default_factory=ValueStats)
+    # True if Arrow can cast the values as they are written.
     is_plain: bool = True
     # Equal for two spellings that gave the same values.
     digest: int = 0
 
     def __or__(self, other: "Fit") -> "Fit":
-        return Fit(self.extent | other.extent, self.is_plain and other.is_plain, hash((self.digest, other.digest)))
+        return Fit(self.stats | other.stats, self.is_plain and other.is_plain, hash((self.digest, other.digest)))
 
 
 @dataclass(frozen=True)
 class ColumnProfile:
-    """What some cells of a column hold. With no fits, they are text."""
+    """What some cells of a column hold. If no spelling fits, the cells are text."""
 
     fits: Mapping[Spelling, Fit]
     has_values: bool = False
@@ -51,25 +51,25 @@ class ColumnProfile:
         )
 
 
-def profile_file(
+def profile_columns(
     grid: Grid, spellings: Mapping[int, Sequence[Spelling]], null_values: Sequence[str] | None, on_bad_row: OnBadRow
 ) -> tuple[dict[int, ColumnProfile], int]:
-    """The profile of the column at each place of `spellings`, and the number of rows."""
-    profiles = {place: ColumnProfile(dict.fromkeys(candidates, Fit())) for place, candidates in spellings.items()}
+    """Profile each column whose index is in `spellings`, and count the rows."""
+    profiles = {index: ColumnProfile(dict.fromkeys(candidates, Fit())) for index, candidates in spellings.items()}
 
     def observe(block: Cells) -> tuple[dict[int, ColumnProfile], int]:
         # What earlier blocks have ruled out is not tried again.
-        unsettled = {place: list(profile.fits) for place, profile in profiles.items() if profile.fits}
+        unsettled = {index: list(profile.fits) for index, profile in profiles.items() if profile.fits}
         columns = block.columns(list(unsettled) or [0])
         seen = {
-            place: _profile(text, candidates, null_values, block, grid.is_exact)
-            for (place, candidates), text in zip(unsettled.items(), columns, strict=False)
+            index: _profile(text, candidates, null_values, block, grid.is_exact)
+            for (index, candidates), text in zip(unsettled.items(), columns, strict=False)
         }
         return seen, len(columns[0])
 
     rows = 0
     for seen, count in grid.map(observe, on_bad_row):
-        profiles = profiles | {place: profiles[place] | profile for place, profile in seen.items()}
+        profiles = profiles | {index: profiles[index] | profile for index, profile in seen.items()}
         rows += count
     return profiles, rows
 
@@ -80,7 +80,7 @@ def _profile(
     has_nulls, values = text.null_count > 0, without(text, null_values or ()).drop_null()
     if not len(values):
         return ColumnProfile(dict.fromkeys(spellings, Fit()), has_nulls=has_nulls)
-    # No spelling takes placeholders or padding, so where one fits there are none.
+    # No spelling accepts placeholders or padding, so if a spelling fits, the column has neither.
     if fits := _fits(values, spellings):
         return ColumnProfile(fits, True, has_nulls)
 
@@ -107,7 +107,7 @@ def _fits(values: pa.Array, spellings: Sequence[Spelling]) -> dict[Spelling, Fit
         is_usual = not (spelling.kind == "date" and spelling.is_stated)
         if reading := (is_usual and shared.get(spelling.kind)) or spelling.read(values):
             readings[spelling] = reading
-    fits = {spelling: Fit(reading.extent, reading.text is values) for spelling, reading in readings.items()}
+    fits = {spelling: Fit(reading.stats, reading.text is values) for spelling, reading in readings.items()}
     if len(fits) == 1:
         return fits
     return {s: fit if fit.is_plain else replace(fit, digest=_digest(readings[s].text)) for s, fit in fits.items()}

@@ -1,7 +1,7 @@
 """The ways in which a column's values may be written."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal, NamedTuple
 
 import pyarrow as pa
@@ -11,45 +11,42 @@ ValueKind = Literal["boolean", "number", "date"]
 
 
 @dataclass(frozen=True)
-class Extent:
-    """What a type needs in order to hold some values."""
+class ValueStats:
+    """What a type must offer to hold some values: digits, and traits such as a time zone."""
 
     # Digits before and after the point.
     whole: int = 0
     scale: int = 0
     traits: frozenset[str] = frozenset()
 
-    def __or__(self, other: "Extent") -> "Extent":
-        return Extent(max(self.whole, other.whole), max(self.scale, other.scale), self.traits | other.traits)
+    def __or__(self, other: "ValueStats") -> "ValueStats":
+        return ValueStats(max(self.whole, other.whole), max(self.scale, other.scale), self.traits | other.traits)
 
 
 class Normalized(NamedTuple):
-    # The values as Arrow's casts take them. If they were written that way, it is the very array that was read.
+    # The values in the form that Arrow can cast. If they were already in that form, this is the same array object.
     text: pa.Array
-    extent: Extent
+    stats: ValueStats
 
 
 @dataclass(frozen=True)
 class Spelling(ABC):
     kind: ClassVar[ValueKind]
+    # True if the user's settings name this spelling.
+    is_stated: bool = field(default=False, kw_only=True)
 
     @abstractmethod
     def read(self, text: pa.Array) -> Normalized | None:
-        """None unless every value is written this way."""
+        """Normalise the values, or return None if any value is not in this spelling."""
 
     @abstractmethod
     def admits(self, cell: str) -> bool:
-        """False only if `read` would refuse the cell. This rules a spelling out far faster."""
+        """False only if `read` would fail on the cell. This rules a spelling out much faster than `read` does."""
 
     @property
-    def side(self) -> str | None:
-        """Which of two conventions it follows, where the same text has a meaning in both."""
+    def convention(self) -> str | None:
+        """The decimal mark, or the order of day and month: a choice that gives the same text another meaning."""
         return None
-
-    @property
-    def is_stated(self) -> bool:
-        """Whether a setting names it."""
-        return False
 
 
 @dataclass(frozen=True)
@@ -66,9 +63,9 @@ class BooleanSpelling(Spelling):
         if not words <= {*self.true, *self.false}:
             return None
         if words <= {"true", "false"}:
-            return Normalized(text, Extent())
+            return Normalized(text, ValueStats())
         truth = pc.is_in(pc.ascii_lower(text), pa.array(self.true))
-        return Normalized(pc.if_else(text.is_valid(), pc.if_else(truth, "true", "false"), None), Extent())
+        return Normalized(pc.if_else(text.is_valid(), pc.if_else(truth, "true", "false"), None), ValueStats())
 
 
 def all_match(text: pa.Array, pattern: str) -> bool:

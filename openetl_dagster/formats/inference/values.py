@@ -1,5 +1,6 @@
 """Turns a column's cells into values of its type."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ def trimmed(text: pa.Array) -> pa.Array:
 
 
 def without(text: pa.Array, missing: Sequence[str]) -> pa.Array:
-    """The same array, unless it holds some of the `missing` texts, which become NULL."""
+    """Replace the `missing` texts with NULL. If there are none, the same array object is returned."""
     if not missing or not pc.any(found := pc.is_in(text, pa.array(missing))).as_py():
         return text
     return pc.if_else(found, None, text)
@@ -49,21 +50,21 @@ class ColumnReader:
     """How to read one column of one file."""
 
     field: pa.Field
-    place: int
-    # The ways in which its values may be written. With none, they are in the form that `to_text` gives.
+    index: int
+    # The ways in which the values may be written. If empty, the values are in the form that `to_text` gives.
     spellings: tuple[Spelling, ...] = ()
-    # Cells that are NULL as they stand, and those that are NULL once trimmed.
+    # Cells that are NULL exactly as written, and cells that are NULL after trimming.
     null_values: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
     # Whether a full pass has shown that Arrow's cast reads every cell rightly.
     is_plain: bool = False
-    # Whether cells that Arrow's cast accepts mean what it takes them to mean.
+    # True if Arrow's cast, where it accepts a cell, gives the value that the file means.
     prefers_plain: bool = True
-    # The conventions that the whole file shows, for cells that fit several.
-    sides: Callable[[], Collection[str]] = tuple
+    # Returns the conventions that the whole file shows, to decide between spellings that both fit.
+    conventions: Callable[[], Collection[str]] = tuple
 
     def read(self, text: pa.Array, block: Cells, file: File, skips_bad_rows: bool) -> tuple[pa.Array, list[int]]:
-        """The values, and the places of those that the block has let it leave out."""
+        """The values, and the indices of the rows that were rejected."""
         if not pa.types.is_string(text.type):
             return text, []
         text = without(text, self.null_values)
@@ -78,7 +79,8 @@ class ColumnReader:
         except _AmbiguousError:
             raise file.error(ambiguity(self.field.name, self.spellings[0].kind)) from None
         # Where cells can be read alone but not together, there is no telling which rows are the bad ones.
-        raise block.value_error(self._first_bad(text), self._problem, self.field.name)
+        row = bisect_left(range(1, len(text)), True, key=lambda count: not self._is_readable(text[:count]))
+        raise block.value_error(row, self._problem, self.field.name)
 
     @property
     def _problem(self) -> str:
@@ -106,9 +108,8 @@ class ColumnReader:
         with suppress(ValueError):
             if self.is_plain:
                 return text.cast(type_)
-            if (self.prefers_plain or family(type_) == "integer") and (
-                values := _cast_if_plain(text, type_)
-            ) is not None:
+            may_be_plain = self.prefers_plain or family(type_) == "integer"
+            if may_be_plain and (values := _cast_if_plain(text, type_)) is not None:
                 return values
         if self.missing:
             text = without(text if family(type_) == "json" else trimmed(text), self.missing)
@@ -129,17 +130,16 @@ class ColumnReader:
         first = next(iter(readings.values()), None)
         if first is None or all(reading.text.equals(first.text) for reading in readings.values()):
             return first
-        if len(decided := [reading for spelling, reading in readings.items() if {spelling.side} == self.sides()]) != 1:
+        if (
+            len(
+                decided := [
+                    reading for spelling, reading in readings.items() if {spelling.convention} == self.conventions()
+                ]
+            )
+            != 1
+        ):
             raise _AmbiguousError
         return decided[0]
-
-    def _first_bad(self, text: pa.Array) -> int:
-        """The end of the shortest run of cells that cannot be read together."""
-        good, bad = 0, len(text)
-        while bad - good > 1:
-            middle = (good + bad) // 2
-            good, bad = (middle, bad) if self._is_readable(text[:middle]) else (good, middle)
-        return good
 
 
 def _cast_if_plain(text: pa.Array, type_: pa.DataType) -> pa.Array | None:
@@ -167,7 +167,7 @@ def _cast(reading: Normalized, field: pa.Field) -> pa.Array:
     kind = family(field.type)
     if kind in ("integer", "decimal", "float"):
         return cast_number(reading, field.type)
-    if kind == "date" and "time" in reading.extent.traits:
+    if kind == "date" and "time" in reading.stats.traits:
         # Spreadsheets write a date as its midnight.
         return cast_exact(cast_exact(reading.text, field.with_type(pa.timestamp("us"))), field)
     return cast_exact(reading.text, field)

@@ -3,6 +3,8 @@
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from decimal import Decimal
+from io import IncrementalNewlineDecoder
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -10,15 +12,7 @@ import pyarrow as pa
 from openetl_dagster.formats.columns import declared_types
 from openetl_dagster.formats.envelopes import data_among, is_envelope, left_out
 from openetl_dagster.formats.file import File
-from openetl_dagster.formats.json.scanner import (
-    CUT_SHORT,
-    DECODER,
-    REPEATED_KEY,
-    Ambiguous,
-    Scanner,
-    problem,
-    texts,
-)
+from openetl_dagster.formats.json.scanner import CUT_SHORT, DECODER, REPEATED_KEY, Ambiguous, Scanner, problem, texts
 from openetl_dagster.formats.options import FormatOptions
 from openetl_dagster.formats.plan import FilePlan, OnBadRow
 from openetl_dagster.formats.spooled import (
@@ -51,10 +45,6 @@ def plan_known(file: File, schema: pa.Schema, delimiter: str | None) -> FilePlan
             yield record
 
     return KnownPlan(file, schema, None, (), records)
-
-
-def estimate_rows(file: File) -> None:
-    return None
 
 
 def first_character(file: File, encoding: str | None = None) -> str:
@@ -118,13 +108,10 @@ def _lines(file: File, encoding: str | None) -> Generator[Record, None, None]:
                 raise file.error("this is a JSON array, not JSON Lines. Set format: json.", 1) from None
             return Record(line, {}, len(text), text, problem(error))
 
-    line, rest = 1, ""
+    line, rest, newlines = 1, "", IncrementalNewlineDecoder(None, translate=True)
     with closing(texts(file, encoding)) as chunks:
-        for chunk in chunks:
-            # A CR at the very end may be half of a CRLF.
-            text, held = rest + chunk.removesuffix("\r"), "\r" * chunk.endswith("\r")
-            *whole, rest = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-            rest += held
+        for chunk in chain(chunks, [""]):
+            *whole, rest = (rest + newlines.decode(chunk, final=not chunk)).split("\n")
             for text in whole:
                 if text and not text.isspace():
                     yield parsed(text)
@@ -132,9 +119,9 @@ def _lines(file: File, encoding: str | None) -> Generator[Record, None, None]:
             if len(rest) > MAX_RECORD_SIZE:
                 raise file.error(TOO_LARGE, line)
     if rest.strip():
-        last = parsed(rest.removesuffix("\r"))
-        # More than this row may be missing, so it is not for the error policy.
-        if last.problem and rest.lstrip().startswith("{") and not rest.endswith(("}", "\r")):
+        last = parsed(rest)
+        # More rows may be missing, so this stops the run and is not just a bad row.
+        if last.problem and rest.lstrip().startswith("{") and not rest.endswith("}"):
             raise file.error(CUT_SHORT, line)
         yield last
 
@@ -199,7 +186,7 @@ def _detect(file: File, encoding: str | None, notes: Notes) -> str:
 
 
 def _arrays(scanner: Scanner, path: Path) -> dict[Path, bool]:
-    """Passes over a value. Gives the arrays that could hold rows, each with whether it has any."""
+    """Skip a value. Returns the paths of its arrays that could hold rows, and whether each array has any."""
     start, found = scanner.peek(), dict[Path, bool]()
     if len(path) > MAX_DEPTH:
         raise scanner.too_deep()

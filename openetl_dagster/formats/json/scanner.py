@@ -1,4 +1,4 @@
-"""Steps through a JSON document of any size. Python's decoder parses the values, since it tells where a fault is."""
+"""Steps through a JSON document of any size. Python's decoder parses the values, and gives an error's line."""
 
 import codecs
 import json
@@ -6,7 +6,7 @@ import re
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from openetl_dagster.formats.csv.decoding import utf8_chunks
+from openetl_dagster.formats.decoding import utf8_chunks
 from openetl_dagster.formats.file import File
 from openetl_dagster.formats.spooled import MAX_RECORD_SIZE, TOO_DEEP, TOO_LARGE
 from openetl_dagster.types.errors import AdapterError
@@ -15,7 +15,7 @@ from openetl_dagster.types.records import exact_number
 REPEATED_KEY = "an object has one key twice, with different values. Remove one."
 CUT_SHORT = "the file is cut short. Get a new copy."
 _SPACE = re.compile(r"[ \t\r\n]*")
-# A value or a fault this near the end of the buffer may be another once more text has come.
+# A value or an error this near the end of the buffer may change when more text arrives, as 12 becomes 123.
 _MARGIN = 16
 
 
@@ -44,7 +44,7 @@ def _decode(text: str, start: int) -> tuple[Any, int]:
 
 
 def texts(file: File, encoding: str | None) -> Generator[str, None, None]:
-    """Bytes that are not UTF-8 become lone surrogates, which are refused with their row."""
+    """Bytes that are not UTF-8 become lone surrogates, which make their row a bad row."""
     yield from codecs.iterdecode(utf8_chunks(file, encoding), "utf-8", "surrogateescape")
 
 
@@ -73,7 +73,7 @@ class Scanner:
         return self._line
 
     def peek(self) -> str:
-        """The next character that is no space, or nothing at the end."""
+        """The next character that is not whitespace, or "" at the end of the file."""
         while True:
             self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._more():
@@ -98,7 +98,7 @@ class Scanner:
                 return value, self._text[start:end]
 
     def items(self) -> Iterator[None]:
-        """Enters an array or an object, and stops before each item, which the caller must take."""
+        """Enters an array or an object, and stops before each item, which the caller must consume."""
         closer = "]" if self._take("[{") == "[" else "}"
         if self.peek() == closer:
             self._at += 1
@@ -109,7 +109,7 @@ class Scanner:
             yield
 
     def members(self) -> Iterator[str]:
-        """Enters an object, and stops before each value, which the caller must take."""
+        """Enters an object, and stops before each value, which the caller must consume."""
         for _ in self.items():
             if self.peek() != '"':
                 raise self.error("Expecting a name in double quotes")

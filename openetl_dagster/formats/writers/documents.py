@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from openetl_dagster.formats.json.reader import is_too_deep
 from openetl_dagster.formats.json.scanner import DECODER, RepeatedKeyError
 from openetl_dagster.formats.spooled import MAX_DEPTH
-from openetl_dagster.formats.writing import output_stream
+from openetl_dagster.formats.writers.arrow import output_stream
 from openetl_dagster.formats.xml.parsing import INSTANCE, TEXT_COLUMNS, VERSION, escape_name
 from openetl_dagster.types.columns import family, storage
 from openetl_dagster.types.errors import BadValueError
@@ -22,7 +22,7 @@ _XML_ESCAPES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "\r": "&#13;"}
 
 
 def fit_json(name: str, array: pa.Array) -> pa.Array:
-    """A JSON value becomes part of the file, so it must be valid. It is respelled as it will be read back."""
+    """A JSON value becomes part of the file, so it must be valid. It is normalised as the reader would do."""
     if family(array.type) != "json":
         return array
 

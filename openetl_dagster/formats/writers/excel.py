@@ -1,4 +1,4 @@
-"""Writes a workbook of one sheet. What Excel's numbers and dates would change is written as text."""
+"""Writes a workbook of one sheet. A value that an Excel number or date cannot hold exactly is written as text."""
 
 import re
 import tempfile
@@ -19,7 +19,7 @@ from openetl_dagster.types.text import to_text
 
 MAX_ROWS, MAX_COLUMNS, MAX_CHARACTERS = 1_048_576, 16_384, 32_767
 _DIGITS = 15
-# XlsxWriter does not protect text that looks like one of Excel's escapes where it runs into another.
+# XlsxWriter fails to protect text that looks like an Excel escape if another escape follows directly.
 _RUN_TOGETHER = r"_x[[:xdigit:]]{4}(?:_x[[:xdigit:]]{4}|[\x00-\x08\x0b-\x1f\x{fffe}\x{ffff}])"
 _DATE_FORMATS = {"date": "yyyy-mm-dd", "timestamp": "yyyy-mm-dd hh:mm:ss"}
 # Excel keeps milliseconds, and its days are wrong before March 1900.
@@ -55,21 +55,21 @@ def write_excel(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch]
         styles = {kind: book.add_format({"num_format": code}) for kind, code in _DATE_FORMATS.items()}
         try:
             sheet.freeze_panes(1, 0)
-            for place, name in enumerate(schema.names):
+            for index, name in enumerate(schema.names):
                 # A date that does not fit its column shows as ####.
-                sheet.set_column(place, place, max(20 if kinds[place] in styles else 12, min(len(name) + 2, 50)))
-                sheet.write_string(0, place, name, bold)
+                sheet.set_column(index, index, max(20 if kinds[index] in styles else 12, min(len(name) + 2, 50)))
+                sheet.write_string(0, index, name, bold)
             for batch in batches:
                 _check_size(rows + batch.num_rows, schema)
                 for start in range(0, batch.num_rows, 4096):
                     columns = [to_text(array).to_pylist() for array in batch.slice(start, 4096).columns]
                     for texts in zip(*columns, strict=True):
                         rows += 1
-                        for place, (kind, text) in enumerate(zip(kinds, texts, strict=True)):
+                        for index, (kind, text) in enumerate(zip(kinds, texts, strict=True)):
                             if text is not None:
-                                _write_cell(sheet, rows, place, kind, text, styles.get(kind))
+                                _write_cell(sheet, rows, index, kind, text, styles.get(kind))
             # A property holds 255 characters.
-            texts_at = sum(1 << place for place, kind in enumerate(kinds[:1020]) if kind == "text")
+            texts_at = sum(1 << index for index, kind in enumerate(kinds[:1020]) if kind == "text")
             book.set_custom_property(TEXT_COLUMNS, f"{texts_at:x}")
             book.set_custom_property(ROW_COUNT, f"{rows:x}")
             book.close()
@@ -80,16 +80,16 @@ def write_excel(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch]
     return rows
 
 
-def _write_cell(sheet: Any, row: int, place: int, kind: str, text: str, style: object) -> None:
+def _write_cell(sheet: Any, row: int, index: int, kind: str, text: str, style: object) -> None:
     if kind == "boolean":
-        sheet.write_boolean(row, place, text == "true")
+        sheet.write_boolean(row, index, text == "true")
     elif _is_number(kind, text):
-        sheet.write_number(row, place, _Double(text))
+        sheet.write_number(row, index, _Double(text))
     elif style and text >= _FIRST_DAY and _MOMENT.fullmatch(text):
-        sheet.write_number(row, place, _Double((datetime.fromisoformat(text) - _DAY_ZERO) / timedelta(1)), style)
+        sheet.write_number(row, index, _Double((datetime.fromisoformat(text) - _DAY_ZERO) / timedelta(1)), style)
     else:
         # Unlike `write`, this never makes a formula or a link.
-        sheet.write_string(row, place, text)
+        sheet.write_string(row, index, text)
 
 
 def _is_number(kind: str, text: str) -> bool:

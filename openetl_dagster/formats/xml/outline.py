@@ -39,7 +39,7 @@ class _Node:
     @property
     def is_empty_list(self) -> bool:
         is_named = is_envelope(self.name) and self.name.lower() != "value"
-        # Whatever its name, so is the one element that holds no facts about the export.
+        # An element of any name counts if all its siblings only describe the export.
         is_named |= self.parent is not None and data_among(self.parent.children) == [self.name]
         return is_named and self.count == 1 and not (self.children or self.has_text or data_among(self.attributes))
 
@@ -48,17 +48,17 @@ class _Node:
         return self.name.lower() in (stem + "s", stem + "es", stem + "ies", stem + "ys")
 
     def data_around(self) -> list[str]:
-        """What is lost if only these elements are read."""
+        """The names of the data that is lost if only these elements are read."""
         names: list[str] = []
         for outer, inner in pairwise(self.lineage):
             names += [one.name for one in outer.children.values() if one is not inner and (one.fields or one.has_text)]
-            # The attributes of a list are about the list, and those with a prefix about the document.
+            # The attributes of a list are about the list, and prefixed attributes are about the document.
             if not (outer.is_plural_of(inner) or is_envelope(outer.name)):
                 names += [local for _, local, prefix in map(split_name, sorted(outer.attributes)) if not prefix]
         return data_among(names)
 
     def lists(self) -> Iterator["_Node"]:
-        """The outermost elements below that repeat, or that would: an `order` in `orders`."""
+        """The outermost descendants that repeat, or whose name says that they could, like `order` in `orders`."""
         for child in self.children.values():
             if (child.count > 1 or self.is_plural_of(child)) and (child.fields or len(self.children) == 1):
                 yield child
@@ -67,11 +67,11 @@ class _Node:
 
 
 class _OwnFileError(Exception):
-    """Ends the pass early."""
+    """Ends the pass early for a file that the file target wrote."""
 
 
 def detect_records(file: File, encoding: str | None, notes: Notes) -> str | None:
-    """A path from the root. None if the document has no rows."""
+    """The path from the root to the row element, or None if the document has no rows."""
     try:
         root = next(iter(_outline(file, encoding).children.values()), None)
     except _OwnFileError:
@@ -119,7 +119,7 @@ def _as_feed(root: _Node, lists: list[_Node]) -> tuple[_Node, str] | None:
 
 
 def _is_obvious(rows: _Node) -> bool:
-    """Not if an element around them could itself be the one row, or if another element looks like them."""
+    """False if an ancestor could itself be the only row, or if a sibling element has the same fields."""
     *around, _ = rows.lineage
     is_wrapped = all(len(node.children) == 1 for node in around[1:])
     others = (other for other in around[-1].children.values() if other is not rows)

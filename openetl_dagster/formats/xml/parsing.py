@@ -8,7 +8,7 @@ from xml.parsers import expat
 from openetl_dagster.formats.file import File
 from openetl_dagster.formats.spooled import MAX_RECORD_SIZE, TOO_LARGE
 
-# On the root element of what the file target writes: the version of its form, and the columns that are text.
+# The file target sets these attributes on the root element: its format version, and the columns that are text.
 VERSION, TEXT_COLUMNS = "openetl.version", "openetl.text"
 INSTANCE = "http://www.w3.org/2001/XMLSchema-instance"
 _SEPARATOR = "\x01"
@@ -54,10 +54,10 @@ def new_parser(file: File, encoding: str | None) -> expat.XMLParserType:
 
 
 def feed(file: File, parser: expat.XMLParserType) -> Iterator[None]:
-    """Stops after each piece of the file. One with nothing but space is taken to have no elements."""
+    """Parse the file, and yield after each chunk. An empty file has no elements."""
     fed = 0
-    with file.reading(), file.filesystem.open_input_stream(file.path, compression=file.compression) as stream:
-        # Expat starts an unfinished token afresh with each piece, so pieces grow with the token.
+    with file.open() as stream:
+        # Expat starts an unfinished token afresh with each chunk, so chunks grow with the token.
         while (data := stream.read(max(_CHUNK_BYTES, fed - parser.CurrentByteIndex))) or fed:
             if not fed and (start := data.lstrip()).startswith(b"<?xml"):
                 # Templates often leave empty lines above the declaration, where XML allows none.

@@ -42,10 +42,6 @@ def plan_known(file: File, schema: pa.Schema, delimiter: str | None) -> FilePlan
     return KnownPlan(file, schema, None, (), lambda: _Rows(file, None, "/rows/row", Notes()).read())
 
 
-def estimate_rows(file: File) -> None:
-    return None
-
-
 def _parse(file: File, config: FormatOptions, notes: Notes) -> Generator[Record, None, None]:
     notes.has_attributes, notes.is_blank = True, not file.size
     if path := config.records or detect_records(file, config.encoding, notes):
@@ -61,7 +57,7 @@ def _pattern(path: str) -> re.Pattern[str]:
 
 
 class _Rows:
-    """`path` is an element's name, after as many of its parents' as are needed. Prefixes do not count."""
+    """Reads the elements at `path`, which is a name that may follow its parents' names. Prefixes are ignored."""
 
     def __init__(self, file: File, encoding: str | None, path: str, notes: Notes) -> None:
         self._file, self._notes, self._path = file, notes, path
@@ -75,7 +71,7 @@ class _Rows:
         self._done: list[Record] = []
         self._namespace, self._line, self._size = "", 0, 0
         self._is_found = self._has_others = False
-        # Of the rows' parent, if `path` names it.
+        # Whether the rows' parent is empty. None until that parent is found, which needs `path` to name it.
         self._is_empty: bool | None = None
 
     def read(self) -> Generator[Record, None, None]:

@@ -1,0 +1,71 @@
+"""Writes CSV and Parquet, the formats that Arrow has writers for."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import orjson
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from openetl_dagster.formats.options import COMPRESSIONS
+from openetl_dagster.formats.parquet import PRIMARY_KEY
+from openetl_dagster.types.columns import family, storage
+from openetl_dagster.types.text import to_text
+
+_SAMPLED_ROWS = 8192
+_ROW_GROUP_ROWS = 128 * 1024
+_ROW_GROUP_BYTES = 32 * 2**20
+
+
+def output_stream(path: Path) -> pa.NativeFile:
+    return pa.output_stream(path, COMPRESSIONS.get(path.suffix.lower()))
+
+
+def write_csv(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], delimiter: str) -> int:
+    texts = pa.schema([(field.name, field.type if _prints_plainly(field.type) else pa.string()) for field in schema])
+    rows, options = 0, pyarrow.csv.WriteOptions(delimiter=delimiter)
+    with output_stream(path) as sink, pyarrow.csv.CSVWriter(sink, texts, write_options=options) as writer:
+        for batch in batches:
+            arrays = [array if _prints_plainly(array.type) else to_text(array) for array in batch.columns]
+            writer.write_batch(pa.RecordBatch.from_arrays(arrays, schema=texts))
+            rows += batch.num_rows
+    return rows
+
+
+def write_parquet(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], keys: tuple[str, ...]) -> int:
+    schema = schema.with_metadata({PRIMARY_KEY: orjson.dumps(keys)} if keys else {})
+    rows, groups = 0, _row_groups(batches)
+    group = next(groups, None)
+    with pq.ParquetWriter(path, schema, use_dictionary=group is None or _repetitive(group)) as writer:
+        while group is not None:
+            writer.write_table(group)
+            rows, group = rows + group.num_rows, next(groups, None)
+    return rows
+
+
+def _prints_plainly(type_: pa.DataType) -> bool:
+    """Whether Arrow writes the type unquoted and exactly. It writes decimals of a larger scale with an exponent."""
+    return family(type_) in ("integer", "boolean", "float") or (family(type_) == "decimal" and 0 <= type_.scale <= 6)
+
+
+def _repetitive(rows: pa.Table) -> list[str] | bool:
+    """The columns that dictionary encoding makes smaller. Trying it on the others would take most of the time."""
+    if any(family(field.type) in ("list", "nested") or "." in field.name for field in rows.schema):
+        return True
+    sample = rows.slice(0, _SAMPLED_ROWS).combine_chunks()
+    distinct = (len(storage(column.chunk(0)).unique()) for column in sample.columns)
+    return [name for name, count in zip(rows.schema.names, distinct, strict=True) if count <= len(sample) // 2]
+
+
+def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+    group: list[pa.RecordBatch] = []
+    rows = size = 0
+    for batch in batches:
+        group.append(batch)
+        rows, size = rows + batch.num_rows, size + batch.nbytes
+        if rows >= _ROW_GROUP_ROWS or size >= _ROW_GROUP_BYTES:
+            yield pa.Table.from_batches(group)
+            group, rows, size = [], 0, 0
+    if rows:
+        yield pa.Table.from_batches(group)
