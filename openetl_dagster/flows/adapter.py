@@ -33,11 +33,11 @@ class FlowConfig(AdapterConfig):
         return str(path.relative_to(directory) if path.is_relative_to(directory) else path)
 
     def local_files(self, directory: Path, table: str, action: Action) -> list[Path]:
-        # Taken together with the target's, so that two runs never wait for each other.
+        # These files are locked together with the target's, so that two runs never wait for each other.
         return [file for one in self.job.reads if one.side for file in one.side.local_files if file.exists()]
 
     def other_connections(self) -> list[tuple[Connection[Any], int]]:
-        # Inputs are read one after another, so the one that needs the most counts for its credential.
+        # Inputs are read one at a time, so each credential needs only as many connections as its largest input.
         inputs = sorted(self.job.reads, key=lambda one: one.connections)
         uses = {side.connector.credential_id: (side, one.connections) for one in inputs if (side := one.side)}
         vault = self.job.inputs.open_vault()

@@ -40,43 +40,39 @@ from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode
 
 
 @dataclass(frozen=True)
-class Opener:
+class InputReader:
     vault: Vault
     observer: Observer
     # As in `Connection`.
     written_files: tuple[Path, ...] = ()
-    # The output's masks. A source that is told of them keeps values out of its messages.
+    # The output's masks. A source that knows of masks keeps values out of its messages.
     masks: Sequence[MaskEntry] = ()
 
     @classmethod
     def of(cls, job: Job, observer: Observer, written_files: tuple[Path, ...] = ()) -> Self:
-        writer = job.inputs.outputs[job.name].writer
-        return cls(job.inputs.open_vault(), observer, written_files, writer.pipeline.target.masking if writer else ())
+        return cls(job.inputs.open_vault(), observer, written_files, job.masks)
 
     def batches(self, one: Input, types: Mapping[str, str]) -> Batches:
         schema = arrow_schema(types)
-        with (
-            _naming(one),
-            closing(self._extracted(one.reader, types) if one.reader else self._written(one, types)) as batches,
-        ):
+        batches = self._extracted(one.reader, types) if one.reader else self._written(one, types)
+        with _naming(one), closing(batches):
             for batch in batches:
                 names = [require_column(batch.schema.names, name, "file_schema") for name in types]
                 typed = cast_batch(batch.select(names), schema)
                 for name in (name for name in types if has_special_times(typed[name])):
-                    raise BadValueError(
-                        name, "holds infinity or 24:00:00, which a flow would change. Declare it string."
-                    )
+                    reason = "holds infinity or 24:00:00, which a flow would change. Declare it string."
+                    raise BadValueError(name, reason)
                 yield typed
 
     def header(self, one: Input) -> list[str]:
-        """Of an input that is just a file."""
+        """The column names of an input that is a plain file. Empty for any other input."""
         if not one.reader or one.reader.steps or not isinstance(one.reader.source.config, FileConfig):
             return []
         with _naming(one), self.source(_typed(one.reader, {})) as source:
             return list(source.describe([one.reader.source.table])[one.reader.source.table].columns.names)
 
     def probe(self, one: Input) -> str | None:
-        """Changes when the rows do. None if the source cannot tell."""
+        """A text that changes when the input's rows do. None if the source cannot tell."""
         with _naming(one):
             if one.reader is None:
                 with self._target(one) as (plan, target):
@@ -84,9 +80,8 @@ class Opener:
                     return state.load_id if state else ""
             with self.source(one.reader) as source:
                 try:
-                    return fingerprint(
-                        source.probe(one.reader.source.table), one.reader.pipeline.model_dump(exclude_defaults=True)
-                    )
+                    settings = one.reader.pipeline.model_dump(exclude_defaults=True)
+                    return fingerprint(source.probe(one.reader.source.table), settings)
                 except AdapterError as error:
                     if error.code != ErrorCode.INVALID_CONFIG:
                         raise
@@ -94,9 +89,8 @@ class Opener:
 
     @contextmanager
     def source(self, plan: Plan) -> Iterator[Source[Any]]:
-        connection = replace(
-            plan.source.connection(self.vault), written_files=self.written_files, observer=self.observer
-        )
+        connection = plan.source.connection(self.vault)
+        connection = replace(connection, written_files=self.written_files, observer=self.observer)
         if self.masks:
             target = plan.pipeline.target.model_copy(update={"masking": self.masks})
             connection = replace(connection, pipeline=plan.pipeline.model_copy(update={"target": target}))
@@ -110,11 +104,9 @@ class Opener:
     @contextmanager
     def _target(self, one: Input) -> Iterator[tuple[Plan, Target[Any]]]:
         not_ready = NotReadyError(f"it has not been written yet. Run `openetl run {one.writer_id}` first.")
-        if (plan := one.writer) is None:
+        if (plan := one.writer) is None or not all(file.parent.exists() for file in plan.target.local_files):
             raise not_ready
         files = plan.target.local_files
-        if not all(file.parent.exists() for file in files):
-            raise not_ready
         read_only = not set(files) & set(self.written_files)
         connection = replace(plan.target.connection(self.vault), read_only=read_only)
         with (
@@ -127,7 +119,7 @@ class Opener:
             yield plan, target
 
     def _within_cap(self, connection: Connection[Any], count: int) -> AbstractContextManager[None]:
-        # A cap belongs to one thread. A local file has none, and Polars may stream it from several.
+        # A connection cap is held by one thread. A local file has no cap, and Polars may read it from several threads.
         return within_caps([(connection, count)], self.observer) if connection.max_connections else nullcontext()
 
     def _written(self, one: Input, types: Mapping[str, str]) -> Batches:
@@ -161,7 +153,7 @@ def _declared(names: Sequence[str], types: Mapping[str, str]) -> tuple[str, ...]
 
 
 def _typed(plan: Plan, types: Mapping[str, str]) -> Plan:
-    """A file's cells are read in the declared types, and no type is guessed for columns that nothing looks at."""
+    """Has a file's cells read in the declared types. No type is inferred for columns that nothing reads."""
     config, connector = plan.source.config, plan.source.connector
     if not isinstance(config, FileConfig) or connector.transform:
         return plan
@@ -183,7 +175,7 @@ def _naming(one: Input) -> Iterator[None]:
 
 
 def _advice(one: Input, error: AdapterError) -> str:
-    """A file's reader speaks of its own settings, and in a flow the user writes those in other places."""
+    """A file reader's errors name its own settings, which a flow has in other places."""
     is_file = one.reader is not None and isinstance(one.reader.source.config, FileConfig)
     if not is_file or error.code not in (ErrorCode.INVALID_CONFIG, ErrorCode.VALIDATION_FAILED):
         return ""

@@ -1,6 +1,6 @@
 """One output, with the inputs that its flow may read."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 from openetl_dagster.config.columns import ColumnDefinition
 from openetl_dagster.config.credentials.vault import Vault
 from openetl_dagster.config.flows import FLOW_FOLDER, OutputDefinition
+from openetl_dagster.config.pipeline import Connector
 from openetl_dagster.config.problems import suggest
+from openetl_dagster.config.steps import MaskEntry
 from openetl_dagster.core.plan import Plan, Side
 from openetl_dagster.runtime.connections.pool import SOURCE_CONNECTIONS
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 if TYPE_CHECKING:
-    from openetl_dagster.config.pipeline import Connector
     from openetl_dagster.flows.engine import Walk
     from openetl_dagster.flows.model import Flow
 
@@ -31,7 +32,7 @@ class Input:
     name: str
     description: str | None
     columns: Mapping[str, ColumnDefinition]
-    # Its source and steps. None if it is read back from what `writer` wrote.
+    # The plan with its source and steps. None if the input is read back from the target of `writer`.
     reader: Plan | None = None
     # The pipeline or output that writes it. A pipeline's tables may be unknown until it has run.
     writer_id: str | None = None
@@ -42,18 +43,18 @@ class Input:
         return {name: column.type for name, column in self.columns.items()}
 
     @property
-    def side(self) -> "Side[Connector] | None":
+    def side(self) -> Side[Connector] | None:
         return self.reader.source if self.reader else self.writer.target if self.writer else None
 
     @property
     def connections(self) -> int:
-        """The most that are open while it is read. A table is read back beside its target's own connection."""
+        """How many connections a read needs. Reading a table back also needs the target's own connection."""
         return SOURCE_CONNECTIONS + (self.reader is None)
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """All that the flows of one project can read."""
+    """All inputs that the flows of one project can read."""
 
     directory: Path
     open_vault: Callable[[], Vault]
@@ -81,7 +82,7 @@ class Job:
     inputs: Inputs
     # The inputs that a new flow may read: those that are not made from this output.
     offered: dict[str, Input] = field(default_factory=dict)
-    # The flow as its file last stood.
+    # The file's last content, and the flow that was parsed from it.
     _known: "tuple[bytes, Flow] | None" = field(default=None, repr=False)
 
     @property
@@ -89,12 +90,17 @@ class Job:
         return self.definition.file_schema.types
 
     @property
+    def masks(self) -> Sequence[MaskEntry]:
+        plan = self.inputs.outputs[self.name].writer
+        return plan.pipeline.target.masking if plan else ()
+
+    @property
     def flow_path(self) -> Path:
         return self.inputs.directory / (self.definition.flow or f"{FLOW_FOLDER}/{self.name}.yaml")
 
     @property
     def flow(self) -> "Flow | None":
-        """None while it has no file. Raises ConfigError."""
+        """None if the flow has no file yet. Raises ConfigError."""
         from openetl_dagster.flows.model import read_flow
 
         if not self.flow_path.exists():
@@ -106,7 +112,7 @@ class Job:
 
     @property
     def reads(self) -> list[Input]:
-        """What its flow reads or, while it has none, may come to."""
+        """The inputs that the flow reads. If there is no flow yet, all that a new one may read."""
         if (flow := self.flow) is None:
             return list(self.offered.values())
         return list({one.name: one for one in map(self.inputs.find, flow.reads)}.values())
@@ -116,17 +122,17 @@ class Job:
         return found.name, found.types
 
     def check(self, flow: "Flow") -> "tuple[Walk, Mapping[str, frozenset[tuple[str, str]]]]":
-        """The walk without data, and for each column of the output those of inputs that go into it."""
+        """Checks the flow without data. Also returns the input columns that each output column is made from."""
         from openetl_dagster.flows.engine import Walk
-        from openetl_dagster.flows.model import Bind, Union, by_position
+        from openetl_dagster.flows.model import by_position
 
         walk = Walk(flow, self.resolve, None, self.inputs.directory)
         walk.run()
         origins = walk.output(self.types).origins
         renamed = {
             (one.name, name): (one.name, own)
-            for _, step in flow.operations
-            if isinstance(step, Bind | Union) and (one := self.inputs.find(step.right_file_path))
+            for step in flow.two_input_steps
+            for one in [self.inputs.find(step.right_file_path)]
             for name, own in by_position(list(step.right_schema_columns), list(one.columns)).items()
         }
         return walk, {name: frozenset(renamed.get(pair, pair) for pair in pairs) for name, pairs in origins.items()}

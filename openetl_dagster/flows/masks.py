@@ -1,4 +1,4 @@
-"""The rule for derived columns, applied to an output whose target has masks."""
+"""Finds the columns of an output that are derived from a masked column, and could reveal it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -11,7 +11,7 @@ from openetl_dagster.types.names import bare_name
 
 
 def leaks(job: Job, rules: Sequence[MaskEntry], origins: Mapping[str, Origins]) -> Iterator[tuple[int, str]]:
-    """Each unmasked column that could give a masked one away, after the number of the rule that masks that."""
+    """Yields the index of a masking rule, and an unmasked column that could reveal what the rule masks."""
     masked = [[match.column for match in find_matches(rule.field, list(origins))] for rule in rules]
     unmasked = [name for name in origins if not any(name in columns for columns in masked)]
     for number, (rule, columns) in enumerate(zip(rules, masked, strict=True)):
@@ -22,7 +22,7 @@ def leaks(job: Job, rules: Sequence[MaskEntry], origins: Mapping[str, Origins]) 
 
 
 def _shown(job: Job, origins: Origins) -> set[tuple[str, str]]:
-    """These columns of inputs, and the fields that they repeat."""
+    """These input columns, and the source fields whose values they repeat."""
     shown = set()
     for input_name, name in origins:
         reader = job.inputs.find(input_name).reader

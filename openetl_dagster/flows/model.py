@@ -27,13 +27,16 @@ class TableOperation(Operation):
         return {k: v for k, v in data.items() if k != "output_column"} if isinstance(data, dict) else data
 
 
-class Bind(TableOperation):
-    """Joins another input, and adds some of its columns. A name that is already present gets `_right`."""
-
+class TwoInputOperation(TableOperation):
     right_file_path: Name = Field(description="The name of an input or output, or a file's path.")
     right_schema_columns: dict[Name, ColumnType] = Field(
         default_factory=dict, description="Its columns' types, where it does not declare them."
     )
+
+
+class Bind(TwoInputOperation):
+    """Joins another input, and adds some of its columns. A name that is already present gets `_right`."""
+
     left_on: Names = Field((), description="The key here: one column, or several.")
     right_on: Names = Field((), description="The key there.")
     how: Literal["left", "inner", "outer", "cross"] = Field("left", description="`left`, `inner`, `outer` or `cross`.")
@@ -53,11 +56,11 @@ class Bind(TableOperation):
 
 
 def by_position(listed: Sequence[str], header: Sequence[str]) -> dict[str, str]:
-    """A `right_schema_columns` that goes through the header in its order renames what it calls something else."""
+    """Maps listed names to the header's, if `right_schema_columns` renames a file's columns by position."""
     if len(listed) != len(header):
         return {}
     pairs = {name: own for name, own in zip(listed, header, strict=True) if name.casefold() != own.casefold()}
-    # A known name in another place shows that the list is in no such order.
+    # If a listed name is elsewhere in the header, the list is not in the header's order.
     return {} if {name.casefold() for name in pairs} & {name.casefold() for name in header} else pairs
 
 
@@ -139,13 +142,8 @@ class Sort(TableOperation):
         return self
 
 
-class Union(TableOperation):
+class Union(TwoInputOperation):
     """Adds the rows of another input below. Columns meet by name, and one that a side lacks is null there."""
-
-    right_file_path: Name = Field(description="The name of an input or output, or a file's path.")
-    right_schema_columns: dict[Name, ColumnType] = Field(
-        default_factory=dict, description="Its columns' types, where it does not declare them."
-    )
 
 
 class PythonOperation(Python, Operation):
@@ -154,7 +152,7 @@ class PythonOperation(Python, Operation):
     )
 
 
-# All that a model may propose. A flow that a person writes may also use `python`, and the other steps of pipelines.
+# The operations that a model may propose. A person may also use `python` and the transforms of pipelines.
 OPERATIONS: dict[str, type[Operation]] = {
     **ROW_OPERATIONS,
     "bind": Bind,
@@ -180,10 +178,14 @@ class Flow:
     document: Document = field(compare=False, repr=False)
 
     @property
+    def two_input_steps(self) -> list[TwoInputOperation]:
+        """The steps that read a second input."""
+        return [step for _, step in self.operations if isinstance(step, TwoInputOperation)]
+
+    @property
     def reads(self) -> list[str]:
         """Names of inputs and outputs, and paths."""
-        others = (one.right_file_path for _, one in self.operations if isinstance(one, Bind | Union))
-        return list(dict.fromkeys([self.source, *others]))
+        return list(dict.fromkeys([self.source, *(step.right_file_path for step in self.two_input_steps)]))
 
     def error(self, key: KeyPath, message: str) -> ConfigError:
         return ConfigError([self.document.problem(key, message)])

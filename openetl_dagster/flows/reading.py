@@ -14,33 +14,33 @@ from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.core.query import Query
 from openetl_dagster.flows.adapter import job_of
 from openetl_dagster.flows.engine import Types, Walk
-from openetl_dagster.flows.inputs import Opener
+from openetl_dagster.flows.inputs import InputReader
 from openetl_dagster.flows.job import Input, Job
-from openetl_dagster.flows.model import Bind, Flow, Fold, Unfold, Union, by_position
-from openetl_dagster.flows.streaming import Stream
+from openetl_dagster.flows.model import Flow, Fold, Unfold, by_position
+from openetl_dagster.flows.streaming import StreamedInput
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.sql.duckdb.filtering import limited
-from openetl_dagster.transforms.expressions.formulas import exact_value
+from openetl_dagster.transforms.expressions.formulas import exact_literal
 from openetl_dagster.transforms.expressions.polars_types import arrow_schema, column, polars_type
 from openetl_dagster.types.errors import invalid_config
 from openetl_dagster.types.names import bare_name
 
 
 @dataclass
-class Run:
-    """Each input is read once: as the query goes, or else to disk first, so that no connection has to stay open."""
+class FlowRun:
+    """Reads each input once. A local file may be streamed. Others go to disk first, so no connection stays open."""
 
     job: Job
-    opener: Opener
+    opener: InputReader
     resources: ExitStack
-    # Outputs that this one reads are computed afresh, since a dry run has not written them.
+    # In a dry run, other outputs that the flow reads are computed too, since they have not been written.
     is_dry: bool = False
     _spooled: dict[tuple[Any, ...], pl.LazyFrame] = field(default_factory=dict)
-    _stream: Stream | None = None
+    _stream: StreamedInput | None = None
 
     @contextmanager
     def output(self, flow: Flow) -> Iterator[pl.LazyFrame]:
-        """Collect it within this context, which explains errors."""
+        """Collect the frame inside this context, which explains its errors."""
         used = self.job.check(flow)[0].used
 
         def scan(name: str, types: Types, listed: Sequence[str]) -> pl.LazyFrame:
@@ -64,15 +64,17 @@ class Run:
                     raise self._stream.failure
 
     def _may_stream(self, one: Input, flow: Flow) -> bool:
-        """Whether it is a local file that the query goes through just once."""
-        others = [step.right_file_path for _, step in flow.operations if isinstance(step, Bind | Union)]
+        """Whether the input is a local file that the query scans only once."""
+        others = [step.right_file_path for step in flow.two_input_steps]
         is_file = one.reader and one.reader.source.adapter.id == "file" and not one.writer
         repeats = any(isinstance(step, Fold | Unfold) for _, step in flow.operations)
         return bool(is_file) and not repeats and all(self.job.inputs.find(name).name != one.name for name in others)
 
     def _streamed(self, one: Input, types: Types) -> pl.LazyFrame:
         schema = pl.Schema({name: polars_type(type_) for name, type_ in types.items()})
-        self._stream = self.resources.enter_context(closing(Stream(partial(self.opener.batches, one, types), schema)))
+        self._stream = self.resources.enter_context(
+            closing(StreamedInput(partial(self.opener.batches, one, types), schema))
+        )
         return self._stream.frame
 
     def _scan_renamed(self, one: Input, types: Types, listed: Sequence[str]) -> pl.LazyFrame:
@@ -83,7 +85,7 @@ class Run:
             renamed = {name: own for name, own in renamed.items() if meant.get(name, "").casefold() == own.casefold()}
         renamed = {name: own for name, own in renamed.items() if name in types}
         for name, own in renamed.items():
-            # With no declaration to hold it to, an export that has swapped or replaced a column would pass unnoticed.
+            # Without declared columns, a file with a swapped or replaced column would go unnoticed.
             if not one.columns and bare_name(name) != bare_name(own):
                 raise invalid_config(
                     f'input "{one.name}": there is no column "{name}". If the file\'s "{own}" is meant, use that name, '
@@ -91,9 +93,8 @@ class Run:
                 )
         if renamed:
             pairs = ", ".join(f'"{own}" for "{name}"' for name, own in renamed.items())
-            self.opener.observer.warning(
-                f'input "{one.name}": right_schema_columns goes by position, and takes {pairs}.'
-            )
+            message = f'input "{one.name}": right_schema_columns goes by position, and takes {pairs}.'
+            self.opener.observer.warning(message)
         frame = self._scan(one, {renamed.get(name, name): type_ for name, type_ in types.items()})
         return frame.select(column(renamed.get(name, name)).alias(name) for name in types)
 
@@ -101,13 +102,11 @@ class Run:
         file = self.resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         upstream = job_of(one.writer) if self.is_dry and one.writer else None
         if upstream and one.writer and not one.writer.steps and types.keys() <= upstream.types.keys():
-            with Run(upstream, self.opener, self.resources, is_dry=True).output(required_flow(upstream)) as frame:
+            with FlowRun(upstream, self.opener, self.resources, is_dry=True).output(required_flow(upstream)) as frame:
                 frame.select(map(column, types)).sink_ipc(file)
         else:
-            with (
-                pa.ipc.new_file(file, arrow_schema(types)) as writer,
-                closing(self.opener.batches(one, types)) as batches,
-            ):
+            batches = self.opener.batches(one, types)
+            with pa.ipc.new_file(file, arrow_schema(types)) as writer, closing(batches):
                 for batch in batches:
                     writer.write_batch(batch)
         file.seek(0)
@@ -126,19 +125,13 @@ def required_flow(job: Job) -> Flow:
 
 def sample(job: Job, name: str, rows: int, observer: Observer) -> pl.DataFrame:
     one = job.inputs.find(name)
-    batches = Opener.of(job, observer).batches(one, one.types)
+    batches = InputReader.of(job, observer).batches(one, one.types)
     first = limited(batches, Query(name, tuple(one.types), limit=rows))
     return pl.DataFrame(pa.Table.from_batches(list(first), arrow_schema(one.types)))
 
 
-@contextmanager
-def _output(job: Job, flow: Flow, observer: Observer) -> Iterator[pl.LazyFrame]:
-    with ExitStack() as resources, Run(job, Opener.of(job, observer), resources).output(flow) as frame:
-        yield frame
-
-
 def preview(job: Job, flow: Flow, rows: int, observer: Observer) -> pl.DataFrame:
-    with _output(job, flow, observer) as frame:
+    with ExitStack() as resources, FlowRun(job, InputReader.of(job, observer), resources).output(flow) as frame:
         return frame.head(rows).collect(engine="streaming")
 
 
@@ -147,7 +140,7 @@ def example_test(row: Mapping[str, Any], types: Types) -> pl.Expr:
     tests = [pl.lit(True)]
     for name, written in row.items():
         dtype = polars_type(types[name])
-        value = pl.lit(exact_value(written, dtype, name), dtype)
+        value = exact_literal(written, dtype, name)
         is_float = dtype.is_float() and written is not None
         tests.append(column(name).is_close(value, abs_tol=1e-9) if is_float else column(name).eq_missing(value))
     return pl.all_horizontal(tests)

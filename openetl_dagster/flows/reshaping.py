@@ -7,30 +7,32 @@ import polars as pl
 
 from openetl_dagster.core.state import BOOKKEEPING
 from openetl_dagster.flows.model import Aggregate, Aggregator, Bind, Fold, Unfold
-from openetl_dagster.flows.table import Pivot, Table, refuse_repeats
+from openetl_dagster.flows.table import Pivot, Table, check_unique_names
 from openetl_dagster.transforms.expressions.formulas import Check, Formulas
 from openetl_dagster.transforms.expressions.polars_types import MAX_DIGITS, column, common_type, type_label
 from openetl_dagster.types.errors import invalid_config
 
 MAX_PIVOT_COLUMNS = 2000
-_OWN = f"{BOOKKEEPING}key"
+_KEY = f"{BOOKKEEPING}key"
+# An aggregation: its function, input column and output column.
+_Wanted = tuple[Aggregator, str | None, str]
 
 
 def bind(left: Table, right: Table, step: Bind) -> Table:
-    # An outer join's rows from the right alone would otherwise have no key.
+    # In an outer join, rows that are only on the right would otherwise have no key.
     taken = dict.fromkeys([*step.columns_to_add, *(step.right_on if step.how == "outer" else ())])
     names: dict[str, str] = {}
     for name in taken:
         names[name] = name
         while names[name] in left.schema or (names[name] != name and names[name] in taken):
             names[name] += "_right"
-    refuse_repeats(names.values())
+    check_unique_names(names.values())
     added = [column(name).alias(new) for name, new in names.items()]
     if step.how == "cross":
-        others = right.frame.select(*added, pl.first().alias(_OWN))
-        frame = left.frame.join(others, how="cross", maintain_order="left_right").drop(_OWN)
+        others = right.frame.select(*added, pl.first().alias(_KEY))
+        frame = left.frame.join(others, how="cross", maintain_order="left_right").drop(_KEY)
     else:
-        keys = [f"{_OWN}{number}" for number in range(len(step.left_on))]
+        keys = [f"{_KEY}{number}" for number in range(len(step.left_on))]
         pairs = [_key_pair(left, a, right, b) for a, b in zip(step.left_on, step.right_on, strict=True)]
         frame = left.frame.with_columns(a.alias(key) for (a, _), key in zip(pairs, keys, strict=True)).join(
             right.frame.select(*added, *(b.alias(key) for (_, b), key in zip(pairs, keys, strict=True))),
@@ -44,7 +46,7 @@ def bind(left: Table, right: Table, step: Bind) -> Table:
 
 
 def _key_pair(left: Table, left_name: str, right: Table, right_name: str) -> tuple[pl.Expr, pl.Expr]:
-    """Both keys in one type, in which just the equal values meet."""
+    """Casts both keys to one type, so that only equal values match."""
     a, b = left.schema[left_name], right.schema[right_name]
     if a == b or pl.Null in (a, b):
         dtype = common_type([a, b])
@@ -86,7 +88,7 @@ def union(top: Table, bottom: Table, check: Check) -> Table:
 
 
 def fold(table: Table, step: Fold, check: Check) -> Table:
-    refuse_repeats([*step.id_columns, step.key_column_name, step.value_column_name])
+    check_unique_names([*step.id_columns, step.key_column_name, step.value_column_name])
     formulas, dtype = Formulas(table.schema, check), common_type(table.schema[name] for name in step.value_columns)
     parts = [
         table.frame.with_columns(
@@ -100,31 +102,24 @@ def fold(table: Table, step: Fold, check: Check) -> Table:
 
 
 def aggregate(table: Table, step: Aggregate, check: Check) -> Table:
-    refuse_repeats([*step.group_by, *(one.output_column for one in step.aggregations)])
+    check_unique_names([*step.group_by, *(one.output_column for one in step.aggregations)])
     wanted = [(one.function, one.input_column, one.output_column) for one in step.aggregations]
     origins = {name: table.origins[name] for name in step.group_by}
     origins |= {output: table.made_of([name] if name else []) for _, name, output in wanted}
     return Table(_grouped(table, step.group_by, wanted, check), origins)
 
 
-def _grouped(
-    table: Table, keys: Sequence[str], wanted: Sequence[tuple[Aggregator, str | None, str]], check: Check
-) -> pl.LazyFrame:
+def _grouped(table: Table, keys: Sequence[str], wanted: Sequence[_Wanted], check: Check) -> pl.LazyFrame:
     totals = [_total(function, name, table.schema).alias(output) for function, name, output in wanted]
-    frame = (
-        table.frame.group_by(map(column, keys), maintain_order=True).agg(totals) if keys else table.frame.select(totals)
-    )
+    rows = table.frame
+    frame = rows.group_by(map(column, keys), maintain_order=True).agg(totals) if keys else rows.select(totals)
     schema = frame.collect_schema()
-    return frame.with_columns(
-        check(
-            column(output).cast(pl.Int64, strict=False),
-            column(output).is_not_null(),
-            str(name),
-            "has a sum too large for integer",
-        ).alias(output)
-        for _, name, output in wanted
-        if schema[output] == pl.Int128
-    )
+
+    def as_int64(output: str, name: str) -> pl.Expr:
+        total, reason = column(output), "has a sum too large for integer"
+        return check(total.cast(pl.Int64, strict=False), total.is_not_null(), name, reason).alias(output)
+
+    return frame.with_columns(as_int64(output, str(name)) for _, name, output in wanted if schema[output] == pl.Int128)
 
 
 def _total(function: Aggregator, name: str | None, schema: pl.Schema) -> pl.Expr:
@@ -152,34 +147,30 @@ def _total(function: Aggregator, name: str | None, schema: pl.Schema) -> pl.Expr
 
 
 def unfold(table: Table, step: Unfold, check: Check, *, has_rows: bool) -> Table:
-    index, value = step.index_columns, f"{_OWN}value"
-    refuse_repeats([*index, step.key_column])
+    index, value = step.index_columns, f"{_KEY}value"
+    check_unique_names([*index, step.key_column])
     key = Formulas(table.schema, check).converted(step.key_column, "string").fill_null("null")
-    table = replace(table, frame=table.frame.with_columns(key.alias(_OWN)))
+    table = replace(table, frame=table.frame.with_columns(key.alias(_KEY)))
     if step.function:
-        cells = _grouped(table, [*index, _OWN], [(step.function, step.value_column, value)], check)
+        cells = _grouped(table, [*index, _KEY], [(step.function, step.value_column, value)], check)
     else:
-        ends: list[tuple[Aggregator, str | None, str]] = [
-            ("min", step.value_column, value),
-            ("max", step.value_column, f"{_OWN}max"),
-        ]
+        ends: list[_Wanted] = [("min", step.value_column, value), ("max", step.value_column, f"{_KEY}max")]
         reason = "has different values for one index and key. Set `function`, as to sum or first, to combine them"
-        agreed = pl.when(column(value) == column(f"{_OWN}max")).then(column(value))
-        cells = _grouped(table, [*index, _OWN], ends, check).with_columns(
+        agreed = pl.when(column(value) == column(f"{_KEY}max")).then(column(value))
+        cells = _grouped(table, [*index, _KEY], ends, check).with_columns(
             check(agreed, column(value).is_not_null(), step.value_column, reason).alias(value)
         )
     dtype, keys = cells.collect_schema()[value], list(step.keys)
     if has_rows and not keys:
-        found = table.frame.select(column(_OWN).unique(maintain_order=True)).head(MAX_PIVOT_COLUMNS + 1)
+        found = table.frame.select(column(_KEY).unique(maintain_order=True)).head(MAX_PIVOT_COLUMNS + 1)
         keys = found.collect(engine="streaming").to_series().to_list()
         if len(keys) > MAX_PIVOT_COLUMNS:
             raise invalid_config(
                 f'"{step.key_column}" has over {MAX_PIVOT_COLUMNS:,} values. List those you need in `keys`.'
             )
-    refuse_repeats([*index, *keys])
-    spread = [pl.when(column(_OWN) == pl.lit(name)).then(column(value)).max().alias(name) for name in keys]
+    check_unique_names([*index, *keys])
+    spread = [pl.when(column(_KEY) == pl.lit(name)).then(column(value)).max().alias(name) for name in keys]
     pivot = Pivot(dtype, table.made_of([step.key_column, step.value_column]), tuple(keys))
     origins = {name: table.origins[name] for name in index} | dict.fromkeys(keys, pivot.origins)
-    return Table(
-        cells.group_by(map(column, index), maintain_order=True).agg(spread), origins, None if step.keys else pivot
-    )
+    frame = cells.group_by(map(column, index), maintain_order=True).agg(spread)
+    return Table(frame, origins, None if step.keys else pivot)

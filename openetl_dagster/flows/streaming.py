@@ -17,7 +17,7 @@ from openetl_dagster.types.errors import AdapterError
 
 
 def opaque(frame: pl.LazyFrame, work: Callable[[pl.DataFrame], pl.DataFrame], schema: pl.Schema) -> pl.LazyFrame:
-    """Batch by batch, with nothing that comes after it moved ahead of it."""
+    """Applies `work` batch by batch. Polars may not push any later operation ahead of it."""
     return frame.map_batches(
         work, schema=schema, streamable=True, predicate_pushdown=False, projection_pushdown=False, slice_pushdown=False
     )
@@ -42,12 +42,12 @@ def batches_of(frame: pl.LazyFrame, rows: int | None = None) -> Generator[pl.Dat
                 pass
 
 
-class Stream:
-    """Rows that a query reads as it goes."""
+class StreamedInput:
+    """An input that a Polars query reads batch by batch."""
 
     def __init__(self, read: Callable[[], Batches], schema: pl.Schema) -> None:
         self._read, self._lock, self._opened = read, threading.Lock(), list[Batches]()
-        # Polars would pass on only its text.
+        # Kept here, since Polars would pass on only the error's text.
         self.failure: AdapterError | None = None
         self.frame = opaque(register_io_source(self._frames, schema=schema), lambda rows: rows, schema)
 

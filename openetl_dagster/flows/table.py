@@ -10,17 +10,17 @@ from openetl_dagster.config.problems import suggest
 from openetl_dagster.transforms.expressions.polars_types import type_label
 from openetl_dagster.types.errors import invalid_config
 
-# Columns of inputs, each as the input's name and its own.
+# Input columns, each as the input's name and the column's name.
 Origins = frozenset[tuple[str, str]]
 
 
 @dataclass(frozen=True)
 class Pivot:
-    """The columns that an `unfold` may have made. Only the data says which it did."""
+    """The columns that an `unfold` makes. Their names depend on the data."""
 
     dtype: pl.DataType
     origins: Origins
-    # They are values of rows. With none, there were no rows to say, and any name may be one.
+    # These are row values, so errors must not show them. Empty means that there were no rows, so any name may exist.
     names: tuple[str, ...]
 
 
@@ -39,7 +39,7 @@ class Table:
         return {name: type_label(dtype) for name, dtype in self.schema.items()}
 
     def having(self, names: Iterable[str]) -> "Table":
-        """Raises for a column that is not there."""
+        """Raises if a column is missing. One that `unfold` could have made is added as NULL."""
         table = self
         for name in (name for name in dict.fromkeys(names) if name not in self.schema):
             if not self.pivot or self.pivot.names:
@@ -54,7 +54,7 @@ class Table:
         return frozenset().union(*(self.origins[name] for name in names))
 
 
-def refuse_repeats(names: Iterable[str]) -> None:
+def check_unique_names(names: Iterable[str]) -> None:
     seen: set[str] = set()
     for name in names:
         if name in seen:

@@ -44,7 +44,7 @@ def plain_field(schema: pa.Schema, name: str, option: str = "field") -> pa.Field
 
 
 def read_text(batch: pa.RecordBatch, name: str) -> Computed:
-    """A column as text. A JSON string loses its quotes; a JSON object or list stays as it is, and fails."""
+    """A column as text. A JSON string loses its quotes. A JSON object or list is a failure."""
     array = batch.column(name)
     text = to_text(array)
     if family(array.type) != "json":
@@ -91,8 +91,8 @@ def copy_column(schema: pa.Schema, source: pa.Field, name: str) -> Step:
     )
 
 
-def refuse_collisions(named: Iterable[tuple[str, str]], remedy: str) -> None:
-    """Takes each output column's name, and words for where it comes from."""
+def check_no_collisions(named: Iterable[tuple[str, str]], remedy: str) -> None:
+    """Takes the name of each output column, with a description of where it comes from."""
     seen: dict[str, str] = {}
     for name, origin in named:
         if name in seen:

@@ -4,8 +4,7 @@ from pydantic.alias_generators import to_snake
 
 from openetl_dagster.config.problems import suggest
 from openetl_dagster.core.steps import Transform
-from openetl_dagster.transforms.builtin import cast, nested, rows, text
-from openetl_dagster.transforms.builtin import columns as shape
+from openetl_dagster.transforms.builtin import cast, columns, nested, rows, text
 from openetl_dagster.transforms.expressions import operations
 from openetl_dagster.transforms.values import numbers
 
@@ -15,16 +14,16 @@ TRANSFORMS: dict[str, type[Transform]] = {
     "lowercase": text.Lowercase,
     "trim": text.Trim,
     "split": text.Split,
-    "replace": text.Replace,
+    "replace": text.ReplaceText,
     "addPrefix": text.AddPrefix,
     "addSuffix": text.AddSuffix,
-    "extract": text.Extract,
+    "extract": text.ExtractText,
     "toNumber": numbers.ToNumber,
     "cast": cast.Cast,
-    "renameKey": shape.RenameKey,
-    "select": shape.Select,
-    "drop": shape.Drop,
-    "mergeObjects": shape.MergeObjects,
+    "renameKey": columns.RenameKey,
+    "select": columns.Select,
+    "drop": columns.Drop,
+    "mergeObjects": columns.MergeObjects,
     "flatten": nested.Flatten,
     "explode": nested.Explode,
     "filter": rows.FilterRows,

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 from openetl_dagster.transforms.lambdas import bind_lambda, check_lambda, compile_lambda, lambda_columns, syntax
-from openetl_dagster.transforms.lambdas.syntax import MOST_CHARACTERS, MOST_DEPTH
+from openetl_dagster.transforms.lambdas.syntax import MAX_CHARACTERS, MAX_DEPTH
 from tests.support.workspace import ROOT
 
 ROWS = pl.DataFrame({"n": [4, 0, None], "s": ["$1.50", "secret", None]})
@@ -95,10 +95,10 @@ def test_failing_rows_can_be_set_aside():
         ("lambda a, b: a", "one argument"),
         ("r['n'] + 1", "expected a lambda"),
         ("lambda r: r['n'] +", "not valid Python"),
-        ("lambda r: " + "1+" * MOST_DEPTH + "1", "nests deeper"),
-        ("lambda r: " + "1 or " * MOST_DEPTH * 2 + "1", "nests deeper"),
+        ("lambda r: " + "1+" * MAX_DEPTH + "1", "nests deeper"),
+        ("lambda r: " + "1 or " * MAX_DEPTH * 2 + "1", "nests deeper"),
         ("lambda r: " + "-" * 9000 + "1", "nests deeper"),
-        ("lambda r: '" + "a" * MOST_CHARACTERS + "'", "longer than"),
+        ("lambda r: '" + "a" * MAX_CHARACTERS + "'", "longer than"),
     ],
     ids=lambda value: value[:40],
 )
@@ -123,7 +123,7 @@ def test_types_and_columns_are_checked_without_data(body, message):
 
 
 def test_lambdas_at_the_limits_run():
-    most = MOST_DEPTH - 3
+    most = MAX_DEPTH - 3
     assert run("r['n']" + " + 1" * most)[0] == 4 + most
     assert run("".join(f"{n} if r['n'] == {n} else " for n in range(most)) + "-1") == [4, 0, -1]
     assert run(f"max(r['n'], {', '.join(map(str, range(most)))})")[0] == most - 1

@@ -12,6 +12,8 @@ base class also exports the types that its methods take and return.
   vendor's errors, and `headers` for its headers.
 - `source.ApiSource` fetches one `Download` to disk. Override `pages`, `call`, `row` or `probe`.
 - `target.ApiTarget` sends each row once to one `Upload`. Override `prepare`, `call` or `failures`.
+
+To have `validate` refuse settings that the service would ignore, override `source_problems` in the config model.
 """
 
 from openetl_dagster.adapters.api.adapter import ApiAdapter, api_adapter

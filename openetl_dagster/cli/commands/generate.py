@@ -85,10 +85,9 @@ def _flow_of(job: "Job", sample_rows: int | None, *, dry_run: bool) -> dict[str,
 
 def _preview(job: "Job", flow: Any, *, as_json: bool) -> list[dict[str, Any]] | None:
     from openetl_dagster.cli.output import Narrator, print_table, say
-    from openetl_dagster.flows.generation.draft import masks_of
     from openetl_dagster.flows.reading import preview
 
-    if masks_of(job):
+    if job.masks:
         say("note", f'"{job.name}" has masks, so `openetl run --dry-run` shows its rows.')
         return None
     frame = preview(job, flow, PREVIEW_ROWS, Narrator())

@@ -1,4 +1,4 @@
-"""A language model writes an output's flow, one operation at a time. Importing this calls and loads nothing."""
+"""A language model writes an output's flow, one operation at a time. This module imports the rest lazily."""
 
 from typing import TYPE_CHECKING
 

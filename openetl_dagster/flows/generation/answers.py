@@ -1,4 +1,4 @@
-"""What a model may answer: the JSON Schemas, and the check that does not rely on a server having applied them."""
+"""The JSON Schemas of a model's answers. Each answer is checked here too, since a server may ignore them."""
 
 from collections.abc import Collection, Mapping
 from functools import cache
@@ -11,13 +11,14 @@ from openetl_dagster.flows.model import OPERATIONS
 
 Step = dict[str, Any]
 FINISH, UNDO = "finish", "undo"
-MOST_CHARACTERS = 100_000
-# With the first, a flow could read columns that the user did not declare. The lambda itself names the second.
-_WITHHELD = {("bind", "right_schema_columns"), ("union", "right_schema_columns"), ("application", "input_columns")}
+MAX_CHARACTERS = 100_000
+# Not offered to the model. `right_schema_columns` could read columns that the user did not declare, and a lambda needs
+# no `input_columns`.
+_NOT_OFFERED = {("bind", "right_schema_columns"), ("union", "right_schema_columns"), ("application", "input_columns")}
 
 
 class BadAnswerError(Exception):
-    """The text goes back to the model."""
+    """Its message is sent back to the model."""
 
 
 def _object(properties: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,7 +31,7 @@ def _choice(names: Collection[str]) -> dict[str, Any]:
 
 
 def _portable(schema: Mapping[str, Any], definitions: Mapping[str, Any]) -> dict[str, Any]:
-    """Just the keywords that all providers take."""
+    """Keeps only the JSON Schema keywords that all providers accept."""
     if "$ref" in schema:
         return _portable(definitions[schema["$ref"].rpartition("/")[2]], definitions)
     if "anyOf" in schema:
@@ -51,7 +52,7 @@ def fields(operation_type: str) -> dict[str, Any]:
         return {}
     schema = OPERATIONS[operation_type].model_json_schema()
     properties = _portable(schema, schema.get("$defs", {}))["properties"]
-    offered = [name for name in properties if (operation_type, name) not in _WITHHELD]
+    offered = [name for name in properties if (operation_type, name) not in _NOT_OFFERED]
     return {name: properties[name] for name in sorted(offered, key=lambda name: name == "output_column")}
 
 
@@ -68,7 +69,7 @@ def step_schema(inputs: Collection[str]) -> dict[str, Any]:
 
 
 def _decoded(answer: str) -> dict[str, Any]:
-    if len(answer) > MOST_CHARACTERS:
+    if len(answer) > MAX_CHARACTERS:
         raise BadAnswerError("the answer is too long.")
     try:
         # Some models put a code fence around it.
@@ -89,7 +90,7 @@ def read_source(answer: str, inputs: Collection[str]) -> str:
 
 
 def read_step(answer: str, inputs: Collection[str]) -> Step:
-    """The operation as a flow file spells it."""
+    """Returns the operation as it is written in a flow file."""
     decoded = _decoded(answer)
     written = decoded.get("operation", decoded)
     if not isinstance(written, dict):
@@ -98,7 +99,7 @@ def read_step(answer: str, inputs: Collection[str]) -> Step:
     step = {
         key: value
         for key, value in written.items()
-        if (value is not None or key == "value") and (name, key) not in _WITHHELD
+        if (value is not None or key == "value") and (name, key) not in _NOT_OFFERED
     }
     for key in step.keys() - fields(name).keys():
         raise BadAnswerError(f'{name} has no key "{key}". {suggest(key, fields(name), "Keys here")}')

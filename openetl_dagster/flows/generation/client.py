@@ -12,7 +12,7 @@ from tenacity import Retrying, retry_if_exception
 
 from openetl_dagster.config.credentials import secrets
 from openetl_dagster.config.pipeline import ErrorHandling
-from openetl_dagster.flows.generation.settings import Settings
+from openetl_dagster.flows.generation.settings import ModelSettings
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.runtime.retry import retrying
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
@@ -37,7 +37,7 @@ _environment_lock = threading.RLock()
 
 @contextmanager
 def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """LiteLLM reads each provider's settings from the environment. Nothing else should find those of `.env` there."""
+    """LiteLLM reads its settings from the environment. Those from `.env` are set only during its calls."""
     with _environment_lock:
         before = {name: os.environ.get(name) for name, value in variables.items() if os.environ.get(name) != value}
         os.environ.update(variables)
@@ -61,8 +61,8 @@ def _import_litellm() -> Any:
     return litellm
 
 
-class Client:
-    def __init__(self, settings: Settings, observer: Observer) -> None:
+class ModelClient:
+    def __init__(self, settings: ModelSettings, observer: Observer) -> None:
         self._settings, self._observer = settings, observer
         self._variables = {**settings.variables, **_SELF_CONTAINED}
         for name, value in settings.variables.items():
@@ -70,10 +70,10 @@ class Client:
                 secrets.remember(value)
         with _environment(self._variables):
             self._litellm = _import_litellm()
-        self.model = self._routed()
+        self.model = self._litellm_name()
 
-    def _routed(self) -> str:
-        """The name for LiteLLM, once it is known to have what it needs."""
+    def _litellm_name(self) -> str:
+        """The model's name for LiteLLM. Raises if its provider or key is missing."""
         model, variables = self._settings.model, self._variables
         if server := variables.get("OPENAI_API_BASE"):
             # Someone who names their own server does not expect a call to Google.
@@ -95,7 +95,7 @@ class Client:
         else:
             with _environment(variables):
                 asked = self._litellm.validate_environment(model)["missing_keys"]
-            # Its list also has settings with defaults, and keys that a cloud's own sign-in replaces.
+            # LiteLLM also lists settings that have defaults, and keys that a cloud's own sign-in replaces.
             missing = [name for name in asked if name.endswith("API_KEY") and not name.startswith("AZURE")]
         if missing:
             raise invalid_config(
@@ -112,8 +112,8 @@ class Client:
 
     def _retrying(self, policy: ErrorHandling, *, is_rate_limit: bool) -> Retrying:
         def applies(error: BaseException) -> bool:
-            is_passing = isinstance(error, AdapterError) and error.retryable
-            return is_passing and (getattr(error, "code", None) == ErrorCode.RATE_LIMITED) == is_rate_limit
+            is_transient = isinstance(error, AdapterError) and error.retryable
+            return is_transient and (getattr(error, "code", None) == ErrorCode.RATE_LIMITED) == is_rate_limit
 
         return retrying(policy, self._observer).copy(retry=retry_if_exception(applies))
 
@@ -130,7 +130,7 @@ class Client:
                     max_tokens=self._settings.max_tokens,
                     timeout=self._settings.timeout,
                     max_retries=0,
-                    # A model that takes no schema still has it in its instructions, and its answer is checked.
+                    # A model that accepts no schema still has the format in its instructions.
                     drop_params=True,
                 )
         except Exception as error:

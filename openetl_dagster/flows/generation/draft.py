@@ -1,6 +1,6 @@
-"""A flow in the making, and the local trials of it."""
+"""A flow that the model is still writing, and the local test runs of it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,14 +8,13 @@ from typing import Any
 import polars as pl
 
 from openetl_dagster.config.problems import ConfigError
-from openetl_dagster.config.steps import MaskEntry
 from openetl_dagster.flows.engine import StepError, run_on, walk_schema
 from openetl_dagster.flows.generation.answers import BadAnswerError, Step
-from openetl_dagster.flows.inputs import Opener
+from openetl_dagster.flows.inputs import InputReader
 from openetl_dagster.flows.job import Job
 from openetl_dagster.flows.masks import leaks
 from openetl_dagster.flows.model import Flow, parse_flow
-from openetl_dagster.flows.reading import Run, example_test, sample
+from openetl_dagster.flows.reading import FlowRun, example_test, sample
 from openetl_dagster.flows.table import Origins, Table
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.transforms.expressions.polars_types import column, polars_type
@@ -23,7 +22,7 @@ from openetl_dagster.types.errors import invalid_config
 
 SAMPLE_ROWS = 100
 # One cross join of two samples fits, and a second does not.
-MOST_TRIAL_ROWS = 2 * SAMPLE_ROWS**2
+MAX_TRIAL_ROWS = 2 * SAMPLE_ROWS**2
 
 
 @dataclass(frozen=True)
@@ -40,27 +39,22 @@ class Draft:
         return parse_flow(self.data)
 
 
-def masks_of(job: Job) -> Sequence[MaskEntry]:
-    plan = job.inputs.outputs[job.name].writer
-    return plan.pipeline.target.masking if plan else ()
-
-
 @contextmanager
 def as_feedback() -> Iterator[None]:
-    """The engine's errors name steps and columns, and never a value."""
+    """Turns the flow engine's errors into feedback for the model. They name steps and columns, never a value."""
     try:
         yield
     except ConfigError as error:
         messages = (f"{one.key[-1]}: {one.message}" if len(one.key) > 2 else one.message for one in error.problems[:10])
         raise BadAnswerError(" ".join(messages)) from None
     except StepError as error:
-        # Only these, since no answer can mend an input that cannot be read, and its errors name files and hosts.
+        # Other errors are about an input. No answer can fix those, and they name files and hosts.
         raise BadAnswerError(error.message) from None
 
 
 @contextmanager
-def _blaming_inputs() -> Iterator[None]:
-    """For a flow that has passed its check. What an input then says may list columns that the user did not declare."""
+def _as_input_errors() -> Iterator[None]:
+    """Keeps an input's errors from the model, since they may list columns that the user did not declare."""
     try:
         yield
     except ConfigError as error:
@@ -88,7 +82,7 @@ class Trials:
     def columns(self, draft: Draft) -> dict[str, str]:
         return self.walk(draft).types
 
-    def gap(self, draft: Draft) -> list[str]:
+    def missing(self, draft: Draft) -> list[str]:
         table, lacks = self.walk(draft), []
         for name, type_ in self.job.types.items():
             have, want = table.schema.get(name), polars_type(type_)
@@ -99,28 +93,28 @@ class Trials:
         return lacks
 
     def run(self, draft: Draft) -> pl.DataFrame:
-        """On the first rows of each input."""
+        """Runs the draft on the first rows of each input."""
         self.walk(draft)
         flow = draft.flow
         frames = {name: self.sample(name) for name in flow.reads}
         with as_feedback():
             result = run_on(flow, frames)
-        if result.height > MOST_TRIAL_ROWS:
-            raise BadAnswerError(f"this makes over {MOST_TRIAL_ROWS:,} rows out of {SAMPLE_ROWS}. Join on a key.")
+        if result.height > MAX_TRIAL_ROWS:
+            raise BadAnswerError(f"this makes over {MAX_TRIAL_ROWS:,} rows out of {SAMPLE_ROWS}. Join on a key.")
         return result
 
-    def prove(self, flow: Flow) -> list[str]:
-        """Runs it on the whole inputs, which must give the declared types and the examples. Gives what looks odd."""
+    def verify(self, flow: Flow) -> list[str]:
+        """Runs the flow on all rows, and checks the declared types and the examples. Returns warnings."""
         job, types = self.job, self.job.types
         with as_feedback():
             origins = job.check(flow)[1]
-        self._refuse_leaks(origins)
+        self._check_leaks(origins)
         facts = {("filled", 0, name): column(name).count() for name in types} | {("rows", 0, ""): pl.len()}
         for number, row in enumerate(job.definition.examples, 1):
             facts["met", number, ""] = example_test(row, types).any()
             facts |= {("found", number, name): example_test({name: row[name]}, types).any() for name in row}
-        with ExitStack() as resources, as_feedback(), _blaming_inputs():
-            run = Run(job, Opener.of(job, self.observer), resources)
+        with ExitStack() as resources, as_feedback(), _as_input_errors():
+            run = FlowRun(job, InputReader.of(job, self.observer), resources)
             with run.output(flow) as frame:
                 query = frame.select(fact.alias(str(index)) for index, fact in enumerate(facts.values()))
                 found = dict(zip(facts, query.collect(engine="streaming").row(0), strict=True))
@@ -138,9 +132,9 @@ class Trials:
         odd |= {name: "is null in every row" for name in types if not found["filled", 0, name]}
         return [f'In the flow, "{name}" {what}.' for name, what in odd.items()]
 
-    def _refuse_leaks(self, origins: Mapping[str, Origins]) -> None:
-        """The run that writes a flow goes on to use it, with no `validate` in between."""
-        rules = masks_of(self.job)
+    def _check_leaks(self, origins: Mapping[str, Origins]) -> None:
+        """A run uses its new flow at once, so `validate` gets no chance to find a leak."""
+        rules = self.job.masks
         for number, name in leaks(self.job, rules, origins):
             secret = rules[number].field
             raise BadAnswerError(f'"{name}" is made from what the masked "{secret}" holds, and could give it away.')

@@ -1,4 +1,4 @@
-"""All that a model is told. Rows get in only through `shown`, which gives none unless the user opted in."""
+"""Everything that is sent to a model. Rows are added only by `shown`, and only if the user opted in."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
@@ -13,7 +13,7 @@ from openetl_dagster.flows.generation.draft import Draft, Trials
 from openetl_dagster.flows.model import OPERATIONS
 from openetl_dagster.transforms.lambdas.syntax import ATTRIBUTES, FUNCTIONS, TEXT_METHODS, TIME_METHODS
 
-_MOST_CELL = 200
+_MAX_CELL = 200
 _RULES = f"""\
 You write a data flow that turns input tables into an output table. It starts from one input, the source, and each \
 operation changes the current table. Answer with one JSON object, and nothing else.
@@ -59,12 +59,12 @@ def _declared(label: str, description: str | None, columns: Mapping[str, ColumnD
 
 
 def question(trials: Trials, draft: Draft | None, refused: Sequence[tuple[str, str]], shared_rows: int) -> str:
-    """`refused` has the answers to this same question that failed, each with its error."""
+    """`refused` has the earlier answers to this question that failed, each with its error."""
 
     def shown(label: str, rows: Callable[[], Sequence[Mapping[str, Any]]]) -> list[str]:
         if not shared_rows:
             return []
-        cut = [{k: v[:_MOST_CELL] if isinstance(v, str) else v for k, v in row.items()} for row in rows()]
+        cut = [{k: v[:_MAX_CELL] if isinstance(v, str) else v for k, v in row.items()} for row in rows()]
         return [f"  {label}: {_json(row)}" for row in cut]
 
     job, lines = trials.job, []
@@ -78,8 +78,10 @@ def question(trials: Trials, draft: Draft | None, refused: Sequence[tuple[str, s
         lines += [f"Step {number}: {_json(step)}" for number, step in enumerate(draft.steps, 1)]
         lines += ["", "Current table: " + ", ".join(f"{_json(n)} ({t})" for n, t in trials.columns(draft).items())]
         lines += shown("sample row", lambda: trials.run(draft).head(shared_rows).to_dicts())
-        gap = trials.gap(draft)
-        lines += ["Still to do:", *(f"  {one}" for one in gap)] if gap else ["It has all the columns of the output."]
+        missing = trials.missing(draft)
+        lines += (
+            ["Still to do:", *(f"  {one}" for one in missing)] if missing else ["It has all the columns of the output."]
+        )
     for answer, error in refused:
         lines += ["", f"You answered: {answer[:1000]}", f"That failed: {error}"]
     return "\n".join([*lines, "", "Give the next operation." if draft else "Give the source."])

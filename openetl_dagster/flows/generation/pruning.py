@@ -11,7 +11,7 @@ from openetl_dagster.transforms.lambdas import lambda_columns
 
 def pruned(draft: Draft, trials: Trials) -> Draft:
     needed = set(trials.job.types)
-    # Past this point rows are counted or summed, so a join matters even if none of its columns does.
+    # Whether a later step counts or sums rows. A join then matters even if none of its columns is used.
     counts_rows = False
     for index, (_, step) in reversed(list(enumerate(draft.flow.operations))):
         if isinstance(step, RowOperation):
@@ -30,7 +30,7 @@ def pruned(draft: Draft, trials: Trials) -> Draft:
             case RowOperation():
                 needed = (needed - {step.output_column}) | set(step.reads)
             case Bind():
-                # A column in the way decides whether a new one gets `_right`.
+                # An existing column of the same name decides whether a new one gets `_right`.
                 in_the_way = {name for name in before if any(new.startswith(f"{name}_right") for new in added)}
                 needed = (needed - added) | set(step.left_on) | in_the_way
             case Filter():
@@ -53,8 +53,8 @@ def _keeps_rows(step: Bind, trials: Trials) -> bool:
 
 
 def _still_fits(draft: Draft, trials: Trials) -> bool:
-    """A cast that nothing reads may yet be what lets a union meet."""
+    """A cast whose column nothing reads may still be needed to make the types of a union match."""
     try:
-        return not trials.gap(draft)
+        return not trials.missing(draft)
     except BadAnswerError:
         return False

@@ -1,4 +1,4 @@
-"""A finished flow as its file."""
+"""Writes a finished flow to its file."""
 
 import io
 import os
@@ -23,7 +23,7 @@ class Written:
 
 
 def as_written(draft: Draft, model: str) -> Written:
-    """With the flow read back from its text, so that what is proven is what will run."""
+    """The flow is parsed back from its YAML, so that the flow that is tested is the one that will run."""
     writer, text = YAML(typ="safe", pure=True), io.StringIO()
     writer.default_flow_style, writer.width = False, 100_000
     writer.representer.sort_base_mapping_type_on_output = False

@@ -1,4 +1,4 @@
-"""The model and the bounds, from the environment or `.env`."""
+"""The model and its limits, from the environment or `.env`."""
 
 import os
 from collections.abc import Mapping
@@ -11,15 +11,15 @@ from openetl_dagster.types.errors import invalid_config
 
 # Google points this name at its current Flash model, so it outlives any one of them.
 DEFAULT_MODEL = "gemini/gemini-flash-latest"
-MOST_SHARED_ROWS = 20
+MAX_SHARED_ROWS = 20
 
 
 @dataclass(frozen=True)
-class Settings:
+class ModelSettings:
     variables: Mapping[str, str] = field(repr=False)
     max_steps: int
     max_tries: int
-    # Rows of each table that the model sees.
+    # How many rows of each table the model sees.
     shared_rows: int
     timeout: int
     max_tokens: int | None
@@ -29,7 +29,7 @@ class Settings:
         return self.variables.get("MODEL", DEFAULT_MODEL)
 
 
-def read_settings(directory: Path) -> Settings:
+def read_settings(directory: Path) -> ModelSettings:
     written = dotenv_values(directory / ".env", interpolate=False)
     variables = {name: value for name, value in (*written.items(), *os.environ.items()) if value}
 
@@ -39,11 +39,11 @@ def read_settings(directory: Path) -> Settings:
             raise invalid_config(f"{name} must be a whole number from {least} to {most:,}.")
         return int(text)
 
-    return Settings(
+    return ModelSettings(
         variables,
         max_steps=number("OPENETL_MODEL_STEPS", 35, 1, 200),
         max_tries=number("OPENETL_MODEL_TRIES", 6, 1, 50),
-        shared_rows=number("OPENETL_MODEL_SAMPLE_ROWS", 0, 0, MOST_SHARED_ROWS),
+        shared_rows=number("OPENETL_MODEL_SAMPLE_ROWS", 0, 0, MAX_SHARED_ROWS),
         timeout=number("OPENETL_MODEL_TIMEOUT", 120, 1, 3600),
         max_tokens=number("OPENETL_MODEL_TOKENS", 0, 0, 1_000_000) or None,
     )

@@ -4,25 +4,25 @@ from dataclasses import dataclass, replace
 
 from openetl_dagster.flows.generation import answers, prompts
 from openetl_dagster.flows.generation.answers import FINISH, UNDO, BadAnswerError
-from openetl_dagster.flows.generation.client import Client
-from openetl_dagster.flows.generation.draft import Draft, Trials, masks_of
+from openetl_dagster.flows.generation.client import ModelClient
+from openetl_dagster.flows.generation.draft import Draft, Trials
 from openetl_dagster.flows.generation.pruning import pruned
 from openetl_dagster.flows.generation.saving import Written, as_written
-from openetl_dagster.flows.generation.settings import Settings
+from openetl_dagster.flows.generation.settings import ModelSettings
 from openetl_dagster.flows.job import Job
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.transforms.lambdas.syntax import PYTHON_ADVICE
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 
-def write_flow(job: Job, settings: Settings, observer: Observer) -> Written:
-    """A flow that gives the job's schema and examples. Saves nothing."""
+def write_flow(job: Job, settings: ModelSettings, observer: Observer) -> Written:
+    """Returns a flow that produces the job's schema and examples. It saves nothing."""
     if not job.offered:
         raise invalid_config(f'"{job.name}" has no flow, and no input that one could read. Declare one under inputs.')
-    if settings.shared_rows and masks_of(job):
+    if settings.shared_rows and job.masks:
         observer.warning(f'The model sees no sample rows, since they hold values that "{job.name}" masks.')
         settings = replace(settings, shared_rows=0)
-    client = Client(settings, observer)
+    client = ModelClient(settings, observer)
     told = f"{settings.shared_rows} rows of each input" if settings.shared_rows else "no rows"
     observer.info(f'Asking {client.model} for the flow of "{job.name}". It sees names, types, descriptions and {told}.')
     return _Writer(Trials(job, observer), client, settings, observer).write()
@@ -31,18 +31,18 @@ def write_flow(job: Job, settings: Settings, observer: Observer) -> Written:
 @dataclass
 class _Writer:
     trials: Trials
-    client: Client
-    settings: Settings
+    client: ModelClient
+    settings: ModelSettings
     observer: Observer
     draft: Draft | None = None
 
     def write(self) -> Written:
-        # Choosing the source and finishing are no steps, but an undo is.
+        # Choosing the source and finishing do not count as steps. An undo does.
         for _ in range(self.settings.max_steps + 2):
             if written := self._take_turn():
                 return written
-        lacks = self.trials.gap(self.draft) if self.draft else []
-        raise self._given_up(f"did not finish in {self.settings.max_steps} steps", " ".join(lacks[:10]))
+        lacks = self.trials.missing(self.draft) if self.draft else []
+        raise self._failure(f"did not finish in {self.settings.max_steps} steps", " ".join(lacks[:10]))
 
     def _take_turn(self) -> Written | None:
         refused: list[tuple[str, str]] = []
@@ -57,7 +57,7 @@ class _Writer:
                 # The engine's advice is for people: a model cannot use that step.
                 refused.append((answer, str(error).replace(PYTHON_ADVICE, "")[:2000]))
                 self.observer.info(f"Try {number} of {self.settings.max_tries} failed{self._detail(refused[-1][1])}")
-        raise self._given_up(f"gave {self.settings.max_tries} answers in a row that failed", refused[-1][1])
+        raise self._failure(f"gave {self.settings.max_tries} answers in a row that failed", refused[-1][1])
 
     def _follow(self, answer: str, inputs: list[str]) -> Written | None:
         if (draft := self.draft) is None:
@@ -80,20 +80,20 @@ class _Writer:
         return None
 
     def _finish(self, draft: Draft) -> Written:
-        if lacks := self.trials.gap(draft):
+        if lacks := self.trials.missing(draft):
             raise BadAnswerError(f"the flow is not finished. {' '.join(lacks)}")
-        # Kept even if the proof fails, so that the numbers of steps in its error are those that the model sees.
+        # Kept even if the test fails, so that the step numbers in the error match those that the model sees.
         self.draft = pruned(draft, self.trials)
         written = as_written(self.draft, self.client.model)
-        for doubt in self.trials.prove(written.flow):
-            self.observer.warning(f"{doubt} Check that this is meant.")
+        for warning in self.trials.verify(written.flow):
+            self.observer.warning(f"{warning} Check that this is meant.")
         return written
 
     def _detail(self, error: str) -> str:
         # An error may quote the answer, and a model that has seen rows may have quoted those.
         return "." if self.settings.shared_rows or not error else f": {error}"
 
-    def _given_up(self, what: str, last_error: str) -> AdapterError:
+    def _failure(self, what: str, last_error: str) -> AdapterError:
         job = self.trials.job
         return AdapterError(
             f'No flow was saved for "{job.name}": {self.client.model} {what}{self._detail(last_error)} '

@@ -22,11 +22,11 @@ from openetl_dagster.transforms.columns import (
     read_text,
     write_column,
 )
+from openetl_dagster.transforms.values.json import is_json
 from openetl_dagster.transforms.values.numbers import NUMBERS, numerals, parse_numerals
 from openetl_dagster.types.casting import cast_rows
 from openetl_dagster.types.columns import INSTANTS, family, is_infinite, named_type, storage
 from openetl_dagster.types.errors import invalid_config
-from openetl_dagster.types.records import loads
 from openetl_dagster.types.text import to_text
 
 _ISO_START = r"^(\d{4}-\d\d-\d\d|-?infinity)"
@@ -90,7 +90,7 @@ class Cast(ColumnTransform):
         raise invalid_config(f'options.type: "{source.name}" is {have}, which cannot become {want}.')
 
     def _convert(self, array: pa.Array, type_: pa.DataType) -> pa.Array:
-        """NULL where a value would change."""
+        """Returns NULL where the value would change."""
         if self.format is not None:
             array = _parse(array, self.format, type_)
         have, want = family(array.type), family(type_)
@@ -101,9 +101,9 @@ class Cast(ColumnTransform):
                 return numbers
             return pc.coalesce(numbers, pc.if_else(pc.is_in(text, _NOT_FINITE), text, NO_TEXT).cast(type_))
         if have == "text" and want == "json":
-            array = pa.array([text if _is_json(text) else None for text in array.to_pylist()], pa.string())
+            array = pa.array([text if is_json(text) else None for text in array.to_pylist()], pa.string())
         if have == "text" and want in INSTANTS:
-            # Finding each bad row by trial is slow, and a wrong spelling makes all of them bad.
+            # Blanking what is not ISO is quicker than finding bad rows one by one. A wrong format makes all bad.
             text = to_text(array)
             array = pc.if_else(pc.match_substring_regex(text, _ISO_START), text, NO_TEXT)
         if self.timezone is not None and have == "text":
@@ -118,14 +118,6 @@ class Cast(ColumnTransform):
 
 def _exact(array: pa.Array, type_: pa.DataType) -> pa.Array:
     return cast_rows(array, pa.field("", type_))[0]
-
-
-def _is_json(text: str | None) -> bool:
-    try:
-        loads((text or "").encode())
-    except (ValueError, ArithmeticError, RecursionError):
-        return False
-    return True
 
 
 def _parse(text: pa.Array, spelling: str, type_: pa.DataType) -> pa.Array:
@@ -148,7 +140,7 @@ def _parse(text: pa.Array, spelling: str, type_: pa.DataType) -> pa.Array:
 
 
 def _cross_zone(times: pa.Array, zone: str) -> pa.Array:
-    """Local times as instants, or instants as local times. Arrow's own zones lose summer time after 2037."""
+    """Converts local times to UTC, or back. Arrow's own time zones lose daylight saving time after 2037."""
     import polars as pl
 
     zoned, unit = family(times.type) == "timestamptz", "ns" if getattr(times.type, "unit", "") == "ns" else "us"

@@ -6,7 +6,7 @@ from pydantic import Field
 from openetl_dagster.config.base import Name, Names
 from openetl_dagster.core.state import BOOKKEEPING
 from openetl_dagster.core.steps import Applied, Rows, Step, Transform
-from openetl_dagster.transforms.columns import Computed, find_field, find_names, refuse_collisions, write_column
+from openetl_dagster.transforms.columns import Computed, check_no_collisions, find_field, find_names, write_column
 from openetl_dagster.transforms.values.paths import follow
 from openetl_dagster.types.columns import find_column
 from openetl_dagster.types.errors import invalid_config
@@ -38,7 +38,7 @@ class RenameKey(Transform):
         source, path = self._source(schema)
         name = source.name
         others = [(other, f'the column "{other}"') for other in schema.names if other != name]
-        refuse_collisions([*others, (self.to, f'"{self.from_}"')], "Drop the column first, or choose another name.")
+        check_no_collisions([*others, (self.to, f'"{self.from_}"')], "Drop the column first, or choose another name.")
         if path:
             field, reach = follow(source, path, lambda: (batch[name] for batch in rows()))
             return write_column(schema, field.with_name(self.to), [name], lambda batch: (reach(batch[name]), ()))

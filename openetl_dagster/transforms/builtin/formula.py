@@ -13,7 +13,7 @@ from openetl_dagster.transforms.lambdas import bind_lambda
 from openetl_dagster.types.errors import BadValueError, invalid_config
 from openetl_dagster.types.frames import to_polars
 
-# Gives the values, and for each kind of failure its rows, its column and its reason.
+# Returns the values, and for each kind of failure a mask of its rows, the column and the reason.
 Evaluate = Callable[[pl.DataFrame], tuple[pl.Series, list[tuple[pl.Series, str, str]]]]
 
 

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from openetl_dagster.config.base import Name
 from openetl_dagster.core.steps import Applied, Rows, Step, Transform
-from openetl_dagster.transforms.columns import find_field, refuse_collisions
+from openetl_dagster.transforms.columns import check_no_collisions, find_field
 from openetl_dagster.transforms.values.json import check_key_count, documents, typed, united_type, united_types
 from openetl_dagster.transforms.values.paths import Arrays, child, entries
 from openetl_dagster.types.columns import family, type_name
@@ -51,7 +51,7 @@ class Flatten(Transform):
                 origins.append((name, f'the key {_shown(path)} of "{root.name}"' if path else f'the column "{name}"'))
                 if path or len(spread.fields) > 1:
                     lineage[name] = (root.name,)
-        refuse_collisions(origins, "Set another options.separator, or rename the column first.")
+        check_no_collisions(origins, "Set another options.separator, or rename the column first.")
         output = pa.schema(fields, schema.metadata)
 
         def apply(batch: pa.RecordBatch) -> Applied:
@@ -73,7 +73,7 @@ class Explode(Transform):
         item_type, unpack = _unpacker(source, _arrays(rows, name))
         written = [(self.to or name, f'the items of "{name}"'), *([(self.index, "their index")] if self.index else [])]
         others = [(other, f'the column "{other}"') for other in schema.names if other != name]
-        refuse_collisions(others + written, "Choose another name.")
+        check_no_collisions(others + written, "Choose another name.")
         output = schema.set(place, pa.field(self.to or name, item_type))
         if self.index:
             output = output.insert(place + 1, pa.field(self.index, pa.int64()))
@@ -109,7 +109,7 @@ def _wrong_kind(field: pa.Field, wanted: str) -> Exception:
 
 
 def _unpacker(field: pa.Field, arrays: Arrays) -> tuple[pa.DataType, Callable[[pa.Array], tuple[pa.Array, pa.Array]]]:
-    """The items' type, and how to get the length of each list and all their items."""
+    """The items' type, and a function that returns the length of each list and all items."""
     if family(field.type) == "list" or pa.types.is_map(field.type):
 
         def unpack(array: pa.Array) -> tuple[pa.Array, pa.Array]:
@@ -192,7 +192,7 @@ def _spread_json(field: pa.Field, arrays: Arrays, depth: int) -> _Spread | None:
 
 
 def _gather(values: list[Any], path: Path, depth: int, found: dict[Path, list[Any]], column: str) -> None:
-    """Files each row's value under its path. What is no object stays at `path`, also where other rows have objects."""
+    """Collects each row's value by its path. A value that is not an object stays at `path`."""
     keys: Iterable[str] = ()
     found[path] = values
     if len(path) < depth and dict in set(map(type, values)):
@@ -200,6 +200,5 @@ def _gather(values: list[Any], path: Path, depth: int, found: dict[Path, list[An
         keys = dict.fromkeys(key for value in values if type(value) is dict for key in value)
         check_key_count(len(found) + len(keys), column)
     for key in keys:
-        _gather(
-            [value.get(key) if type(value) is dict else None for value in values], (*path, key), depth, found, column
-        )
+        members = [value.get(key) if type(value) is dict else None for value in values]
+        _gather(members, (*path, key), depth, found, column)

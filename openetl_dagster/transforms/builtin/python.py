@@ -51,9 +51,8 @@ class PythonStep(DynamicStep):
             return Applied(output)
         numbers = pa.array(range(len(batch)))
         failures = [Failure(pc.is_in(numbers, pa.array(rows)), "", reason) for reason, rows in failed.items()]
-        return Applied(
-            output, failures, unite([piece for piece, bad in pieces if not bad] or [output.slice(0, 0).select([])])
-        )
+        good = [piece for piece, bad in pieces if not bad] or [output.slice(0, 0).select([])]
+        return Applied(output, failures, unite(good))
 
     def _results(self, batch: pa.RecordBatch) -> Iterable[tuple[int, pa.RecordBatch | AdapterError]]:
         if self._form != "row":
@@ -97,11 +96,8 @@ class PythonStep(DynamicStep):
         else:
             rows = self._as_rows(answer, allow_none=False)
             aligned = len(rows) == len(batch)
-            output = (
-                from_rows(rows, range(len(rows)), shown)
-                if aligned
-                else from_rows(rows, [0] * len(rows), shown.select([]))
-            )
+            origins, known = (range(len(rows)), shown) if aligned else ([0] * len(rows), shown.select([]))
+            output = from_rows(rows, origins, known)
         if self._must_align and len(output) != len(batch):
             raise invalid_config(f"{self._code.name} has `fields`, so it must return one row for each that it gets.")
         for name in set(output.schema.names) & set(self.reads) if self._must_align else ():
@@ -112,14 +108,14 @@ class PythonStep(DynamicStep):
         return self._finish(self._restored(output, shown), batch)
 
     def _restored(self, output: pa.RecordBatch, shown: pa.RecordBatch) -> pa.RecordBatch:
-        """Columns whose values all came in get their own type back, which a frame may not have."""
+        """Gives unchanged columns their original type back, since a data frame may not have that type."""
         plain = self._form in ("pandas", "polars") and from_frame(to_form(shown, self._form))
         for index, field in enumerate(output.schema):
             if field.name not in shown.schema.names or (plain and field.type != plain.schema.field(field.name).type):
                 continue
             original, values = shown.schema.field(field.name), output.column(index)
             before = (plain or shown).column(field.name)
-            if values.type == before.type and _came_in(values, before):
+            if values.type == before.type and _is_unchanged(values, before):
                 kept = shown.column(field.name)
                 kept = kept if len(values) == len(before) else kept.take(pc.index_in(to_text(values), to_text(before)))
                 output = output.set_column(index, original, kept)
@@ -128,14 +124,14 @@ class PythonStep(DynamicStep):
         return output
 
     def _finish(self, output: pa.RecordBatch, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """Notes what was written, and puts back the columns that the function did not see."""
+        """Records which columns were written, and adds back the columns that the function did not see."""
         for field, values in zip(output.schema, output.columns, strict=True):
             known = field.name in self.reads and field.equals(batch.schema.field(field.name), check_metadata=True)
-            if not (known and _came_in(values, batch.column(field.name))):
+            if not (known and _is_unchanged(values, batch.column(field.name))):
                 self.written.add(field.name)
         hidden = [name for name in self._hidden if name not in output.schema.names]
         if len(output) != len(batch):
-            # Only the name of the row's file is left, and a batch never spans two files.
+            # Here the only hidden column is the file name, which is the same for a whole batch.
             batch = batch.take(pa.repeat(0, len(output)))
         for name in hidden:
             output = output.append_column(batch.schema.field(name), batch.column(name))
@@ -151,8 +147,8 @@ class PythonStep(DynamicStep):
         return rows
 
 
-def _came_in(values: pa.Array, before: pa.Array) -> bool:
-    """Whether these are the same values or, where rows were dropped or repeated, some of them."""
+def _is_unchanged(values: pa.Array, before: pa.Array) -> bool:
+    """Whether the values are unchanged. If rows were dropped or repeated, each value must be an original one."""
     if len(values) == len(before):
         return bool(values.equals(before) or to_text(values).equals(to_text(before)))
     return bool(pc.all(pc.is_in(to_text(values), to_text(before)), min_count=0).as_py())

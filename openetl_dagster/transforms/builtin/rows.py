@@ -43,22 +43,22 @@ class Deduplicate(Transform):
 
     def bind(self, schema: pa.Schema, rows: Rows) -> Step:
         # One byte for each row, in order: whether it stays.
-        verdicts = tempfile.TemporaryFile()  # noqa: SIM115
+        keep_flags = tempfile.TemporaryFile()  # noqa: SIM115
 
         def apply(batch: pa.RecordBatch) -> Applied:
-            stays = np.frombuffer(verdicts.read(len(batch)), np.bool_)
+            stays = np.frombuffer(keep_flags.read(len(batch)), np.bool_)
             if len(stays) != len(batch):
                 raise AdapterError("deduplicate was given more rows than it had compared.")
             return Applied(batch.filter(stays))
 
-        weakref.finalize(apply, verdicts.close)
+        weakref.finalize(apply, keep_flags.close)
         own = [name for name in schema.names if not name.startswith(BOOKKEEPING)]
         names = tuple(find_names(schema, self.keys, "keys") or own or schema.names)
-        self._judge(schema, names, rows, verdicts)
-        verdicts.seek(0)
+        self._find_kept_rows(schema, names, rows, keep_flags)
+        keep_flags.seek(0)
         return Step(schema, apply, sequential=True, decides_by=names, unique_by=() if self.within_run else names)
 
-    def _judge(self, schema: pa.Schema, names: tuple[str, ...], rows: Rows, verdicts: IO[bytes]) -> None:
+    def _find_kept_rows(self, schema: pa.Schema, names: tuple[str, ...], rows: Rows, keep_flags: IO[bytes]) -> None:
         from openetl_dagster.sql.duckdb import embedded
 
         keys = [f"key{number}" for number in range(len(names))]
@@ -75,18 +75,18 @@ class Deduplicate(Transform):
                 count += len(batch)
             chosen = f"{'min' if self.keep == 'first' else 'max'}(place)"
             database.execute(f"CREATE TABLE kept AS SELECT {chosen} AS place FROM seen GROUP BY {', '.join(keys)}")
-            verdicts.truncate(count)
+            keep_flags.truncate(count)
             for part in embedded.stream(database, "FROM kept ORDER BY place", 65536):
-                _mark(part.column(0).to_numpy(), verdicts)
+                _mark(part.column(0).to_numpy(), keep_flags)
 
 
-def _mark(places: np.ndarray, verdicts: IO[bytes]) -> None:
-    """Sets the bytes at the sorted places, a stretch at a time, since they may lie far apart."""
+def _mark(places: np.ndarray, keep_flags: IO[bytes]) -> None:
+    """Sets the bytes at the sorted positions. It writes at most 1 MB at a time, since they may be far apart."""
     for near in np.split(places, np.flatnonzero(np.diff(places >> 20)) + 1):
         stays = np.zeros(near[-1] - near[0] + 1, np.bool_)
         stays[near - near[0]] = True
-        verdicts.seek(near[0])
-        verdicts.write(stays.tobytes())
+        keep_flags.seek(near[0])
+        keep_flags.write(stays.tobytes())
 
 
 def _comparable(array: pa.Array) -> pa.Array:

@@ -13,7 +13,7 @@ from openetl_dagster.core.steps import Failure, Rows, Step, Transform
 from openetl_dagster.transforms.columns import NO_TEXT, ColumnTransform, Computed, plain_field, read_text, write_column
 from openetl_dagster.transforms.values.patterns import WHITESPACE, Pattern, Rewrite
 
-# As patterns these are valid, but they are more often meant as the character itself.
+# These are valid regular expressions, but users more often mean the character itself.
 _AMBIGUOUS_SEARCHES = (".", "|", "$")
 _FARTHEST = 2**31
 
@@ -73,7 +73,7 @@ class Split(_TextTransform):
         return partial(pc.split_pattern, pattern=self.delimiter)
 
 
-class Replace(_TextTransform):
+class ReplaceText(_TextTransform):
     search: str = Field(min_length=1, description="A regular expression. Every match is replaced.")
     replace: str = Field(description="The new text, which may be empty. `$1`, `$<name>`, `$&` and `$$` are filled in.")
     literal: bool | None = Field(None, description="`true` takes `search` and `replace` as plain text.")
@@ -97,7 +97,7 @@ class Replace(_TextTransform):
         return Pattern(self.search).replacer(self.replace)
 
 
-class Extract(_TextTransform):
+class ExtractText(_TextTransform):
     to: Name = Field(description="The column to write.")
     pattern: str | None = Field(None, min_length=1, description="A regular expression.")
     start: int | None = Field(

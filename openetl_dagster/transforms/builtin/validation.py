@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 
 from openetl_dagster.config.validation import ColumnRule, Validation, anchored
 from openetl_dagster.core.steps import Applied, Failure, Step
+from openetl_dagster.transforms.values.json import is_json
 from openetl_dagster.types.casting import cast_rows
 from openetl_dagster.types.columns import (
     INSTANTS,
@@ -34,11 +35,11 @@ from openetl_dagster.types.operands import operand
 from openetl_dagster.types.records import exact_number, loads
 from openetl_dagster.types.text import to_text
 
-# True for each value that passes. What it gives for NULL does not matter.
+# Returns True for each value that passes. Its result for NULL is ignored.
 Test = Callable[[pa.Array], pa.Array]
 
-# What `coerce` makes of the names that stand for several types, and the families that it leaves alone.
-_LOOSE = {
+# For each name that stands for several types: the type that `coerce` converts to, and the families that it keeps.
+_BROAD_TYPES = {
     "number": ("float", ("integer", "decimal", "float")),
     "decimal": ("decimal(38,9)", ("decimal",)),
     "timestamp": ("timestamp", ("timestamp", "timestamptz")),
@@ -47,7 +48,7 @@ _LOOSE = {
     "array": ("json", ("json", "list")),
 }
 _OPENERS = {"object": "{", "array": "["}
-_COUNTED = ("integer", "decimal", "time", *INSTANTS)
+_DISCRETE = ("integer", "decimal", "time", *INSTANTS)
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class _Column:
     index: int
     field: pa.Field
     required: bool
-    # Why a value could not be converted, if the column is converted.
+    # The reason to give for a value that cannot be converted. None if the column is not converted.
     unconverted: str | None
     tests: list[tuple[str, Test]]
 
@@ -93,7 +94,7 @@ def bind_validation(validation: Validation, schema: pa.Schema) -> Step:
 def _bind(index: int, field: pa.Field, rule: ColumnRule, *, coerce: bool) -> _Column:
     unconverted, tests = None, list[tuple[str, Test]]()
     if rule.type:
-        name, kinds = _LOOSE.get(rule.type) or (rule.type, (family(named_type(rule.type)),))
+        name, kinds = _BROAD_TYPES.get(rule.type) or (rule.type, (family(named_type(rule.type)),))
         wanted, kind = pa.field(field.name, named_type(name)), _kind(field)
         sized = rule.type.endswith(")")
         if coerce and (kind not in kinds or (sized and field.type != wanted.type)):
@@ -132,7 +133,7 @@ def _value_tests(field: pa.Field, rule: ColumnRule) -> Iterator[tuple[str, Test]
 
 
 def _convert(array: pa.Array, field: pa.Field) -> pa.Array:
-    """NULL where something would be lost."""
+    """Returns NULL where the value would change."""
     want = family(field.type)
     if family(array.type) == "json":
         array = _each(array, _unquoted, pa.string())
@@ -142,11 +143,11 @@ def _convert(array: pa.Array, field: pa.Field) -> pa.Array:
 
 
 def _readable(text: pa.Array, want: str) -> pa.Array:
-    """Blanks what a cast would take but change: hex that wraps around, digits past a float's, broken JSON."""
+    """Blanks values that a cast would accept but change: hex that overflows, too many digits, invalid JSON."""
     if want == "integer":
         return pc.struct_field(pc.extract_regex(text, r"^\+?(?P<digits>-?\d+)(?:\.0*)?$"), "digits")
     if want == "json":
-        return pc.if_else(_each(text, _parses), text, None)
+        return pc.if_else(_each(text, is_json), text, None)
     if want == "float" and pc.any(pc.match_substring_regex(text, r"[\d.]{16}|[eE]")).as_py():
         return pc.if_else(_each(text, _fits_float), text, None)
     return text
@@ -154,7 +155,7 @@ def _readable(text: pa.Array, want: str) -> pa.Array:
 
 def _bound(field: pa.Field, key: str, written: Any) -> Test:
     kind, lower = _kind(field), key == "min"
-    if kind not in (*_COUNTED, "float", "text") or (kind == "text" and not isinstance(written, str)):
+    if kind not in (*_DISCRETE, "float", "text") or (kind == "text" and not isinstance(written, str)):
         raise invalid_config(
             f'validation.schema: "{field.name}" is {type_name(field)}, so `{key}` does not apply. '
             f"Use `{key}_length`, or give the rule a `type` and set `coerce: true`."
@@ -162,12 +163,12 @@ def _bound(field: pa.Field, key: str, written: Any) -> Test:
     bound = _read(field, key, written)
     if is_number_text(field):
         return lambda array: _each(array, lambda text: Decimal(text) >= bound if lower else Decimal(text) <= bound)
-    if kind in _COUNTED:
-        steps = (math.ceil if lower else math.floor)(_steps(field, bound, written))
-        least, most = _step_range(field)
-        if steps > most if lower else steps < least:
+    if kind in _DISCRETE:
+        units = (math.ceil if lower else math.floor)(_units(field, bound, written))
+        least, most = _unit_range(field)
+        if units > most if lower else units < least:
             return _nothing_passes
-        bound = _from_steps(field, min(max(steps, least), most))
+        bound = _from_units(field, min(max(units, least), most))
     compare = pc.greater_equal if lower else pc.less_equal
     scalar = _in_type(field, [bound])[0]
     return lambda array: compare(_comparable(array), scalar)
@@ -178,10 +179,10 @@ def _one_of(field: pa.Field, written: list[Any]) -> Test:
     if is_number_text(field):
         numbers = set(values)
         return lambda array: _each(array, lambda text: Decimal(text) in numbers)
-    if _kind(field) in _COUNTED:
-        least, most = _step_range(field)
-        counts = map(partial(_steps, field), values, written)
-        values = [_from_steps(field, int(n)) for n in counts if n.denominator == 1 and least <= n <= most]
+    if _kind(field) in _DISCRETE:
+        least, most = _unit_range(field)
+        counts = map(partial(_units, field), values, written)
+        values = [_from_units(field, int(n)) for n in counts if n.denominator == 1 and least <= n <= most]
     elif _kind(field) == "float" and 0 in values:
         values += [0.0, -0.0]
     allowed = _in_type(field, values)
@@ -198,8 +199,8 @@ def _read(field: pa.Field, key: str, written: Any) -> Any:
         ) from None
 
 
-def _steps(field: pa.Field, value: Any, written: Any) -> Fraction:
-    """The value as a count of the column's smallest steps, so that nothing is rounded before it is compared."""
+def _units(field: pa.Field, value: Any, written: Any) -> Fraction:
+    """The value as a multiple of the column's smallest unit, so that nothing is rounded before it is compared."""
     type_ = _plain_type(field)
     if isinstance(value, Decimal):
         return Fraction(value) * Fraction(10) ** int(getattr(type_, "scale", 0))
@@ -217,7 +218,7 @@ def _steps(field: pa.Field, value: Any, written: Any) -> Fraction:
     return Fraction(microseconds * TICKS_A_DAY.get(unit, 1), TICKS_A_DAY["us"])
 
 
-def _step_range(field: pa.Field) -> tuple[int, int]:
+def _unit_range(field: pa.Field) -> tuple[int, int]:
     type_ = _comparable(pa.nulls(0, field.type)).type
     if pa.types.is_decimal(type_):
         return 1 - 10**type_.precision, 10**type_.precision - 1
@@ -225,8 +226,8 @@ def _step_range(field: pa.Field) -> tuple[int, int]:
     return int(limits.min), int(limits.max)
 
 
-def _from_steps(field: pa.Field, steps: int) -> int | Decimal:
-    return Decimal(f"{steps}e{-_plain_type(field).scale}") if _kind(field) == "decimal" else steps
+def _from_units(field: pa.Field, units: int) -> int | Decimal:
+    return Decimal(f"{units}e{-_plain_type(field).scale}") if _kind(field) == "decimal" else units
 
 
 def _in_type(field: pa.Field, values: list[Any]) -> pa.Array:
@@ -255,12 +256,12 @@ def _lengths(array: pa.Array) -> pa.Array:
     return pc.utf8_length(to_text(array))
 
 
-def _each(array: pa.Array, judge: Callable[[str], Any], type_: pa.DataType | None = None) -> pa.Array:
-    """Judges each value's text. NULL where it cannot be read."""
+def _each(array: pa.Array, function: Callable[[str], Any], type_: pa.DataType | None = None) -> pa.Array:
+    """Applies the function to each value's text. Returns NULL where it raises."""
 
     def attempt(text: str | None) -> Any:
         try:
-            return None if text is None else judge(text)
+            return None if text is None else function(text)
         except (ValueError, TypeError, ArithmeticError, RecursionError):
             return None
 
@@ -269,11 +270,6 @@ def _each(array: pa.Array, judge: Callable[[str], Any], type_: pa.DataType | Non
 
 def _fits_float(number: str) -> bool:
     return math.isnan(float(number)) or isinstance(exact_number(number), float)
-
-
-def _parses(document: str) -> bool:
-    loads(document.encode())
-    return True
 
 
 def _unquoted(document: str) -> Any:

@@ -1,4 +1,4 @@
-"""Row operations as Polars expressions that change no value in silence."""
+"""Row operations as Polars expressions. A value that would change is an error."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +23,7 @@ from openetl_dagster.transforms.expressions.polars_types import (
 )
 from openetl_dagster.types.errors import AdapterError, invalid_config
 
-# Takes a result that is null where it failed, the rows that should have one, the column at fault and the reason.
+# Takes a result that is null where it failed, a mask of the rows that need a result, the column and the reason.
 Check = Callable[[pl.Expr, pl.Expr, str, str], pl.Expr]
 
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
@@ -36,7 +36,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 class Formulas:
     schema: Mapping[str, pl.DataType]
     check: Check
-    # Starts the error of a lambda, which checks its rows itself.
+    # The prefix for a lambda's errors. A lambda checks its rows itself, without `check`.
     label: str = ""
 
     def column(self, name: str) -> pl.Expr:
@@ -57,7 +57,7 @@ class Formulas:
             result = value.cast(want)
         else:
             if have == pl.String:
-                # As in a file's column of that type. Some programs write every missing value as "".
+                # Blank text is null, as in a file, since some programs write every missing value as "".
                 value = pl.when((bare := value.str.strip_chars()) != "").then(bare)
             convert = _converter(name, have, type_, format)
             result = value.map_batches(convert, want, is_elementwise=True)
@@ -75,9 +75,7 @@ class Formulas:
         for name in (left, right):
             if not (self.schema[name].is_numeric() or self.schema[name] in (pl.Boolean, pl.Null)):
                 raise invalid_config(f'"{name}" is {type_label(self.schema[name])}, and not a number. Cast it first.')
-        types = [
-            pl.Int64() if self.schema[name] in (pl.Boolean, pl.Null) else self.schema[name] for name in (left, right)
-        ]
+        types = [self.schema[name] if self.schema[name].is_numeric() else pl.Int64() for name in (left, right)]
         a, b, dtype = column(left), column(right), common_type(types)
         given = a.is_not_null() & b.is_not_null()
         if sign == "/" or dtype.is_float():
@@ -118,7 +116,7 @@ class Formulas:
                 number = Decimal(str(value))
                 constant = pl.lit(int(number) if number == int(number) else number)
         else:
-            constant = pl.lit(exact_value(value, dtype, name), dtype)
+            constant = exact_literal(value, dtype, name)
         result: pl.Expr = _OPERATORS[sign](values, constant)
         return result
 
@@ -127,11 +125,9 @@ class Formulas:
         dtype = common_type(choices)
         if not (isinstance(dtype, pl.Decimal) or dtype.is_temporal()) or not _fits(default, dtype):
             dtype = common_type([dtype, type_of(default)])
-        result = (
-            self.widened(default_column, dtype) if default_column else pl.lit(exact_value(default, dtype, name), dtype)
-        )
+        result = self.widened(default_column, dtype) if default_column else exact_literal(default, dtype, name)
         for key, source in reversed(list(mapping.items())):
-            matches = column(name) == pl.lit(exact_value(key, self.schema[name], name), self.schema[name])
+            matches = column(name) == exact_literal(key, self.schema[name], name)
             result = pl.when(matches).then(self.widened(source, dtype)).otherwise(result)
         return result
 
@@ -144,21 +140,21 @@ class Formulas:
             raise invalid_config(str(error)) from None
 
 
-def exact_value(value: Any, dtype: pl.DataType, name: str) -> Any:
-    """A constant of the configuration, in a column's type."""
+def exact_literal(value: Any, dtype: pl.DataType, name: str) -> pl.Expr:
+    """A constant of the configuration, in the type of the column `name`."""
     if value is None or dtype == pl.Null:
-        return None
+        return pl.lit(None, dtype)
     text = str(value).lower() if isinstance(value, bool) else str(value)
     if dtype == pl.String:
-        return text
+        return pl.lit(text, dtype)
     if (result := _converter(name, pl.String(), type_label(dtype), None)(pl.Series([text]))[0]) is None:
         raise invalid_config(f'"{name}" is {type_label(dtype)}, which the value "{text}" is not.')
-    return result
+    return pl.lit(result, dtype)
 
 
 def _fits(value: Any, dtype: pl.DataType) -> bool:
     try:
-        exact_value(value, dtype, "")
+        exact_literal(value, dtype, "")
     except AdapterError:
         return False
     return True
@@ -171,29 +167,26 @@ def _converter(name: str, have: pl.DataType, type_: str, format: str | None) -> 
         step = Cast(field=name, type=plain_type(type_), format=format).bind(schema, lambda: iter(()))
     except (AdapterError, ValueError):
         how = " by that format" if format else ""
-        if (
-            have.is_temporal()
-            and "timestamptz" in (type_label(have), type_)
-            and type_.startswith(("date", "timestamp"))
-        ):
+        crosses_zones = "timestamptz" in (type_label(have), type_) and type_.startswith(("date", "timestamp"))
+        if have.is_temporal() and crosses_zones:
             how = " without a zone. Use the `cast` step, with its `timezone`"
         raise invalid_config(f'"{name}" is {type_label(have)}, which cannot become {type_}{how}.') from None
     return lambda values: pl.Series(step.apply(pa.record_batch([to_arrow(values)], schema=schema)).batch.column(0))
 
 
 def _divide(operands: Sequence[pl.Series]) -> pl.Series:
-    """By a constant, Polars multiplies with its inverse, and so makes 0.35000000000000003 of 35 / 100."""
+    """Polars divides by a constant by multiplying with its inverse, so 35 / 100 is 0.35000000000000003."""
     size = max(map(len, operands)) if all(map(len, operands)) else 0
     a, b = (one.to_arrow() if len(one) == size else one.new_from_index(0, size).to_arrow() for one in operands)
     return pl.Series(pc.divide(a, b))
 
 
 class RowError(Exception):
-    """Raised inside a query. Polars makes it anew, from its text alone."""
+    """Raised inside a query. Polars creates a new instance, from the message alone."""
 
 
-def refusing(label: str, error: type[RowError] = RowError) -> Check:
-    """Stops the query at the first bad row."""
+def raising(label: str, error: type[RowError] = RowError) -> Check:
+    """A `Check` that stops the query at the first bad row."""
 
     def check(result: pl.Expr, given: pl.Expr, name: str, reason: str) -> pl.Expr:
         def look(series: Sequence[pl.Series]) -> pl.Series:
@@ -207,5 +200,5 @@ def refusing(label: str, error: type[RowError] = RowError) -> Check:
 
 
 def reason_of(error: Exception) -> str:
-    """Without the expression that Polars adds."""
+    """The error's message, without the expression that Polars appends."""
     return str(error).partition("\n\nThis error occurred")[0]

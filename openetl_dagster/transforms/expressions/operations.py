@@ -47,7 +47,7 @@ class Operation(Model):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        """Flow files spell out their unused keys."""
+        """Flow files may write unused keys as null."""
         return {k: v for k, v in data.items() if v is not None or k == "value"} if isinstance(data, dict) else data
 
 
@@ -63,7 +63,7 @@ class RowOperation(Operation, Transform):
         """Raises `invalid_config` where the columns' types do not fit."""
 
     def bind(self, schema: pa.Schema, rows: Rows) -> Step:
-        # Pipelines without these steps need not wait for Polars.
+        # Imported late, so that pipelines without these steps do not load Polars.
         from openetl_dagster.transforms.builtin.formula import formula_step
 
         return formula_step(schema, self.reads, self.output_column, self.formula)
@@ -115,7 +115,7 @@ class Arithmetic(RowOperation):
         return formulas.calculated(self.input_columns[0], self.operator, self.input_columns[1])
 
 
-class Comparison(_OnOneColumn):
+class CompareColumn(_OnOneColumn):
     """Compares a column with a constant, giving a boolean."""
 
     operator: Comparator = Field(description="`==`, `!=`, `>`, `<`, `>=` or `<=`.")
@@ -208,7 +208,7 @@ ROW_OPERATIONS: dict[str, type[RowOperation]] = {
     "equality": Equality,
     "concatenation": Concatenation,
     "arithmetic": Arithmetic,
-    "comparison": Comparison,
+    "comparison": CompareColumn,
     "switching": Switching,
     "casting": Casting,
     "assignation": Assignation,

@@ -18,7 +18,7 @@ __all__ = ["LambdaError", "bind_lambda", "check_lambda", "compile_lambda", "lamb
 
 
 def check_lambda(text: str) -> None:
-    """Refuses what no choice of columns could make right."""
+    """Raises LambdaError if the lambda is invalid whatever the columns are."""
     parse(text)
 
 

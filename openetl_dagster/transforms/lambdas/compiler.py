@@ -7,22 +7,10 @@ from itertools import pairwise
 from typing import Any
 
 from openetl_dagster.transforms.lambdas import logic, numbers, text, times
+from openetl_dagster.transforms.lambdas.dtypes import BOOL, TEXT, TEXT_LIST, type_of
 from openetl_dagster.transforms.lambdas.formatting import formatting, to_text
-from openetl_dagster.transforms.lambdas.syntax import TEXT_METHODS, TIME_METHODS, Syntax, quoted, refusal
-from openetl_dagster.transforms.lambdas.values import (
-    BOOL,
-    PIECES,
-    TEXT,
-    Node,
-    Operation,
-    Overloads,
-    apply,
-    choose,
-    constant,
-    if_none,
-    is_none,
-    type_of,
-)
+from openetl_dagster.transforms.lambdas.syntax import TEXT_METHODS, TIME_METHODS, Syntax, quoted, unsupported
+from openetl_dagster.transforms.lambdas.values import Kernel, Node, Overloads, apply, choose, constant, if_none, is_none
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -50,7 +38,7 @@ _VARIES: Any = object()
 
 
 def _literal(node: ast.expr | None) -> Any:
-    """The value that is written out, or `_VARIES`."""
+    """The value of a literal, or `_VARIES` for any other expression."""
     match node:
         case None:
             return None
@@ -113,7 +101,7 @@ class Compiler:
                 return self._function(name, arguments, source)
             case ast.Call(ast.Attribute(value, name), arguments):
                 return self._method(value, name, arguments, source)
-        raise refusal(f"{source} cannot be used here")
+        raise unsupported(f"{source} cannot be used here")
 
     def _each(self, nodes: list[ast.expr]) -> list[Node]:
         return [self.compile(node) for node in nodes]
@@ -131,9 +119,8 @@ class Compiler:
 
     def _chain(self, node: ast.Compare, source: str) -> Node:
         operands = [node.left, *node.comparators]
-        is_listed = isinstance(node.ops[-1], ast.In | ast.NotIn) and isinstance(
-            operands[-1], ast.Tuple | ast.List | ast.Set
-        )
+        is_membership = isinstance(node.ops[-1], ast.In | ast.NotIn)
+        is_listed = is_membership and isinstance(operands[-1], ast.Tuple | ast.List | ast.Set)
         compiled = [*self._each(operands[:-1]), constant(None) if is_listed else self.compile(operands[-1])]
         links = []
         for symbol, (left, right), written in zip(node.ops, pairwise(compiled), node.comparators, strict=True):
@@ -159,9 +146,9 @@ class Compiler:
     def _field(self, node: ast.FormattedValue, source: str) -> Node:
         value, spec = self.compile(node.value), _literal(node.format_spec)
         if spec is _VARIES:
-            raise refusal(f"{source}: write the format out, with no field inside it")
+            raise unsupported(f"{source}: write the format out, with no field inside it")
         if node.conversion in (ord("r"), ord("a")):
-            convert = Operation(TEXT, repr if node.conversion == ord("r") else ascii)
+            convert = Kernel(TEXT, repr if node.conversion == ord("r") else ascii)
             value = apply(lambda _: convert, [value], source)
         if node.conversion != -1 or not spec:
             value = _as_text(value, source)
@@ -172,7 +159,7 @@ class Compiler:
         if all(isinstance(bound, int | None) for bound in written):
             return self._apply(text.fixed_slicing(*written), [value], source)
         if bounds.step:
-            raise refusal(f"{source}: a slice with a step takes only numbers that are written out")
+            raise unsupported(f"{source}: a slice with a step takes only numbers that are written out")
         ends = [
             if_none(self.compile(bound), constant(default)) if bound else constant(default)
             for bound, default in ((bounds.lower, 0), (bounds.upper, text.END))
@@ -182,14 +169,14 @@ class Compiler:
     def _lookup(self, table: ast.Dict, key: ast.expr, default: Node | None, source: str) -> Node:
         entries = dict(zip(map(_literal, table.keys), map(_literal, table.values), strict=True))
         if any(_literal(part) is _VARIES for part in (*table.keys, *table.values)):
-            raise refusal(f"{source}: the keys and values of a dict must be written out")
+            raise unsupported(f"{source}: the keys and values of a dict must be written out")
         wanted = self.compile(key)
         types = {type_of(value) for value in entries.values() if value is not None} or {BOOL}
         if len(types) > 1:
-            raise refusal(f"{source}: the values of a dict must have one type")
+            raise unsupported(f"{source}: the values of a dict must have one type")
         python = entries.get if default else entries.__getitem__
-        operation = Operation(types.pop(), python, None, "met a value that is not among its keys")
-        looked_up = apply(lambda type_: None if type_ == PIECES else operation, [wanted], source)
+        kernel = Kernel(types.pop(), python, None, "met a value that is not among its keys")
+        looked_up = apply(lambda type_: None if type_ == TEXT_LIST else kernel, [wanted], source)
         found = choose(is_none(wanted), constant(entries.get(None)), looked_up)
         if default is None:
             return found
@@ -208,14 +195,14 @@ class Compiler:
             case "round", [value, written]:
                 digits = _literal(written)
                 if not isinstance(digits, int | None) or abs(digits or 0) > 400:
-                    raise refusal(f"{source}: write the number of digits out, between -400 and 400")
+                    raise unsupported(f"{source}: write the number of digits out, between -400 and 400")
                 return self._apply(numbers.rounding(digits), [value], source)
             case ("min" | "max", [ast.Tuple([_, _, *_] as items) | ast.List([_, _, *_] as items)]) | (
                 "min" | "max",
                 [_, _, *_] as items,
             ):
                 return logic.extreme(operator.lt if name == "min" else operator.gt, self._each(items), source)
-        raise refusal(f"{source} has the wrong number of arguments")
+        raise unsupported(f"{source} has the wrong number of arguments")
 
     def _method(self, value: ast.expr, name: str, arguments: list[ast.expr], source: str) -> Node:
         written = tuple(map(_literal, arguments))
@@ -227,11 +214,11 @@ class Compiler:
             case "join", ast.Constant(str(separator)), [pieces]:
                 return self._apply(text.joining_list(separator), [pieces], source)
             case "get" | "join", _, _:
-                raise refusal(f"{source}: `get` needs a dict, and `join` a separator, that is written out")
+                raise unsupported(f"{source}: `get` needs a dict, and `join` a separator, that is written out")
             case "startswith" | "endswith", _, [ast.Tuple(items)] if _VARIES not in map(_literal, items):
                 written = (tuple(map(_literal, items)),)
                 if not all(isinstance(item, str) for item in written[0]):
-                    raise refusal(f"{source} takes only text")
+                    raise unsupported(f"{source} takes only text")
         if name in TIME_METHODS:
             return self._apply(times.method(name, written, source), [value], source)
         assert name in TEXT_METHODS
@@ -240,6 +227,6 @@ class Compiler:
         if name in ("strip", "lstrip", "rstrip", "split", "rsplit") or (
             name in ("count", "find", "rfind", "startswith", "endswith") and len(arguments) > 1
         ):
-            # To these, None is an argument with a meaning.
-            raise refusal(f"{source}: write the arguments of `{name}` out")
+            # For these methods None is a valid argument, so a null from the row cannot just give null.
+            raise unsupported(f"{source}: write the arguments of `{name}` out")
         return self._apply(text.varying_method(name), [value, *arguments], source)

@@ -7,22 +7,12 @@ from decimal import Decimal
 import numpy as np
 import polars as pl
 
-from openetl_dagster.transforms.lambdas.numbers import MOST_FAST_DIGITS, scaled
-from openetl_dagster.transforms.lambdas.syntax import refusal
-from openetl_dagster.transforms.lambdas.values import (
-    BOOL,
-    DATE,
-    FLOAT,
-    INT,
-    TEXT,
-    Attempt,
-    Operation,
-    Overloads,
-    sure,
-    type_name,
-)
+from openetl_dagster.transforms.lambdas.dtypes import BOOL, DATE, FLOAT, INT, TEXT, type_name
+from openetl_dagster.transforms.lambdas.numbers import MAX_FAST_DIGITS, scaled
+from openetl_dagster.transforms.lambdas.syntax import unsupported
+from openetl_dagster.transforms.lambdas.values import Attempt, Kernel, Overloads, exact
 
-MOST_WIDTH = 1000
+MAX_WIDTH = 1000
 _SAMPLES: dict[type, object] = {
     pl.Boolean: True,
     pl.Int64: 1,
@@ -43,36 +33,36 @@ def _float_text(values: pl.Series) -> Attempt:
     return values.cast(TEXT), ((size < 1e-4) & (size != 0)) | (size >= 1e15)
 
 
-def to_text(type_: pl.DataType) -> Operation:
+def to_text(type_: pl.DataType) -> Kernel:
     if type_ in (TEXT, INT, DATE):
-        return Operation(TEXT, str, sure(lambda a: a.cast(TEXT)))
+        return Kernel(TEXT, str, exact(lambda a: a.cast(TEXT)))
     if type_ == BOOL:
-        return Operation(TEXT, str, sure(lambda a: _either(a, "True", "False")))
-    return Operation(TEXT, str, _float_text if type_ == FLOAT else None)
+        return Kernel(TEXT, str, exact(lambda a: _either(a, "True", "False")))
+    return Kernel(TEXT, str, _float_text if type_ == FLOAT else None)
 
 
 def _fixed_point(values: pl.Series, digits: int) -> Attempt:
     values = values.cast(FLOAT)
-    nearest, doubtful = scaled(values, digits)
+    nearest, fallback = scaled(values, digits)
     units = nearest.abs().cast(INT, strict=False)
     text = _either(pl.Series(np.signbit(values.to_numpy())), "-", "") + (units // 10**digits).cast(TEXT)
-    return text + "." + (units % 10**digits).cast(TEXT).str.zfill(digits) if digits else text, doubtful
+    return text + "." + (units % 10**digits).cast(TEXT).str.zfill(digits) if digits else text, fallback
 
 
 def formatting(spec: str, source: str) -> Overloads:
-    def overloads(type_: pl.DataType) -> Operation:
-        if any(len(digits) > 9 or int(digits) > MOST_WIDTH for digits in re.findall(r"\d+", spec)):
-            raise refusal(f"{source} has a width or precision above {MOST_WIDTH:,}")
+    def overloads(type_: pl.DataType) -> Kernel:
+        if any(len(digits) > 9 or int(digits) > MAX_WIDTH for digits in re.findall(r"\d+", spec)):
+            raise unsupported(f"{source} has a width or precision above {MAX_WIDTH:,}")
         try:
             format(_SAMPLES.get(type(type_), []), spec)
         except (ValueError, TypeError):
-            raise refusal(f"{source} has a format that does not fit {type_name(type_)}") from None
+            raise unsupported(f"{source} has a format that does not fit {type_name(type_)}") from None
         vectorised = None
-        if type_ in (INT, FLOAT) and re.fullmatch(r"\.[0-9]+f", spec) and int(spec[1:-1]) <= MOST_FAST_DIGITS:
+        if type_ in (INT, FLOAT) and re.fullmatch(r"\.[0-9]+f", spec) and int(spec[1:-1]) <= MAX_FAST_DIGITS:
             vectorised = lambda a: _fixed_point(a, int(spec[1:-1]))  # noqa: E731
         elif type_ == INT and re.fullmatch(r"0[0-9]+d?", spec):
-            vectorised = sure(lambda a: a.cast(TEXT).str.zfill(int(spec.rstrip("d"))))
+            vectorised = exact(lambda a: a.cast(TEXT).str.zfill(int(spec.rstrip("d"))))
         # The format `c` can give half a surrogate pair, which no column holds.
-        return Operation(TEXT, lambda value: format(value, spec).encode().decode(), vectorised)
+        return Kernel(TEXT, lambda value: format(value, spec).encode().decode(), vectorised)
 
     return overloads

@@ -5,22 +5,13 @@ from difflib import get_close_matches
 
 import polars as pl
 
+from openetl_dagster.transforms.expressions.polars_types import column
 from openetl_dagster.transforms.lambdas import numbers
 from openetl_dagster.transforms.lambdas.compiler import Compiler
+from openetl_dagster.transforms.lambdas.dtypes import FLOAT, INT, NUMBERS, TEXT, type_name
 from openetl_dagster.transforms.lambdas.formatting import to_text
-from openetl_dagster.transforms.lambdas.syntax import LambdaError, Syntax, quoted, refusal
-from openetl_dagster.transforms.lambdas.values import (
-    FLOAT,
-    INT,
-    TEXT,
-    Node,
-    Operation,
-    RowFaultError,
-    Rows,
-    apply,
-    constant,
-    type_name,
-)
+from openetl_dagster.transforms.lambdas.syntax import LambdaError, Syntax, quoted, unsupported
+from openetl_dagster.transforms.lambdas.values import BadRowError, Kernel, Node, RowContext, apply, constant
 
 
 class RowFunction:
@@ -32,8 +23,8 @@ class RowFunction:
         self.dtype = self._body.types[0] if self._body.types else pl.Null()
 
     def evaluate(self, frame: pl.DataFrame) -> tuple[pl.Series, list[tuple[pl.Series, str]]]:
-        """The values, and the rows that failed, as masks with their reason. Such a row has no meaningful value."""
-        rows = Rows(frame)
+        """The values, and a mask of the failed rows for each reason. A failed row's value is meaningless."""
+        rows = RowContext(frame)
         if frame.is_empty():
             return pl.Series(dtype=self.dtype), []
         values = self._body(rows).get(self.dtype)
@@ -47,21 +38,14 @@ class RowFunction:
             return values
 
         if not self.columns:
-            # This fails at once, where the caller knows the step.
+            # A constant fails right here, where the caller adds the step's label itself.
             label = ""
             return pl.lit(compute([pl.Series([0])])).first()
-        columns = [_named(name) for name in self.columns]
+        columns = [column(name) for name in self.columns]
         # A strict cast tells Polars that this can fail. Else it may move a filter on it ahead of the filter or join
         # that removes the rows on which it fails.
         may_fail = columns[0].is_null().cast(pl.Int8)
         return pl.map_batches([*columns, may_fail], compute, self.dtype, is_elementwise=True)
-
-
-def _named(name: str) -> pl.Expr:
-    # To `pl.col`, `*` and `^a$` are patterns.
-    if name == "*" or (name.startswith("^") and name.endswith("$")):
-        return pl.col("^" + pl.escape_regex(name) + "$")
-    return pl.col(name)
 
 
 def _column(name: str, schema: pl.Schema) -> Node:
@@ -73,7 +57,7 @@ def _column(name: str, schema: pl.Schema) -> Node:
     if type_ == pl.Null:
         return constant(None)
     if type_.is_nested() or type_ in (pl.Binary, pl.Object):
-        raise refusal(f"a lambda cannot read {source}, of type {type_name(type_)}")
+        raise unsupported(f"a lambda cannot read {source}, of type {type_name(type_)}")
     stored = Node((type_,), lambda rows: {type_: rows.frame[name]})
     if type_.is_integer() and type_ != INT:
         return apply(lambda _: numbers.to_int(INT), [stored], source)
@@ -86,16 +70,16 @@ def _in_one_type(node: Node, source: str) -> Node:
     """A column has one type, so mixed numbers take the widest."""
     if len(node.types) < 2:
         return node
-    if not all(type_ in numbers.NUMBERS for type_ in node.types):
+    if not all(type_ in NUMBERS for type_ in node.types):
         names = " or ".join(map(type_name, node.types))
-        raise refusal(f"{source} can give {names}, but a column has one type. Convert with int(), float() or str()")
+        raise unsupported(f"{source} can give {names}, but a column has one type. Convert with int(), float() or str()")
     if FLOAT not in node.types:
         return apply(numbers.to_int, [node], source)
-    widening = Operation(FLOAT, _exact_float, lambda a: (a.cast(FLOAT), numbers.beyond(a, numbers.EXACT)))
+    widening = Kernel(FLOAT, _exact_float, lambda a: (a.cast(FLOAT), numbers.beyond(a, numbers.EXACT)))
     return apply(lambda _: widening, [node], source)
 
 
 def _exact_float(number: int) -> float:
     if float(number) != number:
-        raise RowFaultError("gives floats, and also an integer that is too large for a float")
+        raise BadRowError("gives floats, and also an integer that is too large for a float")
     return float(number)

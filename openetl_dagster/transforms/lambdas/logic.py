@@ -6,37 +6,33 @@ from typing import Any
 
 import polars as pl
 
-from openetl_dagster.transforms.lambdas.numbers import EXACT, NUMBERS, beyond
+from openetl_dagster.transforms.lambdas.dtypes import BOOL, FLOAT, INT, NUMBERS, TEXT, TEXT_LIST
+from openetl_dagster.transforms.lambdas.numbers import EXACT, beyond
 from openetl_dagster.transforms.lambdas.values import (
-    BOOL,
-    FLOAT,
-    INT,
-    PIECES,
-    TEXT,
     Attempt,
+    Kernel,
     Node,
-    Operation,
-    Rows,
+    RowContext,
     Value,
     any_of,
     apply,
     choose,
     constant,
+    exact,
     if_none,
     is_none,
-    sure,
 )
 
 Comparison = Callable[[Any, Any], Any]
 
 
 def truth(node: Node) -> Node:
-    def overloads(type_: pl.DataType) -> Operation:
+    def overloads(type_: pl.DataType) -> Kernel:
         if type_ in NUMBERS:
-            return Operation(BOOL, bool, sure(lambda a: a if type_ == BOOL else a != 0))
+            return Kernel(BOOL, bool, exact(lambda a: a if type_ == BOOL else a != 0))
         if type_ == TEXT:
-            return Operation(BOOL, bool, sure(lambda a: a != ""))
-        return Operation(BOOL, bool)
+            return Kernel(BOOL, bool, exact(lambda a: a != ""))
+        return Kernel(BOOL, bool)
 
     return _some([apply(overloads, [node], "")])
 
@@ -47,9 +43,9 @@ def negation(node: Node) -> Node:
 
 
 def _some(conditions: Sequence[Node]) -> Node:
-    """Whether any is True, with None as False."""
+    """Whether any condition is True. None counts as False."""
 
-    def compute(rows: Rows) -> Value:
+    def compute(rows: RowContext) -> Value:
         found = any_of(mask for condition in conditions for mask in condition(rows).values())
         if found is None:
             return {BOOL: rows.repeat(False, BOOL)}
@@ -58,21 +54,21 @@ def _some(conditions: Sequence[Node]) -> Node:
     return Node((BOOL,), compute)
 
 
-def _comparison(python: Comparison, left: pl.DataType, right: pl.DataType) -> Operation | None:
+def _comparison(python: Comparison, left: pl.DataType, right: pl.DataType) -> Kernel | None:
     def on_floats(a: pl.Series, b: pl.Series) -> Attempt:
         # In Polars, NaN equals itself and is the largest number.
         result = pl.Series(python(a.cast(FLOAT).to_numpy(), b.cast(FLOAT).to_numpy()))
         return result, any_of([beyond(a, EXACT), beyond(b, EXACT)])
 
     if left in NUMBERS and right in NUMBERS:
-        on_integers = sure(lambda a, b: python(a.cast(INT), b.cast(INT)))
-        return Operation(BOOL, python, on_floats if FLOAT in (left, right) else on_integers)
+        on_integers = exact(lambda a, b: python(a.cast(INT), b.cast(INT)))
+        return Kernel(BOOL, python, on_floats if FLOAT in (left, right) else on_integers)
     if left == right:
-        return Operation(BOOL, python, None if left == PIECES else sure(python))
+        return Kernel(BOOL, python, None if left == TEXT_LIST else exact(python))
     if all(type_ in NUMBERS or type_.is_decimal() for type_ in (left, right)):
-        return Operation(BOOL, python)
+        return Kernel(BOOL, python)
     if isinstance(left, pl.Datetime) and isinstance(right, pl.Datetime):
-        return Operation(BOOL, python) if (left.time_zone is None) == (right.time_zone is None) else None
+        return Kernel(BOOL, python) if (left.time_zone is None) == (right.time_zone is None) else None
     return None
 
 
@@ -81,7 +77,7 @@ def ordering(python: Comparison, left: Node, right: Node, source: str) -> Node:
 
 
 def equality(left: Node, right: Node, source: str) -> Node:
-    never = Operation(BOOL, operator.eq, sure(lambda a, b: a.is_null()))
+    never = Kernel(BOOL, operator.eq, exact(lambda a, b: a.is_null()))
     equal = apply(lambda *types: _comparison(operator.eq, *types) or never, [left, right], source)
     return _some([equal, choose(is_none(left), is_none(right), constant(False))])
 
@@ -90,8 +86,8 @@ def identity(node: Node, singleton: bool | None) -> Node:
     if singleton is None:
         return is_none(node)
 
-    def overloads(type_: pl.DataType) -> Operation:
-        return Operation(BOOL, bool, sure(lambda a: a == singleton if type_ == BOOL else a.is_null()))
+    def overloads(type_: pl.DataType) -> Kernel:
+        return Kernel(BOOL, bool, exact(lambda a: a == singleton if type_ == BOOL else a.is_null()))
 
     return _some([apply(overloads, [node], "")])
 
@@ -103,29 +99,29 @@ def among(node: Node, items: Sequence[Node], source: str) -> Node:
 def among_constants(node: Node, items: Sequence[object], source: str) -> Node:
     members = frozenset(items)
 
-    def overloads(type_: pl.DataType) -> Operation:
+    def overloads(type_: pl.DataType) -> Kernel:
         wanted = {TEXT: str, INT: int}.get(type_)
-        if type_ == PIECES:
-            return Operation(BOOL, lambda _: False)
+        if type_ == TEXT_LIST:
+            return Kernel(BOOL, lambda _: False)
         if wanted is None or any(type(item) is not wanted for item in members - {None}):
-            return Operation(BOOL, members.__contains__)
-        return Operation(BOOL, members.__contains__, sure(lambda a: a.is_in(list(members - {None}))))
+            return Kernel(BOOL, members.__contains__)
+        return Kernel(BOOL, members.__contains__, exact(lambda a: a.is_in(list(members - {None}))))
 
     return if_none(apply(overloads, [node], source), constant(None in members))
 
 
 def inside(part: Node, whole: Node, source: str) -> Node:
-    def overloads(outer: pl.DataType, inner: pl.DataType) -> Operation | None:
+    def overloads(outer: pl.DataType, inner: pl.DataType) -> Kernel | None:
         if (outer, inner) == (TEXT, TEXT):
-            return Operation(BOOL, operator.contains, sure(lambda a, b: a.str.contains(b, literal=True)))
-        if (outer, inner) == (PIECES, TEXT):
-            return Operation(BOOL, operator.contains, sure(lambda a, b: a.list.contains(pl.lit(b))))
+            return Kernel(BOOL, operator.contains, exact(lambda a, b: a.str.contains(b, literal=True)))
+        if (outer, inner) == (TEXT_LIST, TEXT):
+            return Kernel(BOOL, operator.contains, exact(lambda a, b: a.list.contains(pl.lit(b))))
         return None
 
     found = apply(overloads, [whole, part], source)
-    # A list, unlike text, can say that it holds no None.
-    is_list = Node((BOOL,), lambda rows: {BOOL: whole(rows)[PIECES].is_not_null()})
-    return choose(is_list, truth(found), found) if PIECES in whole.types else found
+    # `None in a_list` is False, while `None in a_text` has no result.
+    is_list = Node((BOOL,), lambda rows: {BOOL: whole(rows)[TEXT_LIST].is_not_null()})
+    return choose(is_list, truth(found), found) if TEXT_LIST in whole.types else found
 
 
 def extreme(beats: Comparison, operands: Sequence[Node], source: str) -> Node:

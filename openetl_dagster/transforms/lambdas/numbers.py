@@ -8,26 +8,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from openetl_dagster.transforms.lambdas.values import (
-    BOOL,
-    DATE,
-    FLOAT,
-    INT,
-    TEXT,
-    Attempt,
-    Operation,
-    Overloads,
-    RowFaultError,
-    any_of,
-    sure,
-)
+from openetl_dagster.transforms.lambdas.dtypes import DATE, FLOAT, INT, NUMBERS, TEXT, WHOLE
+from openetl_dagster.transforms.lambdas.values import Attempt, BadRowError, Kernel, Overloads, any_of, exact
 
-WHOLE = (BOOL, INT)
-NUMBERS = (BOOL, INT, FLOAT)
 # A float holds every integer up to this one.
 EXACT = 2**53
 # Up to here a power of ten has 26 significant bits, which `scaled` relies on.
-MOST_FAST_DIGITS = 11
+MAX_FAST_DIGITS = 11
 
 
 def magnitude(values: pl.Series) -> int:
@@ -36,27 +23,27 @@ def magnitude(values: pl.Series) -> int:
 
 
 def beyond(values: pl.Series, limit: int) -> pl.Series | None:
-    """The integers of that size or more."""
+    """A mask of the integers whose magnitude is `limit` or more. None if there are none."""
     if values.dtype != INT or magnitude(values) < limit:
         return None
     return (values >= limit) | (values <= -limit)
 
 
-def arithmetic(python: Callable[[Any, Any], Any], left: pl.DataType, right: pl.DataType) -> Operation | None:
+def arithmetic(python: Callable[[Any, Any], Any], left: pl.DataType, right: pl.DataType) -> Kernel | None:
     if left == right == DATE and python is operator.sub:
-        return Operation(pl.Duration("us"), date.__sub__, sure(lambda a, b: (a - b).cast(pl.Duration("us"))))
+        return Kernel(pl.Duration("us"), date.__sub__, exact(lambda a, b: (a - b).cast(pl.Duration("us"))))
     if left not in NUMBERS or right not in NUMBERS:
         return None
     is_whole = left in WHOLE and right in WHOLE
     if is_whole and python is not operator.truediv:
-        exact = _whole_power if python is operator.pow else python
-        return Operation(INT, exact, lambda a, b: _on_integers(python, a.cast(INT), b.cast(INT)))
+        checked = _whole_power if python is operator.pow else python
+        return Kernel(INT, checked, lambda a, b: _on_integers(python, a.cast(INT), b.cast(INT)))
 
     def vectorised(a: pl.Series, b: pl.Series) -> Attempt:
-        result, doubtful = _on_floats(python, a.cast(FLOAT), b.cast(FLOAT))
-        return result, any_of([doubtful, beyond(a, EXACT), beyond(b, EXACT)]) if is_whole else doubtful
+        result, fallback = _on_floats(python, a.cast(FLOAT), b.cast(FLOAT))
+        return result, any_of([fallback, beyond(a, EXACT), beyond(b, EXACT)]) if is_whole else fallback
 
-    return Operation(FLOAT, _real_power if python is operator.pow else python, vectorised)
+    return Kernel(FLOAT, _real_power if python is operator.pow else python, vectorised)
 
 
 def _on_integers(python: Callable[[Any, Any], Any], a: pl.Series, b: pl.Series) -> Attempt:
@@ -72,7 +59,7 @@ def _on_integers(python: Callable[[Any, Any], Any], a: pl.Series, b: pl.Series) 
 def _on_floats(python: Callable[[Any, Any], Any], a: pl.Series, b: pl.Series) -> Attempt:
     if python in (operator.add, operator.sub, operator.mul):
         return python(a, b), None
-    # NumPy's are the algorithms of Python. Polars divides by multiplying with the reciprocal, where it can.
+    # NumPy uses the same algorithms as Python. Polars may divide by multiplying with the reciprocal.
     function = np.float_power if python is operator.pow else python
     with np.errstate(all="ignore"):
         result = pl.Series(function(a.to_numpy(), b.to_numpy()))
@@ -81,7 +68,7 @@ def _on_floats(python: Callable[[Any, Any], Any], a: pl.Series, b: pl.Series) ->
 
 def _whole_power(base: int, exponent: int) -> int:
     if exponent < 0 and base:
-        raise RowFaultError("has a negative exponent, which needs float() around the base")
+        raise BadRowError("has a negative exponent, which needs float() around the base")
     if exponent > 64 and abs(base) > 1:
         raise OverflowError
     return int(base**exponent)
@@ -90,40 +77,40 @@ def _whole_power(base: int, exponent: int) -> int:
 def _real_power(base: float, exponent: float) -> float:
     result = base**exponent
     if isinstance(result, complex):
-        raise RowFaultError("is not a real number")
+        raise BadRowError("is not a real number")
     return float(result)
 
 
 def signed(python: Callable[[Any], Any]) -> Overloads:
     """For `-x`, `+x` and `abs(x)`."""
 
-    def overloads(type_: pl.DataType) -> Operation | None:
+    def overloads(type_: pl.DataType) -> Kernel | None:
         if type_ in WHOLE:
-            return Operation(INT, python, lambda a: (python(a.cast(INT)), beyond(a, 2**63 - 1)))
+            return Kernel(INT, python, lambda a: (python(a.cast(INT)), beyond(a, 2**63 - 1)))
         if type_ == FLOAT:
-            return Operation(FLOAT, python, sure(lambda a: pl.Series(python(a.to_numpy()))))
+            return Kernel(FLOAT, python, exact(lambda a: pl.Series(python(a.to_numpy()))))
         return None
 
     return overloads
 
 
-def _or_doubt(result: pl.Series) -> Attempt:
+def _fall_back_on_null(result: pl.Series) -> Attempt:
     return result, result.is_null() if result.has_nulls() else None
 
 
-def to_int(type_: pl.DataType) -> Operation | None:
+def to_int(type_: pl.DataType) -> Kernel | None:
     fault = "met a value that is not a whole number"
     if type_ in (*NUMBERS, TEXT):
-        return Operation(INT, int, lambda a: _or_doubt(a.cast(INT, strict=False)), fault)
-    return Operation(INT, int) if type_.is_decimal() else None
+        return Kernel(INT, int, lambda a: _fall_back_on_null(a.cast(INT, strict=False)), fault)
+    return Kernel(INT, int) if type_.is_decimal() else None
 
 
-def to_float(type_: pl.DataType) -> Operation | None:
+def to_float(type_: pl.DataType) -> Kernel | None:
     if type_ in NUMBERS:
-        return Operation(FLOAT, float, sure(lambda a: a.cast(FLOAT)))
+        return Kernel(FLOAT, float, exact(lambda a: a.cast(FLOAT)))
     if type_ == TEXT or type_.is_decimal():
         fault = "met text that is not a number"
-        return Operation(FLOAT, float, lambda a: _or_doubt(a.cast(TEXT).cast(FLOAT, strict=False)), fault)
+        return Kernel(FLOAT, float, lambda a: _fall_back_on_null(a.cast(TEXT).cast(FLOAT, strict=False)), fault)
     return None
 
 
@@ -145,20 +132,20 @@ def scaled(values: pl.Series, digits: int) -> Attempt:
 
 def rounding(digits: int | None) -> Overloads:
     def vectorised(values: pl.Series) -> Attempt:
-        nearest, doubtful = scaled(values, digits or 0)
+        nearest, fallback = scaled(values, digits or 0)
         if digits is None:
-            return nearest.cast(INT, strict=False), doubtful
-        return pl.Series(nearest.to_numpy() / 10.0**digits), doubtful
+            return nearest.cast(INT, strict=False), fallback
+        return pl.Series(nearest.to_numpy() / 10.0**digits), fallback
 
     def python(value: Any) -> Any:
         return round(value, digits)
 
-    def overloads(type_: pl.DataType) -> Operation | None:
+    def overloads(type_: pl.DataType) -> Kernel | None:
         if type_ in WHOLE:
-            return Operation(INT, python, sure(lambda a: a.cast(INT)) if (digits or 0) >= 0 else None)
+            return Kernel(INT, python, exact(lambda a: a.cast(INT)) if (digits or 0) >= 0 else None)
         if type_ != FLOAT:
             return None
-        is_fast = 0 <= (digits or 0) <= MOST_FAST_DIGITS
-        return Operation(INT if digits is None else FLOAT, python, vectorised if is_fast else None, "met NaN")
+        is_fast = 0 <= (digits or 0) <= MAX_FAST_DIGITS
+        return Kernel(INT if digits is None else FLOAT, python, vectorised if is_fast else None, "met NaN")
 
     return overloads

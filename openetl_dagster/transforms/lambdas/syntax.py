@@ -5,8 +5,8 @@ import re
 import warnings
 from dataclasses import dataclass, field
 
-MOST_CHARACTERS = 10_000
-MOST_DEPTH = 64
+MAX_CHARACTERS = 10_000
+MAX_DEPTH = 64
 PYTHON_ADVICE = " For anything that a lambda cannot do, use the `python` step."
 
 FUNCTIONS = ("abs", "bool", "float", "int", "len", "max", "min", "round", "str")
@@ -23,14 +23,14 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class LambdaError(ValueError):
-    """The text quotes the lambda, and never a row."""
+    """Its message quotes the lambda, and never a row."""
 
     def __init__(self, message: str) -> None:
-        # Polars raises it anew, with its own plan after a blank line.
+        # Polars raises it again, with its query plan after a blank line.
         super().__init__(message.partition("\n\n")[0])
 
 
-def refusal(reason: str) -> LambdaError:
+def unsupported(reason: str) -> LambdaError:
     return LambdaError(f"{reason}.{PYTHON_ADVICE}")
 
 
@@ -50,14 +50,16 @@ class Syntax:
 
 
 def parse(text: str) -> Syntax:
-    if len(text) > MOST_CHARACTERS:
-        raise refusal(f"the lambda is longer than {MOST_CHARACTERS:,} characters")
+    if len(text) > MAX_CHARACTERS:
+        raise unsupported(f"the lambda is longer than {MAX_CHARACTERS:,} characters")
     try:
         with warnings.catch_warnings(action="ignore"):
             # In brackets, it may run over several lines.
             tree = ast.parse(f"({text}\n)", mode="eval").body
     except (SyntaxError, ValueError) as error:
-        raise refusal(f"the lambda is not valid Python: {getattr(error, 'msg', 'it has a bad character')}") from None
+        raise unsupported(
+            f"the lambda is not valid Python: {getattr(error, 'msg', 'it has a bad character')}"
+        ) from None
     except (RecursionError, MemoryError):
         raise _too_deep() from None
     match tree:
@@ -65,18 +67,18 @@ def parse(text: str) -> Syntax:
             syntax = Syntax(row.arg, body)
             _check(body, syntax, 1)
             return syntax
-    raise refusal("expected a lambda of one argument, the row, such as `lambda r: r['price'] * 2`")
+    raise unsupported("expected a lambda of one argument, the row, such as `lambda r: r['price'] * 2`")
 
 
 def _too_deep() -> LambdaError:
-    return refusal(f"the lambda nests deeper than {MOST_DEPTH} levels")
+    return unsupported(f"the lambda nests deeper than {MAX_DEPTH} levels")
 
 
 def _check(node: ast.expr, syntax: Syntax, depth: int) -> None:
-    if depth > MOST_DEPTH:
+    if depth > MAX_DEPTH:
         raise _too_deep()
     parts = _parts(node, syntax)
-    # Each operand of these wraps the ones before it.
+    # These compile to nested nodes, one level for each operand.
     is_chain = isinstance(node, ast.BoolOp | ast.Compare) or (
         isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
     )
@@ -96,11 +98,11 @@ def _parts(node: ast.expr, syntax: Syntax) -> list[ast.expr]:
             syntax.columns[node] = column
             return [default]
         case ast.Name(name) | ast.Attribute(ast.Name(name)):
-            raise refusal(f"{quoted(node)} is not known. Read a column as {syntax.row}['name']")
+            raise unsupported(f"{quoted(node)} is not known. Read a column as {syntax.row}['name']")
         case ast.Constant(str(text)) if _SURROGATE.search(text):
-            raise refusal("the lambda has text that is not valid Unicode")
+            raise unsupported("the lambda has text that is not valid Unicode")
         case ast.Constant(int(number)) if number >= 2**63:
-            raise refusal("the lambda has an integer that needs more than 64 bits")
+            raise unsupported("the lambda has an integer that needs more than 64 bits")
         case ast.Constant(None | str() | int() | float()):
             return []
         case ast.BinOp(left, operator, right) if isinstance(operator, _ARITHMETIC):
@@ -116,7 +118,7 @@ def _parts(node: ast.expr, syntax: Syntax) -> list[ast.expr]:
             for symbol, other in zip(operators, others, strict=True):
                 is_singleton = isinstance(other, ast.Constant) and isinstance(other.value, bool | None)
                 if isinstance(symbol, ast.Is | ast.IsNot) and not is_singleton:
-                    raise refusal(f"{quoted(node)}: `is` takes only None, True or False. Use ==")
+                    raise unsupported(f"{quoted(node)}: `is` takes only None, True or False. Use ==")
                 parts.append(other)
             return parts
         case ast.Tuple(items) | ast.List(items) | ast.Set(items):
@@ -132,13 +134,13 @@ def _parts(node: ast.expr, syntax: Syntax) -> list[ast.expr]:
         case ast.Attribute(value, name) if name in ATTRIBUTES:
             return [value]
         case ast.Call(_, _, [_, *_]):
-            raise refusal(f"{quoted(node)}: give arguments by position, without names")
+            raise unsupported(f"{quoted(node)}: give arguments by position, without names")
         case ast.Call(ast.Name(name), arguments):
             if name not in FUNCTIONS or name == syntax.row:
-                raise refusal(f"the function `{name}` is not allowed. Allowed: {', '.join(FUNCTIONS)}")
+                raise unsupported(f"the function `{name}` is not allowed. Allowed: {', '.join(FUNCTIONS)}")
             return arguments
         case ast.Call(ast.Attribute(value, name), arguments):
             if name not in (*TEXT_METHODS, *TIME_METHODS, "get"):
-                raise refusal(f"the method `{name}` is not allowed. Text has: {', '.join(sorted(TEXT_METHODS))}")
+                raise unsupported(f"the method `{name}` is not allowed. Text has: {', '.join(sorted(TEXT_METHODS))}")
             return [value, *arguments]
-    raise refusal(f"{quoted(node)} is not allowed in a lambda")
+    raise unsupported(f"{quoted(node)} is not allowed in a lambda")

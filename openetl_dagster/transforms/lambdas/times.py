@@ -6,8 +6,9 @@ from typing import Any
 
 import polars as pl
 
+from openetl_dagster.transforms.lambdas.dtypes import DATE, INT, TEXT
 from openetl_dagster.transforms.lambdas.formatting import formatting, to_text
-from openetl_dagster.transforms.lambdas.values import DATE, INT, TEXT, Operation, Overloads, sure
+from openetl_dagster.transforms.lambdas.values import Kernel, Overloads, exact
 
 
 def _python_type(type_: pl.DataType) -> type | None:
@@ -15,19 +16,19 @@ def _python_type(type_: pl.DataType) -> type | None:
 
 
 def attribute(name: str) -> Overloads:
-    def overloads(type_: pl.DataType) -> Operation | None:
+    def overloads(type_: pl.DataType) -> Kernel | None:
         if name == "days" and isinstance(type_, pl.Duration):
             day = 86_400 * {"ms": 10**3, "us": 10**6, "ns": 10**9}[type_.time_unit]
-            return Operation(INT, attrgetter(name), sure(lambda a: a.to_physical() // day))
+            return Kernel(INT, attrgetter(name), exact(lambda a: a.to_physical() // day))
         if hasattr(_python_type(type_), name):
-            return Operation(INT, attrgetter(name), sure(lambda a: getattr(a.dt, name)().cast(INT)))
+            return Kernel(INT, attrgetter(name), exact(lambda a: getattr(a.dt, name)().cast(INT)))
         return None
 
     return overloads
 
 
 def method(name: str, arguments: tuple[Any, ...], source: str) -> Overloads:
-    def overloads(type_: pl.DataType) -> Operation | None:
+    def overloads(type_: pl.DataType) -> Kernel | None:
         if not hasattr(_python_type(type_), name):
             return None
         python = methodcaller(name)
@@ -35,11 +36,11 @@ def method(name: str, arguments: tuple[Any, ...], source: str) -> Overloads:
             case "strftime", (str(spec),) if spec:
                 return formatting(spec, source)(type_)
             case "isoformat", ():
-                return to_text(type_) if type_ == DATE else Operation(TEXT, python)
+                return to_text(type_) if type_ == DATE else Kernel(TEXT, python)
             case "date", ():
-                return Operation(DATE, python, sure(lambda a: a.dt.date()))
+                return Kernel(DATE, python, exact(lambda a: a.dt.date()))
             case "weekday" | "isoweekday", ():
-                return Operation(INT, python, sure(lambda a: a.dt.weekday().cast(INT) - int(name == "weekday")))
+                return Kernel(INT, python, exact(lambda a: a.dt.weekday().cast(INT) - int(name == "weekday")))
         return None
 
     return overloads

@@ -16,7 +16,7 @@ Provider = Literal[
 ]  # fmt: skip
 PROVIDERS: tuple[str, ...] = get_args(Provider)
 
-# By the last words of a field's name.
+# The provider for a field, by the last words of the field's name.
 _ENDINGS = {provider.replace("_", ""): provider for provider in PROVIDERS} | {
     "fullname": "name",
     "givenname": "first_name",
@@ -49,7 +49,7 @@ def infer_provider(field: str) -> str:
 
 
 def faker() -> Any:
-    """One for each thread, since a seed is the state of its generator."""
+    """Each thread has its own generator, since seeding changes its state."""
     if not hasattr(_threads, "faker"):
         try:
             from faker import Factory

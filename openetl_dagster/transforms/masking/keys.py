@@ -26,7 +26,7 @@ Key = Annotated[str, AfterValidator(_checked)]
 
 
 def key_bytes(key: str) -> bytes:
-    """Refuses a variable's name, which anyone who reads the configuration knows."""
+    """Raises for an unset ${VARIABLE}. Its name would be a key that every reader of the configuration knows."""
     if unset := _UNSET_VARIABLE.search(key):
         raise invalid_config(f"masking: {unset[0]} is not set; export it or add it to .env.")
     return key.encode(errors="surrogateescape")

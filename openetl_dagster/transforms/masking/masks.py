@@ -36,10 +36,9 @@ class Mask(Model, ABC):
         """Changes with the type, the options and the key. Safe to store: each guess at the key costs one scrypt."""
         name = next(name for name, model in MASKS.items() if type(self) is model)
         settings = f"{name} {sorted(self.model_dump(exclude_defaults=True).items())!a}".encode()
-        secret = getattr(self, "key", None) is not None
-        return (
-            "1:" + (stretch(settings, "fingerprint 1", 16) if secret else hashlib.sha256(settings).digest()[:16]).hex()
-        )
+        has_key = getattr(self, "key", None) is not None
+        digest = stretch(settings, "fingerprint 1", 16) if has_key else hashlib.sha256(settings).digest()[:16]
+        return f"1:{digest.hex()}"
 
 
 class Hash(Mask):
@@ -118,7 +117,7 @@ def _hex_digests(key: bytes | None, values: list[bytes]) -> pa.Array:
 
 
 def _by_value(make: Callable[[list[bytes]], pa.Array], text: pa.Array) -> pa.Array:
-    """Looks for repeats only if a sample has some, since the search costs a good part of what a hash does."""
+    """Masks each distinct value once if a sample has repeats. Otherwise finding them would not pay off."""
     sample = text[:_SAMPLE]
     if text.null_count or len(sample.unique()) < 0.95 * len(sample):
         return _by_distinct_value(make, text)

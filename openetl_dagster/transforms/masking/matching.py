@@ -22,7 +22,7 @@ class Path(NamedTuple):
     """What remains to be followed inside a column, in folded case."""
 
     text: str
-    # What remains of the paths of other rules. A value that one of them spells exactly is left to that rule.
+    # The remaining paths of other rules. A value that one of those names exactly is left to that rule.
     others: tuple[str, ...] = ()
 
 
@@ -54,7 +54,7 @@ def covers(outer: str | None, inner: str | None) -> bool:
 
 @lru_cache(maxsize=4096)
 def enter(key: str, path: Path) -> tuple[Path | None, ...]:
-    """What remains of the path after this key, which may itself hold dots: None at its end, and nothing on a miss."""
+    """Follows the path through one key. Returns (the rest,), or (None,) at the path's end, or () on a miss."""
     folded, bare = key.casefold(), bare_name(key)
     splits = sorted(_splits(path.text), key=lambda split: split[0] != folded)
     for start, rest in splits:
@@ -65,7 +65,7 @@ def enter(key: str, path: Path) -> tuple[Path | None, ...]:
 
 
 def _splits(field: str) -> Iterator[tuple[str, str | None]]:
-    """Each way to read it as a name and a path inside that, the longest name first."""
+    """Each way to split `field` into a name and a path inside it, the longest name first."""
     parts = field.split(".")
     for length in range(len(parts), 0, -1):
         yield ".".join(parts[:length]), ".".join(parts[length:]).casefold() if length < len(parts) else None

@@ -18,19 +18,19 @@ _SEPARATORS = re.compile(r"[ \t\r\n,:]*")
 
 
 class NotJsonError(Exception):
-    """Unlike the parser's own error, it holds no document."""
+    """Unlike the parser's own error, this one does not quote the document."""
 
 
-class Walk:
+class PathMasker:
     """One pass over a column. All keys that match the path are masked."""
 
     def __init__(self, hide: Hide) -> None:
         self._hide = hide
         self.found = False
-        # Whether the path leads into values whose keys only the rows can tell, and whether one of those was seen.
+        # Whether the path leads into JSON or a map, whose keys depend on the rows, and whether such a value was seen.
         self.open_ended = False
         self.saw_document = False
-        # Names in the column's type. A document's keys may be data, so they are never shown.
+        # The field names of the column's type, for suggestions. A document's keys may be data, so they are never shown.
         self._names: list[str] = []
 
     def hint(self, path: Path) -> str:
@@ -96,7 +96,7 @@ class Walk:
 
 
 def _scan(text: str, start: int, path: Path | None, spans: list[tuple[int, int, str | None]]) -> int:
-    """Adds the place and text of each value at `path`, and gives the end of the valid JSON that begins at `start`."""
+    """Adds the span and text of each value at `path`. Returns the end of the JSON value that begins at `start`."""
     opener = text[start]
     if path is None or opener not in "[{":
         value, end = _DECODER.raw_decode(text, start)
@@ -114,7 +114,7 @@ def _scan(text: str, start: int, path: Path | None, spans: list[tuple[int, int, 
 
 
 def _embeds(value: str, path: Path) -> bool:
-    """A document that was stored as a string and may hold the field. It is masked whole."""
+    """Whether a string holds a JSON document that may have the field. Such a string is masked whole."""
     return value.lstrip().startswith(("{", "[")) and bare_name(path.text.rpartition(".")[2]) in bare_name(value)
 
 

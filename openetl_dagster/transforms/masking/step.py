@@ -1,4 +1,4 @@
-"""Binds masking rules to columns. Whatever goes wrong for a row, its value becomes NULL and is never passed on."""
+"""Binds masking rules to columns. If masking fails for a row, its value becomes NULL and is never passed on."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -9,7 +9,7 @@ import pyarrow as pa
 from openetl_dagster.core.steps import Applied, Failure, Masked, Rows, Step
 from openetl_dagster.transforms.masking.masks import Hide, Mask
 from openetl_dagster.transforms.masking.matching import Match, Path, covers, require_matches
-from openetl_dagster.transforms.masking.paths import NotJsonError, Walk
+from openetl_dagster.transforms.masking.paths import NotJsonError, PathMasker
 from openetl_dagster.types.columns import family, type_name
 from openetl_dagster.types.errors import invalid_config
 
@@ -26,9 +26,9 @@ class _Rule:
     result: pa.DataType
 
     def pieces(self, array: pa.Array) -> Iterator[tuple[pa.Array, str | None]]:
-        """The masked column in parts. A row that fails is a part of its own: NULL, with the reason."""
+        """The masked column in pieces. A row that fails is a piece of its own: NULL, with the reason."""
         try:
-            masked, reason = Walk(self.hide).masked(array, self.path), None
+            masked, reason = PathMasker(self.hide).masked(array, self.path), None
         except NotJsonError:
             masked, reason = None, f'is not valid JSON, so "{self.written}" cannot be masked'
         except Exception as error:
@@ -43,7 +43,7 @@ class _Rule:
 
 
 def bind_masks(rules: Sequence[tuple[str, Mask]], schema: pa.Schema, rows: Rows) -> Step:
-    """Calls `rows` only for a path into JSON or a map. If it gives no documents, the path is taken on trust."""
+    """Calls `rows` only for a path into JSON or a map. If there are no documents, the path is not checked."""
     bound: list[_Rule] = []
     output, masked = schema, _assign([written for written, _ in rules], schema, rows)
     hides = [mask.bind(written) for written, mask in rules]
@@ -96,47 +96,48 @@ def _unchanged(text: pa.Array) -> pa.Array:
 
 def _result_type(field: pa.Field, path: Path | None) -> pa.DataType:
     try:
-        return Walk(_unchanged).masked(pa.nulls(0, field.type), path).type
+        return PathMasker(_unchanged).masked(pa.nulls(0, field.type), path).type
     except pa.ArrowException:
         raise invalid_config(f'masking: "{field.name}" is {type_name(field)}, which has no text form.') from None
 
 
 def _require_path(written: str, matches: Sequence[Match], schema: pa.Schema, rows: Rows) -> None:
-    """One of the columns that a rule matches must have its path, or the rule is taken for misspelt."""
+    """Raises if none of the columns that a rule matches has its path, since the rule is then likely misspelt."""
     problems = []
     for column, path, _ in matches:
         if path is None:
             return
-        field, walk = schema.field(column), Walk(_unchanged)
-        _look_for(Path(path), field, walk, rows)
-        if walk.found:
+        field, masker = schema.field(column), PathMasker(_unchanged)
+        _look_for(Path(path), field, masker, rows)
+        if masker.found:
             return
-        if walk.saw_document:
+        if masker.saw_document:
             problems.append(f'no row has the field "{written}". Check its spelling, or mask all of "{column}".')
-        elif not walk.open_ended:
-            hint = walk.hint(Path(path)) or f"The column is {type_name(field)}."
+        elif not masker.open_ended:
+            hint = masker.hint(Path(path)) or f"The column is {type_name(field)}."
             problems.append(f'there is no field "{written}". {hint}')
     if problems:
         raise invalid_config(f"masking: {problems[0]}")
 
 
-def _look_for(path: Path, field: pa.Field, walk: Walk, rows: Rows) -> None:
+def _look_for(path: Path, field: pa.Field, masker: PathMasker, rows: Rows) -> None:
+    # This raises for a type that has no text form.
     _result_type(field, path)
-    walk.masked(pa.nulls(0, field.type), path)
-    if walk.found or not walk.open_ended or family(field.type) == "null":
+    masker.masked(pa.nulls(0, field.type), path)
+    if masker.found or not masker.open_ended or family(field.type) == "null":
         return
     for batch in rows():
         for start in range(0, batch.num_rows, _SEARCH_ROWS):
-            _search(walk, batch.column(field.name)[start : start + _SEARCH_ROWS], path)
-            if walk.found:
+            _search(masker, batch.column(field.name)[start : start + _SEARCH_ROWS], path)
+            if masker.found:
                 return
 
 
-def _search(walk: Walk, array: pa.Array, path: Path) -> None:
+def _search(masker: PathMasker, array: pa.Array, path: Path) -> None:
     try:
-        walk.masked(array, path)
+        masker.masked(array, path)
     except Exception:
         # A bad document must not hide the good ones after it. It is reported when it is masked.
         for index in range(len(array)):
             with suppress(Exception):
-                walk.masked(array[index : index + 1], path)
+                masker.masked(array[index : index + 1], path)

@@ -25,9 +25,9 @@ class Cipher:
 
     def decrypt(self, token: str) -> str:
         if not (parts := _TOKEN.fullmatch(token)):
-            raise _refusal("is no encrypted value: those start with enc1:")
+            raise _cannot_decrypt("is no encrypted value: those start with enc1:")
         if parts[1] != "1":
-            raise _refusal("has a format that this version cannot read. Upgrade openetl-dagster.")
+            raise _cannot_decrypt("has a format that this version cannot read. Upgrade openetl-dagster.")
         try:
             sealed = urlsafe_b64decode(parts[2] + "==")
             # The decoder skips stray characters and spare bits.
@@ -35,12 +35,12 @@ class Cipher:
                 raise InvalidTag
             return self._siv.decrypt(sealed, [_PREFIX]).rstrip(b"\0")[:-1].decode(errors="replace")
         except (InvalidTag, ValueError):
-            raise _refusal("cannot be decrypted: the key is wrong, or the value was changed or cut.") from None
+            raise _cannot_decrypt("cannot be decrypted: the key is wrong, or the value was changed or cut.") from None
 
 
 def _encode(sealed: bytes) -> bytes:
     return urlsafe_b64encode(sealed).rstrip(b"=")
 
 
-def _refusal(reason: str) -> AdapterError:
+def _cannot_decrypt(reason: str) -> AdapterError:
     return AdapterError(reason, ErrorCode.VALIDATION_FAILED)

@@ -23,6 +23,14 @@ def documents(array: pa.Array, column: str) -> list[Any]:
         raise BadValueError(column, "holds JSON that is not valid, or is nested too deeply.") from None
 
 
+def is_json(text: str | None) -> bool:
+    try:
+        loads((text or "").encode())
+    except (ValueError, ArithmeticError, RecursionError):
+        return False
+    return True
+
+
 def united_types(chunks: Iterable[Mapping[str, Sequence[Any]]], column: str) -> dict[str, pa.DataType]:
     """For each key, the type that holds its values in all chunks."""
     with closing(Spool()) as spool:

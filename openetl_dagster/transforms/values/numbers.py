@@ -1,4 +1,4 @@
-"""Text as numbers. Nothing is rounded, and nothing is read from the start of other text."""
+"""Parses text as numbers. Nothing is rounded, and text such as "12 kg" is not a number."""
 
 from collections.abc import Callable, Iterable
 from decimal import Decimal
@@ -26,9 +26,9 @@ from openetl_dagster.types.columns import family
 NUMBERS = ("integer", "float", "decimal")
 _PLAIN = r"^-?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,4})?$"
 _SPACERS = " '’\xa0\u202f"
-# A float names every number of up to this many digits.
+# A float keeps every number of up to this many digits.
 _FLOAT_DIGITS = 15
-_MOST_DIGITS = 76
+_MAX_DIGITS = 76
 
 
 class ToNumber(ColumnTransform):
@@ -41,7 +41,7 @@ class ToNumber(ColumnTransform):
         name = source.name
         if family(source.type) in NUMBERS:
             return copy_column(schema, source, self.to or name)
-        type_ = _holding_type(numerals(read_text(batch, name)[0], self.decimal_separator) for batch in rows())
+        type_ = _exact_type(numerals(read_text(batch, name)[0], self.decimal_separator) for batch in rows())
 
         def compute(batch: pa.RecordBatch) -> Computed:
             text = read_text(batch, name)[0]
@@ -54,7 +54,7 @@ class ToNumber(ColumnTransform):
             return numbers, (
                 *failures(pc.and_not(unread, separated), name, "is not a number"),
                 *failures(pc.and_(unread, separated), name, "has unclear separators; check options.decimal_separator"),
-                *failures(lost(clean, numbers), name, f"has a number that needs more than {_MOST_DIGITS} digits"),
+                *failures(lost(clean, numbers), name, f"has a number that needs more than {_MAX_DIGITS} digits"),
             )
 
         return write_column(schema, pa.field(self.to or name, type_), [name], compute)
@@ -82,7 +82,7 @@ def parse_numerals(clean: pa.Array, type_: pa.DataType) -> pa.Array:
     """NULL where the type cannot hold the number exactly."""
     if family(type_) == "float":
         unusual = _is_unusual(clean)
-        inexact = _ask(lambda numeral: not _fits_float(numeral), clean, unusual)
+        inexact = _test_each(lambda numeral: not _fits_float(numeral), clean, unusual)
         return (pc.if_else(inexact, NO_TEXT, clean) if inexact.true_count else clean).cast(type_)
     if family(type_) == "integer":
         if (integers := _integers(clean)) is not None:
@@ -97,7 +97,7 @@ def parse_numerals(clean: pa.Array, type_: pa.DataType) -> pa.Array:
     return pa.array([None if number is None else _decimal(number, room, type_.scale) for number in numbers], type_)
 
 
-def _holding_type(chunks: Iterable[pa.Array]) -> pa.DataType:
+def _exact_type(chunks: Iterable[pa.Array]) -> pa.DataType:
     """The first of integer, float and decimal that changes no number."""
     all_integers = all_floats = True
     whole = scale = 0
@@ -113,8 +113,8 @@ def _holding_type(chunks: Iterable[pa.Array]) -> pa.DataType:
         sizes = [_written_size(usual)]
         for numeral in clean.filter(unusual).to_pylist():
             size, fits_float = _size(Decimal(numeral)), _fits_float(numeral)
-            # A number that no type holds is a bad row, and has no say.
-            if fits_float or sum(size) <= _MOST_DIGITS:
+            # A number that no type can hold is a bad row, and does not affect the type.
+            if fits_float or sum(size) <= _MAX_DIGITS:
                 all_integers = all_integers and numeral.lstrip("-").isdigit() and _integer(numeral) is not None
                 all_floats = all_floats and fits_float
                 sizes.append(size)
@@ -123,7 +123,7 @@ def _holding_type(chunks: Iterable[pa.Array]) -> pa.DataType:
         return pa.int64() if all_integers else pa.float64()
     if whole + scale <= 38:
         return pa.decimal128(38, scale)
-    return pa.decimal256(_MOST_DIGITS, min(scale, max(_MOST_DIGITS - whole, _MOST_DIGITS // 2)))
+    return pa.decimal256(_MAX_DIGITS, min(scale, max(_MAX_DIGITS - whole, _MAX_DIGITS // 2)))
 
 
 def _integers(clean: pa.Array) -> pa.Array | None:
@@ -148,7 +148,7 @@ def _decimal(number: Decimal, whole: int, scale: int) -> Decimal | None:
 
 
 def _fits_float(numeral: str) -> bool:
-    """A float stands for the shortest decimal that names it. Past 2^53 that is not the integer which it holds."""
+    """Whether the float prints as this number again. Past 2^53, a float cannot hold every integer exactly."""
     number = float(numeral)
     return Decimal(repr(number)) == Decimal(numeral) and (abs(number) <= 2**53 or "e" in numeral.lower())
 
@@ -174,6 +174,6 @@ def _is_unusual(clean: pa.Array) -> pa.Array:
     return pc.or_(pc.greater(pc.binary_length(clean), _FLOAT_DIGITS), _has_exponent(clean)).fill_null(False)
 
 
-def _ask(question: Callable[[str], bool], clean: pa.Array, asked: pa.Array) -> pa.Array:
-    answers = pa.array(map(question, clean.filter(asked).to_pylist()), pa.bool_())
-    return pc.replace_with_mask(asked, asked, answers)
+def _test_each(test: Callable[[str], bool], clean: pa.Array, chosen: pa.Array) -> pa.Array:
+    answers = pa.array(map(test, clean.filter(chosen).to_pylist()), pa.bool_())
+    return pc.replace_with_mask(chosen, chosen, answers)

@@ -100,7 +100,7 @@ class Pattern:
         return f"[{members}]" if (members := _set(token)) else _escaped(_character(token))
 
     def _pieces(self, template: str) -> list[str | int]:
-        """Text, and group numbers. -1 is what precedes the match, and -2 what follows it."""
+        """The template as text and group numbers. -1 stands for the text before the match, and -2 for that after."""
         fixed: dict[str, str | int] = {"$$": "$", "$&": 0, "$`": -1, "$'": -2}
         pieces: list[str | int] = []
         for part in _REFERENCE.split(template):
@@ -144,7 +144,7 @@ def _character_class(body: str) -> str:
 
 
 def _set(token: str) -> str:
-    """The members of \\d and its kin, spelled out, since each engine has its own idea of them."""
+    """The members of a class such as \\d, written out, since the two engines define them differently."""
     if token.startswith((r"\p{", r"\P{")):
         return token
     if not token.startswith("\\") or (characters := _SETS.get(token[1:].lower())) is None:

@@ -40,8 +40,7 @@ class Transport:
         parts = urlsplit(url)
         own = {"Content-Type": "application/json"} if call.json is not None else {}
         if not call.repeatable:
-            # The server may close an idle connection just as it is reused. It is then unknown whether the request
-            # arrived.
+            # If a reused connection turns out to be closed, it is unknown whether the request arrived.
             own["Connection"] = "close"
         try:
             request = requests.Request(

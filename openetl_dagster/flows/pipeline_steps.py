@@ -1,4 +1,4 @@
-"""The steps of pipelines, and the user's own Python, inside a flow."""
+"""Runs a pipeline's transforms, and the user's own Python, inside a flow."""
 
 import threading
 from collections.abc import Callable, Collection, Iterator
@@ -22,7 +22,7 @@ from openetl_dagster.types.frames import from_frame, to_polars
 
 
 def transform(table: Table, options: Transform, label: str, reads: Callable[..., object]) -> Table:
-    """`reads` is told the columns that the step computes with."""
+    """Calls `reads` with the columns that the step computes from."""
 
     def rows() -> Iterator[pa.RecordBatch]:
         raise invalid_config(
@@ -37,7 +37,7 @@ def transform(table: Table, options: Transform, label: str, reads: Callable[...,
 
 
 def python(table: Table, options: PythonOperation, directory: Path, label: str, needed: Collection[str]) -> Table:
-    """By the time that rows come, `needed` has the columns that later steps or the output take from this step."""
+    """`needed` is filled in before any rows come, with the columns that later steps or the output read."""
     before, declared = _arrow(table), arrow_schema(options.output_columns)
     schema = pa.schema({field.name: field for field in [*before, *declared]}.values())
     step, lock = PythonStep(options, UserCode(options.function, directory, hide_errors=True), before), threading.Lock()
