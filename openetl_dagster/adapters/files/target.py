@@ -9,7 +9,7 @@ from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.adapters.files.writing.manifest import ManifestStore
 from openetl_dagster.adapters.files.writing.stage import FileStage
 from openetl_dagster.adapters.files.writing.table import StoredTable, WrittenFiles
-from openetl_dagster.adapters.storage.base import ObjectStore, write_errors
+from openetl_dagster.adapters.storage.base import ObjectStore
 from openetl_dagster.adapters.storage.local import LocalStore
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.load import Load
@@ -31,14 +31,13 @@ class FileTarget(Target[FileConfig]):
         manifests = self.state_store(table)
         if (location := manifests.location).holds_lease:
             return True
-        with write_errors(location.scratch):
-            if location.lease and not location.lease.try_acquire():
-                return False
-            # What a killed run left is removed even if this run finds nothing to load.
-            # If that run was on another machine, this one's scratch folder does not show it.
-            was_killed = location.work.exists() or any(location.scratch.glob(".*.tmp"))
-            if was_killed or location.lease:
-                manifests.clean_up(may_have_reject_files=was_killed)
+        if location.lease and not location.lease.try_acquire():
+            return False
+        # What a killed run left is removed even if this run finds nothing to load.
+        # If that run was on another machine, the scratch folder here does not show it.
+        was_killed = any(location.scratch.glob(location.work.name)) or any(location.scratch.glob(".*.tmp"))
+        if was_killed or location.lease:
+            manifests.clean_up(may_have_reject_files=was_killed)
         return True
 
     def inspect(self, tables: Sequence[str]) -> dict[str, TableStatus]:
@@ -71,9 +70,7 @@ class FileTarget(Target[FileConfig]):
 
     def _locked(self, table: str) -> StoredTable:
         """Without the lease, another run could replace the files while their rows are being read."""
-        location = self.state_store(table).location
-        with write_errors(location.scratch):
-            location.wait_for_lease()
+        self.state_store(table).location.wait_for_lease()
         return self.stored(table)
 
     def _path(self, table: str) -> str:

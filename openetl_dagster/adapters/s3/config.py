@@ -17,10 +17,13 @@ READ, LIST, DOWNLOAD, WRITE, UPLOAD = "read", "list-objects", "download-object",
 REQUEST_RETRIES = 2
 
 
-def _bucket(name: str) -> str:
-    if not re.fullmatch(r"[\w.-]{1,255}", name, re.ASCII):
-        raise ValueError("expected the bucket's name alone, with no s3:// and no folder")
-    return name
+def _matching(pattern: str, expected: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"expected {expected}")
+        return text
+
+    return AfterValidator(check)
 
 
 def _path(path: str) -> str:
@@ -38,12 +41,8 @@ def _endpoint(url: str) -> str:
     return url
 
 
-def _region(name: str) -> str:
-    if not re.fullmatch(r"[a-zA-Z][a-zA-Z0-9]*(-[a-zA-Z0-9]+)*", name):
-        raise ValueError("expected a region such as eu-west-1")
-    return name
-
-
+BucketName = Annotated[str, _matching(r"(?a)[\w.-]{1,255}", "the bucket's name alone, with no s3:// and no folder")]
+Region = Annotated[str, _matching(r"[a-zA-Z][a-zA-Z0-9]*(-[a-zA-Z0-9]+)*", "a region such as eu-west-1")]
 EndpointUrl = Annotated[str, AfterValidator(_endpoint)]
 
 
@@ -51,7 +50,7 @@ class S3Credentials(Model):
     api_key: Name = Field(repr=False, description="The access key's id.")
     api_secret: Name = Field(repr=False, description="The secret access key.")
     session_token: Name | None = Field(None, repr=False, description="For temporary credentials.")
-    region: Annotated[str, AfterValidator(_region)] | None = Field(None, description="The bucket's region.")
+    region: Region | None = Field(None, description="The bucket's region.")
     endpoint_url: EndpointUrl | None = Field(None, description="The address of a store other than Amazon's.")
 
 
@@ -61,7 +60,7 @@ class S3Config(RemoteFileConfig):
         description="Reading: a key, a folder or a glob. Writing: a key, where `{table}` stands for the table's name, "
         "or a folder, which gets one file for each table.",
     )
-    bucket: Annotated[str, AfterValidator(_bucket)] = Field(description="The bucket's name.")
+    bucket: BucketName = Field(description="The bucket's name.")
     endpoint_url: EndpointUrl | None = Field(None, description="Takes the place of the credential's.")
     id: Name | None = Field(None, description=f"`{DOWNLOAD}`: the object's key.")
     prefix: str = Field("", description=f"`{LIST}`: what the keys start with. `{UPLOAD}`: text to put before each key.")

@@ -2,11 +2,12 @@
 
 import time
 import uuid
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from openetl_dagster.adapters.storage.base import ObjectStore
+from openetl_dagster.adapters.storage.base import ObjectStore, write_errors
 from openetl_dagster.adapters.storage.location import TablePaths
 from openetl_dagster.core.state import Stored
 from openetl_dagster.runtime.lease import Lease, LeaseRecord
@@ -27,6 +28,8 @@ class ObjectLease(Lease):
         super().__init__(store.url(table), scratch)
         self._store, self._key = store, f"{TablePaths(table).hidden_folder}lock.json"
         self._scratch_lock, self._next_try = FileLock(scratch / "lock", thread_local=False), 0.0
+        self._locked = store.resources.enter_context(ExitStack())
+        store.resources.callback(self.release)
 
     def read(self) -> LeaseRecord:
         if (found := self._store.get(self._key)) is None:
@@ -44,17 +47,8 @@ class ObjectLease(Lease):
         # Stores charge for each request.
         time.sleep(max(self._next_try - time.monotonic(), 0))
         self._next_try = time.monotonic() + _POLL_SECONDS
-        try:
-            self._scratch_lock.acquire(blocking=False)
-            return super().try_acquire()
-        except Timeout:
-            return False
-        finally:
-            if not self.is_held:
-                self._scratch_lock.release()
-
-    def release(self) -> None:
-        try:
-            super().release()
-        finally:
-            self._scratch_lock.release()
+        with write_errors(self._folder), suppress(Timeout), ExitStack() as locked:
+            locked.enter_context(self._scratch_lock.acquire(blocking=False))
+            if super().try_acquire():
+                self._locked.push(locked.pop_all())
+        return self.is_held

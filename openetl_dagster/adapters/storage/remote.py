@@ -83,9 +83,7 @@ class RemoteStore(ObjectStore):
 
     def locate(self, path: str) -> TableLocation:
         scratch = self._scratch_root() / hashlib.sha256(self.address(path).encode()).hexdigest()[:16]
-        lease = ObjectLease(self, path, scratch)
-        self.resources.callback(lease.release)
-        return TableLocation(path, self.url(path), scratch, lease)
+        return TableLocation(path, self.url(path), scratch, ObjectLease(self, path, scratch))
 
     def stage(self, table: TableLocation, name: str, written: Path) -> StagedFile:
         # An ETag is known only once the object is in place, and changes when the bucket is copied. A mark does not.

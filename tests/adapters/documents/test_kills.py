@@ -13,6 +13,7 @@ import pytest
 from openetl_dagster.adapters.documents.lease import DocumentLease
 from openetl_dagster.adapters.documents.merge import DocumentMerge
 from openetl_dagster.runtime import lease
+from openetl_dagster.runtime.disk import scratch
 from openetl_dagster.testing.rig import Rig, Store, merging, people
 from openetl_dagster.types.errors import AdapterError
 from tests.support.mongodb import credential, mongo
@@ -54,6 +55,8 @@ def test_a_killed_run_is_made_good_by_the_next(rig, killer, monkeypatch, target,
     assert int(process.stdout.readline()) == -signal.SIGKILL
     left = rig.written()
     assert left == people(*OLD) if target.get("mode") == "replace" else left != people(*OLD)
+    # A process looks for abandoned folders once, and the next run would be a new process.
+    scratch._sweep.cache_clear()
     rig.write(people(*NEW), target)
     rig.expect(people(*after))
     assert [path for path in folder.rglob("*") if path.is_file()] == []
