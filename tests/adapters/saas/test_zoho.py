@@ -144,7 +144,7 @@ def test_deletes_come_from_the_bin_and_from_a_whole_read_where_that_cannot_tell(
     record = zoho.delete("Leads", ids[1])
     assert sync() == 1
     with monkeypatch.context() as patch:
-        patch.setattr(source, "MOST_DELETED", 2)
+        patch.setattr(source, "MAX_DELETED", 2)
         zoho.delete("Leads", ids[2])
         assert sync() == 6
     monkeypatch.setattr(source, "WHOLE_READ_EVERY", timedelta(0))
