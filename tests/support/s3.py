@@ -103,8 +103,9 @@ def moto():
         yield server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def seaweed():
+    """Stopped after its module, since under the emulator it uses CPU even when idle."""
     with required(seaweed_server()) as server:
         yield server
 

@@ -18,7 +18,7 @@ import pytest
 
 HOST = "127.0.0.1"
 PASSWORD = "s3cret/p@ss word"
-QUICK = "-c fsync=off -c full_page_writes=off -c jit=off"
+QUICK = "-c fsync=off -c full_page_writes=off -c jit=off -c shared_buffers=32MB -c wal_init_zero=off"
 LOGICAL = "-c wal_level=logical -c max_replication_slots=20"
 may_start = True
 

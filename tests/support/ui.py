@@ -12,12 +12,6 @@ from playwright.sync_api import sync_playwright
 from tests.support.servers import HOST, MissingServerError, free_port, wait_until
 from tests.support.workspace import OPENETL
 
-# With no graphics card, one spinner keeps a core busy.
-NO_ANIMATIONS = """
-const sheet = new CSSStyleSheet();
-sheet.replaceSync("*, ::before, ::after { animation: none !important; transition: none !important }");
-document.adoptedStyleSheets = [sheet];"""
-
 
 @contextmanager
 def served(workspace, **variables):
@@ -61,7 +55,6 @@ def browser_page():
         offline = [f"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE {HOST}", "--disable-background-networking"]
         browser = playwright.chromium.launch(executable_path=program, args=offline)
         page = browser.new_page(viewport={"width": 1400, "height": 760})
-        page.add_init_script(NO_ANIMATIONS)
         page.set_default_timeout(60_000)
         yield page
         browser.close()
