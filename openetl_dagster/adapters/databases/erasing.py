@@ -47,7 +47,7 @@ class ErasingStage(SqlStage):
 
 
 class ErasingTarget(SqlTarget[SqlConfigT, FileWriterT]):
-    stage_type = ErasingStage
+    stage_type: type[SqlStage] = ErasingStage
 
     def try_lock(self, table: str) -> bool:
         # The engine has locked the whole file already.

@@ -29,7 +29,7 @@ class SqlTarget(Target[SqlConfigT], ChecksumTarget, Generic[SqlConfigT, WriterT]
 
     # Whether a stage has opened the transaction that the next commit ends.
     _is_staging = False
-    stage_type = SqlStage
+    stage_type: type[SqlStage] = SqlStage
 
     @abstractmethod
     def connect(self) -> WriterT: ...

@@ -1,1 +1,1 @@
-"""Stores of documents: no fixed columns, and no transaction around many rows."""
+"""The adapters for document stores, which have no fixed columns and no transaction across many rows."""

@@ -1,13 +1,14 @@
-"""Arrow columns as the values of documents, and back."""
+"""Converts Arrow columns to the values of documents, and back."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from decimal import Decimal
+from decimal import Context, Decimal
 from itertools import chain, islice
 from typing import Any
 
 import pyarrow as pa
 
+from openetl_dagster.adapters.documents.inference import ID
 from openetl_dagster.types.casting import cast_exact
 from openetl_dagster.types.columns import (
     INSTANTS,
@@ -24,18 +25,19 @@ from openetl_dagster.types.records import dumps, loads
 from openetl_dagster.types.text import to_text
 
 Document = dict[str, Any]
-# The one key of an object that stands for JSON which the store cannot hold as it is.
+# JSON that the store cannot hold unchanged is stored as an object with this one key, whose value is the JSON's text.
 JSON_TEXT = "_openetl_json"
+_EXACT = Context(prec=2000)
 
 
 class Codec(ABC):
-    """What is common is here: whatever a store has no type for is its exact text."""
+    """The conversions that all stores share. A value for which a store has no type is stored as its exact text."""
 
     dialect: str
 
     @abstractmethod
     def dump(self, document: Document) -> bytes:
-        """Equal only for the same values in the same types. Raises a row's error if the store cannot hold it."""
+        """Serializes a document, with its types. Raises a row error if the store cannot hold the document."""
 
     @abstractmethod
     def load(self, data: bytes) -> Document: ...
@@ -46,7 +48,7 @@ class Codec(ABC):
 
     @abstractmethod
     def kinds(self, field: pa.Field, *, as_text: bool) -> frozenset[str]:
-        """Those in which the column is written."""
+        """The store's types, named as in `FieldStats.kinds`, in which the column's values are written."""
 
     @abstractmethod
     def fits(self, values: Sequence[Any], kinds: Collection[str]) -> bool: ...
@@ -130,9 +132,22 @@ class Codec(ABC):
         """Parsed JSON in the store's types. Raises OverflowError where that would change it."""
         return value
 
+    def key_text(self, document: Document, names: Sequence[str] = (ID,)) -> str:
+        """A text that is equal where these fields are equal. As in the stores, a number's type does not count."""
+        return repr([self._comparable(document.get(name)) for name in names])
+
+    def _comparable(self, value: Any) -> Any:
+        if value is None or type(value) in (str, int):
+            return value
+        plain = self.plain(value)
+        if isinstance(plain, bool) or not isinstance(plain, int | float | Decimal):
+            return self.dump({"": value})
+        number = Decimal(str(plain)).normalize(_EXACT)
+        return int(number) if number.is_finite() and number == number.to_integral_value() else number
+
     def _from_json(self, text: str) -> Any:
         value = loads(text.encode())
-        # Stored as null, JSON's own null could not be told from no value.
+        # If JSON's own null were stored as null, it could not be told from a missing value.
         if value is None or (isinstance(value, dict) and JSON_TEXT in value):
             return {JSON_TEXT: text}
         try:

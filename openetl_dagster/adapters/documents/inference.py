@@ -1,4 +1,4 @@
-"""What every document of a table holds, and the columns that follow from it."""
+"""Schema inference: statistics about the fields of all documents, and the column types that follow from them."""
 
 from collections.abc import Mapping
 
@@ -23,11 +23,11 @@ _PLAIN = {
 
 
 class FieldStats(BaseModel):
-    """The values of one field."""
+    """What is known about the values of one field. It is stored in the state, so its fields keep their names."""
 
-    # By their BSON names, and without null.
+    # The types of the values, by their BSON names. Null is left out.
     kinds: frozenset[str] = frozenset()
-    # The most digits before and after the point, of exact numbers. For times, `scale` is of the second.
+    # For exact numbers, the most digits before and after the point. For times, `scale` counts digits of the second.
     whole: int = 0
     scale: int = 0
     # Whether some document has no value here.
@@ -42,24 +42,24 @@ class FieldStats(BaseModel):
         )
 
 
-Census = dict[str, FieldStats]
+TableStats = dict[str, FieldStats]
 
 
-def united(old: Mapping[str, FieldStats], new: Mapping[str, FieldStats]) -> Census:
+def combined(old: Mapping[str, FieldStats], new: Mapping[str, FieldStats]) -> TableStats:
     absent = FieldStats(gaps=bool(old and new))
     return {name: old.get(name, absent) | new.get(name, absent) for name in {**old, **new}}
 
 
-def check_width(census: Census) -> None:
-    if len(census) > MAX_FIELDS:
+def check_width(stats: TableStats) -> None:
+    if len(stats) > MAX_FIELDS:
         raise invalid_config(
             f"The documents have over {MAX_FIELDS:,} different top-level fields, too many for a table."
         )
 
 
-def field_of(name: str, tally: FieldStats, dialect: str) -> pa.Field:
+def field_of(name: str, stats: FieldStats, dialect: str) -> pa.Field:
     """The narrowest column that changes no value."""
-    kinds = tally.kinds
+    kinds = stats.kinds
 
     def typed(type_: pa.DataType, native: str) -> pa.Field:
         return column(name, type_, Native(dialect, native))
@@ -69,14 +69,14 @@ def field_of(name: str, tally: FieldStats, dialect: str) -> pa.Field:
     if kinds <= INTEGERS:
         return typed(pa.int64(), max(kinds))
     if kinds <= NUMBERS:
-        types = {"double": pa.float64(), "decimal": pa.decimal128(MAX_DECIMAL_DIGITS, tally.scale)}
-        fits_float = "decimal" not in kinds and tally.whole <= FLOAT_DIGITS
-        type_ = widen([types.get(kind, pa.int64()) for kind in kinds], fits_float=fits_float, whole_digits=tally.whole)
+        types = {"double": pa.float64(), "decimal": pa.decimal128(MAX_DECIMAL_DIGITS, stats.scale)}
+        fits_float = "decimal" not in kinds and stats.whole <= FLOAT_DIGITS
+        type_ = widen([types.get(kind, pa.int64()) for kind in kinds], fits_float=fits_float, whole_digits=stats.whole)
         if type_ is None:
             return column(name, pa.string(), Native(dialect, "number", "number"))
-        return typed(type_, "double" if "double" in kinds else f"decimal(38,{tally.scale})")
+        return typed(type_, "double" if "double" in kinds else f"decimal(38,{stats.scale})")
     if kinds == {"date"}:
-        unit = "ms" if tally.scale <= 3 else "us" if tally.scale <= 6 else "ns"
+        unit = "ms" if stats.scale <= 3 else "us" if stats.scale <= 6 else "ns"
         return typed(pa.timestamp(unit, "UTC"), f"date({unit})")
     if len(kinds) == 1 and min(kinds) in _PLAIN:
         return typed(_PLAIN[min(kinds)], min(kinds))

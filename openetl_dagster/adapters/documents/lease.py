@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from openetl_dagster.adapters.documents.store import Store
+from openetl_dagster.adapters.documents.store import DocumentWriter
 from openetl_dagster.core.state import Stored
 from openetl_dagster.runtime.lease import Lease, LeaseRecord
 from openetl_dagster.types.errors import ErrorCode
@@ -19,7 +19,7 @@ class DocumentLease(Lease):
     renewals_per_expiry = 12
     lost_code = ErrorCode.TIMEOUT
 
-    def __init__(self, store: Store, table: str) -> None:
+    def __init__(self, store: DocumentWriter, table: str) -> None:
         super().__init__(table, Path(tempfile.gettempdir()))
         self._store, self._name = store, f"lock:{table}"
 

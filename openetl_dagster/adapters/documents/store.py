@@ -1,4 +1,4 @@
-"""The few things that a document store must do. Reading, merging, state and locks are built on them."""
+"""What a document store must provide. Reading, merging, state and locks are built on top of that."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import pyarrow as pa
 
 from openetl_dagster.adapters.documents.codec import Codec, Document
-from openetl_dagster.adapters.documents.inference import Census
+from openetl_dagster.adapters.documents.inference import TableStats
 from openetl_dagster.config.filters import Condition, Filter, Group, SortKey
 from openetl_dagster.types.operands import operand
 
@@ -19,7 +19,7 @@ PAGE_ROWS = 2000
 PAGE_BYTES = 8 * 2**20
 
 
-class Column(NamedTuple):
+class DocumentColumn(NamedTuple):
     field: pa.Field
     # The types in which the store holds its values.
     kinds: frozenset[str]
@@ -27,30 +27,30 @@ class Column(NamedTuple):
 
 @dataclass(frozen=True)
 class Scan:
-    """The store may give more documents and fields than are asked for, but never fewer."""
+    """A request for documents. The store may give more documents and fields than are asked for, but never fewer."""
 
     table: str
-    columns: Mapping[str, Column]
+    columns: Mapping[str, DocumentColumn]
     filter: Filter | None = None
     # None means all. The id always comes.
     fields: Sequence[str] | None = None
     order: SortKey | None = None
     page_rows: int = PAGE_ROWS
-    # The reader stops within this many documents.
+    # The caller will read at most this many documents.
     top: int | None = None
 
 
-class Action(NamedTuple):
+class WriteAction(NamedTuple):
     kind: Literal["create", "update", "delete"]
-    # As it is to be. Only a new one may lack an id.
+    # The whole document after the write. Only a new document may lack an id.
     document: Document
     # The fields that an update sets or removes.
     changed: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
-class Design:
-    """What a load brings to a table."""
+class TableSpec:
+    """The columns and key that a load needs its table to have."""
 
     schema: pa.Schema
     keys: tuple[str, ...]
@@ -58,8 +58,8 @@ class Design:
     earlier: pa.Schema | None
 
 
-class Store(ABC):
-    """Raises only AdapterError."""
+class DocumentReader(ABC):
+    """One connection to a document store, as far as a source needs it. It raises only AdapterError."""
 
     codec: Codec
     # What the store calls a table.
@@ -71,7 +71,7 @@ class Store(ABC):
     def close(self) -> None: ...
 
     def end_read(self) -> None:  # noqa: B027
-        """Forgets what only the read that has just ended may rely on."""
+        """Drops what was cached for the read that has just ended."""
 
     @abstractmethod
     def tables(self) -> list[str]: ...
@@ -81,7 +81,7 @@ class Store(ABC):
 
     @abstractmethod
     def table_id(self, table: str) -> str | None:
-        """Differs for each table that has had the name, and stays when a draft is swapped in. None if there is none."""
+        """Changes when a table is recreated, but not when it is renamed. None if there is no such table."""
 
     @abstractmethod
     def definition(self, table: str) -> str | None:
@@ -91,76 +91,91 @@ class Store(ABC):
     def count(self, table: str) -> int: ...
 
     @abstractmethod
-    def activity(self, table: str) -> str:
-        """Changes with each write."""
+    def probe(self, table: str) -> str:
+        """A cheap text that changes with each write to the table."""
 
     @abstractmethod
-    def census(self, scan: Scan) -> Census: ...
+    def field_stats(self, scan: Scan) -> TableStats: ...
 
     @abstractmethod
     def scan(self, scan: Scan) -> Pages: ...
 
     @abstractmethod
-    def can_order(self, table: str, column: Column, *, exactly: bool) -> bool:
-        """Whether it sorts the column's values as the engine does or, if not `exactly`, very nearly so."""
+    def can_order(self, table: str, column: DocumentColumn, *, exactly: bool) -> bool:
+        """Whether the store sorts the column's values as the engine does or, if not `exactly`, very nearly so."""
+
+    @abstractmethod
+    def note(self, name: str) -> str | None:
+        """A note is a named text in the store's state table. Metadata, rejects and leases are notes."""
+
+
+class DocumentWriter(DocumentReader):
+    """What a target needs on top of reading."""
 
     @abstractmethod
     def lookup(self, table: str, keys: Sequence[str], documents: Sequence[Document]) -> Pages:
-        """At least those with the key of one of these documents."""
+        """Gives at least those of the table's documents that have the key of one of these documents."""
+
+    def sample_stats(self, table: str) -> TableStats:
+        return self.field_stats(Scan(table, {}, page_rows=100, top=100))
 
     def new_id(self, document: Document, keys: Sequence[str]) -> object:
-        """For a document that has none. None leaves it to the store."""
+        """The id for a new document with this key. With None, the id is generated."""
         return None
 
     @abstractmethod
     def hashed_id(self, digest: bytes) -> object: ...
 
     @abstractmethod
-    def check(self, table: str, design: Design, *, merges: bool) -> None:
-        """Raise if the table cannot take such a load."""
+    def check(self, table: str, spec: TableSpec, *, merges: bool) -> None:
+        """Raises if the table cannot take such a load."""
 
     @abstractmethod
-    def draft(self, table: str, design: Design) -> str:
-        """Makes an empty table out of sight, with the rules and indexes of this one, and gives its name."""
+    def create_staging(self, table: str, spec: TableSpec) -> str:
+        """Creates an empty staging table with this table's rules and indexes, and gives its name."""
 
     @abstractmethod
-    def trial(self, table: str, design: Design) -> tuple[str, bool] | None:
-        """A draft that refuses what the table would, and whether it has its rows. None if it refuses nothing."""
+    def create_trial(self, table: str, spec: TableSpec) -> tuple[str, bool] | None:
+        """Creates a staging table that refuses the same documents as this table, to try writes on.
 
-    def extend(self, table: str, design: Design) -> None:  # noqa: B027
-        """Ready the table for new columns."""
+        Gives its name, and whether it has a copy of the rows. None if the table refuses nothing.
+        """
+
+    def add_columns(self, table: str, spec: TableSpec) -> None:
+        """Prepares the table for new columns."""
 
     @abstractmethod
-    def apply(self, table: str, actions: Sequence[Action]) -> dict[int, str]:
+    def apply(self, table: str, actions: Sequence[WriteAction]) -> dict[int, str]:
         """Gives the reason for each action that was refused, by position."""
 
-    def show(self, table: str) -> None:  # noqa: B027
-        """Let readers see all that was written."""
+    def refresh(self, table: str) -> None:
+        """Makes all writes visible to readers."""
 
     @abstractmethod
-    def swap(self, draft: str, table: str) -> None:
-        """In one step."""
+    def swap(self, staging: str, table: str) -> None:
+        """Replaces the table with the staging table, atomically."""
 
     @abstractmethod
-    def drop_drafts(self, table: str) -> None: ...
-
-    @abstractmethod
-    def note(self, name: str) -> str | None: ...
+    def drop_staging(self, table: str) -> None: ...
 
     @abstractmethod
     def save_note(self, name: str, text: str | None) -> None:
-        """None removes it."""
+        """A text of None removes the note."""
 
     @abstractmethod
     def swap_note(self, name: str, old: str | None, new: str | None) -> bool:
-        """Saves it only if it still is `old`."""
+        """Compare-and-swap: saves `new` only if the note still is `old`. None stands for no note."""
+
+
+def metadata_note(table_id: str | None) -> str:
+    return f"book:{table_id}"
 
 
 def short_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def reach(condition: Condition, field: pa.Field) -> tuple[list[Any] | None, Any, Any] | None:
+def matching_values(condition: Condition, field: pa.Field) -> tuple[list[Any] | None, Any, Any] | None:
     """The values that can match: a list, or else the lowest and the highest, both included. None if any can."""
     operator = condition.operator
     if operator not in ("=", "IN", "BETWEEN", "<", "<=", ">", ">="):
@@ -171,11 +186,11 @@ def reach(condition: Condition, field: pa.Field) -> tuple[list[Any] | None, Any,
     return None, None if "<" in operator else values[0], None if ">" in operator else values[-1]
 
 
-def narrowing(
+def push_down(
     root: Filter | None, test: Callable[[Condition], T | None], join: Callable[[str, list[T]], T]
 ) -> T | None:
-    """A store's query for at least the rows that match. None, also from `test`, stands for all rows."""
+    """Builds a store's query for at least the rows that match. None, also from `test`, means all rows."""
     if not isinstance(root, Group):
         return None if root is None else test(root)
-    parts = [part for child in root.filters if (part := narrowing(child, test, join)) is not None]
+    parts = [part for child in root.filters if (part := push_down(child, test, join)) is not None]
     return join(root.op, parts) if parts and (root.op == "AND" or len(parts) == len(root.filters)) else None

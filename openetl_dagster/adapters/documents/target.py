@@ -12,7 +12,7 @@ from openetl_dagster.adapters.documents.inference import ID, field_of
 from openetl_dagster.adapters.documents.lease import DocumentLease
 from openetl_dagster.adapters.documents.metadata import TableMetadata
 from openetl_dagster.adapters.documents.stage import DocumentStage
-from openetl_dagster.adapters.documents.store import Scan, Store
+from openetl_dagster.adapters.documents.store import DocumentWriter, Scan
 from openetl_dagster.core.adapter import ConfigT, Connection
 from openetl_dagster.core.load import Load
 from openetl_dagster.core.state import TableState
@@ -26,10 +26,10 @@ class DocumentTarget(Target[ConfigT]):
         self._leases: dict[str, Lease] = {}
 
     @abstractmethod
-    def connect(self) -> Store: ...
+    def connect(self) -> DocumentWriter: ...
 
     @cached_property
-    def store(self) -> Store:
+    def store(self) -> DocumentWriter:
         store = self.connect()
         self.resources.callback(store.close)
         return store
@@ -50,7 +50,7 @@ class DocumentTarget(Target[ConfigT]):
         return DocumentStage(self.store, load, self._lease(load.table))
 
     def repeated_keys(self, table: str, keys: list[str]) -> int | None:
-        # The store itself keeps ids unique, and the key of a table that was made with it.
+        # The store keeps ids unique, and also the key with which a pipeline created the table.
         return 0 if ID in keys or TableMetadata.of(self.store, table).keys == tuple(keys) else None
 
     def _status(self, table: str) -> TableStatus:
@@ -68,11 +68,11 @@ class DocumentTarget(Target[ConfigT]):
             return stage.changes if stage.table_id else [f"create {self.store.noun} {load.table}"]
 
     def _columns(self, table: str, metadata: TableMetadata) -> list[pa.Field]:
-        """Those that were written, or else those of the first documents."""
+        """The columns that a pipeline wrote, or else those of the first documents."""
         if (written := metadata.written) is not None:
             return list(written)
-        census = self.store.census(Scan(table, {}, page_rows=100, top=100))
-        return [field_of(name, tally, self.store.codec.dialect) for name, tally in census.items()]
+        sample = self.store.sample_stats(table)
+        return [field_of(name, stats, self.store.codec.dialect) for name, stats in sample.items()]
 
     def _lease(self, table: str) -> Lease:
         if table not in self._leases:
@@ -83,7 +83,7 @@ class DocumentTarget(Target[ConfigT]):
 
 @dataclass(frozen=True)
 class _StateStore(StateStore):
-    store: Store
+    store: DocumentWriter
     table: str
     lease: Lease
 
@@ -95,4 +95,4 @@ class _StateStore(StateStore):
         return TableMetadata.of(self.store, self.table).read_rejects(self.store, pipeline)
 
     def discard_stage(self, pipeline: str) -> None:
-        self.store.drop_drafts(self.table)
+        self.store.drop_staging(self.table)

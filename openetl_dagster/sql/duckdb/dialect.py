@@ -18,7 +18,7 @@ class DuckDialect(Dialect):
         return self.by_code_point(self.quote(field.name))
 
     def by_code_point(self, value: str) -> str:
-        """The value as text that compares by code point. A cast alone would keep a collation in which `a` equals `A`."""
+        """The value as text that compares by code point. A cast alone keeps a collation in which `a` equals `A`."""
         return f'(CAST({value} AS VARCHAR) COLLATE "C")'
 
     def comparable(self, field: pa.Field, *, ordered: bool) -> str:

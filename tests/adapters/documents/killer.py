@@ -21,7 +21,7 @@ apply = DocumentStage._apply
 
 def half(self, table, actions):
     apply(self, table, actions[: len(actions) // 2])
-    self._store.show(table)
+    self._store.refresh(table)
     os.kill(os.getpid(), signal.SIGKILL)
 
 

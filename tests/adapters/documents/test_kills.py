@@ -10,8 +10,8 @@ from contextlib import closing
 import pyarrow as pa
 import pytest
 
+from openetl_dagster.adapters.documents.changes import PlannedChanges
 from openetl_dagster.adapters.documents.lease import DocumentLease
-from openetl_dagster.adapters.documents.merge import DocumentMerge
 from openetl_dagster.runtime import lease
 from openetl_dagster.runtime.disk import scratch
 from openetl_dagster.testing.rig import Rig, Store, merging, people
@@ -119,10 +119,10 @@ def test_a_history_has_no_false_or_overlapping_versions(rig, monkeypatch):
         yield from writes(merge)
         raise DiedError
 
-    history, writes = merging() | {"mode": "history"}, DocumentMerge.writes
+    history, writes = merging() | {"mode": "history"}, PlannedChanges.writes
     rig.write(people((1, "old"), (2, "same")), history)
     with monkeypatch.context() as patch, pytest.raises(DiedError):
-        patch.setattr(DocumentMerge, "writes", die_once_written)
+        patch.setattr(PlannedChanges, "writes", die_once_written)
         rig.write(people((1, "new"), (2, "same")), history)
     # The next run does not bring the row that was changed, and has a new column with no values.
     rig.write(people((2, "same")).append_column("extra", pa.array([None], pa.string())), history)

@@ -10,7 +10,7 @@ import pytest
 from bson import Binary, DatetimeMS, Decimal128, Int64, ObjectId, Regex, Timestamp
 
 from openetl_dagster.adapters.documents.mongodb import client
-from openetl_dagster.adapters.documents.mongodb.store import MongoStore
+from openetl_dagster.adapters.documents.mongodb.reader import MongoReader
 from openetl_dagster.testing.rig import Rig, Store
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 from tests.support.mongodb import credential, mongo
@@ -351,8 +351,8 @@ def test_a_collection_that_is_dropped_during_a_run_does_not_empty_the_target(wor
     db.a.insert_one({"_id": 1})
     workspace.pipeline(mongo(table="a"))
     workspace.sync()
-    scan = MongoStore.scan
-    monkeypatch.setattr(MongoStore, "scan", lambda *given: db.a.drop() or scan(*given))
+    scan = MongoReader.scan
+    monkeypatch.setattr(MongoReader, "scan", lambda *given: db.a.drop() or scan(*given))
     with pytest.raises(AdapterError, match='no collection "a"'):
         workspace.sync()
     assert workspace.duck("FROM a") == [(1,)]

@@ -9,7 +9,7 @@ from bson import Binary, Decimal128, Int64, ObjectId
 from pymongo.collection import Collection
 from pymongo.errors import OperationFailure
 
-from openetl_dagster.adapters.documents.mongodb.streams import WatchedStore
+from openetl_dagster.adapters.documents.mongodb.streams import ChangeStreamReader
 from openetl_dagster.types.errors import AdapterError
 from tests.support.mongodb import credential, mongo
 from tests.support.servers import PASSWORD, wait_until
@@ -64,7 +64,7 @@ def test_removed_fields_and_new_types_arrive(workspace, things):
 
 
 def test_a_transaction_during_a_read_that_outlasts_its_snapshot_shows_whole(workspace, things, monkeypatch):
-    fetch, times, admin = WatchedStore.fetch, [], things.database.client.admin
+    fetch, times, admin = ChangeStreamReader.fetch, [], things.database.client.admin
 
     def is_too_old(store, table, ids, time):
         things.database.noise.insert_one({})
@@ -84,7 +84,7 @@ def test_a_transaction_during_a_read_that_outlasts_its_snapshot_shows_whole(work
                 admin.command("setParameter", minSnapshotHistoryWindowInSeconds=was)
         return fetch(store, table, ids, time)
 
-    monkeypatch.setattr(WatchedStore, "fetch", slow)
+    monkeypatch.setattr(ChangeStreamReader, "fetch", slow)
     things.update_one({"_id": 1}, {"$set": {"v": 5}})
     workspace.sync()
     assert copied(workspace) == [(1, 15), (2, 12)] and times[1] is None
@@ -93,7 +93,7 @@ def test_a_transaction_during_a_read_that_outlasts_its_snapshot_shows_whole(work
 def test_after_a_restart_the_last_event_must_still_be_there(workspace, things, monkeypatch):
     counts = []
     for process in ("with no event to look for", "with one"):
-        monkeypatch.setattr(WatchedStore, "process", process)
+        monkeypatch.setattr(ChangeStreamReader, "process", process)
         counts.append(workspace.sync().metrics.extracted_count)
         things.update_one({"_id": 1}, {"$inc": {"v": 1}})
         workspace.sync()
@@ -103,22 +103,26 @@ def test_after_a_restart_the_last_event_must_still_be_there(workspace, things, m
 @pytest.mark.parametrize("process", ["restarted", ""], ids=["a replica set", "behind a router"])
 def test_a_restored_server_is_read_again(workspace, things, monkeypatch, process):
     if not process:
-        monkeypatch.setattr(WatchedStore, "process", process)
+        monkeypatch.setattr(ChangeStreamReader, "process", process)
         workspace.sync()
     things.update_one({"_id": 1}, {"$set": {"v": 5}})
     things.update_one({"_id": 2}, {"$set": {"v": 6}})
     things.database.noise.insert_one({})
-    events = WatchedStore.events
+    events = ChangeStreamReader.events
     with monkeypatch.context() as patch:
         if process:
             # The last sync saw another history, in which the second update did not happen.
-            patch.setattr(WatchedStore, "events", lambda *given: (one for one in events(*given) if one[1]["_id"] == 1))
+            patch.setattr(
+                ChangeStreamReader, "events", lambda *given: (one for one in events(*given) if one[1]["_id"] == 1)
+            )
         else:
             # The last sync saw an event that this history lacks.
-            patch.setattr(WatchedStore, "events", lambda _, table, first, last: (one for one in [(last, {"_id": 1})]))
+            patch.setattr(
+                ChangeStreamReader, "events", lambda _, table, first, last: (one for one in [(last, {"_id": 1})])
+            )
         workspace.sync()
     assert copied(workspace) == [(1, 5), (2, 2)]
-    monkeypatch.setattr(WatchedStore, "process", process)
+    monkeypatch.setattr(ChangeStreamReader, "process", process)
     workspace.sync()
     assert copied(workspace) == [(1, 5), (2, 6)]
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from openetl_dagster.adapters.databases.duckdb.source import DuckSource
-from openetl_dagster.adapters.documents.merge import DocumentMerge
+from openetl_dagster.adapters.documents.changes import PlannedChanges
 from openetl_dagster.adapters.strategies.tables import TableExtract
 from openetl_dagster.core.partitions import Window
 from openetl_dagster.core.plan import Plan
@@ -190,7 +190,7 @@ def test_a_store_without_transactions_has_no_gap_or_overlap_after_a_failure(work
     change("UPDATE t SET name = 'Al' WHERE id < 3")
     with monkeypatch.context() as patch, pytest.raises(AdapterError):
         # The first call only asks whether any version ends. The second comes after the new versions are written.
-        patch.setattr(DocumentMerge, "endings", mock.Mock(side_effect=[iter([["a version"]]), RuntimeError]))
+        patch.setattr(PlannedChanges, "endings", mock.Mock(side_effect=[iter([["a version"]]), RuntimeError]))
         workspace.sync()
     change("UPDATE t SET name = 'Bob' WHERE id = 2")
     workspace.sync()

@@ -1,4 +1,4 @@
-"""The cluster's HTTP API: plain requests, scroll and bulk. Its own error texts may quote a document."""
+"""The cluster's HTTP API: plain requests, scroll and bulk. Its error texts are not shown, as they quote documents."""
 
 import base64
 import re
@@ -18,7 +18,7 @@ from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.types.records import dumps, loads
 
 BULK_BYTES = 5 * 2**20
-# Where a reader can start over with smaller pages, it takes no larger reply.
+# A reader that can start over with smaller pages accepts no reply larger than this.
 LARGEST_REPLY_BYTES = 4 * PAGE_BYTES
 _SCROLL_LIFETIME = "10m"
 _FIELD = re.compile(r"(?:field|mapping for|introduction of|mapper) \[([^\]]{1,200})\]")
@@ -31,7 +31,7 @@ _CODES = {
     503: ErrorCode.CONNECTION_FAILED,
     504: ErrorCode.TIMEOUT,
 }
-_patiently = Retrying(
+_retrying = Retrying(
     retry=retry_if_exception(lambda error: isinstance(error, AdapterError) and error.code == ErrorCode.RATE_LIMITED),
     stop=stop_after_attempt(8),
     wait=wait_exponential_jitter(multiplier=0.1, max=10, jitter=0.1),
@@ -43,7 +43,7 @@ class ReplyTooLargeError(Exception):
     pass
 
 
-class Client:
+class ElasticClient:
     def __init__(self, connection: Connection[ElasticConfig]) -> None:
         config = connection.config
         self.url, self._timeout = config.url, connection.timeout.total_seconds()
@@ -66,7 +66,7 @@ class Client:
     ) -> Any:
         """Gives the reply's JSON, or None for a status in `absent`."""
         data = None if body is None else dumps(body).encode()
-        return _patiently.copy()(self._send, method, path, data, absent, capped)[0]
+        return _retrying.copy()(self._send, method, path, data, absent, capped)[0]
 
     def scroll(
         self, index: str, search: Mapping[str, Any], *, capped: bool = False
@@ -78,7 +78,7 @@ class Client:
         path = f"{index}/_search?allow_partial_search_results=false&preference={self._preference}"
         few = min(search["size"], 10) if capped else 10
         capped &= few > 1
-        sample, size = _patiently.copy()(self._send, "POST", path, dumps({**search, "size": few}).encode(), (), capped)
+        sample, size = _retrying.copy()(self._send, "POST", path, dumps({**search, "size": few}).encode(), (), capped)
         if len(hits := complete(sample)["hits"]) < few:
             yield from filter(None, [hits])
             return
@@ -92,13 +92,8 @@ class Client:
                 yield hits
                 if seen >= total:
                     break
-                reply = self.call(
-                    "POST",
-                    "_search/scroll",
-                    {"scroll": _SCROLL_LIFETIME, "scroll_id": scroll_id},
-                    absent=[404],
-                    capped=capped,
-                )
+                following = {"scroll": _SCROLL_LIFETIME, "scroll_id": scroll_id}
+                reply = self.call("POST", "_search/scroll", following, absent=[404], capped=capped)
                 if reply is None:
                     raise _short_read("its scroll has expired")
                 scroll_id = reply.get("_scroll_id", scroll_id)
@@ -116,11 +111,11 @@ class Client:
         size = 0
         for position, item in enumerate(items):
             if pending and size + len(item) > BULK_BYTES:
-                _patiently.copy()(self._bulk, index, pending, refused)
+                _retrying.copy()(self._bulk, index, pending, refused)
                 size = 0
             pending[position], size = item, size + len(item)
         if pending:
-            _patiently.copy()(self._bulk, index, pending, refused)
+            _retrying.copy()(self._bulk, index, pending, refused)
         return refused
 
     def _bulk(self, index: str, pending: dict[int, bytes], refused: dict[int, str]) -> None:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from openetl_dagster.adapters.documents.elasticsearch import ElasticConfig
-from openetl_dagster.adapters.documents.elasticsearch.store import ElasticStore
+from openetl_dagster.adapters.documents.elasticsearch.reader import ElasticReader
+from openetl_dagster.adapters.documents.elasticsearch.writer import ElasticWriter
 from openetl_dagster.adapters.documents.source import DocumentSource
 from openetl_dagster.adapters.documents.target import DocumentTarget
 from openetl_dagster.config.pipeline import SourceConnector
@@ -13,10 +14,10 @@ from openetl_dagster.types.errors import invalid_config
 
 
 class ElasticSource(DocumentSource[ElasticConfig]):
-    store: ElasticStore
+    store: ElasticReader
 
-    def connect(self) -> ElasticStore:
-        return ElasticStore(self.connection)
+    def connect(self) -> ElasticReader:
+        return ElasticReader(self.connection)
 
     def snapshot(self, queries: Sequence[Query]) -> list[Extract]:
         for query in queries:
@@ -45,8 +46,8 @@ class ElasticSource(DocumentSource[ElasticConfig]):
 
 
 class ElasticTarget(DocumentTarget[ElasticConfig]):
-    def connect(self) -> ElasticStore:
-        return ElasticStore(self.connection)
+    def connect(self) -> ElasticWriter:
+        return ElasticWriter(self.connection)
 
     def reader(self) -> ElasticSource:
         return ElasticSource(self.connection)

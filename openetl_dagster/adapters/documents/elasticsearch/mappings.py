@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.documents.codec import Document
 from openetl_dagster.adapters.documents.inference import ID
-from openetl_dagster.adapters.documents.store import Column, Scan, narrowing, reach
+from openetl_dagster.adapters.documents.store import DocumentColumn, Scan, matching_values, push_down
 from openetl_dagster.config.filters import Condition
 from openetl_dagster.types.columns import INSTANTS, family, is_number_text
 from openetl_dagster.types.errors import BadValueError
@@ -24,10 +24,11 @@ _METADATA = {
 # A term holds 32,766 bytes, and a character takes up to four.
 _KEYWORD = {"type": "keyword", "ignore_above": 8191}
 _INTEGER_BITS = {"long": 63, "integer": 31}
+_EXACT_TYPES = ("keyword", "boolean", "double", "unsigned_long", *_INTEGER_BITS, "short", "byte", *DATES)
 
 
 def mapping_for(field: pa.Field) -> Document | None:
-    """It refuses no value of the type. One that it cannot index, such as NaN, is still kept."""
+    """A mapping that accepts every value of the type. A value that it cannot index, such as NaN, is still stored."""
     kind = family(field.type)
     if kind == "null" or field.name in (ID, ROUTING):
         return None
@@ -67,27 +68,22 @@ def has_vectors(mapping: Mapping[str, Any]) -> bool:
     return mapping.get("type") in _VECTORS or any(map(has_vectors, mapping.get("properties", {}).values()))
 
 
-def exact_field(spec: Mapping[str, Any] | None, name: str) -> tuple[str, str] | None:
+def exact_field(field_mapping: Mapping[str, Any] | None, name: str) -> tuple[str, str] | None:
     """The name and type under which the field's whole values are indexed."""
-    choices = {name: spec, **{f"{name}.{sub}": one for sub, one in spec.get("fields", {}).items()}} if spec else {}
+    choices = (
+        {name: field_mapping, **{f"{name}.{sub}": one for sub, one in field_mapping.get("fields", {}).items()}}
+        if field_mapping
+        else {}
+    )
     for path, one in choices.items():
         has_iso_times = "optional_time" in one.get("format", "optional_time")
-        is_whole = one.get("type") in (
-            "keyword",
-            "boolean",
-            "double",
-            "unsigned_long",
-            *_INTEGER_BITS,
-            "short",
-            "byte",
-            *DATES,
-        )
+        is_whole = one.get("type") in _EXACT_TYPES
         if is_whole and has_iso_times and one.get("index", True) and not {"normalizer", "null_value"} & one.keys():
             return path, one["type"]
     return None
 
 
-def is_comparable(column: Column, type_: str) -> bool:
+def is_comparable(column: DocumentColumn, type_: str) -> bool:
     kind = family(column.field.type)
     if kind in INSTANTS:
         return type_ in DATES
@@ -95,7 +91,7 @@ def is_comparable(column: Column, type_: str) -> bool:
     return plain or (kind == "integer" and type_ in _INTEGER_BITS)
 
 
-def narrowed(scan: Scan, fields: Mapping[str, tuple[str, str]]) -> Document | None:
+def pushed_down(scan: Scan, fields: Mapping[str, tuple[str, str]]) -> Document | None:
     def test(condition: Condition) -> Document | None:
         column = scan.columns[condition.field]
         if condition.field not in fields or not is_comparable(column, fields[condition.field][1]):
@@ -105,11 +101,13 @@ def narrowed(scan: Scan, fields: Mapping[str, tuple[str, str]]) -> Document | No
         unindexed = {"bool": {"must_not": {"exists": {"field": path}}}}
         if condition.operator == "IS NULL":
             return unindexed
-        if (wanted := reach(condition, column.field)) is None or not (query := _comparison(path, type_, *wanted)):
+        if (wanted := matching_values(condition, column.field)) is None or not (
+            query := _comparison(path, type_, *wanted)
+        ):
             return None
         return _joined("OR", [query, unindexed])
 
-    return narrowing(scan.filter, test, _joined)
+    return push_down(scan.filter, test, _joined)
 
 
 def _joined(operator: str, parts: list[Document]) -> Document:
@@ -126,7 +124,7 @@ def _comparison(path: str, type_: str, among: list[Any] | None, low: Any, high: 
 
 
 def _value(type_: str, value: Any, outwards: int) -> Any:
-    """None where the index cannot be asked about it."""
+    """The value for a query, or None if the index cannot be searched for it. `outwards` widens a time's range."""
     if type_ in DATES:
         # The years that date_nanos holds.
         if not isinstance(value, date) or not 1970 < value.year < 2262:

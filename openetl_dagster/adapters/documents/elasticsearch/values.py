@@ -1,4 +1,4 @@
-"""JSON values, and the census of them."""
+"""Converts Arrow columns to JSON values and back, and collects their statistics for schema inference."""
 
 import math
 import re
@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.documents.codec import Codec, Document
 from openetl_dagster.adapters.documents.elasticsearch.mappings import ROUTING
-from openetl_dagster.adapters.documents.inference import ID, NUMBERS, Census, FieldStats, check_width
+from openetl_dagster.adapters.documents.inference import ID, NUMBERS, FieldStats, TableStats, check_width
 from openetl_dagster.types.columns import INSTANTS, family
 from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode
 from openetl_dagster.types.records import dumps, loads
@@ -89,7 +89,7 @@ class JsonCodec(Codec):
 
 
 def encoded(document: Document) -> bytes:
-    """Faster than `dumps`, which must look out for NaN. No document holds one."""
+    """Faster than `dumps`, which has to check for NaN. No document holds a NaN."""
     try:
         return orjson.dumps(document)
     except TypeError:
@@ -103,9 +103,9 @@ def _in_full(value: Any, kind: str) -> Any:
     return f"{found[1]}T{found[2] or '00:00'}Z"
 
 
-def take_census(pages: Iterable[list[Document]], dates: Collection[str]) -> Census:
+def stats_of(pages: Iterable[list[Document]], dates: Collection[str]) -> TableStats:
     """`dates` are the fields that the index maps as such."""
-    census: Census = {}
+    stats: TableStats = {}
     counts: Counter[str] = Counter()
     total = 0
     for page in pages:
@@ -116,21 +116,17 @@ def take_census(pages: Iterable[list[Document]], dates: Collection[str]) -> Cens
                 columns[name].append(value)
         for name, values in columns.items():
             present = [value for value in values if value is not None]
-            census[name] = census.get(name, FieldStats()) | _tally(present, is_date=name in dates)
+            stats[name] = stats.get(name, FieldStats()) | _field_stats(present, is_date=name in dates)
             counts[name] += len(present)
-        check_width(census)
-    return {
-        name: tally.model_copy(
-            update={
-                "gaps": counts[name] < total,
-                "kinds": tally.kinds - ({"date"} if "string" in tally.kinds else set()),
-            }
-        )
-        for name, tally in census.items()
-    }
+        check_width(stats)
+    for name, one in stats.items():
+        one.gaps = counts[name] < total
+        if "string" in one.kinds:
+            one.kinds -= {"date"}
+    return stats
 
 
-def _tally(values: list[Any], *, is_date: bool) -> FieldStats:
+def _field_stats(values: list[Any], *, is_date: bool) -> FieldStats:
     types = set(map(type, values))
     kinds = {kind for kind in ("bool", "double", "string", "array", "object") if _TYPES[kind][0] in types}
     whole = scale = 0

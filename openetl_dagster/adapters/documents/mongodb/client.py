@@ -1,4 +1,4 @@
-"""Connecting to MongoDB, and its errors in our words. The server's own may quote a document."""
+"""Connects to MongoDB, and turns its errors into AdapterError. The server's messages may quote a document."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -19,11 +19,11 @@ UNAUTHORIZED, _BAD_LOGIN = 13, 18
 _BAD_QUERY = (2, 9)
 # The longest wait for the other members to confirm, and for a change stream to move.
 MEMBERS_SECONDS = 120
-# The longest wait for one answer, which a survey of a large collection needs. The driver itself notices much sooner
-# when a server stops answering altogether.
+# The longest wait for one answer. Schema inference on a large collection needs this long. The driver notices much
+# sooner when a server stops answering altogether.
 ANSWER_SECONDS = 3600
 # A lost cursor, a time limit, a change of primary, a shutdown, or a collection that was swapped during the read.
-_PASSING = (43, 50, 64, 91, 175, 189, 237, 11600, 11602)
+_TRANSIENT = (43, 50, 64, 91, 175, 189, 237, 11600, 11602)
 
 
 def connect(connection: Connection[MongoConfig]) -> Database[Document]:
@@ -78,6 +78,10 @@ def translated(otherwise: ErrorCode) -> Iterator[None]:
         raise AdapterError(f"MongoDB's driver failed with {type(error).__name__}.", otherwise) from None
 
 
+# Decorators for the methods that call the driver.
+reading, writing = translated(ErrorCode.DOWNLOAD_FAILED), translated(ErrorCode.UPLOAD_FAILED)
+
+
 def failure(details: Mapping[str, Any], otherwise: ErrorCode) -> AdapterError:
     code = details.get("code")
     if code in (_BAD_LOGIN, UNAUTHORIZED):
@@ -87,4 +91,4 @@ def failure(details: Mapping[str, Any], otherwise: ErrorCode) -> AdapterError:
     if code in _BAD_QUERY and otherwise == ErrorCode.DOWNLOAD_FAILED:
         return invalid_config(f"MongoDB refuses the query: {str(details.get('errmsg')).split('. ')[0]}.")
     message = f"MongoDB answered with error {code} ({details.get('codeName', 'see its log')})."
-    return AdapterError(message, otherwise, retryable=code in _PASSING, context={"code": code})
+    return AdapterError(message, otherwise, retryable=code in _TRANSIENT, context={"code": code})

@@ -1,4 +1,4 @@
-"""Reads MongoDB's collections."""
+"""MongoDB's collections as a source, without the change stream."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -7,7 +7,7 @@ from dataclasses import replace
 import bson
 
 from openetl_dagster.adapters.documents.mongodb import MongoConfig
-from openetl_dagster.adapters.documents.mongodb.streams import WatchedStore
+from openetl_dagster.adapters.documents.mongodb.streams import ChangeStreamReader
 from openetl_dagster.adapters.documents.source import DocumentExtract, DocumentSource
 from openetl_dagster.adapters.documents.store import Pages, Scan
 from openetl_dagster.core.query import Query, RawRows
@@ -15,12 +15,12 @@ from openetl_dagster.core.source import Extract, RawExtract
 
 
 class MongoCollections(DocumentSource[MongoConfig]):
-    store: WatchedStore
+    store: ChangeStreamReader
     # While the log is followed, gives the documents that it holds on disk.
     logged_pages: Callable[[], Pages] | None = None
 
-    def connect(self) -> WatchedStore:
-        return WatchedStore(self.connection, follows=self.connection.reads_log)
+    def connect(self) -> ChangeStreamReader:
+        return ChangeStreamReader(self.connection, follows=self.connection.reads_log)
 
     def snapshot(self, queries: Sequence[Query]) -> list[Extract]:
         return [MongoExtract(self, query.table) for query in queries]

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from openetl_dagster.adapters.documents.mongodb import MongoConfig
 from openetl_dagster.adapters.documents.mongodb.collections import MongoCollections
 from openetl_dagster.adapters.documents.mongodb.log import MongoLog
-from openetl_dagster.adapters.documents.mongodb.store import MongoStore
+from openetl_dagster.adapters.documents.mongodb.writer import MongoWriter
 from openetl_dagster.adapters.documents.target import DocumentTarget
 from openetl_dagster.adapters.strategies.log import LogSource
 from openetl_dagster.core.log import LogConsumer
@@ -17,8 +17,8 @@ class MongoSource(LogSource[MongoConfig], MongoCollections):
 
 
 class MongoTarget(DocumentTarget[MongoConfig]):
-    def connect(self) -> MongoStore:
-        return MongoStore(self.connection)
+    def connect(self) -> MongoWriter:
+        return MongoWriter(self.connection)
 
     def reader(self) -> MongoCollections:
         return MongoCollections(self.connection)

@@ -1,4 +1,4 @@
-"""Filters and the census, as MongoDB's queries. A value is always a typed operand, and never an operator."""
+"""Builds MongoDB's queries for filters and schema inference. A user's value never becomes an operator."""
 
 import json
 import math
@@ -12,15 +12,15 @@ from bson import Binary, DatetimeMS, Decimal128, ObjectId, json_util
 from bson.errors import BSONError
 
 from openetl_dagster.adapters.documents.codec import Document
-from openetl_dagster.adapters.documents.inference import NUMBERS, Census, FieldStats, check_width
+from openetl_dagster.adapters.documents.inference import MAX_FIELDS, NUMBERS, FieldStats, TableStats, check_width
 from openetl_dagster.adapters.documents.mongodb.values import OBJECT_ID
-from openetl_dagster.adapters.documents.store import Column, Scan, narrowing, reach
+from openetl_dagster.adapters.documents.store import DocumentColumn, Scan, matching_values, push_down
 from openetl_dagster.config.filters import Condition
 from openetl_dagster.types.columns import INSTANTS, family, is_number_text
 from openetl_dagster.types.errors import invalid_config
 
 _SCRIPTS = {"$where", "$function", "$accumulator"}
-# The lowest value of each sort that can be compared on the server.
+# The lowest value of each kind that can be compared on the server.
 _LOWEST: dict[str, Any] = {
     "number": -math.inf,
     "date": DatetimeMS(-(2**63)),
@@ -55,8 +55,8 @@ def custom_filter(text: str) -> Document:
     return parsed
 
 
-def sort_of(column: Column, *, collated: bool) -> str | None:
-    """The one sort of value that the column holds, if the server compares it as the engine does."""
+def comparable_kind(column: DocumentColumn, *, collated: bool) -> str | None:
+    """The one kind of value that the column holds, if the server compares that kind as the engine does."""
     kind, kinds = family(column.field.type), column.kinds
     if not is_path(column.field.name) or not kinds or is_number_text(column.field):
         return None
@@ -68,32 +68,34 @@ def sort_of(column: Column, *, collated: bool) -> str | None:
     return min(kinds) if len(kinds) == 1 and min(kinds) in _LOWEST and kind != "json" else None
 
 
-def narrowed(scan: Scan, *, collated: bool) -> Document:
+def pushed_down(scan: Scan, *, collated: bool) -> Document:
     def test(condition: Condition) -> Document | None:
         name, column = condition.field, scan.columns[condition.field]
-        sort = sort_of(column, collated=collated)
+        comparable = comparable_kind(column, collated=collated)
         if not is_path(name):
             return None
         if condition.operator == "IS NOT NULL":
             return {name: {"$exists": True}}
         if condition.operator == "IS NULL":
-            # With values of other types, so that a census notices them. An index can serve this.
-            return {name: {"$not": {"$gte": _LOWEST[sort]}} if sort else {"$eq": None}}
-        if sort is None or (wanted := reach(condition, column.field)) is None:
+            # This also matches values of other types, so that schema inference sees them. An index can serve it.
+            return {name: {"$not": {"$gte": _LOWEST[comparable]}} if comparable else {"$eq": None}}
+        if comparable is None or (wanted := matching_values(condition, column.field)) is None:
             return None
         try:
-            return _comparison(name, sort, column, *wanted)
+            return _comparison(name, comparable, column, *wanted)
         except (ValueError, DecimalException):
             return None
 
-    return narrowing(scan.filter, test, lambda op, parts: {f"${op.lower()}": parts}) or {}
+    return push_down(scan.filter, test, lambda op, parts: {f"${op.lower()}": parts}) or {}
 
 
-def _comparison(name: str, sort: str, column: Column, among: list[Any] | None, low: Any, high: Any) -> Document | None:
+def _comparison(
+    name: str, comparable: str, column: DocumentColumn, among: list[Any] | None, low: Any, high: Any
+) -> Document | None:
     if among is not None:
-        return None if sort == "time text" else {name: {"$in": [_value(sort, value) for value in among]}}
-    bounds = {op: _value(sort, value) for op, value in (("$gte", low), ("$lte", high)) if value is not None}
-    if sort == "time text":
+        return None if comparable == "time text" else {name: {"$in": [_value(comparable, value) for value in among]}}
+    bounds = {op: _value(comparable, value) for op, value in (("$gte", low), ("$lte", high)) if value is not None}
+    if comparable == "time text":
         length = 10 if family(column.field.type) == "date" else 19
         bounds = {op: text[:length] + "~" * (op == "$lte") for op, text in bounds.items()}
         # Years of more than four digits do not sort as text.
@@ -102,21 +104,31 @@ def _comparison(name: str, sort: str, column: Column, among: list[Any] | None, l
     return {"$or": [{name: bounds}, {name: {"$eq": math.nan}}]} if "double" in column.kinds else {name: bounds}
 
 
-def _value(sort: str, value: Any) -> Any:
+def _value(comparable: str, value: Any) -> Any:
     """Raises ValueError where there is no such value to compare with."""
-    if sort in ("date", "time text"):
+    if comparable in ("date", "time text"):
         if not isinstance(value, date):
             raise ValueError
         moment = value if isinstance(value, datetime) else datetime(value.year, value.month, value.day)
-        return DatetimeMS(moment) if sort == "date" else (moment - (moment.utcoffset() or moment - moment)).isoformat()
-    if (sort == "objectId" and not OBJECT_ID.fullmatch(value)) or value != value:
+        return (
+            DatetimeMS(moment)
+            if comparable == "date"
+            else (moment - (moment.utcoffset() or moment - moment)).isoformat()
+        )
+    if (comparable == "objectId" and not OBJECT_ID.fullmatch(value)) or value != value:
         raise ValueError
     if isinstance(value, Decimal):
         return Decimal128(value)
-    return ObjectId(value) if sort == "objectId" else Binary(uuid.UUID(value).bytes, 4) if sort == "uuid" else value
+    return (
+        ObjectId(value)
+        if comparable == "objectId"
+        else Binary(uuid.UUID(value).bytes, 4)
+        if comparable == "uuid"
+        else value
+    )
 
 
-def census_stages(most: int) -> list[Document]:
+def stats_stages() -> list[Document]:
     """Gives one row for each field and type. No document leaves the server."""
     value, text = "$field.v", {"$split": [{"$toString": "$field.v"}, "E"]}
 
@@ -126,9 +138,8 @@ def census_stages(most: int) -> list[Document]:
         return {"$and": [{"$gte": [value, ends[0]]}, {"$lte": [value, ends[1]]}]}
 
     subtypes = [{"case": binary(4), "then": "uuid"}, {"case": binary(3), "then": "legacy uuid"}]
-    fraction = {
-        "$strLenBytes": {"$ifNull": [{"$arrayElemAt": [{"$split": [{"$arrayElemAt": [text, 0]}, "."]}, 1]}, ""]}
-    }
+    after_point = {"$arrayElemAt": [{"$split": [{"$arrayElemAt": [text, 0]}, "."]}, 1]}
+    fraction = {"$strLenBytes": {"$ifNull": [after_point, ""]}}
     exponent = {"$toInt": {"$ifNull": [{"$arrayElemAt": [text, 1]}, 0]}}
     number = {"$cond": [{"$isNumber": value}, value, None]}
     group = {
@@ -144,24 +155,24 @@ def census_stages(most: int) -> list[Document]:
         {"$replaceWith": {"field": {"$objectToArray": "$$ROOT"}}},
         {"$unwind": {"path": "$field", "includeArrayIndex": "place"}},
         {"$group": group},
-        {"$limit": most},
+        {"$limit": 20 * MAX_FIELDS},
         {"$sort": {"place": 1, "_id.name": 1}},
     ]
 
 
-def census_of(rows: Iterable[Mapping[str, Any]]) -> Census:
-    census: Census = {}
+def stats_of(rows: Iterable[Mapping[str, Any]]) -> TableStats:
+    stats: TableStats = {}
     counts: dict[str, int] = {}
     total = 0
     for row in rows:
         name, kind = row["_id"]["name"], row["_id"]["kind"]
         total += row["leads"]
-        census.setdefault(name, FieldStats())
+        stats.setdefault(name, FieldStats())
         if kind not in ("null", "undefined"):
             ends = [Decimal(str(row[end])) for end in ("low", "high") if kind in NUMBERS - {"double"}]
             whole = max((end.adjusted() + 1 if end.is_finite() else _TOO_MANY_DIGITS for end in ends), default=0)
             kinds = frozenset({"string" if kind == "symbol" else kind})
-            census[name] |= FieldStats(kinds=kinds, whole=max(whole, 0), scale=max(row["scale"], 0))
+            stats[name] |= FieldStats(kinds=kinds, whole=max(whole, 0), scale=max(row["scale"], 0))
             counts[name] = counts.get(name, 0) + row["count"]
-    check_width(census)
-    return {name: tally | FieldStats(gaps=counts.get(name, 0) < total) for name, tally in census.items()}
+    check_width(stats)
+    return {name: one | FieldStats(gaps=counts.get(name, 0) < total) for name, one in stats.items()}

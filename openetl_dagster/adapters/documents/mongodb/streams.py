@@ -10,10 +10,10 @@ from pymongo import ReadPreference
 from pymongo.read_concern import ReadConcern
 
 from openetl_dagster.adapters.documents.codec import Document
-from openetl_dagster.adapters.documents.inference import ID, MAX_FIELDS, Census
+from openetl_dagster.adapters.documents.inference import ID, TableStats
 from openetl_dagster.adapters.documents.mongodb import MongoConfig, queries
-from openetl_dagster.adapters.documents.mongodb.client import MEMBERS_SECONDS, translated
-from openetl_dagster.adapters.documents.mongodb.store import MongoStore
+from openetl_dagster.adapters.documents.mongodb.client import MEMBERS_SECONDS, reading, translated
+from openetl_dagster.adapters.documents.mongodb.reader import MongoReader
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
@@ -23,11 +23,10 @@ NO_SNAPSHOT = (239, 246)
 # MongoDB 5.0, the first to read a snapshot outside a transaction.
 _OLDEST_WIRE_VERSION = 13
 _NAMES_ONLY = [{"$project": {"operationType": 1, "clusterTime": 1, "documentKey": 1}}]
-_reading = translated(ErrorCode.DOWNLOAD_FAILED)
 
 
-class WatchedStore(MongoStore):
-    """Times are the cluster's, each as one number."""
+class ChangeStreamReader(MongoReader):
+    """Adds the change stream and snapshot reads. Each time is a cluster time, packed into one number."""
 
     def __init__(self, connection: Connection[MongoConfig], *, follows: bool) -> None:
         super().__init__(connection)
@@ -68,16 +67,16 @@ class WatchedStore(MongoStore):
                 f".grantRolesToUser({login['user']!r}, [{{role: 'read', db: {self._database.name!r}}}])"
             )
 
-    @_reading
+    @reading
     def now(self, table: str) -> int:
-        """Gives it once all writes up to it are sure to stay."""
+        """The cluster's time. It waits until no write up to that time can be rolled back."""
         time = self._database.command("ping")["operationTime"]
         concern, limit = {"level": "majority", "afterClusterTime": time}, MEMBERS_SECONDS * 1000
         self._database.command("find", table, limit=1, projection={ID: 1}, readConcern=concern, maxTimeMS=limit)
         return _number(time)
 
     def events(self, table: str, first: int, last: int) -> Generator[tuple[int, Document | None], None, None]:
-        """Each one's time, and its document's key. It has none if it is about the collection itself."""
+        """Yields each event's time and document key. The key is None for an event about the whole collection."""
         self._trace(f"watch {table} from {first} to {last}")
         start, collection = _timestamp(first), self._database[table]
         with (
@@ -93,17 +92,15 @@ class WatchedStore(MongoStore):
                     if looked > reached:
                         reached, moved_at = looked, monotonic()
                     elif monotonic() - moved_at > MEMBERS_SECONDS:
-                        message = (
-                            f'The change stream of "{table}" stands still. Check that all members and shards are up.'
-                        )
-                        raise AdapterError(message, ErrorCode.TIMEOUT)
+                        step = "Check that all members and shards are up."
+                        raise AdapterError(f'The change stream of "{table}" stands still. {step}', ErrorCode.TIMEOUT)
                 elif (time := _number(event["clusterTime"])) > last:
                     return
                 else:
                     yield time, event.get("documentKey")
 
     def fetch(self, table: str, ids: Sequence[Any], time: int | None) -> Iterator[Document]:
-        """As they were at that time, or else as they are."""
+        """The documents as they were at that time. With None, as they are now."""
         among: Document = {ID: {"$in": list(ids)}}
         query = {"$and": [among, self._custom]} if self._custom else among
         with (
@@ -112,24 +109,23 @@ class WatchedStore(MongoStore):
         ):
             yield from found
 
-    @_reading
-    def census_at(self, table: str, ids: Sequence[Any], time: int | None) -> Census:
+    @reading
+    def field_stats_at(self, table: str, ids: Sequence[Any], time: int | None) -> TableStats:
         among: Document = {ID: {"$in": list(ids)}}
         # The collection's own collation could take two names for one.
         options: Document = {"collation": {"locale": "simple"}} if self._is_collated(table) else {}
         query = {"$and": [among, self._custom]} if self._custom and not options else among
-        stages = [{"$match": query}, *queries.census_stages(20 * MAX_FIELDS)]
-        rows = self._database.cursor_command(
-            "aggregate", table, pipeline=stages, cursor={}, **options, **self._at(time)
-        )
-        return queries.census_of(rows)
+        stages = [{"$match": query}, *queries.stats_stages()]
+        options |= self._at(time)
+        rows = self._database.cursor_command("aggregate", table, pipeline=stages, cursor={}, **options)
+        return queries.stats_of(rows)
 
     def _at(self, time: int | None) -> Document:
         concern = {"level": "snapshot", "atClusterTime": _timestamp(time)} if time else {"level": "majority"}
         return {"readConcern": concern, "codec_options": self._database.codec_options}
 
     @cached_property
-    @_reading
+    @reading
     def _hello(self) -> Mapping[str, Any]:
         return self._database.command("hello")
 

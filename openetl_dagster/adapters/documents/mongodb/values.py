@@ -1,4 +1,4 @@
-"""BSON values."""
+"""Converts Arrow columns to BSON values, and back."""
 
 import re
 import uuid
@@ -29,12 +29,12 @@ from openetl_dagster.types.columns import (
 from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode
 from openetl_dagster.types.text import to_text
 
-# As a number, a date keeps every year.
+# Dates are decoded as milliseconds, since Python's datetime cannot hold every year.
 OPTIONS: CodecOptions[Document] = CodecOptions(datetime_conversion=DatetimeConversion.DATETIME_MS)
 OBJECT_ID = re.compile(r"[0-9a-f]{24}")
 _EXTENDED = json_util.RELAXED_JSON_OPTIONS.with_options(datetime_conversion=DatetimeConversion.DATETIME_MS)
 _MAX_BYTES = 16 * 2**20
-# Of the server's 100, some are kept for the update around a value.
+# The server allows 100 levels of nesting. Some are kept for the update command around a value.
 _MAX_DEPTH = 90
 _MILLISECONDS_A_DAY = TICKS_A_DAY["ms"]
 _TYPES: dict[str, tuple[type, ...]] = {
@@ -149,9 +149,8 @@ class BsonCodec(Codec):
         if types <= {int, Int64} and kind == "integer":
             return pa.array(values, field.type)
         if types <= {bytes, Binary} and kind in ("uuid", "binary"):
-            return cast_exact(
-                pa.array([None if value is None else bytes(value) for value in values], pa.binary()), field
-            )
+            data = [None if value is None else bytes(value) for value in values]
+            return cast_exact(pa.array(data, pa.binary()), field)
         return super().decode(values, field)
 
     def text(self, value: Any) -> str:
@@ -195,7 +194,7 @@ class BsonCodec(Codec):
         return native.sql if native else None
 
     def _milliseconds(self, array: pa.Array) -> pa.Array | None:
-        """None if that would change a value."""
+        """The times as milliseconds, or None if that would change a value."""
         ticks, a_day = as_integers(array).cast(pa.int64()), TICKS_A_DAY.get(getattr(array.type, "unit", ""), 1)
         if pc.any(is_infinite(array)).as_py():
             return None
@@ -232,7 +231,7 @@ def _object_id(text: str) -> ObjectId | str:
 
 
 def _id_as_text(value: Any) -> str:
-    """An id is spelled as in a collection of only its type, unless that would be another id's spelling."""
+    """An ObjectId or string becomes plain text, unless that text could be read back as another id."""
     is_plain = isinstance(value, ObjectId) or (type(value) is str and _id_from_text(value) is value)
     return str(value) if is_plain else _extended(value)
 

@@ -186,6 +186,6 @@ def named_by(event: Any, tables: Collection[TableName]) -> list[TableName]:
 
 
 def two_phase(event: Any) -> tuple[str, str] | None:
-    """For an XA statement, its verb (END or COMMIT) and id. The rows of an XA transaction are logged before it commits."""
+    """For an XA statement, its verb (END or COMMIT) and id. XA logs the rows before the transaction commits."""
     found = isinstance(event, events.QueryEvent) and re.match(r"XA (END|COMMIT) (\S+)", event.query)
     return (found[1], found[2]) if found else None

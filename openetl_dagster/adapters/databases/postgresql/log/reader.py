@@ -195,7 +195,7 @@ class PostgresLog(KeyedLog[PostgresTables]):
         return shared if shared and offset.taken < shared.taken else None
 
     def _begin_snapshot(self, shared: SharedSnapshot | None) -> SharedSnapshot | None:
-        """Imports the shared snapshot and returns it. If the table was altered since, takes a new one and gives None."""
+        """Imports the shared snapshot and gives it back. If the table was altered since, takes a new snapshot."""
         if shared:
             try:
                 self.source.begin_snapshot([self.table], shared.exported)

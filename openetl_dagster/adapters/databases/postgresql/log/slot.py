@@ -211,7 +211,7 @@ class Slot:
         return f"pg_logical_slot_peek_binary_changes({name}, '{lsn_text(end)}', NULL, {options})"
 
     def _remaining(self, stays: Callable[[str], bool] = lambda name: True) -> list[str]:
-        """Removes the tables that the pipeline no longer names from the publication, and gives the other members."""
+        """Unpublishes the tables that the pipeline no longer names, and gives the member ids of the others."""
         named = self._connection.config.source_tables("table_query")
         pattern = "|".join(".*".join(map(re.escape, name.split(WILDCARD))) for name in named)
         notes, remaining, elsewhere = self.notes(), [], self._tables_of_other_schemas()
@@ -227,7 +227,7 @@ class Slot:
         return remaining
 
     def _tables_of_other_schemas(self) -> set[int]:
-        """The published tables outside the source's schema. None count if the pipeline sets a schema for single tables."""
+        """The published tables outside the source's schema. Empty if the pipeline sets a schema for single tables."""
         configs = ((one.get("source") or {}).get("config") or {} for one in self._pipeline.overrides.values())
         if any("schema" in config for config in configs):
             return set()

@@ -44,7 +44,7 @@ class SharedSnapshot:
             ) from None
 
     def new_pass(self, since: int, witness: Commit | None, expected: Commit | None, tables: list[int]) -> LogPass:
-        """Gives the finished `full_pass` if these tables have no new changes, and otherwise a pass that is yet to run."""
+        """The finished `full_pass` if these tables have no new changes, or else a pass that is yet to run."""
         known = min(since - 1, witness[0]) if witness else -1
         if expected in self.verified_commits and all(self.full_pass.latest.get(table, -1) <= known for table in tables):
             return self.full_pass
