@@ -15,3 +15,7 @@ def server_of(credentials: Any) -> list[str]:
     """Where the vault points, without who logs in."""
     parts = (str(getattr(credentials, name, None)) for name in ("url", "host", "port", "database"))
     return [re.sub(r"//\S*@|\b(password|user)=('(\\.|[^'])*'|[^\s&]*)", "", part) for part in parts]
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -38,11 +38,9 @@ class ErasingStage(SqlStage):
         if self.existing and self.load.empties:
             before = self.state_store.states().get(self.load.pipeline)
             if write.states[self.load.pipeline].masks != (before.masks if before else {}):
-                self.session.execute("COMMIT")
-                self.session.execute(
-                    f"CREATE TABLE IF NOT EXISTS {self.session.relation(ERASE_MARKER)} (unused INTEGER)"
-                )
-                self.session.execute("BEGIN")
+                marker = self.session.relation(ERASE_MARKER)
+                for statement in ("COMMIT", f"CREATE TABLE IF NOT EXISTS {marker} (unused INTEGER)", "BEGIN"):
+                    self.session.execute(statement)
         super().prepare(write)
 
 

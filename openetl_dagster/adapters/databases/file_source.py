@@ -1,5 +1,6 @@
 """Reading from a database that is one local file."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -8,10 +9,13 @@ from typing import Any, TypeVar
 
 from openetl_dagster.adapters.databases.config import DatabaseFileConfig
 from openetl_dagster.adapters.databases.source import ReaderT, SqlExtract, SqlSource
+from openetl_dagster.core.fingerprints import short_hash
 from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import Extract, RepeatableExtract
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
+# A table's name, a column's name or "" for the whole table, and what the catalog says about that.
+CatalogEntry = tuple[str, str, str]
 FileConfigT = TypeVar("FileConfigT", bound=DatabaseFileConfig)
 
 
@@ -28,6 +32,21 @@ class FileDatabaseSource(SqlSource[FileConfigT, ReaderT]):
     @abstractmethod
     def version(self, table: str) -> str | None:
         """See `RepeatableExtract.version`."""
+
+    @abstractmethod
+    def catalog(self) -> tuple[list[CatalogEntry], dict[str, str]]:
+        """The entries of all tables, and each view's SQL by its name."""
+
+    def definition(self, table: str) -> dict[str, str]:
+        """A view or query gets one fingerprint, of all the tables and columns that its SQL names."""
+        entries, views = self.catalog()
+        views = {name.lower(): sql for name, sql in views.items()}
+        if (sql := self.config.custom_query or views.get(table.lower())) is None:
+            return {column: short_hash(text) for name, column, text in entries if name.lower() == table.lower()}
+        while named := [name for name in sorted(views) if _names(sql, name)]:
+            sql = "\n".join([sql, *map(views.pop, named)])
+        used = [one for one in entries if _names(sql, one[0]) and (not one[1] or "*" in sql or _names(sql, one[1]))]
+        return {"": short_hash(repr((sql, sorted(used))))}
 
     def snapshot(self, queries: Sequence[Query]) -> list[Extract]:
         return [_FileExtract(self, query.table) for query in queries]
@@ -54,3 +73,7 @@ class _FileExtract(SqlExtract[FileDatabaseSource[Any, Any]], RepeatableExtract):
 
     def version(self) -> str | None:
         return self.source.version(self.table)
+
+
+def _names(sql: str, name: str) -> bool:
+    return re.search(rf"(?<!\w){re.escape(name)}(?!\w)", sql, re.IGNORECASE) is not None

@@ -125,11 +125,9 @@ class SqlExtract(TableExtract[SqlSourceT]):
         if source.reads_table and session.fold_name(self.table) in map(session.fold_name, source.tables()):
             return False
         schema, relation = self.schema.columns, source.relation(self.table)
-        is_null, is_set = (
-            session.where(Condition(field=cursor, operator=test), schema) for test in ("IS NULL", "IS NOT NULL")
-        )
+        is_null = session.where(Condition(field=cursor, operator="IS NULL"), schema)
         first, names = f"SELECT 1 FROM {relation} WHERE {is_null}", session.names(keys)
         # A row whose cursor is NULL is always read, while another row with its key may lie below the range.
-        mixed = f"{first} AND ({names}) IN (SELECT {names} FROM {relation} WHERE {is_set})"
+        mixed = f"{first} AND ({names}) IN (SELECT {names} FROM {relation} WHERE NOT ({is_null}))"
         # The first query is cheap, and usually finds nothing.
         return not all(session.rows(f"{statement} LIMIT 1") for statement in (first, mixed))

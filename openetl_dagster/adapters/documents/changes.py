@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from openetl_dagster.adapters.documents.codec import Codec, Document
 from openetl_dagster.adapters.documents.scratch import ScratchDatabase, chunks
-from openetl_dagster.adapters.documents.store import WriteAction
+from openetl_dagster.adapters.documents.store import Write
 from openetl_dagster.core.load import Load
 
 _TABLES = """
@@ -29,7 +29,7 @@ class PlannedChanges:
         """`select` gives each document and its id."""
         self._disk.execute(f"INSERT INTO deletes {select}")
 
-    def add_write(self, action: WriteAction) -> bool:
+    def add_write(self, action: Write) -> bool:
         """Gives False if there is a write to this id already."""
         document = action.document
         row = self._codec.dump(document), self._codec.key_text(document), action.kind, json.dumps(action.changed)
@@ -53,14 +53,14 @@ class PlannedChanges:
         key = self._codec.key_text(refused, self._load.key.columns)
         self._disk.execute("DELETE FROM endings WHERE key = ?", (key,))
 
-    def deletes(self) -> Iterator[list[WriteAction]]:
+    def deletes(self) -> Iterator[list[Write]]:
         for page in self._disk.pages("SELECT document FROM deletes"):
-            yield [WriteAction("delete", document) for document in page]
+            yield [Write("delete", document) for document in page]
 
-    def writes(self) -> Iterator[list[WriteAction]]:
+    def writes(self) -> Iterator[list[Write]]:
         for chunk in chunks(self._disk.execute("SELECT document, kind, changed FROM writes ORDER BY rowid")):
-            yield [WriteAction(kind, self._codec.load(data), json.loads(changed)) for data, kind, changed in chunk]
+            yield [Write(kind, self._codec.load(data), json.loads(changed)) for data, kind, changed in chunk]
 
-    def endings(self) -> Iterator[list[WriteAction]]:
+    def endings(self) -> Iterator[list[Write]]:
         for page in self._disk.pages("SELECT document FROM endings"):
-            yield [WriteAction("update", document, [str(self._load.end_column)]) for document in page]
+            yield [Write("update", document, [str(self._load.end_column)]) for document in page]

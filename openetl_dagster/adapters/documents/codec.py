@@ -34,6 +34,8 @@ class Codec(ABC):
     """The conversions that all stores share. A value for which a store has no type is stored as its exact text."""
 
     dialect: str
+    # For each kind of value, the types in which the driver gives it.
+    python_types: dict[str, tuple[type, ...]]
 
     @abstractmethod
     def dump(self, document: Document) -> bytes:
@@ -42,16 +44,19 @@ class Codec(ABC):
     @abstractmethod
     def load(self, data: bytes) -> Document: ...
 
-    @abstractmethod
     def plain(self, value: Any) -> Any:
         """A stored value as a number, a datetime or text where it is one, so that it can be compared."""
+        return value
 
     @abstractmethod
     def kinds(self, field: pa.Field, *, as_text: bool) -> frozenset[str]:
         """The store's types, named as in `FieldStats.kinds`, in which the column's values are written."""
 
-    @abstractmethod
-    def fits(self, values: Sequence[Any], kinds: Collection[str]) -> bool: ...
+    def fits(self, values: Sequence[Any], kinds: Collection[str]) -> bool:
+        """Whether each value is of one of these kinds. Kinds that `python_types` lacks cannot be checked."""
+        if not set(kinds) <= self.python_types.keys():
+            return True
+        return set(map(type, values)) <= {type(None), *(type_ for kind in kinds for type_ in self.python_types[kind])}
 
     def needs_text(self, array: pa.Array) -> bool:
         """Whether the store's own type for these values would change one."""

@@ -18,16 +18,8 @@ from openetl_dagster.adapters.documents.changes import PlannedChanges
 from openetl_dagster.adapters.documents.codec import Document
 from openetl_dagster.adapters.documents.inference import ID
 from openetl_dagster.adapters.documents.scratch import ScratchDatabase, chunks
-from openetl_dagster.adapters.documents.store import DocumentColumn, DocumentWriter, Scan, WriteAction
-from openetl_dagster.adapters.documents.summaries import (
-    DIGEST,
-    HAD_ENDED,
-    OLD_DIGEST,
-    STAGED,
-    STORED,
-    Summaries,
-    version_text,
-)
+from openetl_dagster.adapters.documents.store import DocumentColumn, DocumentWriter, Scan, Write
+from openetl_dagster.adapters.documents.summaries import DIGEST, HAD_ENDED, OLD_DIGEST, STAGED, STORED, Summaries
 from openetl_dagster.config.filters import Condition, SortKey, conditions
 from openetl_dagster.core.load import Append, Load, Merge
 from openetl_dagster.core.state import VALID_FROM, VALID_TO
@@ -145,7 +137,7 @@ class DocumentMerge:
         codec, disk = self._codec, self._disk
         for number, data in disk.execute("SELECT rowid, document FROM stored"):
             if not self._summaries.has_ended(old := codec.load(data)):
-                row = number, codec.key_text(old, self._keys), version_text(codec, old, VALID_FROM)
+                row = number, codec.key_text(old, self._keys), self._summaries.version_text(old, VALID_FROM)
                 disk.execute("INSERT INTO open_versions VALUES (?, ?, ?)", row)
         paired = "SELECT number, lead(number) OVER (PARTITION BY key ORDER BY start) AS later FROM open_versions"
         for number, later in disk.execute(f"SELECT * FROM ({paired}) WHERE later IS NOT NULL").fetchall():
@@ -186,7 +178,7 @@ class DocumentMerge:
         if changed := self._differences(new, old, names):
             result = {name: value for name, value in old.items() if name in new or name not in changed}
             result |= {name: new[name] for name in changed if name in new}
-            self._write(WriteAction("update", result, changed))
+            self._write(Write("update", result, changed))
 
     def _added_documents(self) -> Iterator[list[Document]]:
         added = self._sql.rows(Condition(field=STORED, operator="IS NULL"), (SortKey(field=STAGED),))
@@ -204,7 +196,7 @@ class DocumentMerge:
                     self._reject(new, f"another document has its {ID}. To update that one, use mode: upsert")
         for document in documents:
             if id(document) not in taken:
-                self._write(WriteAction("create", document))
+                self._write(Write("create", document))
 
     def _new_id(self, document: Document, generation: str) -> object:
         """An id that is the same in every try of the load, so that a retry adds no document twice."""
@@ -224,7 +216,7 @@ class DocumentMerge:
         count = "INSERT INTO copies VALUES (?, 1) ON CONFLICT DO UPDATE SET count = count + 1 RETURNING count"
         return int(self._disk.execute(count, (digest,)).fetchall()[0][0])
 
-    def _write(self, action: WriteAction) -> None:
+    def _write(self, action: Write) -> None:
         if not self._changes.add_write(action):
             self._reject(action.document, f"another row has its {ID}")
 

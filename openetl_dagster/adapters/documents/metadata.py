@@ -6,10 +6,14 @@ from collections.abc import Mapping
 import pyarrow as pa
 from pydantic import Field
 
-from openetl_dagster.adapters.documents.store import DocumentReader, DocumentWriter, metadata_note
+from openetl_dagster.adapters.documents.store import DocumentReader, DocumentWriter
 from openetl_dagster.core.staging.reject_storage import from_notes, to_notes
 from openetl_dagster.core.state import Stored, TableState
 from openetl_dagster.types.columns import decode_schema, encode_schema
+
+
+def metadata_note(table_id: str | None) -> str:
+    return f"book:{table_id}"
 
 
 class TableMetadata(Stored):

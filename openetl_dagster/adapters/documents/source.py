@@ -77,9 +77,8 @@ class DocumentSource(TableSource[ConfigT]):
                 return self.increment(replace(request, progress=request.progress.restarted()))
         if request.window or increment.progress is None:
             return increment
-        return replace(
-            increment, progress=increment.progress.model_copy(update={"position": self.stats_as_json(table)})
-        )
+        progress = increment.progress.model_copy(update={"position": self.stats_as_json(table)})
+        return replace(increment, progress=progress)
 
     def snapshot(self, queries: Sequence[Query]) -> list[Extract]:
         return [DocumentExtract(self, query.table) for query in queries]

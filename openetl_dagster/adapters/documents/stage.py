@@ -16,14 +16,7 @@ from openetl_dagster.adapters.documents.inference import ID, field_of
 from openetl_dagster.adapters.documents.merge import DocumentMerge
 from openetl_dagster.adapters.documents.metadata import TableMetadata
 from openetl_dagster.adapters.documents.scratch import ScratchDatabase
-from openetl_dagster.adapters.documents.store import (
-    PAGE_ROWS,
-    DocumentColumn,
-    DocumentWriter,
-    Scan,
-    TableSpec,
-    WriteAction,
-)
+from openetl_dagster.adapters.documents.store import PAGE_ROWS, DocumentColumn, DocumentWriter, Scan, TableSpec, Write
 from openetl_dagster.core.load import Load, Merge
 from openetl_dagster.core.query import RawRows
 from openetl_dagster.core.staging.evolution import frozen_error, plan_columns
@@ -123,9 +116,7 @@ class DocumentStage(LocalStage, RawStage):
             for document in documents:
                 if ID not in document and (new_id := store.new_id(document, keys)) is not None:
                     document[ID] = new_id
-            self._loaded += len(documents) - len(
-                self._apply(staging, [WriteAction("create", one) for one in documents])
-            )
+            self._loaded += len(documents) - len(self._apply(staging, [Write("create", one) for one in documents]))
         self._swap(staging, self._with_state(self._with_columns(keys), write))
 
     def _merge(self, write: TableWrite) -> None:
@@ -133,9 +124,8 @@ class DocumentStage(LocalStage, RawStage):
         merge = self._start_merge()
         self._convert_old_rows()
         store.refresh(load.table)
-        columns = {
-            f.name: DocumentColumn(f, self._codec.kinds(f, as_text=f.name in self._as_text)) for f in load.schema
-        }
+        kinds, as_text = self._codec.kinds, self._as_text
+        columns = {f.name: DocumentColumn(f, kinds(f, as_text=f.name in as_text)) for f in load.schema}
         previous = self._metadata.table_states().get(load.pipeline)
         ending: Document = {}
         if isinstance(load, Merge) and load.end_column:
@@ -176,7 +166,7 @@ class DocumentStage(LocalStage, RawStage):
             self._apply(staging, actions)
         for actions in changes.writes():
             # A trial table without the rows has nothing to update.
-            tried = actions if has_rows else [WriteAction("create", action.document) for action in actions]
+            tried = actions if has_rows else [Write("create", action.document) for action in actions]
             for document in self._apply(staging, tried):
                 changes.withdraw(document)
 
@@ -191,9 +181,7 @@ class DocumentStage(LocalStage, RawStage):
             for page in pages:
                 wider = cast_batch(codec.batch(page, changed), select_fields(self._schema, changed.names))
                 pairs = zip(page, codec.documents(wider, self._as_text), strict=True)
-                actions = [
-                    WriteAction("create", old | {k: v for k, v in new.items() if k in old}) for old, new in pairs
-                ]
+                actions = [Write("create", old | {k: v for k, v in new.items() if k in old}) for old, new in pairs]
                 for reason in store.apply(staging, actions).values():
                     message = f'Column "{changed.names[0]}" cannot widen to {type_name(wider.schema[0])}: {reason}.'
                     raise AdapterError(message, ErrorCode.UPLOAD_FAILED)
@@ -251,7 +239,7 @@ class DocumentStage(LocalStage, RawStage):
             self._codec.dump(document)
         return documents
 
-    def _apply(self, table: str, actions: Sequence[WriteAction]) -> list[Document]:
+    def _apply(self, table: str, actions: Sequence[Write]) -> list[Document]:
         """Gives the documents that were refused."""
         self._lease.confirm()
         refused = self._store.apply(table, actions) if actions else {}

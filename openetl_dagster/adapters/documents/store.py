@@ -1,6 +1,5 @@
 """What a document store must provide. Reading, merging, state and locks are built on top of that."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
@@ -40,7 +39,7 @@ class Scan:
     top: int | None = None
 
 
-class WriteAction(NamedTuple):
+class Write(NamedTuple):
     kind: Literal["create", "update", "delete"]
     # The whole document after the write. Only a new document may lack an id.
     document: Document
@@ -145,7 +144,7 @@ class DocumentWriter(DocumentReader):
         """Prepares the table for new columns."""
 
     @abstractmethod
-    def apply(self, table: str, actions: Sequence[WriteAction]) -> dict[int, str]:
+    def apply(self, table: str, actions: Sequence[Write]) -> dict[int, str]:
         """Gives the reason for each action that was refused, by position."""
 
     def refresh(self, table: str) -> None:
@@ -167,14 +166,6 @@ class DocumentWriter(DocumentReader):
         """Compare-and-swap: saves `new` only if the note still is `old`. None stands for no note."""
 
 
-def metadata_note(table_id: str | None) -> str:
-    return f"book:{table_id}"
-
-
-def short_hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
 def matching_values(condition: Condition, field: pa.Field) -> tuple[list[Any] | None, Any, Any] | None:
     """The values that can match: a list, or else the lowest and the highest, both included. None if any can."""
     operator = condition.operator
@@ -187,10 +178,10 @@ def matching_values(condition: Condition, field: pa.Field) -> tuple[list[Any] | 
 
 
 def push_down(
-    root: Filter | None, test: Callable[[Condition], T | None], join: Callable[[str, list[T]], T]
+    where: Filter | None, test: Callable[[Condition], T | None], join: Callable[[str, list[T]], T]
 ) -> T | None:
     """Builds a store's query for at least the rows that match. None, also from `test`, means all rows."""
-    if not isinstance(root, Group):
-        return None if root is None else test(root)
-    parts = [part for child in root.filters if (part := push_down(child, test, join)) is not None]
-    return join(root.op, parts) if parts and (root.op == "AND" or len(parts) == len(root.filters)) else None
+    if not isinstance(where, Group):
+        return None if where is None else test(where)
+    parts = [part for child in where.filters if (part := push_down(child, test, join)) is not None]
+    return join(where.op, parts) if parts and (where.op == "AND" or len(parts) == len(where.filters)) else None

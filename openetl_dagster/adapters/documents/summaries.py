@@ -52,7 +52,7 @@ class Summaries:
         return {
             self.key_column: self._codec.key_text(document, self.keys),
             PARENT: self._codec.key_text(document, self._load.key.deletes_by),
-            VERSION: version_text(self._codec, document, self._version).encode() or None,
+            VERSION: self.version_text(document, self._version).encode() or None,
             DIGEST: hashlib.sha256(self._codec.dump(values)).hexdigest()[:32],
         }
 
@@ -66,6 +66,20 @@ class Summaries:
         """Tells the rows of an append apart."""
         values = self._codec.key_text(document, self._load.matched_by or self._load.schema.names)
         return hashlib.sha256(values.encode()).hexdigest()[:32]
+
+    def version_text(self, document: Document, name: str | None) -> str:
+        """The time or whole number in this field, as a text that sorts in the same order. NULL sorts first."""
+        if name is None or (value := self._codec.plain(document.get(name))) is None:
+            return ""
+        if value in ("infinity", "-infinity"):
+            return "9" if value == "infinity" else "0"
+        try:
+            if isinstance(value, datetime) or (isinstance(value, str) and value[4:5] == "-"):
+                value = _nanoseconds(value)
+            return f"{_MIDDLE + int(value):081}"
+        except (ValueError, TypeError, OverflowError):
+            reason = "is the tracking column, and has a value that is no time or whole number."
+            raise BadValueError(name, reason) from None
 
     def has_ended(self, document: Document) -> bool:
         return self._load.end_column is not None and document.get(self._load.end_column) is not None
@@ -86,20 +100,6 @@ class Summaries:
         if isinstance(load, Append):
             return replace(load, skip_existing_by=(DIGEST,) if load.skip_existing_by else (), newest=None)
         return replace(load, update_fields=(DIGEST,)) if isinstance(load, Merge) else load
-
-
-def version_text(codec: Codec, document: Document, name: str | None) -> str:
-    """The time or whole number in this field, as a text that sorts in the same order. NULL sorts first."""
-    if name is None or (value := codec.plain(document.get(name))) is None:
-        return ""
-    if value in ("infinity", "-infinity"):
-        return "9" if value == "infinity" else "0"
-    try:
-        if isinstance(value, datetime) or (isinstance(value, str) and value[4:5] == "-"):
-            value = _nanoseconds(value)
-        return f"{_MIDDLE + int(value):081}"
-    except (ValueError, TypeError, OverflowError):
-        raise BadValueError(name, "is the tracking column, and has a value that is no time or whole number.") from None
 
 
 def _nanoseconds(value: datetime | str) -> int:

@@ -21,12 +21,12 @@ KEYS_AT_ONCE = 2**17
 class ChangeSet:
     """Takes rows and deletes in the order in which they happened. Batches may differ in columns and types."""
 
-    def __init__(self, key: Sequence[str], known: pa.Schema | None = None, *, mixed_as_json: bool = False) -> None:
+    def __init__(self, key: Sequence[str], known: pa.Schema | None = None) -> None:
         """`known` has columns that are there even if no row holds them. With no key, every row is kept."""
         self.key = tuple(key)
         # The name of a time or number column. Among rows with one key, a higher value wins over a later arrival.
         self.version: str | None = None
-        self._spool = Spool(mixed_as_json=mixed_as_json)
+        self._spool = Spool()
         self._end: int | None = None
         self._outdated: np.ndarray | None = None
         self.add(pa.RecordBatch.from_pylist([], known or pa.schema([])))

@@ -171,9 +171,8 @@ class DuckWriter(DuckReader, Transactional):
         """Copies the table, since DuckDB cannot drop a key, or change the type of a constrained or indexed column."""
         relation, rebuilt = self.relation(table), self.relation("_openetl_rebuilt")
         where, changed = self.in_catalog(table), {field.name: type_name(field) for field in fields}
-        constraints = self.rows(
-            f"SELECT constraint_type, constraint_text, constraint_column_names FROM duckdb_constraints() WHERE {where}"
-        )
+        described = "constraint_type, constraint_text, constraint_column_names"
+        constraints = self.rows(f"SELECT {described} FROM duckdb_constraints() WHERE {where}")
         old_key: list[str] = next((names for kind, _, names in constraints if kind == "PRIMARY KEY"), [])
         columns = self.rows(
             f"SELECT column_name, data_type, column_default, is_nullable, comment FROM duckdb_columns() WHERE {where} "

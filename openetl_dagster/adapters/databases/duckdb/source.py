@@ -4,8 +4,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from openetl_dagster.adapters.databases.duckdb import DuckConfig
-from openetl_dagster.adapters.databases.file_definitions import definition_fingerprints
-from openetl_dagster.adapters.databases.file_source import FileDatabaseSource
+from openetl_dagster.adapters.databases.file_source import CatalogEntry, FileDatabaseSource
 from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import TableSchema
 from openetl_dagster.sql.duckdb.reader import DuckReader
@@ -33,13 +32,12 @@ class DuckSource(FileDatabaseSource[DuckConfig, DuckReader]):
         with session.scanning(select_fields(columns, query.fields)) if is_scan and not query.sort else nullcontext():
             yield from session.read(query, columns, self.relation(query.table))
 
-    def definition(self, table: str) -> dict[str, str]:
+    def catalog(self) -> tuple[list[CatalogEntry], dict[str, str]]:
         """A column that is dropped and added again moves to the end, and may get another default."""
         session, about = self.session, "concat_ws(' ', column_index, column_default)"
         here = session.in_catalog()
         columns = session.rows(f"SELECT table_name, column_name, {about} FROM duckdb_columns() WHERE {here}")
-        views = session.rows(f"SELECT view_name, sql FROM duckdb_views() WHERE {here}")
-        return definition_fingerprints(columns, dict(views), table, self.config.custom_query)
+        return columns, dict(session.rows(f"SELECT view_name, sql FROM duckdb_views() WHERE {here}"))
 
     def version(self, table: str) -> str | None:
         return self.stamp(".wal") if self.is_plain_table(table) else None

@@ -33,11 +33,6 @@ def table_schema(client: MySqlClient, relation: str) -> TableSchema | None:
     return TableSchema(pa.schema(fields), tuple(name for index, _, name in parts if index == "PRIMARY"))
 
 
-def query_schema(client: MySqlClient, relation: str) -> TableSchema:
-    described = client.run(f"SELECT * FROM {relation} LIMIT 0")._result.fields
-    return TableSchema(pa.schema(MySqlType.of_result(one).field(one.name) for one in described))
-
-
 def table_fingerprint(client: MySqlClient, table: str, seen: frozenset[str] = frozenset()) -> str:
     """Changes with each ALTER TABLE, or when another table gets the name. The server keeps no finer history."""
     place = f"table_schema = {client.literal(client.schema)} AND table_name = {client.literal(table)}"

@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.databases.mysql import catalog
 from openetl_dagster.adapters.databases.mysql.client import MySqlClient
+from openetl_dagster.adapters.databases.mysql.types import MySqlType
 from openetl_dagster.core.source import TableSchema
 from openetl_dagster.sql.ordering import parents_first
 from openetl_dagster.sql.reader import SqlReader
@@ -31,7 +32,8 @@ class MySqlReader(MySqlClient, SqlReader):
         return catalog.table_schema(self, self.relation(table))
 
     def query_schema(self, relation: str) -> TableSchema:
-        return catalog.query_schema(self, relation)
+        described = self.run(f"SELECT * FROM {relation} LIMIT 0")._result.fields
+        return TableSchema(pa.schema(MySqlType.of_result(one).field(one.name) for one in described))
 
     def table_info(self, table: str, what: str) -> Any:
         """Selects `what` from the table's row in information_schema.tables. None if there is no such table."""

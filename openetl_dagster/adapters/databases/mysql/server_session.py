@@ -63,9 +63,8 @@ class ServerSession:
             # A load balancer may have led us to another server.
             if cursor.fetchone()[0] != self.host:
                 return None
-            cursor.execute(
-                f"SELECT command, state FROM information_schema.processlist WHERE id = IS_USED_LOCK({self._name})"
-            )
+            ours = f"information_schema.processlist WHERE id = IS_USED_LOCK({self._name})"
+            cursor.execute(f"SELECT command, state FROM {ours}")
             command, state = cursor.fetchone() or ("Sleep", "")
         if state and state != self._state and state.startswith("Waiting for"):
             self._context.copy().run(announce, f"MySQL says: {state}.")

@@ -1,21 +1,13 @@
-"""Reads tables and types from PostgreSQL's catalog, and creates the types that a target lacks."""
+"""Reads types from PostgreSQL's catalog, and creates the types that a target lacks."""
 
 import re
 from dataclasses import replace
 
-import pyarrow as pa
-
 from openetl_dagster.adapters.databases.postgresql.client import PostgresClient
-from openetl_dagster.adapters.databases.postgresql.errors import translated
 from openetl_dagster.adapters.databases.postgresql.types import PgType, builtin
 from openetl_dagster.core.load import Load
-from openetl_dagster.core.source import TableSchema
 from openetl_dagster.core.staging.evolution import frozen_error
 
-_COLUMNS = (
-    "SELECT attname, atttypid, atttypmod FROM pg_attribute WHERE attrelid = {} AND attnum > 0 AND NOT attisdropped "
-    "ORDER BY attnum"
-)
 _TYPE_NAME = re.compile(r'[\w ."]+(\([-\w, ]+\))?[a-z ]*', re.ASCII)
 
 
@@ -25,7 +17,7 @@ def table_tree(regclass: str) -> str:
     return f"WITH RECURSIVE tree (id) AS (SELECT {regclass}::oid UNION {children})"
 
 
-class PostgresCatalog:
+class TypeCatalog:
     def __init__(self, client: PostgresClient) -> None:
         self.client = client
         self._types: dict[tuple[int, int], PgType] = {}
@@ -33,43 +25,11 @@ class PostgresCatalog:
     def forget(self) -> None:
         self._types.clear()
 
-    def tables(self) -> list[str]:
-        """Leaves out views, tables of extensions, and child tables that are read in full through their parent."""
-        is_own = "NOT EXISTS (SELECT FROM pg_depend WHERE classid = {0}.tableoid AND objid = {0}.oid AND deptype = 'e')"
-        rows = self.client.rows(
-            "SELECT relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace "
-            f"WHERE nspname = {self.client.literal(self.client.schema)} AND relkind IN ('r', 'p') "
-            f"AND {is_own.format('c')} AND NOT EXISTS (SELECT FROM pg_inherits JOIN pg_class p ON p.oid = inhparent "
-            f"WHERE inhrelid = c.oid AND p.relnamespace = c.relnamespace AND {is_own.format('p')} "
-            "AND NOT EXISTS (SELECT FROM pg_attribute a WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped "
-            "AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = p.oid AND attname = a.attname))) ORDER BY 1"
-        )
-        return [name for (name,) in rows]
-
-    def table(self, relation: str) -> TableSchema | None:
-        found = self.client.rows(
-            "SELECT oid, relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = oid) FROM pg_class "
-            f"WHERE oid = to_regclass({self.client.literal(relation)}) AND relkind IN ('r', 'p', 'v', 'm', 'f')"
-        )
-        if not found:
-            return None
-        oid, has_children = found[0]
-        fields = [self.type(*type_).field(name) for name, *type_ in self.client.rows(_COLUMNS.format(oid))]
-        key = self.client.rows(
-            "SELECT attname FROM pg_constraint, unnest(conkey) WITH ORDINALITY AS k (number, place), pg_attribute "
-            f"WHERE conrelid = {oid} AND contype = 'p' AND attrelid = conrelid AND attnum = number ORDER BY place"
-        )
-        # A parent's key does not hold across the tables that inherit from it.
-        return TableSchema(pa.schema(fields), () if has_children else tuple(name for (name,) in key))
-
-    def query(self, relation: str) -> TableSchema:
-        with translated(self.client.failure):
-            # Asking for binary results selects the protocol that allows only one statement.
-            result = self.client.connection.execute(f"SELECT * FROM {relation} LIMIT 0".encode(), binary=True).pgresult
-        assert result is not None
-        columns = range(result.nfields)
-        fields = [self.type(result.ftype(n), result.fmod(n)).field((result.fname(n) or b"").decode()) for n in columns]
-        return TableSchema(pa.schema(fields))
+    def columns(self, oid: int) -> list[tuple[str, PgType]]:
+        """The columns of a table, or the members of a composite type."""
+        found = f"pg_attribute WHERE attrelid = {oid} AND attnum > 0 AND NOT attisdropped ORDER BY attnum"
+        rows = self.client.rows(f"SELECT attname, atttypid, atttypmod FROM {found}")
+        return [(name, self.type(*type_)) for name, *type_ in rows]
 
     def type(self, oid: int, modifier: int) -> PgType:
         if (oid, modifier) not in self._types:
@@ -90,8 +50,7 @@ class PostgresCatalog:
             labels = self.client.rows(f"SELECT enumlabel FROM pg_enum WHERE enumtypid = {oid} ORDER BY enumsortorder")
             return PgType("enum", name, schema, labels=tuple(label for (label,) in labels))
         if kind == "c":
-            members = [(member, self.type(*type_)) for member, *type_ in self.client.rows(_COLUMNS.format(table))]
-            return PgType("composite", name, schema, members=tuple(members))
+            return PgType("composite", name, schema, members=tuple(self.columns(table)))
         if kind == "p":
             return PgType("extension", "text")
         return PgType("builtin" if schema == "pg_catalog" else "extension", printed)

@@ -29,7 +29,7 @@ def _kind(name: str, field: pa.Field) -> str:
     if kind in ("null", "integer", "float", "text", "binary"):
         return stored_as
     sizes = f", {field.type.precision - field.type.scale}, {field.type.scale}" if kind == "decimal" else ""
-    meaning = (
-        f"iif({name} IN (0, 1), 'boolean', '')" if kind == "boolean" else f"openetl_meaning({name}, '{kind}'{sizes})"
-    )
+    meaning = f"openetl_meaning({name}, '{kind}'{sizes})"
+    if kind == "boolean":
+        meaning = f"iif({name} IN (0, 1), 'boolean', '')"
     return f"iif({name} IS NULL, 'null', {stored_as} || ' ' || {meaning})"

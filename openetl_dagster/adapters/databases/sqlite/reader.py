@@ -2,7 +2,6 @@
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.databases.file_definitions import Entry
 from openetl_dagster.adapters.databases.sqlite import types
 from openetl_dagster.adapters.databases.sqlite.client import SqliteClient
 from openetl_dagster.core.source import TableSchema
@@ -46,20 +45,6 @@ class SqliteReader(SqliteClient, SqlReader):
 
     def address(self, table: str) -> str:
         return f"{self.file}/{self.fold_name(table)}"
-
-    def definitions(self) -> tuple[list[Entry], dict[str, str]]:
-        """The catalog entries of all tables, and the SQL of all views.
-
-        A column that is dropped and added again moves to the end, and a rebuilt table starts on another page.
-        """
-        tables = "(SELECT * FROM sqlite_master WHERE type = 'table' AND rootpage > 0) AS m"
-        # Only the table's SQL has a generated column's expression.
-        about = "c.cid || ' ' || c.type || ' ' || iif(c.hidden, m.sql, coalesce(c.dflt_value, ''))"
-        entries = self.rows(
-            f"SELECT m.name, c.name, {about} FROM {tables}, pragma_table_xinfo(m.name) AS c "
-            f"UNION ALL SELECT name, '', CAST(rootpage AS TEXT) FROM {tables}"
-        )
-        return entries, dict(self.rows("SELECT name, sql FROM sqlite_master WHERE type = 'view'"))
 
     def as_text(self, field: pa.Field) -> str:
         return f"openetl_text({self.quote(field.name)})"

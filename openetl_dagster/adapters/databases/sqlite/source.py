@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from openetl_dagster.adapters.databases.file_definitions import definition_fingerprints
-from openetl_dagster.adapters.databases.file_source import FileDatabaseSource
+from openetl_dagster.adapters.databases.file_source import CatalogEntry, FileDatabaseSource
 from openetl_dagster.adapters.databases.sqlite import SqliteConfig
 from openetl_dagster.adapters.databases.sqlite.inference import infer_schema
 from openetl_dagster.adapters.databases.sqlite.reader import SqliteReader
@@ -46,9 +45,20 @@ class SqliteSource(FileDatabaseSource[SqliteConfig, SqliteReader]):
         select = self.select(query, map(self.session.quote, query.fields))
         return self.session.stream(select, select_fields(columns, query.fields), query.batch_size)
 
+    def catalog(self) -> tuple[list[CatalogEntry], dict[str, str]]:
+        """A column that is dropped and added again moves to the end, and a rebuilt table starts on another page."""
+        tables = "(SELECT * FROM sqlite_master WHERE type = 'table' AND rootpage > 0) AS m"
+        # Only the table's SQL has a generated column's expression.
+        about = "c.cid || ' ' || c.type || ' ' || iif(c.hidden, m.sql, coalesce(c.dflt_value, ''))"
+        entries = self.session.rows(
+            f"SELECT m.name, c.name, {about} FROM {tables}, pragma_table_xinfo(m.name) AS c "
+            f"UNION ALL SELECT name, '', CAST(rootpage AS TEXT) FROM {tables}"
+        )
+        return entries, dict(self.session.rows("SELECT name, sql FROM sqlite_master WHERE type = 'view'"))
+
     def definition(self, table: str) -> dict[str, str]:
-        found = definition_fingerprints(*self.session.definitions(), table, self.config.custom_query)
-        if self.session.file in self.connection.written_files:
+        found = super().definition(table)
+        if self.file in self.connection.written_files:
             return found
         # Only the schema version shows a column that was dropped and added again. But our own loads would change it
         # too.

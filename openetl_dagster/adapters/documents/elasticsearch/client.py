@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
+from urllib.parse import quote
 
 import requests
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential_jitter
@@ -177,6 +178,10 @@ class ElasticClient:
         if not isinstance(body, dict):
             raise invalid_config(f"{self.url} does not answer like Elasticsearch or OpenSearch. Check config.url.")
         return body, len(content)
+
+
+def index_path(name: str) -> str:
+    return quote(name, safe="")
 
 
 def _content(reply: requests.Response, *, capped: bool) -> bytes:

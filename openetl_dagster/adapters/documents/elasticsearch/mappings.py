@@ -68,13 +68,9 @@ def has_vectors(mapping: Mapping[str, Any]) -> bool:
     return mapping.get("type") in _VECTORS or any(map(has_vectors, mapping.get("properties", {}).values()))
 
 
-def exact_field(field_mapping: Mapping[str, Any] | None, name: str) -> tuple[str, str] | None:
+def exact_field(entry: Mapping[str, Any] | None, name: str) -> tuple[str, str] | None:
     """The name and type under which the field's whole values are indexed."""
-    choices = (
-        {name: field_mapping, **{f"{name}.{sub}": one for sub, one in field_mapping.get("fields", {}).items()}}
-        if field_mapping
-        else {}
-    )
+    choices = {name: entry, **{f"{name}.{sub}": one for sub, one in entry.get("fields", {}).items()}} if entry else {}
     for path, one in choices.items():
         has_iso_times = "optional_time" in one.get("format", "optional_time")
         is_whole = one.get("type") in _EXACT_TYPES
@@ -101,11 +97,9 @@ def pushed_down(scan: Scan, fields: Mapping[str, tuple[str, str]]) -> Document |
         unindexed = {"bool": {"must_not": {"exists": {"field": path}}}}
         if condition.operator == "IS NULL":
             return unindexed
-        if (wanted := matching_values(condition, column.field)) is None or not (
-            query := _comparison(path, type_, *wanted)
-        ):
-            return None
-        return _joined("OR", [query, unindexed])
+        wanted = matching_values(condition, column.field)
+        query = wanted and _comparison(path, type_, *wanted)
+        return _joined("OR", [query, unindexed]) if query else None
 
     return push_down(scan.filter, test, _joined)
 

@@ -8,23 +8,22 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import islice
 from typing import IO
-from urllib.parse import quote
 
 from openetl_dagster.adapters.documents.codec import Document
 from openetl_dagster.adapters.documents.elasticsearch import ElasticConfig, mappings
-from openetl_dagster.adapters.documents.elasticsearch.client import ElasticClient, ReplyTooLargeError, complete
+from openetl_dagster.adapters.documents.elasticsearch.client import (
+    ElasticClient,
+    ReplyTooLargeError,
+    complete,
+    index_path,
+)
 from openetl_dagster.adapters.documents.elasticsearch.mappings import ROUTING
 from openetl_dagster.adapters.documents.elasticsearch.values import JsonCodec, stats_of
 from openetl_dagster.adapters.documents.inference import ID, TableStats
-from openetl_dagster.adapters.documents.store import (
-    DocumentColumn,
-    DocumentReader,
-    Pages,
-    Scan,
-    short_hash,
-)
+from openetl_dagster.adapters.documents.store import DocumentColumn, DocumentReader, Pages, Scan
 from openetl_dagster.config.filters import Filter, Group
 from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.fingerprints import short_hash
 from openetl_dagster.types.errors import invalid_config
 from openetl_dagster.types.records import dumps
 
@@ -74,7 +73,7 @@ class ElasticReader(DocumentReader):
         found = self._call("GET", "_resolve/index/*")
         names = [stream["name"] for stream in found["data_streams"]]
         for index in found["indices"]:
-            ours = [alias for alias in index.get("aliases", ()) if index["name"].startswith(index_prefix(alias))]
+            ours = [alias for alias in index.get("aliases", ()) if index["name"].startswith(prefix_of(alias))]
             names += ours if index["name"].startswith(OURS) else [index["name"]]
         return sorted(name for name in names if not name.startswith("."))
 
@@ -131,7 +130,7 @@ class ElasticReader(DocumentReader):
             earlier.file.close()
         definitions = self._definitions(scan.table).values()
         known = [item for one in definitions for item in one["mappings"].get("properties", {}).items()]
-        dates = {name for name, field_mapping in known if field_mapping.get("type") in mappings.DATES}
+        dates = {name for name, entry in known if entry.get("type") in mappings.DATES}
         try:
             with closing(self.scan(scan, capped=True)) as pages, ExitStack() as on_error:
                 if scan.top:
@@ -151,11 +150,8 @@ class ElasticReader(DocumentReader):
             return
         fields = self._exact_fields(scan.table) if scan.filter or scan.order else {}
         order = [{fields[scan.order.field][0]: scan.order.type}] if scan.order else ["_doc"]
-        search = {
-            "query": mappings.pushed_down(scan, fields) or {"match_all": {}},
-            "sort": order,
-            "size": scan.page_rows,
-        }
+        query = mappings.pushed_down(scan, fields) or {"match_all": {}}
+        search: Document = {"query": query, "sort": order, "size": scan.page_rows}
         # A name with a dot or a star would be taken for a path or a pattern.
         if scan.fields is not None and not any({*name} & {*".*"} for name in scan.fields):
             search["_source"] = [name for name in scan.fields if name != ID] or False
@@ -214,15 +210,11 @@ class ElasticReader(DocumentReader):
         return {name: way for name, ways in found.items() if len(ways) == 1 and (way := ways.pop())}
 
 
-def index_path(name: str) -> str:
-    return quote(name, safe="")
-
-
 def note_path(name: str) -> str:
     return f"{NOTES}/_doc/{index_path(name)}"
 
 
-def index_prefix(table: str) -> str:
+def prefix_of(table: str) -> str:
     return f"{OURS}{short_hash(table)}-"
 
 

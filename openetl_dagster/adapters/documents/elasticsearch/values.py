@@ -36,7 +36,7 @@ _KINDS = {"boolean": {"bool"}, "integer": NUMBERS - {"double"}, "float": NUMBERS
 
 
 class JsonCodec(Codec):
-    dialect = "elasticsearch"
+    dialect, python_types = "elasticsearch", _TYPES
 
     def dump(self, document: Document) -> bytes:
         if ID in document and not 0 < len(document[ID].encode()) <= ID_BYTES:
@@ -49,15 +49,9 @@ class JsonCodec(Codec):
     def load(self, data: bytes) -> Document:
         return dict(loads(data))
 
-    def plain(self, value: Any) -> Any:
-        return value
-
     def kinds(self, field: pa.Field, *, as_text: bool) -> frozenset[str]:
         kind = family(field.type)
         return frozenset(() if kind == "null" else _KINDS.get(kind, {"string", "date"}))
-
-    def fits(self, values: Sequence[Any], kinds: Collection[str]) -> bool:
-        return set(map(type, values)) <= {type(None), *(type_ for kind in kinds for type_ in _TYPES.get(kind, ()))}
 
     def stored(self, field: pa.Field) -> pa.Field:
         return pa.field(ID, pa.string()) if field.name == ID else super().stored(field)

@@ -7,27 +7,14 @@ from typing import Any
 
 from openetl_dagster.adapters.documents.codec import Document
 from openetl_dagster.adapters.documents.elasticsearch import mappings
+from openetl_dagster.adapters.documents.elasticsearch.client import index_path
 from openetl_dagster.adapters.documents.elasticsearch.mappings import ROUTING
-from openetl_dagster.adapters.documents.elasticsearch.reader import (
-    NOTES,
-    OURS,
-    ElasticReader,
-    index_path,
-    index_prefix,
-    note_path,
-)
+from openetl_dagster.adapters.documents.elasticsearch.reader import NOTES, OURS, ElasticReader, note_path, prefix_of
 from openetl_dagster.adapters.documents.elasticsearch.values import ID_BYTES, encoded
 from openetl_dagster.adapters.documents.inference import ID
-from openetl_dagster.adapters.documents.store import (
-    PAGE_ROWS,
-    DocumentWriter,
-    Pages,
-    Scan,
-    TableSpec,
-    WriteAction,
-    metadata_note,
-    short_hash,
-)
+from openetl_dagster.adapters.documents.metadata import metadata_note
+from openetl_dagster.adapters.documents.store import PAGE_ROWS, DocumentWriter, Pages, Scan, TableSpec, Write
+from openetl_dagster.core.fingerprints import short_hash
 from openetl_dagster.core.state import VALID_FROM
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.types.records import dumps
@@ -84,10 +71,8 @@ class ElasticWriter(ElasticReader, DocumentWriter):
             if merges and not _has_source(definition["mappings"]):
                 raise invalid_config(f'"{table}" does not keep its whole _source, so rows cannot be merged into it.')
             for key in spec.keys if merges and spec.earlier is None else ():
-                field_mapping = mappings.mapped(definition["mappings"], key)
-                if not mappings.exact_field(field_mapping, key) and (
-                    field_mapping or self._has_other_ids(table, spec.keys)
-                ):
+                entry = mappings.mapped(definition["mappings"], key)
+                if not mappings.exact_field(entry, key) and (entry or self._has_other_ids(table, spec.keys)):
                     raise invalid_config(f'"{table}" cannot be searched for the key "{key}". Map it as a keyword.')
 
     def _has_other_ids(self, table: str, keys: Sequence[str]) -> bool:
@@ -97,7 +82,7 @@ class ElasticWriter(ElasticReader, DocumentWriter):
         return ID not in keys and any(one[ID] != self.new_id(one, keys) for one in keyed)
 
     def create_staging(self, table: str, spec: TableSpec) -> str:
-        name = f"{index_prefix(table)}{uuid.uuid4().hex[:8]}-{table.encode()[:100].decode(errors='ignore')}"
+        name = f"{prefix_of(table)}{uuid.uuid4().hex[:8]}-{table.encode()[:100].decode(errors='ignore')}"
         default: Document = {"settings": {}, "mappings": {"dynamic": "false"}}
         old = next(iter(self._definitions(table).values()), default)
         settings = {k: v for k, v in old["settings"].items() if not k.removeprefix("index.").startswith(_OWN_SETTINGS)}
@@ -127,8 +112,8 @@ class ElasticWriter(ElasticReader, DocumentWriter):
         if missing := _missing(definition["mappings"], spec):
             self._call("PUT", f"{index_path(table)}/_mapping", {"properties": missing})
 
-    def apply(self, table: str, actions: Sequence[WriteAction]) -> dict[int, str]:
-        def lines(action: WriteAction) -> bytes:
+    def apply(self, table: str, actions: Sequence[Write]) -> dict[int, str]:
+        def lines(action: Write) -> bytes:
             body = dict(action.document)
             address = {ID: body.pop(ID, None), "routing": body.pop(ROUTING, None)}
             head = encoded({_VERBS[action.kind]: {name: value for name, value in address.items() if value is not None}})
@@ -147,7 +132,7 @@ class ElasticWriter(ElasticReader, DocumentWriter):
             raise AdapterError("The cluster did not confirm the swap of the alias.", ErrorCode.TIMEOUT)
 
     def drop_staging(self, table: str) -> None:
-        found = self._call("GET", f"{index_prefix(table)}*?flat_settings=true", absent=[404]) or {}
+        found = self._call("GET", f"{prefix_of(table)}*?flat_settings=true", absent=[404]) or {}
         for name, definition in found.items():
             # The index that has the alias is the table itself.
             if not definition["aliases"]:
@@ -195,11 +180,7 @@ class ElasticWriter(ElasticReader, DocumentWriter):
 def _missing(mapping: Document, spec: TableSpec) -> Document:
     """The mappings of the new columns. A strict mapping gets none, so that it still refuses unknown fields."""
     wanted = {f.name: mappings.mapping_for(f) for f in spec.schema if not mappings.mapped(mapping, f.name)}
-    return (
-        {}
-        if mapping.get("dynamic") == "strict"
-        else {name: field_mapping for name, field_mapping in wanted.items() if field_mapping}
-    )
+    return {} if mapping.get("dynamic") == "strict" else {name: entry for name, entry in wanted.items() if entry}
 
 
 def _has_source(mapping: Document) -> bool:

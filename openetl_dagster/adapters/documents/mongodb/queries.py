@@ -57,32 +57,32 @@ def custom_filter(text: str) -> Document:
 
 def comparable_kind(column: DocumentColumn, *, collated: bool) -> str | None:
     """The one kind of value that the column holds, if the server compares that kind as the engine does."""
-    kind, kinds = family(column.field.type), column.kinds
+    type_, kinds = family(column.field.type), column.kinds
     if not is_path(column.field.name) or not kinds or is_number_text(column.field):
         return None
-    if kind in ("integer", "decimal", "float"):
+    if type_ in ("integer", "decimal", "float"):
         # A single-precision column is compared in single precision.
-        return "number" if kinds <= NUMBERS and (kind != "float" or column.field.type.bit_width == 64) else None
+        return "number" if kinds <= NUMBERS and (type_ != "float" or column.field.type.bit_width == 64) else None
     if kinds == {"string"}:
-        return None if collated else "time text" if kind in INSTANTS else "string" if kind == "text" else None
-    return min(kinds) if len(kinds) == 1 and min(kinds) in _LOWEST and kind != "json" else None
+        return None if collated else "time text" if type_ in INSTANTS else "string" if type_ == "text" else None
+    return min(kinds) if len(kinds) == 1 and min(kinds) in _LOWEST and type_ != "json" else None
 
 
 def pushed_down(scan: Scan, *, collated: bool) -> Document:
     def test(condition: Condition) -> Document | None:
         name, column = condition.field, scan.columns[condition.field]
-        comparable = comparable_kind(column, collated=collated)
+        kind = comparable_kind(column, collated=collated)
         if not is_path(name):
             return None
         if condition.operator == "IS NOT NULL":
             return {name: {"$exists": True}}
         if condition.operator == "IS NULL":
             # This also matches values of other types, so that schema inference sees them. An index can serve it.
-            return {name: {"$not": {"$gte": _LOWEST[comparable]}} if comparable else {"$eq": None}}
-        if comparable is None or (wanted := matching_values(condition, column.field)) is None:
+            return {name: {"$not": {"$gte": _LOWEST[kind]}} if kind else {"$eq": None}}
+        if kind is None or (wanted := matching_values(condition, column.field)) is None:
             return None
         try:
-            return _comparison(name, comparable, column, *wanted)
+            return _comparison(name, kind, column, *wanted)
         except (ValueError, DecimalException):
             return None
 
@@ -90,12 +90,12 @@ def pushed_down(scan: Scan, *, collated: bool) -> Document:
 
 
 def _comparison(
-    name: str, comparable: str, column: DocumentColumn, among: list[Any] | None, low: Any, high: Any
+    name: str, kind: str, column: DocumentColumn, among: list[Any] | None, low: Any, high: Any
 ) -> Document | None:
     if among is not None:
-        return None if comparable == "time text" else {name: {"$in": [_value(comparable, value) for value in among]}}
-    bounds = {op: _value(comparable, value) for op, value in (("$gte", low), ("$lte", high)) if value is not None}
-    if comparable == "time text":
+        return None if kind == "time text" else {name: {"$in": [_value(kind, value) for value in among]}}
+    bounds = {op: _value(kind, value) for op, value in (("$gte", low), ("$lte", high)) if value is not None}
+    if kind == "time text":
         length = 10 if family(column.field.type) == "date" else 19
         bounds = {op: text[:length] + "~" * (op == "$lte") for op, text in bounds.items()}
         # Years of more than four digits do not sort as text.
@@ -104,28 +104,18 @@ def _comparison(
     return {"$or": [{name: bounds}, {name: {"$eq": math.nan}}]} if "double" in column.kinds else {name: bounds}
 
 
-def _value(comparable: str, value: Any) -> Any:
+def _value(kind: str, value: Any) -> Any:
     """Raises ValueError where there is no such value to compare with."""
-    if comparable in ("date", "time text"):
+    if kind in ("date", "time text"):
         if not isinstance(value, date):
             raise ValueError
         moment = value if isinstance(value, datetime) else datetime(value.year, value.month, value.day)
-        return (
-            DatetimeMS(moment)
-            if comparable == "date"
-            else (moment - (moment.utcoffset() or moment - moment)).isoformat()
-        )
-    if (comparable == "objectId" and not OBJECT_ID.fullmatch(value)) or value != value:
+        return DatetimeMS(moment) if kind == "date" else (moment - (moment.utcoffset() or moment - moment)).isoformat()
+    if (kind == "objectId" and not OBJECT_ID.fullmatch(value)) or value != value:
         raise ValueError
     if isinstance(value, Decimal):
         return Decimal128(value)
-    return (
-        ObjectId(value)
-        if comparable == "objectId"
-        else Binary(uuid.UUID(value).bytes, 4)
-        if comparable == "uuid"
-        else value
-    )
+    return ObjectId(value) if kind == "objectId" else Binary(uuid.UUID(value).bytes, 4) if kind == "uuid" else value
 
 
 def stats_stages() -> list[Document]:

@@ -11,21 +11,11 @@ from pymongo.client_session import ClientSession
 from openetl_dagster.adapters.documents.codec import Document
 from openetl_dagster.adapters.documents.inference import ID, TableStats
 from openetl_dagster.adapters.documents.mongodb import MongoConfig, queries
-from openetl_dagster.adapters.documents.mongodb.client import (
-    UNAUTHORIZED,
-    connect,
-    reading,
-    translated,
-)
+from openetl_dagster.adapters.documents.mongodb.client import UNAUTHORIZED, connect, reading, translated
 from openetl_dagster.adapters.documents.mongodb.values import OPTIONS, BsonCodec
-from openetl_dagster.adapters.documents.store import (
-    DocumentColumn,
-    DocumentReader,
-    Pages,
-    Scan,
-    short_hash,
-)
+from openetl_dagster.adapters.documents.store import DocumentColumn, DocumentReader, Pages, Scan
 from openetl_dagster.core.adapter import Connection
+from openetl_dagster.core.fingerprints import short_hash
 from openetl_dagster.core.state import BOOKKEEPING
 from openetl_dagster.types.errors import ErrorCode, invalid_config
 

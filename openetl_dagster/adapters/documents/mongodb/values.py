@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from decimal import Decimal, DecimalException
 from typing import Any
@@ -64,7 +64,7 @@ _KINDS = {
 
 
 class BsonCodec(Codec):
-    dialect = "mongodb"
+    dialect, python_types = "mongodb", _TYPES
 
     def __init__(self, *, truncate_times: bool) -> None:
         self._truncate_times = truncate_times
@@ -94,11 +94,6 @@ class BsonCodec(Codec):
         if kind in INSTANTS and not as_text:
             return frozenset({"date"})
         return frozenset(_KINDS.get(kind, {"string"}))
-
-    def fits(self, values: Sequence[Any], kinds: Collection[str]) -> bool:
-        if not set(kinds) <= _TYPES.keys():
-            return True
-        return set(map(type, values)) <= {type(None), *(type_ for kind in kinds for type_ in _TYPES[kind])}
 
     def needs_text(self, array: pa.Array) -> bool:
         if family(array.type) == "list":

@@ -11,23 +11,12 @@ from pymongo import DeleteOne, InsertOne, UpdateOne, errors
 
 from openetl_dagster.adapters.documents.codec import Document
 from openetl_dagster.adapters.documents.inference import ID
+from openetl_dagster.adapters.documents.metadata import metadata_note
 from openetl_dagster.adapters.documents.mongodb import queries
-from openetl_dagster.adapters.documents.mongodb.client import (
-    failure,
-    reading,
-    translated,
-    writing,
-)
+from openetl_dagster.adapters.documents.mongodb.client import failure, reading, translated, writing
 from openetl_dagster.adapters.documents.mongodb.reader import MongoReader
-from openetl_dagster.adapters.documents.store import (
-    PAGE_ROWS,
-    DocumentWriter,
-    Pages,
-    TableSpec,
-    WriteAction,
-    metadata_note,
-    short_hash,
-)
+from openetl_dagster.adapters.documents.store import PAGE_ROWS, DocumentWriter, Pages, TableSpec, Write
+from openetl_dagster.core.fingerprints import short_hash
 from openetl_dagster.core.state import BOOKKEEPING
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
@@ -104,7 +93,7 @@ class MongoWriter(MongoReader, DocumentWriter):
         return name, has_rows
 
     @writing
-    def apply(self, table: str, actions: Sequence[WriteAction]) -> dict[int, str]:
+    def apply(self, table: str, actions: Sequence[Write]) -> dict[int, str]:
         self._trace(f"write {len(actions)} documents to {table}")
         try:
             self._database[table].bulk_write(list(map(_operation, actions)), ordered=False)
@@ -164,7 +153,7 @@ def _refuses(index: Document) -> bool:
     return bool(index.get("unique") or len(index["key"]) > 1 or {*index["key"].values()} - {1, -1})
 
 
-def _operation(action: WriteAction) -> InsertOne[Document] | UpdateOne | DeleteOne:
+def _operation(action: Write) -> InsertOne[Document] | UpdateOne | DeleteOne:
     document = action.document
     if action.kind == "create":
         return InsertOne(document)

@@ -39,7 +39,7 @@ _UNDECODED = re.compile(r"\\x[89a-f][0-9a-f]")
 logging.getLogger("pymysqlreplication").addHandler(logging.NullHandler())
 
 
-class FilePosition(NamedTuple):
+class Coordinates(NamedTuple):
     """A position in the binlog. Positions compare in the order of the log."""
 
     number: int
@@ -47,7 +47,7 @@ class FilePosition(NamedTuple):
     file: str
 
     @classmethod
-    def at(cls, file: str, offset: int | str) -> "FilePosition":
+    def at(cls, file: str, offset: int | str) -> "Coordinates":
         return cls(int(file.rpartition(".")[2]), int(offset), file)
 
 
@@ -67,16 +67,16 @@ def status(session: MySqlReader) -> tuple[Any, ...]:
     return session.rows("SHOW BINARY LOG STATUS" if is_renamed else "SHOW MASTER STATUS")[0]
 
 
-def end(session: MySqlReader) -> FilePosition:
-    return FilePosition.at(*status(session)[:2])
+def end(session: MySqlReader) -> Coordinates:
+    return Coordinates.at(*status(session)[:2])
 
 
-def files(session: MySqlReader) -> list[FilePosition]:
+def files(session: MySqlReader) -> list[Coordinates]:
     """The end of each binlog file that the server has."""
-    return [FilePosition.at(*row[:2]) for row in session.rows("SHOW BINARY LOGS")]
+    return [Coordinates.at(*row[:2]) for row in session.rows("SHOW BINARY LOGS")]
 
 
-def committed_position(session: MySqlReader) -> FilePosition:
+def committed_position(session: MySqlReader) -> Coordinates:
     """A position before which every transaction is visible. MySQL logs a transaction just before it commits it."""
     position, deadline = end(session), time.monotonic() + _SETTLING_SECONDS
 
@@ -94,28 +94,28 @@ def committed_position(session: MySqlReader) -> FilePosition:
     return position
 
 
-def snapshot_position(session: MySqlReader) -> FilePosition:
+def snapshot_position(session: MySqlReader) -> Coordinates:
     """MariaDB tells exactly where its consistent snapshot lies."""
     found = dict(session.rows("SHOW STATUS LIKE 'binlog_snapshot_%'"))
-    return FilePosition.at(found["Binlog_snapshot_file"], found["Binlog_snapshot_position"])
+    return Coordinates.at(found["Binlog_snapshot_file"], found["Binlog_snapshot_position"])
 
 
-def file_identity(session: MySqlReader, position: FilePosition) -> str:
+def file_identity(session: MySqlReader, position: Coordinates) -> str:
     """The server id and time with which the file starts. Another server's file of the same name has others."""
     with closing(read(session, position._replace(offset=FIRST_OFFSET), position, (), ())) as found:
         first = next(found)[1]
     return f"{first.packet.server_id}@{first.timestamp}"
 
 
-def still_has(session: MySqlReader, position: FilePosition, identity: str) -> bool:
+def still_has(session: MySqlReader, position: Coordinates, identity: str) -> bool:
     """Whether the server still has the log from that position on. `identity` is what `file_identity` gave."""
     is_there = any(one.file == position.file and one.offset >= position.offset for one in files(session))
     return is_there and file_identity(session, position) == identity
 
 
 def read(
-    session: MySqlReader, start: FilePosition, stop: FilePosition, tables: Collection[TableName], kinds: Iterable[type]
-) -> Generator[tuple[FilePosition, Any], None, None]:
+    session: MySqlReader, start: Coordinates, stop: Coordinates, tables: Collection[TableName], kinds: Iterable[type]
+) -> Generator[tuple[Coordinates, Any], None, None]:
     """Yields statements, and these kinds of events about the tables, each with its end. It may pass `stop`."""
     session.note(f"read the binlog from {start.file}:{start.offset} to {stop.file}:{stop.offset}")
     has_started = False
@@ -146,10 +146,10 @@ def read(
     )
     with translated(ErrorCode.DOWNLOAD_FAILED), closing(stream):
         while event := _next(stream):
-            yield (position := FilePosition.at(stream.log_file, stream.log_pos)), event
+            yield (position := Coordinates.at(stream.log_file, stream.log_pos)), event
             if position >= stop:
                 return
-        if FilePosition.at(stream.log_file, stream.log_pos) < stop:
+        if Coordinates.at(stream.log_file, stream.log_pos) < stop:
             raise AdapterError("MySQL ended its log early.", ErrorCode.CONNECTION_FAILED)
 
 

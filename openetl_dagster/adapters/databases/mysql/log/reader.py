@@ -12,7 +12,7 @@ from pymysqlreplication.row_event import DeleteRowsEvent, RowsEvent, UpdateRowsE
 
 from openetl_dagster.adapters.databases.log import KeyedLog, KeyedLogExtract
 from openetl_dagster.adapters.databases.mysql.log import binlog, tables
-from openetl_dagster.adapters.databases.mysql.log.binlog import FilePosition, TableName
+from openetl_dagster.adapters.databases.mysql.log.binlog import Coordinates, TableName
 from openetl_dagster.adapters.databases.mysql.log.keys import RowReader, key_batch, key_condition
 from openetl_dagster.adapters.databases.mysql.log.scan import last_change
 from openetl_dagster.adapters.databases.mysql.reading.tables import MySqlExtract, MySqlTables
@@ -131,16 +131,16 @@ class MySqlLog(KeyedLog[MySqlTables]):
         conditions = (key_condition(self.session, keys) for keys in self.written_keys())
         return any(self.source.duration_columns(self.table, schema, within) for within in conditions)
 
-    def _last_change(self, end: FilePosition) -> FilePosition:
+    def _last_change(self, end: Coordinates) -> Coordinates:
         return last_change(self.session, self.source.connection.directory, [self._name, *self._parents], end)
 
-    def _start_of(self, offset: LogOffset) -> FilePosition:
-        start = FilePosition.at(offset["file"], offset["offset"])
+    def _start_of(self, offset: LogOffset) -> Coordinates:
+        start = Coordinates.at(offset["file"], offset["offset"])
         if not binlog.still_has(self.session, start, offset["origin"]):
             raise lost(f"The binlog at {self.place(offset)} was purged, or this server is another or a restored one")
         return start
 
-    def _read(self, start: FilePosition, end: FilePosition) -> None:
+    def _read(self, start: Coordinates, end: Coordinates) -> None:
         names, prepared = [self._name, *self._parents], set[str]()
         reader = RowReader(self.source.table_schema(self.table).columns, self.key)
         kinds = WriteRowsEvent, UpdateRowsEvent, DeleteRowsEvent

@@ -11,7 +11,7 @@ from pathlib import Path
 from pymysqlreplication.row_event import TableMapEvent
 
 from openetl_dagster.adapters.databases.mysql.log import binlog
-from openetl_dagster.adapters.databases.mysql.log.binlog import FilePosition, TableName
+from openetl_dagster.adapters.databases.mysql.log.binlog import Coordinates, TableName
 from openetl_dagster.adapters.databases.mysql.reader import MySqlReader
 from openetl_dagster.core.state import Stored
 from openetl_dagster.runtime.store import open_store
@@ -20,14 +20,12 @@ _SPACE = "binlog"
 
 
 class BinlogScan(Stored):
-    reached: FilePosition
+    reached: Coordinates
     origin: str
-    latest: list[tuple[TableName, FilePosition]]
+    latest: list[tuple[TableName, Coordinates]]
 
 
-def last_change(
-    session: MySqlReader, directory: Path, tables: Collection[TableName], end: FilePosition
-) -> FilePosition:
+def last_change(session: MySqlReader, directory: Path, tables: Collection[TableName], end: Coordinates) -> Coordinates:
     """A position after which none of the tables has an entry, up to `end`."""
     server = session.address("")
     with closing(open_store(directory)) as store, store.lock(f"{_SPACE} {server}"):
@@ -47,9 +45,7 @@ def last_change(
     return max(latest[name] for name in tables)
 
 
-def _extend(
-    session: MySqlReader, latest: dict[TableName, FilePosition], start: FilePosition, end: FilePosition
-) -> None:
+def _extend(session: MySqlReader, latest: dict[TableName, Coordinates], start: Coordinates, end: Coordinates) -> None:
     try:
         for position, event in binlog.read(session, start, end, latest, [TableMapEvent]):
             names: Collection[TableName] = binlog.named_by(event, latest)

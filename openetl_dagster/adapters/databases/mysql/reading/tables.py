@@ -133,10 +133,8 @@ class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
     def open_writers(self, among: list[str] | None = None) -> list[str]:
         time.sleep(_STALE_LIST_SECONDS)
         try:
-            rows = self.session.rows(
-                "SELECT trx_id FROM information_schema.innodb_trx "
-                "WHERE trx_rows_modified > 0 OR trx_state = 'LOCK WAIT'"
-            )
+            has_written = "trx_rows_modified > 0 OR trx_state = 'LOCK WAIT'"
+            rows = self.session.rows(f"SELECT trx_id FROM information_schema.innodb_trx WHERE {has_written}")
         except AdapterError as error:
             # Only a user with the PROCESS privilege is told.
             if error.code == ErrorCode.AUTHENTICATION_FAILED:

@@ -13,13 +13,11 @@ from openetl_dagster.types.columns import family
 class KeySql:
     def __init__(self, session: PostgresReader, schema: pa.Schema) -> None:
         self._session, self._schema = session, schema
-        self._key_types = pa.schema(
-            (f.name, pa.int64() if family(f.type) == "integer" else pa.string()) for f in schema
-        )
+        self._types = pa.schema((f.name, pa.int64() if family(f.type) == "integer" else pa.string()) for f in schema)
 
     def from_text(self, texts: pa.RecordBatch) -> pa.RecordBatch:
         """Parses integer keys, which are quicker to compare. All other keys stay in the server's own text."""
-        return texts.cast(self._key_types)
+        return texts.cast(self._types)
 
     def among(self, keys: pa.RecordBatch) -> str:
         """A condition for the rows that have these keys. No key may be given twice."""
@@ -41,7 +39,7 @@ class KeySql:
 
     def _pairs(self) -> Iterator[tuple[str, str]]:
         """The first test of a column can use an index. The second tells 1.0 from 1.00, and `a` from `A`."""
-        for number, field in enumerate(self._key_types):
+        for number, field in enumerate(self._types):
             name = self._session.quote(field.name)
             yield name, self._cast(number)
             if field.type != pa.int64():

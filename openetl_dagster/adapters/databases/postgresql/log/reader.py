@@ -126,9 +126,8 @@ class PostgresLog(KeyedLog[PostgresTables]):
     def absent(self, keys: pa.RecordBatch) -> Batches:
         session, schema = self.session, self.key_schema()
         gone = self._keys.absent(keys, session.relation(self.table))
-        select = session.select(
-            Query(self.table, self.key), schema, gone, [decoding.expression(session, f) for f in schema]
-        )
+        columns = [decoding.expression(session, field) for field in schema]
+        select = session.select(Query(self.table, self.key), schema, gone, columns)
         return decoding.fetch(session, self.source.snapshot_id, select, schema)
 
     def lag(self, offset: LogOffset) -> int:

@@ -56,9 +56,8 @@ def with_partitions(session: PostgresReader, table: str) -> list[TableOrPartitio
 
 def attributes(session: PostgresReader, oid: int) -> dict[str, tuple[int, int]]:
     """Each column's number and type."""
-    rows = session.rows(
-        f"SELECT attname, attnum, atttypid FROM pg_attribute WHERE attrelid = {oid} AND attnum > 0 AND NOT attisdropped"
-    )
+    columns = f"pg_attribute WHERE attrelid = {oid} AND attnum > 0 AND NOT attisdropped"
+    rows = session.rows(f"SELECT attname, attnum, atttypid FROM {columns}")
     return {name: (number, type_) for name, number, type_ in rows}
 
 

@@ -72,9 +72,8 @@ def fingerprints(client: PostgresClient, relation: str, schema: pa.Schema, *, is
         else:
             whole.append((one.oid, one.file, one.rules, *(() if one is table else (one.columns, one.labels))))
     numbers = (table and table.columns) or {}
-    return {"": fingerprint(whole)} | {
-        field.name: fingerprint(numbers.get(field.name), repr(PgType.of(field))) for field in schema
-    }
+    columns = {field.name: fingerprint(numbers.get(field.name), repr(PgType.of(field))) for field in schema}
+    return {"": fingerprint(whole)} | columns
 
 
 def _began_empty(client: PostgresClient, relation: str, table: _Relation | None, found: list[_Relation]) -> set[int]:

@@ -109,9 +109,8 @@ class PostgresWriter(PostgresReader, Transactional):
 
     def create_stage(self, table: str, columns: str, lifetime: Lifetime, *, durable: bool = False) -> str:
         relation = f"pg_temp.{self.quote(table)}" if lifetime == "session" else self.relation(table)
-        self.execute(
-            f"DROP TABLE IF EXISTS {relation}; CREATE {'UNLOGGED ' * (lifetime == 'load')}TABLE {relation} ({columns})"
-        )
+        kind = "UNLOGGED TABLE" if lifetime == "load" else "TABLE"
+        self.execute(f"DROP TABLE IF EXISTS {relation}; CREATE {kind} {relation} ({columns})")
         if lifetime != "session":
             # Autovacuum would scan the growing stage, and hold up the lock that the next part needs.
             self.execute(f"ALTER TABLE {relation} SET (autovacuum_enabled = false)")
