@@ -102,6 +102,8 @@ class DocumentMerge:
         self._changes.add_deletes("SELECT document, id FROM stored WHERE NOT is_kept")
         for page in self._added_documents():
             self._plan_creates([{ID: self._new_id(document, generation)} | document for document in page])
+        # Closed before the writes begin, so that a run that is killed during them leaves no file with keys.
+        self._sql.close()
         return self._changes
 
     # What goes into the SQL merge.
