@@ -26,10 +26,7 @@ class FilePlan(ABC):
     primary_key: tuple[str, ...]
     # Maps each column that was renamed, because its name came twice, to the name as written.
     repeats: Mapping[str, str] = field(default_factory=dict, kw_only=True)
-
-    @property
-    def warning(self) -> str | None:
-        return None
+    warning: str | None = field(default=None, kw_only=True)
 
     @abstractmethod
     def read(self, names: Sequence[str], batch_size: int, on_bad_row: OnBadRow = None) -> Batches:

@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 from importlib import import_module
-from pathlib import Path
 from types import ModuleType
 from typing import Protocol, cast
 
 import pyarrow as pa
-from pyarrow.fs import LocalFileSystem
 
 from openetl_dagster.formats.file import File, Kind
-from openetl_dagster.formats.options import Format, FormatOptions
+from openetl_dagster.formats.options import FormatOptions
 from openetl_dagster.formats.plan import FilePlan, OnBadRow, ignore_bad_row
 from openetl_dagster.formats.table import read_as
 from openetl_dagster.types.batches import Batches
@@ -65,24 +63,14 @@ def estimate_rows(file: File) -> int | None:
     return _reader(file.format).estimate_rows(file) if file.format in ("csv", "parquet") else None
 
 
-def read_known(
-    file: Path | File,
-    format: Format,
-    schema: pa.Schema,
-    delimiter: str | None = None,
-    batch_size: int = 65536,
-    only: Sequence[str] = (),
-) -> Batches:
+def read_known(file: File, schema: pa.Schema, delimiter: str | None = None, only: Sequence[str] = ()) -> Batches:
     """Stream a file that the file target wrote, without detecting anything.
 
     Columns are matched by name. A column that the file lacks is NULL. A column that `schema` lacks is an error.
     """
-    if isinstance(file, Path):
-        filesystem = LocalFileSystem()
-        file = File.of(filesystem, filesystem.get_file_info(file.absolute().as_posix()), str(file), format)
-    plan = _reader(format).plan_known(file, schema, delimiter)
+    plan = _reader(file.format).plan_known(file, schema, delimiter)
     if extra := [name for name in plan.schema.names if name not in schema.names]:
         raise AdapterError(f'{file.name} has an unexpected column, "{extra[0]}".', ErrorCode.VALIDATION_FAILED)
     if only:
         schema = pa.schema(field for field in schema if field.name in only)
-    yield from read_as(plan, {name: name for name in plan.schema.names}, schema, batch_size)
+    yield from read_as(plan, {name: name for name in plan.schema.names}, schema, batch_size=65536)

@@ -128,8 +128,8 @@ class _SpooledCells(Cells):
     batch: pa.RecordBatch
     rejected: dict[int, AdapterError] = field(default_factory=dict)
 
-    def columns(self, places: Sequence[int]) -> list[pa.Array]:
-        return list(map(self._column, places))
+    def columns(self, indices: Sequence[int]) -> list[pa.Array]:
+        return list(map(self._column, indices))
 
     def _column(self, place: int) -> pa.Array:
         array = self.batch.column(self.grid.keys[place])

@@ -15,12 +15,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from openetl_dagster.formats import decoding
-from openetl_dagster.formats.reading import read_known
 from openetl_dagster.formats.writing import checked_batch, stored_field, write_file
 from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.errors import AdapterError
 from openetl_dagster.types.text import to_text
-from tests.support.files import Files
+from tests.support.files import Files, read_back
 from tests.support.workspace import file
 
 # With no time in it, so that the ids of the tests are the same in every worker.
@@ -274,7 +273,7 @@ def round_trip(path, format_, batch):
     schema = pa.schema(stored_field(format_, field) for field in batch.schema)
     staged = checked_batch(format_, cast_batch(batch, schema))
     assert write_file(path, format_, schema, [staged], (), ",") == len(batch)
-    back = pa.Table.from_batches(read_known(path, format_, schema), schema)
+    back = pa.Table.from_batches(read_back(path, format_, schema), schema)
     for name, column, written in zip(schema.names, back.columns, staged.columns, strict=True):
         assert to_text(column.combine_chunks()).to_pylist() == to_text(written).to_pylist(), name
 

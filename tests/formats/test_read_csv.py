@@ -22,10 +22,9 @@ from ruamel.yaml import YAML
 from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.formats import decoding
 from openetl_dagster.formats.csv import blocks, layout
-from openetl_dagster.formats.reading import read_known
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 from openetl_dagster.types.text import to_text
-from tests.support.files import Files
+from tests.support.files import Files, read_back
 
 
 @pytest.fixture
@@ -502,8 +501,8 @@ def test_read_known_parses_every_type(tmp_path):
         }
     )
     (path := tmp_path / "a.csv").write_bytes(written(table, "\t"))
-    assert pa.Table.from_batches(read_known(path, "csv", table.schema, "\t")).equals(table)
-    assert '"span"' in refusal(list, read_known(path, "csv", table.schema.remove(11), "\t")).message
+    assert pa.Table.from_batches(read_back(path, "csv", table.schema, "\t")).equals(table)
+    assert '"span"' in refusal(list, read_back(path, "csv", table.schema.remove(11), "\t")).message
 
 
 TEXTS = st.text("ab1 ,;\"'\\\r\n\t|é€\ufeff", max_size=8)
@@ -529,7 +528,7 @@ def tables(draw):
 @given(table=tables(), delimiter=st.sampled_from(",;\t|"))
 def test_any_written_table_reads_back_equal(read, tmp_path, small_blocks, table, delimiter):
     assert read(written(table, delimiter)).to_pydict() == table.to_pydict()
-    known = read_known(tmp_path / "data.csv", "csv", table.schema, delimiter)
+    known = read_back(tmp_path / "data.csv", "csv", table.schema, delimiter)
     assert pa.Table.from_batches(known, table.schema).equals(table)
 
 

@@ -3,12 +3,15 @@
 from functools import cached_property
 
 import pyarrow as pa
+from pyarrow.fs import LocalFileSystem
 
 from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.adapters.files.source import FileSource
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import ReadRequest
+from openetl_dagster.formats.file import File
+from openetl_dagster.formats.reading import read_known
 from openetl_dagster.types.columns import select_fields
 
 
@@ -30,3 +33,9 @@ class Files:
     def table(self, *fields):
         columns = self.describe().columns
         return pa.Table.from_batches(self.batches(*fields), select_fields(columns, fields or columns.names))
+
+
+def read_back(path, format_, schema, delimiter=None):
+    """Reads a file as the file target does."""
+    disk = LocalFileSystem()
+    return read_known(File.of(disk, disk.get_file_info(path.as_posix()), str(path), format_), schema, delimiter)

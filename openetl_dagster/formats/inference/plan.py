@@ -29,10 +29,6 @@ class GridPlan(FilePlan):
     grid: Grid
     columns: Sequence[ColumnReader]
 
-    @property
-    def warning(self) -> str | None:
-        return self.grid.warning
-
     def read(self, names: Sequence[str], batch_size: int, on_bad_row: OnBadRow = None) -> Batches:
         columns = [self.columns[self.schema.get_field_index(name)] for name in names]
         schema, skips = pa.schema(column.field for column in columns), on_bad_row is not None
@@ -93,4 +89,4 @@ def _used(names: Collection[str], one: FileProfile) -> list[str]:
 
 def grid_plan(grid: Grid, columns: Sequence[ColumnReader], rows: int | None) -> GridPlan:
     schema = pa.schema(column.field for column in columns)
-    return GridPlan(grid.file, schema, rows, (), grid, columns, repeats=grid.repeats)
+    return GridPlan(grid.file, schema, rows, (), grid, columns, repeats=grid.repeats, warning=grid.warning)

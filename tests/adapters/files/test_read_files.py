@@ -11,9 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from openetl_dagster.core.query import Query
-from openetl_dagster.formats.reading import read_known
 from openetl_dagster.types.errors import AdapterError, ErrorCode
-from tests.support.files import Files
+from tests.support.files import Files, read_back
 
 
 @pytest.fixture
@@ -220,7 +219,7 @@ def test_parquet_gives_plain_types_and_keeps_what_we_wrote(open_files, tmp_path)
     source = open_files("a.parquet", {"a.parquet": stored, "b.parquet": stored})
     assert read(source).equals(plain)
     assert read(source, "uuid", "a.b").equals(plain.select(["uuid", "a.b"]))
-    assert pa.Table.from_batches(read_known(tmp_path / "a.parquet", "parquet", plain.schema, None)).equals(plain)
+    assert pa.Table.from_batches(read_back(tmp_path / "a.parquet", "parquet", plain.schema, None)).equals(plain)
     assert source.describe().columns.field("label").metadata == native
     assert source.describe().primary_key == ("label",)
     assert open_files("*.parquet").describe().primary_key == ()

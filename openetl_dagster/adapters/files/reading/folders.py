@@ -26,10 +26,6 @@ class _FolderPlan(FilePlan):
     own: FilePlan
     values: Mapping[str, pa.Scalar]
 
-    @property
-    def warning(self) -> str | None:
-        return self.own.warning
-
     def read(self, names: Sequence[str], batch_size: int, on_bad_row: OnBadRow = None) -> Batches:
         wanted = [name for name in names if name not in self.values] or self.own.schema.names[:1]
         schema = pa.schema(map(self.schema.field, names))
@@ -65,7 +61,9 @@ def _extended(plan: FilePlan, types: Mapping[str, pa.DataType], config: FileConf
     if not (names and values):
         return plan
     schema = pa.schema([*plan.schema, *(pa.field(key, value.type) for key, value in values.items())])
-    return _FolderPlan(plan.file, schema, plan.rows, plan.primary_key, plan, values, repeats=plan.repeats)
+    return _FolderPlan(
+        plan.file, schema, plan.rows, plan.primary_key, plan, values, repeats=plan.repeats, warning=plan.warning
+    )
 
 
 def _parsed(folder: str, config: FileConfig) -> tuple[str, str | None]:

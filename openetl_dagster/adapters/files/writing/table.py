@@ -102,7 +102,7 @@ class StoredTable:
         """The rows of these files in the columns of `schema`. A column that the table lacks is null."""
         if (files := list(files)) and len(have := self.schema()):
             for name in files:
-                for batch in read_known(self._found[name], self.format, have, self.delimiter, only=schema.names):
+                for batch in read_known(self._found[name], have, self.delimiter, only=schema.names):
                     yield conform(batch, schema)
 
 
