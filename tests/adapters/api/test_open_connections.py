@@ -1,9 +1,13 @@
-"""A source or target that stays open must notice what changes at the service between two steps."""
+"""A source, target or HTTP connection that stays open must notice what changes at the service meanwhile."""
 
+import threading
 from contextlib import ExitStack, closing
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from openetl_dagster.adapters.api.network.messages import Call
+from openetl_dagster.adapters.api.network.transport import Transport
 from openetl_dagster.engine.request import SyncRequest
 from openetl_dagster.engine.sync.run import step
 from openetl_dagster.engine.sync.table import TableSync
@@ -63,3 +67,22 @@ def test_a_flow_reads_its_inputs_again(workspace, connect):
     assert sync() == 2
     file.write_text("id\n1\n2\n")
     assert sync() == 4
+
+
+def test_a_request_that_cannot_be_repeated_gets_a_new_connection():
+    class HangsUpOnReuse(BaseHTTPRequestHandler):
+        protocol_version, is_used = "HTTP/1.1", False
+
+        def do_POST(self):
+            self.close_connection = self.is_used
+            if not self.is_used:
+                self.wfile.write(b"HTTP/1.1 201 Created\r\nContent-Length: 0\r\n\r\n")
+            self.is_used = True
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), HangsUpOnReuse) as server, closing(Transport(5, 1)) as transport:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        call, url = Call("", method="POST", repeatable=False), f"http://127.0.0.1:{server.server_port}"
+        try:
+            assert [transport.send(call, url, {}, {}).status for _ in range(2)] == [201, 201]
+        finally:
+            server.shutdown()

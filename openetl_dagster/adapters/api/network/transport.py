@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
+from contextlib import closing, nullcontext
 from datetime import date
 from typing import Any, TypeVar
 from urllib.parse import unquote_plus, urljoin, urlsplit
@@ -40,7 +41,6 @@ class Transport:
         parts = urlsplit(url)
         own = {"Content-Type": "application/json"} if call.json is not None else {}
         if not call.repeatable:
-            # If a reused connection turns out to be closed, it is unknown whether the request arrived.
             own["Connection"] = "close"
         try:
             request = requests.Request(
@@ -54,18 +54,21 @@ class Transport:
             raise invalid_config(f"No request to {parts.netloc} can be made: {type(error).__name__}.") from None
         try:
             # Twice the timeout, so that a connect timeout comes first. That one proves that nothing was sent.
-            return within(2 * self._timeout, lambda: self._exchange(request, parts.netloc))
+            return within(2 * self._timeout, lambda: self._exchange(request, parts.netloc, reuse=call.repeatable))
         except requests.RequestException as error:
             raise self._explained(error, parts.netloc) from None
 
-    def _exchange(self, request: requests.PreparedRequest, host: str) -> Reply:
+    def _exchange(self, request: requests.PreparedRequest, host: str, *, reuse: bool) -> Reply:
         if host not in self._settings:
             # Proxies and certificates, from the environment.
             self._settings[host] = dict(
                 requests.Session().merge_environment_settings(str(request.url), {}, True, None, None)
             )
         deadline, content = time.monotonic() + self._timeout, bytearray()
-        with self._pool.send(request, timeout=self._timeout, **self._settings[host]) as response:
+        # If a reused connection turns out to be closed, it is unknown whether the request arrived. So a request that
+        # cannot be repeated gets a new connection.
+        pool = nullcontext(self._pool) if reuse else closing(HTTPAdapter())
+        with pool as adapter, adapter.send(request, timeout=self._timeout, **self._settings[host]) as response:
             for chunk in response.iter_content(2**16):
                 content += chunk
                 if time.monotonic() > deadline:
