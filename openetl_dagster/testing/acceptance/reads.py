@@ -28,9 +28,8 @@ def basic_read(subject: Subject, scenario: Scenario) -> Findings:
         name, rows = stream["name"], _rows(output, stream)
         if not rows and name not in scenario.empty_streams:
             yield f'"{name}" has no rows. If that is right, list it under empty_streams.'
-        yield from (
-            f'A row of "{name}" does not fit: {violation}' for violation in violations(stream["json_schema"], rows)
-        )
+        for violation in violations(stream["json_schema"], rows):
+            yield f'A row of "{name}" does not fit: {violation}'
         yield from _order(output, stream)
     if path := scenario.expect_records.path:
         found = {_comparable(one["stream"], one["data"], scenario) for one in output.of("RECORD")}

@@ -19,7 +19,6 @@ _Names = Annotated[list[str], BeforeValidator(_names)]
 class FutureState(BaseModel):
     future_state_path: str | None = None
     missing_streams: _Names = Field(default_factory=list)
-    bypass_reason: str | None = None
 
 
 class ExpectedRecords(BaseModel):

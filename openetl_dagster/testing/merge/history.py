@@ -27,13 +27,7 @@ SETUPS = {
 _NAMES = ("ada", "Ada", "ada ", "it's", 'a,"b"', "名前", "", None, HIDDEN, HIDDEN)
 _DAYS = 3
 # Kills land anywhere in a run, near its end, on a COMMIT or a rename, or on one of its later requests.
-_KILL_POSITIONS: list[tuple[Kind, float]] = [
-    ("call", 0),
-    ("call", 0),
-    ("call", 0.75),
-    ("commit", 0.25),
-    ("request", 0.55),
-]
+_KILLS: list[tuple[Kind, float]] = [("call", 0), ("call", 0), ("call", 0.75), ("commit", 0.25), ("request", 0.55)]
 
 
 @dataclass(frozen=True)
@@ -74,7 +68,7 @@ class Kill:
     repeats: bool
 
 
-HistoryStep = Change | CommitLate | WidenToText | DropAtTarget | SyncRun | Kill
+Step = Change | CommitLate | WidenToText | DropAtTarget | SyncRun | Kill
 
 
 class History:
@@ -93,7 +87,7 @@ class History:
         self._tick = timedelta(microseconds=self._random.choice([0, 1000, 1]))
         self._has_extra = self._is_wide = self._time_stands = False
 
-    def steps(self, rounds: Iterable[int]) -> Iterator[HistoryStep]:
+    def steps(self, rounds: Iterable[int]) -> Iterator[Step]:
         """Each round, numbered from 0, is some changes and a run. A green sync follows the last."""
         for _ in range(20):
             yield from self._insert()
@@ -146,13 +140,13 @@ class History:
             setup, filtered=setup.filtered or self._chance(0.3), resumable=setup.resumable or self._chance(0.3)
         )
 
-    def _run(self, *, is_first: bool) -> Iterator[HistoryStep]:
+    def _run(self, *, is_first: bool) -> Iterator[Step]:
         run = SyncRun(full_refresh=not is_first and self._chance(0.12))
         if self.setup.partition_column and not run.full_refresh and self._chance(0.15 if is_first else 0.4):
             last = _DAYS - 1 if self.setup.partition_column == "day" else (self._clock - START).days
             run = SyncRun(partition=self._random.randint(0, last))
         if self._chance(self._kills):
-            kind, earliest = self._random.choice(_KILL_POSITIONS)
+            kind, earliest = self._random.choice(_KILLS)
             at = self._random.uniform(earliest, 1)
             delay = self._random.choice([0, 10 ** self._random.uniform(-4.5, -2)])
             reads = self.setup.only_adds or self._chance(0.9)
@@ -218,7 +212,7 @@ class History:
         change = self._updated(row, self._values()) if row else next(self._insert())
         return self._rows.pop(row["id"] if row else max(self._rows)), [replace(change, late=True)]
 
-    def _change_schema(self) -> Iterator[HistoryStep]:
+    def _change_schema(self) -> Iterator[Step]:
         setup, kind = self.setup, self._random.choice(["column", "column", "again", "widen", "target"])
         if kind == "widen":
             if not self._is_wide:

@@ -141,9 +141,8 @@ def _fork(job: Job, point: KillPoint, delay: float) -> tuple[bool | str, list[st
     modules = reported.get("ended") or reported.get("due") or []
     if "error" in reported or "ended" in reported:
         return reported.get("error", False), modules
-    return (
-        "due" in reported and status == -signal.SIGKILL
-    ) or f"The run died by itself, with status {status}.", modules
+    was_killed = "due" in reported and status == -signal.SIGKILL
+    return was_killed or f"The run died by itself, with status {status}.", modules
 
 
 def _run(job: Job, point: KillPoint, delay: float, sender: Connection) -> None:

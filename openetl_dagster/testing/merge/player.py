@@ -12,15 +12,7 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
-from openetl_dagster.testing.merge.history import (
-    Change,
-    CommitLate,
-    DropAtTarget,
-    History,
-    HistoryStep,
-    Kill,
-    WidenToText,
-)
+from openetl_dagster.testing.merge.history import Change, CommitLate, DropAtTarget, History, Step, Kill, WidenToText
 from openetl_dagster.testing.merge.kills import Kind, counting_kill_points, run_and_kill
 from openetl_dagster.testing.merge.model import (
     DELETED_AT,
@@ -59,7 +51,7 @@ class Player:
         # How many kill points the latest green run had. A kill's position is a share of that number.
         self._points = Counter[Kind]()
 
-    def play(self, steps: Iterable[HistoryStep]) -> None:
+    def play(self, steps: Iterable[Step]) -> None:
         with closing(self._source):
             self._source.create(primary_key=self._setup.key == "primary")
             try:
@@ -71,7 +63,7 @@ class Player:
                 what = str(error) if isinstance(error, AssertionError) else f"{type(error).__name__}: {error}"
                 raise AssertionError(f"{what}\n\n{self._description()}") from error
 
-    def _step(self, step: HistoryStep, *, counting: bool) -> None:
+    def _step(self, step: Step, *, counting: bool) -> None:
         match step:
             case Change(sql, late):
                 self._played.append(sql.format(table="t") + (" -- not yet committed" if late else ""))
@@ -128,11 +120,8 @@ class Player:
             self._check_green(kill.run)
             return "too late"
         self.counts["kills"] += 1
-        landed = (
-            self._check_killed(kill.run, settle=delay > 0)
-            if kill.reads_target or not self._rig.is_atomic
-            else "unknown"
-        )
+        reads_target = kill.reads_target or not self._rig.is_atomic
+        landed = self._check_killed(kill.run, settle=delay > 0) if reads_target else "unknown"
         self._played[-1] += f" ({landed})"
         self.counts[landed] += 1
         return landed
@@ -203,7 +192,7 @@ class Player:
         return "\n".join([head, pipeline, *self._played])
 
 
-def _kill_is_next(steps: Iterable[HistoryStep]) -> bool:
+def _kill_is_next(steps: Iterable[Step]) -> bool:
     return isinstance(next((step for step in steps if isinstance(step, SyncRun | Kill)), None), Kill)
 
 
