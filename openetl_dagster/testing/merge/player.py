@@ -12,7 +12,7 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
-from openetl_dagster.testing.merge.history import Change, CommitLate, DropAtTarget, History, Step, Kill, WidenToText
+from openetl_dagster.testing.merge.history import Change, CommitLate, DropAtTarget, History, Kill, Step, WidenToText
 from openetl_dagster.testing.merge.kills import Kind, counting_kill_points, run_and_kill
 from openetl_dagster.testing.merge.model import (
     DELETED_AT,
