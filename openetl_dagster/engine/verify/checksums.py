@@ -149,7 +149,7 @@ class RowChecksums:
         texts = ", ".join(f"key ->> {number}" for number in range(len(self._keys)))
         extra = "SELECT key FROM verdicts WHERE verdict = 'extra' AND NOT is_wanted"
         select = f"SELECT {texts} FROM (SELECT coalesce(spelled, key) AS key FROM actual WHERE key IN ({extra}))"
-        with closing(embedded.stream(self._database, select, 65536)) as batches:  # type: ignore[type-var]
+        with closing(embedded.stream(self._database, select, 65536)) as batches:
             yield from (batch.rename_columns(list(self._keys)) for batch in batches)
 
     def _matching(self, round_: int, *, repeats: bool) -> str:

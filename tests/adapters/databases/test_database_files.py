@@ -34,10 +34,10 @@ CONTENTS = {
 }
 KILLED_AFTER_THE_COMMIT = """
 import os, pathlib, sys
-from openetl_dagster.sql.stage import SqlStaging
+from openetl_dagster.adapters.databases.target import SqlTarget
 from tests.support.workspace import Workspace
-publish = SqlStaging.publish
-SqlStaging.publish = lambda *arguments: (publish(*arguments), os._exit(9))
+commit = SqlTarget.commit
+SqlTarget.commit = lambda *arguments: (commit(*arguments), os._exit(9))
 Workspace(pathlib.Path(sys.argv[1])).sync(full_refresh=True)
 """
 

@@ -85,9 +85,7 @@ def sync(workspace, *tables, **request):
     with RunScope() as scope:
         for plan in (plan for plans in project.plans.values() for plan in plans if plan.name in tables):
             connections = plan.source.connection(vault), plan.target.connection(vault)
-            one = Sync(plan, *connections, Observer(), SyncRequest(**request))
-            one.scope = scope
-            one.run()
+            Sync(plan, *connections, Observer(), SyncRequest(**request), scope).run()
 
 
 def materialize(workspace, table):
