@@ -19,7 +19,6 @@ from openetl_dagster.cli.commands import (
     inspect,
     rejects,
     run,
-    schema,
     start,
     state,
     status,
@@ -27,28 +26,39 @@ from openetl_dagster.cli.commands import (
     uploads,
     verify,
 )
+from openetl_dagster.cli.output import report_fatal
 
-app = typer.Typer(
-    name="openetl",
-    help="Sync databases, files and APIs through Dagster. Try: openetl demo",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-_COMMANDS: list[Callable[..., None]] = [
+
+def _group(summary: str, *commands: Callable[..., None]) -> typer.Typer:
+    group = typer.Typer(
+        help=summary, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
+    for command in commands:
+        group.command(command.__name__.strip("_").replace("_", "-"))(command)
+    return group
+
+
+app = _group(
+    "Sync databases, files and APIs through Dagster. Try: openetl demo",
     *(start.demo, start.init, run.run, ui.ui, status.status, verify.verify, copy.copy),
     *(inspect.validate, inspect.test_connection, inspect.discover),
-    *(generate.generate, auth.auth, decrypt.decrypt, airbyte.airbyte, schema.schema),
-]
-for command in _COMMANDS:
-    app.command()(command)
-for group in (adapters, state, rejects, uploads, connectors):
-    app.add_typer(group.app, name=group.__name__.rpartition(".")[2])
+    *(generate.generate, auth.auth, decrypt.decrypt, airbyte.airbyte, inspect.schema),
+)
+_GROUPS = {
+    "adapters": _group("Describe the adapters, or start a new one.", adapters.list_, adapters.show, adapters.new),
+    "state": _group("Inspect or clear watermarks and checkpoints.", state.show, state.reset, state.share),
+    "rejects": _group("Inspect quarantined rows, and load them again.", rejects.list_, rejects.replay),
+    "uploads": _group(
+        "Settle or clear the record of rows sent to APIs.", uploads.list_, uploads.settle, uploads.forget
+    ),
+    "connectors": _group("Install and test Airbyte sources and Singer taps.", connectors.install, connectors.test),
+}
+for name, group in _GROUPS.items():
+    app.add_typer(group, name=name)
 
 
-def _version(asked: bool) -> None:
-    if asked:
+def _version(is_given: bool) -> None:
+    if is_given:
         from importlib.metadata import version
 
         print(f"openetl {version('openetl-dagster')}")
@@ -64,12 +74,10 @@ def _options(
 
 
 def main() -> None:
-    # Start-up and each batch of records make many objects, which the default would look through again and again.
+    # Start-up and each batch make many objects, which the default threshold would have scanned again and again.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     try:
         app()
     except Exception as error:
-        from openetl_dagster.cli.output import report_fatal
-
         sys.exit(report_fatal(error))

@@ -1,39 +1,46 @@
-"""Arguments that several commands take."""
+"""Arguments that several commands take, each with its default, and the project that they select."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from openetl_dagster.cli.output import ConsoleObserver
+from openetl_dagster.config.problems import ConfigError, suggest
 
 if TYPE_CHECKING:
     from openetl_dagster.core.plan import Plan
     from openetl_dagster.core.target import Target
     from openetl_dagster.project.project import Project
 
-DEFAULT_CONFIG = Path("openetl.yaml")
+_option = partial(typer.Option, default_factory=lambda: None, show_default=False)
+_CONFIG_HELP = "The configuration file. By default, openetl.yaml."
+_VAULT_HELP = "The vault. By default, vault.yaml beside the configuration."
 
-Config = Annotated[Path, typer.Option("--config", "-c", envvar="OPENETL_CONFIG", help="The configuration file.")]
-VaultPath = Annotated[
-    Path | None,
-    typer.Option("--vault", envvar="OPENETL_VAULT", help="The vault. By default, vault.yaml beside the configuration."),
+Config = Annotated[
+    Path, _option("--config", "-c", envvar="OPENETL_CONFIG", help=_CONFIG_HELP, default_factory=lambda: "openetl.yaml")
 ]
-Pipelines = Annotated[list[str] | None, typer.Argument(help="Pipeline ids. By default, all.", show_default=False)]
-Tables = Annotated[list[str] | None, typer.Option("--table", help="Only this table. May be repeated.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks.")]
+VaultPath = Annotated[Path | None, _option("--vault", envvar="OPENETL_VAULT", help=_VAULT_HELP)]
+Tables = Annotated[list[str] | None, _option("--table", help="Only this table. May be repeated.")]
+Json = Annotated[bool, _option("--json", help="Print one JSON object.", default_factory=bool)]
+# `say_traceback` looks for this flag in sys.argv, so most commands only have to accept it.
+Debug = Annotated[bool, _option("--debug", help="Show tracebacks.", default_factory=bool)]
+Pipelines = Annotated[
+    list[str] | None, typer.Argument(help="Pipeline ids. By default, all.", default_factory=list, show_default=False)
+]
 
 
 def open_project(config: Path, vault: Path | None, pipelines: list[str] | None) -> "tuple[Project, list[str]]":
-    """The project and the chosen pipelines, which have all that they need to connect."""
-    from openetl_dagster.config.problems import ConfigError
+    """Gives the project and the chosen pipeline ids. Raises if one of these pipelines lacks a secret."""
     from openetl_dagster.project.project import Project
 
     if not config.exists():
         raise ConfigError(f"There is no {config}. Pass --config, or start a project with `openetl init`.")
     project = Project(config, vault)
-    # An out-of-date catalog can be the cause of an error, so pipelines with patterns are judged after its refresh.
+    # An out-of-date catalog can be the cause of an error, so pipelines with patterns are checked after a refresh.
     if project.fixed_errors:
         raise ConfigError(project.errors)
     chosen = project.select(pipelines)
@@ -42,20 +49,22 @@ def open_project(config: Path, vault: Path | None, pipelines: list[str] | None) 
     return project, chosen
 
 
-def targets(
-    config: Path, vault: Path | None, pipelines: list[str] | None, tables: list[str] | None, *, read_only: bool = False
-) -> "Iterator[tuple[Plan, Target[Any]]]":
-    from openetl_dagster.cli.output import Narrator
-    from openetl_dagster.config.problems import ConfigError, suggest
-    from openetl_dagster.engine.connections import opened_target
-
-    project, chosen = open_project(config, vault, pipelines)
-    plans = [plan for pipeline_id in chosen for plan in project.plans[pipeline_id]]
+def select_plans(project: "Project", pipeline_ids: list[str], tables: list[str] | None) -> "list[Plan]":
+    plans = project.all_plans(pipeline_ids)
     names = [plan.name for plan in plans]
     for name in set(tables or ()) - set(names):
         raise ConfigError(f'--table: there is no "{name}". {suggest(name, names)}')
-    for plan in plans:
-        if not tables or plan.name in tables:
-            connection = replace(plan.target.connection(project.open_vault()), read_only=read_only)
-            with opened_target(plan, connection, Narrator()) as target:
-                yield plan, target
+    return [plan for plan in plans if not tables or plan.name in tables]
+
+
+def targets(
+    config: Path, vault: Path | None, pipelines: list[str] | None, tables: list[str] | None, *, read_only: bool = False
+) -> "Iterator[tuple[Plan, Target[Any]]]":
+    """Opens the target of each chosen table in turn."""
+    from openetl_dagster.engine.connections import opened_target
+
+    project, chosen = open_project(config, vault, pipelines)
+    for plan in select_plans(project, chosen, tables):
+        connection = replace(plan.target.connection(project.open_vault()), read_only=read_only)
+        with opened_target(plan, connection, ConsoleObserver()) as target:
+            yield plan, target

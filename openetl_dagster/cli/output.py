@@ -1,32 +1,52 @@
-"""Results go to stdout, and all else to stderr. Users' text is never read as markup."""
+"""Prints results to stdout, and messages to stderr. Users' text is never read as markup.
+
+Orjson and Rich are imported on first use, so that `--help` does not load them.
+"""
 
 import sys
 import traceback
 from collections.abc import Iterable, Sequence
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
-import orjson
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+import typer
 
 from openetl_dagster.config.credentials.secrets import redact
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
-FAILED, BAD_USAGE = 1, 2
+if TYPE_CHECKING:
+    from rich.console import Console
 
-stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+FAILED, BAD_USAGE = 1, 2
 _CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code != ord("\n")}
 
 
+@cache
+def stderr() -> "Console":
+    from rich.console import Console
+
+    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def exit_unless(ok: bool, status: int = FAILED) -> None:
+    if not ok:
+        raise typer.Exit(status)
+
+
 def print_json(data: Any) -> None:
+    import orjson
+
     print(orjson.dumps(data, default=str).decode())
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     rows = list(rows)
     table = Table(
         box=box.SIMPLE_HEAD, title=title and Text(title), title_justify="left", pad_edge=False, show_edge=False
@@ -40,8 +60,10 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], title
 
 
 def say(label: str, message: str) -> None:
+    from rich.text import Text
+
     style = {"error": "bold red", "warning": "yellow"}.get(label, "dim")
-    stderr.print(Text.assemble((f"{label}: ", style), redact(message).translate(_CONTROL_CHARACTERS)))
+    stderr().print(Text.assemble((f"{label}: ", style), redact(message).translate(_CONTROL_CHARACTERS)))
 
 
 def say_traceback(error: BaseException) -> None:
@@ -50,11 +72,11 @@ def say_traceback(error: BaseException) -> None:
         frames = error.context.get("traceback") if isinstance(error, AdapterError) else None
         # The causes of our own errors may quote a row.
         text = frames or "".join(traceback.format_exception(cause or error, chain=not isinstance(error, AdapterError)))
-        stderr.print(redact(text))
+        stderr().print(redact(text))
 
 
 def report_fatal(error: Exception) -> int:
-    """Gives the exit status."""
+    """Prints an error that no command has handled, and gives the exit status."""
     if isinstance(error, ConfigError):
         messages, status = [str(problem) for problem in error.problems], BAD_USAGE
     elif isinstance(error, AdapterError):
@@ -71,7 +93,9 @@ def report_fatal(error: Exception) -> int:
     return status
 
 
-class Narrator(Observer):
+class ConsoleObserver(Observer):
+    """Prints a run's messages to stderr."""
+
     def info(self, message: str) -> None:
         say("note", message)
 

@@ -1,11 +1,11 @@
-"""Follows a run: a progress bar while a table syncs, and a summary at the end."""
+"""Shows a run: a progress bar while a table syncs, and a summary at the end."""
 
 from dataclasses import asdict
 from typing import Any
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from openetl_dagster.cli.output import Narrator, print_json, print_table, say, say_traceback, stderr
+from openetl_dagster.cli.output import ConsoleObserver, print_json, print_table, say, say_traceback, stderr
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.engine.checks import Verdict
 from openetl_dagster.engine.sync.listener import RunListener
@@ -14,7 +14,7 @@ from openetl_dagster.runtime.metrics import Metrics
 from openetl_dagster.types.errors import AdapterError
 
 
-class RunReport(Narrator, RunListener):
+class RunReport(ConsoleObserver, RunListener):
     def __init__(self) -> None:
         self.assets: list[dict[str, Any]] = []
         self.bar = Progress(
@@ -22,9 +22,9 @@ class RunReport(Narrator, RunListener):
             BarColumn(),
             TextColumn("{task.completed:,.0f} rows"),
             TimeElapsedColumn(),
-            console=stderr,
+            console=stderr(),
             transient=True,
-            disable=not stderr.is_terminal,
+            disable=not stderr().is_terminal,
             refresh_per_second=4,
             redirect_stdout=False,
         )
@@ -52,21 +52,16 @@ class RunReport(Narrator, RunListener):
         if isinstance(result, AdapterError):
             self.failed(plan.label, result, plan.target.place)
         else:
-            total = result.outcome and result.outcome.total
-            details: dict[str, Any] = {
-                "target": plan.target.place,
-                "mode": (described := result.preview or result.state) and described.mode,
-                "row_count": total,
-                "checks": {},
-            }
-            self.assets.append({"key": plan.label, "ok": True, **details, **result.metrics.to_json()})
+            mode = (described := result.preview or result.state) and described.mode
+            details = {"target": plan.target.place, "mode": mode, "row_count": result.outcome and result.outcome.total}
+            self.assets.append({"key": plan.label, "ok": True, **details, "checks": {}, **result.metrics.to_json()})
             if result.preview:
                 self.assets[-1] |= {"ok": not result.preview.errors, "dry_run": asdict(result.preview)}
 
     def checked(self, plan: Plan, name: str, verdict: Verdict, *, is_error: bool) -> None:
         asset = next(asset for asset in reversed(self.assets) if asset["key"] == plan.label)
         asset["checks"][name] = verdict.passed
-        # The broken rules have had their warnings.
+        # Each broken validation rule has printed its own warning.
         if not verdict.passed and name != "validation":
             say("error" if is_error else "warning", f"{plan.label}: check {name} failed. {verdict.description}")
             asset["ok"] &= not is_error
@@ -92,9 +87,8 @@ class RunReport(Narrator, RunListener):
 
 def _print_preview(asset: dict[str, Any]) -> None:
     preview, counts = asset["dry_run"], [[asset[f"{name}_count"] for name in ("extracted", "loaded", "error")]]
-    print_table(
-        ["Would read", "Would load", "Bad rows"], counts, f"{asset['key']} to {asset['target']}, {asset['mode']}"
-    )
+    heading = f"{asset['key']} to {asset['target']}, {asset['mode']}"
+    print_table(["Would read", "Would load", "Bad rows"], counts, heading)
     for title, rows in (("Before", preview["before"]), ("After", preview["after"])):
         if rows:
             print()

@@ -11,7 +11,7 @@ from pydantic.alias_generators import to_camel
 from openetl_dagster.config.problems import suggest
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
-# Stands in for an unknown key, so that the hint reaches the error report beside all other errors.
+# Joins an unknown key to its spelling hint, so that Pydantic reports the hint along with all other errors.
 UNKNOWN_KEY = "\0"
 
 

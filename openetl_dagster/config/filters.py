@@ -18,7 +18,7 @@ _SPELLINGS: dict[str, Operator] = {
     "EQUALS": "=", "NOT EQUAL": "!=", "NOT EQUALS": "!=",
     "GREATER THAN": ">", "GREATER EQUAL": ">=", "LESS THAN": "<", "LESS EQUAL": "<=",
 }  # fmt: skip
-# They ignore letter case, as the searches of the services that know them do.
+# These operators ignore letter case, as they do in the APIs that have them.
 _SEARCHES: dict[str, tuple[Operator, str]] = {
     "CONTAINS": ("ILIKE", "%{}%"),
     "NOT CONTAINS": ("NOT ILIKE", "%{}%"),
@@ -127,7 +127,7 @@ _OPPOSITES: dict[str, Operator] = {
 
 
 def complement(root: Filter) -> Filter:
-    """Matches exactly the rows that `root` does not, those with nulls included."""
+    """Matches exactly the rows that `root` does not, including rows with nulls."""
     if isinstance(root, Group):
         return Group(op="OR" if root.op == "AND" else "AND", filters=tuple(map(complement, root.filters)))
     opposite = root.model_copy(update={"operator": _OPPOSITES[root.operator]})

@@ -200,7 +200,7 @@ class Pipeline(Model):
 
     @property
     def merges(self) -> bool:
-        """Whether rows meet those of earlier runs, so that their keys matter."""
+        """Whether rows are matched with the rows of earlier runs, so that their keys matter."""
         return bool(self.cdc or self.target.upsert or self.target.mode in ("upsert", "history"))
 
     @model_validator(mode="before")

@@ -1,6 +1,7 @@
-"""What is wrong with a configuration, and where."""
+"""Errors in a configuration, with their file, line and key."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
 
@@ -30,8 +31,17 @@ class ConfigError(Exception):
         super().__init__("\n".join(map(str, self.problems)))
 
 
+@contextmanager
+def as_config_error(prefix: str = "") -> Iterator[None]:
+    """Turns a ValueError about something that the user typed into a ConfigError."""
+    try:
+        yield
+    except ValueError as error:
+        raise ConfigError(f"{prefix}{error}") from None
+
+
 def suggest(name: str, known: Iterable[str], label: str = "Available") -> str:
-    """The end of a message about an unknown name: the nearest match, or else what there is."""
+    """The end of a message about an unknown name: the nearest match, or else the known names."""
     names = list(known)
     folded = {candidate.casefold(): candidate for candidate in names}
     if close := get_close_matches(name.casefold(), folded, n=1):

@@ -102,7 +102,7 @@ class Schedule(Model):
         return f"{at.minute} {'*' if self.frequency == 'hourly' else at.hour} {days}"
 
     def longest_gap(self) -> timedelta:
-        """Between two ticks, over a sample that includes a weekend."""
+        """The longest time between two ticks, in a sample that includes a weekend."""
         from croniter import CroniterError, croniter
 
         try:

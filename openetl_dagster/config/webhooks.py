@@ -1,4 +1,4 @@
-"""Who is told what has happened to a pipeline."""
+"""The webhooks of a pipeline."""
 
 import base64
 import binascii

@@ -35,7 +35,7 @@ def build_definitions(config: ConfigInput, *, vault: PathInput = None, directory
 
 def project_definitions(project: Project, pipeline_ids: list[str], listener: RunListener) -> dg.Definitions:
     name, parts = register(project, listener), []
-    # A pipeline that reads what an earlier one writes is downstream of it.
+    # A pipeline that reads the target of an earlier pipeline is downstream of that pipeline.
     writers: dict[tuple[str | None, ...], dg.AssetKey] = {}
     for pipeline_id, plans in project.plans.items():
         if pipeline_id in pipeline_ids and plans:
@@ -51,16 +51,16 @@ def _pipeline_definitions(
     project: Project, name: str, pipeline_id: str, writers: dict[tuple[str | None, ...], dg.AssetKey]
 ) -> dg.Definitions:
     pipeline, plans = project.entries[pipeline_id].pipeline, project.plans[pipeline_id]
-    tables = project.catalog.tables(pipeline_id, pipeline.source) or {}
+    tables = project.catalog.tables(pipeline_id, pipeline.source)
     assets: list[dg.AssetsDefinition | dg.AssetSpec] = []
-    for place, plan in enumerate(plans):
+    for position, plan in enumerate(plans):
         if output := job_of(plan):
             assets.append(sync_asset(plan, upstream_keys(output), is_own_source=False))
         elif writer := writers.get(plan.source.claim):
-            assets.append(sync_asset(plan, [writer], is_own_source=False, place=place))
+            assets.append(sync_asset(plan, [writer], is_own_source=False, position=position))
         else:
             spec = source_spec(plan, tables.get(plan.source.table))
-            assets += [spec, sync_asset(plan, [spec.key], is_own_source=True, place=place)]
+            assets += [spec, sync_asset(plan, [spec.key], is_own_source=True, position=position)]
     job = dg.define_asset_job(
         dagster_name(pipeline_id, "sync"),
         [dg.AssetKey(plan.asset_key) for plan in plans],

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import dagster as dg
-from dagster._core.instance.ref import InstanceRef
 from filelock import FileLock
 from ruamel.yaml import YAML
 
 from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.orchestration import internals
 from openetl_dagster.project.project import Project
 
 LOCATION_NAME = "openetl"
@@ -26,11 +26,9 @@ def dagster_home(project: Project) -> Path:
             settings = home / "dagster.yaml"
             if not settings.exists():
                 settings.write_text(_SETTINGS)
-            # Other projects may use DAGSTER_HOME without having this package. Edited settings are left alone too.
-            if (
-                not os.environ.get("DAGSTER_HOME")
-                and settings.read_bytes().splitlines() == _SETTINGS.encode().splitlines()
-            ):
+            is_unedited = settings.read_bytes().splitlines() == _SETTINGS.encode().splitlines()
+            # Other projects may use DAGSTER_HOME without having this package installed.
+            if is_unedited and not os.environ.get("DAGSTER_HOME"):
                 settings.write_text(_SETTINGS + _LAUNCHER)
     except OSError as error:
         raise ConfigError(f"Cannot keep run history in {home}: {error.strerror}. Set DAGSTER_HOME.") from None
@@ -40,13 +38,11 @@ def dagster_home(project: Project) -> Path:
 def open_instance(home: Path) -> dg.DagsterInstance:
     overrides: dict[str, Any] = {
         "telemetry": {"enabled": False},
-        # Capturing the terminal's streams would break the progress bar. The event log holds all that we say.
-        "compute_logs": {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"},
+        # Capturing the terminal's streams would break the progress bar. All our messages are in the event log.
+        "compute_logs": internals.NO_COMPUTE_LOGS,
     }
-    if (
-        not {"storage", "event_log_storage"}
-        & (YAML(typ="safe").load((home / "dagster.yaml").read_bytes()) or {}).keys()
-    ):
+    settings = YAML(typ="safe").load((home / "dagster.yaml").read_bytes()) or {}
+    if not {"storage", "event_log_storage"} & settings.keys():
         overrides["event_log_storage"] = {
             "module": "openetl_dagster.orchestration.event_log",
             "class": "KeptOpenEventLog",
@@ -54,4 +50,4 @@ def open_instance(home: Path) -> dg.DagsterInstance:
         }
     # Two first runs would race to create the tables.
     with FileLock(home / ".openetl.lock"):
-        return dg.DagsterInstance.from_ref(InstanceRef.from_dir(str(home), overrides=overrides))
+        return internals.load_instance(home, overrides)

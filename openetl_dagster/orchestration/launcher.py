@@ -7,26 +7,23 @@ from contextlib import contextmanager, suppress
 
 import dagster as dg
 
+from openetl_dagster.orchestration import internals
 from openetl_dagster.orchestration.monitoring.activity import is_command_run
 
 POLL_SECONDS = 1.0
 TERMINATED = (dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED)
 
 
-class LocalLauncher(dg.DefaultRunLauncher):
-    """Dagster's own says that it cannot terminate a run that it did not launch."""
-
-    def terminate(self, run_id: str) -> bool:
-        return terminate_command_run(self._instance, run_id) or super().terminate(run_id)  # type: ignore[no-untyped-call]
-
-
 def terminate_command_run(instance: dg.DagsterInstance, run_id: str) -> bool:
-    """False for any other run. The command sees the new status, and stops itself."""
+    """Marks a run of `openetl run` as canceling, so that the command stops itself. Gives False for any other run."""
     run = instance.get_run_by_id(run_id)
     if run is None or run.is_finished or not is_command_run(run):
         return False
-    instance.report_run_canceling(run)
+    internals.mark_canceling(instance, run)
     return True
+
+
+LocalLauncher = internals.local_launcher(terminate_command_run)
 
 
 @contextmanager
@@ -35,7 +32,7 @@ def interrupt_when_terminated(instance: dg.DagsterInstance, run_id: str) -> Iter
 
     def watch() -> None:
         while not done.wait(POLL_SECONDS):
-            # If Dagster's storage is busy or away, the next look will do.
+            # If Dagster's storage is busy or down, the next poll tries again.
             with suppress(Exception):
                 if (run := instance.get_run_by_id(run_id)) and run.status in TERMINATED:
                     _interrupt_main_thread()
@@ -50,7 +47,7 @@ def interrupt_when_terminated(instance: dg.DagsterInstance, run_id: str) -> Iter
 
 
 def _interrupt_main_thread() -> None:
-    # Only a signal to that very thread ends a blocking call in it. Windows has none.
+    # Only a signal sent to the main thread ends a blocking call in it. Windows cannot send one.
     if hasattr(signal, "pthread_kill"):
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
     else:

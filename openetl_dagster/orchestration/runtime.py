@@ -31,14 +31,14 @@ class Runtime:
 
     @cached_property
     def _plans(self) -> dict[tuple[str, ...], Plan]:
-        return {plan.asset_key: plan for plans in self.project.plans.values() for plan in plans}
+        return {plan.asset_key: plan for plan in self.project.all_plans()}
 
 
 _runtimes: dict[str, Runtime] = {}
 
 
 def register(project: Project, listener: RunListener) -> str:
-    """Gives a name that is the same in every process that loads these definitions."""
+    """Gives the project a name that is the same in every process that loads these definitions."""
     contents = repr((project.directory, project.vault_path, project.document.data)).encode()
     name = str(project.path) if project.path else hashlib.sha256(contents).hexdigest()[:8]
     _runtimes[name] = Runtime(project, listener)
@@ -50,10 +50,10 @@ def runtime(name: str) -> Runtime:
 
 
 class StepObserver(Observer):
-    """Tells both Dagster's event log and the listener."""
+    """Sends messages to Dagster's event log, and to the listener if there is one."""
 
-    def __init__(self, log: Logger, listener: RunListener) -> None:
-        self._log, self._listener = log, listener
+    def __init__(self, log: Logger, listener: Observer | None = None) -> None:
+        self._log, self._listener = log, listener or Observer()
 
     def progress(self, rows: int, expected: int | None) -> None:
         self._listener.progress(rows, expected)
@@ -69,7 +69,7 @@ class StepObserver(Observer):
 
 @contextmanager
 def as_failure(plan: Plan, report: Callable[[Plan, AdapterError], None] | None = None) -> Iterator[None]:
-    """Dagster stores an exception's text and causes as they are, so it gets only our redacted message."""
+    """Turns any error into a `Failure` with a redacted message, since Dagster stores an error's text and causes."""
     try:
         yield
     except Exception as raised:

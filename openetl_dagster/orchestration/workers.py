@@ -1,69 +1,48 @@
-"""Runs on Celery workers: the app that a worker serves, and a launcher that notifications when one has died."""
+"""Runs on Celery workers: the app that a worker serves, and a launcher that notices when a worker has died."""
 
 import os
 from collections import Counter
-from typing import ClassVar
+from typing import Any
 
 import dagster as dg
-from dagster._core.launcher import CheckRunHealthResult, WorkerStatus
-from dagster_celery.launcher import CeleryRunLauncher
-from dagster_celery.make_app import make_app
-from dagster_celery.tags import DAGSTER_CELERY_TASK_ID_TAG
-from dagster_celery.tasks import create_execute_job_task
 
+from openetl_dagster.orchestration import internals
 from openetl_dagster.orchestration.launcher import terminate_command_run
 from openetl_dagster.orchestration.monitoring.activity import is_silent
 
-_BROKER = os.environ.get("OPENETL_BROKER_URL")
-_PATIENCE_SECONDS = 3
-# One silence may be a hiccup of the broker.
-_SILENCES = 2
+_TIMEOUT_SECONDS = 3
+# A single missed health check may be a hiccup of the broker.
+_MAX_MISSES = 2
+_misses = Counter[str]()
 
-app = make_app({"broker": _BROKER, "backend": _BROKER})  # type: ignore[no-untyped-call]
+app = internals.celery_app(os.environ.get("OPENETL_BROKER_URL"))
 app.conf.update(
-    # A busy worker must not hold a run that an idle one could start.
+    # A busy worker must not hold a run that an idle worker could start.
     worker_disable_prefetch=True,
     worker_prefetch_multiplier=1,
-    # Each run then loads the configuration anew, and gives its memory back.
+    # Each run then loads the configuration again, and frees its memory.
     worker_max_tasks_per_child=1,
     worker_redirect_stdouts=False,
     broker_connection_max_retries=None,
 )
-create_execute_job_task(app)
 
 
-class WorkerLauncher(CeleryRunLauncher):
-    """Dagster's own goes by the task's stored status, which stays STARTED for ever when a worker's machine dies."""
+def _is_lost(instance: dg.DagsterInstance, run_id: str, task: Any) -> bool:
+    # `openetl run` executes its run without a task. If that process dies, the run must not keep its place in the queue.
+    is_alive = _has_worker(task) if task else not is_silent(instance, run_id)
+    _misses[run_id] += 1
+    is_lost = not is_alive and _misses[run_id] >= _MAX_MISSES
+    if is_alive or is_lost:
+        del _misses[run_id]
+    return is_lost
 
-    _silences: ClassVar[Counter[str]] = Counter()
 
-    @property
-    def supports_resume_run(self) -> bool:
-        return False
+def _has_worker(task: Any) -> bool:
+    worker = task.info
+    # A broker that has restarted no longer knows the worker, so all workers are asked.
+    names = [worker["hostname"]] if isinstance(worker, dict) and "hostname" in worker else None
+    replies = task.app.control.inspect(names, timeout=_TIMEOUT_SECONDS, limit=names and 1).query_task(task.id)
+    return any(task.id in tasks for tasks in (replies or {}).values())
 
-    def check_run_worker_health(self, run: dg.DagsterRun) -> CheckRunHealthResult:
-        # A run with no task is one that `openetl run` executes itself. Dead, it would keep a place in the queue.
-        task = run.tags.get(DAGSTER_CELERY_TASK_ID_TAG)
-        if self._is_running(task) if task else not is_silent(self._instance, run):
-            del self._silences[run.run_id]
-            return CheckRunHealthResult(WorkerStatus.RUNNING)
-        self._silences[run.run_id] += 1
-        if self._silences[run.run_id] < _SILENCES:
-            return CheckRunHealthResult(WorkerStatus.RUNNING)
-        del self._silences[run.run_id]
-        return CheckRunHealthResult(WorkerStatus.NOT_FOUND, "No worker has this run any more.")
 
-    def terminate(self, run_id: str) -> bool:
-        run = self._instance.get_run_by_id(run_id)
-        if run is None or run.is_finished or DAGSTER_CELERY_TASK_ID_TAG not in run.tags:
-            return terminate_command_run(self._instance, run_id)
-        # Without this, the run would count as failed, and be retried.
-        self._instance.report_run_canceling(run)
-        return super().terminate(run_id)
-
-    def _is_running(self, task: str) -> bool:
-        worker = self.celery.AsyncResult(task).info
-        # A broker that has restarted no longer knows the worker, so then all are asked.
-        names = [worker["hostname"]] if isinstance(worker, dict) and "hostname" in worker else None
-        replies = self.celery.control.inspect(names, timeout=_PATIENCE_SECONDS, limit=names and 1).query_task(task)
-        return any(task in tasks for tasks in (replies or {}).values())
+WorkerLauncher = internals.celery_launcher(terminate_command_run, _is_lost)

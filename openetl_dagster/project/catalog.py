@@ -1,4 +1,4 @@
-"""The catalog file: what each source held when it was last asked, so that definitions load without connecting."""
+"""The catalog file: each source's last known tables, so that definitions load without connecting."""
 
 import hashlib
 from contextlib import closing
@@ -18,23 +18,23 @@ from openetl_dagster.types.errors import AdapterError
 
 
 class CatalogTable(BaseModel):
-    # Type by name. Empty until `openetl discover` has looked.
+    # Each column's type by its name. Empty until `openetl discover` has run.
     columns: dict[str, str] = Field(default_factory=dict)
     primary_key: list[str] = Field(default_factory=list)
     cursors: list[str] = Field(default_factory=list)
 
 
 class CatalogSource(BaseModel):
-    # Tells whether the entry is still about the same source.
+    # Tells whether the entry still describes the pipeline's source.
     fingerprint: str
     tables: dict[str, CatalogTable]
-    # Synced tables that have left the source, while `overrides` still names them.
+    # Synced tables that are gone from the source, and that `overrides` still names.
     dropped: list[str] = Field(default_factory=list)
-    # Those that have left, and that no run has told of yet.
+    # Synced tables that are gone from the source, and that no run has reported yet.
     unreported: list[str] = Field(default_factory=list)
 
     def equals(self, other: "CatalogSource | None") -> bool:
-        """The order of the tables counts too, since they are loaded in it."""
+        """The order of the tables counts too, since they are loaded in that order."""
         return other is not None and self == other and list(self.tables) == list(other.tables)
 
 
@@ -57,8 +57,8 @@ class ProjectCatalog(Stored):
         entry = self.pipelines.get(pipeline_id)
         return entry if entry and entry.fingerprint == source_fingerprint(source) else None
 
-    def tables(self, pipeline_id: str, source: SourceConnector) -> dict[str, CatalogTable] | None:
-        return entry.tables if (entry := self.entry(pipeline_id, source)) else None
+    def tables(self, pipeline_id: str, source: SourceConnector) -> dict[str, CatalogTable]:
+        return entry.tables if (entry := self.entry(pipeline_id, source)) else {}
 
     def with_entry(self, pipeline_id: str, entry: CatalogSource) -> "ProjectCatalog":
         return ProjectCatalog(pipelines={**self.pipelines, pipeline_id: entry})

@@ -14,7 +14,7 @@ TEMPLATES = files("openetl_dagster.project") / "templates"
 
 
 def demo_project(directory: Path) -> Path:
-    """Make the project unless it is there, and give its configuration's path."""
+    """Creates the project unless it exists. Gives the path of its configuration."""
     config, shop = directory / "openetl.yaml", directory / "shop.duckdb"
     text = (TEMPLATES / "demo.yaml").read_text("utf-8")
     if config.exists() and not config.read_text("utf-8").startswith(text.partition("\n")[0]):

@@ -1,4 +1,4 @@
-"""A JSON Schema of the configuration, for editors. It catches misspellings; `validate` has the last word."""
+"""A JSON Schema of the configuration, for editors. It catches misspellings, and `validate` checks the rest."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +17,7 @@ _PLAIN = ["string", "number", "boolean", "null"]
 
 
 class _AsWritten(GenerateJsonSchema):
-    """Describes what a file may hold, which is more than the parsed types."""
+    """Describes the values that a file may hold, which have more forms than the parsed types."""
 
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
 
@@ -25,23 +25,21 @@ class _AsWritten(GenerateJsonSchema):
         inner = super().function_before_schema(schema)
         if "allowed" in inner.get("properties", ()):
             # A column's rule may be just its type, and takes `enum` for `allowed`.
-            return inner | {
-                "type": ["object", "string"],
-                "properties": inner["properties"] | {"enum": {"type": "array"}},
-            }
+            properties = inner["properties"] | {"enum": {"type": "array"}}
+            return inner | {"type": ["object", "string"], "properties": properties}
         if "properties" in inner:
             return inner
-        # Such a validator takes shorter spellings, as of a duration or a list of one.
+        # These validators take short forms, such as a duration as text or one item in place of a list.
         return {"anyOf": [inner, {"type": _PLAIN}]}
 
     def model_fields_schema(self, schema: Any) -> JsonSchemaValue:
         found = super().model_fields_schema(schema)
-        # `defaults` and `overrides` may hold any part.
+        # `defaults` and `overrides` may hold only some of the keys.
         found.pop("required", None)
         for name, field in list(found["properties"].items()):
             field.pop("title", None)
             if (camel := to_camel(name)) != name:
-                # Allowed, and not suggested.
+                # The editor accepts the camelCase form, but does not suggest it.
                 found.setdefault("patternProperties", {})[f"^{camel}$"] = True
         return found
 

@@ -1,4 +1,4 @@
-"""Joins `inputs` and `outputs` to adapters, flow files and the pipelines beside them."""
+"""Resolves `inputs` and `outputs` to adapters, flow files and the pipelines of the same configuration."""
 
 import re
 import unicodedata
@@ -38,7 +38,7 @@ class _Declared:
 
 
 class Outputs:
-    """What is wrong is gathered in `errors`."""
+    """The inputs and outputs of one configuration. Their problems are collected in `errors`."""
 
     def __init__(self, document: Document, open_vault: Callable[[], Vault]) -> None:
         self.document, self.errors = document, list[Problem]()
@@ -51,18 +51,12 @@ class Outputs:
         return self._declared[name].entry if name in self._declared else None
 
     def link(self, plans: Mapping[str, list[Plan]], has_patterns: Callable[[str], bool]) -> None:
-        """Once all plans are made, finds who writes each input."""
+        """Finds the pipeline or output that writes each input. Call it when all plans are made."""
         self._writers = {plan.target.claim: plan for some in plans.values() for plan in some}
         for entry in self.entries:
-            job, own = entry.job, plans.get(entry.pipeline.id)
-            self.inputs.outputs[job.name] = Input(
-                job.name,
-                job.definition.description,
-                job.definition.file_schema.columns,
-                None,
-                entry.pipeline.id,
-                own[0] if own else None,
-            )
+            job, writer = entry.job, next(iter(plans.get(entry.pipeline.id, ())), None)
+            description, columns = job.definition.description, job.definition.file_schema.columns
+            self.inputs.outputs[job.name] = Input(job.name, description, columns, None, entry.pipeline.id, writer)
         for name, declared in self._declared.items():
             try:
                 self.inputs.declared[name] = self._linked(name, declared, plans, has_patterns)
@@ -78,29 +72,21 @@ class Outputs:
             return self._with_writer(replace(one, reader=declared.reader))
         if definition.output:
             if (output := self.inputs.outputs.get(definition.output)) is None:
-                raise self._error(
-                    ("inputs", name, "output"),
-                    f"there is no such output. {suggest(definition.output, self.inputs.outputs)}",
-                )
-            return replace(
-                output,
-                name=name,
-                description=one.description or output.description,
-                columns=one.columns or output.columns,
-            )
+                hint = suggest(definition.output, self.inputs.outputs)
+                raise self._error(("inputs", name, "output"), f"there is no such output. {hint}")
+            description, columns = one.description or output.description, one.columns or output.columns
+            return replace(output, name=name, description=description, columns=columns)
         pipeline_id, _, table = str(definition.table).partition("/")
         found = [plan for plan in plans.get(pipeline_id, ()) if table in ("", plan.name)]
         if len(found) != 1 and not (table and pipeline_id in plans and has_patterns(pipeline_id)):
-            known = [plan.label for some in plans.values() for plan in some]
-            raise self._error(
-                ("inputs", name, "table"), f"expected pipeline/table. {suggest(str(definition.table), known)}"
-            )
+            hint = suggest(str(definition.table), [plan.label for some in plans.values() for plan in some])
+            raise self._error(("inputs", name, "table"), f"expected pipeline/table. {hint}")
         return replace(one, writer_id=pipeline_id, writer=found[0] if found else None)
 
     def _with_writer(self, one: Input) -> Input:
         writer = self._writers.get(one.side.claim) if one.side else None
         if writer and (reader := one.reader) and isinstance(config := reader.source.config, FileConfig):
-            # In a file of our own, neither a row of nulls nor a last row named Total is decoration.
+            # In a file that this project wrote, a row of nulls or a last row named Total is real data.
             config = config.model_copy(update={"empty_rows": "keep", "skip_footer": config.skip_footer or 0})
             one = replace(one, reader=replace(reader, source=replace(reader.source, config=config)))
         return replace(one, writer_id=writer.pipeline.id if writer else None, writer=writer)
@@ -144,7 +130,7 @@ class Outputs:
         target = definition.target or {}
         if definition.path:
             target = {**self._file(definition, place), **target}
-            # The format has always written over its outputs. But a file that is also an input may be the only copy.
+            # An output replaces its file by default, unless the file is also an input and so may be the only copy.
             path = (self.document.directory / definition.path).expanduser().resolve()
             is_input = any(
                 one.reader and one.reader.source.claim == ("file", None, str(path)) for one in self._declared.values()
@@ -159,7 +145,7 @@ class Outputs:
         output = OutputEntry(
             entry.pipeline, entry.document, entry.places, entry.data, Job(name, definition, self.inputs)
         )
-        # Into a target that appends, each change of an input would add all rows again.
+        # A target that appends gets no default sensor, since each change of an input would add all rows again.
         if keys.keys() & {"sensor", "schedule"} or write_mode(plans_of(output, ())[0], has_key=False) == "append":
             return output
         return replace(output, pipeline=output.pipeline.model_copy(update={"sensor": Sensor()}))

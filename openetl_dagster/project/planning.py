@@ -27,15 +27,12 @@ class OutputEntry(PipelineEntry):
 
 
 def source_sides(entry: PipelineEntry) -> list[Side[SourceConnector]]:
-    """One for each endpoint and table as written, so a table may still be a pattern."""
+    """One side for each endpoint and table in the configuration. A table's name may still be a pattern."""
     connector = entry.pipeline.source
     if isinstance(entry, OutputEntry):
         config, directory = flows.FlowConfig.of(entry.job), entry.document.directory
-        return [
-            Side(
-                connector, flows.ADAPTER, flows.ADAPTER.endpoints[0], config, directory, entry.job.name, entry.pipeline
-            )
-        ]
+        endpoint = flows.ADAPTER.endpoints[0]
+        return [Side(connector, flows.ADAPTER, endpoint, config, directory, entry.job.name, entry.pipeline)]
     first = _side(entry, connector, "source", "download")
     endpoints = first.adapter.endpoints_for("download")
     everything = WILDCARD in connector.endpoint_id
@@ -56,11 +53,16 @@ def is_pattern(side: Side[SourceConnector]) -> bool:
     return WILDCARD in side.table
 
 
+def matching_tables(side: Side[SourceConnector], tables: Iterable[str]) -> list[str]:
+    """Only `*` is special in a pattern, so `fnmatch` would misread a name that holds `?` or `[`."""
+    pattern = re.compile(".*".join(map(re.escape, side.table.split(WILDCARD))), re.DOTALL)
+    return list(filter(pattern.fullmatch, tables))
+
+
 def plans_of(entry: PipelineEntry, known_tables: Iterable[str]) -> list[Plan]:
     sides: dict[tuple[str, str], Side[SourceConnector]] = {}
     for side in source_sides(entry):
-        pattern = re.compile(".*".join(map(re.escape, side.table.split(WILDCARD))), re.DOTALL)
-        for table in filter(pattern.fullmatch, known_tables) if is_pattern(side) else [side.table]:
+        for table in matching_tables(side, known_tables) if is_pattern(side) else [side.table]:
             sides[side.endpoint.id, table] = replace(side, table=table)
     # The target's own keys are checked even while a pattern matches nothing.
     target_side(entry, "table")
@@ -80,9 +82,8 @@ def _with_partition_column(pipeline: Pipeline, endpoint: Endpoint) -> Pipeline:
     partitions = pipeline.partitions
     if not partitions or partitions.column or (pipeline.cdc and pipeline.cdc.tracking_column):
         return pipeline
-    return pipeline.model_copy(
-        update={"partitions": partitions.model_copy(update={"column": endpoint.partition_column})}
-    )
+    partitions = partitions.model_copy(update={"column": endpoint.partition_column})
+    return pipeline.model_copy(update={"partitions": partitions})
 
 
 def target_side(entry: PipelineEntry, name: str) -> Side[TargetConnector]:
@@ -110,15 +111,8 @@ def _side(entry: PipelineEntry, connector: ConnectorT, role: str, action: Action
             message = f'{adapter.id} has no {action} endpoint "{name}". {suggest(name, endpoints)}'
             raise ConfigError([entry.problem((role, "endpoint_id"), message)])
     default = (config.default_endpoint() if action == "download" else None) or next(iter(endpoints))
-    return Side(
-        connector,
-        adapter,
-        endpoints[named[0] if named else default],
-        config,
-        entry.document.directory,
-        "",
-        entry.pipeline,
-    )
+    endpoint = endpoints[named[0] if named else default]
+    return Side(connector, adapter, endpoint, config, entry.document.directory, "", entry.pipeline)
 
 
 @contextmanager

@@ -25,7 +25,7 @@ PathInput = str | os.PathLike[str] | None
 
 
 class Project:
-    """Making one opens no connection and reads no secret. What is wrong is gathered in `errors`."""
+    """Creating a project opens no connection and reads no secret. Its problems are collected in `errors`."""
 
     def __init__(
         self, config: ConfigInput, vault: PathInput = None, *, directory: PathInput = None, cluster: bool = False
@@ -55,11 +55,14 @@ class Project:
     def errors(self) -> list[Problem]:
         return list(dict.fromkeys([*self.fixed_errors, *chain(*self._table_errors.values())]))
 
+    def all_plans(self, pipeline_ids: Iterable[str] | None = None) -> list[Plan]:
+        return [plan for name in (self.plans if pipeline_ids is None else pipeline_ids) for plan in self.plans[name]]
+
     def open_vault(self) -> Vault:
         return Vault(self.directory, self.vault_path)
 
     def catalog_entry(self, pipeline_id: str, tables: dict[str, CatalogTable]) -> CatalogSource:
-        """What the catalog is to say of a source that now has these tables."""
+        """The new catalog entry for a source that now has these tables."""
         pipeline = self.entries[pipeline_id].pipeline
         entry = CatalogSource(fingerprint=source_fingerprint(pipeline.source), tables=tables)
         if (before := self.catalog.entry(pipeline_id, pipeline.source)) and self.has_patterns(pipeline_id):
@@ -70,10 +73,10 @@ class Project:
         return entry
 
     def replan(self, catalog: ProjectCatalog | None = None) -> None:
-        """Expand the pipelines from this catalog, or else from the stored one as it now stands."""
+        """Expands the pipelines into plans with this catalog. By default it reads the stored catalog again."""
         self.catalog = catalog or ProjectCatalog.read(self.catalog_path)
         self.fixed_errors: list[Problem] = list(self._parse_errors)
-        # Of pipelines with patterns. A fresh catalog may mend these.
+        # The errors of pipelines with patterns. A refresh of the catalog may fix these, unlike `fixed_errors`.
         self._table_errors: dict[str, list[Problem]] = {}
         self.warnings: list[Problem] = []
         self.entries: dict[str, PipelineEntry] = {}
@@ -108,12 +111,12 @@ class Project:
         return {name: entry.job for name, entry in self.entries.items() if isinstance(entry, OutputEntry)}
 
     def _link_outputs(self) -> None:
-        # For each pipeline and output, the others that must have run.
+        # For each pipeline and output, the pipelines and outputs that must run before it.
         self.needs: dict[str, list[str]] = {}
         self._outputs.link(self.plans, self.has_patterns)
         self.fixed_errors += self._outputs.errors
         outputs = {name: entry for name, entry in self.entries.items() if isinstance(entry, OutputEntry)}
-        # A flow would only repeat that its input is broken.
+        # Checking the flows would only repeat the errors of their inputs.
         if not outputs or self._outputs.errors:
             return
         from openetl_dagster.project.checks import flows as flow_rules
@@ -153,20 +156,17 @@ class Project:
         return self.document.unset_problems(*(place for entry in entries for place in entry.places))
 
     def _input_entries(self, pipeline_id: str) -> list[PipelineEntry]:
-        """Those of the files and connectors that an output reads."""
+        """The entries for the files and connectors that an output reads."""
         reads = self.jobs[pipeline_id].reads if pipeline_id in self.needs and pipeline_id in self.jobs else []
         return [entry for one in reads if (entry := self._outputs.input_entry(one.name))]
 
     def secret_problems(self, pipeline_ids: Iterable[str]) -> list[Problem]:
-        """What a run of these pipelines would miss in the environment, the vault and the user's modules."""
+        """The variables, credentials and Python functions that these pipelines need and cannot find."""
         vault, problems = self.open_vault(), []
         for name in pipeline_ids:
             problems += self.unset_variables(name)
-            problems += [
-                problem
-                for plan in self.plans[name]
-                for problem in function_problems(self.entries[name].for_table(plan.name))
-            ]
+            for plan in self.plans[name]:
+                problems += function_problems(self.entries[name].for_table(plan.name))
             targets = [plan.target for plan in self.plans[name]] or [target_side(self.entries[name], "table")]
             sides = [*source_sides(self.entries[name]), *(plan.source for plan in self.plans[name]), *targets]
             problems += _credential_problems(self.entries[name], sides, vault)
@@ -195,7 +195,7 @@ class Project:
 def _credential_problems(entry: PipelineEntry, sides: Iterable[Side[Any]], vault: Vault) -> Iterator[Problem]:
     for side in {(side.adapter.id, side.connector.credential_id): side for side in sides}.values():
         try:
-            # A secret that must be fetched is left to the run, since checking opens no connection.
+            # A secret that must be fetched is checked by the run, since validation opens no connection.
             if not ((name := side.connector.credential_id) in vault.ids() and vault.entry(name).aws_secret):
                 side.connection(vault)
         except ConfigError as error:

@@ -8,14 +8,13 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from openetl_dagster.core.adapter import Adapter
+from openetl_dagster.engine.modes import write_modes
 
 Table = tuple[list[str], list[list[str]]]
 
 
 def describe_adapter(adapter: Adapter) -> dict[str, Any]:
     names = ("id", "name", "type", "category", "image", "actions", "aliases", "credential_type", "extra")
-    from openetl_dagster.engine.modes import write_modes
-
     return {
         **{name: getattr(adapter, name) for name in names},
         "capabilities": asdict(adapter.capabilities) | {"modes": write_modes(adapter)},

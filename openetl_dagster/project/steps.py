@@ -1,4 +1,4 @@
-"""A pipeline's transformations, validation and masks, as the steps of its plans."""
+"""Builds a plan's steps from the pipeline's transformations, validation and masks."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
@@ -33,7 +33,7 @@ def steps_of(entry: PipelineEntry) -> tuple[StepSpec, ...]:
 
 
 def function_problems(entry: PipelineEntry) -> Iterator[Problem]:
-    """Imports the user's modules, which loading definitions does not."""
+    """Finds functions that cannot be loaded. This imports the user's modules, unlike loading definitions."""
     pipeline = entry.pipeline
     on_error = pipeline.error_handling.on_error
     named: dict[KeyPath, Any] = {
@@ -68,9 +68,8 @@ class _Builder:
         if validation := connector.validation:
             from openetl_dagster.transforms.builtin.validation import bind_validation
 
-            signature = partial(
-                fingerprint, "validation", validation.model_dump(exclude_defaults=True, exclude={"strict"})
-            )
+            rules = validation.model_dump(exclude_defaults=True, exclude={"strict"})
+            signature = partial(fingerprint, "validation", rules)
             bind = lambda schema, rows: bind_validation(validation, schema)  # noqa: E731
             self.specs.append(StepSpec("validation", "validation", bind, signature, validation.strict))
         if connector.masking:
@@ -113,9 +112,8 @@ class _Builder:
         from openetl_dagster.transforms.builtin.python import PythonStep
 
         signature = cache(lambda: fingerprint(written.signature(), options.input, options.fields))
-        self.specs.append(
-            StepSpec(label, "transform", lambda schema, rows: PythonStep(options, code, schema), signature)
-        )
+        bind = lambda schema, rows: PythonStep(options, code, schema)  # noqa: E731
+        self.specs.append(StepSpec(label, "transform", bind, signature))
 
     def _add_masks(self, role: str, entries: tuple[MaskEntry, ...]) -> None:
         from openetl_dagster.transforms.masking import MASKS, bind_masks
@@ -139,14 +137,13 @@ class _Builder:
         try:
             return find_adapter(self.entry.pipeline.source.adapter_id).repeats
         except ValueError:
-            # An output's source is its flow, which is no registered adapter.
+            # An output's source is its flow, which is not a registered adapter.
             return {}
 
     def _parse(self, model: type[Model], options: dict[str, Any], key: KeyPath) -> Any:
+        places = [(*place, *key, "options") for place in self.entry.places]
         try:
-            return self.entry.document.parse(
-                model, options, *((*place, *key, "options") for place in self.entry.places)
-            )
+            return self.entry.document.parse(model, options, *places)
         except ConfigError as error:
             self.problems += error.problems
             return None

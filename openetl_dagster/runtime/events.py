@@ -12,7 +12,7 @@ Event = dict[str, Any]
 
 
 class Events(Observer):
-    """Passes on to `observer`, and also to the pipeline's `logging` function, whose failure never fails a run."""
+    """Forwards to `observer` and to the pipeline's `logging` function. An error in that function fails no run."""
 
     def __init__(self, observer: Observer, listener: Callable[[Event], Any] | None, label: str) -> None:
         self._observer, self._listener, self._label = observer, listener, label
@@ -20,12 +20,8 @@ class Events(Observer):
     def emit(self, type_: str, message: str, count: int | None = None, **more: Any) -> None:
         if self._listener is None:
             return
-        event = {
-            "type": type_,
-            "message": redact(message),
-            "timestamp": datetime.now(UTC).isoformat(),
-            "asset": self._label,
-        }
+        now = datetime.now(UTC).isoformat()
+        event = {"type": type_, "message": redact(message), "timestamp": now, "asset": self._label}
         try:
             self._listener(event | ({} if count is None else {"dataCount": count}) | more)
         except AdapterError as error:

@@ -12,10 +12,10 @@ from filelock import FileLock, Timeout
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
-# Long, since the other run may be a first load.
+# This is long, since the other run may be a first load.
 LONGEST_WAIT_SECONDS = 6 * 3600.0
 _REMINDER_SECONDS = 600
-_listener: ContextVar[Observer | None] = ContextVar("listener", default=None)
+_observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
 class InUseError(AdapterError):
@@ -23,7 +23,7 @@ class InUseError(AdapterError):
 
 
 class NoWait(Observer):
-    """For those who only look, and would rather give up than wait for a run."""
+    """Raises InUseError where a run would wait for a lock. Sensors and `openetl status` use it."""
 
     def waiting(self, what: str) -> None:
         raise InUseError(f"A run is using {what}.")
@@ -32,15 +32,15 @@ class NoWait(Observer):
 @contextmanager
 def using_observer(observer: Observer) -> Iterator[None]:
     """Lets drivers and stores, which are given no observer, tell the user what they wait for."""
-    token = _listener.set(observer)
+    token = _observer.set(observer)
     try:
         yield
     finally:
-        _listener.reset(token)
+        _observer.reset(token)
 
 
 def current_observer() -> Observer:
-    return _listener.get() or Observer()
+    return _observer.get() or Observer()
 
 
 def announce(message: str) -> None:
@@ -50,7 +50,7 @@ def announce(message: str) -> None:
 def wait_for(
     try_lock: Callable[[], bool], what: str, observer: Observer, *, silent_for: float = 0, pause: float = 0.1
 ) -> None:
-    """Says what it waits for after `silent_for` seconds, and again from time to time."""
+    """Polls `try_lock`. Tells the observer after `silent_for` seconds, and again every ten minutes."""
     started, due = time.monotonic(), silent_for
     while not try_lock():
         waited = time.monotonic() - started
@@ -70,7 +70,7 @@ def wait_for(
 @contextmanager
 def lock_files(paths: Iterable[Path], observer: Observer) -> Iterator[None]:
     with ExitStack() as held:
-        # One order for all, so that two runs never wait for each other.
+        # All runs lock in the same order, so that they cannot deadlock.
         for path in sorted(set(paths)):
             lock = FileLock(path.with_name(f".{path.name}.lock"), is_singleton=True)
             wait_for(partial(_try_lock, lock, held), path.name, observer)

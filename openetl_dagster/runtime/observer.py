@@ -1,14 +1,14 @@
-"""Who is told about a run while it goes on."""
+"""Receives a run's progress and messages."""
 
 
 class Observer:
-    """Hears nothing by default. Calls may come from any thread."""
+    """Ignores everything by default. Calls may come from any thread."""
 
     def progress(self, rows: int, expected: int | None) -> None:
         pass
 
     def waiting(self, what: str) -> None:
-        """Raise here to give up instead."""
+        """Called while a run waits for a lock. Raise here to stop waiting."""
         self.info(f"Waiting for another run to finish with {what}.")
 
     def retrying(self, message: str) -> None:

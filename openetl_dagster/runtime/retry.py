@@ -1,4 +1,4 @@
-"""Tries again after errors that may pass."""
+"""Retries after transient errors."""
 
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt, wait_exponential_jitter
 

@@ -18,7 +18,7 @@ _END: Any = object()
 def _worker(
     abort: Callable[[], object] | None, thread: ThreadPoolExecutor | None = None
 ) -> Iterator[Callable[[Callable[[], Any]], Future[Any]]]:
-    """One thread for calls, which is idle by the time this ends."""
+    """Gives a function that submits calls to one thread. On exit, it waits until that thread is idle."""
     busy, stopped = threading.Lock(), threading.Event()
 
     def run(call: Callable[[], Any]) -> Any:
@@ -30,7 +30,7 @@ def _worker(
             yield lambda call: pool.submit(run, call)
         finally:
             stopped.set()
-            # Again and again, since an abort that comes just before its statement starts is lost.
+            # The abort is repeated, since it has no effect if it comes just before the statement starts.
             while abort and not busy.acquire(timeout=0.05):
                 abort()
             if abort:
@@ -61,7 +61,7 @@ def _result(future: Future[T]) -> T:
 
 
 class Consumer(Generic[T, R]):
-    """Runs a function that wants to pull its items, in a thread, on items that are pushed."""
+    """Runs a function that takes an iterator in a thread, and feeds it the items given to `put`."""
 
     def __init__(self, consume: Callable[[Iterator[T]], R]) -> None:
         self._queue: Queue[T] = Queue(2)
@@ -92,19 +92,19 @@ class Consumer(Generic[T, R]):
             yield item
 
 
-def interleave(lanes: Sequence[Generator[T, None, None]], abort: Callable[[], object]) -> Generator[T, None, None]:
-    """The items of all lanes as they come. Each lane works one item ahead, in a thread."""
+def interleave(streams: Sequence[Generator[T, None, None]], abort: Callable[[], object]) -> Generator[T, None, None]:
+    """Yields the items of all streams as they arrive. Each stream works one item ahead, in a thread."""
     with ExitStack() as stack:
-        for lane in lanes:
-            stack.enter_context(closing(lane))
-        pool = stack.enter_context(ThreadPoolExecutor(len(lanes), "openetl-lane"))
+        for stream in streams:
+            stack.enter_context(closing(stream))
+        pool = stack.enter_context(ThreadPoolExecutor(len(streams), "openetl-stream"))
         stack.callback(abort)
-        ahead = {pool.submit(next, lane, _END): lane for lane in lanes}
+        ahead = {pool.submit(next, stream, _END): stream for stream in streams}
         while ahead:
             for future in wait(ahead, timeout=0.2, return_when=FIRST_COMPLETED).done:
-                lane = ahead.pop(future)
+                stream = ahead.pop(future)
                 if (item := future.result()) is not _END:
-                    ahead[pool.submit(next, lane, _END)] = lane
+                    ahead[pool.submit(next, stream, _END)] = stream
                     yield item
 
 
@@ -116,7 +116,7 @@ def map_ahead(
     in_order: bool = True,
     abort: Callable[[], object] | None = None,
 ) -> Generator[R, None, None]:
-    """At most `workers` items are under way beside the one that is being used. `abort` hurries them after an error."""
+    """Converts at most `workers` items ahead of the consumer. After an error, `abort` must stop those conversions."""
     with ThreadPoolExecutor(workers, "openetl-map") as pool:
         ahead: deque[Future[R]] = deque()
 

@@ -1,4 +1,4 @@
-"""Gathers what has happened in a run, and posts it to the pipeline's webhooks: one message for each kind of event."""
+"""Collects a run's events, and posts them to the pipeline's webhooks: one message for each kind of event."""
 
 import base64
 import hmac
@@ -43,7 +43,7 @@ class Notifications:
                 self._policy = pipeline.error_handling.model_copy(update={"max_retries": _RETRIES})
 
     def send(self, observer: Observer) -> None:
-        """Never raises: the sync is over, and a webhook that is down changes nothing about it."""
+        """Never raises, since a webhook that is down must not fail a sync that has finished."""
         entries, self._entries = self._entries, {}
         with ThreadPoolExecutor(8) as pool:
             posts = {pool.submit(self._deliver, *key, assets): key for key, assets in entries.items()}
@@ -85,7 +85,7 @@ def _post(webhook: Webhook, id_: str, body: bytes) -> None:
         ) as reply:
             status = reply.status_code
     except requests.RequestException as error:
-        # Its text holds the URL.
+        # The error's text holds the URL, which is a secret.
         raise AdapterError(type(error).__name__, ErrorCode.CONNECTION_FAILED) from None
     if status >= 300:
         raise AdapterError(f"HTTP {status}", ErrorCode.UPLOAD_FAILED, retryable=status in (408, 429) or status >= 500)

@@ -1,4 +1,4 @@
-"""Describes a stream: its schema, its key, and how it can be followed."""
+"""Describes a stream: its schema, its key, and how it can be read incrementally."""
 
 import re
 from contextlib import ExitStack
@@ -12,7 +12,7 @@ from openetl_dagster.config.pipeline import SourceConnector
 from openetl_dagster.core.plan import Plan, Side
 from openetl_dagster.core.source import ReadRequest, Source, TableSchema
 from openetl_dagster.engine.extract.requests import wanted_query
-from openetl_dagster.serving.offer import Offer
+from openetl_dagster.serving.source import ServedSource
 from openetl_dagster.serving.values import json_schema
 from openetl_dagster.types.columns import INSTANTS, family, select_fields
 
@@ -22,35 +22,35 @@ _CHANGE_TIME = re.compile(r"(last|date)?_?(updated?|modified|changed|edited)_?(a
 
 @dataclass(frozen=True)
 class Cursors:
-    # Whether the source goes by something of its own, so that no field can be chosen.
+    # Whether the source has its own cursor, so that the user cannot choose a field.
     are_fixed: bool
     default: str | None = None
 
 
-def describe_stream(offer: Offer, name: str, side: Side[SourceConnector]) -> dict[str, Any]:
+def describe_stream(served: ServedSource, name: str, side: Side[SourceConnector]) -> dict[str, Any]:
     limit = min(side.connector.limit or _SAMPLED_ROWS, _SAMPLED_ROWS)
-    plan = offer.plan(replace(side, connector=side.connector.model_copy(update={"limit": limit})))
-    with offer.opened(plan) as source, ExitStack() as resources:
+    plan = served.plan(replace(side, connector=side.connector.model_copy(update={"limit": limit})))
+    with served.opened(plan) as source, ExitStack() as resources:
         if plan.follows:
-            shape = source.describe([side.table])[side.table]
+            table = source.describe([side.table])[side.table]
         else:
-            # Only a read gives the very types that its rows have.
-            shape = source.extract([ReadRequest(side.table)], resources)[0].schema
+            # Only a read gives the exact types of the rows.
+            table = source.extract([ReadRequest(side.table)], resources)[0].schema
         if isinstance(side.config, ApiConfig):
             found = source.extract([ReadRequest(side.table)], resources)[0].schema
-            shape = _with_sampled_fields(found, side.config.download(side.table), shape)
-        cursors = cursors_of(plan, source, shape.columns)
-    if cursors and cursors.are_fixed and any(side.adapter.source_rules(offer.plan(side, incremental=True))):
+            table = _with_sampled_fields(found, side.config.download(side.table), table)
+        cursors = cursors_of(plan, source, table.columns)
+    if cursors and cursors.are_fixed and any(side.adapter.source_rules(served.plan(side, incremental=True))):
         cursors = None
-    if plan.source.connector.fields and shape.columns.names:
-        shape = replace(shape, columns=select_fields(shape.columns, wanted_query(plan, shape.columns).fields))
+    if plan.source.connector.fields and table.columns.names:
+        table = replace(table, columns=select_fields(table.columns, wanted_query(plan, table.columns).fields))
     stream = {
         "name": name,
-        "json_schema": json_schema(shape.columns),
+        "json_schema": json_schema(table.columns),
         "supported_sync_modes": ["full_refresh", *["incremental"] * bool(cursors)],
         "source_defined_cursor": bool(cursors and cursors.are_fixed),
-        "default_cursor_field": [cursors.default] if cursors and cursors.default in shape.columns.names else None,
-        "source_defined_primary_key": [[key] for key in shape.primary_key] or None,
+        "default_cursor_field": [cursors.default] if cursors and cursors.default in table.columns.names else None,
+        "source_defined_primary_key": [[key] for key in table.primary_key] or None,
         "is_resumable": False,
     }
     return {key: value for key, value in stream.items() if value is not None}
@@ -79,6 +79,6 @@ def cursors_of(plan: Plan, source: Source[Any], schema: pa.Schema | None) -> Cur
         download = config.download(plan.source.table)
         if download.bounds and not download.cursor:
             return chosen
-        has_own_way = getattr(type(source), "pages", None) is not ApiSource.pages
-        return Cursors(True, download.cursor) if download.cursor or has_own_way else None
+        has_own_paging = getattr(type(source), "pages", None) is not ApiSource.pages
+        return Cursors(True, download.cursor) if download.cursor or has_own_paging else None
     return chosen if plan.strategy == "watermark" else Cursors(True)

@@ -15,12 +15,12 @@ from pydantic import BaseModel
 from openetl_dagster.adapters.registry import find_adapter
 from openetl_dagster.config.credentials.secrets import redact
 from openetl_dagster.config.loading.document import Document
-from openetl_dagster.config.problems import ConfigError, suggest
+from openetl_dagster.config.problems import ConfigError, as_config_error, suggest
 from openetl_dagster.core.adapter import WILDCARD, Adapter
 from openetl_dagster.serving.catalog import describe_stream
-from openetl_dagster.serving.offer import Offer
 from openetl_dagster.serving.output import Output, StreamOutput, explain
 from openetl_dagster.serving.reading import StreamRead
+from openetl_dagster.serving.source import ServedSource
 from openetl_dagster.serving.spec import specification
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
@@ -48,7 +48,7 @@ class Files:
 
 
 def serve(adapter_id: str, command: str, files: Files, sink: BinaryIO, *, debug: bool = False) -> bool:
-    """Gives whether it went well. Whatever goes wrong becomes a message."""
+    """Gives whether the command succeeded. Every error is written as a protocol message."""
     output = Output(sink)
 
     def report(error: Exception, stream: str | None = None) -> None:
@@ -58,7 +58,7 @@ def serve(adapter_id: str, command: str, files: Files, sink: BinaryIO, *, debug:
             sys.stderr.write(redact("".join(traceback.format_tb(error.__traceback__))))
         output.error(error, stream)
 
-    # What a library prints must not get between the messages.
+    # A library's own output must not end up between the messages.
     with redirect_stdout(sys.stderr):
         try:
             adapter = _adapter(adapter_id)
@@ -67,9 +67,9 @@ def serve(adapter_id: str, command: str, files: Files, sink: BinaryIO, *, debug:
             elif command == "check":
                 output.send("CONNECTION_STATUS", "connectionStatus", _check(adapter, files, output))
             elif command == "discover":
-                output.send("CATALOG", "catalog", {"streams": _discover(_offer(adapter, files, output))})
+                output.send("CATALOG", "catalog", {"streams": _discover(_served_source(adapter, files, output))})
             else:
-                return _read(_offer(adapter, files, output), files, output, report)
+                return _read(_served_source(adapter, files, output), files, output, report)
         except Exception as error:
             report(error)
             return False
@@ -77,16 +77,14 @@ def serve(adapter_id: str, command: str, files: Files, sink: BinaryIO, *, debug:
 
 
 def _adapter(adapter_id: str) -> Adapter:
-    try:
+    with as_config_error():
         adapter = find_adapter(adapter_id)
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
     if "download" not in adapter.actions:
         raise ConfigError(f"{adapter.id} cannot be a source.")
     return adapter
 
 
-def _offer(adapter: Adapter, files: Files, output: Output) -> Offer:
+def _served_source(adapter: Adapter, files: Files, output: Output) -> ServedSource:
     flat = _load(files.config, "--config")
     if not isinstance(flat, dict):
         raise ConfigError("--config: expected one JSON object.")
@@ -96,16 +94,16 @@ def _offer(adapter: Adapter, files: Files, output: Output) -> Offer:
             flat.update(tokens)
             output.control(flat)
 
-    return Offer(adapter, flat, output, rotated)
+    return ServedSource(adapter, flat, output, rotated)
 
 
 def _check(adapter: Adapter, files: Files, output: Output) -> dict[str, str]:
     try:
-        offer = _offer(adapter, files, output)
-        first = offer.written[0]
-        with offer.opened(offer.plan(first)) as source:
+        served = _served_source(adapter, files, output)
+        first = served.sides[0]
+        with served.opened(served.plan(first)) as source:
             source.check()
-            for side in offer.written:
+            for side in served.sides:
                 if side.endpoint == first.endpoint and WILDCARD not in side.table:
                     source.require([side.table])
     except (AdapterError, ConfigError) as error:
@@ -113,44 +111,44 @@ def _check(adapter: Adapter, files: Files, output: Output) -> dict[str, str]:
     return {"status": "SUCCEEDED"}
 
 
-def _discover(offer: Offer) -> list[dict[str, Any]]:
+def _discover(served: ServedSource) -> list[dict[str, Any]]:
     """A table or endpoint that this login may not read does not hide the others."""
     streams, errors = [], []
-    for name, side in offer.streams.items():
+    for name, side in served.streams.items():
         try:
-            streams.append(describe_stream(offer, name, side))
+            streams.append(describe_stream(served, name, side))
         except AdapterError as error:
             if error.retryable:
                 raise
             errors.append(error)
-            offer.observer.warning(f'"{name}" is left out: {error}')
+            served.observer.warning(f'"{name}" is left out: {error}')
     if errors and not streams:
         raise errors[0]
     return streams
 
 
-def _read(offer: Offer, files: Files, output: Output, report: Callable[[Exception, str], None]) -> bool:
+def _read(served: ServedSource, files: Files, output: Output, report: Callable[[Exception, str], None]) -> bool:
     catalog = Document({}, Path.cwd(), "--catalog").parse(_ConfiguredCatalog, _load(files.catalog, "--catalog"), ())
-    states, offered, is_whole = _states(files.state), offer.streams, True
+    states, streams, succeeded = _states(files.state), served.streams, True
     for configured in catalog.streams:
         name = configured.stream.name
         out = StreamOutput(output, name)
         out.status("STARTED")
         try:
-            if name not in offered:
-                raise AdapterError(f'There is no stream "{name}". {suggest(name, offered)}', ErrorCode.NOT_FOUND)
-            reading = StreamRead(offer, name, offered[name], out)
+            if name not in streams:
+                raise AdapterError(f'There is no stream "{name}". {suggest(name, streams)}', ErrorCode.NOT_FOUND)
+            reading = StreamRead(served, name, streams[name], out)
             if configured.sync_mode == "incremental":
-                reading.changes(configured.cursor_field or [], states.get(name, {}))
+                reading.read_changes(configured.cursor_field or [], states.get(name, {}))
             else:
-                reading.everything()
+                reading.read_all()
         except Exception as error:
             report(error, name)
             out.status("INCOMPLETE")
-            is_whole = False
+            succeeded = False
         else:
             out.status("COMPLETE")
-    return is_whole
+    return succeeded
 
 
 def _states(path: Path | None) -> dict[str, dict[str, Any]]:
@@ -171,7 +169,7 @@ def _load(path: Path | None, option: str) -> Any:
     if path is None:
         raise ConfigError(f"This command needs {option}.")
     try:
-        # JSON's own reader knows the encodings that editors save.
+        # Unlike orjson, the standard library also reads UTF-16 and a byte order mark, which editors may save.
         return json.loads(path.read_bytes(), parse_float=Decimal)
     except OSError as error:
         raise ConfigError(f"{option}: {path} cannot be read: {error.strerror}.") from None

@@ -15,13 +15,13 @@ _USERS_FAULT = (ErrorCode.INVALID_CONFIG, ErrorCode.AUTHENTICATION_FAILED, Error
 
 class Output(Observer):
     def __init__(self, sink: BinaryIO) -> None:
-        self._sink, self._turn = sink, threading.Lock()
+        self._sink, self._lock = sink, threading.Lock()
 
     def send(self, kind: str, key: str, body: dict[str, Any]) -> None:
         self.write(dumps({"type": kind, key: body}).encode() + b"\n")
 
     def write(self, lines: bytes) -> None:
-        with self._turn:
+        with self._lock:
             self._sink.write(lines)
             self._sink.flush()
 
@@ -69,7 +69,7 @@ class StreamOutput:
         self.since_state += len(objects)
 
     def state(self, state: dict[str, Any], *, is_last: bool = False) -> None:
-        """Airbyte refuses one that equals the last."""
+        """Airbyte refuses a state that equals the previous state."""
         if state == self._state and not (is_last and self.since_state):
             return
         self._run()

@@ -1,4 +1,4 @@
-"""Reads one stream. The engine chooses the rows, and each slice of them ends in a state."""
+"""Reads one stream. The engine chooses the rows, and a state message follows each slice of them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -19,9 +19,9 @@ from openetl_dagster.engine.extract.requests import is_there, read_request
 from openetl_dagster.engine.extract.selection import Selection, extract
 from openetl_dagster.engine.request import SyncRequest
 from openetl_dagster.serving.catalog import cursors_of
-from openetl_dagster.serving.offer import PIPELINE, Offer
 from openetl_dagster.serving.output import StreamOutput
-from openetl_dagster.serving.states import Bookmark, Repeats, read_state
+from openetl_dagster.serving.source import PIPELINE, ServedSource
+from openetl_dagster.serving.states import Bookmark, SentRowFilter, read_state
 from openetl_dagster.serving.values import json_objects
 from openetl_dagster.sql.duckdb.filtering import read, row_mask
 from openetl_dagster.types.batches import Batches
@@ -33,20 +33,20 @@ _BATCH_ROWS = 8192
 
 @dataclass
 class StreamRead:
-    offer: Offer
+    served: ServedSource
     name: str
     side: Side[SourceConnector]
     out: StreamOutput
 
-    def everything(self) -> None:
-        plan = self.offer.plan(self.side)
-        self.offer.refuse_faults(plan)
+    def read_all(self) -> None:
+        plan = self.served.plan(self.side)
+        self.served.validate(plan)
         with self._select(plan, None) as selection:
             for batch in self._batches(selection, selection.query) if selection else ():
                 self.out.records(json_objects(batch))
         self.out.state({"__ab_no_cursor_state_message": True})
 
-    def changes(self, cursor_field: list[str], state: dict[str, Any]) -> None:
+    def read_changes(self, cursor_field: list[str], state: dict[str, Any]) -> None:
         plan, cursor = self._incremental_plan(cursor_field)
         bookmark, floor = read_state(state, self.name, cursor)
         has_more = True
@@ -64,37 +64,37 @@ class StreamRead:
         self.out.state(bookmark.to_state(), is_last=True)
 
     def _incremental_plan(self, cursor_field: list[str]) -> tuple[Plan, str | None]:
-        plain = self.offer.plan(self.side)
-        with self.offer.opened(plain) as source:
-            is_free = not cursor_field and plain.strategy != "files"
+        plain = self.served.plan(self.side)
+        with self.served.opened(plain) as source:
+            needs_default = not cursor_field and plain.strategy != "files"
             cursors = cursors_of(
-                plain, source, source.describe([self.side.table])[self.side.table].columns if is_free else None
+                plain, source, source.describe([self.side.table])[self.side.table].columns if needs_default else None
             )
         if cursors is None:
             raise invalid_config(f'"{self.name}" cannot be read incrementally. Choose full_refresh.')
         chosen = None if cursors.are_fixed else ".".join(cursor_field) or cursors.default
         if not (cursors.are_fixed or chosen):
             raise invalid_config(f'"{self.name}" needs a cursor_field: a time or an integer that grows with changes.')
-        plan = self.offer.plan(self.side, incremental=True, cursor=chosen)
-        self.offer.refuse_faults(plan)
+        plan = self.served.plan(self.side, incremental=True, cursor=chosen)
+        self.served.validate(plan)
         # A source that can stop at a limit and go on from there makes its own slices.
-        limited = self.side.connector.model_copy(update={"limit": self.offer.options.checkpoint_interval})
-        sliced = self.offer.plan(replace(self.side, connector=limited), incremental=True, cursor=chosen)
+        limited = self.side.connector.model_copy(update={"limit": self.served.options.checkpoint_interval})
+        sliced = self.served.plan(replace(self.side, connector=limited), incremental=True, cursor=chosen)
         can_slice = plan.follows and not self.side.connector.limit and not any(self.side.adapter.source_rules(sliced))
         return sliced if can_slice else plan, chosen or cursors.default
 
     @contextmanager
     def _select(self, plan: Plan, progress: Progress | None) -> Iterator[Selection | None]:
-        """None if there are no columns. Airbyte holds the state, and stands for the target."""
+        """Gives None if there are no columns. Airbyte holds the state, so it takes the place of the target."""
         status = TableStatus(True, {PIPELINE: TableState(pipeline=PIPELINE, created=True, progress=progress)})
-        with self.offer.opened(plan) as source, ExitStack() as resources:
+        with self.served.opened(plan) as source, ExitStack() as resources:
             is_there(plan, source, may_be_empty=progress is not None)
-            start = starting_progress(plan, source, status, SyncRequest(), self.offer.observer)
+            start = starting_progress(plan, source, status, SyncRequest(), self.served.observer)
             selection = extract(plan, source, read_request(plan, SyncRequest(), status, start), resources)
             yield selection if selection.wanted.fields else None
 
     def _batches(self, selection: Selection, query: Query) -> Batches:
-        query = replace(query, batch_size=min(self.offer.options.checkpoint_interval, _BATCH_ROWS))
+        query = replace(query, batch_size=min(self.served.options.checkpoint_interval, _BATCH_ROWS))
         self.out.estimate(selection.extract.estimate_rows(query))
         return read(selection.extract, query)
 
@@ -110,14 +110,14 @@ class StreamRead:
             query = replace(query, filter=all_of(query.filter, Condition(field=column, operator=">=", value=floor)))
         if cursor:
             query = replace(query, sort=(SortKey(field=cursor.name),))
-        repeats, comes_again = Repeats(before.sent), _coming_again(cursor, progress, schema)
+        repeats, comes_again = SentRowFilter(before.sent), _coming_again(cursor, progress, schema)
         with closing(self._batches(selection, query)) as batches:
             for batch in self._cut(batches):
                 rows = json_objects(batch)
                 if repeats.has_room:
                     repeats.remember([row for row, again in zip(rows, comes_again(batch), strict=True) if again])
                 self.out.records(repeats.new_among(rows))
-                if cursor and self._is_due and (part := _as_far_as(batch, cursor, progress)):
+                if cursor and self._is_due and (part := _progress_after(batch, cursor, progress)):
                     self.out.state(_bookmark(part, cursor).to_state())
         return _bookmark(progress, cursor, repeats.remembered)
 
@@ -138,13 +138,13 @@ class StreamRead:
 
     @property
     def _is_due(self) -> bool:
-        return self.out.since_state >= self.offer.options.checkpoint_interval
+        return self.out.since_state >= self.served.options.checkpoint_interval
 
     def _cut(self, batches: Batches) -> Iterator[pa.RecordBatch]:
-        """So that one ends where a state is due."""
+        """Splits the batches, so that a batch ends wherever a state message is due."""
         for batch in batches:
             while len(batch):
-                left = self.offer.options.checkpoint_interval - self.out.since_state
+                left = self.served.options.checkpoint_interval - self.out.since_state
                 size = left if left > 0 else len(batch)
                 yield batch[:size]
                 batch = batch[size:]
@@ -168,19 +168,15 @@ def _coming_again(cursor: Cursor | None, progress: Progress, schema: pa.Schema) 
     return lambda batch: list(mask(batch).to_pylist())
 
 
-def _as_far_as(batch: pa.RecordBatch, cursor: Cursor, final: Progress) -> Progress | None:
-    """Rows come in the cursor's order. The engine's own watermark allows for open transactions, and so is the cap."""
+def _progress_after(batch: pa.RecordBatch, cursor: Cursor, final: Progress) -> Progress | None:
+    """Rows are sorted by the cursor. The result never passes `final`, which allows for open transactions."""
     last = to_text(batch[cursor.name][-1:])[0].as_py()
     if last is None or final.watermark is None:
         return None
     with suppress(AdapterError):
         value: Any = cursor.parse(last)
-        reached = (
-            final.watermark
-            if value >= cursor.parse(final.watermark)
-            else last
-            if cursor.kind == "text"
-            else cursor.spell(value)
-        )
+        reached = final.watermark
+        if value < cursor.parse(reached):
+            reached = last if cursor.kind == "text" else cursor.spell(value)
         return final.model_copy(update={"watermark": reached, "pending": None})
     return None

@@ -12,7 +12,7 @@ from openetl_dagster.config.timing import Zone
 from openetl_dagster.core.adapter import Adapter
 
 PROTOCOL_VERSION = "0.2.0"
-# Airbyte's own tests take a scalar of such a name for a secret.
+# Airbyte's acceptance tests treat a scalar with such a name as a secret.
 SECRET_NAME = re.compile(r"token|key|password|secret|.*(_token|_secret|_password|api_key)", re.IGNORECASE)
 
 
@@ -73,7 +73,7 @@ def specification(adapter: Adapter) -> dict[str, Any]:
 
 
 def _plain(schema: Any, definitions: dict[str, Any]) -> Any:
-    """Airbyte's form knows no `$ref` and no nullable field."""
+    """Removes `$ref` and nullable types, which Airbyte's form does not support."""
     if not isinstance(schema, dict):
         return schema
     rest = {key: value for key, value in schema.items() if key not in ("$ref", "anyOf", "propertyNames")}
@@ -88,7 +88,7 @@ def _plain(schema: Any, definitions: dict[str, Any]) -> Any:
     for key in {"items", "additionalProperties"} & rest.keys():
         rest[key] = _plain(rest[key], definitions)
     if rest.get("format") == "duration":
-        # Ours are written 30s, and not in the ISO form that Pydantic would put in the form.
+        # Our durations are written like 30s, but Pydantic would describe them as ISO 8601.
         rest = {key: value for key, value in rest.items() if key not in ("format", "default")}
     unwanted = (("default", None), ("additionalProperties", False))
     return {key: value for key, value in rest.items() if not any(key == k and value is v for k, v in unwanted)}

@@ -1,4 +1,4 @@
-"""A stream's state: the engine's progress, and the rows at its edge that Airbyte has had already."""
+"""A stream's state: the engine's progress, and the rows near the watermark that Airbyte already has."""
 
 import base64
 import hashlib
@@ -9,7 +9,7 @@ from openetl_dagster.core.state import Progress, Stored
 
 _OURS = "openetl"
 _DIGEST_BYTES = 12
-# 80 kB of state. Rows beyond these come again, which the protocol allows.
+# This is 80 kB of state. Further rows are sent again, which the protocol allows.
 MAX_REMEMBERED = 5000
 
 
@@ -21,19 +21,19 @@ class Bookmark(Stored):
     sent: str = ""
 
     def to_state(self) -> dict[str, Any]:
-        # Ours is one text, so that only `cursor` invites editing.
+        # Our state is one opaque text, so that users edit only `cursor`.
         return ({} if self.cursor is None else {"cursor": self.cursor}) | {_OURS: self.model_dump_json()}
 
 
 def read_state(state: dict[str, Any], stream: str, cursor_field: str | None) -> tuple[Bookmark, str | None]:
-    """Also gives the cursor if someone has set it, in which case the rest is void."""
+    """If a user has edited the cursor, gives an empty bookmark and that cursor."""
     bookmark = Bookmark.parse(str(state[_OURS]), f'The state of "{stream}"') if _OURS in state else Bookmark()
     shown = state.get("cursor", state.get(cursor_field or ""))
     return (bookmark, None) if shown is None or shown == bookmark.cursor else (Bookmark(), str(shown))
 
 
-class Repeats:
-    """The engine reads some rows twice, so as to miss no tie or late commit. This keeps them from being sent twice."""
+class SentRowFilter:
+    """Keeps rows from being sent twice. The engine reads some rows again, to miss no tie or late commit."""
 
     def __init__(self, sent: str) -> None:
         raw = base64.b64decode(sent)

@@ -12,7 +12,7 @@ from openetl_dagster.types.columns import family, is_number_text, storage, with_
 from openetl_dagster.types.text import to_json, to_text
 
 _ANY_JSON = ["object", "array", "string", "number", "boolean"]
-_SAID_BY_THE_PROTOCOL = ("text", "integer", "float", "boolean", "date", "time", "timestamp", "timestamptz", "binary")
+_PROTOCOL_TYPES = ("text", "integer", "float", "boolean", "date", "time", "timestamp", "timestamptz", "binary")
 _SCHEMAS: dict[str, dict[str, Any]] = {
     "boolean": {"type": "boolean"},
     "integer": {"type": "integer"},
@@ -26,7 +26,7 @@ _SCHEMAS: dict[str, dict[str, Any]] = {
     "time": {"format": "time", "airbyte_type": "time_without_timezone"},
     "nested": {"type": "object"},
     "json": {"type": _ANY_JSON},
-    # An API's field that had no value when it was looked at.
+    # An API's field that had no value in the sampled rows.
     "null": {"type": _ANY_JSON},
 }
 
@@ -53,7 +53,7 @@ def _property(field: pa.Field, *, is_item: bool = False) -> dict[str, Any]:
     schema = {"type": "string"} | _SCHEMAS.get("decimal" if is_number_text(field) else kind, {})
     if kind == "list":
         schema = {"type": "array", "items": _property(pa.field("", field.type.value_type), is_item=True)}
-    if hint and (is_item or hint not in _SAID_BY_THE_PROTOCOL):
+    if hint and (is_item or hint not in _PROTOCOL_TYPES):
         schema[TYPE_HINT] = hint
     kinds = schema["type"]
     return schema | {"type": ["null", *([kinds] if isinstance(kinds, str) else kinds)]}
@@ -88,7 +88,7 @@ def _values(array: pa.Array, field: pa.Field) -> pa.Array:
         is_number = pc.match_substring_regex(to_text(array), r"^-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?$")
         text = pc.if_else(is_number, to_text(array), to_json(array))
     elif kind in ("json", "nested"):
-        # A document may be laid out over several lines, and a message is one.
+        # A document may be laid out over several lines, but a message must be one line.
         text = pc.replace_substring_regex(to_json(array), r"[\r\n]", " ")
     else:
         text = to_json(array)

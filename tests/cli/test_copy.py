@@ -10,7 +10,7 @@ import pandas  # noqa: F401 - or a copy in this process would tell pyarrow, for 
 import pyarrow.parquet as pq
 import pytest
 
-from openetl_dagster.project.tasks.copying import Copy, End
+from openetl_dagster.project.tasks.copying import Copy, Location
 from openetl_dagster.runtime.observer import Observer
 from tests.support.s3 import KEY_ID, SECRET
 from tests.support.workspace import ROOT
@@ -87,7 +87,7 @@ def test_rows_go_through_every_kind_of_address_twice(workspace, target):
     ],
 )
 def test_each_adapter_knows_its_addresses(address, adapter, place, login):
-    job = Copy(End("orders.csv"), End(address), None, (), None)
+    job = Copy(Location("orders.csv"), Location(address), None, (), None)
     (plan,) = job.plans(Observer())
     given = plan.target.connection(job.vault).credentials
     assert (plan.target.adapter.id, plan.target.place) == (adapter, place)

@@ -122,6 +122,8 @@ def test_a_repeated_key_in_the_target_fails_its_check_and_the_run(workspace, sou
     target.sql("INSERT INTO t VALUES (7), (7)")
     assert "1 values of (id) are in public.t more than once" in workspace.fail()
     assert workspace.cli("status", "--json").asset["last_run"] == "failure"
+    workspace.run("--dry-run")
+    assert workspace.cli("status", "--json").asset["last_run"] == "failure"
     job = build_definitions(workspace.config).resolve_job_def("p_sync")
     assert not job.execute_in_process(raise_on_error=False).success
 

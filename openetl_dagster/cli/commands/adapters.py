@@ -1,20 +1,19 @@
 """`openetl adapters list`, `show` and `new`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from openetl_dagster.cli.options import Json
+from openetl_dagster.cli.output import print_json, print_table
+from openetl_dagster.config.problems import as_config_error
 
-app = typer.Typer(help="Describe the adapters, or start a new one.", no_args_is_help=True, rich_markup_mode=None)
 
-
-@app.command("list")
-def list_adapters(as_json: Json = False) -> None:
+def list_(as_json: Json) -> None:
     """List the installed adapters."""
     from openetl_dagster.adapters.registry import all_adapters
-    from openetl_dagster.cli.output import print_json, print_table
     from openetl_dagster.project.reference import describe_adapter
 
     adapters = all_adapters().values()
@@ -25,19 +24,14 @@ def list_adapters(as_json: Json = False) -> None:
         print_table(["Id", "Name", "Category", "Actions", "Credential"], rows)
 
 
-@app.command()
-def show(adapter_id: Annotated[str, typer.Argument(metavar="ID", help="The adapter.")], as_json: Json = False) -> None:
+def show(adapter_id: Annotated[str, typer.Argument(metavar="ID", help="The adapter.")], as_json: Json) -> None:
     """Show an adapter's endpoints, config keys and credential keys."""
     from openetl_dagster.adapters.registry import find_adapter
-    from openetl_dagster.cli.output import print_json, print_table
-    from openetl_dagster.config.problems import ConfigError
     from openetl_dagster.engine.modes import write_modes
     from openetl_dagster.project.reference import adapter_tables, describe_adapter
 
-    try:
+    with as_config_error():
         adapter = find_adapter(adapter_id)
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
     if as_json:
         print_json(describe_adapter(adapter))
         return
@@ -48,18 +42,15 @@ def show(adapter_id: Annotated[str, typer.Argument(metavar="ID", help="The adapt
         print_table(headings, rows)
 
 
-@app.command()
 def new(
+    *,
     adapter_id: Annotated[str, typer.Argument(metavar="ID", help="Its id, such as acme or acme-crm.")],
     directory: Annotated[
         Path | None, typer.Argument(metavar="[DIR]", help="Where it goes. By default, openetl-ID.")
     ] = None,
-    as_json: Json = False,
+    as_json: Json,
 ) -> None:
     """Write an installable adapter package, with a working example and its tests."""
-    import shlex
-
-    from openetl_dagster.cli.output import print_json
     from openetl_dagster.project.scaffold import scaffold
 
     directory = directory or Path(f"openetl-{adapter_id}")

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from openetl_dagster.cli.options import Debug
+from openetl_dagster.cli.output import exit_unless
 
 
 class Command(StrEnum):
@@ -18,15 +19,15 @@ class Command(StrEnum):
 
 
 def airbyte(
+    *,
     adapter_id: Annotated[str, typer.Argument(metavar="ADAPTER", help="The adapter to serve.")],
     command: Annotated[Command, typer.Argument(metavar="spec|check|discover|read", help="As in Airbyte's protocol.")],
     config: Annotated[Path | None, typer.Option(help="JSON: the credential's fields and the config keys.")] = None,
     catalog: Annotated[Path | None, typer.Option(help="JSON: the configured catalog, for read.")] = None,
     state: Annotated[Path | None, typer.Option(help="JSON: the states of the last read.")] = None,
-    debug: Debug = False,
+    debug: Debug,
 ) -> None:
     """Act as an Airbyte source: `spec`, `check`, `discover` or `read`."""
     from openetl_dagster.serving.commands import Files, serve
 
-    if not serve(adapter_id, command, Files(config, catalog, state), sys.stdout.buffer, debug=debug):
-        raise typer.Exit(1)
+    exit_unless(serve(adapter_id, command, Files(config, catalog, state), sys.stdout.buffer, debug=debug))

@@ -1,27 +1,28 @@
-"""`openetl auth`: OAuth consent, with the answer caught on loopback."""
+"""`openetl auth`: OAuth consent, with the redirect received on loopback."""
 
 from typing import Annotated
 
 import typer
 
-from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, VaultPath
+from openetl_dagster.cli.options import Config, Debug, VaultPath
+from openetl_dagster.cli.output import say
 
 
 def auth(
+    *,
     credential: Annotated[str, typer.Argument(help="An oauth2 entry of the vault.", show_default=False)],
     adapter: Annotated[str | None, typer.Option(help="The adapter, if no pipeline uses the credential yet.")] = None,
     redirect_uri: Annotated[
         str, typer.Option(help="As registered with the service. It must be on this machine.")
     ] = "http://localhost:8765/callback",
     browser: Annotated[bool, typer.Option(help="Open the consent page in a browser.")] = True,
-    config: Config = DEFAULT_CONFIG,
-    vault: VaultPath = None,
-    debug: Debug = False,
+    config: Config,
+    vault: VaultPath,
+    debug: Debug,
 ) -> None:
     """Ask for OAuth consent, and store the first tokens."""
     import webbrowser
 
-    from openetl_dagster.cli.output import say
     from openetl_dagster.project.tasks.consent import authorize
 
     def show(url: str) -> None:
@@ -29,7 +30,7 @@ def auth(
         if browser:
             webbrowser.open(url)
 
-    lasts = authorize(config, vault, credential, adapter, redirect_uri, show)
+    has_refresh_token = authorize(config, vault, credential, adapter, redirect_uri, show)
     print(f'Stored the tokens of "{credential}".')
-    if not lasts:
+    if not has_refresh_token:
         say("warning", "The service gave no refresh token. If this one expires, run `openetl auth` again.")

@@ -5,28 +5,26 @@ from typing import Annotated
 
 import typer
 
-from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, Json, Pipelines
+from openetl_dagster.cli.options import Config, Debug, Json, Pipelines
+from openetl_dagster.cli.output import exit_unless, print_json, print_table, say
+from openetl_dagster.config.problems import ConfigError
 
-app = typer.Typer(help="Install and test Airbyte sources and Singer taps.", no_args_is_help=True, rich_markup_mode=None)
 
-
-@app.command()
 def install(
-    pipelines: Pipelines = None,
-    config: Config = DEFAULT_CONFIG,
+    *,
+    pipelines: Pipelines,
+    config: Config,
     reinstall: Annotated[bool, typer.Option("--reinstall", help="Also those that are installed already.")] = False,
-    as_json: Json = False,
-    debug: Debug = False,
+    as_json: Json,
+    debug: Debug,
 ) -> None:
     """Install each connector's `package` into an environment of its own. No other command downloads one."""
     from openetl_dagster.adapters.connectors import environments
     from openetl_dagster.adapters.connectors.config import ConnectorConfig
-    from openetl_dagster.cli.output import print_json, print_table, say
-    from openetl_dagster.config.problems import ConfigError
     from openetl_dagster.project.planning import source_sides
     from openetl_dagster.project.project import Project
 
-    # Needs no secret, so that it can run while an image is built.
+    # This reads no secret, so that the command can run while an image is built.
     project = Project(config)
     if project.fixed_errors:
         raise ConfigError(project.fixed_errors)
@@ -34,9 +32,8 @@ def install(
     for entry in map(project.entries.__getitem__, project.select(pipelines)):
         if unset := [one for one in project.unset_variables(entry.pipeline.id) if {"package", "python"} & {*one.key}]:
             raise ConfigError(unset)
-        for side in (
-            side for one in (entry, *map(entry.for_table, entry.pipeline.overrides)) for side in source_sides(one)
-        ):
+        entries = [entry, *map(entry.for_table, entry.pipeline.overrides)]
+        for side in (side for one in entries for side in source_sides(one)):
             if isinstance(side.config, ConnectorConfig) and side.config.package:
                 wanted[environments.home_of(side.config, project.directory)] = side.config
     rows = []
@@ -53,15 +50,14 @@ def install(
         print("No pipeline names a package, so there is nothing to install.")
 
 
-@app.command()
 def test(
+    *,
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What starts the Airbyte source.")],
     config: Annotated[Path, typer.Option(help="Airbyte's test configuration.")] = Path("acceptance-test-config.yml"),
-    as_json: Json = False,
-    debug: Debug = False,
+    as_json: Json,
+    debug: Debug,
 ) -> None:
     """Run the acceptance checks on any Airbyte source."""
-    from openetl_dagster.cli.output import FAILED, print_json, print_table
     from openetl_dagster.testing.acceptance import run_acceptance
 
     results = run_acceptance(command, config)
@@ -70,5 +66,4 @@ def test(
         print_json({"ok": ok, "checks": results})
     else:
         print_table(["Check", "Result", "Why"], [(one.check, one.status, "\n".join(one.reasons)) for one in results])
-    if not ok:
-        raise typer.Exit(FAILED)
+    exit_unless(ok)

@@ -8,6 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from openetl_dagster.cli.options import Debug, Json
+from openetl_dagster.cli.output import exit_unless
+from openetl_dagster.config.problems import ConfigError, Problem
+from openetl_dagster.types.errors import AdapterError
 
 _LOAD = "copy-"
 # The engine's errors name keys of the configuration, which are options here.
@@ -19,6 +22,7 @@ _OPTIONS = {
 
 
 def copy(
+    *,
     addresses: Annotated[list[str], typer.Argument(metavar="SOURCE TARGET", help="Two URLs or paths.")],
     tables: Annotated[
         list[str] | None, typer.Option("--table", help="A table or pattern; may be repeated. By default, all.")
@@ -33,25 +37,22 @@ def copy(
     target_config: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="A config key of the target. May be repeated.")
     ] = None,
-    as_json: Json = False,
-    debug: Debug = False,
+    as_json: Json,
+    debug: Debug,
 ) -> None:
     """Copy once between two URLs or paths, with no configuration."""
-    from openetl_dagster.cli.output import FAILED
     from openetl_dagster.cli.report import RunReport
-    from openetl_dagster.config.problems import ConfigError, Problem
     from openetl_dagster.engine.connections import opened_target
     from openetl_dagster.engine.request import SyncRequest
     from openetl_dagster.engine.sync.run import Sync
     from openetl_dagster.engine.sync.state import mark_finished
-    from openetl_dagster.project.tasks.copying import Copy, End
-    from openetl_dagster.types.errors import AdapterError
+    from openetl_dagster.project.tasks.copying import Copy, Location
 
-    # Counted here, since the parser's own message would repeat a URL with its password.
+    # They are counted here, since the parser's own message would repeat a URL with its password.
     if len(addresses) != 2:
         raise ConfigError(f"Give one SOURCE and one TARGET, not {len(addresses)} in all. Put a glob in quotes.")
-    source = End(addresses[0], tables or (), _settings(source_config))
-    target = End(addresses[1], [to_table] if to_table else (), _settings(target_config))
+    source = Location(addresses[0], tables or (), _settings(source_config))
+    target = Location(addresses[1], [to_table] if to_table else (), _settings(target_config))
     report = RunReport()
     _skip_pandas()
     try:
@@ -76,8 +77,7 @@ def copy(
             with opened_target(plan, writing, report) as opened:
                 mark_finished(plan, opened, report)
     report.print(as_json=as_json)
-    if not report.ok:
-        raise typer.Exit(FAILED)
+    exit_unless(report.ok)
 
 
 class _NoPandas:
@@ -87,7 +87,7 @@ class _NoPandas:
 
 
 def _skip_pandas() -> None:
-    """pyarrow's first array imports pandas, only to rule out a Series. It looks once, so let it find none."""
+    """pyarrow's first array imports pandas, only to rule out a Series. It tries only once, so that try fails."""
     import pyarrow as pa
 
     sys.meta_path.insert(0, finder := _NoPandas())

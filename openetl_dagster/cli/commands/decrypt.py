@@ -7,9 +7,14 @@ from typing import Annotated
 import typer
 
 from openetl_dagster.cli.options import Json
+from openetl_dagster.cli.output import print_json
+from openetl_dagster.config.credentials.secrets import remember
+from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.types.errors import AdapterError
 
 
 def decrypt(
+    *,
     values: Annotated[
         list[str] | None, typer.Argument(help="Encrypted values. By default, the lines of stdin.", show_default=False)
     ] = None,
@@ -19,16 +24,12 @@ def decrypt(
     key: Annotated[
         str | None, typer.Option("--key", help="The key itself. Other users of this machine can see it.")
     ] = None,
-    as_json: Json = False,
+    as_json: Json,
 ) -> None:
     """Read values that the encrypt mask wrote."""
     from dotenv import dotenv_values
 
-    from openetl_dagster.cli.output import print_json
-    from openetl_dagster.config.credentials.secrets import remember
-    from openetl_dagster.config.problems import ConfigError
     from openetl_dagster.transforms.masking.tokens import Cipher
-    from openetl_dagster.types.errors import AdapterError
 
     if key is None:
         key = os.environ.get(key_env) or dotenv_values(".env", interpolate=False).get(key_env)
@@ -38,7 +39,7 @@ def decrypt(
     remember(key)
     if not values and sys.stdin.isatty():
         raise ConfigError("There is nothing to decrypt. Give the values as arguments, or as lines on stdin.")
-    cipher, gathered = Cipher(key.encode(errors="surrogateescape")), []
+    cipher, decrypted = Cipher(key.encode(errors="surrogateescape")), []
     for number, line in enumerate(values or sys.stdin, 1):
         # An export may quote its values, and writes NULL as an empty line.
         token = line.strip("\ufeff \t\r\n\"'")
@@ -47,8 +48,8 @@ def decrypt(
         except AdapterError as error:
             raise AdapterError(f"{'Value' if values else 'Line'} {number} {error.message}", error.code) from None
         if as_json:
-            gathered.append(value)
+            decrypted.append(value)
         else:
             print(value or "")
     if as_json:
-        print_json({"ok": True, "values": gathered})
+        print_json({"ok": True, "values": decrypted})

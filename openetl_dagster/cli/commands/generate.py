@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, Json, VaultPath, open_project
+from openetl_dagster.cli.options import Config, Debug, Json, VaultPath, open_project
+from openetl_dagster.cli.output import ConsoleObserver, exit_unless, print_json, print_table, say, say_traceback
+from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.types.errors import AdapterError
 
 if TYPE_CHECKING:
     from openetl_dagster.flows.job import Job
@@ -15,22 +18,19 @@ PREVIEW_ROWS = 10
 
 
 def generate(
+    *,
     outputs: Annotated[list[str] | None, typer.Argument(help="Outputs. By default, all.", show_default=False)] = None,
-    config: Config = DEFAULT_CONFIG,
-    vault: VaultPath = None,
+    config: Config,
+    vault: VaultPath,
     sample_rows: Annotated[
         int | None,
         typer.Option(min=0, max=20, help="Let the model see this many rows of each input, and the examples."),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the new flow, and do not save it.")] = False,
-    as_json: Json = False,
-    debug: Debug = False,
+    as_json: Json,
+    debug: Debug,
 ) -> None:
     """Have a model write the missing flows. Shows each flow and its first rows, and writes no output."""
-    from openetl_dagster.cli.output import FAILED, print_json, say, say_traceback
-    from openetl_dagster.config.problems import ConfigError
-    from openetl_dagster.types.errors import AdapterError
-
     project, chosen = open_project(config, vault, outputs)
     for name in (name for name in chosen if outputs and name not in project.jobs):
         raise ConfigError(f'"{name}" is a pipeline, and only an output has a flow.')
@@ -49,8 +49,7 @@ def generate(
             say("error", errors[-1])
     if as_json:
         print_json({"ok": not errors, "outputs": results, "errors": errors})
-    if errors:
-        raise typer.Exit(FAILED)
+    exit_unless(not errors)
 
 
 def _printable(text: str) -> str:
@@ -58,7 +57,6 @@ def _printable(text: str) -> str:
 
 
 def _flow_of(job: "Job", sample_rows: int | None, *, dry_run: bool) -> dict[str, Any]:
-    from openetl_dagster.cli.output import Narrator
     from openetl_dagster.flows.generation.saving import Written, save_flow
     from openetl_dagster.flows.generation.settings import read_settings
     from openetl_dagster.flows.generation.writer import write_flow
@@ -69,9 +67,9 @@ def _flow_of(job: "Job", sample_rows: int | None, *, dry_run: bool) -> dict[str,
         settings = read_settings(job.inputs.directory)
         if sample_rows is not None:
             settings = replace(settings, shared_rows=sample_rows)
-        written = write_flow(job, settings, Narrator())
+        written = write_flow(job, settings, ConsoleObserver())
         if not dry_run:
-            save_flow(job, written, Narrator())
+            save_flow(job, written, ConsoleObserver())
     return {
         "name": job.name,
         "path": os.path.relpath(job.flow_path),
@@ -84,15 +82,14 @@ def _flow_of(job: "Job", sample_rows: int | None, *, dry_run: bool) -> dict[str,
 
 
 def _preview(job: "Job", flow: Any, *, as_json: bool) -> list[dict[str, Any]] | None:
-    from openetl_dagster.cli.output import Narrator, print_table, say
     from openetl_dagster.flows.reading import preview
 
     if job.masks:
         say("note", f'"{job.name}" has masks, so `openetl run --dry-run` shows its rows.')
         return None
-    frame = preview(job, flow, PREVIEW_ROWS, Narrator())
+    frame = preview(job, flow, PREVIEW_ROWS, ConsoleObserver())
     if not as_json:
-        # As text, since a table would write an id as 1,001.
+        # The values become text, since the table would print the id 1001 as 1,001.
         rows = [[None if value is None else str(value) for value in row] for row in frame.rows()]
         print_table(frame.columns, rows)
     return frame.to_dicts()

@@ -1,23 +1,25 @@
-"""Commands that look and change no data: `validate`, `test-connection` and `discover`."""
+"""Commands that change no data: `validate`, `test-connection`, `discover` and `schema`."""
 
 from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
 
-from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, Json, Pipelines, VaultPath, open_project
+from openetl_dagster.cli.options import Config, Debug, Json, Pipelines, VaultPath, open_project
+from openetl_dagster.cli.output import BAD_USAGE, ConsoleObserver, exit_unless, print_json, print_table, say
+from openetl_dagster.types.errors import AdapterError
 
 
 def validate(
-    pipelines: Pipelines = None,
+    *,
+    pipelines: Pipelines,
     cluster: Annotated[bool, typer.Option("--cluster", help="Also report what cannot work across machines.")] = False,
-    config: Config = DEFAULT_CONFIG,
-    vault: VaultPath = None,
-    as_json: Json = False,
-    debug: Debug = False,
+    config: Config,
+    vault: VaultPath,
+    as_json: Json,
+    debug: Debug,
 ) -> None:
     """Report all errors and warnings at once, without connecting."""
-    from openetl_dagster.cli.output import BAD_USAGE, print_json, say
     from openetl_dagster.project.validation import validate_pipeline
 
     result = validate_pipeline(config, vault, pipelines, cluster=cluster)
@@ -28,67 +30,48 @@ def validate(
         print_json(asdict(result))
     elif result.valid:
         print(f"{config} is valid.")
-    if not result.valid:
-        raise typer.Exit(BAD_USAGE)
+    exit_unless(result.valid, BAD_USAGE)
 
 
 def test_connection(
-    pipelines: Pipelines = None,
+    *,
+    pipelines: Pipelines,
     adapter: Annotated[str | None, typer.Option(help="Try only this adapter. Works without a configuration.")] = None,
     credential: Annotated[str | None, typer.Option(help="Try only this entry of the vault.")] = None,
-    config: Config = DEFAULT_CONFIG,
-    vault: VaultPath = None,
-    as_json: Json = False,
-    debug: Debug = False,
+    config: Config,
+    vault: VaultPath,
+    as_json: Json,
+    debug: Debug,
 ) -> None:
     """Try the vault's credentials, and the files that pipelines read."""
-    from openetl_dagster.cli.output import FAILED, print_json, print_table, say
     from openetl_dagster.project.tasks.connections import try_connections
 
     results = try_connections(config, vault, pipelines, adapter, credential)
     ok = all(result.error is None for result in results)
-    rows = [(r.adapter, r.subject, r.error.code.value if r.error else "ok") for r in results]
     for result in results:
         for warning in result.warnings:
             say("warning", f"{result.subject}: {warning}")
         if result.error:
             say("error", f"{result.subject}: {result.error.message}")
     if as_json:
-        tried = [
-            {
-                "adapter": r.adapter,
-                "subject": r.subject,
-                "ok": not r.error,
-                "error": r.error and r.error.to_json(),
-                "warnings": r.warnings,
-            }
-            for r in results
-        ]
+        tried = [vars(one) | {"ok": not one.error, "error": one.error and one.error.to_json()} for one in results]
         print_json({"ok": ok, "connections": tried})
     else:
+        rows = [(one.adapter, one.subject, one.error.code.value if one.error else "ok") for one in results]
         print_table(["Adapter", "Tried", "Result"], rows)
-    if not ok:
-        raise typer.Exit(FAILED)
+    exit_unless(ok)
 
 
-def discover(
-    pipelines: Pipelines = None,
-    config: Config = DEFAULT_CONFIG,
-    vault: VaultPath = None,
-    as_json: Json = False,
-    debug: Debug = False,
-) -> None:
+def discover(pipelines: Pipelines, config: Config, vault: VaultPath, as_json: Json, debug: Debug) -> None:
     """List each source's tables, columns, keys and possible cursors, and refresh the catalog."""
-    from openetl_dagster.cli.output import FAILED, Narrator, print_json, print_table, say
     from openetl_dagster.project.tasks import discovery
-    from openetl_dagster.types.errors import AdapterError
 
     project, chosen = open_project(config, vault, pipelines)
     found: list[dict[str, Any]] = []
     errors = []
     for pipeline_id in chosen:
         try:
-            tables = discovery.discover(project, pipeline_id, Narrator(), columns=True)
+            tables = discovery.discover(project, pipeline_id, ConsoleObserver(), columns=True)
         except AdapterError as error:
             say("error", f"{pipeline_id}: {error.message}")
             errors.append({"pipeline": pipeline_id, **error.to_json()})
@@ -102,8 +85,14 @@ def discover(
         print_json({"ok": not errors, "tables": found, "errors": errors})
     elif found:
         print_table(["Table", "Synced", "Key", "Cursors", "Columns"], map(_table_row, found))
-    if errors:
-        raise typer.Exit(FAILED)
+    exit_unless(not errors)
+
+
+def schema() -> None:
+    """Print a JSON Schema of the configuration, with the adapters that are installed, for your editor."""
+    from openetl_dagster.project.json_schema import config_schema
+
+    print_json(config_schema())
 
 
 def _table_row(table: dict[str, Any]) -> list[str]:

@@ -1,27 +1,16 @@
 """`openetl rejects list` and `replay`."""
 
+from collections import Counter
 from typing import Any
 
-import typer
-
-from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, Json, Pipelines, Tables, VaultPath, targets
-
-app = typer.Typer(help="Inspect quarantined rows, and load them again.", no_args_is_help=True, rich_markup_mode=None)
+from openetl_dagster.cli.options import Config, Debug, Json, Pipelines, Tables, VaultPath, targets
+from openetl_dagster.cli.output import ConsoleObserver, exit_unless, print_json, print_table, say
 
 
-@app.command("list")
-def list_rejects(
-    pipelines: Pipelines = None,
-    table: Tables = None,
-    config: Config = DEFAULT_CONFIG,
-    vault: VaultPath = None,
-    as_json: Json = False,
-    debug: Debug = False,
-) -> None:
+def list_(pipelines: Pipelines, table: Tables, config: Config, vault: VaultPath, as_json: Json, debug: Debug) -> None:
     """Show the quarantined rows, masked, with step and reason."""
     import orjson
 
-    from openetl_dagster.cli.output import print_json, print_table
     from openetl_dagster.engine.connections import rejects_of
     from openetl_dagster.engine.rejects.quarantine import Reject
 
@@ -39,24 +28,13 @@ def list_rejects(
         print("No rows are in quarantine.")
 
 
-@app.command()
-def replay(
-    pipelines: Pipelines = None,
-    table: Tables = None,
-    config: Config = DEFAULT_CONFIG,
-    vault: VaultPath = None,
-    as_json: Json = False,
-    debug: Debug = False,
-) -> None:
+def replay(pipelines: Pipelines, table: Tables, config: Config, vault: VaultPath, as_json: Json, debug: Debug) -> None:
     """Load quarantined rows again, from the step at which they failed. Those that are still bad stay."""
-    from collections import Counter
-
-    from openetl_dagster.cli.output import FAILED, Narrator, print_json, print_table, say
     from openetl_dagster.engine.rejects import replay as replaying
 
     assets: list[dict[str, Any]] = []
     for plan, target in targets(config, vault, pipelines, table):
-        result = replaying.replay(plan, target, Narrator())
+        result = replaying.replay(plan, target, ConsoleObserver())
         assets.append({"key": plan.label, "loaded_count": result.loaded, "error_count": len(result.remaining)})
         for reason, count in Counter(result.remaining.values()).most_common(20):
             say("warning", f"{plan.label}: {count:,} still in quarantine. {reason}")
@@ -65,5 +43,4 @@ def replay(
         print_json({"ok": ok, "assets": assets})
     else:
         print_table(["Asset", "Loaded", "Still in quarantine"], [list(asset.values()) for asset in assets])
-    if not ok:
-        raise typer.Exit(FAILED)
+    exit_unless(ok)

@@ -1,17 +1,20 @@
 """`openetl run`."""
 
-from contextlib import closing
 from typing import Annotated
 
 import typer
 
-from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, Json, Pipelines, VaultPath, open_project
+from openetl_dagster.cli.options import Config, Debug, Json, Pipelines, VaultPath, open_project
+from openetl_dagster.cli.output import exit_unless
+from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 
 def run(
-    pipelines: Pipelines = None,
-    config: Config = DEFAULT_CONFIG,
-    vault: VaultPath = None,
+    *,
+    pipelines: Pipelines,
+    config: Config,
+    vault: VaultPath,
     partition: Annotated[str | None, typer.Option(metavar="KEY", help="Read one partition again.")] = None,
     first: Annotated[str | None, typer.Option("--from", metavar="KEY", help="Backfill from this partition.")] = None,
     last: Annotated[str | None, typer.Option("--to", metavar="KEY", help="Backfill up to and with this one.")] = None,
@@ -22,12 +25,10 @@ def run(
         bool, typer.Option("--drop-missing", help="With --full-refresh, also give up the rows of files that are gone.")
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would happen, and write nothing.")] = False,
-    as_json: Json = False,
-    debug: Debug = False,
+    as_json: Json,
+    debug: Debug,
 ) -> None:
     """Sync pipelines and make outputs through Dagster, in the order of the file, but each after what it reads."""
-    from openetl_dagster.config.problems import ConfigError
-
     if bool(first) != bool(last) or sum(map(bool, (partition, first, full_refresh))) > 1:
         raise ConfigError("Give only one of --partition, --from with --to, and --full-refresh.")
     if drop_missing and not full_refresh:
@@ -35,13 +36,12 @@ def run(
     keys = (partition, partition) if partition else (first, last) if first and last else None
     project, chosen = open_project(config, vault, pipelines)
 
-    from openetl_dagster.cli.output import FAILED
     from openetl_dagster.cli.report import RunReport
+    from openetl_dagster.orchestration.instance import dagster_home, open_instance
     from openetl_dagster.orchestration.runner import Runner
     from openetl_dagster.orchestration.tables.partitions import check_keys
     from openetl_dagster.orchestration.tables.resources import RunOptions
     from openetl_dagster.runtime.webhooks import Notifications
-    from openetl_dagster.types.errors import AdapterError, ErrorCode
 
     if keys:
         partitioned = [name for name in chosen if project.is_partitioned(name)]
@@ -49,10 +49,11 @@ def run(
             raise ConfigError(f'Pipeline "{next(n for n in chosen if n not in partitioned)}" has no partitions.')
         chosen = partitioned
     report, options = RunReport(), RunOptions(dry_run=dry_run, full_refresh=full_refresh, drop_missing=drop_missing)
-    with closing(Runner(project, report, options)) as runner, report.bar:
+    with open_instance(dagster_home(project)) as instance, report.bar:
+        runner = Runner(project, instance, report, options)
         for pipeline_id in chosen:
             try:
-                # Else it would be made from old rows, and look up to date.
+                # Otherwise the output would be made from old rows, and yet look up to date.
                 for failed in filter(report.has_failed, project.needs.get(pipeline_id, ())):
                     raise AdapterError(f'It was not run, since it reads "{failed}", which failed.', ErrorCode.NOT_FOUND)
                 if project.has_patterns(pipeline_id):
@@ -64,10 +65,9 @@ def run(
             except AdapterError as error:
                 report.failed(pipeline_id, error)
                 if not dry_run:
-                    # It never became a run, which would have told the webhooks itself.
+                    # No Dagster run was started, so no IO manager sends the webhooks.
                     notifications, pipeline = Notifications(), project.entries[pipeline_id].pipeline
                     notifications.add(pipeline, "error", pipeline_id, error.message, code=error.code.value)
                     notifications.send(report)
     report.print(as_json=as_json)
-    if not report.ok:
-        raise typer.Exit(FAILED)
+    exit_unless(report.ok)

@@ -8,21 +8,23 @@ import typer
 
 from openetl_dagster.cli.commands.run import run
 from openetl_dagster.cli.options import Debug, Json
+from openetl_dagster.cli.output import print_table
+from openetl_dagster.config.problems import ConfigError
 
 Directory = Annotated[Path, typer.Argument(metavar="[DIR]", help="The project's folder.")]
 _STARTER_FILES = {"openetl.yaml": "openetl.yaml", "vault.yaml": "vault.yaml", ".env": "env", ".gitignore": "gitignore"}
 
 
 def demo(
+    *,
     directory: Directory = Path("openetl-demo"),
     add_orders: Annotated[
         int, typer.Option(min=0, max=10**7, metavar="N", help="Only place N new orders in the shop.")
     ] = 0,
-    as_json: Json = False,
-    debug: Debug = False,
+    as_json: Json,
+    debug: Debug,
 ) -> None:
     """Make a sample project, sync it and show the result. Needs no server."""
-    from openetl_dagster.cli.output import print_table
     from openetl_dagster.project.demo import best_sellers, demo_project, place_orders
 
     config = demo_project(directory)
@@ -30,7 +32,7 @@ def demo(
         place_orders(directory, add_orders)
         print(f"Placed {add_orders:,} orders. `openetl ui` syncs them within seconds, or run `openetl demo` again.")
         return
-    run(config=config, as_json=as_json)
+    run(pipelines=None, config=config, vault=None, as_json=as_json, debug=debug)
     if not as_json:
         print()
         print_table(["Product", "Orders", "Revenue"], best_sellers(directory), "Best sellers in warehouse.duckdb")
@@ -38,9 +40,8 @@ def demo(
         print(f"Then watch new orders arrive: openetl demo {shlex.quote(str(directory))} --add-orders 25")
 
 
-def init(directory: Directory = Path(), debug: Debug = False) -> None:
+def init(*, directory: Directory = Path(), debug: Debug) -> None:
     """Start a project that syncs a PostgreSQL database into DuckDB."""
-    from openetl_dagster.config.problems import ConfigError
     from openetl_dagster.project.demo import TEMPLATES
 
     if (directory / "openetl.yaml").exists():

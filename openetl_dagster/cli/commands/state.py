@@ -1,36 +1,19 @@
 """`openetl state show` and `reset`."""
 
+from contextlib import closing
 from dataclasses import replace
 from typing import Annotated
 
 import typer
 
-from openetl_dagster.cli.options import (
-    DEFAULT_CONFIG,
-    Config,
-    Debug,
-    Json,
-    Pipelines,
-    Tables,
-    VaultPath,
-    open_project,
-    targets,
-)
-
-app = typer.Typer(help="Inspect or clear watermarks and checkpoints.", no_args_is_help=True, rich_markup_mode=None)
+from openetl_dagster.cli.options import Config, Debug, Json, Pipelines, Tables, VaultPath, open_project, targets
+from openetl_dagster.cli.output import ConsoleObserver, print_json, print_table
+from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.types.errors import AdapterError
 
 
-@app.command()
-def show(
-    pipelines: Pipelines = None,
-    table: Tables = None,
-    config: Config = DEFAULT_CONFIG,
-    vault: VaultPath = None,
-    as_json: Json = False,
-    debug: Debug = False,
-) -> None:
+def show(pipelines: Pipelines, table: Tables, config: Config, vault: VaultPath, as_json: Json, debug: Debug) -> None:
     """Show each table's last sync, watermark and checkpoint."""
-    from openetl_dagster.cli.output import Narrator, print_json, print_table
     from openetl_dagster.engine.connections import state_of
     from openetl_dagster.engine.extract.log import position_of
     from openetl_dagster.engine.sync.state import describe_state
@@ -38,7 +21,8 @@ def show(
     assets = []
     for plan, target in targets(config, vault, pipelines, table, read_only=True):
         position = position_of(state_of(plan, target))
-        assets.append(describe_state(plan, target, Narrator()) | ({"watermark": position.place} if position else {}))
+        state = describe_state(plan, target, ConsoleObserver())
+        assets.append(state | ({"watermark": position.place} if position else {}))
     if as_json:
         print_json({"ok": True, "assets": assets})
     else:
@@ -46,36 +30,34 @@ def show(
         print_table(headings, [list(asset.values()) for asset in assets])
 
 
-@app.command()
 def reset(
-    pipelines: Pipelines = None,
-    table: Tables = None,
+    *,
+    pipelines: Pipelines,
+    table: Tables,
     take_over: Annotated[bool, typer.Option("--take-over", help="Also take tables from other pipeline ids.")] = False,
-    config: Config = DEFAULT_CONFIG,
-    vault: VaultPath = None,
-    as_json: Json = False,
-    debug: Debug = False,
+    config: Config,
+    vault: VaultPath,
+    as_json: Json,
+    debug: Debug,
 ) -> None:
     """Forget watermarks and checkpoints, so that the next sync reads everything. No row is deleted.
 
     A replication slot is dropped with its last table.
     """
-    from openetl_dagster.cli.output import Narrator, print_json
     from openetl_dagster.engine.connections import state_of
     from openetl_dagster.engine.extract.log import consumer_of, release
     from openetl_dagster.engine.sync.state import reset_state
-    from openetl_dagster.types.errors import AdapterError
 
     keys, secrets = [], open_project(config, vault, pipelines)[0].open_vault()
     for plan, target in targets(config, vault, pipelines, table):
         consumer = consumer_of(plan, target.connection, state_of(plan, target))
-        reset_state(plan, target, Narrator(), take_over=take_over)
+        reset_state(plan, target, ConsoleObserver(), take_over=take_over)
         if plan.source.adapter.capabilities.log and (plan.reads_log or consumer.last):
             try:
-                release(plan, replace(plan.source.connection(secrets), observer=Narrator()), consumer)
+                release(plan, replace(plan.source.connection(secrets), observer=ConsoleObserver()), consumer)
             except AdapterError as error:
-                said = f"{plan.label} is reset, but the source may still keep its log. {error.message}"
-                raise AdapterError(f"{said} Then reset it again.", error.code) from None
+                message = f"{plan.label} is reset, but the source may still keep its log. {error.message}"
+                raise AdapterError(f"{message} Then reset it again.", error.code) from None
         keys.append(plan.label)
     if as_json:
         print_json({"ok": True, "assets": [{"key": key} for key in keys]})
@@ -83,12 +65,8 @@ def reset(
         print("\n".join(f"Reset {key}." for key in keys))
 
 
-@app.command()
-def share(config: Config = DEFAULT_CONFIG, debug: Debug = False) -> None:
+def share(config: Config, debug: Debug) -> None:
     """Copy this machine's tokens and record of sent rows into the store at OPENETL_STORE_URL."""
-    from contextlib import closing
-
-    from openetl_dagster.config.problems import ConfigError
     from openetl_dagster.runtime.store import is_shared, open_store
     from openetl_dagster.runtime.store.base import STORE_URL
     from openetl_dagster.runtime.store.local import LocalStore

@@ -6,34 +6,36 @@ from typing import Annotated, Any
 
 import typer
 
-from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, Json, Pipelines, VaultPath
+from openetl_dagster.cli.options import Config, Debug, Json, Pipelines, VaultPath
+from openetl_dagster.cli.output import exit_unless, print_json, print_table, say
+from openetl_dagster.config.problems import ConfigError
 
 
 def status(
-    pipelines: Pipelines = None,
+    *,
+    pipelines: Pipelines,
     prometheus: Annotated[bool, typer.Option("--prometheus", help="Print Prometheus metrics.")] = False,
     serve: Annotated[int | None, typer.Option(metavar="PORT", min=1, max=65535, help="Serve those metrics.")] = None,
     host: Annotated[str, typer.Option(help="The address to serve on.")] = "127.0.0.1",
-    config: Config = DEFAULT_CONFIG,
-    vault: VaultPath = None,
-    as_json: Json = False,
-    debug: Debug = False,
+    config: Config,
+    vault: VaultPath,
+    as_json: Json,
+    debug: Debug,
 ) -> None:
     """Show each asset's last run, lag, rows and rejects."""
-    from openetl_dagster.cli.output import FAILED, print_json, print_table, say
     from openetl_dagster.orchestration.instance import dagster_home, open_instance
     from openetl_dagster.orchestration.monitoring.status import AssetStatus, asset_statuses
     from openetl_dagster.project.project import Project
 
-    def look() -> list[AssetStatus]:
+    def read_statuses() -> list[AssetStatus]:
         project = Project.load(config, vault)
-        plans = [plan for name in project.select(pipelines) for plan in project.plans[name]]
+        plans = project.all_plans(project.select(pipelines))
         with open_instance(dagster_home(project)) as instance:
             return asset_statuses(plans, project.open_vault(), instance)
 
-    statuses = look()
+    statuses = read_statuses()
     if prometheus or serve:
-        _export(look if serve else lambda: statuses, host, serve)
+        _export(read_statuses if serve else lambda: statuses, host, serve)
         return
     ok = not any(one.last_run == "failure" or one.problem for one in statuses)
     for problem in dict.fromkeys(one.problem for one in statuses if one.problem):
@@ -46,26 +48,23 @@ def status(
             for one in statuses
         ]
         print_table(["Asset", "Last run", "At", "Lag", "Rows", "Last loaded", "Rejects"], rows)
-    if not ok:
-        raise typer.Exit(FAILED)
+    exit_unless(ok)
 
 
 def _span(seconds: int | None) -> timedelta | None:
     return None if seconds is None else timedelta(seconds=seconds)
 
 
-def _export(look: Any, host: str, port: int | None) -> None:
+def _export(read_statuses: Any, host: str, port: int | None) -> None:
     from prometheus_client import generate_latest, start_http_server
 
-    from openetl_dagster.cli.output import say
-    from openetl_dagster.config.problems import ConfigError
     from openetl_dagster.orchestration.monitoring.prometheus import registry_of
 
     if port is None:
-        print(generate_latest(registry_of(look)).decode(), end="")
+        print(generate_latest(registry_of(read_statuses)).decode(), end="")
         return
     try:
-        _, thread = start_http_server(port, host, registry_of(look))
+        _, thread = start_http_server(port, host, registry_of(read_statuses))
     except OSError as error:
         raise ConfigError(f"Cannot serve on {host}:{port}: {error.strerror}.") from None
     say("note", f"Serving metrics at http://{host}:{port}/metrics. Ctrl-C stops it.")

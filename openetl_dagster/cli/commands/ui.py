@@ -9,45 +9,45 @@ from typing import Annotated
 
 import typer
 
-from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, VaultPath
+from openetl_dagster.cli.options import Config, Debug, VaultPath
+from openetl_dagster.cli.output import ConsoleObserver, say
+from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.types.errors import AdapterError
 
 HOST = "127.0.0.1"
 
 
 def ui(
-    config: Config = DEFAULT_CONFIG,
-    vault: VaultPath = None,
+    *,
+    config: Config,
+    vault: VaultPath,
     port: Annotated[int, typer.Option(min=1, max=65535, help="The port to serve on.")] = 3000,
-    debug: Debug = False,
+    debug: Debug,
 ) -> None:
     """Serve Dagster's UI and daemon on this machine only, with the history of `run`."""
     import orjson
     from dotenv import load_dotenv
 
-    from openetl_dagster.cli.output import Narrator, say
     from openetl_dagster.config.loading.environment import note_copies
-    from openetl_dagster.config.problems import ConfigError
     from openetl_dagster.orchestration.automation.wildcards import UI_URL
     from openetl_dagster.orchestration.instance import LOCATION_NAME, dagster_home, open_instance
     from openetl_dagster.project.project import Project
     from openetl_dagster.project.tasks.discovery import complete_catalog
     from openetl_dagster.runtime.locks import NoWait
-    from openetl_dagster.types.errors import AdapterError
 
     project = Project.load(config, vault)
     try:
         socket.create_server((HOST, port)).close()
     except OSError as error:
-        raise ConfigError(
-            f"Cannot serve on port {port}: {os.strerror(error.errno or 0)}. Pass another --port."
-        ) from None
+        reason = os.strerror(error.errno or 0)
+        raise ConfigError(f"Cannot serve on port {port}: {reason}. Pass another --port.") from None
 
-    class Starting(NoWait, Narrator):
-        """A run that has the source must not keep the UI from starting."""
+    class Starting(NoWait, ConsoleObserver):
+        """A run that has locked the source must not keep the UI from starting."""
 
-    written = {plan.target.claim for plans in project.plans.values() for plan in plans}
+    written = {plan.target.claim for plan in project.all_plans()}
     for pipeline_id, plans in list(project.plans.items()):
-        # What the project writes itself has no source asset.
+        # A table that the project writes itself has no source asset.
         if pipeline_id in project.jobs or (plans and all(plan.source.claim in written for plan in plans)):
             continue
         try:
@@ -57,7 +57,9 @@ def ui(
             say("warning", f"{pipeline_id} {lacks}: {error}")
     project.raise_errors()
     home = dagster_home(project)
-    open_instance(home).dispose()
+    # This creates Dagster's tables, for which the webserver and the daemon would race.
+    with open_instance(home):
+        pass
     location = {
         "module_name": "openetl_dagster.orchestration.location",
         "location_name": LOCATION_NAME,
@@ -65,7 +67,7 @@ def ui(
     }
     workspace = home / "openetl-workspace.yaml"
     workspace.write_bytes(orjson.dumps({"load_from": [{"python_module": location}]}))
-    # Dagster would put this folder's .env over the environment. So it starts in its home, and gets only what is unset.
+    # Dagster lets .env override the environment. So it starts in its home folder, and we add the unset variables.
     load_dotenv(".env")
     note_copies(project.directory)
     environment = {

@@ -7,38 +7,27 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, Json, Pipelines, Tables, VaultPath, targets
+from openetl_dagster.cli.options import Config, Debug, Json, Pipelines, Tables, VaultPath, targets
+from openetl_dagster.cli.output import ConsoleObserver, print_json, print_table
 
 if TYPE_CHECKING:
     from openetl_dagster.adapters.api.writing.sent_rows import SentRows
-
-app = typer.Typer(help="Settle or clear the record of rows sent to APIs.", no_args_is_help=True, rich_markup_mode=None)
 
 
 def _records(
     config: Path, vault: Path | None, pipelines: list[str] | None, tables: list[str] | None
 ) -> "Iterator[tuple[str, SentRows]]":
     from openetl_dagster.adapters.api.target import ApiTarget
-    from openetl_dagster.cli.output import Narrator
 
     for plan, target in targets(config, vault, pipelines, tables, read_only=True):
         if isinstance(target, ApiTarget):
-            # A request that is under way is not in doubt.
-            target.lock([plan.target.table], Narrator())
+            # The lock waits for a running sync, whose open requests would otherwise be listed.
+            target.lock([plan.target.table], ConsoleObserver())
             yield plan.label, target.state_store(plan.target.table)
 
 
-@app.command("list")
-def list_(
-    pipelines: Pipelines = None,
-    table: Tables = None,
-    config: Config = DEFAULT_CONFIG,
-    vault: VaultPath = None,
-    as_json: Json = False,
-    debug: Debug = False,
-) -> None:
+def list_(pipelines: Pipelines, table: Tables, config: Config, vault: VaultPath, as_json: Json, debug: Debug) -> None:
     """Show the rows of which it is unknown whether the service took them."""
-    from openetl_dagster.cli.output import print_json, print_table
     from openetl_dagster.types.records import dumps, loads
 
     doubts = [
@@ -56,28 +45,27 @@ def list_(
         print("No row is in doubt.")
 
 
-@app.command()
 def settle(
+    *,
     arrived: Annotated[bool, typer.Option("--arrived/--lost", help="Whether the service has the rows.")],
-    pipelines: Pipelines = None,
+    pipelines: Pipelines,
     ids: Annotated[list[str] | None, typer.Option("--id", help="Only this row. May be repeated.")] = None,
-    table: Tables = None,
-    config: Config = DEFAULT_CONFIG,
-    vault: VaultPath = None,
-    debug: Debug = False,
+    table: Tables,
+    config: Config,
+    vault: VaultPath,
+    debug: Debug,
 ) -> None:
     """Say what became of rows in doubt. The next run sends those that were lost."""
     count = sum(record.decide(ids, arrived=arrived) for _, record in _records(config, vault, pipelines, table))
     print(f"Noted {count:,} rows as {'arrived' if arrived else 'lost'}.")
 
 
-@app.command()
 def forget(
     pipeline: Annotated[str, typer.Argument(help="A pipeline id.", show_default=False)],
-    table: Tables = None,
-    config: Config = DEFAULT_CONFIG,
-    vault: VaultPath = None,
-    debug: Debug = False,
+    table: Tables,
+    config: Config,
+    vault: VaultPath,
+    debug: Debug,
 ) -> None:
     """Clear a pipeline's record, so that the next run sends every row again."""
     for label, record in _records(config, vault, [pipeline], table):

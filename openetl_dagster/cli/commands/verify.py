@@ -4,7 +4,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from openetl_dagster.cli.options import DEFAULT_CONFIG, Config, Debug, Json, Pipelines, Tables, VaultPath, open_project
+from openetl_dagster.cli.options import Config, Debug, Json, Pipelines, Tables, VaultPath, open_project, select_plans
+from openetl_dagster.cli.output import ConsoleObserver, exit_unless, print_json, print_table, say, say_traceback
+from openetl_dagster.config.credentials.secrets import redact
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 if TYPE_CHECKING:
     from openetl_dagster.engine.verify import Report
@@ -13,37 +16,29 @@ _SHOWN_KEYS = 10
 
 
 def verify(
-    pipelines: Pipelines = None,
-    table: Tables = None,
+    *,
+    pipelines: Pipelines,
+    table: Tables,
     repair: Annotated[bool, typer.Option("--repair", help="Rewrite the rows that differ, and compare again.")] = False,
-    config: Config = DEFAULT_CONFIG,
-    vault: VaultPath = None,
-    as_json: Json = False,
-    debug: Debug = False,
+    config: Config,
+    vault: VaultPath,
+    as_json: Json,
+    debug: Debug,
 ) -> None:
     """Compare each target with its source, and report missing, extra and changed keys."""
-    from openetl_dagster.cli.output import FAILED, Narrator, print_json, say, say_traceback
-    from openetl_dagster.config.credentials.secrets import redact
-    from openetl_dagster.config.problems import ConfigError, suggest
     from openetl_dagster.engine import verify as verifying
     from openetl_dagster.project.checks.modes import can_be_read_back
-    from openetl_dagster.types.errors import AdapterError, ErrorCode
 
     project, chosen = open_project(config, vault, pipelines)
-    if project.errors:
-        raise ConfigError(project.errors)
-    plans = [plan for pipeline_id in chosen for plan in project.plans[pipeline_id]]
-    names = [plan.name for plan in plans]
-    for name in set(table or ()) - set(names):
-        raise ConfigError(f'--table: there is no "{name}". {suggest(name, names)}')
+    project.raise_errors()
     reports, errors = dict[str, "Report"](), list[str]()
-    for plan in (plan for plan in plans if not table or plan.name in table):
+    for plan in select_plans(project, chosen, table):
         if not can_be_read_back(plan):
             say("note", f"{plan.label} is left out, since what {plan.target.adapter.id} was given cannot be read back.")
             continue
         try:
             source, target = (side.connection(project.open_vault()) for side in (plan.source, plan.target))
-            report = verifying.verify(plan, source, target, Narrator(), "repair" if repair else "compare")
+            report = verifying.verify(plan, source, target, ConsoleObserver(), "repair" if repair else "compare")
             if not report.exists:
                 raise AdapterError(f"There is no {plan.target.place} yet. Run the pipeline first.", ErrorCode.NOT_FOUND)
             reports[plan.label] = report
@@ -60,12 +55,10 @@ def verify(
         print_json({"ok": ok, "assets": assets, **({"errors": errors} if errors else {})})
     elif reports:
         _show(reports, repair=repair)
-    if not ok:
-        raise typer.Exit(FAILED)
+    exit_unless(ok)
 
 
 def _show(reports: "dict[str, Report]", *, repair: bool) -> None:
-    from openetl_dagster.cli.output import print_table, say
     from openetl_dagster.engine.verify.report import EXEMPT, WRONG
 
     kinds = ["equal", *WRONG, *EXEMPT, *["repaired"] * repair]

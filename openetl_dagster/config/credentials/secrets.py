@@ -1,4 +1,4 @@
-"""Remembers the secrets that this process has read, so that no message repeats one."""
+"""Remembers the secrets that this process has read, so that no message repeats a secret."""
 
 import re
 from urllib.parse import quote, unquote

@@ -9,12 +9,12 @@ from pydantic.alias_generators import to_snake
 
 from openetl_dagster.config.credentials import secrets
 
-# As RDS writes its secrets.
+# The key names in the secrets that RDS writes.
 _OTHER_NAMES = {"dbname": "database"}
 
 
 def fetch_secret(secret_id: str, keys: Collection[str]) -> dict[str, Any]:
-    """Those of `keys` that the secret has. A plain text is the API key, or else the URL. Raises ValueError."""
+    """The secret's values for `keys`. A plain text is taken as the API key, or else the URL. Raises ValueError."""
     import boto3
     from botocore.exceptions import BotoCoreError, ClientError
 

@@ -26,9 +26,9 @@ _SECRET_KEY = re.compile(
 class Credential(Model):
     type: CredentialType
     credentials: dict[str, Any] = Field(default_factory=dict, repr=False)
-    # The name or ARN of a secret in AWS Secrets Manager. What `credentials` has goes over it.
+    # The name or ARN of a secret in AWS Secrets Manager. The keys in `credentials` override the secret's.
     aws_secret: str | None = Field(None, min_length=1)
-    # For all runs of the project together.
+    # The limit for all runs of the project together.
     max_connections: int | None = Field(None, ge=1, le=1000)
     # Labels that a TypeScript OpenETL vault may carry.
     id: str | None = None

@@ -1,4 +1,4 @@
-"""A YAML or JSON file as plain data, which can say on what line a key stands."""
+"""A YAML or JSON file as plain data, with the line number of each key for error messages."""
 
 import codecs
 import os
@@ -35,7 +35,7 @@ class _AsWritten(SafeConstructor):
 
     def flatten_mapping(self, node: Any) -> None:
         super().flatten_mapping(node)
-        # As a key, such as a value of a column to look up, `true` would become "True" and `null` "None".
+        # In a lookup table, the key `true` would otherwise become "True", and the key `null` "None".
         for key, _ in node.value:
             if key.tag in ("tag:yaml.org,2002:bool", "tag:yaml.org,2002:null"):
                 key.tag = "tag:yaml.org,2002:str"
@@ -54,14 +54,10 @@ class _AsWritten(SafeConstructor):
         return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16")
 
 
-for _tag, _constructor in {
-    "int": "number",
-    "float": "number",
-    "timestamp": "text",
-    "str": "text",
-    "value": "text",
-}.items():
-    _AsWritten.add_constructor(f"tag:yaml.org,2002:{_tag}", getattr(_AsWritten, _constructor))
+for _tag in ("int", "float"):
+    _AsWritten.add_constructor(f"tag:yaml.org,2002:{_tag}", _AsWritten.number)
+for _tag in ("timestamp", "str", "value"):
+    _AsWritten.add_constructor(f"tag:yaml.org,2002:{_tag}", _AsWritten.text)
 
 
 def _yaml() -> YAML:

@@ -28,7 +28,7 @@ class _FlowsOnly(Model):
 
 @dataclass(frozen=True)
 class PipelineEntry:
-    """A pipeline, with the places in its document that it was merged from, the nearest first."""
+    """A pipeline, with the places in its document that it was merged from, the most specific first."""
 
     pipeline: Pipeline
     document: Document
@@ -78,13 +78,13 @@ def parse_entry(document: Document, data: dict[str, Any], places: tuple[KeyPath,
 
 
 def merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    """Mappings merge key by key and all else is replaced. So is a connector that names another adapter."""
+    """Merges mappings key by key, and replaces other values. A connector with another adapter is replaced whole."""
     adapters = [side.get("adapter_id") or side.get("adapterId") for side in (base, over)]
     if all(adapters) and adapters[0] != adapters[1]:
         return over
     result = dict(base)
     for key, value in over.items():
-        twin = next((name for name in base if key in (name, to_camel(name)) or name == to_camel(key)), key)
-        below = result.pop(twin, None)
+        same_key = next((name for name in base if key in (name, to_camel(name)) or name == to_camel(key)), key)
+        below = result.pop(same_key, None)
         result[key] = merge(below, value) if isinstance(below, dict) and isinstance(value, dict) else value
     return result

@@ -1,4 +1,4 @@
-"""A pipeline's schedule. Each tick is a sync from the watermark, so a missed one loses nothing."""
+"""A pipeline's schedule. Each tick is a sync from the watermark, so a missed tick loses nothing."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ def sync_schedule(project: Project, pipeline_id: str, schedule: Schedule, job: A
     loaded, sensor = project.plans[pipeline_id], project.entries[pipeline_id].pipeline.sensor
 
     def tick(context: dg.ScheduleEvaluationContext) -> dg.RunRequest | dg.SkipReason:
-        if any(_is_whole_sync(run, pipeline_id) for run in live_runs(context.instance, job.name, set())):
+        if any(_syncs_all_tables(run, pipeline_id) for run in live_runs(context.instance, job.name, set())):
             return dg.SkipReason("The last sync is still running. The next tick picks up from it.")
         names = {plan.name for plan in current_plans(project, pipeline_id, context.instance, context.log)}
         # A sensor finds the new tables unsynced by itself.
@@ -30,13 +30,12 @@ def sync_schedule(project: Project, pipeline_id: str, schedule: Schedule, job: A
             sync_when_loaded(context.instance, pipeline_id, sorted(names - {plan.name for plan in loaded}))
         if not (plans := [plan for plan in loaded if plan.name in names]):
             return dg.SkipReason("The source has none of the assets' tables any more.")
+        # A wildcard's assets are listed, since the job may have other assets by the time the run starts.
+        keys = [dg.AssetKey(plan.asset_key) for plan in plans] if project.has_patterns(pipeline_id) else None
         return dg.RunRequest(
             partition_key=current_key(plans),
             tags={SYNC_TAG: "true", **(_RETRY_TAGS if schedule.retry_on_failure else {})},
-            # Named, since the job may have other assets by the time the run is made.
-            asset_selection=[dg.AssetKey(plan.asset_key) for plan in plans]
-            if project.has_patterns(pipeline_id)
-            else None,
+            asset_selection=keys,
         )
 
     return dg.ScheduleDefinition(
@@ -49,12 +48,11 @@ def sync_schedule(project: Project, pipeline_id: str, schedule: Schedule, job: A
     )
 
 
-def _is_whole_sync(run: dg.DagsterRun, pipeline_id: str) -> bool:
-    """A dry run, a backfill or a run of some tables does not do a tick's work."""
+def _syncs_all_tables(run: dg.DagsterRun, pipeline_id: str) -> bool:
+    """A dry run, a backfill or a run of some tables does not replace the scheduled sync."""
     resources: Any = run.run_config.get("resources", {})
     if resources.get(dagster_name(pipeline_id, "options"), {}).get("config", {}).get("dry_run"):
         return False
-    is_backfill = SYNC_TAG not in run.tags and bool(
-        run.tags.keys() & {"dagster/partition", "dagster/asset_partition_range_start"}
-    )
+    has_partitions = run.tags.keys() & {"dagster/partition", "dagster/asset_partition_range_start"}
+    is_backfill = has_partitions and SYNC_TAG not in run.tags
     return "dagster/schedule_name" in run.tags or not (is_backfill or run.asset_selection)

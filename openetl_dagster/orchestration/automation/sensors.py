@@ -1,4 +1,4 @@
-"""A pipeline's sensors: one syncs the tables that have changed, and one notifications when they go stale."""
+"""A pipeline's sensors: one syncs the tables that have changed, and the other notices when tables go stale."""
 
 import time
 import uuid
@@ -18,18 +18,18 @@ from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.state import Stored
 from openetl_dagster.engine.checks import Verdict
 from openetl_dagster.engine.connections import opened_source
-from openetl_dagster.engine.sync.listener import RunListener
 from openetl_dagster.flows.job import NotReadyError
-from openetl_dagster.orchestration.automation.alarms import tell_once
+from openetl_dagster.orchestration import internals
+from openetl_dagster.orchestration.automation.alarms import report_problems
 from openetl_dagster.orchestration.automation.wildcards import current_plans
 from openetl_dagster.orchestration.launcher import TERMINATED
-from openetl_dagster.orchestration.monitoring.activity import live_runs
+from openetl_dagster.orchestration.monitoring.activity import find_runs, live_runs
 from openetl_dagster.orchestration.runtime import StepObserver, as_failure
 from openetl_dagster.orchestration.tables import checks
 from openetl_dagster.orchestration.tables.assets import dagster_name
 from openetl_dagster.orchestration.tables.connections import connect
 from openetl_dagster.orchestration.tables.metadata import HAS_MORE
-from openetl_dagster.orchestration.tables.partitions import SYNC_TAG, current_key
+from openetl_dagster.orchestration.tables.partitions import sync_request
 from openetl_dagster.project.project import Project
 from openetl_dagster.runtime.locks import InUseError, NoWait
 from openetl_dagster.runtime.webhooks import Notifications
@@ -39,14 +39,15 @@ _LONGEST_PAUSE_SECONDS = 3600
 _PAUSE_AFTER_TERMINATE_SECONDS = 60
 
 
-class Watch(Stored):
-    """The change sensor's cursor. Probes are by table."""
+class SensorCursor(Stored):
+    """What the change sensor remembers between ticks."""
 
+    # Each table's probe at its last successful sync.
     synced: dict[str, str] = Field(default_factory=dict)
-    # What the last run was started for.
+    # The probes of the tables that the last run was requested for.
     asked: dict[str, str] = Field(default_factory=dict)
     run_key: str = ""
-    # When that run was asked for, and once it is over, when it ended.
+    # When the last run was requested, or when it was found to have failed.
     asked_at: float = 0
     failures: int = 0
     terminated: bool = False
@@ -59,40 +60,35 @@ def change_sensor(project: Project, pipeline_id: str, sensor: Sensor, job: Any) 
     def tick(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
         if any(live_runs(context.instance, job.name, {dg.AssetKey(plan.asset_key) for plan in loaded})):
             return dg.SkipReason("A run is under way.")
-        watch = _settled(
-            Watch.parse(context.cursor, "The sensor's cursor") if context.cursor else Watch(), loaded, context
-        )
-        context.update_cursor(watch.model_dump_json())
-        pause = _pause(watch, interval)
-        if watch.terminated and time.time() < watch.asked_at + pause:
+        stored = SensorCursor.parse(context.cursor, "The sensor's cursor") if context.cursor else SensorCursor()
+        cursor = _after_last_run(stored, loaded, context.instance)
+        context.update_cursor(cursor.model_dump_json())
+        pause = _pause(cursor, interval)
+        if cursor.terminated and time.time() < cursor.asked_at + pause:
             return dg.SkipReason(f"The last sync was terminated. The next try is within {pause} s.")
         names = {plan.name for plan in current_plans(project, pipeline_id, context.instance, context.log)}
         plans = [plan for plan in loaded if plan.name in names]
         probes, problems = _probes(plans, project.open_vault())
         faults = [(plan, error) for plan, error in problems if not isinstance(error, InUseError | NotReadyError)]
         by_label = {plan.label: error for plan, error in faults}
-        tell_once(context.instance, pipeline, "probes", by_label, StepObserver(context.log, RunListener()))
-        changed = [plan for plan in plans if probes.get(plan.name) not in (None, watch.synced.get(plan.name))]
+        report_problems(context.instance, pipeline, "probes", by_label, context.log)
+        changed = [plan for plan in plans if probes.get(plan.name) not in (None, cursor.synced.get(plan.name))]
         if not changed:
             for plan, error in faults:
                 with as_failure(plan):
                     raise error
             return dg.SkipReason(problems[0][1].message if problems else "Nothing has changed.")
-        asked = {plan.name: probes[plan.name] for plan in changed}
-        # A further change may have mended the failure, so it is synced at once.
-        if asked == watch.asked and time.time() < watch.asked_at + pause:
-            return dg.SkipReason(f"The last {watch.failures} syncs failed. The next try is within {pause} s.")
-        # A run key stays used after its run fails, so each try has its own.
-        update: dict[str, Any] = {"asked": asked, "run_key": uuid.uuid4().hex, "asked_at": time.time()}
+        requested = {plan.name: probes[plan.name] for plan in changed}
+        # A further change may have fixed the failure, so it is synced at once.
+        if requested == cursor.asked and time.time() < cursor.asked_at + pause:
+            return dg.SkipReason(f"The last {cursor.failures} syncs failed. The next try is within {pause} s.")
         # A run may commit and then be killed, so the old probe must not count if the source goes back to it.
-        update["synced"] = {name: probe for name, probe in watch.synced.items() if name not in asked}
-        context.update_cursor(watch.model_copy(update=update).model_dump_json())
-        return dg.RunRequest(
-            run_key=str(update["run_key"]),
-            tags={SYNC_TAG: "true"},
-            asset_selection=[dg.AssetKey(plan.asset_key) for plan in changed],
-            partition_key=current_key(changed),
-        )
+        synced = {name: probe for name, probe in cursor.synced.items() if name not in requested}
+        # Dagster ignores a run key that it has seen, even if that run failed, so each try gets a new key.
+        run_key = uuid.uuid4().hex
+        update = {"synced": synced, "asked": requested, "run_key": run_key, "asked_at": time.time()}
+        context.update_cursor(cursor.model_copy(update=update).model_dump_json())
+        return sync_request(changed, run_key)
 
     return dg.SensorDefinition(
         name=dagster_name(pipeline_id, "sensor"),
@@ -104,33 +100,33 @@ def change_sensor(project: Project, pipeline_id: str, sensor: Sensor, job: Any) 
     )
 
 
-def _pause(watch: Watch, interval: int) -> int:
-    """The first retry after a failure is at once. Whoever terminates a run gets time to stop the sensor."""
-    doubled: int = 2 ** min(watch.failures, 20)
+def _pause(cursor: SensorCursor, interval: int) -> int:
+    """The first retry after a failure is immediate. A user who terminates a run gets time to stop the sensor."""
+    doubled: int = 2 ** min(cursor.failures, 20)
     seconds = (
-        max(interval, _PAUSE_AFTER_TERMINATE_SECONDS) * doubled // 2 if watch.terminated else interval * (doubled - 2)
+        max(interval, _PAUSE_AFTER_TERMINATE_SECONDS) * doubled // 2 if cursor.terminated else interval * (doubled - 2)
     )
     return min(seconds, _LONGEST_PAUSE_SECONDS)
 
 
-def _settled(watch: Watch, plans: list[Plan], context: dg.SensorEvaluationContext) -> Watch:
-    """A probe counts as synced only once its table was materialized by the run that it started."""
-    if not watch.run_key:
-        return watch
-    runs = context.instance.get_runs(dg.RunsFilter(tags={"dagster/run_key": watch.run_key}))
-    kind = dg.DagsterEventType.ASSET_MATERIALIZATION
-    events = [entry.dagster_event for run in runs for entry in context.instance.all_logs(run.run_id, of_type=kind)]
-    made = [event.materialization for event in events if event]
-    # A sync that a limit cut short is no failure, and no reason to stop either.
+def _after_last_run(cursor: SensorCursor, plans: list[Plan], instance: dg.DagsterInstance) -> SensorCursor:
+    """A probe counts as synced only after the run that the sensor requested has materialized the table."""
+    if not cursor.run_key:
+        return cursor
+    runs = find_runs(instance, tags={"dagster/run_key": cursor.run_key})
+    made = [one for run in runs for one in internals.run_materializations(instance, run.run_id)]
     names = {dg.AssetKey(plan.asset_key): plan.name for plan in plans}
-    going = {names.get(one.asset_key, "") for one in made if HAS_MORE in one.metadata}
-    done = {names.get(one.asset_key, "") for one in made} & watch.asked.keys()
-    left = {name: probe for name, probe in watch.asked.items() if name not in done}
-    synced = watch.synced | {name: watch.asked[name] for name in done - going}
+    # A sync that stopped at a limit has not failed, but its table needs another sync.
+    has_more = {names.get(one.asset_key, "") for one in made if HAS_MORE in one.metadata}
+    done = {names.get(one.asset_key, "") for one in made} & cursor.asked.keys()
+    left = {name: probe for name, probe in cursor.asked.items() if name not in done}
+    synced = cursor.synced | {name: cursor.asked[name] for name in done - has_more}
     if not left:
-        return Watch(synced=synced)
+        return SensorCursor(synced=synced)
     terminated = any(run.status in TERMINATED for run in runs)
-    return Watch(synced=synced, asked=left, asked_at=time.time(), failures=watch.failures + 1, terminated=terminated)
+    return SensorCursor(
+        synced=synced, asked=left, asked_at=time.time(), failures=cursor.failures + 1, terminated=terminated
+    )
 
 
 def _probes(plans: list[Plan], vault: Vault) -> tuple[dict[str, str], list[tuple[Plan, AdapterError]]]:
@@ -155,7 +151,7 @@ def _probes(plans: list[Plan], vault: Vault) -> tuple[dict[str, str], list[tuple
 
 
 def freshness_sensor(project: Project, pipeline_id: str, plans: list[Plan]) -> dg.SensorDefinition:
-    """A check that only ran after each sync could never see that the syncs have stopped."""
+    """A check that only ran after each sync would never notice that the syncs have stopped."""
 
     def tick(context: dg.SensorEvaluationContext) -> dg.SensorResult:
         vault, events, notifications = project.open_vault(), [], Notifications()
@@ -174,7 +170,7 @@ def freshness_sensor(project: Project, pipeline_id: str, plans: list[Plan]) -> d
                 events.append(checks.evaluation(plan, key.name, verdict, is_error=False))
                 if not verdict.passed:
                     notifications.add(plan.pipeline, "check_failed", plan.label, verdict.description, check=key.name)
-        notifications.send(StepObserver(context.log, RunListener()))
+        notifications.send(StepObserver(context.log))
         return dg.SensorResult(asset_events=list(events))
 
     return dg.SensorDefinition(
@@ -187,10 +183,8 @@ def freshness_sensor(project: Project, pipeline_id: str, plans: list[Plan]) -> d
 
 
 def _was_fresh(instance: dg.DagsterInstance, key: dg.AssetCheckKey) -> bool | None:
-    """What the check last said. None while no run has either reached the check or failed."""
-    # A run that fails leaves a record with no verdict, so the latest record will not do.
-    summary = instance.event_log_storage.get_asset_check_summary_records([key])[key]
-    if (last := summary.last_completed_check_execution_record) and isinstance(last.evaluation, dg.AssetCheckEvaluation):
-        return last.evaluation.passed
-    run = instance.get_run_by_id(summary.last_run_id) if summary.last_run_id else None
-    return True if run and run.status == dg.DagsterRunStatus.FAILURE else None
+    """The check's last result. Without a result, this is True after a failed run and otherwise None."""
+    run_id, passed = internals.last_check(instance, key)
+    if passed is None and run_id and (run := instance.get_run_by_id(run_id)) and run.is_failure:
+        return True
+    return passed

@@ -1,7 +1,7 @@
-"""Keeps the assets of a pipeline with a wildcard in step with its source's tables.
+"""Keeps the assets of a pipeline with a wildcard up to date with its source's tables.
 
 A tick of the schedule or sensor refreshes the catalog. The sensor `<id>_tables` then has Dagster load the definitions
-again, since nothing can be run for a table before it is an asset.
+again, since a table cannot be synced before it is an asset.
 """
 
 import os
@@ -17,11 +17,11 @@ from openetl_dagster.config.credentials.secrets import redact
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.engine.sync.listener import RunListener
-from openetl_dagster.orchestration.automation.alarms import tell_once
+from openetl_dagster.orchestration import internals
+from openetl_dagster.orchestration.automation.alarms import report_problems
 from openetl_dagster.orchestration.runtime import StepObserver
 from openetl_dagster.orchestration.tables.assets import dagster_name
-from openetl_dagster.orchestration.tables.partitions import SYNC_TAG, current_key
+from openetl_dagster.orchestration.tables.partitions import sync_request
 from openetl_dagster.project import catalog
 from openetl_dagster.project.planning import plans_of
 from openetl_dagster.project.project import Project
@@ -33,27 +33,27 @@ from openetl_dagster.types.errors import AdapterError
 
 UI_URL = "OPENETL_UI_URL"
 # Dagster gives a tick 60 seconds.
-_PATIENCE_SECONDS = 40
+_TIMEOUT_SECONDS = 40
 _INTERVAL_SECONDS = 30
 _RELOAD = "mutation ($name: String!) { reloadRepositoryLocation(repositoryLocationName: $name) { __typename } }"
 
 
 def current_plans(project: Project, pipeline_id: str, instance: dg.DagsterInstance, log: Logger) -> list[Plan]:
-    """The plans for the tables that the source has now. If it cannot say, for those that it had."""
+    """The plans for the tables that the source has now. If listing them fails, the plans for its last known tables."""
     if not project.has_patterns(pipeline_id):
         return project.plans[pipeline_id]
-    observer, pool = StepObserver(log, RunListener()), ThreadPoolExecutor(1)
+    observer, pool = StepObserver(log), ThreadPoolExecutor(1)
     pipeline, problems = project.entries[pipeline_id].pipeline, {}
     try:
-        pool.submit(_refresh_catalog, project, pipeline_id).result(_PATIENCE_SECONDS)
+        pool.submit(_refresh_catalog, project, pipeline_id).result(_TIMEOUT_SECONDS)
     except InUseError as error:
         observer.info(f"The source's tables were not listed. {error}")
     except (AdapterError, ConfigError, TimeoutError) as error:
-        reason = redact(str(error)) or f"The source took over {_PATIENCE_SECONDS} s to list its tables."
+        reason = redact(str(error)) or f"The source took over {_TIMEOUT_SECONDS} s to list its tables."
         problems[pipeline_id] = AdapterError(f"New tables are not synced. {reason}")
     finally:
         pool.shutdown(wait=False)
-    tell_once(instance, pipeline, "tables", problems, observer)
+    report_problems(instance, pipeline, "tables", problems, log)
     project = _with_current_catalog(project, pipeline_id)
     report_dropped(project, pipeline_id, instance, observer)
     return project.plans[pipeline_id]
@@ -71,7 +71,7 @@ def _refresh_catalog(project: Project, pipeline_id: str) -> None:
 
 
 def _with_current_catalog(project: Project, pipeline_id: str) -> Project:
-    """A copy, since the loaded definitions and other ticks go on using the project as it is."""
+    """Gives a copy, since the loaded definitions and other ticks still use the original project."""
     project, stored = copy(project), catalog.ProjectCatalog.read(project.catalog_path)
     if stored.pipelines.get(pipeline_id) != project.catalog.pipelines.get(pipeline_id):
         project.replan(stored)
@@ -79,7 +79,7 @@ def _with_current_catalog(project: Project, pipeline_id: str) -> Project:
 
 
 def report_dropped(project: Project, pipeline_id: str, instance: dg.DagsterInstance, observer: Observer) -> None:
-    """Tells the log, the webhooks and the asset of each table that has left the source, once."""
+    """Reports each table that is gone from the source once: in the log, to the webhooks and on its asset."""
     entry = project.catalog.entry(pipeline_id, project.entries[pipeline_id].pipeline.source)
     if entry is None or not entry.unreported:
         return
@@ -98,12 +98,7 @@ def report_dropped(project: Project, pipeline_id: str, instance: dg.DagsterInsta
 
 def sync_when_loaded(instance: dg.DagsterInstance, pipeline_id: str, names: list[str]) -> None:
     """Asks `<id>_tables` to sync these tables as soon as they are assets."""
-    instance.daemon_cursor_storage.set_cursor_values({_waiting_key(pipeline_id): orjson.dumps(names).decode()})
-
-
-def _waiting(instance: dg.DagsterInstance, pipeline_id: str) -> list[str]:
-    key = _waiting_key(pipeline_id)
-    return list(orjson.loads(instance.daemon_cursor_storage.get_cursor_values({key}).get(key, "[]")))
+    internals.write_value(instance, _waiting_key(pipeline_id), orjson.dumps(names).decode())
 
 
 def _waiting_key(pipeline_id: str) -> str:
@@ -117,23 +112,22 @@ def tables_sensor(project: Project, pipeline_id: str, job: Any | None) -> dg.Sen
 
     def tick(context: dg.SensorEvaluationContext) -> dg.RunRequest | dg.SkipReason:
         if job is None and is_automated:
-            # With no job there is no schedule or sensor to ask the source.
+            # With no job there is no schedule or sensor to list the source's tables.
             current_plans(project, pipeline_id, context.instance, context.log)
         current = _with_current_catalog(project, pipeline_id)
         current.raise_errors()
         now, before = _names(current.plans[pipeline_id]), _names(loaded)
-        # A daemon may load the definitions again by itself, while its webserver has yet to be asked.
+        # The daemon may have reloaded the definitions by itself, and then the webserver still needs a reload.
         if now != before or context.cursor not in (None, now):
             outcome = _reload(context)
             context.update_cursor(now)
             return dg.SkipReason(f"The source's tables have changed. {outcome}")
         context.update_cursor(now)
-        waiting = _waiting(context.instance, pipeline_id)
+        waiting = orjson.loads(internals.read_value(context.instance, _waiting_key(pipeline_id)) or "[]")
         if not (new := [plan for plan in loaded if plan.name in waiting]):
             return dg.SkipReason("Each table in the catalog is an asset.")
         sync_when_loaded(context.instance, pipeline_id, [])
-        keys = [dg.AssetKey(plan.asset_key) for plan in new]
-        return dg.RunRequest(tags={SYNC_TAG: "true"}, asset_selection=keys, partition_key=current_key(new))
+        return sync_request(new)
 
     interval = pipeline.sensor.interval.total_seconds() if pipeline.sensor else _INTERVAL_SECONDS
     return dg.SensorDefinition(
@@ -153,16 +147,16 @@ def _names(plans: list[Plan]) -> str:
 def _reload(context: dg.SensorEvaluationContext) -> str:
     import requests
 
-    if not (url := os.environ.get(UI_URL)) or not (origin := context.code_location_origin):
+    if not (url := os.environ.get(UI_URL)) or not (location := internals.location_name(context)):
         advice = f"Reload the code location to make assets of them, or set {UI_URL} to have that done."
         context.log.warning(f"The source's tables have changed. {advice}")
         return advice
-    query: dict[str, Any] = {"query": _RELOAD, "variables": {"name": origin.location_name}}
+    query: dict[str, Any] = {"query": _RELOAD, "variables": {"name": location}}
     try:
         with requests.Session() as session:
             # The webserver is in the same deployment, and never behind the proxy for outgoing requests.
             session.trust_env = False
-            reply = session.post(f"{url.rstrip('/')}/graphql", json=query, timeout=_PATIENCE_SECONDS)
+            reply = session.post(f"{url.rstrip('/')}/graphql", json=query, timeout=_TIMEOUT_SECONDS)
         reply.raise_for_status()
         answer = reply.json()["data"]["reloadRepositoryLocation"]["__typename"]
     except requests.RequestException as error:

@@ -1,1 +1,1 @@
-"""How assets and runs stand, for `openetl status` and Prometheus."""
+"""The status of assets and runs, for `openetl status` and Prometheus."""

@@ -1,4 +1,4 @@
-"""Which runs are really under way. One that was killed stays "started" in Dagster's storage, so that alone won't do."""
+"""Finds the runs that are really in progress. A run that was killed stays "started" in Dagster's storage."""
 
 import os
 import socket
@@ -6,8 +6,11 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import dagster as dg
+
+from openetl_dagster.orchestration import internals
 
 PROCESS_TAG = "openetl/process"
 HEARTBEAT_SECONDS = 60
@@ -25,7 +28,7 @@ def this_process() -> str:
 
 
 def is_command_run(run: dg.DagsterRun) -> bool:
-    """Whether `openetl run` executes it. A copy that the UI launches has the same tags, but also a code origin."""
+    """Whether `openetl run` executes this run. A re-execution in the UI has the same tags, but has a code origin."""
     return PROCESS_TAG in run.tags and run.job_code_origin is None and not run.parent_run_id
 
 
@@ -44,12 +47,16 @@ def heartbeat(log: dg.DagsterLogManager) -> Iterator[None]:
         done.set()
 
 
+def find_runs(instance: dg.DagsterInstance, **filters: Any) -> list[dg.DagsterRun]:
+    return [record.dagster_run for record in instance.get_run_records(dg.RunsFilter(**filters))]
+
+
 def unfinished_runs(instance: dg.DagsterInstance) -> list[dg.DagsterRun]:
-    """Marks those as failed whose `openetl run` on this machine is gone."""
+    """First marks a run as failed if its `openetl run` process on this machine is gone."""
     runs = []
-    for run in instance.get_runs(dg.RunsFilter(statuses=_UNFINISHED)):
+    for run in find_runs(instance, statuses=_UNFINISHED):
         if _was_killed(run):
-            instance.report_run_failed(run, "Its process was killed. The target is as its last commit left it.")
+            internals.mark_failed(instance, run, "Its process was killed. The target is as its last commit left it.")
         else:
             runs.append(run)
     return runs
@@ -59,17 +66,18 @@ def live_runs(instance: dg.DagsterInstance, job_name: str, keys: set[dg.AssetKey
     """The runs of this job, or of one of these assets, that are queued or under way."""
     for run in unfinished_runs(instance):
         concerns = run.job_name == job_name or keys & set(run.asset_selection or ())
-        if concerns and (run.status == dg.DagsterRunStatus.QUEUED or not is_silent(instance, run)):
+        if concerns and (run.status == dg.DagsterRunStatus.QUEUED or not is_silent(instance, run.run_id)):
             yield run
 
 
 def has_failed(instance: dg.DagsterInstance, run_id: str) -> bool:
-    """Whether that run failed, was terminated or is dead, and no retry or re-execution of it has succeeded."""
+    """Whether the run failed, was terminated or is dead, and no retry or re-execution of it has succeeded."""
     if (run := instance.get_run_by_id(run_id)) is None or run.is_success:
         return False
-    if not (run.is_finished or _was_killed(run) or is_silent(instance, run)):
+    if not (run.is_finished or _was_killed(run) or is_silent(instance, run.run_id)):
         return False
-    _, group = instance.get_run_group(run_id) or (run_id, [])
+    root_id = run.root_run_id or run_id
+    group = find_runs(instance, run_ids=[root_id]) + find_runs(instance, tags={internals.ROOT_RUN_TAG: root_id})
     return not any(one.is_success for one in group)
 
 
@@ -78,9 +86,10 @@ def _was_killed(run: dg.DagsterRun) -> bool:
     return is_command_run(run) and host == socket.gethostname() and not _is_alive(int(pid))
 
 
-def is_silent(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
-    latest = instance.get_records_for_run(run.run_id, limit=1, ascending=False).records
-    return bool(latest) and time.time() - latest[0].timestamp >= 3 * HEARTBEAT_SECONDS
+def is_silent(instance: dg.DagsterInstance, run_id: str) -> bool:
+    """Whether the run has missed three heartbeats."""
+    latest = internals.last_event_time(instance, run_id)
+    return latest is not None and time.time() - latest >= 3 * HEARTBEAT_SECONDS
 
 
 def _is_alive(pid: int) -> bool:
@@ -88,8 +97,6 @@ def _is_alive(pid: int) -> bool:
         return True
     try:
         os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    except PermissionError:
-        pass
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
     return True

@@ -26,11 +26,11 @@ GAUGES: dict[str, tuple[str, Callable[[AssetStatus], float | None]]] = {
 
 
 class _Statuses(Collector):
-    def __init__(self, look: Callable[[], list[AssetStatus]]) -> None:
-        self._look = look
+    def __init__(self, read_statuses: Callable[[], list[AssetStatus]]) -> None:
+        self._read_statuses = read_statuses
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        statuses = self._look()
+        statuses = self._read_statuses()
         for name, (meaning, read) in GAUGES.items():
             gauge = GaugeMetricFamily(f"openetl_{name}", meaning, labels=["pipeline", "table"])
             for status in statuses:
@@ -39,8 +39,8 @@ class _Statuses(Collector):
             yield gauge
 
 
-def registry_of(look: Callable[[], list[AssetStatus]]) -> CollectorRegistry:
-    """Each scrape looks anew."""
+def registry_of(read_statuses: Callable[[], list[AssetStatus]]) -> CollectorRegistry:
+    """Each scrape reads the statuses again."""
     registry = CollectorRegistry()
-    registry.register(_Statuses(look))
+    registry.register(_Statuses(read_statuses))
     return registry

@@ -1,4 +1,4 @@
-"""One asset for each plan, and one for the source that it reads."""
+"""One asset for each plan, and one asset for the source table that the plan reads."""
 
 import hashlib
 import re
@@ -45,7 +45,7 @@ def source_spec(plan: Plan, table: CatalogTable | None) -> dg.AssetSpec:
 
 
 def sync_asset(
-    plan: Plan, upstreams: Sequence[dg.AssetKey], *, is_own_source: bool, place: int = 0
+    plan: Plan, upstreams: Sequence[dg.AssetKey], *, is_own_source: bool, position: int = 0
 ) -> dg.AssetsDefinition:
     key, partitions = dg.AssetKey(plan.asset_key), partitions_def(plan.pipeline)
     source_key, target_key, options_key = (
@@ -62,7 +62,7 @@ def sync_asset(
         kinds={plan.source.adapter.image, plan.target.adapter.image},
         metadata={"dagster/table_name": redact(plan.target.place), **declared},
     )
-    # Not `deps`, which makes a Python name of the key, and so fails on a table with a space in its name.
+    # `deps` would make a Python name of the key, and so fail on a table with a space in its name.
     mapping = None if is_own_source else dg.AllPartitionMapping()
     ins = {
         f"upstream{number or ''}": dg.AssetIn(key=one, dagster_type=dg.Nothing, partition_mapping=mapping)
@@ -78,10 +78,10 @@ def sync_asset(
         partitions_def=partitions,
         backfill_policy=dg.BackfillPolicy.single_run() if partitions else None,
         check_specs=check_specs(plan),
-        # So that checks can run alone.
+        # This lets the checks run without the sync.
         can_subset=True,
-        # Dagster would go by name, and so might load a table before one that it points at.
-        op_tags={"dagster/priority": str(-place)},
+        # Dagster would sort by name, and so might load a table before the table that its foreign key refers to.
+        op_tags={"dagster/priority": str(-position)},
     )
     def sync(context: dg.AssetExecutionContext) -> Iterator[Any]:
         source: OpenETLSource = getattr(context.resources, source_key)
@@ -89,14 +89,14 @@ def sync_asset(
         options: RunOptions = getattr(context.resources, options_key)
         if key in context.selected_asset_keys:
             request = options.request(_window(context, partitions), context.run, context.instance)
-            with nullcontext() if request.dry_run else target.noticing(plan):
+            with nullcontext() if request.dry_run else target.notifying_on_failure(plan):
                 extraction = source.extract(key, upstream, request)
             if extraction.request.dry_run:
                 if job:
                     extraction = replace(extraction, connection=replace(extraction.connection, read_only=True))
                 yield dg.AssetObservation(key, "A dry run.", preview_metadata(target.sync(extraction, context.log)))
                 return
-            with target.noticing(plan):
+            with target.notifying_on_failure(plan):
                 write_missing_flow(plan, source.project, context.log)
             also_syncs = bool(plan.pipeline.cdc and request.window and _is_latest(request.window, context))
             yield dg.Output(replace(extraction, also_syncs=also_syncs), "result")
@@ -113,7 +113,7 @@ def _window(context: dg.AssetExecutionContext, partitions: dg.TimeWindowPartitio
 
 
 def _is_latest(window: Window, context: dg.AssetExecutionContext) -> bool:
-    """As of the launch, since a run may wait in the queue until the next partition has begun."""
+    """Whether the window was still open at launch. A run may wait in the queue until the next partition has begun."""
     record = context.instance.get_run_record_by_id(context.run.run_id)
     return window.end > (record.create_timestamp if record else datetime.now(UTC))
 

@@ -10,6 +10,7 @@ from openetl_dagster.engine.checks import Verdict, check_freshness, check_keys, 
 from openetl_dagster.engine.connections import opened_target, state_of
 from openetl_dagster.engine.modes import write_mode
 from openetl_dagster.engine.transform.policy import Policy
+from openetl_dagster.orchestration import internals
 from openetl_dagster.orchestration.tables.connections import connect
 from openetl_dagster.runtime.observer import Observer
 
@@ -20,16 +21,10 @@ SEVERITY = {
     FRESHNESS: dg.AssetCheckSeverity.WARN,
     VERIFY: dg.AssetCheckSeverity.ERROR,
     LOG_LAG: dg.AssetCheckSeverity.WARN,
-    # When the run goes on, the user has asked it to.
+    # A run only continues after invalid rows if the user has allowed that.
     VALIDATION: dg.AssetCheckSeverity.WARN,
 }
 ERROR_CHECKS = [name for name, severity in SEVERITY.items() if severity == dg.AssetCheckSeverity.ERROR]
-
-
-class _CheckSpec(dg.AssetCheckSpec):
-    def get_python_identifier(self) -> str:
-        # Dagster's own is made from the table's name, and fails on one with a space in it.
-        return str(self.name)
 
 
 def watches_freshness(plan: Plan) -> bool:
@@ -48,7 +43,8 @@ def check_specs(plan: Plan) -> list[dg.AssetCheckSpec]:
         wanted[VERIFY] = "The target has the source's rows, apart from changes since the last sync."
     if plan.reads_log:
         wanted[LOG_LAG] = "The source does not have to keep much of its log for this pipeline."
-    return [_CheckSpec(name, asset=dg.AssetKey(plan.asset_key), description=text) for name, text in wanted.items()]
+    key = dg.AssetKey(plan.asset_key)
+    return [internals.CheckSpec(name, asset=key, description=text) for name, text in wanted.items()]
 
 
 def evaluate(plan: Plan, vault: Vault, names: Collection[str], observer: Observer) -> dict[str, Verdict]:

@@ -10,7 +10,7 @@ from openetl_dagster.core.plan import Side
 
 
 def connect(side: Side[Any], vault: Vault) -> Connection[Any]:
-    """The resource is made here and kept by no definition, since Dagster shows and stores a resource's fields."""
+    """No definition holds the S3 resource, since Dagster shows and stores a resource's fields."""
     connection = side.connection(vault)
     if not isinstance(connection.config, S3Config):
         return connection

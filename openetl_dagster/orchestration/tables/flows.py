@@ -1,4 +1,4 @@
-"""Inputs as assets, and what an output's asset does beyond a table's."""
+"""The assets of inputs, and the extra work of an output's asset."""
 
 import dagster as dg
 
@@ -11,7 +11,7 @@ from openetl_dagster.orchestration.tables.metadata import COLUMN_SCHEMA, declare
 
 
 def input_specs(jobs: list[Job]) -> list[dg.AssetSpec]:
-    """Those inputs that nothing here writes."""
+    """External assets for the inputs that no pipeline or output of this project writes."""
     inputs = {one.name: one for job in jobs for one in (*job.inputs.declared.values(), *job.reads)}
     return [
         dg.AssetSpec(

@@ -1,4 +1,4 @@
-"""A synced table as the frame that a downstream asset asks for."""
+"""Loads a synced table as the type of frame that a downstream asset declares."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

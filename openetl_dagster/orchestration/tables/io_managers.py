@@ -44,26 +44,26 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
     _vault: Vault = PrivateAttr()
     _instance: dg.DagsterInstance | None = PrivateAttr(None)
     _notifications: Notifications = PrivateAttr(default_factory=Notifications)
-    _held: ExitStack = PrivateAttr(default_factory=ExitStack)
+    _resources: ExitStack = PrivateAttr(default_factory=ExitStack)
     _scope: RunScope | None = PrivateAttr(None)
-    _out_of_reach: bool = PrivateAttr(False)
+    _is_unreachable: bool = PrivateAttr(False)
     _validated: dict[tuple[str, str], Verdict] = PrivateAttr(default_factory=dict)
 
     def setup_for_execution(self, context: dg.InitResourceContext) -> None:
         self._vault = runtime(self.project).project.open_vault()
         self._instance = context.instance
         self._notifications = Notifications(context.run.run_id if context.run else None)
-        self._held = ExitStack()
-        self._held.enter_context(pooling())
-        self._scope = self._held.enter_context(RunScope())
+        self._resources = ExitStack()
+        self._resources.enter_context(pooling())
+        self._scope = self._resources.enter_context(RunScope())
 
     def teardown_after_execution(self, context: dg.InitResourceContext) -> None:
-        self._held.close()
+        self._resources.close()
         self._notifications.send(StepObserver(context.log or getLogger(__name__), runtime(self.project).listener))
 
     @contextmanager
-    def noticing(self, plan: Plan) -> Iterator[None]:
-        """Keeps a failure for the webhooks."""
+    def notifying_on_failure(self, plan: Plan) -> Iterator[None]:
+        """Queues a failure for the webhooks, which are sent when the run ends."""
         try:
             yield
         except dg.Failure as failure:
@@ -72,7 +72,7 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
             raise
 
     def handle_output(self, context: dg.OutputContext, obj: Extraction) -> None:
-        with self.noticing(plan := obj.plan):
+        with self.notifying_on_failure(plan := obj.plan):
             result = self.sync(obj, context.log)
         loaded = f"Loaded {result.metrics.loaded_count:,} rows."
         self._notifications.add(plan.pipeline, "complete", plan.label, loaded, **result.metrics.to_json())
@@ -90,8 +90,8 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
 
     def sync(self, extraction: Extraction, log: dg.DagsterLogManager) -> Result:
         plan, listener = extraction.plan, runtime(self.project).listener
-        if self._out_of_reach:
-            # The last table sat through every retry. The others need not each wait as long for the same server.
+        if self._is_unreachable:
+            # The last table used up its retries. The other tables need not wait as long for the same server.
             once = plan.pipeline.error_handling.model_copy(update={"max_retries": 0})
             plan = replace(plan, pipeline=plan.pipeline.model_copy(update={"error_handling": once}))
         listener.started(plan)
@@ -111,12 +111,12 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
                 if extraction.also_syncs and not result.is_whole:
                     result = _combined(result, run(request))
             except AdapterError as error:
-                self._out_of_reach = error.code in (ErrorCode.CONNECTION_FAILED, ErrorCode.TIMEOUT)
-                # A step that fails can yield no check result, so this one goes straight to the instance.
+                self._is_unreachable = error.code in (ErrorCode.CONNECTION_FAILED, ErrorCode.TIMEOUT)
+                # A step that fails can yield no check result, so this result goes straight to the instance.
                 if self._instance and policies and not (verdict := validation_verdict(*policies)).passed:
                     self._instance.report_runless_asset_event(evaluation(plan, VALIDATION, verdict, is_error=True))
                 raise
-        self._out_of_reach = False
+        self._is_unreachable = False
         self._validated[plan.key] = validation_verdict(*policies)
         listener.finished(plan, result)
         return result
@@ -124,7 +124,7 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
     def check(self, key: dg.AssetKey, names: list[str], log: dg.DagsterLogManager) -> Iterator[dg.AssetCheckResult]:
         loaded = runtime(self.project)
         plan = loaded.plan(key)
-        with self.noticing(plan), as_failure(plan, loaded.listener.finished), heartbeat(log):
+        with self.notifying_on_failure(plan), as_failure(plan, loaded.listener.finished), heartbeat(log):
             verdicts = evaluate(plan, self._vault, names, StepObserver(log, loaded.listener))
         if VALIDATION in names and plan.key in self._validated:
             verdicts[VALIDATION] = self._validated[plan.key]

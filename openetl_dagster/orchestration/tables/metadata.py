@@ -19,7 +19,7 @@ COLUMN_SCHEMA = "dagster/column_schema"
 
 
 def describe(side: Side[Any]) -> str:
-    """Dagster stores this, and a URL's path may hold a token."""
+    """Redacted, since Dagster stores the description and a URL's path may hold a token."""
     return redact(f"{side.adapter.name}: {side.place}")
 
 
@@ -38,7 +38,7 @@ def input_key(one: Input) -> dg.AssetKey:
 
 
 def flow_lineage(job: Job, made_of: Mapping[str, Collection[str]]) -> dict[str, list[dg.TableColumnDep]]:
-    """`made_of` has, for each column of the target, those of the flow that went into it."""
+    """`made_of` maps each column of the target to the columns of the flow that it was made from."""
     origins = job.check(job.flow)[1] if job.flow else {}
     keys = {one.name: input_key(one) for one in job.reads}
     return {
@@ -76,7 +76,7 @@ def result_metadata(plan: Plan, result: Result, upstream: dg.AssetKey) -> dict[s
 
 def preview_metadata(result: Result) -> dict[str, Any]:
     shown = asdict(result.preview) if result.preview else {}
-    # As JSON, since the UI would read Markdown in users' text.
+    # The values are JSON, since the UI would render Markdown in users' text.
     return {
         **result.metrics.to_json(),
         **{key: dg.MetadataValue.json(value) for key, value in shown.items() if key != "mode"},

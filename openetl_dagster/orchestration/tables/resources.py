@@ -13,6 +13,7 @@ from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.partitions import Window
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.engine.request import SyncRequest
+from openetl_dagster.orchestration import internals
 from openetl_dagster.orchestration.monitoring.activity import has_failed
 from openetl_dagster.orchestration.runtime import as_failure, runtime
 from openetl_dagster.orchestration.tables.connections import connect
@@ -20,18 +21,18 @@ from openetl_dagster.orchestration.tables.connections import connect
 
 @dataclass(frozen=True)
 class Extraction:
-    """An asset's value: rows that are yet to be read. The IO manager streams them, and can start over on a retry."""
+    """An asset's value: rows that are not read yet. The IO manager streams them, and can start over on a retry."""
 
     plan: Plan
     connection: Connection[Any]
     request: SyncRequest
     upstream: dg.AssetKey
-    # Whether a sync goes before the request's window is read.
+    # Whether to sync from the watermark before reading the request's window.
     also_syncs: bool = False
 
 
 class RunOptions(dg.ConfigurableResource["RunOptions"]):
-    """What the launchpad can ask of a run."""
+    """The options of a run in Dagster's launchpad."""
 
     dry_run: bool = Field(default=False, description="Read and check every row, and write nothing.")
     full_refresh: bool = Field(default=False, description="Read everything and rebuild the target.")
@@ -40,8 +41,11 @@ class RunOptions(dg.ConfigurableResource["RunOptions"]):
     )
 
     def request(self, window: Window | None, run: dg.DagsterRun, instance: dg.DagsterInstance) -> SyncRequest:
+        # Automatic retries keep the load id of the first run, so that they append no row twice.
         first = run
-        while "dagster/retry_number" in first.tags and (parent := instance.get_run_by_id(first.parent_run_id or "")):
+        while internals.RETRY_NUMBER_TAG in first.tags and (
+            parent := instance.get_run_by_id(first.parent_run_id or "")
+        ):
             first = parent
         return SyncRequest(
             window=None if self.full_refresh else window,

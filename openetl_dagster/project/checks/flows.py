@@ -1,4 +1,4 @@
-"""What `validate` finds in flows, and the order in which outputs and pipelines must run."""
+"""Validates flows, and finds the order in which outputs and pipelines must run."""
 
 from collections.abc import Iterator, Mapping
 
@@ -39,7 +39,7 @@ def _check_flow(entry: OutputEntry, flow: Flow) -> Iterator[Problem]:
 
 
 def link_needs(outputs: Mapping[str, OutputEntry], plans: Mapping[str, list[Plan]]) -> tuple[Needs, list[Problem]]:
-    """For each pipeline and output, those whose targets it reads. Also settles what a new flow may read."""
+    """Finds the direct dependencies of each pipeline and output. Also sets the inputs that a new flow may read."""
     written = {plan.target.claim: name for name in outputs for plan in plans[name]}
     needs = {
         name: [written[plan.source.claim] for plan in some if plan.source.claim in written]
@@ -48,13 +48,13 @@ def link_needs(outputs: Mapping[str, OutputEntry], plans: Mapping[str, list[Plan
     unwritten = [name for name, entry in outputs.items() if entry.job.flow is None]
     for name in (name for name in outputs if name not in unwritten):
         needs[name] = [one.writer_id for one in outputs[name].job.reads if one.writer_id]
-    # An output may come to read an earlier one, sooner than a later one.
+    # Where two new flows could read each other, the later output gets to read the earlier output.
     for name in reversed(unwritten):
         job = outputs[name].job
         job.offered = {
             key: one
             for key, one in job.inputs.declared.items()
-            if not one.writer_id or name not in _above(one.writer_id, needs)
+            if not one.writer_id or name not in _with_upstream(one.writer_id, needs)
         }
         needs[name] = [one.writer_id for one in job.offered.values() if one.writer_id]
     problems = []
@@ -63,13 +63,13 @@ def link_needs(outputs: Mapping[str, OutputEntry], plans: Mapping[str, list[Plan
             if one.writer_id == name:
                 message = f'its flow reads "{one.name}", which is this output itself. Give the output another place.'
                 problems.append(entry.problem((), message))
-            elif one.writer_id and name in _above(one.writer_id, needs):
+            elif one.writer_id and name in _with_upstream(one.writer_id, needs):
                 problems.append(entry.problem((), f'its flow reads "{one.name}", which is made from this output'))
     return needs, problems
 
 
-def _above(name: str, needs: Needs) -> list[str]:
-    """All that it needs, however indirectly, each after what that needs; and last, itself."""
+def _with_upstream(name: str, needs: Needs) -> list[str]:
+    """The direct and indirect dependencies of `name` in run order, followed by `name`. Cycles are allowed."""
     seen, order = set[str](), list[str]()
 
     def visit(one: str) -> None:
@@ -84,5 +84,5 @@ def _above(name: str, needs: Needs) -> list[str]:
 
 
 def in_order(needs: Needs) -> list[str]:
-    """That of the file, but with nothing before what it needs."""
-    return list(dict.fromkeys(one for name in needs for one in _above(name, needs) if one in needs))
+    """The order of the file, except that each pipeline or output comes after its dependencies."""
+    return list(dict.fromkeys(one for name in needs for one in _with_upstream(name, needs) if one in needs))

@@ -1,4 +1,4 @@
-"""What `validate` refuses about write modes, and about comparing a target with its source."""
+"""Finds write modes and `verify` settings that the target cannot support."""
 
 from collections.abc import Iterator
 
@@ -10,10 +10,8 @@ from openetl_dagster.engine.modes import keeps_old_rows, write_mode, write_modes
 def mode_findings(plan: Plan) -> Iterator[tuple[KeyPath, str]]:
     target, adapter, mode = plan.target.connector, plan.target.adapter, write_mode(plan, has_key=True)
     if mode not in (modes := write_modes(adapter)):
-        yield (
-            ("target", "mode"),
-            f"{adapter.id} cannot {'keep ' * (mode == 'history')}{mode}. Its modes: {', '.join(modes)}.",
-        )
+        action = "keep history" if mode == "history" else mode
+        yield ("target", "mode"), f"{adapter.id} cannot {action}. Its modes: {', '.join(modes)}."
     elif keeps_old_rows(plan):
         yield from _old_row_findings(plan)
     if target.shared and mode == "replace":
@@ -30,7 +28,7 @@ def can_be_read_back(plan: Plan) -> bool:
 
 
 def _lacks_path(plan: Plan) -> bool:
-    """A store of files then takes each row for a file."""
+    """Without a path, a file target writes each row as a file, and so has no table."""
     return plan.target.adapter.type == "file" and not getattr(plan.target.config, "path", True)
 
 

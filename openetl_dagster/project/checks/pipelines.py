@@ -1,4 +1,4 @@
-"""Settings that are each valid, and wrong together."""
+"""Finds pipeline settings that are each valid, but wrong together."""
 
 import re
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ Finding = tuple[KeyPath, str]
 
 
 def check_plan(plan: Plan, siblings: list[Plan]) -> Iterator[Finding]:
+    source, is_parallel = plan.source.connector, plan.pipeline.streaming.readers > 1
     yield from mode_findings(plan)
     yield from _check_cdc(plan)
     yield from plan.source.adapter.source_rules(plan)
@@ -21,13 +22,11 @@ def check_plan(plan: Plan, siblings: list[Plan]) -> Iterator[Finding]:
             yield ("cdc",), f"{plan.target.adapter.id} cannot keep a watermark"
         if plan.pipeline.error_handling.on_error == "quarantine":
             yield ("error_handling", "on_error"), f"{plan.target.adapter.id} cannot keep rejects"
-    if plan.source.connector.pagination.page_offset_key and (plan.pipeline.cdc or plan.pipeline.partitions):
+    if source.pagination.page_offset_key and (plan.pipeline.cdc or plan.pipeline.partitions):
         yield ("source", "pagination"), "page_offset_key would leave out rows of every sync or window"
-    if plan.pipeline.streaming.readers > 1 and not plan.source.adapter.capabilities.parallel:
+    if is_parallel and not plan.source.adapter.capabilities.parallel:
         yield ("streaming", "readers"), f"{plan.source.adapter.id} cannot divide a table among readers"
-    elif plan.pipeline.streaming.readers > 1 and (
-        plan.source.connector.sort or plan.source.connector.limit is not None
-    ):
+    elif is_parallel and (source.sort or source.limit is not None):
         yield ("streaming", "readers"), "rows then come in no order, so sort and limit do not apply"
     yield from _check_partitions(plan, siblings)
 
@@ -77,7 +76,7 @@ def _check_partitions(plan: Plan, siblings: list[Plan]) -> Iterator[Finding]:
 
 
 def check_claim(plan: Plan, earlier: Plan) -> Iterator[Finding]:
-    """Both plans write one table."""
+    """Call this for two plans that write the same table."""
     if earlier.pipeline.id == plan.pipeline.id:
         yield (
             ("target", "config"),
@@ -93,11 +92,9 @@ def check_claim(plan: Plan, earlier: Plan) -> Iterator[Finding]:
 
 
 def check_asset_key(plan: Plan, first: Plan) -> Iterator[Finding]:
-    """`first` is the first plan with that key."""
-    if (
-        any("{" in re.sub(r"\{(table|pipeline)\}", "", part) for part in plan.pipeline.asset_key)
-        or "" in plan.asset_key
-    ):
+    """`first` is the first plan with the same asset key."""
+    has_unknown_name = any("{" in re.sub(r"\{(table|pipeline)\}", "", part) for part in plan.pipeline.asset_key)
+    if has_unknown_name or "" in plan.asset_key:
         yield ("asset_key",), "expected names, which may hold {table} and {pipeline}"
     elif first is not plan:
         yield ("asset_key",), f"{first.label} has the key {'/'.join(plan.asset_key)} too. Put {{table}} in it."

@@ -1,4 +1,4 @@
-"""Tries the connections that a project or a vault describes."""
+"""Tests the connections that a project or a vault describes."""
 
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from openetl_dagster.adapters.registry import find_adapter
 from openetl_dagster.config.credentials.vault import Vault
 from openetl_dagster.config.loading.loader import PipelineEntry
 from openetl_dagster.config.pipeline import Connector
-from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.config.problems import ConfigError, as_config_error
 from openetl_dagster.core.adapter import Adapter
 from openetl_dagster.core.log import HasLog
 from openetl_dagster.core.plan import Plan, Side
@@ -22,7 +22,7 @@ from openetl_dagster.types.errors import AdapterError
 
 
 @dataclass(frozen=True)
-class Trial:
+class ConnectionTest:
     adapter: str
     # A credential's id, or the place of a source that needs none.
     subject: str
@@ -32,11 +32,9 @@ class Trial:
 
 def try_connections(
     config: Path, vault_path: Path | None, pipelines: list[str] | None, adapter_id: str | None, credential: str | None
-) -> list[Trial]:
-    try:
+) -> list[ConnectionTest]:
+    with as_config_error("--adapter: "):
         adapter = find_adapter(adapter_id) if adapter_id else None
-    except ValueError as error:
-        raise ConfigError(f"--adapter: {error}") from None
     directory = config.resolve().parent
     vault = Vault(directory, vault_path)
     sides: list[Side[Any]] = []
@@ -54,20 +52,25 @@ def try_connections(
         kinds = (adapter.credential_type, *adapter.other_credentials)
         ids = [name for name in vault.ids() if vault.entry(name).type in kinds]
         if adapter.type == "http" and not credential:
-            # A key does not say whose it is, and trying one would show it to this vendor.
+            # An API key may belong to another vendor, and testing it would send it to this vendor.
             if adapter.id not in ids:
                 raise ConfigError(f"No pipeline uses {adapter.id}, and no entry is named so. Pass --credential.")
             ids = [adapter.id]
-        sides = [_bare_side(adapter, name, directory) for name in ([credential] if credential else ids)]
+        sides = [_credential_side(adapter, name, directory) for name in ([credential] if credential else ids)]
     if not sides:
         raise ConfigError("There is nothing to try: no pipeline or vault entry fits. Check --config and --vault.")
     distinct = {(side.adapter.id, side.connector.credential_id or side.claim): side for side in sides}
-    trials = []
+    results = []
     for side in distinct.values():
-        subject, failure = side.connector.credential_id or side.place, _try(side, vault)
-        warnings = () if failure else _leftovers(side, consumers, vault)
-        trials.append(Trial(side.adapter.id, subject, failure or _try_log(side, logged, vault), warnings))
-    return trials
+        warnings, error = tuple[str, ...](), None
+        try:
+            _connect(side, vault)
+            warnings = _leftovers(side, consumers, vault)
+            check_readiness([plan for plan in logged if plan.source.claim[:2] == side.claim[:2]], vault)
+        except AdapterError as raised:
+            error = raised
+        results.append(ConnectionTest(side.adapter.id, side.connector.credential_id or side.place, error, warnings))
+    return results
 
 
 def _reads_log(entry: PipelineEntry) -> bool:
@@ -76,7 +79,7 @@ def _reads_log(entry: PipelineEntry) -> bool:
 
 
 def _leftovers(side: Side[Any], consumers: list[str], vault: Vault) -> tuple[str, ...]:
-    """Also where no pipeline reads the log, since the last one that did may have been deleted."""
+    """Finds unused replication slots, even if no pipeline reads the log: the last such pipeline may be deleted."""
     if side.adapter.capabilities.log:
         with suppress(AdapterError), closing(side.adapter.open_source(side.connection(vault))) as source:
             assert isinstance(source, HasLog)
@@ -85,33 +88,21 @@ def _leftovers(side: Side[Any], consumers: list[str], vault: Vault) -> tuple[str
 
 
 def _patterns(entry: PipelineEntry) -> list[Plan]:
-    """Before the tables are discovered, only their server can be looked at."""
+    """Before the tables are discovered, only their server can be checked."""
     return [Plan(entry.pipeline, side.table, side, target_side(entry, "table")) for side in source_sides(entry)]
 
 
-def _try_log(side: Side[Any], logged: list[Plan], vault: Vault) -> AdapterError | None:
-    try:
-        check_readiness([plan for plan in logged if plan.source.claim[:2] == side.claim[:2]], vault)
-    except AdapterError as error:
-        return error
-    return None
-
-
-def _bare_side(adapter: Adapter, credential_id: str, directory: Path) -> Side[Connector]:
+def _credential_side(adapter: Adapter, credential_id: str, directory: Path) -> Side[Connector]:
     connector = Connector(adapter_id=adapter.id, credential_id=credential_id)
     return Side(connector, adapter, adapter.endpoints[0], adapter.config_model.model_construct(), directory, "")
 
 
-def _try(side: Side[Any], vault: Vault) -> AdapterError | None:
+def _connect(side: Side[Any], vault: Vault) -> None:
     connection = side.connection(vault)
-    try:
-        with lock_files(side.local_files, Observer()):
-            if side.endpoint.action == "upload":
-                with closing(side.adapter.open_target(connection)) as target:
-                    target.check(side.table)
-            else:
-                with closing(side.adapter.open_source(connection)) as source:
-                    source.check()
-    except AdapterError as error:
-        return error
-    return None
+    with lock_files(side.local_files, Observer()):
+        if side.endpoint.action == "upload":
+            with closing(side.adapter.open_target(connection)) as target:
+                target.check(side.table)
+        else:
+            with closing(side.adapter.open_source(connection)) as source:
+                source.check()

@@ -12,12 +12,12 @@ from openetl_dagster.adapters.api import ApiConfig, OAuthClient
 from openetl_dagster.adapters.api.auth.oauth import Consent, Tokens, ask_consent, exchange_code
 from openetl_dagster.adapters.registry import find_adapter
 from openetl_dagster.config.credentials.vault import Vault
-from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.config.problems import ConfigError, as_config_error
 from openetl_dagster.project.project import Project
 from openetl_dagster.runtime.store import open_store
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
-_PATIENCE_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 
 
 def authorize(
@@ -28,12 +28,12 @@ def authorize(
     redirect_uri: str,
     show: Callable[[str], None],
 ) -> bool:
-    """Whether a refresh token came."""
+    """Gets and stores the tokens. Gives whether they include a refresh token."""
     directory = path.resolve().parent
     client = Vault(directory, vault).credentials(credential_id, "oauth2", OAuthClient)
     if client.grant_type == "client_credentials":
         raise ConfigError(f'"{credential_id}" uses client_credentials, which needs no consent.')
-    config, scopes = _uses(path, vault, credential_id, adapter_id)
+    config, scopes = _config_and_scopes(path, vault, credential_id, adapter_id)
     consent = ask_consent(config.oauth, client, redirect_uri, scopes)
     tokens = exchange_code(config.oauth, client, consent, _await_answer(consent, show))
     with closing(open_store(directory)) as store:
@@ -41,23 +41,21 @@ def authorize(
     return bool(tokens.get("refresh_token"))
 
 
-def _uses(path: Path, vault: Path | None, credential_id: str, adapter_id: str | None) -> tuple[ApiConfig, list[str]]:
-    plans = [plan for plans in Project.load(path, vault).plans.values() for plan in plans] if path.exists() else []
+def _config_and_scopes(
+    path: Path, vault: Path | None, credential_id: str, adapter_id: str | None
+) -> tuple[ApiConfig, list[str]]:
+    plans = Project.load(path, vault).all_plans() if path.exists() else []
     configs, scopes = [], list[str]()
     for side in (side for plan in plans for side in (plan.source, plan.target)):
         if side.connector.credential_id == credential_id and isinstance(config := side.config, ApiConfig):
             is_download = side.endpoint.action == "download"
-            scopes += [
-                *config.oauth.scopes,
-                *(config.download(side.table) if is_download else config.upload(side.endpoint.id)).scopes,
-            ]
+            endpoint = config.download(side.table) if is_download else config.upload(side.endpoint.id)
+            scopes += [*config.oauth.scopes, *endpoint.scopes]
             configs.append(config)
     if configs:
         return configs[0], scopes
-    try:
+    with as_config_error("--adapter: "):
         model = find_adapter(adapter_id).config_model if adapter_id else None
-    except ValueError as error:
-        raise ConfigError(f"--adapter: {error}") from None
     if model is None or not issubclass(model, ApiConfig) or model.service.oauth is None:
         raise ConfigError(
             f'No pipeline uses "{credential_id}". Write one first, or name an OAuth adapter with --adapter.'
@@ -81,7 +79,7 @@ def _await_answer(consent: Consent, show: Callable[[str], None]) -> str:
             answers.extend([self.path] * is_ours)
 
         def log_message(self, format: str, *args: Any) -> None:
-            """The request holds the code."""
+            """Logs nothing, since the request holds the authorization code."""
 
     try:
         server = ThreadingHTTPServer(("127.0.0.1", address.port or 80), Handler)
@@ -90,10 +88,10 @@ def _await_answer(consent: Consent, show: Callable[[str], None]) -> str:
             f"Cannot listen on {address.netloc}: {error.strerror}. Pass another --redirect-uri."
         ) from None
     with server:
-        server.timeout, deadline = 0.1, time.monotonic() + _PATIENCE_SECONDS
+        server.timeout, deadline = 0.1, time.monotonic() + _TIMEOUT_SECONDS
         show(consent.url)
         while not answers and time.monotonic() < deadline:
             server.handle_request()
     if not answers:
-        raise AdapterError(f"No consent came within {_PATIENCE_SECONDS // 60} minutes.", ErrorCode.TIMEOUT)
+        raise AdapterError(f"No consent came within {_TIMEOUT_SECONDS // 60} minutes.", ErrorCode.TIMEOUT)
     return answers[0]

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,16 +12,16 @@ from openetl_dagster.config.credentials import secrets
 from openetl_dagster.config.credentials.vault import Vault
 from openetl_dagster.config.loading.document import Document
 from openetl_dagster.config.loading.loader import read_pipelines
-from openetl_dagster.config.problems import ConfigError, Problem
+from openetl_dagster.config.problems import ConfigError, Problem, as_config_error
 from openetl_dagster.core.adapter import WILDCARD, Adapter
 from openetl_dagster.core.plan import Plan
+from openetl_dagster.engine.connections import opened_source
 from openetl_dagster.project.checks import pipelines as rules
 from openetl_dagster.project.planning import is_pattern, plans_of, source_sides
-from openetl_dagster.runtime.locks import lock_files
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
-# All copies are one pipeline, so a copy may replace what an earlier one wrote, and nothing else.
+# All copies share one pipeline id, so a copy may replace the tables of an earlier copy, and no other tables.
 PIPELINE = "openetl_copy"
 _SCHEME = re.compile(r"([a-z][a-z0-9+.:-]+)://", re.IGNORECASE)
 _HOLDS_A_PASSWORD = re.compile(r"^[^\\@]*:[^\\]*@|password\s*=", re.IGNORECASE)
@@ -30,7 +29,7 @@ _SECRET_PARAMETER = re.compile(r"[?&][^=&]*(?:pass|pwd|secret|token|key)[^=&]*=(
 
 
 @dataclass(frozen=True)
-class End:
+class Location:
     address: str = field(repr=False)
     tables: Sequence[str] = ()
     # Further keys of the adapter's `config`.
@@ -43,9 +42,11 @@ class _GivenVault(Vault):
 
 
 class Copy:
-    """Making one opens no connection and writes nothing."""
+    """Creating a copy opens no connection and writes nothing."""
 
-    def __init__(self, source: End, target: End, mode: str | None, keys: Sequence[str], query: str | None) -> None:
+    def __init__(
+        self, source: Location, target: Location, mode: str | None, keys: Sequence[str], query: str | None
+    ) -> None:
         self._credentials: dict[str, Any] = {}
         pipeline = {
             "id": PIPELINE,
@@ -61,13 +62,10 @@ class Copy:
         self.vault = _GivenVault(self._credentials)
 
     def plans(self, observer: Observer) -> list[Plan]:
-        """One for each table. Connects only to expand a pattern."""
+        """One plan for each table. Connects only to expand a pattern."""
         plans, side = plans_of(self._entry, ()), self._sides[0]
         if any(map(is_pattern, self._sides)):
-            with (
-                lock_files(side.local_files, observer),
-                closing(side.adapter.open_source(side.connection(self.vault))) as source,
-            ):
+            with opened_source(side, side.connection(self.vault), observer) as source:
                 plans = plans_of(self._entry, source.tables())
         if not plans:
             raise AdapterError(f"No table matches {side.place}.", ErrorCode.NOT_FOUND)
@@ -82,22 +80,20 @@ class Copy:
                 raise ConfigError([Problem(message, key=key) for key, message in findings])
         return plans
 
-    def _connector(self, role: str, end: End, query: str | None = None) -> dict[str, Any]:
-        try:
-            adapter, config, credentials = _locate(end.address)
-        except ValueError as error:
-            raise ConfigError(f"{role.upper()}: {error}") from None
+    def _connector(self, role: str, location: Location, query: str | None = None) -> dict[str, Any]:
+        with as_config_error(f"{role.upper()}: "):
+            adapter, config, credentials = _locate(location.address)
         known, one, many = adapter.config_model.model_fields, adapter.addresses.table_key, adapter.addresses.tables_key
-        config |= end.config
+        config |= location.config
         if query is not None:
             if "custom_query" not in known:
                 raise ConfigError(f"--query needs a database that takes queries, which {adapter.id} is not.")
             config["custom_query"] = query
-        if len(end.tables) == 1:
-            config[one] = end.tables[0]
-        elif role == "source" and many in known and (end.tables or not {one, "custom_query"} & config.keys()):
-            config.setdefault(many, list(end.tables) or [WILDCARD])
-        elif end.tables:
+        if len(location.tables) == 1:
+            config[one] = location.tables[0]
+        elif role == "source" and many in known and (location.tables or not {one, "custom_query"} & config.keys()):
+            config.setdefault(many, list(location.tables) or [WILDCARD])
+        elif location.tables:
             raise ConfigError(f"The {adapter.id} adapter takes one --table.")
         if credentials:
             self._credentials[role] = {"type": adapter.credential_type, "credentials": credentials}
@@ -105,7 +101,7 @@ class Copy:
 
 
 def _locate(address: str) -> tuple[Adapter, dict[str, Any], dict[str, Any] | None]:
-    """Its errors never quote the address, which may hold a password."""
+    """Gives the adapter, config and credentials. Errors never quote the address, which may hold a password."""
     adapters = all_adapters().values()
     schemes = {scheme: adapter for adapter in adapters for scheme in adapter.addresses.schemes}
     known = ", ".join(f"{scheme}://" for scheme in schemes)
@@ -133,19 +129,11 @@ def _locate(address: str) -> tuple[Adapter, dict[str, Any], dict[str, Any] | Non
 def _remember_secrets(url: str) -> None:
     passwords = [*re.findall(r"://[^:/@]*:(.+)@", url), *_SECRET_PARAMETER.findall(url)]
     for password in passwords:
-        # Where an "@" or "/" was left unescaped, a driver takes a piece of the password for the host, and names it.
+        # Where an "@" or "/" was left unescaped, a driver takes part of the password for the host, and quotes it.
         for form in {password, unquote(password), *re.split("[@/?#:]", password)}:
             secrets.remember(form)
 
 
 def _document(data: dict[str, Any]) -> Document:
-    return Document(_literal(data), Path.cwd())
-
-
-def _literal(value: Any) -> Any:
-    """The shell has done all expanding that the user wanted, so `${NAME}` stays as it is."""
-    if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_literal, value))
-    return re.sub(r"\$(?=\{[A-Za-z_]\w*\})", "$$", value) if isinstance(value, str) else value
+    """The shell has already expanded variables, so `${NAME}` stays as it is."""
+    return Document(data, Path.cwd(), variables=False)

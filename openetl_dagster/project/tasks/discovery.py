@@ -1,4 +1,4 @@
-"""Asks a source what it holds, and notes the answer in the catalog."""
+"""Lists a source's tables and columns, and saves them in the catalog."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -20,8 +20,8 @@ from openetl_dagster.types.errors import AdapterError, ErrorCode
 def discover(project: Project, pipeline_id: str, observer: Observer, *, columns: bool) -> dict[str, CatalogTable]:
     """Without `columns`, only the names of the tables are refreshed."""
     entry = project.entries[pipeline_id]
-    look = retrying(entry.pipeline.error_handling, observer)
-    tables = look(list_tables, project, pipeline_id, observer, columns=columns)
+    retry = retrying(entry.pipeline.error_handling, observer)
+    tables = retry(list_tables, project, pipeline_id, observer, columns=columns)
     _record(project, pipeline_id, tables)
     if not columns and not project.plans.get(pipeline_id) and not project.errors:
         place = source_sides(entry)[0].place
@@ -30,9 +30,9 @@ def discover(project: Project, pipeline_id: str, observer: Observer, *, columns:
 
 
 def list_tables(project: Project, pipeline_id: str, observer: Observer, *, columns: bool) -> dict[str, CatalogTable]:
-    """Asks once, and records nothing."""
+    """Unlike `discover`, this neither retries nor saves the catalog."""
     entry, tables = project.entries[pipeline_id], {}
-    sides, known = source_sides(entry), project.catalog.tables(pipeline_id, entry.pipeline.source) or {}
+    sides, known = source_sides(entry), project.catalog.tables(pipeline_id, entry.pipeline.source)
     for endpoint in dict.fromkeys(side.endpoint.id for side in sides):
         named = [side for side in sides if side.endpoint.id == endpoint]
         with _opened(project, named[0], observer) as source:
@@ -43,18 +43,18 @@ def list_tables(project: Project, pipeline_id: str, observer: Observer, *, colum
 
 
 def complete_catalog(project: Project, pipeline_id: str, observer: Observer) -> None:
-    """Finds a wildcard's tables, and the columns of those synced tables that the catalog has none for."""
+    """Finds a wildcard's tables, and the columns of synced tables where the catalog lacks them."""
     entry = project.entries[pipeline_id]
-    tables = dict(project.catalog.tables(pipeline_id, entry.pipeline.source) or {})
+    tables = dict(project.catalog.tables(pipeline_id, entry.pipeline.source))
     if project.has_patterns(pipeline_id):
         tables = list_tables(project, pipeline_id, observer, columns=False)
     sides = [plan.source for plan in plans_of(entry, tables)]
-    bare = [side for side in sides if not tables.get(side.table, CatalogTable()).columns]
-    if bare:
+    undescribed = [side for side in sides if not tables.get(side.table, CatalogTable()).columns]
+    if undescribed:
         observer.info(f"Reading the columns of {pipeline_id}'s source.")
     try:
-        for endpoint in dict.fromkeys(side.endpoint.id for side in bare):
-            _add_columns(project, [side for side in bare if side.endpoint.id == endpoint], tables, observer)
+        for endpoint in dict.fromkeys(side.endpoint.id for side in undescribed):
+            _add_columns(project, [side for side in undescribed if side.endpoint.id == endpoint], tables, observer)
     finally:
         if tables:
             _record(project, pipeline_id, tables)
@@ -84,9 +84,9 @@ def _opened(project: Project, side: Side[SourceConnector], observer: Observer) -
 
 def _describe(source: Source[Any], table: str) -> CatalogTable:
     schema = source.describe([table])[table]
-    counts_up = [key for key in schema.primary_key if family(schema.columns.field(key).type) == "integer"]
+    integer_keys = [key for key in schema.primary_key if family(schema.columns.field(key).type) == "integer"]
     times = [field.name for field in schema.columns if family(field.type) in INSTANTS]
-    cursors = times + (counts_up if len(schema.primary_key) == 1 else [])
+    cursors = times + (integer_keys if len(schema.primary_key) == 1 else [])
     return CatalogTable(
         columns={field.name: type_name(field) for field in schema.columns},
         primary_key=list(schema.primary_key),

@@ -1,4 +1,4 @@
-"""Database connections that the tables of one run hand on, and each credential's cap on them."""
+"""Lets the tables of one run reuse database connections, and enforces each credential's `max_connections`."""
 
 import threading
 from collections import Counter
@@ -49,7 +49,7 @@ _pool = _Pool()
 
 @contextmanager
 def pooling() -> Iterator[None]:
-    """Until the outermost of these ends, what this thread gives back is kept."""
+    """Keeps the connections that this thread gives back, until the outermost `pooling` block ends."""
     _pool.users += 1
     try:
         yield
@@ -60,7 +60,7 @@ def pooling() -> Iterator[None]:
 
 
 def take(key: Hashable) -> Any:
-    """An idle connection, or None. Its server may have gone since."""
+    """An idle connection, or None. The caller must check that the connection is still alive."""
     for index, (its_key, *_) in enumerate(_pool.idle):
         if its_key == key:
             return _pool.idle.pop(index)[1]
@@ -68,7 +68,7 @@ def take(key: Hashable) -> Any:
 
 
 def give(key: Hashable, connection: Any, close: Callable[[], object], reset: Callable[[], bool]) -> None:
-    """`reset` ends its transaction and frees its locks, and says whether that worked."""
+    """Pools or closes a connection. `reset` must end its transaction, free its locks, and say whether that worked."""
     if _pool.users and reset():
         _pool.idle.append((key, connection, close))
     else:
@@ -90,7 +90,7 @@ def within_caps(uses: Sequence[tuple[Capped, int]], observer: Observer) -> Itera
         )
 
     def try_all() -> bool:
-        # All or nothing, so that no two runs wait for each other.
+        # All or nothing, so that runs cannot deadlock.
         _pool.empty()
         with ExitStack() as held:
             store = held.enter_context(closing(open_store(uses[0][0].directory)))

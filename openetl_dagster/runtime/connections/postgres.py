@@ -18,12 +18,12 @@ from openetl_dagster.runtime.connections import stalls
 from openetl_dagster.runtime.locks import announce
 from openetl_dagster.types.errors import AdapterError, invalid_config
 
-# The server ends a session of ours that is idle for this long. A live run's never is, since it sends a heartbeat.
+# The server ends a session of ours that is idle for this long. A live run's heartbeat prevents that.
 IDLE_SECONDS = 600
-# A shorter limit of the server's own applies, down to this.
+# If the server has a shorter limit, that limit applies, but never less than this.
 SHORTEST_IDLE_SECONDS = 60
 _POOLER_ROUNDS = 5
-# By connection string: the ids of this process's sessions that the server may still have, although we have left them.
+# By connection string: the ids of this process's sessions that we have abandoned, and that the server may still have.
 _abandoned: defaultdict[str, set[int]] = defaultdict(set)
 # The connection strings of poolers that were found to be in session mode.
 _keep_sessions: set[str] = set()
@@ -78,10 +78,10 @@ class PostgresBackend:
         except psycopg.OperationalError:
             # A server that has no connection to spare is still there.
             return None if psycopg.pq.PGconn.ping(self._dsn.encode()) == psycopg.pq.Ping.OK else False
-        # A pooler that has no session to spare lets us log in, and then keeps the question waiting.
-        return stalls.with_timeout(lambda: self._ask(other), None, share=0.5)
+        # A pooler that has no session to spare lets us log in, and then keeps the query waiting.
+        return stalls.with_timeout(lambda: self._query_activity(other), None, share=0.5)
 
-    def _ask(self, other: psycopg.Connection[Any]) -> bool | None:
+    def _query_activity(self, other: psycopg.Connection[Any]) -> bool | None:
         with closing(other):
             ((started, standby, is_there, is_visible, waits_for, blockers),) = other.execute(
                 "SELECT extract(epoch FROM pg_postmaster_start_time())::float8, pg_is_in_recovery(), pid IS NOT NULL, "
@@ -186,7 +186,7 @@ class WatchedConnection(psycopg.Connection[Any]):
             self.lock.release()
 
     def _refuse_transaction_pooling(self) -> None:
-        """In that mode a setting leaks to other clients, or is gone by the next statement."""
+        """In transaction mode, a setting leaks to other clients, or is gone by the next statement."""
         mark, read = secrets.token_hex(8), "SELECT current_setting('openetl.session', true)"
         self.execute("SELECT set_config('openetl.session', %s, false)", [mark])
 

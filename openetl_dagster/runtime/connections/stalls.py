@@ -35,9 +35,9 @@ class StalledError(AdapterError):
 @dataclass
 class _Call:
     is_brief: bool
-    # When it last showed a sign of life.
+    # When the call last showed a sign of life.
     alive_at: float = field(default_factory=time.monotonic)
-    asked_at: float = 0
+    checked_at: float = 0
     traffic: list[bytes] | None = None
 
 
@@ -46,7 +46,7 @@ class Watchdog:
 
     `sockets` gives the connection's file descriptors. `is_working` asks the server over a new connection, and gives
     None if the server is there but cannot say. `on_stall` may end the server's side, which would keep its locks.
-    Those two run in other threads. If they raise or hang, the server counts as not working.
+    Both run in other threads. If they raise or hang, the server counts as not working.
     """
 
     def __init__(
@@ -67,7 +67,7 @@ class Watchdog:
 
     @contextmanager
     def waiting(self, *, brief: bool = False) -> Iterator[None]:
-        """Goes around each call that may block. A `brief` one gets a few seconds, and the server is not asked."""
+        """Wrap each call that may block in this. A `brief` call gets a few seconds, and the server is not asked."""
         # Cleaning up after one stalled connection must not take as long again for each of the others.
         outer, self._call = self._call, _Call(brief or isinstance(sys.exception(), StalledError))
         try:
@@ -96,10 +96,10 @@ class Watchdog:
         call.traffic = traffic
         if call.is_brief:
             limit = STALL_SECONDS / 9
-        elif now - max(call.alive_at, call.asked_at) < STALL_SECONDS / 3:
+        elif now - max(call.alive_at, call.checked_at) < STALL_SECONDS / 3:
             return
         else:
-            call.asked_at = now
+            call.checked_at = now
             answer = with_timeout(self._is_working, False)
             if answer or self._traffic() != traffic:
                 call.alive_at = time.monotonic()
@@ -117,7 +117,7 @@ class Watchdog:
 
     def _each_socket(self, action: Callable[[socket.socket], T]) -> list[T]:
         results = []
-        # The driver may have closed the connection meanwhile, and each has its own error for that.
+        # The driver may have closed the connection meanwhile, and each driver has its own error for that.
         with suppress(Exception):
             for descriptor in self._sockets():
                 with suppress(OSError), borrowed(descriptor) as one:
@@ -127,7 +127,7 @@ class Watchdog:
 
 @contextmanager
 def borrowed(descriptor: int) -> Iterator[socket.socket]:
-    """A driver's socket, which stays open and keeps its mode."""
+    """Wraps a driver's socket, without closing it or changing its blocking mode."""
     # The flag only tells Python not to change the mode, as it would where a default timeout is set.
     one = socket.socket(type=socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0), fileno=descriptor)
     try:
@@ -137,7 +137,7 @@ def borrowed(descriptor: int) -> Iterator[socket.socket]:
 
 
 def with_timeout(call: Callable[[], T], otherwise: Fallback, *, share: float = 1) -> T | Fallback:
-    """For a call over a network that may be stalled too. Gives `otherwise` if it fails or takes too long.
+    """Makes a call over a network that may be stalled too. Gives `otherwise` if it fails or takes too long.
 
     A call that runs inside another such call takes only a `share` of the time.
     """
@@ -147,7 +147,7 @@ def with_timeout(call: Callable[[], T], otherwise: Fallback, *, share: float = 1
         with suppress(Exception):
             results.append(call())
 
-    thread = threading.Thread(target=run, name="openetl-errand", daemon=True)
+    thread = threading.Thread(target=run, name="openetl-timeout", daemon=True)
     thread.start()
     thread.join(max(STALL_SECONDS / 4.5, 2) * share)
     return results[-1]

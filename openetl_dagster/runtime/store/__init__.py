@@ -1,4 +1,4 @@
-"""The project store: what runs share and no target holds, such as tokens, the record of uploads and rate limits."""
+"""The project store: data that runs share outside any target, such as tokens, sent rows and rate limits."""
 
 import os
 from pathlib import Path

@@ -12,14 +12,14 @@ STORE_URL = "OPENETL_STORE_URL"
 
 
 class ProjectStore(ABC):
-    """Texts by space and key. Safe for threads and processes. A write is durable when it returns."""
+    """A key-value store with namespaces. It is safe for threads and processes, and each write is durable."""
 
     @abstractmethod
     def close(self) -> None: ...
 
     @abstractmethod
     def get(self, space: str, keys: Collection[str] | None = None) -> dict[str, str]:
-        """Those that are there. None means all."""
+        """The values of those keys that exist. None means all keys."""
 
     @abstractmethod
     def sizes(self, space: str) -> list[tuple[str, int]]:
@@ -30,22 +30,22 @@ class ProjectStore(ABC):
 
     @abstractmethod
     def put(self, space: str, values: Mapping[str, str | None]) -> None:
-        """All or nothing. None removes a key."""
+        """Writes all values atomically. None removes a key."""
 
     @abstractmethod
     def clear(self, space: str) -> None: ...
 
     @abstractmethod
     def reserve(self, name: str, seconds: float, *, delay: float = 0) -> float:
-        """Books the next free `seconds` of a timeline, no sooner than `delay` from now. Gives the wait for them."""
+        """Reserves the next `seconds` of a shared rate limit, at least `delay` from now. Gives the time to wait."""
 
     @abstractmethod
     def try_lock(self, name: str, held: ExitStack) -> bool:
-        """It lasts until `held` closes or the process dies."""
+        """The lock lasts until `held` closes or the process dies."""
 
     @contextmanager
     def lock(self, *names: str, what: str = "a credential that both use") -> Iterator[None]:
-        """Waits for any one of them. `what` is for the user, if that takes long."""
+        """Waits for any one of these locks. If that takes long, the user is told `what` the run waits for."""
         with ExitStack() as held:
 
             def try_any() -> bool:

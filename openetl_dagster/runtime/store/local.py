@@ -1,6 +1,7 @@
 """The project store in SQLite files, for runs on one machine."""
 
 import hashlib
+import json
 import os
 import sqlite3
 import threading
@@ -14,42 +15,36 @@ from filelock import FileLock, Timeout
 from openetl_dagster.runtime.store.base import STORE_VERSION, ProjectStore
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
-_KEYS_AT_ONCE = 500
-
 
 class LocalStore(ProjectStore):
     def __init__(self, folder: Path) -> None:
-        self._folder, self._turn = folder, threading.Lock()
+        self._folder, self._mutex = folder, threading.Lock()
         try:
             (folder / "locks").mkdir(parents=True, exist_ok=True)
             with self.lock("store", what=str(folder)):
                 (folder / ".gitignore").write_text("*\n")
                 self._entries = self._open("store.db", "FULL")
-                # Losing the pace in a power cut does no harm.
-                self._pace = self._open("pace.db", "OFF")
+                # Losing the rate limits' reservations in a power cut does no harm.
+                self._rate_limits = self._open("pace.db", "OFF")
         except (OSError, sqlite3.Error) as error:
             raise AdapterError(f"Cannot use {folder}: {error}.", ErrorCode.INVALID_CONFIG) from error
 
     def close(self) -> None:
         self._entries.close()
-        self._pace.close()
+        self._rate_limits.close()
 
     def get(self, space: str, keys: Collection[str] | None = None) -> dict[str, str]:
         select = "SELECT key, value FROM entries WHERE space = ?"
         if keys is None:
             return dict(self._run(select, [space]))
-        wanted, found = list(keys), dict[str, str]()
-        for start in range(0, len(wanted), _KEYS_AT_ONCE):
-            part = wanted[start : start + _KEYS_AT_ONCE]
-            found.update(self._run(f"{select} AND key IN ({','.join('?' * len(part))})", [space, *part]))
-        return found
+        return dict(self._run(f"{select} AND key IN (SELECT value FROM json_each(?))", [space, json.dumps([*keys])]))
 
     def sizes(self, space: str) -> list[tuple[str, int]]:
         rows = self._run("SELECT key, length(value) FROM entries WHERE space = ?", [space])
         return [(key, int(size)) for key, size in rows]
 
     def copy_to(self, other: ProjectStore) -> int:
-        """Leaves what the other has already, which is newer. Gives the number of entries copied."""
+        """Skips the entries that the other store has, since those are newer. Gives the number of entries copied."""
         count = 0
         for (space,) in self._entries.execute("SELECT DISTINCT space FROM entries").fetchall():
             rows = self._entries.execute("SELECT key, value FROM entries WHERE space = ?", [space])
@@ -63,7 +58,7 @@ class LocalStore(ProjectStore):
         return bool(self._run("SELECT key, value FROM entries WHERE space = ? LIMIT 1", [space]))
 
     def put(self, space: str, values: Mapping[str, str | None]) -> None:
-        with self._turn, self._entries:
+        with self._mutex, self._entries:
             self._entries.executemany("DELETE FROM entries WHERE space = ? AND key = ?", [(space, k) for k in values])
             rows = [(space, key, value) for key, value in values.items() if value is not None]
             self._entries.executemany("INSERT INTO entries VALUES (?, ?, ?)", rows)
@@ -72,13 +67,15 @@ class LocalStore(ProjectStore):
         self._run("DELETE FROM entries WHERE space = ?", [space])
 
     def reserve(self, name: str, seconds: float, *, delay: float = 0) -> float:
-        with self._turn, self._pace:
+        with self._mutex, self._rate_limits:
             now = time.time()
             if not seconds and not delay:
-                # Every request asks this, and it books nothing.
-                ends = self._pace.execute("SELECT value FROM entries WHERE space = '' AND key = ?", [name]).fetchall()
+                # Every request makes this call. It reserves nothing, so it needs no write.
+                ends = self._rate_limits.execute(
+                    "SELECT value FROM entries WHERE space = '' AND key = ?", [name]
+                ).fetchall()
                 return max([0.0, *(end - now for (end,) in ends)])
-            ((end,),) = self._pace.execute(
+            ((end,),) = self._rate_limits.execute(
                 "INSERT INTO entries VALUES ('', :name, :start + :seconds) "
                 "ON CONFLICT DO UPDATE SET value = max(value, :start) + :seconds RETURNING value",
                 {"name": name, "start": now + delay, "seconds": seconds},
@@ -94,7 +91,7 @@ class LocalStore(ProjectStore):
         return True
 
     def _run(self, statement: str, parameters: Sequence[str]) -> list[tuple[str, str]]:
-        with self._turn, self._entries:
+        with self._mutex, self._entries:
             return self._entries.execute(statement, parameters).fetchall()
 
     def _open(self, name: str, synchronous: str) -> sqlite3.Connection:

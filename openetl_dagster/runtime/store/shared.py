@@ -18,30 +18,25 @@ _SETUP = """
     CREATE TABLE IF NOT EXISTS _openetl_store (space text, key text, value text NOT NULL, PRIMARY KEY (space, key));
     CREATE UNLOGGED TABLE IF NOT EXISTS _openetl_pace (name text PRIMARY KEY, free_at float8 NOT NULL)
 """
+_DEFAULTS: dict[str, Any] = {"connect_timeout": 30, "keepalives_idle": 30, "application_name": "openetl"}
 _NOW = "extract(epoch FROM statement_timestamp())::float8"
 
 
 class SharedStore(ProjectStore):
-    """It never reconnects: a run that has lost its locks must not write on."""
+    """Never reconnects, since a run that has lost its locks must stop writing."""
 
     def __init__(self, url: str) -> None:
         secrets.remember(url)
         self._held: set[str] = set()
-        self._turn = threading.RLock()
+        self._mutex = threading.RLock()
         try:
             # Dagster's own storage URL names its driver.
             given = conninfo_to_dict(url.replace("postgresql+psycopg2:", "postgresql:"))
         except psycopg.Error:
             raise invalid_config(f"{STORE_URL} is not valid. Write postgresql://user:password@host:5432/db.") from None
         secrets.remember(str(given.get("password") or ""))
-        settings: dict[str, Any] = {
-            "connect_timeout": 30,
-            "keepalives_idle": 30,
-            "application_name": "openetl",
-            **given,
-        }
         try:
-            self._connection = WatchedConnection.open(make_conninfo("", **settings))
+            self._connection = WatchedConnection.open(make_conninfo("", **_DEFAULTS | given))
             with ExitStack() as on_error:
                 on_error.callback(self.close)
                 self._connection.start()
@@ -92,8 +87,8 @@ class SharedStore(ProjectStore):
         return float(wait) - seconds
 
     def try_lock(self, name: str, held: ExitStack) -> bool:
-        with self._turn:
-            # One session can take its own lock twice, and all threads share this one.
+        with self._mutex:
+            # One session can take its own lock twice, and all threads share this session.
             if name in self._held or not self._run("SELECT pg_try_advisory_lock(hashtextextended(%s, 1))", name)[0][0]:
                 return False
             self._held.add(name)
@@ -101,13 +96,13 @@ class SharedStore(ProjectStore):
         return True
 
     def _unlock(self, name: str) -> None:
-        with self._turn, suppress(AdapterError):
+        with self._mutex, suppress(AdapterError):
             self._held.discard(name)
             self._run("SELECT pg_advisory_unlock(hashtextextended(%s, 1))", name)
 
     def _run(self, statement: LiteralString, *values: Any) -> list[Any]:
         try:
-            with self._turn:
+            with self._mutex:
                 cursor = self._connection.execute(statement, values or None)
                 return cursor.fetchall() if cursor.description else []
         except psycopg.Error as error:

@@ -1,4 +1,4 @@
-"""Users' own Python: finding a function, calling it safely, and rows as it sees them."""
+"""Users' own Python: finds a function, calls it safely, and converts rows for it."""
 
 import hashlib
 import inspect
@@ -95,7 +95,7 @@ def to_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
 
 
 def from_rows(rows: Sequence[Mapping[str, Any]], origins: Sequence[int], batch: pa.RecordBatch) -> pa.RecordBatch:
-    """`origins` says which row of `batch` each came from. A column that none of them changed is taken as it was."""
+    """`origins` has each row's index in `batch`. A column with no changed value keeps its Arrow data and type."""
     taken, fields, arrays = batch.take(pa.array(origins, pa.int64())), [], []
     for name in dict.fromkeys(key for row in rows for key in row):
         values = [row.get(name) for row in rows]
@@ -120,12 +120,12 @@ def _values(name: str, array: pa.Array) -> list[Any]:
         return [_values(name, array.slice(index, 1))[0] for index in range(len(array))]
     if family(array.type) == "json":
         raise BadValueError(name, "holds JSON that cannot be parsed.")
-    # Python has no value for it, as for an infinite date.
+    # Python cannot represent this value, such as an infinite date, so it becomes text.
     return list(to_text(array).to_pylist())
 
 
 def _same(new: Any, old: Any) -> bool:
     if type(new) is not type(old):
         return False
-    # By their text, 1 is not True, and NaN is itself.
+    # Comparing by `repr` tells 1 from True, and finds NaN equal to itself.
     return repr(new) == repr(old) if isinstance(new, list | dict | float) else bool(new == old)

@@ -1,4 +1,4 @@
-"""Imports a project's own modules. Python has one table of modules, so the projects of one process take turns in it."""
+"""Imports a project's own modules. A process has one `sys.modules`, so only one project is active at a time."""
 
 import hashlib
 import sys
@@ -15,20 +15,20 @@ from typing import Any
 @dataclass
 class _Project:
     directory: str
-    # Its modules, while another project has the turn.
-    put_aside: dict[str, ModuleType] = field(default_factory=dict)
-    # The modules that were there at the start of its turn, which are not its to take away.
+    # The project's modules, while another project is active.
+    saved_modules: dict[str, ModuleType] = field(default_factory=dict)
+    # The modules that were loaded before the project became active. `leave` must not remove them.
     found_modules: set[str] = field(default_factory=set)
 
     def enter(self) -> None:
         self.found_modules = set(sys.modules)
         sys.path.insert(0, self.directory)
-        sys.modules.update({name: module for name, module in self.put_aside.items() if name not in sys.modules})
+        sys.modules.update({name: module for name, module in self.saved_modules.items() if name not in sys.modules})
 
     def leave(self) -> None:
         new = set(sys.modules) - self.found_modules
         own = {name for name in new if "." not in name and _is_in(sys.modules[name], self.directory)}
-        self.put_aside = {name: sys.modules.pop(name) for name in new if name.partition(".")[0] in own}
+        self.saved_modules = {name: sys.modules.pop(name) for name in new if name.partition(".")[0] in own}
         if self.directory in sys.path:
             sys.path.remove(self.directory)
 
@@ -50,7 +50,7 @@ def use_project(directory: str) -> None:
 
 
 def resolve(reference: str, directory: str) -> Any:
-    """What `module:name` stands for in the project in that folder."""
+    """Imports `module:name` for the project in that folder."""
     with _lock:
         use_project(directory)
         top = reference.partition(":")[0].partition(".")[0]

@@ -1,6 +1,5 @@
-"""Turns a flat config into streams, each with the plan by which the engine would read it."""
+"""Turns Airbyte's flat config into streams, each with a plan that the engine can read."""
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -13,12 +12,13 @@ from openetl_dagster.adapters.python import MEMORY, MemoryConfig
 from openetl_dagster.config.base import Model
 from openetl_dagster.config.credentials.secrets import remember
 from openetl_dagster.config.loading.document import Document
-from openetl_dagster.config.pipeline import Pipeline, SourceConnector, TargetConnector
+from openetl_dagster.config.pipeline import Mode, Pipeline, SourceConnector, TargetConnector
 from openetl_dagster.config.problems import ConfigError, suggest
 from openetl_dagster.config.timing import Cdc
 from openetl_dagster.core.adapter import WILDCARD, Adapter, AdapterConfig, Connection
 from openetl_dagster.core.plan import Plan, Side
 from openetl_dagster.core.source import Source
+from openetl_dagster.project.planning import matching_tables
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.serving.spec import credential_models, keys_of, options_model
 from openetl_dagster.types.errors import invalid_config
@@ -26,8 +26,8 @@ from openetl_dagster.types.errors import invalid_config
 PIPELINE = "airbyte"
 
 
-class Offer:
-    """Values are taken as they are: `${NAME}` reads no variable here."""
+class ServedSource:
+    """One adapter with one config. Values are taken literally, so `${NAME}` reads no variable."""
 
     def __init__(
         self, adapter: Adapter, flat: dict[str, Any], observer: Observer, rotated: Callable[[dict[str, Any]], None]
@@ -49,21 +49,19 @@ class Offer:
         self.options = self._document.parse(options_model(adapter), given, ())
         self._credentials = self._login(logins, login)
         self._config = self._document.parse(adapter.config_model, keys, ())
-        if adapter.addresses.tables_key in own and not self._sides(self._config, strict=False):
-            self._config = self._document.parse(
-                adapter.config_model, keys | {adapter.addresses.tables_key: WILDCARD}, ()
-            )
-        self.written = self._sides(self._config, strict=True)
+        if (tables_key := adapter.addresses.tables_key) in own and not self._sides(self._config, strict=False):
+            self._config = self._document.parse(adapter.config_model, keys | {tables_key: WILDCARD}, ())
+        # The endpoints and tables that the config names. A table's name may still be a pattern.
+        self.sides = self._sides(self._config, strict=True)
 
     @cached_property
     def streams(self) -> dict[str, Side[SourceConnector]]:
         streams: dict[str, Side[SourceConnector]] = {}
-        for side in self.written:
+        for side in self.sides:
             tables = [side.table]
             if WILDCARD in side.table:
-                pattern = re.compile(".*".join(map(re.escape, side.table.split(WILDCARD))), re.DOTALL)
                 with self.opened(self.plan(side)) as source:
-                    tables = list(filter(pattern.fullmatch, source.tables()))
+                    tables = matching_tables(side, source.tables())
             for table in tables:
                 taken = table in streams and streams[table].endpoint != side.endpoint
                 streams[f"{table}_{side.endpoint.id}" if taken else table] = replace(side, table=table)
@@ -73,18 +71,17 @@ class Offer:
         settings = {"tracking_column": cursor, **self.options.model_dump(include={"lookback", "timezone"})}
         cdc = self._document.parse(Cdc, settings, ()) if incremental else None
         # An API may restate rows, which Airbyte then merges by their key.
-        target = TargetConnector(
-            adapter_id=MEMORY.id, mode="upsert" if isinstance(side.config, ApiConfig) else "append"
-        )
+        mode: Mode = "upsert" if isinstance(side.config, ApiConfig) else "append"
+        target = TargetConnector(adapter_id=MEMORY.id, mode=mode)
         connector = side.connector.model_copy(update={"endpoint_id": (side.endpoint.id,)})
         pipeline = Pipeline(id=PIPELINE, source=connector, target=target, cdc=cdc)
         fields = connector.fields and (*connector.fields, *side.config.added_fields(pipeline))
         side = replace(side, connector=connector.model_copy(update={"fields": fields}), pipeline=pipeline)
-        nowhere = Side(target, MEMORY, MEMORY.endpoints[-1], MemoryConfig(), side.directory, side.table)
-        return Plan(pipeline, side.table, side, nowhere)
+        unused_target = Side(target, MEMORY, MEMORY.endpoints[-1], MemoryConfig(), side.directory, side.table)
+        return Plan(pipeline, side.table, side, unused_target)
 
-    def refuse_faults(self, plan: Plan) -> None:
-        """What `validate` would refuse, such as a billed search with no limit."""
+    def validate(self, plan: Plan) -> None:
+        """Raises for settings that `validate` would refuse, such as a billed search with no limit."""
         for _, reason in self.adapter.source_rules(plan):
             raise invalid_config(f'"{plan.source.table}": {reason}')
 
@@ -114,7 +111,7 @@ class Offer:
         return self._document.parse(fitting[0], given, ())
 
     def _sides(self, config: AdapterConfig, *, strict: bool) -> list[Side[SourceConnector]]:
-        """Endpoints that were not asked for, and that lack a key, are left out."""
+        """Leaves out an endpoint that lacks a config key, unless `endpoint_id` names it."""
         endpoints, asked = self.adapter.endpoints_for("download"), self.options.endpoint_id
         connector = SourceConnector(adapter_id=self.adapter.id, credential_id=PIPELINE if self._credentials else None)
         written = self.options.model_fields_set & {"timeout", "fields", "limit"}

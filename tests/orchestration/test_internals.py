@@ -1,0 +1,379 @@
+"""Pins each private Dagster API that `orchestration/internals.py` uses, and keeps such uses out of other modules.
+
+After an upgrade of Dagster, a failure here names the part of `internals.py` that needs a look.
+"""
+
+import ast
+import inspect
+import re
+import subprocess
+import sys
+import time
+import tomllib
+from datetime import UTC, datetime
+from functools import cache
+from importlib.metadata import version
+from itertools import islice
+from pathlib import Path
+from pkgutil import resolve_name
+from types import SimpleNamespace
+from unittest import mock
+
+import dagster as dg
+import pytest
+from dagster._annotations import is_public
+from dagster._core.storage import tags
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from openetl_dagster.orchestration import internals
+from openetl_dagster.orchestration.instance import open_instance
+from openetl_dagster.orchestration.launcher import LocalLauncher
+from openetl_dagster.orchestration.monitoring.activity import PROCESS_TAG, has_failed
+
+ROOT = Path(__file__).parents[2]
+INTERNALS = ROOT / "openetl_dagster/orchestration/internals.py"
+KEY = dg.AssetKey("a table")
+CHECK = dg.AssetCheckKey(KEY, "unique")
+Status = dg.DagsterRunStatus
+
+
+def asset(check, **options):
+    outs = {"result": dg.AssetOut(key=KEY)}
+    return dg.multi_asset(name="table", outs=outs, check_specs=[check("unique", asset=KEY)], **options)
+
+
+@asset(internals.CheckSpec, config_schema={"then": str})
+def table(context):
+    if (then := context.op_execution_context.op_config["then"]) in ERRORS:
+        raise ERRORS[then]
+    checked = dg.AssetCheckResult(passed=then == "pass", check_name="unique")
+    return dg.MaterializeResult(metadata={"rows": 3}, check_results=[checked])
+
+
+ERRORS = {"failure": dg.Failure("ours"), "bug": KeyError("theirs"), "interrupt": KeyboardInterrupt()}
+DEFINITIONS = dg.Definitions(assets=[table], jobs=[dg.define_asset_job("sync", executor_def=dg.in_process_executor)])
+
+
+def execute(instance, then="pass"):
+    config = {"ops": {table.op.name: {"config": {"then": then}}}}
+    run_id, run = internals.create_run(instance, DEFINITIONS, "sync", "here", run_config=config, tags={"a": "b"})
+    assert instance.get_run_by_id(run_id).status == Status.NOT_STARTED
+    return run()
+
+
+def started(instance, **fields):
+    return instance.add_run(dg.DagsterRun("sync", **{"status": Status.STARTED, **fields}))
+
+
+@pytest.fixture
+def instance():
+    with dg.DagsterInstance.ephemeral() as fresh:
+        yield fresh
+
+
+def test_a_run_names_the_code_location_from_which_the_ui_re_executes_it(instance):
+    run = execute(instance).dagster_run
+    origin = run.remote_job_origin
+    assert (run.is_success, run.tags["a"], run.job_code_origin) == (True, "b", None)
+    assert (origin.location_name, origin.job_name) == ("here", "sync")
+    assert origin.repository_origin.repository_name == DEFINITIONS.get_repository_def().name
+
+
+@pytest.mark.parametrize(
+    ("then", "class_name", "text"),
+    [("failure", "Failure", None), ("bug", "Error", "theirs"), ("interrupt", "Interrupt", "")],
+)
+def test_a_failed_step_tells_a_failure_from_a_bug_and_an_interrupt(instance, then, class_name, text):
+    (event,) = (one for one in execute(instance, then).all_events if one.is_step_failure)
+    found, unexpected = internals.step_error(event)
+    assert class_name in found
+    assert unexpected is None if text is None else text in unexpected
+
+
+def test_a_run_can_be_marked_as_canceling_and_as_failed(instance):
+    run = started(instance)
+    internals.mark_canceling(instance, run)
+    assert instance.get_run_by_id(run.run_id).status == Status.CANCELING
+    internals.mark_failed(instance, run, "Killed.")
+    assert instance.get_run_by_id(run.run_id).is_failure
+
+
+def test_the_last_event_of_a_run_is_its_newest(instance):
+    run = started(instance)
+    assert internals.last_event_time(instance, run.run_id) is None
+    instance.report_engine_event("First.", run)
+    between = time.time()
+    instance.report_engine_event("Second.", run)
+    assert between <= internals.last_event_time(instance, run.run_id) <= time.time()
+
+
+def test_materializations_are_found_by_run_and_by_asset(instance):
+    good, bad = execute(instance).run_id, execute(instance, "failure").run_id
+    assert [one.asset_key for one in internals.run_materializations(instance, good)] == [KEY]
+    assert internals.run_materializations(instance, bad) == []
+    (record,) = instance.fetch_materializations(KEY, limit=5).records
+    assert internals.materialization_metadata(record.event_log_entry)["rows"].value == 3
+
+
+def test_a_run_that_failed_is_found_by_the_asset_that_it_planned(instance):
+    assert internals.last_run_ids(instance, [KEY]) == {}
+    good, bad = execute(instance).run_id, execute(instance, "failure").run_id
+    assert internals.last_run_ids(instance, [KEY]) == {KEY: bad}
+    assert [internals.planned_run_ids(instance, KEY, limit) for limit in (1, 5)] == [[bad], [bad, good]]
+
+
+def test_the_last_result_of_a_check_outlives_a_run_that_never_reached_it(instance):
+    assert internals.last_check(instance, CHECK) == (None, None)
+    failed = execute(instance, "failure").run_id
+    assert internals.last_check(instance, CHECK) == (failed, None)
+    checked = execute(instance, "fail the check").run_id
+    execute(instance, "failure")
+    assert internals.last_check(instance, CHECK) == (checked, False)
+
+
+def test_a_value_is_kept_in_the_instance(instance):
+    assert internals.read_value(instance, "key") == ""
+    for value in ("first", ""):
+        internals.write_value(instance, "key", value)
+        assert internals.read_value(instance, "key") == value
+
+
+def test_a_sensor_knows_its_code_location(instance):
+    origin = execute(instance).dagster_run.remote_job_origin.repository_origin.code_location_origin
+    assert internals.location_name(dg.build_sensor_context()) is None
+    assert internals.location_name(dg.SensorEvaluationContext(None, code_location_origin=origin)) == "here"
+
+
+def test_partitions_are_looked_up_without_listing_them():
+    days = dg.DailyPartitionsDefinition(start_date="2026-03-28", end_date="2026-03-31", timezone="Europe/Oslo")
+    assert internals.partition_range(days) == ("2026-03-28", "2026-03-30")
+    assert [internals.has_partition(days, key) for key in ("2026-03-30", "2026-03-31", "x")] == [True, False, False]
+    # The clocks change on this day.
+    window = internals.partition_window(days, "2026-03-29")
+    assert (window.start, window.end) == (datetime(2026, 3, 28, 23, tzinfo=UTC), datetime(2026, 3, 29, 22, tzinfo=UTC))
+    latest = dict(islice(internals.latest_partitions(days), 10))
+    assert list(latest) == ["2026-03-30", "2026-03-29", "2026-03-28"] and latest["2026-03-29"] == window
+    assert list(internals.latest_partitions(dg.DailyPartitionsDefinition(start_date="2999-01-01"))) == []
+
+
+def test_only_our_check_spec_takes_a_space_in_the_name_of_its_asset():
+    asset(internals.CheckSpec)(lambda: None)
+    with pytest.raises(dg.DagsterInvalidDefinitionError):
+        asset(dg.AssetCheckSpec)(lambda: None)
+
+
+def test_our_instance_keeps_its_files_open_and_dagsters_own_reads_them(tmp_path):
+    (tmp_path / "dagster.yaml").write_text("telemetry: {enabled: false}")
+    with open_instance(tmp_path) as ours:
+        run_id = execute(ours).run_id
+        assert type(ours.compute_log_manager).__name__ == "NoOpComputeLogManager"
+        with mock.patch("sqlalchemy.create_engine", side_effect=AssertionError("A file was opened again.")):
+            ours.event_log_storage.store_event(dg.EventLogEntry(None, "INFO", "Still running.", run_id, time.time()))
+            assert ours.fetch_materializations(KEY, limit=1).records[0].run_id == run_id
+    assert not ours.event_log_storage._engines
+    with dg.DagsterInstance.from_config(str(tmp_path)) as theirs:
+        assert theirs.all_logs(run_id)[-1].user_message == "Still running."
+        assert theirs.fetch_materializations(KEY, limit=1).records[0].run_id == run_id
+
+
+def test_the_local_launcher_terminates_a_run_of_the_command(instance):
+    (launcher := LocalLauncher()).register_instance(instance)
+    run = started(instance, tags={PROCESS_TAG: "host:1"})
+    assert launcher.terminate(run.run_id) and instance.get_run_by_id(run.run_id).status == Status.CANCELING
+    assert not launcher.terminate(started(instance, status=Status.SUCCESS).run_id)
+
+
+@pytest.mark.filterwarnings("ignore:Task name")
+def test_the_celery_launcher_checks_and_revokes_the_task_that_a_worker_serves(instance):
+    from openetl_dagster.orchestration import workers
+
+    (launcher := workers.WorkerLauncher("dagster", "memory://", "cache+memory://")).register_instance(instance)
+    run = started(instance)
+    with (
+        mock.patch("dagster_celery.launcher.ExecuteRunArgs", return_value={}),
+        mock.patch("dagster_celery.launcher.check"),
+        mock.patch.object(instance, "get_ref"),
+        mock.patch("celery.canvas.Signature.apply_async", autospec=True) as send,
+    ):
+        send.return_value.task_id = "task"
+        launcher.launch_run(SimpleNamespace(dagster_run=run))
+    assert send.call_args.args[0].task in workers.app.tasks
+    assert launcher.supports_check_run_worker_health and not launcher.supports_resume_run
+
+    run = instance.get_run_by_id(run.run_id)
+    with mock.patch.object(launcher.celery, "control") as control:
+        control.inspect().query_task.side_effect = [{}, {"worker": {"task": []}}, {}, None]
+        health = [launcher.check_run_worker_health(run).status.value for _ in range(4)]
+        assert health == ["RUNNING", "RUNNING", "RUNNING", "NOT_FOUND"]
+        assert launcher.terminate(run.run_id) and instance.get_run_by_id(run.run_id).status == Status.CANCELING
+        assert control.revoke.call_args.args == ("task",)
+
+
+def test_each_override_has_the_parameters_of_the_method_that_it_overrides():
+    classes = [
+        internals.kept_open_event_log(),
+        LocalLauncher,
+        internals.celery_launcher(None, None),
+        internals.CheckSpec,
+    ]
+    for ours in classes:
+        for name in (name for name in vars(ours) if name == "__init__" or not name.startswith("_")):
+            pair = [inspect.getattr_static(one, name) for one in (ours, ours.__base__)]
+            functions = [getattr(one, "fget", getattr(one, "__func__", one)) for one in pair]
+            assert len({tuple(inspect.signature(one).parameters) for one in functions}) == 1, (ours, name)
+
+
+def test_a_failed_run_is_tagged_with_its_reason(instance):
+    assert execute(instance, "failure").dagster_run.tags[internals.FAILURE_REASON_TAG] == "STEP_FAILURE"
+
+
+def test_a_run_has_not_failed_once_a_re_execution_has_succeeded(instance):
+    root = started(instance, status=Status.FAILURE).run_id
+    lineage = {"root_run_id": root, "parent_run_id": root, "tags": {tags.ROOT_RUN_ID_TAG: root}}
+    second = started(instance, status=Status.FAILURE, **lineage).run_id
+    assert has_failed(instance, root) and has_failed(instance, second)
+    instance.delete_run(root)
+    assert has_failed(instance, second)
+    started(instance, status=Status.SUCCESS, **lineage)
+    assert not has_failed(instance, second)
+
+
+@cache
+def modules():
+    """Those that mention Dagster, and those whose classes the orchestration uses."""
+    package = ROOT / "openetl_dagster"
+    texts = {path: path.read_text("utf-8") for path in package.rglob("*.py")}
+    used = {path for name in ("config", "core", "project", "runtime") for path in (package / name).rglob("*.py")}
+    return {path: ast.parse(text) for path, text in texts.items() if path in used or re.search(r"\bdagster", text)}
+
+
+def test_each_dagster_tag_that_we_spell_out_still_exists():
+    texts = {one.value for tree in modules().values() for one in ast.walk(tree) if isinstance(one, ast.Constant)}
+    ours = {text for text in texts if isinstance(text, str) and text.startswith("dagster/")}
+    documented_metadata = {f"dagster/{name}" for name in ("column_lineage", "column_schema", "row_count", "table_name")}
+    assert ours - documented_metadata <= {value for value in vars(tags).values() if isinstance(value, str)}
+
+
+# Dagster's documentation uses these throughout, although they lack its `@public` mark.
+DOCUMENTED = [
+    "AssetExecutionContext.run",
+    "ScheduleEvaluationContext.log",
+    "SensorEvaluationContext.log",
+]
+PUBLIC_MODULES = {"dagster", "dagster_aws.s3"}
+
+
+def dagster_names():
+    """The names of the methods and properties of Dagster's classes: the public ones, and the private ones."""
+    public, private = set(), set()
+    for cls in (one for one in vars(dg).values() if inspect.isclass(one) and one.__module__.startswith("dagster")):
+        public |= {*getattr(cls, "_fields", ()), *getattr(cls, "model_fields", ())}
+        for base in cls.__mro__:
+            for name, member in vars(base).items():
+                is_code = inspect.isroutine(member) or isinstance(member, property)
+                is_private = is_code and base.__module__.startswith("dagster") and not is_public(member)
+                (private if is_private else public).add(name)
+    return public, private
+
+
+def own_names(tree):
+    for cls in (one for one in ast.walk(tree) if isinstance(one, ast.ClassDef)):
+        for node in ast.walk(cls):
+            if isinstance(node, ast.FunctionDef):
+                yield node.name
+            elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
+                yield node.target.id
+            elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                yield node.attr
+
+
+@cache
+def private_names():
+    """The check knows no types, so it skips a name that is also public in Dagster, or that one of our classes has."""
+    public, private = dagster_names()
+    ours = {name for path, tree in modules().items() if path != INTERNALS for name in own_names(tree)}
+    standard = {name for cls in (str, dict, list, set, datetime, Path) for name in dir(cls)}
+    return private - public - ours - standard - {name.partition(".")[2] for name in DOCUMENTED}
+
+
+# The methods that a user of Dagster is meant to override.
+HOOKS = {"setup_for_execution", "teardown_after_execution", "handle_output", "load_input", "build_defs"}
+
+
+def private_uses(tree):
+    nodes, imported = list(ast.walk(tree)), set()
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            imported |= {one.name for one in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            imported |= {node.module, *(f"{node.module}.{one.name}" for one in node.names if one.name[0] == "_")}
+        elif isinstance(node, ast.Constant) and str(node.value).startswith("dagster._"):
+            imported.add(node.value)
+    yield from (name for name in imported - PUBLIC_MODULES if name.startswith("dagster"))
+    if not imported & PUBLIC_MODULES:
+        return
+    own = set(own_names(tree))
+    # These are our own modules and classes, such as `internals`.
+    ours = {one.name for node in nodes if isinstance(node, ast.ImportFrom) for one in node.names if is_ours(node)}
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ours:
+            is_underscored = node.attr[0] == "_" and not node.attr.endswith("__") and node.attr not in own
+            if is_underscored or node.attr in private_names():
+                yield node.attr
+            elif isinstance(node.ctx, ast.Store) and ast.unparse(node).startswith("dg."):
+                yield ast.unparse(node)
+        elif isinstance(node, ast.ClassDef):
+            bases = [getattr(dg, one.attr) for one in ast.walk(ast.Tuple(node.bases)) if is_dagsters(one)]
+            methods = {one.name for one in node.body if isinstance(one, ast.FunctionDef)} - HOOKS
+            yield from (name for name in methods if any(hasattr(base, name) for base in bases))
+
+
+def is_ours(node):
+    return node.module.startswith("openetl_dagster")
+
+
+def is_dagsters(node):
+    return isinstance(node, ast.Attribute) and ast.unparse(node.value) == "dg"
+
+
+def test_no_other_module_uses_a_private_api():
+    others = {str(path.relative_to(ROOT)): tree for path, tree in modules().items() if path != INTERNALS}
+    found = {(path, name) for path, tree in others.items() for name in private_uses(tree)}
+    assert not found, "Use a public API, or move the use to orchestration/internals.py and pin it here."
+    for name in DOCUMENTED:
+        resolve_name(f"dagster:{name}")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "from dagster._core.launcher import WorkerStatus",
+        "from dagster import _check",
+        "import dagster_celery.tags",
+        "setting = {'module': 'dagster._core.storage'}",
+        "instance.get_runs()",
+        "context.instance.daemon_cursor_storage",
+        "context._step_execution_context",
+        "dg.AssetKey.to_string = str",
+        "class Launcher(dg.DefaultRunLauncher):\n    def terminate(self, run_id): ...",
+    ],
+)
+def test_that_check_notices_each_kind_of_use(code):
+    assert list(private_uses(ast.parse(f"import dagster as dg\n{code}")))
+
+
+def test_celery_and_the_storage_are_imported_only_where_they_are_used():
+    probe = (
+        "import sys, openetl_dagster.orchestration.runner; "
+        "print({'celery', 'dagster_celery', 'dagster_webserver', 'dagster_graphql', 'alembic'} & sys.modules.keys())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", probe], text=True) == "set()\n"
+
+
+def test_no_dagster_package_may_move_to_its_next_minor_version():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = [line for group in (project["dependencies"], *project["optional-dependencies"].values()) for line in group]
+    for one in (one for one in map(Requirement, lines) if one.name.startswith("dagster")):
+        tested = Version(version(one.name))
+        assert tested in one.specifier and f"{tested.major}.{tested.minor + 1}" not in one.specifier, one
