@@ -69,10 +69,10 @@ def share(config: Config, debug: Debug) -> None:
     """Copy this machine's tokens and record of sent rows into the store at OPENETL_STORE_URL."""
     from openetl_dagster.runtime.store import is_shared, open_store
     from openetl_dagster.runtime.store.base import STORE_URL
-    from openetl_dagster.runtime.store.local import LocalStore
+    from openetl_dagster.runtime.store.local import LocalProjectStore
 
     folder = config.resolve().parent / ".openetl"
     if not is_shared() or not folder.is_dir():
         raise ConfigError(f"Set {STORE_URL}." if folder.is_dir() else f"There is no {folder}. Pass --config.")
-    with closing(LocalStore(folder)) as local, closing(open_store(folder.parent)) as shared:
+    with closing(LocalProjectStore(folder)) as local, closing(open_store(folder.parent)) as shared:
         print(f"Copied {local.copy_to(shared):,} entries.")

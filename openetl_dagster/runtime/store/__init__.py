@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from openetl_dagster.runtime.store.base import STORE_URL, ProjectStore
-from openetl_dagster.runtime.store.local import LocalStore
+from openetl_dagster.runtime.store.local import LocalProjectStore
 
 
 def is_shared() -> bool:
@@ -14,7 +14,7 @@ def is_shared() -> bool:
 def open_store(directory: Path) -> ProjectStore:
     """The store of the project in that folder."""
     if is_shared():
-        from openetl_dagster.runtime.store.shared import SharedStore
+        from openetl_dagster.runtime.store.shared import SharedProjectStore
 
-        return SharedStore(os.environ[STORE_URL])
-    return LocalStore(directory / ".openetl")
+        return SharedProjectStore(os.environ[STORE_URL])
+    return LocalProjectStore(directory / ".openetl")

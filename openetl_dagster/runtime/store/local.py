@@ -16,7 +16,7 @@ from openetl_dagster.runtime.store.base import STORE_VERSION, ProjectStore
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 
-class LocalStore(ProjectStore):
+class LocalProjectStore(ProjectStore):
     def __init__(self, folder: Path) -> None:
         self._folder, self._mutex = folder, threading.Lock()
         try:

@@ -22,7 +22,7 @@ _DEFAULTS: dict[str, Any] = {"connect_timeout": 30, "keepalives_idle": 30, "appl
 _NOW = "extract(epoch FROM statement_timestamp())::float8"
 
 
-class SharedStore(ProjectStore):
+class SharedProjectStore(ProjectStore):
     """Never reconnects, since a run that has lost its locks must stop writing."""
 
     def __init__(self, url: str) -> None:
