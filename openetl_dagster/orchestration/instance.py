@@ -24,12 +24,12 @@ def dagster_home(project: Project) -> Path:
         home.mkdir(parents=True, exist_ok=True)
         with FileLock(home / ".openetl.lock"):
             settings = home / "dagster.yaml"
-            if not settings.exists():
-                settings.write_text(_SETTINGS)
-            is_unedited = settings.read_bytes().splitlines() == _SETTINGS.encode().splitlines()
-            # Other projects may use DAGSTER_HOME without having this package installed.
-            if is_unedited and not os.environ.get("DAGSTER_HOME"):
-                settings.write_text(_SETTINGS + _LAUNCHER)
+            # Other projects may use DAGSTER_HOME without having this package, and so its launcher, installed.
+            launcher = "" if os.environ.get("DAGSTER_HOME") else _LAUNCHER
+            if not settings.exists() or (
+                launcher and settings.read_bytes().splitlines() == _SETTINGS.encode().splitlines()
+            ):
+                settings.write_text(_SETTINGS + launcher)
     except OSError as error:
         raise ConfigError(f"Cannot keep run history in {home}: {error.strerror}. Set DAGSTER_HOME.") from None
     return home

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from openetl_dagster.adapters.registry import find_adapter
+from openetl_dagster.adapters.registry import all_adapters
 from openetl_dagster.config.problems import ConfigError
 
 _TEMPLATES = Path(__file__).with_name("templates") / "adapter"
@@ -12,7 +12,7 @@ _TEMPLATES = Path(__file__).with_name("templates") / "adapter"
 def scaffold(adapter_id: str, directory: Path) -> list[Path]:
     if not re.fullmatch(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*", adapter_id) or len(adapter_id) > 50:
         raise ConfigError('An id is up to 50 small letters and digits, in words joined by "-" or "_", as in acme-crm.')
-    if adapter_id == "dagster" or _is_taken(adapter_id):
+    if adapter_id == "dagster" or any(adapter_id in (one.id, *one.aliases) for one in all_adapters().values()):
         raise ConfigError(f'The id "{adapter_id}" is taken. Choose another.')
     if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
         raise ConfigError(f"{directory} exists already. Nothing was changed.")
@@ -35,11 +35,3 @@ def scaffold(adapter_id: str, directory: Path) -> list[Path]:
         path.write_text(filled(template.read_text("utf-8")), "utf-8")
         written.append(path)
     return written
-
-
-def _is_taken(adapter_id: str) -> bool:
-    try:
-        find_adapter(adapter_id)
-    except ValueError:
-        return False
-    return True

@@ -35,6 +35,7 @@ UI_URL = "OPENETL_UI_URL"
 # Dagster gives a tick 60 seconds.
 _TIMEOUT_SECONDS = 40
 _INTERVAL_SECONDS = 30
+_WAITING_KEY = "openetl/{}/new_tables"
 _RELOAD = "mutation ($name: String!) { reloadRepositoryLocation(repositoryLocationName: $name) { __typename } }"
 
 
@@ -98,11 +99,7 @@ def report_dropped(project: Project, pipeline_id: str, instance: dg.DagsterInsta
 
 def sync_when_loaded(instance: dg.DagsterInstance, pipeline_id: str, names: list[str]) -> None:
     """Asks `<id>_tables` to sync these tables as soon as they are assets."""
-    internals.write_value(instance, _waiting_key(pipeline_id), orjson.dumps(names).decode())
-
-
-def _waiting_key(pipeline_id: str) -> str:
-    return f"openetl/{pipeline_id}/new_tables"
+    internals.write_value(instance, _WAITING_KEY.format(pipeline_id), orjson.dumps(names).decode())
 
 
 def tables_sensor(project: Project, pipeline_id: str, job: Any | None) -> dg.SensorDefinition:
@@ -123,7 +120,7 @@ def tables_sensor(project: Project, pipeline_id: str, job: Any | None) -> dg.Sen
             context.update_cursor(now)
             return dg.SkipReason(f"The source's tables have changed. {outcome}")
         context.update_cursor(now)
-        waiting = orjson.loads(internals.read_value(context.instance, _waiting_key(pipeline_id)) or "[]")
+        waiting = orjson.loads(internals.read_value(context.instance, _WAITING_KEY.format(pipeline_id)) or "[]")
         if not (new := [plan for plan in loaded if plan.name in waiting]):
             return dg.SkipReason("Each table in the catalog is an asset.")
         sync_when_loaded(context.instance, pipeline_id, [])

@@ -16,15 +16,8 @@ from openetl_dagster.runtime.observer import Observer
 
 UNIQUE_KEY, FRESHNESS, VALIDATION = "unique_key", "freshness", "validation"
 VERIFY, LOG_LAG = "equals_source", "log_lag"
-SEVERITY = {
-    UNIQUE_KEY: dg.AssetCheckSeverity.ERROR,
-    FRESHNESS: dg.AssetCheckSeverity.WARN,
-    VERIFY: dg.AssetCheckSeverity.ERROR,
-    LOG_LAG: dg.AssetCheckSeverity.WARN,
-    # A run only continues after invalid rows if the user has allowed that.
-    VALIDATION: dg.AssetCheckSeverity.WARN,
-}
-ERROR_CHECKS = [name for name, severity in SEVERITY.items() if severity == dg.AssetCheckSeverity.ERROR]
+# The other checks only warn. Validation is one of them, since a run passes invalid rows only if the user allows that.
+ERROR_CHECKS = (UNIQUE_KEY, VERIFY)
 
 
 def watches_freshness(plan: Plan) -> bool:

@@ -20,7 +20,6 @@ from openetl_dagster.orchestration.monitoring.activity import heartbeat
 from openetl_dagster.orchestration.runtime import StepObserver, as_failure, runtime
 from openetl_dagster.orchestration.tables.checks import (
     ERROR_CHECKS,
-    SEVERITY,
     VALIDATION,
     evaluate,
     evaluation,
@@ -129,8 +128,8 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
         if VALIDATION in names and plan.key in self._validated:
             verdicts[VALIDATION] = self._validated[plan.key]
         for name, verdict in verdicts.items():
-            severity = SEVERITY[name]
-            loaded.listener.checked(plan, name, verdict, is_error=severity == dg.AssetCheckSeverity.ERROR)
+            is_error = name in ERROR_CHECKS
+            loaded.listener.checked(plan, name, verdict, is_error=is_error)
             if not verdict.passed:
                 self._notifications.add(plan.pipeline, "check_failed", plan.label, verdict.description, check=name)
             yield dg.AssetCheckResult(
@@ -138,7 +137,7 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
                 check_name=name,
                 passed=verdict.passed,
                 description=verdict.description,
-                severity=severity,
+                severity=dg.AssetCheckSeverity.ERROR if is_error else dg.AssetCheckSeverity.WARN,
             )
         if failed := [name for name in ERROR_CHECKS if name in verdicts and not verdicts[name].passed]:
             # Dagster would end the run green, although the target is known to be wrong.
