@@ -82,17 +82,12 @@ class RecordConverter:
 
     def batch(self, records: Sequence[Mapping[str, Any]]) -> pa.RecordBatch:
         """The batch has the declared columns, followed by any others that the records have."""
-        names = self.declared.names
-        arrays = [
-            self._declared(field, [record.get(name) for record in records])
-            for name, field in zip(names, self.declared, strict=True)
-        ]
-        fields = [
-            field
-            if array.type == field.type and not _has_non_numbers(field, array)
-            else pa.field(field.name, array.type)
-            for field, array in zip(self.declared, arrays, strict=True)
-        ]
+        names, arrays, fields = self.declared.names, [], []
+        for name, field in zip(names, self.declared, strict=True):
+            array = self._declared(field, [record.get(name) for record in records])
+            fits = array.type == field.type and (not is_number_text(field) or _all(to_text(array), _NUMBER))
+            arrays.append(array)
+            fields.append(field if fits else pa.field(name, array.type))
         if extra := set().union(*records).difference(names):
             self._extra.update(extra)
             check_column_count(len(self._extra))
@@ -106,10 +101,8 @@ class RecordConverter:
         if kind == "json":
             return cast_exact(_documents(name, values), field)
         if is_number_text(field):
-            values = [
-                format(one, "f") if type(one) is Decimal and abs(one.adjusted()) < 1000 else one for one in values
-            ]
-            values = _as_text(values)
+            plain = [format(one, "f") if type(one) is Decimal and abs(one.adjusted()) < 1000 else one for one in values]
+            values = _as_text(plain)
         if kind == "list" and all(one is None or type(one) is list for one in values):
             items = self._declared(pa.field(name, field.type.value_type), [x for one in values for x in one or ()])
             lists = pa.array([None if one is None else [None] * len(one) for one in values], pa.list_(pa.null()))
@@ -170,10 +163,6 @@ def _json(name: str, value: Any) -> str:
         return dumps(value)
     except (TypeError, RecursionError):
         raise BadValueError(name, "holds text that is not valid Unicode, or is nested too deeply.") from None
-
-
-def _has_non_numbers(field: pa.Field, array: pa.Array) -> bool:
-    return is_number_text(field) and not _all(to_text(array), _NUMBER)
 
 
 def _all(text: pa.Array, pattern: str) -> bool:

@@ -12,6 +12,7 @@ from pydantic import ConfigDict, Field, model_validator
 from openetl_dagster.config.base import Model, Name, Names
 from openetl_dagster.config.problems import KeyPath
 from openetl_dagster.core.adapter import WILDCARD, Action, Adapter, AdapterConfig, Capabilities, Category, Endpoint
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 if TYPE_CHECKING:
     from openetl_dagster.core.plan import Plan
@@ -49,6 +50,9 @@ class ConnectorConfig(AdapterConfig):
         given = (self.command or self.package or ("connector",))[0]
         return re.split(r"[\s=<>~!@?#\[]", given.rstrip("/").rpartition("/")[2])[0] or "connector"
 
+    def failure(self, problem: str, code: ErrorCode = ErrorCode.DOWNLOAD_FAILED) -> AdapterError:
+        return AdapterError(f"{self.label} {problem}", code)
+
     def source_tables(self, endpoint: str) -> list[str]:
         return list(self.streams or [WILDCARD])
 
@@ -81,6 +85,7 @@ def source_rules(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
 connector_adapter = partial(
     Adapter,
     type="http",
+    config_model=ConnectorConfig,
     category=Category.DEVELOPER,
     endpoints=(Endpoint("read", "download", "The records of a stream."),),
     capabilities=Capabilities(follows=True),

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from openetl_dagster.adapters.connectors.config import ConnectorConfig
-from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import invalid_config
 
 _SCRIPTS = "Scripts" if os.name == "nt" else "bin"
 # This file is written last. Its name holds the version of the folder's layout.
@@ -39,7 +39,7 @@ def install(config: ConnectorConfig, directory: Path, *, again: bool = False) ->
             home.rename(earlier)
         try:
             for command in _installing(config, home):
-                _run(command, directory, config.label)
+                _run(command, directory, config)
             (home / _COMPLETE).touch()
         except BaseException:
             shutil.rmtree(home, ignore_errors=True)
@@ -95,7 +95,7 @@ def _installing(config: ConnectorConfig, home: Path) -> list[list[str]]:
     return [[python, "-m", "venv", str(home)], [own, "-m", "pip", "install", "--quiet", *config.package]]
 
 
-def _run(command: list[str], directory: Path, label: str) -> None:
+def _run(command: list[str], directory: Path, config: ConnectorConfig) -> None:
     variables = {**os.environ, "PIP_DISABLE_PIP_VERSION_CHECK": "1", "PYTHONPATH": ""}
     try:
         done = subprocess.run(
@@ -105,7 +105,4 @@ def _run(command: list[str], directory: Path, label: str) -> None:
         raise invalid_config(f"Cannot run {command[0]}: {error.strerror}. Check config.python.") from None
     if done.returncode:
         said = re.sub(r"//[^/\s]+@", "//***@", "\n".join((done.stderr or done.stdout).strip().splitlines()[-15:]))
-        raise AdapterError(
-            f"{label} could not be installed. Check config.package and config.python.\n{said}",
-            ErrorCode.DOWNLOAD_FAILED,
-        )
+        raise config.failure(f"could not be installed. Check config.package and config.python.\n{said}")

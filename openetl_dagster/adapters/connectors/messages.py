@@ -26,10 +26,9 @@ def parse(block: bytes, *, keep_zeros: bool = False) -> Iterator[Message]:
     exact = json.JSONDecoder(parse_float=_as_written if keep_zeros else exact_number).decode
     is_careful = keep_zeros or _may_round(block)
     for line in block.removeprefix(b"\xef\xbb\xbf").rstrip().split(b"\n"):
+        is_exact = is_careful and (keep_zeros or _may_round(line))
         try:
-            message = (
-                _parse_exactly(line, exact) if is_careful and (keep_zeros or _may_round(line)) else orjson.loads(line)
-            )
+            message = _parse_exactly(line, exact) if is_exact else orjson.loads(line)
         except ValueError:
             # Python's own writer allows NaN, and a number may be too large for a float.
             message = _parse_exactly(line, exact)

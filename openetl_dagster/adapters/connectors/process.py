@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import threading
 import time
 from collections import deque
@@ -11,6 +10,7 @@ from contextlib import suppress
 from io import BufferedReader
 from pathlib import Path
 from queue import Empty, Queue
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 from typing import cast
 
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
@@ -25,30 +25,20 @@ _GUARD = f'read _; kill -s TERM -- "-$1" && sleep {_GRACE_SECONDS} && kill -s KI
 
 class Process:
     def __init__(
-        self,
-        command: Sequence[str],
-        directory: Path,
-        variables: Mapping[str, str],
-        *,
-        on_output: Callable[[bytes], None],
-        on_log: Callable[[str], None],
+        self, command: Sequence[str], directory: Path, variables: Mapping[str, str], on_output: Callable[[bytes], None]
     ) -> None:
-        """Background threads call `on_output` for each block, even an unread one, and `on_log` for each stderr line."""
+        """A background thread calls `on_output` for each block, even an unread one."""
         try:
-            self._child = subprocess.Popen(
-                command,
-                cwd=directory,
-                env=variables,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                start_new_session=True,
+            self._child = Popen(
+                command, cwd=directory, env=variables, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, start_new_session=True
             )
         except OSError as error:
             raise invalid_config(f"Cannot start {command[0]}: {error.strerror}. Check config.command.") from None
         self._guard = _start_guard(self._child.pid)
+        # The latest lines of stderr. `last_logs` explains a failure, so the caller adds errors from stdout to it.
+        self.logs: deque[str] = deque(maxlen=2000)
         self.last_logs: deque[str] = deque(maxlen=50)
-        self._on_output, self._on_log = on_output, on_log
+        self._on_output = on_output
         self._blocks: Queue[bytes | Exception | None] = Queue(16)
         self._is_closing = self.ended_by_itself = False
         self._threads = [threading.Thread(target=pump, daemon=True) for pump in (self._pump_output, self._pump_logs)]
@@ -98,7 +88,7 @@ class Process:
             return b""
 
     def _ends_within(self, seconds: float) -> bool:
-        with suppress(subprocess.TimeoutExpired):
+        with suppress(TimeoutExpired):
             self._child.wait(seconds)
         return self._child.returncode is not None
 
@@ -129,19 +119,14 @@ class Process:
             while line := pipe.readline(2**18):
                 if text := line.decode(errors="replace").rstrip():
                     self.last_logs.append(text)
-                    self._on_log(text)
+                    self.logs.append(text)
 
 
-def _start_guard(group: int) -> subprocess.Popen[bytes] | None:
+def _start_guard(group: int) -> Popen[bytes] | None:
     """Starts a process that stops the child if this process is killed. Gives None where there is no shell."""
+    command = ["/bin/sh", "-c", _GUARD, "openetl-guard", str(group)]
     try:
-        return subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, "openetl-guard", str(group)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        return Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
     except OSError:
         return None
 

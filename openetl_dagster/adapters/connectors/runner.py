@@ -1,14 +1,11 @@
 """Runs a connector: writes its private files, reads its output, and reports how it ended."""
 
-import os
 import re
 import time
-from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +22,6 @@ from openetl_dagster.types.records import dumps, loads
 _CONTAINER_TOOLS = ("docker", "podman", "nerdctl")
 _ERROR_LINE = re.compile(r"\S.*?(rror|xception|CRITICAL|FATAL|ERROR)|(Error|CRITICAL|FATAL|ERROR)")
 _PROGRESS = ("RECORD", "STATE", "SCHEMA", "CATALOG", "CONNECTION_STATUS", "SPEC")
-_LOG_LINES = 2000
 _MAX_QUOTED = 1000
 
 
@@ -49,8 +45,8 @@ class ConnectorRunner:
         self, arguments: Sequence[str], files: Mapping[str, Any] | None = None, buffer: StreamBuffer | None = None
     ) -> Generator[Message, None, None]:
         """`files` maps options other than --config to their files' contents. Closing the generator ends the process."""
-        broken, label, keep_zeros = False, self.config.label, buffer is not None and buffer.has_exact_numbers
-        previous = None
+        keep_zeros = buffer is not None and buffer.has_exact_numbers
+        broken, previous = False, None
         with self._running(arguments, files or {}) as (process, watch):
             for block in process.blocks():
                 is_busy = False
@@ -74,9 +70,7 @@ class ConnectorRunner:
                     buffer.extend((), len(block))
                 watch(is_busy)
         if broken:
-            raise AdapterError(
-                f"{label} printed a record that is no valid line of UTF-8 JSON.", ErrorCode.DOWNLOAD_FAILED
-            )
+            raise self.config.failure("printed a record that is no valid line of UTF-8 JSON.")
 
     def blocks(self, arguments: Sequence[str], files: Mapping[str, Any] | None = None) -> Generator[bytes, None, None]:
         """Streams the raw output. Here `timeout` limits the whole call."""
@@ -105,15 +99,8 @@ class ConnectorRunner:
             options = _write(folder, {"--config": self.settings.current(), **files}, is_open=mounted != command)
             options = [] if list(arguments) == ["spec"] else options
             rewritten = _ConfigFileWatcher(folder / "config.json", self.settings)
-            # Logs are held back, since one may quote a new token before its update has been read from stdout.
-            logs: deque[str] = deque(maxlen=_LOG_LINES)
-            process = Process(
-                [*mounted, *arguments, *options],
-                self.directory,
-                variables_of(self.config),
-                on_output=partial(_store_updates, self.settings),
-                on_log=logs.append,
-            )
+            variables = variables_of(self.config)
+            process = Process([*mounted, *arguments, *options], self.directory, variables, self._store_updates)
             last_progress = time.monotonic()
 
             def watch(is_busy: bool) -> None:
@@ -130,10 +117,18 @@ class ConnectorRunner:
                     yield process, watch
             finally:
                 rewritten.poll()
-                for line in list(logs):
+                # Logs are held back until now, since one may quote a new token before its update is read from stdout.
+                for line in list(process.logs):
                     self.on_log(line)
         if process.status and process.ended_by_itself:
             raise ExitError(self._exit_message(process), ErrorCode.DOWNLOAD_FAILED)
+
+    def _store_updates(self, block: bytes) -> None:
+        """Stores config updates as they arrive, since the run may fail before the rows ahead of them have been read."""
+        for message in parse(block) if b"CONNECTOR_CONFIG" in block else ():
+            match message:
+                case {"type": "CONTROL", "control": {"connectorConfig": {"config": dict(items)}}}:
+                    self.settings.update(items)
 
     def _exit_message(self, process: Process) -> str:
         how = f"was killed by signal {-process.status}" if process.status < 0 else f"exited with {process.status}"
@@ -171,17 +166,8 @@ def _changed(before: Any, after: dict[str, Any]) -> dict[str, Any]:
     """Gives only the values that changed, so that the others cannot undo an update that came as a message."""
     old = before if isinstance(before, dict) else {}
     differing = {key: value for key, value in after.items() if key not in old or old[key] != value}
-    return {
-        key: _changed(old.get(key), value) if isinstance(value, dict) else value for key, value in differing.items()
-    }
-
-
-def _store_updates(settings: ConnectorSettings, block: bytes) -> None:
-    """Stores config updates as they arrive, since the run may fail before the rows ahead of them have been read."""
-    for message in parse(block) if b"CONNECTOR_CONFIG" in block else ():
-        match message:
-            case {"type": "CONTROL", "control": {"connectorConfig": {"config": dict(items)}}}:
-                settings.update(items)
+    nested = {key: _changed(old.get(key), value) for key, value in differing.items() if isinstance(value, dict)}
+    return differing | nested
 
 
 def _with_mount(command: list[str], folder: Path) -> list[str]:
@@ -200,5 +186,5 @@ def _write(folder: Path, files: Mapping[str, Any], *, is_open: bool) -> list[str
         path = folder / f"{option.lstrip('-')}.json"
         path.write_bytes(dumps(content).encode())
         path.chmod(0o666 if is_open else 0o600)
-        options += [option, os.fspath(path)]
+        options += [option, str(path)]
     return options

@@ -111,10 +111,9 @@ class ConnectorSource(Source[ConnectorConfigT]):
     def check_stream_names(self, stream: CatalogStream, names: set[str], buffer: StreamBuffer) -> None:
         """Raises if all records came under names that the catalog lacks, since the stream would look empty."""
         if names and not buffer.received:
-            raise AdapterError(
-                f'{self.config.label} was asked for "{stream.name}", and sent records of "{min(names)}", which its '
-                "catalog lacks. Remove the setting that renames streams.",
-                ErrorCode.DOWNLOAD_FAILED,
+            raise self.config.failure(
+                f'was asked for "{stream.name}", and sent records of "{min(names)}", which its catalog lacks. '
+                "Remove the setting that renames streams."
             )
 
     @property
@@ -136,9 +135,8 @@ class ConnectorSource(Source[ConnectorConfigT]):
     def _extract(self, request: ReadRequest, resources: ExitStack) -> Extract:
         stream, cdc = self._stream(request.table), None if request.window else request.cdc
         compares = bool(cdc and cdc.include_deletes)
-        configured = self.configure(
-            stream, cdc.tracking_column if cdc else None, incremental=cdc is not None and not compares
-        )
+        tracking_column = cdc.tracking_column if cdc else None
+        configured = self.configure(stream, tracking_column, incremental=cdc is not None and not compares)
         before = None
         if request.position and configured.is_incremental:
             before = StreamPosition.parse(dumps(request.position), f"The state of {request.table}")
@@ -180,13 +178,12 @@ class ConnectorSource(Source[ConnectorConfigT]):
             return False
         if not (new := [name for name in names if name not in known.names]):
             return False
+        news = f'{request.table} has the new field "{new[0]}"'
         # Without its state, a stream that follows a log would miss the latest deletes.
         if buffer.store.key and buffer.applies_deletes and configured.cursor and set(names).isdisjoint(DELETE_MARKS):
-            self.warn(f'{request.table} has the new field "{new[0]}", so all its rows are read again.')
+            self.warn(f"{news}, so all its rows are read again.")
             return True
-        self.warn(
-            f'{request.table} has the new field "{new[0]}". It is NULL in older rows until a run with --full-refresh.'
-        )
+        self.warn(f"{news}. It is NULL in older rows until a run with --full-refresh.")
         return False
 
     def _position(self, buffer: StreamBuffer, before: StreamPosition | None, *, is_cut: bool) -> StreamPosition | None:
@@ -224,7 +221,7 @@ class ConnectorSource(Source[ConnectorConfigT]):
             return stream
         alike = [name for name, one in named.items() if one.name == table]
         hint = f"Name one of: {', '.join(alike)}." if alike else suggest(table, named)
-        raise AdapterError(f'{self.config.label} has no stream "{table}". {hint}', ErrorCode.NOT_FOUND)
+        raise self.config.failure(f'has no stream "{table}". {hint}', ErrorCode.NOT_FOUND)
 
     def _discovery(self, table: str | None) -> _Discovery:
         place = (type(self), self.connection.directory, self.runner.settings.identity, self.config.streams)

@@ -9,16 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from openetl_dagster.config.base import Name
 from openetl_dagster.core.adapter import Action, AdapterConfig
-from openetl_dagster.formats.options import (
-    ARCHIVES,
-    COMPRESSIONS,
-    EXTENSIONS,
-    PACKINGS,
-    Format,
-    FormatOptions,
-    Texts,
-    extension_of,
-)
+from openetl_dagster.formats import options
 
 TABLE_PLACEHOLDER = "{table}"
 # Settings that only a source uses. A target accepts the values listed here, since they describe what it writes.
@@ -39,11 +30,11 @@ class _Paths(AdapterConfig):
         description="Reading: a file, a folder or a glob. Writing: a file, where `{table}` stands for the table's "
         "name, or a folder, which gets one file for each table."
     )
-    format: Annotated[Format | None, BeforeValidator(_format)] = Field(
+    format: Annotated[options.Format | None, BeforeValidator(_format)] = Field(
         None, description="By default the extension decides. A target folder gets Parquet."
     )
     table: Name | None = Field(None, description="The asset's name. By default it comes from the path.")
-    exclude: Texts = Field(
+    exclude: options.Texts = Field(
         (), description="Reading: files and folders to pass over, also inside archives. Each is a name or a glob."
     )
     members: Name | None = Field(None, description="Reading an archive: a name or a glob of the files in it to read.")
@@ -52,13 +43,13 @@ class _Paths(AdapterConfig):
     )
 
 
-class FileConfig(FormatOptions, _Paths):
+class FileConfig(options.FormatOptions, _Paths):
     def source_tables(self, endpoint: str) -> list[str]:
         if self.table:
             return [self.table]
         # "exports/orders_*.csv" is "orders", and "orders/*.csv" too.
         path = Path(self.path)
-        path = path.with_suffix("") if path.suffix.lower() in PACKINGS else path
+        path = path.with_suffix("") if path.suffix.lower() in options.PACKINGS else path
         for part in (path.stem, *reversed(path.parent.parts)):
             if name := part.split("*")[0].split("?")[0].rstrip("_-. "):
                 return [name]
@@ -81,14 +72,15 @@ class FileConfig(FormatOptions, _Paths):
             path = path / f"{name}.{'xlsx' if self.format == 'excel' else self.format or 'parquet'}"
         return path
 
-    def target_format(self, path: PurePath) -> Format:
-        compressed = path.suffix.lower() in COMPRESSIONS
-        format_ = self.format or EXTENSIONS.get((path.with_suffix("") if compressed else path).suffix.lower())
+    def target_format(self, path: PurePath) -> options.Format:
+        compressed = path.suffix.lower() in options.COMPRESSIONS
+        packed = path.suffix.lower() in options.PACKINGS
+        format_ = self.format or options.EXTENSIONS.get((path.with_suffix("") if compressed else path).suffix.lower())
         if format_ is None or "*" in self.path:
-            raise ValueError(f"a target's path is a folder, or a file that ends in {', '.join(EXTENSIONS)}")
+            raise ValueError(f"a target's path is a folder, or a file that ends in {', '.join(options.EXTENSIONS)}")
         if compressed and format_ in ("parquet", "excel"):
             raise ValueError(f"{format_.title()} compresses itself, so leave {path.suffix} out of the path")
-        if extension_of(path.name) in ARCHIVES or (path.suffix.lower() in PACKINGS and not compressed):
+        if options.extension_of(path.name) in options.ARCHIVES or (packed and not compressed):
             raise ValueError("a target is compressed only as .gz, .zst or .bz2, and is never an archive")
         for key in self.model_dump(exclude_defaults=True, include=set(_FOR_READING)):
             if getattr(self, key) not in _FOR_READING[key]:

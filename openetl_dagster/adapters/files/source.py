@@ -13,8 +13,7 @@ from openetl_dagster.adapters.files.writing.manifest import Manifest
 from openetl_dagster.adapters.storage.base import ObjectStore, unless_denied
 from openetl_dagster.adapters.storage.local import LocalStore
 from openetl_dagster.adapters.storage.location import manifests_of
-from openetl_dagster.adapters.strategies.files import ListingSource
-from openetl_dagster.adapters.strategies.loaded_files import LoadedFiles
+from openetl_dagster.adapters.strategies.files import ListingSource, LoadedFiles
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.source import Extract, ReadRequest, TableSchema
 from openetl_dagster.formats.file import File
@@ -47,12 +46,6 @@ class FileSource(ListingSource[FileConfig]):
                         retryable=True,
                     )
         return files
-
-    def tables(self) -> list[str]:
-        return self.config.source_tables(self.connection.endpoint)
-
-    def check(self) -> None:
-        self.require([])
 
     def require(self, tables: Sequence[str]) -> None:
         _ = self.listed

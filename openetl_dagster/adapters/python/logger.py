@@ -28,9 +28,8 @@ class LoggerTarget(Target[LoggerConfig], StateStore):
 
     def stage(self, load: Load) -> Stage:
         function = self.config.function
-        return _LoggerStage(
-            load, UserCode(function, self.connection.directory, hide_errors=False) if function else None
-        )
+        code = UserCode(function, self.connection.directory, hide_errors=False) if function else None
+        return _LoggerStage(load, code)
 
     def state_store(self, table: str) -> StateStore:
         return self

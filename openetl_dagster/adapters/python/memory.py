@@ -47,9 +47,8 @@ class IterableRows(RecordBuffer[dict[str, Any], Spool]):
             self._copy(items)
             self._is_complete = True
         if not self._is_complete:
-            raise AdapterError(
-                "The source's iterable failed earlier, and cannot be read again.", ErrorCode.DOWNLOAD_FAILED
-            )
+            message = "The source's iterable failed earlier, and cannot be read again."
+            raise AdapterError(message, ErrorCode.DOWNLOAD_FAILED)
         return self.store
 
     def convert(self, records: Sequence[dict[str, Any]]) -> pa.RecordBatch:

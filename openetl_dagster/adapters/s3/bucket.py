@@ -18,6 +18,7 @@ from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 MISSING = ("404", "NoSuchKey")
 _BAD_CREDENTIAL = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")
 _WRONG_REGION = ("PermanentRedirect", "AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
+_NETWORK_ERRORS = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
 # Parsing the API's description takes most of the time that a new client needs.
 _DESCRIPTIONS = Loader()
 
@@ -75,15 +76,9 @@ class Bucket:
         except (exceptions.ConnectTimeoutError, exceptions.ReadTimeoutError) as error:
             raise AdapterError(f"{what} timed out. Check the network, or raise timeout.", ErrorCode.TIMEOUT) from error
         except exceptions.SSLError as error:
-            raise invalid_config(
-                f"{what} failed: the server's certificate was not accepted. Check endpoint_url, or set AWS_CA_BUNDLE."
-            ) from error
-        except (
-            exceptions.ConnectionError,
-            exceptions.HTTPClientError,
-            exceptions.IncompleteReadError,
-            exceptions.FlexibleChecksumError,
-        ) as error:
+            hint = "Check endpoint_url, or set AWS_CA_BUNDLE."
+            raise invalid_config(f"{what} failed: the server's certificate was not accepted. {hint}") from error
+        except (*_NETWORK_ERRORS, exceptions.FlexibleChecksumError) as error:
             message = f"{what} failed: the connection was refused or broke. Check endpoint_url and the network."
             raise AdapterError(message, ErrorCode.CONNECTION_FAILED) from error
         except exceptions.BotoCoreError as error:

@@ -117,10 +117,6 @@ def client_settings(connection: Connection[S3Config]) -> dict[str, Any]:
     given: S3Credentials | None = connection.credentials
     settings = {"endpoint_url": connection.config.endpoint_url or (given.endpoint_url if given else None)}
     if given:
-        settings |= {
-            "aws_access_key_id": given.api_key,
-            "aws_secret_access_key": given.api_secret,
-            "aws_session_token": given.session_token,
-            "region_name": given.region,
-        }
+        settings |= {"aws_access_key_id": given.api_key, "aws_secret_access_key": given.api_secret}
+        settings |= {"aws_session_token": given.session_token, "region_name": given.region}
     return {name: value for name, value in settings.items() if value}

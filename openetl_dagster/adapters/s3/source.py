@@ -13,8 +13,7 @@ from openetl_dagster.adapters.files.source import FileSource
 from openetl_dagster.adapters.s3.config import DOWNLOAD, S3Config
 from openetl_dagster.adapters.s3.store import S3Store
 from openetl_dagster.adapters.storage.ranges import ObjectInfo, changed
-from openetl_dagster.adapters.strategies.files import ListingExtract, ListingSource
-from openetl_dagster.adapters.strategies.loaded_files import LoadedFiles
+from openetl_dagster.adapters.strategies.files import ListingExtract, ListingSource, LoadedFiles
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import ReadRequest, Source, TableSchema
@@ -24,10 +23,6 @@ from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 # A key inside the hidden folder of some table.
 HIDDEN_KEY = re.compile(r"(^|/)\.[^/]+\.openetl/")
 _MAX_CONTENT_BYTES = 256 << 20
-_LISTED = pa.schema(
-    [("key", pa.string()), ("size", pa.int64()), ("lastModified", pa.timestamp("us", "UTC")), ("eTag", pa.string())]
-)
-_DOWNLOADED = pa.schema([("key", pa.string()), ("content", pa.binary())])
 
 
 def open_source(connection: Connection[S3Config]) -> Source[Any]:
@@ -37,7 +32,9 @@ def open_source(connection: Connection[S3Config]) -> Source[Any]:
 
 
 class ObjectList(ListingSource[S3Config]):
-    columns = _LISTED
+    columns = pa.schema(
+        [("key", pa.string()), ("size", pa.int64()), ("lastModified", pa.timestamp("us", "UTC")), ("eTag", pa.string())]
+    )
 
     def __init__(self, connection: Connection[S3Config]) -> None:
         super().__init__(connection)
@@ -51,16 +48,10 @@ class ObjectList(ListingSource[S3Config]):
     def batches(self, entries: Iterator[ObjectInfo], batch_size: int) -> Batches:
         while page := list(islice(entries, batch_size)):
             rows = [(entry.key, entry.size, entry.modified, entry.etag) for entry in page]
-            yield pa.record_batch(list(zip(*rows, strict=True)), _LISTED)
-
-    def check(self) -> None:
-        self.require([])
+            yield pa.record_batch(list(zip(*rows, strict=True)), self.columns)
 
     def require(self, tables: Sequence[str]) -> None:
         self.store.check(self.config.prefix)
-
-    def tables(self) -> list[str]:
-        return self.config.source_tables(self.connection.endpoint)
 
     def describe(self, tables: Sequence[str]) -> dict[str, TableSchema]:
         return dict.fromkeys(tables, TableSchema(self.columns, ("key",)))
@@ -90,7 +81,7 @@ class ObjectList(ListingSource[S3Config]):
 
 
 class OneObject(ObjectList):
-    columns = _DOWNLOADED
+    columns = pa.schema([("key", pa.string()), ("content", pa.binary())])
 
     def entries(self) -> Iterator[ObjectInfo]:
         key = self.config.id or ""
@@ -113,7 +104,7 @@ class OneObject(ObjectList):
         for entry in entries:
             if (found := self.store.get(entry.key)) is None or found.etag.strip('"') != entry.version:
                 raise changed(self.store.url(entry.key))
-            yield pa.record_batch([[entry.key], [found.content]], _DOWNLOADED)
+            yield pa.record_batch([[entry.key], [found.content]], self.columns)
 
 
 class _Objects(ListingExtract):

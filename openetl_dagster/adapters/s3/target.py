@@ -59,9 +59,8 @@ class _UploadStage(PartsStage):
     def __init__(self, bucket: Bucket, prefix: str, manifests: ManifestStore, load: Load) -> None:
         key, content = (find_column(load.schema.names, name) for name in ("key", "content"))
         if key is None or content is None:
-            raise invalid_config(
-                f'{UPLOAD} needs the columns "key" and "content". To write the rows as a file, set config.path.'
-            )
+            hint = "To write the rows as a file, set config.path."
+            raise invalid_config(f'{UPLOAD} needs the columns "key" and "content". {hint}')
         if load.mode == "replace" or (isinstance(load, Merge) and load.deletes == "missing"):
             raise invalid_config(f"{UPLOAD} deletes nothing. Set target.mode to append, and follow no deletes.")
         if isinstance(load, Merge) and (load.on_conflict != "update" or load.update_fields):

@@ -187,9 +187,8 @@ class RemoteStore(ObjectStore):
         with write_errors(folder):
             folder.mkdir(0o700, exist_ok=True)
         if folder.lstat().st_uid != user:
-            raise invalid_config(
-                f"{folder} belongs to another user, so rows cannot wait there. Remove it, or set TMPDIR."
-            )
+            hint = "Remove it, or set TMPDIR."
+            raise invalid_config(f"{folder} belongs to another user, so rows cannot wait there. {hint}")
         return folder / hashlib.sha256(os.fsencode(project.resolve())).hexdigest()[:16]
 
 

@@ -1,18 +1,62 @@
 """Finds new rows by listing files, and comparing the list with that of the last sync."""
 
+import hashlib
 from abc import abstractmethod
-from collections.abc import Sequence
+from base64 import b64decode, b64encode
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.strategies.loaded_files import LoadedFiles
 from openetl_dagster.core.adapter import ConfigT
 from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import AllRows, ChangedRows, Extract, NoChanges, ReadRequest, Source, TableSchema
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+
+_NAME_BYTES, _VERSION_BYTES = 8, 4
+_VOID = bytes(_VERSION_BYTES)
+
+
+class LoadedFiles:
+    """The files in a position. Those still there are kept by name, and one that is gone shrinks to a hash.
+
+    It cannot be forgotten altogether: a file that returns must not be loaded twice, and its time does not tell it
+    from a late one.
+    """
+
+    def __init__(self, position: Any) -> None:
+        """The position may be that of another kind of source, if the pipeline has been changed."""
+        is_ours = isinstance(position, dict) and isinstance(position.get("files"), dict)
+        self._files: dict[str, str] = dict(position["files"]) if is_ours else {}
+        packed, size = b64decode(position.get("gone", "") if is_ours else ""), _NAME_BYTES + _VERSION_BYTES
+        entries = (packed[start : start + size] for start in range(0, len(packed), size))
+        self._gone = {entry[:_NAME_BYTES]: entry[_NAME_BYTES:] for entry in entries}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files or _hash(name, _NAME_BYTES) in self._gone
+
+    def has(self, name: str, version: str) -> bool:
+        if name in self._files:
+            return self._files[name] == version
+        return self._gone.get(_hash(name, _NAME_BYTES)) == _hash(version, _VERSION_BYTES)
+
+    def rename(self, old: str, new: str, version: str) -> None:
+        if self._files.get(old) == version and new not in self:
+            self._files[new] = self._files.pop(old)
+
+    def position(self, present: Mapping[str, str], *, is_void: bool = False) -> dict[str, Any]:
+        """Once the `present` versions are loaded. If `is_void`, the absent files are to be read should they return."""
+        gone = b"".join(name + (_VOID if is_void else version) for name, version in self.absent(present).items())
+        return {"files": dict(present)} | ({"gone": b64encode(gone).decode()} if gone else {})
+
+    def absent(self, present: Collection[str]) -> dict[bytes, bytes]:
+        absent = dict(self._gone)
+        for name in present if absent else ():
+            absent.pop(_hash(name, _NAME_BYTES), None)
+        missing = ((name, version) for name, version in self._files.items() if name not in present)
+        return absent | {_hash(name, _NAME_BYTES): _hash(version, _VERSION_BYTES) for name, version in missing}
 
 
 class ListingSource(Source[ConfigT]):
@@ -26,6 +70,12 @@ class ListingSource(Source[ConfigT]):
     @abstractmethod
     def open_files(self, request: ReadRequest, position: Any, resources: ExitStack) -> "ListingExtract":
         """Reads the files that are new or changed since the position, or all files if that is None."""
+
+    def tables(self) -> list[str]:
+        return self.config.source_tables(self.connection.endpoint)
+
+    def check(self) -> None:
+        self.require([])
 
     def extract(self, requests: Sequence[ReadRequest], resources: ExitStack) -> list[Extract]:
         return [self._extract(request, resources) for request in requests]
@@ -43,12 +93,12 @@ class ListingSource(Source[ConfigT]):
             if error.code != ErrorCode.NOT_FOUND or not last or cdc.include_deletes:
                 raise
             if guards_missing:
-                self._refuse_to_drop(request, LoadedFiles(last).count_missing(()))
+                self._refuse_to_drop(request, LoadedFiles(last), ())
             if request.full_refresh:
                 raise
             return _NoFiles()
         if guards_missing:
-            self._refuse_to_drop(request, self.loaded_files(last).count_missing(present))
+            self._refuse_to_drop(request, self.loaded_files(last), present)
         position = None if cdc.include_deletes else request.position
         extract = self.open_files(request, position, resources)
         if position is not None and not extract.files:
@@ -64,9 +114,9 @@ class ListingSource(Source[ConfigT]):
         extract.covers = AllRows() if position is None else ChangedRows(files=tuple(extract.files))
         return extract
 
-    def _refuse_to_drop(self, request: ReadRequest, count: int) -> None:
+    def _refuse_to_drop(self, request: ReadRequest, loaded: LoadedFiles, present: Collection[str]) -> None:
         """The target may hold the only copy of the rows of files that were loaded and then moved away."""
-        if count:
+        if count := len(loaded.absent(present)):
             place = self.config.place(self.connection.directory, request.table, "download")
             raise invalid_config(
                 f"{count:,} of the files that were loaded {'is' if count == 1 else 'are'} gone from {place}, and "
@@ -89,3 +139,7 @@ class _NoFiles(Extract):
 
     def rows(self, query: Query) -> Batches:
         yield from ()
+
+
+def _hash(text: str, size: int) -> bytes:
+    return hashlib.sha256(text.encode(errors="surrogateescape")).digest()[:size]

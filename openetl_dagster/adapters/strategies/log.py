@@ -57,11 +57,9 @@ class LogReader(Log, Generic[SourceT]):
 
     def protect_source(self) -> None:
         """Called when a sync is refused. Undoes any setup of ours that now harms the source."""
-        return
 
     def acknowledge(self, offset: LogOffset) -> None:
         """Tells a server that keeps its log that everything up to the offset is in the target."""
-        return
 
     def reread(self, reason: str) -> None:
         if not self.is_whole:
@@ -74,9 +72,8 @@ class LogReader(Log, Generic[SourceT]):
         assert pipeline is not None
         source, target = pipeline.source, pipeline.target
         # After steps, the target's fields may have other names.
-        lists = [
-            names for names in (source.fields, () if source.transform or target.transform else target.fields) if names
-        ]
+        target_fields = () if source.transform or target.transform else target.fields
+        lists = [names for names in (source.fields, target_fields) if names]
         if schema.primary_key and all(find_column(names, key) for names in lists for key in schema.primary_key):
             return schema.primary_key
         stated = [find_column(schema.columns.names, key) for key in (target.upsert.keys if target.upsert else ())]
@@ -141,10 +138,8 @@ class LogSource(TableSource[ConfigT], HasLog):
             raise not_ready(problems)
         log.is_whole = since is None
         offset = log.catch_up(since.mark if since else None, dry_run=request.dry_run)
-        columns, position = (
-            self.table_schema(request.table).columns,
-            LogPosition(time=now, place=log.place(offset), mark=offset),
-        )
+        columns = self.table_schema(request.table).columns
+        position = LogPosition(time=now, place=log.place(offset), mark=offset)
         extract = log.extract(request.query(columns))
         extract.log, extract.acknowledge = log, partial(self._acknowledge, request, offset)
         extract.progress = request.advanced(columns, position.model_dump(mode="json"))
@@ -168,7 +163,5 @@ def _follows_log(request: ReadRequest) -> bool:
 
 
 def lost(what: str) -> AdapterError:
-    return AdapterError(
-        f"{what}, so the changes since the last sync are unknown. Run with --full-refresh to copy the table again.",
-        ErrorCode.DOWNLOAD_FAILED,
-    )
+    hint = "Run with --full-refresh to copy the table again."
+    return AdapterError(f"{what}, so the changes since the last sync are unknown. {hint}", ErrorCode.DOWNLOAD_FAILED)

@@ -65,7 +65,6 @@ class TableSource(Source[ConfigT]):
 
     def end_read(self) -> None:
         """Ends the snapshot, and forgets all that a later read must find out again."""
-        return
 
     def request_for(self, table: str) -> ReadRequest:
         """What the present read was asked. `read` needs it to reject a row."""
@@ -80,26 +79,22 @@ class TableSource(Source[ConfigT]):
         used = {"", *query.fields, *(one.field for one in conditions(query.filter))}
         definition = {name: mark for name, mark in self.definition(request.table).items() if name in used}
         if any(before.definition.get(name, mark) != mark for name, mark in definition.items()):
-            self.connection.observer.info(
-                "The source table was altered in a way that can change values, so all rows are read again."
-            )
+            message = "The source table was altered in a way that can change values, so all rows are read again."
+            self.connection.observer.info(message)
             before = before.model_copy(update={"watermark": None, "pending": None})
         before = before.model_copy(update={"definition": definition})
         if request.window:
             return Increment(progress=before)
-        cursor = Cursor(
-            columns.field(require_column(columns.names, cdc.tracking_column or "", "cdc.tracking_column")), cdc
-        )
+        name = require_column(columns.names, cdc.tracking_column or "", "cdc.tracking_column")
+        cursor = Cursor(columns.field(name), cdc)
         floor = None if request.full_refresh else cdc.last_sync
-        found = next_increment(
-            self, query, cursor, before, floor, None if before.watermark else request.progress.watermark
-        )
+        reread_to = None if before.watermark else request.progress.watermark
+        found = next_increment(self, query, cursor, before, floor, reread_to)
         if request.partitioning and request.partitioning.on(columns).column == cursor.name:
             return found
         # A sync that goes on from an earlier one keeps every partition current, whatever column divides them.
-        return replace(
-            found, times=(found.times[0], None) if found.times and floor is None and query.limit is None else None
-        )
+        times = (found.times[0], None) if found.times and floor is None and query.limit is None else None
+        return replace(found, times=times)
 
     def scan(self, query: Query) -> Batches:
         """`read`, with the query's filter, sort and limit applied even without `pushdown`."""

@@ -101,16 +101,10 @@ def next_increment(
     progress = before.model_copy(update={"watermark": best, "pending": pending, "newest": seen and seen.isoformat()})
     since = lower if lower is not None or floor is None else cursor.parse(floor)
     window = all_of(*bounds)
-    return Increment(
-        window and cursor.or_null(window),
-        progress,
-        (
-            None if since is None else cursor.instant(since),
-            None if reach is None or reach == newest else cursor.instant(cursor.parse(reach)),
-        ),
-        reach != newest,
-        from_watermark and all_of(cursor.compare("<", from_watermark.value), from_floor),
-    )
+    starts = None if since is None else cursor.instant(since)
+    ends = None if reach is None or reach == newest else cursor.instant(cursor.parse(reach))
+    earlier = from_watermark and all_of(cursor.compare("<", from_watermark.value), from_floor)
+    return Increment(window and cursor.or_null(window), progress, (starts, ends), reach != newest, earlier)
 
 
 def _capped(source: Tracked, whole: Query, cursor: Cursor, reach: str | None, now: datetime) -> str | None:

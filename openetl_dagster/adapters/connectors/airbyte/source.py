@@ -1,6 +1,6 @@
 """Reads from a source connector, following the Airbyte protocol."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Mapping
 from contextlib import closing
 from typing import Any
 
@@ -81,26 +81,20 @@ class AirbyteSource(ConnectorSource[ConnectorConfig]):
         return False
 
     def _reply(self, command: str, kind: str, key: str) -> dict[str, Any]:
-        replies = [message.get(key) for message in self._messages(command, []) if message["type"] == kind]
+        replies = [message.get(key) for message in self._messages(command, [], {}) if message["type"] == kind]
         if not replies or not isinstance(replies[-1], dict):
-            problem = f"{self.config.label} printed no {kind} for {command}. Is it an Airbyte source?"
-            raise AdapterError(problem, ErrorCode.DOWNLOAD_FAILED)
+            raise self.config.failure(f"printed no {kind} for {command}. Is it an Airbyte source?")
         return replies[-1]
 
     def _messages(
-        self,
-        command: str,
-        errors: list[AdapterError],
-        files: Mapping[str, Any] | None = None,
-        buffer: StreamBuffer | None = None,
+        self, command: str, errors: list[AdapterError], files: Mapping[str, Any], buffer: StreamBuffer | None = None
     ) -> Generator[Message, None, None]:
         """Yields all but logs and traces. Errors are added to `errors`, and the most specific is raised at the end."""
         incomplete, running = None, set[str]()
         try:
             with closing(self.runner.messages([command], files, buffer)) as messages:
                 for message in messages:
-                    kind = message.get("type")
-                    if kind in ("RECORD", "STATE", "CATALOG", "CONNECTION_STATUS"):
+                    if message.get("type") in ("RECORD", "STATE", "CATALOG", "CONNECTION_STATUS"):
                         yield message
                         continue
                     match message:
@@ -109,26 +103,23 @@ class AirbyteSource(ConnectorSource[ConnectorConfig]):
                         case {"type": "TRACE", "trace": {"type": "ERROR"} as trace}:
                             errors.append(self._error(trace.get("error") or {}))
                         case {"type": "TRACE", "trace": {"stream_status": {"status": "INCOMPLETE"}}} if not incomplete:
-                            problem = f"{self.config.label} reported the stream as incomplete, and gave no reason."
-                            errors.append(incomplete := AdapterError(problem, ErrorCode.DOWNLOAD_FAILED))
+                            incomplete = self.config.failure("reported the stream as incomplete, and gave no reason.")
+                            errors.append(incomplete)
                         case {"trace": {"stream_status": {"status": word, "stream_descriptor": {"name": name}}}}:
                             running = running - {name} if word == "COMPLETE" else running | {name}
         except ExitError as error:
             errors.append(error)
         # A wrapper script can exit with 0 although the connector was killed.
         if running and not errors:
-            problem = f'{self.config.label} started "{min(running)}", and ended without reporting it as complete.'
-            errors.append(AdapterError(problem, ErrorCode.DOWNLOAD_FAILED))
+            raise self.config.failure(f'started "{min(running)}", and ended without reporting it as complete.')
         if errors:
             raise next((error for error in errors if error is not incomplete), errors[0])
 
     def _error(self, said: Any) -> AdapterError:
         error = said if isinstance(said, dict) else {"message": said}
-        texts = dict.fromkeys(
-            self.runner.quoted(error[key]) for key in ("message", "internal_message") if error.get(key)
-        )
+        texts = [self.runner.quoted(error[key]) for key in ("message", "internal_message") if error.get(key)]
         code = _CODES.get(str(error.get("failure_type")), ErrorCode.DOWNLOAD_FAILED)
-        return AdapterError(f"{self.config.label} failed: {'. '.join(texts) or 'it gives no reason'}.", code)
+        return self.config.failure(f"failed: {'. '.join(dict.fromkeys(texts)) or 'it gives no reason'}.", code)
 
     def _warn_of_changes(self, meta: dict[str, Any]) -> None:
         for change in meta.get("changes") or ():
@@ -153,21 +144,14 @@ def _with_state(saved: Any, message: dict[str, Any]) -> Any:
             return [{"type": "GLOBAL", "global": shared}]
         case {"type": "STREAM", "stream": {"stream_descriptor": dict(named)} as own}:
             blob = own.get("stream_state")
-            kept = [
-                one
-                for one in _stream_states(saved)
-                if _identity(one["stream"]["stream_descriptor"]) != _identity(named)
-            ]
+            states = [one for one in saved if one.get("type") == "STREAM"] if isinstance(saved, list) else []
+            kept = [one for one in states if _identity(one["stream"]["stream_descriptor"]) != _identity(named)]
             if blob is not None and not (isinstance(blob, dict) and any(map(blob.get, _REFRESH_END_KEYS))):
                 kept.append({"type": "STREAM", "stream": own})
             return kept or None
         case {"data": data}:
             return data or None
     return saved
-
-
-def _stream_states(saved: Any) -> Iterator[dict[str, Any]]:
-    return (one for one in (saved if isinstance(saved, list) else ()) if one.get("type") == "STREAM")
 
 
 def _identity(descriptor: dict[str, Any]) -> tuple[Any, Any]:

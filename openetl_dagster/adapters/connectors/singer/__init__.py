@@ -17,9 +17,5 @@ class SingerConfig(ConnectorConfig):
 
 
 ADAPTER = connector_adapter(
-    id="singer",
-    name="Singer tap",
-    image="meltano",
-    config_model=SingerConfig,
-    source=f"{__name__}.source:SingerSource",
+    id="singer", name="Singer tap", image="meltano", config_model=SingerConfig, source=f"{__name__}.source:SingerSource"
 )

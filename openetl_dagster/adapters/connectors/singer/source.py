@@ -10,7 +10,7 @@ from openetl_dagster.adapters.connectors.columns import declared_schema
 from openetl_dagster.adapters.connectors.singer import SingerConfig
 from openetl_dagster.adapters.connectors.source import CatalogStream, ConfiguredStream, ConnectorSource
 from openetl_dagster.config.problems import suggest
-from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import invalid_config
 from openetl_dagster.types.records import exact_number
 
 _FULL_TABLE = "FULL_TABLE"
@@ -31,8 +31,7 @@ class SingerSource(ConnectorSource[SingerConfig]):
             with suppress(ValueError, KeyError, TypeError, AttributeError):
                 catalog, _ = json.JSONDecoder(parse_float=exact_number).raw_decode(text, start.start())
                 return list(map(_stream, catalog["streams"]))
-        problem = f"{self.config.label} printed no catalog for --discover. Is it a Singer tap?"
-        raise AdapterError(problem, ErrorCode.DOWNLOAD_FAILED)
+        raise self.config.failure("printed no catalog for --discover. Is it a Singer tap?")
 
     def configure(self, stream: CatalogStream, tracking_column: str | None, *, incremental: bool) -> ConfiguredStream:
         metadata = _own_metadata(stream.entry) | self.config.metadata
@@ -42,13 +41,8 @@ class SingerSource(ConnectorSource[SingerConfig]):
         forced = forced.get("replication-method") if isinstance(forced, dict) else forced
         cursor = tracking_column or own or (valid[0] if valid else None)
         allowed = valid or list((stream.json_schema or {}).get("properties") or ())
-        if (
-            incremental
-            and tracking_column
-            and forced != _FULL_TABLE
-            and allowed
-            and tracking_column not in (*allowed, own)
-        ):
+        follows_cursor = incremental and forced != _FULL_TABLE
+        if follows_cursor and tracking_column and allowed and tracking_column not in (*allowed, own):
             hint = suggest(tracking_column, allowed)
             raise invalid_config(f'cdc.tracking_column: "{stream.name}" cannot follow "{tracking_column}". {hint}')
         method = self.config.metadata.get("replication-method") or forced
@@ -58,12 +52,10 @@ class SingerSource(ConnectorSource[SingerConfig]):
         # A full read must not be INCREMENTAL, since the tap would leave out rows whose cursor is NULL.
         method = method if incremental or forced else _FULL_TABLE
         chosen = {"replication-method": method} | ({"replication-key": cursor} if method == "INCREMENTAL" else {})
-        entries = [
-            _selected(one.entry, self.config.metadata | chosen if one is stream else None) for one in self.streams
-        ]
-        return ConfiguredStream(
-            incremental and method != _FULL_TABLE, cursor if method != "LOG_BASED" else None, {"streams": entries}
-        )
+        settings = self.config.metadata | chosen
+        catalog = {"streams": [_selected(one.entry, settings if one is stream else None) for one in self.streams]}
+        is_incremental = incremental and method != _FULL_TABLE
+        return ConfiguredStream(is_incremental, cursor if method != "LOG_BASED" else None, catalog)
 
     def fetch(self, stream: CatalogStream, configured: ConfiguredStream, state: Any, buffer: StreamBuffer) -> bool:
         files = {self.config.catalog_option: configured.catalog, **({} if state is None else {"--state": state})}
@@ -88,15 +80,13 @@ class SingerSource(ConnectorSource[SingerConfig]):
                 elif kind == "ACTIVATE_VERSION":
                     replaces_all = True
                 elif kind == "BATCH":
-                    raise invalid_config(
-                        f"{self.config.label} sends its rows in files. Remove its batch_config setting."
-                    )
+                    hint = "Remove its batch_config setting."
+                    raise invalid_config(f"{self.config.label} sends its rows in files. {hint}")
         self.check_stream_names(stream, other_streams - others, buffer)
         if state is None and not (has_begun or buffer.received):
-            raise AdapterError(
-                f'{self.config.label} ended without sending "{stream.name}" or its schema. If it is an older tap, set '
-                "config.catalog_option to --properties. If the stream has no parent rows yet, leave it out.",
-                ErrorCode.DOWNLOAD_FAILED,
+            raise self.config.failure(
+                f'ended without sending "{stream.name}" or its schema. If it is an older tap, set '
+                "config.catalog_option to --properties. If the stream has no parent rows yet, leave it out."
             )
         return replaces_all
 

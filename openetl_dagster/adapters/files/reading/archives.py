@@ -1,12 +1,13 @@
-"""Unpacks archives, and the compressed files that cannot be read as a stream, into a temporary folder."""
+"""Unpacks archives and compressed files, and finds those that are there unpacked too, so no row is read twice."""
 
+import hashlib
 import lzma
 import stat
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from itertools import count
@@ -69,10 +70,9 @@ class Unpacker:
 
     def _members(self, file: File, stream: IO[bytes]) -> Iterator[tuple[str, IO[bytes]]]:
         if extension_of(PurePosixPath(file.path).name) == ".zip":
-            with ExitStack() as stack:
-                # A zip's list of members is at its end.
-                whole = stack.enter_context(self._save(file, stream, "").open("rb")) if _packing(file) else stream
-                archive = stack.enter_context(zipfile.ZipFile(whole))
+            # A zip's list of members is at its end.
+            seekable = self._save(file, stream, "").open("rb") if _packing(file) else nullcontext(stream)
+            with seekable as whole, zipfile.ZipFile(whole) as archive:
                 for entry in archive.infolist():
                     if entry.flag_bits & 1:
                         raise file.error("the archive is locked by a password. Unpack it.")
@@ -149,6 +149,41 @@ def _writing(file: File) -> Iterator[None]:
     except OSError as error:
         message = f"{file.name} cannot be unpacked: {error.strerror}. Set TMPDIR to a folder with room."
         raise AdapterError(message, ErrorCode.DOWNLOAD_FAILED) from error
+
+
+def plain_copy(file: File, container: File, listed: Mapping[str, File]) -> File | None:
+    """The listed file with the same content as `file`, which is `container` itself or one of its members."""
+    for name in _unpacked_names(file, container):
+        if (plain := listed.get(name)) is None:
+            continue
+        if _digest(file) == _digest(plain):
+            return plain
+        # A new a.csv beside an older a.csv.gz is what a log rotation leaves.
+        if container.format == "archive":
+            raise invalid_config(
+                f"{plain.name} looks like an unpacked copy of {file.name}, but differs from it, so rows could come "
+                "twice. Add one of them to exclude, or move the archive into a folder of its own to read both."
+            )
+    return None
+
+
+def _unpacked_names(file: File, container: File) -> list[str]:
+    """Where unpacking puts a file: beside the archive, or into a folder with the archive's name."""
+    stem = _without(container.name, PACKINGS)
+    if container.format != "archive":
+        return [stem] if stem != container.name else []
+    member, beside = file.name.removeprefix(f"{container.name}/"), container.name[: container.name.rfind("/") + 1]
+    return [beside + member, f"{_without(stem, ARCHIVES)}/{member}"]
+
+
+def _without(name: str, suffixes: Mapping[str, object]) -> str:
+    stem, dot, suffix = name.rpartition(".")
+    return stem if (dot + suffix).lower() in suffixes else name
+
+
+def _digest(file: File) -> bytes:
+    with file.open() as stream:
+        return hashlib.file_digest(stream, "sha256").digest()
 
 
 def _packing(file: File) -> str | None:

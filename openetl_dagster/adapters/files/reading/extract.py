@@ -7,12 +7,10 @@ from dataclasses import replace
 import pyarrow as pa
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.adapters.files.reading.archives import Unpacker
-from openetl_dagster.adapters.files.reading.copies import plain_copy
+from openetl_dagster.adapters.files.reading.archives import Unpacker, plain_copy
 from openetl_dagster.adapters.files.reading.folders import folder_keys, with_folder_columns
 from openetl_dagster.adapters.files.reading.listing import refuse_mixed_formats
 from openetl_dagster.adapters.strategies.files import ListingExtract
-from openetl_dagster.config.steps import MaskEntry
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.query import FILE_COLUMN, Query
 from openetl_dagster.core.source import ReadRequest, RepeatableExtract, TableSchema
@@ -59,6 +57,8 @@ class FileExtract(ListingExtract, RepeatableExtract):
             # An empty drop folder can be normal, but an archive without data is a mistake.
             raise listed[0].error("the archive holds no data file. Check members and format.")
         pipeline = connection.pipeline
+        sides = (connection.connector, pipeline.target if pipeline else None)
+        self._masks = [rule for side in sides if side for rule in side.masking]
         self._adds_file_column = bool(request.cdc and pipeline and pipeline.target.appends)
         if self._adds_file_column:
             self._refuse_masked_folders()
@@ -88,9 +88,8 @@ class FileExtract(ListingExtract, RepeatableExtract):
         self._refuse_unmasked_repeats(plans)
         table = FileTable(with_folder_columns(plans, self._listed, self.config), self.config)
         # In a typed format such as Parquet, a column stays text only if it is converted.
-        if retyped := [
-            field.name for field in table.schema.columns if field.name in texts and family(field.type) != "text"
-        ]:
+        columns = table.schema.columns
+        if retyped := [field.name for field in columns if field.name in texts and family(field.type) != "text"]:
             self.config = self.config.model_copy(update={"types": dict.fromkeys(retyped, "text") | self.config.types})
             return self._plan_table(set())
         for warning in [f"{plan.file.name}: {plan.warning}" for plan in plans if plan.warning][:_MOST_WARNINGS]:
@@ -100,11 +99,6 @@ class FileExtract(ListingExtract, RepeatableExtract):
             if formats.isdisjoint(_USED_BY[key]):
                 self._warn(f"{key} has no effect here: it is a setting for {', '.join(_USED_BY[key])} files.")
         return table
-
-    @property
-    def _masks(self) -> list[MaskEntry]:
-        source, pipeline = self._connection.connector, self._connection.pipeline
-        return [rule for side in (source, pipeline.target if pipeline else None) if side for rule in side.masking]
 
     def _refuse_masked_folders(self) -> None:
         """An append stores each row's file name, and `user=ann/a.csv` shows what a mask on `user` hides."""

@@ -42,11 +42,9 @@ def with_folder_columns(plans: Sequence[FilePlan], listed: Sequence[File], confi
         key, value = _parsed(folder, config)
         seen.setdefault(key, set()).add(value)
     # A declared column is converted from its text later.
-    texts = {find_column(list(seen), name) for name in (*config.types, *config.kept_text)}
-    types = {
-        key: pa.string() if key in texts or WILDCARD in config.types else _exact_type(values)
-        for key, values in seen.items()
-    }
+    declared = (*config.types, *config.kept_text)
+    texts = seen.keys() if WILDCARD in config.types else {find_column(list(seen), name) for name in declared}
+    types = {key: pa.string() if key in texts else _exact_type(values) for key, values in seen.items()}
     return [_extended(plan, types, config) for plan in plans]
 
 

@@ -42,9 +42,9 @@ class FileSelection:
     def files(self, warn: Callable[[str], None]) -> list[File]:
         """In the order of their paths. A file comes once, however many links lead to it."""
         found, others = self._scan()
-        if not (self._is_literal and self._info(self._base).is_file):
-            chosen = [names[0] for names in found.values()]
-            self._refuse_tables(one.path for one in (*chosen, *others) if one.is_file and self._may_be_read(one))
+        if not (self._is_literal and self._info(self._base).is_file) and self._format in (None, "parquet"):
+            entries = [names[0] for names in found.values()] + others
+            self._refuse_tables(one.path for one in entries if one.is_file and one.path.lower().endswith(TABLE_DATA))
         if names := sorted({self._skipped_name(one) for one in others}):
             more = f" and {len(names) - 10:,} more" if len(names) > 10 else ""
             warn(f"Not read: {', '.join(names[:10])}{more}. To pass over a name in silence, add it to exclude.")
@@ -94,18 +94,16 @@ class FileSelection:
         yield folder, parts, entries
         for entry in entries:
             if entry.type == FileType.Directory:
-                for rest in _remaining_patterns(entry.base_name, parts, is_folder=True):
-                    if rest:
-                        yield from self._walk(entry.path, rest, (*above, resolved))
+                for rest in filter(None, _remaining_patterns(entry.base_name, parts, is_folder=True)):
+                    yield from self._walk(entry.path, rest, (*above, resolved))
 
     def _selects(self, names: Parts, parts: Parts) -> bool:
         if not names or not parts:
             return not names and not parts
         if len(names) == 1 and not self._is_data(names[0]):
             return False
-        return any(
-            self._selects(names[1:], rest) for rest in _remaining_patterns(names[0], parts, is_folder=len(names) > 1)
-        )
+        remaining = _remaining_patterns(names[0], parts, is_folder=len(names) > 1)
+        return any(self._selects(names[1:], rest) for rest in remaining)
 
     def _is_data(self, name: str) -> bool:
         """A pattern that names no extension skips what else a folder holds, such as _SUCCESS or a README."""
@@ -117,12 +115,8 @@ class FileSelection:
         return self._format is not None and is_neutral
 
     def _is_excluded(self, names: Parts) -> bool:
-        return any(
-            0 < len(parts) <= len(names) and all(map(_fits, names[-len(parts) :], parts)) for parts in self._excluded
-        )
-
-    def _may_be_read(self, info: FileInfo) -> bool:
-        return info.path.lower().endswith(TABLE_DATA) and self._format in (None, "parquet")
+        patterns = (parts for parts in self._excluded if 0 < len(parts) <= len(names))
+        return any(all(map(_fits, names[-len(parts) :], parts)) for parts in patterns)
 
     def _refuse_tables(self, paths: Iterable[str]) -> None:
         """The folder of a table format also holds the files of deleted rows, and of writes that failed."""
@@ -161,10 +155,8 @@ class FileSelection:
         extension = extension_of(info.base_name)
         known = "csv" if extension == ".txt" else KINDS.get(extension)
         if (kind := known if known == "archive" else self._format or known) is None:
-            formats = " or ".join(dict.fromkeys(EXTENSIONS.values()))
-            raise invalid_config(
-                f"{self._tree.name(info.path)}: the extension does not tell the format. Set format to {formats}."
-            )
+            name, formats = self._tree.name(info.path), " or ".join(dict.fromkeys(EXTENSIONS.values()))
+            raise invalid_config(f"{name}: the extension does not tell the format. Set format to {formats}.")
         # Above the pattern's first wildcard, only the innermost key=value folders belong to the table.
         folders = PurePosixPath(info.path).parts[:-1]
         start = min(len(self._base.parts), len(folders))

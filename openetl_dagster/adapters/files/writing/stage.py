@@ -48,10 +48,8 @@ class FileStage(PartsStage, RawStage):
         is_first = self._writer is None and not self._parts
         if self._is_whole_file and is_first and self.table.format in ("parquet", "csv"):
             # Another thread writes the table's file while the rows arrive.
-            path, table = self._new_file(0), self.table
-            write = partial(
-                write_file, path, table.format, self.schema, keys=self.load.primary_key, delimiter=table.delimiter
-            )
+            path, table, keys = self._new_file(0), self.table, self.load.primary_key
+            write = partial(write_file, path, table.format, self.schema, keys=keys, delimiter=table.delimiter)
             self._writer = self.resources.enter_context(closing(Consumer(write)))
         super().save(map(self._also_to_file, batches))
 
@@ -87,21 +85,15 @@ class FileStage(PartsStage, RawStage):
             for number, (window, batches) in enumerate(() if rows is None else self._by_window(rows)):
                 name, path = self.location.name_of(window), self._new_file(number)
                 if name in table.foreign_files:
-                    raise invalid_config(
-                        f"{name} is in the way, and no pipeline wrote it. Move it, or change the path."
-                    )
+                    message = f"{name} is in the way, and no pipeline wrote it. Move it, or change the path."
+                    raise invalid_config(message)
                 if (count := self._writer.finish() if self._writer else self._raw_rows) is None:
                     count = write_file(path, table.format, self.schema, batches, keys, table.delimiter)
                 file = self.manifests.store.stage(self.location, name, path)
                 files[name], staged[name] = WrittenFile(rows=count, signature=file.signature), file.id
-            upcoming = Manifest(
-                states=write.states,
-                files=files,
-                arrow_schema=encode_schema(self.schema),
-                layout=self._layout,
-                rejects=old.rejects,
-                reject_notes=old.reject_notes,
-            )
+            columns = encode_schema(self.schema)
+            upcoming = Manifest(states=write.states, files=files, arrow_schema=columns, layout=self._layout)
+            upcoming = upcoming.model_copy(update={"rejects": old.rejects, "reject_notes": old.reject_notes})
             upcoming = self.manifests.with_rejects(upcoming, self.load.pipeline, write.rejects())
             self.manifests.commit(old, upcoming, staged, replaced - files.keys())
         self.manifests.discard_stage(self.load.pipeline)

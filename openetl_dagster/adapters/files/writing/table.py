@@ -35,22 +35,16 @@ class StoredTable:
             # To a caller without the lock, another run's commit must not look like an edit.
             while (latest := manifests.load()) != self.manifest:
                 self.manifest, found = latest, self._list_files()
-            intact = [
-                name
-                for name, written in self.manifest.files.items()
-                if name in found and manifests.store.is_intact(found[name], written.signature)
-            ]
+            written = {name: file.signature for name, file in self.manifest.files.items() if name in found}
+            intact = {name for name, signature in written.items() if manifests.store.is_intact(found[name], signature)}
         # A partition's file that no pipeline wrote is never read, replaced or removed.
         self.foreign_files = found.keys() - self.manifest.files.keys() - {path.name}
         self._found = {name: file for name, file in found.items() if name not in self.foreign_files}
         self.files = list(self._found)
         self.is_whole = len(intact) == len(self.manifest.files)
         # Once one of its files is edited or comes from elsewhere, the table is someone else's.
-        self.is_ours = bool(self.manifest.states) and set(self.files) == set(intact) and (bool(intact) or self.is_whole)
-
-    @property
-    def exists(self) -> bool:
-        return self.is_ours or bool(self.files)
+        self.is_ours = bool(self.manifest.states) and set(self.files) == intact and (bool(intact) or self.is_whole)
+        self.exists = self.is_ours or bool(self.files)
 
     def check_rewritable(self, *, keeps_rows: bool) -> None:
         for file in () if self.is_ours else self._found.values():
@@ -88,8 +82,7 @@ class StoredTable:
 
     def _schema_of(self, file: File) -> pa.Schema:
         if self.format != "csv":
-            config = FileConfig(path=file.name, format=self.format)
-            return plan_files([file], config)[0].schema
+            return plan_files([file], FileConfig(path=file.name, format=self.format))[0].schema
         # The columns of someone else's CSV are read as text, so that rewriting the file changes no value.
         with (
             write_errors(file.name),
