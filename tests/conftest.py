@@ -4,7 +4,7 @@ import os
 import hypothesis
 import pytest
 
-from openetl_dagster.config.credentials import secrets
+from openetl_dagster.config import secrets
 from tests.support import caches
 from tests.support.servers import missing, postgres_server, redis_server, required
 from tests.support.stores import STORES

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from openetl_dagster.config.credentials.secrets import redact
 from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.config.secrets import redact
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
 
-from openetl_dagster.config.credentials.secrets import redact
+from openetl_dagster.config.secrets import redact
 
 KeyPath = tuple[str | int, ...]
 

@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from openetl_dagster.config import secrets
 from openetl_dagster.config.base import Model
-from openetl_dagster.config.credentials import secrets
 
 WebhookEvent = Literal["complete", "error", "check_failed", "schema_change"]
 

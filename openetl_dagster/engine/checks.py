@@ -17,8 +17,8 @@ from openetl_dagster.core.target import Target
 from openetl_dagster.engine.connections import opened_target, source_connections, state_of
 from openetl_dagster.engine.extract.log import consumer_of, opened_log
 from openetl_dagster.engine.extract.read_back import read_back
-from openetl_dagster.runtime.connections.pool import within_caps
 from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.runtime.pool import within_caps
 from openetl_dagster.sql.duckdb.filtering import read
 from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.columns import family, find_column, select_fields

@@ -10,9 +10,9 @@ from openetl_dagster.core.plan import Plan, Side
 from openetl_dagster.core.source import Source
 from openetl_dagster.core.state import TableState
 from openetl_dagster.core.target import TableStatus, Target
-from openetl_dagster.runtime.connections.pool import SOURCE_CONNECTIONS, within_caps
 from openetl_dagster.runtime.locks import lock_files
 from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.runtime.pool import SOURCE_CONNECTIONS, within_caps
 
 
 @contextmanager

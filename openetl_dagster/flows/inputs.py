@@ -25,11 +25,11 @@ from openetl_dagster.engine.extract.selection import extract
 from openetl_dagster.engine.transform.feed import Feed
 from openetl_dagster.engine.transform.policy import Policy
 from openetl_dagster.flows.job import Input, Job, NotReadyError
-from openetl_dagster.runtime.connections.pool import SOURCE_CONNECTIONS, within_caps
 from openetl_dagster.runtime.events import Events
 from openetl_dagster.runtime.locks import lock_files
 from openetl_dagster.runtime.metrics import Metrics
 from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.runtime.pool import SOURCE_CONNECTIONS, within_caps
 from openetl_dagster.sql.duckdb.filtering import read
 from openetl_dagster.transforms.expressions.polars_types import arrow_schema
 from openetl_dagster.transforms.masking.matching import find_matches

@@ -12,7 +12,7 @@ from openetl_dagster.config.pipeline import Connector
 from openetl_dagster.config.problems import suggest
 from openetl_dagster.config.steps import MaskEntry
 from openetl_dagster.core.plan import Plan, Side
-from openetl_dagster.runtime.connections.pool import SOURCE_CONNECTIONS
+from openetl_dagster.runtime.pool import SOURCE_CONNECTIONS
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 if TYPE_CHECKING:

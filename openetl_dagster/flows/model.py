@@ -10,7 +10,7 @@ from pydantic.alias_generators import to_snake
 
 from openetl_dagster.config.base import Model, Name, Names
 from openetl_dagster.config.columns import ColumnType
-from openetl_dagster.config.loading.document import Document
+from openetl_dagster.config.document import Document
 from openetl_dagster.config.problems import ConfigError, KeyPath, Problem, suggest
 from openetl_dagster.transforms.builtin.python import Python
 from openetl_dagster.transforms.expressions.operations import ROW_OPERATIONS, Comparator, Lambda, Operation, Value

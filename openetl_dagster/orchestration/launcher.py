@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import dagster as dg
 
 from openetl_dagster.orchestration import internals
-from openetl_dagster.orchestration.monitoring.activity import is_command_run
+from openetl_dagster.orchestration.activity import is_command_run
 
 POLL_SECONDS = 1.0
 TERMINATED = (dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED)

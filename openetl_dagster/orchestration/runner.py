@@ -4,11 +4,11 @@ import dagster as dg
 
 from openetl_dagster.engine.sync.listener import RunListener
 from openetl_dagster.orchestration import internals
+from openetl_dagster.orchestration.activity import PROCESS_TAG, this_process, unfinished_runs
 from openetl_dagster.orchestration.automation.wildcards import report_dropped
 from openetl_dagster.orchestration.definitions import project_definitions
 from openetl_dagster.orchestration.instance import LOCATION_NAME
 from openetl_dagster.orchestration.launcher import TERMINATED, interrupt_when_terminated
-from openetl_dagster.orchestration.monitoring.activity import PROCESS_TAG, this_process, unfinished_runs
 from openetl_dagster.orchestration.tables.assets import dagster_name
 from openetl_dagster.orchestration.tables.partitions import SYNC_TAG, current_key
 from openetl_dagster.orchestration.tables.resources import RunOptions

@@ -12,8 +12,8 @@ from logging import Logger
 
 import dagster as dg
 
-from openetl_dagster.config.credentials.secrets import redact
 from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.config.secrets import redact
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.engine.sync.listener import RunListener
 from openetl_dagster.project.project import Project

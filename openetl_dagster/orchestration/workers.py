@@ -7,8 +7,8 @@ from typing import Any
 import dagster as dg
 
 from openetl_dagster.orchestration import internals
+from openetl_dagster.orchestration.activity import is_silent
 from openetl_dagster.orchestration.launcher import terminate_command_run
-from openetl_dagster.orchestration.monitoring.activity import is_silent
 
 _TIMEOUT_SECONDS = 3
 # A single missed health check may be a hiccup of the broker.

@@ -9,9 +9,9 @@ from typing import Any
 
 from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.config.credentials.vault import Vault
+from openetl_dagster.config.document import Document
 from openetl_dagster.config.flows import InputDefinition, OutputDefinition
-from openetl_dagster.config.loading.document import Document
-from openetl_dagster.config.loading.loader import PipelineEntry, parse_entry
+from openetl_dagster.config.loader import PipelineEntry, parse_entry
 from openetl_dagster.config.problems import ConfigError, KeyPath, Problem, suggest
 from openetl_dagster.config.timing import Sensor
 from openetl_dagster.core.plan import Plan

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from openetl_dagster.adapters.registry import find_adapter
-from openetl_dagster.config.loading.loader import PipelineEntry
+from openetl_dagster.config.loader import PipelineEntry
 from openetl_dagster.config.pipeline import Connector, Pipeline, SourceConnector, TargetConnector
 from openetl_dagster.config.problems import ConfigError, KeyPath, suggest
 from openetl_dagster.core.adapter import WILDCARD, Action, Endpoint

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from openetl_dagster.config.credentials.vault import Vault
-from openetl_dagster.config.loading.document import Document
-from openetl_dagster.config.loading.loader import PipelineEntry, read_pipelines
+from openetl_dagster.config.document import Document
+from openetl_dagster.config.loader import PipelineEntry, read_pipelines
 from openetl_dagster.config.problems import ConfigError, Problem, suggest
 from openetl_dagster.core.plan import Plan, Side
 from openetl_dagster.flows.job import Job

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
-from openetl_dagster.config.credentials.secrets import redact
+from openetl_dagster.config.secrets import redact
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.errors import AdapterError
 

@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 
 import orjson
 
-from openetl_dagster.config.credentials.secrets import redact
 from openetl_dagster.config.pipeline import ErrorHandling, Pipeline
+from openetl_dagster.config.secrets import redact
 from openetl_dagster.config.webhooks import Webhook, WebhookEvent, signing_key
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.runtime.retry import retrying

@@ -13,9 +13,9 @@ from typing import Any, BinaryIO, Literal
 from pydantic import BaseModel
 
 from openetl_dagster.adapters.registry import find_adapter
-from openetl_dagster.config.credentials.secrets import redact
-from openetl_dagster.config.loading.document import Document
+from openetl_dagster.config.document import Document
 from openetl_dagster.config.problems import ConfigError, as_config_error, suggest
+from openetl_dagster.config.secrets import redact
 from openetl_dagster.core.adapter import WILDCARD, Adapter
 from openetl_dagster.serving.catalog import describe_stream
 from openetl_dagster.serving.output import Output, StreamOutput, explain

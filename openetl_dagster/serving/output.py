@@ -4,8 +4,8 @@ import threading
 import time
 from typing import Any, BinaryIO
 
-from openetl_dagster.config.credentials.secrets import redact
 from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.config.secrets import redact
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 from openetl_dagster.types.records import dumps

@@ -4,7 +4,7 @@ import traceback
 from enum import StrEnum
 from typing import Any
 
-from openetl_dagster.config.credentials.secrets import redact
+from openetl_dagster.config.secrets import redact
 
 
 class ErrorCode(StrEnum):

@@ -98,7 +98,7 @@ def test_a_sensor_tries_again_after_a_failure_and_never_overlaps(workspace, inst
     assert daemon.sync() is None
     # A run that has been silent for this long was killed.
     later = time.time() + 600
-    monkeypatch.setattr("openetl_dagster.orchestration.monitoring.activity.time.time", lambda: later)
+    monkeypatch.setattr("openetl_dagster.orchestration.activity.time.time", lambda: later)
     assert daemon.sync() == ["t"]
     assert workspace.duck("FROM t ORDER BY id") == [(3,), (22,)]
 

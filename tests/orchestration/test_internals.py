@@ -27,9 +27,9 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from openetl_dagster.orchestration import internals
+from openetl_dagster.orchestration.activity import PROCESS_TAG, has_failed
 from openetl_dagster.orchestration.instance import open_instance
 from openetl_dagster.orchestration.launcher import LocalLauncher
-from openetl_dagster.orchestration.monitoring.activity import PROCESS_TAG, has_failed
 
 ROOT = Path(__file__).parents[2]
 INTERNALS = ROOT / "openetl_dagster/orchestration/internals.py"

@@ -6,8 +6,8 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from openetl_dagster import build_definitions
+from openetl_dagster.orchestration import activity
 from openetl_dagster.orchestration.instance import dagster_home, open_instance
-from openetl_dagster.orchestration.monitoring import activity
 from openetl_dagster.project.project import Project
 from tests.support.docs import example
 from tests.support.servers import HOST, free_port, running

@@ -18,8 +18,8 @@ from pydantic import ValidationError
 from typer.testing import CliRunner
 
 from openetl_dagster.cli.commands.decrypt import decrypt
-from openetl_dagster.config.credentials.secrets import redact
 from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.config.secrets import redact
 from openetl_dagster.transforms.masking import MASKS, bind_masks, fakes
 from openetl_dagster.types.columns import Native, column
 from openetl_dagster.types.errors import AdapterError

@@ -22,7 +22,7 @@ from openetl_dagster.adapters.api.network.transport import (
     resolve,
     without_params,
 )
-from openetl_dagster.config.credentials import secrets
+from openetl_dagster.config import secrets
 from openetl_dagster.config.pipeline import ErrorHandling, RateLimiting
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.runtime.store import open_store

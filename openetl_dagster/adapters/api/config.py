@@ -10,8 +10,8 @@ from urllib.parse import parse_qsl, quote, urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from openetl_dagster.adapters.api.service import Download, KeyPlace, OAuth, Service, Upload
+from openetl_dagster.config import secrets
 from openetl_dagster.config.base import Names
-from openetl_dagster.config.credentials import secrets
 from openetl_dagster.config.filters import Condition, Filter
 from openetl_dagster.config.pipeline import Pipeline, SourceConnector
 from openetl_dagster.config.problems import KeyPath

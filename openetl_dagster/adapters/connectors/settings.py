@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import quote
 
 from openetl_dagster.adapters.connectors.config import ConnectorConfig
-from openetl_dagster.config.credentials.secrets import remember
+from openetl_dagster.config.secrets import remember
 from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.runtime.store.base import ProjectStore
 from openetl_dagster.types.records import dumps, loads

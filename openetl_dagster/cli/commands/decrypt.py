@@ -8,8 +8,8 @@ import typer
 
 from openetl_dagster.cli.options import Json
 from openetl_dagster.cli.output import print_json
-from openetl_dagster.config.credentials.secrets import remember
 from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.config.secrets import remember
 from openetl_dagster.types.errors import AdapterError
 
 

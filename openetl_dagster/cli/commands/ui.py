@@ -28,7 +28,7 @@ def ui(
     import orjson
     from dotenv import load_dotenv
 
-    from openetl_dagster.config.loading.environment import note_copies
+    from openetl_dagster.config.environment import note_copies
     from openetl_dagster.orchestration.automation.wildcards import UI_URL
     from openetl_dagster.orchestration.instance import LOCATION_NAME, dagster_home, open_instance
     from openetl_dagster.project.project import Project

@@ -6,7 +6,7 @@ import typer
 
 from openetl_dagster.cli.options import Config, Debug, Json, Pipelines, Tables, VaultPath, open_project, select_plans
 from openetl_dagster.cli.output import ConsoleObserver, exit_unless, print_json, print_table, say, say_traceback
-from openetl_dagster.config.credentials.secrets import redact
+from openetl_dagster.config.secrets import redact
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 if TYPE_CHECKING:

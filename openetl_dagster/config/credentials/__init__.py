@@ -1,1 +1,1 @@
-"""The vault, and the secrets that are read from it."""
+"""The vault, and the secret stores that its entries can name."""

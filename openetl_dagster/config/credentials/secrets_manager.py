@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 from pydantic.alias_generators import to_snake
 
-from openetl_dagster.config.credentials import secrets
+from openetl_dagster.config import secrets
 
 # The key names in the secrets that RDS writes.
 _OTHER_NAMES = {"dbname": "database"}

@@ -9,10 +9,10 @@ from typing import Any, Literal
 from pydantic import Field
 from pydantic.alias_generators import to_camel, to_snake
 
+from openetl_dagster.config import secrets
 from openetl_dagster.config.base import Model
-from openetl_dagster.config.credentials import secrets
 from openetl_dagster.config.credentials.secrets_manager import fetch_secret
-from openetl_dagster.config.loading.document import Document, ModelT
+from openetl_dagster.config.document import Document, ModelT
 from openetl_dagster.config.problems import ConfigError, Problem, suggest
 
 CredentialType = Literal["basic", "api_key", "oauth2"]

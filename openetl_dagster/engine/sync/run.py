@@ -17,10 +17,10 @@ from openetl_dagster.engine.extract.requests import is_there
 from openetl_dagster.engine.request import StartOverError, SyncRequest
 from openetl_dagster.engine.sync.result import Result
 from openetl_dagster.engine.sync.table import TableSync
-from openetl_dagster.runtime.connections.pool import within_caps
 from openetl_dagster.runtime.disk.scratch import remove_abandoned_folders
 from openetl_dagster.runtime.locks import lock_files
 from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.runtime.pool import within_caps
 from openetl_dagster.runtime.retry import retrying
 from openetl_dagster.types.errors import AdapterError, LoadCalledOffError, invalid_config, unexpected
 

@@ -11,10 +11,10 @@ from openetl_dagster.engine.connections import source_connections, status_of
 from openetl_dagster.engine.verify.comparison import Comparison, Purpose
 from openetl_dagster.engine.verify.repair import rewrite
 from openetl_dagster.engine.verify.report import Report
-from openetl_dagster.runtime.connections.pool import SOURCE_CONNECTIONS, within_caps
 from openetl_dagster.runtime.events import Events
 from openetl_dagster.runtime.locks import lock_files
 from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.runtime.pool import SOURCE_CONNECTIONS, within_caps
 from openetl_dagster.runtime.retry import retrying
 from openetl_dagster.types.errors import AdapterError, ErrorCode, LoadCalledOffError, unexpected
 

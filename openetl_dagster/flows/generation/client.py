@@ -10,7 +10,7 @@ from typing import Any
 
 from tenacity import Retrying, retry_if_exception
 
-from openetl_dagster.config.credentials import secrets
+from openetl_dagster.config import secrets
 from openetl_dagster.config.pipeline import ErrorHandling
 from openetl_dagster.flows.generation.settings import ModelSettings
 from openetl_dagster.runtime.observer import Observer

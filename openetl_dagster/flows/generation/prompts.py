@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 from openetl_dagster.config.columns import ColumnDefinition
-from openetl_dagster.config.credentials.secrets import redact
+from openetl_dagster.config.secrets import redact
 from openetl_dagster.flows.generation.answers import FINISH, UNDO, fields
 from openetl_dagster.flows.generation.draft import Draft, Trials
 from openetl_dagster.flows.model import OPERATIONS

@@ -5,8 +5,8 @@ from typing import Any
 import dagster as dg
 
 from openetl_dagster.config.timing import Schedule
+from openetl_dagster.orchestration.activity import live_runs
 from openetl_dagster.orchestration.automation.wildcards import current_plans, sync_when_loaded
-from openetl_dagster.orchestration.monitoring.activity import live_runs
 from openetl_dagster.orchestration.tables.assets import dagster_name
 from openetl_dagster.orchestration.tables.partitions import SYNC_TAG, current_key
 from openetl_dagster.project.project import Project

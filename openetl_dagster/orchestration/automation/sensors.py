@@ -8,9 +8,9 @@ from typing import Any
 import dagster as dg
 from pydantic import Field
 
-from openetl_dagster.config.credentials.secrets import redact
 from openetl_dagster.config.credentials.vault import Vault
 from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.config.secrets import redact
 from openetl_dagster.config.timing import Sensor
 from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.log import LOG_CONNECTIONS
@@ -20,10 +20,10 @@ from openetl_dagster.engine.checks import Verdict
 from openetl_dagster.engine.connections import opened_source
 from openetl_dagster.flows.job import NotReadyError
 from openetl_dagster.orchestration import internals
+from openetl_dagster.orchestration.activity import find_runs, live_runs
 from openetl_dagster.orchestration.automation.alarms import report_problems
 from openetl_dagster.orchestration.automation.wildcards import current_plans
 from openetl_dagster.orchestration.launcher import TERMINATED
-from openetl_dagster.orchestration.monitoring.activity import find_runs, live_runs
 from openetl_dagster.orchestration.runtime import StepObserver, as_failure
 from openetl_dagster.orchestration.tables import checks
 from openetl_dagster.orchestration.tables.assets import dagster_name

@@ -13,8 +13,8 @@ from typing import Any
 import dagster as dg
 import orjson
 
-from openetl_dagster.config.credentials.secrets import redact
 from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.config.secrets import redact
 from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.orchestration import internals

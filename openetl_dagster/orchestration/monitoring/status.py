@@ -10,11 +10,11 @@ from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.engine.connections import opened_target, rejects_of, state_of
 from openetl_dagster.orchestration import internals
-from openetl_dagster.orchestration.monitoring.activity import unfinished_runs
+from openetl_dagster.orchestration.activity import unfinished_runs
 from openetl_dagster.orchestration.tables.checks import ERROR_CHECKS
 from openetl_dagster.orchestration.tables.partitions import MAX_MARKED
-from openetl_dagster.runtime.connections.pool import pooling
 from openetl_dagster.runtime.locks import InUseError, NoWait
+from openetl_dagster.runtime.pool import pooling
 from openetl_dagster.types.errors import AdapterError
 
 _ROW_COUNT = "dagster/row_count"

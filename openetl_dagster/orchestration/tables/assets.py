@@ -10,7 +10,7 @@ from typing import Any
 
 import dagster as dg
 
-from openetl_dagster.config.credentials.secrets import redact
+from openetl_dagster.config.secrets import redact
 from openetl_dagster.core.partitions import Window
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.flows.adapter import job_of

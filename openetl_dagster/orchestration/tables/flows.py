@@ -5,7 +5,7 @@ import dagster as dg
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.flows.adapter import job_of
 from openetl_dagster.flows.job import Job
-from openetl_dagster.orchestration.monitoring.activity import heartbeat
+from openetl_dagster.orchestration.activity import heartbeat
 from openetl_dagster.orchestration.runtime import StepObserver, as_failure, runtime
 from openetl_dagster.orchestration.tables.metadata import COLUMN_SCHEMA, declared_schema, describe, input_key
 

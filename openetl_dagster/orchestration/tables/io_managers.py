@@ -16,7 +16,7 @@ from openetl_dagster.engine.checks import Verdict
 from openetl_dagster.engine.request import SyncRequest
 from openetl_dagster.engine.sync.result import Result
 from openetl_dagster.engine.sync.run import Sync
-from openetl_dagster.orchestration.monitoring.activity import heartbeat
+from openetl_dagster.orchestration.activity import heartbeat
 from openetl_dagster.orchestration.runtime import StepObserver, as_failure, runtime
 from openetl_dagster.orchestration.tables.checks import (
     ERROR_CHECKS,
@@ -30,8 +30,8 @@ from openetl_dagster.orchestration.tables.frames import load_frame
 from openetl_dagster.orchestration.tables.metadata import result_metadata
 from openetl_dagster.orchestration.tables.partitions import covered_keys, partitions_def, window_of
 from openetl_dagster.orchestration.tables.resources import Extraction
-from openetl_dagster.runtime.connections.pool import pooling
 from openetl_dagster.runtime.metrics import Metrics
+from openetl_dagster.runtime.pool import pooling
 from openetl_dagster.runtime.webhooks import Notifications
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 

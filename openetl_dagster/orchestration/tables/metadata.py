@@ -7,7 +7,7 @@ from typing import Any
 import dagster as dg
 
 from openetl_dagster.config.columns import ColumnDefinition
-from openetl_dagster.config.credentials.secrets import redact
+from openetl_dagster.config.secrets import redact
 from openetl_dagster.core.plan import Plan, Side
 from openetl_dagster.engine.sync.result import Result
 from openetl_dagster.flows.adapter import job_of

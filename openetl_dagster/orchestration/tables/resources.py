@@ -14,7 +14,7 @@ from openetl_dagster.core.partitions import Window
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.engine.request import SyncRequest
 from openetl_dagster.orchestration import internals
-from openetl_dagster.orchestration.monitoring.activity import has_failed
+from openetl_dagster.orchestration.activity import has_failed
 from openetl_dagster.orchestration.runtime import as_failure, runtime
 from openetl_dagster.orchestration.tables.connections import connect
 

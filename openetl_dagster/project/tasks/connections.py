@@ -7,7 +7,7 @@ from typing import Any
 
 from openetl_dagster.adapters.registry import find_adapter
 from openetl_dagster.config.credentials.vault import Vault
-from openetl_dagster.config.loading.loader import PipelineEntry
+from openetl_dagster.config.loader import PipelineEntry
 from openetl_dagster.config.pipeline import Connector
 from openetl_dagster.config.problems import ConfigError, as_config_error
 from openetl_dagster.core.adapter import Adapter

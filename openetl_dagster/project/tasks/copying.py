@@ -8,10 +8,10 @@ from typing import Any
 from urllib.parse import unquote
 
 from openetl_dagster.adapters.registry import all_adapters
-from openetl_dagster.config.credentials import secrets
+from openetl_dagster.config import secrets
 from openetl_dagster.config.credentials.vault import Vault
-from openetl_dagster.config.loading.document import Document
-from openetl_dagster.config.loading.loader import read_pipelines
+from openetl_dagster.config.document import Document
+from openetl_dagster.config.loader import read_pipelines
 from openetl_dagster.config.problems import ConfigError, Problem, as_config_error
 from openetl_dagster.core.adapter import WILDCARD, Adapter
 from openetl_dagster.core.plan import Plan

@@ -1,1 +1,1 @@
-"""Database connections: reusing them, capping their number, and noticing when one has stalled."""
+"""Database connections that notice when they have stalled."""

@@ -8,7 +8,7 @@ from typing import Any, LiteralString
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from openetl_dagster.config.credentials import secrets
+from openetl_dagster.config import secrets
 from openetl_dagster.runtime.connections.postgres import WatchedConnection
 from openetl_dagster.runtime.store.base import STORE_URL, STORE_VERSION, ProjectStore
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config

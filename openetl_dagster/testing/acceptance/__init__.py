@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from openetl_dagster.config.credentials.secrets import redact
+from openetl_dagster.config.secrets import redact
 from openetl_dagster.testing.acceptance import declarations, reads
 from openetl_dagster.testing.acceptance.scenarios import read_scenarios
 from openetl_dagster.testing.acceptance.subject import CheckAbortedError, Subject, WarningFinding

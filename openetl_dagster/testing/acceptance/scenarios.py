@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
 
-from openetl_dagster.config.loading.document import Document
+from openetl_dagster.config.document import Document
 from openetl_dagster.config.problems import ConfigError
 
 

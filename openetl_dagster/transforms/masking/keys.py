@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from openetl_dagster.config.credentials.secrets import remember
+from openetl_dagster.config.secrets import remember
 from openetl_dagster.types.errors import invalid_config
 
 _UNSET_VARIABLE = re.compile(r"\$\{[A-Za-z_]\w*\}")

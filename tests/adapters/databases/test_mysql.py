@@ -17,8 +17,8 @@ import pytest
 
 from openetl_dagster.adapters.databases.mysql.client import MySqlClient
 from openetl_dagster.project.project import Project
-from openetl_dagster.runtime.connections.pool import pooling
 from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.runtime.pool import pooling
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 from tests.support.mysql import IS_MYSQL, mysql
 from tests.support.servers import HOST, PASSWORD, wait_until

@@ -3,7 +3,7 @@ from contextlib import closing, nullcontext
 import pytest
 
 from openetl_dagster.project.project import Project
-from openetl_dagster.runtime.connections.pool import pooling
+from openetl_dagster.runtime.pool import pooling
 
 
 @pytest.fixture(autouse=True)

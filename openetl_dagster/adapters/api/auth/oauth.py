@@ -16,7 +16,7 @@ from authlib.integrations.requests_client import OAuth2Session
 from openetl_dagster.adapters.api.auth.credentials import OAuthClient
 from openetl_dagster.adapters.api.network.transport import NotSentError, within
 from openetl_dagster.adapters.api.service import OAuth
-from openetl_dagster.config.credentials import secrets
+from openetl_dagster.config import secrets
 from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.state import Stored
 from openetl_dagster.runtime.store.base import ProjectStore

@@ -18,7 +18,8 @@ from openetl_dagster.adapters.databases.mysql.errors import connect_error, trans
 from openetl_dagster.adapters.databases.mysql.login import login
 from openetl_dagster.adapters.databases.mysql.server_session import ServerSession
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.runtime.connections import pool, stalls
+from openetl_dagster.runtime import pool
+from openetl_dagster.runtime.connections import stalls
 from openetl_dagster.runtime.threads import interruptible, prefetch
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 

@@ -15,7 +15,7 @@ from openetl_dagster.adapters.databases.postgresql import PostgresConfig, Postgr
 from openetl_dagster.adapters.databases.postgresql.errors import connect_error, translated
 from openetl_dagster.adapters.databases.postgresql.types import TEXTS, PgType
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.runtime.connections import pool
+from openetl_dagster.runtime import pool
 from openetl_dagster.runtime.connections.postgres import WatchedConnection
 from openetl_dagster.sql.dialect import Dialect
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config

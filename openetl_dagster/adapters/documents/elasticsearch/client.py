@@ -13,7 +13,7 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_expo
 
 from openetl_dagster.adapters.documents.elasticsearch import ElasticConfig, ElasticCredentials
 from openetl_dagster.adapters.documents.store import PAGE_BYTES
-from openetl_dagster.config.credentials import secrets
+from openetl_dagster.config import secrets
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.types.records import dumps, loads

@@ -13,8 +13,8 @@ from openetl_dagster.adapters.api.config import Problems
 from openetl_dagster.adapters.saas.declarations import filter_and_sort_columns, frequent_sensor
 from openetl_dagster.adapters.saas.google import OAUTH, scope
 from openetl_dagster.adapters.saas.google_ads.gaql import CHANGES, DAY, FIELD, Gaql, condition, split_conditions
+from openetl_dagster.config import secrets
 from openetl_dagster.config.base import Names
-from openetl_dagster.config.credentials import secrets
 from openetl_dagster.config.filters import Filter
 from openetl_dagster.config.pipeline import Pipeline, SourceConnector
 from openetl_dagster.core.adapter import Category

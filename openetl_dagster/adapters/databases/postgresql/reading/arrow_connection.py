@@ -11,7 +11,8 @@ import adbc_driver_postgresql
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.postgresql.client import PostgresClient
-from openetl_dagster.runtime.connections import pool, stalls
+from openetl_dagster.runtime import pool
+from openetl_dagster.runtime.connections import stalls
 from openetl_dagster.runtime.connections.postgres import PostgresBackend
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.errors import AdapterError

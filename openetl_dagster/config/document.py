@@ -16,9 +16,9 @@ from ruamel.yaml import YAML, MappingNode, ScalarNode, SequenceNode
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from openetl_dagster.config import secrets
 from openetl_dagster.config.base import UNKNOWN_KEY
-from openetl_dagster.config.credentials import secrets
-from openetl_dagster.config.loading.environment import read_variables
+from openetl_dagster.config.environment import read_variables
 from openetl_dagster.config.problems import ConfigError, KeyPath, Problem
 
 MAX_BYTES = 16 * 2**20

@@ -7,7 +7,7 @@ from pydantic import Field
 from pydantic.alias_generators import to_camel
 
 from openetl_dagster.config.base import Model
-from openetl_dagster.config.loading.document import Document
+from openetl_dagster.config.document import Document
 from openetl_dagster.config.pipeline import Pipeline
 from openetl_dagster.config.problems import ConfigError, KeyPath, Problem
 

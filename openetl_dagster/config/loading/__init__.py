@@ -1,1 +1,0 @@
-"""Reads a configuration file, with its environment variables."""
