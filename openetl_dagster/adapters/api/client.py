@@ -13,15 +13,9 @@ from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_exp
 
 from openetl_dagster.adapters.api.auth.credentials import Login, OAuthClient
 from openetl_dagster.adapters.api.config import ApiConfig
-from openetl_dagster.adapters.api.network.messages import ABSENT, Call, Reply
+from openetl_dagster.adapters.api.network.messages import ABSENT, Call, NotSentError, Reply
 from openetl_dagster.adapters.api.network.rate_limit import LONGEST_WAIT_SECONDS, RateLimiter, quota_wait, retry_after
-from openetl_dagster.adapters.api.network.transport import (
-    NotSentError,
-    Transport,
-    is_same_site,
-    resolve,
-    without_params,
-)
+from openetl_dagster.adapters.api.network.transport import Transport, is_same_site, resolve, without_params
 from openetl_dagster.config import secrets
 from openetl_dagster.config.pipeline import ErrorHandling, RateLimiting
 from openetl_dagster.core.adapter import Connection

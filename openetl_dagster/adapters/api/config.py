@@ -61,16 +61,12 @@ Headers = Annotated[dict[str, _HeaderValue], AfterValidator(_header_texts)]
 Params = Annotated[dict[str, Any], AfterValidator(_remembered)]
 
 
-def variables(template: str) -> list[str]:
-    return _VARIABLE.findall(template)
-
-
-def variables_in(template: Any) -> list[str]:
-    """The `{name}` variables anywhere in parameters or a body."""
+def variables(template: Any) -> list[str]:
+    """The `{name}` variables in a path, or anywhere in parameters or a body."""
     if isinstance(template, str):
-        return variables(template)
+        return _VARIABLE.findall(template)
     items = list(template.values()) if isinstance(template, Mapping) else template
-    return [name for item in items for name in variables_in(item)] if isinstance(items, list | tuple) else []
+    return [name for item in items for name in variables(item)] if isinstance(items, list | tuple) else []
 
 
 def fill_path(template: str, values: Mapping[str, Any]) -> str:
@@ -122,9 +118,8 @@ class ApiConfig(AdapterConfig):
     @property
     def oauth(self) -> OAuth:
         given = self.service.oauth or OAuth(None, None)
-        return replace(
-            given, authorize_url=self.authorize_url or given.authorize_url, token_url=self.token_url or given.token_url
-        )
+        authorize_url = self.authorize_url or given.authorize_url
+        return replace(given, authorize_url=authorize_url, token_url=self.token_url or given.token_url)
 
     def download(self, table: str) -> Download:
         return next(download for download in self.service.downloads if download.id == table)

@@ -9,7 +9,6 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from openetl_dagster.config.base import Duration, Model, Name
 
-_CURSOR_KEYS = ("read", "header", "last")
 # The paging types that each of these keys works with. With another type, the key would be ignored in silence.
 _TYPES_OF = {"header": ("cursor", "link"), "in_header": ("cursor",), "total_pages": ("page",)}
 
@@ -52,7 +51,7 @@ class Paging(Model):
         for name, types in _TYPES_OF.items():
             if getattr(self, name) and self.type not in types:
                 raise ValueError(f"{name} has no effect with `type: {self.type}`. Remove it, or change the type")
-        places = sum(bool(getattr(self, name)) for name in _CURSOR_KEYS)
+        places = sum(map(bool, (self.read, self.header, self.last)))
         if self.type == "cursor" and not (self.send and places == 1):
             raise ValueError("cursor paging needs send, and one of read, header and last")
         if self.header and places > 1:

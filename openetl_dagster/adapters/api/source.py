@@ -124,7 +124,7 @@ class ApiSource(Source[ApiConfigT]):
 
     def sampled_schema(self, table: str) -> TableSchema:
         download = self.download(table)
-        with closing(RecordTable((), download.columns, None, None)) as sample:
+        with closing(RecordTable(replace(download, key=(), strict=False), None, None)) as sample:
             sample.add([] if download.columns and not download.strict else self._sample(download))
             sample.flush()
             return schema_of(sample, download)
@@ -136,10 +136,9 @@ class ApiSource(Source[ApiConfigT]):
     def _extract(self, request: ReadRequest, resources: ExitStack) -> Extract:
         download, include_deletes = self.download(request.table), bool(self.cdc and self.cdc.include_deletes)
         # If the endpoint does not report its deletes, only a full read finds them.
-        before = ApiPosition.of(request.position) if download.reports_deletes or not include_deletes else None
-        table = RecordTable(
-            download.key, download.columns, request.known_columns, request.on_bad_row, strict=download.strict
-        )
+        can_resume = request.position is not None and (download.reports_deletes or not include_deletes)
+        before = ApiPosition.parse(dumps(request.position), "The API's position") if can_resume else None
+        table = RecordTable(download, request.known_columns, request.on_bad_row)
         resources.callback(table.close)
         fetch = plan_fetch(download, request, self.connector, self.connection.pipeline, before)
         fetch.leave = table.delete

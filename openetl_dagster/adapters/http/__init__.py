@@ -1,9 +1,39 @@
 """Any JSON API, described in the pipeline itself."""
 
+import re
+from typing import TYPE_CHECKING
+
 from openetl_dagster.adapters.api import ApiKey, Login, OAuthClient, api_adapter
+from openetl_dagster.adapters.api.config import Problems, variables
 from openetl_dagster.adapters.http.config import HttpConfig
-from openetl_dagster.adapters.http.rules import source_rules, target_rules
+from openetl_dagster.config.problems import suggest
 from openetl_dagster.core.adapter import Category
+
+if TYPE_CHECKING:
+    from openetl_dagster.core.plan import Plan
+
+
+def _source_rules(plan: "Plan") -> Problems:
+    """Refuses settings that would load wrong rows if they were ignored."""
+    config, where = plan.source.config, ("source", "config")
+    assert isinstance(config, HttpConfig)
+    one = config.endpoint(plan.source.table)
+    if one.parent:
+        used = variables([one.url, one.query_params, one.body])
+        for value in one.query_params.values():
+            if (found := re.fullmatch(r"\{(\w+)\}", str(value))) and found[1] not in one.parent.fields:
+                yield where, f'parent.fields has no "{found[1]}". {suggest(found[1], one.parent.fields)}'
+        if one.parent.fields.keys().isdisjoint(used):
+            name = next(iter(one.parent.fields))
+            yield where, f"each parent would give the same request. Put {{{name}}} in url, query_params or body."
+
+
+def _target_rules(plan: "Plan") -> Problems:
+    config = plan.target.config
+    assert isinstance(config, HttpConfig)
+    if config.body:
+        yield ("target", "config", "body"), "is never sent, since the rows are the body. Add its values as columns."
+
 
 ADAPTER = api_adapter(
     "http",
@@ -13,8 +43,8 @@ ADAPTER = api_adapter(
     {"api_key": ApiKey, "basic": Login, "oauth2": OAuthClient},
     source=f"{__name__}.source:HttpSource",
     target=f"{__name__}.target:HttpTarget",
-    source_rules=source_rules,
-    target_rules=target_rules,
+    source_rules=_source_rules,
+    target_rules=_target_rules,
     credential_required=False,
     aliases=("rest",),
     image="json",

@@ -18,9 +18,8 @@ from openetl_dagster.core.adapter import Action
 
 # Stands in for `records` if the user gave none. The path is then detected in each reply.
 DETECT = "\0"
-_Type = Annotated[
-    str, AfterValidator(lambda name: name if name in ("epoch_s", "epoch_ms") else canonical_type_name(name))
-]
+_EPOCHS = ("epoch_s", "epoch_ms")
+_Type = Annotated[str, AfterValidator(lambda name: name if name in _EPOCHS else canonical_type_name(name))]
 _Method = Annotated[Literal["GET", "POST", "PUT", "PATCH"], BeforeValidator(lambda text: str(text).upper())]
 
 
@@ -88,9 +87,8 @@ class HttpConfig(HttpEndpoint, ApiConfig):
             lineage = [name]
             while parent := self.endpoint(lineage[-1]).parent:
                 if parent.endpoint not in self.endpoints:
-                    raise ValueError(
-                        f'parent: endpoints has no "{parent.endpoint}". {suggest(parent.endpoint, self.endpoints)}'
-                    )
+                    hint = suggest(parent.endpoint, self.endpoints)
+                    raise ValueError(f'parent: endpoints has no "{parent.endpoint}". {hint}')
                 if parent.endpoint in lineage:
                     raise ValueError(f'"{parent.endpoint}" is its own parent')
                 lineage.append(parent.endpoint)
@@ -134,7 +132,6 @@ class HttpConfig(HttpEndpoint, ApiConfig):
         if self.method == "GET":
             raise ValueError("a target cannot use GET")
         _check_host(self.url, self.url)
-        updates = self.method in ("PUT", "PATCH")
         remembered = self.idempotency_window if self.idempotency_header else timedelta(0)
         return Upload(
             endpoint,
@@ -145,7 +142,7 @@ class HttpConfig(HttpEndpoint, ApiConfig):
             wrap=self.records or "",
             idempotency_header=self.idempotency_header,
             repeatable_for=timedelta.max if self.method == "PUT" else remembered,
-            sends_changes=updates,
+            sends_changes=self.method in ("PUT", "PATCH"),
         )
 
     def place(self, directory: Path, table: str, action: Action) -> str:

@@ -66,8 +66,11 @@ def stated_total(reply: Reply, records_path: str) -> int | None:
 def check_last_page(paging: Paging | None, page: Page, records_path: str, *, is_first: bool) -> None:
     """Raises if the page at which paging ends shows that the list goes on."""
     hints = list(_hints(page.reply, records_path))
-    sign = next(filter(_says_more, hints), None)
-    if sign is None and not any(map(_says_no_more, hints)) and not _is_declared_last(paging, page):
+    sign = next(filter(_more, hints), None)
+    # Only a flag about paging overrules a cursor. "truncated" may be about something else.
+    says_no_more = any(_more(hint) is False and "truncated" not in hint.plain for hint in hints)
+    is_declared_last = paging is not None and (paging.is_numbered or flag(page.reply.get(paging.more)) is False)
+    if sign is None and not says_no_more and not is_declared_last:
         sign = _sign_of_more(paging, page, records_path, hints, is_first=is_first)
     if sign is None:
         return
@@ -83,14 +86,9 @@ def check_last_page(paging: Paging | None, page: Page, records_path: str, *, is_
 
 def cursor_advice(reply: Reply, records_path: str) -> str:
     """Suggests cursor paging, for an API that ignores page numbers."""
-    hints = (hint for hint in _hints(reply, records_path) if _holds_cursor(hint))
-    if hint := next(hints, None):
+    if hint := next(filter(_holds_cursor, _hints(reply, records_path)), None):
         return f" The reply has {hint}, so try `type: cursor` with paging.{'header' if hint.is_header else 'read'}."
     return ""
-
-
-def _is_declared_last(paging: Paging | None, page: Page) -> bool:
-    return paging is not None and (paging.is_numbered or flag(page.reply.get(paging.more)) is False)
 
 
 def _sign_of_more(
@@ -122,15 +120,6 @@ def _sign_of_more(
         *(f for f in hints if _PAGE_SIZE.fullmatch(f.plain) and f.value == count > 1 and not (paging or has_ended)),
     )
     return next(iter(signs), None)
-
-
-def _says_more(hint: _Hint) -> bool:
-    return _more(hint) is True
-
-
-def _says_no_more(hint: _Hint) -> bool:
-    # Only a flag about paging overrules a cursor. "truncated" may be about something else.
-    return _more(hint) is False and "truncated" not in hint.plain
 
 
 def _more(hint: _Hint) -> bool | None:

@@ -55,9 +55,8 @@ def records_path(body: Any) -> str:
     if len(envelopes) == 1 and "id" not in body:
         return _deeper(body, envelopes[0])
     if "id" not in body and (tables := [name for name in lists if body[name] and isinstance(body[name][0], dict)]):
-        raise invalid_config(
-            f'Set config.records: "{tables[0]}" for that list, or "" if the whole reply is one record.'
-        )
+        message = f'Set config.records: "{tables[0]}" for that list, or "" if the whole reply is one record.'
+        raise invalid_config(message)
     return ""
 
 

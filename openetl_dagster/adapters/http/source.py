@@ -46,9 +46,8 @@ class HttpSource(ApiSource[HttpConfig]):
         path = self._path(download, reply)
         if dig(reply.body, path) is not ABSENT:
             self._has_had_records.add(download.id)
-        elif (
-            download.may_lack_records and download.id not in self._has_had_records and (other := other_list(reply.body))
-        ):
+        path_may_be_wrong = download.may_lack_records and download.id not in self._has_had_records
+        if path_may_be_wrong and (other := other_list(reply.body)):
             raise invalid_config(f'records: the reply has no "{path}", but it has a list at "{other}".')
         return super().records(replace(download, records=path), reply)
 

@@ -3,9 +3,8 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from openetl_dagster.adapters.api import Download
 from openetl_dagster.adapters.api.client import ApiConfigT
-from openetl_dagster.adapters.api.source import ApiSource
+from openetl_dagster.adapters.api.source import ApiSource, Download
 from openetl_dagster.core.source import TableSchema
 
 

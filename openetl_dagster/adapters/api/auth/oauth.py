@@ -14,7 +14,8 @@ from authlib.common.errors import AuthlibBaseError
 from authlib.integrations.requests_client import OAuth2Session
 
 from openetl_dagster.adapters.api.auth.credentials import OAuthClient
-from openetl_dagster.adapters.api.network.transport import NotSentError, within
+from openetl_dagster.adapters.api.network.messages import NotSentError
+from openetl_dagster.adapters.api.network.transport import within
 from openetl_dagster.adapters.api.service import OAuth
 from openetl_dagster.config import secrets
 from openetl_dagster.core.fingerprints import fingerprint
@@ -78,14 +79,8 @@ def _session(oauth: OAuth, client: OAuthClient, advice: str = "", **more: Any) -
         raise invalid_config("An oauth2 credential needs config.token_url.")
     host = urlsplit(oauth.token_url).netloc
     method = "none" if not client.client_secret else "client_secret_basic" if oauth.basic else "client_secret_post"
-    session = _Session(
-        client.client_id,
-        client.client_secret,
-        token_endpoint_auth_method=method,
-        code_challenge_method="S256",
-        default_timeout=_TIMEOUT_SECONDS,
-        **more,
-    )
+    options = {"code_challenge_method": "S256", "default_timeout": _TIMEOUT_SECONDS, **more}
+    session = _Session(client.client_id, client.client_secret, token_endpoint_auth_method=method, **options)
     # A redirect would send the form, with its secrets, to another address.
     session.max_redirects = 0
     try:

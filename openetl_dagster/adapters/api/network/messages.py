@@ -71,6 +71,10 @@ class Reply:
         return http_time(self.headers.get("Date", "")) or time.time()
 
 
+class NotSentError(AdapterError):
+    """No connection was made, so the service has seen nothing."""
+
+
 def read_error(message: str, *, retryable: bool = False) -> AdapterError:
     return AdapterError(message, ErrorCode.DOWNLOAD_FAILED, retryable=retryable)
 

@@ -14,7 +14,7 @@ import requests
 from requests.adapters import HTTPAdapter
 from urllib3.exceptions import ConnectTimeoutError
 
-from openetl_dagster.adapters.api.network.messages import Call, Reply, read_error
+from openetl_dagster.adapters.api.network.messages import Call, NotSentError, Reply, read_error
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.types.records import dumps
 
@@ -22,10 +22,6 @@ T = TypeVar("T")
 MAX_REPLY_MB = 256
 _HEADERS = {"Accept": "application/json", "Accept-Encoding": "gzip, deflate", "User-Agent": "openetl-dagster"}
 _LINK = re.compile(r"""<([^>]*)>[^<]*?;\s*rel\s*=\s*(["'][^"']*|[^\s;,]+)""", re.IGNORECASE)
-
-
-class NotSentError(AdapterError):
-    """No connection was made, so the service has seen nothing."""
 
 
 class Transport:
@@ -39,17 +35,13 @@ class Transport:
     def send(self, call: Call, url: str, params: Mapping[str, Any], headers: Mapping[str, str]) -> Reply:
         """`params` replace the URL's own parameters of the same name."""
         parts = urlsplit(url)
-        own = {"Content-Type": "application/json"} if call.json is not None else {}
+        own = _HEADERS | ({"Content-Type": "application/json"} if call.json is not None else {})
         if not call.repeatable:
             own["Connection"] = "close"
         try:
-            request = requests.Request(
-                call.method,
-                without_params(url, lambda name, value: params.get(name) is not None),
-                _HEADERS | own | dict(headers),
-                params=_text(params),
-                data=dumps(call.json).encode() if call.json is not None else _text(call.form),
-            ).prepare()
+            url = without_params(url, lambda name, value: params.get(name) is not None)
+            data = dumps(call.json).encode() if call.json is not None else _text(call.form)
+            request = requests.Request(call.method, url, own | dict(headers), params=_text(params), data=data).prepare()
         except (requests.RequestException, UnicodeError) as error:
             raise invalid_config(f"No request to {parts.netloc} can be made: {type(error).__name__}.") from None
         try:
@@ -61,9 +53,8 @@ class Transport:
     def _exchange(self, request: requests.PreparedRequest, host: str, *, reuse: bool) -> Reply:
         if host not in self._settings:
             # Proxies and certificates, from the environment.
-            self._settings[host] = dict(
-                requests.Session().merge_environment_settings(str(request.url), {}, True, None, None)
-            )
+            settings = requests.Session().merge_environment_settings(str(request.url), {}, True, None, None)
+            self._settings[host] = dict(settings)
         deadline, content = time.monotonic() + self._timeout, bytearray()
         # If a reused connection turns out to be closed, it is unknown whether the request arrived. So a request that
         # cannot be repeated gets a new connection.

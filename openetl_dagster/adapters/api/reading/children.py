@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from openetl_dagster.adapters.api.client import Client, HttpError
-from openetl_dagster.adapters.api.config import variables_in
+from openetl_dagster.adapters.api.config import variables
 from openetl_dagster.adapters.api.digests import DiskCounter, digest
 from openetl_dagster.adapters.api.network.messages import ABSENT, dig, read_error
 from openetl_dagster.adapters.api.reading.paging import Record
@@ -22,7 +22,7 @@ def read_children(
     """`listing` reads the children of one parent, given the values of `Parent.fields`."""
     parent, pipeline, not_found = download.parent, client.connection.pipeline, 0
     assert parent is not None
-    sent = set(variables_in([download.params, download.body]))
+    sent = set(variables([download.params, download.body]))
     has_masks = pipeline and (pipeline.source.masking or pipeline.target.masking)
 
     def children(number: int, values: Record) -> Iterator[list[Record]]:
@@ -47,10 +47,8 @@ def read_children(
         pages = children(*numbered)
         return chain([next(pages, [])], pages)
 
-    with (
-        closing(_distinct_values(parents, parent, client.config.key_of(parent.endpoint, ()))) as values,
-        closing(client.each(start, enumerate(values, 1))) as started,
-    ):
+    distinct = _distinct_values(parents, parent, client.config.key_of(parent.endpoint, ()))
+    with closing(distinct), closing(client.each(start, enumerate(distinct, 1))) as started:
         yield from chain.from_iterable(started)
     if not_found:
         message = f"{download.id}: the API answered 404 for {not_found:,} of the records of {parent.endpoint}."

@@ -140,10 +140,9 @@ def _chained(client: Client[Any], first: Call, paging: Paging, records: Reader) 
         more, seen = flag(page.reply.get(paging.more)), seen + len(page.records)
         token = None if more is False else _cursor_of(page, paging)
         yield replace(page, following=token)
+        if token is None and more:
+            raise read_error("A reply says that there are more records, and gives no cursor for them. Check paging.")
         if token is None:
-            if more:
-                message = "A reply says that there are more records, and gives no cursor for them. Check paging."
-                raise read_error(message)
             return
         # Some APIs end with an empty page and the same cursor. Others keep sending new cursors after the end.
         is_repeated = hash(str(token)) in visited

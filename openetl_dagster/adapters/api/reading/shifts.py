@@ -70,10 +70,9 @@ def _may_shift(paging: Paging, first: Page) -> bool:
     if paging.recheck is not None or paging.is_numbered:
         return paging.recheck is not False
     # A next link or a cursor is often just a page number or an offset.
-    sent = (
-        parse_qsl(urlsplit(str(first.following)).query) if paging.type == "link" else [(paging.send, first.following)]
-    )
-    values = {re.sub(r"[\W_]", "", str(name).lower()): str(value) for name, value in sent}
+    following = str(first.following)
+    sent = parse_qsl(urlsplit(following).query) if paging.type == "link" else [(paging.send, following)]
+    values = {re.sub(r"[\W_]", "", str(name).lower()): value for name, value in sent}
     has_position = any(_POSITION.fullmatch(name) and value.isdecimal() for name, value in values.items())
     return has_position and not any(map(_CURSOR.search, values))
 

@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from openetl_dagster.adapters.api.service import Download
 from openetl_dagster.runtime.disk.buffer import RecordBuffer, check_column_count
 from openetl_dagster.sql.duckdb.changes import DELETED, ChangeSet
 from openetl_dagster.types.batches import Batches
@@ -26,19 +27,13 @@ class RecordTable(RecordBuffer[Mapping[str, Any], ChangeSet]):
     """Values are stored as they came, and are cast to their column's type when they are read."""
 
     def __init__(
-        self,
-        key: Sequence[str],
-        declared: Mapping[str, str],
-        known: pa.Schema | None,
-        on_bad_row: Callable[[AdapterError], None] | None,
-        *,
-        strict: bool = False,
+        self, download: Download, known: pa.Schema | None, on_bad_row: Callable[[AdapterError], None] | None
     ) -> None:
-        """`known` has the columns of the last sync, which keep their types if the new values fit.
-
-        With `strict`, a value that does not fit its declared type is a bad row, and the column keeps that type.
-        """
-        self._key, self._strict = key, set(declared) if strict else set()
+        """`known` has the columns of the last sync, which keep their types if the new values fit."""
+        declared, strict = download.columns, download.strict
+        # In a strict column, a value that does not fit the declared type is a bad row, and the column keeps that type.
+        self._strict = set(declared) if strict else set()
+        self._key = download.key
         earlier = {field.name: field for field in known or () if family(field.type) != "null"}
         # The type that each column gets, for as long as its values fit.
         self._types = {name: family(f.type) for name, f in earlier.items() if family(f.type) in INSTANTS} | {
@@ -50,7 +45,7 @@ class RecordTable(RecordBuffer[Mapping[str, Any], ChangeSet]):
         self._settled = {*earlier, *declared}
         names = dict.fromkeys([*declared, *(known.names if known else ())])
         seeds = [pa.field(n, pa.null()) if n in self._types or n not in earlier else earlier[n] for n in names]
-        super().__init__(ChangeSet(key, pa.schema(seeds)), on_bad_row)
+        super().__init__(ChangeSet(download.key, pa.schema(seeds)), on_bad_row)
         self._pending_values = 0
 
     def close(self) -> None:
@@ -112,21 +107,16 @@ class RecordTable(RecordBuffer[Mapping[str, Any], ChangeSet]):
                 if kinds := [kind for kind, form in _ISO_FORMS.items() if re.fullmatch(form, first)]:
                     self._types[name] = kinds[0]
             self._settled.add(name)
-            if name in self._types and not _fits(name, array, self._types[name]):
-                del self._types[name]
+            if name in self._types:
+                try:
+                    _cast(name, array, self._types[name])
+                except BadValueError:
+                    del self._types[name]
         self.store.add(batch)
 
 
 def _arrow_type(kind: str) -> pa.DataType:
     return named_type("timestamptz" if kind in _EPOCH_UNITS else kind)
-
-
-def _fits(name: str, array: pa.Array, kind: str) -> bool:
-    try:
-        _cast(name, array, kind)
-    except BadValueError:
-        return False
-    return True
 
 
 def _cast(name: str, array: pa.Array, kind: str) -> pa.Array:

@@ -17,7 +17,6 @@ from openetl_dagster.core.cursor import Cursor, Value
 from openetl_dagster.core.state import Stored
 from openetl_dagster.types.columns import family, require_column
 from openetl_dagster.types.errors import invalid_config
-from openetl_dagster.types.records import dumps
 from openetl_dagster.types.text import to_text
 
 # A search index or a replica shows a change a little after its stamp.
@@ -31,10 +30,6 @@ class ApiPosition(Stored):
     # Whether that sync left the watermark unchanged.
     was_quiet: bool = False
     state: dict[str, Any] = Field(default_factory=dict)
-
-    @classmethod
-    def of(cls, data: Any) -> "ApiPosition | None":
-        return None if data is None else cls.parse(dumps(data), "The API's position")
 
 
 class NumericCursor:
@@ -75,11 +70,8 @@ def span_to_read(
         since: Any = cursor.less_lookback(watermark)
         # Without this, every sync with no changes would read the last bulk import again. Rows that are newer than the
         # watermark are always read.
-        if (
-            download.stamps_on_time
-            and before.was_quiet
-            and (read_until := cursor.cap(before.started - _VISIBILITY_LAG))
-        ):
+        lookback_expires = download.stamps_on_time and before.was_quiet
+        if lookback_expires and (read_until := cursor.cap(before.started - _VISIBILITY_LAG)):
             since = max(since, min(cursor.less_lookback(read_until), watermark + timedelta(seconds=1)))
         return Span(_with_zone(since))
     return Span(None if floor is None else parse_cursor(floor, "cdc.last_sync"))

@@ -55,9 +55,8 @@ class SentRows(StateStore):
         return UploadMetadata.parse(text, "The record of uploads") if text else UploadMetadata()
 
     def update(self, **changes: Any) -> None:
-        self._store.put(
-            f"{_METADATA}/{self.name}", {_METADATA: self.metadata.model_copy(update=changes).model_dump_json()}
-        )
+        changed = self.metadata.model_copy(update=changes)
+        self._store.put(f"{_METADATA}/{self.name}", {_METADATA: changed.model_dump_json()})
 
     def sent(self, ids: Sequence[str]) -> dict[str, str]:
         return self._store.get(self._sent, ids)
@@ -90,9 +89,8 @@ class SentRows(StateStore):
                 continue
             if rest := {id_: digest for id_, digest in request.marks.items() if id_ not in chosen}:
                 # The service may remember the request with all its rows, so the smaller request must not be retried.
-                self.open(
-                    SentRequest(at=request.at, is_intact=False, marks=rest, rows=dumps([rows[id_] for id_ in rest]))
-                )
+                rest_rows = dumps([rows[id_] for id_ in rest])
+                self.open(SentRequest(at=request.at, is_intact=False, marks=rest, rows=rest_rows))
             self.settle(request, chosen if arrived else [])
             count += len(chosen)
         return count

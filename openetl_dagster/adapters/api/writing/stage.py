@@ -205,25 +205,18 @@ class UploadStage(LocalStage):
             raise
 
     def _exchange(self, request: SentRequest, items: Sequence[_Item], *, was_tried: bool) -> None:
-        target, upload = self._target, self._upload
+        target, upload, header = self._target, self._upload, self._upload.idempotency_header
         prepared = [target.prepare(item.row) for item in items]
+        is_repeatable, safe_until = bool(upload.repeatable_for), request.at + upload.repeatable_for.total_seconds()
         try:
             call = target.call(target.path(items[0].row), prepared)
-            headers = {**call.headers, **({upload.idempotency_header: request.id} if upload.idempotency_header else {})}
-            call = replace(
-                call,
-                headers=headers,
-                accept=(*call.accept, *target.row_statuses),
-                repeatable=bool(upload.repeatable_for),
-                repeatable_until=request.at + upload.repeatable_for.total_seconds(),
-                is_keyed=bool(upload.idempotency_header),
-                was_tried=was_tried,
-            )
+            headers = {**call.headers, **({header: request.id} if header else {})}
+            call = replace(call, headers=headers, is_keyed=bool(header), accept=(*call.accept, *target.row_statuses))
+            call = replace(call, repeatable=is_repeatable, repeatable_until=safe_until, was_tried=was_tried)
             reply = target.client.send(call)
             failures = target.failures(reply, prepared)
         except UnknownOutcomeError as error:
-            left = request.at + upload.repeatable_for.total_seconds() - time.time()
-            advice = "The next run asks again, if that is still safe." if left > 0 else _ADVICE
+            advice = "The next run asks again, if that is still safe." if time.time() < safe_until else _ADVICE
             message = f"{error} It is unknown whether the service took {_count(items)}. {advice}"
             raise AdapterError(message, ErrorCode.UPLOAD_FAILED) from None
         except AdapterError:
@@ -238,9 +231,6 @@ class UploadStage(LocalStage):
             return
         if failures is None:
             failures = {0: f"HTTP {reply.status} {target.client.explain(reply)}"}
-        self._record(request, items, failures)
-
-    def _record(self, request: SentRequest, items: Sequence[_Item], failures: Mapping[int, str]) -> None:
         self._sent.settle(request, [item.id for index, item in enumerate(items) if index not in failures])
         with self._lock:
             self._loaded += len(items) - len(failures)

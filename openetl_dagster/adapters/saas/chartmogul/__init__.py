@@ -4,18 +4,8 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from openetl_dagster.adapters.api import (
-    ApiConfig,
-    ApiKey,
-    Download,
-    KeyPlace,
-    Paging,
-    Parent,
-    Service,
-    Upload,
-    api_adapter,
-)
-from openetl_dagster.adapters.api.config import Problems
+from openetl_dagster.adapters.api import ApiKey, Download, KeyPlace, Paging, Parent, Service, Upload, api_adapter
+from openetl_dagster.adapters.api.config import ApiConfig, Problems
 from openetl_dagster.adapters.saas.declarations import frequent_sensor, ignored_parameters, typed
 from openetl_dagster.config.base import Name
 from openetl_dagster.config.filters import Condition, Filter
@@ -24,6 +14,8 @@ from openetl_dagster.core.adapter import Category
 
 _PAGING = Paging(type="cursor", send="cursor", read="cursor", more="has_more", size="per_page", max_size=200)
 _CENTS = "decimal(28,8)"
+_SOURCE = {"text": "name system status", "timestamptz": "created_at"}
+_PLAN = {"text": "external_id data_source_uuid name interval_unit", "integer": "interval_count"}
 # The filters that each endpoint takes as parameters. For subscriptions, they filter the customers.
 PARAMETERS = {
     "sources": ("system",),
@@ -47,13 +39,7 @@ def _create(kind: str, path: str, *required: str, **more: Any) -> Upload:
 
 _DOWNLOADS = (
     _list(
-        "sources",
-        "Data sources.",
-        "/data_sources",
-        "data_sources",
-        {"text": "name system status", "timestamptz": "created_at"},
-        paging=None,
-        partition_column="created_at",
+        "sources", "Data sources.", "/data_sources", "data_sources", _SOURCE, paging=None, partition_column="created_at"
     ),
     _list(
         "customers",
@@ -68,13 +54,7 @@ _DOWNLOADS = (
         },
         partition_column="customer-since",
     ),
-    _list(
-        "plans",
-        "Plans.",
-        "/plans",
-        "plans",
-        {"text": "external_id data_source_uuid name interval_unit", "integer": "interval_count"},
-    ),
+    _list("plans", "Plans.", "/plans", "plans", _PLAN),
     _list(
         "subscriptions",
         "The subscriptions of `customer_uuid`, or else of every customer.",
@@ -103,25 +83,21 @@ _DOWNLOADS = (
         partition_column="date",
     ),
 )
+_INVOICE_NEEDS = ("external_id", "date", "currency", "line_items")
+_UPLOADS = (
+    _create("source", "/data_sources", "name"),
+    _create("customer", "/customers", "data_source_uuid", "external_id"),
+    _create("plan", "/plans", "data_source_uuid", "name", "interval_count", "interval_unit"),
+    # One invoice per request, since ChartMogul does not say whether it saves the others if it rejects one.
+    _create("invoice", "/import/customers/{customer_uuid}/invoices", *_INVOICE_NEEDS, batch_size=1, wrap="invoices"),
+)
 
 
 class ChartMogulConfig(ApiConfig):
     service = Service(
         "https://api.chartmogul.com/v1",
         _DOWNLOADS,
-        (
-            _create("source", "/data_sources", "name"),
-            _create("customer", "/customers", "data_source_uuid", "external_id"),
-            _create("plan", "/plans", "data_source_uuid", "name", "interval_count", "interval_unit"),
-            # One invoice per request, since ChartMogul does not say whether it saves the others if it rejects one.
-            _create(
-                "invoice",
-                "/import/customers/{customer_uuid}/invoices",
-                *("external_id", "date", "currency", "line_items"),
-                batch_size=1,
-                wrap="invoices",
-            ),
-        ),
+        _UPLOADS,
         key_place=KeyPlace(as_username=True),
         rates={"": 30},
         concurrency=8,

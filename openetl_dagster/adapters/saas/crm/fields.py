@@ -8,8 +8,7 @@ from typing import TypeVar
 
 from openetl_dagster.adapters.api import Download
 from openetl_dagster.adapters.api.client import Client
-from openetl_dagster.adapters.api.reading.paging import Record
-from openetl_dagster.adapters.api.target import ApiTarget
+from openetl_dagster.adapters.api.target import ApiTarget, Record
 from openetl_dagster.adapters.api.writing.rows import rfc_3339
 from openetl_dagster.adapters.saas.crm import CrmConfig
 from openetl_dagster.adapters.saas.declarations import filter_and_sort_columns

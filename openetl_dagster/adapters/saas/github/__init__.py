@@ -14,18 +14,8 @@ from openetl_dagster.config.pipeline import Pipeline, SourceConnector
 from openetl_dagster.core.adapter import Category
 
 # A row can stop matching these parameters, and GitHub does not report that.
-MUTABLE_FILTERS = (
-    "state",
-    "labels",
-    "assignee",
-    "milestone",
-    "mentioned",
-    "type",
-    "visibility",
-    "before",
-    "base",
-    "status",
-)
+_MUTABLE_ON_ISSUES = ("state", "labels", "assignee", "milestone", "mentioned", "type")
+MUTABLE_FILTERS = (*_MUTABLE_ON_ISSUES, "visibility", "before", "base", "status")
 # The filters that each endpoint takes as parameters.
 _PARAMETERS = {
     "repo_issues": ("labels", "assignee", "creator", "mentioned", "milestone", "type", "since"),
@@ -59,8 +49,7 @@ class GitHubConfig(ApiConfig):
     def take_filters(self, filters: tuple[Filter, ...]) -> tuple[Self, tuple[Filter, ...]]:
         # All states are read anyway. A filter on one state stays on the column, so a closed issue leaves the target.
         everything = Condition(field="state", operator="=", value="all")
-        kept = (_as_parameter(one) for one in filters if one != everything)
-        return super().take_filters(tuple(kept))
+        return super().take_filters(tuple(_as_parameter(one) for one in filters if one != everything))
 
     def source_problems(self, pipeline: Pipeline, source: SourceConnector, endpoint: str) -> Problems:
         cdc = pipeline.cdc

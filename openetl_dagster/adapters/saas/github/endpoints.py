@@ -3,6 +3,7 @@
 from functools import partial
 
 from openetl_dagster.adapters.api import Bounds, Download, Paging, Parent, Upload
+from openetl_dagster.adapters.saas.declarations import typed
 
 REPO = "/repos/{owner}/{repo}"
 _TIME = "timestamptz"
@@ -12,51 +13,43 @@ _TICKET = _POST | {
     "number": "integer", "state": "text", "title": "text", "labels": "json", "assignee": "json", "assignees": "json",
     "milestone": "json", "closed_at": _TIME,
 }  # fmt: skip
+_ISSUE = _TICKET | {"state_reason": "text", "comments": "integer", "closed_by": "json"}
+_PULL = _TICKET | {"draft": "boolean", "merged_at": _TIME, "merge_commit_sha": "text"}
+_LINE_COMMENT = _POST | {"path": "text", "line": "integer", "in_reply_to_id": "integer"}
+_RELEASE = _STAMPED | typed({"text": "repo tag_name name body", "boolean": "draft prerelease", _TIME: "published_at"})
 _REPOSITORY = _STAMPED | {
     "name": "text", "full_name": "text", "description": "text", "private": "boolean", "language": "text",
     "stargazers_count": "integer", "pushed_at": _TIME,
 }  # fmt: skip
 _USER = _STAMPED | {"login": "text", "name": "text", "email": "text", "company": "text", "bio": "text"}
+_EMAIL = {"email": "text", "primary": "boolean", "verified": "boolean", "visibility": "text"}
 _LATEST = {"sort": "updated", "direction": "desc", "per_page": 10}
 
 _list = partial(Download, paging=Paging(type="link", size="per_page", max_size=100), scopes=("repo",), probe={})
 _updated = partial(_list, cursor="updated_at", stamps_on_time=True, bounds=Bounds(since="since"), probe=_LATEST)
+_tickets = partial(_updated, params={"state": "all"})
 # No cursor, since a repository that is newly shared with the user keeps its old times.
 _repositories = partial(_list, columns=_REPOSITORY, partition_column="updated_at", probe=_LATEST | {"per_page": 100})
 
 DOWNLOADS = (
-    _updated(
-        "repo_issues",
-        "Issues, open and closed, without pull requests.",
-        f"{REPO}/issues",
-        params={"state": "all"},
-        columns=_TICKET | {"state_reason": "text", "comments": "integer", "closed_by": "json"},
-    ),
+    _tickets("repo_issues", "Issues, open and closed, without pull requests.", f"{REPO}/issues", columns=_ISSUE),
     _list(
         "repo_commits",
         "Commits of the default branch, or of the parameter `sha`.",
         f"{REPO}/commits",
         key=("sha",),
-        columns={"sha": "text", "repo": "text", "committed_at": _TIME}
-        | dict.fromkeys(("commit", "author", "committer", "parents"), "json"),
+        columns=typed({"text": "sha repo", _TIME: "committed_at", "json": "commit author committer parents"}),
         cursor="committed_at",
         bounds=Bounds(since="since", until="until"),
         probe={"per_page": 1},
     ),
-    _updated(
-        "repo_pull_requests",
-        "Pull requests, open and closed.",
-        f"{REPO}/pulls",
-        params={"state": "all"},
-        columns=_TICKET | {"draft": "boolean", "merged_at": _TIME, "merge_commit_sha": "text"},
-        bounds=None,
-    ),
+    _tickets("repo_pull_requests", "Pull requests, open and closed.", f"{REPO}/pulls", columns=_PULL, bounds=None),
     _updated("repo_issue_comments", "Comments on issues and pull requests.", f"{REPO}/issues/comments", columns=_POST),
     _updated(
         "repo_review_comments",
         "Comments on the lines of pull requests.",
         f"{REPO}/pulls/comments",
-        columns=_POST | {"path": "text", "line": "integer", "in_reply_to_id": "integer"},
+        columns=_LINE_COMMENT,
     ),
     _list(
         "repo_reviews",
@@ -69,15 +62,7 @@ DOWNLOADS = (
         stamps_on_time=True,
         partition_column="submitted_at",
     ),
-    _list(
-        "repo_releases",
-        "Releases.",
-        f"{REPO}/releases",
-        columns=_STAMPED
-        | dict.fromkeys(("repo", "tag_name", "name", "body"), "text")
-        | {"draft": "boolean", "prerelease": "boolean", "published_at": _TIME},
-        partition_column="created_at",
-    ),
+    _list("repo_releases", "Releases.", f"{REPO}/releases", columns=_RELEASE, partition_column="created_at"),
     _list(
         "repo_workflow_runs",
         "Runs of GitHub Actions, each as its latest attempt.",
@@ -95,12 +80,7 @@ DOWNLOADS = (
     Download("user_profile", "The credential's user.", "/user", columns=_USER, scopes=("read:user",)),
     Download("user_info", "Any user's public profile.", "/users/{username}", columns=_USER),
     _list(
-        "user_emails",
-        "The user's addresses.",
-        "/user/emails",
-        key=("email",),
-        columns={"email": "text", "primary": "boolean", "verified": "boolean", "visibility": "text"},
-        scopes=("user:email",),
+        "user_emails", "The user's addresses.", "/user/emails", key=("email",), columns=_EMAIL, scopes=("user:email",)
     ),
 )
 

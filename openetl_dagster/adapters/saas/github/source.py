@@ -78,9 +78,8 @@ class GitHubSource(SaasSource[GitHubConfig]):
     def _paginate(self, download: Download, span: Span, **params: Any) -> Pages:
         call = self.call(download, span, {}).with_params(params)
         # A second read costs requests, so it is done only for lists that rows can vanish from.
-        can_lose_rows = download.id == "repo_workflow_runs" or (
-            download.id == "repo_pull_requests" and (call.params["state"] != "all" or "base" in call.params)
-        )
+        is_filtered = download.id == "repo_pull_requests" and (call.params["state"] != "all" or "base" in call.params)
+        can_lose_rows = download.id == "repo_workflow_runs" or is_filtered
         return (self.replies if can_lose_rows else self.read_pages)(download, call)
 
     def _by_update(self, fetch: Fetch) -> Records:
@@ -148,9 +147,8 @@ class GitHubSource(SaasSource[GitHubConfig]):
         spans = [(since.replace(microsecond=0), until.replace(microsecond=0))]
         while spans:
             since, until = spans.pop()
-            with closing(
-                self._paginate(fetch.download, Span(), created=f"{to_param(since)}..{to_param(until)}")
-            ) as pages:
+            created = f"{to_param(since)}..{to_param(until)}"
+            with closing(self._paginate(fetch.download, Span(), created=created)) as pages:
                 first = next(pages)
                 if first.reply.get("total_count") < _RUN_CAP:
                     yield from (_changed(page.records, fetch.span.since) for page in chain([first], pages))

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from openetl_dagster.adapters.api.config import fill_path
 from openetl_dagster.adapters.api.target import ApiTarget, Call, Record, Reply, UnknownOutcomeError
@@ -30,13 +30,7 @@ def _names(value: Any) -> Any:
     return [_name(item) for item in value if item != ""] if isinstance(value, list) else [value]
 
 
-class _Body(BaseModel):
-    """Other columns are not sent."""
-
-    model_config = ConfigDict(coerce_numbers_to_str=True)
-
-
-class _Issue(_Body):
+class _Issue(BaseModel, coerce_numbers_to_str=True):
     title: str
     body: str | None = None
     labels: Annotated[list[str], BeforeValidator(_names)] | None = None
@@ -48,7 +42,7 @@ class _Issue(_Body):
     issue_field_values: list[Any] | None = None
 
 
-class _Repository(_Body):
+class _Repository(BaseModel, coerce_numbers_to_str=True):
     name: str
     private: bool = True
     description: str | None = None
@@ -81,6 +75,7 @@ class GitHubTarget(ApiTarget[GitHubConfig]):
         return super().stage(load)
 
     def prepare(self, row: Record) -> Any:
+        """Only the columns that the body's model names are sent."""
         given = {name: value for name, value in super().prepare(row).items() if value not in (None, "")}
         try:
             body = (_Issue if self.upload.id == "create_issue" else _Repository).model_validate(given)

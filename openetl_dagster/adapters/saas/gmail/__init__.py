@@ -30,6 +30,9 @@ HEADERS = {"subject": "Subject", "from": "From", "to": "To", "cc": "Cc", "bcc": 
 CONTENT = {"body": "text", "html": "text", "attachments": "json", "payload": "json"}
 _TEXTS = ("body", "html", "snippet")
 EVENTS = ("messagesAdded", "labelsAdded", "labelsRemoved", "messagesDeleted")
+_THREAD = {"id": "text", "snippet": "text", "historyId": "integer"}
+_LABEL = dict.fromkeys(("id", "name", "type", "messageListVisibility", "labelListVisibility"), "text")
+_CHANGE = {"id": "integer"} | dict.fromkeys(("messages", *EVENTS), "json")
 
 _read = partial(Download, scopes=scope("gmail.readonly"))
 _list = partial(
@@ -47,28 +50,11 @@ _DOWNLOADS = (
         columns=MESSAGE | dict.fromkeys(HEADERS, "text"),
         cursor="internalDate",
     ),
-    _list(
-        "list-threads",
-        "Conversations.",
-        f"{ME}/threads",
-        "threads",
-        columns={"id": "text", "snippet": "text", "historyId": "integer"},
-    ),
+    _list("list-threads", "Conversations.", f"{ME}/threads", "threads", columns=_THREAD),
     _read("get-message", "One message, as Gmail gives it.", ME + "/messages/{id}", columns=MESSAGE),
-    _read(
-        "list-labels",
-        "Labels.",
-        f"{ME}/labels",
-        "labels",
-        may_lack_records=True,
-        columns=dict.fromkeys(("id", "name", "type", "messageListVisibility", "labelListVisibility"), "text"),
-    ),
+    _read("list-labels", "Labels.", f"{ME}/labels", "labels", may_lack_records=True, columns=_LABEL),
     _list(
-        "list-history",
-        "The mailbox's changes after `start_history_id`.",
-        f"{ME}/history",
-        "history",
-        columns={"id": "integer"} | dict.fromkeys(("messages", *EVENTS), "json"),
+        "list-history", "The mailbox's changes after `start_history_id`.", f"{ME}/history", "history", columns=_CHANGE
     ),
     _read(
         "get-profile",
@@ -78,20 +64,15 @@ _DOWNLOADS = (
         columns={"emailAddress": "text"} | dict.fromkeys(("historyId", "messagesTotal", "threadsTotal"), "integer"),
     ),
 )
-_SEND = Upload(
-    "send-message",
-    "A mail for each row.",
-    f"{ME}/messages/send",
-    required=("to", "subject"),
-    scopes=scope("gmail.send"),
-)
+_send = partial(Upload, scopes=scope("gmail.send"))
+_UPLOADS = (_send("send-message", "A mail for each row.", f"{ME}/messages/send", required=("to", "subject")),)
 
 
 class GmailConfig(ApiConfig):
     service = Service(
         "https://gmail.googleapis.com/gmail/v1",
         _DOWNLOADS,
-        (_SEND,),
+        _UPLOADS,
         oauth=OAUTH,
         # In quota units, of which a user has 6,000 a minute.
         rates={"": 95},

@@ -200,10 +200,9 @@ class GmailSource(SaasSource[GmailConfig]):
         with closing(self.listing(download, Span())) as pages:
             while wanted and (listed := next(pages, None)) is not None:
                 found = [row for row in listed if row["id"] in wanted]
-                wanted -= {row["id"] for row in found}
-                yield from (
-                    [found] if download.id == "list-threads" else self._messages(download, [r["id"] for r in found])
-                )
+                ids = [row["id"] for row in found]
+                wanted -= set(ids)
+                yield from [found] if download.id == "list-threads" else self._messages(download, ids)
         missed = [id_ for id_ in alive if id_ in wanted]
         fetch.leave([{"id": id_} for id_ in missed])
         if is_search:

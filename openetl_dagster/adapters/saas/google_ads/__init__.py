@@ -149,10 +149,8 @@ class GoogleAdsConfig(ApiConfig):
         if (cdc or pipeline.partitions) and query.limit:
             yield ("source", "config", "custom_query"), "with cdc or partitions, the rows beyond LIMIT would be lost"
         if (cdc or pipeline.partitions) and query.time_field and query.picks_own_days:
-            yield (
-                ("source",),
-                f"cdc and partitions choose the days. Bound {query.time_field} with >= or BETWEEN instead.",
-            )
+            advice = f"Bound {query.time_field} with >= or BETWEEN instead."
+            yield ("source",), f"cdc and partitions choose the days. {advice}"
         if cdc and cdc.last_sync and not query.time_field:
             yield ("cdc", "last_sync"), f"without {DAY} among the fields, every sync reads all rows"
         if cdc and query.table not in CHANGES and (pipeline.target.mode == "append" or pipeline.target.shared):

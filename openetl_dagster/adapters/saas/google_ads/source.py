@@ -30,16 +30,12 @@ class GoogleAdsSource(SaasSource[GoogleAdsConfig]):
         download = self.config.download(table)
         if table == CUSTOMERS:
             return download
-        query = self._query
+        query, endpoint = self._query, self.connection.endpoint
         columns = {name: column_type(name) for name in (*query.fields, *filter(None, [query.time_field]))}
-        return replace(
-            download,
-            id=self.connection.endpoint,
-            key=self.config.key or (ROW_ID,) * bool(self._identity),
-            columns=columns | ({ROW_ID: "text"} if self._identity else {}),
-            cursor=query.time_field,
-            lookback=_ONE_DAY if query.table in CHANGES else download.lookback,
-        )
+        columns |= {ROW_ID: "text"} if self._identity else {}
+        key = self.config.key or (ROW_ID,) * bool(self._identity)
+        lookback = _ONE_DAY if query.table in CHANGES else download.lookback
+        return replace(download, id=endpoint, key=key, columns=columns, cursor=query.time_field, lookback=lookback)
 
     def pages(self, fetch: Fetch) -> Records:
         download = fetch.download

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 from pydantic import Field
 
@@ -25,33 +26,23 @@ _KINDS = (
     ("tickets", "ticket", _TICKET, "tickets"),
     ("products", "product", "name description price", "e-commerce"),
 )
+_PAGING = Paging(type="cursor", read="paging.next.after", send="after", size="limit", max_size=100)
+_list = partial(Download, records="results", paging=_PAGING, stamps_on_time=True, partition_column="createdate")
 
 
 def _download(name: str, usual: str, scope: str | None) -> Download:
+    description = f"{name.capitalize()}, with a column for each property."
+    columns = dict.fromkeys(["hs_object_id", *usual.split(), "createdate"], "text")
     cursor = "lastmodifieddate" if name == "contacts" else "hs_lastmodifieddate"
-    return Download(
-        name,
-        f"{name.capitalize()}, with a column for each property.",
-        OBJECTS + name,
-        records="results",
-        columns=dict.fromkeys(["hs_object_id", *usual.split(), "createdate"], "text"),
-        paging=Paging(type="cursor", read="paging.next.after", send="after", size="limit", max_size=100),
-        cursor=cursor,
-        stamps_on_time=True,
-        partition_column="createdate",
-        scopes=(scope or f"crm.objects.{name}.read",),
-    )
+    scopes = (scope or f"crm.objects.{name}.read",)
+    return _list(name, description, OBJECTS + name, columns=columns, cursor=cursor, scopes=scopes)
 
 
 def _upload(name: str, singular: str, scope: str | None) -> Upload:
-    return Upload(
-        f"create-{singular}",
-        f"Creates {name}, or with `match_on` updates those that exist.",
-        f"{OBJECTS}{name}/batch/create",
-        batch_size=100,
-        wrap="inputs",
-        scopes=(scope,) if scope else (f"crm.objects.{name}.read", f"crm.objects.{name}.write"),
-    )
+    description = f"Creates {name}, or with `match_on` updates those that exist."
+    path = f"{OBJECTS}{name}/batch/create"
+    scopes = (scope,) if scope else (f"crm.objects.{name}.read", f"crm.objects.{name}.write")
+    return Upload(f"create-{singular}", description, path, batch_size=100, wrap="inputs", scopes=scopes)
 
 
 class HubSpotConfig(CrmConfig):

@@ -1,7 +1,6 @@
 """Full reads use the list endpoint, which has no cap and no lag. Changes and backfills use the search."""
 
 from datetime import UTC, datetime
-from itertools import chain
 from typing import Any
 
 from openetl_dagster.adapters.api import Paging
@@ -83,15 +82,15 @@ class HubSpotSource(CrmSource[HubSpotConfig]):
         return self.client.send(Call(f"{download.path}/search", self.config.query_params, "POST", body, lane="search"))
 
     def _read_by_id(self, download: Download, ids: list[str], names: list[str]) -> list[Record]:
-        def read(start: int) -> list[Record]:
+        rows: list[Record] = []
+        for start in range(0, len(ids), _IDS_AT_ONCE):
             body = {"properties": names, "inputs": [{"id": id_} for id_ in ids[start : start + _IDS_AT_ONCE]]}
             reply = self.client.send(call := Call(f"{download.path}/batch/read", method="POST", json=body))
             # A record may have been deleted since it was listed.
             if any(error.get("category") != "OBJECT_NOT_FOUND" for error in reply.get("errors") or ()):
                 raise self.client.failure(call, reply)
-            return [self.row(download, record) for record in self.records(download, reply)]
-
-        return list(chain.from_iterable(map(read, range(0, len(ids), _IDS_AT_ONCE))))
+            rows += [self.row(download, record) for record in self.records(download, reply)]
+        return rows
 
 
 def _compare(name: str | None, operator: str, value: CursorValue) -> Record:

@@ -1,6 +1,7 @@
 """Stripe's payments API."""
 
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any, Self
 
 from openetl_dagster.adapters.api import ApiConfig, ApiKey, Download, Paging, Service, Upload, api_adapter
@@ -13,33 +14,14 @@ from openetl_dagster.core.adapter import Category
 PAGING = Paging(type="cursor", send="starting_after", last="id", more="has_more", size="limit", max_size=100)
 # `expand[]` turns a reference into an object, so it has no fixed type.
 _TYPES = {"references": "", "decimal": "decimal(32,12)"}
+_download = partial(Download, records="data", paging=PAGING, partition_column="created", reports_deletes=True)
+_upload = partial(Upload, idempotency_header="Idempotency-Key", repeatable_for=timedelta(hours=23))
 
 
 def _list(id_: str, description: str, params: dict[str, str] | None = None, **names: str) -> Download:
     """Each keyword is a type, with column names separated by spaces."""
     columns = {"id": "text", "created": "epoch_s"} | typed({_TYPES.get(kind, kind): names[kind] for kind in names})
-    return Download(
-        id_,
-        description,
-        f"/{id_}",
-        "data",
-        columns=columns | {"metadata": "json"},
-        params=params or {},
-        paging=PAGING,
-        partition_column="created",
-        reports_deletes=True,
-    )
-
-
-def _create(kind: str, description: str, *required: str) -> Upload:
-    return Upload(
-        f"create-{kind}",
-        description,
-        f"/{kind}s",
-        required=required,
-        idempotency_header="Idempotency-Key",
-        repeatable_for=timedelta(hours=23),
-    )
+    return _download(id_, description, f"/{id_}", columns=columns | {"metadata": "json"}, params=params or {})
 
 
 _DOWNLOADS = (
@@ -116,9 +98,9 @@ class StripeConfig(ApiConfig):
         "https://api.stripe.com/v1",
         _DOWNLOADS,
         (
-            _create("customer", "Create customers."),
-            _create("invoice", "Create draft invoices."),
-            _create("product", "Create products.", "name"),
+            _upload("create-customer", "Create customers.", "/customers"),
+            _upload("create-invoice", "Create draft invoices.", "/invoices"),
+            _upload("create-product", "Create products.", "/products", required=("name",)),
         ),
         # Without a version, each account's default version would decide the columns.
         headers={"Stripe-Version": "2025-02-24.acacia"},

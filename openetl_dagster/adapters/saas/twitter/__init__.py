@@ -1,24 +1,14 @@
 """Posts and users of X, which bills for each one that is read."""
 
 import re
-from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
-from openetl_dagster.adapters.api import (
-    ApiConfig,
-    ApiKey,
-    Download,
-    OAuth,
-    OAuthClient,
-    Paging,
-    Service,
-    Upload,
-    api_adapter,
-)
-from openetl_dagster.adapters.api.config import Problems
+from openetl_dagster.adapters.api import ApiKey, Download, OAuth, OAuthClient, Paging, Service, Upload, api_adapter
+from openetl_dagster.adapters.api.config import ApiConfig, Problems
 from openetl_dagster.adapters.saas.declarations import frequent_sensor
 from openetl_dagster.config.filters import Condition, Filter
 from openetl_dagster.config.pipeline import Pipeline, SourceConnector
@@ -31,20 +21,14 @@ _POST = (
     | {"created_at": "timestamptz"}
     | dict.fromkeys(["public_metrics", "entities", "referenced_tweets", "edit_history_tweet_ids"], "json")
 )
-_USER = dict.fromkeys(["id", "name", "username", "description", "location", "url"], "text") | {
-    "created_at": "timestamptz",
-    "protected": "boolean",
-    "verified": "boolean",
-    "public_metrics": "json",
-}
+_USER = dict.fromkeys(["id", "name", "username", "description", "location", "url"], "text")
+_USER |= {"created_at": "timestamptz", "protected": "boolean", "verified": "boolean", "public_metrics": "json"}
 # The filters that stand for config keys, each with the operators that it accepts.
-_FILTERS = dict.fromkeys(["query", "user_id"], ("=",)) | {
-    "ids": ("=", "IN"),
-    "usernames": ("=", "IN"),
-    "since_id": ("=", ">", ">="),
-    "start_time": ("=", ">", ">="),
-    "until_id": ("=", "<", "<="),
-    "end_time": ("=", "<", "<="),
+_FILTERS = {
+    **dict.fromkeys(["query", "user_id"], ("=",)),
+    **dict.fromkeys(["ids", "usernames"], ("=", "IN")),
+    **dict.fromkeys(["since_id", "start_time"], ("=", ">", ">=")),
+    **dict.fromkeys(["until_id", "end_time"], ("=", "<", "<=")),
 }
 
 
@@ -53,29 +37,18 @@ def _joined(value: Any) -> str:
 
 
 _Text = Annotated[str, BeforeValidator(_joined)]
+_read = partial(Download, records="data", may_lack_records=True, scopes=_SCOPES)
+_read_posts = partial(_read, columns=_POST, cursor="created_at", lookback=timedelta(0), keeps_limit=True)
+_publish = partial(Upload, required=("text",), scopes=(*_SCOPES, "tweet.write"))
 
 
 def _posts(id_: str, description: str, path: str, token: str, *needs: str) -> Download:
     paging = Paging(type="cursor", read="meta.next_token", send=token, size="max_results", max_size=100)
-    return Download(
-        id_,
-        description,
-        path,
-        records="data",
-        may_lack_records=True,
-        columns=_POST,
-        paging=paging,
-        cursor="created_at",
-        lookback=timedelta(0),
-        keeps_limit=True,
-        needs=needs,
-        scopes=_SCOPES,
-        lane=id_,
-    )
+    return _read_posts(id_, description, path, paging=paging, needs=needs, lane=id_)
 
 
 def _lookup(id_: str, description: str, path: str, columns: dict[str, str]) -> Download:
-    return Download(id_, description, path, "data", may_lack_records=True, columns=columns, scopes=_SCOPES, lane=id_)
+    return _read(id_, description, path, columns=columns, lane=id_)
 
 
 class TwitterConfig(ApiConfig):
@@ -88,16 +61,7 @@ class TwitterConfig(ApiConfig):
             _posts("user_mentions", "Posts that mention `user_id`.", "/users/{user_id}/mentions", "pagination_token"),
             _lookup("tweets_lookup", "The posts of `ids`, with today's counts.", "/tweets", _POST),
         ),
-        uploads=(
-            Upload(
-                "tweet_post",
-                "Publishes each row's `text`.",
-                "/tweets",
-                required=("text",),
-                scopes=(*_SCOPES, "tweet.write"),
-                lane="tweet_post",
-            ),
-        ),
+        uploads=(_publish("tweet_post", "Publishes each row's `text`.", "/tweets", lane="tweet_post"),),
         oauth=OAuth(
             "https://x.com/i/oauth2/authorize", "https://api.x.com/2/oauth2/token", ("offline.access",), basic=True
         ),
@@ -153,20 +117,16 @@ class TwitterConfig(ApiConfig):
             yield ("source", "endpoint_id"), "ids could be those of users or of posts. Name the endpoints."
         if "sort_order" in self.query_params:
             yield ("source", "config", "query_params"), "posts must come newest first. Use sort in place of sort_order."
-        yield from ((("source",), message) for message in _value_problems(self))
-
-
-def _value_problems(config: TwitterConfig) -> Iterator[str]:
-    for name in ("user_id", "ids", "since_id", "until_id"):
-        texts = config.items(name) if name == "ids" else filter(None, [getattr(config, name)])
-        if not all("${" in text or re.fullmatch(r"[0-9]{1,19}", text) for text in texts):
-            yield f"{name} takes ids, which are whole numbers. user_lookup finds the id of a username."
-    for name in ("start_time", "end_time"):
-        try:
-            config.moment(name)
-        except ValueError:
-            if "${" not in getattr(config, name):
-                yield f"expected {name} to be a time like 2026-03-01T12:00:00Z"
+        for name in ("user_id", "ids", "since_id", "until_id"):
+            texts = self.items(name) if name == "ids" else filter(None, [getattr(self, name)])
+            if not all("${" in text or re.fullmatch(r"[0-9]{1,19}", text) for text in texts):
+                yield ("source",), f"{name} takes ids, which are whole numbers. user_lookup finds the id of a username."
+        for name in ("start_time", "end_time"):
+            try:
+                self.moment(name)
+            except ValueError:
+                if "${" not in getattr(self, name):
+                    yield ("source",), f"expected {name} to be a time like 2026-03-01T12:00:00Z"
 
 
 ADAPTER = api_adapter(

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 from xml.sax.saxutils import unescape
 
-from openetl_dagster.adapters.api import Download
-from openetl_dagster.adapters.api.reading.paging import Record
+from openetl_dagster.adapters.api.source import Download, Record
+from openetl_dagster.adapters.saas.declarations import typed
 from openetl_dagster.types.records import dumps
 
 # Maps the names in `tweet.fields` to those in `post.fields`.
@@ -20,9 +20,7 @@ _TEXTS = (
     "source reply_settings community_id card_uri profile_image_url profile_banner_url verified_type subscription_type "
     "pinned_tweet_id most_recent_tweet_id"
 )
-_PLAIN = dict.fromkeys(_TEXTS.split(), "text") | dict.fromkeys(
-    ["possibly_sensitive", "is_identity_verified"], "boolean"
-)
+_PLAIN = typed({"text": _TEXTS, "boolean": "possibly_sensitive is_identity_verified"})
 _OURS = ("original_id", "includes")
 
 

@@ -31,11 +31,10 @@ _GONE = ("resource-not-found", "not-authorized-for-resource", "resource-unavaila
 
 class TwitterSource(SaasSource[TwitterConfig]):
     def download(self, table: str) -> Download:
-        connector, params = self.connector, self.config.query_params
-        download = self.config.download(table)
-        tested = filter_and_sort_columns(connector)
+        download, params = self.config.download(table), self.config.query_params
+        tested = filter_and_sort_columns(self.connector)
         given = str(params.get(next(iter(field_params(download, self.config.fields_parameter))), "")).split(",")
-        names = [*connector.fields, *tested, *filter(None, given), *["includes"] * ("expansions" in params)]
+        names = [*self.connector.fields, *tested, *filter(None, given), *["includes"] * ("expansions" in params)]
         return with_columns(super().download(table), names)
 
     def pages(self, fetch: Fetch) -> Records:

@@ -1,6 +1,8 @@
 """Xero's accounting API."""
 
+from dataclasses import replace
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any
 
 from pydantic import Field
@@ -21,42 +23,27 @@ _PAGED = {
 }
 # The filter parameters that a row can stop matching.
 MUTABLE_FILTERS = {"where", "searchterm", "statuses", "contactids", "invoicenumbers"}
+_download = partial(Download, cursor=UPDATED, stamps_on_time=True, probe={})
+# POST would overwrite a record that has the same number, code or name.
+_put = partial(Upload, method="PUT", idempotency_header="Idempotency-Key", repeatable_for=timedelta(minutes=5))
 
 
 def _list(kind: str, description: str, scope: str, columns: dict[str, str], **more: Any) -> Download:
     """`columns` maps each type to column names, separated by spaces."""
-    more.setdefault("probe", {})
-    return Download(
-        f"{kind.lower()}s",
-        description,
-        f"/{kind}s",
-        f"{kind}s",
-        key=(f"{kind}ID",),
-        columns={f"{kind}ID": "text", **typed(columns), UPDATED: "timestamptz"},
-        cursor=UPDATED,
-        stamps_on_time=True,
-        scopes=(f"accounting.{scope}.read",),
-        **more,
-    )
+    name, key = f"{kind}s", f"{kind}ID"
+    types = {key: "text", **typed(columns), UPDATED: "timestamptz"}
+    scopes = (f"accounting.{scope}.read",)
+    return _download(name.lower(), description, f"/{name}", name, key=(key,), columns=types, scopes=scopes, **more)
 
 
 def _create(kind: str, scope: str, required: tuple[str, ...], **params: Any) -> Upload:
+    id_ = f"create-{kind.lower()}"
+    description = f"Create {kind.lower()}s. Needs {', '.join(f'`{name}`' for name in required)}."
+    upload = _put(id_, description, f"/{kind}s", params=params, required=required, scopes=(f"accounting.{scope}",))
     # Accounts are sent one at a time, and not wrapped in a list.
-    is_batched = kind != "Account"
-    return Upload(
-        f"create-{kind.lower()}",
-        f"Create {kind.lower()}s. Needs {', '.join(f'`{name}`' for name in required)}.",
-        f"/{kind}s",
-        # POST would overwrite a record that has the same number, code or name.
-        "PUT",
-        params | ({"summarizeErrors": False} if is_batched else {}),
-        batch_size=50 if is_batched else None,
-        wrap=f"{kind}s" if is_batched else "",
-        required=required,
-        idempotency_header="Idempotency-Key",
-        repeatable_for=timedelta(minutes=5),
-        scopes=(f"accounting.{scope}",),
-    )
+    if kind == "Account":
+        return upload
+    return replace(upload, params=params | {"summarizeErrors": False}, batch_size=50, wrap=f"{kind}s")
 
 
 _DOWNLOADS = (

@@ -61,9 +61,8 @@ class XeroSource(SaasSource[XeroConfig]):
         given: dict[str, datetime] = {}
 
         def page(number: int) -> tuple[list[Record], bool]:
-            reply = self.client.send(
-                self.call(download, Span(since), {}).with_params({"page": number, "pageSize": size})
-            )
+            call = self.call(download, Span(since), {}).with_params({"page": number, "pageSize": size})
+            reply = self.client.send(call)
             rows = [] if reply.status == 304 else [self.row(download, one) for one in self.records(download, reply)]
             return rows, not rows or number >= (reply.get("pagination.pageCount") or number + 1)
 

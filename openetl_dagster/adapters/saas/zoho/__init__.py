@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Literal
 
 from pydantic import Field
@@ -24,43 +25,25 @@ _MODULES = (
     ("deals", "Deal_Name Contact_Name Description Type Amount Stage Closing_Date", "Deal_Name Stage"),
     ("campaigns", f"{_CAMPAIGN} Expected_Response Num_sent", "Campaign_Name"),
 )
-_PAGING = Paging(
-    type="cursor",
-    read="info.next_page_token",
-    send="page_token",
-    more="info.more_records",
-    size="per_page",
-    max_size=200,
-)
+list_paging = partial(Paging, more="info.more_records", size="per_page", max_size=200)
+_PAGING = list_paging(type="cursor", read="info.next_page_token", send="page_token")
+_stamped = partial(Download, cursor="Modified_Time", stamps_on_time=True, partition_column="Created_Time")
+_list = partial(_stamped, records="data", paging=_PAGING, reports_deletes=True)
 
 
 def _download(name: str, usual: str) -> Download:
-    return Download(
-        name,
-        f"{name.capitalize()}{', also those that were converted' * (name == 'leads')}.",
-        CRM + name.capitalize(),
-        records="data",
-        columns=dict.fromkeys([*usual.split(), "Created_Time"], "text"),
-        params={"converted": "both"} if name == "leads" else {},
-        paging=_PAGING,
-        cursor="Modified_Time",
-        stamps_on_time=True,
-        partition_column="Created_Time",
-        reports_deletes=True,
-        scopes=(f"ZohoCRM.modules.{name}.READ",),
-    )
+    description = f"{name.capitalize()}{', also those that were converted' * (name == 'leads')}."
+    columns = dict.fromkeys([*usual.split(), "Created_Time"], "text")
+    params = {"converted": "both"} if name == "leads" else {}
+    scopes = (f"ZohoCRM.modules.{name}.READ",)
+    return _list(name, description, CRM + name.capitalize(), columns=columns, params=params, scopes=scopes)
 
 
 def _upload(name: str, required: str) -> Upload:
-    return Upload(
-        f"create-{name.removesuffix('s')}",
-        f"Creates {name}, or with `match_on` updates those that exist.",
-        CRM + name.capitalize(),
-        batch_size=100,
-        wrap="data",
-        required=tuple(required.split()),
-        scopes=(f"ZohoCRM.modules.{name}.ALL",),
-    )
+    id_, path = f"create-{name.removesuffix('s')}", CRM + name.capitalize()
+    description = f"Creates {name}, or with `match_on` updates those that exist."
+    scopes = (f"ZohoCRM.modules.{name}.ALL",)
+    return Upload(id_, description, path, batch_size=100, wrap="data", required=tuple(required.split()), scopes=scopes)
 
 
 class ZohoConfig(CrmConfig):
@@ -99,21 +82,17 @@ class ZohoConfig(CrmConfig):
     @property
     def oauth(self) -> OAuth:
         domain = "zohocloud.ca" if self.region == "ca" else f"zoho.{_ENDINGS.get(self.region, self.region)}"
-        return replace(
-            super().oauth,
-            authorize_url=self.authorize_url or f"https://accounts.{domain}/oauth/v2/auth",
-            token_url=self.token_url or f"https://accounts.{domain}/oauth/v2/token",
-        )
+        authorize_url = self.authorize_url or f"https://accounts.{domain}/oauth/v2/auth"
+        token_url = self.token_url or f"https://accounts.{domain}/oauth/v2/token"
+        return replace(super().oauth, authorize_url=authorize_url, token_url=token_url)
 
     def upload(self, endpoint: str) -> Upload:
         upload = super().upload(endpoint)
         if not self.match_on:
             return upload
+        upsert = replace(upload, path=f"{upload.path}/upsert", required=(), sends_changes=True)
         # A repeat would run the automation again, which may send mail.
-        repeatable_for = timedelta.max if self.trigger == () else timedelta(0)
-        return replace(
-            upload, path=f"{upload.path}/upsert", required=(), sends_changes=True, repeatable_for=repeatable_for
-        )
+        return replace(upsert, repeatable_for=timedelta.max) if self.trigger == () else upsert
 
     def source_problems(self, pipeline: Pipeline, source: SourceConnector, endpoint: str) -> Problems:
         cdc = pipeline.cdc

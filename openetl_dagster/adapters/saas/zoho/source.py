@@ -7,20 +7,19 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from openetl_dagster.adapters.api import Paging
 from openetl_dagster.adapters.api.digests import DiskCounter
 from openetl_dagster.adapters.api.network.messages import read_error
 from openetl_dagster.adapters.api.reading.spans import CursorValue, to_param
 from openetl_dagster.adapters.api.source import Call, Download, Fetch, Record, Records, Reply, Span
 from openetl_dagster.adapters.saas.crm.fields import CrmSource
-from openetl_dagster.adapters.saas.zoho import ZohoConfig
+from openetl_dagster.adapters.saas.zoho import ZohoConfig, list_paging
 from openetl_dagster.types.records import dumps
 
 _CREATED, _MODIFIED = "Created_Time", "Modified_Time"
 _FIELDS_AT_ONCE, _IDS_AT_ONCE = 50, 100
 # One page short of the 100,000 rows that a list reaches.
 MAX_ROWS = 99_800
-_DELETED_PAGING = Paging(type="page", more="info.more_records", size="per_page", max_size=200)
+_DELETED_PAGING = list_paging(type="page")
 # Numbered pages reach 2,000 rows.
 MAX_DELETED = 1800
 # The list of deleted records forgets after 60 days, and never tells of one that was restored.
