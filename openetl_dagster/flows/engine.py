@@ -17,8 +17,8 @@ from openetl_dagster.flows.model import Aggregate, Bind, Filter, Flow, Fold, Pyt
 from openetl_dagster.flows.table import Table
 from openetl_dagster.transforms.expressions.formulas import Formulas, RowError, raising, reason_of
 from openetl_dagster.transforms.expressions.operations import RowOperation
-from openetl_dagster.transforms.expressions.polars_types import column, polars_type, type_label
 from openetl_dagster.transforms.lambdas import LambdaError, lambda_columns
+from openetl_dagster.transforms.polars_types import column, polars_type, type_label
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 Types = Mapping[str, str]

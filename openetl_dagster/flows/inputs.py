@@ -31,8 +31,8 @@ from openetl_dagster.runtime.metrics import Metrics
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.runtime.pool import SOURCE_CONNECTIONS, within_caps
 from openetl_dagster.sql.duckdb.filtering import read
-from openetl_dagster.transforms.expressions.polars_types import arrow_schema
 from openetl_dagster.transforms.masking.matching import find_matches
+from openetl_dagster.transforms.polars_types import arrow_schema
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.columns import find_column, has_special_times, require_column

@@ -218,11 +218,9 @@ def _parse(document: Document) -> Flow:
 
 
 def _model(name: str) -> type[Model]:
-    if name == "python":
-        return PythonOperation
+    operations: dict[str, type[Model]] = {**OPERATIONS, "python": PythonOperation}
     try:
-        return OPERATIONS.get(name) or find_transform(name)
+        return operations.get(name) or find_transform(name)
     except ValueError:
-        known = dict.fromkeys([*OPERATIONS, "python", *TRANSFORMS])
         lack = f'there is no operation "{name}"' if name else "this key is required"
-        raise ValueError(f"{lack}. {suggest(name, known)}") from None
+        raise ValueError(f"{lack}. {suggest(name, operations | TRANSFORMS)}") from None

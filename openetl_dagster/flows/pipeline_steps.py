@@ -15,7 +15,7 @@ from openetl_dagster.flows.table import Table
 from openetl_dagster.runtime.user_code.functions import UserCode
 from openetl_dagster.transforms.builtin.python import PythonStep
 from openetl_dagster.transforms.expressions.formulas import RowError
-from openetl_dagster.transforms.expressions.polars_types import arrow_schema
+from openetl_dagster.transforms.polars_types import arrow_schema
 from openetl_dagster.types.casting import conform
 from openetl_dagster.types.errors import AdapterError, invalid_config
 from openetl_dagster.types.frames import from_frame, to_polars
@@ -25,9 +25,8 @@ def transform(table: Table, options: Transform, label: str, reads: Callable[...,
     """Calls `reads` with the columns that the step computes from."""
 
     def rows() -> Iterator[pa.RecordBatch]:
-        raise invalid_config(
-            "this step must see all rows first. Put it under an input's source or the output's target."
-        )
+        advice = "Put it under an input's source or the output's target."
+        raise invalid_config(f"this step must see all rows first. {advice}")
 
     step = options.bind(_arrow(table), rows)
     reads(*(name for names in step.lineage.values() for name in names))

@@ -21,7 +21,7 @@ from openetl_dagster.flows.streaming import StreamedInput
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.sql.duckdb.filtering import limited
 from openetl_dagster.transforms.expressions.formulas import exact_literal
-from openetl_dagster.transforms.expressions.polars_types import arrow_schema, column, polars_type
+from openetl_dagster.transforms.polars_types import arrow_schema, column, polars_type
 from openetl_dagster.types.errors import invalid_config
 from openetl_dagster.types.names import bare_name
 
@@ -72,9 +72,8 @@ class FlowRun:
 
     def _streamed(self, one: Input, types: Types) -> pl.LazyFrame:
         schema = pl.Schema({name: polars_type(type_) for name, type_ in types.items()})
-        self._stream = self.resources.enter_context(
-            closing(StreamedInput(partial(self.opener.batches, one, types), schema))
-        )
+        self._stream = StreamedInput(partial(self.opener.batches, one, types), schema)
+        self.resources.callback(self._stream.close)
         return self._stream.frame
 
     def _scan_renamed(self, one: Input, types: Types, listed: Sequence[str]) -> pl.LazyFrame:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 import polars as pl
 
@@ -9,7 +10,7 @@ from openetl_dagster.core.state import BOOKKEEPING
 from openetl_dagster.flows.model import Aggregate, Aggregator, Bind, Fold, Unfold
 from openetl_dagster.flows.table import Pivot, Table, check_unique_names
 from openetl_dagster.transforms.expressions.formulas import Check, Formulas
-from openetl_dagster.transforms.expressions.polars_types import MAX_DIGITS, column, common_type, type_label
+from openetl_dagster.transforms.polars_types import MAX_DIGITS, column, common_type, type_label
 from openetl_dagster.types.errors import invalid_config
 
 MAX_PIVOT_COLUMNS = 2000
@@ -34,14 +35,10 @@ def bind(left: Table, right: Table, step: Bind) -> Table:
     else:
         keys = [f"{_KEY}{number}" for number in range(len(step.left_on))]
         pairs = [_key_pair(left, a, right, b) for a, b in zip(step.left_on, step.right_on, strict=True)]
-        frame = left.frame.with_columns(a.alias(key) for (a, _), key in zip(pairs, keys, strict=True)).join(
-            right.frame.select(*added, *(b.alias(key) for (_, b), key in zip(pairs, keys, strict=True))),
-            on=keys,
-            how="full" if step.how == "outer" else step.how,
-            coalesce=True,
-            maintain_order="left_right",
-        )
-        frame = frame.drop(keys)
+        keyed = left.frame.with_columns(a.alias(key) for (a, _), key in zip(pairs, keys, strict=True))
+        others = right.frame.select(*added, *(b.alias(key) for (_, b), key in zip(pairs, keys, strict=True)))
+        how: Literal["left", "inner", "full"] = "full" if step.how == "outer" else step.how
+        frame = keyed.join(others, on=keys, how=how, coalesce=True, maintain_order="left_right").drop(keys)
     return Table(frame, {**left.origins, **{new: right.origins[name] for name, new in names.items()}}, left.pivot)
 
 
@@ -62,8 +59,7 @@ def _key_pair(left: Table, left_name: str, right: Table, right_name: str) -> tup
         # A number that the other side's type cannot hold equals none of its values.
         converted = column(name).cast(dtype, strict=False)
         back = converted.cast(pl.String).cast(have) if have.is_float() and dtype.is_decimal() else converted.cast(have)
-        exact = back == column(name)
-        return pl.when(exact).then(converted)
+        return pl.when(back == column(name)).then(converted)
 
     return key(left_name, a), key(right_name, b)
 
@@ -79,25 +75,23 @@ def union(top: Table, bottom: Table, check: Check) -> Table:
     def conformed(table: Table) -> pl.LazyFrame:
         formulas = Formulas(table.schema, check)
         filled = {name: formulas.widened(name, types[name]) for name in table.schema}
-        return table.frame.with_columns(
-            filled.get(name, pl.lit(None, dtype)).alias(name) for name, dtype in types.items()
-        ).select(map(column, types))
+        columns = [filled.get(name, pl.lit(None, dtype)).alias(name) for name, dtype in types.items()]
+        return table.frame.with_columns(columns).select(map(column, types))
 
     origins = {name: top.origins.get(name, frozenset()) | bottom.origins.get(name, frozenset()) for name in types}
     return Table(pl.concat([conformed(top), conformed(bottom)]), origins, top.pivot)
 
 
 def fold(table: Table, step: Fold, check: Check) -> Table:
-    check_unique_names([*step.id_columns, step.key_column_name, step.value_column_name])
+    key, value = step.key_column_name, step.value_column_name
+    check_unique_names([*step.id_columns, key, value])
     formulas, dtype = Formulas(table.schema, check), common_type(table.schema[name] for name in step.value_columns)
-    parts = [
-        table.frame.with_columns(
-            pl.lit(name).alias(step.key_column_name), formulas.widened(name, dtype).alias(step.value_column_name)
-        ).select(map(column, [*step.id_columns, step.key_column_name, step.value_column_name]))
-        for name in dict.fromkeys(step.value_columns)
-    ]
+    parts = []
+    for name in dict.fromkeys(step.value_columns):
+        part = table.frame.with_columns(pl.lit(name).alias(key), formulas.widened(name, dtype).alias(value))
+        parts.append(part.select(map(column, [*step.id_columns, key, value])))
     origins = {name: table.origins[name] for name in step.id_columns}
-    origins |= {step.key_column_name: frozenset(), step.value_column_name: table.made_of(step.value_columns)}
+    origins |= {key: frozenset(), value: table.made_of(step.value_columns)}
     return Table(pl.concat(parts), origins)
 
 
@@ -165,9 +159,8 @@ def unfold(table: Table, step: Unfold, check: Check, *, has_rows: bool) -> Table
         found = table.frame.select(column(_KEY).unique(maintain_order=True)).head(MAX_PIVOT_COLUMNS + 1)
         keys = found.collect(engine="streaming").to_series().to_list()
         if len(keys) > MAX_PIVOT_COLUMNS:
-            raise invalid_config(
-                f'"{step.key_column}" has over {MAX_PIVOT_COLUMNS:,} values. List those you need in `keys`.'
-            )
+            advice = "List those you need in `keys`."
+            raise invalid_config(f'"{step.key_column}" has over {MAX_PIVOT_COLUMNS:,} values. {advice}')
     check_unique_names([*index, *keys])
     spread = [pl.when(column(_KEY) == pl.lit(name)).then(column(value)).max().alias(name) for name in keys]
     pivot = Pivot(dtype, table.made_of([step.key_column, step.value_column]), tuple(keys))

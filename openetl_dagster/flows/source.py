@@ -22,7 +22,7 @@ from openetl_dagster.flows.job import NotReadyError
 from openetl_dagster.flows.reading import FlowRun, required_flow
 from openetl_dagster.flows.streaming import batches_of
 from openetl_dagster.runtime.locks import NoWait
-from openetl_dagster.transforms.expressions.polars_types import arrow_schema, column
+from openetl_dagster.transforms.polars_types import arrow_schema, column
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.columns import family, select_fields

@@ -7,7 +7,7 @@ from functools import cached_property
 import polars as pl
 
 from openetl_dagster.config.problems import suggest
-from openetl_dagster.transforms.expressions.polars_types import type_label
+from openetl_dagster.transforms.polars_types import type_label
 from openetl_dagster.types.errors import invalid_config
 
 # Input columns, each as the input's name and the column's name.

@@ -1,6 +1,7 @@
 """What the built-in steps share: finding, reading and writing columns."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -8,13 +9,14 @@ from pydantic import Field
 
 from openetl_dagster.config.base import Name
 from openetl_dagster.core.steps import Applied, Failure, Step, Transform
+from openetl_dagster.transforms.values import NO_TEXT
 from openetl_dagster.transforms.values.json import documents
 from openetl_dagster.types.columns import family, require_column, type_name
 from openetl_dagster.types.errors import invalid_config
 from openetl_dagster.types.text import to_text
 
 Computed = tuple[pa.Array, Sequence[Failure]]
-NO_TEXT = pa.scalar(None, pa.string())
+Compute = Callable[[pa.RecordBatch], Computed]
 
 
 class ColumnTransform(Transform):
@@ -65,13 +67,7 @@ def lost(before: pa.Array, after: pa.Array) -> pa.Array:
     return pc.and_(before.is_valid(), after.is_null())
 
 
-def write_column(
-    schema: pa.Schema,
-    field: pa.Field,
-    sources: Iterable[str],
-    compute: Callable[[pa.RecordBatch], Computed],
-    copies: Mapping[str, str] | None = None,
-) -> Step:
+def write_column(schema: pa.Schema, field: pa.Field, sources: Iterable[str], compute: Compute) -> Step:
     """A step that writes `field`: in place of the column of that name, or else after the last."""
     index = schema.names.index(field.name) if field.name in schema.names else len(schema)
     output = schema.set(index, field) if index < len(schema) else schema.append(field)
@@ -82,13 +78,12 @@ def write_column(
         arrays[index : index + 1] = [array]
         return Applied(pa.RecordBatch.from_arrays(arrays, schema=output), failed)
 
-    return Step(output, apply, {field.name: tuple(dict.fromkeys(sources))}, copies or {})
+    return Step(output, apply, {field.name: tuple(dict.fromkeys(sources))})
 
 
 def copy_column(schema: pa.Schema, source: pa.Field, name: str) -> Step:
-    return write_column(
-        schema, source.with_name(name), [source.name], lambda batch: (batch[source.name], ()), {name: source.name}
-    )
+    step = write_column(schema, source.with_name(name), [source.name], lambda batch: (batch[source.name], ()))
+    return replace(step, copies={name: source.name})
 
 
 def check_no_collisions(named: Iterable[tuple[str, str]], remedy: str) -> None:

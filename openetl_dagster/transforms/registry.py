@@ -6,7 +6,6 @@ from openetl_dagster.config.problems import suggest
 from openetl_dagster.core.steps import Transform
 from openetl_dagster.transforms.builtin import cast, columns, nested, rows, text
 from openetl_dagster.transforms.expressions import operations
-from openetl_dagster.transforms.values import numbers
 
 TRANSFORMS: dict[str, type[Transform]] = {
     "concat": text.Concat,
@@ -18,7 +17,7 @@ TRANSFORMS: dict[str, type[Transform]] = {
     "addPrefix": text.AddPrefix,
     "addSuffix": text.AddSuffix,
     "extract": text.ExtractText,
-    "toNumber": numbers.ToNumber,
+    "toNumber": cast.ToNumber,
     "cast": cast.Cast,
     "renameKey": columns.RenameKey,
     "select": columns.Select,

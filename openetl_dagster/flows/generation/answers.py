@@ -96,11 +96,8 @@ def read_step(answer: str, inputs: Collection[str]) -> Step:
     if not isinstance(written, dict):
         raise BadAnswerError("operation must be one JSON object.")
     name = _one_of(written.pop("operation_type", None), (*OPERATIONS, UNDO, FINISH), "operation_type")
-    step = {
-        key: value
-        for key, value in written.items()
-        if (value is not None or key == "value") and (name, key) not in _NOT_OFFERED
-    }
+    given = {key: value for key, value in written.items() if value is not None or key == "value"}
+    step = {key: value for key, value in given.items() if (name, key) not in _NOT_OFFERED}
     for key in step.keys() - fields(name).keys():
         raise BadAnswerError(f'{name} has no key "{key}". {suggest(key, fields(name), "Keys here")}')
     if "right_file_path" in fields(name):

@@ -51,16 +51,6 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
                     os.environ[name] = value
 
 
-def _import_litellm() -> Any:
-    try:
-        import litellm
-    except ImportError:
-        raise invalid_config("Writing a flow needs LiteLLM. Run: pip install 'openetl-dagster[llm]'") from None
-    litellm.suppress_debug_info = True
-    litellm.disable_hf_tokenizer_download = True
-    return litellm
-
-
 class ModelClient:
     def __init__(self, settings: ModelSettings, observer: Observer) -> None:
         self._settings, self._observer = settings, observer
@@ -68,8 +58,14 @@ class ModelClient:
         for name, value in settings.variables.items():
             if _CREDENTIAL.search(name) and len(value) >= 8:
                 secrets.remember(value)
-        with _environment(self._variables):
-            self._litellm = _import_litellm()
+        try:
+            with _environment(self._variables):
+                import litellm
+        except ImportError:
+            raise invalid_config("Writing a flow needs LiteLLM. Run: pip install 'openetl-dagster[llm]'") from None
+        litellm.suppress_debug_info = True
+        litellm.disable_hf_tokenizer_download = True
+        self._litellm: Any = litellm
         self.model = self._litellm_name()
 
     def _litellm_name(self) -> str:
@@ -87,9 +83,8 @@ class ModelClient:
                 variables.setdefault("OPENAI_API_KEY", "none")
         provider, has_provider, _ = model.partition("/")
         if not (provider in self._litellm.provider_list if has_provider else model in self._litellm.model_cost):
-            raise invalid_config(
-                f'MODEL is "{model}", which names no provider. Write it as provider/model, or set OPENAI_API_BASE.'
-            )
+            advice = "Write it as provider/model, or set OPENAI_API_BASE."
+            raise invalid_config(f'MODEL is "{model}", which names no provider. {advice}')
         if provider == "gemini":
             missing = [] if variables.keys() & {"GEMINI_API_KEY", "GOOGLE_API_KEY"} else ["GEMINI_API_KEY"]
         else:
@@ -118,15 +113,13 @@ class ModelClient:
         return retrying(policy, self._observer).copy(retry=retry_if_exception(applies))
 
     def _ask_once(self, instructions: str, question: str, schema: dict[str, Any]) -> str:
+        form = {"type": "json_schema", "json_schema": {"name": "answer", "strict": True, "schema": schema}}
         try:
             with _environment(self._variables):
                 response = self._litellm.completion(
                     model=self.model,
                     messages=[{"role": "system", "content": instructions}, {"role": "user", "content": question}],
-                    response_format={
-                        "type": "json_schema",
-                        "json_schema": {"name": "answer", "strict": True, "schema": schema},
-                    },
+                    response_format=form,
                     max_tokens=self._settings.max_tokens,
                     timeout=self._settings.timeout,
                     max_retries=0,
@@ -139,17 +132,16 @@ class ModelClient:
 
     def _explained(self, error: Exception) -> AdapterError:
         status = getattr(error, "status_code", None) or 500
-        code, what = {
+        meanings = {
+            400: (ErrorCode.INVALID_CONFIG, "refused the request"),
             401: (ErrorCode.AUTHENTICATION_FAILED, f"refused the key. Check it {_WHERE}"),
             403: (ErrorCode.AUTHENTICATION_FAILED, "is not open to this key"),
             404: (ErrorCode.NOT_FOUND, "was not found. Check MODEL, and that OPENAI_API_BASE, if set, ends as in /v1"),
             408: (ErrorCode.TIMEOUT, "did not answer in time. OPENETL_MODEL_TIMEOUT sets the seconds"),
             429: (ErrorCode.RATE_LIMITED, "is over its rate limit or quota"),
-        }.get(status) or (
-            (ErrorCode.CONNECTION_FAILED, "cannot be reached, or is failing")
-            if status >= 500
-            else (ErrorCode.INVALID_CONFIG, "refused the request")
-        )
+            500: (ErrorCode.CONNECTION_FAILED, "cannot be reached, or is failing"),
+        }
+        code, what = meanings.get(status) or meanings[500 if status >= 500 else 400]
         # A provider may quote the question.
         said = "" if self._settings.shared_rows else " ".join(secrets.redact(str(error)).split())[:300]
         return AdapterError(f"{self.model} {what}." + (f" ({said})" if said else ""), code)

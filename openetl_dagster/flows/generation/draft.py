@@ -1,6 +1,6 @@
 """A flow that the model is still writing, and the local test runs of it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,9 +15,9 @@ from openetl_dagster.flows.job import Job
 from openetl_dagster.flows.masks import leaks
 from openetl_dagster.flows.model import Flow, parse_flow
 from openetl_dagster.flows.reading import FlowRun, example_test, sample
-from openetl_dagster.flows.table import Origins, Table
+from openetl_dagster.flows.table import Table
 from openetl_dagster.runtime.observer import Observer
-from openetl_dagster.transforms.expressions.polars_types import column, polars_type
+from openetl_dagster.transforms.polars_types import column, polars_type
 from openetl_dagster.types.errors import invalid_config
 
 SAMPLE_ROWS = 100
@@ -79,9 +79,6 @@ class Trials:
         with as_feedback():
             return walk_schema(draft.flow, {name: one.types for name, one in self.job.offered.items()})
 
-    def columns(self, draft: Draft) -> dict[str, str]:
-        return self.walk(draft).types
-
     def missing(self, draft: Draft) -> list[str]:
         table, lacks = self.walk(draft), []
         for name, type_ in self.job.types.items():
@@ -108,7 +105,10 @@ class Trials:
         job, types = self.job, self.job.types
         with as_feedback():
             origins = job.check(flow)[1]
-        self._check_leaks(origins)
+        # A run uses its new flow at once, so `validate` gets no chance to find a leak.
+        for number, name in leaks(job, job.masks, origins):
+            secret = job.masks[number].field
+            raise BadAnswerError(f'"{name}" is made from what the masked "{secret}" holds, and could give it away.')
         facts = {("filled", 0, name): column(name).count() for name in types} | {("rows", 0, ""): pl.len()}
         for number, row in enumerate(job.definition.examples, 1):
             facts["met", number, ""] = example_test(row, types).any()
@@ -131,10 +131,3 @@ class Trials:
         odd = {name: "comes from no column of an input" for name in types if not origins[name]}
         odd |= {name: "is null in every row" for name in types if not found["filled", 0, name]}
         return [f'In the flow, "{name}" {what}.' for name, what in odd.items()]
-
-    def _check_leaks(self, origins: Mapping[str, Origins]) -> None:
-        """A run uses its new flow at once, so `validate` gets no chance to find a leak."""
-        rules = self.job.masks
-        for number, name in leaks(self.job, rules, origins):
-            secret = rules[number].field
-            raise BadAnswerError(f'"{name}" is made from what the masked "{secret}" holds, and could give it away.')

@@ -76,12 +76,11 @@ def question(trials: Trials, draft: Draft | None, refused: Sequence[tuple[str, s
     if draft:
         lines += ["", f"Source: {_json(draft.source)}"]
         lines += [f"Step {number}: {_json(step)}" for number, step in enumerate(draft.steps, 1)]
-        lines += ["", "Current table: " + ", ".join(f"{_json(n)} ({t})" for n, t in trials.columns(draft).items())]
+        lines += ["", "Current table: " + ", ".join(f"{_json(n)} ({t})" for n, t in trials.walk(draft).types.items())]
         lines += shown("sample row", lambda: trials.run(draft).head(shared_rows).to_dicts())
         missing = trials.missing(draft)
-        lines += (
-            ["Still to do:", *(f"  {one}" for one in missing)] if missing else ["It has all the columns of the output."]
-        )
+        lines.append("Still to do:" if missing else "It has all the columns of the output.")
+        lines += [f"  {one}" for one in missing]
     for answer, error in refused:
         lines += ["", f"You answered: {answer[:1000]}", f"That failed: {error}"]
     return "\n".join([*lines, "", "Give the next operation." if draft else "Give the source."])

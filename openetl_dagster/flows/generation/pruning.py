@@ -14,14 +14,11 @@ def pruned(draft: Draft, trials: Trials) -> Draft:
     # Whether a later step counts or sums rows. A join then matters even if none of its columns is used.
     counts_rows = False
     for index, (_, step) in reversed(list(enumerate(draft.flow.operations))):
-        if isinstance(step, RowOperation):
-            is_unused = step.output_column not in needed
-        elif isinstance(step, Bind):
-            before, after = (trials.columns(replace(draft, steps=draft.steps[:end])) for end in (index, index + 1))
+        is_unused = isinstance(step, RowOperation) and step.output_column not in needed
+        if isinstance(step, Bind):
+            before, after = (trials.walk(replace(draft, steps=draft.steps[:end])).types for end in (index, index + 1))
             added = after.keys() - before.keys()
             is_unused = not (added & needed or counts_rows) and _keeps_rows(step, trials)
-        else:
-            is_unused = False
         shorter = replace(draft, steps=draft.steps[:index] + draft.steps[index + 1 :])
         if is_unused and _still_fits(shorter, trials):
             draft = shorter

@@ -7,12 +7,17 @@ from openetl_dagster.flows.generation.answers import FINISH, UNDO, BadAnswerErro
 from openetl_dagster.flows.generation.client import ModelClient
 from openetl_dagster.flows.generation.draft import Draft, Trials
 from openetl_dagster.flows.generation.pruning import pruned
-from openetl_dagster.flows.generation.saving import Written, as_written
-from openetl_dagster.flows.generation.settings import ModelSettings
+from openetl_dagster.flows.generation.saving import Written, as_written, save_flow
+from openetl_dagster.flows.generation.settings import ModelSettings, read_settings
 from openetl_dagster.flows.job import Job
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.transforms.lambdas.syntax import PYTHON_ADVICE
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+
+
+def generate_flow(job: Job, observer: Observer) -> None:
+    """Saves a new flow at `job.flow_path`, or raises AdapterError and saves nothing."""
+    save_flow(job, write_flow(job, read_settings(job.inputs.directory), observer), observer)
 
 
 def write_flow(job: Job, settings: ModelSettings, observer: Observer) -> Written:

@@ -34,6 +34,6 @@ def write_missing_flow(plan: Plan, project: str, log: dg.DagsterLogManager) -> N
     loaded = runtime(project)
     if (job := job_of(plan)) and not job.flow_path.exists():
         with as_failure(plan, loaded.listener.finished), heartbeat(log):
-            from openetl_dagster.flows.generation import generate_missing
+            from openetl_dagster.flows.generation.writer import generate_flow
 
-            generate_missing(job, StepObserver(log, loaded.listener))
+            generate_flow(job, StepObserver(log, loaded.listener))

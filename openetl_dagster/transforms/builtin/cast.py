@@ -1,7 +1,7 @@
-"""The step that gives a column another type. A value that would change is a bad row."""
+"""The steps that give a column another type. A value that would change is a bad row."""
 
 import re
-from typing import Self
+from typing import Literal, Self
 from zoneinfo import available_timezones
 
 import pyarrow as pa
@@ -12,18 +12,20 @@ from openetl_dagster.config.problems import suggest
 from openetl_dagster.config.type_names import TypeName
 from openetl_dagster.core.steps import Rows, Step
 from openetl_dagster.transforms.columns import (
-    NO_TEXT,
     ColumnTransform,
     Computed,
     copy_column,
     failures,
     find_field,
     lost,
+    plain_field,
     read_text,
     write_column,
 )
+from openetl_dagster.transforms.values import NO_TEXT
 from openetl_dagster.transforms.values.json import is_json
-from openetl_dagster.transforms.values.numbers import NUMBERS, numerals, parse_numerals
+from openetl_dagster.transforms.values.numbers import MAX_DIGITS, NUMBERS, exact_type, numerals, parse_numerals
+from openetl_dagster.transforms.values.patterns import WHITESPACE
 from openetl_dagster.types.casting import cast_rows
 from openetl_dagster.types.columns import INSTANTS, family, is_infinite, named_type, storage
 from openetl_dagster.types.errors import invalid_config
@@ -114,6 +116,35 @@ class Cast(ColumnTransform):
         if self.timezone is not None and have in INSTANTS and (have == "timestamptz") != (want == "timestamptz"):
             array = _cross_zone(storage(array), self.timezone)
         return _exact(array, type_)
+
+
+class ToNumber(ColumnTransform):
+    decimal_separator: Literal[".", ","] | None = Field(
+        None, description="`.` or `,`. Empty means `.`, with `1,234` as a bad row because it can be read in two ways."
+    )
+
+    def bind(self, schema: pa.Schema, rows: Rows) -> Step:
+        source = plain_field(schema, self.field)
+        name = source.name
+        if family(source.type) in NUMBERS:
+            return copy_column(schema, source, self.to or name)
+        type_ = exact_type(numerals(read_text(batch, name)[0], self.decimal_separator) for batch in rows())
+
+        def compute(batch: pa.RecordBatch) -> Computed:
+            text = read_text(batch, name)[0]
+            clean = numerals(text, self.decimal_separator)
+            numbers = parse_numerals(clean, type_)
+            if numbers.null_count == text.null_count:
+                return numbers, ()
+            unread = pc.and_(clean.is_null(), pc.not_equal(pc.utf8_trim(text, WHITESPACE), ""))
+            separated = pc.match_substring_regex(text, r"^\s*[-+]?[\d.,]*\d[.,]\d[\d.,]*\s*$")
+            return numbers, (
+                *failures(pc.and_not(unread, separated), name, "is not a number"),
+                *failures(pc.and_(unread, separated), name, "has unclear separators; check options.decimal_separator"),
+                *failures(lost(clean, numbers), name, f"has a number that needs more than {MAX_DIGITS} digits"),
+            )
+
+        return write_column(schema, pa.field(self.to or name, type_), [name], compute)
 
 
 def _exact(array: pa.Array, type_: pa.DataType) -> pa.Array:

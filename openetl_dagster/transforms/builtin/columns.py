@@ -43,12 +43,11 @@ class RenameKey(Transform):
             field, reach = follow(source, path, lambda: (batch[name] for batch in rows()))
             return write_column(schema, field.with_name(self.to), [name], lambda batch: (reach(batch[name]), ()))
         output = schema.set(schema.names.index(name), source.with_name(self.to))
-        return Step(
-            output,
-            lambda batch: Applied(pa.RecordBatch.from_arrays(batch.columns, schema=output)),
-            {self.to: (name,)},
-            {self.to: name},
-        )
+
+        def apply(batch: pa.RecordBatch) -> Applied:
+            return Applied(pa.RecordBatch.from_arrays(batch.columns, schema=output))
+
+        return Step(output, apply, {self.to: (name,)}, {self.to: name})
 
     def _source(self, schema: pa.Schema) -> tuple[pa.Field, list[str]]:
         """A column's own name may hold dots, so the longest name wins."""

@@ -1,6 +1,6 @@
 """Steps that turn objects into columns and lists into rows."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,10 +102,8 @@ def _shown(path: Path) -> str:
 
 
 def _wrong_kind(field: pa.Field, wanted: str) -> Exception:
-    remedy = "If it holds JSON text, cast it to json first." if family(field.type) == "text" else ""
-    return invalid_config(
-        f'options.field: "{field.name}" is {type_name(field)}, and this step needs {wanted}. {remedy}'.rstrip()
-    )
+    remedy = " If it holds JSON text, cast it to json first." if family(field.type) == "text" else ""
+    return invalid_config(f'options.field: "{field.name}" is {type_name(field)}, and this step needs {wanted}.{remedy}')
 
 
 def _unpacker(field: pa.Field, arrays: Arrays) -> tuple[pa.DataType, Callable[[pa.Array], tuple[pa.Array, pa.Array]]]:
@@ -146,10 +144,8 @@ def _spread(field: pa.Field, arrays: Arrays, depth: int) -> _Spread:
         return _Spread([((key, *path), leaf) for path, leaf in spread.fields], lambda array: spread.split(enter(array)))
 
     members = [member(key) for key in keys]
-    return _Spread(
-        [leaf for spread in members for leaf in spread.fields],
-        lambda array: [part for spread in members for part in spread.split(array)],
-    )
+    fields = [leaf for spread in members for leaf in spread.fields]
+    return _Spread(fields, lambda array: [part for spread in members for part in spread.split(array)])
 
 
 def _keys(field: pa.Field, arrays: Arrays) -> list[str]:
@@ -193,12 +189,11 @@ def _spread_json(field: pa.Field, arrays: Arrays, depth: int) -> _Spread | None:
 
 def _gather(values: list[Any], path: Path, depth: int, found: dict[Path, list[Any]], column: str) -> None:
     """Collects each row's value by its path. A value that is not an object stays at `path`."""
-    keys: Iterable[str] = ()
     found[path] = values
     if len(path) < depth and dict in set(map(type, values)):
         found[path] = [None if type(value) is dict else value for value in values]
         keys = dict.fromkeys(key for value in values if type(value) is dict for key in value)
         check_key_count(len(found) + len(keys), column)
-    for key in keys:
-        members = [value.get(key) if type(value) is dict else None for value in values]
-        _gather(members, (*path, key), depth, found, column)
+        for key in keys:
+            members = [value.get(key) if type(value) is dict else None for value in values]
+            _gather(members, (*path, key), depth, found, column)

@@ -18,6 +18,8 @@ from openetl_dagster.types.errors import AdapterError, invalid_config
 from openetl_dagster.types.frames import from_frame, is_frame
 from openetl_dagster.types.text import to_text
 
+_Results = Iterable[tuple[int, pa.RecordBatch | AdapterError]]
+
 
 class Python(Model):
     function: Function = Field(description="`module:name`, looked for beside the configuration first.")
@@ -54,7 +56,7 @@ class PythonStep(DynamicStep):
         good = [piece for piece, bad in pieces if not bad] or [output.slice(0, 0).select([])]
         return Applied(output, failures, unite(good))
 
-    def _results(self, batch: pa.RecordBatch) -> Iterable[tuple[int, pa.RecordBatch | AdapterError]]:
+    def _results(self, batch: pa.RecordBatch) -> _Results:
         if self._form != "row":
             yield from bisect(len(batch), lambda start, size: self._on_frame(batch.slice(start, size)))
             return
@@ -76,9 +78,7 @@ class PythonStep(DynamicStep):
             origins += [index] * len(made)
         yield from self._assemble(rows, origins, batch)
 
-    def _assemble(
-        self, rows: list[Mapping[str, Any]], origins: list[int], batch: pa.RecordBatch
-    ) -> Iterable[tuple[int, pa.RecordBatch | AdapterError]]:
+    def _assemble(self, rows: list[Mapping[str, Any]], origins: list[int], batch: pa.RecordBatch) -> _Results:
         def attempt(start: int, size: int) -> pa.RecordBatch:
             places = origins[start : start + size]
             output = from_rows(rows[start : start + size], places, batch.select(list(self.reads)))

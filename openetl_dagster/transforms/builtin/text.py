@@ -10,7 +10,8 @@ from pydantic import Field, model_validator
 
 from openetl_dagster.config.base import Name, Names
 from openetl_dagster.core.steps import Failure, Rows, Step, Transform
-from openetl_dagster.transforms.columns import NO_TEXT, ColumnTransform, Computed, plain_field, read_text, write_column
+from openetl_dagster.transforms.columns import ColumnTransform, Computed, plain_field, read_text, write_column
+from openetl_dagster.transforms.values import NO_TEXT
 from openetl_dagster.transforms.values.patterns import WHITESPACE, Pattern, Rewrite
 
 # These are valid regular expressions, but users more often mean the character itself.

@@ -124,10 +124,8 @@ def _value_tests(field: pa.Field, rule: ColumnRule) -> Iterator[tuple[str, Test]
         yield f"is longer than {rule.max_length}", lambda array: pc.less_equal(_lengths(array), rule.max_length)
     if rule.pattern is not None:
         pattern = anchored(rule.pattern)
-        yield (
-            f"does not match the pattern {rule.pattern} from start to end",
-            lambda array: pc.match_substring_regex(to_text(array), pattern),
-        )
+        reason = f"does not match the pattern {rule.pattern} from start to end"
+        yield reason, lambda array: pc.match_substring_regex(to_text(array), pattern)
     if rule.allowed is not None:
         yield "is none of the allowed values", _one_of(field, [value for value in rule.allowed if value is not None])
 
@@ -194,9 +192,8 @@ def _read(field: pa.Field, key: str, written: Any) -> Any:
         return operand(field, written)
     except AdapterError:
         hint = " Write it like 2026-03-01 or 2026-03-01T12:00:00." if _kind(field) in INSTANTS else ""
-        raise invalid_config(
-            f'validation.schema: "{field.name}" is {type_name(field)}, and `{key}` cannot be read as that.{hint}'
-        ) from None
+        problem = f'"{field.name}" is {type_name(field)}, and `{key}` cannot be read as that.'
+        raise invalid_config(f"validation.schema: {problem}{hint}") from None
 
 
 def _units(field: pa.Field, value: Any, written: Any) -> Fraction:

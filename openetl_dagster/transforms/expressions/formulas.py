@@ -12,15 +12,8 @@ import pyarrow.compute as pc
 
 from openetl_dagster.config.columns import POSITIVE, plain_type
 from openetl_dagster.transforms.builtin.cast import Cast
-from openetl_dagster.transforms.expressions.polars_types import (
-    MAX_DIGITS,
-    column,
-    common_type,
-    polars_type,
-    to_arrow,
-    type_label,
-    type_of,
-)
+from openetl_dagster.transforms.lambdas import compile_lambda
+from openetl_dagster.transforms.polars_types import MAX_DIGITS, column, common_type, polars_type, to_arrow, type_label
 from openetl_dagster.types.errors import AdapterError, invalid_config
 
 # Takes a result that is null where it failed, a mask of the rows that need a result, the column and the reason.
@@ -43,7 +36,7 @@ class Formulas:
         return column(name)
 
     def constant(self, value: Any) -> pl.Expr:
-        dtype = type_of(value)
+        dtype = _type_of(value)
         return pl.lit(float(value) if dtype.is_float() else value, dtype)
 
     def joined(self, names: Sequence[str], separator: str) -> pl.Expr:
@@ -106,9 +99,8 @@ class Formulas:
                 raise invalid_config(f"{sign} needs a value. Only == and != can test for null.")
             return values.is_null() if sign == "==" else values.is_not_null()
         if dtype == pl.String and not isinstance(value, str):
-            raise invalid_config(
-                f'"{name}" is string and the value is not. Cast the column, or put the value in quotes.'
-            )
+            advice = "Cast the column, or put the value in quotes."
+            raise invalid_config(f'"{name}" is string and the value is not. {advice}')
         if dtype.is_numeric() and isinstance(value, int | float | Decimal) and not isinstance(value, bool):
             if dtype.is_float():
                 constant = pl.lit(float(value), dtype)
@@ -124,7 +116,7 @@ class Formulas:
         choices = [self.schema[one] for one in (*mapping.values(), *filter(None, [default_column]))]
         dtype = common_type(choices)
         if not (isinstance(dtype, pl.Decimal) or dtype.is_temporal()) or not _fits(default, dtype):
-            dtype = common_type([dtype, type_of(default)])
+            dtype = common_type([dtype, _type_of(default)])
         result = self.widened(default_column, dtype) if default_column else exact_literal(default, dtype, name)
         for key, source in reversed(list(mapping.items())):
             matches = column(name) == exact_literal(key, self.schema[name], name)
@@ -132,8 +124,6 @@ class Formulas:
         return result
 
     def applied(self, text: str) -> pl.Expr:
-        from openetl_dagster.transforms.lambdas import compile_lambda
-
         try:
             return compile_lambda(text, self.schema, self.label)
         except ValueError as error:
@@ -150,6 +140,18 @@ def exact_literal(value: Any, dtype: pl.DataType, name: str) -> pl.Expr:
     if (result := _converter(name, pl.String(), type_label(dtype), None)(pl.Series([text]))[0]) is None:
         raise invalid_config(f'"{name}" is {type_label(dtype)}, which the value "{text}" is not.')
     return pl.lit(result, dtype)
+
+
+def _type_of(value: Any) -> pl.DataType:
+    """A constant with a fraction is a float, unless that would lose some of its digits."""
+    if not isinstance(value, Decimal):
+        return pl.Series([value]).dtype
+    if Decimal(repr(float(value))) == value:
+        return pl.Float64()
+    scale = max(-int(value.as_tuple().exponent), 0)
+    if max(value.adjusted() + 1, 0) + scale > MAX_DIGITS:
+        raise invalid_config(f"the value has more than {MAX_DIGITS} digits. Write it in quotes to make it text.")
+    return pl.Decimal(MAX_DIGITS, scale)
 
 
 def _fits(value: Any, dtype: pl.DataType) -> bool:

@@ -55,8 +55,8 @@ class RowOperation(Operation, Transform):
     output_column: Name = Field(description="The column to write.")
 
     @property
-    @abstractmethod
-    def reads(self) -> tuple[str, ...]: ...
+    def reads(self) -> tuple[str, ...]:
+        return ()
 
     @abstractmethod
     def formula(self, formulas: "Formulas") -> "Expr":
@@ -64,7 +64,7 @@ class RowOperation(Operation, Transform):
 
     def bind(self, schema: pa.Schema, rows: Rows) -> Step:
         # Imported late, so that pipelines without these steps do not load Polars.
-        from openetl_dagster.transforms.builtin.formula import formula_step
+        from openetl_dagster.transforms.expressions.steps import formula_step
 
         return formula_step(schema, self.reads, self.output_column, self.formula)
 
@@ -175,10 +175,6 @@ class Assignation(RowOperation):
 
     value: Value = Field(description="The constant.")
 
-    @property
-    def reads(self) -> tuple[str, ...]:
-        return ()
-
     def formula(self, formulas: "Formulas") -> "Expr":
         return formulas.constant(self.value)
 
@@ -199,7 +195,7 @@ class Application(RowOperation):
         return formulas.applied(self.function_str)
 
     def bind(self, schema: pa.Schema, rows: Rows) -> Step:
-        from openetl_dagster.transforms.builtin.formula import lambda_step
+        from openetl_dagster.transforms.expressions.steps import lambda_step
 
         return lambda_step(schema, self.reads, self.output_column, self.function_str)
 

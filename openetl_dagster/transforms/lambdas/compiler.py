@@ -9,8 +9,9 @@ from typing import Any
 from openetl_dagster.transforms.lambdas import logic, numbers, text, times
 from openetl_dagster.transforms.lambdas.dtypes import BOOL, TEXT, TEXT_LIST, type_of
 from openetl_dagster.transforms.lambdas.formatting import formatting, to_text
+from openetl_dagster.transforms.lambdas.logic import choose, if_none, is_none
 from openetl_dagster.transforms.lambdas.syntax import TEXT_METHODS, TIME_METHODS, Syntax, quoted, unsupported
-from openetl_dagster.transforms.lambdas.values import Kernel, Node, Overloads, apply, choose, constant, if_none, is_none
+from openetl_dagster.transforms.lambdas.values import Kernel, Node, Overloads, apply, constant
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -197,10 +198,7 @@ class Compiler:
                 if not isinstance(digits, int | None) or abs(digits or 0) > 400:
                     raise unsupported(f"{source}: write the number of digits out, between -400 and 400")
                 return self._apply(numbers.rounding(digits), [value], source)
-            case ("min" | "max", [ast.Tuple([_, _, *_] as items) | ast.List([_, _, *_] as items)]) | (
-                "min" | "max",
-                [_, _, *_] as items,
-            ):
+            case "min" | "max", [ast.Tuple(items) | ast.List(items)] | items if len(items) > 1:
                 return logic.extreme(operator.lt if name == "min" else operator.gt, self._each(items), source)
         raise unsupported(f"{source} has the wrong number of arguments")
 
@@ -224,9 +222,8 @@ class Compiler:
         assert name in TEXT_METHODS
         if _VARIES not in written:
             return self._apply(text.fixed_method(name, written), [value], source)
-        if name in ("strip", "lstrip", "rstrip", "split", "rsplit") or (
-            name in ("count", "find", "rfind", "startswith", "endswith") and len(arguments) > 1
-        ):
+        has_bounds = name in ("count", "find", "rfind", "startswith", "endswith") and len(arguments) > 1
+        if has_bounds or name in ("strip", "lstrip", "rstrip", "split", "rsplit"):
             # For these methods None is a valid argument, so a null from the row cannot just give null.
             raise unsupported(f"{source}: write the arguments of `{name}` out")
         return self._apply(text.varying_method(name), [value, *arguments], source)

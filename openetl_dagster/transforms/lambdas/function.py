@@ -5,13 +5,13 @@ from difflib import get_close_matches
 
 import polars as pl
 
-from openetl_dagster.transforms.expressions.polars_types import column
 from openetl_dagster.transforms.lambdas import numbers
 from openetl_dagster.transforms.lambdas.compiler import Compiler
 from openetl_dagster.transforms.lambdas.dtypes import FLOAT, INT, NUMBERS, TEXT, type_name
 from openetl_dagster.transforms.lambdas.formatting import to_text
 from openetl_dagster.transforms.lambdas.syntax import LambdaError, Syntax, quoted, unsupported
 from openetl_dagster.transforms.lambdas.values import BadRowError, Kernel, Node, RowContext, apply, constant
+from openetl_dagster.transforms.polars_types import column
 
 
 class RowFunction:

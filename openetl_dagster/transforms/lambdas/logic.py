@@ -1,4 +1,4 @@
-"""Truth, comparison and membership."""
+"""Branches, truth, comparison and membership."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -6,24 +6,36 @@ from typing import Any
 
 import polars as pl
 
-from openetl_dagster.transforms.lambdas.dtypes import BOOL, FLOAT, INT, NUMBERS, TEXT, TEXT_LIST
-from openetl_dagster.transforms.lambdas.numbers import EXACT, beyond
-from openetl_dagster.transforms.lambdas.values import (
-    Attempt,
-    Kernel,
-    Node,
-    RowContext,
-    Value,
-    any_of,
-    apply,
-    choose,
-    constant,
-    exact,
-    if_none,
-    is_none,
-)
+from openetl_dagster.transforms.lambdas import numbers
+from openetl_dagster.transforms.lambdas.dtypes import BOOL, INT, NUMBERS, TEXT, TEXT_LIST
+from openetl_dagster.transforms.lambdas.values import Kernel, Node, RowContext, Value, any_of, apply, constant, exact
 
 Comparison = Callable[[Any, Any], Any]
+
+
+def choose(condition: Node, chosen: Node, otherwise: Node) -> Node:
+    """`condition` is a boolean that is never None."""
+    types = tuple(dict.fromkeys(chosen.types + otherwise.types))
+
+    def compute(rows: RowContext) -> Value:
+        mask = condition(rows)[BOOL]
+        yes, no = chosen(rows.where(mask)), otherwise(rows.where(~mask))
+        nulls = {type_: pl.Series([None], dtype=type_) for type_ in types}
+        return {type_: yes.get(type_, null).zip_with(mask, no.get(type_, null)) for type_, null in nulls.items()}
+
+    return Node(types, compute)
+
+
+def is_none(node: Node) -> Node:
+    def compute(rows: RowContext) -> Value:
+        present = any_of(values.is_not_null() for values in node(rows).values())
+        return {BOOL: rows.repeat(True, BOOL) if present is None else ~present}
+
+    return Node((BOOL,), compute)
+
+
+def if_none(node: Node, substitute: Node) -> Node:
+    return choose(is_none(node), substitute, node)
 
 
 def truth(node: Node) -> Node:
@@ -55,14 +67,8 @@ def _some(conditions: Sequence[Node]) -> Node:
 
 
 def _comparison(python: Comparison, left: pl.DataType, right: pl.DataType) -> Kernel | None:
-    def on_floats(a: pl.Series, b: pl.Series) -> Attempt:
-        # In Polars, NaN equals itself and is the largest number.
-        result = pl.Series(python(a.cast(FLOAT).to_numpy(), b.cast(FLOAT).to_numpy()))
-        return result, any_of([beyond(a, EXACT), beyond(b, EXACT)])
-
     if left in NUMBERS and right in NUMBERS:
-        on_integers = exact(lambda a, b: python(a.cast(INT), b.cast(INT)))
-        return Kernel(BOOL, python, on_floats if FLOAT in (left, right) else on_integers)
+        return numbers.comparison(python, left, right)
     if left == right:
         return Kernel(BOOL, python, None if left == TEXT_LIST else exact(python))
     if all(type_ in NUMBERS or type_.is_decimal() for type_ in (left, right)):

@@ -1,4 +1,4 @@
-"""Arithmetic, rounding and conversion to numbers."""
+"""Arithmetic, comparison, rounding and conversion to numbers."""
 
 import operator
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from openetl_dagster.transforms.lambdas.dtypes import DATE, FLOAT, INT, NUMBERS, TEXT, WHOLE
+from openetl_dagster.transforms.lambdas.dtypes import BOOL, DATE, FLOAT, INT, NUMBERS, TEXT, WHOLE
 from openetl_dagster.transforms.lambdas.values import Attempt, BadRowError, Kernel, Overloads, any_of, exact
 
 # A float holds every integer up to this one.
@@ -44,6 +44,16 @@ def arithmetic(python: Callable[[Any, Any], Any], left: pl.DataType, right: pl.D
         return result, any_of([fallback, beyond(a, EXACT), beyond(b, EXACT)]) if is_whole else fallback
 
     return Kernel(FLOAT, _real_power if python is operator.pow else python, vectorised)
+
+
+def comparison(python: Callable[[Any, Any], Any], left: pl.DataType, right: pl.DataType) -> Kernel:
+    def on_floats(a: pl.Series, b: pl.Series) -> Attempt:
+        # In Polars, NaN equals itself and is the largest number.
+        result = pl.Series(python(a.cast(FLOAT).to_numpy(), b.cast(FLOAT).to_numpy()))
+        return result, any_of([beyond(a, EXACT), beyond(b, EXACT)])
+
+    on_integers = exact(lambda a, b: python(a.cast(INT), b.cast(INT)))
+    return Kernel(BOOL, python, on_floats if FLOAT in (left, right) else on_integers)
 
 
 def _on_integers(python: Callable[[Any, Any], Any], a: pl.Series, b: pl.Series) -> Attempt:

@@ -57,9 +57,8 @@ def parse(text: str) -> Syntax:
             # In brackets, it may run over several lines.
             tree = ast.parse(f"({text}\n)", mode="eval").body
     except (SyntaxError, ValueError) as error:
-        raise unsupported(
-            f"the lambda is not valid Python: {getattr(error, 'msg', 'it has a bad character')}"
-        ) from None
+        problem = getattr(error, "msg", "it has a bad character")
+        raise unsupported(f"the lambda is not valid Python: {problem}") from None
     except (RecursionError, MemoryError):
         raise _too_deep() from None
     match tree:
@@ -78,10 +77,9 @@ def _check(node: ast.expr, syntax: Syntax, depth: int) -> None:
     if depth > MAX_DEPTH:
         raise _too_deep()
     parts = _parts(node, syntax)
+    is_function = isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
     # These compile to nested nodes, one level for each operand.
-    is_chain = isinstance(node, ast.BoolOp | ast.Compare) or (
-        isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
-    )
+    is_chain = is_function or isinstance(node, ast.BoolOp | ast.Compare)
     for part in parts:
         _check(part, syntax, depth + (max(len(parts) - 1, 1) if is_chain else 1))
 
@@ -114,13 +112,11 @@ def _parts(node: ast.expr, syntax: Syntax) -> list[ast.expr]:
         case ast.IfExp(test, body, orelse):
             return [body, test, orelse]
         case ast.Compare(left, operators, others):
-            parts = [left]
             for symbol, other in zip(operators, others, strict=True):
                 is_singleton = isinstance(other, ast.Constant) and isinstance(other.value, bool | None)
                 if isinstance(symbol, ast.Is | ast.IsNot) and not is_singleton:
                     raise unsupported(f"{quoted(node)}: `is` takes only None, True or False. Use ==")
-                parts.append(other)
-            return parts
+            return [left, *others]
         case ast.Tuple(items) | ast.List(items) | ast.Set(items):
             return items
         case ast.Dict(keys, values) if None not in keys:

@@ -213,12 +213,8 @@ def fixed_slicing(start: int | None, stop: int | None, step: int | None) -> Over
         if step in (None, 1) and abs(first) < 2**31 and abs(stop or 0) < 2**31:
             if stop is None or (first >= 0 and stop >= 0):
                 vectorised = exact(lambda a: _slice(a, first, None if stop is None else max(stop - first, 0)))
-            else:
-                vectorised = exact(lambda a: _drop_last(a, -stop, first)) if type_ == TEXT and first >= 0 else None
+            elif type_ == TEXT and first >= 0:
+                vectorised = exact(lambda a: a.str.head(stop).str.slice(first))
         return Kernel(type_, operator.itemgetter(slice(start, stop, step)), vectorised)
 
     return overloads
-
-
-def _drop_last(texts: pl.Series, count: int, start: int) -> pl.Series:
-    return texts.str.head(-count).str.slice(start)

@@ -80,10 +80,6 @@ def any_of(masks: Iterable[pl.Series | None]) -> pl.Series | None:
     return reduce(operator.or_, present) if present else None
 
 
-def keep(values: pl.Series, where: pl.Series) -> pl.Series:
-    return values.zip_with(where, values.clear(1))
-
-
 def apply(overloads: Overloads, operands: Sequence[Node], source: str) -> Node:
     """Applies the kernel for the operands' types. The result is None wherever an operand is None."""
     kernels = {}
@@ -105,31 +101,6 @@ def apply(overloads: Overloads, operands: Sequence[Node], source: str) -> Node:
     return Node(tuple(dict.fromkeys(kernel.result for kernel in kernels.values())), compute)
 
 
-def choose(condition: Node, chosen: Node, otherwise: Node) -> Node:
-    """`condition` is a boolean that is never None."""
-    types = tuple(dict.fromkeys(chosen.types + otherwise.types))
-
-    def compute(rows: RowContext) -> Value:
-        mask = condition(rows)[BOOL]
-        yes, no = chosen(rows.where(mask)), otherwise(rows.where(~mask))
-        nulls = {type_: pl.Series([None], dtype=type_) for type_ in types}
-        return {type_: yes.get(type_, null).zip_with(mask, no.get(type_, null)) for type_, null in nulls.items()}
-
-    return Node(types, compute)
-
-
-def is_none(node: Node) -> Node:
-    def compute(rows: RowContext) -> Value:
-        present = any_of(values.is_not_null() for values in node(rows).values())
-        return {BOOL: rows.repeat(True, BOOL) if present is None else ~present}
-
-    return Node((BOOL,), compute)
-
-
-def if_none(node: Node, substitute: Node) -> Node:
-    return choose(is_none(node), substitute, node)
-
-
 def _run(kernel: Kernel, operands: list[pl.Series], rows: RowContext, source: str) -> pl.Series:
     if kernel.vectorised:
         result, fallback = kernel.vectorised(*operands)
@@ -137,7 +108,7 @@ def _run(kernel: Kernel, operands: list[pl.Series], rows: RowContext, source: st
         result, fallback = rows.repeat(None, kernel.result), rows.repeat(True, BOOL)
     missing = any_of(operand.is_null() for operand in operands if operand.has_nulls())
     if missing is not None:
-        result = keep(result, ~missing)
+        result = result.zip_with(~missing, result.clear(1))
     if fallback is None or not fallback.any():
         return result
     fallback = (fallback if missing is None else fallback & ~missing).fill_null(False)

@@ -18,23 +18,16 @@ PROVIDERS: tuple[str, ...] = get_args(Provider)
 
 # The provider for a field, by the last words of the field's name.
 _ENDINGS = {provider.replace("_", ""): provider for provider in PROVIDERS} | {
+    **dict.fromkeys(("surname", "familyname"), "last_name"),
+    **dict.fromkeys(("emailaddress", "mail"), "email"),
+    **dict.fromkeys(("phone", "telephone", "mobile"), "phone_number"),
+    **dict.fromkeys(("zip", "zipcode", "postalcode"), "postcode"),
+    **dict.fromkeys(("ip", "ipaddress"), "ipv4"),
     "fullname": "name",
     "givenname": "first_name",
-    "surname": "last_name",
-    "familyname": "last_name",
-    "emailaddress": "email",
-    "mail": "email",
-    "phone": "phone_number",
-    "telephone": "phone_number",
-    "mobile": "phone_number",
     "street": "street_address",
-    "zip": "postcode",
-    "zipcode": "postcode",
-    "postalcode": "postcode",
     "companyname": "company",
     "cardnumber": "credit_card_number",
-    "ip": "ipv4",
-    "ipaddress": "ipv4",
     "website": "url",
 }
 _threads = threading.local()

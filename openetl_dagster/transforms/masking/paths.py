@@ -22,9 +22,9 @@ class NotJsonError(Exception):
 
 
 class PathMasker:
-    """One pass over a column. All keys that match the path are masked."""
+    """One pass over a column. All keys that match the path are masked. Without `hide`, it only looks for them."""
 
-    def __init__(self, hide: Hide) -> None:
+    def __init__(self, hide: Hide = lambda text: text) -> None:
         self._hide = hide
         self.found = False
         # Whether the path leads into JSON or a map, whose keys depend on the rows, and whether such a value was seen.

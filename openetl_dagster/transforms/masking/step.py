@@ -80,9 +80,8 @@ def _assign(fields: Sequence[str], schema: pa.Schema, rows: Rows) -> list[Masked
     for rule, (column, path, is_exact) in sorted(matches, key=lambda pair: not pair[1].is_exact):
         earlier = [one for one in masked if one.column == column]
         for other in (one for one in earlier if is_exact and (covers(one.path, path) or covers(path, one.path))):
-            raise invalid_config(
-                f'masking: "{fields[other.rule]}" and "{fields[rule]}" mask the same value. Remove one.'
-            )
+            both = f'"{fields[other.rule]}" and "{fields[rule]}"'
+            raise invalid_config(f"masking: {both} mask the same value. Remove one.")
         if not any(covers(one.path, path) for one in earlier):
             masked.append(Masked(rule, column, path))
     for field, some in zip(fields, found, strict=True):
@@ -90,13 +89,9 @@ def _assign(fields: Sequence[str], schema: pa.Schema, rows: Rows) -> list[Masked
     return masked
 
 
-def _unchanged(text: pa.Array) -> pa.Array:
-    return text
-
-
 def _result_type(field: pa.Field, path: Path | None) -> pa.DataType:
     try:
-        return PathMasker(_unchanged).masked(pa.nulls(0, field.type), path).type
+        return PathMasker().masked(pa.nulls(0, field.type), path).type
     except pa.ArrowException:
         raise invalid_config(f'masking: "{field.name}" is {type_name(field)}, which has no text form.') from None
 
@@ -107,7 +102,7 @@ def _require_path(written: str, matches: Sequence[Match], schema: pa.Schema, row
     for column, path, _ in matches:
         if path is None:
             return
-        field, masker = schema.field(column), PathMasker(_unchanged)
+        field, masker = schema.field(column), PathMasker()
         _look_for(Path(path), field, masker, rows)
         if masker.found:
             return

@@ -47,10 +47,9 @@ def united_type(chunks: Iterable[Sequence[Any]], column: str) -> pa.DataType:
 def typed(values: Sequence[Any], field: pa.Field) -> pa.Array:
     """The values in their united type. A value's form does not depend on the others in its batch."""
     kind = family(field.type)
-    if kind not in ("text", "json"):
-        return cast_exact(to_column(field.name, values), field)
-    texts = [value if value is None or (kind == "text" and type(value) is str) else dumps(value) for value in values]
-    return cast_exact(to_column(field.name, texts), field)
+    if kind in ("text", "json"):
+        values = [one if one is None or (kind == "text" and type(one) is str) else dumps(one) for one in values]
+    return cast_exact(to_column(field.name, values), field)
 
 
 def check_key_count(count: int, column: str) -> None:

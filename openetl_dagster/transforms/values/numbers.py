@@ -1,25 +1,12 @@
 """Parses text as numbers. Nothing is rounded, and text such as "12 kg" is not a number."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from decimal import Decimal
-from typing import Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pydantic import Field
 
-from openetl_dagster.core.steps import Rows, Step
-from openetl_dagster.transforms.columns import (
-    NO_TEXT,
-    ColumnTransform,
-    Computed,
-    copy_column,
-    failures,
-    lost,
-    plain_field,
-    read_text,
-    write_column,
-)
+from openetl_dagster.transforms.values import NO_TEXT
 from openetl_dagster.transforms.values.patterns import WHITESPACE
 from openetl_dagster.types.columns import family
 
@@ -28,36 +15,7 @@ _PLAIN = r"^-?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,4})?$"
 _SPACERS = " '’\xa0\u202f"
 # A float keeps every number of up to this many digits.
 _FLOAT_DIGITS = 15
-_MAX_DIGITS = 76
-
-
-class ToNumber(ColumnTransform):
-    decimal_separator: Literal[".", ","] | None = Field(
-        None, description="`.` or `,`. Empty means `.`, with `1,234` as a bad row because it can be read in two ways."
-    )
-
-    def bind(self, schema: pa.Schema, rows: Rows) -> Step:
-        source = plain_field(schema, self.field)
-        name = source.name
-        if family(source.type) in NUMBERS:
-            return copy_column(schema, source, self.to or name)
-        type_ = _exact_type(numerals(read_text(batch, name)[0], self.decimal_separator) for batch in rows())
-
-        def compute(batch: pa.RecordBatch) -> Computed:
-            text = read_text(batch, name)[0]
-            clean = numerals(text, self.decimal_separator)
-            numbers = parse_numerals(clean, type_)
-            if numbers.null_count == text.null_count:
-                return numbers, ()
-            unread = pc.and_(clean.is_null(), pc.not_equal(pc.utf8_trim(text, WHITESPACE), ""))
-            separated = pc.match_substring_regex(text, r"^\s*[-+]?[\d.,]*\d[.,]\d[\d.,]*\s*$")
-            return numbers, (
-                *failures(pc.and_not(unread, separated), name, "is not a number"),
-                *failures(pc.and_(unread, separated), name, "has unclear separators; check options.decimal_separator"),
-                *failures(lost(clean, numbers), name, f"has a number that needs more than {_MAX_DIGITS} digits"),
-            )
-
-        return write_column(schema, pa.field(self.to or name, type_), [name], compute)
+MAX_DIGITS = 76
 
 
 def numerals(text: pa.Array, separator: str | None = None) -> pa.Array:
@@ -82,7 +40,8 @@ def parse_numerals(clean: pa.Array, type_: pa.DataType) -> pa.Array:
     """NULL where the type cannot hold the number exactly."""
     if family(type_) == "float":
         unusual = _is_unusual(clean)
-        inexact = _test_each(lambda numeral: not _fits_float(numeral), clean, unusual)
+        answers = [not _fits_float(numeral) for numeral in clean.filter(unusual).to_pylist()]
+        inexact = pc.replace_with_mask(unusual, unusual, pa.array(answers, pa.bool_()))
         return (pc.if_else(inexact, NO_TEXT, clean) if inexact.true_count else clean).cast(type_)
     if family(type_) == "integer":
         if (integers := _integers(clean)) is not None:
@@ -97,7 +56,7 @@ def parse_numerals(clean: pa.Array, type_: pa.DataType) -> pa.Array:
     return pa.array([None if number is None else _decimal(number, room, type_.scale) for number in numbers], type_)
 
 
-def _exact_type(chunks: Iterable[pa.Array]) -> pa.DataType:
+def exact_type(chunks: Iterable[pa.Array]) -> pa.DataType:
     """The first of integer, float and decimal that changes no number."""
     all_integers = all_floats = True
     whole = scale = 0
@@ -114,7 +73,7 @@ def _exact_type(chunks: Iterable[pa.Array]) -> pa.DataType:
         for numeral in clean.filter(unusual).to_pylist():
             size, fits_float = _size(Decimal(numeral)), _fits_float(numeral)
             # A number that no type can hold is a bad row, and does not affect the type.
-            if fits_float or sum(size) <= _MAX_DIGITS:
+            if fits_float or sum(size) <= MAX_DIGITS:
                 all_integers = all_integers and numeral.lstrip("-").isdigit() and _integer(numeral) is not None
                 all_floats = all_floats and fits_float
                 sizes.append(size)
@@ -123,7 +82,7 @@ def _exact_type(chunks: Iterable[pa.Array]) -> pa.DataType:
         return pa.int64() if all_integers else pa.float64()
     if whole + scale <= 38:
         return pa.decimal128(38, scale)
-    return pa.decimal256(_MAX_DIGITS, min(scale, max(_MAX_DIGITS - whole, _MAX_DIGITS // 2)))
+    return pa.decimal256(MAX_DIGITS, min(scale, max(MAX_DIGITS - whole, MAX_DIGITS // 2)))
 
 
 def _integers(clean: pa.Array) -> pa.Array | None:
@@ -172,8 +131,3 @@ def _has_exponent(clean: pa.Array) -> pa.Array:
 
 def _is_unusual(clean: pa.Array) -> pa.Array:
     return pc.or_(pc.greater(pc.binary_length(clean), _FLOAT_DIGITS), _has_exponent(clean)).fill_null(False)
-
-
-def _test_each(test: Callable[[str], bool], clean: pa.Array, chosen: pa.Array) -> pa.Array:
-    answers = pa.array(map(test, clean.filter(chosen).to_pylist()), pa.bool_())
-    return pc.replace_with_mask(chosen, chosen, answers)

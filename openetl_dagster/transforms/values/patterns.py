@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import regex
 
-from openetl_dagster.transforms.columns import NO_TEXT
+from openetl_dagster.transforms.values import NO_TEXT
 from openetl_dagster.types.errors import invalid_config
 
 WHITESPACE = "\t\n\v\f\r \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff" + "".join(map(chr, range(0x2000, 0x200B)))

@@ -1,16 +1,13 @@
 """Converts column types and values between a flow's type names, Polars and Arrow."""
 
 from collections.abc import Iterable, Mapping
-from decimal import Decimal
 from functools import cache
-from typing import Any
 
 import polars as pl
 import pyarrow as pa
 
 from openetl_dagster.config.columns import COLUMN_TYPES, plain_type
 from openetl_dagster.types.columns import named_type
-from openetl_dagster.types.errors import invalid_config
 from openetl_dagster.types.frames import from_frame
 from openetl_dagster.types.widening import widen
 
@@ -46,18 +43,6 @@ def column(name: str) -> pl.Expr:
     if name == "*" or (name.startswith("^") and name.endswith("$")):
         return pl.col(f"^{pl.escape_regex(name)}$")
     return pl.col(name)
-
-
-def type_of(value: Any) -> pl.DataType:
-    """A constant with a fraction is a float, unless that would lose some of its digits."""
-    if not isinstance(value, Decimal):
-        return pl.Series([value]).dtype
-    if Decimal(repr(float(value))) == value:
-        return pl.Float64()
-    scale = max(-int(value.as_tuple().exponent), 0)
-    if max(value.adjusted() + 1, 0) + scale > MAX_DIGITS:
-        raise invalid_config(f"the value has more than {MAX_DIGITS} digits. Write it in quotes to make it text.")
-    return pl.Decimal(MAX_DIGITS, scale)
 
 
 def common_type(dtypes: Iterable[pl.DataType]) -> pl.DataType:

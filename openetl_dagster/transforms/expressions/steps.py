@@ -8,8 +8,8 @@ import pyarrow as pa
 from openetl_dagster.core.steps import Failure, Step
 from openetl_dagster.transforms.columns import Computed, failures, find_field, write_column
 from openetl_dagster.transforms.expressions.formulas import Formulas
-from openetl_dagster.transforms.expressions.polars_types import to_arrow
 from openetl_dagster.transforms.lambdas import bind_lambda
+from openetl_dagster.transforms.polars_types import to_arrow
 from openetl_dagster.types.errors import BadValueError, invalid_config
 from openetl_dagster.types.frames import to_polars
 
