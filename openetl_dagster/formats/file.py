@@ -1,4 +1,4 @@
-"""A file in any store, and the errors that name it."""
+"""A file in any store, the limits on what it may hold, and the errors that name it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +13,10 @@ from openetl_dagster.formats.options import COMPRESSIONS, Format
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 Kind = Format | Literal["archive"]
+MAX_DEPTH = 200
+MAX_RECORD_SIZE = 64 << 20
+TOO_DEEP = f"values are nested more than {MAX_DEPTH} levels deep, which is the limit."
+TOO_LARGE = f"one record is over the limit of {MAX_RECORD_SIZE >> 20} MB. Set records to the rows inside it."
 
 
 @dataclass(frozen=True)
@@ -59,10 +63,8 @@ class File:
             if isinstance(error, OSError) and error.errno:
                 message = f"{self.name} cannot be read: {error.strerror}"
                 raise AdapterError(message, ErrorCode.DOWNLOAD_FAILED, context={"file": self.name}) from error
-            kind = self.compression or self.format
-            raise self.error(
-                f"the file is cut short, damaged, or not in {kind} format. Get a new copy, or check its format."
-            ) from None
+            problem = f"the file is cut short, damaged, or not in {self.compression or self.format} format."
+            raise self.error(f"{problem} Get a new copy, or check its format.") from None
 
     @contextmanager
     def open(self) -> Iterator[pa.NativeFile]:

@@ -41,9 +41,8 @@ def _date_formats(formats: tuple[str, ...]) -> tuple[str, ...]:
         codes = "".join(re.findall("%(.?)", text.replace("%%", "")))
         parts = codes.translate(str.maketrans("ybBI", "YmmH"))
         if len(set(parts)) < len(parts) or not set("Ymd") <= set(parts) <= set("YmdHMSfpz"):
-            raise ValueError(
-                'expected a year, a month and a day, as in "%d/%m/%Y". Codes: %Y %y %m %b %B %d %H %I %M %S %f %p %z'
-            )
+            allowed = "%Y %y %m %b %B %d %H %I %M %S %f %p %z"
+            raise ValueError(f'expected a year, a month and a day, as in "%d/%m/%Y". Codes: {allowed}')
     return formats
 
 

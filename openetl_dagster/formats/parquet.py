@@ -13,10 +13,9 @@ from openetl_dagster.formats.file import File
 from openetl_dagster.formats.options import FormatOptions
 from openetl_dagster.formats.plan import FilePlan, OnBadRow
 from openetl_dagster.types.batches import Batches
-from openetl_dagster.types.columns import with_values
+from openetl_dagster.types.columns import NATIVE_KEY, with_values
 
 PRIMARY_KEY = b"openetl.primary_key"
-_NATIVE_TYPE = b"openetl"
 _BATCH_BYTES = 16 << 20
 _SAMPLE_ROWS = (16, 1024)
 
@@ -72,7 +71,7 @@ def _plan(file: File) -> ParquetPlan:
             stored, unit = in_nanoseconds, "ns"
         unreadable = [names[index] for index, units in exact.items() if unit not in units]
     schema = pa.schema(
-        pa.field(name, _plain(field.type), metadata=_only(field.metadata, _NATIVE_TYPE))
+        pa.field(name, _plain(field.type), metadata=_only(field.metadata, NATIVE_KEY))
         for name, field in zip(names, stored, strict=True)
     )
     key = _primary_key(stored.metadata or {}, names)
@@ -107,12 +106,14 @@ def _columns(file: File, indices: Sequence[int], int96_unit: str, batch_size: in
         # Arrow takes a dot in a name for a path, and cannot choose between equal names.
         by_name = len(set(stored)) == len(stored) and not any("." in name for name in stored)
         names = [stored[index] for index in indices]
-        row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in _groups(parquet)), default=0)
-        missing = _rows(parquet)
+        groups, missing = _groups(parquet), _rows(parquet)
+        row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
         batch_size = min(batch_size, _BATCH_BYTES // max(row_bytes, 1) + 1)
         columns, rows = names if by_name else None, batch_size
+        # Whether a batch could be too large, given that no value is larger than its row group.
+        may_expand = any(group.total_byte_size * min(rows, group.num_rows) > _BATCH_BYTES for group in groups)
         # A long value that repeats is stored once, so the size of rows is known only after reading some.
-        for sample in _SAMPLE_ROWS if _may_expand(parquet, batch_size) else ():
+        for sample in _SAMPLE_ROWS if may_expand else ():
             if sample < rows and (first := next(parquet.iter_batches(sample, columns=columns), None)):
                 rows = min(rows, _rows_that_fit(first))
         for batch in parquet.iter_batches(rows, columns=columns):
@@ -125,12 +126,6 @@ def _columns(file: File, indices: Sequence[int], int96_unit: str, batch_size: in
 
 def _rows_that_fit(batch: pa.RecordBatch) -> int:
     return int(_BATCH_BYTES * len(batch) // max(batch.nbytes, 1) + 1)
-
-
-def _may_expand(parquet: pq.ParquetFile, rows: int) -> bool:
-    """Whether a batch of `rows` rows could be too large, given that no value is larger than its row group."""
-    groups = _groups(parquet)
-    return any(group.total_byte_size * min(rows, group.num_rows) > _BATCH_BYTES for group in groups)
 
 
 def _exact_units(file: File, index: int) -> set[str]:

@@ -14,14 +14,8 @@ from openetl_dagster.formats.table import read_as
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
-_MODULES: dict[Kind, str] = {
-    "csv": "csv.reader",
-    "parquet": "parquet",
-    "json": "json.reader",
-    "jsonl": "json.reader",
-    "xml": "xml.reader",
-    "excel": "excel.reader",
-}
+# The reader of every other format is the module `<format>.reader`.
+_MODULES: dict[Kind, str] = {"parquet": "parquet", "jsonl": "json.reader"}
 
 
 class Reader(Protocol):
@@ -46,7 +40,7 @@ def load_module(name: str) -> ModuleType:
 
 
 def _reader(format: Kind) -> Reader:
-    return cast(Reader, load_module(f"{__package__}.{_MODULES[format]}"))
+    return cast(Reader, load_module(f"{__package__}.{_MODULES.get(format, format + '.reader')}"))
 
 
 def plan_files(files: Sequence[File], config: FormatOptions, *, skips_bad_rows: bool = False) -> list[FilePlan]:

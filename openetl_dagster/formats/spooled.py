@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from openetl_dagster.formats.columns import distinct_names
 from openetl_dagster.formats.file import File
 from openetl_dagster.formats.inference.grid import Cells, Grid, T
-from openetl_dagster.formats.inference.plan import plan_grids
+from openetl_dagster.formats.inference.plan import GridPlan, plan_grids
 from openetl_dagster.formats.inference.spelling import all_match
 from openetl_dagster.formats.options import FormatOptions
 from openetl_dagster.formats.plan import FilePlan, OnBadRow, reject_row
@@ -26,10 +26,6 @@ from openetl_dagster.types.errors import AdapterError, BadValueError
 from openetl_dagster.types.records import dumps, to_batch, to_column
 from openetl_dagster.types.text import to_text
 
-MAX_DEPTH = 200
-MAX_RECORD_SIZE = 64 << 20
-TOO_DEEP = f"values are nested more than {MAX_DEPTH} levels deep, which is the limit."
-TOO_LARGE = f"one record is over the limit of {MAX_RECORD_SIZE >> 20} MB. Set records to the rows inside it."
 ATTRIBUTE = "@"
 _CHUNK_ROWS, _CHUNK_SIZE = 4096, 2 << 20
 # JSON has no literal for these numbers, so the file target writes them as strings.
@@ -169,29 +165,25 @@ class _SpooledGrid(Grid):
             yield result
 
 
-def plan_spooled(
-    files: Sequence[File], config: FormatOptions, on_bad_row: OnBadRow, parse: Parser
-) -> Sequence[FilePlan]:
+def plan_spooled(files: Sequence[File], config: FormatOptions, on_bad_row: OnBadRow, parse: Parser) -> list[GridPlan]:
     buffer = _FileBuffer(skips_bad_rows=on_bad_row is not None, keeps_text=bool(on_bad_row and config.types))
-    notes = [Notes() for _ in files]
-    for file, noted in zip(files, notes, strict=True):
+    parsed = [(file, Notes()) for file in files]
+    for file, noted in parsed:
         with closing(parse(file, config, noted)) as records:
             buffer.add_file(file, records, noted)
     # A table without rows would empty the target, so files with only bad rows are an error.
-    if buffer.first_error and not any(one.keys for one in notes):
+    if buffer.first_error and not any(one.keys for _, one in parsed):
         raise buffer.first_error
-    if all(one.is_blank for one in notes):
+    if all(one.is_blank for _, one in parsed):
         raise files[0].error("the file is empty. Export it again.")
-    detected = {
-        one.detected.casefold(): (file, one.detected) for file, one in zip(files, notes, strict=True) if one.detected
-    }
+    detected = {one.detected.casefold(): (file, one.detected) for file, one in parsed if one.detected}
     if len(detected) > 1:
         (first, here), (second, there), *_ = detected.values()
         raise second.error(f'the rows seem to be at "{there}", but at "{here}" in {first.name}. Set records.')
     # An attribute's column gets the plain name, unless some file has an element of that name too.
-    marked = {ATTRIBUTE + key for one in notes for key in one.keys if ATTRIBUTE + key in one.keys}
+    marked = {ATTRIBUTE + key for _, one in parsed for key in one.keys if ATTRIBUTE + key in one.keys}
     types = {column.name: column.type for column in buffer.store.schema}
-    grids = [_grid(file, noted, buffer, types, marked) for file, noted in zip(files, notes, strict=True)]
+    grids = [_grid(file, noted, buffer, types, marked) for file, noted in parsed]
     return plan_grids(grids, config, on_bad_row)
 
 
@@ -200,9 +192,8 @@ def _grid(file: File, notes: Notes, buffer: _FileBuffer, types: dict[str, pa.Dat
     names = [key.removeprefix(ATTRIBUTE) if notes.has_attributes and key not in marked else key for key in keys]
     typed = {place: types[key] for place, key in enumerate(keys) if notes.is_typed or family(types[key]) == "json"}
     # Numbers that the spool holds as text or JSON get their type from their digits, as in CSV.
-    long = {
-        place for place in typed if keys[place] not in buffer.non_numeric and family(typed[place]) in ("text", "json")
-    }
+    numeric = (place for place in typed if keys[place] not in buffer.non_numeric)
+    long = {place for place in numeric if family(typed[place]) in ("text", "json")}
     typed = {place: type_ for place, type_ in typed.items() if place not in long}
     stated = {place: notes.stated[key] for place, key in enumerate(keys) if key in notes.stated}
     return _SpooledGrid(
@@ -235,10 +226,8 @@ class KnownPlan(FilePlan):
                     if record.problem or not record.values.keys() <= known:
                         raise self.file.error(record.problem or "the row has an unexpected column.", record.line)
                 try:
-                    arrays = [
-                        cast_exact(to_text(to_column(name, [one.values.get(name) for one in chunk])), column)
-                        for name, column in zip(names, schema, strict=True)
-                    ]
+                    texts = (to_text(to_column(name, [one.values.get(name) for one in chunk])) for name in names)
+                    arrays = [cast_exact(text, column) for text, column in zip(texts, schema, strict=True)]
                 except BadValueError as error:
                     raise self.file.error(error.message) from None
                 yield pa.RecordBatch.from_arrays(arrays, schema=schema)

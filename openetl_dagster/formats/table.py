@@ -61,9 +61,7 @@ class FileTable:
         # A float goes first, so that other numbers are tried in it whatever the order of the files.
         types = sorted((field.type for field in fields), key=lambda type_: family(type_) != "float")
         widest = pa.field(name, widen(types) or pa.string())
-        if all(_fits(plan, field, widest) for plan, field in typed):
-            return widest
-        return pa.field(name, pa.string())
+        return widest if all(_fits(plan, field, widest) for plan, field in typed) else pa.field(name, pa.string())
 
 
 def _fits(plan: FilePlan, field: pa.Field, widest: pa.Field) -> bool:
@@ -83,20 +81,17 @@ def read_as(
     plan: FilePlan, own_names: Mapping[str, str], schema: pa.Schema, batch_size: int, on_bad_row: OnBadRow = None
 ) -> Batches:
     """Streams a file's rows in `schema`. `own_names` maps the schema's names to those that the file has."""
+    present = [field for field in schema if field.name in own_names]
     # If the file has none of the columns, any column is read to count its rows.
-    wanted = list(dict.fromkeys(own_names[name] for name in schema.names if name in own_names)) or plan.schema.names[:1]
+    wanted = list(dict.fromkeys(own_names[field.name] for field in present)) or plan.schema.names[:1]
 
     def convert(batch: pa.RecordBatch) -> pa.RecordBatch:
         try:
-            arrays = [
-                cast_exact(batch.column(own_names[field.name]), field)
-                if field.name in own_names
-                else pa.nulls(len(batch), field.type)
-                for field in schema
-            ]
+            cast = {field.name: cast_exact(batch.column(own_names[field.name]), field) for field in present}
         except BadValueError as error:
             context = error.context | {"file": plan.file.name}
             raise AdapterError(f"{plan.file.name}: {error.message}", error.code, context=context) from None
+        arrays = [cast[field.name] if field.name in cast else pa.nulls(len(batch), field.type) for field in schema]
         return pa.RecordBatch.from_arrays(arrays, schema=schema) if arrays else batch.select([])
 
     def reject(row: pa.RecordBatch, error: AdapterError) -> None:

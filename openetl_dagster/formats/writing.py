@@ -1,6 +1,6 @@
 """Decides how each format stores a column, and chooses the format's writer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -22,49 +22,43 @@ _MODULES: dict[Format, tuple[str, str]] = {
 }
 
 
-def stored_field(format_: Format, field: pa.Field) -> pa.Field:
+def stored_field(format: Format, field: pa.Field) -> pa.Field:
     kind = family(field.type)
-    if format_ == "parquet":
+    if format == "parquet":
         return field.with_type(_parquet_type(field.type)).with_nullable(True)
     if kind in ("list", "nested"):
         return pa.field(field.name, pa.json_())
     return pa.field(field.name, pa.string()) if kind in ("null", "time") else field.with_nullable(True)
 
 
-def checked_batch(format_: Format, batch: pa.RecordBatch) -> pa.RecordBatch:
+def checked_batch(format: Format, batch: pa.RecordBatch) -> pa.RecordBatch:
     """Raise for a value that would be read back as a different value."""
-    if format_ in _MODULES:
-        fit = getattr(_module(format_), _MODULES[format_][1])
+    if format in _MODULES:
+        fit = getattr(_module(format), _MODULES[format][1])
         return pa.RecordBatch.from_arrays(list(map(fit, batch.schema.names, batch.columns)), schema=batch.schema)
     for name, array in zip(batch.schema.names, batch.columns, strict=True):
-        if format_ == "parquet" and has_special_times(array):
+        if format == "parquet" and has_special_times(array):
             raise BadValueError(name, "holds infinity or 24:00:00, which Parquet lacks. Read the column as text.")
     return batch
 
 
 def write_file(
-    path: Path,
-    format_: Format,
-    schema: pa.Schema,
-    batches: Iterable[pa.RecordBatch],
-    keys: tuple[str, ...],
-    delimiter: str,
+    path: Path, format: Format, schema: pa.Schema, batches: Iterable[pa.RecordBatch], key: Sequence[str], delimiter: str
 ) -> int:
     """Write the batches, which have passed `checked_batch`, and return the number of rows."""
-    if format_ == "csv":
+    if format == "csv":
         return write_csv(path, schema, batches, delimiter)
-    if format_ == "parquet":
-        return write_parquet(path, schema, batches, keys)
-    return int(getattr(_module(format_), f"write_{format_}")(path, schema, batches))
+    if format == "parquet":
+        return write_parquet(path, schema, batches, key)
+    return int(getattr(_module(format), f"write_{format}")(path, schema, batches))
 
 
 def check_foreign(file: File, *, keeps_rows: bool) -> None:
     """Raise if a file that we did not write holds more than a table, because rewriting the file would lose the rest."""
     if file.format == "excel" and len(load_module(f"{__package__}.excel.workbook").Workbook(file).names) > 1:
         raise invalid_config(f"{file.name} has several sheets, and writing would leave only one. Use another path.")
-    is_document = (
-        file.format == "json" and keeps_rows and load_module(f"{__package__}.json.reader").first_character(file) == "{"
-    )
+    keeps_json = keeps_rows and file.format == "json"
+    is_document = keeps_json and load_module(f"{__package__}.json.reader").first_character(file) == "{"
     if is_document or (keeps_rows and file.format in ("xml", "excel")):
         raise invalid_config(
             f"{file.name} was written or changed by something else, and merging would lose all but its rows. "
@@ -72,8 +66,8 @@ def check_foreign(file: File, *, keeps_rows: bool) -> None:
         )
 
 
-def _module(format_: Format) -> ModuleType:
-    return load_module(f"{__package__}.writers.{_MODULES[format_][0]}")
+def _module(format: Format) -> ModuleType:
+    return load_module(f"{__package__}.writers.{_MODULES[format][0]}")
 
 
 def _parquet_type(type_: pa.DataType) -> pa.DataType:
@@ -84,7 +78,6 @@ def _parquet_type(type_: pa.DataType) -> pa.DataType:
     if pa.types.is_list(type_):
         return pa.list_(_parquet_type(type_.value_type))
     if pa.types.is_struct(type_):
-        return (
-            pa.struct([(child.name, _parquet_type(child.type)) for child in type_]) if type_.num_fields else pa.json_()
-        )
+        children = [(child.name, _parquet_type(child.type)) for child in type_]
+        return pa.struct(children) if children else pa.json_()
     return type_

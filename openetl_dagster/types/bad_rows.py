@@ -8,6 +8,7 @@ import pyarrow as pa
 from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode
 
 T = TypeVar("T")
+Attempt = Callable[[pa.RecordBatch], T]
 # Takes the rows that are rejected, and the reason. It may raise to stop the run.
 RejectRows = Callable[[pa.RecordBatch, AdapterError], None]
 _PIECES = 16
@@ -16,9 +17,7 @@ _PIECES = 16
 class BadBatchError(BadValueError):
     """A bad value somewhere in a batch. Finding its row takes time, so `first_row` does that only on request."""
 
-    def __init__(
-        self, error: BadValueError, batch: pa.RecordBatch, attempt: Callable[[pa.RecordBatch], object]
-    ) -> None:
+    def __init__(self, error: BadValueError, batch: pa.RecordBatch, attempt: Attempt[object]) -> None:
         AdapterError.__init__(self, error.message, error.code, context=error.context)
         self.column, self._batch, self._attempt = error.column, batch, attempt
 
@@ -28,7 +27,7 @@ class BadBatchError(BadValueError):
         return next((self._batch.slice(start, 1) for start in failures), None)
 
 
-def convert(batch: pa.RecordBatch, attempt: Callable[[pa.RecordBatch], T]) -> T:
+def convert(batch: pa.RecordBatch, attempt: Attempt[T]) -> T:
     """Calls `attempt(batch)`. It must have no side effects, since it may be repeated to find a bad row."""
     try:
         return attempt(batch)
@@ -59,9 +58,7 @@ def bisect(size: int, attempt: Callable[[int, int], T], start: int = 0) -> Itera
         yield from bisect(min(step, size - offset), attempt, start + offset)
 
 
-def convert_or_reject(
-    batch: pa.RecordBatch, attempt: Callable[[pa.RecordBatch], T], reject: RejectRows | None
-) -> Iterator[T]:
+def convert_or_reject(batch: pa.RecordBatch, attempt: Attempt[T], reject: RejectRows | None) -> Iterator[T]:
     """Yields the results of `attempt` on the good rows. Without `reject`, a bad row raises as in `convert`."""
     if reject is None:
         yield convert(batch, attempt)

@@ -181,9 +181,8 @@ def usual_uuids(text: pa.Array) -> pa.Array | None:
     if (letters[:, _UUID_DASHES] != ord("-")).any():
         return None
     values = pa.Array.from_buffers(pa.binary(16), len(text), [None, pa.py_buffer(data)])
-    return pa.ExtensionArray.from_storage(
-        pa.uuid(), pc.if_else(text.is_valid(), values, None) if text.null_count else values
-    )
+    with_nulls = pc.if_else(text.is_valid(), values, None) if text.null_count else values
+    return pa.ExtensionArray.from_storage(pa.uuid(), with_nulls)
 
 
 def _parse_number(text: pa.Array, type_: pa.DataType) -> pa.Array:

@@ -13,7 +13,7 @@ from openetl_dagster.config.problems import suggest
 from openetl_dagster.config.type_names import DECIMAL_TYPE
 from openetl_dagster.types.errors import invalid_config
 
-_NATIVE_KEY = b"openetl"
+NATIVE_KEY = b"openetl"
 
 Family = Literal[
     "null", "boolean", "integer", "decimal", "float", "text", "binary", "uuid", "json",
@@ -35,11 +35,11 @@ class Native:
 
 
 def column(name: str, type_: pa.DataType, native: Native) -> pa.Field:
-    return pa.field(name, type_, metadata={_NATIVE_KEY: orjson.dumps(asdict(native))})
+    return pa.field(name, type_, metadata={NATIVE_KEY: orjson.dumps(asdict(native))})
 
 
 def native_of(field_: pa.Field, dialect: str | None = None) -> Native | None:
-    if not (raw := (field_.metadata or {}).get(_NATIVE_KEY)):
+    if not (raw := (field_.metadata or {}).get(NATIVE_KEY)):
         return None
     native = Native(**orjson.loads(raw))
     return native if dialect in (None, native.dialect) else None
@@ -52,13 +52,12 @@ def type_name(field_: pa.Field) -> str:
 
 
 def family(type_: pa.DataType) -> Family:
-    is_ = pa.types
     if isinstance(type_, pa.BaseExtensionType):
         known: dict[str, Family] = {"arrow.uuid": "uuid", "arrow.json": "json"}
         return known.get(type_.extension_name) or family(type_.storage_type)
-    if is_.is_dictionary(type_):
+    if pa.types.is_dictionary(type_):
         return family(type_.value_type)
-    if is_.is_timestamp(type_):
+    if pa.types.is_timestamp(type_):
         return "timestamptz" if type_.tz else "timestamp"
     return next((name for name, tests in _FAMILIES.items() if any(test(type_) for test in tests)), "nested")
 

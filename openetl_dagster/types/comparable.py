@@ -33,15 +33,11 @@ class ComparableType:
             stored = given
         kinds = family(given.type), family(stored.type)
         is_document = bool({*kinds} & {*_DOCUMENTS})
-        if kinds[1] == "text" and kinds[0] not in ("text", "null"):
-            type_ = pa.string() if is_document else given.type
-        else:
-            type_ = pa.string() if kinds[1] in ("text", "null") else stored.type
-        return cls(
-            pa.field(given.name, type_),
-            family(type_) == "text" and (is_number_text(given) or is_number_text(stored)),
-            is_document,
-        )
+        type_ = pa.string() if kinds[1] in ("text", "null") else stored.type
+        if kinds[1] == "text" and kinds[0] not in ("text", "null") and not is_document:
+            type_ = given.type
+        is_number = family(type_) == "text" and (is_number_text(given) or is_number_text(stored))
+        return cls(pa.field(given.name, type_), is_number, is_document)
 
     def values(self, array: pa.Array) -> tuple[pa.Array, pa.Array]:
         """Gives numbers, bytes or text that are equal for equal values, and a mask of the values that do not fit."""

@@ -18,11 +18,8 @@ def to_pandas(table: pa.Table) -> "pd.DataFrame":
     import pandas as pd
 
     # pandas would turn integers with a null among them into floats.
-    nullable = {
-        **{pa.type_for_alias(f"int{bits}"): pd.api.types.pandas_dtype(f"Int{bits}") for bits in (8, 16, 32, 64)},
-        **{pa.type_for_alias(f"uint{bits}"): pd.api.types.pandas_dtype(f"UInt{bits}") for bits in (8, 16, 32, 64)},
-        pa.bool_(): pd.BooleanDtype(),
-    }
+    names = ["Int8", "Int16", "Int32", "Int64", "UInt8", "UInt16", "UInt32", "UInt64", "boolean"]
+    nullable = {pa.type_for_alias(name.lower()): pd.api.types.pandas_dtype(name) for name in names}
 
     def dtype(type_: pa.DataType) -> object:
         return pd.ArrowDtype(type_) if family(type_) in ("list", "nested") else nullable.get(type_)
@@ -65,18 +62,13 @@ def from_frame(frame: Any) -> pa.RecordBatch:
     if library == "pandas":
         # A named index, as after a groupby, is data.
         frame = frame.reset_index(drop=not any(frame.index.names) or bool(set(frame.index.names) & set(frame.columns)))
-        names, arrays = (
-            list(map(str, frame.columns)),
-            [_from_series(str(name), series) for name, series in frame.items()],
-        )
-        table = pa.table(arrays, names)
+        arrays = [_from_series(str(name), series) for name, series in frame.items()]
+        table = pa.table(arrays, list(map(str, frame.columns)))
     else:
         table = pa.table(frame.lazy().collect().to_arrow() if library == "polars" else frame)
-    arrays = [column.combine_chunks() for column in table.columns]
     schema = pa.schema(field.with_type(_small_type(field.type)) for field in table.schema)
-    return pa.RecordBatch.from_arrays(
-        [array.cast(f.type) for array, f in zip(arrays, schema, strict=True)], schema=schema
-    )
+    arrays = [column.combine_chunks().cast(field.type) for column, field in zip(table.columns, schema, strict=True)]
+    return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
 
 def _from_series(name: str, series: "pd.Series[Any]") -> pa.Array:

@@ -73,10 +73,8 @@ def to_batch(
     keys = list(dict.fromkeys(chain.from_iterable(records)))
     if not keys:
         return pa.record_batch([pa.nulls(len(records))], ["none"]).select([])
-    arrays = [
-        to_column(str(key), [row.get(key) for row in records], mixed_as_json=mixed_as_json, from_json=from_json)
-        for key in keys
-    ]
+    columns = ((str(key), [row.get(key) for row in records]) for key in keys)
+    arrays = [to_column(name, values, mixed_as_json=mixed_as_json, from_json=from_json) for name, values in columns]
     return pa.record_batch(arrays, list(map(str, keys)))
 
 

@@ -48,26 +48,24 @@ def to_json(array: pa.Array) -> pa.Array:
     """Writes JSON that keeps every digit. A value that JSON has no type for becomes a string."""
     kind, plain = family(array.type), storage(array)
     if kind == "list":
-        return _wrap("[", pc.binary_join(with_values(plain, _json_or_null(plain.flatten())), ","), "]")
+        return concat("[", pc.binary_join(with_values(plain, _json_or_null(plain.flatten())), ","), "]")
     if pa.types.is_map(plain.type):
         entries = plain.cast(pa.list_(pa.struct([plain.type.key_field, plain.type.item_field])))
         keys, items = entries.flatten().flatten()
         members = pc.binary_join_element_wise(to_json(to_text(keys)), _json_or_null(items), ":")
-        return _wrap("{", pc.binary_join(with_values(entries, members), ","), "}")
+        return concat("{", pc.binary_join(with_values(entries, members), ","), "}")
     if pa.types.is_struct(plain.type):
-        named = [
-            _wrap(orjson.dumps(field.name).decode() + ":", _json_or_null(child), "")
-            for field, child in zip(plain.type, plain.flatten(), strict=True)
-        ]
+        children = zip(plain.type.names, plain.flatten(), strict=True)
+        named = [concat(orjson.dumps(name).decode(), ":", _json_or_null(child)) for name, child in children]
         body = pc.binary_join_element_wise(*named, ",") if named else pa.repeat("", len(plain))
-        return pc.if_else(plain.is_valid(), _wrap("{", body, "}"), None)
+        return pc.if_else(plain.is_valid(), concat("{", body, "}"), None)
     if kind == "nested":
         raise pa.ArrowNotImplementedError(f"no text form for {plain.type}")
     text = to_text(array)
     if kind in ("null", "boolean", "integer", "decimal", "json"):
         return text
     if kind == "float":
-        return pc.if_else(pc.is_finite(plain.cast(pa.float64())), text, _wrap('"', text, '"'))
+        return pc.if_else(pc.is_finite(plain.cast(pa.float64())), text, concat('"', text, '"'))
     return _each(text, lambda value: orjson.dumps(value).decode())
 
 
@@ -112,7 +110,7 @@ def _instants(array: pa.Array) -> pa.Array:
         far = pc.replace_substring_regex(pa.array(far, pa.string()), r"^-(\d{3})-", r"-0\1-")
         text = pc.if_else(unusual, pc.replace_substring(far, "T", " "), text)
     if zoned:
-        text = _wrap("", text, "+00:00")
+        text = concat(text, "+00:00")
     return pc.if_else(is_infinite(array), pc.if_else(pc.greater(ticks, 0), "infinity", "-infinity"), text)
 
 
@@ -126,8 +124,8 @@ def _json_or_null(array: pa.Array) -> pa.Array:
     return to_json(array).fill_null("null")
 
 
-def _wrap(before: str, text: pa.Array, after: str) -> pa.Array:
-    return pc.binary_join_element_wise(before, text, after, "")
+def concat(*pieces: pa.Array | str) -> pa.Array:
+    return pc.binary_join_element_wise(*pieces, "")
 
 
 def _each(array: pa.Array, render: Any) -> pa.Array:

@@ -50,13 +50,12 @@ def _widen_pair(have: pa.DataType, new: pa.DataType) -> pa.DataType | None:
     kinds = {family(have), family(new)}
     if have == new or (family(have) == "json" and family(new) != "text") or family(have) == "text":
         return have
+    is_same_sign = pa.types.is_signed_integer(have) == pa.types.is_signed_integer(new)
+    if kinds == {"float"} or (kinds == {"integer"} and is_same_sign):
+        return max(have, new, key=lambda type_: type_.bit_width)
     if kinds <= {"integer", "decimal"}:
-        if kinds == {"integer"} and pa.types.is_signed_integer(have) == pa.types.is_signed_integer(new):
-            return max(have, new, key=lambda type_: type_.bit_width)
         whole, scale = (max(pair) for pair in zip(_digits(have), _digits(new), strict=True))
         return pa.decimal128(whole + scale, scale) if whole + scale <= MAX_DECIMAL_DIGITS else None
-    if kinds == {"float"}:
-        return max(have, new, key=lambda type_: type_.bit_width)
     if kinds <= _NUMBERS:
         # New values are checked when they are cast. Stored values are not, so their type must be short enough.
         return pa.float64() if family(have) == "float" or sum(_digits(have)) <= FLOAT_DIGITS else None

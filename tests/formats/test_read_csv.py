@@ -21,7 +21,7 @@ from ruamel.yaml import YAML
 
 from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.formats import decoding
-from openetl_dagster.formats.csv import blocks, layout
+from openetl_dagster.formats.csv import blocks, reader
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 from openetl_dagster.types.text import to_text
 from tests.support.files import Files, read_back
@@ -182,7 +182,7 @@ def test_odd_but_sound_files(read, content, expected):
 
 
 def test_the_first_rows_may_be_too_long_to_sample(read, monkeypatch):
-    for module in (blocks, layout):
+    for module in (blocks, reader):
         monkeypatch.setattr(module, "MAX_ROW_BYTES", 1 << 20)
     texts = ["x" * 900_000] * 5
     assert read("id,text\n" + "".join(f"1,{text}\n" for text in texts))["text"].to_pylist() == texts

@@ -156,17 +156,12 @@ class Block(Cells):
     def _parse(self, data: bytes, width: int, indices: Sequence[int]) -> list[pa.Array]:
         if not data:
             return [pa.array([], pa.string()) for _ in indices]
-        dialect = self.grid.dialect
+        dialect, names = self.grid.dialect, list(map(str, range(width)))
         # Arrow would drop a byte-order mark from the first cell, so such data is given a line to skip.
         is_marked = data.startswith(codecs.BOM_UTF8)
         table = csv.read_csv(
             pa.BufferReader(b"\n" + data if is_marked else data),
-            csv.ReadOptions(
-                use_threads=False,
-                block_size=len(data) + 2,
-                skip_rows=int(is_marked),
-                column_names=list(map(str, range(width))),
-            ),
+            csv.ReadOptions(use_threads=False, block_size=len(data) + 2, skip_rows=int(is_marked), column_names=names),
             csv.ParseOptions(
                 delimiter=dialect.delimiter,
                 quote_char=dialect.quote or False,

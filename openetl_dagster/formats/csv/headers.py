@@ -50,9 +50,8 @@ def find_header(
             f"read it as data. If it names the columns, set skip_rows: {lines[first + 1] - 1}.",
             lines[first + 1],
         )
-    title = (
-        f"what stands above line {above + 1} is taken for a title, and not read. To confirm, set skip_rows: {above}."
-    )
+    advice = f"To confirm, set skip_rows: {above}."
+    title = f"what stands above line {above + 1} is taken for a title, and not read. {advice}"
     return first, min(first + has_header + (config.skip_below_header or 0), len(rows)), title if first else None
 
 
@@ -127,9 +126,8 @@ def _has_labels(header: Row, rows: Sequence[Row]) -> bool:
     """Whether a row that holds numbers or dates still reads as a header."""
     typed = {index: cell for index, cell in enumerate(header) if _kind(cell)}
     cells = list(typed.values())
-    if len(cells) > 1 and all(map(_YEAR.fullmatch, cells)):
-        return True
-    if len(cells) > 1 and cells == [str(number) for number in range(len(cells))]:
+    positions = [str(number) for number in range(len(cells))]
+    if len(cells) > 1 and (all(map(_YEAR.fullmatch, cells)) or cells == positions):
         return True
     return _names_values([header, *rows]) or all(
         (below := _kinds_at(rows, index)) and _kind(cell) not in below for index, cell in typed.items()
@@ -138,13 +136,9 @@ def _has_labels(header: Row, rows: Sequence[Row]) -> bool:
 
 def _names_values(rows: Sequence[Row]) -> bool:
     """Whether the first row has a word above a column of numbers, dates or booleans."""
-    return any(
-        cell.lower() not in ("", *_MISSING)
-        and not _kind(cell)
-        and (below := _kinds_at(rows[1:], index))
-        and None not in below
-        for index, cell in enumerate(rows[0])
-    )
+    words = (index for index, cell in enumerate(rows[0]) if cell.lower() not in ("", *_MISSING) and not _kind(cell))
+    columns = (_kinds_at(rows[1:], index) for index in words)
+    return any(kinds and None not in kinds for kinds in columns)
 
 
 def _kinds_at(rows: Sequence[Row], index: int) -> set[str | None]:

@@ -75,16 +75,14 @@ def _rows(sheet: CalamineSheet | None) -> Iterator[_Row]:
 def _parse(file: File, config: FormatOptions, notes: Notes) -> Generator[Record, None, None]:
     workbook = Workbook(file)
     sheet, texts = workbook.sheet(config.sheet), workbook.noted(TEXT_COLUMNS)
-    sample = list(
-        islice((row for row in _rows(sheet) if row.line > (config.skip_rows or 0) and not row.is_blank), _SAMPLE_ROWS)
-    )
+    filled = (row for row in _rows(sheet) if row.line > (config.skip_rows or 0) and not row.is_blank)
+    sample = list(islice(filled, _SAMPLE_ROWS))
     if sheet and config.sheet is None and (others := workbook.others_with_cells(sheet.name)):
         notes.warning = f'only the sheet "{sheet.name}" is read, and not {", ".join(others)}. To confirm, set sheet.'
     if not sample:
         return
-    top, data, warning = headers.find_header(
-        file, [row.trimmed for row in sample], [row.line for row in sample], config
-    )
+    lines = [row.line for row in sample]
+    top, data, warning = headers.find_header(file, [row.trimmed for row in sample], lines, config)
     notes.warning = " Also, ".join(filter(None, (notes.warning, warning))) or None
     start = sample[data - 1].line + 1 if data > top else sample[top].line
     header = [""] * len(sample[top].cells) if config.header is False else sample[top].trimmed
@@ -109,9 +107,8 @@ def _parse(file: File, config: FormatOptions, notes: Notes) -> Generator[Record,
     notes.gaps = {name for name, label in zip(names, header, strict=True) if not (label or kinds[name])}
     notes.unspelled = {name for name, types in kinds.items() if types and types <= {date, datetime, bool}}
     notes.stated = {name: _STATED[key] for name, types in kinds.items() if (key := frozenset(types)) in _STATED}
-    notes.stated |= {
-        name: pa.string() for index, name in enumerate(names) if texts >> index & 1 and kinds[name] == {str}
-    }
+    noted_as_text = [name for index, name in enumerate(names) if texts >> index & 1]
+    notes.stated |= {name: pa.string() for name in noted_as_text if kinds[name] == {str}}
 
 
 def _without_footer(file: File, rows: Iterator[_Row], count: int | None) -> Iterator[_Row]:

@@ -39,6 +39,7 @@ class Workbook:
             self._check_bytes(sum(part.file_size for part in self._archive.infolist()) if self._archive else 0)
             self._book = CalamineWorkbook.from_filelike(io.BytesIO(data))
         self.names = self._book.sheet_names
+        self._worksheets = [one for one in self._book.sheets_metadata if one.typ == SheetTypeEnum.WorkSheet]
 
     def noted(self, name: str) -> int:
         with self._parsing():
@@ -50,11 +51,7 @@ class Workbook:
             if (found := find_column(self.names, name)) is None:
                 raise self._file.error(f'there is no sheet "{name}". {suggest(name, self.names)}')
             return self._load(found)
-        shown = [
-            one.name
-            for one in self._book.sheets_metadata
-            if one.typ == SheetTypeEnum.WorkSheet and one.visible == SheetVisibleEnum.Visible
-        ]
+        shown = [one.name for one in self._worksheets if one.visible == SheetVisibleEnum.Visible]
         tables, notes = list[CalamineSheet](), list[CalamineSheet]()
         for sheet in map(self._load, shown):
             if sheet.height:
@@ -70,8 +67,7 @@ class Workbook:
 
     def others_with_cells(self, read: str) -> list[str]:
         """The sheets that `sheet` skipped: notes, and hidden sheets, which are never opened."""
-        sheets = [one for one in self._book.sheets_metadata if one.typ == SheetTypeEnum.WorkSheet and one.name != read]
-        return [f'"{one.name}"' for one in sheets if one.name not in self._empty]
+        return [f'"{one.name}"' for one in self._worksheets if one.name != read and one.name not in self._empty]
 
     def _load(self, name: str) -> CalamineSheet:
         with self._parsing():
@@ -94,17 +90,13 @@ class Workbook:
                 columns, rows = zip(*cells, strict=True)
                 width = max(width, *map(_column_number, set(columns)))
                 if width * (row := max(map(int, set(rows)))) > MAX_CELLS:
-                    raise self._file.error(
-                        f'sheet "{name}" is too large: {_TOO_LARGE} Clear stray cells, or save it as CSV.', row
-                    )
+                    problem = f'sheet "{name}" is too large: {_TOO_LARGE}'
+                    raise self._file.error(f"{problem} Clear stray cells, or save it as CSV.", row)
             for end in _FORMULA_END.finditer(data):
                 start = data.rfind(b"<c ", 0, end.start())
                 if start >= 0 and (cell := _FILLED_CELL.search(data, start, end.start())) and b't="str"' not in cell[0]:
-                    raise self._file.error(
-                        f"the formula in column {cell[1].decode()} has never been calculated. "
-                        "Open the workbook in a spreadsheet, and save it.",
-                        int(cell[2]),
-                    )
+                    problem = f"the formula in column {cell[1].decode()} has never been calculated."
+                    raise self._file.error(f"{problem} Open the workbook in a spreadsheet, and save it.", int(cell[2]))
 
     @contextmanager
     def _parsing(self) -> Iterator[None]:

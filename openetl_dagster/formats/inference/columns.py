@@ -16,16 +16,12 @@ from openetl_dagster.formats.inference.spelling import BooleanSpelling, Spelling
 from openetl_dagster.formats.inference.values import MISSING_MARKERS, ColumnReader, ambiguity
 from openetl_dagster.formats.options import FormatOptions
 from openetl_dagster.formats.plan import OnBadRow, ignore_bad_row
-from openetl_dagster.types.columns import Family, family
+from openetl_dagster.types.columns import INSTANTS, family
 
-_KINDS: dict[Family, ValueKind] = {
+_KINDS: dict[str, ValueKind] = {
     "boolean": "boolean",
-    "integer": "number",
-    "decimal": "number",
-    "float": "number",
-    "date": "date",
-    "timestamp": "date",
-    "timestamptz": "date",
+    **dict.fromkeys(("integer", "decimal", "float"), "number"),
+    **dict.fromkeys(INSTANTS, "date"),
 }
 _DECLARED_BOOLEANS = BooleanSpelling(("true", "t", "yes", "y", "1"), ("false", "f", "no", "n", "0"))
 
@@ -82,19 +78,28 @@ class FileProfile:
                 found |= {convention for convention in conventions if convention}
         return found
 
+    def inferred_column(self, name: str, field: pa.Field, index: int, files: Sequence["FileProfile"]) -> ColumnReader:
+        profile, null_values = self.profiles[name], self.config.null_values or ()
+        if (kind := _KINDS.get(family(field.type))) is None:
+            return ColumnReader(field, index, null_values=null_values)
+        missing = ("", *profile.placeholders)
+        if not profile.has_values:
+            return ColumnReader(field, index, null_values=null_values, missing=missing)
+        spelling = _choose(name, kind, self, files)
+        fit = self.fits[name][spelling]
+        is_plain = fit.is_plain and not (profile.placeholders or profile.is_padded)
+        is_plain = is_plain and not fit.stats.traits & {"infinite", "exponent", "far"}
+        return ColumnReader(field, index, (spelling,), null_values, missing, is_plain, prefers_plain=fit.is_plain)
+
 
 def profile_file(grid: Grid, indices: Mapping[str, int], config: FormatOptions, on_bad_row: OnBadRow) -> FileProfile:
     if not indices:
         return FileProfile(grid, config, {}, None)
-    is_local = not grid.is_exact
     stated = [DateSpelling(format, is_stated=True) for format in config.date_format]
-    dates = [*LOCAL_DATES, *SHORT_YEAR_DATES] if is_local else [DateSpelling()]
-
-    def spellings(index: int) -> list[Spelling]:
-        numbers = _numbers(config, is_local=is_local, has_points=index in grid.numbers)
-        return [*stated, BooleanSpelling(), *numbers, *dates]
-
-    candidates = {index: spellings(index) for index in indices.values()}
+    dates = [DateSpelling()] if grid.is_exact else [*LOCAL_DATES, *SHORT_YEAR_DATES]
+    candidates = {
+        index: [*stated, BooleanSpelling(), *_numbers(grid, index, config), *dates] for index in indices.values()
+    }
     profiles, rows = profile_columns(grid, candidates, config.null_values, on_bad_row)
     for index in profiles.keys() & grid.quoted:
         # A writer that leaves some values unquoted does so for integers and booleans, so "123" is text.
@@ -121,22 +126,6 @@ def infer_type(name: str, files: Sequence[FileProfile]) -> pa.DataType:
     return pa.string()
 
 
-def inferred_column(
-    name: str, field: pa.Field, index: int, file: FileProfile, files: Sequence[FileProfile]
-) -> ColumnReader:
-    profile, null_values = file.profiles[name], file.config.null_values or ()
-    if (kind := _KINDS.get(family(field.type))) is None:
-        return ColumnReader(field, index, null_values=null_values)
-    missing = ("", *profile.placeholders)
-    if not profile.has_values:
-        return ColumnReader(field, index, null_values=null_values, missing=missing)
-    spelling = _choose(name, kind, file, files)
-    fit = file.fits[name][spelling]
-    is_plain = fit.is_plain and not (profile.placeholders or profile.is_padded)
-    is_plain = is_plain and not fit.stats.traits & {"infinite", "exponent", "far"}
-    return ColumnReader(field, index, (spelling,), null_values, missing, is_plain, prefers_plain=fit.is_plain)
-
-
 def declared_column(field: pa.Field, index: int, file: FileProfile) -> ColumnReader:
     """A declared column is not profiled, so it keeps every spelling that the file's other columns do not rule out."""
     config, what = file.config, family(field.type)
@@ -149,20 +138,16 @@ def declared_column(field: pa.Field, index: int, file: FileProfile) -> ColumnRea
     spellings: Sequence[Spelling] = [_DECLARED_BOOLEANS]
     prefers_plain = True
     if kind == "number":
-        spellings = _numbers(config, is_declared=True, has_points=index in file.grid.numbers)
+        spellings = _numbers(file.grid, index, config, is_declared=True)
     elif kind == "date":
         spellings = [DateSpelling(format, is_stated=True) for format in config.date_format] or LOCAL_DATES
         prefers_plain = not any(format.startswith("%Y-%d") for format in config.date_format)
     if len(conventions := file.conventions(kind)) == 1:
-        spellings = [
-            spelling for spelling in spellings if spelling.is_stated or spelling.convention in (None, *conventions)
-        ]
+        spellings = [one for one in spellings if one.is_stated or one.convention in (None, *conventions)]
     if kind == "number":
         prefers_plain = spellings[0].convention == "." and (len(spellings) == 1 or _expects_points(file.grid))
     shown = partial(file.declared_conventions, kind, index)
-    return ColumnReader(
-        field, index, tuple(spellings), null_values, missing, prefers_plain=prefers_plain, conventions=shown
-    )
+    return ColumnReader(field, index, spellings, null_values, missing, prefers_plain=prefers_plain, conventions=shown)
 
 
 def _choose(name: str, kind: ValueKind, file: FileProfile, files: Sequence[FileProfile]) -> Spelling:
@@ -188,13 +173,12 @@ def _choose(name: str, kind: ValueKind, file: FileProfile, files: Sequence[FileP
     return first
 
 
-def _numbers(
-    config: FormatOptions, *, is_local: bool = True, is_declared: bool = False, has_points: bool = False
-) -> list[NumberSpelling]:
-    if has_points:
+def _numbers(grid: Grid, index: int, config: FormatOptions, *, is_declared: bool = False) -> list[NumberSpelling]:
+    if index in grid.numbers:
         return [(NumberSpelling if config.decimal else AmongNumbers)(".", True, is_declared, is_stated=True)]
     if config.decimal:
         return [NumberSpelling(config.decimal, is_declared=is_declared, is_stated=True)]
+    is_local = is_declared or not grid.is_exact
     return [NumberSpelling(mark, is_local, is_declared) for mark in (".," if is_local else ".")]
 
 

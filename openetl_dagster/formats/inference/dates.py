@@ -8,14 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.formats.inference.spelling import Normalized, Spelling, ValueStats, any_match, largest
-from openetl_dagster.types.text import FAR_YEAR, parse_instants
+from openetl_dagster.types.text import FAR_YEAR, concat, parse_instants
 
 _FORMATS = (
     "%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y",
     "%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%b %d %Y",
 )  # fmt: skip
-# These are recognised only in order to ask for the setting: the century is a guess.
-_SHORT_YEARS = ("%d/%m/%y", "%m/%d/%y", "%d-%b-%y")
 _MONTHS = (
     "january", "february", "march", "april", "may", "june",
     "july", "august", "september", "october", "november", "december",
@@ -85,7 +83,8 @@ class DateSpelling(Spelling):
 
 
 LOCAL_DATES = tuple(DateSpelling(format) for format in _FORMATS)
-SHORT_YEAR_DATES = tuple(DateSpelling(format) for format in _SHORT_YEARS)
+# These are recognised only in order to ask for the setting: the century is a guess.
+SHORT_YEAR_DATES = tuple(DateSpelling(format) for format in ("%d/%m/%y", "%m/%d/%y", "%d-%b-%y"))
 
 
 def read_iso(text: pa.Array) -> Normalized | None:
@@ -125,16 +124,13 @@ def date_type(stats: ValueStats) -> pa.DataType | None:
 def _as_iso(parts: dict[str, pa.Array]) -> pa.Array:
     """Rebuild the values in ISO 8601. Arrow's strptime has no %f, and takes no optional parts such as a time."""
 
-    def join(*pieces: object) -> pa.Array:
-        return pc.binary_join_element_wise(*pieces, "")
-
     def padded(digits: pa.Array) -> pa.Array:
         return pc.utf8_lpad(digits.cast(pa.string()), 2, "0")
 
     nothing = pa.repeat("", len(parts["d"]))
     year, month = parts.get("Y"), parts.get("m")
     if year is None:
-        year = join(pc.if_else(pc.less(parts["y"], "69"), "20", "19"), parts["y"])
+        year = concat(pc.if_else(pc.less(parts["y"], "69"), "20", "19"), parts["y"])
     if month is None:
         starts = pa.array(["", *(name[:3] for name in _MONTHS)])
         month = pc.index_in(pc.utf8_slice_codeunits(pc.ascii_lower(parts["b"]), 0, 3), starts)
@@ -142,7 +138,7 @@ def _as_iso(parts: dict[str, pa.Array]) -> pa.Array:
     hours, half = padded(hour).cast(pa.int32()), pc.ascii_upper(half)
     hours = pc.if_else(pc.and_(pc.equal(half, "AM"), pc.equal(hours, 12)), 0, hours)
     hours = pc.if_else(pc.and_(pc.equal(half, "PM"), pc.less(hours, 12)), pc.add(hours, 12), hours)
-    fraction = pc.if_else(pc.equal(fraction, ""), "", join(".", fraction))
+    fraction = pc.if_else(pc.equal(fraction, ""), "", concat(".", fraction))
     zone = pc.replace_substring_regex(zone, "^[A-Za-z]+$", "Z")
-    time = join(" ", padded(hours), ":", padded(minute), ":", padded(second), fraction, zone)
-    return join(year, "-", padded(month), "-", padded(parts["d"]), pc.if_else(pc.equal(hour, ""), "", time))
+    time = concat(" ", padded(hours), ":", padded(minute), ":", padded(second), fraction, zone)
+    return concat(year, "-", padded(month), "-", padded(parts["d"]), pc.if_else(pc.equal(hour, ""), "", time))

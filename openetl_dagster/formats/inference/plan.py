@@ -9,13 +9,7 @@ import pyarrow as pa
 
 from openetl_dagster.core.adapter import WILDCARD
 from openetl_dagster.formats.columns import declared_types, unite_names
-from openetl_dagster.formats.inference.columns import (
-    FileProfile,
-    declared_column,
-    infer_type,
-    inferred_column,
-    profile_file,
-)
+from openetl_dagster.formats.inference.columns import FileProfile, declared_column, infer_type, profile_file
 from openetl_dagster.formats.inference.grid import Cells, Grid
 from openetl_dagster.formats.inference.values import ColumnReader
 from openetl_dagster.formats.options import FormatOptions
@@ -49,13 +43,12 @@ class GridPlan(FilePlan):
 def plan_grids(grids: Sequence[Grid], config: FormatOptions, on_bad_row: OnBadRow) -> list[GridPlan]:
     own_names = unite_names([grid.names for grid in grids])
     names = list(dict.fromkeys(name for own in own_names for name in own))
-    declared = declared_types(config.types, names)
     kept = declared_types(dict.fromkeys(config.kept_text - {WILDCARD}, "text"), names)
     for grid, own in zip(grids, own_names, strict=True):
         for index, name in enumerate(own):
             if index in grid.unspelled or family(grid.stated.get(index, pa.null())) not in ("null", "text"):
                 kept.pop(name, None)
-    declared = kept | declared
+    declared = kept | declared_types(config.types, names)
     files = []
     for grid, own in zip(grids, own_names, strict=True):
         unknown = {name: index for index, name in enumerate(own) if name not in declared and index not in grid.stated}
@@ -68,7 +61,7 @@ def plan_grids(grids: Sequence[Grid], config: FormatOptions, on_bad_row: OnBadRo
             return declared_column(pa.field(own_name, declared[name]), index, one)
         if index in one.grid.stated:
             return ColumnReader(pa.field(own_name, one.grid.stated[index]), index)
-        return inferred_column(name, pa.field(own_name, inferred[name]), index, one, files)
+        return one.inferred_column(name, pa.field(own_name, inferred[name]), index, files)
 
     plans = []
     for one, own in zip(files, own_names, strict=True):

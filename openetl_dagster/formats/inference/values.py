@@ -52,7 +52,7 @@ class ColumnReader:
     field: pa.Field
     index: int
     # The ways in which the values may be written. If empty, the values are in the form that `to_text` gives.
-    spellings: tuple[Spelling, ...] = ()
+    spellings: Sequence[Spelling] = ()
     # Cells that are NULL exactly as written, and cells that are NULL after trimming.
     null_values: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
@@ -130,14 +130,8 @@ class ColumnReader:
         first = next(iter(readings.values()), None)
         if first is None or all(reading.text.equals(first.text) for reading in readings.values()):
             return first
-        if (
-            len(
-                decided := [
-                    reading for spelling, reading in readings.items() if {spelling.convention} == self.conventions()
-                ]
-            )
-            != 1
-        ):
+        decided = [reading for spelling, reading in readings.items() if {spelling.convention} == self.conventions()]
+        if len(decided) != 1:
             raise _AmbiguousError
         return decided[0]
 

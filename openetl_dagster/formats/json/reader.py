@@ -11,20 +11,11 @@ import pyarrow as pa
 
 from openetl_dagster.formats.columns import declared_types
 from openetl_dagster.formats.envelopes import data_among, is_envelope, left_out
-from openetl_dagster.formats.file import File
+from openetl_dagster.formats.file import MAX_DEPTH, MAX_RECORD_SIZE, TOO_DEEP, TOO_LARGE, File
 from openetl_dagster.formats.json.scanner import CUT_SHORT, DECODER, REPEATED_KEY, Ambiguous, Scanner, problem, texts
 from openetl_dagster.formats.options import FormatOptions
 from openetl_dagster.formats.plan import FilePlan, OnBadRow
-from openetl_dagster.formats.spooled import (
-    MAX_DEPTH,
-    MAX_RECORD_SIZE,
-    TOO_DEEP,
-    TOO_LARGE,
-    KnownPlan,
-    Notes,
-    Record,
-    plan_spooled,
-)
+from openetl_dagster.formats.spooled import KnownPlan, Notes, Record, plan_spooled
 from openetl_dagster.types.columns import family
 from openetl_dagster.types.records import dumps
 
@@ -129,15 +120,13 @@ def _lines(file: File, encoding: str | None) -> Generator[Record, None, None]:
 def _document(file: File, encoding: str | None, path: str) -> Generator[Record, None, None]:
     """Several documents may follow each other, as in JSON Lines that are saved as .json."""
     with closing(texts(file, encoding)) as chunks:
-        scanner, found = Scanner(file, chunks), list[str]()
+        scanner = Scanner(file, chunks)
         while scanner.peek():
-            line = scanner.line
-            found.clear()
+            line, found = scanner.line, list[str]()
             yield from _rows_at(scanner, "" if path == TOP else path, found)
             if not found:
-                raise file.error(
-                    f'there is nothing at "{path}". Check records: it is a path of keys, as in data.items.', line
-                )
+                advice = "Check records: it is a path of keys, as in data.items."
+                raise file.error(f'there is nothing at "{path}". {advice}', line)
 
 
 def _rows_at(scanner: Scanner, path: str, found: list[str]) -> Iterator[Record]:
@@ -189,7 +178,7 @@ def _arrays(scanner: Scanner, path: Path) -> dict[Path, bool]:
     """Skip a value. Returns the paths of its arrays that could hold rows, and whether each array has any."""
     start, found = scanner.peek(), dict[Path, bool]()
     if len(path) > MAX_DEPTH:
-        raise scanner.too_deep()
+        raise scanner.file.error(TOO_DEEP, scanner.line)
     if start == "{":
         for key in scanner.members():
             found |= _arrays(scanner, (*path, key))

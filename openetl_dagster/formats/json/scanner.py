@@ -7,8 +7,7 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from openetl_dagster.formats.decoding import utf8_chunks
-from openetl_dagster.formats.file import File
-from openetl_dagster.formats.spooled import MAX_RECORD_SIZE, TOO_DEEP, TOO_LARGE
+from openetl_dagster.formats.file import MAX_RECORD_SIZE, TOO_DEEP, TOO_LARGE, File
 from openetl_dagster.types.errors import AdapterError
 from openetl_dagster.types.records import exact_number
 
@@ -61,7 +60,7 @@ def problem(error: Exception, column: int = 0) -> str:
 
 class Scanner:
     def __init__(self, file: File, chunks: Iterator[str]) -> None:
-        self._file, self._chunks = file, chunks
+        self.file, self._chunks = file, chunks
         self._text, self._at = "", 0
         # The line at offset `_counted`, and how much of its first line the buffer has dropped.
         self._line, self._counted, self._dropped = 1, 0, 0
@@ -90,9 +89,9 @@ class Scanner:
                 if (is_open or error.pos + _MARGIN > len(self._text)) and self._more():
                     continue
                 self._at = error.pos
-                raise self._file.error(CUT_SHORT, self.line) if is_open else self.error(error.msg) from None
+                raise self.file.error(CUT_SHORT, self.line) if is_open else self.error(error.msg) from None
             except (RecursionError, ValueError, ArithmeticError) as error:
-                raise self._file.error(problem(error), self.line) from None
+                raise self.file.error(problem(error), self.line) from None
             if end + _MARGIN <= len(self._text) or not self._more():
                 start, self._at = self._at, end
                 return value, self._text[start:end]
@@ -119,11 +118,8 @@ class Scanner:
 
     def error(self, reason: str) -> AdapterError:
         if self._at >= len(self._text):
-            return self._file.error(CUT_SHORT, self.line)
-        return self._file.error(problem(json.JSONDecodeError(reason, "", 0), self._column() + 1), self.line)
-
-    def too_deep(self) -> AdapterError:
-        return self._file.error(TOO_DEEP, self.line)
+            return self.file.error(CUT_SHORT, self.line)
+        return self.file.error(problem(json.JSONDecodeError(reason, "", 0), self._column() + 1), self.line)
 
     def _take(self, expected: str) -> str:
         if not (char := self.peek()) or char not in expected:
@@ -138,7 +134,7 @@ class Scanner:
     def _more(self) -> bool:
         line, pieces, wanted = self.line, [], len(self._text) - self._at
         if wanted > MAX_RECORD_SIZE:
-            raise self._file.error(TOO_LARGE, line)
+            raise self.file.error(TOO_LARGE, line)
         # The buffer doubles, so that a large value is not parsed again for every chunk.
         while wanted >= 0 and (piece := next(self._chunks, "")):
             pieces.append(piece)

@@ -1,6 +1,6 @@
 """Writes CSV and Parquet, the formats that Arrow has writers for."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import orjson
@@ -33,8 +33,8 @@ def write_csv(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], 
     return rows
 
 
-def write_parquet(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], keys: tuple[str, ...]) -> int:
-    schema = schema.with_metadata({PRIMARY_KEY: orjson.dumps(keys)} if keys else {})
+def write_parquet(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], key: Sequence[str]) -> int:
+    schema = schema.with_metadata({PRIMARY_KEY: orjson.dumps(key)} if key else {})
     rows, groups = 0, _row_groups(batches)
     group = next(groups, None)
     with pq.ParquetWriter(path, schema, use_dictionary=group is None or _repetitive(group)) as writer:
@@ -59,8 +59,7 @@ def _repetitive(rows: pa.Table) -> list[str] | bool:
 
 
 def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
-    group: list[pa.RecordBatch] = []
-    rows = size = 0
+    group, rows, size = [], 0, 0
     for batch in batches:
         group.append(batch)
         rows, size = rows + batch.num_rows, size + batch.nbytes

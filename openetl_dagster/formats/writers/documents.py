@@ -7,16 +7,17 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from openetl_dagster.formats.file import MAX_DEPTH
 from openetl_dagster.formats.json.reader import is_too_deep
 from openetl_dagster.formats.json.scanner import DECODER, RepeatedKeyError
-from openetl_dagster.formats.spooled import MAX_DEPTH
 from openetl_dagster.formats.writers.arrow import output_stream
 from openetl_dagster.formats.xml.parsing import INSTANCE, TEXT_COLUMNS, VERSION, escape_name
 from openetl_dagster.types.columns import family, storage
 from openetl_dagster.types.errors import BadValueError
 from openetl_dagster.types.records import dumps
-from openetl_dagster.types.text import to_json, to_text
+from openetl_dagster.types.text import concat, to_json, to_text
 
+Render = Callable[[pa.RecordBatch], pa.Array]
 _NOT_IN_XML = r"[\x00-\x08\x0b\x0c\x0e-\x1f\x{fffe}\x{ffff}]"
 _XML_ESCAPES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "\r": "&#13;"}
 
@@ -60,14 +61,7 @@ def write_xml(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) 
     return _write(path, batches, _elements, f'<?xml version="1.0" encoding="UTF-8"?>\n{root}\n', "\n", "</rows>\n")
 
 
-def _write(
-    path: Path,
-    batches: Iterable[pa.RecordBatch],
-    render: Callable[[pa.RecordBatch], pa.Array],
-    start: str,
-    separator: str,
-    end: str,
-) -> int:
+def _write(path: Path, batches: Iterable[pa.RecordBatch], render: Render, start: str, separator: str, end: str) -> int:
     rows = 0
     with output_stream(path) as sink:
         sink.write(start.encode())
@@ -89,8 +83,8 @@ def _objects(batch: pa.RecordBatch) -> pa.Array:
             text = pc.replace_substring_regex(text, r"^(-?\d+)$", r"\1.0")
         # In a JSON column `null` is a value, so NULL is written by leaving the key out.
         text = text if kind == "json" else text.fill_null("null")
-        members.append(_join(f",{orjson.dumps(name).decode()}:", text).fill_null(""))
-    return _join("{", pc.binary_replace_slice(_join(*members), 0, 1, ""), "}")
+        members.append(concat(f",{orjson.dumps(name).decode()}:", text).fill_null(""))
+    return concat("{", pc.binary_replace_slice(concat(*members), 0, 1, ""), "}")
 
 
 def _elements(batch: pa.RecordBatch) -> pa.Array:
@@ -99,9 +93,5 @@ def _elements(batch: pa.RecordBatch) -> pa.Array:
         text = to_text(array)
         for char, escaped in _XML_ESCAPES.items():
             text = pc.replace_substring(text, char, escaped)
-        elements.append(_join(f"<{name}>", text, f"</{name}>").fill_null(f'<{name} xsi:nil="true"/>'))
-    return _join("<row>", *elements, "</row>")
-
-
-def _join(*pieces: pa.Array | str) -> pa.Array:
-    return pc.binary_join_element_wise(*pieces, "")
+        elements.append(concat(f"<{name}>", text, f"</{name}>").fill_null(f'<{name} xsi:nil="true"/>'))
+    return concat("<row>", *elements, "</row>")

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from openetl_dagster.formats.envelopes import data_among, is_envelope, left_out
-from openetl_dagster.formats.file import File
-from openetl_dagster.formats.spooled import MAX_DEPTH, TOO_DEEP, Notes
+from openetl_dagster.formats.file import MAX_DEPTH, TOO_DEEP, File
+from openetl_dagster.formats.spooled import Notes
 from openetl_dagster.formats.xml.parsing import VERSION, feed, new_parser, split_name
 from openetl_dagster.runtime.disk.buffer import MAX_COLUMNS
 
@@ -101,9 +101,8 @@ def detect_records(file: File, encoding: str | None, notes: Notes) -> str | None
     lists = lists or [child for child in root.children.values() if child.fields] or [root]
     names = (node.name for one in lists for node in reversed(one.lineage))
     choices = dict.fromkeys([*(f"{node.name}.ROW" for node in empty), *names])
-    raise file.error(
-        f"it is not clear which element is a row. Set records, for example to {' or '.join(list(choices)[:6])}."
-    )
+    examples = " or ".join(list(choices)[:6])
+    raise file.error(f"it is not clear which element is a row. Set records, for example to {examples}.")
 
 
 def _as_feed(root: _Node, lists: list[_Node]) -> tuple[_Node, str] | None:

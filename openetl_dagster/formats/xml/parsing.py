@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from xml.parsers import expat
 
-from openetl_dagster.formats.file import File
-from openetl_dagster.formats.spooled import MAX_RECORD_SIZE, TOO_LARGE
+from openetl_dagster.formats.file import MAX_RECORD_SIZE, TOO_LARGE, File
 
 # The file target sets these attributes on the root element: its format version, and the columns that are text.
 VERSION, TEXT_COLUMNS = "openetl.version", "openetl.text"

@@ -6,30 +6,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from openetl_dagster.formats.file import File
+from openetl_dagster.formats.file import MAX_DEPTH, MAX_RECORD_SIZE, TOO_DEEP, TOO_LARGE, File
 from openetl_dagster.formats.options import FormatOptions
 from openetl_dagster.formats.plan import FilePlan, OnBadRow
-from openetl_dagster.formats.spooled import (
-    ATTRIBUTE,
-    MAX_DEPTH,
-    MAX_RECORD_SIZE,
-    TOO_DEEP,
-    TOO_LARGE,
-    KnownPlan,
-    Notes,
-    Record,
-    plan_spooled,
-)
+from openetl_dagster.formats.spooled import ATTRIBUTE, KnownPlan, Notes, Record, plan_spooled
+from openetl_dagster.formats.xml import parsing
 from openetl_dagster.formats.xml.outline import detect_records
-from openetl_dagster.formats.xml.parsing import (
-    INSTANCE,
-    TEXT_COLUMNS,
-    VERSION,
-    feed,
-    new_parser,
-    split_name,
-    unescape_name,
-)
 
 _TEXT = "#text"
 
@@ -62,7 +44,7 @@ class _Rows:
     def __init__(self, file: File, encoding: str | None, path: str, notes: Notes) -> None:
         self._file, self._notes, self._path = file, notes, path
         self._wanted, self._container = _pattern(path), _pattern(re.sub("[^./]*$", "", path)[:-1])
-        self._parser = parser = new_parser(file, encoding)
+        self._parser = parser = parsing.new_parser(file, encoding)
         parser.StartElementHandler, parser.EndElementHandler = self._start, self._end
         parser.CharacterDataHandler = self._characters
         self._outside = [""]
@@ -75,7 +57,7 @@ class _Rows:
         self._is_empty: bool | None = None
 
     def read(self) -> Generator[Record, None, None]:
-        for _ in feed(self._file, self._parser):
+        for _ in parsing.feed(self._file, self._parser):
             yield from self._done
             self._done.clear()
             if self._size > MAX_RECORD_SIZE:
@@ -93,20 +75,20 @@ class _Rows:
             return
         values, is_nil = {}, False
         for key, value in attributes.items():
-            namespace, local, prefix = split_name(key)
-            if namespace == INSTANCE and local != "type":
+            namespace, local, prefix = parsing.split_name(key)
+            if namespace == parsing.INSTANCE and local != "type":
                 is_nil = is_nil or (local == "nil" and value in ("true", "1"))
-            elif namespace != INSTANCE or not self._open:
+            elif namespace != parsing.INSTANCE or not self._open:
                 values[f"{ATTRIBUTE}{prefix}:{local}" if prefix else ATTRIBUTE + local] = value
                 self._size += len(value)
         self._size += 16
         self._open.append((values, [], is_nil))
 
     def _starts_row(self, name: str, attributes: dict[str, str]) -> bool:
-        self._namespace, local, _ = split_name(name)
-        if len(self._outside) == 1 and VERSION in attributes:
+        self._namespace, local, _ = parsing.split_name(name)
+        if len(self._outside) == 1 and parsing.VERSION in attributes:
             self._notes.is_exact = True
-            texts = map(unescape_name, attributes.get(TEXT_COLUMNS, "").split())
+            texts = map(parsing.unescape_name, attributes.get(parsing.TEXT_COLUMNS, "").split())
             self._notes.stated = dict.fromkeys(texts, pa.string())
         if self._wanted.search(path := f"{self._outside[-1]}/{local}"):
             self._line, self._size, self._is_found = self._parser.CurrentLineNumber, 0, True
@@ -130,7 +112,7 @@ class _Rows:
             self._outside.pop()
             return
         values, texts, is_nil = self._open.pop()
-        namespace, key, prefix = split_name(name)
+        namespace, key, prefix = parsing.split_name(name)
         text = "".join(texts)
         if not self._open:
             if text and not text.isspace():

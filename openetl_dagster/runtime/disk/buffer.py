@@ -97,6 +97,5 @@ def chunks(
 
 def check_column_count(count: int) -> None:
     if count > MAX_COLUMNS:
-        raise AdapterError(
-            f"The records have over {MAX_COLUMNS:,} fields, which is the limit.", ErrorCode.DOWNLOAD_FAILED
-        )
+        message = f"The records have over {MAX_COLUMNS:,} fields, which is the limit."
+        raise AdapterError(message, ErrorCode.DOWNLOAD_FAILED)

@@ -4,7 +4,7 @@ import sqlite3
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, MutableMapping
-from typing import Any, AnyStr
+from typing import Any, AnyStr, cast
 
 from openetl_dagster.types.errors import AdapterError
 
@@ -22,8 +22,7 @@ class DiskMap(MutableMapping[str, AnyStr]):
     def __getitem__(self, key: str) -> AnyStr:
         if not (rows := self._run("SELECT value FROM items WHERE key = ?", key)):
             raise KeyError(key)
-        value: AnyStr = rows[0][0]
-        return value
+        return cast(AnyStr, rows[0][0])
 
     def __setitem__(self, key: str, value: AnyStr) -> None:
         with self._lock:

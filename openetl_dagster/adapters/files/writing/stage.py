@@ -49,7 +49,7 @@ class FileStage(PartsStage, RawStage):
         if self._is_whole_file and is_first and self.table.format in ("parquet", "csv"):
             # Another thread writes the table's file while the rows arrive.
             path, table, keys = self._new_file(0), self.table, self.load.primary_key
-            write = partial(write_file, path, table.format, self.schema, keys=keys, delimiter=table.delimiter)
+            write = partial(write_file, path, table.format, self.schema, key=keys, delimiter=table.delimiter)
             self._writer = self.resources.enter_context(closing(Consumer(write)))
         super().save(map(self._also_to_file, batches))
 
