@@ -3,7 +3,7 @@
 import json
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
@@ -88,11 +88,6 @@ class Rig:
     def is_atomic(self) -> bool:
         return self.adapter.capabilities.atomic
 
-    @property
-    def keeps_state(self) -> bool:
-        """Whether it is a store that can be read back, and not a service that rows are sent to."""
-        return self.adapter.capabilities.keeps_state and not self.adapter.capabilities.sends
-
     def can(self, mode: Mode) -> bool:
         return "upload" in self.adapter.actions and mode in self.adapter.capabilities.modes
 
@@ -174,17 +169,17 @@ class Rig:
             target.lock([table], Observer())
             return read_table(target, table).to_pylist() if target.inspect([table])[table].exists else []
 
-    def partition_rows(self) -> list[dict[str, Any]]:
-        assert self.store.partitions is not None
-        self.sync(self.store.partitions(self.name), self.parquet("found"))
-        rows: list[dict[str, Any]] = self.found().to_pylist()
-        return rows
+    @contextmanager
+    def source(self) -> Iterator[tuple[Source[Any], str]]:
+        project, plan = self._plan(self.place, self.parquet("found"))
+        with closing(self.adapter.open_source(plan.source.connection(project.open_vault()))) as source:
+            yield source, plan.source.table
 
-    def source(self) -> AbstractContextManager[tuple[Source[Any], str]]:
-        return self._opened("download")
-
-    def target(self) -> AbstractContextManager[tuple[Target[Any], str]]:
-        return self._opened("upload")
+    @contextmanager
+    def target(self) -> Iterator[tuple[Target[Any], str]]:
+        project, plan = self._plan(self.parquet("given"), self.place | {"mode": self._mode})
+        with opened_target(plan, plan.target.connection(project.open_vault()), Observer()) as target:
+            yield target, plan.target.table
 
     def expect(self, expected: pa.Table, found: pa.Table | None = None) -> None:
         """Asserts that the table (or `found`) has these rows in any order, and only the store's own extra columns."""
@@ -220,8 +215,7 @@ class Rig:
             raise AssertionError(f'column "{wanted.name}" went in as {kind} and came back as {have}. See other_forms.')
         if kind in nested:
             return [text and json.loads(text, parse_float=Decimal) for text in to_text(array).to_pylist()]
-        texts: list[Any] = to_text(cast_exact(array, wanted)).to_pylist()
-        return texts
+        return list(to_text(cast_exact(array, wanted)).to_pylist())
 
     @property
     def _mode(self) -> Mode:
@@ -233,17 +227,6 @@ class Rig:
         project = Project.load(self.folder / "contract.json", self.folder / "contract-vault.json")
         ((plan,),) = project.plans.values()
         return project, plan
-
-    @contextmanager
-    def _opened(self, action: Action) -> Iterator[tuple[Any, str]]:
-        if action == "download":
-            project, plan = self._plan(self.place, self.parquet("found"))
-            with closing(self.adapter.open_source(plan.source.connection(project.open_vault()))) as source:
-                yield source, plan.source.table
-        else:
-            project, plan = self._plan(self.parquet("given"), self.place | {"mode": self._mode})
-            with opened_target(plan, plan.target.connection(project.open_vault()), Observer()) as target:
-                yield target, plan.target.table
 
 
 def merging(**settings: Any) -> Connector:

@@ -39,10 +39,10 @@ class TargetCases:
         rig.write(people(*OLD), _in(mode))
         with pytest.raises(AdapterError, match="broke off"):
             rig.write(people(*NEW), _in(mode), observer=_FailsHalfWay(), streaming={"chunk_size": 1})
-        if rig.adapter.capabilities.atomic or mode == "replace":
+        if rig.is_atomic or mode == "replace":
             rig.expect(people(*OLD))
         result = rig.write(people(*NEW), _in(mode), streaming={"chunk_size": 2})
-        if rig.adapter.capabilities.atomic or mode != "append":
+        if rig.is_atomic or mode != "append":
             rig.expect(people(*AFTER[mode]))
         else:
             assert {row["name"] for row in rig.read().to_pylist()} == {name for _, name in AFTER[mode]}
@@ -172,12 +172,8 @@ class TargetCases:
             rejected.extend(batch["id"].to_pylist())
 
         # The types of a table that no pipeline created never change.
-        _load(
-            rig,
-            pa.table({"id": [2, 3, 4], "size": ["2", "large", "4"]}),
-            rules=TableRules(owned=False),
-            reject_rows=reject,
-        )
+        rows = pa.table({"id": [2, 3, 4], "size": ["2", "large", "4"]})
+        _load(rig, rows, rules=TableRules(owned=False), reject_rows=reject)
         stored = {int(row["id"]): str(row["size"]) for row in rig.read().to_pylist()}
         assert rejected in ([], [3])
         assert stored == {1: "1", 2: "2", 4: "4"} | ({} if rejected else {3: "large"})

@@ -8,18 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.documents.inference import ID
+from openetl_dagster.adapters.documents.inference import ID, number_text_field
 from openetl_dagster.types.casting import cast_exact
-from openetl_dagster.types.columns import (
-    INSTANTS,
-    Native,
-    column,
-    family,
-    is_number_text,
-    native_of,
-    storage,
-    type_name,
-)
+from openetl_dagster.types.columns import INSTANTS, family, is_number_text, native_of, storage, type_name
 from openetl_dagster.types.errors import BadValueError
 from openetl_dagster.types.records import dumps, loads
 from openetl_dagster.types.text import to_text
@@ -68,15 +59,13 @@ class Codec(ABC):
 
     def stored(self, field: pa.Field) -> pa.Field:
         if is_number_text(field):
-            return column(field.name, pa.string(), Native("", "number", "number"))
+            return number_text_field(field.name, "")
         return pa.field(field.name, _stored_type(field.type))
 
     def documents(self, batch: pa.RecordBatch, as_text: Collection[str]) -> list[Document]:
         names = batch.schema.names
-        columns = [
-            self.encode(array, field, as_text=field.name in as_text)
-            for array, field in zip(batch.columns, batch.schema, strict=True)
-        ]
+        pairs = zip(batch.columns, batch.schema, strict=True)
+        columns = [self.encode(array, field, as_text=field.name in as_text) for array, field in pairs]
         return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
     def batch(self, documents: Sequence[Document], schema: pa.Schema) -> pa.RecordBatch:

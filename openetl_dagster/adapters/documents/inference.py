@@ -52,9 +52,12 @@ def combined(old: Mapping[str, FieldStats], new: Mapping[str, FieldStats]) -> Ta
 
 def check_width(stats: TableStats) -> None:
     if len(stats) > MAX_FIELDS:
-        raise invalid_config(
-            f"The documents have over {MAX_FIELDS:,} different top-level fields, too many for a table."
-        )
+        message = f"The documents have over {MAX_FIELDS:,} different top-level fields, too many for a table."
+        raise invalid_config(message)
+
+
+def number_text_field(name: str, dialect: str) -> pa.Field:
+    return column(name, pa.string(), Native(dialect, "number", "number"))
 
 
 def field_of(name: str, stats: FieldStats, dialect: str) -> pa.Field:
@@ -73,7 +76,7 @@ def field_of(name: str, stats: FieldStats, dialect: str) -> pa.Field:
         fits_float = "decimal" not in kinds and stats.whole <= FLOAT_DIGITS
         type_ = widen([types.get(kind, pa.int64()) for kind in kinds], fits_float=fits_float, whole_digits=stats.whole)
         if type_ is None:
-            return column(name, pa.string(), Native(dialect, "number", "number"))
+            return number_text_field(name, dialect)
         return typed(type_, "double" if "double" in kinds else f"decimal(38,{stats.scale})")
     if kinds == {"date"}:
         unit = "ms" if stats.scale <= 3 else "us" if stats.scale <= 6 else "ns"

@@ -150,10 +150,7 @@ class DocumentSource(TableSource[ConfigT]):
     def matches(
         self, query: Query, order: SortKey | None = None, *, also: Sequence[str] = (), top: int | None = None
     ) -> Generator[tuple[list[Document], pa.RecordBatch], None, None]:
-        """The documents that pass the filter, each once, with the query's fields as columns.
-
-        The documents hold the fields in `also` too.
-        """
+        """The documents that pass the filter, each once, and the query's fields as columns. `also` is fetched too."""
         columns, whole = self._description(query.table)[0], self.table_schema(query.table).columns
         if not columns:
             return
@@ -271,9 +268,6 @@ def _columns(store: DocumentReader, table: str, stats: TableStats) -> tuple[dict
 
 
 def _changed(table: str, name: str) -> AdapterError:
-    return AdapterError(
-        f'Field "{name}" of "{table}" is new, or has a new type, since the columns were inferred. '
-        "Run again. If a document changed without its tracking column, add --full-refresh.",
-        ErrorCode.DOWNLOAD_FAILED,
-        retryable=True,
-    )
+    advice = "Run again. If a document changed without its tracking column, add --full-refresh."
+    message = f'Field "{name}" of "{table}" is new, or has a new type, since the columns were inferred. {advice}'
+    return AdapterError(message, ErrorCode.DOWNLOAD_FAILED, retryable=True)

@@ -29,13 +29,10 @@ def spec(subject: Subject, scenario: Scenario) -> Findings:
         yield f"The spec is no valid JSON Schema: {problem}"
         return
     for name, one in _subschemas(schema):
+        is_exempt = one.get("airbyte_secret") or "const" in one
         if not isinstance(one.get("airbyte_secret", False), bool):
             yield f'"{name}" has an airbyte_secret that is not true or false.'
-        elif (
-            _SECRET_NAME.fullmatch(name)
-            and _types(one) & _SCALARS
-            and not (one.get("airbyte_secret") or "const" in one)
-        ):
+        elif _SECRET_NAME.fullmatch(name) and _types(one) & _SCALARS and not is_exempt:
             yield f'"{name}" looks like a secret, and lacks airbyte_secret: true.'
     others = (one for check in ("connection", "basic_read") for one in read_scenarios(subject.config, check)[0])
     paths = [one.config_path for one in others if one.status == "succeed"]

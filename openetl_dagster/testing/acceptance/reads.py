@@ -80,9 +80,8 @@ def _configured(subject: Subject, scenario: Scenario, mode: str | None) -> list[
     for one in chosen:
         named = one.get("stream") or {}
         if (stream := offered.get((named.get("namespace"), named.get("name")))) is None:
-            raise CheckAbortedError(
-                f'{scenario.configured_catalog_path} has "{named.get("name")}", which discover has not.'
-            )
+            message = f'{scenario.configured_catalog_path} has "{named.get("name")}", which discover has not.'
+            raise CheckAbortedError(message)
         modes = stream.get("supported_sync_modes") or ["full_refresh"]
         cursor = one.get("cursor_field") or stream.get("default_cursor_field") or []
         can_follow = cursor or stream.get("source_defined_cursor") or one.get("sync_mode") == "incremental"
@@ -164,10 +163,8 @@ def _resumed(
 def _own_state(saved: Any, stream: Json) -> Any:
     if isinstance(saved, dict):
         return saved.get(stream["name"], saved)
-    parts = [
-        part for one in saved or () for part in (one.get("global") or {}).get("stream_states") or [one.get("stream")]
-    ]
-    return next((part.get("stream_state") for part in parts if _describes(part, stream)), None)
+    groups = [(one.get("global") or {}).get("stream_states") or [one.get("stream")] for one in saved or ()]
+    return next((part.get("stream_state") for group in groups for part in group if _describes(part, stream)), None)
 
 
 def _value_at(data: Any, path: list[Any]) -> Any:

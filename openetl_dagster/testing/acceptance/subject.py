@@ -145,9 +145,7 @@ def _record_line(transcript: Transcript, line: bytes) -> None:
         body = message.get(key)
         if not isinstance(body, dict):
             transcript.protocol_errors.append(f'A {kind} message has no "{key}".')
-        elif wrong := [
-            name for name, type_ in required.items() if name not in body or not isinstance(body[name], type_)
-        ]:
+        elif wrong := [name for name in required if name not in body or not isinstance(body[name], required[name])]:
             transcript.protocol_errors.append(f'A {kind} message lacks "{wrong[0]}", or has it in the wrong type.')
         else:
             transcript.messages.append((kind, body))

@@ -33,5 +33,6 @@ class MergeCases:
 def skip_unless_playable(rig: Rig, setup_name: str) -> None:
     mode = SETUPS[setup_name].mode
     rig.needs("upload", "replace" if mode == "replace" else "append" if mode == "append" else "upsert")
-    if not rig.keeps_state:
+    # A service that rows are sent to cannot be read back.
+    if not rig.adapter.capabilities.keeps_state or rig.adapter.capabilities.sends:
         pytest.skip(f"{rig.adapter.id} keeps no state")

@@ -12,21 +12,10 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
+from openetl_dagster.testing.merge import model
 from openetl_dagster.testing.merge.history import Change, CommitLate, DropAtTarget, History, Kill, Step, WidenToText
 from openetl_dagster.testing.merge.kills import Kind, counting_kill_points, run_and_kill
-from openetl_dagster.testing.merge.model import (
-    DELETED_AT,
-    HIDDEN,
-    START,
-    VALID_FROM,
-    VALID_TO,
-    Row,
-    Setup,
-    SyncRun,
-    after_run,
-    counted,
-    may_be_half_done,
-)
+from openetl_dagster.testing.merge.model import DELETED_AT, START, VALID_FROM, VALID_TO, Row, Setup, SyncRun, counted
 from openetl_dagster.testing.merge.source import SourceTable
 from openetl_dagster.testing.rig import Connector, Rig, Store
 
@@ -129,7 +118,7 @@ class Player:
     def _check_green(self, run: SyncRun) -> None:
         found = self._found()
         source, now = self._source_rows(), self._time_of_run(found)
-        self._compare(found, [after_run(self._setup, run, source, start, now) for start in self._starts])
+        self._compare(found, [model.after_run(self._setup, run, source, start, now) for start in self._starts])
         self._starts = [found]
         self.counts["green runs"] += 1
 
@@ -140,9 +129,9 @@ class Player:
         while settle and counted(found) != counted(found := self._found()):
             pass
         (before,) = self._starts
-        after = after_run(self._setup, run, self._source_rows(), before, self._time_of_run(found))
+        after = model.after_run(self._setup, run, self._source_rows(), before, self._time_of_run(found))
         is_old, is_new = (counted(found) == counted(rows) for rows in (before, after))
-        is_half_done = not self._rig.is_atomic and may_be_half_done(self._setup, run, before, after, found)
+        is_half_done = not self._rig.is_atomic and model.may_be_half_done(self._setup, run, before, after, found)
         self._compare(found, [found] if is_half_done else [after, before])
         # A repeated append must not add rows again. But one that had added all of them may count as finished.
         self._starts = [before, *[found] * is_new] if self._setup.only_adds else [found]
@@ -150,9 +139,11 @@ class Player:
 
     def _check_partition_files(self) -> None:
         """The target's own reader goes by its manifest, so it would not see a file that was left behind."""
-        if self._setup.partition_column and self._rig.store.partitions and self._starts[0]:
+        rig = self._rig
+        if self._setup.partition_column and rig.store.partitions and self._starts[0]:
             self._played.append("-- all files of the table are read")
-            ids = [[{"id": int(row["id"])} for row in rows] for rows in (self._rig.partition_rows(), self._starts[0])]
+            rig.sync(rig.store.partitions(rig.name), rig.parquet("found"))
+            ids = [[{"id": int(row["id"])} for row in rows] for rows in (rig.found().to_pylist(), self._starts[0])]
             self._compare(ids[0], ids[1:])
 
     def _compare(self, found: list[Row], allowed: list[list[Row]]) -> None:
@@ -202,7 +193,7 @@ def _pipeline(setup: Setup, source: Connector, target: Connector) -> dict[str, A
         upsert["soft_delete"] = True
     if setup.update_fields is not None:
         upsert |= {"update_fields": setup.update_fields} if setup.update_fields else {"on_conflict": "ignore"}
-    filters = [{"field": "name", "operator": "!=", "value": HIDDEN}] if setup.filtered else []
+    filters = [{"field": "name", "operator": "!=", "value": model.HIDDEN}] if setup.filtered else []
     mode = "upsert" if setup.mode == "soft_delete" else setup.mode
     pipeline: dict[str, Any] = {
         "source": source | {"filters": filters},

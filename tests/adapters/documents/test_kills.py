@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 from openetl_dagster.adapters.documents.changes import PlannedChanges
-from openetl_dagster.adapters.documents.lease import DocumentLease
+from openetl_dagster.adapters.documents.target import DocumentLease
 from openetl_dagster.runtime import lease
 from openetl_dagster.runtime.disk import scratch
 from openetl_dagster.testing.rig import Rig, Store, merging, people

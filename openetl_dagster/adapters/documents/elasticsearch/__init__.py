@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 from typing import Self
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
@@ -16,10 +16,13 @@ _FORBIDDEN = re.compile(r'^[_+-]|^\.+$|[\\/*?"<>| ,#:]')
 
 def check_name(name: str) -> str:
     if _FORBIDDEN.search(name) or name != name.lower() or len(name.encode()) > 255:
-        raise ValueError(
-            f'"{name}" cannot name an index: use lower case, no space or \\/*?"<>|,#: and no _, + or - at the start'
-        )
+        rule = 'use lower case, no space or \\/*?"<>|,#: and no _, + or - at the start'
+        raise ValueError(f'"{name}" cannot name an index: {rule}')
     return name
+
+
+def index_path(name: str) -> str:
+    return quote(name, safe="")
 
 
 class ElasticConfig(AdapterConfig):

@@ -5,8 +5,8 @@ import re
 import uuid
 from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
-from urllib.parse import quote
 
 import requests
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential_jitter
@@ -49,7 +49,7 @@ class ElasticClient:
         config = connection.config
         self.url, self._timeout = config.url, connection.timeout.total_seconds()
         self._trace = connection.trace or (lambda line: None)
-        self._verify: str | bool = str(connection.directory / config.ca_file) if config.ca_file else True
+        verify = str(connection.directory / config.ca_file) if config.ca_file else True
         if config.ca_file and not (connection.directory / config.ca_file).is_file():
             raise invalid_config(f"ca_file: there is no file {config.ca_file}.")
         # Keeps all searches on the same copy of each shard, since the copies are refreshed at different times.
@@ -58,6 +58,7 @@ class ElasticClient:
         self._session.headers.update(_authorization(connection.credentials))
         # Otherwise a login from ~/.netrc would be sent.
         self._session.auth = lambda request: request
+        self._request = partial(self._session.request, timeout=self._timeout, verify=verify, allow_redirects=False)
 
     def close(self) -> None:
         self._session.close()
@@ -144,17 +145,9 @@ class ElasticClient:
     ) -> tuple[Any, int]:
         what = f"{method} /{path.split('?')[0]}"
         self._trace(what)
+        headers = {"Content-Type": "application/x-ndjson" if "/_bulk?" in path else "application/json"}
         try:
-            reply = self._session.request(
-                method,
-                f"{self.url}/{path}",
-                data=data,
-                headers={"Content-Type": "application/x-ndjson" if "/_bulk?" in path else "application/json"},
-                timeout=self._timeout,
-                verify=self._verify,
-                allow_redirects=False,
-                stream=True,
-            )
+            reply = self._request(method, f"{self.url}/{path}", data=data, headers=headers, stream=True)
             content = _content(reply, capped=capped)
         except requests.exceptions.SSLError as error:
             message = f"TLS with {self.url} failed. If its certificate is from your own authority, set config.ca_file."
@@ -178,10 +171,6 @@ class ElasticClient:
         if not isinstance(body, dict):
             raise invalid_config(f"{self.url} does not answer like Elasticsearch or OpenSearch. Check config.url.")
         return body, len(content)
-
-
-def index_path(name: str) -> str:
-    return quote(name, safe="")
 
 
 def _content(reply: requests.Response, *, capped: bool) -> bytes:
@@ -229,8 +218,6 @@ def _cause(error: Any) -> str:
 
 def _failure(status: int, error: Any, what: str, otherwise: ErrorCode) -> AdapterError:
     hint = " Check the credential and its privileges." if status in (401, 403) else ""
-    return AdapterError(
-        f"The cluster answered {what} with {status} ({_cause(error)}).{hint}",
-        _CODES.get(status, otherwise),
-        context={"status": status, "type": error.get("type") if isinstance(error, dict) else None},
-    )
+    message = f"The cluster answered {what} with {status} ({_cause(error)}).{hint}"
+    context = {"status": status, "type": error.get("type") if isinstance(error, dict) else None}
+    return AdapterError(message, _CODES.get(status, otherwise), context=context)

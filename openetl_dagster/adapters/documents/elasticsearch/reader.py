@@ -10,13 +10,8 @@ from itertools import islice
 from typing import IO
 
 from openetl_dagster.adapters.documents.codec import Document
-from openetl_dagster.adapters.documents.elasticsearch import ElasticConfig, mappings
-from openetl_dagster.adapters.documents.elasticsearch.client import (
-    ElasticClient,
-    ReplyTooLargeError,
-    complete,
-    index_path,
-)
+from openetl_dagster.adapters.documents.elasticsearch import ElasticConfig, index_path, mappings
+from openetl_dagster.adapters.documents.elasticsearch.client import ElasticClient, ReplyTooLargeError, complete
 from openetl_dagster.adapters.documents.elasticsearch.mappings import ROUTING
 from openetl_dagster.adapters.documents.elasticsearch.values import JsonCodec, stats_of
 from openetl_dagster.adapters.documents.inference import ID, TableStats
@@ -117,10 +112,9 @@ class ElasticReader(DocumentReader):
             sums = {"size": 0, "track_total_hits": True, "aggs": {"writes": {"stats": {"field": "_seq_no"}}}}
             reply = self._call("POST", f"{index_path(table)}/_search", sums)
             return short_hash(dumps([self.table_id(table), complete(reply)["total"], reply["aggregations"]]))
-        indices = stats["indices"].values()
         changes = [
             (index["uuid"], number, max(copy["seq_no"]["max_seq_no"] for copy in copies))
-            for index in indices
+            for index in stats["indices"].values()
             for number, copies in index["shards"].items()
         ]
         return short_hash(repr(sorted(changes)))

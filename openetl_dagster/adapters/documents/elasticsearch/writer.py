@@ -6,8 +6,7 @@ from contextlib import closing
 from typing import Any
 
 from openetl_dagster.adapters.documents.codec import Document
-from openetl_dagster.adapters.documents.elasticsearch import mappings
-from openetl_dagster.adapters.documents.elasticsearch.client import index_path
+from openetl_dagster.adapters.documents.elasticsearch import index_path, mappings
 from openetl_dagster.adapters.documents.elasticsearch.mappings import ROUTING
 from openetl_dagster.adapters.documents.elasticsearch.reader import NOTES, OURS, ElasticReader, note_path, prefix_of
 from openetl_dagster.adapters.documents.elasticsearch.values import ID_BYTES, encoded
@@ -68,7 +67,8 @@ class ElasticWriter(ElasticReader, DocumentWriter):
                     f'"{table}" is a data stream, or an alias with a filter, a routing or several indices, '
                     "and cannot be a target. Name one index."
                 )
-            if merges and not _has_source(definition["mappings"]):
+            source = definition["mappings"].get("_source", {})
+            if merges and (not source.get("enabled", True) or source.keys() & {"includes", "excludes"}):
                 raise invalid_config(f'"{table}" does not keep its whole _source, so rows cannot be merged into it.')
             for key in spec.keys if merges and spec.earlier is None else ():
                 entry = mappings.mapped(definition["mappings"], key)
@@ -181,8 +181,3 @@ def _missing(mapping: Document, spec: TableSpec) -> Document:
     """The mappings of the new columns. A strict mapping gets none, so that it still refuses unknown fields."""
     wanted = {f.name: mappings.mapping_for(f) for f in spec.schema if not mappings.mapped(mapping, f.name)}
     return {} if mapping.get("dynamic") == "strict" else {name: entry for name, entry in wanted.items() if entry}
-
-
-def _has_source(mapping: Document) -> bool:
-    source = mapping.get("_source", {})
-    return bool(source.get("enabled", True)) and not source.keys() & {"includes", "excludes"}

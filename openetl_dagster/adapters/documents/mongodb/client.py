@@ -32,6 +32,7 @@ def connect(connection: Connection[MongoConfig]) -> Database[Document]:
     if keys.url and (keys.host or keys.port):
         raise invalid_config("Give the MongoDB server either as url, or as host and port.")
     milliseconds = int(connection.timeout.total_seconds() * 1000)
+    url_options = parse_qs((keys.url or "").partition("?")[2].lower())
     given: dict[str, Any] = {
         "port": keys.port,
         "username": keys.username or None,
@@ -40,7 +41,7 @@ def connect(connection: Connection[MongoConfig]) -> Database[Document]:
         "tls": keys.tls,
         "serverSelectionTimeoutMS": milliseconds,
         "connectTimeoutMS": milliseconds,
-        "socketTimeoutMS": None if _sets(keys.url, "socketTimeoutMS") else max(milliseconds, ANSWER_SECONDS * 1000),
+        "socketTimeoutMS": None if "sockettimeoutms" in url_options else max(milliseconds, ANSWER_SECONDS * 1000),
         **{option: str(connection.directory / path) for option, path in files.items() if path},
     }
     try:
@@ -58,12 +59,8 @@ def connect(connection: Connection[MongoConfig]) -> Database[Document]:
         raise invalid_config(f"The MongoDB credential cannot be used: {why}") from None
 
 
-def _sets(url: str | None, option: str) -> bool:
-    return option.lower() in parse_qs((url or "").partition("?")[2].lower())
-
-
 @contextmanager
-def translated(otherwise: ErrorCode) -> Iterator[None]:
+def translated(otherwise: ErrorCode = ErrorCode.DOWNLOAD_FAILED) -> Iterator[None]:
     try:
         yield
     except errors.ConnectionFailure as error:
@@ -79,7 +76,7 @@ def translated(otherwise: ErrorCode) -> Iterator[None]:
 
 
 # Decorators for the methods that call the driver.
-reading, writing = translated(ErrorCode.DOWNLOAD_FAILED), translated(ErrorCode.UPLOAD_FAILED)
+reading, writing = translated(), translated(ErrorCode.UPLOAD_FAILED)
 
 
 def failure(details: Mapping[str, Any], otherwise: ErrorCode) -> AdapterError:

@@ -140,10 +140,8 @@ class MongoLog(LogReader[MongoCollections]):
                 self._fetch(None)
             else:
                 return time
-        raise AdapterError(
-            f'"{self.table}" changes faster than it can be read. Raise minSnapshotHistoryWindowInSeconds.',
-            ErrorCode.DOWNLOAD_FAILED,
-        )
+        message = f'"{self.table}" changes faster than it can be read. Raise minSnapshotHistoryWindowInSeconds.'
+        raise AdapterError(message, ErrorCode.DOWNLOAD_FAILED)
 
     def _fetch(self, time: int | None) -> None:
         self._disk.execute("REPLACE INTO documents SELECT token, key, NULL FROM touched")

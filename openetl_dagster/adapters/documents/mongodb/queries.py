@@ -82,16 +82,15 @@ def pushed_down(scan: Scan, *, collated: bool) -> Document:
         if kind is None or (wanted := matching_values(condition, column.field)) is None:
             return None
         try:
-            return _comparison(name, kind, column, *wanted)
+            return _comparison(kind, column, *wanted)
         except (ValueError, DecimalException):
             return None
 
     return push_down(scan.filter, test, lambda op, parts: {f"${op.lower()}": parts}) or {}
 
 
-def _comparison(
-    name: str, kind: str, column: DocumentColumn, among: list[Any] | None, low: Any, high: Any
-) -> Document | None:
+def _comparison(kind: str, column: DocumentColumn, among: list[Any] | None, low: Any, high: Any) -> Document | None:
+    name = column.field.name
     if among is not None:
         return None if kind == "time text" else {name: {"$in": [_value(kind, value) for value in among]}}
     bounds = {op: _value(kind, value) for op, value in (("$gte", low), ("$lte", high)) if value is not None}

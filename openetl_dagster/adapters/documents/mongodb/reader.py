@@ -17,7 +17,7 @@ from openetl_dagster.adapters.documents.store import DocumentColumn, DocumentRea
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.fingerprints import short_hash
 from openetl_dagster.core.state import BOOKKEEPING
-from openetl_dagster.types.errors import ErrorCode, invalid_config
+from openetl_dagster.types.errors import invalid_config
 
 _NOTES = f"{BOOKKEEPING}state"
 
@@ -116,7 +116,7 @@ class MongoReader(DocumentReader):
     def _find(self, table: str, query: Document, options: Mapping[str, Any]) -> Pages:
         self._trace(f"find in {table}: {_outline(query)}")
         with (
-            translated(ErrorCode.DOWNLOAD_FAILED),
+            translated(),
             self._session() as session,
             self._database[table].find_raw_batches(query, session=session, **options) as batches,
         ):

@@ -56,16 +56,14 @@ class ChangeStreamReader(MongoReader):
             return
         try:
             if self._has_streams:
-                with translated(ErrorCode.DOWNLOAD_FAILED):
+                with translated():
                     self._database[table].watch(_NAMES_ONLY).close()
         except AdapterError as error:
             if error.code != ErrorCode.AUTHENTICATION_FAILED:
                 raise
             (login,) = self._database.command("connectionStatus")["authInfo"]["authenticatedUsers"]
-            yield (
-                f'The user may not watch "{table}". Run: db.getSiblingDB({login["db"]!r})'
-                f".grantRolesToUser({login['user']!r}, [{{role: 'read', db: {self._database.name!r}}}])"
-            )
+            grant = f"grantRolesToUser({login['user']!r}, [{{role: 'read', db: {self._database.name!r}}}])"
+            yield f'The user may not watch "{table}". Run: db.getSiblingDB({login["db"]!r}).{grant}'
 
     @reading
     def now(self, table: str) -> int:
@@ -79,10 +77,7 @@ class ChangeStreamReader(MongoReader):
         """Yields each event's time and document key. The key is None for an event about the whole collection."""
         self._trace(f"watch {table} from {first} to {last}")
         start, collection = _timestamp(first), self._database[table]
-        with (
-            translated(ErrorCode.DOWNLOAD_FAILED),
-            collection.watch(_NAMES_ONLY, start_at_operation_time=start, max_await_time_ms=10) as stream,
-        ):
+        with translated(), collection.watch(_NAMES_ONLY, start_at_operation_time=start, max_await_time_ms=10) as stream:
             reached, moved_at = 0, monotonic()
             while stream.alive:
                 if (event := stream.try_next()) is None:
@@ -103,10 +98,7 @@ class ChangeStreamReader(MongoReader):
         """The documents as they were at that time. With None, as they are now."""
         among: Document = {ID: {"$in": list(ids)}}
         query = {"$and": [among, self._custom]} if self._custom else among
-        with (
-            translated(ErrorCode.DOWNLOAD_FAILED),
-            self._database.cursor_command("find", table, filter=query, **self._at(time)) as found,
-        ):
+        with translated(), self._database.cursor_command("find", table, filter=query, **self._at(time)) as found:
             yield from found
 
     @reading

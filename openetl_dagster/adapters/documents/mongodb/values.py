@@ -112,11 +112,8 @@ class BsonCodec(Codec):
         kind, native = family(field.type), self._native(field)
         if kind in INSTANTS and not as_text:
             if (milliseconds := self._milliseconds(array)) is None:
-                raise BadValueError(
-                    field.name,
-                    "has a time that is infinite or finer than a millisecond, and MongoDB's dates are neither. "
-                    "Cast it to text, or set config.truncate_times: true.",
-                )
+                reason = "has a time that is infinite or finer than a millisecond, and MongoDB's dates are neither."
+                raise BadValueError(field.name, f"{reason} Cast it to text, or set config.truncate_times: true.")
             return _each(milliseconds, DatetimeMS)
         if kind == "integer":
             is_long = native != "int" and field.type.bit_width == 64
