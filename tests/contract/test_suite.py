@@ -77,7 +77,12 @@ FAULTS = {
     "fills_nulls": (altering("count", lambda a: a.fill_null(0)), "ordinary_values_come_back", [], '"count"'),
     "ignores_filters": ({"source": IgnoresFilters}, "filters_agree_with_the_engine", ["text"], "ada"),
     "empties_first": ({"target": EmptiesFirst}, "each_mode_after_a_failure_half_way", ["replace"], r"found \[\]"),
-    "doubles": ({"target": AppendsBlindly}, "incremental_append_keeps_its_state_and_adds_each_row_once", [], "twin"),
+    "doubles": (
+        {"target": AppendsBlindly},
+        "incremental_append_keeps_its_state_and_adds_each_row_once",
+        [],
+        "duplicate",
+    ),
     "refuses_too_much": ({"target": RefusesPrices}, "ordinary_values_come_back", [], "too hard"),
     "keeps_deleted_rows": (merging_with(deletes="listed"), HISTORIES, ["history"], DIFFERS),
     "never_updates": (merging_with(on_conflict="ignore"), HISTORIES, ["upsert_cdc"], DIFFERS),
