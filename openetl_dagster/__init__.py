@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from openetl_dagster.config.problems import ConfigError
     from openetl_dagster.orchestration.component import OpenETLComponent
     from openetl_dagster.orchestration.definitions import build_definitions
-    from openetl_dagster.project.validation import validate_pipeline
+    from openetl_dagster.project.project import validate_pipeline
     from openetl_dagster.runtime.events import MetricsCollector
     from openetl_dagster.types.errors import AdapterError, ErrorCode
 
@@ -31,7 +31,7 @@ _HOMES = {
     "ErrorCode": "types.errors",
     "OpenETLComponent": "orchestration.component",
     "build_definitions": "orchestration.definitions",
-    "validate_pipeline": "project.validation",
+    "validate_pipeline": "project.project",
 }
 
 

@@ -10,7 +10,6 @@ import typer
 
 from openetl_dagster.cli.commands import (
     adapters,
-    airbyte,
     auth,
     connectors,
     copy,
@@ -42,7 +41,7 @@ app = _group(
     "Sync databases, files and APIs through Dagster. Try: openetl demo",
     *(start.demo, start.init, run.run, ui.ui, status.status, verify.verify, copy.copy),
     *(inspect.validate, inspect.test_connection, inspect.discover),
-    *(generate.generate, auth.auth, decrypt.decrypt, airbyte.airbyte, inspect.schema),
+    *(generate.generate, auth.auth, decrypt.decrypt, connectors.airbyte, inspect.schema),
 )
 _GROUPS = {
     "adapters": _group("Describe the adapters, or start a new one.", adapters.list_, adapters.show, adapters.new),

@@ -48,9 +48,8 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], title
     from rich.text import Text
 
     rows = list(rows)
-    table = Table(
-        box=box.SIMPLE_HEAD, title=title and Text(title), title_justify="left", pad_edge=False, show_edge=False
-    )
+    title_text = title and Text(title)
+    table = Table(box=box.SIMPLE_HEAD, title=title_text, title_justify="left", pad_edge=False, show_edge=False)
     for index, heading in enumerate(headings):
         numeric = any(isinstance(row[index], int | float) for row in rows)
         table.add_column(Text(_cell(heading)), justify="right" if numeric else "left", overflow="fold")

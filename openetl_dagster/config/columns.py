@@ -20,9 +20,8 @@ def _column_type(text: str) -> str:
     return text
 
 
-ColumnType = Annotated[
-    str, AfterValidator(_column_type), WithJsonSchema({"type": "string", "enum": list(COLUMN_TYPES)})
-]
+_COLUMN_TYPE_SCHEMA = WithJsonSchema({"type": "string", "enum": list(COLUMN_TYPES)})
+ColumnType = Annotated[str, AfterValidator(_column_type), _COLUMN_TYPE_SCHEMA]
 
 
 def plain_type(type_: str) -> str:

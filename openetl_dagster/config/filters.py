@@ -84,9 +84,8 @@ def _filter_kind(value: Any) -> str:
     return "<group>" if is_group and not (isinstance(value, dict) and "field" in value) else "<condition>"
 
 
-Filter = Annotated[
-    Annotated[Condition, Tag("<condition>")] | Annotated[Group, Tag("<group>")], Discriminator(_filter_kind)
-]
+_ConditionOrGroup = Annotated[Condition, Tag("<condition>")] | Annotated[Group, Tag("<group>")]
+Filter = Annotated[_ConditionOrGroup, Discriminator(_filter_kind)]
 
 
 class SortKey(Model):

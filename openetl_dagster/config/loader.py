@@ -56,11 +56,10 @@ def read_pipelines(document: Document) -> tuple[list[PipelineEntry], list[Proble
     if data.keys() & {"inputs", "outputs"} and not data.keys() & {"pipelines", "id", "source", "data"}:
         document.parse(_FlowsOnly, data, ())
         return [], []
-    written: dict[KeyPath, dict[str, Any]]
     if data.keys() & {"id", "source", "data"} and "pipelines" not in data:
         single = {key: value for key, value in data.items() if key != "defaults"}
         file = document.parse(_File, {"pipelines": [single], "defaults": data.get("defaults", {})}, ())
-        written = {(): single}
+        written: dict[KeyPath, dict[str, Any]] = {(): single}
     else:
         file = document.parse(_File, data, ())
         written = {("pipelines", index): one for index, one in enumerate(file.pipelines)}

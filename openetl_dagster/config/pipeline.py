@@ -14,17 +14,7 @@ from openetl_dagster.config.validation import Validation
 from openetl_dagster.config.webhooks import Webhook
 
 Mode = Literal["replace", "append", "upsert", "history"]
-_MAY_BE_EMPTY = (
-    "filters",
-    "sort",
-    "limit",
-    "fields",
-    "transform",
-    "pagination",
-    "credential_id",
-    "endpoint_id",
-    "config",
-)
+_DROPPABLE = ("filters", "sort", "limit", "fields", "transform", "pagination", "credential_id", "endpoint_id", "config")
 POLICIES = ("fail", "skip_row", "skip_batch", "ignore", "quarantine")
 DEFAULT_WAREHOUSE = "warehouse.duckdb"
 
@@ -68,9 +58,7 @@ class Connector(Model):
         """A TypeScript OpenETL connector may carry any of its keys empty, on either side."""
         if not isinstance(data, dict):
             return data
-        kept = {
-            key: value for key, value in data.items() if key not in _MAY_BE_EMPTY or value not in (None, "", [], {})
-        }
+        kept = {key: value for key, value in data.items() if key not in _DROPPABLE or value not in (None, "", [], {})}
         if isinstance(config := kept.get("config"), dict):
             kept["config"] = {k: v for k, v in config.items() if k not in ("headers", "query_params") or v}
         return kept
@@ -212,7 +200,5 @@ class Pipeline(Model):
         source = rest.get("source") or {}
         if not isinstance(source, dict) or source.keys() & {"adapter_id", "adapterId"}:
             return rest
-        return {
-            **rest,
-            "source": {**source, "adapter_id": "memory", "config": {"table": data.get("id"), "data": data["data"]}},
-        }
+        config = {"table": data.get("id"), "data": data["data"]}
+        return {**rest, "source": {**source, "adapter_id": "memory", "config": config}}

@@ -96,10 +96,9 @@ class Schedule(Model):
             raise ValueError('expected at to be like "02:00", or for weekly "mon 02:00"')
         hour, minute = (found[2], found[3]) if ":" in found[0] or self.frequency == "hourly" else (found[3], None)
         at = time(int(hour or 0), int(minute or 0))
-        days = {"weekly": f"* * {_WEEKDAYS.index(found[1] or 'sun')}", "monthly": "1 * *"}.get(
-            self.frequency or "", "* * *"
-        )
-        return f"{at.minute} {'*' if self.frequency == 'hourly' else at.hour} {days}"
+        day = "1" if self.frequency == "monthly" else "*"
+        weekday = _WEEKDAYS.index(found[1] or "sun") if self.frequency == "weekly" else "*"
+        return f"{at.minute} {'*' if self.frequency == 'hourly' else at.hour} {day} * {weekday}"
 
     def longest_gap(self) -> timedelta:
         """The longest time between two ticks, in a sample that includes a weekend."""

@@ -10,10 +10,10 @@ from pkgutil import resolve_name
 from typing import Any, Generic, Literal, Self, TypeVar
 
 from openetl_dagster.config.base import Model
-from openetl_dagster.config.credentials.vault import CredentialType
 from openetl_dagster.config.filters import Filter
 from openetl_dagster.config.pipeline import Connector, Mode, Pipeline
 from openetl_dagster.config.problems import KeyPath
+from openetl_dagster.config.vault import CredentialType
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.errors import invalid_config
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
-from openetl_dagster.config.credentials.vault import Vault
 from openetl_dagster.config.pipeline import Connector, Pipeline, SourceConnector, TargetConnector
+from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.adapter import Adapter, AdapterConfig, Connection, Endpoint
 from openetl_dagster.core.steps import StepSpec
 from openetl_dagster.runtime.user_code.functions import UserCode

@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.files.config import FileConfig
 from openetl_dagster.config.columns import plain_type
-from openetl_dagster.config.credentials.vault import Vault
 from openetl_dagster.config.steps import MaskEntry
+from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.adapter import WILDCARD, Connection
 from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.plan import Plan

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from openetl_dagster.config.columns import ColumnDefinition
-from openetl_dagster.config.credentials.vault import Vault
 from openetl_dagster.config.flows import FLOW_FOLDER, OutputDefinition
 from openetl_dagster.config.pipeline import Connector
 from openetl_dagster.config.problems import suggest
 from openetl_dagster.config.steps import MaskEntry
+from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.plan import Plan, Side
 from openetl_dagster.runtime.pool import SOURCE_CONNECTIONS
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config

@@ -12,9 +12,14 @@ from openetl_dagster.orchestration.automation.schedules import sync_schedule
 from openetl_dagster.orchestration.automation.sensors import change_sensor, freshness_sensor
 from openetl_dagster.orchestration.automation.wildcards import tables_sensor
 from openetl_dagster.orchestration.runtime import register
-from openetl_dagster.orchestration.tables.assets import dagster_name, source_spec, sync_asset
+from openetl_dagster.orchestration.tables.assets import (
+    dagster_name,
+    input_specs,
+    source_spec,
+    sync_asset,
+    upstream_keys,
+)
 from openetl_dagster.orchestration.tables.checks import watches_freshness
-from openetl_dagster.orchestration.tables.flows import input_specs, upstream_keys
 from openetl_dagster.orchestration.tables.io_managers import OpenETLIOManager
 from openetl_dagster.orchestration.tables.resources import OpenETLSource, RunOptions
 from openetl_dagster.project.project import ConfigInput, PathInput, Project
@@ -75,14 +80,12 @@ def _pipeline_definitions(
         sensors.append(freshness_sensor(project, pipeline_id, watched))
     if any("error" in webhook.events for plan in plans for webhook in plan.pipeline.webhooks):
         sensors.append(alarm_sensor(pipeline_id, plans))
+    source, target = OpenETLSource(project=name), OpenETLIOManager(project=name)
+    resources = {"source": source, "options": RunOptions(), "target": target}
     return dg.Definitions(
         assets=assets,
         jobs=[job],
         schedules=[sync_schedule(project, pipeline_id, pipeline.schedule, job)] if pipeline.schedule else [],
         sensors=sensors,
-        resources={
-            dagster_name(pipeline_id, "source"): OpenETLSource(project=name),
-            dagster_name(pipeline_id, "options"): RunOptions(),
-            dagster_name(pipeline_id, "target"): OpenETLIOManager(project=name),
-        },
+        resources={dagster_name(pipeline_id, role): resource for role, resource in resources.items()},
     )

@@ -26,9 +26,8 @@ def dagster_home(project: Project) -> Path:
             settings = home / "dagster.yaml"
             # Other projects may use DAGSTER_HOME without having this package, and so its launcher, installed.
             launcher = "" if os.environ.get("DAGSTER_HOME") else _LAUNCHER
-            if not settings.exists() or (
-                launcher and settings.read_bytes().splitlines() == _SETTINGS.encode().splitlines()
-            ):
+            without_launcher = _SETTINGS.encode().splitlines()
+            if not settings.exists() or (launcher and settings.read_bytes().splitlines() == without_launcher):
                 settings.write_text(_SETTINGS + launcher)
     except OSError as error:
         raise ConfigError(f"Cannot keep run history in {home}: {error.strerror}. Set DAGSTER_HOME.") from None
@@ -36,11 +35,8 @@ def dagster_home(project: Project) -> Path:
 
 
 def open_instance(home: Path) -> dg.DagsterInstance:
-    overrides: dict[str, Any] = {
-        "telemetry": {"enabled": False},
-        # Capturing the terminal's streams would break the progress bar. All our messages are in the event log.
-        "compute_logs": internals.NO_COMPUTE_LOGS,
-    }
+    # Capturing the terminal's streams would break the progress bar. All our messages are in the event log.
+    overrides: dict[str, Any] = {"compute_logs": internals.NO_COMPUTE_LOGS, "telemetry": {"enabled": False}}
     settings = YAML(typ="safe").load((home / "dagster.yaml").read_bytes()) or {}
     if not {"storage", "event_log_storage"} & settings.keys():
         overrides["event_log_storage"] = {

@@ -39,15 +39,13 @@ class Runner:
         else:
             plans = [plan for plan in plans if plan.pipeline.partitions]
             tags |= {"dagster/asset_partition_range_start": keys[0], "dagster/asset_partition_range_end": keys[1]}
+        resources = {dagster_name(pipeline_id, "options"): {"config": self._options.model_dump()}}
         run_id, execute = internals.create_run(
             self._instance,
             project_definitions(self._project, [pipeline_id], self._listener),
             dagster_name(pipeline_id, "sync"),
             LOCATION_NAME,
-            run_config={
-                "loggers": {"console": {"config": {"log_level": "CRITICAL"}}},
-                "resources": {dagster_name(pipeline_id, "options"): {"config": self._options.model_dump()}},
-            },
+            run_config={"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}, "resources": resources},
             tags=tags,
             asset_selection=None if keys is None else {dg.AssetKey(plan.asset_key) for plan in plans},
         )

@@ -71,13 +71,9 @@ def config_schema() -> dict[str, Any]:
     refs, definitions = {model: ref for (model, _), ref in found.items()}, top["$defs"]
 
     def choice(key: str, inner: str, options: Mapping[str, type[BaseModel]]) -> list[dict[str, Any]]:
-        return [
-            {
-                "if": {"properties": {key: {"enum": [n for n in options if options[n] is model]}}, "required": [key]},
-                "then": {"properties": {inner: refs[model]}},
-            }
-            for model in dict.fromkeys(options.values())
-        ]
+        names = {model: [name for name in options if options[name] is model] for model in options.values()}
+        tests = {model: {"properties": {key: {"enum": names[model]}}, "required": [key]} for model in names}
+        return [{"if": test, "then": {"properties": {inner: refs[model]}}} for model, test in tests.items()]
 
     definitions["AdapterKeys"] = {"allOf": choice("adapter_id", "config", configs)}
     for side in ("SourceConnector", "TargetConnector"):

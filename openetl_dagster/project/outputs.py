@@ -8,12 +8,12 @@ from pathlib import PurePath
 from typing import Any
 
 from openetl_dagster.adapters.files.config import FileConfig
-from openetl_dagster.config.credentials.vault import Vault
 from openetl_dagster.config.document import Document
 from openetl_dagster.config.flows import InputDefinition, OutputDefinition
 from openetl_dagster.config.loader import PipelineEntry, parse_entry
 from openetl_dagster.config.problems import ConfigError, KeyPath, Problem, suggest
 from openetl_dagster.config.timing import Sensor
+from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.engine.modes import write_mode
 from openetl_dagster.flows.job import Input, Inputs, Job
@@ -108,9 +108,8 @@ class Outputs:
         return _Declared(definition, *self._reader(source, place))
 
     def _reader(self, source: dict[str, Any], place: KeyPath) -> tuple[PipelineEntry, Plan]:
-        entry = parse_entry(
-            self.document, {"id": "inputs", "source": source, "target": {"adapter_id": "logger"}}, (place,)
-        )
+        pipeline = {"id": "inputs", "source": source, "target": {"adapter_id": "logger"}}
+        entry = parse_entry(self.document, pipeline, (place,))
         if len(sides := source_sides(entry)) != 1 or is_pattern(sides[0]):
             raise self._error((*place, "source"), "an input is one table or endpoint")
         (plan,) = plans_of(entry, ())
@@ -132,19 +131,15 @@ class Outputs:
             target = {**self._file(definition, place), **target}
             # An output replaces its file by default, unless the file is also an input and so may be the only copy.
             path = (self.document.directory / definition.path).expanduser().resolve()
-            is_input = any(
-                one.reader and one.reader.source.claim == ("file", None, str(path)) for one in self._declared.values()
-            )
+            claims = [one.reader.source.claim for one in self._declared.values() if one.reader]
+            is_input = ("file", None, str(path)) in claims
             target = target if is_input or "upsert" in target else {"mode": "replace", **target}
         keys = definition.model_dump(include=_PIPELINE_KEYS, exclude_unset=True)
         # Only an upsert has a key to check.
         keys.setdefault("checks", {"unique": "upsert" in target})
-        entry = parse_entry(
-            self.document, {"id": output_id(name), "source": {"adapter_id": "flow"}, "target": target, **keys}, (place,)
-        )
-        output = OutputEntry(
-            entry.pipeline, entry.document, entry.places, entry.data, Job(name, definition, self.inputs)
-        )
+        pipeline = {"id": output_id(name), "source": {"adapter_id": "flow"}, "target": target, **keys}
+        entry = parse_entry(self.document, pipeline, (place,))
+        output = OutputEntry(**vars(entry), job=Job(name, definition, self.inputs))
         # A target that appends gets no default sensor, since each change of an input would add all rows again.
         if keys.keys() & {"sensor", "schedule"} or write_mode(plans_of(output, ())[0], has_key=False) == "append":
             return output
@@ -153,12 +148,8 @@ class Outputs:
     def _file(self, definition: InputDefinition | OutputDefinition, place: KeyPath) -> dict[str, Any]:
         path = PurePath(str(definition.path).lower())
         extension = (path.with_suffix("") if path.suffix in COMPRESSIONS else path).suffix
-        is_known = extension in (*EXTENSIONS, ".xls", ".xlsm", ".ods")
-        config = {
-            "path": definition.path,
-            "format": definition.format or (None if is_known else "csv"),
-            **definition.config,
-        }
+        default_format = None if extension in (*EXTENSIONS, ".xls", ".xlsm", ".ods") else "csv"
+        config = {"path": definition.path, "format": definition.format or default_format, **definition.config}
         self.document.parse(FileConfig, config, (*place, "config"), place)
         return {"adapter_id": "file", "config": config}
 

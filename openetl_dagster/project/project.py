@@ -2,19 +2,19 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from openetl_dagster.config.credentials.vault import Vault
 from openetl_dagster.config.document import Document
 from openetl_dagster.config.loader import PipelineEntry, read_pipelines
 from openetl_dagster.config.problems import ConfigError, Problem, suggest
+from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.plan import Plan, Side
 from openetl_dagster.flows.job import Job
 from openetl_dagster.project.catalog import CatalogSource, CatalogTable, ProjectCatalog, source_fingerprint
 from openetl_dagster.project.checks import pipelines as rules
-from openetl_dagster.project.checks.cluster import cluster_errors, cluster_warnings
 from openetl_dagster.project.outputs import Outputs
 from openetl_dagster.project.planning import OutputEntry, is_pattern, plans_of, source_sides, target_side
 from openetl_dagster.project.steps import function_problems
@@ -96,8 +96,8 @@ class Project:
                     findings += rules.check_claim(plan, earlier)
                 findings += rules.check_asset_key(plan, asset_keys.setdefault(plan.asset_key, plan))
                 if self.is_clustered:
-                    findings += cluster_errors(plan)
-                    self.warnings += [entry.problem(*finding) for finding in cluster_warnings(plan)]
+                    findings += rules.cluster_errors(plan)
+                    self.warnings += [entry.problem(*finding) for finding in rules.cluster_warnings(plan)]
                 errors += [entry.for_table(plan.name).problem(*finding) for finding in findings]
             if self.has_patterns(entry.pipeline.id):
                 self._table_errors[entry.pipeline.id] = errors
@@ -201,3 +201,22 @@ def _credential_problems(entry: PipelineEntry, sides: Iterable[Side[Any]], vault
         except ConfigError as error:
             key = ("source" if side.endpoint.action == "download" else "target", "credential_id")
             yield from (one if one.file else entry.problem(key, one.message) for one in error.problems)
+
+
+@dataclass(frozen=True)
+class ValidationResult:
+    valid: bool
+    errors: list[str]
+    warnings: list[str]
+
+
+def validate_pipeline(
+    config: ConfigInput, vault: PathInput = None, pipelines: list[str] | None = None, *, cluster: bool = False
+) -> ValidationResult:
+    """`config` is a file's path, or its contents as a mapping. Credentials are checked for `pipelines`, or for all."""
+    try:
+        project = Project(config, vault, cluster=cluster)
+        errors = project.errors + project.secret_problems(project.select(None if project.errors else pipelines))
+    except ConfigError as error:
+        return ValidationResult(False, list(map(str, error.problems)), [])
+    return ValidationResult(not errors, list(dict.fromkeys(map(str, errors))), list(map(str, project.warnings)))

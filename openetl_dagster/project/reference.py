@@ -36,10 +36,8 @@ def adapter_tables(adapter: Adapter) -> list[Table]:
 
 
 def model_table(model: type[BaseModel], heading: str = "Key") -> Table:
-    rows = [
-        [f"`{field.alias or name}`", _default(field), field.description or ""]
-        for name, field in model.model_fields.items()
-    ]
+    fields = model.model_fields.items()
+    rows = [[f"`{field.alias or name}`", _default(field), field.description or ""] for name, field in fields]
     return [heading, "Default", "Meaning"], rows
 
 

@@ -23,15 +23,11 @@ def scaffold(adapter_id: str, directory: Path) -> list[Path]:
         "NAME": " ".join(map(str.capitalize, words)),
         "CLASS": "".join(map(str.capitalize, words)),
     }
-
-    def filled(text: str) -> str:
-        return re.sub(r"@([A-Z]+)@", lambda found: values[found[1]], text)
-
     written = []
     for template in sorted(_TEMPLATES.rglob("*.in")):
         name = template.relative_to(_TEMPLATES).with_suffix("").as_posix()
         path = directory / name.replace("MODULE", values["MODULE"]).replace("gitignore", ".gitignore")
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(filled(template.read_text("utf-8")), "utf-8")
+        path.write_text(re.sub(r"@([A-Z]+)@", lambda found: values[found[1]], template.read_text("utf-8")), "utf-8")
         written.append(path)
     return written

@@ -18,8 +18,8 @@ from openetl_dagster.types.errors import AdapterError, LoadCalledOffError
 
 def steps_of(entry: PipelineEntry) -> tuple[StepSpec, ...]:
     pipeline, builder = entry.pipeline, _Builder(entry)
-    for role, connector in (("source", pipeline.source), ("target", pipeline.target)):
-        builder.add_side(role, connector)
+    builder.add_side("source", pipeline.source)
+    builder.add_side("target", pipeline.target)
     if builder.problems:
         raise ConfigError(builder.problems)
     picks = pipeline.target.fields and (builder.specs or pipeline.hooks.onbeforesend)

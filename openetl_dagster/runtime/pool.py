@@ -61,10 +61,8 @@ def pooling() -> Iterator[None]:
 
 def take(key: Hashable) -> Any:
     """An idle connection, or None. The caller must check that the connection is still alive."""
-    for index, (its_key, *_) in enumerate(_pool.idle):
-        if its_key == key:
-            return _pool.idle.pop(index)[1]
-    return None
+    keys = [its_key for its_key, *_ in _pool.idle]
+    return _pool.idle.pop(keys.index(key))[1] if key in keys else None
 
 
 def give(key: Hashable, connection: Any, close: Callable[[], object], reset: Callable[[], bool]) -> None:

@@ -10,10 +10,8 @@ from openetl_dagster.types.errors import AdapterError
 def retrying(policy: ErrorHandling, observer: Observer) -> Retrying:
     def announce(state: RetryCallState) -> None:
         assert state.outcome is not None
-        observer.retrying(
-            f"{state.outcome.exception()} "
-            f"Retry {state.attempt_number} of {policy.max_retries} in {state.upcoming_sleep:.1f} s."
-        )
+        retry = f"Retry {state.attempt_number} of {policy.max_retries} in {state.upcoming_sleep:.1f} s."
+        observer.retrying(f"{state.outcome.exception()} {retry}")
 
     first = policy.retry_interval.total_seconds()
     return Retrying(

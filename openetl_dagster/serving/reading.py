@@ -67,9 +67,8 @@ class StreamRead:
         plain = self.served.plan(self.side)
         with self.served.opened(plain) as source:
             needs_default = not cursor_field and plain.strategy != "files"
-            cursors = cursors_of(
-                plain, source, source.describe([self.side.table])[self.side.table].columns if needs_default else None
-            )
+            columns = source.describe([self.side.table])[self.side.table].columns if needs_default else None
+            cursors = cursors_of(plain, source, columns)
         if cursors is None:
             raise invalid_config(f'"{self.name}" cannot be read incrementally. Choose full_refresh.')
         chosen = None if cursors.are_fixed else ".".join(cursor_field) or cursors.default

@@ -38,9 +38,8 @@ class ServedSource:
         given = {key: value for key, value in flat.items() if value is not None and not key.startswith("__")}
         own, logins = keys_of(adapter.config_model), credential_models(adapter)
         of_logins = {key: is_secret for model in logins for key, is_secret in keys_of(model).items()}
-        for key in given:
-            if of_logins.get(key):
-                remember(str(given[key]))
+        for key in filter(of_logins.get, given):
+            remember(str(given[key]))
         known = [*of_logins, *own, *keys_of(options_model(adapter))]
         if unknown := [key for key in given if key not in known]:
             raise ConfigError(f"{unknown[0]}: unknown key. {suggest(unknown[0], known, 'Keys here')}")

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from openetl_dagster.config.credentials.vault import Vault
 from openetl_dagster.config.secrets import redact
+from openetl_dagster.config.vault import Vault
 from tests.support.workspace import postgres
 
 

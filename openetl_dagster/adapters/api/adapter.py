@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from openetl_dagster.adapters.api.auth.credentials import OAuthClient
 from openetl_dagster.adapters.api.config import ApiConfig, Problems, variables
 from openetl_dagster.config.base import Model
-from openetl_dagster.config.credentials.vault import CredentialType
 from openetl_dagster.config.problems import KeyPath
+from openetl_dagster.config.vault import CredentialType
 from openetl_dagster.core.adapter import Adapter, Capabilities, Category, Endpoint
 
 if TYPE_CHECKING:

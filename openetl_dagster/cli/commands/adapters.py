@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument
 
 from openetl_dagster.cli.options import Json
 from openetl_dagster.cli.output import print_json, print_table
@@ -24,7 +24,7 @@ def list_(as_json: Json) -> None:
         print_table(["Id", "Name", "Category", "Actions", "Credential"], rows)
 
 
-def show(adapter_id: Annotated[str, typer.Argument(metavar="ID", help="The adapter.")], as_json: Json) -> None:
+def show(adapter_id: Annotated[str, Argument(metavar="ID", help="The adapter.")], as_json: Json) -> None:
     """Show an adapter's endpoints, config keys and credential keys."""
     from openetl_dagster.adapters.registry import find_adapter
     from openetl_dagster.engine.modes import write_modes
@@ -44,10 +44,8 @@ def show(adapter_id: Annotated[str, typer.Argument(metavar="ID", help="The adapt
 
 def new(
     *,
-    adapter_id: Annotated[str, typer.Argument(metavar="ID", help="Its id, such as acme or acme-crm.")],
-    directory: Annotated[
-        Path | None, typer.Argument(metavar="[DIR]", help="Where it goes. By default, openetl-ID.")
-    ] = None,
+    adapter_id: Annotated[str, Argument(metavar="ID", help="Its id, such as acme or acme-crm.")],
+    directory: Annotated[Path | None, Argument(metavar="[DIR]", help="Where it goes. By default, openetl-ID.")] = None,
     as_json: Json,
 ) -> None:
     """Write an installable adapter package, with a working example and its tests."""

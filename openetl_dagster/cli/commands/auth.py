@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from openetl_dagster.cli.options import Config, Debug, VaultPath
 from openetl_dagster.cli.output import say
@@ -10,12 +10,12 @@ from openetl_dagster.cli.output import say
 
 def auth(
     *,
-    credential: Annotated[str, typer.Argument(help="An oauth2 entry of the vault.", show_default=False)],
-    adapter: Annotated[str | None, typer.Option(help="The adapter, if no pipeline uses the credential yet.")] = None,
+    credential: Annotated[str, Argument(help="An oauth2 entry of the vault.", show_default=False)],
+    adapter: Annotated[str | None, Option(help="The adapter, if no pipeline uses the credential yet.")] = None,
     redirect_uri: Annotated[
-        str, typer.Option(help="As registered with the service. It must be on this machine.")
+        str, Option(help="As registered with the service. It must be on this machine.")
     ] = "http://localhost:8765/callback",
-    browser: Annotated[bool, typer.Option(help="Open the consent page in a browser.")] = True,
+    browser: Annotated[bool, Option(help="Open the consent page in a browser.")] = True,
     config: Config,
     vault: VaultPath,
     debug: Debug,

@@ -1,9 +1,11 @@
-"""`openetl connectors install` and `test`."""
+"""`openetl connectors install` and `test`, and `openetl airbyte`, which makes a connector of an adapter."""
 
+import sys
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from openetl_dagster.cli.options import Config, Debug, Json, Pipelines
 from openetl_dagster.cli.output import exit_unless, print_json, print_table, say
@@ -14,7 +16,7 @@ def install(
     *,
     pipelines: Pipelines,
     config: Config,
-    reinstall: Annotated[bool, typer.Option("--reinstall", help="Also those that are installed already.")] = False,
+    reinstall: Annotated[bool, Option("--reinstall", help="Also those that are installed already.")] = False,
     as_json: Json,
     debug: Debug,
 ) -> None:
@@ -52,8 +54,8 @@ def install(
 
 def test(
     *,
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What starts the Airbyte source.")],
-    config: Annotated[Path, typer.Option(help="Airbyte's test configuration.")] = Path("acceptance-test-config.yml"),
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="What starts the Airbyte source.")],
+    config: Annotated[Path, Option(help="Airbyte's test configuration.")] = Path("acceptance-test-config.yml"),
     as_json: Json,
     debug: Debug,
 ) -> None:
@@ -67,3 +69,25 @@ def test(
     else:
         print_table(["Check", "Result", "Why"], [(one.check, one.status, "\n".join(one.reasons)) for one in results])
     exit_unless(ok)
+
+
+class Command(StrEnum):
+    spec = "spec"
+    check = "check"
+    discover = "discover"
+    read = "read"
+
+
+def airbyte(
+    *,
+    adapter_id: Annotated[str, Argument(metavar="ADAPTER", help="The adapter to serve.")],
+    command: Annotated[Command, Argument(metavar="spec|check|discover|read", help="As in Airbyte's protocol.")],
+    config: Annotated[Path | None, Option(help="JSON: the credential's fields and the config keys.")] = None,
+    catalog: Annotated[Path | None, Option(help="JSON: the configured catalog, for read.")] = None,
+    state: Annotated[Path | None, Option(help="JSON: the states of the last read.")] = None,
+    debug: Debug,
+) -> None:
+    """Act as an Airbyte source: `spec`, `check`, `discover` or `read`."""
+    from openetl_dagster.serving.commands import Files, serve
+
+    exit_unless(serve(adapter_id, command, Files(config, catalog, state), sys.stdout.buffer, debug=debug))

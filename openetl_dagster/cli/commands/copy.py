@@ -5,7 +5,7 @@ import sys
 import uuid
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, BadParameter, Option
 
 from openetl_dagster.cli.options import Debug, Json
 from openetl_dagster.cli.output import exit_unless
@@ -23,19 +23,19 @@ _OPTIONS = {
 
 def copy(
     *,
-    addresses: Annotated[list[str], typer.Argument(metavar="SOURCE TARGET", help="Two URLs or paths.")],
+    addresses: Annotated[list[str], Argument(metavar="SOURCE TARGET", help="Two URLs or paths.")],
     tables: Annotated[
-        list[str] | None, typer.Option("--table", help="A table or pattern; may be repeated. By default, all.")
+        list[str] | None, Option("--table", help="A table or pattern; may be repeated. By default, all.")
     ] = None,
-    to_table: Annotated[str | None, typer.Option(help="Its name in the target, in which {table} is its own.")] = None,
-    mode: Annotated[str | None, typer.Option(help="replace (the default), append, upsert or history.")] = None,
-    keys: Annotated[list[str] | None, typer.Option("--key", help="Upsert by this column. May be repeated.")] = None,
-    query: Annotated[str | None, typer.Option(help="Copy the rows of this query instead of a table.")] = None,
+    to_table: Annotated[str | None, Option(help="Its name in the target, in which {table} is its own.")] = None,
+    mode: Annotated[str | None, Option(help="replace (the default), append, upsert or history.")] = None,
+    keys: Annotated[list[str] | None, Option("--key", help="Upsert by this column. May be repeated.")] = None,
+    query: Annotated[str | None, Option(help="Copy the rows of this query instead of a table.")] = None,
     source_config: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="A config key of the source. May be repeated.")
+        list[str] | None, Option(metavar="KEY=VALUE", help="A config key of the source. May be repeated.")
     ] = None,
     target_config: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="A config key of the target. May be repeated.")
+        list[str] | None, Option(metavar="KEY=VALUE", help="A config key of the target. May be repeated.")
     ] = None,
     as_json: Json,
     debug: Debug,
@@ -103,7 +103,7 @@ def _settings(pairs: list[str] | None) -> dict[str, Any]:
         key, equals, value = pair.partition("=")
         outer, _, inner = key.partition(".")
         if not equals or (outer in config and not (inner and isinstance(config[outer], dict))):
-            raise typer.BadParameter("write each config key once, as KEY=VALUE: schema=sales, or types.zip=text")
+            raise BadParameter("write each config key once, as KEY=VALUE: schema=sales, or types.zip=text")
         config[outer] = config.get(outer, {}) | {inner: value} if inner else value
     return config
 

@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from openetl_dagster.cli.options import Json
 from openetl_dagster.cli.output import print_json
@@ -16,14 +16,12 @@ from openetl_dagster.types.errors import AdapterError
 def decrypt(
     *,
     values: Annotated[
-        list[str] | None, typer.Argument(help="Encrypted values. By default, the lines of stdin.", show_default=False)
+        list[str] | None, Argument(help="Encrypted values. By default, the lines of stdin.", show_default=False)
     ] = None,
     key_env: Annotated[
-        str, typer.Option("--key-env", metavar="NAME", help="The variable that holds the key, here or in .env.")
+        str, Option(metavar="NAME", help="The variable that holds the key, here or in .env.")
     ] = "OPENETL_KEY",
-    key: Annotated[
-        str | None, typer.Option("--key", help="The key itself. Other users of this machine can see it.")
-    ] = None,
+    key: Annotated[str | None, Option(help="The key itself. Other users of this machine can see it.")] = None,
     as_json: Json,
 ) -> None:
     """Read values that the encrypt mask wrote."""

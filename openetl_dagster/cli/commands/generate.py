@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from typer import Argument, Option
 
 from openetl_dagster.cli.options import Config, Debug, Json, VaultPath, open_project
 from openetl_dagster.cli.output import ConsoleObserver, exit_unless, print_json, print_table, say, say_traceback
@@ -19,14 +19,13 @@ PREVIEW_ROWS = 10
 
 def generate(
     *,
-    outputs: Annotated[list[str] | None, typer.Argument(help="Outputs. By default, all.", show_default=False)] = None,
+    outputs: Annotated[list[str] | None, Argument(help="Outputs. By default, all.", show_default=False)] = None,
     config: Config,
     vault: VaultPath,
     sample_rows: Annotated[
-        int | None,
-        typer.Option(min=0, max=20, help="Let the model see this many rows of each input, and the examples."),
+        int | None, Option(min=0, max=20, help="Let the model see this many rows of each input, and the examples.")
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the new flow, and do not save it.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the new flow, and do not save it.")] = False,
     as_json: Json,
     debug: Debug,
 ) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Annotated, Any
 
-import typer
+from typer import Option
 
 from openetl_dagster.cli.options import Config, Debug, Json, Pipelines, VaultPath, open_project
 from openetl_dagster.cli.output import BAD_USAGE, ConsoleObserver, exit_unless, print_json, print_table, say
@@ -13,14 +13,14 @@ from openetl_dagster.types.errors import AdapterError
 def validate(
     *,
     pipelines: Pipelines,
-    cluster: Annotated[bool, typer.Option("--cluster", help="Also report what cannot work across machines.")] = False,
+    cluster: Annotated[bool, Option("--cluster", help="Also report what cannot work across machines.")] = False,
     config: Config,
     vault: VaultPath,
     as_json: Json,
     debug: Debug,
 ) -> None:
     """Report all errors and warnings at once, without connecting."""
-    from openetl_dagster.project.validation import validate_pipeline
+    from openetl_dagster.project.project import validate_pipeline
 
     result = validate_pipeline(config, vault, pipelines, cluster=cluster)
     for label, messages in (("warning", result.warnings), ("error", result.errors)):
@@ -36,8 +36,8 @@ def validate(
 def test_connection(
     *,
     pipelines: Pipelines,
-    adapter: Annotated[str | None, typer.Option(help="Try only this adapter. Works without a configuration.")] = None,
-    credential: Annotated[str | None, typer.Option(help="Try only this entry of the vault.")] = None,
+    adapter: Annotated[str | None, Option(help="Try only this adapter. Works without a configuration.")] = None,
+    credential: Annotated[str | None, Option(help="Try only this entry of the vault.")] = None,
     config: Config,
     vault: VaultPath,
     as_json: Json,
@@ -96,10 +96,6 @@ def schema() -> None:
 
 
 def _table_row(table: dict[str, Any]) -> list[str]:
-    return [
-        f"{table['pipeline']}/{table['name']}",
-        "yes" if table["synced"] else "no",
-        ", ".join(table["primary_key"]),
-        ", ".join(table["cursors"]),
-        ", ".join(f"{name} {type_}" for name, type_ in table["columns"].items()),
-    ]
+    name, synced = f"{table['pipeline']}/{table['name']}", "yes" if table["synced"] else "no"
+    columns = [f"{column} {type_}" for column, type_ in table["columns"].items()]
+    return [name, synced, *map(", ".join, (table["primary_key"], table["cursors"], columns))]

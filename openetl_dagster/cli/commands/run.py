@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-import typer
+from typer import Option
 
 from openetl_dagster.cli.options import Config, Debug, Json, Pipelines, VaultPath, open_project
 from openetl_dagster.cli.output import exit_unless
@@ -15,16 +15,14 @@ def run(
     pipelines: Pipelines,
     config: Config,
     vault: VaultPath,
-    partition: Annotated[str | None, typer.Option(metavar="KEY", help="Read one partition again.")] = None,
-    first: Annotated[str | None, typer.Option("--from", metavar="KEY", help="Backfill from this partition.")] = None,
-    last: Annotated[str | None, typer.Option("--to", metavar="KEY", help="Backfill up to and with this one.")] = None,
-    full_refresh: Annotated[
-        bool, typer.Option("--full-refresh", help="Read everything and rebuild the target.")
-    ] = False,
+    partition: Annotated[str | None, Option(metavar="KEY", help="Read one partition again.")] = None,
+    first: Annotated[str | None, Option("--from", metavar="KEY", help="Backfill from this partition.")] = None,
+    last: Annotated[str | None, Option("--to", metavar="KEY", help="Backfill up to and with this one.")] = None,
+    full_refresh: Annotated[bool, Option("--full-refresh", help="Read everything and rebuild the target.")] = False,
     drop_missing: Annotated[
-        bool, typer.Option("--drop-missing", help="With --full-refresh, also give up the rows of files that are gone.")
+        bool, Option("--drop-missing", help="With --full-refresh, also give up the rows of files that are gone.")
     ] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would happen, and write nothing.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show what would happen, and write nothing.")] = False,
     as_json: Json,
     debug: Debug,
 ) -> None:

@@ -4,23 +4,21 @@ import shlex
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from openetl_dagster.cli.commands.run import run
 from openetl_dagster.cli.options import Debug, Json
 from openetl_dagster.cli.output import print_table
 from openetl_dagster.config.problems import ConfigError
 
-Directory = Annotated[Path, typer.Argument(metavar="[DIR]", help="The project's folder.")]
+Directory = Annotated[Path, Argument(metavar="[DIR]", help="The project's folder.")]
 _STARTER_FILES = {"openetl.yaml": "openetl.yaml", "vault.yaml": "vault.yaml", ".env": "env", ".gitignore": "gitignore"}
 
 
 def demo(
     *,
     directory: Directory = Path("openetl-demo"),
-    add_orders: Annotated[
-        int, typer.Option(min=0, max=10**7, metavar="N", help="Only place N new orders in the shop.")
-    ] = 0,
+    add_orders: Annotated[int, Option(min=0, max=10**7, metavar="N", help="Only place N new orders in the shop.")] = 0,
     as_json: Json,
     debug: Debug,
 ) -> None:

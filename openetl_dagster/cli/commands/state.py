@@ -4,7 +4,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Annotated
 
-import typer
+from typer import Option
 
 from openetl_dagster.cli.options import Config, Debug, Json, Pipelines, Tables, VaultPath, open_project, targets
 from openetl_dagster.cli.output import ConsoleObserver, print_json, print_table
@@ -34,7 +34,7 @@ def reset(
     *,
     pipelines: Pipelines,
     table: Tables,
-    take_over: Annotated[bool, typer.Option("--take-over", help="Also take tables from other pipeline ids.")] = False,
+    take_over: Annotated[bool, Option("--take-over", help="Also take tables from other pipeline ids.")] = False,
     config: Config,
     vault: VaultPath,
     as_json: Json,

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from datetime import timedelta
 from typing import Annotated, Any
 
-import typer
+from typer import Option
 
 from openetl_dagster.cli.options import Config, Debug, Json, Pipelines, VaultPath
 from openetl_dagster.cli.output import exit_unless, print_json, print_table, say
@@ -14,9 +14,9 @@ from openetl_dagster.config.problems import ConfigError
 def status(
     *,
     pipelines: Pipelines,
-    prometheus: Annotated[bool, typer.Option("--prometheus", help="Print Prometheus metrics.")] = False,
-    serve: Annotated[int | None, typer.Option(metavar="PORT", min=1, max=65535, help="Serve those metrics.")] = None,
-    host: Annotated[str, typer.Option(help="The address to serve on.")] = "127.0.0.1",
+    prometheus: Annotated[bool, Option("--prometheus", help="Print Prometheus metrics.")] = False,
+    serve: Annotated[int | None, Option(metavar="PORT", min=1, max=65535, help="Serve those metrics.")] = None,
+    host: Annotated[str, Option(help="The address to serve on.")] = "127.0.0.1",
     config: Config,
     vault: VaultPath,
     as_json: Json,

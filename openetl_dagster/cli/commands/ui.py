@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Option
 
 from openetl_dagster.cli.options import Config, Debug, VaultPath
 from openetl_dagster.cli.output import ConsoleObserver, say
@@ -21,7 +21,7 @@ def ui(
     *,
     config: Config,
     vault: VaultPath,
-    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to serve on.")] = 3000,
+    port: Annotated[int, Option(min=1, max=65535, help="The port to serve on.")] = 3000,
     debug: Debug,
 ) -> None:
     """Serve Dagster's UI and daemon on this machine only, with the history of `run`."""
@@ -60,11 +60,8 @@ def ui(
     # This creates Dagster's tables, for which the webserver and the daemon would race.
     with open_instance(home):
         pass
-    location = {
-        "module_name": "openetl_dagster.orchestration.location",
-        "location_name": LOCATION_NAME,
-        "working_directory": str(Path.cwd()),
-    }
+    module = "openetl_dagster.orchestration.location"
+    location = {"module_name": module, "location_name": LOCATION_NAME, "working_directory": str(Path.cwd())}
     workspace = home / "openetl-workspace.yaml"
     workspace.write_bytes(orjson.dumps({"load_from": [{"python_module": location}]}))
     # Dagster lets .env override the environment. So it starts in its home folder, and we add the unset variables.

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Argument, Option
 
 from openetl_dagster.cli.options import Config, Debug, Json, Pipelines, Tables, VaultPath, targets
 from openetl_dagster.cli.output import ConsoleObserver, print_json, print_table
@@ -47,9 +47,9 @@ def list_(pipelines: Pipelines, table: Tables, config: Config, vault: VaultPath,
 
 def settle(
     *,
-    arrived: Annotated[bool, typer.Option("--arrived/--lost", help="Whether the service has the rows.")],
+    arrived: Annotated[bool, Option("--arrived/--lost", help="Whether the service has the rows.")],
     pipelines: Pipelines,
-    ids: Annotated[list[str] | None, typer.Option("--id", help="Only this row. May be repeated.")] = None,
+    ids: Annotated[list[str] | None, Option("--id", help="Only this row. May be repeated.")] = None,
     table: Tables,
     config: Config,
     vault: VaultPath,
@@ -61,7 +61,7 @@ def settle(
 
 
 def forget(
-    pipeline: Annotated[str, typer.Argument(help="A pipeline id.", show_default=False)],
+    pipeline: Annotated[str, Argument(help="A pipeline id.", show_default=False)],
     table: Tables,
     config: Config,
     vault: VaultPath,

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from typer import Option
 
 from openetl_dagster.cli.options import Config, Debug, Json, Pipelines, Tables, VaultPath, open_project, select_plans
 from openetl_dagster.cli.output import ConsoleObserver, exit_unless, print_json, print_table, say, say_traceback
@@ -19,7 +19,7 @@ def verify(
     *,
     pipelines: Pipelines,
     table: Tables,
-    repair: Annotated[bool, typer.Option("--repair", help="Rewrite the rows that differ, and compare again.")] = False,
+    repair: Annotated[bool, Option("--repair", help="Rewrite the rows that differ, and compare again.")] = False,
     config: Config,
     vault: VaultPath,
     as_json: Json,
@@ -27,7 +27,7 @@ def verify(
 ) -> None:
     """Compare each target with its source, and report missing, extra and changed keys."""
     from openetl_dagster.engine import verify as verifying
-    from openetl_dagster.project.checks.modes import can_be_read_back
+    from openetl_dagster.project.checks.pipelines import can_be_read_back
 
     project, chosen = open_project(config, vault, pipelines)
     project.raise_errors()

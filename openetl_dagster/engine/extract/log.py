@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from openetl_dagster.config.credentials.vault import Vault
+from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.adapter import WILDCARD, Connection
 from openetl_dagster.core.fingerprints import fingerprint, server_of
 from openetl_dagster.core.log import HasLog, Log, LogConsumer, LogPosition, RunScope, not_ready

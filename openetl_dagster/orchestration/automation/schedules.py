@@ -32,11 +32,8 @@ def sync_schedule(project: Project, pipeline_id: str, schedule: Schedule, job: A
             return dg.SkipReason("The source has none of the assets' tables any more.")
         # A wildcard's assets are listed, since the job may have other assets by the time the run starts.
         keys = [dg.AssetKey(plan.asset_key) for plan in plans] if project.has_patterns(pipeline_id) else None
-        return dg.RunRequest(
-            partition_key=current_key(plans),
-            tags={SYNC_TAG: "true", **(_RETRY_TAGS if schedule.retry_on_failure else {})},
-            asset_selection=keys,
-        )
+        tags = {SYNC_TAG: "true", **(_RETRY_TAGS if schedule.retry_on_failure else {})}
+        return dg.RunRequest(partition_key=current_key(plans), tags=tags, asset_selection=keys)
 
     return dg.ScheduleDefinition(
         name=dagster_name(pipeline_id, "schedule"),

@@ -8,10 +8,10 @@ from typing import Any
 import dagster as dg
 from pydantic import Field
 
-from openetl_dagster.config.credentials.vault import Vault
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.config.secrets import redact
 from openetl_dagster.config.timing import Sensor
+from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.log import LOG_CONNECTIONS
 from openetl_dagster.core.plan import Plan
@@ -27,9 +27,9 @@ from openetl_dagster.orchestration.launcher import TERMINATED
 from openetl_dagster.orchestration.runtime import StepObserver, as_failure
 from openetl_dagster.orchestration.tables import checks
 from openetl_dagster.orchestration.tables.assets import dagster_name
-from openetl_dagster.orchestration.tables.connections import connect
 from openetl_dagster.orchestration.tables.metadata import HAS_MORE
 from openetl_dagster.orchestration.tables.partitions import sync_request
+from openetl_dagster.orchestration.tables.resources import connect
 from openetl_dagster.project.project import Project
 from openetl_dagster.runtime.locks import InUseError, NoWait
 from openetl_dagster.runtime.webhooks import Notifications
@@ -103,10 +103,9 @@ def change_sensor(project: Project, pipeline_id: str, sensor: Sensor, job: Any) 
 def _pause(cursor: SensorCursor, interval: int) -> int:
     """The first retry after a failure is immediate. A user who terminates a run gets time to stop the sensor."""
     doubled: int = 2 ** min(cursor.failures, 20)
-    seconds = (
-        max(interval, _PAUSE_AFTER_TERMINATE_SECONDS) * doubled // 2 if cursor.terminated else interval * (doubled - 2)
-    )
-    return min(seconds, _LONGEST_PAUSE_SECONDS)
+    if cursor.terminated:
+        return min(max(interval, _PAUSE_AFTER_TERMINATE_SECONDS) * doubled // 2, _LONGEST_PAUSE_SECONDS)
+    return min(interval * (doubled - 2), _LONGEST_PAUSE_SECONDS)
 
 
 def _after_last_run(cursor: SensorCursor, plans: list[Plan], instance: dg.DagsterInstance) -> SensorCursor:
@@ -124,9 +123,8 @@ def _after_last_run(cursor: SensorCursor, plans: list[Plan], instance: dg.Dagste
     if not left:
         return SensorCursor(synced=synced)
     terminated = any(run.status in TERMINATED for run in runs)
-    return SensorCursor(
-        synced=synced, asked=left, asked_at=time.time(), failures=cursor.failures + 1, terminated=terminated
-    )
+    failures = cursor.failures + 1
+    return SensorCursor(synced=synced, asked=left, asked_at=time.time(), failures=failures, terminated=terminated)
 
 
 def _probes(plans: list[Plan], vault: Vault) -> tuple[dict[str, str], list[tuple[Plan, AdapterError]]]:
@@ -138,9 +136,8 @@ def _probes(plans: list[Plan], vault: Vault) -> tuple[dict[str, str], list[tuple
                 connection = replace(connect(side, vault), written_files=tuple(plan.target.local_files))
                 with opened_source(side, connection, NoWait(), 1 + LOG_CONNECTIONS * plan.reads_log) as source:
                     # A changed pipeline needs a sync too.
-                    probes[plan.name] = fingerprint(
-                        source.probe(side.table), plan.pipeline.model_dump(exclude_defaults=True)
-                    )
+                    settings = plan.pipeline.model_dump(exclude_defaults=True)
+                    probes[plan.name] = fingerprint(source.probe(side.table), settings)
             except ConfigError as error:
                 problems.append((plan, invalid_config(str(error))))
             except AdapterError as error:

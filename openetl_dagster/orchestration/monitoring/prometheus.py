@@ -25,22 +25,19 @@ GAUGES: dict[str, tuple[str, Callable[[AssetStatus], float | None]]] = {
 }
 
 
-class _Statuses(Collector):
-    def __init__(self, read_statuses: Callable[[], list[AssetStatus]]) -> None:
-        self._read_statuses = read_statuses
-
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        statuses = self._read_statuses()
-        for name, (meaning, read) in GAUGES.items():
-            gauge = GaugeMetricFamily(f"openetl_{name}", meaning, labels=["pipeline", "table"])
-            for status in statuses:
-                if (value := read(status)) is not None:
-                    gauge.add_metric(status.key.split("/", 1), float(value))
-            yield gauge
-
-
 def registry_of(read_statuses: Callable[[], list[AssetStatus]]) -> CollectorRegistry:
     """Each scrape reads the statuses again."""
+
+    class Statuses(Collector):
+        def collect(self) -> Iterator[GaugeMetricFamily]:
+            statuses = read_statuses()
+            for name, (meaning, read) in GAUGES.items():
+                gauge = GaugeMetricFamily(f"openetl_{name}", meaning, labels=["pipeline", "table"])
+                for status in statuses:
+                    if (value := read(status)) is not None:
+                        gauge.add_metric(status.key.split("/", 1), float(value))
+                yield gauge
+
     registry = CollectorRegistry()
-    registry.register(_Statuses(read_statuses))
+    registry.register(Statuses())
     return registry

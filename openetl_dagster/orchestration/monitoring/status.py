@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 
 import dagster as dg
 
-from openetl_dagster.config.credentials.vault import Vault
 from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.engine.connections import opened_target, rejects_of, state_of
 from openetl_dagster.orchestration import internals
@@ -49,11 +49,10 @@ def asset_statuses(plans: list[Plan], vault: Vault, instance: dg.DagsterInstance
         statuses.append(status := AssetStatus(plan.label))
         _add_history(status, instance, key := dg.AssetKey(plan.asset_key), last_runs.get(key))
         # Wait only once for a server that is down.
-        if problem := unreachable.get(server := plan.target.claim[:2]):
-            status.problem = problem
-            continue
+        status.problem = unreachable.get(server := plan.target.claim[:2])
         try:
-            _add_target(status, plan, vault)
+            if not status.problem and plan.target.adapter.capabilities.keeps_state:
+                _add_target(status, plan, vault)
         except InUseError:
             pass
         except (AdapterError, ConfigError) as error:
@@ -100,8 +99,6 @@ def _unsuccessful_since(instance: dg.DagsterInstance, key: dg.AssetKey, loaded_b
 
 
 def _add_target(status: AssetStatus, plan: Plan, vault: Vault) -> None:
-    if not plan.target.adapter.capabilities.keeps_state:
-        return
     connection = replace(plan.target.connection(vault), read_only=True)
     with opened_target(plan, connection, NoWait()) as target:
         state = state_of(plan, target)

@@ -1,4 +1,4 @@
-"""One asset for each plan, and one asset for the source table that the plan reads."""
+"""One asset for each plan, and one for each source table or input that a plan reads."""
 
 import hashlib
 import re
@@ -14,16 +14,12 @@ from openetl_dagster.config.secrets import redact
 from openetl_dagster.core.partitions import Window
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.flows.adapter import job_of
+from openetl_dagster.flows.job import Job
+from openetl_dagster.orchestration.activity import heartbeat
+from openetl_dagster.orchestration.runtime import StepObserver, as_failure, runtime
+from openetl_dagster.orchestration.tables import metadata
 from openetl_dagster.orchestration.tables.checks import check_specs
-from openetl_dagster.orchestration.tables.flows import write_missing_flow
 from openetl_dagster.orchestration.tables.io_managers import OpenETLIOManager
-from openetl_dagster.orchestration.tables.metadata import (
-    COLUMN_SCHEMA,
-    declared_schema,
-    describe,
-    preview_metadata,
-    table_schema,
-)
 from openetl_dagster.orchestration.tables.partitions import SYNC_TAG, partitions_def, window_of
 from openetl_dagster.orchestration.tables.resources import OpenETLSource, RunOptions
 from openetl_dagster.project.catalog import CatalogTable
@@ -34,13 +30,13 @@ def dagster_name(pipeline_id: str, suffix: str) -> str:
 
 
 def source_spec(plan: Plan, table: CatalogTable | None) -> dg.AssetSpec:
-    known = {COLUMN_SCHEMA: table_schema(table.columns, table.primary_key)} if table and table.columns else {}
+    schema = metadata.table_schema(table.columns, table.primary_key) if table and table.columns else None
     return dg.AssetSpec(
         [plan.pipeline.id, "source", plan.name],
-        description=describe(plan.source),
+        description=metadata.describe(plan.source),
         group_name=_group(plan),
         kinds={plan.source.adapter.image},
-        metadata=known,
+        metadata={} if schema is None else {metadata.COLUMN_SCHEMA: schema},
     )
 
 
@@ -48,16 +44,16 @@ def sync_asset(
     plan: Plan, upstreams: Sequence[dg.AssetKey], *, is_own_source: bool, position: int = 0
 ) -> dg.AssetsDefinition:
     key, partitions = dg.AssetKey(plan.asset_key), partitions_def(plan.pipeline)
-    source_key, target_key, options_key = (
-        dagster_name(plan.pipeline.id, role) for role in ("source", "target", "options")
-    )
+    roles = ("source", "target", "options")
+    source_key, target_key, options_key = (dagster_name(plan.pipeline.id, role) for role in roles)
     job = job_of(plan)
-    declared = {COLUMN_SCHEMA: declared_schema(job.definition.file_schema.columns)} if job and not plan.steps else {}
+    columns = job.definition.file_schema.columns if job and not plan.steps else None
+    declared = {metadata.COLUMN_SCHEMA: metadata.declared_schema(columns)} if columns else {}
     out = dg.AssetOut(
         key=key,
         io_manager_key=target_key,
         is_required=False,
-        description=plan.pipeline.description or describe(plan.target),
+        description=plan.pipeline.description or metadata.describe(plan.target),
         group_name=_group(plan),
         kinds={plan.source.adapter.image, plan.target.adapter.image},
         metadata={"dagster/table_name": redact(plan.target.place), **declared},
@@ -94,10 +90,11 @@ def sync_asset(
             if extraction.request.dry_run:
                 if job:
                     extraction = replace(extraction, connection=replace(extraction.connection, read_only=True))
-                yield dg.AssetObservation(key, "A dry run.", preview_metadata(target.sync(extraction, context.log)))
+                result = target.sync(extraction, context.log)
+                yield dg.AssetObservation(key, "A dry run.", metadata.preview_metadata(result))
                 return
             with target.notifying_on_failure(plan):
-                write_missing_flow(plan, source.project, context.log)
+                _write_missing_flow(plan, source.project, context.log)
             also_syncs = bool(plan.pipeline.cdc and request.window and _is_latest(request.window, context))
             yield dg.Output(replace(extraction, also_syncs=also_syncs), "result")
             if is_own_source:
@@ -127,3 +124,32 @@ def _op_name(plan: Plan) -> str:
     if plain != plan.name or "__" in plain or plain.startswith("_"):
         plain = f"{plain[:60]}_{hashlib.sha256(plan.label.encode()).hexdigest()[:8]}"
     return dagster_name(plan.pipeline.id, f"_{plain}")
+
+
+def input_specs(jobs: list[Job]) -> list[dg.AssetSpec]:
+    """External assets for the inputs that no pipeline or output of this project writes."""
+    inputs = {one.name: one for job in jobs for one in (*job.inputs.declared.values(), *job.reads)}
+    return [
+        dg.AssetSpec(
+            metadata.input_key(one),
+            description=one.description or metadata.describe(one.reader.source),
+            group_name="inputs",
+            kinds={one.reader.source.adapter.image},
+            metadata={metadata.COLUMN_SCHEMA: metadata.declared_schema(one.columns)} if one.columns else {},
+        )
+        for one in inputs.values()
+        if one.reader and not one.writer
+    ]
+
+
+def upstream_keys(job: Job) -> list[dg.AssetKey]:
+    return list(dict.fromkeys(metadata.input_key(one) for one in job.reads if one.side))
+
+
+def _write_missing_flow(plan: Plan, project: str, log: dg.DagsterLogManager) -> None:
+    loaded = runtime(project)
+    if (job := job_of(plan)) and not job.flow_path.exists():
+        with as_failure(plan, loaded.listener.finished), heartbeat(log):
+            from openetl_dagster.flows.generation.writer import generate_flow
+
+            generate_flow(job, StepObserver(log, loaded.listener))

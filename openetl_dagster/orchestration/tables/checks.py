@@ -4,14 +4,14 @@ from collections.abc import Collection
 
 import dagster as dg
 
-from openetl_dagster.config.credentials.vault import Vault
+from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.engine.checks import Verdict, check_freshness, check_keys, check_lag, freshness_limit
 from openetl_dagster.engine.connections import opened_target, state_of
 from openetl_dagster.engine.modes import write_mode
 from openetl_dagster.engine.transform.policy import Policy
 from openetl_dagster.orchestration import internals
-from openetl_dagster.orchestration.tables.connections import connect
+from openetl_dagster.orchestration.tables.resources import connect
 from openetl_dagster.runtime.observer import Observer
 
 UNIQUE_KEY, FRESHNESS, VALIDATION = "unique_key", "freshness", "validation"
@@ -64,6 +64,5 @@ def validation_verdict(*policies: Policy) -> Verdict:
 
 def evaluation(plan: Plan, name: str, verdict: Verdict, *, is_error: bool) -> dg.AssetCheckEvaluation:
     severity = dg.AssetCheckSeverity.ERROR if is_error else dg.AssetCheckSeverity.WARN
-    return dg.AssetCheckEvaluation(
-        dg.AssetKey(plan.asset_key), name, verdict.passed, severity=severity, description=verdict.description
-    )
+    key = dg.AssetKey(plan.asset_key)
+    return dg.AssetCheckEvaluation(key, name, verdict.passed, severity=severity, description=verdict.description)

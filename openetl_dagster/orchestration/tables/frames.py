@@ -17,25 +17,22 @@ from openetl_dagster.types.columns import require_column
 from openetl_dagster.types.errors import invalid_config
 from openetl_dagster.types.frames import to_pandas, to_polars
 
+_CONVERTERS: dict[str, Callable[[pa.Table], Any]] = {
+    "pandas.DataFrame": to_pandas,
+    "polars.DataFrame": to_polars,
+    "polars.LazyFrame": lambda table: to_polars(table).lazy(),
+    "pyarrow.Table": lambda table: table,
+}
+
 
 def load_frame(
     plan: Plan, connection: Connection[Any], wanted: Any, columns: Sequence[str], window: Window | None
 ) -> Any:
     kind = "pandas.DataFrame" if wanted is Any else f"{wanted.__module__.partition('.')[0]}.{wanted.__name__}"
-    converters: dict[str, Callable[[pa.Table], Any]] = {
-        "pandas.DataFrame": to_pandas,
-        "polars.DataFrame": to_polars,
-        "polars.LazyFrame": lambda table: to_polars(table).lazy(),
-        "pyarrow.Table": lambda table: table,
-    }
-    if kind not in converters:
-        raise invalid_config(
-            f"A table cannot be loaded as {kind}. Annotate the input as one of {', '.join(converters)}."
-        )
-    return converters[kind](_read_table(plan, connection, columns, window))
+    if kind not in _CONVERTERS:
+        known = ", ".join(_CONVERTERS)
+        raise invalid_config(f"A table cannot be loaded as {kind}. Annotate the input as one of {known}.")
 
-
-def _read_table(plan: Plan, connection: Connection[Any], columns: Sequence[str], window: Window | None) -> pa.Table:
     def select(stored: pa.Schema) -> Query:
         fields = tuple(require_column(stored.names, name, "columns") for name in columns) or tuple(stored.names)
         partitioning = Partitioning.of(plan.pipeline)
@@ -45,4 +42,4 @@ def _read_table(plan: Plan, connection: Connection[Any], columns: Sequence[str],
     with opened_target(plan, connection, Observer()) as target:
         table = read_table(target, plan.target.table, select)
     plain = pa.schema(field.remove_metadata() for field in table.schema)
-    return pa.Table.from_batches([cast_batch(batch, plain) for batch in table.to_batches()], plain)
+    return _CONVERTERS[kind](pa.Table.from_batches([cast_batch(batch, plain) for batch in table.to_batches()], plain))

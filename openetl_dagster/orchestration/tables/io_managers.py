@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import astuple, replace
+from functools import partial
 from logging import getLogger
 from typing import Any
 
 import dagster as dg
 from pydantic import Field, PrivateAttr
 
-from openetl_dagster.config.credentials.vault import Vault
+from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.log import RunScope
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.engine.checks import Verdict
@@ -18,18 +19,11 @@ from openetl_dagster.engine.sync.result import Result
 from openetl_dagster.engine.sync.run import Sync
 from openetl_dagster.orchestration.activity import heartbeat
 from openetl_dagster.orchestration.runtime import StepObserver, as_failure, runtime
-from openetl_dagster.orchestration.tables.checks import (
-    ERROR_CHECKS,
-    VALIDATION,
-    evaluate,
-    evaluation,
-    validation_verdict,
-)
-from openetl_dagster.orchestration.tables.connections import connect
+from openetl_dagster.orchestration.tables import checks
 from openetl_dagster.orchestration.tables.frames import load_frame
 from openetl_dagster.orchestration.tables.metadata import result_metadata
 from openetl_dagster.orchestration.tables.partitions import covered_keys, partitions_def, window_of
-from openetl_dagster.orchestration.tables.resources import Extraction
+from openetl_dagster.orchestration.tables.resources import Extraction, connect
 from openetl_dagster.runtime.metrics import Metrics
 from openetl_dagster.runtime.pool import pooling
 from openetl_dagster.runtime.webhooks import Notifications
@@ -73,13 +67,10 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
     def handle_output(self, context: dg.OutputContext, obj: Extraction) -> None:
         with self.notifying_on_failure(plan := obj.plan):
             result = self.sync(obj, context.log)
-        loaded = f"Loaded {result.metrics.loaded_count:,} rows."
-        self._notifications.add(plan.pipeline, "complete", plan.label, loaded, **result.metrics.to_json())
+        notify = partial(self._notifications.add, plan.pipeline)
+        notify("complete", plan.label, f"Loaded {result.metrics.loaded_count:,} rows.", **result.metrics.to_json())
         if changes := result.outcome and result.outcome.changes:
-            message = f"{'; '.join(changes)}."
-            self._notifications.add(
-                plan.pipeline, "schema_change", plan.label, message, table=plan.name, changes=changes
-            )
+            notify("schema_change", plan.label, f"{'; '.join(changes)}.", table=plan.name, changes=changes)
         context.add_output_metadata(result_metadata(plan, result, obj.upstream))
         if (definition := partitions_def(plan.pipeline)) and result.covers:
             own = context.asset_partition_keys if context.has_asset_partitions else []
@@ -112,11 +103,12 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
             except AdapterError as error:
                 self._is_unreachable = error.code in (ErrorCode.CONNECTION_FAILED, ErrorCode.TIMEOUT)
                 # A step that fails can yield no check result, so this result goes straight to the instance.
-                if self._instance and policies and not (verdict := validation_verdict(*policies)).passed:
-                    self._instance.report_runless_asset_event(evaluation(plan, VALIDATION, verdict, is_error=True))
+                if self._instance and policies and not (verdict := checks.validation_verdict(*policies)).passed:
+                    event = checks.evaluation(plan, checks.VALIDATION, verdict, is_error=True)
+                    self._instance.report_runless_asset_event(event)
                 raise
         self._is_unreachable = False
-        self._validated[plan.key] = validation_verdict(*policies)
+        self._validated[plan.key] = checks.validation_verdict(*policies)
         listener.finished(plan, result)
         return result
 
@@ -124,11 +116,11 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
         loaded = runtime(self.project)
         plan = loaded.plan(key)
         with self.notifying_on_failure(plan), as_failure(plan, loaded.listener.finished), heartbeat(log):
-            verdicts = evaluate(plan, self._vault, names, StepObserver(log, loaded.listener))
-        if VALIDATION in names and plan.key in self._validated:
-            verdicts[VALIDATION] = self._validated[plan.key]
+            verdicts = checks.evaluate(plan, self._vault, names, StepObserver(log, loaded.listener))
+        if checks.VALIDATION in names and plan.key in self._validated:
+            verdicts[checks.VALIDATION] = self._validated[plan.key]
         for name, verdict in verdicts.items():
-            is_error = name in ERROR_CHECKS
+            is_error = name in checks.ERROR_CHECKS
             loaded.listener.checked(plan, name, verdict, is_error=is_error)
             if not verdict.passed:
                 self._notifications.add(plan.pipeline, "check_failed", plan.label, verdict.description, check=name)
@@ -139,7 +131,7 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
                 description=verdict.description,
                 severity=dg.AssetCheckSeverity.ERROR if is_error else dg.AssetCheckSeverity.WARN,
             )
-        if failed := [name for name in ERROR_CHECKS if name in verdicts and not verdicts[name].passed]:
+        if failed := [name for name in checks.ERROR_CHECKS if name in verdicts and not verdicts[name].passed]:
             # Dagster would end the run green, although the target is known to be wrong.
             reasons = " ".join(f"check {name} failed. {verdicts[name].description}" for name in failed)
             raise dg.Failure(f"{plan.label}: {reasons}", allow_retries=False)

@@ -24,9 +24,8 @@ def describe(side: Side[Any]) -> str:
 
 
 def table_schema(columns: Mapping[str, str], keys: Collection[str]) -> dg.TableSchema:
-    return dg.TableSchema(
-        [dg.TableColumn(name, type_, description="Key" if name in keys else None) for name, type_ in columns.items()]
-    )
+    described = dict.fromkeys(keys, "Key")
+    return dg.TableSchema([dg.TableColumn(name, type_, described.get(name)) for name, type_ in columns.items()])
 
 
 def declared_schema(columns: Mapping[str, ColumnDefinition]) -> dg.TableSchema:
@@ -41,13 +40,11 @@ def flow_lineage(job: Job, made_of: Mapping[str, Collection[str]]) -> dict[str, 
     """`made_of` maps each column of the target to the columns of the flow that it was made from."""
     origins = job.check(job.flow)[1] if job.flow else {}
     keys = {one.name: input_key(one) for one in job.reads}
-    return {
-        name: [
-            dg.TableColumnDep(key, column)
-            for key, column in dict.fromkeys((keys[i], c) for one in own for i, c in sorted(origins.get(one, ())))
-        ]
-        for name, own in made_of.items()
-    }
+    lineage = {}
+    for name, own in made_of.items():
+        sources = dict.fromkeys((keys[i], column) for one in own for i, column in sorted(origins.get(one, ())))
+        lineage[name] = [dg.TableColumnDep(key, column) for key, column in sources]
+    return lineage
 
 
 def result_metadata(plan: Plan, result: Result, upstream: dg.AssetKey) -> dict[str, Any]:
@@ -77,7 +74,5 @@ def result_metadata(plan: Plan, result: Result, upstream: dg.AssetKey) -> dict[s
 def preview_metadata(result: Result) -> dict[str, Any]:
     shown = asdict(result.preview) if result.preview else {}
     # The values are JSON, since the UI would render Markdown in users' text.
-    return {
-        **result.metrics.to_json(),
-        **{key: dg.MetadataValue.json(value) for key, value in shown.items() if key != "mode"},
-    }
+    values = {key: dg.MetadataValue.json(value) for key, value in shown.items() if key != "mode"}
+    return {**result.metrics.to_json(), **values}

@@ -1,22 +1,22 @@
-"""The resource behind a pipeline's source assets."""
+"""The resources behind a pipeline's assets: its source, a run's options, and dagster-aws's S3 client."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import dagster as dg
 from pydantic import Field, PrivateAttr
 
-from openetl_dagster.config.credentials.vault import Vault
+from openetl_dagster.adapters.s3.config import REQUEST_RETRIES, S3Config, client_settings
 from openetl_dagster.config.problems import ConfigError
+from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.partitions import Window
-from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.plan import Plan, Side
 from openetl_dagster.engine.request import SyncRequest
 from openetl_dagster.orchestration import internals
 from openetl_dagster.orchestration.activity import has_failed
 from openetl_dagster.orchestration.runtime import as_failure, runtime
-from openetl_dagster.orchestration.tables.connections import connect
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,9 @@ class RunOptions(dg.ConfigurableResource["RunOptions"]):
             parent := instance.get_run_by_id(first.parent_run_id or "")
         ):
             first = parent
-        return SyncRequest(
-            window=None if self.full_refresh else window,
-            full_refresh=self.full_refresh,
-            dry_run=self.dry_run,
-            load_id=first.run_id,
-            drop_missing=self.drop_missing,
-            has_failed=partial(has_failed, instance),
-        )
+        window = None if self.full_refresh else window
+        request = SyncRequest(window=window, load_id=first.run_id, has_failed=partial(has_failed, instance))
+        return replace(request, full_refresh=self.full_refresh, dry_run=self.dry_run, drop_missing=self.drop_missing)
 
 
 class OpenETLSource(dg.ConfigurableResource["OpenETLSource"]):
@@ -75,3 +70,17 @@ class OpenETLSource(dg.ConfigurableResource["OpenETLSource"]):
             if request.drop_missing and not request.full_refresh:
                 raise ConfigError("drop_missing is an option of a full refresh. Set full_refresh too.")
             return Extraction(plan, connect(plan.source, self._vault), request, upstream)
+
+
+def connect(side: Side[Any], vault: Vault) -> Connection[Any]:
+    """No definition holds the S3 resource, since Dagster shows and stores a resource's fields."""
+    connection = side.connection(vault)
+    if not isinstance(connection.config, S3Config):
+        return connection
+    from dagster_aws.s3 import S3Resource
+
+    from openetl_dagster.adapters.s3.bucket import client_errors
+
+    with client_errors():
+        resource = S3Resource(max_attempts=REQUEST_RETRIES, **client_settings(connection))
+        return replace(connection, client=resource.get_client())

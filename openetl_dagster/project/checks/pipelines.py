@@ -1,19 +1,23 @@
-"""Finds pipeline settings that are each valid, but wrong together."""
+"""Finds pipeline settings that are each valid, but wrong together, for their target or on several machines."""
 
+import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 from openetl_dagster.config.problems import KeyPath
-from openetl_dagster.core.plan import Plan
-from openetl_dagster.engine.modes import write_mode
-from openetl_dagster.project.checks.modes import mode_findings
+from openetl_dagster.core.plan import Plan, Side
+from openetl_dagster.engine.modes import keeps_old_rows, write_mode, write_modes
 
 Finding = tuple[KeyPath, str]
+SHARED_FOLDER = "OPENETL_SHARED_FOLDER"
+_ADVICE = f"or a folder that all machines mount, named in {SHARED_FOLDER}"
 
 
 def check_plan(plan: Plan, siblings: list[Plan]) -> Iterator[Finding]:
     source, is_parallel = plan.source.connector, plan.pipeline.streaming.readers > 1
-    yield from mode_findings(plan)
+    yield from _check_mode(plan)
     yield from _check_cdc(plan)
     yield from plan.source.adapter.source_rules(plan)
     yield from plan.target.adapter.target_rules(plan)
@@ -66,10 +70,8 @@ def _check_partitions(plan: Plan, siblings: list[Plan]) -> Iterator[Finding]:
     if plan.source.connector.limit is not None:
         yield ("source", "limit"), "a partition is read whole, or the rows beyond the limit would be lost from it"
     if target.shared and not cdc and write_mode(plan, has_key=True) == "append":
-        yield (
-            ("target", "shared"),
-            "a window of a shared table is never emptied, so a rerun would double it. Use upsert.",
-        )
+        message = "a window of a shared table is never emptied, so a rerun would double it. Use upsert."
+        yield ("target", "shared"), message
     first = next(other.pipeline.partitions for other in siblings if other.pipeline.partitions)
     if first.model_copy(update={"column": partitions.column}) != partitions:
         yield ("partitions",), "the tables of one pipeline share their windows, and may differ only in column"
@@ -77,18 +79,13 @@ def _check_partitions(plan: Plan, siblings: list[Plan]) -> Iterator[Finding]:
 
 def check_claim(plan: Plan, earlier: Plan) -> Iterator[Finding]:
     """Call this for two plans that write the same table."""
+    place = plan.target.place
     if earlier.pipeline.id == plan.pipeline.id:
-        yield (
-            ("target", "config"),
-            f'"{earlier.name}" and "{plan.name}" would both be written to {plan.target.place}. '
-            "Put {table} in the target's name, or give one of them another under overrides.",
-        )
+        advice = "Put {table} in the target's name, or give one of them another under overrides."
+        yield ("target", "config"), f'"{earlier.name}" and "{plan.name}" would both be written to {place}. {advice}'
     elif not (plan.target.connector.shared and earlier.target.connector.shared):
-        yield (
-            ("target",),
-            f'pipeline "{earlier.pipeline.id}" also writes {plan.target.place}. '
-            "Give one of them another table, or set target.shared: true in both.",
-        )
+        advice = "Give one of them another table, or set target.shared: true in both."
+        yield ("target",), f'pipeline "{earlier.pipeline.id}" also writes {place}. {advice}'
 
 
 def check_asset_key(plan: Plan, first: Plan) -> Iterator[Finding]:
@@ -98,3 +95,70 @@ def check_asset_key(plan: Plan, first: Plan) -> Iterator[Finding]:
         yield ("asset_key",), "expected names, which may hold {table} and {pipeline}"
     elif first is not plan:
         yield ("asset_key",), f"{first.label} has the key {'/'.join(plan.asset_key)} too. Put {{table}} in it."
+
+
+def _check_mode(plan: Plan) -> Iterator[Finding]:
+    target, adapter, mode = plan.target.connector, plan.target.adapter, write_mode(plan, has_key=True)
+    if mode not in (modes := write_modes(adapter)):
+        action = "keep history" if mode == "history" else mode
+        yield ("target", "mode"), f"{adapter.id} cannot {action}. Its modes: {', '.join(modes)}."
+    elif keeps_old_rows(plan):
+        yield from _check_old_rows(plan)
+    if target.shared and mode == "replace":
+        yield ("target", "shared"), "a shared table is never emptied. Set mode to append or upsert."
+    if target.upsert and target.upsert.update_fields and target.upsert.on_conflict != "update":
+        yield ("target", "upsert", "update_fields"), "has no effect unless on_conflict is update"
+    if plan.pipeline.verify and not can_be_read_back(plan):
+        yield ("verify",), f"what {adapter.id} was given cannot be read back"
+
+
+def can_be_read_back(plan: Plan) -> bool:
+    capabilities = plan.target.adapter.capabilities
+    return capabilities.keeps_state and not capabilities.sends and not _lacks_path(plan)
+
+
+def _lacks_path(plan: Plan) -> bool:
+    """Without a path, a file target writes each row as a file, and so has no table."""
+    return plan.target.adapter.type == "file" and not getattr(plan.target.config, "path", True)
+
+
+def _check_old_rows(plan: Plan) -> Iterator[Finding]:
+    source, target, capabilities = plan.source.connector, plan.target.connector, plan.target.adapter.capabilities
+    if target.mode != "history" and "history" not in write_modes(plan.target.adapter):
+        yield ("target", "upsert", "soft_delete"), f"{plan.target.adapter.id} cannot mark rows as deleted"
+    if _lacks_path(plan):
+        yield ("target", "config"), "with no path, it writes no table in which old rows could be kept"
+    if target.mode != "history" and target.shared:
+        yield ("target", "upsert", "soft_delete"), "marks rows as deleted, which a shared table never does"
+    if not plan.pipeline.cdc and not target.shared and (source.limit is not None or source.pagination.page_offset_key):
+        key = "limit" if source.limit is not None else "pagination"
+        yield ("source", key), "the rows that are not read would be taken for deleted"
+    between_stores = capabilities.schemaless and plan.source.adapter.capabilities.schemaless
+    keys = target.upsert.keys if target.upsert else ()
+    has_id = "_id" in keys or not (keys or plan.steps or source.fields or target.fields)
+    if target.mode == "history" and between_stores and has_id:
+        reason = f"{plan.target.adapter.id} holds one document for each _id, and so cannot hold its versions."
+        yield ("target", "mode"), f"{reason} Rename _id with a step."
+
+
+def cluster_errors(plan: Plan) -> Iterator[Finding]:
+    place, checkpoint = plan.target.place, plan.pipeline.checkpoint
+    if _is_local(plan.target) or plan.target.adapter.id == "memory":
+        yield ("target",), f"each worker would write its own {place}. Use a database server, S3, {_ADVICE}."
+    is_local = checkpoint.storage == "file" and not _is_shared(plan.target.directory / checkpoint.path)
+    if checkpoint.enabled and (is_local or checkpoint.storage == "memory"):
+        yield ("checkpoint", "storage"), f"no other worker could resume from {checkpoint.storage}. Use target or redis."
+
+
+def cluster_warnings(plan: Plan) -> Iterator[Finding]:
+    if _is_local(plan.source):
+        yield ("source",), f"each worker reads its own {plan.source.place}. If it changes, use S3, {_ADVICE}."
+
+
+def _is_local(side: Side[Any]) -> bool:
+    return bool(side.adapter.addresses.suffixes) and not _is_shared(side.directory / getattr(side.config, "path", ""))
+
+
+def _is_shared(path: Path) -> bool:
+    folder = os.environ.get(SHARED_FOLDER)
+    return folder is not None and path.expanduser().resolve().is_relative_to(Path(folder or os.devnull).resolve())

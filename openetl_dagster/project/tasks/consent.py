@@ -11,22 +11,18 @@ from urllib.parse import parse_qs, urlsplit
 from openetl_dagster.adapters.api import ApiConfig, OAuthClient
 from openetl_dagster.adapters.api.auth.oauth import Consent, Tokens, ask_consent, exchange_code
 from openetl_dagster.adapters.registry import find_adapter
-from openetl_dagster.config.credentials.vault import Vault
 from openetl_dagster.config.problems import ConfigError, as_config_error
+from openetl_dagster.config.vault import Vault
 from openetl_dagster.project.project import Project
 from openetl_dagster.runtime.store import open_store
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 _TIMEOUT_SECONDS = 600
+ShowUrl = Callable[[str], None]
 
 
 def authorize(
-    path: Path,
-    vault: Path | None,
-    credential_id: str,
-    adapter_id: str | None,
-    redirect_uri: str,
-    show: Callable[[str], None],
+    path: Path, vault: Path | None, credential_id: str, adapter_id: str | None, redirect_uri: str, show: ShowUrl
 ) -> bool:
     """Gets and stores the tokens. Gives whether they include a refresh token."""
     directory = path.resolve().parent
@@ -57,13 +53,12 @@ def _config_and_scopes(
     with as_config_error("--adapter: "):
         model = find_adapter(adapter_id).config_model if adapter_id else None
     if model is None or not issubclass(model, ApiConfig) or model.service.oauth is None:
-        raise ConfigError(
-            f'No pipeline uses "{credential_id}". Write one first, or name an OAuth adapter with --adapter.'
-        )
+        advice = "Write one first, or name an OAuth adapter with --adapter."
+        raise ConfigError(f'No pipeline uses "{credential_id}". {advice}')
     return model.model_construct(), [scope for download in model.service.downloads for scope in download.scopes]
 
 
-def _await_answer(consent: Consent, show: Callable[[str], None]) -> str:
+def _await_answer(consent: Consent, show: ShowUrl) -> str:
     address, answers = urlsplit(consent.redirect_uri), list[str]()
     if address.scheme != "http" or address.hostname not in ("localhost", "127.0.0.1"):
         raise ConfigError("--redirect-uri must start with http://localhost or http://127.0.0.1.")
@@ -84,9 +79,8 @@ def _await_answer(consent: Consent, show: Callable[[str], None]) -> str:
     try:
         server = ThreadingHTTPServer(("127.0.0.1", address.port or 80), Handler)
     except OSError as error:
-        raise ConfigError(
-            f"Cannot listen on {address.netloc}: {error.strerror}. Pass another --redirect-uri."
-        ) from None
+        message = f"Cannot listen on {address.netloc}: {error.strerror}. Pass another --redirect-uri."
+        raise ConfigError(message) from None
     with server:
         server.timeout, deadline = 0.1, time.monotonic() + _TIMEOUT_SECONDS
         show(consent.url)

@@ -9,10 +9,10 @@ from urllib.parse import unquote
 
 from openetl_dagster.adapters.registry import all_adapters
 from openetl_dagster.config import secrets
-from openetl_dagster.config.credentials.vault import Vault
 from openetl_dagster.config.document import Document
 from openetl_dagster.config.loader import read_pipelines
 from openetl_dagster.config.problems import ConfigError, Problem, as_config_error
+from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.adapter import WILDCARD, Adapter
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.engine.connections import opened_source
@@ -48,13 +48,9 @@ class Copy:
         self, source: Location, target: Location, mode: str | None, keys: Sequence[str], query: str | None
     ) -> None:
         self._credentials: dict[str, Any] = {}
-        pipeline = {
-            "id": PIPELINE,
-            "source": self._connector("source", source, query),
-            "target": self._connector("target", target)
-            | {"mode": mode, "upsert": {"keys": list(keys)} if keys else None},
-        }
-        entries, problems = read_pipelines(_document(pipeline))
+        reading, writing = self._connector("source", source, query), self._connector("target", target)
+        writing |= {"mode": mode, "upsert": {"keys": list(keys)} if keys else None}
+        entries, problems = read_pipelines(_document({"id": PIPELINE, "source": reading, "target": writing}))
         if problems:
             raise ConfigError(problems)
         (self._entry,) = entries
@@ -115,9 +111,8 @@ def _locate(address: str) -> tuple[Adapter, dict[str, Any], dict[str, Any] | Non
         if not adapter.addresses.suffixes:
             _remember_secrets(address)
     elif _HOLDS_A_PASSWORD.search(address) and not Path(address).exists():
-        raise ValueError(
-            f"this seems to be a connection, not a path. Write it as a URL that starts with one of {known}"
-        )
+        advice = f"Write it as a URL that starts with one of {known}"
+        raise ValueError(f"this seems to be a connection, not a path. {advice}")
     else:
         endings = {suffix: adapter for adapter in adapters for suffix in adapter.addresses.suffixes}
         adapter, rest = endings[max(filter(address.lower().endswith, endings), key=len)], address
@@ -127,8 +122,7 @@ def _locate(address: str) -> tuple[Adapter, dict[str, Any], dict[str, Any] | Non
 
 
 def _remember_secrets(url: str) -> None:
-    passwords = [*re.findall(r"://[^:/@]*:(.+)@", url), *_SECRET_PARAMETER.findall(url)]
-    for password in passwords:
+    for password in re.findall(r"://[^:/@]*:(.+)@", url) + _SECRET_PARAMETER.findall(url):
         # Where an "@" or "/" was left unescaped, a driver takes part of the password for the host, and quotes it.
         for form in {password, unquote(password), *re.split("[@/?#:]", password)}:
             secrets.remember(form)

@@ -16,8 +16,10 @@ from openetl_dagster.runtime.retry import retrying
 from openetl_dagster.types.columns import INSTANTS, family, type_name
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
+Tables = dict[str, CatalogTable]
 
-def discover(project: Project, pipeline_id: str, observer: Observer, *, columns: bool) -> dict[str, CatalogTable]:
+
+def discover(project: Project, pipeline_id: str, observer: Observer, *, columns: bool) -> Tables:
     """Without `columns`, only the names of the tables are refreshed."""
     entry = project.entries[pipeline_id]
     retry = retrying(entry.pipeline.error_handling, observer)
@@ -29,7 +31,7 @@ def discover(project: Project, pipeline_id: str, observer: Observer, *, columns:
     return tables
 
 
-def list_tables(project: Project, pipeline_id: str, observer: Observer, *, columns: bool) -> dict[str, CatalogTable]:
+def list_tables(project: Project, pipeline_id: str, observer: Observer, *, columns: bool) -> Tables:
     """Unlike `discover`, this neither retries nor saves the catalog."""
     entry, tables = project.entries[pipeline_id], {}
     sides, known = source_sides(entry), project.catalog.tables(pipeline_id, entry.pipeline.source)
@@ -60,9 +62,7 @@ def complete_catalog(project: Project, pipeline_id: str, observer: Observer) -> 
             _record(project, pipeline_id, tables)
 
 
-def _add_columns(
-    project: Project, sides: list[Side[SourceConnector]], tables: dict[str, CatalogTable], observer: Observer
-) -> None:
+def _add_columns(project: Project, sides: list[Side[SourceConnector]], tables: Tables, observer: Observer) -> None:
     with _opened(project, sides[0], observer) as source:
         for side in sides:
             try:
@@ -73,7 +73,7 @@ def _add_columns(
                 observer.warning(f"The columns of {side.place} are not known. {error}")
 
 
-def _record(project: Project, pipeline_id: str, tables: dict[str, CatalogTable]) -> None:
+def _record(project: Project, pipeline_id: str, tables: Tables) -> None:
     catalog.record(project.catalog_path, pipeline_id, project.catalog_entry(pipeline_id, tables))
     project.replan()
 

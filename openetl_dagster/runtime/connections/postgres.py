@@ -194,9 +194,8 @@ class WatchedConnection(psycopg.Connection[Any]):
             with closing(psycopg.connect(self.dsn, autocommit=True, prepare_threshold=None)) as other:
                 return any(other.execute(read).fetchall() == [(mark,)] for _ in range(_POOLER_ROUNDS))
 
-        if (self.dsn not in _keep_sessions and stalls.with_timeout(is_shared, False)) or any(
-            self.execute(read).fetchall() != [(mark,)] for _ in range(_POOLER_ROUNDS)
-        ):
+        leaks = self.dsn not in _keep_sessions and stalls.with_timeout(is_shared, False)
+        if leaks or any(self.execute(read).fetchall() != [(mark,)] for _ in range(_POOLER_ROUNDS)):
             raise invalid_config(
                 f"{self.info.host}:{self.info.port} is a pooler in transaction mode, such as PgBouncer with pool_mode "
                 "= transaction. It would share our locks and settings with other clients. Connect to PostgreSQL "

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from openetl_dagster.runtime.locks import current_observer, wait_for
 
@@ -47,9 +48,6 @@ class ProjectStore(ABC):
     def lock(self, *names: str, what: str = "a credential that both use") -> Iterator[None]:
         """Waits for any one of these locks. If that takes long, the user is told `what` the run waits for."""
         with ExitStack() as held:
-
-            def try_any() -> bool:
-                return any(self.try_lock(name, held) for name in names)
-
-            wait_for(try_any, what, current_observer(), silent_for=30, pause=0.01)
+            wait = partial(wait_for, what=what, observer=current_observer(), silent_for=30, pause=0.01)
+            wait(lambda: any(self.try_lock(name, held) for name in names))
             yield

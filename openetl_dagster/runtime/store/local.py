@@ -9,6 +9,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -40,8 +41,7 @@ class LocalProjectStore(ProjectStore):
         return dict(self._run(f"{select} AND key IN (SELECT value FROM json_each(?))", [space, json.dumps([*keys])]))
 
     def sizes(self, space: str) -> list[tuple[str, int]]:
-        rows = self._run("SELECT key, length(value) FROM entries WHERE space = ?", [space])
-        return [(key, int(size)) for key, size in rows]
+        return self._run("SELECT key, length(value) FROM entries WHERE space = ?", [space])
 
     def copy_to(self, other: ProjectStore) -> int:
         """Skips the entries that the other store has, since those are newer. Gives the number of entries copied."""
@@ -71,9 +71,7 @@ class LocalProjectStore(ProjectStore):
             now = time.time()
             if not seconds and not delay:
                 # Every request makes this call. It reserves nothing, so it needs no write.
-                ends = self._rate_limits.execute(
-                    "SELECT value FROM entries WHERE space = '' AND key = ?", [name]
-                ).fetchall()
+                ends = self._rate_limits.execute("SELECT value FROM entries WHERE space = '' AND key = ?", [name])
                 return max([0.0, *(end - now for (end,) in ends)])
             ((end,),) = self._rate_limits.execute(
                 "INSERT INTO entries VALUES ('', :name, :start + :seconds) "
@@ -90,7 +88,7 @@ class LocalProjectStore(ProjectStore):
             return False
         return True
 
-    def _run(self, statement: str, parameters: Sequence[str]) -> list[tuple[str, str]]:
+    def _run(self, statement: str, parameters: Sequence[str]) -> list[Any]:
         with self._mutex, self._entries:
             return self._entries.execute(statement, parameters).fetchall()
 

@@ -55,9 +55,8 @@ class SharedProjectStore(ProjectStore):
 
     def get(self, space: str, keys: Collection[str] | None = None) -> dict[str, str]:
         select = "SELECT key, value FROM _openetl_store WHERE space = %s"
-        return dict(
-            self._run(select, space) if keys is None else self._run(select + " AND key = ANY(%s)", space, [*keys])
-        )
+        rows = self._run(select, space) if keys is None else self._run(select + " AND key = ANY(%s)", space, [*keys])
+        return dict(rows)
 
     def sizes(self, space: str) -> list[tuple[str, int]]:
         return self._run("SELECT key, octet_length(value) FROM _openetl_store WHERE space = %s", space)

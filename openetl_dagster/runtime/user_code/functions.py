@@ -17,14 +17,10 @@ from openetl_dagster.types.records import loads, to_column
 from openetl_dagster.types.text import to_text
 
 Form = Literal["row", "rows", "pandas", "polars", "arrow"]
-_ANNOTATIONS: dict[str, Form] = {
-    "polars": "polars",
-    "pl.": "polars",
-    "pandas": "pandas",
-    "pd.": "pandas",
-    "RecordBatch": "arrow",
-    "pyarrow": "arrow",
-    "pa.": "arrow",
+_ANNOTATIONS: dict[Form, tuple[str, ...]] = {
+    "polars": ("polars", "pl."),
+    "pandas": ("pandas", "pd."),
+    "arrow": ("RecordBatch", "pyarrow", "pa."),
 }
 
 
@@ -78,7 +74,7 @@ def form_of(code: UserCode, default: Form) -> Form:
         annotation = str(next(iter(inspect.signature(code.function).parameters.values())).annotation)
     except (StopIteration, TypeError, ValueError):
         return default
-    return next((form for word, form in _ANNOTATIONS.items() if word in annotation), default)
+    return next((form for form, words in _ANNOTATIONS.items() for word in words if word in annotation), default)
 
 
 def to_form(batch: pa.RecordBatch, form: Form) -> Any:

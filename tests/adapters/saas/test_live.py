@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from openetl_dagster.config.credentials.vault import Vault
+from openetl_dagster.config.vault import Vault
 from tests.support.workspace import duck
 
 ADAPTERS = ("hubspot", "stripe", "xero", "google-ads", "github", "gmail", "twitter", "chartmogul", "zoho")

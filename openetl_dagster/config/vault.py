@@ -1,19 +1,20 @@
 """The vault: credentials by id, kept apart from the pipelines."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+import orjson
 from pydantic import Field
 from pydantic.alias_generators import to_camel, to_snake
 
 from openetl_dagster.config import secrets
 from openetl_dagster.config.base import Model
-from openetl_dagster.config.credentials.secrets_manager import fetch_secret
 from openetl_dagster.config.document import Document, ModelT
-from openetl_dagster.config.problems import ConfigError, Problem, suggest
+from openetl_dagster.config.problems import ConfigError, suggest
 
 CredentialType = Literal["basic", "api_key", "oauth2"]
 VAULT_NAMES = ("vault.yaml", "vault.yml", "vault.json")
@@ -21,6 +22,8 @@ VAULT_NAMES = ("vault.yaml", "vault.yml", "vault.json")
 _SECRET_KEY = re.compile(
     r"(pass|password|passphrase|pwd|secret|token|key|url|uri|dsn|connection_string|authorization|cookie|_json)s?$"
 )
+# The key names in the secrets that RDS writes.
+_RDS_NAMES = {"dbname": "database"}
 
 
 class Credential(Model):
@@ -55,8 +58,7 @@ class Vault:
         document = Document.read(self.path, self._directory) if self.path else Document({}, self._directory)
         if not isinstance(document.data, dict | None):
             raise ConfigError([document.problem((), "expected a mapping of credential ids to credentials")])
-        for value in _secret_values(document.data):
-            secrets.remember(value)
+        _remember_secrets(document.data)
         return document
 
     def ids(self) -> list[str]:
@@ -67,7 +69,7 @@ class Vault:
         if credential_id not in self.ids():
             where = f"in {document.name}" if self.path else "because there is no vault.yaml beside the configuration"
             hint = suggest(credential_id, self.ids()) if self.path else "Create it, or pass --vault."
-            raise ConfigError([Problem(f'credential "{credential_id}" was not found {where}. {hint}')])
+            raise ConfigError(f'credential "{credential_id}" was not found {where}. {hint}')
         return document.parse(Credential, document.data[credential_id], (credential_id,))
 
     def credentials(self, credential_id: str, expected: CredentialType, model: type[ModelT]) -> ModelT:
@@ -83,20 +85,43 @@ class Vault:
     def _fetch(self, credential_id: str, secret_id: str, model: type[ModelT]) -> dict[str, Any]:
         if (secret_id, model) not in self._fetched:
             try:
-                self._fetched[secret_id, model] = fetch_secret(secret_id, model.model_fields)
+                self._fetched[secret_id, model] = _fetch_from_aws(secret_id, model.model_fields)
             except ValueError as error:
                 raise ConfigError([self._document.problem((credential_id, "aws_secret"), str(error))]) from None
-            for value in _secret_values(self._fetched[secret_id, model]):
-                secrets.remember(value)
+            _remember_secrets(self._fetched[secret_id, model])
         return self._fetched[secret_id, model]
 
 
-def _secret_values(data: Any, key: str = "") -> Iterator[str]:
+def _remember_secrets(data: Any, key: str = "") -> None:
     if isinstance(data, dict):
         for name, value in data.items():
-            yield from _secret_values(value, name)
+            _remember_secrets(value, name)
     elif isinstance(data, list):
         for value in data:
-            yield from _secret_values(value, key)
+            _remember_secrets(value, key)
     elif key != "aws_secret" and not isinstance(data, bool | None) and _SECRET_KEY.search(to_snake(key)):
-        yield str(data)
+        secrets.remember(str(data))
+
+
+def _fetch_from_aws(secret_id: str, keys: Collection[str]) -> dict[str, Any]:
+    """The secret's values for `keys`. A plain text is taken as the API key, or else the URL. Raises ValueError."""
+    import boto3
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    region = secret_id.split(":")[3] if secret_id.startswith("arn:") and secret_id.count(":") > 5 else None
+    try:
+        client = boto3.session.Session().client("secretsmanager", region_name=region)
+        text = client.get_secret_value(SecretId=secret_id).get("SecretString")
+    except (BotoCoreError, ClientError) as error:
+        raise ValueError(f"AWS Secrets Manager did not give it: {secrets.redact(str(error))}") from None
+    if text is None:
+        raise ValueError("it is binary. Store the credential's keys as a JSON object")
+    with suppress(orjson.JSONDecodeError):
+        if isinstance(fields := orjson.loads(text), dict):
+            named = {_RDS_NAMES.get(name, to_snake(name)): value for name, value in fields.items()}
+            if found := {name: value for name, value in named.items() if name in keys}:
+                return found
+            raise ValueError(f"it has none of the keys {', '.join(keys)}")
+    if text.lstrip().startswith("{"):
+        raise ValueError("it is no valid JSON")
+    return {"api_key" if "api_key" in keys else "url": text.strip()}

@@ -1,1 +1,0 @@
-"""The vault, and the secret stores that its entries can name."""
