@@ -1,14 +1,20 @@
-"""The `config` keys, credentials and endpoints that SQL databases have in common."""
+"""The `config` keys, credentials, endpoints and rules that SQL databases have in common."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Final, Self
 
 from pydantic import Field, model_validator
 
 from openetl_dagster.config.base import Model, Name, Names
+from openetl_dagster.config.problems import KeyPath
 from openetl_dagster.core.adapter import WILDCARD, Action, AdapterConfig, Endpoint
 
+if TYPE_CHECKING:
+    from openetl_dagster.core.plan import Plan
+
+MODES: Final = ("replace", "append", "upsert")
 ENDPOINTS = (
     Endpoint("table_query", "download", "The rows of a table or view."),
     Endpoint("custom_query", "download", "The rows of your own SELECT. Fields, filters, sort and limit apply on top."),
@@ -77,3 +83,25 @@ class ServerCredentials(Model):
     database: str | None = Field(None, description="The database's name.")
     username: str | None = Field(None, description="The user.")
     password: str | None = Field(None, repr=False, description="The user's password.")
+
+
+def log_rules(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
+    """Settings that do not go with `cdc.method: log`, on any database."""
+    cdc, source = plan.pipeline.cdc, plan.source.connector
+    if cdc is None or not plan.reads_log:
+        return
+    for key in ("tracking_column", "lookback", "last_sync"):
+        if getattr(cdc, key) is not None:
+            yield ("cdc", key), "the log needs no cursor. Remove this key, or method: log."
+    if source.limit is not None:
+        yield ("source", "limit"), "the log shows only whole transactions, which a limit would cut"
+    if source.sort:
+        yield ("source", "sort"), "changes from the log are merged by key, so they have no order"
+    if plan.target.connector.mode == "append":
+        yield ("target", "mode"), "append cannot follow updates and deletes. With the log, use upsert or history."
+
+
+def sql_log_rules(plan: "Plan") -> Iterator[tuple[KeyPath, str]]:
+    yield from log_rules(plan)
+    if plan.reads_log and plan.source.endpoint.id != "table_query":
+        yield ("cdc", "method"), "the log tells about tables, not about queries. Use table, with fields and filters."

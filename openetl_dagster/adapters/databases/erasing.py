@@ -70,10 +70,7 @@ def _erase_if_due(session: FileWriter) -> None:
     try:
         session.rewrite_file()
     except AdapterError as error:
-        raise AdapterError(
-            f"A mask has changed, and the old values could not be erased from the file. {error.message} "
-            f"The next run tries again. To leave them there, drop the table {ERASE_MARKER}.",
-            error.code,
-            cause=error.cause,
-        ) from None
+        problem = f"A mask has changed, and the old values could not be erased from the file. {error.message}"
+        advice = f"The next run tries again. To leave them there, drop the table {ERASE_MARKER}."
+        raise AdapterError(f"{problem} {advice}", error.code, cause=error.cause) from None
     session.drop(session.relation(ERASE_MARKER))

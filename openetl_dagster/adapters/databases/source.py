@@ -105,11 +105,8 @@ class SqlSource(TableSource[SqlConfigT], Generic[SqlConfigT, ReaderT]):
     def _catalog_schema(self, table: str) -> TableSchema:
         schema = self.session.table_schema(table)
         if schema is None:
-            raise AdapterError(
-                f'There is no table "{table}" in schema "{self.session.schema}". {suggest(table, self.tables())}',
-                ErrorCode.NOT_FOUND,
-                context={"table": table},
-            )
+            message = f'There is no table "{table}" in schema "{self.session.schema}". {suggest(table, self.tables())}'
+            raise AdapterError(message, ErrorCode.NOT_FOUND, context={"table": table})
         if not schema.columns.names:
             raise invalid_config(f'Table "{table}" has no columns.')
         return schema

@@ -92,9 +92,7 @@ class SqlTarget(Target[SqlConfigT], ChecksumTarget, Generic[SqlConfigT, WriterT]
             return None
         # Different types print their values differently, so the checksums would never match.
         families = ({family(stored[name].type), family(given.field(name).type)} - {"null", "text"} for name in names)
-        if any(len(both) > 1 for both in families):
-            return None
-        if session.row_hash([stored[name] for name in names]) is None:
+        if any(len(both) > 1 for both in families) or session.row_hash([stored[name] for name in names]) is None:
             return None
         if keys and family(stored[keys[0]].type) != family(given.field(keys[0]).type):
             return None

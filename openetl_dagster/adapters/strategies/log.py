@@ -36,7 +36,7 @@ class LogReader(Log, Generic[SourceT]):
         """Takes the source's snapshot, and finds what has changed up to it. Gives the offset of that snapshot."""
 
     @abstractmethod
-    def extract(self, query: Query) -> "LogExtract":
+    def extract(self) -> "LogExtract":
         """After `catch_up`: the changed rows, or all of them if `is_whole`."""
 
     @property
@@ -140,7 +140,7 @@ class LogSource(TableSource[ConfigT], HasLog):
         offset = log.catch_up(since.mark if since else None, dry_run=request.dry_run)
         columns = self.table_schema(request.table).columns
         position = LogPosition(time=now, place=log.place(offset), mark=offset)
-        extract = log.extract(request.query(columns))
+        extract = log.extract()
         extract.log, extract.acknowledge = log, partial(self._acknowledge, request, offset)
         extract.progress = request.advanced(columns, position.model_dump(mode="json"))
         extract.covers = AllRows() if log.is_whole else ChangedRows() if log.count else NoChanges()

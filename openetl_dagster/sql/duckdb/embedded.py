@@ -54,10 +54,7 @@ class ChunkSize:
 
 
 def connect(path: Path | str = ":memory:", *, read_only: bool = False) -> duckdb.DuckDBPyConnection:
-    return configure(duckdb.connect(path, read_only=read_only, config=SETTINGS))
-
-
-def configure(connection: duckdb.DuckDBPyConnection) -> duckdb.DuckDBPyConnection:
+    connection = duckdb.connect(path, read_only=read_only, config=SETTINGS)
     return connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
 
 

@@ -4,10 +4,11 @@ import re
 import string
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import duckdb
 import pyarrow as pa
 
 from openetl_dagster.core.query import Query
@@ -15,7 +16,6 @@ from openetl_dagster.core.source import TableSchema
 from openetl_dagster.runtime.threads import interruptible
 from openetl_dagster.sql.duckdb import embedded, types
 from openetl_dagster.sql.duckdb.dialect import DuckDialect, is_number_in_text
-from openetl_dagster.sql.duckdb.errors import translated
 from openetl_dagster.sql.duckdb.memory import STREAMING_MB, WIDEST_CHUNK, MemoryLimit
 from openetl_dagster.sql.ordering import parents_first
 from openetl_dagster.sql.reader import SqlReader
@@ -30,6 +30,9 @@ KEY_NOTE = re.compile(r" ?openetl-key:(\d+)/\d+")
 # Rows of up to this many columns need little memory.
 NARROW_COLUMNS = 32
 _BITMAP_KEYS = 2**27
+_ABOUT_VALUES = (duckdb.DataError, duckdb.IntegrityError, duckdb.InvalidInputException)
+# Every failed commit raises the same class, so only the text tells a broken constraint from a full disk.
+_BROKEN_CONSTRAINT = re.compile("constraint|duplicate key", re.IGNORECASE)
 
 
 class DuckReader(DuckDialect, SqlReader):
@@ -45,8 +48,19 @@ class DuckReader(DuckDialect, SqlReader):
         self.memory = MemoryLimit.of(file, is_open=self.is_shared())
         self.database = self.quote(self.scalar("SELECT current_database()"))
 
-    def translated(self) -> AbstractContextManager[None]:
-        return translated(self.file, self.failure)
+    @contextmanager
+    def translated(self) -> Iterator[None]:
+        """Turns DuckDB's errors into AdapterError, leaving out the row values that they quote."""
+        try:
+            yield
+        except duckdb.Error as error:
+            text, code = str(error).partition("\n")[0], self.failure
+            is_commit = isinstance(error, duckdb.TransactionException)
+            if isinstance(error, _ABOUT_VALUES) or (is_commit and _BROKEN_CONSTRAINT.search(text)):
+                text, code = _without_values(text), ErrorCode.VALIDATION_FAILED
+            elif "set lock on file" in text or "different configuration" in text:
+                text, code = "another program has the file open. Close it there", ErrorCode.CONNECTION_FAILED
+            raise AdapterError(f"DuckDB, {self.file.name}: {text.rstrip('.')}.", code, cause=error) from None
 
     def close(self) -> None:
         self.connection.close()
@@ -175,3 +189,10 @@ class DuckReader(DuckDialect, SqlReader):
         letters = f"'{string.ascii_uppercase}', '{string.ascii_lowercase}'"
         tests = [f"translate({key}, {letters}) = {self.literal(self.fold_name(name))}" for key, name in names.items()]
         return " AND ".join(["database_name = current_database()", *tests])
+
+
+def _without_values(text: str) -> str:
+    if "uplicate" in text or "PRIMARY KEY" in text:
+        return "a key would be in the table twice"
+    # These name only the table and its columns.
+    return text if "constraint failed" in text else re.sub(r""":? ?["'].*["']|: .*\d.*$""", "", text)

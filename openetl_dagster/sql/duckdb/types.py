@@ -8,7 +8,7 @@ from duckdb.sqltypes import DuckDBPyType
 
 from openetl_dagster.sql.duckdb.dialect import DuckDialect
 from openetl_dagster.sql.duckdb.embedded import holdable
-from openetl_dagster.types.columns import Native, column, family, native_of
+from openetl_dagster.types.columns import Native, column, family, native_of, type_name
 
 DIALECT = "duckdb"
 # A column of numbers that no decimal holds.
@@ -75,21 +75,17 @@ def sql_type(type_: pa.DataType) -> str:
 
 def transfer_field(field: pa.Field) -> pa.Field:
     """The Arrow type in which the column is handed to DuckDB."""
-    native = native_of(field)
-    if native and native.sql in ("TIMESTAMP_S", "TIMESTAMP_MS"):
-        return field
-    return holdable(field)
+    return field if type_name(field) in ("TIMESTAMP_S", "TIMESTAMP_MS") else holdable(field)
 
 
 def _arrow(type_: DuckDBPyType) -> pa.DataType:
     if str(type_) in _ARROW:
         return _ARROW[str(type_)]
-    if type_.id not in ("decimal", "list", "array", "map", "struct"):
-        return pa.string()
-    children = type_.children
     if type_.id == "decimal":
-        return pa.decimal128(children[0][1], children[1][1])
-    members = [(name, _arrow(child)) for name, child in children if isinstance(child, DuckDBPyType)]
+        return pa.decimal128(*(size for _, size in type_.children))
+    if type_.id not in ("list", "array", "map", "struct"):
+        return pa.string()
+    members = [(name, _arrow(child)) for name, child in type_.children if isinstance(child, DuckDBPyType)]
     if type_.id == "struct":
         return pa.struct(members) if all(name for name, _ in members) else pa.string()
     return pa.map_(members[0][1], members[1][1]) if type_.id == "map" else pa.list_(members[0][1])

@@ -126,19 +126,17 @@ class DuckWriter(DuckReader, Transactional):
 
     def reserve(self, relations: list[str]) -> None:
         found = self.rows(f"SELECT table_name FROM duckdb_tables() WHERE {self.in_catalog()} AND index_count > 0")
-        indexed = {self.relation(name) for (name,) in found}
+        indexed = {self.fold_name(self.relation(name)) for (name,) in found}
         rows = sum(self.scalar(f"SELECT count(*) FROM {relation}") for relation in relations)
-        if not {*map(self.fold_name, indexed)} & {*map(self.fold_name, relations)}:
+        if indexed.isdisjoint(map(self.fold_name, relations)):
             rows = min(rows, INDEXED_UP_TO_ROWS) * (len(relations) == 1)
         self.memory.index_mb[relations[0]] = rows * INDEX_BYTES_A_ROW // 10**6
         self._limit_memory()
 
     def widen(self, table: str, fields: list[pa.Field]) -> None:
         schema, names = self.table_schema(table), {field.name for field in fields}
-        constrained = self.rows(
-            f"SELECT unnest(constraint_column_names) FROM duckdb_constraints() WHERE {self.in_catalog(table)} "
-            "AND constraint_type <> 'NOT NULL'"
-        )
+        constraints = f"duckdb_constraints() WHERE {self.in_catalog(table)} AND constraint_type <> 'NOT NULL'"
+        constrained = self.rows(f"SELECT unnest(constraint_column_names) FROM {constraints}")
         assert schema is not None
         if names & {name for (name,) in constrained} or self._statements(table, "indexes"):
             self._rebuild(table, fields, schema.primary_key)
@@ -174,10 +172,8 @@ class DuckWriter(DuckReader, Transactional):
         described = "constraint_type, constraint_text, constraint_column_names"
         constraints = self.rows(f"SELECT {described} FROM duckdb_constraints() WHERE {where}")
         old_key: list[str] = next((names for kind, _, names in constraints if kind == "PRIMARY KEY"), [])
-        columns = self.rows(
-            f"SELECT column_name, data_type, column_default, is_nullable, comment FROM duckdb_columns() WHERE {where} "
-            "ORDER BY column_index"
-        )
+        details = "column_name, data_type, column_default, is_nullable, comment"
+        columns = self.rows(f"SELECT {details} FROM duckdb_columns() WHERE {where} ORDER BY column_index")
         definitions = [
             f"{self.quote(name)} {changed.get(name, type_)}{f' DEFAULT ({default})' if default else ''}"
             + " NOT NULL" * (not nullable and name not in old_key)

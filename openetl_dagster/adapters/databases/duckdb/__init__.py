@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from openetl_dagster.adapters.databases.config import ENDPOINTS, DatabaseFileConfig
+from openetl_dagster.adapters.databases.config import ENDPOINTS, MODES, DatabaseFileConfig
 from openetl_dagster.config.base import Name
 from openetl_dagster.config.pipeline import DEFAULT_WAREHOUSE
 from openetl_dagster.core.adapter import Adapter, Addresses, Capabilities, Category
@@ -21,7 +21,7 @@ ADAPTER = Adapter(
     image="duckdb",
     config_model=DuckConfig,
     endpoints=ENDPOINTS,
-    capabilities=Capabilities(pushdown=True, modes=("replace", "append", "upsert"), atomic=True),
+    capabilities=Capabilities(pushdown=True, modes=MODES, atomic=True),
     addresses=Addresses(schemes=("duckdb",), suffixes=(".duckdb", ".ddb")),
     source=f"{__name__}.source:DuckSource",
     target=f"{__name__}.target:DuckTarget",

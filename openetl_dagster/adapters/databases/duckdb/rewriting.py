@@ -80,10 +80,9 @@ def _copy_rows(session: SqlWriter, old: str, new: str, where: str) -> None:
     stored = session.rows(f"SELECT column_name FROM duckdb_columns() {where} AND NOT is_generated")
     columns = session.names(name for (name,) in stored)
     insert = f"INSERT INTO {new} ({columns}) SELECT {columns} FROM {old} AS o"
-    references = session.rows(
-        f"SELECT constraint_column_names, referenced_column_names FROM duckdb_constraints() {where} "
-        "AND constraint_type = 'FOREIGN KEY' AND lower(referenced_table) = lower(table_name)"
-    )
+    to_itself = "constraint_type = 'FOREIGN KEY' AND lower(referenced_table) = lower(table_name)"
+    keys = f"duckdb_constraints() {where} AND {to_itself}"
+    references = session.rows(f"SELECT constraint_column_names, referenced_column_names FROM {keys}")
     if not references:
         session.execute(insert)
         return

@@ -13,12 +13,12 @@ from openetl_dagster.core.target import TableWrite
 from openetl_dagster.sql.duckdb import types
 from openetl_dagster.sql.duckdb.embedded import stream
 from openetl_dagster.sql.stage import plan_table
-from openetl_dagster.types.columns import family, is_number_text, native_of, type_name
+from openetl_dagster.types.columns import family, is_number_text, type_name
 
 
 def unsized_numbers(session: DuckFileWriter, load: Load) -> UnsizedNumbers:
     # BIGNUM is DuckDB's own type for such numbers, so it needs no size.
-    texts = [field for field in load.schema if is_number_text(field) and not _is_bignum(field)]
+    texts = [field for field in load.schema if is_number_text(field) and type_name(field) != "BIGNUM"]
     existing = session.table_schema(load.table) if texts else None
     return UnsizedNumbers(load, existing and existing.columns, texts)
 
@@ -93,8 +93,3 @@ class DuckStage(ErasingStage):
             for field in map(self.schema.field, columns):
                 if family(field.type) != "text":
                     session.execute(f"ALTER TABLE {relation} ALTER {session.quote(field.name)} TYPE {type_name(field)}")
-
-
-def _is_bignum(field: pa.Field) -> bool:
-    native = native_of(field, types.DIALECT)
-    return native is not None and native.sql == "BIGNUM"

@@ -5,8 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from openetl_dagster.adapters.databases.config import ENDPOINTS, ServerCredentials, SqlConfig
-from openetl_dagster.adapters.databases.log_rules import sql_log_rules
+from openetl_dagster.adapters.databases.config import ENDPOINTS, MODES, ServerCredentials, SqlConfig, sql_log_rules
 from openetl_dagster.core.adapter import Action, Adapter, Addresses, Capabilities, Category
 
 
@@ -39,9 +38,7 @@ ADAPTER = Adapter(
     credential_type="basic",
     credential_model=MySqlCredentials,
     endpoints=ENDPOINTS,
-    capabilities=Capabilities(
-        pushdown=True, modes=("replace", "append", "upsert"), atomic=True, log=True, parallel=True
-    ),
+    capabilities=Capabilities(pushdown=True, modes=MODES, atomic=True, log=True, parallel=True),
     source_rules=sql_log_rules,
     addresses=Addresses(schemes=("mysql", "mariadb")),
     source=f"{__name__}.source:MySqlSource",

@@ -82,10 +82,8 @@ class MySqlClient(MySqlDialect):
         session.end_abandoned(driver)
         self._watchdog = stalls.Watchdog("MySQL", lambda: [driver._sock.fileno()], session.is_working, session.end)
         with translated(self.failure), driver.cursor() as cursor:
-            cursor.execute(
-                "SELECT version(), @@hostname, @@sql_mode, @@lower_case_table_names, @@max_allowed_packet, "
-                "@@local_infile"
-            )
+            variables = "@@hostname, @@sql_mode, @@lower_case_table_names, @@max_allowed_packet, @@local_infile"
+            cursor.execute(f"SELECT version(), {variables}")
             version, host, mode, self.folds_tables, self.max_packet, self.takes_files = cursor.fetchone()
         # From here on, the watchdog tells a slow answer from a dead connection.
         driver._read_timeout = None
@@ -239,11 +237,10 @@ class MySqlClient(MySqlDialect):
 
     def _abandon(self) -> None:
         """Cuts the connection and kills its session, which would otherwise keep running and hold its locks."""
-        if self._abandoned:
-            return
-        self._abandoned = True
-        self._watchdog.cut()
-        self._server_session.end()
+        if not self._abandoned:
+            self._abandoned = True
+            self._watchdog.cut()
+            self._server_session.end()
 
 
 def _reset(driver: Any) -> bool:

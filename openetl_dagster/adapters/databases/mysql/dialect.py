@@ -10,8 +10,7 @@ from datetime import UTC, date, datetime
 import numpy as np
 import pyarrow as pa
 
-from openetl_dagster.adapters.databases.mysql.reading import decoding
-from openetl_dagster.adapters.databases.mysql.types import MySqlType
+from openetl_dagster.adapters.databases.mysql.types import MySqlType, printed_in_full
 from openetl_dagster.config.filters import Condition, SortKey
 from openetl_dagster.sql.dialect import Dialect
 from openetl_dagster.types.columns import INSTANTS, family, is_number_text
@@ -100,7 +99,7 @@ class MySqlDialect(Dialect):
         name, kind = self.quote(field.name), family(field.type)
         if kind == "binary":
             return rf"CONCAT('\\x', LOWER(HEX({name})))"
-        text = self.cast_text(decoding.expression(name, field) if kind == "float" else name)
+        text = self.cast_text(printed_in_full(name, field) if kind == "float" else name)
         return f"CONCAT({text}, '+00:00')" if kind == "timestamptz" else text
 
     def as_instant(self, text: str) -> str:
@@ -115,7 +114,7 @@ class MySqlDialect(Dialect):
         kind = family(field.type)
         if kind in ("text", "json", "uuid"):
             return f"CAST(CAST({value} AS CHAR) AS BINARY)"
-        return f"CAST({value} AS BINARY)" if kind == "binary" else decoding.expression(value, field)
+        return f"CAST({value} AS BINARY)" if kind == "binary" else printed_in_full(value, field)
 
     def delete_from(self, relation: str, alias: str) -> str:
         return f"DELETE {alias} FROM {relation} AS {alias}"

@@ -1,15 +1,18 @@
 """A MySQL connection with its catalog."""
 
+import re
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.databases.mysql import catalog
 from openetl_dagster.adapters.databases.mysql.client import MySqlClient
 from openetl_dagster.adapters.databases.mysql.types import MySqlType
+from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.source import TableSchema
 from openetl_dagster.sql.ordering import parents_first
 from openetl_dagster.sql.reader import SqlReader
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 
 class MySqlReader(MySqlClient, SqlReader):
@@ -29,7 +32,7 @@ class MySqlReader(MySqlClient, SqlReader):
         return parents_first(names, references)
 
     def table_schema(self, table: str) -> TableSchema | None:
-        return catalog.table_schema(self, self.relation(table))
+        return self.relation_schema(self.relation(table))
 
     def query_schema(self, relation: str) -> TableSchema:
         described = self.run(f"SELECT * FROM {relation} LIMIT 0")._result.fields
@@ -51,3 +54,54 @@ class MySqlReader(MySqlClient, SqlReader):
         # A row that is longer than max_allowed_packet becomes NULL, and must then count as different.
         digest = f"COALESCE(SHA2(CONCAT_WS(',', {row}), 256), SHA2(UUID(), 256))"
         return f"CAST(CONV(LEFT({digest}, 15), 16, 10) AS SIGNED)"
+
+    def relation_schema(self, relation: str) -> TableSchema | None:
+        try:
+            described = self.rows(f"SHOW FULL COLUMNS FROM {relation}")
+        except AdapterError as error:
+            if error.code == ErrorCode.NOT_FOUND:
+                return None
+            raise
+        parts = [(row[2], row[3], row[4]) for row in self.rows(f"SHOW KEYS FROM {relation}")]
+        leading = {name for _, place, name in parts if place == 1}
+        definition = self._create_statement(relation) if self.is_mariadb else ""
+        fields = []
+        for name, declaration, collation, *_, comment in described:
+            declaration = declaration.decode() if isinstance(declaration, bytes) else declaration
+            column = MySqlType.declared(declaration, collation, comment or "", indexed=name in leading)
+            # MariaDB's JSON is text with this check.
+            if f"CHECK (json_valid({self.quote(name)}))" in definition and column.base == "longtext":
+                column = replace(column, base="json")
+            fields.append(column.field(name))
+        return TableSchema(pa.schema(fields), tuple(name for index, _, name in parts if index == "PRIMARY"))
+
+    def table_fingerprint(self, table: str, seen: frozenset[str] = frozenset()) -> str:
+        """Changes with each ALTER TABLE, or when another table gets the name. The server keeps no finer history."""
+        place = f"table_schema = {self.literal(self.schema)} AND table_name = {self.literal(table)}"
+        # create_time counts whole seconds. The columns reveal most changes of another ALTER in the same second.
+        rows = self.rows(
+            f"SELECT 0, table_type, CAST(create_time AS CHAR) FROM information_schema.tables WHERE {place} UNION ALL "
+            "SELECT ordinal_position, '', SHA2(CONCAT_WS(',', HEX(column_name), HEX(column_default), "
+            f"HEX(generation_expression)), 256) FROM information_schema.columns WHERE {place} ORDER BY 1"
+        )
+        if not rows or rows[0][1] != "VIEW":
+            return fingerprint(rows)
+        views = self.rows(f"SELECT view_definition FROM information_schema.views WHERE {place}")
+        # Without SHOW VIEW the text is empty.
+        return self.query_fingerprint("".join(text for (text,) in views), seen | {table})
+
+    def query_fingerprint(self, sql: str, seen: frozenset[str] = frozenset()) -> str:
+        """Changes with the SQL, and with the fingerprint of each table or view in this database that it names."""
+        names = (name for (name,) in self.rows(f"SHOW TABLES FROM {self.quote(self.schema)}"))
+        used = [name for name in names if re.search(rf"(?<![\w$]){re.escape(name)}(?![\w$])", sql, re.IGNORECASE)]
+        return fingerprint(sql, [self.table_fingerprint(name, seen) for name in sorted(set(used) - seen)])
+
+    def _create_statement(self, relation: str) -> str:
+        try:
+            shown = self.rows(f"SET STATEMENT sql_mode = '' FOR SHOW CREATE TABLE {relation}")
+        except AdapterError as error:
+            # Reading a view or single columns needs no right to see the definition.
+            if error.code == ErrorCode.AUTHENTICATION_FAILED:
+                return ""
+            raise
+        return str(shown[0][1]).replace('"', "`")

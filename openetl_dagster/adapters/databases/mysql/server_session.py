@@ -27,13 +27,10 @@ class ServerSession:
 
     def __init__(self, login: str, connect: Callable[[], Any]) -> None:
         self._login, self._connect, self._name = login, connect, f"'openetl session {secrets.token_hex(16)}'"
+        self.lock_sql = f"GET_LOCK({self._name}, 0)"
         # The server that holds the lock. None until it is taken, and where the server has no such locks.
         self.host: str | None = None
         self._context, self._state = copy_context(), ""
-
-    @property
-    def lock_sql(self) -> str:
-        return f"GET_LOCK({self._name}, 0)"
 
     def abandon(self) -> None:
         """The next connection with this login will end the session."""

@@ -142,6 +142,19 @@ def target_type(field_: pa.Field, *, is_mariadb: bool) -> MySqlType:
     return _type_for(field_.type)
 
 
+def printed_in_full(value: str, field_: pa.Field) -> str:
+    """The value in a form that the server prints in full."""
+    kind = family(field_.type)
+    if kind == "float":
+        # A FLOAT is printed with only six digits.
+        return f"{value} * 1e0"
+    own = MySqlType.of(field_)
+    if own.unsigned or own.base in ("bit", "year"):
+        # Without the addition, the value would come as bits, or padded with zeros.
+        return f"{value} + 0"
+    return f"UNHEX(REPLACE({value}, '-', ''))" if kind == "uuid" else value
+
+
 def _type_for(type_: pa.DataType) -> MySqlType:
     kind = family(type_)
     if pa.types.is_dictionary(type_):

@@ -4,8 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from openetl_dagster.adapters.databases.config import ENDPOINTS, ServerCredentials, SqlConfig
-from openetl_dagster.adapters.databases.log_rules import sql_log_rules
+from openetl_dagster.adapters.databases.config import ENDPOINTS, MODES, ServerCredentials, SqlConfig, sql_log_rules
 from openetl_dagster.config.base import Names
 from openetl_dagster.core.adapter import Adapter, Addresses, Capabilities, Category
 
@@ -38,9 +37,7 @@ ADAPTER = Adapter(
     credential_type="basic",
     credential_model=PostgresCredentials,
     endpoints=ENDPOINTS,
-    capabilities=Capabilities(
-        pushdown=True, modes=("replace", "append", "upsert"), atomic=True, log=True, parallel=True
-    ),
+    capabilities=Capabilities(pushdown=True, modes=MODES, atomic=True, log=True, parallel=True),
     source_rules=sql_log_rules,
     addresses=Addresses(schemes=("postgresql", "postgres")),
     source=f"{__name__}.source:PostgresSource",

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import cache
 
 from openetl_dagster.adapters.databases.postgresql.client import PostgresClient
 from openetl_dagster.adapters.databases.postgresql.types import PgType, builtin
@@ -20,21 +21,16 @@ def table_tree(regclass: str) -> str:
 class TypeCatalog:
     def __init__(self, client: PostgresClient) -> None:
         self.client = client
-        self._types: dict[tuple[int, int], PgType] = {}
+        self.type = cache(self._read_type)
 
     def forget(self) -> None:
-        self._types.clear()
+        self.type.cache_clear()
 
     def columns(self, oid: int) -> list[tuple[str, PgType]]:
         """The columns of a table, or the members of a composite type."""
         found = f"pg_attribute WHERE attrelid = {oid} AND attnum > 0 AND NOT attisdropped ORDER BY attnum"
         rows = self.client.rows(f"SELECT attname, atttypid, atttypmod FROM {found}")
         return [(name, self.type(*type_)) for name, *type_ in rows]
-
-    def type(self, oid: int, modifier: int) -> PgType:
-        if (oid, modifier) not in self._types:
-            self._types[oid, modifier] = self._read_type(oid, modifier)
-        return self._types[oid, modifier]
 
     def _read_type(self, oid: int, modifier: int) -> PgType:
         ((kind, name, schema, printed, element, base, base_modifier, table),) = self.client.rows(

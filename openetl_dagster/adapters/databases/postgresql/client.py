@@ -37,15 +37,9 @@ def connection_string(connection: Connection[PostgresConfig]) -> str:
         # The driver's text quotes the URL.
         raise invalid_config("credentials.url is not valid. Write postgresql://user:password@host:5432/db.") from None
     files = {"sslrootcert": given.sslrootcert, "sslcert": given.sslcert, "sslkey": given.sslkey}
-    explicit = {
-        "host": given.host,
-        "port": given.port,
-        "dbname": given.database,
-        "user": given.username,
-        "password": given.password,
-        "sslmode": given.sslmode,
-        **{key: path if path == "system" else str(connection.directory / path) for key, path in files.items() if path},
-    }
+    paths = {key: path if path == "system" else str(connection.directory / path) for key, path in files.items() if path}
+    server = {"host": given.host, "port": given.port, "dbname": given.database}
+    explicit = {**server, "user": given.username, "password": given.password, "sslmode": given.sslmode, **paths}
     defaults: dict[str, Any] = {
         **({} if given.url else {"host": "localhost", "dbname": "postgres"}),
         **({"sslmode": "verify-full"} if given.sslrootcert else {}),
@@ -58,7 +52,7 @@ def connection_string(connection: Connection[PostgresConfig]) -> str:
 
 
 class PostgresClient(Dialect):
-    def __init__(self, connection: Connection[PostgresConfig], failure: ErrorCode) -> None:
+    def __init__(self, connection: Connection[PostgresConfig], failure: ErrorCode = ErrorCode.DOWNLOAD_FAILED) -> None:
         self.schema, self.failure, self.trace = connection.config.schema_, failure, connection.trace
         self.dsn, self.timeout = connection_string(connection), connection.timeout
         # With row_security off, a query fails if a policy would hide rows, even behind views and functions.

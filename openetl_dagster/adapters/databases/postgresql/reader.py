@@ -74,8 +74,7 @@ class PostgresReader(PostgresClient, SqlReader):
         return f'hashtextextended(ROW({self.names(field.name for field in fields)})::text COLLATE "C", 0)'
 
     def summary(self, select: str) -> list[tuple[Any, ...]]:
-        # The planner overestimates the number of groups, and would sort all rows. The time zone must be equal on both
-        # servers.
+        # The planner overestimates the groups, and would sort all rows. Both servers must use the same time zone.
         self.execute("SET enable_sort = off; SET TimeZone = 'UTC'")
         rows = self.rows(select)
         self.execute("RESET enable_sort; RESET TimeZone")

@@ -31,18 +31,8 @@ TEXTS = ("text", "character varying", "character", "bpchar", "name")
 _TEXT_KINDS: dict[str, Literal["number", "label", "other"]] = {"numeric": "number", "enum": "label"}
 # The binary form of these types holds object ids, depends on the server's locale, or does not exist.
 _NOT_PORTABLE = re.compile(r"reg\w+|money|aclitem|gtsvector|pg_\w+|xml|record")
-_BY_FAMILY = {
-    "boolean": "boolean",
-    "binary": "bytea",
-    "uuid": "uuid",
-    "json": "jsonb",
-    "nested": "jsonb",
-    "date": "date",
-    "time": "time without time zone",
-    "timestamp": "timestamp without time zone",
-    "timestamptz": "timestamp with time zone",
-    "interval": "interval",
-}
+# Where a family has several types, the last is used.
+_BY_FAMILY = {family(type_): name for name, type_ in _ARROW.items()} | {"nested": "jsonb"}
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from openetl_dagster.adapters.databases.config import ENDPOINTS, DatabaseFileConfig
+from openetl_dagster.adapters.databases.config import ENDPOINTS, MODES, DatabaseFileConfig
 from openetl_dagster.config.base import Name
 from openetl_dagster.core.adapter import Action, Adapter, Addresses, Capabilities, Category
 
@@ -24,7 +24,7 @@ ADAPTER = Adapter(
     image="sqlite",
     config_model=SqliteConfig,
     endpoints=ENDPOINTS,
-    capabilities=Capabilities(pushdown=True, modes=("replace", "append", "upsert"), atomic=True),
+    capabilities=Capabilities(pushdown=True, modes=MODES, atomic=True),
     addresses=Addresses(schemes=("sqlite",), suffixes=(".sqlite", ".sqlite3", ".db")),
     source=f"{__name__}.source:SqliteSource",
     target=f"{__name__}.target:SqliteTarget",

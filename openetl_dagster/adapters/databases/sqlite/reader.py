@@ -7,9 +7,11 @@ from openetl_dagster.adapters.databases.sqlite.client import SqliteClient
 from openetl_dagster.core.source import TableSchema
 from openetl_dagster.sql.ordering import parents_first
 from openetl_dagster.sql.reader import SqlReader
+from openetl_dagster.types.columns import family, is_number_text
 
 # A SQLite function takes at most 127 arguments.
 _ARGUMENTS = 100
+_EXACT_IN_FLOAT = 2**53
 FOREIGN_KEYS = "sqlite_master AS m, pragma_foreign_key_list(m.name) AS k WHERE m.type = 'table'"
 
 
@@ -32,14 +34,29 @@ class SqliteReader(SqliteClient, SqlReader):
         references = self.rows(f'SELECT m.name, k."table" FROM {FOREIGN_KEYS}')
         return parents_first([name for (name,) in self.rows(f"SELECT name {found} ORDER BY 1")], references)
 
-    def table_schema(self, table: str) -> TableSchema | None:
-        return self._declared(table, "main")
+    def table_schema(self, table: str, schema: str = "main") -> TableSchema | None:
+        listed = f"pragma_table_xinfo({self.literal(table)}, '{schema}')"
+        rows = self.rows(f"SELECT name, type, pk FROM {listed} WHERE hidden <> 1")
+        key = tuple(name for name, _, place in sorted(rows, key=lambda row: row[2]) if place)
+        columns = pa.schema(types.declared_field(name, type_) for name, type_, _ in rows)
+        return TableSchema(columns, key) if rows else None
+
+    def infer_schema(self, declared: TableSchema, relation: str) -> TableSchema:
+        """Infers a table's types from all of its values, since a SQLite column can hold any value."""
+        kinds = (f"group_concat(DISTINCT {_kind(self.quote(field.name), field)})" for field in declared.columns)
+        (found,) = self.rows(f"SELECT {', '.join(kinds)} FROM {relation}")
+        seen = [set(listed.split(",")) if listed else set() for listed in found]
+        schema = pa.schema(map(types.inferred_field, declared.columns, seen))
+        # SQLite lets a primary key hold NULL, and both 1 and '1'. Such a key is not unique in a target.
+        stored_as = [{kind.split()[0] for kind in seen[schema.names.index(key)]} for key in declared.primary_key]
+        is_key = all("null" not in ways and ("text" not in ways or len(ways) == 1) for ways in stored_as)
+        return TableSchema(schema, declared.primary_key if is_key else ())
 
     def query_schema(self, relation: str) -> TableSchema:
         # Only a view tells which types its columns were declared with.
         self.execute("DROP VIEW IF EXISTS temp._openetl_query")
         self.execute(f"CREATE TEMP VIEW _openetl_query AS SELECT * FROM {relation}")
-        schema = self._declared("_openetl_query", "temp")
+        schema = self.table_schema("_openetl_query", "temp")
         assert schema is not None
         return schema
 
@@ -64,9 +81,16 @@ class SqliteReader(SqliteClient, SqlReader):
         # A longer number would make the sum overflow.
         return f"openetl_crc32({self.digest([self.quote(field.name) for field in fields])})"
 
-    def _declared(self, table: str, schema: str) -> TableSchema | None:
-        listed = f"pragma_table_xinfo({self.literal(table)}, '{schema}')"
-        rows = self.rows(f"SELECT name, type, pk FROM {listed} WHERE hidden <> 1")
-        key = tuple(name for name, _, place in sorted(rows, key=lambda row: row[2]) if place)
-        columns = pa.schema(types.declared_field(name, type_) for name, type_, _ in rows)
-        return TableSchema(columns, key) if rows else None
+
+def _kind(name: str, field: pa.Field) -> str:
+    """SQL for a value's storage class, then a space, then what `values.meaning` says about it."""
+    kind = "number" if is_number_text(field) else family(field.type)
+    short = f"{name} BETWEEN -{_EXACT_IN_FLOAT} AND {_EXACT_IN_FLOAT}"
+    stored_as = f"CASE typeof({name}) WHEN 'integer' THEN iif({short}, 'integer', 'long') ELSE typeof({name}) END"
+    if kind in ("null", "integer", "float", "text", "binary"):
+        return stored_as
+    sizes = f", {field.type.precision - field.type.scale}, {field.type.scale}" if kind == "decimal" else ""
+    meaning = f"openetl_meaning({name}, '{kind}'{sizes})"
+    if kind == "boolean":
+        meaning = f"iif({name} IN (0, 1), 'boolean', '')"
+    return f"iif({name} IS NULL, 'null', {stored_as} || ' ' || {meaning})"

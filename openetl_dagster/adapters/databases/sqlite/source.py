@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from openetl_dagster.adapters.databases.file_source import CatalogEntry, FileDatabaseSource
 from openetl_dagster.adapters.databases.sqlite import SqliteConfig
-from openetl_dagster.adapters.databases.sqlite.inference import infer_schema
 from openetl_dagster.adapters.databases.sqlite.reader import SqliteReader
 from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import Extract, TableSchema
@@ -25,7 +24,7 @@ class SqliteSource(FileDatabaseSource[SqliteConfig, SqliteReader]):
     def inspect_table(self, table: str) -> TableSchema:
         if not self.schemas:
             self._inferred_at = self.session.scalar("PRAGMA data_version")
-        return infer_schema(self.session, super().inspect_table(table), self.relation(table))
+        return self.session.infer_schema(super().inspect_table(table), self.relation(table))
 
     def snapshot(self, queries: Sequence[Query]) -> list[Extract]:
         session, before = self.session, self.stamp("-wal")
@@ -60,8 +59,7 @@ class SqliteSource(FileDatabaseSource[SqliteConfig, SqliteReader]):
         found = super().definition(table)
         if self.file in self.connection.written_files:
             return found
-        # Only the schema version shows a column that was dropped and added again. But our own loads would change it
-        # too.
+        # Only the schema version shows a column that was dropped and added again, but our own loads change it too.
         return found | {"": f"{found.get('', '')} {self.session.scalar('PRAGMA schema_version')}"}
 
     def version(self, table: str) -> str | None:

@@ -23,16 +23,11 @@ _BY_WORD = {
     r"|ANY": pa.null(),
 }
 _TYPE_FOR = {
-    "boolean": "BOOLEAN",
+    **{kind: kind.upper() for kind in ("boolean", "uuid", "time", *INSTANTS)},
     # An INTEGER key would turn NULL into a new number.
     "integer": "BIGINT",
     "float": "REAL",
     "binary": "BLOB",
-    "uuid": "UUID",
-    "date": "DATE",
-    "time": "TIME",
-    "timestamp": "TIMESTAMP",
-    "timestamptz": "TIMESTAMPTZ",
     # Without TEXT in its name, SQLite would turn the document `1.10` into a number.
     **dict.fromkeys(("json", "list", "nested"), "JSON_TEXT"),
 }
@@ -54,7 +49,7 @@ def declared_field(name: str, declared: str) -> pa.Field:
 
 
 def inferred_field(declared: pa.Field, seen: set[str]) -> pa.Field:
-    """The field that fits all values. `seen` has each distinct result of `inference._kind` for the column."""
+    """The field that fits all values. `seen` has each distinct result of `reader._kind` for the column."""
     words = [(*one.split(), "")[:2] for one in seen - {"null"}]
     storages, meanings = {storage for storage, _ in words}, {meaning for _, meaning in words} - {"infinite"}
     kind, unit = family(declared.type), "ns" if any(one.endswith("fine") for one in seen) else "us"

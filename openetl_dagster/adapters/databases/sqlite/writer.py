@@ -12,7 +12,6 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.databases.erasing import FileWriter
 from openetl_dagster.adapters.databases.sqlite import SqliteConfig, types, values
-from openetl_dagster.adapters.databases.sqlite.inference import infer_schema
 from openetl_dagster.adapters.databases.sqlite.reader import FOREIGN_KEYS, SqliteReader
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.load import Load
@@ -164,7 +163,7 @@ class SqliteWriter(SqliteReader, FileWriter, Transactional):
     def create_from(self, stage: str, table: str, keys: list[str], extra_columns: list[str]) -> None:
         """A key cannot be added to a table, so the rows are copied."""
         schema, _, name = stage.replace('"', "").partition(".")
-        staged = self._declared(name, schema)
+        staged = self.table_schema(name, schema)
         assert staged is not None
         fields = [field for field in staged.columns if field.name not in extra_columns]
         self._create(table, fields, keys)
@@ -179,13 +178,12 @@ class SqliteWriter(SqliteReader, FileWriter, Transactional):
     def widen(self, table: str, fields: list[pa.Field]) -> None:
         """SQLite cannot change a column's type, so the table is rebuilt with the values converted."""
         if self.is_referenced(table):
-            raise invalid_config(
-                f'Other tables point at {table}, so "{fields[0].name}" cannot be widened. Do it by hand.'
-            )
+            message = f'Other tables point at {table}, so "{fields[0].name}" cannot be widened. Do it by hand.'
+            raise invalid_config(message)
         old, relation, wider = self.table_schema(table), self.relation(table), {field.name: field for field in fields}
         assert old is not None
         attached = self.rows(f"SELECT sql {self._attached(table)} AND type IN ('index', 'trigger') AND sql NOT NULL")
-        seen = infer_schema(self, old, relation).columns
+        seen = self.infer_schema(old, relation).columns
         new = [wider.get(field.name, field) for field in old.columns]
         self._create("_openetl_widened", new, old.primary_key)
         # The other columns are copied in SQL, so that their values stay exactly as they are.
@@ -241,10 +239,8 @@ class SqliteWriter(SqliteReader, FileWriter, Transactional):
         return done
 
     def _or_abort(self, table: str) -> str:
-        """Overrides a table's ON CONFLICT clause, which would drop rows.
-
-        OR ABORT also overrides the clauses inside triggers, so it is used only where needed.
-        """
+        """Overrides a table's ON CONFLICT clause, which would drop rows."""
+        # OR ABORT also overrides the clauses inside triggers, so it is used only where needed.
         has_clause = self.rows(f"SELECT 1 {self._attached(table)} AND type = 'table' AND sql LIKE '%CONFLICT%'")
         return "OR ABORT " if has_clause else ""
 

@@ -6,8 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from openetl_dagster.adapters.databases.config import ServerCredentials
-from openetl_dagster.adapters.databases.log_rules import log_rules
+from openetl_dagster.adapters.databases.config import ServerCredentials, log_rules
 from openetl_dagster.config.base import Name, Names
 from openetl_dagster.core.adapter import Action, Adapter, AdapterConfig, Addresses, Capabilities, Category, Endpoint
 

@@ -84,7 +84,7 @@ class MongoLog(LogReader[MongoCollections]):
     def count(self) -> int:
         return int(self._disk.execute("SELECT count(*) FROM documents").fetchone()[0])
 
-    def extract(self, query: Query) -> LogExtract:
+    def extract(self) -> LogExtract:
         select = "SELECT document FROM documents WHERE document IS NOT NULL"
         self.source.logged_pages = partial(self._disk.pages, select)
         return _Changes(self.source, self.table)

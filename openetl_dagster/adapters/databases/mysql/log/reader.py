@@ -89,7 +89,7 @@ class MySqlLog(KeyedLog[MySqlTables]):
         position = {"file": resume.file, "offset": resume.offset, "origin": origin}
         return {**position, "definition": definition, **self._columns()}
 
-    def extract(self, query: Query) -> LogExtract:
+    def extract(self) -> LogExtract:
         return _Changes(self.source, self.table)
 
     def lookup(self, query: Query, keys: pa.RecordBatch) -> Batches:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.databases.mysql import catalog
 from openetl_dagster.adapters.databases.mysql.log import binlog
 from openetl_dagster.adapters.databases.mysql.reader import MySqlReader
 from openetl_dagster.types.errors import AdapterError
@@ -21,9 +20,7 @@ _PRIVILEGES = {"REPLICATION SLAVE": "REPLICATION REPLICA", "REPLICATION CLIENT":
 # Where Amazon RDS and Aurora install the server.
 RDS_FOLDER = "/rdsdbbin/"
 _NAME = r"""(?:`(?:[^`]|``)+`|"(?:[^"]|"")+")"""
-_FOREIGN_KEY = re.compile(
-    rf"^\s*CONSTRAINT .* REFERENCES (?:({_NAME})\.)?({_NAME}) ?\(((?:{_NAME},? ?)+)\)(.*)$", re.MULTILINE
-)
+_FOREIGN_KEY = re.compile(rf"(?m)^\s*CONSTRAINT .* REFERENCES (?:({_NAME})\.)?({_NAME}) ?\(((?:{_NAME},? ?)+)\)(.*)$")
 
 
 @dataclass
@@ -44,7 +41,7 @@ def parents(session: MySqlReader, table: str) -> dict[binlog.TableName, Cascadin
         for other_schema, other, columns, rules in _FOREIGN_KEY.findall(definition):
             actions = re.findall(r"ON (DELETE|UPDATE) (?:CASCADE|SET)", rules)
             name = _unquoted(other_schema) or schema, _unquoted(other)
-            if not actions or not (described := catalog.table_schema(session, ".".join(map(session.quote, name)))):
+            if not actions or not (described := session.relation_schema(".".join(map(session.quote, name)))):
                 continue
             parent = found.setdefault((name[0].lower(), name[1].lower()), CascadingParent(described.columns))
             parent.cascades_deletes |= "DELETE" in actions
@@ -63,19 +60,17 @@ def server_problems(session: MySqlReader, warn: Callable[[str], None]) -> Iterat
     if is_rds:
         restart = "in the parameter group, and reboot the instance."
         yield from _retention_problems(session, warn)
-    if settings["log_bin"] != "ON" and is_rds:
-        yield f"The binary log is off. Turn on automated backups or, on Aurora, put binlog_format = ROW {restart}"
-    elif settings["log_bin"] != "ON":
-        yield f"The binary log is off. Put log_bin = binlog {restart}"
+    if settings["log_bin"] != "ON":
+        step = "Turn on automated backups or, on Aurora, put binlog_format = ROW" if is_rds else "Put log_bin = binlog"
+        yield f"The binary log is off. {step} {restart}"
     for name, value in _NEEDED.items():
         if settings.get(name, value) != value and is_rds:
             yield f"{name} is {settings[name]}. Put {name} = {value} {restart}"
         elif settings.get(name, value) != value:
             how = f"GLOBAL {name} = '{value}'; and put it in the configuration" if session.is_mariadb else None
             yield f"{name} is {settings[name]}. Run: SET {how or f'PERSIST {name} = {value!r};'}"
-    is_replica = settings["read_only"] != "OFF" or session.rows(
-        "SHOW STATUS WHERE Variable_name = 'Slave_running' AND Value = 'ON'"
-    )
+    replicating = "SHOW STATUS WHERE Variable_name = 'Slave_running' AND Value = 'ON'"
+    is_replica = settings["read_only"] != "OFF" or session.rows(replicating)
     if is_replica and settings.get("log_slave_updates") == "OFF":
         yield f"This replica does not log what it replicates. Put log_slave_updates = ON {restart}"
     grants = " ".join(grant for (grant,) in session.rows("SHOW GRANTS") if " ON *.* TO " in grant)

@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.adapters.databases.mysql.types import MySqlType
 from openetl_dagster.types.casting import cast_exact
 from openetl_dagster.types.columns import INSTANTS, family
 from openetl_dagster.types.errors import BadValueError
@@ -15,19 +14,6 @@ from openetl_dagster.types.errors import BadValueError
 _NULL = 0xFB
 # A length of 251 or more is written as one of these prefix bytes, followed by that many bytes.
 _LENGTH_BYTES = {0xFC: 2, 0xFD: 3, 0xFE: 8}
-
-
-def expression(value: str, field: pa.Field) -> str:
-    """The value in a form that the server prints in full."""
-    kind = family(field.type)
-    if kind == "float":
-        # A FLOAT is printed with only six digits.
-        return f"{value} * 1e0"
-    column = MySqlType.of(field)
-    if column.unsigned or column.base in ("bit", "year"):
-        # Without the addition, the value would come as bits, or padded with zeros.
-        return f"{value} + 0"
-    return f"UNHEX(REPLACE({value}, '-', ''))" if kind == "uuid" else value
 
 
 def decode(rows: list[bytes], schema: pa.Schema, nulled: Counter[str]) -> pa.RecordBatch:

@@ -10,10 +10,10 @@ from datetime import UTC, datetime
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.databases.mysql import MySqlConfig, catalog
+from openetl_dagster.adapters.databases.mysql import MySqlConfig
 from openetl_dagster.adapters.databases.mysql.reader import MySqlReader
 from openetl_dagster.adapters.databases.mysql.reading import decoding
-from openetl_dagster.adapters.databases.mysql.types import MySqlType
+from openetl_dagster.adapters.databases.mysql.types import MySqlType, printed_in_full
 from openetl_dagster.adapters.databases.source import SqlExtract, SqlSource
 from openetl_dagster.config.pipeline import SourceConnector
 from openetl_dagster.core.query import Part, Query
@@ -27,8 +27,7 @@ _STALE_LIST_SECONDS = 0.12
 
 
 class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
-    # The TIME columns that hold durations, if the log's offset has them. With None, the rows are searched for
-    # durations.
+    # The TIME columns that hold durations, from the log's offset. With None, the rows are searched for durations.
     intervals: list[str] | None = None
 
     def connect(self) -> MySqlReader:
@@ -75,10 +74,8 @@ class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
             if error.code != ErrorCode.AUTHENTICATION_FAILED or not self._wants_all_columns:
                 raise
             session.execute(f"SELECT 1 FROM {relation} {limit}")
-            raise invalid_config(
-                f'The user may read only some columns of "{table}". Grant SELECT on the whole table, or list the '
-                "columns that are meant in source.fields."
-            ) from None
+            advice = "Grant SELECT on the whole table, or list the columns that are meant in source.fields."
+            raise invalid_config(f'The user may read only some columns of "{table}". {advice}') from None
 
     @property
     def _wants_all_columns(self) -> bool:
@@ -88,8 +85,8 @@ class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
 
     def definition(self, table: str) -> dict[str, str]:
         if query := self.config.custom_query:
-            return {"": catalog.query_fingerprint(self.session, query)}
-        return {"": catalog.table_fingerprint(self.session, self.session.fold_name(table))}
+            return {"": self.session.query_fingerprint(query)}
+        return {"": self.session.table_fingerprint(self.session.fold_name(table))}
 
     def read(self, query: Query, within: str = "TRUE") -> Batches:
         schema = select_fields(self.table_schema(query.table).columns, query.fields)
@@ -105,11 +102,8 @@ class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
         """Rejects the rows whose primary key has an impossible date, which was read as NULL."""
         for name in self.table_schema(table).primary_key:
             if nulled.pop(name, 0):
-                error = BadValueError(
-                    name,
-                    "is in the primary key and has a zero or impossible date, like 0000-00-00. "
-                    "Correct it, or leave such rows out with a filter.",
-                )
+                reason = "is in the primary key and has a zero or impossible date, like 0000-00-00."
+                error = BadValueError(name, f"{reason} Correct it, or leave such rows out with a filter.")
                 for _ in range(batch[name].null_count):
                     self.request_for(table).reject(error)
                 batch = batch.filter(batch[name].is_valid())
@@ -125,10 +119,8 @@ class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
     def _warn_of_late_commits(self, reason: str) -> None:
         cdc = self.connection.pipeline and self.connection.pipeline.cdc
         if cdc and cdc.lookback is None:
-            self.warn(
-                f"{reason}, so a row that commits later than the lookback would be missed. "
-                "Use cdc.method: log, or set cdc.lookback to cover the longest transaction."
-            )
+            advice = "Use cdc.method: log, or set cdc.lookback to cover the longest transaction."
+            self.warn(f"{reason}, so a row that commits later than the lookback would be missed. {advice}")
 
     def open_writers(self, among: list[str] | None = None) -> list[str]:
         time.sleep(_STALE_LIST_SECONDS)
@@ -155,7 +147,7 @@ class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
         return super().select(query, columns, within)
 
     def _expressions(self, schema: pa.Schema) -> list[str]:
-        return [decoding.expression(self.session.quote(field.name), field) for field in schema]
+        return [printed_in_full(self.session.quote(field.name), field) for field in schema]
 
     def checksum(self, schema: pa.Schema) -> str:
         row = ", ".join(f"COALESCE(CRC32({value}), -1)" for value in self._expressions(schema))

@@ -81,8 +81,7 @@ def _silent_change(array: pa.Array, column: MySqlType) -> str | None:
 
 
 def _texts(array: pa.Array) -> list[str]:
-    texts: list[str] = to_text(array.drop_null().unique()).to_pylist()
-    return texts
+    return list(to_text(array.drop_null().unique()).to_pylist())
 
 
 def _has_long_number(document: str) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pyarrow as pa
 from pymysql.constants import SERVER_STATUS
 
-from openetl_dagster.adapters.databases.mysql import MySqlConfig, catalog
+from openetl_dagster.adapters.databases.mysql import MySqlConfig
 from openetl_dagster.adapters.databases.mysql.reader import MySqlReader
 from openetl_dagster.adapters.databases.mysql.types import MySqlType, target_type
 from openetl_dagster.adapters.databases.mysql.writing import loading
@@ -52,7 +52,7 @@ class MySqlWriter(MySqlReader, DdlThenDml):
         super().close()
 
     def table_schema(self, table: str) -> TableSchema | None:
-        return catalog.table_schema(self, self.new_tables.get(table) or self.relation(table))
+        return self.relation_schema(self.new_tables.get(table) or self.relation(table))
 
     @property
     def in_transaction(self) -> bool:
@@ -65,13 +65,6 @@ class MySqlWriter(MySqlReader, DdlThenDml):
             self._locks.add(name)
         return name in self._locks
 
-    def _check_locks(self) -> None:
-        if not all(self.scalar(f"SELECT IS_USED_LOCK({name}) = CONNECTION_ID()") for name in self._locks):
-            raise invalid_config(
-                "This run's lock in MySQL is gone, so a proxy has moved it to another session. Nothing was published. "
-                "Connect to MySQL directly, or through a proxy that keeps each client on one session."
-            )
-
     def stored(self, field: pa.Field) -> pa.Field:
         return self._field(target_type(field, is_mariadb=self.is_mariadb), field.name)
 
@@ -83,9 +76,8 @@ class MySqlWriter(MySqlReader, DdlThenDml):
         varying = {name: 4 * column.sizes[0] for name, column in columns.items() if column.base.startswith("var")}
         is_wide = sum(varying.values()) + _OTHER_BYTES * len(columns) + _KEY_BYTES > _ROW_BYTES
         is_crowded = sum(_in_page(column, is_key=name in keys) for name, column in columns.items()) > _PAGE_BYTES
-        fits = all(columns[key].base not in _SHORTENED for key in keys & columns.keys()) and (
-            sum(varying.get(key, _OTHER_BYTES) for key in keys) <= _KEY_BYTES
-        )
+        has_lengths = all(columns[key].base not in _SHORTENED for key in keys & columns.keys())
+        fits = has_lengths and sum(varying.get(key, _OTHER_BYTES) for key in keys) <= _KEY_BYTES
         loose = [key for key in keys if key in varying or (key in columns and columns[key].base in _SHORTENED)]
         share = (_KEY_BYTES - _OTHER_BYTES * (len(keys) - len(loose))) // 4 // max(len(loose), 1)
 
@@ -169,7 +161,11 @@ class MySqlWriter(MySqlReader, DdlThenDml):
         self.new_tables[table] = stage
 
     def finish_commit(self) -> None:
-        self._check_locks()
+        if not all(self.scalar(f"SELECT IS_USED_LOCK({name}) = CONNECTION_ID()") for name in self._locks):
+            raise invalid_config(
+                "This run's lock in MySQL is gone, so a proxy has moved it to another session. Nothing was published. "
+                "Connect to MySQL directly, or through a proxy that keeps each client on one session."
+            )
         super().finish_commit()
 
     def rename_new_tables(self) -> None:

@@ -35,8 +35,7 @@ class LogPass:
     # By table, the last commit before `since` that changed it.
     skipped: dict[int, Commit] = field(default_factory=dict)
     _columns: dict[int, list[Attribute]] = field(default_factory=dict)
-    # The commit's LSN and time of the transaction that the last batch left open, and whether that transaction is
-    # wanted.
+    # The transaction that the last batch left open: its commit's LSN and time, and whether it is wanted.
     _open: tuple[int, int, bool] | None = None
 
     def drain(self, batches: Batches) -> Self:

@@ -41,10 +41,8 @@ class Transactions(NamedTuple):
 
 
 def malformed(what: str) -> AdapterError:
-    return AdapterError(
-        f"PostgreSQL's log has a message that is not valid pgoutput: {what}. Run with --full-refresh to go past it.",
-        ErrorCode.DOWNLOAD_FAILED,
-    )
+    message = f"PostgreSQL's log has a message that is not valid pgoutput: {what}."
+    return AdapterError(f"{message} Run with --full-refresh to go past it.", ErrorCode.DOWNLOAD_FAILED)
 
 
 class Messages:

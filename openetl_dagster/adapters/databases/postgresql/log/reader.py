@@ -42,8 +42,7 @@ class SlotOffset(BaseModel):
     witness: Commit | None = None
     # When the snapshot was taken, in seconds by the server's clock.
     taken: float = 0
-    # Fingerprints of the columns and of each partition's files. If one changes, rows may have changed without a log
-    # entry.
+    # Fingerprints of the columns and of each partition's files. A change may have altered rows without a log entry.
     columns: str
     storage: dict[int, str]
     # The array columns that are read as text.
@@ -75,9 +74,8 @@ class PostgresLog(KeyedLog[PostgresTables]):
     def protect_source(self) -> None:
         found = tables.with_partitions(self.session, self.table)
         if any(tables.write_problems(self.session, found, self.slot.name)) and self.slot.leave(found[0].oid):
-            self.observer.warning(
-                f'"{self.table}" was taken out of {self.slot.name}, since that publication made its writes fail.'
-            )
+            reason = "that publication made its writes fail"
+            self.observer.warning(f'"{self.table}" was taken out of {self.slot.name}, since {reason}.')
 
     def place(self, offset: LogOffset) -> str:
         return lsn_text(offset["lsn"])
@@ -112,7 +110,7 @@ class PostgresLog(KeyedLog[PostgresTables]):
         now.irregular = self._irregular = self._irregular_arrays(before)
         return now.model_dump(mode="json")
 
-    def extract(self, query: Query) -> LogExtract:
+    def extract(self) -> LogExtract:
         self.source.carry_as_text(self.table, self._irregular)
         return _Changes(self.source, self.table)
 
@@ -225,7 +223,7 @@ class PostgresLog(KeyedLog[PostgresTables]):
             found = LogPass(since, end, visibility(snapshot), expected)
         try:
             if not shared or found is not shared.full_pass:
-                for change in found.changes(shared.messages() if shared else self.slot.peek(end, oids), oids):
+                for change in found.changes(shared.spool.batches() if shared else self.slot.peek(end, oids), oids):
                     self._take(*change)
         except AdapterError as error:
             if error.retryable or not self.slot.is_stale():

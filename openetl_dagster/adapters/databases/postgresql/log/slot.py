@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -45,12 +45,11 @@ class Slot:
     def __init__(self, connection: Connection[PostgresConfig], consumer: LogConsumer) -> None:
         assert connection.pipeline is not None
         self._connection, self._pipeline, self._observer = connection, connection.pipeline, connection.observer
-        self.session = PostgresReader(connection, ErrorCode.DOWNLOAD_FAILED)
-        ((server, self._started),) = self.session.rows(
+        self.session = PostgresReader(connection)
+        ((self.server, self._started),) = self.session.rows(
             "SELECT system_identifier || '/' || oid, extract(epoch FROM pg_postmaster_start_time())::text "
             "FROM pg_control_system(), pg_database WHERE datname = current_database()"
         )
-        self.server: str = server
         self._target = consumer.target
         self.prefix = leftovers.prefix_of(connection.pipeline.id)
         self.name = self.prefix + fingerprint(consumer.name, self.server, self.session.schema)[:12]
@@ -152,8 +151,7 @@ class Slot:
     def acknowledge(self, member: str, lsn: int) -> None:
         with self.locked():
             notes = self.notes()
-            # A restarted server may have been restored. So the slot stays where it is until each table has checked the
-            # log.
+            # A restarted server may have been restored, so the slot stays put until each table has checked the log.
             is_restarted = notes.get(_STARTED, self._started) != self._started
             doubted = {one: "0" for one, note in notes.items() if is_restarted and one.isdigit() and note != _RELEASED}
             changed = {**doubted, member: str(lsn), _STARTED: self._started}
@@ -174,7 +172,7 @@ class Slot:
 
     def release(self, table: str) -> None:
         with self.locked():
-            if not self._remaining(lambda name: name != table):
+            if not self._remaining(leaving=table):
                 self.drop()
                 if self._owns_publication():
                     self.session.execute(f"DROP PUBLICATION {self.name}")
@@ -210,14 +208,14 @@ class Slot:
         options = f"'proto_version', '1', 'publication_names', {name}"
         return f"pg_logical_slot_peek_binary_changes({name}, '{lsn_text(end)}', NULL, {options})"
 
-    def _remaining(self, stays: Callable[[str], bool] = lambda name: True) -> list[str]:
+    def _remaining(self, leaving: str | None = None) -> list[str]:
         """Unpublishes the tables that the pipeline no longer names, and gives the member ids of the others."""
         named = self._connection.config.source_tables("table_query")
         pattern = "|".join(".*".join(map(re.escape, name.split(WILDCARD))) for name in named)
         notes, remaining, elsewhere = self.notes(), [], self._tables_of_other_schemas()
         for table, (member, name) in self.members().items():
             is_named = re.fullmatch(pattern, name, re.DOTALL) and table not in elsewhere
-            if is_named and stays(name) and notes.get(member) != _RELEASED:
+            if is_named and name != leaving and notes.get(member) != _RELEASED:
                 remaining.append(member)
             elif self._owns_publication():
                 self.session.execute(f"ALTER PUBLICATION {self.name} DROP TABLE {self._relation(table)}")

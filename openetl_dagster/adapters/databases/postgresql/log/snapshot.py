@@ -17,9 +17,8 @@ SERVER_TIME = "extract(epoch FROM clock_timestamp())::float8"
 
 class SharedSnapshot:
     def __init__(self, connection: Connection[PostgresConfig], slot: Slot, run: RunScope) -> None:
-        session = run.enter_context(closing(PostgresReader(connection, ErrorCode.DOWNLOAD_FAILED)))
-        self._session = session
-        self._spool = run.enter_context(closing(Spool()))
+        session = self._session = run.enter_context(closing(PostgresReader(connection)))
+        self.spool = run.enter_context(closing(Spool()))
         self.taken: float = session.scalar(f"SELECT {SERVER_TIME}")
         session.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
         ((self.exported, snapshot),) = session.rows("SELECT pg_export_snapshot(), txid_current_snapshot()")
@@ -28,9 +27,6 @@ class SharedSnapshot:
             self.full_pass = LogPass(0, self.end, visibility(snapshot)).drain(self._spooled(slot.peek(self.end, None)))
         # The expected commits that a table has found in this log already.
         self.verified_commits: set[Commit | None] = {None}
-
-    def messages(self) -> Batches:
-        return self._spool.batches()
 
     def check(self) -> None:
         """Raises if the snapshot has ended with its connection."""
@@ -53,5 +49,5 @@ class SharedSnapshot:
     def _spooled(self, batches: Batches) -> Batches:
         with closing(batches):
             for batch in batches:
-                self._spool.add(batch)
+                self.spool.add(batch)
                 yield batch

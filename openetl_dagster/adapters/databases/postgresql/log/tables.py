@@ -17,8 +17,6 @@ _IDENTITY = (
 
 @dataclass(frozen=True)
 class TableOrPartition:
-    """A table, or one of its partitions."""
-
     oid: int
     name: str
     kind: str
@@ -36,13 +34,10 @@ class TableOrPartition:
 
 def with_partitions(session: PostgresReader, table: str) -> list[TableOrPartition]:
     """The table itself comes first."""
-    stored, virtual = (
-        f"ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = '{kind}' "
-        "AND NOT attisdropped)"
-        if _checks_generated(session)
-        else "'{}'::text[]"
-        for kind in "sv"
-    )
+    columns = "SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND NOT attisdropped"
+    stored, virtual = (f"ARRAY({columns} AND attgenerated = '{kind}')" for kind in "sv")
+    if not _checks_generated(session):
+        stored = virtual = "'{}'::text[]"
     rows = session.rows(
         f"WITH RECURSIVE tree (id, link) AS (SELECT {session.literal(session.relation(table))}::regclass::oid, '' "
         "UNION SELECT inhrelid, link || '/' || i.xmin FROM pg_inherits i JOIN tree ON inhparent = id) "
@@ -140,16 +135,14 @@ def table_problems(session: PostgresReader, table: str, key: tuple[str, ...], sl
     # Publishing is not suggested while it would make the table's writes fail.
     if not owns and not is_published and not write_failures:
         exists = session.rows(f"SELECT FROM pg_publication WHERE pubname = {session.literal(slot)}")
-        yield (
-            f"Only its owner, {owner}, may publish {root.name}. As a superuser, run: "
-            f"{'' if exists else f'{create_publication(session, slot)}; '}{add}"
-        )
+        create = "" if exists else f"{create_publication(session, slot)}; "
+        yield f"Only its owner, {owner}, may publish {root.name}. As a superuser, run: {create}{add}"
 
 
 def write_problems(session: PostgresReader, found: list[TableOrPartition], slot: str) -> Iterator[str]:
     """The reasons why the server would refuse the application's updates and deletes once the table is published."""
+    fails = "so in a publication its updates and deletes would fail"
     for relation in (one for one in found if one.kind == "r"):
-        fails = "so in a publication its updates and deletes would fail"
         if relation.has_full_identity and relation.virtual:
             yield (
                 f'{relation.name} has REPLICA IDENTITY FULL and the virtual column "{min(relation.virtual)}", {fails}. '

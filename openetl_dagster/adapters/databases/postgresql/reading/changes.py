@@ -18,10 +18,8 @@ _OTHERS_HERE = "FROM pg_stat_activity WHERE datname = current_database() AND pid
 
 def clock(session: PostgresReader) -> datetime:
     """The start of the oldest open transaction that we may see, since `now()` gives that time to all its writes."""
-    earliest: datetime = session.scalar(
-        f"SELECT least(now(), min(xact_start)) {_OTHERS_HERE} AND backend_type = 'client backend' "
-        "AND application_name <> 'openetl'"
-    )
+    clients = f"{_OTHERS_HERE} AND backend_type = 'client backend' AND application_name <> 'openetl'"
+    earliest: datetime = session.scalar(f"SELECT least(now(), min(xact_start)) {clients}")
     return earliest
 
 
@@ -55,14 +53,10 @@ def probe(session: PostgresReader, relation: str) -> str:
         return repr(session.rows(f"SELECT count(*), sum(hashtextextended(_openetl_row::text, 0)) FROM {rows}"))
     oids = ", ".join(f"{session.literal('.'.join(map(session.quote, table)))}::regclass" for table in tables)
     # TRUNCATE changes only the relfilenode. A standby has no counters, so any replayed commit counts as a change.
-    return repr(
-        session.rows(
-            "SELECT pg_stat_get_tuples_inserted(oid) + pg_stat_get_tuples_updated(oid) "
-            "+ pg_stat_get_tuples_deleted(oid), relfilenode, relnatts, "
-            "CASE WHEN pg_is_in_recovery() THEN pg_last_xact_replay_timestamp()::text END "
-            f"FROM pg_class WHERE oid IN ({oids}) ORDER BY oid"
-        )
-    )
+    written = "pg_stat_get_tuples_inserted(oid) + pg_stat_get_tuples_updated(oid) + pg_stat_get_tuples_deleted(oid)"
+    replayed = "CASE WHEN pg_is_in_recovery() THEN pg_last_xact_replay_timestamp()::text END"
+    select = f"SELECT {written}, relfilenode, relnatts, {replayed} FROM pg_class WHERE oid IN ({oids}) ORDER BY oid"
+    return repr(session.rows(select))
 
 
 def _nodes(node: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -91,12 +85,10 @@ def part_condition(part: Part | None) -> str:
 
 
 def unchanged_tests(session: PostgresReader, relation: str, part: Part, rows: int, definition: str) -> list[str]:
-    """SQL tests that all hold if the part is unchanged.
-
-    A delete lowers the count. An insert or update leaves a row that is newer than the stamp.
-    """
+    """SQL tests that all hold if the part is unchanged."""
     # A stamp of an earlier release has no definition.
     oldest, files, *stamped = part.stamp.split(" ")
+    # A delete lowers the count. An insert or update leaves a row that is newer than the stamp.
     return [
         f"count(*) = {rows:d}",
         f"coalesce(min(age(xmin)) > age('{int(oldest) % 2**32}'::xid), TRUE)",
@@ -105,10 +97,7 @@ def unchanged_tests(session: PostgresReader, relation: str, part: Part, rows: in
 
 
 def _files(session: PostgresReader, relation: str) -> tuple[str, int]:
-    """A hash of the table's file ids, which a rewrite changes, and the page count of its largest file.
-
-    The count is 0 if the relation cannot be read by pages, as with a view.
-    """
+    """A hash of the table's file ids, which a rewrite changes, and the page count of its largest file."""
     ((files, pages, plain),) = session.rows(
         f"{table_tree(f'{session.literal(relation)}::regclass')} "
         "SELECT md5(current_database() || string_agg(oid || ':' || relfilenode, ',' ORDER BY oid)), "
@@ -116,4 +105,5 @@ def _files(session: PostgresReader, relation: str) -> tuple[str, int]:
         "bool_and(relkind IN ('r', 'p', 'm') AND has_table_privilege(oid, 'SELECT')) "
         "FROM tree JOIN pg_class ON oid = id"
     )
+    # The count is 0 if the relation cannot be read by pages, as with a view.
     return files, pages if plain else 0

@@ -47,8 +47,7 @@ def take(
             # A view or query may reach more tables than planning has locked, for example through a function.
             return snapshot_id, REPLACED if tables < len(relations) else None
         client.execute("ROLLBACK")
-        # The next try locks the tables before it takes the snapshot, so a table that is often refilled cannot win
-        # again.
+        # The next try locks the tables before it takes the snapshot, so that they cannot be replaced again.
         names = client.rows(
             f"SELECT oid::regclass::text FROM pg_class WHERE oid IN ({root}, {', '.join(map(str, replaced))}) "
             "AND relkind IN ('r', 'p', 'v') AND has_table_privilege(oid, 'SELECT') "
@@ -59,8 +58,5 @@ def take(
 
 
 def replaced_error() -> AdapterError:
-    return AdapterError(
-        "A table of the source was truncated, rewritten or swapped while it was being read. Run again.",
-        ErrorCode.DOWNLOAD_FAILED,
-        retryable=True,
-    )
+    message = "A table of the source was truncated, rewritten or swapped while it was being read. Run again."
+    return AdapterError(message, ErrorCode.DOWNLOAD_FAILED, retryable=True)

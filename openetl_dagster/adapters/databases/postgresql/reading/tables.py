@@ -19,7 +19,6 @@ from openetl_dagster.core.query import Part, Query, RawRows
 from openetl_dagster.core.source import ChunkedExtract, Extract, RawExtract
 from openetl_dagster.types.batches import Batches, joined
 from openetl_dagster.types.columns import family, require_column, select_fields
-from openetl_dagster.types.errors import ErrorCode
 
 
 class PostgresTables(SqlSource[PostgresConfig, PostgresReader]):
@@ -28,7 +27,7 @@ class PostgresTables(SqlSource[PostgresConfig, PostgresReader]):
     recheck: str | None = None
 
     def connect(self) -> PostgresReader:
-        return PostgresReader(self.connection, ErrorCode.DOWNLOAD_FAILED)
+        return PostgresReader(self.connection)
 
     def snapshot(self, queries: Sequence[Query]) -> list[Extract]:
         self.begin_snapshot([query.table for query in queries])
@@ -45,8 +44,10 @@ class PostgresTables(SqlSource[PostgresConfig, PostgresReader]):
 
     def carry_as_text(self, table: str, arrays: Collection[str]) -> None:
         """From now on these arrays, and the columns that the user has listed, are read as text."""
-        schema = self.table_schema(table)
-        names = {*self._as_text(schema.columns), *arrays}
+        schema, names = self.table_schema(table), set(arrays)
+        for name in self.config.as_text:
+            # Each of several tables may have only some of the columns.
+            names.add(name if self.config.tables else require_column(schema.columns.names, name, "config.as_text"))
         fields = [field.with_type(pa.string()) if field.name in names else field for field in schema.columns]
         self.schemas[table] = replace(schema, columns=pa.schema(fields))
 
@@ -85,12 +86,6 @@ class PostgresTables(SqlSource[PostgresConfig, PostgresReader]):
         tests = [f"bool_or(array_ndims({a}) > 1 OR array_lower({a}, 1) <> 1)" for a in map(self.session.quote, arrays)]
         (found,) = self.session.rows(self.select(replace(query, sort=(), limit=None), tests, within))
         return [name for name, irregular in zip(arrays, found, strict=True) if irregular]
-
-    def _as_text(self, schema: pa.Schema) -> Collection[str]:
-        if self.config.tables:
-            # Each of several tables may have only some of the columns.
-            return self.config.as_text
-        return [require_column(schema.names, name, "config.as_text") for name in self.config.as_text]
 
 
 class PostgresExtract(SqlExtract[PostgresTables], RawExtract, ChunkedExtract):

@@ -39,8 +39,7 @@ def to_binary(batch: pa.RecordBatch) -> pa.Buffer:
     pieces = [pa.scalar(batch.num_columns.to_bytes(2, "big"))]
     for field, array in zip(batch.schema, batch.columns, strict=True):
         pieces += _field(field, storage(array))
-    rows = pc.binary_join_element_wise(*pieces, b"", null_handling="replace", null_replacement="")
-    return _data(rows)
+    return _data(pc.binary_join_element_wise(*pieces, b"", null_handling="replace", null_replacement=""))
 
 
 def to_csv(batch: pa.RecordBatch) -> memoryview:

@@ -103,8 +103,7 @@ class PostgresWriter(PostgresReader, Transactional):
     def newest_rows(self, relation: str, count: int) -> str:
         if self.scalar(f"SELECT relkind IN ('v', 'f') FROM pg_class WHERE oid = {self.literal(relation)}::regclass"):
             return super().newest_rows(relation, count)
-        # Rows are ordered by transaction, since an insert may fill a gap in an early page. A negative age means a very
-        # old row.
+        # An insert may fill a gap in an early page, so this orders by transaction. A negative age is a very old row.
         return f"SELECT * FROM {relation} ORDER BY age(xmin) < 0, age(xmin) LIMIT {count:d}"
 
     def create_stage(self, table: str, columns: str, lifetime: Lifetime, *, durable: bool = False) -> str:
