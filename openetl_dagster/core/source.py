@@ -138,7 +138,7 @@ class Extract(ABC):
     times: tuple[datetime | None, datetime | None] | None = (None, None)
     # Whether a limit leaves new rows for the next sync.
     has_more: bool = False
-    # What cut the read short. The rows and the progress are committed, and then the run fails with this error.
+    # What cut the read short, set before `rows`. The rows and the progress are committed, and then the run fails.
     failure: AdapterError | None = None
     # Whether `rows` applies the query's filter, sort and limit. Otherwise the engine does.
     pushdown: bool = False

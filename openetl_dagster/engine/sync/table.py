@@ -53,8 +53,6 @@ from openetl_dagster.types.errors import AdapterError, ErrorCode
 class TableSync:
     """`step` calls `start`, `stage` and `finish`, in that order. Then `result` says what was done."""
 
-    result: Result
-
     def __init__(self, plan: Plan, request: SyncRequest, observer: Observer, scope: RunScope | None = None) -> None:
         self.plan, self.request, self.table, self._scope = plan, request, plan.target.table, scope
         self.events = Events(observer, plan.code(plan.pipeline.logging), plan.label)
@@ -62,6 +60,7 @@ class TableSync:
         # Whether rows are staged, and the commit has not answered yet.
         self.is_committing = False
         self._reset_counts()
+        self.result = Result(self.metrics, None)
         only_adds = not plan.pipeline.cdc and write_mode(plan, has_key=False) == "append"
         self._load_id = (request.load_id if only_adds else "") or uuid.uuid4().hex
         self._keeps_counts = False
@@ -76,7 +75,8 @@ class TableSync:
         if self._previous and self._previous.load_id == self._load_id:
             # The commit went through, and only its answer was lost.
             self.metrics.loaded_count = self.metrics.transformed_count
-            self.result = Result(self.metrics, self._previous)
+            self.result = Result(self.metrics, self._previous, failure=self.result.failure)
+            self.finish(target, None)
             return None
         # Every try counts afresh, unless it goes on after rows that the last one committed.
         if not self._keeps_counts:

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from openetl_dagster.sql.duckdb import changes
+from openetl_dagster.sql.stage import commit
 from openetl_dagster.types.errors import AdapterError
 from tests.support.connectors import PEOPLE, error, person, record, saved, scripted, state, status, stream
 from tests.support.workspace import ROOT
@@ -111,6 +112,19 @@ def test_a_passing_error_is_retried_from_its_checkpoint(workspace, script):
     with pytest.raises(AdapterError, match="Busy"):
         workspace.sync()
     assert [call.get("state") for call in script.calls()] == [None, [saved({"at": 1})]]
+
+
+def test_a_read_that_was_cut_short_still_fails_if_the_answer_to_its_commit_is_lost(workspace, script, monkeypatch):
+    def commit_and_lose_answer(session, writes):
+        commit(session, writes)
+        raise AdapterError("The connection was lost.", retryable=True)
+
+    script.reads(person(1, "Ada"), state({"at": 1}), error("Broken"))
+    workspace.pipeline(scripted(), cdc={}, error_handling={"max_retries": 1, "retry_interval": 1})
+    monkeypatch.setattr("openetl_dagster.adapters.databases.target.commit", commit_and_lose_answer)
+    with pytest.raises(AdapterError, match="Broken"):
+        workspace.sync()
+    assert people(workspace) == [(1, "Ada")]
 
 
 def test_a_worker_that_is_left_behind_does_not_hold_up_the_run(workspace, script):
