@@ -55,9 +55,8 @@ class Cursor:
                 raise ValueError
         except ValueError:
             form = "whole number" if self.counts else "time like 2026-03-01T12:00:00"
-            raise BadValueError(
-                self.name, f"is the tracking column, and its value or last_sync is no {form}."
-            ) from None
+            reason = f"is the tracking column, and its value or last_sync is no {form}."
+            raise BadValueError(self.name, reason) from None
         return moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
 
     def spell(self, value: Value) -> str:

@@ -31,11 +31,8 @@ class Side(Generic[ConnectorT]):
     @property
     def claim(self) -> tuple[str | None, ...]:
         """Equal for sides that name the same table in the same way."""
-        return (
-            self.adapter.id,
-            self.connector.credential_id,
-            self.config.claim(self.directory, self.table, self.endpoint.action),
-        )
+        claim = self.config.claim(self.directory, self.table, self.endpoint.action)
+        return self.adapter.id, self.connector.credential_id, claim
 
     @property
     def local_files(self) -> list[Path]:

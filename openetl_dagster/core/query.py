@@ -53,13 +53,6 @@ def build_query(connector: SourceConnector, table: str, schema: pa.Schema, batch
     names = schema.names
     root = all_of(*connector.filters)
     spelled = {one.field: require_column(names, one.field, "source.filters") for one in conditions(root)}
-    return Query(
-        table,
-        tuple(dict.fromkeys(require_column(names, name, "source.fields") for name in connector.fields) or names),
-        root and rename_fields(root, spelled),
-        tuple(
-            key.model_copy(update={"field": require_column(names, key.field, "source.sort")}) for key in connector.sort
-        ),
-        connector.limit,
-        batch_size,
-    )
+    fields = tuple(dict.fromkeys(require_column(names, name, "source.fields") for name in connector.fields) or names)
+    sort = (key.model_copy(update={"field": require_column(names, key.field, "source.sort")}) for key in connector.sort)
+    return Query(table, fields, root and rename_fields(root, spelled), tuple(sort), connector.limit, batch_size)

@@ -6,7 +6,7 @@ from typing import Any, Self
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import invalid_config, validation_failed
 
 STATE_VERSION = 1
 # Tables, columns and files that start like this are ours.
@@ -25,14 +25,12 @@ class Stored(BaseModel):
     def parse(cls, text: str | bytes, what: str) -> Self:
         try:
             data = orjson.loads(text)
-            if data["version"] > cls.model_fields["version"].default:
-                raise AdapterError(
-                    f"{what} was written by a newer release (format {data['version']}). Upgrade openetl-dagster.",
-                    ErrorCode.INVALID_CONFIG,
-                )
+            if (found := data["version"]) > cls.model_fields["version"].default:
+                message = f"{what} was written by a newer release (format {found}). Upgrade openetl-dagster."
+                raise invalid_config(message)
             return cls.model_validate(data)
         except (orjson.JSONDecodeError, ValidationError, KeyError, TypeError):
-            raise AdapterError(f"{what} is damaged. Restore or delete it.", ErrorCode.VALIDATION_FAILED) from None
+            raise validation_failed(f"{what} is damaged. Restore or delete it.") from None
 
 
 class Pending(BaseModel):

@@ -41,9 +41,8 @@ def check_keys(plan: Plan, target: Target[Any], state: TableState | None) -> Ver
     # In a history, no two versions of a row are open or end together.
     keys = [VALID_TO if name == VALID_FROM else name for name in state.keys]
     repeated = count_repeated_keys(target, plan.target.table, keys)
-    return Verdict(
-        not repeated, f"{repeated:,} values of ({', '.join(keys)}) are in {plan.target.place} more than once."
-    )
+    description = f"{repeated:,} values of ({', '.join(keys)}) are in {plan.target.place} more than once."
+    return Verdict(not repeated, description)
 
 
 def freshness_limit(plan: Plan) -> timedelta | None:

@@ -56,13 +56,7 @@ def _by_ranges(both: Both, name: str) -> Checksums | None:
     if not all(isinstance(end, int) for end in ends):
         return None
     step = (max(ends) - min(ends)) // _RANGES + 1
-    equal, differing = _differing(
-        both(
-            lambda side: (
-                f"SELECT {side.key} - {side.key} % {step:d}, count(*), sum({side.hash()}) {side.origin} GROUP BY 1"
-            )
-        )
-    )
+    equal, differing = _differing(both, lambda side: f"{side.key} - {side.key} % {step:d}")
     if None in differing:
         return None
     spans: list[list[int]] = []
@@ -85,9 +79,7 @@ def _by_hashed_key(both: Both, name: str) -> Checksums | None:
     def range_of(side: SummedRows) -> str:
         return f"{side.hash(1)} % {_RANGES}"
 
-    equal, differing = _differing(
-        both(lambda side: f"SELECT {range_of(side)}, count(*), sum({side.hash()}) {side.origin} GROUP BY 1")
-    )
+    equal, differing = _differing(both, range_of)
     if not differing:
         return Checksums(equal, None)
     if None in differing or sum(differing.values()) > _MOST_LISTED_ROWS:
@@ -105,8 +97,9 @@ def _by_hashed_key(both: Both, name: str) -> Checksums | None:
     return Checksums(equal + sum(key not in keys for key, _ in theirs), suspects)
 
 
-def _differing(sums: list[list[tuple[Any, ...]]]) -> tuple[int, dict[Any, int]]:
+def _differing(both: Both, range_of: Callable[[SummedRows], str]) -> tuple[int, dict[Any, int]]:
     """The number of rows in equal ranges, and that in each of the others."""
+    sums = both(lambda side: f"SELECT {range_of(side)}, count(*), sum({side.hash()}) {side.origin} GROUP BY 1")
     ours, theirs = map(set, sums)
     differing: Counter[Any] = Counter()
     for range_, rows, _ in ours ^ theirs:

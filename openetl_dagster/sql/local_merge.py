@@ -78,9 +78,8 @@ class LocalMerge:
     def concerned(self, parts: Sequence[Callable[[pa.Schema], Iterable[pa.RecordBatch]]]) -> set[int]:
         """The parts of a table, such as its files, that the merge might touch. Each gives the columns asked of it."""
         load, number = self._merge.load, pa.field("_openetl_part", pa.int32())
-        names = dict.fromkeys(
-            [*load.key.columns, *(one.field for one in conditions(load.where))] or load.schema.names[:1]
-        )
+        filtered = (one.field for one in conditions(load.where))
+        names = dict.fromkeys([*load.key.columns, *filtered] or load.schema.names[:1])
         schema = select_fields(self._held, names).append(self._session.stored(number))
         numbered = (
             batch.append_column(number, pa.repeat(index, batch.num_rows).cast(pa.int32()))

@@ -8,7 +8,7 @@ from openetl_dagster.core.source import TableSchema
 from openetl_dagster.core.state import VALID_FROM, VALID_TO
 from openetl_dagster.sql.writer import SqlWriter
 from openetl_dagster.types.columns import family, is_number_text
-from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import AdapterError, invalid_config, validation_failed
 
 
 @dataclass
@@ -68,12 +68,13 @@ class MergeSql:
             self.session.change(load.table, f"DELETE {rows}", rows)
             if load.where and self.keys:
                 # A row whose time has changed leaves its old window.
-                self._delete_rows(self.table, "t", self._matched(self.stage, "s", "t"))
+                self._delete_rows(self._matched(self.stage, "s", "t"))
         elif isinstance(load, Merge):
             if load.deletes == "missing":
                 self._delete(self._missing())
             if self.deleted_keys:
-                outdated = self._is_deleted("t", f"({self._unversioned('d')} OR {self._not_older('d', 't')})")
+                unversioned = f"{self._version('d')} IS NULL" if load.key.version else "FALSE"
+                outdated = self._is_deleted("t", f"({unversioned} OR {self._not_older('d', 't')})")
                 self._delete(f"{outdated} AND NOT {self._matched(self.stage, 's', 't')}")
 
     def add_rows(self) -> None:
@@ -101,9 +102,8 @@ class MergeSql:
         if load.on_conflict == "error":
             taken = f"SELECT count(*) FROM {self.stage} AS s WHERE {self._known(lambda _: self._is_live())}"
             if count := self.session.scalar(taken):
-                raise self._conflict(
-                    f"{count:,} rows have a key that the table holds already, and on_conflict is error"
-                )
+                what = f"{count:,} rows have a key that the table holds already, and on_conflict is error"
+                raise self._conflict(what)
         if load.old_rows == "mark":
             self._update(load.schema.names, f"NOT {self._is_live()} AND {self._not_older('s', 't')}")
         if load.on_conflict == "update" and self.session.merges_in_one_pass(load.table, list(self.keys)):
@@ -118,7 +118,7 @@ class MergeSql:
         own = session.names([name for name in self.load.schema.names if name != VALID_TO], "r")
         rows = f"(SELECT {own}, e.{end} FROM {self.stage} AS r CROSS JOIN {self.ending} AS e)"
         if names := load.tracked_columns:
-            changed = session.differs(self._exact(names, "t."), self._exact(names, "s."))
+            changed = self._changed(names)
             which = f"{self._same_key('t', 's')} AND {self._is_live()} AND {self._not_older('s', 't')} AND {changed}"
             session.update(load.table, self.table, rows, [VALID_TO], which)
         # A row that has ended is not opened again by an older version.
@@ -182,7 +182,7 @@ class MergeSql:
             raise self._conflict("the source repeats a key")
 
     def _conflict(self, what: str) -> AdapterError:
-        return AdapterError(f"Key ({', '.join(self.keys)}): {what}.", ErrorCode.VALIDATION_FAILED)
+        return validation_failed(f"Key ({', '.join(self.keys)}): {what}.")
 
     def _scope(self) -> str:
         return self.session.where(self.load.where, self.load.schema)
@@ -202,9 +202,6 @@ class MergeSql:
         if self.load.key.version is None or (isinstance(self.load, Merge) and self.load.overrules):
             return "TRUE"
         return f"({self._version(old)} IS NULL OR {self._version(new)} >= {self._version(old)})"
-
-    def _unversioned(self, alias: str) -> str:
-        return f"{self._version(alias)} IS NULL" if self.load.key.version else "FALSE"
 
     def _same_key(self, left: str, right: str, keys: Sequence[str] = ()) -> str:
         keys = keys or self.keys
@@ -264,11 +261,11 @@ class MergeSql:
         if end and self.ending:
             self.deleted += self.session.update(self.load.table, self.table, self.ending, [end], condition)
         else:
-            self.deleted += self._delete_rows(self.table, "t", condition)
+            self.deleted += self._delete_rows(condition)
 
-    def _delete_rows(self, relation: str, alias: str, condition: str) -> int:
-        statement = f"{self.session.delete_from(relation, alias)} WHERE {condition}"
-        return self.session.change(self.load.table, statement, f"FROM {relation} AS {alias} WHERE {condition}")
+    def _delete_rows(self, condition: str) -> int:
+        statement = f"{self.session.delete_from(self.table, 't')} WHERE {condition}"
+        return self.session.change(self.load.table, statement, f"FROM {self.table} AS t WHERE {condition}")
 
     def _index(self, *relations: str | None) -> None:
         for relation in filter(None, relations if self.keys else ()):

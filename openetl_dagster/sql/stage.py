@@ -14,12 +14,11 @@ from openetl_dagster.core.staging.evolution import ColumnPlan, plan_columns
 from openetl_dagster.core.state import BOOKKEEPING, VALID_FROM, VALID_TO, TableState
 from openetl_dagster.core.target import Outcome, RawStage, ResumableStage, TableWrite
 from openetl_dagster.sql.merge import MergeSql
-from openetl_dagster.sql.refused_rows import refused_rows
 from openetl_dagster.sql.state import SqlStateStore
 from openetl_dagster.sql.writer import Lifetime, SqlWriter
-from openetl_dagster.types.bad_rows import convert_or_reject, is_about_rows
+from openetl_dagster.types.bad_rows import bisect, convert_or_reject, is_about_rows
 from openetl_dagster.types.columns import find_column, select_fields, type_name
-from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import AdapterError, validation_failed
 
 PART = f"{BOOKKEEPING}part"
 
@@ -48,9 +47,12 @@ class SqlStage(RawStage, ResumableStage):
         if self.load.reject_rows is None:
             self._staged += self.session.insert(self.stage, self.schema, batches)
             return
-        with self._between_transactions(not self.session.has_savepoints):
-            for batch in batches:
-                self._staged += sum(convert_or_reject(batch, self._try_insert, self.load.reject_rows))
+        if not self.session.has_savepoints:
+            self.session.execute("COMMIT")
+        for batch in batches:
+            self._staged += sum(convert_or_reject(batch, self._try_insert, self.load.reject_rows))
+        if not self.session.has_savepoints:
+            self.session.execute("BEGIN")
 
     def delete(self, keys: Iterable[pa.RecordBatch]) -> None:
         # These two roles are part of stored table names, by which a later run finds what a killed one has left.
@@ -130,15 +132,10 @@ class SqlStage(RawStage, ResumableStage):
         loaded, total = (merge.loaded, session.count(load.table)) if self.existing else (self._staged, self._staged)
         return Outcome(loaded, merge.deleted, total, stored.columns, tuple(self.columns.changes))
 
-    @property
-    def may_refuse_rows(self) -> bool:
-        """Whether rows that the table's constraints refuse are to be rejected, and the others loaded."""
-        return bool(self.load.reject_rows and self.existing)
-
     def reject_refused_rows(self) -> bool:
         """After a failed commit, and outside a transaction. Hands the rows over as text, and gives False for none."""
         assert self.load.reject_rows is not None
-        session, refused = self.session, refused_rows(self.merge, self._alter)
+        session, refused = self.session, _refused_rows(self.merge, self._alter)
         texts = ", ".join(map(session.as_text, self.schema))
         session.execute("BEGIN")
         for number, error in refused:
@@ -216,14 +213,6 @@ class SqlStage(RawStage, ResumableStage):
         with self.session.attempt():
             return self.session.insert(self.stage, self.schema, [batch])
 
-    @contextmanager
-    def _between_transactions(self, needed: bool) -> Iterator[None]:
-        if needed:
-            self.session.execute("COMMIT")
-        yield
-        if needed:
-            self.session.execute("BEGIN")
-
 
 def commit(session: SqlWriter, writes: Sequence[TableWrite]) -> list[Outcome | None]:
     """Publishes all in one transaction. It takes each step for every table before the next, so DDL precedes DML."""
@@ -244,7 +233,8 @@ def commit(session: SqlWriter, writes: Sequence[TableWrite]) -> list[Outcome | N
         session.finish_commit()
         return outcomes
 
-    if not (lenient := [stage for _, stage in stages if stage.may_refuse_rows]):
+    # In these stages, rows that the table's constraints refuse are rejected, and the others loaded.
+    if not (lenient := [stage for _, stage in stages if stage.load.reject_rows and stage.existing]):
         return publish()
     # The stages must outlive a failed try.
     session.commit_and_go_on()
@@ -260,13 +250,29 @@ def commit(session: SqlWriter, writes: Sequence[TableWrite]) -> list[Outcome | N
     return publish()
 
 
+def _refused_rows(merge: MergeSql, alter: Callable[[str], None]) -> list[tuple[int, AdapterError]]:
+    """The arrival number of each, with the reason. It rehearses the merge in ever smaller pieces."""
+    session, arrival = merge.session, merge.session.arrival
+    ((first, last),) = session.rows(f"SELECT min({arrival}), max({arrival}) FROM {merge.stage}")
+    if first is None:
+        return []
+    with session.rehearsal(merge.load.table, alter) as table:
+        replace(merge, table=table).delete_rows()
+
+        def attempt(start: int, size: int) -> None:
+            piece = f"(SELECT * FROM {merge.stage} WHERE {arrival} BETWEEN {start:d} AND {start + size - 1:d})"
+            with session.attempt():
+                replace(merge, table=table, stage=piece).add_rows()
+
+        return [(number, result) for number, result in bisect(last - first + 1, attempt, first) if result]
+
+
 def plan_table(session: SqlWriter, load: Load, existing: TableSchema | None) -> ColumnPlan:
     def is_blank(name: str) -> bool:
         filled = f"{session.relation(load.table)} WHERE {session.quote(name)} IS NOT NULL"
         return not session.rows(f"SELECT 1 FROM {filled} LIMIT 1")
 
     if "" in load.schema.names:
-        message = "A column has no name. Rename it, or leave it out with source.fields."
-        raise AdapterError(message, ErrorCode.VALIDATION_FAILED)
+        raise validation_failed("A column has no name. Rename it, or leave it out with source.fields.")
     stored = session.storing(load, existing)
     return plan_columns(load, existing and existing.columns, stored, is_blank, session.fold_column)

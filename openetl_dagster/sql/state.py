@@ -1,10 +1,10 @@
 """The tables in which a SQL target keeps states, checkpoints and rejects."""
 
-import hashlib
 from collections.abc import Mapping
 
 import pyarrow as pa
 
+from openetl_dagster.core.fingerprints import short_hash
 from openetl_dagster.core.load import Load
 from openetl_dagster.core.staging.reject_storage import fetch_in_pieces, in_pieces
 from openetl_dagster.core.state import BOOKKEEPING, TableState
@@ -32,7 +32,7 @@ class SqlStateStore(StateStore):
         }
 
     def work_table(self, role: str, pipeline: str) -> str:
-        digest = hashlib.sha256(f"{pipeline}/{self.session.fold_name(self.table)}".encode()).hexdigest()[:16]
+        digest = short_hash(f"{pipeline}/{self.session.fold_name(self.table)}")
         return f"{BOOKKEEPING}{role}_{digest}"
 
     def states(self) -> dict[str, TableState]:

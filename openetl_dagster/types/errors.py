@@ -69,6 +69,10 @@ def invalid_config(message: str) -> AdapterError:
     return AdapterError(message, ErrorCode.INVALID_CONFIG)
 
 
+def validation_failed(message: str) -> AdapterError:
+    return AdapterError(message, ErrorCode.VALIDATION_FAILED)
+
+
 def unexpected(error: Exception, *, with_text: bool) -> AdapterError:
     """Reports an exception that no code was written for, which is a bug."""
     text, place = f": {error}" if with_text else "", "".join(traceback.format_tb(error.__traceback__))

@@ -8,7 +8,7 @@ import pyarrow as pa
 from openetl_dagster.core.load import Load
 from openetl_dagster.core.state import BOOKKEEPING
 from openetl_dagster.types.columns import Native, column, family, find_column, is_number_text, native_of, type_name
-from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import AdapterError, validation_failed
 from openetl_dagster.types.widening import widen
 
 
@@ -70,30 +70,25 @@ def plan_columns(
             plan.fields.append(stored(wider.with_name(name)))
             respelled = family(plan.fields[-1].type) == "text" and family(have.type) not in ("text", "integer", "uuid")
             if respelled and incoming.name in load.matched_by and not load.rebuilds:
-                raise AdapterError(
+                raise validation_failed(
                     f'Column "{name}" tells rows apart and is now text, in which its old values may be spelled in '
-                    f"another way. {'Choose a new table' if load.end_column else 'Run with --full-refresh'}.",
-                    ErrorCode.VALIDATION_FAILED,
+                    f"another way. {'Choose a new table' if load.end_column else 'Run with --full-refresh'}."
                 )
             plan.widened.append(plan.fields[-1])
             plan.changes.append(f'column "{name}" widens from {type_name(have)} to {type_name(plan.fields[-1])}')
         else:
             plan.fields.append(have)
-    gone = [
-        f'column "{name}" is gone'
-        for name in sorted(unclaimed)
-        if load.rules.owned and not name.startswith(BOOKKEEPING)
-    ]
+    left_over = sorted(unclaimed) if load.rules.owned else []
+    gone = [f'column "{name}" is gone' for name in left_over if not name.startswith(BOOKKEEPING)]
     if load.rules.frozen and (plan.changes or gone):
         raise frozen_error([*plan.changes, *gone])
     return plan
 
 
 def frozen_error(changes: list[str]) -> AdapterError:
-    return AdapterError(
+    return validation_failed(
         f"The source changed and schema_changes is freeze: {'; '.join(changes)}. "
-        "Change the target table to match, or set schema_changes: evolve.",
-        ErrorCode.VALIDATION_FAILED,
+        "Change the target table to match, or set schema_changes: evolve."
     )
 
 
@@ -101,10 +96,9 @@ def _refuse_name_clash(incoming: list[str], folded: list[str]) -> None:
     seen: dict[str, str] = {}
     for name, stored in zip(incoming, folded, strict=True):
         if (other := seen.setdefault(stored, name)) != name:
-            raise AdapterError(
+            raise validation_failed(
                 f'The columns "{other}" and "{name}" would be one column in this target. '
-                "Rename one of them, or leave it out with source.fields.",
-                ErrorCode.VALIDATION_FAILED,
+                "Rename one of them, or leave it out with source.fields."
             )
 
 

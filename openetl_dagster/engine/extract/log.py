@@ -7,7 +7,7 @@ from typing import Any
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.adapter import WILDCARD, Connection
 from openetl_dagster.core.fingerprints import fingerprint, server_of
-from openetl_dagster.core.log import HasLog, Log, LogConsumer, LogPosition, RunScope, not_ready
+from openetl_dagster.core.log import Log, LogConsumer, LogPosition, RunScope, not_ready
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.state import TableState
 from openetl_dagster.types.errors import AdapterError
@@ -26,9 +26,8 @@ def consumer_of(
     # Replication slots are named after these two fingerprints.
     server = server_of(target.credentials) if target.credentials else target.directory
     name = fingerprint(plan.pipeline.id, plan.target.adapter.id, server, getattr(target.config, "schema_", None))
-    overridden = {
-        key for one in plan.pipeline.overrides.values() for key in (one.get("target") or {}).get("config") or ()
-    }
+    targets = (one.get("target") or {} for one in plan.pipeline.overrides.values())
+    overridden = {key for one in targets for key in one.get("config") or ()}
     # The tables of a pipeline share their log even where overrides send them to different places.
     if overridden - _TABLE_KEYS:
         return LogConsumer(name, run, position_of(state))
@@ -38,11 +37,8 @@ def consumer_of(
 
 @contextmanager
 def opened_log(plan: Plan, connection: Connection[Any], consumer: LogConsumer) -> Iterator[Log]:
-    source: HasLog
-    with (
-        closing(plan.source.adapter.open_source(connection)) as source,
-        source.open_log(plan.source.table, consumer) as log,
-    ):
+    source = plan.source.adapter.open_source(connection)
+    with closing(source), source.open_log(plan.source.table, consumer) as log:
         yield log
 
 

@@ -42,10 +42,8 @@ def read_request(plan: Plan, request: SyncRequest, status: TableStatus, progress
 
 def wanted_query(plan: Plan, columns: pa.Schema) -> Query:
     """The rows and columns that belong in the target."""
-    query, cdc = (
-        build_query(plan.source.connector, plan.source.table, columns, plan.pipeline.streaming.chunk_size),
-        plan.pipeline.cdc,
-    )
+    query = build_query(plan.source.connector, plan.source.table, columns, plan.pipeline.streaming.chunk_size)
+    cdc = plan.pipeline.cdc
     # A target that sends rows needs every column, to tell which rows it has sent.
     if (kept := plan.target.connector.fields) and not plan.steps and not plan.sends:
         query = replace(query, fields=tuple(require_column(query.fields, name, "target.fields") for name in kept))

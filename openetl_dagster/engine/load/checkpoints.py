@@ -1,12 +1,12 @@
 """A checkpoint lists what a long load has staged so far. It is kept in the target, memory, a file or Redis."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, Field
 
+from openetl_dagster.core.fingerprints import short_hash
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.state import Stored
 from openetl_dagster.core.target import Target
@@ -83,9 +83,8 @@ class _InRedis(_External):
             raise invalid_config("checkpoint.url is not valid. Write redis://host:6379/0.") from None
         self.key, self.errors = f"openetl:checkpoint:{key}", (redis.RedisError,)
 
-    def get(self) -> bytes | None:
-        text: bytes | None = self._client.get(self.key)
-        return text
+    def get(self) -> Any:
+        return self._client.get(self.key)
 
     def put(self, text: str | None) -> None:
         if text is None:
@@ -100,13 +99,10 @@ _STORES: dict[str, Callable[[Plan, str], _External]] = {"memory": _InMemory, "fi
 class CheckpointStore:
     def __init__(self, plan: Plan, target: Target[Any], observer: Observer) -> None:
         self._plan, self._target, self._observer = plan, target, observer
-        digest = hashlib.sha256(repr((plan.key, plan.target.claim)).encode()).hexdigest()[:16]
+        digest = short_hash(repr((plan.key, plan.target.claim)))
         make = _STORES.get(plan.pipeline.checkpoint.storage)
         self._external = make and make(plan, f"{plan.pipeline.id}-{digest}")
-
-    @property
-    def in_target(self) -> bool:
-        return self._external is None
+        self.in_target = self._external is None
 
     def load(self) -> Checkpoint | None:
         if self._external is None:

@@ -17,7 +17,7 @@ from openetl_dagster.engine.transform.feed import Feed
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.casting import conform
 from openetl_dagster.types.columns import select_fields
-from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import invalid_config, validation_failed
 from openetl_dagster.types.text import key_texts
 
 
@@ -35,17 +35,13 @@ def stage_deletes(feed: Feed, stage: Stage, load: Merge, rejects: Rejects, *, ha
             for batch in batches:
                 yield chain.project(batch, names)
 
-    def bad_keys(names: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        return (chain.project(one.rows, names, one.stage) for one in chain.policy.left_out() if one.rows is not None)
-
     # The stage lacks the keys of rows outside the range, and of bad rows, whose last good version must stay.
     has_older_rows = feed.plan.pipeline.cdc and selection.range and not is_reported
     if has_rows and load.deletes == "missing" and (chain.policy.count or has_older_rows):
-        if any(one.null_count for batch in bad_keys(key.columns) for one in batch.columns) and any(
-            chain.steps[index].opaque for index in chain.inputs_of(key.columns)[0]
-        ):
+        lacks_key = any(one.null_count for batch in chain.left_out(key.columns) for one in batch.columns)
+        if lacks_key and any(chain.steps[index].opaque for index in chain.inputs_of(key.columns)[0]):
             message = "A python step makes the key and failed on a row, which would so be taken for deleted."
-            raise AdapterError(" ".join([message, *chain.policy.summary()]), ErrorCode.VALIDATION_FAILED)
+            raise validation_failed(" ".join([message, *chain.policy.summary()]))
         alive: set[str] = set()
         stage.keep_only(_noting(keys(key.columns, wanted.filter), rejects, alive))
         if set(key.parent) <= set(key.columns):
@@ -65,13 +61,12 @@ def stage_deletes(feed: Feed, stage: Stage, load: Merge, rejects: Rejects, *, ha
     else:
         return
     by = key.deletes_by
-    spared = pa.chunked_array([key_texts(batch, by) for batch in bad_keys(by)], pa.string())
+    spared = pa.chunked_array([key_texts(batch, by) for batch in chain.left_out(by)], pa.string())
     if len(spared):
         leaving = (batch.filter(pc.invert(pc.is_in(key_texts(batch, by), spared))) for batch in leaving)
     if is_reported:
-        leaving = itertools.chain(
-            leaving, (_deletes(batch, load) for batch in keys(by, None, selection.extract.deleted_keys))
-        )
+        reported = keys(by, None, selection.extract.deleted_keys)
+        leaving = itertools.chain(leaving, (_deletes(batch, load) for batch in reported))
     gone: set[str] = set()
     leaving = (batch for batch in leaving if batch.num_rows)
     # Looking for no keys would still read the whole table.

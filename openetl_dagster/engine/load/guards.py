@@ -39,10 +39,8 @@ def check_load(load: Load, plan: Plan, status: TableStatus, request: SyncRequest
 
 def _check_old_rows(load: Load, plan: Plan, status: TableStatus) -> None:
     """A table does not start or stop keeping old rows by a mere change of the configuration."""
-    place, is_history = plan.target.place, load.mode == "history"
-    advice = (
-        "Give all its pipelines the same." if plan.target.connector.shared else "To rebuild it, use --full-refresh."
-    )
+    place, is_history, shared = plan.target.place, load.mode == "history", plan.target.connector.shared
+    advice = "Give all its pipelines the same." if shared else "To rebuild it, use --full-refresh."
     for state in status.states.values():
         if state.mode == "history" and not is_history:
             raise invalid_config(f"{place} holds a history, which only mode: history keeps. {advice}")

@@ -75,7 +75,7 @@ def _compare_keys(feed: Feed, target: Target[Any], load: Load, earlier: Filter |
     reach = feed.selection.reach
     assert reach is not None
     with temporary_database() as database:
-        comparison = _Comparison(database, feed, load, feed.selection.wanted)
+        comparison = _Comparison(database, feed, load)
         comparison.add_target(target)
         comparison.add_source("inside", reach)
         if earlier:
@@ -86,22 +86,20 @@ def _compare_keys(feed: Feed, target: Target[Any], load: Load, earlier: Filter |
 class _Comparison:
     """Keys are held as 64-bit hashes in three tables: the target's, and the source's inside and outside the range."""
 
-    def __init__(self, database: Any, feed: Feed, load: Load, query: Query) -> None:
-        self._database, self._feed, self._load, self._query = database, feed, load, query
+    def __init__(self, database: Any, feed: Feed, load: Load) -> None:
+        self._database, self._feed, self._load = database, feed, load
         chain = feed.chain
         # A key that a step such as explode makes is compared by the key of the source's row.
         is_made = any(chain.steps[index].decides_by is not None for index in chain.inputs_of(load.key.columns)[0])
         self._keys = load.key.deletes_by if is_made else load.key.columns
         given, sensitive = chain.inputs_of(self._keys)[1], chain.lineage.sensitive(0)
         # The source's columns by which a filter can name rows. A statement must not hold a value that is to be masked.
-        self._lookup = [
-            field.name
-            for field in chain.schemas[0]
-            if field.name in given - sensitive and family(field.type) in ("integer", "text", "uuid")
-        ]
+        usable = (field for field in chain.schemas[0] if field.name in given - sensitive)
+        self._lookup = [field.name for field in usable if family(field.type) in ("integer", "text", "uuid")]
         # A step such as deduplicate depends on the earlier rows, so it must see them all.
         if any(step.sequential for step in chain.steps):
             self._lookup = []
+        self._hash = f"hash({', '.join(f'key{index}' for index in range(len(self._keys)))})"
         self._forms: list[ComparableType] = []
 
     def add_target(self, target: Target[Any]) -> None:
@@ -188,7 +186,7 @@ class _Comparison:
         return all_of(outside, *named)
 
     def _source_rows(self, where: Filter | None, names: Iterable[str]) -> Iterator[pa.RecordBatch]:
-        query = self._query
+        query = self._feed.selection.wanted
         fields = tuple(name for name in query.fields if name in set(names)) or query.fields[:1]
         keys = replace(query, fields=fields, filter=all_of(query.filter, where), sort=(), limit=None)
         with closing(self._feed.selection.rows(keys)) as rows:
@@ -198,18 +196,11 @@ class _Comparison:
         values = [form.values(column)[0] for form, column in zip(self._forms, keys.columns, strict=True)]
         return pa.record_batch(values, [f"key{index}" for index in range(len(values))])
 
-    @property
-    def _hash(self) -> str:
-        return f"hash({', '.join(f'key{index}' for index in range(len(self._keys)))})"
-
     def _any(self, rows: str) -> bool:
         return bool(self._database.execute(f"FROM {rows} LIMIT 1").fetchall())
 
 
 def _filters(chain: Chain) -> Sequence[int]:
     """The built-in steps that drop or repeat a row by its own values."""
-    return [
-        index
-        for index, step in enumerate(chain.steps)
-        if step.decides_by is not None and not step.opaque and not step.sequential
-    ]
+    deciding = ((index, step) for index, step in enumerate(chain.steps) if step.decides_by is not None)
+    return [index for index, step in deciding if not step.opaque and not step.sequential]

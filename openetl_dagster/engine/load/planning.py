@@ -68,18 +68,17 @@ class Planner:
     def _range(self) -> Filter | None:
         """The selection's range in the target's column names. None also if a step changes one of its columns."""
         where = self.selection.range
-        found = {one.field: self.chain.lineage.follow(one.field) for one in conditions(where)}
-        intact = {name: item[0] for name, item in found.items() if item and not item[1].rewritten}
-        return rename_fields(where, intact) if where and len(intact) == len(found) else None
+        names = {one.field for one in conditions(where)}
+        intact = self.chain.lineage.intact(names)
+        return rename_fields(where, intact) if where and len(intact) == len(names) else None
 
     def _key(self, mode: Mode, *, was_keyed: bool) -> RowKey:
         plan, chain, selection, state = self.plan, self.chain, self.selection, self._state
         cdc, names, merges = plan.pipeline.cdc, chain.schema.names, mode in ("upsert", "history")
         multiplies = any(step.multiplies for step in chain.steps)
         multiplies |= bool(state and state.multiplies and state.steps == signature_of(plan.steps))
-        followed = [chain.lineage.follow(key) for key in self.source_key if FILE_COLUMN not in names]
-        kept = tuple(found[0] for found in followed if found and not found[1].rewritten)
-        parent_key = kept if len(kept) == len(followed) else ()
+        kept = tuple(chain.lineage.intact(self.source_key).values())
+        parent_key = kept if len(kept) == len(self.source_key) and FILE_COLUMN not in names else ()
         primary_key = () if multiplies else parent_key
         stated = (plan.target.connector.upsert or Upsert()).keys
         keys = tuple(require_column(names, key, "target.upsert.keys") for key in stated) or primary_key
@@ -94,30 +93,23 @@ class Planner:
             # An API is sent each row once: by its key, or else by all its values.
             sent_by = keys or tuple(name for name in names if name != FILE_COLUMN)
             by_cursor = selection.cursor if plan.strategy != "files" else None
-            chain.check_unique(
-                sent_by if plan.sends else keys if merges else (), by_cursor if cdc else selection.partition_column
-            )
+            merged_by = sent_by if plan.sends else keys if merges else ()
+            chain.check_unique(merged_by, by_cursor if cdc else selection.partition_column)
         cursor = self._time_column(selection.cursor, "the tracking column")
         is_ordered = cursor and family(chain.schema.field(cursor).type) in (*INSTANTS, "integer", "decimal", "text")
         shared = tuple(key for key in keys if not any(chain.steps[n].decides_by for n in chain.inputs_of([key])[0]))
         # A delete that the source reports may carry only the source's key.
-        by_parent = any(step.decides_by for step in chain.steps) or (
-            cdc and selection.extract.deletes != "unknown" and not set(keys) <= set(parent_key)
-        )
-        return RowKey(
-            keys,
-            is_unique=bool(primary_key) and set(primary_key) <= set(keys),
-            version=cursor if is_ordered else None,
-            parent=(parent_key or shared * multiplies) if by_parent else (),
-        )
+        lacks_keys = cdc and selection.extract.deletes != "unknown" and not set(keys) <= set(parent_key)
+        by_parent = lacks_keys or any(step.decides_by for step in chain.steps)
+        parent = (parent_key or shared * multiplies) if by_parent else ()
+        is_unique = bool(primary_key) and set(primary_key) <= set(keys)
+        return RowKey(keys, is_unique, version=cursor if is_ordered else None, parent=parent)
 
     def _merge(self, common: Load, mode: Mode) -> Merge:
         plan, selection, cdc, state = self.plan, self.selection, self.plan.pipeline.cdc, self._state
         upsert, shared = plan.target.connector.upsert or Upsert(), plan.target.connector.shared
-        updated = (
-            require_column(common.schema.names, name, "target.upsert.update_fields")
-            for name in upsert.update_fields or ()
-        )
+        names = common.schema.names
+        updated = (require_column(names, name, "target.upsert.update_fields") for name in upsert.update_fields or ())
         load = Merge(
             **common.settings(),
             update_fields=tuple(updated),
@@ -125,21 +117,15 @@ class Planner:
             old_rows="history" if mode == "history" else "mark" if upsert.soft_delete else "delete",
             stamp=next_stamp(self.status),
         )
-        if shared:
-            return replace(load, where=self._range if self.request.window else None)
-        if self.request.full_refresh:
-            is_same = (
-                (state.keys, state.masks) == (list(load.primary_key), mask_fingerprints(plan))
-                if state
-                else self.status.exists
-            )
-            # A table with history or soft deletes is not emptied, since the source cannot give its old rows again.
-            return (
-                replace(load, deletes="missing", overrules=True)
-                if load.end_column and is_same
-                else replace(load, deletes="all")
-            )
         where = self._range if self.request.window else None
+        if shared:
+            return replace(load, where=where)
+        if self.request.full_refresh:
+            is_same = state and (state.keys, state.masks) == (list(load.primary_key), mask_fingerprints(plan))
+            # A table with history or soft deletes is not emptied, since the source cannot give its old rows again.
+            if load.end_column and (is_same if state else self.status.exists):
+                return replace(load, deletes="missing", overrules=True)
+            return replace(load, deletes="all")
         if cdc is None:
             # A table that keeps old rows loses nothing by it, so there a full read ends the rows that it lacks.
             is_whole = not selection.is_partial and not selection.extract.failure
@@ -215,9 +201,6 @@ def for_current_source(load: Load, feed: Feed, status: TableStatus, request: Syn
     is_cut = request.window or selection.extract.has_more or selection.extract.deletes != "unknown"
     if is_cut or not (status.exists and isinstance(load, Merge) and selection.cursor and load.key.version):
         return load
-    followed = {name: chain.lineage.follow(name) for name in chain.schemas[0].names}
-    keys = [
-        name for name, found in followed.items() if found and found[0] in load.key.columns and not found[1].rewritten
-    ]
+    keys = [name for name, output in chain.lineage.intact(chain.schemas[0].names).items() if output in load.key.columns]
     has_latest = keys and selection.extract.has_latest_versions(keys, selection.cursor)
     return replace(load, overrules=True) if has_latest else load

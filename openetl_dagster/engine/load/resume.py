@@ -27,10 +27,7 @@ class ResumableRead:
         self._parts = extract.split(query, part_rows) if can_split and isinstance(extract, ChunkedExtract) else []
         # A source that cannot split may still give the same rows in the same order, which can then be skipped.
         self._version = extract.version() if isinstance(extract, RepeatableExtract) else None
-
-    @property
-    def is_possible(self) -> bool:
-        return len(self._parts) > 1 or self._version is not None
+        self.is_possible = len(self._parts) > 1 or self._version is not None
 
     def stage(self, writer: StageWriter, stage: ResumableStage, store: CheckpointStore, fingerprint: str) -> None:
         feed = writer.feed
@@ -53,12 +50,8 @@ class ResumableRead:
             if feed.chain.policy.count > errors:
                 # A resumed load must meet these bad rows again, to count and quarantine them.
                 continue
-            checkpoint.parts[number] = StagedPart(
-                id=part.id,
-                stamp=part.stamp,
-                extracted=metrics.extracted_count - extracted,
-                staged=metrics.transformed_count - staged,
-            )
+            extracted, staged = metrics.extracted_count - extracted, metrics.transformed_count - staged
+            checkpoint.parts[number] = StagedPart(id=part.id, stamp=part.stamp, extracted=extracted, staged=staged)
             stage.save_part(checkpoint.model_dump_json() if store.in_target else None)
             store.save_outside_target(checkpoint)
 

@@ -1,7 +1,6 @@
 """Quarantined rows. Each is stored once and masked, and is dropped when the source changes or deletes its row."""
 
 import base64
-import hashlib
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field
 
+from openetl_dagster.core.fingerprints import short_hash
 from openetl_dagster.core.state import Stored, now
 from openetl_dagster.core.steps import signature_of
 from openetl_dagster.engine.transform.chain import Chain
@@ -69,15 +69,12 @@ class Rejects:
         self._kept = {} if start_over else {id_: Reject.parse(text, "A reject").key for id_, text in stored.items()}
         self._outdated: set[str] = set()
         self._watched_keys = set(filter(None, self._kept.values()))
+        self.is_watching = bool(self._watched_keys and keys)
 
     @cached_property
     def _watched(self) -> pa.Array:
         # Made on first use, since pyarrow imports pandas for it, which would slow down a raw copy.
         return pa.array(self._watched_keys, pa.string())
-
-    @property
-    def is_watching(self) -> bool:
-        return bool(self._watched_keys and self._keys)
 
     def among(self, batch: pa.RecordBatch) -> set[str]:
         """Those keys of the batch for which a reject is stored."""
@@ -102,9 +99,7 @@ class Rejects:
         copies, outdated = Counter[str](), set(self._outdated)
         for bad in self._chain.policy.quarantined:
             for reject in self._mask(bad):
-                digest = hashlib.sha256(
-                    repr((reject.step, reject.reason, reject.key, reject.row)).encode()
-                ).hexdigest()[:16]
+                digest = short_hash(repr((reject.step, reject.reason, reject.key, reject.row)))
                 copies[digest] += 1
                 id_ = digest + f"-{copies[digest]}" * (copies[digest] > 1)
                 first_seen = Reject.parse(self._stored[id_], "A reject").rejected_at if id_ in self._stored else now()
@@ -130,13 +125,10 @@ class Rejects:
         sealed_names = [name for name, inputs in made_of.items() if inputs & withheld]
         at_fault = bad.column in withheld
         # No replay is possible if a later step filters by a withheld value, or combines one with the bad value.
-        deciding = any(
-            chain.lineage.sensitive(n) & set(chain.steps[n].decides_by or ())
-            for n in range(bad.stage, len(chain.steps))
-        )
-        is_mixed = (
-            any(bad.column in made_of[name] for name in sealed_names) and chain.specs[bad.stage].kind != "validation"
-        )
+        later = enumerate(chain.steps[bad.stage :], bad.stage)
+        deciding = any(chain.lineage.sensitive(index) & set(step.decides_by or ()) for index, step in later)
+        is_combined = any(bad.column in made_of[name] for name in sealed_names)
+        is_mixed = is_combined and chain.specs[bad.stage].kind != "validation"
         passed = signature_of(chain.specs[: bad.stage])
         for index in range(len(bad.rows)):
             row = bad.rows.slice(index, 1)

@@ -79,10 +79,8 @@ def replay(plan: Plan, target: Target[Any], observer: Observer) -> Replayed:
             kept[id_], remaining[id_] = refused.model_copy(update=finished).model_dump_json(), refused.reason
         return kept
 
-    partitioning, upsert = (
-        state.partition_column and Partitioning.of(pipeline),
-        plan.target.connector.upsert or Upsert(),
-    )
+    partitioning = state.partition_column and Partitioning.of(pipeline)
+    upsert = plan.target.connector.upsert or Upsert()
     common = Load(
         table,
         pipeline.id,

@@ -50,6 +50,5 @@ def mark_finished(plan: Plan, target: Target[Any], observer: Observer) -> None:
     target.lock([plan.target.table], observer)
     states = status_of(plan, target).states
     if state := states.get(plan.pipeline.id):
-        target.state_store(plan.target.table).save_states(
-            {**states, state.pipeline: state.model_copy(update={"load_id": ""})}
-        )
+        finished = state.model_copy(update={"load_id": ""})
+        target.state_store(plan.target.table).save_states({**states, state.pipeline: finished})

@@ -1,7 +1,6 @@
 """One table's part in a step of the run loop: what to read, how to load it, and what to remember."""
 
 import uuid
-from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -15,6 +14,7 @@ from openetl_dagster.core.source import Extract, NoChanges, ReadRequest, Source
 from openetl_dagster.core.state import DELETED_AT, TableState, now
 from openetl_dagster.core.steps import signature_of
 from openetl_dagster.core.target import Outcome, Stage, TableStatus, TableWrite, Target
+from openetl_dagster.engine import modes
 from openetl_dagster.engine.connections import rejects_of
 from openetl_dagster.engine.extract.log import consumer_of
 from openetl_dagster.engine.extract.progress import starting_progress
@@ -28,14 +28,6 @@ from openetl_dagster.engine.load.guards import gone_columns
 from openetl_dagster.engine.load.key_comparison import after_comparing_keys
 from openetl_dagster.engine.load.planning import Planner, for_current_source
 from openetl_dagster.engine.load.staging import stage_rows
-from openetl_dagster.engine.modes import (
-    check_masks,
-    check_writers,
-    keeps_old_rows,
-    mask_fingerprints,
-    with_default_mode,
-    write_mode,
-)
 from openetl_dagster.engine.rejects.quarantine import Rejects, file_key
 from openetl_dagster.engine.request import StartOverError, SyncRequest
 from openetl_dagster.engine.sync.preview import Preview, Sampler, preview_rows
@@ -47,7 +39,7 @@ from openetl_dagster.runtime.events import Events
 from openetl_dagster.runtime.metrics import Metrics
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.columns import encode_schema
-from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import validation_failed
 
 
 class TableSync:
@@ -61,7 +53,7 @@ class TableSync:
         self.is_committing = False
         self._reset_counts()
         self.result = Result(self.metrics, None)
-        only_adds = not plan.pipeline.cdc and write_mode(plan, has_key=False) == "append"
+        only_adds = not plan.pipeline.cdc and modes.write_mode(plan, has_key=False) == "append"
         self._load_id = (request.load_id if only_adds else "") or uuid.uuid4().hex
         self._keeps_counts = False
         self._load: Load | None = None
@@ -69,7 +61,7 @@ class TableSync:
 
     def start(self, source: Source[Any], target: Target[Any], status: TableStatus) -> ReadRequest | None:
         """Gives what the source must be asked for, or None if this load is committed already."""
-        self.plan = plan = with_default_mode(self.plan, status)
+        self.plan = plan = modes.with_default_mode(self.plan, status)
         self._status, self._previous, self._read_at = status, status.states.get(plan.pipeline.id), now()
         self.consumer = consumer_of(plan, target.connection, self._previous, self._scope)
         if self._previous and self._previous.load_id == self._load_id:
@@ -82,12 +74,11 @@ class TableSync:
         if not self._keeps_counts:
             self._reset_counts()
         self._keeps_counts = self.is_committing = False
-        check_writers(plan, status)
+        modes.check_writers(plan, status)
         if not self.request.full_refresh or plan.target.connector.shared:
-            check_masks(plan, status)
-        request = read_request(
-            plan, self.request, status, starting_progress(plan, source, status, self.request, self.events)
-        )
+            modes.check_masks(plan, status)
+        progress = starting_progress(plan, source, status, self.request, self.events)
+        request = read_request(plan, self.request, status, progress)
         self._read = replace(request, on_bad_row=self.policy.on_unreadable_row, consumer=self.consumer)
         return self._read
 
@@ -157,7 +148,7 @@ class TableSync:
             has_more=extract.has_more,
             is_whole=not selection.is_partial and not extract.has_more and selection.wanted.limit is None,
         )
-        return self._write(self._next_state(chain, selection, load), writer.stage, rejects.final)
+        return replace(self._write(self._next_state(chain, selection, load), writer.stage), rejects=rejects.final)
 
     def _without_changes(self, extract: Extract) -> TableWrite | None:
         previous = self._previous
@@ -174,16 +165,16 @@ class TableSync:
         self.policy.raise_gathered()
         if self.policy.quarantined:
             message = "Every row is bad, so the columns are unknown and none can be stored."
-            raise AdapterError(" ".join([message, *self.policy.summary()]), ErrorCode.VALIDATION_FAILED)
-        mode = write_mode(plan, has_key=True)
+            raise validation_failed(" ".join([message, *self.policy.summary()]))
+        mode, keeps_old_rows = modes.write_mode(plan, has_key=True), modes.keeps_old_rows(plan)
         is_whole = not (selection.is_partial or self.policy.count or selection.extract.failure)
-        ends_all = request.window is None and (cdc.include_deletes and is_whole if cdc else keeps_old_rows(plan))
+        ends_all = request.window is None and (cdc.include_deletes and is_whole if cdc else keeps_old_rows)
         if request.dry_run or not (self._status.exists and (mode == "replace" or request.full_refresh or ends_all)):
             self.events.warning("There are no rows, so the columns are unknown and nothing was loaded.")
             self.result = replace(self.result, preview=Preview(mode) if request.dry_run else None)
             return None
         stored = stored_schema(target, self.table)
-        key = without_stamps(previous.keys) if previous and (keeps_old_rows(plan) or ends_all) else stored.primary_key
+        key = without_stamps(previous.keys) if previous and (keeps_old_rows or ends_all) else stored.primary_key
         if request.window and (partitioning := self._read.partitioning):
             # A backfill empties only its own window.
             partitioning = partitioning.on(stored.columns, previous.partition_column if previous else None)
@@ -193,10 +184,10 @@ class TableSync:
         self._load = load = Planner(plan, chain, selection, self._status, request, key).load()
         self._gone, stage = [], stages.enter_context(closing(target.stage(stamped_load(load))))
         stage.write([])
-        kept = {"columns": previous.columns if previous else []} | (
-            {} if selection.wanted.fields else {"progress": None}
-        )
-        return self._write(self._next_state(chain, selection, load).model_copy(update=kept), stage, dict)
+        state = self._next_state(chain, selection, load)
+        progress = state.progress if selection.wanted.fields else None
+        state = state.model_copy(update={"columns": previous.columns if previous else [], "progress": progress})
+        return replace(self._write(state, stage), rejects=dict)
 
     def _rejects(self, feed: Feed, load: Load, target: Target[Any]) -> Rejects:
         plan, selection = self.plan, feed.selection
@@ -240,20 +231,15 @@ class TableSync:
             appended=appended,
             progress=progress,
             steps=steps,
-            masks=mask_fingerprints(self.plan),
+            masks=modes.mask_fingerprints(self.plan),
             masks_all_spellings=True,
             found_columns={index: encode_schema(schema) for index, schema in chain.found.items()},
         )
         return stamped_state(load, state)
 
-    def _write(
-        self,
-        state: TableState,
-        stage: Stage | None = None,
-        rejects: Callable[[], Mapping[str, str] | None] = lambda: None,
-    ) -> TableWrite:
+    def _write(self, state: TableState, stage: Stage | None = None) -> TableWrite:
         self.result = replace(self.result, state=state)
-        return TableWrite(self.table, {**self._status.states, state.pipeline: state}, stage, rejects)
+        return TableWrite(self.table, {**self._status.states, state.pipeline: state}, stage)
 
     def _reset_counts(self) -> None:
         # Bad rows that earlier syncs left out are read again, and must not add up to the limit over time.

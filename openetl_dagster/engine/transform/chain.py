@@ -16,7 +16,7 @@ from openetl_dagster.runtime.threads import map_ahead
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.casting import conform
 from openetl_dagster.types.columns import select_fields
-from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config, validation_failed
 
 
 class NoRowsError(Exception):
@@ -54,7 +54,7 @@ class Chain:
             if spec.masks:
                 rows = partial(iter, ()) if masks_proven else partial(self._rows_and_bad_rows, read)
             try:
-                bound = spec.bind(self.schema, rows)
+                step = spec.bind(self.schema, rows)
             except AdapterError as error:
                 if error.code != ErrorCode.INVALID_CONFIG:
                     raise
@@ -62,9 +62,8 @@ class Chain:
                     raise NoRowsError from None
                 label = f"{spec.label}: " if spec.kind == "transform" else ""
                 raise AdapterError(label + error.message, error.code) from None
-            step = (
-                self._run_dynamic(index, bound, read, earlier.get(index)) if isinstance(bound, DynamicStep) else bound
-            )
+            if isinstance(step, DynamicStep):
+                step = self._run_dynamic(index, step, read, earlier.get(index))
             if self.spool and self._spooled_at >= index and not spec.masks:
                 step = _with_columns(step, earlier.get(index), self.schema)
                 self.found[index] = step.schema
@@ -123,6 +122,10 @@ class Chain:
             batch = self.steps[index].apply(conform(needed, self.schemas[index])).batch
         return conform(batch, select_fields(self.schema, names))
 
+    def left_out(self, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """These output columns of the skipped and the quarantined rows."""
+        return (self.project(bad.rows, names, bad.stage) for bad in self.policy.left_out() if bad.rows is not None)
+
     def _apply_steps(self, indexes: range, batch: pa.RecordBatch) -> pa.RecordBatch:
         for index in indexes:
             batch = self._apply_step(index, self.steps[index].apply, batch)
@@ -148,9 +151,7 @@ class Chain:
     def _rows_and_bad_rows(self, read: Callable[[], Batches]) -> Batches:
         """A mask must also see the bad rows, since one of them may be the only row that has its nested field."""
         yield from self._rows(read)
-        for bad in self.policy.left_out():
-            if bad.rows is not None:
-                yield self.project(bad.rows, self.schema.names, bad.stage)
+        yield from self.left_out(self.schema.names)
 
     def _spool(self, read: Callable[[], Batches], last: Callable[..., Iterable[pa.RecordBatch]], stage: int) -> None:
         spool = self._resources.enter_context(closing(Spool()))
@@ -173,10 +174,7 @@ class Chain:
         schema = pa.schema(field for field in self.spool.schema if field.name in dynamic.produced)
         if not dynamic.produced:
             if self.spool.rows and not earlier:
-                raise AdapterError(
-                    f"{self.specs[index].label} failed on every row. {self.policy.summary()[0]}",
-                    ErrorCode.VALIDATION_FAILED,
-                )
+                raise validation_failed(f"{self.specs[index].label} failed on every row. {self.policy.summary()[0]}")
             schema = earlier or before
         written = {name for name in schema.names if name in dynamic.written or name not in before.names}
         if dynamic.produced:
@@ -203,9 +201,7 @@ def _with_columns(step: Step, earlier: pa.Schema | None, before: pa.Schema) -> S
 
     # The missing columns are NULL here. Their lineage still matters, since a bad row may hold their inputs.
     consumed = (name for name in before.names if name not in step.schema.names)
-    inputs = tuple(
-        {*consumed, *(step.decides_by or ()), *(name for made_of in step.lineage.values() for name in made_of)}
-    )
-    return replace(
-        step, schema=schema, apply=apply, lineage={**step.lineage, **{field.name: inputs for field in missing}}
-    )
+    used = (name for made_of in step.lineage.values() for name in made_of)
+    inputs = tuple({*consumed, *(step.decides_by or ()), *used})
+    lineage = {**step.lineage, **{field.name: inputs for field in missing}}
+    return replace(step, schema=schema, apply=apply, lineage=lineage)

@@ -16,13 +16,15 @@ from openetl_dagster.core.steps import signature_of
 from openetl_dagster.engine.extract.selection import Selection
 from openetl_dagster.engine.transform.chain import Chain, NoRowsError
 from openetl_dagster.engine.transform.policy import TARGET, Policy
-from openetl_dagster.engine.transform.row_keys import name_key
 from openetl_dagster.runtime.events import Events
 from openetl_dagster.runtime.metrics import Metrics
 from openetl_dagster.runtime.user_code.functions import to_rows
 from openetl_dagster.types.batches import Batches
-from openetl_dagster.types.columns import decode_schema
+from openetl_dagster.types.columns import decode_schema, find_column
 from openetl_dagster.types.errors import BadValueError
+from openetl_dagster.types.text import to_text
+
+_SHOWN_CHARACTERS = 80
 
 
 class Feed:
@@ -75,8 +77,23 @@ class Feed:
         return raw and RawRows(raw.format, partial(self._counted_blocks, raw))
 
     def name_key(self, stage: int, row: pa.RecordBatch) -> str:
-        upsert, source_key = self.plan.target.connector.upsert, self.selection.extract.schema.primary_key
-        return name_key(self.chain, stage, row, upsert.keys if upsert else (), source_key)
+        """A sentence with the key of the first row, as it was after `stage` steps. Empty if no key may be shown."""
+        chain, lineage, upsert = self.chain, self.chain.lineage, self.plan.target.connector.upsert
+        # Before a mask is bound to its columns, it is not known what the mask covers.
+        if any(spec.masks for spec in chain.specs[len(chain.steps) :]):
+            return ""
+        hidden = {name for number in range(len(lineage.stages)) for name in lineage.sensitive(number)}
+        # A column that a step drops may be dropped for being private.
+        shown = {trace.identity for name, trace in lineage.output.items() if not trace.masks and name not in hidden}
+        names = {trace.identity: name for name, trace in lineage.stages[stage].items() if trace.identity in shown}
+        found = (find_column(lineage.output, name) for name in (upsert.keys if upsert else ()))
+        by_target = [names.get(lineage.output[name].identity, "") if name else "" for name in found]
+        by_source = [names.get((0, name), "") for name in self.selection.extract.schema.primary_key]
+        for columns in filter(None, (by_target, by_source)):
+            if all(name in row.schema.names and name not in hidden for name in columns):
+                key = ", ".join(f"{name}={_text(row[name])}" for name in columns)
+                return f"The first bad row has the key {key}."
+        return ""
 
     def _read(self, query: Query) -> Batches:
         with closing(self.selection.rows(query)) as batches:
@@ -124,3 +141,10 @@ class Feed:
         self.events.emit("load", f"Staged {rows:,} rows.", rows)
         if self._on_chunk:
             self._on_chunk({"rows": rows, **self.metrics.to_json()})
+
+
+def _text(values: pa.Array) -> str:
+    if (text := to_text(values.slice(0, 1))[0].as_py()) is None:
+        return "NULL"
+    text = text[:_SHOWN_CHARACTERS] + "…" * (len(text) > _SHOWN_CHARACTERS)
+    return text if text.isprintable() else repr(text)

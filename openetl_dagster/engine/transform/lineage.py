@@ -1,6 +1,6 @@
 """Column lineage through the steps. It tells which columns hold values that a mask must hide."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from openetl_dagster.core.steps import Masked, MaskSpec, Step
@@ -61,16 +61,11 @@ class Lineage:
             else:
                 inputs = [before[one] for one in step.lineage[name]]
                 own = before[name] if name in step.lineage[name] else _fresh((len(self.stages), name))
-                sources, shows = (
-                    own.sources.union(*(t.sources for t in inputs)),
-                    own.shows.union(*(t.shows for t in inputs)),
-                )
-                may_show = own.may_show.union(*(trace.shows if step.opaque else trace.may_show for trace in inputs))
                 after[name] = replace(
                     own,
-                    sources=sources,
-                    shows=shows,
-                    may_show=may_show,
+                    sources=own.sources.union(*(trace.sources for trace in inputs)),
+                    shows=own.shows.union(*(trace.shows for trace in inputs)),
+                    may_show=own.may_show.union(*(trace.shows if step.opaque else trace.may_show for trace in inputs)),
                     rewritten=True,
                     rest_shows=frozenset().union(*(trace.rest_shows for trace in inputs)),
                     masked_keys=frozenset().union(*(trace.masked_keys for trace in inputs)),
@@ -122,6 +117,11 @@ class Lineage:
         """The output column that a source column has become."""
         found = [item for item in self.output.items() if item[1].identity == (0, source_column)]
         return min(found, key=lambda item: (item[1].rewritten, item[0] != source_column), default=None)
+
+    def intact(self, source_columns: Iterable[str]) -> dict[str, str]:
+        """For each of these that reaches the output with its values unchanged, its name there."""
+        followed = {name: self.follow(name) for name in source_columns}
+        return {name: found[0] for name, found in followed.items() if found and not found[1].rewritten}
 
     def source_columns(self) -> dict[str, list[str]]:
         return {name: sorted(one for stage, one in trace.sources if stage == 0) for name, trace in self.output.items()}

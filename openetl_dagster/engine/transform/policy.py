@@ -19,7 +19,7 @@ from openetl_dagster.runtime.disk.spool import unite
 from openetl_dagster.runtime.user_code.functions import UserCode, from_rows, to_rows
 from openetl_dagster.types.batches import bounded, from_bytes, to_bytes
 from openetl_dagster.types.casting import conform
-from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import AdapterError, ErrorCode, validation_failed
 
 SOURCE, TARGET = "source", "target"
 _ENTRY_BYTES = 2**20
@@ -78,6 +78,7 @@ class Policy:
         """With `gather`, as in a dry run, a bad row that would stop the run is only counted."""
         self._handler = on_error if isinstance(on_error, UserCode) else None
         self.name = "handler" if self._handler else str(on_error)
+        self.is_lenient = self.name != "fail"
         self._max_errors, self._gather, self._lock = max_errors, gather, threading.Lock()
         self.count = 0
         # The number of bad rows for each step and reason.
@@ -96,10 +97,6 @@ class Policy:
         on_error = str(handling.on_error) if is_named else plan.code(handling.on_error)
         return cls(on_error or "fail", handling.max_errors + spare, gather=gather)
 
-    @property
-    def is_lenient(self) -> bool:
-        return self.name != "fail"
-
     def handle_failures(
         self,
         stage: int,
@@ -113,7 +110,7 @@ class Policy:
         failed = reduce(pc.or_, (failure.rows for failure in failures))
         lost = len(batch) if self.name == "skip_batch" else failed.true_count
         self._note_key(stage, batch.slice(pc.index(failures[0].rows, True).as_py(), 1))
-        self._note(lost, {(spec.label, _text(one)): one.rows.true_count for one in failures}, stops=spec.strict)
+        self._note(lost, {(spec.label, _text(one)): one.rows.true_count for one in failures}, strict=spec.strict)
         if self.name == "ignore" and not spec.masks:
             return applied.batch
         repaired: dict[int, pa.RecordBatch] = {}
@@ -133,13 +130,10 @@ class Policy:
         """For rows that cannot be read, cannot be stored or have no key. A handler cannot repair such rows."""
         count = len(rows) if rows is not None else 1
         self._note_key(stage, rows)
-        self._note(
-            count,
-            {(step, error.message.rstrip(".") if rows is not None else "a row cannot be read"): count},
-            stops=True,
-        )
+        reason = error.message.rstrip(".") if rows is not None else "a row cannot be read"
+        self._note(count, {(step, reason): count}, strict=True)
         if self._set_aside(BadRows(stage, step, error.context.get("column"), error.message, rows, error.context)):
-            raise AdapterError(f"{step}: on_error can repair rows only for steps. {error}", ErrorCode.VALIDATION_FAILED)
+            raise validation_failed(f"{step}: on_error can repair rows only for steps. {error}")
 
     @property
     def on_unreadable_row(self) -> Callable[[AdapterError], None] | None:
@@ -165,9 +159,8 @@ class Policy:
     def summary(self, step: str | None = None) -> list[str]:
         """The commonest reasons of all steps, or of the one with this label."""
         reasons = Counter({cause: rows for cause, rows in self.reasons.items() if step in (None, cause[0])})
-        return [
-            f"{label}: {reason} ({rows:,} row{'s' * (rows > 1)})." for (label, reason), rows in reasons.most_common(50)
-        ]
+        commonest = reasons.most_common(50)
+        return [f"{label}: {reason} ({rows:,} row{'s' * (rows > 1)})." for (label, reason), rows in commonest]
 
     def raise_gathered(self) -> None:
         if self.count and not self.is_lenient:
@@ -180,20 +173,16 @@ class Policy:
             if self._first_key is None:
                 self._first_key = self.name_key(stage, rows) if rows else ""
 
-    def _note(self, rows: int, reasons: dict[tuple[str, str], int], *, stops: bool) -> None:
+    def _note(self, rows: int, reasons: dict[tuple[str, str], int], *, strict: bool) -> None:
+        stops = strict and not self.is_lenient and not self._gather
         with self._lock:
             self.count += rows
-            self.reasons.update(dict([next(iter(reasons.items()))]) if self._stops(stops) else reasons)
-            if self._stops(stops):
+            self.reasons.update(dict([next(iter(reasons.items()))]) if stops else reasons)
+            if stops:
                 self.raise_gathered()
             if self.count > self._max_errors and self.is_lenient and self.name != "ignore":
                 limit = f"Over {self._max_errors:,} rows are bad, which is error_handling.max_errors."
-                raise AdapterError(
-                    " ".join([limit, *self.summary(), self._first_key or ""]).rstrip(), ErrorCode.VALIDATION_FAILED
-                )
-
-    def _stops(self, strict: bool) -> bool:
-        return strict and not self.is_lenient and not self._gather
+                raise validation_failed(" ".join([limit, *self.summary(), self._first_key or ""]).rstrip())
 
     def _set_aside(self, bad: BadRows) -> dict[int, pa.RecordBatch]:
         """Skips or quarantines the rows, or asks the user's handler. Gives the repaired rows by their index."""
@@ -203,19 +192,17 @@ class Policy:
             return {}
         error = AdapterError(bad.reason, ErrorCode.VALIDATION_FAILED, context={"step": bad.step, "column": bad.column})
         repaired = {}
-        for index, row in enumerate(
-            [None] if bad.rows is None else [bad.rows.slice(n, 1) for n in range(len(bad.rows))]
-        ):
-            one = BadRows(bad.stage, bad.step, bad.column, bad.reason, row, bad.context)
+        rows = [None] if bad.rows is None else [bad.rows.slice(n, 1) for n in range(len(bad.rows))]
+        for index, row in enumerate(rows):
             answer = self._handler(dict(bad.context) if row is None else to_rows(row)[0], error)
             if isinstance(answer, Mapping) and row is not None:
                 repaired[index] = conform(from_rows([answer], [0], row), row.schema)
             elif answer in (None, "skip", "skip_row", "quarantine"):
-                (self.quarantined if answer == "quarantine" else self.skipped).append(one)
+                (self.quarantined if answer == "quarantine" else self.skipped).append(replace(bad, rows=row))
             else:
                 hint = "" if answer == "fail" else ' on_error must return a row, None, "quarantine" or "fail".'
                 key = self.name_key(bad.stage, row) if row else ""
-                raise AdapterError(f"{bad.step}: {bad.reason}{hint} {key}".rstrip(), ErrorCode.VALIDATION_FAILED)
+                raise validation_failed(f"{bad.step}: {bad.reason}{hint} {key}".rstrip())
         return repaired
 
 
@@ -250,5 +237,5 @@ def _by_reason(failures: Sequence[Failure]) -> list[tuple[list[int], str | None,
 def _passing(applied: Applied, bad: BadRows) -> pa.RecordBatch:
     if applied.failures:
         message = f"{bad.step}: the row that on_error repaired is still bad: {_text(applied.failures[0])}."
-        raise AdapterError(message, ErrorCode.VALIDATION_FAILED)
+        raise validation_failed(message)
     return applied.batch

@@ -16,7 +16,7 @@ from openetl_dagster.runtime.locks import lock_files
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.runtime.pool import SOURCE_CONNECTIONS, within_caps
 from openetl_dagster.runtime.retry import retrying
-from openetl_dagster.types.errors import AdapterError, ErrorCode, LoadCalledOffError, unexpected
+from openetl_dagster.types.errors import AdapterError, LoadCalledOffError, unexpected, validation_failed
 
 __all__ = ["Report", "check_equal", "verify"]
 
@@ -30,7 +30,7 @@ def verify(
         retry = retrying(plan.pipeline.error_handling, Events(observer, None, plan.label))
         return retry(lambda: _attempt(plan, source, target, observer, purpose))
     except LoadCalledOffError:
-        raise AdapterError("onbeforesend called the comparison off.", ErrorCode.VALIDATION_FAILED) from None
+        raise validation_failed("onbeforesend called the comparison off.") from None
     except AdapterError:
         raise
     except Exception as error:

@@ -177,10 +177,8 @@ class RowChecksums:
 
     def _first_keys(self, verdict: str) -> list[dict[str, str | None]]:
         select = f"SELECT key FROM verdicts WHERE verdict = '{verdict}' ORDER BY length(key), key LIMIT {SHOWN_KEYS}"
-        return [
-            dict(zip(self._keys, orjson.loads(key), strict=True))
-            for (key,) in self._database.execute(select).fetchall()
-        ]
+        rows = self._database.execute(select).fetchall()
+        return [dict(zip(self._keys, orjson.loads(key), strict=True)) for (key,) in rows]
 
     # The next four add the arrays that they need to `columns`, and give SQL over them.
 
@@ -196,9 +194,8 @@ class RowChecksums:
 
     def _texts(self, batch: pa.RecordBatch, names: Collection[str], columns: dict[str, pa.Array]) -> list[str]:
         aliases = {f"k{list(self._forms).index(name)}": name for name in names}
-        columns |= {
-            alias: self._forms[name].texts(batch[name]) for alias, name in aliases.items() if alias not in columns
-        }
+        new = {alias: name for alias, name in aliases.items() if alias not in columns}
+        columns |= {alias: self._forms[name].texts(batch[name]) for alias, name in new.items()}
         return list(aliases)
 
     def _spelled(self, batch: pa.RecordBatch, columns: dict[str, pa.Array]) -> str:
@@ -213,13 +210,11 @@ class RowChecksums:
         if self._version is None:
             return "NULL"
         form = self._forms[self._version]
-        is_whole = family(form.field.type) in (*INSTANTS, "integer")
-        columns["version"] = form.values(batch[self._version])[0] if is_whole else form.texts(batch[self._version])
-        return (
-            "version"
-            if is_whole
-            else "coalesce(epoch_us(TRY_CAST(version AS TIMESTAMPTZ)), TRY_CAST(version AS HUGEINT))"
-        )
+        if family(form.field.type) in (*INSTANTS, "integer"):
+            columns["version"] = form.values(batch[self._version])[0]
+            return "version"
+        columns["version"] = form.texts(batch[self._version])
+        return "coalesce(epoch_us(TRY_CAST(version AS TIMESTAMPTZ)), TRY_CAST(version AS HUGEINT))"
 
     def _insert(self, table: str, values: str, columns: dict[str, pa.Array]) -> None:
         self._database.register("batch", pa.table(columns))

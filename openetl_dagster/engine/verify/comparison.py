@@ -62,6 +62,7 @@ class Comparison:
         check_writers(plan, self.status)
         check_masks(plan, self.status)
         self.policy = Policy.of(self.plan)
+        self._skips_rows = bool(plan.source.connector.pagination.page_offset_key)
         # The readers are closed first, since a repair cannot write while they are open.
         self._readers, self._resources = ExitStack(), ExitStack()
         self.expected = self._resources.enter_context(closing(Spool()))
@@ -77,9 +78,8 @@ class Comparison:
                 self._observer.info(f"{plan.source.place} has no files left to compare with.")
                 return Report()
             # Rows that the target has lost are missing, although the next sync would bring them again.
-            progress = starting_progress(
-                plan, source, replace(self.status, lacks_rows=False), SyncRequest(), Observer()
-            )
+            status = replace(self.status, lacks_rows=False)
+            progress = starting_progress(plan, source, status, SyncRequest(), Observer())
             feed = self._bind(self._select(source, progress))
             load, selection, given = self.load, feed.selection, feed.selection.query
             stored, _ = self._readers.enter_context(read_back(self.target.reader(), load.table, self._stored_query))
@@ -97,10 +97,6 @@ class Comparison:
             report = self._classify(feed, progress)
         report.counts["equal"] += equal
         return report
-
-    @property
-    def _skips_rows(self) -> bool:
-        return bool(self.plan.source.connector.pagination.page_offset_key)
 
     def _is_partial(self, selection: Selection) -> bool:
         """Whether the source may hold rows that it has not given."""
@@ -170,16 +166,13 @@ class Comparison:
 
     def _new_checksums(self, stored: pa.Schema, names: dict[str, str]) -> RowChecksums:
         load, progress = self.load, self.state and self.state.progress
-        forms = {
-            one.name: ComparableType.of(one, stored.field(names[one.name]) if one.name in names else None)
-            for one in load.schema
-        }
+        held = {name: stored.field(spelled) for name, spelled in names.items()}
+        forms = {one.name: ComparableType.of(one, held.get(one.name)) for one in load.schema}
         if not load.primary_key:
             # A column that was added later is NULL in the rows that were appended before it.
             first = progress.identity if progress and load.matched_by else None
-            return RowChecksums(
-                forms, (), (), [name for name in first or forms if name != FILE_COLUMN and name in forms], None
-            )
+            compared = [name for name in first or forms if name != FILE_COLUMN and name in forms]
+            return RowChecksums(forms, (), (), compared, None)
         compared = [] if isinstance(load, Merge) and load.on_conflict == "ignore" else load.tracked_columns
         return RowChecksums(forms, load.key.columns, load.key.deletes_by, compared, load.key.version)
 
@@ -194,10 +187,8 @@ class Comparison:
     def _read_target(self, stored: Extract, names: dict[str, str], filter_: Filter | None) -> None:
         spelled = {one.field: names.get(one.field, one.field) for one in conditions(filter_)}
         fields = tuple(dict.fromkeys(names.values())) or tuple(stored.schema.columns.names[:1])
-        query, columns = (
-            Query(self.load.table, fields, filter_ and rename_fields(filter_, spelled)),
-            self.load.schema.names,
-        )
+        query = Query(self.load.table, fields, filter_ and rename_fields(filter_, spelled))
+        columns = self.load.schema.names
         with closing(read(stored, query)) as batches:
             for batch in batches if fields else ():
                 arrays = [batch[names[name]] if name in names else pa.nulls(len(batch)) for name in columns]
@@ -209,9 +200,8 @@ class Comparison:
         all_pending, unreadable = False, None in sizes
         left_out = sum(1 if size is None else size for size in sizes)
         if self.checksums.match(repeats=not load.key.is_unique and load.key.version is not None):
-            for one in self.policy.left_out():
-                if one.rows is not None:
-                    self.checksums.exempt(Exemption.REJECTED, chain.project(one.rows, self.checksums.origin, one.stage))
+            for origins in chain.left_out(self.checksums.origin):
+                self.checksums.exempt(Exemption.REJECTED, origins)
             self._exempt_rejected_rows()
             if cdc and self.state:
                 pending = PendingChanges(plan, chain, self.checksums, progress)

@@ -79,9 +79,8 @@ class PendingChanges:
     ) -> None:
         """Without the pipeline's filters, since a change may have taken a row out of them."""
         table, given = self.plan.source.table, self.chain.schemas[0]
-        needed = [
-            name for name in given.names if name in self.chain.inputs_of(self.checksums.origin)[1]
-        ] or given.names[:1]
+        inputs = self.chain.inputs_of(self.checksums.origin)[1]
+        needed = [name for name in given.names if name in inputs] or given.names[:1]
         present = extract.schema.columns.names
         if fields := tuple(name for name in needed if name in present):
             with closing(rows(Query(table, fields, filter_))) as batches:

@@ -50,9 +50,8 @@ def rewrite(comparison: Comparison, found: Report) -> None:
         )
         # After a repair, the last load's rows are no longer the table's newest.
         state = stamped_state(load, state.model_copy(update={"appended": None}))
-        target.commit(
-            [TableWrite(load.table, {**comparison.status.states, load.pipeline: state}, stage, rejects.final)]
-        )
+        states = {**comparison.status.states, load.pipeline: state}
+        target.commit([TableWrite(load.table, states, stage, rejects.final)])
 
 
 def _repairing(comparison: Comparison, *, has_extra: bool) -> Load:
