@@ -19,7 +19,7 @@ from openetl_dagster.transforms.expressions.formulas import Formulas, RowError, 
 from openetl_dagster.transforms.expressions.operations import RowOperation
 from openetl_dagster.transforms.lambdas import LambdaError, lambda_columns
 from openetl_dagster.transforms.polars_types import column, polars_type, type_label
-from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config, validation_failed
 
 Types = Mapping[str, str]
 # Takes a flow's reference to an input. Returns the input's name and declared types, or raises `invalid_config`.
@@ -95,7 +95,7 @@ class Walk:
         try:
             yield
         except _InputRowError as error:
-            raise AdapterError(reason_of(error), ErrorCode.VALIDATION_FAILED) from None
+            raise validation_failed(reason_of(error)) from None
         except (RowError, LambdaError) as error:
             raise StepError(reason_of(error)) from None
         except (pl.exceptions.PolarsError, ValueError, ArithmeticError) as error:

@@ -12,7 +12,7 @@ from openetl_dagster.formats.options import FormatOptions
 from openetl_dagster.formats.plan import FilePlan, OnBadRow, ignore_bad_row
 from openetl_dagster.formats.table import read_as
 from openetl_dagster.types.batches import Batches
-from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import invalid_config, validation_failed
 
 # The reader of every other format is the module `<format>.reader`.
 _MODULES: dict[Kind, str] = {"parquet": "parquet", "jsonl": "json.reader"}
@@ -64,7 +64,7 @@ def read_known(file: File, schema: pa.Schema, delimiter: str | None = None, only
     """
     plan = _reader(file.format).plan_known(file, schema, delimiter)
     if extra := [name for name in plan.schema.names if name not in schema.names]:
-        raise AdapterError(f'{file.name} has an unexpected column, "{extra[0]}".', ErrorCode.VALIDATION_FAILED)
+        raise validation_failed(f'{file.name} has an unexpected column, "{extra[0]}".')
     if only:
         schema = pa.schema(field for field in schema if field.name in only)
     yield from read_as(plan, {name: name for name in plan.schema.names}, schema, batch_size=65536)

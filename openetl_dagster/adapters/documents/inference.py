@@ -13,13 +13,7 @@ ID = "_id"
 INTEGERS = frozenset({"int", "long"})
 NUMBERS = INTEGERS | {"double", "decimal"}
 MAX_FIELDS = 10_000
-_PLAIN = {
-    "bool": pa.bool_(),
-    "string": pa.string(),
-    "objectId": pa.string(),
-    "uuid": pa.uuid(),
-    "binData": pa.binary(),
-}
+_PLAIN = {"bool": pa.bool_(), "string": pa.string(), "objectId": pa.string(), "uuid": pa.uuid(), "binData": pa.binary()}
 
 
 class FieldStats(BaseModel):

@@ -26,7 +26,7 @@ from openetl_dagster.runtime.lease import Lease
 from openetl_dagster.types.bad_rows import convert_or_reject
 from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.columns import family, select_fields, type_name
-from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode, invalid_config, validation_failed
 
 
 class DocumentStage(LocalStage, RawStage):
@@ -250,7 +250,7 @@ class DocumentStage(LocalStage, RawStage):
         return [actions[index].document for index in refused]
 
     def _reject(self, document: Document, reason: str) -> None:
-        error = AdapterError(f"The {self._store.noun} refuses a row: {reason}.", ErrorCode.VALIDATION_FAILED)
+        error = validation_failed(f"The {self._store.noun} refuses a row: {reason}.")
         if self._incoming.reject_rows is None:
             raise error
         self._reject_rows(self._codec.batch([document], self.load.schema), error)

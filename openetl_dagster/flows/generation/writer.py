@@ -12,7 +12,7 @@ from openetl_dagster.flows.generation.settings import ModelSettings, read_settin
 from openetl_dagster.flows.job import Job
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.transforms.lambdas.syntax import PYTHON_ADVICE
-from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import AdapterError, invalid_config, validation_failed
 
 
 def generate_flow(job: Job, observer: Observer) -> None:
@@ -100,8 +100,7 @@ class _Writer:
 
     def _failure(self, what: str, last_error: str) -> AdapterError:
         job = self.trials.job
-        return AdapterError(
+        return validation_failed(
             f'No flow was saved for "{job.name}": {self.client.model} {what}{self._detail(last_error)} '
-            f"Describe the columns more closely, choose a stronger MODEL, or write {job.flow_path.name} yourself.",
-            ErrorCode.VALIDATION_FAILED,
+            f"Describe the columns more closely, choose a stronger MODEL, or write {job.flow_path.name} yourself."
         )

@@ -14,7 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from openetl_dagster.runtime.store.base import STORE_VERSION, ProjectStore
-from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import invalid_config
 
 
 class LocalProjectStore(ProjectStore):
@@ -28,7 +28,7 @@ class LocalProjectStore(ProjectStore):
                 # Losing the rate limits' reservations in a power cut does no harm.
                 self._rate_limits = self._open("pace.db", "OFF")
         except (OSError, sqlite3.Error) as error:
-            raise AdapterError(f"Cannot use {folder}: {error}.", ErrorCode.INVALID_CONFIG) from error
+            raise invalid_config(f"Cannot use {folder}: {error}.") from error
 
     def close(self) -> None:
         self._entries.close()

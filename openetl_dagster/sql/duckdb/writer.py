@@ -18,7 +18,7 @@ from openetl_dagster.sql.writer import Lifetime
 from openetl_dagster.types.batches import bounded
 from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.columns import family, type_name
-from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import AdapterError, validation_failed
 
 _ID_PREFIX = "openetl:"
 _REHEARSAL = "_openetl_rehearsal"
@@ -162,7 +162,7 @@ class DuckWriter(DuckReader, Transactional):
                 return
             if not self.is_key(table, keys):
                 message = f"DuckDB, {self.file.name}: a key would be NULL, or in the table twice."
-                raise AdapterError(message, ErrorCode.VALIDATION_FAILED)
+                raise validation_failed(message)
             self._note_key(table, keys)
 
     def _rebuild(self, table: str, fields: list[pa.Field], key: tuple[str, ...]) -> None:

@@ -7,7 +7,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
 from openetl_dagster.transforms.masking.keys import stretch
-from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import AdapterError, validation_failed
 
 _PREFIX = b"enc1:"
 _BLOCK = 16
@@ -43,4 +43,4 @@ def _encode(sealed: bytes) -> bytes:
 
 
 def _cannot_decrypt(reason: str) -> AdapterError:
-    return AdapterError(reason, ErrorCode.VALIDATION_FAILED)
+    return validation_failed(reason)

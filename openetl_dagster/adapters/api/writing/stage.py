@@ -26,7 +26,7 @@ from openetl_dagster.core.state import BOOKKEEPING
 from openetl_dagster.core.target import Outcome, TableWrite
 from openetl_dagster.runtime.threads import map_ahead
 from openetl_dagster.types.columns import encode_schema, require_column
-from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config, validation_failed
 from openetl_dagster.types.records import dumps, loads
 
 _ROWS_AT_ONCE = 2000
@@ -242,8 +242,8 @@ class UploadStage(LocalStage):
     def _reject(self, row: pa.RecordBatch, message: str) -> None:
         if self.load.reject_rows is None:
             advice = "To send the other rows, set error_handling.on_error to skip_row or quarantine."
-            raise AdapterError(f"{message} {advice}", ErrorCode.VALIDATION_FAILED)
-        self.load.reject_rows(row, AdapterError(message, ErrorCode.VALIDATION_FAILED))
+            raise validation_failed(f"{message} {advice}")
+        self.load.reject_rows(row, validation_failed(message))
 
 
 def _count(rows: Sequence[Any]) -> str:

@@ -19,7 +19,7 @@ from openetl_dagster.runtime.threads import interruptible, prefetch
 from openetl_dagster.sql.dialect import Dialect
 from openetl_dagster.types.batches import Batches, joined
 from openetl_dagster.types.columns import INSTANTS, family, is_number_text
-from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.types.operands import Operand
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class SqliteClient(Dialect):
         self.file: Path = connection.config.file(connection.directory)
         self.trace, self.failure = connection.trace, ErrorCode.UPLOAD_FAILED if writes else ErrorCode.DOWNLOAD_FAILED
         if writes and sqlite3.sqlite_version_info < _OLDEST_VERSION:
-            raise AdapterError("Writing needs SQLite 3.33 or later. Use a newer Python.", ErrorCode.INVALID_CONFIG)
+            raise invalid_config("Writing needs SQLite 3.33 or later. Use a newer Python.")
         timeout = connection.timeout.total_seconds()
         with self.translated():
             # A source also asks for write access, which it needs to roll back a killed writer's journal. A

@@ -21,7 +21,7 @@ from openetl_dagster.sql.writer import Lifetime
 from openetl_dagster.types.bad_rows import convert
 from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.columns import INSTANTS, family, find_column, type_name
-from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config, validation_failed
 
 _ID_PREFIX = "_openetl_mark_"
 _KEEPS_ROWIDS = "_openetl_rowids_"
@@ -231,10 +231,9 @@ class SqliteWriter(SqliteReader, FileWriter, Transactional):
             return self.execute(statement)
         wanted, done = self.scalar(f"SELECT count(*) {rows}"), self.execute(statement)
         if done < wanted:
-            raise AdapterError(
+            raise validation_failed(
                 f"SQLite, {self.file.name}: a trigger skips rows with RAISE(IGNORE), so the table would differ from "
-                f"the source. Change the trigger ({', '.join(triggers)}), or leave those rows out.",
-                ErrorCode.VALIDATION_FAILED,
+                f"the source. Change the trigger ({', '.join(triggers)}), or leave those rows out."
             )
         return done
 

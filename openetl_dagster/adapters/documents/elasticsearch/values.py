@@ -14,7 +14,7 @@ from openetl_dagster.adapters.documents.codec import Codec, Document
 from openetl_dagster.adapters.documents.elasticsearch.mappings import ROUTING
 from openetl_dagster.adapters.documents.inference import ID, NUMBERS, FieldStats, TableStats, check_width
 from openetl_dagster.types.columns import INSTANTS, family
-from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode
+from openetl_dagster.types.errors import BadValueError, validation_failed
 from openetl_dagster.types.records import dumps, loads
 
 ID_BYTES = 512
@@ -43,7 +43,7 @@ class JsonCodec(Codec):
             raise BadValueError(ID, f"is the document's id, and is empty or longer than {ID_BYTES} bytes.")
         data = encoded(document)
         if len(data) > _MAX_BYTES:
-            raise AdapterError("A row is larger than a request may be (95 MB).", ErrorCode.VALIDATION_FAILED)
+            raise validation_failed("A row is larger than a request may be (95 MB).")
         return data
 
     def load(self, data: bytes) -> Document:

@@ -26,7 +26,7 @@ from openetl_dagster.types.columns import (
     native_of,
     storage,
 )
-from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode
+from openetl_dagster.types.errors import BadValueError, validation_failed
 from openetl_dagster.types.text import to_text
 
 # Dates are decoded as milliseconds, since Python's datetime cannot hold every year.
@@ -72,7 +72,7 @@ class BsonCodec(Codec):
     def dump(self, document: Document) -> bytes:
         data = bson.encode(document)
         if len(data) > _MAX_BYTES:
-            raise AdapterError("A row is larger than MongoDB's limit of 16 MB.", ErrorCode.VALIDATION_FAILED)
+            raise validation_failed("A row is larger than MongoDB's limit of 16 MB.")
         return data
 
     def load(self, data: bytes) -> Document:

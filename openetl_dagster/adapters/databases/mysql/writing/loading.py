@@ -11,7 +11,7 @@ from openetl_dagster.adapters.databases.mysql.errors import server_error
 from openetl_dagster.adapters.databases.mysql.writing.encoding import FILE_FORMAT, encode
 from openetl_dagster.runtime.threads import map_ahead
 from openetl_dagster.types.columns import family
-from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import AdapterError, ErrorCode, validation_failed
 
 _STATEMENT_BYTES = 2**20
 _UNSAFE_FOR_BINLOG = 1592
@@ -53,7 +53,7 @@ def _insert(client: MySqlClient, relation: str, schema: pa.Schema, rows: pa.Arra
         stop = max(int(np.searchsorted(ends, ends[start] + min(room, _STATEMENT_BYTES), "right")) - 1, start + 1)
         if ends[stop] - ends[start] > room:
             message = "A row is larger than MySQL's max_allowed_packet. Raise that."
-            raise AdapterError(message, ErrorCode.VALIDATION_FAILED)
+            raise validation_failed(message)
         cursor = client.run(f"{head} ({'),('.join(rows[start:stop].to_pylist())})", noted=f"{head} …")
         yield cursor.rowcount, cursor.warning_count
         start = stop
