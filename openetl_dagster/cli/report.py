@@ -8,9 +8,8 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedCo
 from openetl_dagster.cli.output import ConsoleObserver, print_json, print_table, say, say_traceback, stderr
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.engine.checks import Verdict
-from openetl_dagster.engine.sync.listener import RunListener
-from openetl_dagster.engine.sync.result import Result
-from openetl_dagster.runtime.metrics import Metrics
+from openetl_dagster.engine.sync.result import Result, RunListener
+from openetl_dagster.runtime.events import Metrics
 from openetl_dagster.types.errors import AdapterError
 
 

@@ -8,9 +8,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from openetl_dagster.config.base import Duration, Function, Model, Name, Names
 from openetl_dagster.config.filters import Filter, SortKey
 from openetl_dagster.config.problems import suggest
-from openetl_dagster.config.steps import MaskEntry, TransformEntry
+from openetl_dagster.config.steps import MaskEntry, TransformEntry, Validation
 from openetl_dagster.config.timing import Cdc, Checks, Partitions, Schedule, Sensor
-from openetl_dagster.config.validation import Validation
 from openetl_dagster.config.webhooks import Webhook
 
 Mode = Literal["replace", "append", "upsert", "history"]

@@ -1,10 +1,81 @@
-"""Steps as the user writes them. Their options are checked by the `transforms` package."""
+"""Steps as the user writes them: transformations, masks, and the rules that rows must meet."""
 
-from typing import Any
+from datetime import date, time
+from decimal import Decimal
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from openetl_dagster.config.base import Model, Name
+from openetl_dagster.config.type_names import canonical_type_name
+
+# Names that stand for several column types.
+_LOOSE_TYPES = {"number": "number", "decimal": "decimal", "numeric": "decimal", "object": "object", "array": "array"}
+
+
+def anchored(pattern: str) -> str:
+    return rf"\A(?:{pattern})\z"
+
+
+def _pattern(pattern: str) -> str:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    try:
+        # Arrow matches with RE2, whose time is linear in the text.
+        for form in (pattern, anchored(pattern)):
+            pc.match_substring_regex(pa.array([""]), form)
+    except pa.ArrowInvalid as error:
+        raise ValueError(f"{error}. Patterns are RE2, which has no lookaround or backreferences") from None
+    return pattern
+
+
+def _single(value: Any) -> Any:
+    if not isinstance(value, str | int | float | Decimal | date | time | None):
+        raise ValueError("expected a number, a date or a text")
+    return value
+
+
+_Type = Annotated[str, AfterValidator(lambda name: _LOOSE_TYPES.get(name.lower()) or canonical_type_name(name))]
+_Pattern = Annotated[str, AfterValidator(_pattern)]
+_Value = Annotated[Any, BeforeValidator(_single)]
+_Length = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class ColumnRule(Model):
+    type: _Type | None = Field(None, description="One of the types below.")
+    required: bool = Field(False, description="Refuse NULL.")
+    min: _Value = Field(None, description="The lowest value that passes, read in the column's type.")
+    max: _Value = Field(None, description="The highest value that passes.")
+    min_length: _Length | None = Field(None, description="The fewest characters, bytes or items.")
+    max_length: _Length | None = Field(None, description="The most characters, bytes or items.")
+    pattern: _Pattern | None = Field(None, description="A regular expression (RE2) that the whole value must match.")
+    allowed: tuple[_Value, ...] | None = Field(None, min_length=1, description="The values that pass. Also `enum`.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _other_spellings(cls, data: Any) -> Any:
+        if isinstance(data, str):
+            return {"type": data}
+        if isinstance(data, dict) and "enum" in data:
+            if "allowed" in data:
+                raise ValueError('"allowed" and "enum" are the same key; give one')
+            return {"allowed" if key == "enum" else key: value for key, value in data.items()}
+        return data
+
+    @model_validator(mode="after")
+    def _can_be_met(self) -> Self:
+        for suffix in ("", "_length"):
+            ends = [getattr(self, end + suffix) for end in ("min", "max")]
+            if all(isinstance(end, int | float | Decimal) and end == end for end in ends) and ends[0] > ends[1]:
+                raise ValueError(f"min{suffix} is above max{suffix}, so no value could pass")
+        return self
+
+
+class Validation(Model):
+    schema_: dict[Name, ColumnRule] = Field(alias="schema", description="For each column its rule, or just its type.")
+    strict: bool = Field(True, description="Stop at the first error. With `false`, gather them all.")
+    coerce: bool = Field(False, description="Convert columns to their `type`, where nothing is lost.")
 
 
 class TransformEntry(Model):

@@ -1,5 +1,10 @@
-"""What a pipeline remembers about one target table. It is stored with the table and commits with its rows."""
+"""What a pipeline remembers about one target table, and the hashes of settings that it is tied to.
 
+The state is stored with the table and commits with its rows. What goes into a stored hash must never change.
+"""
+
+import hashlib
+import re
 from datetime import UTC, datetime
 from typing import Any, Self
 
@@ -103,3 +108,17 @@ class TableState(Stored):
 def now() -> str:
     """The time as states and rejects store it."""
     return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def fingerprint(*things: Any) -> str:
+    return hashlib.sha256(orjson.dumps(things, default=str, option=orjson.OPT_SORT_KEYS)).hexdigest()[:24]
+
+
+def server_of(credentials: Any) -> list[str]:
+    """Where the vault points, without who logs in."""
+    parts = (str(getattr(credentials, name, None)) for name in ("url", "host", "port", "database"))
+    return [re.sub(r"//\S*@|\b(password|user)=('(\\.|[^'])*'|[^\s&]*)", "", part) for part in parts]
+
+
+def short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -9,9 +9,8 @@ from openetl_dagster.core.adapter import Adapter
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.target import TableStatus
 from openetl_dagster.engine.request import SyncRequest
-from openetl_dagster.types.columns import find_column
+from openetl_dagster.types.columns import bare_name, find_column
 from openetl_dagster.types.errors import invalid_config
-from openetl_dagster.types.names import bare_name
 
 
 def write_mode(plan: Plan, *, has_key: bool) -> Mode:

@@ -13,10 +13,10 @@ from openetl_dagster.config.columns import plain_type
 from openetl_dagster.config.steps import MaskEntry
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.adapter import WILDCARD, Connection
-from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import ReadRequest, Source
+from openetl_dagster.core.state import fingerprint
 from openetl_dagster.core.target import Target
 from openetl_dagster.engine.connections import state_of, status_of
 from openetl_dagster.engine.extract.read_back import read_back
@@ -25,9 +25,8 @@ from openetl_dagster.engine.extract.selection import extract
 from openetl_dagster.engine.transform.feed import Feed
 from openetl_dagster.engine.transform.policy import Policy
 from openetl_dagster.flows.job import Input, Job, NotReadyError
-from openetl_dagster.runtime.events import Events
+from openetl_dagster.runtime.events import Events, Metrics
 from openetl_dagster.runtime.locks import lock_files
-from openetl_dagster.runtime.metrics import Metrics
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.runtime.pool import SOURCE_CONNECTIONS, within_caps
 from openetl_dagster.sql.duckdb.filtering import read

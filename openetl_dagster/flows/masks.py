@@ -7,7 +7,7 @@ from openetl_dagster.engine.transform.lineage import names_shown
 from openetl_dagster.flows.job import Job
 from openetl_dagster.flows.table import Origins
 from openetl_dagster.transforms.masking.matching import find_matches
-from openetl_dagster.types.names import bare_name
+from openetl_dagster.types.columns import bare_name
 
 
 def leaks(job: Job, rules: Sequence[MaskEntry], origins: Mapping[str, Origins]) -> Iterator[tuple[int, str]]:

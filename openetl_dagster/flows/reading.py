@@ -22,8 +22,8 @@ from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.sql.duckdb.filtering import limited
 from openetl_dagster.transforms.expressions.formulas import exact_literal
 from openetl_dagster.transforms.polars_types import arrow_schema, column, polars_type
+from openetl_dagster.types.columns import bare_name
 from openetl_dagster.types.errors import invalid_config
-from openetl_dagster.types.names import bare_name
 
 
 @dataclass

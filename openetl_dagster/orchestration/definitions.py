@@ -5,7 +5,7 @@ import warnings
 import dagster as dg
 
 from openetl_dagster.config.environment import note_copies
-from openetl_dagster.engine.sync.listener import RunListener
+from openetl_dagster.engine.sync.result import RunListener
 from openetl_dagster.flows.adapter import job_of
 from openetl_dagster.orchestration.automation.alarms import alarm_sensor
 from openetl_dagster.orchestration.automation.schedules import sync_schedule

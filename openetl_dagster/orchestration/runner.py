@@ -2,7 +2,7 @@
 
 import dagster as dg
 
-from openetl_dagster.engine.sync.listener import RunListener
+from openetl_dagster.engine.sync.result import RunListener
 from openetl_dagster.orchestration import internals
 from openetl_dagster.orchestration.activity import PROCESS_TAG, this_process, unfinished_runs
 from openetl_dagster.orchestration.automation.wildcards import report_dropped

@@ -15,7 +15,7 @@ import dagster as dg
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.config.secrets import redact
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.engine.sync.listener import RunListener
+from openetl_dagster.engine.sync.result import RunListener
 from openetl_dagster.project.project import Project
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.errors import AdapterError, ErrorCode

@@ -10,7 +10,7 @@ from openetl_dagster.config.loader import PipelineEntry
 from openetl_dagster.config.pipeline import POLICIES, Connector
 from openetl_dagster.config.problems import ConfigError, KeyPath, Problem, suggest
 from openetl_dagster.config.steps import MaskEntry, TransformEntry
-from openetl_dagster.core.fingerprints import fingerprint
+from openetl_dagster.core.state import fingerprint
 from openetl_dagster.core.steps import MaskSpec, StepSpec
 from openetl_dagster.runtime.user_code.functions import UserCode
 from openetl_dagster.types.errors import AdapterError, LoadCalledOffError

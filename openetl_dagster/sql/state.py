@@ -4,10 +4,9 @@ from collections.abc import Mapping
 
 import pyarrow as pa
 
-from openetl_dagster.core.fingerprints import short_hash
 from openetl_dagster.core.load import Load
 from openetl_dagster.core.staging.reject_storage import fetch_in_pieces, in_pieces
-from openetl_dagster.core.state import BOOKKEEPING, TableState
+from openetl_dagster.core.state import BOOKKEEPING, TableState, short_hash
 from openetl_dagster.core.target import StateStore
 from openetl_dagster.sql.writer import SqlWriter
 

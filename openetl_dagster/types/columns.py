@@ -1,6 +1,7 @@
 """A column is an Arrow field, whose metadata may hold the name that its database has for the type."""
 
 import base64
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -170,3 +171,10 @@ def encode_schema(schema: pa.Schema) -> str:
 
 def decode_schema(text: str) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
+
+
+def bare_name(name: str) -> str:
+    """The name without letter case, spaces and punctuation: `Customer Email` and `customer_email` give the same."""
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    # Marks stay, since many scripts write their vowels with them.
+    return "".join(character for character in folded if unicodedata.category(character)[0] in "LNM") or folded

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from openetl_dagster.config.validation import Validation
+from openetl_dagster.config.steps import Validation
 from openetl_dagster.transforms.builtin.validation import bind_validation
 from openetl_dagster.types.columns import Native, column, infinity
 from openetl_dagster.types.errors import AdapterError

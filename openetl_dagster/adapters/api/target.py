@@ -12,10 +12,10 @@ from openetl_dagster.adapters.api.writing.sent_rows import SentRows
 from openetl_dagster.adapters.api.writing.stage import UploadStage
 from openetl_dagster.adapters.strategies.tables import TableSource
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.load import Load
 from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import Source, TableSchema
+from openetl_dagster.core.state import fingerprint
 from openetl_dagster.core.target import Stage, TableStatus, Target
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.columns import decode_schema

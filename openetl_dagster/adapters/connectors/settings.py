@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from openetl_dagster.adapters.connectors.config import ConnectorConfig
 from openetl_dagster.config.secrets import remember
-from openetl_dagster.core.fingerprints import fingerprint
+from openetl_dagster.core.state import fingerprint
 from openetl_dagster.runtime.store.base import ProjectStore
 from openetl_dagster.types.records import dumps, loads
 

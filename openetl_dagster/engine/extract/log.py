@@ -6,10 +6,9 @@ from typing import Any
 
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.adapter import WILDCARD, Connection
-from openetl_dagster.core.fingerprints import fingerprint, server_of
 from openetl_dagster.core.log import Log, LogConsumer, LogPosition, RunScope, not_ready
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.state import TableState
+from openetl_dagster.core.state import TableState, fingerprint, server_of
 from openetl_dagster.types.errors import AdapterError
 
 # The config keys that name a table, and not the place that holds it.

@@ -5,10 +5,9 @@ from typing import Any
 import pyarrow as pa
 
 from openetl_dagster.config.timing import Cdc
-from openetl_dagster.core.fingerprints import fingerprint, server_of
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.source import Source
-from openetl_dagster.core.state import Progress
+from openetl_dagster.core.state import Progress, fingerprint, server_of
 from openetl_dagster.core.steps import signature_of
 from openetl_dagster.core.target import TableStatus
 from openetl_dagster.engine.extract import soft_deletes

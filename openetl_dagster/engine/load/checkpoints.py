@@ -6,9 +6,8 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, Field
 
-from openetl_dagster.core.fingerprints import short_hash
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.state import Stored
+from openetl_dagster.core.state import Stored, short_hash
 from openetl_dagster.core.target import Target
 from openetl_dagster.runtime.disk.atomic import write_atomically
 from openetl_dagster.runtime.observer import Observer

@@ -4,9 +4,9 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, Literal
 
-from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.load import Load
 from openetl_dagster.core.source import ChunkedExtract
+from openetl_dagster.core.state import fingerprint
 from openetl_dagster.core.steps import signature_of
 from openetl_dagster.core.target import ResumableStage, Target
 from openetl_dagster.engine.history import stamped_load

@@ -11,8 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field
 
-from openetl_dagster.core.fingerprints import short_hash
-from openetl_dagster.core.state import Stored, now
+from openetl_dagster.core.state import Stored, now, short_hash
 from openetl_dagster.core.steps import signature_of
 from openetl_dagster.engine.transform.chain import Chain
 from openetl_dagster.engine.transform.policy import BadRows

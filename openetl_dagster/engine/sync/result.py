@@ -1,12 +1,15 @@
-"""What one sync of one table has done."""
+"""What one sync of one table has done, and the listener that is told of it."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
 
+from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.state import TableState
 from openetl_dagster.core.target import Outcome
+from openetl_dagster.engine.checks import Verdict
 from openetl_dagster.engine.sync.preview import Preview
-from openetl_dagster.runtime.metrics import Metrics
+from openetl_dagster.runtime.events import Metrics
+from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.errors import AdapterError
 
 
@@ -29,3 +32,14 @@ class Result:
     is_whole: bool = False
     # What cut the read short. The rows before it are committed.
     failure: AdapterError | None = None
+
+
+class RunListener(Observer):
+    def started(self, plan: Plan) -> None:
+        pass
+
+    def checked(self, plan: Plan, name: str, verdict: Verdict, *, is_error: bool) -> None:
+        pass
+
+    def finished(self, plan: Plan, result: Result | AdapterError) -> None:
+        pass

@@ -35,8 +35,7 @@ from openetl_dagster.engine.sync.result import Result
 from openetl_dagster.engine.transform.chain import Chain
 from openetl_dagster.engine.transform.feed import Feed
 from openetl_dagster.engine.transform.policy import TARGET, Policy
-from openetl_dagster.runtime.events import Events
-from openetl_dagster.runtime.metrics import Metrics
+from openetl_dagster.runtime.events import Events, Metrics
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.columns import encode_schema
 from openetl_dagster.types.errors import validation_failed

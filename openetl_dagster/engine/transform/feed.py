@@ -16,8 +16,7 @@ from openetl_dagster.core.steps import signature_of
 from openetl_dagster.engine.extract.selection import Selection
 from openetl_dagster.engine.transform.chain import Chain, NoRowsError
 from openetl_dagster.engine.transform.policy import TARGET, Policy
-from openetl_dagster.runtime.events import Events
-from openetl_dagster.runtime.metrics import Metrics
+from openetl_dagster.runtime.events import Events, Metrics
 from openetl_dagster.runtime.user_code.functions import to_rows
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.columns import decode_schema, find_column

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from openetl_dagster.core.steps import Masked, MaskSpec, Step
+from openetl_dagster.types.columns import bare_name
 from openetl_dagster.types.errors import invalid_config
-from openetl_dagster.types.names import bare_name
 
 # A column as it first appeared: after how many steps, and under what name.
 Identity = tuple[int, str]

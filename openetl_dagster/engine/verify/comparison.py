@@ -36,8 +36,7 @@ from openetl_dagster.engine.verify.checksums import Exemption, RowChecksums
 from openetl_dagster.engine.verify.pending import PendingChanges
 from openetl_dagster.engine.verify.report import Report
 from openetl_dagster.runtime.disk.spool import Spool
-from openetl_dagster.runtime.events import Events
-from openetl_dagster.runtime.metrics import Metrics
+from openetl_dagster.runtime.events import Events, Metrics
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.sql.duckdb.filtering import read
 from openetl_dagster.types.comparable import ComparableType

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import polars as pl
@@ -13,10 +13,12 @@ from openetl_dagster.flows.generation.answers import BadAnswerError, Step
 from openetl_dagster.flows.inputs import InputReader
 from openetl_dagster.flows.job import Job
 from openetl_dagster.flows.masks import leaks
-from openetl_dagster.flows.model import Flow, parse_flow
+from openetl_dagster.flows.model import Aggregate, Bind, Filter, Flow, Fold, Sort, Unfold, parse_flow
 from openetl_dagster.flows.reading import FlowRun, example_test, sample
 from openetl_dagster.flows.table import Table
 from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.transforms.expressions.operations import RowOperation
+from openetl_dagster.transforms.lambdas import lambda_columns
 from openetl_dagster.transforms.polars_types import column, polars_type
 from openetl_dagster.types.errors import invalid_config
 
@@ -131,3 +133,51 @@ class Trials:
         odd = {name: "comes from no column of an input" for name in types if not origins[name]}
         odd |= {name: "is null in every row" for name in types if not found["filled", 0, name]}
         return [f'In the flow, "{name}" {what}.' for name, what in odd.items()]
+
+
+def pruned(draft: Draft, trials: Trials) -> Draft:
+    needed = set(trials.job.types)
+    # Whether a later step counts or sums rows. A join then matters even if none of its columns is used.
+    counts_rows = False
+    for index, (_, step) in reversed(list(enumerate(draft.flow.operations))):
+        is_unused = isinstance(step, RowOperation) and step.output_column not in needed
+        if isinstance(step, Bind):
+            before, after = (trials.walk(replace(draft, steps=draft.steps[:end])).types for end in (index, index + 1))
+            added = after.keys() - before.keys()
+            is_unused = not (added & needed or counts_rows) and _keeps_rows(step, trials)
+        shorter = replace(draft, steps=draft.steps[:index] + draft.steps[index + 1 :])
+        if is_unused and _still_fits(shorter, trials):
+            draft = shorter
+            continue
+        match step:
+            case RowOperation():
+                needed = (needed - {step.output_column}) | set(step.reads)
+            case Bind():
+                # An existing column of the same name decides whether a new one gets `_right`.
+                in_the_way = {name for name in before if any(new.startswith(f"{name}_right") for new in added)}
+                needed = (needed - added) | set(step.left_on) | in_the_way
+            case Filter():
+                needed |= set(lambda_columns(step.function_str)) if step.function_str else {str(step.input_column)}
+            case Sort():
+                needed |= set(step.by)
+            case Fold():
+                needed = {*step.id_columns, *step.value_columns}
+            case Unfold():
+                needed, counts_rows = {*step.index_columns, step.key_column, step.value_column}, True
+            case Aggregate():
+                needed = {*step.group_by, *(one.input_column for one in step.aggregations if one.input_column)}
+                counts_rows = True
+    return draft
+
+
+def _keeps_rows(step: Bind, trials: Trials) -> bool:
+    right = trials.sample(step.right_file_path)
+    return step.how == "left" and not right[list(dict.fromkeys(step.right_on))].is_duplicated().any()
+
+
+def _still_fits(draft: Draft, trials: Trials) -> bool:
+    """A cast whose column nothing reads may still be needed to make the types of a union match."""
+    try:
+        return not trials.missing(draft)
+    except BadAnswerError:
+        return False

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from openetl_dagster.flows.generation import answers, prompts
 from openetl_dagster.flows.generation.answers import FINISH, UNDO, BadAnswerError
 from openetl_dagster.flows.generation.client import ModelClient
-from openetl_dagster.flows.generation.draft import Draft, Trials
-from openetl_dagster.flows.generation.pruning import pruned
+from openetl_dagster.flows.generation.draft import Draft, Trials, pruned
 from openetl_dagster.flows.generation.saving import Written, as_written, save_flow
 from openetl_dagster.flows.generation.settings import ModelSettings, read_settings
 from openetl_dagster.flows.job import Job

@@ -6,8 +6,8 @@ from logging import Logger
 import dagster as dg
 
 from openetl_dagster.config.pipeline import Pipeline
-from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.state import fingerprint
 from openetl_dagster.orchestration import internals
 from openetl_dagster.orchestration.runtime import StepObserver
 from openetl_dagster.orchestration.tables.assets import dagster_name

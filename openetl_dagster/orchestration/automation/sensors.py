@@ -12,10 +12,9 @@ from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.config.secrets import redact
 from openetl_dagster.config.timing import Sensor
 from openetl_dagster.config.vault import Vault
-from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.log import LOG_CONNECTIONS
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.state import Stored
+from openetl_dagster.core.state import Stored, fingerprint
 from openetl_dagster.engine.checks import Verdict
 from openetl_dagster.engine.connections import opened_source
 from openetl_dagster.flows.job import NotReadyError

@@ -15,8 +15,8 @@ import orjson
 
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.config.secrets import redact
-from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.state import fingerprint
 from openetl_dagster.orchestration import internals
 from openetl_dagster.orchestration.automation.alarms import report_problems
 from openetl_dagster.orchestration.runtime import StepObserver

@@ -1,6 +1,6 @@
 """The IO manager that loads a pipeline's target, and hands its tables to downstream assets."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import astuple, replace
 from functools import partial
@@ -8,26 +8,35 @@ from logging import getLogger
 from typing import Any
 
 import dagster as dg
+import pyarrow as pa
 from pydantic import Field, PrivateAttr
 
 from openetl_dagster.config.vault import Vault
+from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.log import RunScope
+from openetl_dagster.core.partitions import Partitioning, Window
 from openetl_dagster.core.plan import Plan
+from openetl_dagster.core.query import Query
 from openetl_dagster.engine.checks import Verdict
+from openetl_dagster.engine.connections import opened_target
+from openetl_dagster.engine.extract.read_back import read_table
 from openetl_dagster.engine.request import SyncRequest
 from openetl_dagster.engine.sync.result import Result
 from openetl_dagster.engine.sync.run import Sync
 from openetl_dagster.orchestration.activity import heartbeat
 from openetl_dagster.orchestration.runtime import StepObserver, as_failure, runtime
 from openetl_dagster.orchestration.tables import checks
-from openetl_dagster.orchestration.tables.frames import load_frame
 from openetl_dagster.orchestration.tables.metadata import result_metadata
 from openetl_dagster.orchestration.tables.partitions import covered_keys, partitions_def, window_of
 from openetl_dagster.orchestration.tables.resources import Extraction, connect
-from openetl_dagster.runtime.metrics import Metrics
+from openetl_dagster.runtime.events import Metrics
+from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.runtime.pool import pooling
 from openetl_dagster.runtime.webhooks import Notifications
-from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.casting import cast_batch
+from openetl_dagster.types.columns import require_column
+from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.frames import to_pandas, to_polars
 
 
 class OpenETLIOManager(dg.ConfigurableIOManager):
@@ -152,3 +161,31 @@ def _combined(sync: Result, backfill: Result) -> Result:
     changes = dict.fromkeys(change for one in (sync, backfill) if one.outcome for change in one.outcome.changes)
     outcome = last.outcome and replace(last.outcome, changes=tuple(changes))
     return replace(last, metrics=counts, outcome=outcome, covers=sync.covers, has_more=sync.has_more)
+
+
+_CONVERTERS: dict[str, Callable[[pa.Table], Any]] = {
+    "pandas.DataFrame": to_pandas,
+    "polars.DataFrame": to_polars,
+    "polars.LazyFrame": lambda table: to_polars(table).lazy(),
+    "pyarrow.Table": lambda table: table,
+}
+
+
+def load_frame(
+    plan: Plan, connection: Connection[Any], wanted: Any, columns: Sequence[str], window: Window | None
+) -> Any:
+    kind = "pandas.DataFrame" if wanted is Any else f"{wanted.__module__.partition('.')[0]}.{wanted.__name__}"
+    if kind not in _CONVERTERS:
+        known = ", ".join(_CONVERTERS)
+        raise invalid_config(f"A table cannot be loaded as {kind}. Annotate the input as one of {known}.")
+
+    def select(stored: pa.Schema) -> Query:
+        fields = tuple(require_column(stored.names, name, "columns") for name in columns) or tuple(stored.names)
+        partitioning = Partitioning.of(plan.pipeline)
+        where = partitioning.on(stored).filter(window, stored) if partitioning and window else None
+        return Query(plan.target.table, fields, where)
+
+    with opened_target(plan, connection, Observer()) as target:
+        table = read_table(target, plan.target.table, select)
+    plain = pa.schema(field.remove_metadata() for field in table.schema)
+    return _CONVERTERS[kind](pa.Table.from_batches([cast_batch(batch, plain) for batch in table.to_batches()], plain))

@@ -17,8 +17,7 @@ from openetl_dagster.runtime.threads import interruptible
 from openetl_dagster.sql.duckdb import embedded, types
 from openetl_dagster.sql.duckdb.dialect import DuckDialect, is_number_in_text
 from openetl_dagster.sql.duckdb.memory import STREAMING_MB, WIDEST_CHUNK, MemoryLimit
-from openetl_dagster.sql.ordering import parents_first
-from openetl_dagster.sql.reader import SqlReader
+from openetl_dagster.sql.reader import SqlReader, parents_first
 from openetl_dagster.sql.state import REJECTS
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.casting import cast_batch

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.config.validation import ColumnRule, Validation, anchored
+from openetl_dagster.config.steps import ColumnRule, Validation, anchored
 from openetl_dagster.core.steps import Applied, Failure, Step
 from openetl_dagster.transforms.values.json import is_json
 from openetl_dagster.types.casting import cast_rows

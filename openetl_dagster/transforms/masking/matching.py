@@ -5,9 +5,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from openetl_dagster.config.problems import suggest
-from openetl_dagster.types.columns import find_column
+from openetl_dagster.types.columns import bare_name, find_column
 from openetl_dagster.types.errors import invalid_config
-from openetl_dagster.types.names import bare_name
 
 
 class Match(NamedTuple):

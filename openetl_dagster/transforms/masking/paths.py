@@ -9,8 +9,7 @@ import pyarrow as pa
 from openetl_dagster.config.problems import suggest
 from openetl_dagster.transforms.masking.masks import Hide
 from openetl_dagster.transforms.masking.matching import Path, enter
-from openetl_dagster.types.columns import family, storage, with_values
-from openetl_dagster.types.names import bare_name
+from openetl_dagster.types.columns import bare_name, family, storage, with_values
 from openetl_dagster.types.text import to_text
 
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str)

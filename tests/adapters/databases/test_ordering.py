@@ -3,7 +3,7 @@ from contextlib import closing
 
 import pytest
 
-from openetl_dagster.sql.ordering import parents_first
+from openetl_dagster.sql.reader import parents_first
 from tests.support.mysql import mysql
 from tests.support.workspace import duck, postgres
 

@@ -18,8 +18,7 @@ from openetl_dagster.adapters.api.network.messages import NotSentError
 from openetl_dagster.adapters.api.network.transport import within
 from openetl_dagster.adapters.api.service import OAuth
 from openetl_dagster.config import secrets
-from openetl_dagster.core.fingerprints import fingerprint
-from openetl_dagster.core.state import Stored
+from openetl_dagster.core.state import Stored, fingerprint
 from openetl_dagster.runtime.store.base import ProjectStore
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 

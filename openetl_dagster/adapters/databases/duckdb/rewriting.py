@@ -10,7 +10,7 @@ from openetl_dagster.runtime.disk.atomic import replace_file
 from openetl_dagster.sql.duckdb import embedded
 from openetl_dagster.sql.duckdb.memory import MemoryLimit
 from openetl_dagster.sql.duckdb.writer import INDEX_BYTES_A_ROW, DuckWriter
-from openetl_dagster.sql.ordering import parents_first
+from openetl_dagster.sql.reader import parents_first
 from openetl_dagster.sql.writer import SqlWriter
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 

@@ -8,10 +8,9 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.databases.mysql.client import MySqlClient
 from openetl_dagster.adapters.databases.mysql.types import MySqlType
-from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.source import TableSchema
-from openetl_dagster.sql.ordering import parents_first
-from openetl_dagster.sql.reader import SqlReader
+from openetl_dagster.core.state import fingerprint
+from openetl_dagster.sql.reader import SqlReader, parents_first
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 

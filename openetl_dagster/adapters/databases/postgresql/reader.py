@@ -10,8 +10,7 @@ from openetl_dagster.adapters.databases.postgresql.client import PostgresClient
 from openetl_dagster.adapters.databases.postgresql.errors import translated
 from openetl_dagster.adapters.databases.postgresql.types import DIALECT, PgType
 from openetl_dagster.core.source import TableSchema
-from openetl_dagster.sql.ordering import parents_first
-from openetl_dagster.sql.reader import SqlReader
+from openetl_dagster.sql.reader import SqlReader, parents_first
 
 
 class PostgresReader(PostgresClient, SqlReader):

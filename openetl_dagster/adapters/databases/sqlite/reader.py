@@ -5,8 +5,7 @@ import pyarrow as pa
 from openetl_dagster.adapters.databases.sqlite import types
 from openetl_dagster.adapters.databases.sqlite.client import SqliteClient
 from openetl_dagster.core.source import TableSchema
-from openetl_dagster.sql.ordering import parents_first
-from openetl_dagster.sql.reader import SqlReader
+from openetl_dagster.sql.reader import SqlReader, parents_first
 from openetl_dagster.types.columns import family, is_number_text
 
 # A SQLite function takes at most 127 arguments.

@@ -18,7 +18,7 @@ from openetl_dagster.adapters.documents.inference import ID, TableStats
 from openetl_dagster.adapters.documents.store import DocumentColumn, DocumentReader, Pages, Scan
 from openetl_dagster.config.filters import Filter, Group
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.fingerprints import short_hash
+from openetl_dagster.core.state import short_hash
 from openetl_dagster.types.errors import invalid_config
 from openetl_dagster.types.records import dumps
 

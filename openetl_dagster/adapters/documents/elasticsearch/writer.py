@@ -13,8 +13,7 @@ from openetl_dagster.adapters.documents.elasticsearch.values import ID_BYTES, en
 from openetl_dagster.adapters.documents.inference import ID
 from openetl_dagster.adapters.documents.metadata import metadata_note
 from openetl_dagster.adapters.documents.store import PAGE_ROWS, DocumentWriter, Pages, Scan, TableSpec, Write
-from openetl_dagster.core.fingerprints import short_hash
-from openetl_dagster.core.state import VALID_FROM
+from openetl_dagster.core.state import VALID_FROM, short_hash
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 from openetl_dagster.types.records import dumps
 

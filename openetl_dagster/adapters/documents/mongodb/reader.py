@@ -15,8 +15,7 @@ from openetl_dagster.adapters.documents.mongodb.client import UNAUTHORIZED, conn
 from openetl_dagster.adapters.documents.mongodb.values import OPTIONS, BsonCodec
 from openetl_dagster.adapters.documents.store import DocumentColumn, DocumentReader, Pages, Scan
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.fingerprints import short_hash
-from openetl_dagster.core.state import BOOKKEEPING
+from openetl_dagster.core.state import BOOKKEEPING, short_hash
 from openetl_dagster.types.errors import invalid_config
 
 _NOTES = f"{BOOKKEEPING}state"

@@ -16,8 +16,7 @@ from openetl_dagster.adapters.documents.mongodb import queries
 from openetl_dagster.adapters.documents.mongodb.client import failure, reading, translated, writing
 from openetl_dagster.adapters.documents.mongodb.reader import MongoReader
 from openetl_dagster.adapters.documents.store import PAGE_ROWS, DocumentWriter, Pages, TableSpec, Write
-from openetl_dagster.core.fingerprints import short_hash
-from openetl_dagster.core.state import BOOKKEEPING
+from openetl_dagster.core.state import BOOKKEEPING, short_hash
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 _KEY_INDEX = f"{BOOKKEEPING}key"

@@ -19,9 +19,8 @@ from openetl_dagster.formats.plan import FilePlan
 from openetl_dagster.formats.reading import estimate_rows, plan_files
 from openetl_dagster.formats.table import FileTable
 from openetl_dagster.types.batches import Batches
-from openetl_dagster.types.columns import family, find_column
+from openetl_dagster.types.columns import bare_name, family, find_column
 from openetl_dagster.types.errors import invalid_config
-from openetl_dagster.types.names import bare_name
 
 # The settings that only some formats have a use for.
 _USED_BY = {

@@ -17,9 +17,9 @@ from openetl_dagster.adapters.databases.mysql.log.keys import RowReader, key_bat
 from openetl_dagster.adapters.databases.mysql.log.scan import last_change
 from openetl_dagster.adapters.databases.mysql.reading.tables import MySqlExtract, MySqlTables
 from openetl_dagster.adapters.strategies.log import LogExtract, lost
-from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.log import LogConsumer, LogOffset
 from openetl_dagster.core.query import Query
+from openetl_dagster.core.state import fingerprint
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.columns import encode_schema, family
 from openetl_dagster.types.errors import AdapterError, ErrorCode

@@ -21,9 +21,9 @@ from openetl_dagster.adapters.databases.postgresql.reading.tables import Postgre
 from openetl_dagster.adapters.databases.postgresql.writing.encoding import BINARY_HEADER, BINARY_TRAILER
 from openetl_dagster.adapters.strategies.log import LogExtract, lost
 from openetl_dagster.config.pipeline import SourceConnector
-from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.log import LogConsumer, LogOffset
 from openetl_dagster.core.query import Query, build_query
+from openetl_dagster.core.state import fingerprint
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.columns import encode_schema, family
 from openetl_dagster.types.errors import AdapterError, ErrorCode

@@ -14,8 +14,8 @@ from openetl_dagster.adapters.databases.postgresql.log.tables import create_publ
 from openetl_dagster.adapters.databases.postgresql.reader import PostgresReader
 from openetl_dagster.adapters.databases.postgresql.reading import decoding
 from openetl_dagster.core.adapter import WILDCARD, Connection
-from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.log import LogConsumer
+from openetl_dagster.core.state import fingerprint
 from openetl_dagster.runtime.locks import wait_for
 from openetl_dagster.runtime.store import open_store
 from openetl_dagster.runtime.store.base import ProjectStore

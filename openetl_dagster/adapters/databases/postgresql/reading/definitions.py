@@ -8,7 +8,7 @@ from openetl_dagster.adapters.databases.postgresql.client import PostgresClient
 from openetl_dagster.adapters.databases.postgresql.reading.changes import HAS_TID_RANGE_SCAN
 from openetl_dagster.adapters.databases.postgresql.reading.snapshots import LOCKED
 from openetl_dagster.adapters.databases.postgresql.types import PgType
-from openetl_dagster.core.fingerprints import fingerprint
+from openetl_dagster.core.state import fingerprint
 
 _COLUMNS = "FROM pg_attribute a WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped"
 # A rewrite or TRUNCATE gives a table a new file. A refresh of a materialized view does too, but is no DDL.

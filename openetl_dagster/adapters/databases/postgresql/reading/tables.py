@@ -14,9 +14,9 @@ from openetl_dagster.adapters.databases.postgresql.reader import PostgresReader
 from openetl_dagster.adapters.databases.postgresql.reading import changes, decoding, definitions, snapshots
 from openetl_dagster.adapters.databases.postgresql.types import DIALECT, PgType
 from openetl_dagster.adapters.databases.source import SqlExtract, SqlSource
-from openetl_dagster.core.fingerprints import fingerprint
 from openetl_dagster.core.query import Part, Query, RawRows
 from openetl_dagster.core.source import ChunkedExtract, Extract, RawExtract
+from openetl_dagster.core.state import fingerprint
 from openetl_dagster.types.batches import Batches, joined
 from openetl_dagster.types.columns import family, require_column, select_fields
 
