@@ -6,6 +6,7 @@ from openetl_dagster.adapters.files.source import FileSource
 from openetl_dagster.config.pipeline import ErrorHandling
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.runtime.retry import retrying
+from openetl_dagster.sql.state import SqlStateStore
 from tests.support.workspace import file, postgres
 
 
@@ -102,3 +103,19 @@ def test_an_error_as_json_names_its_cause_without_quoting_it():
         "context": {"table": "t"},
         "cause": "OSError",
     }
+
+
+def test_an_append_is_not_repeated_if_the_connection_is_lost_just_after_its_commit(workspace, monkeypatch):
+    (workspace / "t.csv").write_text("id\n1\n")
+    append = {"adapter_id": "duckdb", "mode": "append"}
+    workspace.pipeline(file("t.csv"), append, error_handling={"retry_interval": 1})
+    workspace.sync(load_id="failed")
+    (workspace / "t.csv").write_text("id\n1\n2\n")
+
+    def lose_connection(self, states):
+        raise AdapterError("connection lost", ErrorCode.CONNECTION_FAILED)
+
+    # Only a run that follows a failed one saves its state a second time.
+    monkeypatch.setattr(SqlStateStore, "save_states", lose_connection)
+    workspace.sync(has_failed=lambda load_id: load_id == "failed")
+    assert workspace.duck("FROM t ORDER BY id") == [(1,), (2,)]

@@ -109,10 +109,12 @@ class TableSync:
         return self._stage_rows(feed, after_comparing_keys(load, feed, target, status, request), target, stages)
 
     def finish(self, target: Target[Any], outcome: Outcome | None) -> None:
-        load, state = self._load, self.result.state
+        if outcome and self._load and self.result.state:
+            self._record(target, self._load, self.result.state, outcome)
+        # The id changes last. If the above fails, the retry must still recognise this load as committed.
         self._load_id, self.is_committing, self._keeps_counts = uuid.uuid4().hex, False, bool(self.result.failure)
-        if outcome is None or load is None or state is None:
-            return
+
+    def _record(self, target: Target[Any], load: Load, state: TableState, outcome: Outcome) -> None:
         if isinstance(load, Append) and load.newest is not None:
             # The committed state counts every staged row, since only now is it known how many were left out.
             state = state.model_copy(update={"appended": load.newest + outcome.loaded})
