@@ -106,6 +106,11 @@ class Load:
         """The columns in which a difference counts as a change of the row."""
         return [name for name in self.schema.names if name not in self.primary_key]
 
+    @property
+    def verified_columns(self) -> list[str]:
+        """The columns that must equal the source's after the load. A merge that ignores known keys promises none."""
+        return [] if isinstance(self, Merge) and self.on_conflict == "ignore" else self.tracked_columns
+
     def renamed(self, schema: pa.Schema) -> Self:
         """The same load in a target's own names and types. `schema` has the columns in the same order."""
         names, key = dict(zip(self.schema.names, schema.names, strict=True)), self.key

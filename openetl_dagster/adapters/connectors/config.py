@@ -1,6 +1,5 @@
 """The `config` keys, credentials and rules that both protocols have in common."""
 
-import hashlib
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -12,6 +11,7 @@ from pydantic import ConfigDict, Field, model_validator
 from openetl_dagster.config.base import Model, Name, Names
 from openetl_dagster.config.problems import KeyPath
 from openetl_dagster.core.adapter import WILDCARD, Action, Adapter, AdapterConfig, Capabilities, Category, Endpoint
+from openetl_dagster.core.state import short_hash
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class ConnectorConfig(AdapterConfig):
         return f"{table} of {self.label}"
 
     def claim(self, directory: Path, table: str, action: Action) -> str:
-        return f"{hashlib.sha256(repr(self.model_dump()).encode()).hexdigest()[:16]}/{table}"
+        return f"{short_hash(repr(self.model_dump()))}/{table}"
 
 
 class ConnectorSecrets(Model):

@@ -1,6 +1,5 @@
 """Installs a `package` into its own virtualenv on request, and finds the command that starts a connector."""
 
-import hashlib
 import os
 import re
 import shutil
@@ -11,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from openetl_dagster.adapters.connectors.config import ConnectorConfig
+from openetl_dagster.core.state import short_hash
 from openetl_dagster.types.errors import invalid_config
 
 _SCRIPTS = "Scripts" if os.name == "nt" else "bin"
@@ -21,7 +21,7 @@ _CONNECTOR = re.compile(r"(tap|source)[-_](?!declarative-manifest)")
 
 
 def home_of(config: ConnectorConfig, directory: Path) -> Path:
-    digest = hashlib.sha256(repr((config.package, config.python)).encode()).hexdigest()[:16]
+    digest = short_hash(repr((config.package, config.python)))
     return directory / ".openetl" / "connectors" / digest
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 from openetl_dagster.adapters.databases.source import SqlConfigT, SqlExtract
 from openetl_dagster.config.filters import Filter, conditions
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.load import Load, Merge
+from openetl_dagster.core.load import Load
 from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import Extract
 from openetl_dagster.core.target import Checksums, ChecksumTarget, Outcome, TableStatus, TableWrite, Target
@@ -85,8 +85,7 @@ class SqlTarget(Target[SqlConfigT], ChecksumTarget, Generic[SqlConfigT, WriterT]
         if not (isinstance(extract, SqlExtract) and isinstance(session, type(extract.source.session)) and existing):
             return None
         source, given, keys = extract.source, extract.schema.columns, load.key.columns if load.primary_key else ()
-        compared = [] if isinstance(load, Merge) and load.on_conflict == "ignore" else load.tracked_columns
-        names = [*keys, *compared]
+        names = [*keys, *load.verified_columns]
         stored = {field.name: field for field in existing.columns}
         if not {*names, *(one.field for one in conditions(held))} <= stored.keys():
             return None

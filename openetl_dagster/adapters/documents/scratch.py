@@ -6,6 +6,7 @@ from typing import Any
 
 from openetl_dagster.adapters.documents.codec import Codec, Document
 from openetl_dagster.adapters.documents.store import PAGE_BYTES, PAGE_ROWS, Pages
+from openetl_dagster.runtime.disk import buffer
 
 
 class ScratchDatabase(sqlite3.Connection):
@@ -26,12 +27,4 @@ class ScratchDatabase(sqlite3.Connection):
 
 def chunks(rows: Iterable[Any]) -> Iterator[list[Any]]:
     """Groups rows into lists of a page's size. Each row starts with a document's bytes."""
-    chunk, size = [], 0
-    for row in rows:
-        chunk.append(row)
-        size += len(row[0])
-        if len(chunk) >= PAGE_ROWS or size >= PAGE_BYTES:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
+    return buffer.chunks(rows, lambda row: len(row[0]), PAGE_ROWS, PAGE_BYTES)

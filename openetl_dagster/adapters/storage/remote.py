@@ -17,6 +17,7 @@ from openetl_dagster.adapters.storage.lease import ObjectLease
 from openetl_dagster.adapters.storage.location import TableLocation
 from openetl_dagster.adapters.storage.ranges import BlockCache, ObjectInfo, ObjectOpener, RemoteFile
 from openetl_dagster.adapters.storage.trees import KEY_ROOT, TABLE_DATA, TABLE_LOGS, FolderTree, KeyTree
+from openetl_dagster.core.state import short_hash
 from openetl_dagster.formats.file import File, Kind
 from openetl_dagster.runtime.threads import map_ahead
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
@@ -82,7 +83,7 @@ class RemoteStore(ObjectStore):
         return None if key == address else KEY_ROOT + key
 
     def locate(self, path: str) -> TableLocation:
-        scratch = self._scratch_root() / hashlib.sha256(self.address(path).encode()).hexdigest()[:16]
+        scratch = self._scratch_root() / short_hash(self.address(path))
         return TableLocation(path, self.url(path), scratch, ObjectLease(self, path, scratch))
 
     def stage(self, table: TableLocation, name: str, written: Path) -> StagedFile:

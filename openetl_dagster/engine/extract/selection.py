@@ -1,5 +1,6 @@
 """The one way in which rows are read: by a sync, by `verify`, by flows and by the Airbyte source."""
 
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -57,6 +58,11 @@ class Selection:
     def is_partial(self) -> bool:
         """Whether the source has rows that this run does not look at."""
         return self.range is not None or not isinstance(self.extract.covers, AllRows)
+
+    def query_for(self, columns: Collection[str], where: Filter | None) -> Query:
+        """Only these columns, of all rows that meet `where`. It reads one column even if none is asked for."""
+        fields = tuple(name for name in self.wanted.fields if name in columns) or self.wanted.fields[:1]
+        return replace(self.wanted, fields=fields, filter=where, sort=(), limit=None)
 
     def rows(self, query: Query) -> Batches:
         query = replace(query, limit=query.limit + self._offset) if query.limit is not None else query

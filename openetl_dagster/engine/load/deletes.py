@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -29,9 +28,7 @@ def stage_deletes(feed: Feed, stage: Stage, load: Merge, rejects: Rejects, *, ha
     def keys(
         names: Sequence[str], filter_: Filter | None, read: Callable[[Query], Batches] = selection.rows
     ) -> Iterator[pa.RecordBatch]:
-        needed = chain.inputs_of(names)[1]
-        fields = tuple(name for name in wanted.fields if name in needed) or wanted.fields[:1]
-        with closing(read(replace(wanted, fields=fields, filter=filter_, sort=(), limit=None))) as batches:
+        with closing(read(selection.query_for(chain.inputs_of(names)[1], filter_))) as batches:
             for batch in batches:
                 yield chain.project(batch, names)
 

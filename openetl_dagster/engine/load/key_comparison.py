@@ -4,7 +4,7 @@ A sync with `include_deletes` needs the rows that only the source has, such as o
 A backfill needs the rows that the target holds in its window, and that have since moved to another.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -185,11 +185,9 @@ class _Comparison:
         )
         return all_of(outside, *named)
 
-    def _source_rows(self, where: Filter | None, names: Iterable[str]) -> Iterator[pa.RecordBatch]:
-        query = self._feed.selection.wanted
-        fields = tuple(name for name in query.fields if name in set(names)) or query.fields[:1]
-        keys = replace(query, fields=fields, filter=all_of(query.filter, where), sort=(), limit=None)
-        with closing(self._feed.selection.rows(keys)) as rows:
+    def _source_rows(self, where: Filter | None, names: set[str]) -> Iterator[pa.RecordBatch]:
+        selection = self._feed.selection
+        with closing(selection.rows(selection.query_for(names, all_of(selection.wanted.filter, where)))) as rows:
             yield from rows
 
     def _comparable(self, keys: pa.RecordBatch) -> pa.RecordBatch:

@@ -172,8 +172,7 @@ class Comparison:
             first = progress.identity if progress and load.matched_by else None
             compared = [name for name in first or forms if name != FILE_COLUMN and name in forms]
             return RowChecksums(forms, (), (), compared, None)
-        compared = [] if isinstance(load, Merge) and load.on_conflict == "ignore" else load.tracked_columns
-        return RowChecksums(forms, load.key.columns, load.key.deletes_by, compared, load.key.version)
+        return RowChecksums(forms, load.key.columns, load.key.deletes_by, load.verified_columns, load.key.version)
 
     def _read_source(self, feed: Feed, query: Query) -> None:
         with closing(feed.rows(query)) as batches:

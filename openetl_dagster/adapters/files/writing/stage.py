@@ -38,7 +38,8 @@ class FileStage(PartsStage, RawStage):
         keeps_types = self.keeps_rows or (load.rules.frozen and table.is_ours)
         candidates = load.schema if table.format == "parquet" else ()
         self._numbers = UnsizedNumbers(load, table.schema() if keeps_types else None, candidates)
-        self.columns, self.schema = self._plan(self._numbers.assumed())
+        self.columns = self._plan(self._numbers.assumed())
+        self.schema = self.columns.table_schema
         super().__init__(table.manifests, load.renamed(self._numbers.staged(self.columns.fields)))
         # Whether the table will be one file that holds exactly the staged rows.
         self._is_whole_file = isinstance(load, Replace) and not (self.keeps_rows or load.partitioning or self._numbers)
@@ -108,23 +109,22 @@ class FileStage(PartsStage, RawStage):
     def _new_file(self, number: int) -> Path:
         return self.location.work / f"{number}{self.location.extension}"
 
-    def _plan(self, load: Load) -> tuple[ColumnPlan, pa.Schema]:
+    def _plan(self, load: Load) -> ColumnPlan:
         stored = partial(stored_field, self.table.format)
         if not self.keeps_rows:
             if load.rules.frozen and self.table.is_ours:
                 plan_columns(load, self.table.schema(), stored)
-            columns = plan_columns(load, None, stored)
-            return columns, pa.schema(columns.fields)
+            return plan_columns(load, None, stored)
         existing = self.table.schema()
         columns = plan_columns(load, existing, stored)
         if len(existing) and len(columns.added) == len(columns.fields) and not self.table.is_ours:
             raise invalid_config(f"{self.table.label} has none of the source's columns. For CSV, set config.delimiter.")
-        planned = {field.name: field for field in columns.fields}
-        return columns, pa.schema([*(planned.get(field.name, field) for field in existing), *columns.added])
+        return columns
 
     def _size_numbers(self) -> None:
         load = self._numbers.measured(self.load.schema, chain(self.rows(), self.deleted_keys(), self.live_keys()))
-        self.columns, self.schema = self._plan(without_key_check(load))
+        self.columns = self._plan(without_key_check(load))
+        self.schema = self.columns.table_schema
         self.load = load.renamed(pa.schema(self.columns.fields))
 
     def _new_rows(self) -> tuple[Iterable[pa.RecordBatch] | None, set[str], int, int]:
