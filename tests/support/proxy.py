@@ -19,6 +19,11 @@ class Proxy:
         self.delay = 0
         threading.Thread(target=self._accept, daemon=True).start()
 
+    @property
+    def round_trips(self):
+        """How often a client has sent first, or sent after having received, over all connections so far."""
+        return sum(link.round_trips for link in self._links)
+
     def stall(self):
         """Stalls the connections that are open now. Later ones work."""
         for link in self._links:
@@ -56,6 +61,8 @@ class Proxy:
                 self._fire(link, origin is link.client, count, data)
                 if link.stalled:
                     return
+                # Before the other side can answer.
+                link.count(origin is link.client)
                 destination.sendall(data)
                 time.sleep(self.delay)
         if not link.stalled:
@@ -82,6 +89,12 @@ class Proxy:
 class _Link:
     def __init__(self, client, server):
         self.client, self.server, self.stalled = client, server, False
+        self.round_trips, self._client_sent_last = 0, False
+
+    def count(self, from_client):
+        if from_client and not self._client_sent_last:
+            self.round_trips += 1
+        self._client_sent_last = from_client
 
 
 @contextmanager
