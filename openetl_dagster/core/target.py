@@ -151,6 +151,9 @@ class StateStore(ABC):
 class Target(ABC, Generic[ConfigT]):
     """One connection to a store. It raises only AdapterError, and is closed after any error."""
 
+    # Whether `commit` publishes all of its tables or none.
+    commits_together = False
+
     def __init__(self, connection: Connection[ConfigT]) -> None:
         self.connection = connection
         self.config = connection.config
@@ -192,6 +195,10 @@ class Target(ABC, Generic[ConfigT]):
                 self.state_store(write.table).save_states(write.states)
             outcomes.append(write.stage.publish(write) if write.stage else None)
         return outcomes
+
+    def references(self, tables: Sequence[str]) -> list[tuple[str, str]]:
+        """For each foreign key, its table and the table that it points at. Names in `tables` are spelled as there."""
+        return []
 
     def check(self, table: str) -> None:
         """For `openetl test-connection`: raises if the store cannot be reached."""

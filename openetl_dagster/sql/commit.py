@@ -11,20 +11,20 @@ class Transactional(SqlWriter):
     """DDL is part of a transaction, so one transaction changes any number of tables and their states."""
 
     def define(self, sql: str) -> None:
-        self.execute(sql)
+        self.defer(sql)
 
     def drop(self, stage: str) -> None:
-        self.execute(f"DROP TABLE {stage}")
+        self.defer(f"DROP TABLE {stage}")
 
     def create_from(self, stage: str, table: str, keys: list[str], extra_columns: list[str]) -> None:
         for name in extra_columns:
-            self.execute(f"ALTER TABLE {stage} DROP COLUMN {name}")
+            self.defer(f"ALTER TABLE {stage} DROP COLUMN {name}")
         self.rename(stage, table)
         if keys:
             self.add_key(table, keys)
 
     def rename(self, stage: str, table: str) -> None:
-        self.execute(f"ALTER TABLE {stage} RENAME TO {self.quote(self.fit_name(table))}")
+        self.defer(f"ALTER TABLE {stage} RENAME TO {self.quote(self.fit_name(table))}")
 
 
 class DdlThenDml(SqlWriter):

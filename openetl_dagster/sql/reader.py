@@ -23,7 +23,7 @@ class SqlReader(Dialect):
 
     @abstractmethod
     def rows(self, sql: str) -> list[tuple[Any, ...]]:
-        """Runs a query with a small result."""
+        """Runs a query with a small result. It should go through `pipelining.request` if the server is remote."""
 
     @abstractmethod
     def execute(self, sql: str) -> int:
@@ -32,6 +32,10 @@ class SqlReader(Dialect):
     @abstractmethod
     def tables(self) -> list[str]:
         """The schema's tables, each after those that its foreign keys point at."""
+
+    def references(self) -> list[tuple[Any, ...]]:
+        """For each foreign key within the schema, its table and the table that it points at."""
+        return []
 
     @abstractmethod
     def table_schema(self, table: str) -> TableSchema | None:

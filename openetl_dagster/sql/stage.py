@@ -13,6 +13,7 @@ from openetl_dagster.core.source import TableSchema
 from openetl_dagster.core.staging.evolution import ColumnPlan, plan_columns
 from openetl_dagster.core.state import BOOKKEEPING, VALID_FROM, VALID_TO, TableState
 from openetl_dagster.core.target import Outcome, RawStage, ResumableStage, TableWrite
+from openetl_dagster.runtime.pipelining import pipelined
 from openetl_dagster.sql.merge import MergeSql
 from openetl_dagster.sql.state import SqlStateStore
 from openetl_dagster.sql.writer import Lifetime, SqlWriter
@@ -29,7 +30,7 @@ class SqlStage(RawStage, ResumableStage):
     def __init__(self, session: SqlWriter, load: Load, connect: Callable[[], SqlWriter]) -> None:
         self._connect = connect
         self.session, self.incoming, self.state_store = session, load.schema, SqlStateStore(session, load.table)
-        self.existing = session.table_schema(load.table)
+        self.existing = session.known_schema(load.table)
         self.columns = plan_table(session, load, self.existing)
         self.schema = pa.schema(self.columns.fields)
         self.load = load.renamed(self.schema)
@@ -38,8 +39,17 @@ class SqlStage(RawStage, ResumableStage):
         self._extra = {PART: "integer"} if load.staging == "resumable" else {}
         if ((isinstance(load, Merge) and not load.key.is_unique) or load.reject_rows) and session.arrival_type:
             self._extra[session.arrival] = session.arrival_type
-        session.prepare(load, self.columns.fields, self.state_store.definitions(load))
-        session.execute("BEGIN")
+        is_unaltered = self.existing and self.existing.columns.names == self.schema.names and not self.columns.widened
+        is_plain = is_unaltered and load.rebuilds and not (load.rules.new_key or load.reject_rows)
+        # Whether the stage is to take the place of the table that exists.
+        self._swaps = bool(is_plain) and session.can_swap(self.load)
+        missing = {
+            name: one for name, one in self.state_store.definitions(load).items() if not session.known_schema(name)
+        }
+        session.prepare(load, self.columns.fields, missing)
+        for name in missing:
+            del session.schemas[name]
+        session.defer("BEGIN")
         self.stage = self._open_stage()
         self.merge = MergeSql(session, self.load, session.relation(load.table), self.stage)
 
@@ -107,30 +117,40 @@ class SqlStage(RawStage, ResumableStage):
 
     def define(self) -> None:
         """The second step: the table's DDL."""
-        if self.existing:
-            self._alter(self.load.table)
-        else:
-            self.session.create_from(self.stage, self.load.table, list(self.load.primary_key), list(self._extra))
+        session, load, extra = self.session, self.load, list(self._extra)
+        self._merges = False
+        if self.existing is None:
+            session.create_from(self.stage, load.table, list(load.primary_key), extra)
+        elif not (self._swaps and self.merge.load.empties and session.swap(self.stage, load, extra)):
+            self._alter(load.table)
+            self._merges = True
+        if not self._merges or self.columns.added or self.columns.widened or load.rules.new_key:
+            session.schemas.pop(load.table, None)
 
     def publish(self, write: TableWrite) -> Outcome:
-        """The third step: the rows, states and rejects."""
+        """The third step: the rows, states and rejects. `described` completes the outcome."""
         session, load, merge = self.session, self.load, replace(self.merge)
-        if self.existing:
+        if self.existing and self._merges:
             merge.delete_rows()
             merge.add_rows()
             if merge.keys and load.rules.new_key and self.existing.primary_key:
                 session.add_key(load.table, list(load.primary_key or merge.keys))
-        for relation in [*([self.stage] if self.existing else []), *self._helpers]:
+        for relation in [*([self.stage] if self._merges else []), *self._helpers]:
             session.drop(relation)
         others = {name: self._after_adding_columns(one) for name, one in write.states.items() if name != load.pipeline}
         self.state_store.write_states(write.states | others)
         self.state_store.discard_stage(load.pipeline)
         if (rejects := write.rejects()) is not None:
             self.state_store.write_rejects(load.pipeline, rejects)
-        stored = session.table_schema(load.table)
+        loaded, total = (merge.loaded, None) if self._merges else (self._staged, self._staged)
+        return Outcome(loaded, merge.deleted, total, self.schema, tuple(self.columns.changes))
+
+    def described(self, outcome: Outcome) -> Outcome:
+        """With the table's columns and its number of rows, which a commit asks for all its tables at once."""
+        stored = self.session.known_schema(self.load.table)
         assert stored is not None
-        loaded, total = (merge.loaded, session.count(load.table)) if self.existing else (self._staged, self._staged)
-        return Outcome(loaded, merge.deleted, total, stored.columns, tuple(self.columns.changes))
+        total = self.session.count(self.load.table) if outcome.total is None else outcome.total
+        return replace(outcome, total=total, schema=stored.columns)
 
     def reject_refused_rows(self) -> bool:
         """After a failed commit, and outside a transaction. Hands the rows over as text, and gives False for none."""
@@ -177,7 +197,7 @@ class SqlStage(RawStage, ResumableStage):
         is_resumable = self.load.staging == "resumable"
         lasts = is_resumable or (self.load.staging == "parallel" and self.session.shares_stages)
         # A new table is its stage, renamed.
-        lifetime: Lifetime = "table" if self.existing is None else "load" if lasts else "session"
+        lifetime: Lifetime = "table" if self.existing is None or self._swaps else "load" if lasts else "session"
         if not lasts:
             return self._create("stage", self.schema, self._extra, lifetime)
         name = self.state_store.work_table("parts", self.load.pipeline)
@@ -218,7 +238,8 @@ def commit(session: SqlWriter, writes: Sequence[TableWrite]) -> list[Outcome | N
     """Publishes all in one transaction. It takes each step for every table before the next, so DDL precedes DML."""
     stages = [(write, write.stage) for write in writes if isinstance(write.stage, SqlStage)]
     if not stages:
-        session.execute("BEGIN")
+        session.defer("BEGIN")
+    session.before_merge([stage.load for _, stage in stages if stage.existing])
     for write, stage in stages:
         stage.prepare(write)
 
@@ -227,11 +248,12 @@ def commit(session: SqlWriter, writes: Sequence[TableWrite]) -> list[Outcome | N
             session.start_commit([write.table for write, stage in stages if stage.existing])
         for _, stage in stages:
             stage.define()
-        outcomes = [write.stage.publish(write) if write.stage else None for write in writes]
+        published = {stage: stage.publish(write) for write, stage in stages}
         for write in (write for write in writes if write.stage is None):
             SqlStateStore(session, write.table).write_states(write.states)
+        outcomes = iter(pipelined(lambda stage: stage.described(published[stage]), published))
         session.finish_commit()
-        return outcomes
+        return [next(outcomes) if write.stage else None for write in writes]
 
     # In these stages, rows that the table's constraints refuse are rejected, and the others loaded.
     if not (lenient := [stage for _, stage in stages if stage.load.reject_rows and stage.existing]):

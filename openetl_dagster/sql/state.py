@@ -36,7 +36,7 @@ class SqlStateStore(StateStore):
 
     def states(self) -> dict[str, TableState]:
         session = self.session
-        if session.table_schema(STATES) is None:
+        if session.known_schema(STATES) is None:
             return {}
         rows = session.rows(
             f"SELECT state FROM {session.relation(STATES)} WHERE table_name = {self._name} "
@@ -46,7 +46,7 @@ class SqlStateStore(StateStore):
         return {state.pipeline: state for state in states}
 
     def save_states(self, states: dict[str, TableState]) -> None:
-        self.session.execute("BEGIN")
+        self.session.defer("BEGIN")
         self.write_states(states)
         self.session.execute("COMMIT")
 
@@ -54,34 +54,33 @@ class SqlStateStore(StateStore):
         """`save_states`, inside the caller's transaction."""
         session, text = self.session, self.session.literal
         relation, table_id = session.relation(STATES), session.table_id(self.table, create=True)
-        session.execute(f"DELETE FROM {relation} WHERE table_name = {self._name}")
+        session.defer(f"DELETE FROM {relation} WHERE table_name = {self._name}")
         for pipeline, state in states.items():
             values = [self._name, text(pipeline), table_id, text(state.model_dump_json())]
-            session.execute(f"INSERT INTO {relation} VALUES ({', '.join(values)})")
+            session.defer(f"INSERT INTO {relation} VALUES ({', '.join(values)})")
 
     def checkpoint(self, pipeline: str) -> str | None:
-        if self.session.table_schema(CHECKPOINTS) is None:
+        if self.session.known_schema(CHECKPOINTS) is None:
             return None
         rows = self.session.rows(f"SELECT checkpoint FROM {self._entries(CHECKPOINTS, pipeline)}")
         return rows[0][0] if rows else None
 
     def save_checkpoint(self, pipeline: str, checkpoint: str | None) -> None:
         session = self.session
-        if session.table_schema(CHECKPOINTS) is None:
+        if session.known_schema(CHECKPOINTS) is None:
             return
-        session.execute(f"DELETE FROM {self._entries(CHECKPOINTS, pipeline)}")
+        session.defer(f"DELETE FROM {self._entries(CHECKPOINTS, pipeline)}")
         if checkpoint:
             values = [self._name, session.literal(pipeline), session.literal(checkpoint)]
-            session.execute(f"INSERT INTO {session.relation(CHECKPOINTS)} VALUES ({', '.join(values)})")
+            session.defer(f"INSERT INTO {session.relation(CHECKPOINTS)} VALUES ({', '.join(values)})")
 
     def discard_stage(self, pipeline: str) -> None:
         for role in ("parts", "stage"):
-            if self.session.table_schema(stage := self.work_table(role, pipeline)) is not None:
-                self.session.drop(self.session.relation(stage))
+            self.session.discard(self.work_table(role, pipeline))
         self.save_checkpoint(pipeline, None)
 
     def rejects(self, pipeline: str) -> Mapping[str, str]:
-        if self.session.table_schema(REJECTS) is None:
+        if self.session.known_schema(REJECTS) is None:
             return {}
         session, entries = self.session, self._entries(REJECTS, pipeline)
 
@@ -92,10 +91,10 @@ class SqlStateStore(StateStore):
         return fetch_in_pieces(session.rows(f"SELECT id, length(reject) FROM {entries}"), fetch)
 
     def write_rejects(self, pipeline: str, rejects: Mapping[str, str]) -> None:
-        session, stored = self.session, self.session.table_schema(REJECTS)
+        session, stored = self.session, self.session.known_schema(REJECTS)
         if stored is None:
             return
-        session.execute(f"DELETE FROM {self._entries(REJECTS, pipeline)}")
+        session.defer(f"DELETE FROM {self._entries(REJECTS, pipeline)}")
         table = session.fold_name(self.table)
 
         def batch(piece: dict[str, str]) -> pa.RecordBatch:

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Literal
 
 import pyarrow as pa
@@ -36,6 +37,24 @@ class SqlWriter(SqlReader):
     # Goes between the column list and the SELECT of an INSERT.
     insert_option = ""
 
+    def defer(self, sql: str) -> None:
+        """`execute`, for BEGIN or a statement inside a transaction whose result is not needed.
+
+        A remote database sends it together with the next statement, which then raises its error.
+        """
+        self.execute(sql)
+
+    @cached_property
+    def schemas(self) -> dict[str, TableSchema | None]:
+        """What `known_schema` has read. Remove a table from this when it is created or altered."""
+        return {}
+
+    def known_schema(self, table: str) -> TableSchema | None:
+        """`table_schema`, read only once between `Target.inspect` and the commit."""
+        if table not in self.schemas:
+            self.schemas[table] = self.table_schema(table)
+        return self.schemas[table]
+
     # Types.
 
     @abstractmethod
@@ -68,6 +87,11 @@ class SqlWriter(SqlReader):
     @abstractmethod
     def insert(self, relation: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
         """Bulk-loads the batches, cast column by column to `schema`. Gives the number of rows."""
+
+    def discard(self, stage: str) -> None:
+        """Drops the table of this name, if an earlier run has left one."""
+        if self.table_schema(stage) is not None:
+            self.drop(self.relation(stage))
 
     def takes_raw(self, incoming: pa.Schema, schema: pa.Schema, rows: RawRows) -> bool:
         """Whether `insert_raw` can put rows in the `incoming` types into columns of the types in `schema`."""
@@ -167,6 +191,20 @@ class SqlWriter(SqlReader):
     def create_from(self, stage: str, table: str, keys: list[str], extra_columns: list[str]) -> None:
         """Makes the stage the table, without its extra columns."""
 
+    def can_swap(self, load: Load) -> bool:
+        """Whether `swap` is likely to work. It is asked if all rows are replaced, and the columns stay as they are."""
+        return False
+
+    def swap(self, stage: str, load: Load, extra_columns: list[str]) -> bool:
+        """Puts the stage in the table's place, with all that was attached to the table, and leaves no old row behind.
+
+        Gives False, with the table and the stage's rows unchanged, if it cannot. The rows are then merged instead.
+        """
+        return False
+
+    def before_merge(self, loads: list[Load]) -> None:
+        """Called when a commit begins, with its loads into tables that exist."""
+
     def start_commit(self, existing: list[str]) -> None:
         """Called before any table changes, with those that exist. It may commit and begin again."""
 
@@ -175,7 +213,7 @@ class SqlWriter(SqlReader):
 
     def commit_and_go_on(self) -> None:
         self.execute("COMMIT")
-        self.execute("BEGIN")
+        self.defer("BEGIN")
 
     def rollback(self) -> None:
         self.execute("ROLLBACK")

@@ -1,7 +1,7 @@
 """Writing to any SQL database. The loading itself is in `sql/stage.py`."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Generic, TypeVar
@@ -15,9 +15,11 @@ from openetl_dagster.core.load import Load
 from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import Extract
 from openetl_dagster.core.target import Checksums, ChecksumTarget, Outcome, TableStatus, TableWrite, Target
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.runtime.pipelining import pipelined
 from openetl_dagster.sql import checksums
 from openetl_dagster.sql.stage import SqlStage, commit, plan_table
-from openetl_dagster.sql.state import SqlStateStore
+from openetl_dagster.sql.state import CHECKPOINTS, REJECTS, STATES, SqlStateStore
 from openetl_dagster.sql.writer import SqlWriter
 from openetl_dagster.types.columns import family, find_column
 
@@ -27,6 +29,7 @@ WriterT = TypeVar("WriterT", bound=SqlWriter)
 class SqlTarget(Target[SqlConfigT], ChecksumTarget, Generic[SqlConfigT, WriterT]):
     """A subclass needs `connect`, `try_lock` and `reader`."""
 
+    commits_together = True
     # Whether a stage has opened the transaction that the next commit ends.
     _is_staging = False
     stage_type: type[SqlStage] = SqlStage
@@ -48,8 +51,20 @@ class SqlTarget(Target[SqlConfigT], ChecksumTarget, Generic[SqlConfigT, WriterT]
     def address(self, table: str) -> str:
         return self.session.address(table)
 
+    def lock(self, tables: Iterable[str], observer: Observer) -> None:
+        super().lock(tables, observer)
+        # The run that held the lock may have altered a table.
+        self.session.schemas.clear()
+
     def inspect(self, tables: Sequence[str]) -> dict[str, TableStatus]:
-        return {table: self._status(table) for table in tables}
+        self.session.schemas.clear()
+        pipelined(self.session.known_schema, [*tables, STATES, CHECKPOINTS, REJECTS])
+        return dict(zip(tables, pipelined(self._status, tables), strict=True))
+
+    def references(self, tables: Sequence[str]) -> list[tuple[str, str]]:
+        named = {self.session.fit_name(table).lower(): table for table in tables}
+        pairs = ((child.lower(), parent.lower()) for child, parent in self.session.references())
+        return [(named.get(child, child), named.get(parent, parent)) for child, parent in pairs]
 
     def state_store(self, table: str) -> SqlStateStore:
         return SqlStateStore(self.session, table)
@@ -57,7 +72,7 @@ class SqlTarget(Target[SqlConfigT], ChecksumTarget, Generic[SqlConfigT, WriterT]
     def stage(self, load: Load) -> SqlStage:
         if self._is_staging:
             # A new stage starts outside a transaction. The earlier ones have changed no table yet.
-            self.session.execute("COMMIT")
+            self.session.defer("COMMIT")
         self._is_staging = True
         return self.stage_type(self.session, load, self.connect)
 
@@ -104,7 +119,7 @@ class SqlTarget(Target[SqlConfigT], ChecksumTarget, Generic[SqlConfigT, WriterT]
         )
 
     def repeated_keys(self, table: str, keys: list[str]) -> int:
-        session, existing = self.session, self.session.table_schema(table)
+        session, existing = self.session, self.session.known_schema(table)
         assert existing is not None
         names = [find_column(existing.columns.names, session.fit_name(key)) or key for key in keys]
         if existing.primary_key and set(existing.primary_key) <= set(names) and session.key_holds(table, existing):
@@ -116,7 +131,7 @@ class SqlTarget(Target[SqlConfigT], ChecksumTarget, Generic[SqlConfigT, WriterT]
 
     def _status(self, table: str) -> TableStatus:
         session = self.session
-        if (schema := session.table_schema(table)) is None:
+        if (schema := session.known_schema(table)) is None:
             return TableStatus(exists=False)
         states = self.state_store(table).states()
         follows = any(state.progress for state in states.values())

@@ -114,6 +114,8 @@ class WatchedConnection(psycopg.Connection[Any]):
     """Raises StalledError besides the driver's errors."""
 
     dsn: str
+    # As the server names it. A pooler may offer it under another name.
+    database: str
     backend: PostgresBackend
     watchdog: stalls.Watchdog
     _done: threading.Event
@@ -134,13 +136,13 @@ class WatchedConnection(psycopg.Connection[Any]):
     def start(self, settings: str = "TRUE") -> None:
         """Prepares a new session, or one that was reset. `settings` is a select list."""
         _end_abandoned(self.dsn, self)
-        setup = f"SELECT {self.backend.setup()}, {settings}"
+        setup = f"SELECT {self.backend.setup()}, {settings}, current_database()"
         # A pooler makes up the process id that it tells its clients. Nothing is set until we know its mode.
         direct = "" if self._is_checked else f" WHERE pg_backend_pid() = {self.info.backend_pid}"
         if not (rows := self.execute(f"{setup}{direct}".encode()).fetchall()):
             self._refuse_transaction_pooling()
             rows = self.execute(setup.encode()).fetchall()
-        self.backend.started, self._is_checked = rows[0][0], True
+        self.backend.started, self.database, self._is_checked = rows[0][0], rows[0][-1], True
 
     def reset(self) -> bool:
         """Ends the transaction and frees the locks. Says whether the connection can be used again."""

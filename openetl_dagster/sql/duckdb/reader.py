@@ -87,8 +87,11 @@ class DuckReader(DuckDialect, SqlReader):
     def tables(self) -> list[str]:
         here = self.in_catalog()
         names = [name for (name,) in self.rows(f"SELECT table_name FROM duckdb_tables() WHERE {here} ORDER BY 1")]
-        keys = f"duckdb_constraints() WHERE {here} AND constraint_type = 'FOREIGN KEY'"
-        return parents_first(names, self.rows(f"SELECT table_name, referenced_table FROM {keys}"))
+        return parents_first(names, self.references())
+
+    def references(self) -> list[tuple[Any, ...]]:
+        keys = f"duckdb_constraints() WHERE {self.in_catalog()} AND constraint_type = 'FOREIGN KEY'"
+        return self.rows(f"SELECT table_name, referenced_table FROM {keys}")
 
     def table_schema(self, table: str) -> TableSchema | None:
         if not (comments := self._column_comments(table)):

@@ -23,12 +23,14 @@ class MySqlReader(MySqlClient, SqlReader):
 
     def tables(self) -> list[str]:
         tables = self.rows(f"SHOW FULL TABLES FROM {self.quote(self.schema)}")
-        references = self.rows(
+        names = sorted(name for name, kind in tables if kind in ("BASE TABLE", "SYSTEM VERSIONED"))
+        return parents_first(names, self.references())
+
+    def references(self) -> list[tuple[Any, ...]]:
+        return self.rows(
             "SELECT table_name, referenced_table_name FROM information_schema.key_column_usage "
             f"WHERE table_schema = {self.literal(self.schema)} AND referenced_table_schema = table_schema"
         )
-        names = sorted(name for name, kind in tables if kind in ("BASE TABLE", "SYSTEM VERSIONED"))
-        return parents_first(names, references)
 
     def table_schema(self, table: str) -> TableSchema | None:
         return self.relation_schema(self.relation(table))

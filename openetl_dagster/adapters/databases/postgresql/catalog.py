@@ -3,13 +3,28 @@
 import re
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from openetl_dagster.adapters.databases.postgresql.client import PostgresClient
 from openetl_dagster.adapters.databases.postgresql.types import PgType, builtin
 from openetl_dagster.core.load import Load
 from openetl_dagster.core.staging.evolution import frozen_error
+from openetl_dagster.runtime.pipelining import pipelined
 
 _TYPE_NAME = re.compile(r'[\w ."]+(\([-\w, ]+\))?[a-z ]*', re.ASCII)
+# Every server has these, so it need not be asked.
+_COMMON = re.compile(
+    r"boolean|smallint|integer|bigint|real|double precision|bytea|uuid|jsonb?|date|text|interval|numeric"
+    r"|numeric\([1-9]\d?,\d\d?\)|character( varying)?(\([1-9]\d{0,5}\))?|time(stamp)?(\([0-6]\))? with(out)? time zone",
+    re.ASCII,
+)
+# The columns of a table, or the members of a composite type. A plain builtin type comes with its name.
+COLUMNS = """
+SELECT json_agg(json_build_array(attname, atttypid::bigint, atttypmod, CASE
+    WHEN typtype = 'b' AND typelem = 0 AND typnamespace = 'pg_catalog'::regnamespace
+    THEN format_type(atttypid, atttypmod) END) ORDER BY attnum)
+FROM pg_attribute JOIN pg_type t ON t.oid = atttypid WHERE attrelid = {table} AND attnum > 0 AND NOT attisdropped
+"""
 
 
 def table_tree(regclass: str) -> str:
@@ -26,11 +41,14 @@ class TypeCatalog:
     def forget(self) -> None:
         self.type.cache_clear()
 
-    def columns(self, oid: int) -> list[tuple[str, PgType]]:
-        """The columns of a table, or the members of a composite type."""
-        found = f"pg_attribute WHERE attrelid = {oid} AND attnum > 0 AND NOT attisdropped ORDER BY attnum"
-        rows = self.client.rows(f"SELECT attname, atttypid, atttypmod FROM {found}")
-        return [(name, self.type(*type_)) for name, *type_ in rows]
+    def described(self, tables: list[list[list[Any]] | None]) -> list[list[tuple[str, PgType]]]:
+        """The names and types in several results of `COLUMNS`."""
+        others = {(oid, modifier) for columns in tables for _, oid, modifier, known in columns or () if not known}
+        pipelined(lambda one: self.type(*one), others)
+        return [
+            [(name, builtin(known) if known else self.type(oid, modifier)) for name, oid, modifier, known in one or ()]
+            for one in tables
+        ]
 
     def _read_type(self, oid: int, modifier: int) -> PgType:
         ((kind, name, schema, printed, element, base, base_modifier, table),) = self.client.rows(
@@ -46,7 +64,8 @@ class TypeCatalog:
             labels = self.client.rows(f"SELECT enumlabel FROM pg_enum WHERE enumtypid = {oid} ORDER BY enumsortorder")
             return PgType("enum", name, schema, labels=tuple(label for (label,) in labels))
         if kind == "c":
-            return PgType("composite", name, schema, members=tuple(self.columns(table)))
+            (members,) = self.described([self.client.rows(COLUMNS.format(table=table))[0][0]])
+            return PgType("composite", name, schema, members=tuple(members))
         if kind == "p":
             return PgType("extension", "text")
         return PgType("builtin" if schema == "pg_catalog" else "extension", printed)
@@ -61,7 +80,7 @@ class TypeCatalog:
         """Maps a source's type into our schema. If that is not possible, gives its base type or text."""
         if type_.kind in ("builtin", "extension"):
             # The name may come from a file's metadata, so the server must confirm that it is only a type's name.
-            known = _TYPE_NAME.fullmatch(type_.name) and self._find(type_.name)
+            known = _COMMON.fullmatch(type_.name) or (_TYPE_NAME.fullmatch(type_.name) and self._find(type_.name))
             return PgType(type_.kind, type_.name) if known else builtin("text")
         inner = type_.inner and self.local(type_.inner)
         if type_.kind == "array":

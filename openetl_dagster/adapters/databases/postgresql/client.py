@@ -9,6 +9,7 @@ from typing import Any
 import psycopg
 import pyarrow as pa
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from psycopg.pq import TransactionStatus
 from psycopg.sql import Literal
 
 from openetl_dagster.adapters.databases.postgresql import PostgresConfig, PostgresCredentials
@@ -17,16 +18,21 @@ from openetl_dagster.adapters.databases.postgresql.types import TEXTS, PgType
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.runtime import pool
 from openetl_dagster.runtime.connections.postgres import WatchedConnection
+from openetl_dagster.runtime.pipelining import request
 from openetl_dagster.sql.dialect import Dialect
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 MAX_NAME_BYTES = 63
+# The column of a statement that separates the results of two queries.
+_END = "_openetl_end"
 # With these settings, any server reads the printed values back exactly.
-_SETTINGS = (
-    "set_config('DateStyle', 'ISO', false), set_config('IntervalStyle', 'postgres', false), "
-    "set_config('extra_float_digits', '3', false), set_config('bytea_output', 'hex', false), "
-    "set_config('jit', 'off', false)"
-)
+_SETTINGS = {
+    "DateStyle": "ISO",
+    "IntervalStyle": "postgres",
+    "extra_float_digits": "3",
+    "bytea_output": "hex",
+    "jit": "off",
+}
 
 
 def connection_string(connection: Connection[PostgresConfig]) -> str:
@@ -52,11 +58,18 @@ def connection_string(connection: Connection[PostgresConfig]) -> str:
 
 
 class PostgresClient(Dialect):
-    def __init__(self, connection: Connection[PostgresConfig], failure: ErrorCode = ErrorCode.DOWNLOAD_FAILED) -> None:
+    def __init__(
+        self,
+        connection: Connection[PostgresConfig],
+        failure: ErrorCode = ErrorCode.DOWNLOAD_FAILED,
+        settings: dict[str, str] | None = None,
+    ) -> None:
         self.schema, self.failure, self.trace = connection.config.schema_, failure, connection.trace
         self.dsn, self.timeout = connection_string(connection), connection.timeout
         # With row_security off, a query fails if a policy would hide rows, even behind views and functions.
-        self.settings = f"{_SETTINGS}, set_config('row_security', '{connection.config.row_security}', false)"
+        chosen = {**_SETTINGS, "row_security": str(connection.config.row_security), **(settings or {})}
+        self.settings = ", ".join(f"set_config('{name}', '{value}', false)" for name, value in chosen.items())
+        self._deferred: list[str] = []
         while (idle := pool.take(self.dsn)) is not None:
             self.connection: WatchedConnection = idle
             with contextlib.suppress(AdapterError):
@@ -92,13 +105,47 @@ class PostgresClient(Dialect):
     def rows(self, sql: str) -> list[tuple[Any, ...]]:
         """If there are several statements, gives the rows of the last."""
         self.note(sql)
-        with translated(self.failure):
-            return self.connection.execute(sql.encode()).set_result(-1).fetchall()
+        return request(self._rows_of_each, sql)
 
     def execute(self, sql: str) -> int:
         self.note(sql)
+        return self._send(sql).set_result(-1).rowcount
+
+    def defer(self, sql: str) -> None:
+        if sql == "BEGIN" or self.in_transaction:
+            self.note(sql)
+            self._deferred.append(sql)
+        else:
+            self.execute(sql)
+
+    @property
+    def in_transaction(self) -> bool:
+        return bool(self._deferred) or self.connection.pgconn.transaction_status != TransactionStatus.IDLE
+
+    def after_deferred(self, sql: str) -> bytes:
+        """The message that runs the deferred statements, and then this one."""
+        statements, self._deferred = [*self._deferred, sql], []
+        return ";\n".join(statements).encode()
+
+    def _send(self, sql: str) -> psycopg.Cursor[Any]:
         with translated(self.failure):
-            return self.connection.execute(sql.encode()).rowcount
+            return self.connection.execute(self.after_deferred(sql))
+
+    def _rows_of_each(self, queries: list[str]) -> list[list[tuple[Any, ...]]]:
+        if len(queries) == 1:
+            return [self._send(queries[0]).set_result(-1).fetchall()]
+        # The statements of one message would otherwise share a transaction, and with it their locks and their clock.
+        begin, commit = ("", "") if self.in_transaction else ("BEGIN; ", "; COMMIT")
+        cursor = self._send("; ".join(f"{begin}{sql}\n; SELECT NULL AS {_END}{commit}" for sql in queries))
+        answers, last = [], []
+        for result in (one.pgresult for one in cursor.results()):
+            if result and result.nfields and result.fname(0) == _END.encode():
+                answers.append(last)
+            elif result and result.nfields:
+                last = cursor.fetchall()
+            else:
+                last = [()] * (result.ntuples if result else 0)
+        return answers
 
     def literal(self, text: str) -> str:
         with translated(self.failure):

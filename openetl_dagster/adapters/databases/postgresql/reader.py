@@ -5,12 +5,24 @@ from typing import Any
 
 import pyarrow as pa
 
-from openetl_dagster.adapters.databases.postgresql.catalog import TypeCatalog
+from openetl_dagster.adapters.databases.postgresql.catalog import COLUMNS, TypeCatalog
 from openetl_dagster.adapters.databases.postgresql.client import PostgresClient
 from openetl_dagster.adapters.databases.postgresql.errors import translated
 from openetl_dagster.adapters.databases.postgresql.types import DIALECT, PgType
 from openetl_dagster.core.source import TableSchema
+from openetl_dagster.runtime.pipelining import request
 from openetl_dagster.sql.reader import SqlReader, parents_first
+
+# A row for each name, with a NULL key if there is no such table. A parent's key does not hold across the tables that
+# inherit from it.
+_SCHEMAS = """
+SELECT ({columns}), CASE WHEN c.oid IS NOT NULL THEN ARRAY(
+    SELECT attname::text FROM pg_constraint, unnest(conkey) WITH ORDINALITY AS k (number, place), pg_attribute
+    WHERE conrelid = c.oid AND contype = 'p' AND attrelid = conrelid AND attnum = number
+    AND NOT (relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid)) ORDER BY k.place) END
+FROM unnest(ARRAY[{names}]) WITH ORDINALITY AS named (name, place)
+LEFT JOIN pg_class c ON c.oid = to_regclass(name) AND relkind IN ('r', 'p', 'v', 'm', 'f') ORDER BY named.place
+"""
 
 
 class PostgresReader(PostgresClient, SqlReader):
@@ -29,30 +41,33 @@ class PostgresReader(PostgresClient, SqlReader):
             "AND NOT EXISTS (SELECT FROM pg_attribute a WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped "
             "AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = p.oid AND attname = a.attname))) ORDER BY 1"
         )
-        references = self.rows(
-            "SELECT c.relname, p.relname FROM pg_constraint JOIN pg_class c ON c.oid = conrelid "
-            "JOIN pg_class p ON p.oid = confrelid AND p.relnamespace = c.relnamespace "
-            f"JOIN pg_namespace n ON n.oid = c.relnamespace WHERE nspname = {self.literal(self.schema)}"
+        return parents_first([name for (name,) in rows], self.references())
+
+    def references(self) -> list[tuple[Any, ...]]:
+        # A foreign key on a partition, or to one, counts for the partitioned table.
+        return self.rows(
+            "SELECT c.relname, p.relname FROM pg_constraint "
+            "JOIN pg_class c ON c.oid = coalesce(pg_partition_root(conrelid), conrelid) "
+            "JOIN pg_class p ON p.oid = coalesce(pg_partition_root(confrelid), confrelid) "
+            "AND p.relnamespace = c.relnamespace JOIN pg_namespace n ON n.oid = c.relnamespace "
+            f"WHERE contype = 'f' AND nspname = {self.literal(self.schema)}"
         )
-        return parents_first([name for (name,) in rows], references)
 
     def table_schema(self, table: str) -> TableSchema | None:
-        found = self.rows(
-            "SELECT oid, relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = oid) FROM pg_class "
-            f"WHERE oid = to_regclass({self.literal(self.relation(table))}) AND relkind IN ('r', 'p', 'v', 'm', 'f')"
-        )
-        if not found:
-            return None
-        oid, has_children = found[0]
-        fields = [type_.field(name) for name, type_ in self.catalog.columns(oid)]
-        key = self.rows(
-            "SELECT attname FROM pg_constraint, unnest(conkey) WITH ORDINALITY AS k (number, place), pg_attribute "
-            f"WHERE conrelid = {oid} AND contype = 'p' AND attrelid = conrelid AND attnum = number ORDER BY place"
-        )
-        # A parent's key does not hold across the tables that inherit from it.
-        return TableSchema(pa.schema(fields), () if has_children else tuple(name for (name,) in key))
+        return request(self._table_schemas, table)
+
+    def _table_schemas(self, tables: list[str]) -> list[TableSchema | None]:
+        names = ", ".join(self.literal(self.relation(table)) for table in tables)
+        rows = self.rows(_SCHEMAS.format(names=names, columns=COLUMNS.format(table="c.oid")))
+        described = self.catalog.described([columns for columns, _ in rows])
+        return [
+            None if key is None else TableSchema(pa.schema(type_.field(name) for name, type_ in columns), tuple(key))
+            for columns, (_, key) in zip(described, rows, strict=True)
+        ]
 
     def query_schema(self, relation: str) -> TableSchema:
+        if self._deferred:
+            self.execute("SELECT")
         with translated(self.failure):
             # Asking for binary results selects the protocol that allows only one statement.
             result = self.connection.execute(f"SELECT * FROM {relation} LIMIT 0".encode(), binary=True).pgresult
@@ -62,8 +77,8 @@ class PostgresReader(PostgresClient, SqlReader):
         return TableSchema(pa.schema(map(PgType.field, types, names)))
 
     def address(self, table: str) -> str:
-        server = self.scalar("SELECT extract(epoch FROM pg_postmaster_start_time()) || '/' || current_database()")
-        return f"{DIALECT}/{server}/{self.relation(table)}"
+        # Nothing else tells one server from another without special privileges.
+        return f"{DIALECT}/{self.connection.backend.started}/{self.connection.database}/{self.relation(table)}"
 
     def lock_key(self, name: str) -> str:
         return f"hashtextextended({self.literal('openetl ' + name)}, 0)"

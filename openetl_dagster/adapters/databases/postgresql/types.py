@@ -85,6 +85,11 @@ class PgType:
         return f"{self.name} (enum)" if self.kind == "enum" else self.name
 
     @property
+    def is_custom(self) -> bool:
+        """Whether it is, or is made of, a type that a user has created."""
+        return bool(self.schema or (self.inner and self.inner.is_custom))
+
+    @property
     def binary_is_portable(self) -> bool:
         if self.element:
             return self.element.kind == "builtin" and self.element.binary_is_portable

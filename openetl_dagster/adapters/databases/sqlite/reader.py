@@ -1,5 +1,7 @@
 """A SQLite file's catalog."""
 
+from typing import Any
+
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.sqlite import types
@@ -30,8 +32,10 @@ class SqliteReader(SqliteClient, SqlReader):
         virtual = "v.sql LIKE 'CREATE VIRTUAL%' AND instr(t.name, v.name || '_') = 1"
         shadow = f"t.sql LIKE 'CREATE TABLE ''%' AND EXISTS (SELECT 1 FROM sqlite_master AS v WHERE {virtual})"
         found = f"FROM sqlite_master AS t WHERE type = 'table' AND name NOT GLOB 'sqlite_*' AND NOT ({shadow})"
-        references = self.rows(f'SELECT m.name, k."table" FROM {FOREIGN_KEYS}')
-        return parents_first([name for (name,) in self.rows(f"SELECT name {found} ORDER BY 1")], references)
+        return parents_first([name for (name,) in self.rows(f"SELECT name {found} ORDER BY 1")], self.references())
+
+    def references(self) -> list[tuple[Any, ...]]:
+        return self.rows(f'SELECT m.name, k."table" FROM {FOREIGN_KEYS}')
 
     def table_schema(self, table: str, schema: str = "main") -> TableSchema | None:
         listed = f"pragma_table_xinfo({self.literal(table)}, '{schema}')"

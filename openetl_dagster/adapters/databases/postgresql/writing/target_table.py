@@ -25,7 +25,12 @@ SELECT ARRAY(SELECT DISTINCT format('the trigger "%s"', tgname) FROM pg_trigger 
         AND seqrelid IN (
             SELECT objid FROM pg_depend WHERE refobjid = c.oid AND refobjsubid = attnum AND deptype = 'i'
             UNION SELECT refobjid FROM pg_attrdef d JOIN pg_depend ON objid = d.oid AND classid = 'pg_attrdef'::regclass
-            WHERE adrelid = c.oid AND adnum = attnum))
+            WHERE adrelid = c.oid AND adnum = attnum)),
+    ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> ''),
+    ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attidentity = 'a'),
+    EXISTS (SELECT FROM pg_constraint JOIN tree ON confrelid = id),
+    relkind = 'r' AND NOT (relhasrules OR relhassubclass OR relrowsecurity) AND NOT EXISTS (
+        SELECT FROM pg_index WHERE indrelid = c.oid AND (indisunique OR indisexclusion) AND NOT indisprimary)
 FROM pg_class c WHERE oid = {table}
 """
 
@@ -41,13 +46,18 @@ class TargetTable:
     deferrable: list[str]
     # Each key column that a sequence fills, with the sequence's id.
     sequences: list[tuple[str, int]] | None
+    # The columns that the database computes, and those that it always numbers itself.
+    generated: list[str]
+    identities: list[str]
+    # Whether a foreign key points at it, at one of its partitions, or at a table that inherits from it.
+    is_referenced: bool
+    # Whether it is an ordinary table with no unique index besides its primary key.
+    is_plain: bool
 
     @classmethod
-    def read(cls, client: PostgresClient, relation: str, *, first: str) -> "TargetTable | None":
-        """`first` is a statement that runs before the query, to save a round trip."""
-        table = f"to_regclass({client.literal(relation)})"
-        rows = client.rows(f"{first}; {_FACTS.format(tree=table_tree(table), table=table)}")
-        return cls(relation, *rows[0]) if rows else None
+    def read(cls, client: PostgresClient, relation: str) -> "TargetTable":
+        table = f"{client.literal(relation)}::regclass"
+        return cls(relation, *client.rows(_FACTS.format(tree=table_tree(table), table=table))[0])
 
     @property
     def may_drop_writes(self) -> bool:

@@ -7,7 +7,6 @@ from itertools import chain
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.postgresql import PostgresConfig
-from openetl_dagster.adapters.databases.postgresql.catalog import table_tree
 from openetl_dagster.adapters.databases.postgresql.copy import copy_in
 from openetl_dagster.adapters.databases.postgresql.reader import PostgresReader
 from openetl_dagster.adapters.databases.postgresql.types import DIALECT, PgType
@@ -16,6 +15,7 @@ from openetl_dagster.adapters.databases.postgresql.writing.target_table import T
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.load import Load
 from openetl_dagster.core.query import RawRows
+from openetl_dagster.runtime.pipelining import pipelined
 from openetl_dagster.runtime.threads import map_ahead
 from openetl_dagster.sql.commit import Transactional
 from openetl_dagster.sql.writer import Lifetime
@@ -26,6 +26,7 @@ from openetl_dagster.types.errors import AdapterError, ErrorCode
 # Counting a larger table on every run would cost more than a small sync.
 _COUNTED_UP_TO_BYTES = 2 * 2**30
 _HAS_MERGE = 150000
+_SETTINGS = {"maintenance_work_mem": "256MB", "work_mem": "64MB", "synchronize_seqscans": "off"}
 
 
 class PostgresWriter(PostgresReader, Transactional):
@@ -37,7 +38,7 @@ class PostgresWriter(PostgresReader, Transactional):
     def __init__(self, connection: Connection[PostgresConfig]) -> None:
         # The tables that are being loaded and exist already, each with the columns that it gets.
         self._targets: dict[str, tuple[TargetTable, list[pa.Field]]] = {}
-        super().__init__(connection, ErrorCode.UPLOAD_FAILED)
+        super().__init__(connection, ErrorCode.UPLOAD_FAILED, _SETTINGS)
 
     def stored(self, field: pa.Field) -> pa.Field:
         stored = self.catalog.local(PgType.of(field)).field(self.fit_name(field.name))
@@ -48,21 +49,25 @@ class PostgresWriter(PostgresReader, Transactional):
         return self.catalog.sql(PgType.of(field))
 
     def prepare(self, load: Load, fields: list[pa.Field], tables: dict[str, tuple[str, str]]) -> None:
-        settings = "SET maintenance_work_mem = '256MB'; SET work_mem = '64MB'; SET synchronize_seqscans = off"
-        if target := TargetTable.read(self, self.relation(load.table), first=settings):
-            self._targets[load.table] = target, fields
+        if not tables and not any(PgType.of(field).is_custom for field in fields):
+            return
         # IF NOT EXISTS can fail when two runs race, and needs the CREATE privilege even if the object exists.
-        self.execute(f"BEGIN; SELECT pg_advisory_xact_lock({self.lock_key(self.schema)})")
+        self.defer("BEGIN")
+        self.defer(f"SELECT pg_advisory_xact_lock({self.lock_key(self.schema)})")
         if not self.rows(f"SELECT 1 FROM pg_namespace WHERE nspname = {self.literal(self.schema)}"):
-            self.execute(f"CREATE SCHEMA {self.quote(self.schema)}")
-        for table, (columns, key) in tables.items():
-            if self.table_schema(table) is None:
-                self.execute(f"CREATE TABLE {self.relation(table)} ({columns}, PRIMARY KEY ({key}))")
+            self.defer(f"CREATE SCHEMA {self.quote(self.schema)}")
+        for (table, (columns, key)), found in zip(tables.items(), pipelined(self.table_schema, tables), strict=True):
+            if found is None:
+                self.defer(f"CREATE TABLE {self.relation(table)} ({columns}, PRIMARY KEY ({key}))")
         self.catalog.forget()
         for field, incoming in zip(fields, load.schema, strict=True):
             self.catalog.create(PgType.of(field), PgType.of(incoming), load)
         # A new enum label cannot be used in the transaction that adds it.
         self.execute("COMMIT")
+
+    def before_merge(self, loads: list[Load]) -> None:
+        found = pipelined(lambda load: TargetTable.read(self, self.relation(load.table)), loads)
+        self._targets = {load.table: (one, list(load.schema)) for load, one in zip(loads, found, strict=True)}
 
     def start_commit(self, existing: list[str]) -> None:
         # A merge takes several statements, and the constraints need to hold only after the last one.
@@ -86,6 +91,10 @@ class PostgresWriter(PostgresReader, Transactional):
             concerned = (target for target, _ in self._targets.values() if target.relation in sql)
             raise next((target.explained(error) for target in concerned), error) from None
 
+    def rollback(self) -> None:
+        self._deferred.clear()
+        super().rollback()
+
     def add_key(self, table: str, keys: list[str]) -> None:
         # A table cannot be altered while checks of its rows are pending.
         self._set_constraints("IMMEDIATE")
@@ -95,7 +104,7 @@ class PostgresWriter(PostgresReader, Transactional):
 
     def _set_constraints(self, timing: str) -> None:
         if any(target.deferrable for target, _ in self._targets.values()):
-            self.execute(f"SET CONSTRAINTS ALL {timing}")
+            self.defer(f"SET CONSTRAINTS ALL {timing}")
 
     def _may_drop_writes(self, table: str) -> bool:
         return table in self._targets and self._targets[table][0].may_drop_writes
@@ -109,14 +118,16 @@ class PostgresWriter(PostgresReader, Transactional):
     def create_stage(self, table: str, columns: str, lifetime: Lifetime, *, durable: bool = False) -> str:
         relation = f"pg_temp.{self.quote(table)}" if lifetime == "session" else self.relation(table)
         kind = "UNLOGGED TABLE" if lifetime == "load" else "TABLE"
-        self.execute(f"DROP TABLE IF EXISTS {relation}; CREATE {kind} {relation} ({columns})")
-        if lifetime != "session":
-            # Autovacuum would scan the growing stage, and hold up the lock that the next part needs.
-            self.execute(f"ALTER TABLE {relation} SET (autovacuum_enabled = false)")
+        # Autovacuum would scan the growing stage, and hold up the lock that the next part needs.
+        options = "" if lifetime == "session" else "WITH (autovacuum_enabled = false)"
+        self.defer(f"DROP TABLE IF EXISTS {relation}; CREATE {kind} {relation} ({columns}) {options}")
         return relation
 
+    def discard(self, stage: str) -> None:
+        self.defer(f"DROP TABLE IF EXISTS {self.relation(stage)}")
+
     def rename(self, stage: str, table: str) -> None:
-        self.execute(f"ALTER TABLE {stage} SET LOGGED, RESET (autovacuum_enabled)")
+        self.defer(f"ALTER TABLE {stage} SET LOGGED, RESET (autovacuum_enabled)")
         super().rename(stage, table)
 
     def insert(self, relation: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
@@ -147,7 +158,7 @@ class PostgresWriter(PostgresReader, Transactional):
 
     def analyze(self, relation: str) -> None:
         # The join needs only a row count, so a small sample does.
-        self.execute(f"SET LOCAL default_statistics_target = 10; ANALYZE {relation}")
+        self.defer(f"SET LOCAL default_statistics_target = 10; ANALYZE {relation}")
 
     def widen(self, table: str, fields: list[pa.Field]) -> None:
         changes = [
@@ -160,9 +171,8 @@ class PostgresWriter(PostgresReader, Transactional):
             self.execute(f"ALTER TABLE {self.relation(table)} {', '.join(changes)}")
 
     def computed_columns(self, table: str, *, updating: bool) -> set[str]:
-        kinds = "attgenerated <> ''" + " OR attidentity = 'a'" * updating
-        rows = self.rows(f"SELECT attname FROM pg_attribute WHERE attrelid = {self.table_id(table)} AND ({kinds})")
-        return {name for (name,) in rows}
+        target = self._targets[table][0]
+        return {*target.generated, *(target.identities if updating else ())}
 
     def drop_key(self, table: str) -> None:
         schema, oid = self.table_schema(table), self.table_id(table)
@@ -175,15 +185,9 @@ class PostgresWriter(PostgresReader, Transactional):
         if self._may_drop_writes(table):
             return False
         # With a second unique index, an update must first free the value that an insert takes.
-        schema = self.table_schema(table)
-        if self.connection.info.server_version < _HAS_MERGE or not schema or set(schema.primary_key) != set(keys):
-            return False
-        is_plain: bool = self.scalar(
-            "SELECT relkind = 'r' AND NOT (relhasrules OR relhassubclass OR relrowsecurity) AND NOT EXISTS ("
-            "SELECT FROM pg_index WHERE indrelid = c.oid AND (indisunique OR indisexclusion) AND NOT indisprimary) "
-            f"FROM pg_class AS c WHERE oid = {self.table_id(table)}"
-        )
-        return is_plain
+        target, schema = self._targets[table][0], self.known_schema(table)
+        has_merge = self.connection.info.server_version >= _HAS_MERGE
+        return has_merge and target.is_plain and bool(schema and set(schema.primary_key) == set(keys))
 
     def differs(self, left: list[str], right: list[str]) -> str:
         # Compares stored bytes, so it works for types with no equality, such as json.
@@ -193,17 +197,16 @@ class PostgresWriter(PostgresReader, Transactional):
         return f"sha256(convert_to(ROW({', '.join(values)})::text, 'UTF8'))"
 
     def is_referenced(self, table: str) -> bool:
-        # A foreign key may point at just one of its partitions, or at a table that inherits from it.
-        tree = table_tree(self.table_id(table))
-        return bool(self.rows(f"{tree} SELECT 1 FROM pg_constraint JOIN tree ON confrelid = id LIMIT 1"))
+        return self._targets[table][0].is_referenced
 
     def count(self, table: str) -> int | None:
         oid = self.table_id(table)
-        size = self.scalar(
-            f"SELECT pg_relation_size({oid}) + coalesce(sum(pg_relation_size(relid)), 0) "
-            f"FROM pg_partition_tree({oid}) WHERE level > 0"
+        partitions = f"SELECT coalesce(sum(pg_relation_size(relid)), 0) FROM pg_partition_tree({oid}) WHERE level > 0"
+        is_small = f"pg_relation_size({oid}) + ({partitions}) <= {_COUNTED_UP_TO_BYTES}"
+        count: int | None = self.scalar(
+            f"SELECT CASE WHEN {is_small} THEN (SELECT count(*) FROM {self.relation(table)}) END"
         )
-        return super().count(table) if size <= _COUNTED_UP_TO_BYTES else None
+        return count
 
     def table_id(self, table: str, *, create: bool = False) -> str:
         # The id is the table's oid. A dump writes a regclass by name, so the id survives a restore.
