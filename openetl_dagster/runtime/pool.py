@@ -1,9 +1,12 @@
 """Lets the tables of one run reuse database connections, and enforces each credential's `max_connections`."""
 
+import math
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial, reduce
+from operator import or_
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -30,76 +33,147 @@ class Capped(Protocol):
     def directory(self) -> Path: ...
 
 
-class _Pool(threading.local):
+Uses = Sequence[tuple[Capped, int]]
+
+
+class Pool:
+    """The idle connections of one run, and its share of each credential's cap. That share covers the idle ones too."""
+
     def __init__(self) -> None:
-        self.users = 0
+        self.lock = threading.RLock()
         self.idle: list[tuple[Hashable, Any, Callable[[], object]]] = []
-        # The share of each credential's cap that this thread holds, for its idle connections too.
-        self.share, self.slots = Counter[str](), ExitStack()
+        self._share, self._slots = Counter[str](), ExitStack()
+        # By thread, the connections that each of its open `within_caps` blocks may use.
+        self._blocks: defaultdict[int, list[Counter[str]]] = defaultdict(list)
 
     def empty(self) -> None:
-        while self.idle:
-            self.idle.pop()[2]()
-        self.share.clear()
-        self.slots.close()
+        with self.lock:
+            while self.idle:
+                self.idle.pop()[2]()
+            self._share.clear()
+            self._slots.close()
+
+    def used_by(self, thread: int) -> Counter[str]:
+        """A block inside another counts the same connections."""
+        with self.lock:
+            return reduce(or_, self._blocks[thread], Counter[str]())
+
+    def try_to_use(self, needs: Counter[str], uses: Uses, block: ExitStack) -> bool:
+        """Counts the connections as this thread's until `block` is closed. Gives False if a cap has no room."""
+        me = threading.get_ident()
+        with self.lock:
+            others = sum((self.used_by(thread) for thread in list(self._blocks) if thread != me), Counter[str]())
+            if (wanted := others + (self.used_by(me) | needs)) - self._share:
+                if not others and not self.used_by(me):
+                    # A run that waits holds no share, so that runs cannot deadlock.
+                    self.empty()
+                if not self._try_to_add(wanted - self._share, uses):
+                    return False
+            self._blocks[me].append(needs)
+        block.callback(self._end_block, me, needs)
+        return True
+
+    def _end_block(self, thread: int, needs: Counter[str]) -> None:
+        with self.lock:
+            self._blocks[thread].remove(needs)
+
+    def _try_to_add(self, more: Counter[str], uses: Uses) -> bool:
+        caps = _caps(uses)
+        with ExitStack() as held:
+            store = held.enter_context(closing(open_store(uses[0][0].directory)))
+            for name, count in more.items():
+                free = (n for n in range(caps.get(name, 0)) if store.try_lock(f"connections/{name}/{n}", held))
+                if any(next(free, None) is None for _ in range(count)):
+                    return False
+            self._slots.enter_context(held.pop_all())
+        self._share += more
+        return True
 
 
-_pool = _Pool()
+class _Current(threading.local):
+    pool: Pool | None = None
+    users = 0
+
+
+_current = _Current()
 
 
 @contextmanager
-def pooling() -> Iterator[None]:
-    """Keeps the connections that this thread gives back, until the outermost `pooling` block ends."""
-    _pool.users += 1
+def pooling(shared: Pool | None = None) -> Iterator[Pool]:
+    """Keeps the connections that this thread gives back, until the outermost `pooling` block ends.
+
+    A new thread passes the pool of the thread that started it, and must end before that thread's block does.
+    """
+    if _current.pool is None:
+        _current.pool, _current.users = shared or Pool(), int(shared is not None)
+    pool, is_borrowed = _current.pool, shared is not None
+    _current.users += 1
     try:
-        yield
+        yield pool
     finally:
-        _pool.users -= 1
-        if not _pool.users:
-            _pool.empty()
+        _current.users -= 1
+        if is_borrowed or not _current.users:
+            _current.pool = None
+        if not _current.users:
+            pool.empty()
 
 
 def take(key: Hashable) -> Any:
     """An idle connection, or None. The caller must check that the connection is still alive."""
-    keys = [its_key for its_key, *_ in _pool.idle]
-    return _pool.idle.pop(keys.index(key))[1] if key in keys else None
+    if (pool := _current.pool) is None:
+        return None
+    with pool.lock:
+        keys = [its_key for its_key, *_ in pool.idle]
+        return pool.idle.pop(keys.index(key))[1] if key in keys else None
 
 
 def give(key: Hashable, connection: Any, close: Callable[[], object], reset: Callable[[], bool]) -> None:
     """Pools or closes a connection. `reset` must end its transaction, free its locks, and say whether that worked."""
-    if _pool.users and reset():
-        _pool.idle.append((key, connection, close))
+    if (pool := _current.pool) and reset():
+        with pool.lock:
+            pool.idle.append((key, connection, close))
     else:
         close()
 
 
+def room_for(each: Uses, besides: Uses = ()) -> float:
+    """How many times these connections fit in their caps. Infinite if there are none."""
+    caps, taken = _caps(each), _needs(besides)
+    return min(((caps[name] - taken[name]) // count for name, count in _needs(each).items()), default=math.inf)
+
+
 @contextmanager
-def within_caps(uses: Sequence[tuple[Capped, int]], observer: Observer) -> Iterator[None]:
+def within_caps(uses: Uses, observer: Observer) -> Iterator[None]:
     """Waits until each credential has room for that many connections."""
-    needs, caps = Counter[str](), dict[str, int]()
-    for connection, count in uses:
-        if connection.max_connections and connection.connector:
-            needs[name := str(connection.connector.credential_id)] += count
-            caps[name] = connection.max_connections
+    needs, caps = _needs(uses), _caps(uses)
     for name in (name for name in needs if needs[name] > caps[name]):
         raise invalid_config(
             f'This needs {needs[name]} connections, and "{name}" has max_connections: {caps[name]}. '
             "Raise that, or lower streaming.readers."
         )
-
-    def try_all() -> bool:
-        # All or nothing, so that runs cannot deadlock.
-        _pool.empty()
-        with ExitStack() as held:
-            store = held.enter_context(closing(open_store(uses[0][0].directory)))
-            for name, count in needs.items():
-                free = (n for n in range(caps[name]) if store.try_lock(f"connections/{name}/{n}", held))
-                if any(next(free, None) is None for _ in range(count)):
-                    return False
-            _pool.share, _pool.slots = needs, held.pop_all()
-        return True
-
-    with pooling(), using_observer(observer):
-        if needs - _pool.share:
-            wait_for(try_all, f"the connections of {' and '.join(needs)}", observer)
+    with pooling() as pool, using_observer(observer), ExitStack() as block:
+        wait_for(partial(pool.try_to_use, needs, uses, block), f"the connections of {' and '.join(needs)}", observer)
         yield
+
+
+@contextmanager
+def spare_connections(uses: Uses) -> Iterator[bool]:
+    """Takes these besides the connections that the thread has, but only if their caps have room now."""
+    with pooling() as pool, ExitStack() as block:
+        yield pool.try_to_use(pool.used_by(threading.get_ident()) + _needs(uses), uses, block)
+
+
+def _needs(uses: Uses) -> Counter[str]:
+    needs = Counter[str]()
+    for connection, count in uses:
+        if connection.max_connections and connection.connector:
+            needs[str(connection.connector.credential_id)] += count
+    return needs
+
+
+def _caps(uses: Uses) -> dict[str, int]:
+    return {
+        str(one.connector.credential_id): one.max_connections
+        for one, _ in uses
+        if one.max_connections and one.connector
+    }
