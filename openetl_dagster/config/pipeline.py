@@ -131,8 +131,8 @@ class Hooks(Model):
 class Streaming(Model):
     chunk_size: int = Field(65536, ge=1, le=10_000_000, description="The most rows in one batch.")
     passthrough: bool = Field(True, description="Let rows that nothing touches cross undecoded.")
-    readers: int = Field(
-        1, ge=1, le=64, description="How many connections [read one table](operations.md#one-large-table)."
+    readers: int | None = Field(
+        None, ge=1, le=64, description="How many connections [read one table](operations.md#one-large-table)."
     )
     max_concurrent: int = Field(1, ge=1, le=64, description="How many batches the steps work on at once.")
     preserve_order: bool = Field(True, description="With `false`, batches are loaded as they finish.")

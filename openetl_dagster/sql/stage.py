@@ -115,13 +115,14 @@ class SqlStage(RawStage, ResumableStage):
         if dropped and self.existing is None:
             session.forget_deleted()
 
-    def define(self) -> None:
+    def define(self, *, is_alone: bool) -> None:
         """The second step: the table's DDL."""
         session, load, extra = self.session, self.load, list(self._extra)
         self._merges = False
+        may_swap = self._swaps and self.merge.load.empties and (is_alone or not session.swap_blocks_readers)
         if self.existing is None:
             session.create_from(self.stage, load.table, list(load.primary_key), extra)
-        elif not (self._swaps and self.merge.load.empties and session.swap(self.stage, load, extra)):
+        elif not (may_swap and session.swap(self.stage, load, extra)):
             self._alter(load.table)
             self._merges = True
         if not self._merges or self.columns.added or self.columns.widened or load.rules.new_key:
@@ -247,7 +248,7 @@ def commit(session: SqlWriter, writes: Sequence[TableWrite]) -> list[Outcome | N
         if stages:
             session.start_commit([write.table for write, stage in stages if stage.existing])
         for _, stage in stages:
-            stage.define()
+            stage.define(is_alone=len(stages) == 1)
         published = {stage: stage.publish(write) for write, stage in stages}
         for write in (write for write in writes if write.stage is None):
             SqlStateStore(session, write.table).write_states(write.states)

@@ -34,6 +34,8 @@ class SqlWriter(SqlReader):
     has_hash_joins = True
     # Whether several connections can fill one stage with raw rows.
     shares_stages = False
+    # Whether readers wait from `swap` until the commit. A table is then swapped only if it is committed alone.
+    swap_blocks_readers = False
     # Goes between the column list and the SELECT of an INSERT.
     insert_option = ""
 

@@ -27,7 +27,7 @@ def stage_rows(feed: Feed, target: Target[Any], load: Load, stages: ExitStack) -
         return StageWriter(feed, planned, stages.enter_context(closing(target.stage(stamped_load(planned)))))
 
     can_be_split = not (feed.chain.spool or feed.after or plan.source.connector.pagination.page_offset_key)
-    if can_be_split and (readers := plan.pipeline.streaming.readers) > 1 and isinstance(extract, ChunkedExtract):
+    if can_be_split and (readers := plan.pipeline.streaming.readers or 1) > 1 and isinstance(extract, ChunkedExtract):
         parallel = ParallelRead(extract, query, readers, expected)
         if parallel.readers > 1:
             feed.events.info(f"Reading over {parallel.readers} connections.")

@@ -99,7 +99,7 @@ class Sync:
     @contextmanager
     def _connected(self) -> Iterator[tuple[Source[Any], Target[Any]]]:
         plan, request, table = self.plan, self.table.request, self.plan.target.table
-        readers = plan.pipeline.streaming.readers
+        readers = plan.pipeline.streaming.readers or 1
         sessions = 1 if readers == 1 else 1 + readers
         uses = [(self._source, source_connections(plan, sessions)), (self._target, sessions)]
         written = [file for file in plan.target.local_files if file.exists() or not request.dry_run]

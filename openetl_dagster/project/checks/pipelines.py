@@ -16,7 +16,7 @@ _ADVICE = f"or a folder that all machines mount, named in {SHARED_FOLDER}"
 
 
 def check_plan(plan: Plan, siblings: list[Plan]) -> Iterator[Finding]:
-    source, is_parallel = plan.source.connector, plan.pipeline.streaming.readers > 1
+    source, is_parallel = plan.source.connector, (plan.pipeline.streaming.readers or 1) > 1
     yield from _check_mode(plan)
     yield from _check_cdc(plan)
     yield from plan.source.adapter.source_rules(plan)
