@@ -12,6 +12,7 @@ from openetl_dagster.engine.sync.result import Result
 from openetl_dagster.engine.sync.run import Sync
 from openetl_dagster.project.project import PathInput, Project
 from openetl_dagster.runtime.events import Event
+from openetl_dagster.runtime.imports import postpone_pandas
 from openetl_dagster.runtime.observer import Observer
 
 Place = Mapping[str, Any] | str | os.PathLike[str]
@@ -78,6 +79,7 @@ class ETL:
         return replace(self, _source={**self._source, **keys})
 
     def _run(self, target: Place | Callable[..., Any], request: SyncRequest) -> Result:
+        postpone_pandas()
         into = {"adapter_id": "logger", "config": {"function": target}} if callable(target) else _connector(target)
         project = Project.load({**self._keys, "source": self._source, "target": into}, self._vault)
         (pipeline_id,) = project.plans

@@ -6,7 +6,6 @@ from datetime import date
 from decimal import Decimal
 from urllib.parse import quote
 
-import pandas  # noqa: F401 - or a copy in this process would tell pyarrow, for later tests too, that there is none
 import pyarrow.parquet as pq
 import pytest
 

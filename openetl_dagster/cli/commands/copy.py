@@ -1,7 +1,6 @@
 """`openetl copy`."""
 
 import re
-import sys
 import uuid
 from typing import Annotated, Any
 
@@ -9,6 +8,7 @@ from typer import Argument, BadParameter, Option
 
 from openetl_dagster.cli.options import Debug, Json
 from openetl_dagster.cli.output import exit_unless
+from openetl_dagster.cli.startup import importing
 from openetl_dagster.config.problems import ConfigError, Problem
 from openetl_dagster.types.errors import AdapterError
 
@@ -41,12 +41,13 @@ def copy(
     debug: Debug,
 ) -> None:
     """Copy once between two URLs or paths, with no configuration."""
-    from openetl_dagster.cli.report import RunReport
-    from openetl_dagster.engine.connections import opened_target
-    from openetl_dagster.engine.request import SyncRequest
-    from openetl_dagster.engine.sync.run import Sync
-    from openetl_dagster.engine.sync.state import mark_finished
-    from openetl_dagster.project.tasks.copying import Copy, Location
+    with importing():
+        from openetl_dagster.cli.report import RunReport
+        from openetl_dagster.engine.connections import opened_target
+        from openetl_dagster.engine.request import SyncRequest
+        from openetl_dagster.engine.sync.run import Sync
+        from openetl_dagster.engine.sync.state import mark_finished
+        from openetl_dagster.project.tasks.copying import Copy, Location
 
     # They are counted here, since the parser's own message would repeat a URL with its password.
     if len(addresses) != 2:
@@ -54,7 +55,6 @@ def copy(
     source = Location(addresses[0], tables or (), _settings(source_config))
     target = Location(addresses[1], [to_table] if to_table else (), _settings(target_config))
     report = RunReport()
-    _skip_pandas()
     try:
         job = Copy(source, target, mode, keys or (), query)
         plans = [(p, p.source.connection(job.vault), p.target.connection(job.vault)) for p in job.plans(report)]
@@ -78,23 +78,6 @@ def copy(
                 mark_finished(plan, opened, report)
     report.print(as_json=as_json)
     exit_unless(report.ok)
-
-
-class _NoPandas:
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError(name=name)
-
-
-def _skip_pandas() -> None:
-    """pyarrow's first array imports pandas, only to rule out a Series. It tries only once, so that try fails."""
-    import pyarrow as pa
-
-    sys.meta_path.insert(0, finder := _NoPandas())
-    try:
-        pa.array([0])
-    finally:
-        sys.meta_path.remove(finder)
 
 
 def _settings(pairs: list[str] | None) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typer import Option
 
 from openetl_dagster.cli.options import Config, Debug, Json, Pipelines, VaultPath, open_project
 from openetl_dagster.cli.output import exit_unless
+from openetl_dagster.cli.startup import importing
 from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
@@ -32,14 +33,15 @@ def run(
     if drop_missing and not full_refresh:
         raise ConfigError("--drop-missing is an option of --full-refresh. Give both.")
     keys = (partition, partition) if partition else (first, last) if first and last else None
-    project, chosen = open_project(config, vault, pipelines)
+    with importing():
+        project, chosen = open_project(config, vault, pipelines)
 
-    from openetl_dagster.cli.report import RunReport
-    from openetl_dagster.orchestration.instance import dagster_home, open_instance
-    from openetl_dagster.orchestration.runner import Runner
-    from openetl_dagster.orchestration.tables.partitions import check_keys
-    from openetl_dagster.orchestration.tables.resources import RunOptions
-    from openetl_dagster.runtime.webhooks import Notifications
+        from openetl_dagster.cli.report import RunReport
+        from openetl_dagster.orchestration.instance import dagster_home, open_instance
+        from openetl_dagster.orchestration.runner import Runner
+        from openetl_dagster.orchestration.tables.partitions import check_keys
+        from openetl_dagster.orchestration.tables.resources import RunOptions
+        from openetl_dagster.runtime.webhooks import Notifications
 
     if keys:
         partitioned = [name for name in chosen if project.is_partitioned(name)]
