@@ -9,12 +9,18 @@ from filelock import FileLock
 from ruamel.yaml import YAML
 
 from openetl_dagster.config.problems import ConfigError
-from openetl_dagster.orchestration import internals
+from openetl_dagster.orchestration import internals, storage
 from openetl_dagster.project.project import Project
 
 LOCATION_NAME = "openetl"
 _SETTINGS = "telemetry:\n  enabled: false\nnux:\n  enabled: false\nrun_retries:\n  enabled: true\n"
 _LAUNCHER = "run_launcher:\n  module: openetl_dagster.orchestration.launcher\n  class: LocalLauncher\n"
+# Our class for each of Dagster's storages, and the folder in which Dagster's own class keeps the same files.
+_STORAGES = {
+    "event_log_storage": ("EventLog", "history/runs"),
+    "run_storage": ("RunStorage", "history"),
+    "schedule_storage": ("ScheduleStorage", "schedules"),
+}
 
 
 def dagster_home(project: Project) -> Path:
@@ -38,12 +44,10 @@ def open_instance(home: Path) -> dg.DagsterInstance:
     # Capturing the terminal's streams would break the progress bar. All our messages are in the event log.
     overrides: dict[str, Any] = {"compute_logs": internals.NO_COMPUTE_LOGS, "telemetry": {"enabled": False}}
     settings = YAML(typ="safe").load((home / "dagster.yaml").read_bytes()) or {}
-    if not {"storage", "event_log_storage"} & settings.keys():
-        overrides["event_log_storage"] = {
-            "module": "openetl_dagster.orchestration.event_log",
-            "class": "KeptOpenEventLog",
-            "config": {"base_dir": str(home / "history" / "runs")},
-        }
+    for setting, (name, folder) in _STORAGES.items():
+        if not {"storage", setting} & settings.keys():
+            config = {"base_dir": str(home / folder)}
+            overrides[setting] = {"module": storage.__name__, "class": name, "config": config}
     # Two first runs would race to create the tables.
     with FileLock(home / ".openetl.lock"):
         return internals.load_instance(home, overrides)

@@ -6,10 +6,12 @@ After an upgrade of Dagster, a failure here names the part of `internals.py` tha
 import ast
 import inspect
 import re
+import sqlite3
 import subprocess
 import sys
 import time
 import tomllib
+from contextlib import closing
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
@@ -30,6 +32,7 @@ from openetl_dagster.orchestration import internals
 from openetl_dagster.orchestration.activity import PROCESS_TAG, has_failed
 from openetl_dagster.orchestration.instance import open_instance
 from openetl_dagster.orchestration.launcher import LocalLauncher
+from tests.support.servers import wait_until
 
 ROOT = Path(__file__).parents[2]
 INTERNALS = ROOT / "openetl_dagster/orchestration/internals.py"
@@ -171,10 +174,74 @@ def test_our_instance_keeps_its_files_open_and_dagsters_own_reads_them(tmp_path)
         with mock.patch("sqlalchemy.create_engine", side_effect=AssertionError("A file was opened again.")):
             ours.event_log_storage.store_event(dg.EventLogEntry(None, "INFO", "Still running.", run_id, time.time()))
             assert ours.fetch_materializations(KEY, limit=1).records[0].run_id == run_id
-    assert not ours.event_log_storage._engines
+    assert not list(tmp_path.rglob("*.db-wal"))
     with dg.DagsterInstance.from_config(str(tmp_path)) as theirs:
         assert theirs.all_logs(run_id)[-1].user_message == "Still running."
         assert theirs.fetch_materializations(KEY, limit=1).records[0].run_id == run_id
+
+
+def contents(home):
+    """The definitions and the rows in each of a home's files, but for the times at which they were written."""
+    found = {}
+    for path in home.rglob("*.db"):
+        with closing(sqlite3.connect(path)) as file:
+            file.row_factory = lambda cursor, row: {
+                name: value
+                for (name, *_), value in zip(cursor.description, row, strict=True)
+                if name not in ("create_timestamp", "migration_completed")
+            }
+            found[path.relative_to(home)] = file.execute("PRAGMA journal_mode").fetchall()
+            for one in file.execute("SELECT type, name, sql FROM sqlite_master").fetchall():
+                rows = file.execute(f"SELECT * FROM {one['name']}").fetchall() if one["type"] == "table" else None
+                found[path.relative_to(home), one["name"]] = "".join(str(one["sql"]).split()), rows
+    return found
+
+
+def test_our_storages_write_and_read_what_dagsters_own_do(instance, tmp_path):
+    runs = [execute(instance, then).run_id for then in ("failure", "pass", "fail the check")]
+    source, unknown = dg.AssetKey("source"), dg.AssetKey("unknown")
+    instance.report_runless_asset_event(dg.AssetObservation(source, tags={"dagster/data_version": "1"}))
+    instance.report_runless_asset_event(dg.AssetCheckEvaluation(KEY, "unique", False))
+    events = [event for run_id in (*runs, "") for event in instance.all_logs(run_id)]
+    for name in ("ours", "theirs"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "dagster.yaml").write_text("telemetry: {enabled: false}")
+    with open_instance(tmp_path / "ours") as ours, dg.DagsterInstance.from_config(str(tmp_path / "theirs")) as theirs:
+
+        def store(events):
+            for event in events:
+                ours.store_event(event)
+                theirs.store_event(event)
+                for key in (KEY, source, unknown) if event.dagster_event and event.dagster_event.asset_key else ():
+                    assert ours.get_asset_records([key]) == theirs.event_log_storage.get_asset_records([key])
+
+        store(events)
+        assert contents(tmp_path / "ours") == contents(tmp_path / "theirs")
+        ours.wipe_assets([KEY])
+        assert ours.get_asset_records([KEY]) == []
+
+
+def test_our_instance_goes_on_in_a_home_that_dagster_made(tmp_path):
+    (tmp_path / "dagster.yaml").write_text("telemetry: {enabled: false}")
+    with dg.DagsterInstance.from_config(str(tmp_path)) as theirs:
+        first = theirs.add_run(dg.DagsterRun("sync"))
+        theirs.report_engine_event("Theirs.", first)
+    with open_instance(tmp_path) as ours:
+        assert [one.message for one in ours.all_logs(first.run_id)] == ["Theirs."]
+        assert [one.run_id for one in ours.get_runs()] == [first.run_id] and execute(ours).success
+        for _ in range(10):
+            ours.report_engine_event("Ours.", started(ours))
+        assert len(list(tmp_path.glob("history/runs/*.db-wal"))) <= 5
+
+
+def test_the_ui_hears_of_an_event_while_its_file_is_open(tmp_path):
+    (tmp_path / "dagster.yaml").write_text("telemetry: {enabled: false}")
+    with open_instance(tmp_path) as ours, dg.DagsterInstance.from_config(str(tmp_path)) as theirs:
+        ours.report_engine_event("First.", run := started(ours))
+        heard = []
+        theirs.watch_event_logs(run.run_id, None, lambda event, _: heard.append(event.message))
+        ours.report_engine_event("Second.", run)
+        wait_until(lambda: "Second." in heard, 20)
 
 
 def test_the_local_launcher_terminates_a_run_of_the_command(instance):
@@ -212,7 +279,7 @@ def test_the_celery_launcher_checks_and_revokes_the_task_that_a_worker_serves(in
 
 def test_each_override_has_the_parameters_of_the_method_that_it_overrides():
     classes = [
-        internals.kept_open_event_log(),
+        *internals.sqlite_storages(),
         LocalLauncher,
         internals.celery_launcher(None, None),
         internals.CheckSpec,
@@ -363,12 +430,17 @@ def test_that_check_notices_each_kind_of_use(code):
     assert list(private_uses(ast.parse(f"import dagster as dg\n{code}")))
 
 
-def test_celery_and_the_storage_are_imported_only_where_they_are_used():
+def test_celery_and_alembic_are_imported_only_where_they_are_used(tmp_path):
     probe = (
         "import sys, openetl_dagster.orchestration.runner; "
-        "print({'celery', 'dagster_celery', 'dagster_webserver', 'dagster_graphql', 'alembic'} & sys.modules.keys())"
+        "print({'celery', 'dagster_celery', 'dagster_webserver', 'dagster_graphql'} & {*sys.modules}); "
+        "from openetl_dagster.orchestration.instance import Path, open_instance; "
+        "instance = open_instance(Path()); "
+        "print([name for name in sys.modules if name.startswith('alembic')]); "
+        "print(len(set(instance.run_storage.alembic_version())))"
     )
-    assert subprocess.check_output([sys.executable, "-c", probe], text=True) == "set()\n"
+    (tmp_path / "dagster.yaml").touch()
+    assert subprocess.check_output([sys.executable, "-c", probe], cwd=tmp_path, text=True) == "set()\n[]\n1\n"
 
 
 def test_no_dagster_package_may_move_to_its_next_minor_version():
