@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, groupby
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -27,7 +27,7 @@ from openetl_dagster.types.records import dumps, to_batch, to_column
 from openetl_dagster.types.text import to_text
 
 ATTRIBUTE = "@"
-_CHUNK_ROWS, _CHUNK_SIZE = 4096, 2 << 20
+CHUNK_ROWS, CHUNK_SIZE = 4096, 2 << 20
 # JSON has no literal for these numbers, so the file target writes them as strings.
 _SPECIAL = "NaN|-?Infinity"
 _LINE, _TEXT, _PROBLEM = "\0line", "\0text", "\0problem"
@@ -42,6 +42,16 @@ class Record(NamedTuple):
     text: str | None = None
     # Why the record cannot be read.
     problem: str | None = None
+
+
+class Rows(NamedTuple):
+    """A chunk of good records that a parser has already made into columns, as `to_batch` would."""
+
+    batch: pa.RecordBatch
+    lines: pa.Array
+    texts: Callable[[], pa.Array]
+    # See `Notes.numbers`.
+    numbers: Collection[str]
 
 
 @dataclass
@@ -68,13 +78,13 @@ class Notes:
     repeats: dict[str, str] = field(default_factory=dict)
 
 
-Parser = Callable[[File, FormatOptions, Notes], Generator[Record, None, None]]
+Parser = Callable[[File, FormatOptions, Notes], Generator[Record | Rows, None, None]]
 
 
 class _FileBuffer(RecordBuffer[Record, Spool]):
     """The records of all files of a table. They share one spool, since a glob may match thousands of files."""
 
-    chunk_rows, chunk_bytes = _CHUNK_ROWS, _CHUNK_SIZE
+    chunk_rows, chunk_bytes = CHUNK_ROWS, CHUNK_SIZE
 
     def __init__(self, *, skips_bad_rows: bool, keeps_text: bool) -> None:
         super().__init__(Spool(mixed_as_json=True))
@@ -85,14 +95,28 @@ class _FileBuffer(RecordBuffer[Record, Spool]):
         # The file that is being added, and the bad records of its current chunk.
         self._label, self._bad = "", list[Record]()
 
-    def add_file(self, file: File, records: Iterable[Record], notes: Notes) -> None:
+    def add_file(self, file: File, parsed: Iterable[Record | Rows], notes: Notes) -> None:
         self._label = file.path
+        for kind, run in groupby(parsed, type):
+            if kind is Rows:
+                self._add_rows(file, cast(Iterable[Rows], run), notes)
+            else:
+                self._add_records(file, cast(Iterable[Record], run), notes)
+        # A header may name columns that no row has.
+        self.store.add(pa.record_batch({key: pa.nulls(0) for key in notes.keys}))
+
+    def _add_rows(self, file: File, run: Iterable[Rows], notes: Notes) -> None:
+        for rows in run:
+            _note_keys(file, rows.batch.schema.names, notes, rows.lines[0].as_py())
+            notes.numbers.update(rows.numbers)
+            batch = rows.batch.append_column(_LINE, rows.lines)
+            self.write(batch.append_column(_TEXT, rows.texts()) if self._keeps_text else batch)
+
+    def _add_records(self, file: File, records: Iterable[Record], notes: Notes) -> None:
         for chunk in chunks(records, _size, self.chunk_rows, self.chunk_bytes):
             good = [record for record in chunk if not record.problem]
             self._bad = bad = [record for record in chunk if record.problem]
-            notes.keys |= dict.fromkeys(chain.from_iterable(record.values for record in good))
-            if len(notes.keys) > MAX_COLUMNS:
-                raise file.error(f"there are more than {MAX_COLUMNS:,} columns, which is the limit.", chunk[0].line)
+            _note_keys(file, chain.from_iterable(record.values for record in good), notes, chunk[0].line)
             self.extend(good, self.chunk_bytes)
             if bad:
                 bad.sort(key=lambda record: record.line)
@@ -101,8 +125,6 @@ class _FileBuffer(RecordBuffer[Record, Spool]):
                     raise self.first_error
                 rows = [{_LINE: one.line, _TEXT: _text(one), _PROBLEM: _printable(str(one.problem))} for one in bad]
                 self.store.add(to_batch(rows), file.path + _PROBLEM)
-        # A header may name columns that no row has.
-        self.store.add(pa.record_batch({key: pa.nulls(0) for key in notes.keys}))
 
     def convert(self, records: Sequence[Record]) -> pa.RecordBatch:
         batch = to_batch([record.values for record in records], mixed_as_json=True)
@@ -221,7 +243,7 @@ class KnownPlan(FilePlan):
     def read(self, names: Sequence[str], batch_size: int, on_bad_row: OnBadRow = None) -> Batches:
         schema, known = pa.schema(self.schema.field(name) for name in names), set(self.schema.names)
         with closing(self.records()) as records:
-            for chunk in chunks(records, _size, min(batch_size, _CHUNK_ROWS), _CHUNK_SIZE):
+            for chunk in chunks(records, _size, min(batch_size, CHUNK_ROWS), CHUNK_SIZE):
                 for record in chunk:
                     if record.problem or not record.values.keys() <= known:
                         raise self.file.error(record.problem or "the row has an unexpected column.", record.line)
@@ -231,6 +253,12 @@ class KnownPlan(FilePlan):
                 except BadValueError as error:
                     raise self.file.error(error.message) from None
                 yield pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+
+def _note_keys(file: File, keys: Iterable[str], notes: Notes, line: int) -> None:
+    notes.keys |= dict.fromkeys(keys)
+    if len(notes.keys) > MAX_COLUMNS:
+        raise file.error(f"there are more than {MAX_COLUMNS:,} columns, which is the limit.", line)
 
 
 def _has_words(array: pa.Array) -> bool:

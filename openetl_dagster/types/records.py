@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import orjson
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from openetl_dagster.types.errors import BadValueError
 from openetl_dagster.types.text import to_text
@@ -22,6 +23,7 @@ from openetl_dagster.types.widening import MAX_DECIMAL_DIGITS, MAX_FLOAT_INTEGER
 _LONG_NUMBERS = (b"0" * 16, b"0e000", b"0e-000")
 # Turning each digit into 0 and then searching for the bytes above is much faster than a regular expression.
 _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789.E+", b"0000000000e-")
+_END_MARK = orjson.Fragment(b"\0")
 _PLAIN_TYPES = {
     str: pa.string(),
     bool: pa.bool_(),
@@ -34,8 +36,12 @@ _PLAIN_TYPES = {
 
 def loads(text: bytes) -> Any:
     """Parses JSON. A number that a float would round becomes a Decimal. Raises ValueError."""
-    may_round = any(map(text.translate(_DIGITS_AS_ZEROS).__contains__, _LONG_NUMBERS))
-    return json.loads(text, parse_float=exact_number) if may_round else orjson.loads(text)
+    return json.loads(text, parse_float=exact_number) if may_round(text) else orjson.loads(text)
+
+
+def may_round(text: bytes) -> bool:
+    """False only if a float holds every number in the JSON text."""
+    return any(map(text.translate(_DIGITS_AS_ZEROS).__contains__, _LONG_NUMBERS))
 
 
 def exact_number(text: str) -> float | Decimal:
@@ -53,6 +59,16 @@ def dumps(value: Any) -> str:
     except TypeError:
         pass
     return orjson.dumps(_jsonable(value)).decode()
+
+
+def json_texts(values: Sequence[Any]) -> pa.Array:
+    """Writes each value that orjson has read as JSON again, all in one call. None stays NULL."""
+    # JSON text has no NUL, so one can mark where each value ends.
+    marked = [_END_MARK] * (2 * len(values) - 1)
+    marked[::2] = values
+    whole = pa.array([orjson.dumps(marked)[1:-1]], pa.binary())
+    texts = pc.split_pattern(whole, b",\0,").flatten().view(pa.string())
+    return pc.if_else(is_null, None, texts) if (is_null := pc.equal(texts, "null")).true_count else texts
 
 
 def size_of(value: Any) -> int:
@@ -89,9 +105,7 @@ def to_column(name: str, values: Sequence[Any], *, mixed_as_json: bool = False, 
         if from_json and kinds <= {dict, list}:
             # Only a number that is too long for orjson needs more care.
             with suppress(TypeError):
-                # Decoded at once, since orjson leaves a large buffer behind each of its results.
-                texts = pa.array([None if v is None else orjson.dumps(v).decode() for v in values], pa.string())
-                return pa.ExtensionArray.from_storage(pa.json_(), texts)
+                return pa.ExtensionArray.from_storage(pa.json_(), json_texts(values))
         if any(issubclass(kind, np.generic) and kind is not np.datetime64 for kind in kinds):
             plain = [value.item() if isinstance(value, np.generic) else value for value in values]
             return to_column(name, plain, mixed_as_json=mixed_as_json)

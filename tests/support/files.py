@@ -13,6 +13,8 @@ from openetl_dagster.core.source import ReadRequest
 from openetl_dagster.formats.file import File
 from openetl_dagster.formats.reading import read_known
 from openetl_dagster.types.columns import select_fields
+from openetl_dagster.types.errors import AdapterError
+from openetl_dagster.types.text import to_text
 
 
 class Files:
@@ -33,6 +35,17 @@ class Files:
     def table(self, *fields):
         columns = self.describe().columns
         return pa.Table.from_batches(self.batches(*fields), select_fields(columns, fields or columns.names))
+
+
+def outcome(folder, path, *, skips, **config):
+    """All that a read gives, in a form to compare: the types, the rows and the bad rows, or else the error."""
+    bad = []
+    try:
+        table = Files(folder, path, bad.append if skips else None, **config).table()
+    except AdapterError as error:
+        return error.message, error.context
+    rows = zip(*(to_text(column.combine_chunks()).to_pylist() for column in table.columns), strict=True)
+    return table.schema, list(rows), [(error.message, error.context) for error in bad]
 
 
 def read_back(path, format_, schema, delimiter=None):

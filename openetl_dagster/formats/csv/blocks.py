@@ -1,28 +1,24 @@
 """Cuts a file into blocks of whole rows, and parses each into columns of text."""
 
 import codecs
-import os
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from itertools import groupby, islice
+from itertools import islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
+from openetl_dagster.formats.ahead import map_blocks
 from openetl_dagster.formats.csv.dialect import CsvDialect, CsvRecord, count_lines
 from openetl_dagster.formats.csv.headers import REPEAT_ADVICE, TOTAL_ADVICE, is_total
 from openetl_dagster.formats.decoding import CHUNK_BYTES, ENCODING_HINT, utf8_chunks
 from openetl_dagster.formats.file import File
 from openetl_dagster.formats.inference.grid import Cells, Grid, T
 from openetl_dagster.formats.plan import OnBadRow, reject_row
-from openetl_dagster.runtime.threads import map_ahead
 from openetl_dagster.types.errors import AdapterError
 
-_WORKERS = min(os.cpu_count() or 1, 4)
-# Only very long rows make a block this large. Such blocks are parsed one at a time, to limit memory.
-_LARGE_BLOCK = 5 << 20
 MAX_ROW_BYTES = 64 << 20
 
 
@@ -69,18 +65,10 @@ class CsvGrid(Grid):
     cuts: dict[tuple[int, int], tuple[int, bool, int]] = field(default_factory=dict, compare=False)
 
     def map(self, work: Callable[[Cells], T], on_bad_row: OnBadRow) -> Generator[T, None, None]:
-        def process(block: Block | AdapterError) -> tuple[Block, T]:
-            if isinstance(block, AdapterError):
-                raise block
-            return block, work(block)
-
-        with closing(_blocks_then_error(self, on_bad_row is not None)) as blocks:
-            for is_large, run in groupby(blocks, lambda one: isinstance(one, Block) and len(one.data) > _LARGE_BLOCK):
-                done = (process(one) for one in run) if is_large else map_ahead(process, run, _WORKERS)  # noqa: B031
-                with closing(done):
-                    for block, result in done:
-                        block.report(on_bad_row)
-                        yield result
+        with closing(map_blocks(work, _blocks(self, on_bad_row is not None), lambda block: len(block.data))) as done:
+            for block, result in done:
+                block.report(on_bad_row)
+                yield result
 
 
 @dataclass(frozen=True)
@@ -186,14 +174,6 @@ class Block(Cells):
             line = self.line + count_lines(self.data, error.start)
             return self.grid.file.error(f"the text is not UTF-8. {ENCODING_HINT}", line)
         return self.grid.file.error("the rows from here on cannot be parsed as CSV.", self.line)
-
-
-def _blocks_then_error(grid: CsvGrid, skips_bad_rows: bool) -> Generator[Block | AdapterError, None, None]:
-    """An error waits behind the blocks that are still being parsed, so that the file's first fault is reported."""
-    try:
-        yield from _blocks(grid, skips_bad_rows)
-    except AdapterError as error:
-        yield error
 
 
 def _blocks(grid: CsvGrid, skips_bad_rows: bool) -> Generator[Block, None, None]:

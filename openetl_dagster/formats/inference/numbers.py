@@ -113,7 +113,7 @@ def _measure(text: pa.Array, traits: frozenset[str]) -> ValueStats:
     stats = ValueStats(largest(whole), largest(scale), traits)
     if stats.whole > 18 and not _fits_int64(text):
         stats |= ValueStats(traits=frozenset({"long"}))
-    if stats.whole + stats.scale > _FLOAT_DIGITS and not _fits_float(text):
+    if stats.whole + stats.scale > _FLOAT_DIGITS and not fits_float(text):
         stats |= ValueStats(traits=frozenset({"inexact"}))
     return stats
 
@@ -129,7 +129,7 @@ def _measure_any(text: pa.Array, traits: frozenset[str]) -> ValueStats:
         (whole, scale), shift = _digits(mantissas), exponents.cast(pa.int32())
         stats |= ValueStats(largest(pc.add(whole, shift)), largest(pc.subtract(scale, shift)))
         found |= {"exponent"} | ({"long"} if stats.whole > 18 else set())
-        found |= set() if _fits_float(scientific) else {"inexact"}
+        found |= set() if fits_float(scientific) else {"inexact"}
     return stats | ValueStats(traits=frozenset(found))
 
 
@@ -149,7 +149,7 @@ def _fits_int64(text: pa.Array) -> bool:
     return True
 
 
-def _fits_float(text: pa.Array) -> bool:
+def fits_float(text: pa.Array) -> bool:
     """Whether each value's nearest double prints with the same digits."""
 
     def significant(numbers: pa.Array) -> pa.Array:

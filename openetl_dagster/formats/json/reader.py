@@ -2,20 +2,21 @@
 
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from decimal import Decimal
-from io import IncrementalNewlineDecoder
-from itertools import chain
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import pyarrow as pa
 
+from openetl_dagster.formats.ahead import map_blocks
 from openetl_dagster.formats.columns import declared_types
 from openetl_dagster.formats.envelopes import data_among, is_envelope, left_out
-from openetl_dagster.formats.file import MAX_DEPTH, MAX_RECORD_SIZE, TOO_DEEP, TOO_LARGE, File
+from openetl_dagster.formats.file import MAX_DEPTH, TOO_DEEP, File
+from openetl_dagster.formats.json.blocks import Lines, ObjectReader, cut_lines, read_lines
+from openetl_dagster.formats.json.columns import as_declared
 from openetl_dagster.formats.json.scanner import CUT_SHORT, DECODER, REPEATED_KEY, Ambiguous, Scanner, problem, texts
 from openetl_dagster.formats.options import FormatOptions
 from openetl_dagster.formats.plan import FilePlan, OnBadRow
-from openetl_dagster.formats.spooled import KnownPlan, Notes, Record, plan_spooled
+from openetl_dagster.formats.spooled import KnownPlan, Notes, Record, Rows, plan_spooled
 from openetl_dagster.types.columns import family
 from openetl_dagster.types.records import dumps
 
@@ -31,7 +32,8 @@ def plan_known(file: File, schema: pa.Schema, delimiter: str | None) -> FilePlan
     documents = [field.name for field in schema if family(field.type) == "json"]
 
     def records() -> Generator[Record, None, None]:
-        for record in _lines(file, None) if file.format == "jsonl" else _document(file, None, TOP):
+        parsed = _lines(file, None, None) if file.format == "jsonl" else _document(file, None, TOP, None)
+        for record in cast(Iterator[Record], parsed):
             record.values.update({name: dumps(record.values[name]) for name in documents if name in record.values})
             yield record
 
@@ -53,28 +55,26 @@ def is_too_deep(value: Any, text: str) -> bool:
     return bool(level)
 
 
-def _parse(file: File, config: FormatOptions, notes: Notes) -> Generator[Record, None, None]:
+def _parse(file: File, config: FormatOptions, notes: Notes) -> Generator[Record | Rows, None, None]:
     notes.is_typed = True
     if file.format == "jsonl":
-        records = _lines(file, config.encoding)
+        records = _lines(file, config.encoding, config)
     else:
         notes.is_blank = not (start := first_character(file, config.encoding))
         notes.detected = None if config.records or start != "{" else _detect(file, config.encoding, notes)
-        records = _document(file, config.encoding, config.records or notes.detected or TOP)
+        records = _document(file, config.encoding, config.records or notes.detected or TOP, config)
     keys: tuple[str, ...] = ()
     declared: dict[str, pa.DataType] = {}
     for record in records:
+        if isinstance(record, Rows):
+            yield record
+            continue
         if config.types and keys != (keys := tuple(record.values)):
             declared = declared_types(config.types, keys)
-        # A declared column is read from text, as in CSV.
         for key, type_ in declared.items():
-            value = record.values[key]
             try:
-                if type(value) in (float, Decimal) and family(type_) in ("integer", "decimal", "float"):
-                    record.values[key] = str(value).replace(".", config.decimal or ".")
-                    notes.numbers.update(() if config.decimal else [key])
-                elif value is not None and (type(value) is not str or type_ == pa.json_()):
-                    record.values[key] = dumps(value)
+                record.values[key], has_point = as_declared(record.values[key], type_, config)
+                notes.numbers.update([key] if has_point else [])
             except TypeError:
                 record = record._replace(problem=f'column "{key}" holds text that is not valid Unicode.')
         yield record
@@ -90,8 +90,16 @@ def _record(line: int, value: Any, text: str) -> Record:
     return Record(line, value, len(text), text)
 
 
-def _lines(file: File, encoding: str | None) -> Generator[Record, None, None]:
-    def parsed(text: str) -> Record:
+def _lines(file: File, encoding: str | None, config: FormatOptions | None) -> Generator[Record | Rows, None, None]:
+    """Without `config`, every row is a `Record`."""
+    read = partial(read_lines, config=config) if config else lambda block: None
+    with closing(map_blocks(read, cut_lines(file, encoding), lambda block: len(block.data))) as blocks:
+        for block, rows in blocks:
+            yield from [rows] if rows else _each_line(file, block)
+
+
+def _each_line(file: File, block: Lines) -> Iterator[Record]:
+    def parsed(text: str, line: int) -> Record:
         try:
             return _record(line, DECODER.decode(text), text)
         except (RecursionError, ValueError, ArithmeticError) as error:
@@ -99,61 +107,60 @@ def _lines(file: File, encoding: str | None) -> Generator[Record, None, None]:
                 raise file.error("this is a JSON array, not JSON Lines. Set format: json.", 1) from None
             return Record(line, {}, len(text), text, problem(error))
 
-    line, rest, newlines = 1, "", IncrementalNewlineDecoder(None, translate=True)
-    with closing(texts(file, encoding)) as chunks:
-        for chunk in chain(chunks, [""]):
-            *whole, rest = (rest + newlines.decode(chunk, final=not chunk)).split("\n")
-            for text in whole:
-                if text and not text.isspace():
-                    yield parsed(text)
-                line += 1
-            if len(rest) > MAX_RECORD_SIZE:
-                raise file.error(TOO_LARGE, line)
+    *whole, rest = block.data.decode(errors="surrogateescape").split("\n")
+    yield from (parsed(text, line) for line, text in enumerate(whole, block.line) if text and not text.isspace())
     if rest.strip():
-        last = parsed(rest)
+        last = parsed(rest, block.line + len(whole))
         # More rows may be missing, so this stops the run and is not just a bad row.
         if last.problem and rest.lstrip().startswith("{") and not rest.endswith("}"):
-            raise file.error(CUT_SHORT, line)
+            raise file.error(CUT_SHORT, last.line)
         yield last
 
 
-def _document(file: File, encoding: str | None, path: str) -> Generator[Record, None, None]:
+def _document(
+    file: File, encoding: str | None, path: str, config: FormatOptions | None
+) -> Generator[Record | Rows, None, None]:
     """Several documents may follow each other, as in JSON Lines that are saved as .json."""
     with closing(texts(file, encoding)) as chunks:
         scanner = Scanner(file, chunks)
+        objects = ObjectReader(scanner, config)
         while scanner.peek():
             line, found = scanner.line, list[str]()
-            yield from _rows_at(scanner, "" if path == TOP else path, found)
+            yield from _rows_at(objects, "" if path == TOP else path, found, is_top=True)
             if not found:
                 advice = "Check records: it is a path of keys, as in data.items."
                 raise file.error(f'there is nothing at "{path}". {advice}', line)
 
 
-def _rows_at(scanner: Scanner, path: str, found: list[str]) -> Iterator[Record]:
-    start = scanner.peek()
+def _rows_at(objects: ObjectReader, path: str, found: list[str], *, is_top: bool = False) -> Iterator[Record | Rows]:
+    start = (scanner := objects.scanner).peek()
     if not path:
         found.append(start)
         for _ in scanner.items() if start == "[" else [None]:
-            line, (value, text) = scanner.line, scanner.value()
+            if (start == "[" or is_top) and (rows := objects.block(in_array=start == "[")):
+                yield rows
+                continue
+            line, (value, text) = scanner.line, objects.value()
             if value is not None or start == "[":
                 yield _record(line, value, text)
     elif start == "{":
         for key in scanner.members():
             if key and (path == key or path.startswith(key + ".")):
-                yield from _rows_at(scanner, path[len(key) + 1 :], found)
+                yield from _rows_at(objects, path[len(key) + 1 :], found)
             else:
-                _arrays(scanner, ())
+                _arrays(ObjectReader(scanner, None), ())
     else:
-        _arrays(scanner, ())
+        _arrays(ObjectReader(scanner, None), ())
 
 
 def _detect(file: File, encoding: str | None, notes: Notes) -> str:
     arrays, holders = dict[Path, bool](), list[str]()
     with closing(texts(file, encoding)) as chunks:
         scanner = Scanner(file, chunks)
+        objects = ObjectReader(scanner, FormatOptions())
         for key in scanner.members():
             is_null = scanner.peek() == "n"
-            arrays |= _arrays(scanner, (key,))
+            arrays |= _arrays(objects, (key,))
             if not is_null and arrays.get((key,), True):
                 holders.append(key)
         if scanner.peek():
@@ -174,16 +181,16 @@ def _detect(file: File, encoding: str | None, notes: Notes) -> str:
     raise file.error(f'it is not clear where the rows are. Set records to {choices}, or to "." for the whole object.')
 
 
-def _arrays(scanner: Scanner, path: Path) -> dict[Path, bool]:
+def _arrays(objects: ObjectReader, path: Path) -> dict[Path, bool]:
     """Skip a value. Returns the paths of its arrays that could hold rows, and whether each array has any."""
-    start, found = scanner.peek(), dict[Path, bool]()
+    start, found = (scanner := objects.scanner).peek(), dict[Path, bool]()
     if len(path) > MAX_DEPTH:
         raise scanner.file.error(TOO_DEEP, scanner.line)
     if start == "{":
         for key in scanner.members():
-            found |= _arrays(scanner, (*path, key))
+            found |= _arrays(objects, (*path, key))
     elif start == "[":
-        kinds = {type(scanner.value()[0]) for _ in scanner.items()}
+        kinds = {dict if objects.block(in_array=True) else type(objects.value()[0]) for _ in scanner.items()}
         if kinds & {dict, Ambiguous} or not kinds:
             found[path] = bool(kinds)
     else:

@@ -96,6 +96,16 @@ class Scanner:
                 start, self._at = self._at, end
                 return value, self._text[start:end]
 
+    def ahead(self, size: int) -> str:
+        """The text that comes next. It is shorter than `size` only at the end of the file."""
+        while len(self._text) - self._at < size and self._more():
+            pass
+        return self._text[self._at : self._at + size]
+
+    def skip(self, size: int, lines: int) -> None:
+        self._line = self.line + lines
+        self._at = self._counted = self._at + size
+
     def items(self) -> Iterator[None]:
         """Enters an array or an object, and stops before each item, which the caller must consume."""
         closer = "]" if self._take("[{") == "[" else "}"
