@@ -1,13 +1,15 @@
-"""Compares two tables in databases of one kind without moving their rows: each server sums hashes by key range."""
+"""Compares two tables without moving their rows: each server sums hashes by key range."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
 
 from openetl_dagster.config.filters import Condition, Filter, Group
+from openetl_dagster.core.query import Query
 from openetl_dagster.core.target import Checksums
 from openetl_dagster.runtime.threads import map_ahead
 from openetl_dagster.sql.reader import SqlReader
@@ -26,6 +28,14 @@ class SummedRows:
     # The compared columns, the first key first.
     fields: list[pa.Field]
 
+    @classmethod
+    def of(cls, session: SqlReader, relation: str, columns: pa.Schema, query: Query) -> "SummedRows":
+        origin = f"FROM {relation} WHERE {session.where(query.filter, columns)}"
+        return cls(session, origin, [columns.field(name) for name in query.fields])
+
+    def where(self, condition: str) -> "SummedRows":
+        return replace(self, origin=f"{self.origin} AND {condition}")
+
     @property
     def key(self) -> str:
         return self.session.quote(self.fields[0].name)
@@ -34,33 +44,79 @@ class SummedRows:
         return self.session.row_hash(self.fields[:columns])
 
 
-def compare(source: SummedRows, target: SummedRows, *, is_keyed: bool) -> Checksums | None:
-    def both(select: Callable[[SummedRows], str]) -> list[list[tuple[Any, ...]]]:
-        return list(map_ahead(lambda side: side.session.summary(select(side)), (source, target), 2))
+class InDatabase(ABC):
+    """An extract or a target whose server can sum its rows."""
 
-    kind = family(source.fields[0].type) if is_keyed else None
+    @abstractmethod
+    def summed(self, table: str, select: Callable[[pa.Schema], Query]) -> SummedRows:
+        """`select` is given the table's columns."""
+
+
+# Gives SQL for one side.
+Expression = Callable[[SummedRows], str | None]
+
+
+@dataclass(frozen=True)
+class Ranges:
+    # How many rows the equal ranges hold, and how many such ranges there are.
+    equal_rows: int
+    equal: int
+    # For each of the others, its rows on both sides together.
+    differing: Counter[Any]
+
+
+@dataclass(frozen=True)
+class Sides:
+    source: SummedRows
+    target: SummedRows
+    in_utc: bool = False
+
+    def rows(self, columns: Expression, ending: str = "") -> list[list[tuple[Any, ...]]]:
+        """Asks both servers at once."""
+
+        def ask(side: SummedRows) -> list[tuple[Any, ...]]:
+            return side.session.summary(f"SELECT {columns(side)} {side.origin} {ending}", in_utc=self.in_utc)
+
+        return list(map_ahead(ask, (self.source, self.target), 2))
+
+    def ranges(self, range_of: Expression, hash_of: Expression = SummedRows.hash) -> Ranges:
+        sums = self.rows(lambda side: f"{range_of(side)}, count(*), sum({hash_of(side)})", "GROUP BY 1")
+        ours, theirs = map(set, sums)
+        differing: Counter[Any] = Counter()
+        for range_, rows, _ in ours ^ theirs:
+            differing[range_] += int(rows)
+        equal = ours & theirs
+        return Ranges(sum(int(rows) for _, rows, _ in equal), len(equal), differing)
+
+    def within(self, range_of: Expression, ranges: Iterable[Any]) -> "Sides":
+        listed = ", ".join(f"{int(number):d}" for number in ranges)
+        source, target = (side.where(f"{range_of(side)} IN ({listed})") for side in (self.source, self.target))
+        return replace(self, source=source, target=target)
+
+
+def compare(source: SummedRows, target: SummedRows, *, is_keyed: bool) -> Checksums | None:
+    """For two databases of one kind."""
+    sides, first = Sides(source, target, in_utc=True), source.fields[0]
+    kind = family(first.type) if is_keyed else None
     if kind == "integer":
-        return _by_ranges(both, source.fields[0].name)
+        return _by_ranges(sides, first.name)
     if kind in ("text", "uuid"):
-        return _by_hashed_key(both, source.fields[0].name)
-    ((ours,), (theirs,)) = both(lambda side: f"SELECT count(*), sum({side.hash()}) {side.origin}")
+        return _by_hashed_key(sides, first.name)
+    ((ours,), (theirs,)) = sides.rows(lambda side: f"count(*), sum({side.hash()})")
     return Checksums(ours[0], None) if ours == theirs else None
 
 
-Both = Callable[[Callable[[SummedRows], str]], list[list[tuple[Any, ...]]]]
-
-
-def _by_ranges(both: Both, name: str) -> Checksums | None:
-    found = both(lambda side: f"SELECT min({side.key}), max({side.key}) {side.origin}")
+def _by_ranges(sides: Sides, name: str) -> Checksums | None:
+    found = sides.rows(lambda side: f"min({side.key}), max({side.key})")
     ends = [end for (pair,) in found for end in pair if end is not None] or [0]
     if not all(isinstance(end, int) for end in ends):
         return None
     step = (max(ends) - min(ends)) // _RANGES + 1
-    equal, differing = _differing(both, lambda side: f"{side.key} - {side.key} % {step:d}")
-    if None in differing:
+    ranges = sides.ranges(lambda side: f"{side.key} - {side.key} % {step:d}")
+    if None in ranges.differing:
         return None
     spans: list[list[int]] = []
-    for start in sorted(map(int, differing)):
+    for start in sorted(map(int, ranges.differing)):
         # The remainder has the sign of the key.
         first, last = start - (step - 1) * (start <= 0), start + (step - 1) * (start >= 0)
         if spans and spans[-1][1] + 1 == first:
@@ -70,38 +126,24 @@ def _by_ranges(both: Both, name: str) -> Checksums | None:
     if len(spans) > _MOST_RANGES:
         return None
     tests = tuple(Condition(field=name, operator="BETWEEN", value=span) for span in spans)
-    return Checksums(equal, Group(op="OR", filters=tests) if tests else None)
+    return Checksums(ranges.equal_rows, Group(op="OR", filters=tests) if tests else None)
 
 
-def _by_hashed_key(both: Both, name: str) -> Checksums | None:
+def _by_hashed_key(sides: Sides, name: str) -> Checksums | None:
     """Texts sort by collation, so here a range is one of hashes, and a second look names its keys."""
 
     def range_of(side: SummedRows) -> str:
         return f"{side.hash(1)} % {_RANGES}"
 
-    equal, differing = _differing(both, range_of)
-    if not differing:
-        return Checksums(equal, None)
-    if None in differing or sum(differing.values()) > _MOST_LISTED_ROWS:
+    ranges = sides.ranges(range_of)
+    if not ranges.differing:
+        return Checksums(ranges.equal_rows, None)
+    if None in ranges.differing or ranges.differing.total() > _MOST_LISTED_ROWS:
         return None
-    listed = ", ".join(f"{int(number):d}" for number in differing)
-    ours, theirs = both(
-        lambda side: (
-            f"SELECT {side.session.cast_text(side.key)}, {side.hash()} {side.origin} AND {range_of(side)} IN ({listed})"
-        )
-    )
+    narrowed = sides.within(range_of, ranges.differing)
+    ours, theirs = narrowed.rows(lambda side: f"{side.session.cast_text(side.key)}, {side.hash()}")
     keys = {key for key, _ in (Counter(ours) - Counter(theirs)) + (Counter(theirs) - Counter(ours))}
     if None in keys or not 0 < len(keys) <= _MOST_KEYS:
         return None
     suspects: Filter = Condition(field=name, operator="IN", value=sorted(keys))
-    return Checksums(equal + sum(key not in keys for key, _ in theirs), suspects)
-
-
-def _differing(both: Both, range_of: Callable[[SummedRows], str]) -> tuple[int, dict[Any, int]]:
-    """The number of rows in equal ranges, and that in each of the others."""
-    sums = both(lambda side: f"SELECT {range_of(side)}, count(*), sum({side.hash()}) {side.origin} GROUP BY 1")
-    ours, theirs = map(set, sums)
-    differing: Counter[Any] = Counter()
-    for range_, rows, _ in ours ^ theirs:
-        differing[range_] += rows
-    return sum(rows for _, rows, _ in ours & theirs), differing
+    return Checksums(ranges.equal_rows + sum(key not in keys for key, _ in theirs), suspects)

@@ -16,6 +16,8 @@ class SqlReader(Dialect):
 
     # The schema that holds the tables.
     schema: str
+    # Whether the database can sum numbers of 64 bits without overflow.
+    sums_keys = True
 
     @abstractmethod
     def close(self) -> None:
@@ -61,8 +63,16 @@ class SqlReader(Dialect):
         """For `verify`: SQL for a number that can be summed, and that differs if one of these columns does."""
         return None
 
-    def summary(self, select: str) -> list[tuple[Any, ...]]:
-        """`rows`, for a query that puts many rows in few groups."""
+    def key_hash(self, fields: list[pa.Field]) -> str | None:
+        """`row_hash` for the columns of a key, which may be quicker to hash."""
+        return self.row_hash(fields)
+
+    def key_text(self, field: pa.Field) -> str:
+        """`as_text`, in one spelling on all servers of this kind."""
+        return self.as_text(field)
+
+    def summary(self, select: str, *, in_utc: bool) -> list[tuple[Any, ...]]:
+        """`rows`, for a query that puts many rows in few groups. `row_hash` needs `in_utc`."""
         return self.rows(select)
 
 

@@ -2,8 +2,10 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
+
+import pyarrow as pa
 
 from openetl_dagster.adapters.databases.config import SqlConfig
 from openetl_dagster.adapters.strategies.tables import TableExtract, TableSource
@@ -14,6 +16,7 @@ from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import Extract, TableSchema
 from openetl_dagster.core.state import BOOKKEEPING
+from openetl_dagster.sql.checksums import InDatabase, SummedRows
 from openetl_dagster.sql.reader import SqlReader
 from openetl_dagster.types.columns import INSTANTS, family, type_name
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
@@ -115,7 +118,11 @@ class SqlSource(TableSource[SqlConfigT], Generic[SqlConfigT, ReaderT]):
 SqlSourceT = TypeVar("SqlSourceT", bound=SqlSource[Any, Any])
 
 
-class SqlExtract(TableExtract[SqlSourceT]):
+class SqlExtract(TableExtract[SqlSourceT], InDatabase):
+    def summed(self, table: str, select: Callable[[pa.Schema], Query]) -> SummedRows:
+        columns = self.schema.columns
+        return SummedRows.of(self.source.session, self.source.relation(table), columns, select(columns))
+
     def has_latest_versions(self, keys: Sequence[str], cursor: str) -> bool:
         """True for a view or query. A table may be a queue, which is emptied and later receives an old version."""
         source, session = self.source, self.source.session

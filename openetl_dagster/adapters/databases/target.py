@@ -1,7 +1,7 @@
 """Writing to any SQL database. The loading itself is in `sql/stage.py`."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Generic, TypeVar
@@ -17,7 +17,7 @@ from openetl_dagster.core.source import Extract
 from openetl_dagster.core.target import Checksums, ChecksumTarget, Outcome, TableStatus, TableWrite, Target
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.runtime.pipelining import pipelined
-from openetl_dagster.sql import checksums
+from openetl_dagster.sql.checksums import InDatabase, SummedRows, compare
 from openetl_dagster.sql.stage import SqlStage, commit, plan_table
 from openetl_dagster.sql.state import CHECKPOINTS, REJECTS, STATES, SqlStateStore
 from openetl_dagster.sql.writer import SqlWriter
@@ -26,7 +26,7 @@ from openetl_dagster.types.columns import family, find_column
 WriterT = TypeVar("WriterT", bound=SqlWriter)
 
 
-class SqlTarget(Target[SqlConfigT], ChecksumTarget, Generic[SqlConfigT, WriterT]):
+class SqlTarget(Target[SqlConfigT], ChecksumTarget, InDatabase, Generic[SqlConfigT, WriterT]):
     """A subclass needs `connect`, `try_lock` and `reader`."""
 
     commits_together = True
@@ -99,8 +99,8 @@ class SqlTarget(Target[SqlConfigT], ChecksumTarget, Generic[SqlConfigT, WriterT]
         session, existing = self.session, self.session.table_schema(load.table)
         if not (isinstance(extract, SqlExtract) and isinstance(session, type(extract.source.session)) and existing):
             return None
-        source, given, keys = extract.source, extract.schema.columns, load.key.columns if load.primary_key else ()
-        names = [*keys, *load.verified_columns]
+        given, keys = extract.schema.columns, load.key.columns if load.primary_key else ()
+        names = (*keys, *load.verified_columns)
         stored = {field.name: field for field in existing.columns}
         if not {*names, *(one.field for one in conditions(held))} <= stored.keys():
             return None
@@ -110,13 +110,14 @@ class SqlTarget(Target[SqlConfigT], ChecksumTarget, Generic[SqlConfigT, WriterT]
             return None
         if keys and family(stored[keys[0]].type) != family(given.field(keys[0]).type):
             return None
-        ours = f"FROM {source.relation(query.table)} WHERE {source.session.where(query.filter, given)}"
-        theirs = f"FROM {session.relation(load.table)} WHERE {session.where(held, existing.columns)}"
-        return checksums.compare(
-            checksums.SummedRows(source.session, ours, [given.field(name) for name in names]),
-            checksums.SummedRows(session, theirs, [stored[name] for name in names]),
-            is_keyed=bool(keys),
-        )
+        ours = extract.summed(query.table, lambda _: replace(query, fields=names))
+        theirs = SummedRows.of(session, session.relation(load.table), existing.columns, Query(load.table, names, held))
+        return compare(ours, theirs, is_keyed=bool(keys))
+
+    def summed(self, table: str, select: Callable[[pa.Schema], Query]) -> SummedRows:
+        existing = self.session.known_schema(table)
+        assert existing is not None
+        return SummedRows.of(self.session, self.session.relation(table), existing.columns, select(existing.columns))
 
     def repeated_keys(self, table: str, keys: list[str]) -> int:
         session, existing = self.session, self.session.known_schema(table)

@@ -1,11 +1,12 @@
 """Reads a table that a target has written."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import pyarrow as pa
 
+from openetl_dagster.config.filters import Condition, all_of, conditions, rename_fields
 from openetl_dagster.core.load import Load
 from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import Extract, ReadRequest, Source, TableSchema
@@ -37,6 +38,16 @@ def stored_schema(target: Target[Any], table: str) -> TableSchema:
         stored = reader.describe([table])[table]
     columns = select_fields(stored.columns, without_stamps(stored.columns.names))
     return TableSchema(columns, without_stamps(stored.primary_key))
+
+
+def live_keys(target: Target[Any], load: Load, keys: Sequence[str], stored: pa.Schema) -> Query:
+    """The query for these columns of the rows that the load stands for. It has no fields if the table lacks one."""
+    names = stored_names(target, load, stored)
+    live = Condition(field=load.end_column, operator="IS NULL") if load.end_column in names else None
+    where = all_of(live, load.where)
+    if not {*keys, *(one.field for one in conditions(where))} <= names.keys():
+        return Query(load.table, ())
+    return Query(load.table, tuple(names[key] for key in keys), where and rename_fields(where, names))
 
 
 def stored_names(target: Target[Any], load: Load, stored: pa.Schema) -> dict[str, str]:

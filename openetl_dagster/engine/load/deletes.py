@@ -43,6 +43,9 @@ def stage_deletes(feed: Feed, stage: Stage, load: Merge, rejects: Rejects, *, ha
         stage.keep_only(_noting(keys(key.columns, wanted.filter), rejects, alive))
         if set(key.parent) <= set(key.columns):
             rejects.outdate_all_but(alive)
+    elif feed.deleted_keys is not None and rejects.is_watching:
+        # A rejected row may never have reached the target, so only the source can tell that it is gone.
+        rejects.outdate_all_but(set().union(*map(rejects.among, keys(key.columns, wanted.filter))))
 
     if not has_rows and not key.version:
         return
@@ -53,7 +56,7 @@ def stage_deletes(feed: Feed, stage: Stage, load: Merge, rejects: Rejects, *, ha
         leaving = keys(key.delete_columns, selection.reach)
     elif wanted.filter:
         leaving = keys(key.delete_columns, all_of(complement(wanted.filter), selection.reach))
-    elif is_reported:
+    elif is_reported or feed.deleted_keys:
         leaving = iter(())
     else:
         return
@@ -61,9 +64,8 @@ def stage_deletes(feed: Feed, stage: Stage, load: Merge, rejects: Rejects, *, ha
     spared = pa.chunked_array([key_texts(batch, by) for batch in chain.left_out(by)], pa.string())
     if len(spared):
         leaving = (batch.filter(pc.invert(pc.is_in(key_texts(batch, by), spared))) for batch in leaving)
-    if is_reported:
-        reported = keys(by, None, selection.extract.deleted_keys)
-        leaving = itertools.chain(leaving, (_deletes(batch, load) for batch in reported))
+    reported = keys(by, None, selection.extract.deleted_keys) if is_reported else feed.deleted_keys or ()
+    leaving = itertools.chain(leaving, (_deletes(batch, load) for batch in reported))
     gone: set[str] = set()
     leaving = (batch for batch in leaving if batch.num_rows)
     # Looking for no keys would still read the whole table.

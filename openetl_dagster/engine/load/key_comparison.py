@@ -4,21 +4,21 @@ A sync with `include_deletes` needs the rows that only the source has, such as o
 A backfill needs the rows that the target holds in its window, and that have since moved to another.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from openetl_dagster.config.filters import Condition, Filter, all_of, any_of, complement, conditions, rename_fields
+from openetl_dagster.config.filters import Condition, Filter, all_of, any_of, complement
 from openetl_dagster.core.load import Load, Merge
-from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import AllRows, RowRange
 from openetl_dagster.core.target import TableStatus, Target
-from openetl_dagster.engine.extract.read_back import read_back, stored_names
+from openetl_dagster.engine.extract.read_back import live_keys, read_back
+from openetl_dagster.engine.load.key_ranges import compare_ranges
 from openetl_dagster.engine.request import StartOverError, SyncRequest
 from openetl_dagster.engine.transform.chain import Chain
 from openetl_dagster.engine.transform.feed import Feed
@@ -51,11 +51,25 @@ def after_comparing_keys(
     # Under skip_batch, a bad row that was fetched again would take the new rows of every sync with it.
     may_fetch = not request.also and policy.name != "skip_batch"
     deletes_missing = isinstance(load, Merge) and load.deletes == "missing"
-    earlier = covers.earlier if isinstance(covers, RowRange) and deletes_missing and may_fetch else None
+    earlier = covers.earlier if isinstance(covers, RowRange) and deletes_missing else None
     if not (is_keyed and ((request.window and load.where) or earlier)):
         return load
-    with policy.rereading():
-        found = _compare_keys(feed, target, load, earlier)
+    reach = feed.selection.reach
+    assert reach is not None
+    outside = earlier and all_of(earlier, complement(reach))
+    if outside and not load.where and (by_ranges := compare_ranges(feed, target, load, outside)):
+        assert isinstance(load, Merge)
+        if not (by_ranges.missing and may_fetch):
+            feed.deleted_keys = by_ranges.deleted
+            return replace(load, deletes="listed")
+        named = _naming(by_ranges.names, by_ranges.missing, _lookup(feed.chain, load.key.columns))
+        found = KeyDifference(all_of(outside, *named), bool(by_ranges.deleted), len(by_ranges.missing))
+    elif may_fetch or (request.window and load.where):
+        earlier = earlier if may_fetch else None
+        with policy.rereading():
+            found = _compare_keys(feed, target, load, reach, earlier and outside)
+    else:
+        return load
     if found.wanted:
         if found.missing:
             feed.events.info(f"The target lacks {found.missing:,} of the source's older keys, which are read too.")
@@ -69,18 +83,14 @@ def after_comparing_keys(
     return load
 
 
-def _compare_keys(feed: Feed, target: Target[Any], load: Load, earlier: Filter | None) -> KeyDifference:
+def _compare_keys(feed: Feed, target: Target[Any], load: Load, reach: Filter, outside: Filter | None) -> KeyDifference:
     from openetl_dagster.sql.duckdb.embedded import temporary_database
 
-    reach = feed.selection.reach
-    assert reach is not None
     with temporary_database() as database:
         comparison = _Comparison(database, feed, load)
         comparison.add_target(target)
         comparison.add_source("inside", reach)
-        if earlier:
-            return comparison.missing_rows(all_of(earlier, complement(reach)))
-        return comparison.moved_rows(complement(reach))
+        return comparison.missing_rows(outside) if outside else comparison.moved_rows(complement(reach))
 
 
 class _Comparison:
@@ -92,27 +102,13 @@ class _Comparison:
         # A key that a step such as explode makes is compared by the key of the source's row.
         is_made = any(chain.steps[index].decides_by is not None for index in chain.inputs_of(load.key.columns)[0])
         self._keys = load.key.deletes_by if is_made else load.key.columns
-        given, sensitive = chain.inputs_of(self._keys)[1], chain.lineage.sensitive(0)
-        # The source's columns by which a filter can name rows. A statement must not hold a value that is to be masked.
-        usable = (field for field in chain.schemas[0] if field.name in given - sensitive)
-        self._lookup = [field.name for field in usable if family(field.type) in ("integer", "text", "uuid")]
-        # A step such as deduplicate depends on the earlier rows, so it must see them all.
-        if any(step.sequential for step in chain.steps):
-            self._lookup = []
+        self._lookup = _lookup(chain, self._keys)
         self._hash = f"hash({', '.join(f'key{index}' for index in range(len(self._keys)))})"
         self._forms: list[ComparableType] = []
 
     def add_target(self, target: Target[Any]) -> None:
         load = self._load
-
-        def select(columns: pa.Schema) -> Query:
-            names = stored_names(target, load, columns)
-            live = Condition(field=load.end_column, operator="IS NULL") if load.end_column in names else None
-            where = all_of(live, load.where)
-            if not {*self._keys, *(one.field for one in conditions(where))} <= names.keys():
-                return Query(load.table, ())
-            return Query(load.table, tuple(names[key] for key in self._keys), where and rename_fields(where, names))
-
+        select = partial(live_keys, target, load, self._keys)
         self._database.execute("CREATE TABLE target (hash UBIGINT)")
         with read_back(target.key_reader(), load.table, select) as (extract, query):
             stored = [extract.schema.columns.field(name) for name in query.fields] or [None] * len(self._keys)
@@ -173,17 +169,7 @@ class _Comparison:
 
     def _filter_for(self, rows: str, outside: Filter | None) -> Filter | None:
         found = self._database.execute(f"FROM {rows} LIMIT {_MOST_NAMED_KEYS + 1}").fetchall()
-        if not found:
-            return None
-        columns = list(zip(*found, strict=True))[1:]
-        if len(found) > _MOST_NAMED_KEYS:
-            return outside
-        named = (
-            Condition(field=name, operator="IN", value=sorted(set(values)))
-            for name, values in zip(self._lookup, columns, strict=True)
-            if all(value is not None and "\0" not in value for value in values)
-        )
-        return all_of(outside, *named)
+        return all_of(outside, *_naming(self._lookup, [row[1:] for row in found], self._lookup)) if found else None
 
     def _source_rows(self, where: Filter | None, names: set[str]) -> Iterator[pa.RecordBatch]:
         selection = self._feed.selection
@@ -196,6 +182,27 @@ class _Comparison:
 
     def _any(self, rows: str) -> bool:
         return bool(self._database.execute(f"FROM {rows} LIMIT 1").fetchall())
+
+
+def _lookup(chain: Chain, keys: Sequence[str]) -> list[str]:
+    """The source's columns by which a filter can name rows. A statement must not hold a value that is to be masked."""
+    # A step such as deduplicate depends on the earlier rows, so it must see them all.
+    if any(step.sequential for step in chain.steps):
+        return []
+    usable = chain.inputs_of(keys)[1] - chain.lineage.sensitive(0)
+    fields = (field for field in chain.schemas[0] if field.name in usable)
+    return [field.name for field in fields if family(field.type) in ("integer", "text", "uuid")]
+
+
+def _naming(names: Sequence[str], rows: Collection[tuple[Any, ...]], lookup: Collection[str]) -> list[Condition]:
+    """Conditions that these rows meet, and few others."""
+    if len(rows) > _MOST_NAMED_KEYS:
+        return []
+    return [
+        Condition(field=name, operator="IN", value=sorted(map(str, set(values))))
+        for name, values in zip(names, zip(*rows, strict=True), strict=True)
+        if name in lookup and all(value is not None and "\0" not in str(value) for value in values)
+    ]
 
 
 def _filters(chain: Chain) -> Sequence[int]:

@@ -12,6 +12,7 @@ from openetl_dagster.adapters.databases.postgresql.types import DIALECT, PgType
 from openetl_dagster.core.source import TableSchema
 from openetl_dagster.runtime.pipelining import request
 from openetl_dagster.sql.reader import SqlReader, parents_first
+from openetl_dagster.types.columns import family
 
 # A row for each name, with a NULL key if there is no such table. A parent's key does not hold across the tables that
 # inherit from it.
@@ -87,9 +88,25 @@ class PostgresReader(PostgresClient, SqlReader):
         # hash_record would give -1.5 and 1.5 the same hash, and miss values that have swapped columns.
         return f'hashtextextended(ROW({self.names(field.name for field in fields)})::text COLLATE "C", 0)'
 
-    def summary(self, select: str) -> list[tuple[Any, ...]]:
-        # The planner overestimates the groups, and would sort all rows. Both servers must use the same time zone.
-        self.execute("SET enable_sort = off; SET TimeZone = 'UTC'")
-        rows = self.rows(select)
-        self.execute("RESET enable_sort; RESET TimeZone")
+    def key_hash(self, fields: list[pa.Field]) -> str:
+        # Each column's hash is the seed of the next.
+        hashed = "0"
+        for field in fields:
+            if PgType.of(field).wire == "uuid":
+                hashed = f"uuid_hash_extended({self.quote(field.name)}, {hashed})"
+            else:
+                hashed = f'hashtextextended(({self.key_text(field)}) COLLATE "C", {hashed})'
+        return hashed
+
+    def key_text(self, field: pa.Field) -> str:
+        # The session keeps its time zone, since that may decide which rows a view or query has.
+        in_utc = f"({self.quote(field.name)} AT TIME ZONE 'UTC')::text || '+00'"
+        return in_utc if family(field.type) == "timestamptz" else self.as_text(field)
+
+    def summary(self, select: str, *, in_utc: bool) -> list[tuple[Any, ...]]:
+        # The planner overestimates the groups, and would sort all rows.
+        settings = {"enable_sort": "off", "work_mem": "16MB", **({"TimeZone": "UTC"} if in_utc else {})}
+        rows = self.rows("".join(f"SET LOCAL {name} = '{value}'; " for name, value in settings.items()) + select)
+        if self.in_transaction:
+            self.defer("; ".join(f"RESET {name}" for name in settings))
         return rows

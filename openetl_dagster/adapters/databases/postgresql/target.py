@@ -59,5 +59,7 @@ def _parse(block: bytearray, names: list[str]) -> list[pa.RecordBatch]:
     nulls = {"null_values": [""], "strings_can_be_null": True, "quoted_strings_can_be_null": False}
     as_text = csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), **nulls)
     whole = csv.ReadOptions(column_names=names, block_size=len(block) + 1)
-    table = csv.read_csv(pa.BufferReader(bytes(block)), whole, csv.ParseOptions(newlines_in_values=True), as_text)
+    # An empty line is a key of one column that is NULL.
+    lines = csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False)
+    table = csv.read_csv(pa.BufferReader(bytes(block)), whole, lines, as_text)
     return list(table.to_batches())

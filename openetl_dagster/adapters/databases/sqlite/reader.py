@@ -19,6 +19,7 @@ FOREIGN_KEYS = "sqlite_master AS m, pragma_foreign_key_list(m.name) AS k WHERE m
 class SqliteReader(SqliteClient, SqlReader):
     schema = "main"
     text_type = "TEXT"
+    sums_keys = False
 
     def fold_name(self, name: str) -> str:
         return name.encode().lower().decode()
