@@ -55,7 +55,7 @@ def proxy(workspace, source, target):
     [
         pytest.param(True, {"received": 300_000}, id="raw read"),
         pytest.param(False, {"received": 700_000, "everything": True}, id="decoded read"),
-        pytest.param(False, {"seeing": b"typreceive"}, id="ADBC connecting"),
+        pytest.param(False, {"seeing": b"TO STDOUT"}, id="start of a read"),
         pytest.param(True, {"sent": 300_000, "everything": True}, id="write"),
     ],
 )

@@ -17,7 +17,7 @@ from tests.support.workspace import Workspace
 
 for adapter in map(find_adapter, ("postgresql", "mysql", "mongodb")):
     resolve_name(adapter.source), resolve_name(adapter.target)
-for module in ("openetl_dagster.adapters.databases.mysql.log.reader", "adbc_driver_postgresql", "pandas", "duckdb"):
+for module in ("openetl_dagster.adapters.databases.mysql.log.reader", "pandas", "duckdb"):
     resolve_name(module)
 print("ready", flush=True)
 

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import math
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import psycopg
 import pyarrow as pa
@@ -57,6 +57,11 @@ def connection_string(connection: Connection[PostgresConfig]) -> str:
     return make_conninfo("", **{**defaults, **parts, **chosen, "client_encoding": "UTF8"})
 
 
+class OpenRead(Protocol):
+    def finish(self) -> None: ...
+    def close(self) -> None: ...
+
+
 class PostgresClient(Dialect):
     def __init__(
         self,
@@ -70,6 +75,8 @@ class PostgresClient(Dialect):
         chosen = {**_SETTINGS, "row_security": str(connection.config.row_security), **(settings or {})}
         self.settings = ", ".join(f"set_config('{name}', '{value}', false)" for name, value in chosen.items())
         self._deferred: list[str] = []
+        # The COPY whose rows are being read. It must finish before the connection can do anything else.
+        self.open_read: OpenRead | None = None
         while (idle := pool.take(self.dsn)) is not None:
             self.connection: WatchedConnection = idle
             with contextlib.suppress(AdapterError):
@@ -91,6 +98,8 @@ class PostgresClient(Dialect):
             raise
 
     def close(self) -> None:
+        if self.open_read:
+            self.open_read.close()
         pool.give(self.dsn, self.connection, self.connection.close, self.connection.reset)
 
     def snapshot_statements(self, snapshot_id: str | None) -> list[str]:
@@ -120,12 +129,18 @@ class PostgresClient(Dialect):
 
     @property
     def in_transaction(self) -> bool:
+        self._finish_read()
         return bool(self._deferred) or self.connection.pgconn.transaction_status != TransactionStatus.IDLE
 
     def after_deferred(self, sql: str) -> bytes:
         """The message that runs the deferred statements, and then this one."""
+        self._finish_read()
         statements, self._deferred = [*self._deferred, sql], []
         return ";\n".join(statements).encode()
+
+    def _finish_read(self) -> None:
+        if self.open_read:
+            self.open_read.finish()
 
     def _send(self, sql: str) -> psycopg.Cursor[Any]:
         with translated(self.failure):

@@ -126,7 +126,7 @@ class PostgresLog(KeyedLog[PostgresTables]):
         gone = self._keys.absent(keys, session.relation(self.table))
         columns = [decoding.expression(session, field) for field in schema]
         select = session.select(Query(self.table, self.key), schema, gone, columns)
-        return decoding.fetch(session, self.source.snapshot_id, select, schema)
+        return decoding.fetch(session, select, schema)
 
     def lag(self, offset: LogOffset) -> int:
         return max(self.slot.end(flush=False) - self._start_of(SlotOffset.model_validate(offset)), 0)
@@ -185,7 +185,7 @@ class PostgresLog(KeyedLog[PostgresTables]):
                 run.kept[slot.name] = SharedSnapshot(self.source.connection, slot, run)
             except AdapterError as error:
                 # The table is then read alone, which reports what happened to the slot or creates a new one.
-                if error.retryable or (slot.confirmed() is not None and not slot.is_stale()):
+                if error.retryable or (slot.confirmed() is not None and not slot.is_stale(error)):
                     raise
                 run.kept[slot.name] = None
         shared: SharedSnapshot | None = run.kept[slot.name]
@@ -226,7 +226,7 @@ class PostgresLog(KeyedLog[PostgresTables]):
                 for change in found.changes(shared.spool.batches() if shared else self.slot.peek(end, oids), oids):
                     self._take(*change)
         except AdapterError as error:
-            if error.retryable or not self.slot.is_stale():
+            if error.retryable or not self.slot.is_stale(error):
                 raise
             if before:
                 raise lost(f"The publication {self.slot.name} was dropped for a time") from None
@@ -260,7 +260,7 @@ class PostgresLog(KeyedLog[PostgresTables]):
         texts_of = (f"CASE WHEN num_nulls({n}) = 0 THEN concat({n}) END" for n in map(self.session.quote, self.key))
         select = f"SELECT {', '.join(texts_of)} FROM {relation.name}"
         texts = pa.schema(dict.fromkeys(self.key, pa.string()))
-        for batch in decoding.fetch(self.session, self.source.snapshot_id, select, texts):
+        for batch in decoding.fetch(self.session, select, texts):
             self.add_written(self._keys.from_text(batch))
         return None
 

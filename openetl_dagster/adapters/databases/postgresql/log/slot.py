@@ -137,16 +137,11 @@ class Slot:
                 f"= ANY (ARRAY[{ids}]::bytea[]) THEN data ELSE substring(data FOR {pgoutput.HEAD_BYTES}) END"
             )
         select = f"SELECT {data} FROM {self._changes(end)} WHERE get_byte(data, 0) IN {tuple(pgoutput.KINDS)}"
-        return decoding.fetch(self.session, None, select, pa.schema({"data": pa.binary()}))
+        return decoding.fetch(self.session, select, pa.schema({"data": pa.binary()}))
 
-    def is_stale(self) -> bool:
-        """Whether decoding fails since the publication is younger than the slot."""
-        # Decodes again, since the driver that streams the log does not give an error's code.
-        try:
-            self.session.rows(f"SELECT count(*) FROM {self._changes(self.end(flush=False))}")
-        except AdapterError as error:
-            return error.context.get("sqlstate") == _UNDEFINED
-        return False
+    def is_stale(self, error: AdapterError) -> bool:
+        """Whether decoding has failed since the publication is younger than the slot."""
+        return error.context.get("sqlstate") == _UNDEFINED
 
     def acknowledge(self, member: str, lsn: int) -> None:
         with self.locked():

@@ -17,7 +17,7 @@ from openetl_dagster.adapters.databases.source import SqlExtract, SqlSource
 from openetl_dagster.core.query import Part, Query, RawRows
 from openetl_dagster.core.source import ChunkedExtract, Extract, RawExtract
 from openetl_dagster.core.state import fingerprint
-from openetl_dagster.types.batches import Batches, joined
+from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.columns import family, require_column, select_fields
 
 
@@ -57,10 +57,11 @@ class PostgresTables(SqlSource[PostgresConfig, PostgresReader]):
 
     def read(self, query: Query, within: str = "TRUE") -> Batches:
         schema = select_fields(self.table_schema(query.table).columns, query.fields)
-        select = self.select(query, [decoding.expression(self.session, field) for field in schema], within)
-        batches = decoding.fetch(self.session, self.snapshot_id, select, schema, self.recheck)
-        # With no size to reach, this only cuts the driver's batches and copies none.
-        yield from joined(batches, query.batch_size, enough_bytes=0)
+        select = self.select(query, map(self.expression, schema), within)
+        yield from decoding.fetch(self.session, select, schema, self.recheck, query.batch_size)
+
+    def expression(self, field: pa.Field) -> str:
+        return decoding.expression(self.session, field)
 
     def select(self, query: Query, columns: Iterable[str], within: str = "TRUE") -> str:
         return super().select(query, columns, f"{within} AND {changes.part_condition(query.part)}")

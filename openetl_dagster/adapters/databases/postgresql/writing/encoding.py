@@ -1,7 +1,4 @@
-"""Arrow batches as COPY data, a column at a time.
-
-ADBC's own ingest cannot write enums, domains or infinite dates, nor share a transaction with psycopg.
-"""
+"""Arrow batches as COPY data, a column at a time."""
 
 import io
 import re
@@ -20,6 +17,8 @@ BINARY_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 BINARY_TRAILER = b"\xff\xff"
 # From Arrow's 1970 to PostgreSQL's 2000, by the width of the stored number: days or microseconds.
 EPOCH_SHIFT = {32: 10957, 64: 10957 * 86400 * 10**6}
+# The sign of a negative numeric.
+NEGATIVE = 0x4000
 _NULL = b"\xff" * 4
 _MAX_FAST_DIGITS = 18
 _BEFORE_YEAR_ONE = re.compile(r"^(-\d+|0000)(-.*)")
@@ -91,13 +90,13 @@ def _numerics(array: pa.Array) -> np.ndarray:
     unscaled = array.fill_null(0).view((pa.decimal128 if array.type.bit_width == 128 else pa.decimal256)(precision, 0))
     if precision + padding <= _MAX_FAST_DIGITS:
         signed = unscaled.cast(pa.int64()).to_numpy()
-        out[:, 2] = np.where(signed < 0, 0x4000, 0)
+        out[:, 2] = np.where(signed < 0, NEGATIVE, 0)
         rest = np.abs(signed) * 10**padding
         for place in range(out.shape[1] - 1, 3, -1):
             rest, out[:, place] = np.divmod(rest, 10000)
         return out
     text = unscaled.cast(pa.string())
-    out[:, 2] = np.where(pc.starts_with(text, "-").to_numpy(zero_copy_only=False), 0x4000, 0)
+    out[:, 2] = np.where(pc.starts_with(text, "-").to_numpy(zero_copy_only=False), NEGATIVE, 0)
     digits = pc.ascii_lpad(pc.ascii_ltrim(text, "-"), whole * 4 + scale, "0")
     padded = _data(pc.binary_join_element_wise(digits, "0" * padding, ""))
     out[:, 4:] = (np.frombuffer(padded, np.uint8).reshape(len(array), -1, 4) - ord("0")) @ np.array([1000, 100, 10, 1])

@@ -1,0 +1,215 @@
+"""Rows in the binary format of COPY as Arrow, a column at a time.
+
+A row is its number of fields, and then for each field a length, which is -1 for NULL, and that many bytes.
+"""
+
+import struct
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import pyarrow as pa
+
+from openetl_dagster.adapters.databases.postgresql.types import PgType
+from openetl_dagster.adapters.databases.postgresql.writing.encoding import BINARY_HEADER, EPOCH_SHIFT, NEGATIVE
+from openetl_dagster.types.columns import INSTANTS, family, infinity
+from openetl_dagster.types.errors import BadValueError
+
+# With fewer arrays than this, a step in NumPy costs more than a step through each of them in Python.
+_FEW_ARRAYS = 32
+_EVERY_OTHER_DIGIT = np.uint64(0x0000FFFF0000FFFF)
+_LENGTH = struct.Struct(">i")
+
+
+class _UnfitError(Exception):
+    """Says what a column holds that its Arrow type cannot."""
+
+
+class Decoder:
+    def __init__(self, schema: pa.Schema) -> None:
+        self._schema = schema
+        # The columns of one type are decoded in one go, so that a wide table takes few calls.
+        self._alike: dict[tuple[pa.DataType, bool], list[int]] = defaultdict(list)
+        for index, field in enumerate(schema):
+            type_ = PgType.of(field)
+            self._alike[field.type, (type_.element or type_).wire == "jsonb"].append(index)
+
+    def batch(self, data: bytearray, sizes: Sequence[int]) -> pa.RecordBatch:
+        """`data` starts with rows of these sizes. COPY's header counts as part of the first row."""
+        block, rows = _Block(data), len(sizes)
+        widths = np.fromiter(sizes, np.int64, rows)
+        at = np.cumsum(widths) - widths + 2
+        at[0] += len(BINARY_HEADER) * data.startswith(BINARY_HEADER)
+        starts, lengths = np.empty((len(self._schema), rows), np.int64), np.empty((len(self._schema), rows), np.int32)
+        for start, length in zip(starts, lengths, strict=True):
+            length[:] = block.lengths[at]
+            np.add(at, 4, out=start)
+            np.add(start, np.maximum(length, 0), out=at)
+
+        def decoded(indexes: list[int], type_: pa.DataType, is_jsonb: bool) -> list[pa.Array]:
+            try:
+                values = block.values(type_, starts[indexes].ravel(), lengths[indexes].ravel(), is_jsonb=is_jsonb)
+            except _UnfitError as error:
+                if len(indexes) > 1:
+                    return [decoded([index], type_, is_jsonb)[0] for index in indexes]
+                reason = f"{error}. List the column under config.as_text."
+                raise BadValueError(self._schema.names[indexes[0]], reason) from None
+            return [values.slice(place * rows, rows) for place in range(len(indexes))]
+
+        arrays: dict[int, pa.Array] = {}
+        for kind, indexes in self._alike.items():
+            arrays.update(zip(indexes, decoded(indexes, *kind), strict=True))
+        return pa.RecordBatch.from_arrays([arrays[index] for index in range(len(arrays))], schema=self._schema)
+
+
+class _Block:
+    def __init__(self, data: bytearray) -> None:
+        # A value may be read in a wider type than it has.
+        data += bytes(16)
+        self._data, self._buffer = data, pa.py_buffer(data)
+        self.lengths = self._at_each_byte(">i4")
+
+    def values(self, type_: pa.DataType, starts: np.ndarray, lengths: np.ndarray, *, is_jsonb: bool) -> pa.Array:
+        is_valid = lengths >= 0
+        if not is_valid.all():
+            present = np.flatnonzero(is_valid)
+            places = np.zeros(len(lengths), np.int32)
+            places[present] = np.arange(len(present), dtype=np.int32)
+            values = self.values(type_, starts[present], lengths[present], is_jsonb=is_jsonb)
+            return values.take(_array(pa.int32(), places, np.packbits(is_valid, bitorder="little")))
+        if not len(starts):
+            return pa.nulls(0, type_)
+        kind = family(type_)
+        if kind == "list":
+            return self._lists(type_, starts, is_jsonb=is_jsonb)
+        if kind in ("text", "binary"):
+            return self._bytes(type_, starts, starts + lengths)
+        if kind == "json":
+            # The first byte of jsonb is its format's version.
+            return pa.ExtensionArray.from_storage(type_, self._bytes(pa.string(), starts + is_jsonb, starts + lengths))
+        if kind == "uuid":
+            return pa.ExtensionArray.from_storage(type_, _array(pa.binary(16), self._at_each_byte("V16")[starts]))
+        if kind == "boolean":
+            return pa.array(self._at_each_byte("?")[starts])
+        if kind == "decimal":
+            return self._decimals(type_, starts)
+        if kind == "interval":
+            return self._intervals(starts)
+        numbers = self._numbers(f"i{type_.byte_width}", starts)
+        return _array(type_, _since_1970(numbers, type_) if kind in INSTANTS else numbers)
+
+    def _at_each_byte(self, dtype: str) -> np.ndarray:
+        """Item n is the value that starts at byte n."""
+        return np.ndarray(len(self._data) - np.dtype(dtype).itemsize + 1, dtype, self._data, strides=(1,))
+
+    def _numbers(self, dtype: str, starts: np.ndarray) -> np.ndarray:
+        numbers: np.ndarray = self._at_each_byte(f">{dtype}")[starts].astype(dtype)
+        return numbers
+
+    def _bytes(self, type_: pa.DataType, starts: np.ndarray, ends: np.ndarray) -> pa.Array:
+        """Every other value of this array is a wanted one. The others are the gaps between them."""
+        offsets = np.empty(2 * len(starts), np.int32)
+        offsets[::2], offsets[1::2] = starts, ends
+        spans = pa.Array.from_buffers(type_, len(offsets) - 1, [None, pa.py_buffer(offsets), self._buffer])
+        return spans.take(_array(pa.int32(), np.arange(0, len(offsets), 2, dtype=np.int32)))
+
+    def _intervals(self, starts: np.ndarray) -> pa.Array:
+        microseconds, most = self._numbers("i8", starts), (2**63 - 1) // 1000
+        if microseconds.max() > most or microseconds.min() < -most:
+            raise _UnfitError("has an interval that is longer than 292 years of hours")
+        parts = [self._numbers("i4", starts + 12), self._numbers("i4", starts + 8), microseconds * 1000]
+        return _array(pa.month_day_nano_interval(), np.rec.fromarrays(parts))
+
+    def _decimals(self, type_: pa.DataType, starts: np.ndarray) -> pa.Array:
+        """Each is its digit count, weight, sign and scale, and then digits in base 10,000 with no zeros at the end."""
+        head = self._at_each_byte("V8")[starts].view(">i2").astype(np.int16).reshape(-1, 4)
+        count, weight, sign = np.ascontiguousarray(head.T[:3])
+        if (sign & ~NEGATIVE).any():
+            raise _UnfitError("holds NaN, which is no decimal")
+        fraction = -(-type_.scale // 4)
+        padding, places = fraction * 4 - type_.scale, np.where(count, weight + np.int32(1 + fraction), 0)
+        # A foreign table's values need not keep to the type that it declares.
+        if (count > places).any() or (most := int(places.max())) * 4 > type_.precision + padding + 3:
+            raise _too_many_digits(type_)
+        if most > 4:
+            return _spelled(type_, self._digits(starts + 8, count, places), sign, padding)
+        # Up to four digits fit in one word, where they are joined in pairs.
+        digits = self._numbers("u8", starts + 8) >> (64 - 16 * count).astype(np.uint8)
+        digits <<= (16 * (places - count)).astype(np.uint8)
+        pairs = (digits >> 16 & _EVERY_OTHER_DIGIT) * 10**4 + (digits & _EVERY_OTHER_DIGIT)
+        padded = ((pairs >> 32) * 10**8 + (pairs & 0xFFFFFFFF)).view(np.int64)
+        unscaled = padded // 10**padding
+        if int(unscaled.max()) >= 10**type_.precision or (unscaled * 10**padding != padded).any():
+            raise _too_many_digits(type_)
+        np.negative(unscaled, out=unscaled, where=sign != 0)
+        words = np.empty((len(starts), type_.byte_width // 8), np.int64)
+        words[:, 0], words[:, 1:] = unscaled, (unscaled >> 63)[:, None]
+        return _array(type_, words)
+
+    def _digits(self, starts: np.ndarray, count: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """A row for each number, with zeros around its digits so that the points line up."""
+        digits = np.zeros((len(starts), most := places.max()), np.int16)
+        for index in range(count.max()):
+            rows = np.flatnonzero(count > index)
+            digits[rows, most - places[rows] + index] = self._numbers("i2", starts[rows] + 2 * index)
+        return digits
+
+    def _lists(self, type_: pa.DataType, starts: np.ndarray, *, is_jsonb: bool) -> pa.Array:
+        """Each is its number of dimensions and two more numbers, then its size and first index, and then its items."""
+        dimensions, size, first = (self._numbers("i4", starts + offset) for offset in (0, 12, 16))
+        if ((dimensions > 1) | ((dimensions == 1) & (first != 1))).any():
+            raise _UnfitError("has an array that has several dimensions or does not start at 1")
+        offsets = np.concatenate([[0], np.cumsum(size * dimensions)])
+        items = np.empty(offsets[-1], np.int64)
+        # For each array that has items left: the next one's place in `items` and in the data, and the array's end.
+        place, at, end = offsets[:-1], starts + 20, offsets[1:]
+        while True:
+            if not (goes_on := place < end).all():
+                place, at, end = place[goes_on], at[goes_on], end[goes_on]
+            if len(place) < _FEW_ARRAYS:
+                break
+            items[place] = at
+            place, at = place + 1, at + 4 + np.maximum(self.lengths[at], 0)
+        for begin, byte, stop in zip(place.tolist(), at.tolist(), end.tolist(), strict=True):
+            for item in range(begin, stop):
+                items[item] = byte
+                byte += 4 + max(_LENGTH.unpack_from(self._data, byte)[0], 0)
+        values = self.values(type_.value_type, items + 4, self._numbers("i4", items), is_jsonb=is_jsonb)
+        return pa.ListArray.from_arrays(offsets.astype(np.int32), values, type_)
+
+
+def _spelled(type_: pa.DataType, digits: np.ndarray, sign: np.ndarray, padding: int) -> pa.Array:
+    """Numbers that are too long for NumPy's integers go through text."""
+    letters = _four_letters()[digits].view(np.uint8)
+    end = letters.shape[1] - padding
+    start = max(end - type_.precision, 0)
+    if (letters[:, :start] != ord("0")).any() or (letters[:, end:] != ord("0")).any():
+        raise _too_many_digits(type_)
+    signed = np.column_stack([np.where(sign, ord("-"), ord("+")).astype(np.uint8), letters[:, start:end]])
+    text = _array(pa.binary(signed.shape[1]), signed).cast(pa.binary()).view(pa.string())
+    return text.cast((pa.decimal128 if type_.bit_width == 128 else pa.decimal256)(type_.precision, 0)).view(type_)
+
+
+@cache
+def _four_letters() -> np.ndarray:
+    return np.array([f"{digit:04}" for digit in range(10000)], "S4")
+
+
+def _too_many_digits(type_: pa.DataType) -> _UnfitError:
+    return _UnfitError(f"has a value with more digits than numeric({type_.precision},{type_.scale}) can hold")
+
+
+def _since_1970(ticks: np.ndarray, type_: pa.DataType) -> np.ndarray:
+    """PostgreSQL counts from the year 2000, and its infinite times are the largest and the smallest number."""
+    end, shift = infinity(type_), EPOCH_SHIFT[type_.bit_width]
+    if -end <= ticks.min() and ticks.max() < end - shift:
+        return ticks + shift
+    if ((ticks >= end - shift) & (ticks != end)).any():
+        raise _UnfitError("has a time after the year 294246")
+    return np.where(ticks == end, end, np.where(ticks < -end, -end, ticks + shift)).astype(ticks.dtype)
+
+
+def _array(type_: pa.DataType, values: np.ndarray, validity: np.ndarray | None = None) -> pa.Array:
+    buffers = [None if validity is None else pa.py_buffer(validity), pa.py_buffer(values.view(np.uint8))]
+    return pa.Array.from_buffers(type_, len(values), buffers)
