@@ -193,6 +193,10 @@ class ChunkedExtract(Extract):
     def split(self, query: Query, rows: int) -> list[Part]:
         """Parts of about that many rows, which together hold the query's rows. Their ids should seldom change."""
 
+    def stamp(self, part: Part) -> str:
+        """The stamp to keep for a part that has just been read."""
+        return part.stamp
+
     @abstractmethod
     def is_unchanged(self, query: Query, rows: int) -> bool:
         """Whether the query's part, which an earlier run stamped, still holds the same `rows` rows."""

@@ -51,7 +51,8 @@ class ResumableRead:
                 # A resumed load must meet these bad rows again, to count and quarantine them.
                 continue
             extracted, staged = metrics.extracted_count - extracted, metrics.transformed_count - staged
-            checkpoint.parts[number] = StagedPart(id=part.id, stamp=part.stamp, extracted=extracted, staged=staged)
+            stamp = self._extract.stamp(part) if isinstance(self._extract, ChunkedExtract) else part.stamp
+            checkpoint.parts[number] = StagedPart(id=part.id, stamp=stamp, extracted=extracted, staged=staged)
             stage.save_part(checkpoint.model_dump_json() if store.in_target else None)
             store.save_outside_target(checkpoint)
 

@@ -10,12 +10,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 import pymysql
-from pymysql.constants import CLIENT, COMMAND
+from pymysql.constants import CLIENT, COMMAND, CR
 
 from openetl_dagster.adapters.databases.mysql import MySqlConfig
 from openetl_dagster.adapters.databases.mysql.dialect import MySqlDialect
 from openetl_dagster.adapters.databases.mysql.errors import connect_error, translated
 from openetl_dagster.adapters.databases.mysql.login import login
+from openetl_dagster.adapters.databases.mysql.packets import Rows, read_rows
 from openetl_dagster.adapters.databases.mysql.server_session import ServerSession
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.runtime import pool
@@ -25,7 +26,6 @@ from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 T = TypeVar("T")
 SORTED_BYTES = 16384
-_BATCH_BYTES = 2**23
 _PACKET_BYTES = 2**16
 _RESET_CONNECTION = 0x1F
 # The server ends a session of ours that is idle for this long. A live run's never is, since it sends a heartbeat.
@@ -51,6 +51,15 @@ class _Driver(pymysql.Connection):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         return context
+
+    def receive(self: Any, buffer: memoryview) -> int:
+        with suppress(OSError):
+            # `readinto1` would wait for more, even with the whole result in the file's buffer.
+            if data := self._rfile.read1(min(len(buffer), 4 * _PACKET_BYTES)):
+                buffer[: len(data)] = data
+                return len(data)
+        self._force_close()
+        raise pymysql.OperationalError(CR.CR_SERVER_LOST, "Lost connection to MySQL server during query")
 
 
 class MySqlClient(MySqlDialect):
@@ -174,26 +183,21 @@ class MySqlClient(MySqlDialect):
         self._ready(sql)
         return self._wait_for(exchange)
 
-    def stream(self, sql: str, batch_size: int) -> Generator[list[bytes], None, None]:
-        """Yields the raw row packets, since the driver's decoding takes many times as long as receiving them."""
+    def stream(self, sql: str, batch_size: int) -> Generator[Rows, None, None]:
         self._ready(sql)
         finished = False
 
-        def blocks() -> Iterator[list[bytes]]:
+        def blocks() -> Iterator[Rows]:
             nonlocal finished
             with self._in_use():
                 self.driver.query(sql, unbuffered=True)
                 # From here on we read the rows, so the driver must not wait for them.
                 self.driver._result.unbuffered_active, self._is_streaming = False, True
+            received = read_rows(self.driver.receive, batch_size)
             while not finished:
-                read, rows, size = self.driver._read_packet, list[bytes](), 0
                 with self._in_use():
-                    while size < _BATCH_BYTES and len(rows) < batch_size:
-                        if (packet := read()).is_eof_packet():
-                            finished, self._is_streaming = True, False
-                            break
-                        rows.append(row := packet.get_all_data())
-                        size += len(row)
+                    if (rows := next(received, None)) is None:
+                        finished, self._is_streaming = True, False
                 if rows:
                     yield rows
 

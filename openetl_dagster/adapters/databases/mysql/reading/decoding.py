@@ -2,24 +2,33 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import date
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from openetl_dagster.adapters.databases.mysql.packets import Places, Rows
 from openetl_dagster.types.casting import cast_exact
-from openetl_dagster.types.columns import INSTANTS, family
+from openetl_dagster.types.columns import INSTANTS, as_integers, family
 from openetl_dagster.types.errors import BadValueError
 
 _NULL = 0xFB
 # A length of 251 or more is written as one of these prefix bytes, followed by that many bytes.
 _LENGTH_BYTES = {0xFC: 2, 0xFD: 3, 0xFE: 8}
+# So many rows stay in the processor's cache from one column to the next.
+_CACHED_ROWS = 8192
+_SAFE_DIGITS = 38
 
 
-def decode(rows: list[bytes], schema: pa.Schema, nulled: Counter[str]) -> pa.RecordBatch:
+def decode(rows: Rows, schema: pa.Schema, nulled: Counter[str]) -> pa.RecordBatch:
     """`nulled` counts, by column, the zero or impossible dates that are read as NULL."""
+    runs = (rows.starts[first : first + _CACHED_ROWS] for first in range(0, len(rows.starts), _CACHED_ROWS))
+    pieces = [list(_columns(rows, places, len(schema))) for places in runs]
     arrays = []
-    for field, raw in zip(schema, _columns(rows), strict=False):
+    for field, *column in zip(schema, *pieces, strict=True):
+        raw = pa.concat_arrays(column)
         try:
             arrays.append(_convert(raw, field))
         except pa.ArrowException:
@@ -28,47 +37,47 @@ def decode(rows: list[bytes], schema: pa.Schema, nulled: Counter[str]) -> pa.Rec
     return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
 
-def _columns(rows: list[bytes]) -> Iterator[pa.Array]:
+def _columns(rows: Rows, places: Places, count: int) -> Iterator[pa.Array]:
     """A row is its values one after another, each behind its length."""
-    packed = pa.array(rows, pa.large_binary())
-    _, offsets, content = packed.buffers()
-    data, places = np.frombuffer(content, np.uint8), np.frombuffer(offsets, np.int64)[: len(rows)]
-    values = np.arange(0, 2 * len(rows), 2)
-    while True:
-        marks, starts = data[places], places + 1
-        lengths = np.where(marks < _NULL, marks, 0).astype(np.int64)
+    for _ in range(count):
+        lengths = marks = rows.data.take(places)
+        starts, missing = places + 1, None
+        if (highest := marks.max()) >= _NULL:
+            lengths, missing = np.where(marks < _NULL, marks, 0).astype(np.intp), marks == _NULL
         for mark, width in _LENGTH_BYTES.items():
-            if (long := np.flatnonzero(marks == mark)).size:
-                lengths[long] = sum(data[starts[long] + n].astype(np.int64) << 8 * n for n in range(width))
+            if mark <= highest and (long := np.flatnonzero(marks == mark)).size:
+                lengths[long] = sum(rows.data[starts[long] + n].astype(np.intp) << 8 * n for n in range(width))
                 starts[long] += width
         places = starts + lengths
-        # Every second item of this array is a value, and the others are what lies between.
-        bounds = pa.py_buffer(np.column_stack([starts, places]).ravel())
-        pieces = pa.Array.from_buffers(pa.large_binary(), 2 * len(rows) - 1, [None, bounds, content])
-        yield pieces.take(pa.array(values, mask=marks == _NULL)).cast(pa.binary())
+        yield rows.between(starts, places, missing)
 
 
 def _convert(raw: pa.Array, field: pa.Field) -> pa.Array:
     kind = family(field.type)
     if kind in ("binary", "uuid"):
-        return cast_exact(raw, field)
-    text = raw.cast(pa.string())
+        return cast_exact(raw.cast(pa.binary()), field)
+    if kind in ("text", "json"):
+        return raw.cast(field.type) if kind == "text" else cast_exact(raw.cast(pa.string()), field)
+    text = raw.view(pa.large_string())
     if kind in INSTANTS:
         return _instants(text, field.type)
     if kind == "float":
         return text.cast(pa.float64()).cast(field.type)
-    if kind == "time":
-        microseconds = [value and _nanoseconds(value) // 1000 for value in text.to_pylist()]
-        return pa.array(microseconds, pa.int64()).view(field.type)
-    if kind == "interval":
-        return pa.array([value and (0, 0, _nanoseconds(value)) for value in text.to_pylist()], field.type)
-    return text.cast(field.type) if kind in ("integer", "boolean", "text") else cast_exact(text, field)
+    if kind in ("time", "interval"):
+        return _times(text, field.type)
+    # The server prints plain digits. Of those, Arrow misreads only more than the decimal's bits can hold.
+    if kind == "decimal" and (pc.max(pc.binary_length(text)).as_py() or 0) + field.type.scale > _SAFE_DIGITS:
+        return cast_exact(raw.cast(pa.string()), field)
+    return text.cast(field.type)
 
 
 def _instants(text: pa.Array, type_: pa.DataType) -> pa.Array:
-    zero = pc.or_(pc.starts_with(text, "0000"), pc.match_substring(text, "-00"))
-    text = pc.if_else(zero, None, text) if pc.any(zero).as_py() else text
     naive = type_ if family(type_) == "date" else pa.timestamp("us")
+    with suppress(pa.ArrowInvalid):
+        if (pc.min(as_integers(values := text.cast(naive))).as_py() or 0) >= _first_day(naive):
+            return values.view(type_)
+    zero = pc.or_(pc.starts_with(text, "0000"), pc.match_substring(text, "-00"))
+    text = pc.if_else(zero, None, text)
     try:
         return text.cast(naive).view(type_)
     except pa.ArrowInvalid:
@@ -78,8 +87,17 @@ def _instants(text: pa.Array, type_: pa.DataType) -> pa.Array:
         return pc.if_else(real, text, None).cast(naive).view(type_)
 
 
-def _nanoseconds(text: str) -> int:
-    whole, _, fraction = text.lstrip("-").partition(".")
-    hours, minutes, seconds = map(int, whole.split(":"))
-    size = (hours * 3600 + minutes * 60 + seconds) * 10**9 + int(fraction.ljust(9, "0"))
-    return -size if text.startswith("-") else size
+def _first_day(type_: pa.DataType) -> int:
+    return int(pa.scalar(date.min).cast(type_).value)
+
+
+def _times(text: pa.Array, type_: pa.DataType) -> pa.Array:
+    """From the form -838:59:59.999999, whose microseconds a float holds exactly."""
+    filled = text.fill_null("0:0:0")
+    parts = pc.split_pattern(filled, ":").flatten().cast(pa.float64()).to_numpy().reshape(-1, 3)
+    seconds = np.copysign(np.abs(parts) @ (3600, 60, 1), parts[:, 0])
+    ticks = np.rint(seconds * 10**6).astype(np.int64)
+    if family(type_) == "interval":
+        ticks = np.column_stack([np.zeros_like(ticks), ticks * 1000])
+    validity = text.is_valid().buffers()[1]
+    return pa.Array.from_buffers(type_, len(text), [validity, pa.py_buffer(ticks)])

@@ -1,9 +1,10 @@
 """Reads MySQL's tables. All reads of one sync see one snapshot."""
 
 import math
+import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -11,6 +12,7 @@ from datetime import UTC, datetime
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.mysql import MySqlConfig
+from openetl_dagster.adapters.databases.mysql.packets import Rows, checksum_sql
 from openetl_dagster.adapters.databases.mysql.reader import MySqlReader
 from openetl_dagster.adapters.databases.mysql.reading import decoding
 from openetl_dagster.adapters.databases.mysql.types import MySqlType, printed_in_full
@@ -24,6 +26,7 @@ from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode,
 
 # InnoDB renews its list of transactions only when nobody has looked at it for 0.1 s.
 _STALE_LIST_SECONDS = 0.12
+_AS_SENT = "sent "
 
 
 class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
@@ -88,12 +91,14 @@ class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
             return {"": self.session.query_fingerprint(query)}
         return {"": self.session.table_fingerprint(self.session.fold_name(table))}
 
-    def read(self, query: Query, within: str = "TRUE") -> Batches:
+    def read(self, query: Query, within: str = "TRUE", received: Callable[[Rows], None] | None = None) -> Batches:
         schema = select_fields(self.table_schema(query.table).columns, query.fields)
-        select = self.select(query, self._expressions(schema), within)
+        select = self.select(query, self.expressions(schema), within)
         nulled: Counter[str] = Counter()
         with closing(self.session.stream(select, query.batch_size)) as blocks:
             for rows in blocks:
+                if received:
+                    received(rows)
                 yield self._without_null_keys(decoding.decode(rows, schema, nulled), query.table, nulled)
         for name, count in (+nulled).items():
             self.warn(f'Column "{name}": {count:,} zero or impossible dates, like 0000-00-00, were read as NULL.')
@@ -137,7 +142,7 @@ class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
 
     def probe(self, table: str) -> str:
         """A checksum of the rows, since the server's update_time counts whole seconds and is lost at a restart."""
-        checksum = self.checksum(super().inspect_table(table).columns)
+        checksum = self.checksum_of(super().inspect_table(table).columns)
         return repr(self.session.rows(f"SELECT {checksum} FROM {self.relation(table)}"))
 
     def select(self, query: Query, columns: Iterable[str], within: str = "TRUE") -> str:
@@ -146,11 +151,11 @@ class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
             within = f"{self.session.quote(self.table_schema(query.table).primary_key[0])} BETWEEN {first} AND {last}"
         return super().select(query, columns, within)
 
-    def _expressions(self, schema: pa.Schema) -> list[str]:
+    def expressions(self, schema: pa.Schema) -> list[str]:
         return [printed_in_full(self.session.quote(field.name), field) for field in schema]
 
-    def checksum(self, schema: pa.Schema) -> str:
-        row = ", ".join(f"COALESCE(CRC32({value}), -1)" for value in self._expressions(schema))
+    def checksum_of(self, schema: pa.Schema) -> str:
+        row = ", ".join(f"COALESCE(CRC32({value}), -1)" for value in self.expressions(schema))
         return f"CONCAT_WS(' ', count(*), sum(CRC32(CONCAT_WS(',', {row}))))"
 
     def duration_columns(self, table: str, schema: pa.Schema, within: str = "TRUE") -> list[str]:
@@ -164,7 +169,18 @@ class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
 
 
 class MySqlExtract(SqlExtract[MySqlTables], ChunkedExtract):
-    _parts: tuple[Part, ...] = ()
+    def __init__(self, source: MySqlTables, table: str, main: "MySqlExtract | None" = None) -> None:
+        """`main` has the snapshot that this one, a parallel reader, must match."""
+        super().__init__(source, table)
+        self._main, self._asked = main, threading.Lock()
+        # For each part that was read, the sum of its rows' checksums.
+        self._received: Counter[Part] = Counter()
+
+    def rows(self, query: Query) -> Batches:
+        if (part := query.part) is None or self._main:
+            return super().rows(query)
+        self._received[part] = 0
+        return self.source.read(query, received=lambda rows: self._received.update({part: rows.checksum()}))
 
     def is_current(self) -> bool:
         return self.source.session.scalar("SELECT @@read_only") in (0, "OFF")
@@ -184,7 +200,7 @@ class MySqlExtract(SqlExtract[MySqlTables], ChunkedExtract):
         return rows if query.limit is None else min(rows, query.limit)
 
     def split(self, query: Query, rows: int) -> list[Part]:
-        """Ranges of a numeric key, each stamped with a checksum of its rows."""
+        """Ranges of a numeric key."""
         session, schema = self.source.session, self.schema
         if not schema.primary_key or family(schema.columns.field(schema.primary_key[0]).type) != "integer":
             return []
@@ -194,29 +210,44 @@ class MySqlExtract(SqlExtract[MySqlTables], ChunkedExtract):
             return []
         # A power of two, so that the ranges stay the same while the table grows a little.
         step = 2 ** int(math.log2(max((high - low + 1) * rows / max(self.estimate_rows(query) or 0, 1), 1)))
-        stamps = self.source.select(query, [f"{key} DIV {step}", self._checksum(query)])
-        self._parts = tuple(
-            # DIV rounds towards zero.
-            Part(f"{n * step - (step - 1) * (n <= 0)} {n * step + (step - 1) * (n >= 0)}", stamp)
-            for n, stamp in sorted((int(n), stamp) for n, stamp in session.rows(f"{stamps} GROUP BY 1"))
+        # Range 0 reaches both ways, as in the checkpoints that are stored already.
+        first, last = (abs(end) // step * (-1 if end < 0 else 1) for end in (low, high))
+        ends = ((n * step - (step - 1) * (n <= 0), n * step + (step - 1) * (n >= 0)) for n in range(first, last + 1))
+        return [Part(f"{start} {end}", "") for start, end in ends]
+
+    def stamp(self, part: Part) -> str:
+        """A checksum of the bytes that came. The server would take twice as long for one as for sending them."""
+        return f"{_AS_SENT}{self._received[part]}"
+
+    def is_unchanged(self, query: Query, rows: int) -> bool:
+        assert query.part is not None
+        if not query.part.stamp.startswith(_AS_SENT):
+            # Release 0.1.0 had the server stamp each part.
+            return self._checksum(query) == query.part.stamp
+        schema = select_fields(self.schema.columns, query.fields)
+        values = [
+            f"CAST({value if family(field.type) in ('binary', 'uuid') else f'CAST({value} AS CHAR)'} AS BINARY)"
+            for field, value in zip(schema, self.source.expressions(schema), strict=True)
+        ]
+        ((count, total),) = self.source.session.rows(
+            self.source.select(query, ["count(*)", f"COALESCE(sum({checksum_sql(values)}), 0)"])
         )
-        return list(self._parts)
+        return (count, f"{_AS_SENT}{total}") == (rows, query.part.stamp)
 
     def sees(self, query: Query) -> bool:
         """MySQL cannot share a snapshot. So this reader takes its own, and compares the part's checksum."""
-        assert query.part is not None
+        assert self._main is not None
         source = self.source
         # Without a timeout, an ALTER TABLE that waits for the first connection would block this one for ever.
         source.session.execute(f"SET lock_wait_timeout = {math.ceil(source.connection.timeout.total_seconds())}")
         source.begin_snapshot([self.table])
         source.schemas[query.table] = self.schema
-        return bool(source.session.scalar(source.select(query, [self._checksum(query)])) == query.part.stamp)
+        return self._checksum(query) == self._main._checksum(query)
 
     def _checksum(self, query: Query) -> str:
-        return self.source.checksum(select_fields(self.schema.columns, query.fields))
-
-    def is_unchanged(self, query: Query, rows: int) -> bool:
-        return query.part in self._parts
+        checksum = self.source.checksum_of(select_fields(self.schema.columns, query.fields))
+        with self._asked:
+            return str(self.source.session.scalar(self.source.select(query, [checksum])))
 
     def parallel_reader(self, resources: ExitStack) -> "MySqlExtract":
         other = resources.enter_context(closing(MySqlTables(self.source.connection)))
@@ -224,7 +255,7 @@ class MySqlExtract(SqlExtract[MySqlTables], ChunkedExtract):
         other.schemas = dict(self.source.schemas)
         # Connected here, so that the connection comes from this thread's pool.
         other.session.scalar("SELECT 1")
-        return MySqlExtract(other, self.table)
+        return MySqlExtract(other, self.table, self)
 
 
 def _is_time(field: pa.Field) -> bool:
