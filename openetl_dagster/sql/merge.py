@@ -42,12 +42,14 @@ class MergeSql:
         if existing is None:
             self._index(self.deleted_keys)
             return self._keep_newest()
-        for relation in filter(None, (self.stage, self.deleted_keys, self.live_keys)):
-            self.session.analyze(relation)
+        is_referenced = load.empties and self.session.is_referenced(load.table)
+        if is_referenced or load.where or load.matched_by:
+            for relation in filter(None, (self.stage, self.deleted_keys, self.live_keys)):
+                self.session.analyze(relation)
         if isinstance(load, Merge) or load.where:
             self._index(self.stage, self.deleted_keys, self.live_keys)
         dropped = self._keep_newest()
-        if load.empties and self.session.is_referenced(load.table):
+        if is_referenced:
             # Emptying the table would break the tables that point at it, or cascade into them. So it is merged.
             if not existing.primary_key or not set(existing.primary_key) <= set(load.schema.names):
                 raise invalid_config(

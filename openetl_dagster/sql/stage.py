@@ -43,6 +43,7 @@ class SqlStage(RawStage, ResumableStage):
         is_plain = is_unaltered and load.rebuilds and not (load.rules.new_key or load.reject_rows)
         # Whether the stage is to take the place of the table that exists.
         self._swaps = bool(is_plain) and session.can_swap(self.load)
+        self._future_key = self.load.primary_key if self.existing is None or self._swaps else ()
         missing = {
             name: one for name, one in self.state_store.definitions(load).items() if not session.known_schema(name)
         }
@@ -51,6 +52,8 @@ class SqlStage(RawStage, ResumableStage):
             del session.schemas[name]
         session.defer("BEGIN")
         self.stage = self._open_stage()
+        if load.staging != "resumable" and self._future_key:
+            session.require_values(self.stage, list(self._future_key), self._future_key)
         self.merge = MergeSql(session, self.load, session.relation(load.table), self.stage)
 
     def write(self, batches: Iterable[pa.RecordBatch]) -> None:
@@ -89,6 +92,8 @@ class SqlStage(RawStage, ResumableStage):
         kept = ", ".join(f"{number:d}" for number in (-1, *numbers))
         self._staged -= self.session.execute(f"DELETE FROM {self.stage} WHERE {PART} NOT IN ({kept})")
         self._is_resumed = bool(numbers)
+        # The run that made this stage may have had another key.
+        self.session.require_values(self.stage, self.schema.names, self._future_key)
         self.session.commit_and_go_on()
 
     def start_part(self, number: int) -> None:

@@ -1,7 +1,7 @@
 """One connection to a SQL database, as a target needs it: DDL, bulk loading, and the statements of a merge."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Literal
@@ -104,6 +104,9 @@ class SqlWriter(SqlReader):
 
     def set_default(self, stage: str, column: str, number: int) -> None:
         self.define(f"ALTER TABLE {stage} ALTER COLUMN {column} SET DEFAULT {number:d}")
+
+    def require_values(self, stage: str, columns: list[str], keys: Collection[str]) -> None:
+        """Names the columns of a stage that will be a primary key, so that no scan need look for NULLs in them."""
 
     def index(self, stage: str, keys: list[pa.Field]) -> None:
         """Called before a stage is searched by key. It may be called twice."""

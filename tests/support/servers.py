@@ -142,6 +142,20 @@ def postgres_server(settings=""):
 
 
 @contextmanager
+def standby_of(primary):
+    """Gives the same database on a hot standby."""
+    with tempfile.TemporaryDirectory(prefix="openetl-standby-") as folder:
+        shutil.chown(folder, Path(primary.server.folder).owner())
+        server = Postgres(folder, "")
+        server.run("pg_basebackup", "-d", primary.dsn, "-D", "data", "-R", "-c", "fast", "--no-sync", "--no-manifest")
+        server.start()
+        try:
+            yield Database(server, primary.name)
+        finally:
+            server.stop()
+
+
+@contextmanager
 def redis_server(port=None):
     """Gives its URL."""
     if not shutil.which("redis-server"):

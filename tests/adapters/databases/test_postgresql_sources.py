@@ -1,15 +1,12 @@
 """A PostgreSQL source gives all its rows as they are now, whatever policies, DDL or replication do to it."""
 
-import shutil
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from openetl_dagster import AdapterError
 from tests.support.roles import as_new_role
-from tests.support.servers import HOST, Database, Postgres, wait_until
+from tests.support.servers import HOST, standby_of, wait_until
 from tests.support.workspace import postgres
 
 CDC = {"tracking_column": "at", "lookback": 0}
@@ -228,15 +225,8 @@ def test_a_late_commit_of_another_user_that_had_not_written_yet_arrives(workspac
 
 @pytest.fixture
 def standby(source):
-    with tempfile.TemporaryDirectory(prefix="openetl-standby-") as folder:
-        shutil.chown(folder, Path(source.server.folder).owner())
-        server = Postgres(folder, "")
-        server.run("pg_basebackup", "-d", source.dsn, "-D", "data", "-R", "-c", "fast", "--no-sync", "--no-manifest")
-        server.start()
-        try:
-            yield Database(server, source.name)
-        finally:
-            server.stop()
+    with standby_of(source) as database:
+        yield database
 
 
 def test_late_commits_arrive_through_a_standby(workspace, source, target, standby, no_wait_for_writers):

@@ -1,6 +1,6 @@
 """Loading and merging in PostgreSQL."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 
@@ -11,6 +11,7 @@ from openetl_dagster.adapters.databases.postgresql.copy import copy_in
 from openetl_dagster.adapters.databases.postgresql.reader import PostgresReader
 from openetl_dagster.adapters.databases.postgresql.types import DIALECT, PgType
 from openetl_dagster.adapters.databases.postgresql.writing import encoding, views
+from openetl_dagster.adapters.databases.postgresql.writing.swap import Swap
 from openetl_dagster.adapters.databases.postgresql.writing.target_table import TargetTable
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.load import Load
@@ -25,8 +26,16 @@ from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 # Counting a larger table on every run would cost more than a small sync.
 _COUNTED_UP_TO_BYTES = 2 * 2**30
+# A smaller table is deleted and filled again in less time than its definition takes to copy.
+SMALLEST_SWAPPED_BYTES = 2**20
 _HAS_MERGE = 150000
-_SETTINGS = {"maintenance_work_mem": "256MB", "work_mem": "64MB", "synchronize_seqscans": "off"}
+_SETTINGS = {
+    "maintenance_work_mem": "256MB",
+    "work_mem": "64MB",
+    "synchronize_seqscans": "off",
+    # A statement that has waited for a lock must see what the holder did.
+    "default_transaction_isolation": "read committed",
+}
 
 
 class PostgresWriter(PostgresReader, Transactional):
@@ -34,10 +43,15 @@ class PostgresWriter(PostgresReader, Transactional):
     table_id_type = "regclass"
     insert_option = "OVERRIDING SYSTEM VALUE"
     shares_stages = True
+    swap_blocks_readers = True
 
     def __init__(self, connection: Connection[PostgresConfig]) -> None:
         # The tables that are being loaded and exist already, each with the columns that it gets.
         self._targets: dict[str, tuple[TargetTable, list[pa.Field]]] = {}
+        # The stages that this transaction has created, and whose rows are therefore frozen as they are copied in.
+        self._frozen: set[str] = set()
+        self._sizes: dict[str, int] = {}
+        self._swaps: dict[str, Swap] = {}
         super().__init__(connection, ErrorCode.UPLOAD_FAILED, _SETTINGS)
 
     def stored(self, field: pa.Field) -> pa.Field:
@@ -91,6 +105,11 @@ class PostgresWriter(PostgresReader, Transactional):
             concerned = (target for target, _ in self._targets.values() if target.relation in sql)
             raise next((target.explained(error) for target in concerned), error) from None
 
+    def note(self, sql: str) -> None:
+        if sql.startswith(("COMMIT", "ROLLBACK", "SAVEPOINT")):
+            self._frozen.clear()
+        super().note(sql)
+
     def rollback(self) -> None:
         self._deferred.clear()
         super().rollback()
@@ -121,7 +140,14 @@ class PostgresWriter(PostgresReader, Transactional):
         # Autovacuum would scan the growing stage, and hold up the lock that the next part needs.
         options = "" if lifetime == "session" else "WITH (autovacuum_enabled = false)"
         self.defer(f"DROP TABLE IF EXISTS {relation}; CREATE {kind} {relation} ({columns}) {options}")
+        # A stage that numbers its rows may lose some, and older snapshots would go on seeing those if they were frozen.
+        if lifetime == "table" and self.arrival not in columns:
+            self._frozen.add(relation)
         return relation
+
+    def require_values(self, stage: str, columns: list[str], keys: Collection[str]) -> None:
+        changes = (f"ALTER {self.quote(name)} {'SET' if name in keys else 'DROP'} NOT NULL" for name in columns)
+        self.defer(f"ALTER TABLE {stage} {', '.join(changes)}")
 
     def discard(self, stage: str) -> None:
         self.defer(f"DROP TABLE IF EXISTS {self.relation(stage)}")
@@ -130,8 +156,22 @@ class PostgresWriter(PostgresReader, Transactional):
         self.defer(f"ALTER TABLE {stage} SET LOGGED, RESET (autovacuum_enabled)")
         super().rename(stage, table)
 
+    def can_swap(self, load: Load) -> bool:
+        if load.table not in self._sizes:
+            # The other tables of this run are measured in the same round trip.
+            tables = [table for table, schema in self.schemas.items() if schema]
+            size = "SELECT coalesce(pg_total_relation_size(to_regclass({})), 0)"
+            sizes = pipelined(lambda table: self.scalar(size.format(self.literal(self.relation(table)))), tables)
+            self._sizes = dict(zip(tables, sizes, strict=True))
+        if (found := self._sizes.pop(load.table)) < SMALLEST_SWAPPED_BYTES:
+            return False
+        self._swaps[load.table] = Swap(self, self.fit_name(load.table), found)
+        return self._swaps[load.table].is_possible()
+
+    def swap(self, stage: str, load: Load, extra_columns: list[str]) -> bool:
+        return self._swaps.pop(load.table).run(stage, extra_columns, is_frozen=stage in self._frozen)
+
     def insert(self, relation: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
-        target = f"{relation} ({self.names(schema.names)})"
         filled = (batch for batch in batches if batch.num_rows)
         if any(PgType.of(field).wire == "money" for field in schema):
             # The server would round to the digits of its own currency.
@@ -139,16 +179,21 @@ class PostgresWriter(PostgresReader, Transactional):
             schema = pa.schema(f.with_type(cents) if PgType.of(f).wire == "money" else f for f in schema)
         if all(map(encoding.has_binary_form, schema)):
             blocks = map_ahead(lambda batch: encoding.to_binary(cast_batch(batch, schema)), filled)
-            return copy_in(self, target, "binary", chain([encoding.BINARY_HEADER], blocks, [encoding.BINARY_TRAILER]))
+            return self._copy(
+                relation, schema, "binary", chain([encoding.BINARY_HEADER], blocks, [encoding.BINARY_TRAILER])
+            )
         blocks = map_ahead(lambda b: encoding.to_csv(cast_batch(b, _parsed_by_server(b, schema))), filled)
-        return copy_in(self, target, "csv", blocks)
+        return self._copy(relation, schema, "csv", blocks)
 
     def takes_raw(self, incoming: pa.Schema, schema: pa.Schema, rows: RawRows) -> bool:
         return rows.format.startswith(f"{DIALECT}/") and list(map(type_name, incoming)) == list(map(type_name, schema))
 
     def insert_raw(self, relation: str, schema: pa.Schema, rows: RawRows) -> int:
-        format_ = rows.format.partition("/")[2]
-        return copy_in(self, f"{relation} ({self.names(schema.names)})", format_, (block for block, _ in rows.blocks()))
+        return self._copy(relation, schema, rows.format.partition("/")[2], (block for block, _ in rows.blocks()))
+
+    def _copy(self, relation: str, schema: pa.Schema, format_: str, blocks: Iterable[object]) -> int:
+        options = f"{format_}, FREEZE" if relation in self._frozen else format_
+        return copy_in(self, f"{relation} ({self.names(schema.names)})", options, blocks)
 
     @contextmanager
     def rehearsal(self, table: str, alter: Callable[[str], None]) -> Iterator[str]:
