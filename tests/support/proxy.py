@@ -1,15 +1,22 @@
-"""A TCP proxy on loopback that can stop forwarding and close nothing, as a broken tunnel or firewall does."""
+"""A TCP proxy on loopback that can stop forwarding and close nothing, as a broken tunnel or firewall does.
 
+It can also put a server far away, and count the round trips to it.
+"""
+
+import select
 import socket
 import threading
 import time
+from collections import deque
 from contextlib import contextmanager, suppress
 
 from tests.support.servers import HOST
 
 
 class Proxy:
-    def __init__(self, server_port):
+    def __init__(self, server_port, latency=0):
+        """`latency` is the seconds that a round trip takes longer, whatever its size."""
+        self._latency = latency
         self._server_port, self._listener = server_port, socket.create_server((HOST, 0))
         self.port = self._listener.getsockname()[1]
         self._links, self._trigger = [], None
@@ -56,7 +63,7 @@ class Proxy:
     def _forward(self, link, origin, destination):
         count = 0
         with suppress(OSError):
-            while data := origin.recv(2**14 if self.delay else 2**16):
+            for data in self._chunks(link, origin):
                 count += len(data)
                 self._fire(link, origin is link.client, count, data)
                 if link.stalled:
@@ -68,6 +75,12 @@ class Proxy:
         if not link.stalled:
             with suppress(OSError):
                 destination.shutdown(socket.SHUT_RDWR)
+
+    def _chunks(self, link, origin):
+        if not self._latency:
+            return iter(lambda: origin.recv(2**14 if self.delay else 2**16), b"")
+        # TCP's own handshake takes a round trip before the client can send.
+        return _held(origin, self._latency / 2, link.opened + self._latency)
 
     def _fire(self, link, from_client, count, data):
         if (trigger := self._trigger) is None:
@@ -86,10 +99,31 @@ class Proxy:
                     one.client.close()
 
 
+def _held(origin, seconds, earliest):
+    """Gives each chunk that long after it came, and reads on meanwhile, so that the throughput has no cap."""
+    waiting, is_open = deque(), True
+    time.sleep(max(earliest - time.monotonic(), 0))
+    arrivals = select.poll()
+    arrivals.register(origin, select.POLLIN)
+    while waiting or is_open:
+        left = waiting[0][0] - time.monotonic() if waiting else None
+        if waiting and left <= 0:
+            yield waiting.popleft()[1]
+        # `poll` rounds up to whole milliseconds, so the last one is slept.
+        elif waiting and (left < 0.001 or not is_open):
+            time.sleep(left)
+        elif arrivals.poll(left and int(left * 1000)):
+            if is_open := bool(data := origin.recv(2**22)):
+                waiting.append((time.monotonic() + seconds, data))
+            # In a stream, a short pause lets small chunks gather, which saves most of the CPU.
+            if 2**13 <= len(data) < 2**18:
+                time.sleep(0.0005)
+
+
 class _Link:
     def __init__(self, client, server):
         self.client, self.server, self.stalled = client, server, False
-        self.round_trips, self._client_sent_last = 0, False
+        self.opened, self.round_trips, self._client_sent_last = time.monotonic(), 0, False
 
     def count(self, from_client):
         if from_client and not self._client_sent_last:
@@ -98,8 +132,8 @@ class _Link:
 
 
 @contextmanager
-def proxy_to(server_port):
-    proxy = Proxy(server_port)
+def proxy_to(server_port, latency=0):
+    proxy = Proxy(server_port, latency)
     try:
         yield proxy
     finally:
