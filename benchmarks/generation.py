@@ -69,11 +69,11 @@ def _reference(task):
     return Draft(task.inputs[0], tuple(read_step(json.dumps(step), task.inputs) for step in task.reference)).flow
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.generation", description=__doc__)
     parser.add_argument("--only", action="append", choices=[task.name for task in TASKS], help="by default, all")
     parser.add_argument("--reference", action="store_true", help="judge the reference flows, with no model")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     settings = None if options.reference else read_settings(Path.cwd())
     print("| Task | Result | Seconds |\n|---|---|---|")
     verdicts = Counter()

@@ -7,6 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+ROOT = Path(__file__).parents[1]
+OPENETL = str(Path(sys.executable).with_name("openetl"))
+LONGEST_SECONDS = 1800
+
 
 @dataclass
 class Contender:
@@ -41,9 +45,12 @@ def race(title: str, contenders: list[Contender], folder: Path, rounds: int) -> 
 
 # A process starts out with its parent's peak memory, so the parent must be a small one.
 _STARTER = """
-import os, sys, time
+import os, signal, sys, time
 started = time.monotonic()
-_, status, usage = os.wait4(os.spawnvp(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)
+child = os.spawnvp(os.P_NOWAIT, sys.argv[2], sys.argv[2:])
+signal.signal(signal.SIGALRM, lambda *_: (print("It took too long.", file=sys.stderr), os.kill(child, signal.SIGKILL)))
+signal.alarm(int(sys.argv[1]))
+_, status, usage = os.wait4(child, 0)
 print("\\n", time.monotonic() - started, usage.ru_maxrss)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
@@ -51,8 +58,10 @@ sys.exit(os.waitstatus_to_exitcode(status))
 
 def run(command: list[str], folder: Path) -> tuple[float, float]:
     """Wall seconds, and the peak resident memory of the largest process."""
-    done = subprocess.run([sys.executable, "-Sc", _STARTER, *command], cwd=folder, capture_output=True, text=True)
+    starter = [sys.executable, "-Sc", _STARTER, str(LONGEST_SECONDS)]
+    done = subprocess.run([*starter, *command], cwd=folder, capture_output=True, text=True)
     if done.returncode:
-        sys.exit(f"{command[0]} failed:\n{done.stdout}{done.stderr}")
+        said = done.stdout.rsplit("\n ", 1)[0] + done.stderr
+        raise RuntimeError(f"Exit status {done.returncode}\n{said[-2000:]}")
     seconds, peak = map(float, done.stdout.split()[-2:])
     return seconds, peak / (2**20 if sys.platform == "darwin" else 2**10)

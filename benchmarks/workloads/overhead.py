@@ -1,12 +1,10 @@
-"""What does not depend on the rows: start-up, a run with nothing to do, many tables, and how memory grows."""
+"""What does not depend on the rows: start-up, a run with nothing to do, and many tables."""
 
 import sys
 from functools import partial
 
-from benchmarks.bench import OPENETL, SOURCE, TARGET, Bench
-from benchmarks.data import make_orders
-from benchmarks.measure import Contender, race, run
-from benchmarks.peers import STEPS, clear
+from benchmarks.measure import OPENETL, Contender, race, run
+from benchmarks.workloads.bench import SOURCE, TARGET, Bench
 
 EMPTY_ASSET = """
 import dagster as dg
@@ -57,24 +55,3 @@ def run_tables(bench: Bench) -> None:
         Contender("Loading the definitions", [sys.executable, "-c", DEFINITIONS, command[-1]], nothing, nothing),
     ]
     race("500 tables", contenders, bench.folder, bench.rounds)
-
-
-def run_memory(bench: Bench) -> None:
-    """At a fifth of the rows, and at twice as many."""
-    pipelines = {
-        "To PostgreSQL": {},
-        "With three steps and a hash": {"source": SOURCE | STEPS},
-        "To Parquet": {"target": {"adapter_id": "file", "config": {"path": "out/orders.parquet"}}},
-        "To DuckDB": {"target": {"adapter_id": "duckdb", "config": {"path": "out/warehouse.duckdb"}}},
-    }
-    sizes, peaks = (bench.rows // 5, bench.rows * 2), {name: [] for name in pipelines}
-    for rows in sizes:
-        sized = Bench(bench.source.server.database(), bench.target, bench.folder, rows, 1)
-        make_orders(sized.source, rows)
-        for name, keys in pipelines.items():
-            clear(sized)
-            peaks[name].append(run(sized.command("memory", **keys), bench.folder)[1])
-        bench.source.sql(f"DROP DATABASE {sized.source.name}")
-    print(f"\n| Peak MB, from PostgreSQL | {sizes[0]:,} rows | {sizes[1]:,} rows | Growth |\n|---|--:|--:|--:|")
-    for name, (small, large) in peaks.items():
-        print(f"| {name} | {small:.0f} | {large:.0f} | {large / small - 1:.0%} |")

@@ -1,8 +1,7 @@
 """`openetl verify` against copying the table again."""
 
-from benchmarks.bench import OPENETL, Bench
-from benchmarks.data import checksum
-from benchmarks.measure import Contender, race
+from benchmarks.measure import OPENETL, Contender, race
+from benchmarks.workloads.bench import Bench
 
 
 def run(bench: Bench) -> None:
@@ -13,13 +12,14 @@ def run(bench: Bench) -> None:
         bench.target.sql(f"UPDATE orders SET amount = -amount - 1 WHERE id = {bench.rows // 3}")
         bench.target.sql(f"DELETE FROM orders WHERE id = {bench.rows // 2}")
         bench.target.sql("INSERT INTO orders (id) VALUES (-1)")
-        assert checksum(bench.target) != checksum(bench.source)
+        assert bench.checksum(bench.target) != bench.checksum(bench.source)
 
     def settle() -> None:
         """As in a table that has been there for a while."""
         bench.target.sql("VACUUM (FREEZE, ANALYZE) orders")
         bench.target.sql("CHECKPOINT")
 
+    bench.make_orders()
     copy = bench.command("copy")
     # A verify that finds a difference exits with 1, which stops the benchmark.
     contenders = [

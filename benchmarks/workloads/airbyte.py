@@ -7,8 +7,8 @@ from pathlib import Path
 
 import duckdb
 
-from benchmarks.bench import Bench
 from benchmarks.measure import run as measure
+from benchmarks.workloads.bench import Bench
 
 ORDERS = """
 SELECT n AS id, n * 6151 % 99991 AS customer_id, (n * 98317 % 9999991)::double / 100 AS amount,

@@ -5,8 +5,8 @@ import shutil
 
 import duckdb
 
-from benchmarks.bench import OPENETL, SOURCE, Bench
-from benchmarks.measure import run
+from benchmarks.measure import OPENETL, run
+from benchmarks.workloads.bench import SOURCE, Bench
 
 TARGETS = {
     "DuckDB": {"adapter_id": "duckdb", "config": {"path": "out/warehouse.duckdb"}},
@@ -74,6 +74,7 @@ def run_bad_rows(bench: Bench) -> None:
 
 def run_verify(bench: Bench) -> None:
     """A verify that finds a difference exits with 1, which stops the benchmark."""
+    bench.make_orders()
     clear(bench)
     load = bench.command("verified", target=TARGETS["DuckDB"])
     peaks = [run(command, bench.folder)[1] for command in (load, [OPENETL, "verify", *load[2:]])]

@@ -9,7 +9,8 @@ from pathlib import Path
 import polars as pl
 from polars.testing import assert_frame_equal
 
-from benchmarks.bench import OPENETL, Bench
+from benchmarks.measure import OPENETL
+from benchmarks.workloads.bench import Bench
 
 INPUTS = {
     "sales": {"sale_id": "integer", "customer_id": "integer", "product": "string", "quantity": "integer",

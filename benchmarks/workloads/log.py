@@ -3,11 +3,9 @@
 import re
 import subprocess
 import time
-from dataclasses import replace
 
 from benchmarks import measure
-from benchmarks.bench import SOURCE, Bench
-from benchmarks.data import make_orders
+from benchmarks.workloads.bench import SOURCE, Bench
 from tests.support.servers import postgres_program
 
 LARGEST_TRANSACTION = 2_000_000
@@ -15,13 +13,10 @@ PGBENCH_TABLES = [f"pgbench_{name}" for name in ("accounts", "branches", "teller
 
 
 def run(bench: Bench) -> None:
-    server = bench.source.server
-    own = replace(bench, source=server.database(), target=server.database(), rows=min(bench.rows, LARGEST_TRANSACTION))
     print("\n| Log CDC | Changes | Made a second | Applied a second | Sync s | Peak MB |\n|---|--:|--:|--:|--:|--:|")
-    _pgbench(own)
-    _orders(own)
-    for database in (own.source, own.target):
-        server.admin.sql(f"DROP DATABASE {database.name} WITH (FORCE)")
+    bench.rows = min(bench.rows, LARGEST_TRANSACTION)
+    _pgbench(bench)
+    _orders(bench)
 
 
 def _pgbench(bench: Bench) -> None:
@@ -38,11 +33,11 @@ def _pgbench(bench: Bench) -> None:
     for table in PGBENCH_TABLES:
         checksum = f"SELECT count(*), sum(hash_record_extended(t, 0)) FROM {table} AS t"
         assert bench.target.sql(checksum) == bench.source.sql(checksum), f"{table} differs from the source"
-    measure.run([command[0], "state", "reset", *command[2:]], bench.folder)
+    _drop_slot(bench, command)
 
 
 def _orders(bench: Bench) -> None:
-    make_orders(bench.source, bench.rows)
+    bench.make_orders()
     command, half = bench.command("log", cdc={"method": "log"}), bench.rows // 2
     measure.run(command, bench.folder)
     small = f"""DO $$ BEGIN FOR n IN 0..{half // 100 - 1} LOOP
@@ -58,6 +53,11 @@ def _orders(bench: Bench) -> None:
         bench.source.sql(statement)
         _sync(name, bench, command, changes, time.monotonic() - started)
         bench.verify_copy()
+    _drop_slot(bench, command)
+
+
+def _drop_slot(bench: Bench, command: list[str]) -> None:
+    measure.run([command[0], "state", "reset", *command[2:]], bench.folder)
 
 
 def _sync(name: str, bench: Bench, command: list[str], changes: int, made_in: float) -> None:

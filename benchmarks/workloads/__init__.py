@@ -1,0 +1,1 @@
+"""Measurements that do not fit the table of routes. Each prints its own table."""
