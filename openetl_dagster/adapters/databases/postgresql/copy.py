@@ -22,6 +22,7 @@ from openetl_dagster.types.errors import AdapterError
 BLOCK_BYTES = 128 * 1024
 _SAVEPOINT = "openetl_read"
 _SET_ASIDE_BYTES = 4 * 2**20
+_ROWS_AT_ONCE = 256
 _PAUSE_SECONDS = 0.0005
 # Whole rows, and the size of each.
 Block = tuple[bytearray, list[int]]
@@ -122,14 +123,15 @@ class CopyOut:
         self._failure = _stopped()
         with translated(self._client.failure):
             while True:
-                for size, row in map(wire.libpq.get_copy_data, repeat(1)):
+                for size, row in map(wire.libpq.get_copy_data, repeat(1, _ROWS_AT_ONCE)):
                     if size <= 0:
                         break
                     block += row
                     sizes.append(size)
                 if size < 0 or len(block) >= enough_bytes:
                     break
-                wire.wait_for_rows()
+                if not size:
+                    wire.wait_for_rows()
             if size < 0:
                 self.rows_afterwards = sum(result.ntuples for result in wire.results())
                 if self._is_binary:

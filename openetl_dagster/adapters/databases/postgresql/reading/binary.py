@@ -30,10 +30,13 @@ class Decoder:
     def __init__(self, schema: pa.Schema) -> None:
         self._schema = schema
         # The columns of one type are decoded in one go, so that a wide table takes few calls.
-        self._alike: dict[tuple[pa.DataType, bool], list[int]] = defaultdict(list)
+        self._alike: dict[tuple[pa.DataType, int], list[int]] = defaultdict(list)
         for index, field in enumerate(schema):
             type_ = PgType.of(field)
-            self._alike[field.type, (type_.element or type_).wire == "jsonb"].append(index)
+            # The first byte of jsonb is its format's version.
+            self._alike[field.type, int((type_.element or type_).wire == "jsonb")].append(index)
+        # Each column's place when those of one type are next to each other.
+        self._places: list[int] = np.argsort([index for alike in self._alike.values() for index in alike]).tolist()
 
     def batch(self, data: bytearray, sizes: Sequence[int]) -> pa.RecordBatch:
         """`data` starts with rows of these sizes. COPY's header counts as part of the first row."""
@@ -41,26 +44,23 @@ class Decoder:
         widths = np.fromiter(sizes, np.int64, rows)
         at = np.cumsum(widths) - widths + 2
         at[0] += len(BINARY_HEADER) * data.startswith(BINARY_HEADER)
-        starts, lengths = np.empty((len(self._schema), rows), np.int64), np.empty((len(self._schema), rows), np.int32)
-        for start, length in zip(starts, lengths, strict=True):
-            length[:] = block.lengths[at]
-            np.add(at, 4, out=start)
-            np.add(start, np.maximum(length, 0), out=at)
-
-        def decoded(indexes: list[int], type_: pa.DataType, is_jsonb: bool) -> list[pa.Array]:
-            try:
-                values = block.values(type_, starts[indexes].ravel(), lengths[indexes].ravel(), is_jsonb=is_jsonb)
-            except _UnfitError as error:
-                if len(indexes) > 1:
-                    return [decoded([index], type_, is_jsonb)[0] for index in indexes]
-                reason = f"{error}. List the column under config.as_text."
-                raise BadValueError(self._schema.names[indexes[0]], reason) from None
-            return [values.slice(place * rows, rows) for place in range(len(indexes))]
-
-        arrays: dict[int, pa.Array] = {}
+        starts, lengths = (np.empty((len(self._places), rows), type_) for type_ in (np.int64, np.int32))
+        for place in self._places:
+            lengths[place] = length = block.lengths[at]
+            at += 4
+            starts[place] = at
+            at += np.maximum(length, 0)
+        arrays: list[pa.Array] = []
         for kind, indexes in self._alike.items():
-            arrays.update(zip(indexes, decoded(indexes, *kind), strict=True))
-        return pa.RecordBatch.from_arrays([arrays[index] for index in range(len(arrays))], schema=self._schema)
+            alike = slice(len(arrays), len(arrays) + len(indexes))
+            try:
+                values = block.values(*kind, starts[alike].ravel(), lengths[alike].ravel())
+            except _UnfitError:
+                for index, *column in zip(indexes, starts[alike], lengths[alike], strict=True):
+                    block.check(self._schema.names[index], *kind, *column)
+                raise
+            arrays += (values.slice(start, rows) for start in range(0, len(values), rows))
+        return pa.RecordBatch.from_arrays([arrays[place] for place in self._places], schema=self._schema)
 
 
 class _Block:
@@ -70,24 +70,30 @@ class _Block:
         self._data, self._buffer = data, pa.py_buffer(data)
         self.lengths = self._at_each_byte(">i4")
 
-    def values(self, type_: pa.DataType, starts: np.ndarray, lengths: np.ndarray, *, is_jsonb: bool) -> pa.Array:
+    def check(self, name: str, type_: pa.DataType, skip: int, starts: np.ndarray, lengths: np.ndarray) -> None:
+        try:
+            self.values(type_, skip, starts, lengths)
+        except _UnfitError as error:
+            raise BadValueError(name, f"{error}. List the column under config.as_text.") from None
+
+    def values(self, type_: pa.DataType, skip: int, starts: np.ndarray, lengths: np.ndarray) -> pa.Array:
+        """`skip` is the number of bytes in front of a JSON text."""
         is_valid = lengths >= 0
         if not is_valid.all():
             present = np.flatnonzero(is_valid)
             places = np.zeros(len(lengths), np.int32)
             places[present] = np.arange(len(present), dtype=np.int32)
-            values = self.values(type_, starts[present], lengths[present], is_jsonb=is_jsonb)
+            values = self.values(type_, skip, starts[present], lengths[present])
             return values.take(_array(pa.int32(), places, np.packbits(is_valid, bitorder="little")))
         if not len(starts):
             return pa.nulls(0, type_)
         kind = family(type_)
         if kind == "list":
-            return self._lists(type_, starts, is_jsonb=is_jsonb)
+            return self._lists(type_, skip, starts)
         if kind in ("text", "binary"):
             return self._bytes(type_, starts, starts + lengths)
         if kind == "json":
-            # The first byte of jsonb is its format's version.
-            return pa.ExtensionArray.from_storage(type_, self._bytes(pa.string(), starts + is_jsonb, starts + lengths))
+            return pa.ExtensionArray.from_storage(type_, self._bytes(pa.string(), starts + skip, starts + lengths))
         if kind == "uuid":
             return pa.ExtensionArray.from_storage(type_, _array(pa.binary(16), self._at_each_byte("V16")[starts]))
         if kind == "boolean":
@@ -155,7 +161,7 @@ class _Block:
             digits[rows, most - places[rows] + index] = self._numbers("i2", starts[rows] + 2 * index)
         return digits
 
-    def _lists(self, type_: pa.DataType, starts: np.ndarray, *, is_jsonb: bool) -> pa.Array:
+    def _lists(self, type_: pa.DataType, skip: int, starts: np.ndarray) -> pa.Array:
         """Each is its number of dimensions and two more numbers, then its size and first index, and then its items."""
         dimensions, size, first = (self._numbers("i4", starts + offset) for offset in (0, 12, 16))
         if ((dimensions > 1) | ((dimensions == 1) & (first != 1))).any():
@@ -175,7 +181,7 @@ class _Block:
             for item in range(begin, stop):
                 items[item] = byte
                 byte += 4 + max(_LENGTH.unpack_from(self._data, byte)[0], 0)
-        values = self.values(type_.value_type, items + 4, self._numbers("i4", items), is_jsonb=is_jsonb)
+        values = self.values(type_.value_type, skip, items + 4, self._numbers("i4", items))
         return pa.ListArray.from_arrays(offsets.astype(np.int32), values, type_)
 
 
