@@ -1,7 +1,7 @@
 """Cuts a file into blocks of whole rows, and parses each into columns of text."""
 
 import codecs
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -84,19 +84,29 @@ class Block(Cells):
 
     def columns(self, indices: Sequence[int]) -> list[pa.Array]:
         """One or more columns, as text. An unquoted empty cell is NULL."""
+        return self.values(indices, {})
+
+    def count_if_matching(self, patterns: Mapping[int, str]) -> int | None:
+        if not self.is_clean or not 1 < len(self.grid.names) == self.grid.widths[0]:
+            return None
+        return self.grid.dialect.count_if_matching(self.data, list(map(patterns.get, range(len(self.grid.names)))))
+
+    def values(self, indices: Sequence[int], types: Mapping[int, pa.DataType]) -> list[pa.Array]:
         count, width = len(self.grid.names), self.grid.widths[0]
         if self.is_clean:
             with suppress(pa.ArrowInvalid):
                 # Rows may end before the spare columns.
                 present = [index for index in indices if index < width] or [0]
-                arrays = self._parse(self.data, width, [*present, *range(count, width)])
+                arrays = self._parse(self.data, width, [*present, *range(count, width)], types)
                 if not any(pc.max(pc.binary_length(padding)).as_py() for padding in arrays[len(present) :]):
                     found, rows = dict(zip(present, arrays, strict=False)), len(arrays[0])
                     return [found[index] if index < width else pa.nulls(rows, pa.string()) for index in indices]
+            if types:
+                return self.columns(indices)
         delimiter, blanks = self.grid.dialect.delimiter.encode(), [b""] * self.grid.spare
         data = b"".join(delimiter.join((record.cells + blanks)[:count]) + b"\n" for record in self._rows())
         try:
-            return self._parse(data, count, indices)
+            return self._parse(data, count, indices, {})
         except pa.ArrowInvalid:
             raise self._text_error() from None
 
@@ -141,7 +151,9 @@ class Block(Cells):
             else:
                 yield record
 
-    def _parse(self, data: bytes, width: int, indices: Sequence[int]) -> list[pa.Array]:
+    def _parse(
+        self, data: bytes, width: int, indices: Sequence[int], types: Mapping[int, pa.DataType]
+    ) -> list[pa.Array]:
         if not data:
             return [pa.array([], pa.string()) for _ in indices]
         dialect, names = self.grid.dialect, list(map(str, range(width)))
@@ -158,7 +170,7 @@ class Block(Cells):
                 ignore_empty_lines=not (self.grid.keeps_empty_rows and width == 1),
             ),
             csv.ConvertOptions(
-                column_types={str(index): pa.string() for index in indices},
+                column_types={str(index): _parsed_as(types.get(index)) for index in indices},
                 include_columns=list(map(str, indices)),
                 null_values=[""],
                 strings_can_be_null=True,
@@ -174,6 +186,11 @@ class Block(Cells):
             line = self.line + count_lines(self.data, error.start)
             return self.grid.file.error(f"the text is not UTF-8. {ENCODING_HINT}", line)
         return self.grid.file.error("the rows from here on cannot be parsed as CSV.", self.line)
+
+
+def _parsed_as(type_: pa.DataType | None) -> pa.DataType:
+    """Arrow's CSV reader has no decimals of over 38 digits."""
+    return pa.string() if type_ is None or pa.types.is_decimal256(type_) else type_
 
 
 def _blocks(grid: CsvGrid, skips_bad_rows: bool) -> Generator[Block, None, None]:

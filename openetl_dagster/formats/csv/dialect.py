@@ -5,18 +5,21 @@ This module finds where each record starts and ends.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
 _LINE_END = r"(?:\r\n|\r|\n)"
 # A match can start only where a line starts. Trying each byte of a long, unfinished line would take hours.
 LINE = re.compile(rf"(?<![^\r\n])[^\r\n]*+{_LINE_END}".encode())
+# RE2 is fast only while its states fit in its cache.
+_LONGEST_PATTERN = 1 << 15
 
 
 class CsvRecord(NamedTuple):
@@ -61,22 +64,41 @@ class CsvDialect:
         # A CR at the very end may be half of a CRLF.
         end = len(data) if is_last else _line_start(data, len(data) - data.endswith(b"\r"))
         if not self.spaced:
-            if end and self._is_bare(data, end):
-                return end, True
-            cut = end
+            cut, quotes = end, _places(data, self.quote, end)
             # An odd number of quotes most likely means that the last line break is inside a cell.
-            if self.quote and _count(data, self.quote, end) % 2:
-                cut = _line_start(data, data.rfind(self.quote.encode(), 0, end))
-            if cut and _matches(data, cut, self._clean_records):
+            if len(quotes) % 2:
+                cut = _line_start(data, int(quotes[-1]))
+            if cut and (self._is_usual(data, cut, quotes[quotes < cut]) or _matches(data, cut, self._clean_records)):
                 return cut, True
         found = self._any_records.match(data, 0, end)
         return found.end() if found else 0, False
 
-    def _is_bare(self, data: bytes, end: int) -> bool:
-        """Whether there is no quote, and no row starts like a blank row. Much faster than `_clean_records`."""
-        if any(char and char.encode() in data for char in (self.quote, self.escape)) or data[end - 1] not in b"\r\n":
+    def count_if_matching(self, data: bytes, patterns: Sequence[str | None]) -> int | None:
+        """The number of records, if each has one cell for each pattern, and matches it. None stands for any cell."""
+        if self.delimiter not in ",;\t|" or self.quote not in ('"', "") or self.escape:
+            return None
+        quotes, delimiter = _places(data, self.quote, len(data)), _hex(self.delimiter)
+        bare = rf"[^{delimiter}{self.quote}\r\n]*"
+        cells = [bare if pattern is None else pattern for pattern in patterns]
+        if len(quotes):
+            # In quotes, an empty cell is not NULL.
+            quoted = (self._quoted() if one is None else f'"(?:{one.rstrip("|")})"' if one else "" for one in patterns)
+            cells = [f"{cell}|{other}" if other else cell for cell, other in zip(cells, quoted, strict=True)]
+        row = delimiter.join(f"(?:{cell})" for cell in cells)
+        if len(row) > _LONGEST_PATTERN or not _matches(data, len(data), rf"^(?:{row}\r?\n)*$"):
+            return None
+        if not len(quotes):
+            return _count(data, "\n", len(data))
+        return int(np.count_nonzero(np.searchsorted(quotes, _places(data, "\n", len(data))) % 2 == 0))
+
+    def _is_usual(self, data: bytes, end: int, quotes: npt.NDArray[np.intp]) -> bool:
+        """Whether quotes only enclose cells, and no line starts like a blank row. Faster than `_clean_records`."""
+        if (self.escape and self.escape.encode() in data) or len(quotes) % 2 or data[end - 1] not in b"\r\n":
             return False
         codes = np.frombuffer(data, np.uint8, end)
+        beside = codes.take(quotes[::2] - 1).tobytes() + codes.take(quotes[1::2] + 1).tobytes()
+        if beside.translate(None, f"\r\n{self.delimiter}{self.quote}".encode()):
+            return False
         controls = np.flatnonzero(codes[:-1] <= 13)
         firsts = data[:1] + codes[controls[codes[controls] != 9] + 1].tobytes()
         return not any(char.encode() in firsts for char in f" \t{self.delimiter}")
@@ -137,6 +159,11 @@ def count_lines(data: bytes, end: int) -> int:
 def _line_start(data: bytes, position: int) -> int:
     newline = data.rfind(b"\n", 0, position)
     return max(newline, data.rfind(b"\r", newline + 1, position)) + 1
+
+
+def _places(data: bytes, char: str, end: int) -> npt.NDArray[np.intp]:
+    is_there = char and char.encode() in data
+    return np.flatnonzero(np.frombuffer(data, np.uint8, end) == ord(char)) if is_there else np.empty(0, np.intp)
 
 
 def _count(data: bytes, char: str, end: int) -> int:

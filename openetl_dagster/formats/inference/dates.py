@@ -39,6 +39,8 @@ _ANY_TIME = "(?:(?:T|,? +)%H:%M(?::%S(?:[.,]%f)?)?[ \u202f]?%p? ?%z?)?"
 _ISO_START = re.compile(rf"\d{{4}}-\d\d-\d\d|{FAR_YEAR}")
 _ISO_ZONE = re.compile(r".{10,}[T ].{2,}(?:Z|[+-][\d:]+)")
 _SURE_DATE = r"^(?:\d{4}|[-+]\d{4,})-|:"
+_MONTH_AND_DAY = r"(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31"
+_CLOCK = r"[T ](?:[01]\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:\.\d{1,6})?)?"
 _INFINITE = ["infinity", "-infinity"]
 # In microseconds since 1970.
 _NANOSECOND_REACH = 2**63 // 1000
@@ -61,6 +63,15 @@ class DateSpelling(Spelling):
 
     def admits(self, cell: str) -> bool:
         return bool(_ISO_START.match(cell) or cell in _INFINITE or (self.format and re.match(self._pattern, cell)))
+
+    def usual_cells(self, stats: ValueStats) -> str | None:
+        if self.is_stated or stats.scale != 6 or "sure" not in stats.traits or "infinite" in stats.traits:
+            return None
+        century = r"[1-9]\d" if "far" in stats.traits else "(?:1[7-9]|2[01])"
+        day = rf"(?:{century}(?:\d\d-(?:{_MONTH_AND_DAY})|(?:0[48]|[2468][048]|[13579][26])-02-29)|2000-02-29)"
+        if "zoned" in stats.traits:
+            return rf"{day}{_CLOCK}(?:Z|[+-](?:0\d|1[0-4])(?::?[0-5]\d)?)" if "time" in stats.traits else None
+        return f"{day}(?:{_CLOCK})?" if "time" in stats.traits else day
 
     def read(self, text: pa.Array) -> Normalized | None:
         if not self.format:

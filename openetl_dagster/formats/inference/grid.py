@@ -20,6 +20,17 @@ class Cells(ABC):
     @abstractmethod
     def columns(self, indices: Sequence[int]) -> list[pa.Array]: ...
 
+    def values(self, indices: Sequence[int], types: Mapping[int, pa.DataType]) -> list[pa.Array]:
+        """Like `columns`, but may give those in `types` already cast. Arrow's cast must be right for their cells."""
+        return self.columns(indices)
+
+    def count_if_matching(self, patterns: Mapping[int, str]) -> int | None:
+        """The number of rows, if it is quick to show that each cell of these columns matches its RE2 pattern.
+
+        An empty cell is NULL, and never "". No pattern may match a quote, a line end, or one of `,;|` and tab.
+        """
+        return None
+
     @abstractmethod
     def is_text(self, marker: str) -> bool:
         """Whether a NULL marker such as NA was written as text. Asked only of an exact file."""

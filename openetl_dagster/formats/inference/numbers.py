@@ -35,6 +35,14 @@ class NumberSpelling(Spelling):
     def admits(self, cell: str) -> bool:
         return re.fullmatch(self._pattern, cell) is not None
 
+    def usual_cells(self, stats: ValueStats) -> str | None:
+        # Longer numbers must be measured, to tell whether a float or an integer holds them.
+        is_short = stats.whole + stats.scale <= _FLOAT_DIGITS or "inexact" in stats.traits
+        if not (is_short and 0 < stats.whole <= 18 and stats.scale <= 38 and stats.traits - {"inexact"} == _QUANTITY):
+            return None
+        fraction = rf"(?:\.\d{{1,{stats.scale}}})?" if stats.scale and self.mark == "." else ""
+        return rf"-?(?:0|[1-9]\d{{0,{stats.whole - 1}}}){fraction}"
+
     def read(self, text: pa.Array) -> Normalized | None:
         if self.mark == "." and all_match(text, rf"-?{_WHOLE}(?:\.\d+)?"):
             return Normalized(text, _measure(text, _QUANTITY))

@@ -1,5 +1,6 @@
 """One pass over a file that finds, for each column, every spelling that fits all its values."""
 
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -50,6 +51,16 @@ class ColumnProfile:
             self.is_padded or other.is_padded,
         )
 
+    def usual_cells(self, *, is_exact: bool) -> str | None:
+        """A pattern for cells that would leave this profile as it is."""
+        if not self.has_values:
+            return "" if self.has_nulls and not self.placeholders else None
+        patterns = {one.usual_cells(fit.stats) if fit.is_plain else None for one, fit in self.fits.items()}
+        markers = self.placeholders.intersection(() if is_exact else MISSING_MARKERS)
+        if len(patterns) > 1 or (pattern := patterns.pop()) is None or self.is_padded or self.placeholders - markers:
+            return None
+        return "|".join([pattern, *map(re.escape, markers), *([""] if self.has_nulls else [])])
+
 
 def profile_columns(
     grid: Grid, spellings: Mapping[int, Sequence[Spelling]], null_values: Sequence[str] | None, on_bad_row: OnBadRow
@@ -59,7 +70,15 @@ def profile_columns(
 
     def observe(block: Cells) -> tuple[dict[int, ColumnProfile], int]:
         # What earlier blocks have ruled out is not tried again.
-        unsettled = {index: list(profile.fits) for index, profile in profiles.items() if profile.fits}
+        known = {index: profile for index, profile in profiles.items() if profile.fits}
+        patterns = {index: profile.usual_cells(is_exact=grid.is_exact) for index, profile in known.items()}
+        usual = {index: pattern for index, pattern in patterns.items() if pattern is not None}
+        # Most blocks hold nothing new, which a pattern shows much faster than parsing them does.
+        if (count := block.count_if_matching(usual) if usual or not known else None) is not None:
+            if len(usual) == len(known):
+                return {}, count
+            known = {index: profile for index, profile in known.items() if index not in usual}
+        unsettled = {index: list(profile.fits) for index, profile in known.items()}
         columns = block.columns(list(unsettled) or [0])
         seen = {
             index: _profile(text, candidates, null_values, block, grid.is_exact)

@@ -43,6 +43,10 @@ class Spelling(ABC):
     def admits(self, cell: str) -> bool:
         """False only if `read` would fail on the cell. This rules a spelling out much faster than `read` does."""
 
+    def usual_cells(self, stats: ValueStats) -> str | None:
+        """A pattern for cells that `read` would leave as they are, and that would add nothing to `stats`."""
+        return None
+
     @property
     def convention(self) -> str | None:
         """The decimal mark, or the order of day and month: a choice that gives the same text another meaning."""
@@ -57,6 +61,9 @@ class BooleanSpelling(Spelling):
 
     def admits(self, cell: str) -> bool:
         return cell.lower() in (*self.true, *self.false)
+
+    def usual_cells(self, stats: ValueStats) -> str:
+        return "true|false|True|False|TRUE|FALSE"
 
     def read(self, text: pa.Array) -> Normalized | None:
         words = {word.lower() for word in pc.unique(text).drop_null()[:100].to_pylist()}
