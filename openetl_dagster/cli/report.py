@@ -1,6 +1,9 @@
-"""Shows a run: a progress bar while a table syncs, and a summary at the end."""
+"""Shows a run: a progress bar for each table that syncs, and a summary at the end."""
 
+import threading
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
@@ -10,7 +13,24 @@ from openetl_dagster.core.plan import Plan
 from openetl_dagster.engine.checks import Verdict
 from openetl_dagster.engine.sync.result import Result, RunListener
 from openetl_dagster.runtime.events import Metrics
+from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.errors import AdapterError
+
+_ROWS_FOR_A_BAR = 50_000
+
+
+class _TableObserver(Observer):
+    def __init__(self, prefix: str, show: Callable[[int, int | None], None]) -> None:
+        self._prefix, self._show = prefix, show
+
+    def progress(self, rows: int, expected: int | None) -> None:
+        self._show(rows, expected)
+
+    def info(self, message: str) -> None:
+        say("note", self._prefix + message)
+
+    def warning(self, message: str) -> None:
+        say("warning", self._prefix + message)
 
 
 class RunReport(ConsoleObserver, RunListener):
@@ -27,7 +47,8 @@ class RunReport(ConsoleObserver, RunListener):
             refresh_per_second=4,
             redirect_stdout=False,
         )
-        self._task: TaskID | None = None
+        self._tasks: dict[str, TaskID] = {}
+        self._lock = threading.Lock()
 
     @property
     def ok(self) -> bool:
@@ -36,18 +57,27 @@ class RunReport(ConsoleObserver, RunListener):
     def has_failed(self, pipeline_id: str) -> bool:
         return any(not asset["ok"] and asset["key"].partition("/")[0] == pipeline_id for asset in self.assets)
 
-    def started(self, plan: Plan) -> None:
-        self._task = self.bar.add_task(plan.label, total=None)
+    def observer(self, plan: Plan, *, is_one_of_many: bool) -> Observer:
+        return _TableObserver(f"{plan.label}: " * is_one_of_many, partial(self._show, plan))
 
-    def progress(self, rows: int, expected: int | None) -> None:
-        if self._task is not None:
-            # The estimate may be low, and a bar that is full would stop its clock.
-            self.bar.update(self._task, completed=rows, total=max(expected, rows + 1) if expected else None)
+    def started(self, plan: Plan) -> None:
+        with self._lock:
+            if plan.label not in self._tasks:
+                self._tasks[plan.label] = self.bar.add_task(plan.label, total=None)
+
+    def _show(self, plan: Plan, rows: int, expected: int | None) -> None:
+        # A small table that is loaded ahead of its turn would leave a bar that only waits.
+        if rows >= _ROWS_FOR_A_BAR:
+            self.started(plan)
+        with self._lock:
+            if (task := self._tasks.get(plan.label)) is not None:
+                # The estimate may be low, and a bar that is full would stop its clock.
+                self.bar.update(task, completed=rows, total=max(expected, rows + 1) if expected else None)
 
     def finished(self, plan: Plan, result: Result | AdapterError) -> None:
-        if self._task is not None:
-            self.bar.remove_task(self._task)
-            self._task = None
+        with self._lock:
+            if (task := self._tasks.pop(plan.label, None)) is not None:
+                self.bar.remove_task(task)
         if isinstance(result, AdapterError):
             self.failed(plan.label, result, plan.target.place)
         else:

@@ -134,6 +134,9 @@ class Streaming(Model):
     readers: int | None = Field(
         None, ge=1, le=64, description="How many connections [read one table](operations.md#one-large-table)."
     )
+    parallel_tables: int | None = Field(
+        None, ge=1, le=64, description="How many tables are [synced at once](operations.md#many-tables). By default 4."
+    )
     max_concurrent: int = Field(1, ge=1, le=64, description="How many batches the steps work on at once.")
     preserve_order: bool = Field(True, description="With `false`, batches are loaded as they finish.")
     on_chunk: Function | None = Field(

@@ -72,6 +72,8 @@ class Capabilities:
     log: bool = False
     # Whether `streaming.readers` works.
     parallel: bool = False
+    # Whether several tables are synced side by side without being asked, each in a thread with its own connection.
+    parallel_tables: bool = False
     # Whether a target sends rows to a service, from which they cannot be read back.
     sends: bool = False
 

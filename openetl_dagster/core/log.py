@@ -39,6 +39,8 @@ class RunScope(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self.kept: dict[str, Any] = {}
+        # Whether the last table used up its retries. The others then need not wait as long for the same server.
+        self.is_unreachable = False
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,13 @@ class Plan:
     def has_masks(self) -> bool:
         return any(step.masks for step in self.steps)
 
+    @property
+    def has_user_code(self) -> bool:
+        pipeline, on_error = self.pipeline, self.pipeline.error_handling.on_error
+        functions = (pipeline.logging, pipeline.hooks.onload, pipeline.hooks.onupload, pipeline.streaming.on_chunk)
+        handles_errors = not isinstance(on_error, str) or ":" in on_error
+        return any(functions) or handles_errors or any(step.is_user_code for step in self.steps)
+
     def code(self, reference: str | Callable[..., Any] | None) -> UserCode | None:
         return UserCode(reference, self.source.directory, hide_errors=self.has_masks) if reference else None
 

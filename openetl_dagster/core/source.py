@@ -16,6 +16,7 @@ from openetl_dagster.core.log import LogConsumer
 from openetl_dagster.core.partitions import Partitioning, Window
 from openetl_dagster.core.query import Part, Query, RawRows
 from openetl_dagster.core.state import Progress
+from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.columns import decode_schema, encode_schema
 from openetl_dagster.types.errors import AdapterError, invalid_config
@@ -59,6 +60,10 @@ class ReadRequest:
     may_drop_files: bool = True
     # For a log: who reads it.
     consumer: LogConsumer = field(default_factory=LogConsumer)
+    # Takes the messages about this table. By default the connection's observer does.
+    observer: Observer | None = None
+    # If set, a hash of the settings under which rows are loaded. It allows `Extract.repeats_last_read`.
+    settings: str | None = None
 
     @property
     def position(self) -> Any:
@@ -142,6 +147,8 @@ class Extract(ABC):
     failure: AdapterError | None = None
     # Whether `rows` applies the query's filter, sort and limit. Otherwise the engine does.
     pushdown: bool = False
+    # Whether the last sync has loaded just these rows, under the same settings. They are then not read.
+    repeats_last_read: bool = False
 
     def __init__(self, schema: TableSchema) -> None:
         self.schema = schema
@@ -255,3 +262,18 @@ class Source(ABC, Generic[ConfigT]):
 
     def close(self) -> None:
         self.resources.close()
+
+
+class SnapshotSource(ABC):
+    """A source whose snapshot other connections can join, so that tables read side by side show one moment."""
+
+    @abstractmethod
+    def unlock_tables(self) -> None:
+        """After `extract`: keeps only the snapshot, so that a table that waits for its turn holds up no writer."""
+
+    @abstractmethod
+    def join_snapshot(self, extracts: Sequence[Extract], resources: ExitStack) -> list[Extract] | None:
+        """The same reads over a new connection. None if a table has been altered, or the snapshot is gone.
+
+        Several threads may call this at once.
+        """

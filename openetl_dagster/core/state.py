@@ -63,6 +63,8 @@ class Progress(BaseModel):
     definition: dict[str, str] = Field(default_factory=dict)
     # Which values of a soft delete column counted as deleted. See `soft_deletes.RULE`.
     soft_delete_rule: int = 1
+    # A checksum of the rows that the next sync reads again, such as those of the lookback.
+    digest: str | None = None
 
     def restarted(self) -> "Progress":
         """The progress of a sync that reads all rows again."""
@@ -87,6 +89,8 @@ class TableState(Stored):
     # Tells a retry that the commit whose answer it lost went through.
     load_id: str = ""
     synced_at: str | None = None
+    # Tells a run that waited with an older snapshot that rows were written meanwhile.
+    repairs: int = 0
     # The columns that the last load wrote.
     columns: list[str] = Field(default_factory=list)
     # At most how many of the table's newest rows the last load appended, with the failed runs just before it.

@@ -112,6 +112,7 @@ class StepSpec:
     masks: tuple[MaskSpec, ...] = ()
     # With masks, `Adapter.repeats` of the source.
     repeats: Mapping[str, Sequence[str]] = field(default_factory=dict, hash=False)
+    is_user_code: bool = False
 
 
 def signature_of(specs: Sequence[StepSpec]) -> str:

@@ -216,6 +216,10 @@ class Target(ABC, Generic[ConfigT]):
         """`reader`, for use in the middle of a sync. A database overrides it to use the connection that it has."""
         return self.reader()
 
+    def count(self, table: str) -> int | None:
+        """For a sync that wrote nothing: the table's number of rows, if that is cheap to tell."""
+        return None
+
     def repeated_keys(self, table: str, keys: list[str]) -> int | None:
         """How many keys the table holds more than once. With None, the engine reads the keys and counts them."""
         return None

@@ -20,6 +20,8 @@ class SyncRequest:
     drop_missing: bool = False
     # Given an earlier load's id, whether its run failed. Rows that such a run appended are not appended again.
     has_failed: Callable[[str], bool] = field(default=lambda load_id: False, compare=False)
+    # Whether to look for repeated keys afterwards, while the target is still open.
+    checks_keys: bool = field(default=False, compare=False)
 
     # The engine sets the rest when it starts a sync over.
     # Rows that are read besides those of the run's range, and how many of their keys the target lacks.

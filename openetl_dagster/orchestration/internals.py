@@ -56,6 +56,21 @@ def step_error(event: dg.DagsterEvent) -> tuple[str, str | None]:
     return (failure.error and failure.error.cls_name) or "", text
 
 
+def assets_of_this_process(context: dg.AssetExecutionContext) -> dict[dg.AssetKey, bool]:
+    """The assets that this process materializes in its run, and whether each can start without waiting for a step.
+
+    A run's selection is public, but not which steps its executor has given to this process.
+    """
+    step_context = context.get_step_execution_context()
+    plan, layer = step_context.execution_plan, step_context.job_def.asset_layer
+    return {
+        key: not upstream
+        for step, upstream in plan.get_executable_step_deps().items()
+        for key in layer.get_selected_entity_keys_for_node(plan.get_step_by_key(step).node_handle)
+        if isinstance(key, dg.AssetKey)
+    }
+
+
 def mark_failed(instance: dg.DagsterInstance, run: dg.DagsterRun, reason: str) -> None:
     """No public method changes the status of a run."""
     instance.report_run_failed(run, reason)

@@ -4,11 +4,12 @@ Keeping the project out of the resources' fields also keeps its secrets out of D
 """
 
 import hashlib
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from logging import Logger
+from logging import INFO, WARNING, Logger
 
 import dagster as dg
 
@@ -50,21 +51,36 @@ def runtime(name: str) -> Runtime:
 
 
 class StepObserver(Observer):
-    """Sends messages to Dagster's event log, and to the listener if there is one."""
+    """Sends messages to Dagster's event log, and to the listener if there is one.
 
-    def __init__(self, log: Logger, listener: Observer | None = None) -> None:
+    A table may be synced before its step begins. Its messages then wait for `attach`.
+    """
+
+    def __init__(self, log: Logger | None, listener: Observer | None = None) -> None:
         self._log, self._listener = log, listener or Observer()
+        self._lock, self._waiting = threading.Lock(), list[tuple[int, str]]()
+
+    def attach(self, log: Logger) -> None:
+        with self._lock:
+            self._log = log
+        self._send()
 
     def progress(self, rows: int, expected: int | None) -> None:
         self._listener.progress(rows, expected)
 
     def info(self, message: str) -> None:
-        self._log.info(redact(message))
+        self._send((INFO, redact(message)))
         self._listener.info(message)
 
     def warning(self, message: str) -> None:
-        self._log.warning(redact(message))
+        self._send((WARNING, redact(message)))
         self._listener.warning(message)
+
+    def _send(self, *entries: tuple[int, str]) -> None:
+        with self._lock:
+            self._waiting += entries
+            while self._log and self._waiting:
+                self._log.log(*self._waiting.pop(0))
 
 
 @contextmanager

@@ -58,9 +58,9 @@ class Pool:
         with self.lock:
             return reduce(or_, self._blocks[thread], Counter[str]())
 
-    def try_to_use(self, needs: Counter[str], uses: Uses, block: ExitStack) -> bool:
+    def try_to_use(self, needs: Counter[str], uses: Uses, block: ExitStack, owner: int | None = None) -> bool:
         """Counts the connections as this thread's until `block` is closed. Gives False if a cap has no room."""
-        me = threading.get_ident()
+        me = owner or threading.get_ident()
         with self.lock:
             others = sum((self.used_by(thread) for thread in list(self._blocks) if thread != me), Counter[str]())
             if (wanted := others + (self.used_by(me) | needs)) - self._share:
@@ -161,6 +161,16 @@ def spare_connections(uses: Uses) -> Iterator[bool]:
     """Takes these besides the connections that the thread has, but only if their caps have room now."""
     with pooling() as pool, ExitStack() as block:
         yield pool.try_to_use(pool.used_by(threading.get_ident()) + _needs(uses), uses, block)
+
+
+@contextmanager
+def kept_connections(uses: Uses) -> Iterator[None]:
+    """Counts connections that stay open after the `within_caps` block that made room for them, as no thread's."""
+    if (pool := _current.pool) is None:
+        raise RuntimeError("Connections can be kept only while pooling.")
+    with ExitStack() as block:
+        pool.try_to_use(_needs(uses), uses, block, owner=id(block))
+        yield
 
 
 def _needs(uses: Uses) -> Counter[str]:

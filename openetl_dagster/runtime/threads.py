@@ -1,6 +1,8 @@
 """Works ahead in threads, so that reading, converting and writing overlap and a stalled read can be interrupted."""
 
+import ctypes
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -12,6 +14,7 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 _END: Any = object()
+_STOP_SECONDS = 10
 
 
 @contextmanager
@@ -51,6 +54,20 @@ def interruptible(call: Callable[[], T], abort: Callable[[], object], thread: Th
     with _worker(abort, thread) as submit:
         result: T = _result(submit(call))
     return result
+
+
+def interrupt(threads: Sequence[threading.Thread]) -> None:
+    """Does to these threads what Ctrl-C does to the main one, and gives them some seconds to clean up.
+
+    A thread that is blocked in a driver for longer gets the exception as soon as that call returns.
+    """
+    for thread in (thread for thread in threads if thread.is_alive()):
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(
+            ctypes.c_ulong(thread.ident or 0), ctypes.py_object(KeyboardInterrupt)
+        )
+    deadline = time.monotonic() + _STOP_SECONDS
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
 
 
 def _result(future: Future[T]) -> T:

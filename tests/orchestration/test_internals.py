@@ -94,6 +94,17 @@ def test_a_failed_step_tells_a_failure_from_a_bug_and_an_interrupt(instance, the
     assert unexpected is None if text is None else text in unexpected
 
 
+def test_a_step_knows_which_assets_its_process_will_make_and_which_must_wait():
+    seen = []
+
+    def make(name, **options):
+        return dg.asset(name=name, **options)(lambda context: seen.append(internals.assets_of_this_process(context)))
+
+    assets = [make("first"), make("second", deps=["first"]), make("third", deps=["left_out"]), make("left_out")]
+    dg.materialize(assets, selection=["first", "second", "third"])
+    assert seen[0] == {dg.AssetKey("first"): True, dg.AssetKey("second"): False, dg.AssetKey("third"): True}
+
+
 def test_a_run_can_be_marked_as_canceling_and_as_failed(instance):
     run = started(instance)
     internals.mark_canceling(instance, run)

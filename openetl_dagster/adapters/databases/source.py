@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
@@ -18,9 +19,11 @@ from openetl_dagster.core.source import Extract, TableSchema
 from openetl_dagster.core.state import BOOKKEEPING
 from openetl_dagster.sql.checksums import InDatabase, SummedRows
 from openetl_dagster.sql.reader import SqlReader
-from openetl_dagster.types.columns import INSTANTS, family, type_name
+from openetl_dagster.types.columns import INSTANTS, family, select_fields, type_name
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
+# With more rows in the lookback, a table is seldom idle, and their checksum would only add work.
+_MOST_SUMMED_ROWS = 20_000
 SqlConfigT = TypeVar("SqlConfigT", bound=SqlConfig)
 ReaderT = TypeVar("ReaderT", bound=SqlReader)
 
@@ -66,6 +69,11 @@ class SqlSource(TableSource[SqlConfigT], Generic[SqlConfigT, ReaderT]):
         names = [] if self.config.custom_query else self.session.tables()
         return [name for name in names if not name.startswith(BOOKKEEPING)]
 
+    def describe(self, tables: Sequence[str]) -> dict[str, TableSchema]:
+        # It connects first, since each of the pipelined calls would otherwise open a connection.
+        self._session = self.session
+        return super().describe(tables)
+
     def table_schema(self, table: str) -> TableSchema:
         if table not in self.schemas:
             self.schemas[table] = self.inspect_table(table)
@@ -90,6 +98,14 @@ class SqlSource(TableSource[SqlConfigT], Generic[SqlConfigT, ReaderT]):
         finite = query.where(is_finite(field) if family(field.type) in INSTANTS else None)
         text: str | None = self.session.scalar(self.select(finite, [highest]))
         return text
+
+    def checksum(self, query: Query) -> str | None:
+        fields = select_fields(self.table_schema(query.table).columns, query.fields)
+        if (hashed := self.session.row_hash(list(fields))) is None:
+            return None
+        hashes = self.select(replace(query, limit=_MOST_SUMMED_ROWS + 1), [f"{hashed} AS hashed"])
+        ((count, total),) = self.session.rows(f"SELECT count(*), sum(hashed) FROM ({hashes}) AS hashes")
+        return f"{count} {total}" if count <= _MOST_SUMMED_ROWS else None
 
     def select(self, query: Query, columns: Iterable[str], within: str = "TRUE") -> str:
         """The query as SQL, with these expressions for its fields. `within` is a further condition."""

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Generic, TypeVar
 
 import pyarrow as pa
@@ -32,16 +31,19 @@ class SqlTarget(Target[SqlConfigT], ChecksumTarget, InDatabase, Generic[SqlConfi
     commits_together = True
     # Whether a stage has opened the transaction that the next commit ends.
     _is_staging = False
+    _session: WriterT | None = None
     stage_type: type[SqlStage] = SqlStage
 
     @abstractmethod
     def connect(self) -> WriterT: ...
 
-    @cached_property
+    @property
     def session(self) -> WriterT:
-        session = self.connect()
-        self.resources.callback(session.close)
-        return session
+        # Before Python 3.12, `cached_property` would let only one thread connect at a time.
+        if self._session is None:
+            self._session = self.connect()
+            self.resources.callback(self._session.close)
+        return self._session
 
     @property
     def source_connection(self) -> Connection[SqlConfigT]:
@@ -118,6 +120,9 @@ class SqlTarget(Target[SqlConfigT], ChecksumTarget, InDatabase, Generic[SqlConfi
         existing = self.session.known_schema(table)
         assert existing is not None
         return SummedRows.of(self.session, self.session.relation(table), existing.columns, select(existing.columns))
+
+    def count(self, table: str) -> int | None:
+        return self.session.count(table)
 
     def repeated_keys(self, table: str, keys: list[str]) -> int:
         session, existing = self.session, self.session.known_schema(table)

@@ -27,7 +27,9 @@ ADAPTER = Adapter(
         Endpoint(WRITE, "upload", "Write the rows to a file. The default with `path`."),
         Endpoint(UPLOAD, "upload", "An object for each row, from `key`, `content` and `contentType`.", "append"),
     ),
-    capabilities=Capabilities(modes=("replace", "append", "upsert"), atomic=True, own_cursor=True),
+    capabilities=Capabilities(
+        modes=("replace", "append", "upsert"), atomic=True, own_cursor=True, parallel_tables=True
+    ),
     addresses=Addresses(schemes=("s3",), parse=_parse_address),
     source=f"{__name__}.source:open_source",
     target=f"{__name__}.target:open_target",

@@ -13,6 +13,8 @@ from openetl_dagster.core.adapter import ConfigT, Connection
 from openetl_dagster.core.cursor import Cursor
 from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import AllRows, Extract, ReadRequest, RowRange, Source, TableSchema
+from openetl_dagster.core.state import fingerprint
+from openetl_dagster.runtime.pipelining import pipelined
 from openetl_dagster.sql.duckdb.filtering import read
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.columns import require_column
@@ -38,22 +40,37 @@ class TableSource(Source[ConfigT]):
         """Streams the query's fields, in that order and in exactly the types of `table_schema`."""
 
     def describe(self, tables: Sequence[str]) -> dict[str, TableSchema]:
-        return {table: self.table_schema(table) for table in tables}
+        return dict(zip(tables, pipelined(self.table_schema, tables), strict=True))
 
     def extract(self, requests: Sequence[ReadRequest], resources: ExitStack) -> list[Extract]:
         # A bad row is counted when it is read for the load, and not also while a watermark is looked for.
         self._requests = {one.table: replace(one, on_bad_row=one.on_bad_row and (lambda _: None)) for one in requests}
+        self.describe(list(self._requests))
         # The watermarks come first, so that every row up to them is in the snapshot.
-        increments, queries = [self.increment(request) for request in requests], []
+        increments, queries = pipelined(self.increment, requests), []
         self.begin_read(requests, resources)
         for request, increment in zip(requests, increments, strict=True):
             columns = self.table_schema(request.table).columns
             queries.append(request.query(columns).where(request.reach(columns, increment.where)))
         extracts = self.snapshot(queries) if queries else []
-        for extract, increment in zip(extracts, increments, strict=True):
-            extract.covers = RowRange(increment.where, increment.earlier) if increment.where else AllRows()
-            extract.progress, extract.times, extract.has_more = increment.progress, increment.times, increment.has_more
+        pipelined(lambda one: self._complete(*one), zip(extracts, requests, increments, strict=True))
         return extracts
+
+    def _complete(self, extract: Extract, request: ReadRequest, increment: Increment) -> None:
+        extract.covers = RowRange(increment.where, increment.earlier) if increment.where else AllRows()
+        extract.times, extract.has_more, digest = increment.times, increment.has_more, None
+        if request.settings and (where := increment.next_where):
+            query = request.query(extract.schema.columns)
+            # Rows that the filter leaves out count too, since they are deleted from the target.
+            fields = tuple(dict.fromkeys((*query.fields, *(one.field for one in conditions(query.filter)))))
+            checksum = self.checksum(Query(request.table, fields, where))
+            digest = checksum and fingerprint(request.settings, repr(query), repr(where), checksum)
+            extract.repeats_last_read = bool(digest) and (digest, where) == (request.progress.digest, increment.where)
+        extract.progress = increment.progress and increment.progress.model_copy(update={"digest": digest})
+
+    def checksum(self, query: Query) -> str | None:
+        """A text that changes with any value of the query's rows, if the store can make one without sending them."""
+        return None
 
     def snapshot(self, queries: Sequence[Query]) -> list[Extract]:
         """Fixes the moment that all reads see until `end_read`, if the store can."""
@@ -75,12 +92,11 @@ class TableSource(Source[ConfigT]):
         columns, before, cdc = self.table_schema(request.table).columns, request.progress, request.cdc
         if cdc is None or not columns.names:
             return Increment()
-        query = request.query(columns)
+        query, observer = request.query(columns), request.observer or self.connection.observer
         used = {"", *query.fields, *(one.field for one in conditions(query.filter))}
         definition = {name: mark for name, mark in self.definition(request.table).items() if name in used}
         if any(before.definition.get(name, mark) != mark for name, mark in definition.items()):
-            message = "The source table was altered in a way that can change values, so all rows are read again."
-            self.connection.observer.info(message)
+            observer.info("The source table was altered in a way that can change values, so all rows are read again.")
             before = before.model_copy(update={"watermark": None, "pending": None})
         before = before.model_copy(update={"definition": definition})
         if request.window:
@@ -89,7 +105,7 @@ class TableSource(Source[ConfigT]):
         cursor = Cursor(columns.field(name), cdc)
         floor = None if request.full_refresh else cdc.last_sync
         reread_to = None if before.watermark else request.progress.watermark
-        found = next_increment(self, query, cursor, before, floor, reread_to)
+        found = next_increment(self, query, cursor, before, floor=floor, reread_to=reread_to, observer=observer)
         if request.partitioning and request.partitioning.on(columns).column == cursor.name:
             return found
         # A sync that goes on from an earlier one keeps every partition current, whatever column divides them.

@@ -12,6 +12,8 @@ from openetl_dagster.config.filters import Condition, Filter, SortKey, all_of
 from openetl_dagster.core.cursor import Cursor
 from openetl_dagster.core.query import Query
 from openetl_dagster.core.state import Pending, Progress
+from openetl_dagster.runtime.observer import Observer
+from openetl_dagster.runtime.pipelining import request
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.columns import INSTANTS, family
 from openetl_dagster.types.text import to_text
@@ -27,7 +29,6 @@ class Tracked(Protocol):
     def maximum(self, query: Query) -> str | None: ...
     def clock(self) -> datetime: ...
     def open_writers(self, among: list[str] | None = None) -> list[str]: ...
-    def warn(self, message: str) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Increment:
     times: tuple[datetime | None, datetime | None] | None = (None, None)
     has_more: bool = False
     earlier: Filter | None = None
+    # The rows that the next sync reads again although none may have changed. None if that is not known, or all.
+    next_where: Filter | None = None
 
 
 def is_finite(field: pa.Field) -> Condition:
@@ -50,7 +53,14 @@ def is_finite(field: pa.Field) -> Condition:
 
 
 def next_increment(
-    source: Tracked, query: Query, cursor: Cursor, before: Progress, floor: str | None, reread_to: str | None
+    source: Tracked,
+    query: Query,
+    cursor: Cursor,
+    before: Progress,
+    *,
+    floor: str | None,
+    reread_to: str | None,
+    observer: Observer,
 ) -> Increment:
     """Call this before the source's snapshot, so that all that it finds is in that snapshot.
 
@@ -62,7 +72,7 @@ def next_increment(
     watermark = None if before.watermark is None else cursor.parse(before.watermark)
     lower = None if watermark is None else cursor.less_lookback(watermark)
     if lower is not None and (newest is None or cursor.parse(newest) < lower):
-        source.warn(f'"{cursor.name}" has gone back below the watermark, so all rows are read again.')
+        observer.warning(f'"{cursor.name}" has gone back below the watermark, so all rows are read again.')
         before, watermark, lower = before.model_copy(update={"pending": None}), None, None
 
     from_watermark = None if lower is None else cursor.at_least(lower)
@@ -86,7 +96,7 @@ def next_increment(
     writers, pending = source.open_writers(), before.pending
     deadline = time.monotonic() + _WAIT_FOR_WRITERS_SECONDS
     while writers and (writers := source.open_writers(writers)) and time.monotonic() < deadline:
-        time.sleep(0.02)
+        request(_pause, 0.02)
     settled = [] if watermark is None else [cursor.spell(watermark) if cursor.kind != "text" else before.watermark]
     if pending and not source.open_writers(pending.writers):
         settled.append(pending.watermark)
@@ -104,7 +114,16 @@ def next_increment(
     starts = None if since is None else cursor.instant(since)
     ends = None if reach is None or reach == newest else cursor.instant(cursor.parse(reach))
     earlier = from_watermark and all_of(cursor.compare("<", from_watermark.value), from_floor)
-    return Increment(window and cursor.or_null(window), progress, (starts, ends), reach != newest, earlier)
+    next_lower = None if best is None or query.limit is not None else cursor.less_lookback(cursor.parse(best))
+    next_window = None if next_lower is None else all_of(cursor.at_least(next_lower), from_floor)
+    where, next_where = (one and cursor.or_null(one) for one in (window, next_window))
+    return Increment(where, progress, (starts, ends), reach != newest, earlier, next_where)
+
+
+def _pause(seconds: list[float]) -> list[None]:
+    """As a request, so that many tables wait at the same time."""
+    time.sleep(max(seconds))
+    return [None] * len(seconds)
 
 
 def _capped(source: Tracked, whole: Query, cursor: Cursor, reach: str | None, now: datetime) -> str | None:

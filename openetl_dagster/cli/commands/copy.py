@@ -2,6 +2,8 @@
 
 import re
 import uuid
+from contextlib import closing
+from functools import partial
 from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
@@ -43,9 +45,11 @@ def copy(
     """Copy once between two URLs or paths, with no configuration."""
     with importing():
         from openetl_dagster.cli.report import RunReport
+        from openetl_dagster.core.log import RunScope
         from openetl_dagster.engine.connections import opened_target
         from openetl_dagster.engine.request import SyncRequest
         from openetl_dagster.engine.sync.run import Sync
+        from openetl_dagster.engine.sync.scheduler import Scheduler
         from openetl_dagster.engine.sync.state import mark_finished
         from openetl_dagster.project.tasks.copying import Copy, Location
 
@@ -64,14 +68,16 @@ def copy(
     if mode == "append" and len(plans) > 1:
         # The tables that a failed copy has committed keep its id, so that repeating it adds none of their rows twice.
         request = SyncRequest(load_id=_LOAD + uuid.uuid4().hex, has_failed=lambda load_id: load_id.startswith(_LOAD))
-    with report.bar:
-        for plan, reading, writing in plans:
-            report.started(plan)
+    scope, observer = RunScope(), partial(report.observer, is_one_of_many=len(plans) > 1)
+    syncs = [Sync(plan, reading, writing, observer(plan), request, scope) for plan, reading, writing in plans]
+    with report.bar, scope, closing(Scheduler(syncs)) as scheduler:
+        for sync in syncs:
+            report.started(sync.plan)
             try:
-                report.finished(plan, Sync(plan, reading, writing, report, request).run())
+                report.finished(sync.plan, scheduler.result(sync))
             except AdapterError as error:
                 error.message = _with_options(error.message)
-                report.finished(plan, error)
+                report.finished(sync.plan, error)
     for plan, _, writing in plans if report.ok and request.load_id else ():
         if plan.target.adapter.capabilities.keeps_state:
             with opened_target(plan, writing, report) as opened:

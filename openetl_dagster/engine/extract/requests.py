@@ -10,7 +10,7 @@ from openetl_dagster.core.partitions import Partitioning
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.core.query import FILE_COLUMN, Query, build_query
 from openetl_dagster.core.source import ReadRequest, Source
-from openetl_dagster.core.state import Progress
+from openetl_dagster.core.state import Progress, fingerprint
 from openetl_dagster.core.target import TableStatus
 from openetl_dagster.engine.extract import soft_deletes
 from openetl_dagster.engine.modes import columns_kept_as_text
@@ -37,7 +37,18 @@ def read_request(plan: Plan, request: SyncRequest, status: TableStatus, progress
         keep_text=columns_kept_as_text(plan, status, request),
         later_rows_win=not target.connector.appends or target.config.overwrites(target.endpoint.id),
         may_drop_files=request.drop_missing or keeps_rows,
+        settings=_settings(plan, request),
     )
+
+
+def _settings(plan: Plan, request: SyncRequest) -> str | None:
+    """None where loading the same rows again would do more than write them, or might write them differently."""
+    pipeline, target = plan.pipeline, plan.target.connector
+    if not pipeline.cdc or pipeline.cdc.include_deletes or pipeline.error_handling.on_error != "fail":
+        return None
+    if target.shared or plan.sends or plan.has_user_code or request.dry_run or request.also:
+        return None
+    return fingerprint(target.mode, repr(target.upsert), repr(pipeline.partitions), pipeline.schema_changes)
 
 
 def wanted_query(plan: Plan, columns: pa.Schema) -> Query:

@@ -32,9 +32,15 @@ class Result:
     is_whole: bool = False
     # What cut the read short. The rows before it are committed.
     failure: AdapterError | None = None
+    # Whether each key is in the target once. None if that was not asked, or could not be told.
+    unique_key: Verdict | None = None
 
 
 class RunListener(Observer):
+    def observer(self, plan: Plan, *, is_one_of_many: bool) -> Observer:
+        """Takes the progress and the messages of one table."""
+        return self
+
     def started(self, plan: Plan) -> None:
         pass
 

@@ -1,7 +1,7 @@
 """The run loop: connect, lock, read, stage, commit, and try again after an error that may pass."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.log import HasLog, RunScope
 from openetl_dagster.core.plan import Plan
-from openetl_dagster.core.source import Source
+from openetl_dagster.core.source import Extract, Source
 from openetl_dagster.core.target import Target
 from openetl_dagster.engine.connections import source_connections
 from openetl_dagster.engine.extract.log import position_of, release
@@ -20,9 +20,10 @@ from openetl_dagster.engine.sync.table import TableSync
 from openetl_dagster.runtime.disk.scratch import remove_abandoned_folders
 from openetl_dagster.runtime.locks import lock_files
 from openetl_dagster.runtime.observer import Observer
-from openetl_dagster.runtime.pool import within_caps
+from openetl_dagster.runtime.pipelining import pipelined
+from openetl_dagster.runtime.pool import Uses, within_caps
 from openetl_dagster.runtime.retry import retrying
-from openetl_dagster.types.errors import AdapterError, LoadCalledOffError, invalid_config, unexpected
+from openetl_dagster.types.errors import AdapterError, ErrorCode, LoadCalledOffError, invalid_config, unexpected
 
 _MOST_RESTARTS = 5
 
@@ -34,16 +35,24 @@ def step(syncs: Sequence[TableSync], source: Source[Any], target: Target[Any]) -
     """
     statuses = target.inspect([sync.table for sync in syncs])
     requests = {sync: request for sync in syncs if (request := sync.start(source, target, statuses[sync.table]))}
+    with ExitStack() as reading:
+        publish(dict(zip(requests, source.extract(list(requests.values()), reading), strict=True)), reading, target)
+    return [sync.result for sync in syncs]
+
+
+def publish(extracts: Mapping[TableSync, Extract], reading: ExitStack, target: Target[Any]) -> None:
+    """Stages the rows, ends the read by closing `reading`, and commits."""
     with ExitStack() as stages:
         # The read ends before the commit, since its snapshot may hold a lock that the target needs.
-        with ExitStack() as reading:
-            extracts = dict(zip(requests, source.extract(list(requests.values()), reading), strict=True))
+        with reading:
             writes = {sync: write for sync, one in extracts.items() if (write := sync.stage(one, target, stages))}
         outcomes = target.commit(list(writes.values())) if writes else []
     for sync, outcome in zip(writes, outcomes, strict=True):
         sync.finish(target, outcome)
         extracts[sync].committed()
-    return [sync.result for sync in syncs]
+    # The rows are committed, so an error here must not make them be loaded again. The check then runs by itself.
+    with suppress(AdapterError):
+        pipelined(lambda sync: sync.check_target(target), extracts)
 
 
 class Sync:
@@ -58,31 +67,56 @@ class Sync:
         request: SyncRequest,
         scope: RunScope | None = None,
     ) -> None:
-        self.plan, self.table = plan, TableSync(plan, request, observer, scope)
+        self.plan, self.table, self._scope = plan, TableSync(plan, request, observer, scope), scope or RunScope()
         self._events = events = self.table.events
         traces = [events.info if side.connector.debug else None for side in (plan.source, plan.target)]
-        self._source = replace(source, written_files=tuple(plan.target.local_files), observer=events, trace=traces[0])
-        self._target = replace(target, read_only=request.dry_run, trace=traces[1])
+        self.source = replace(source, written_files=tuple(plan.target.local_files), observer=events, trace=traces[0])
+        self.target = replace(target, read_only=request.dry_run, trace=traces[1])
+        self._is_announced = False
 
-    def run(self) -> Result:
-        started, plan = time.monotonic(), self.plan
-        remove_abandoned_folders()
-        self._events.emit("start", f"Syncing {plan.source.place} to {plan.target.place}.")
+    @property
+    def uses(self) -> Uses:
+        """The most connections that it has open at once."""
+        readers = self.plan.pipeline.streaming.readers or 1
+        sessions = 1 if readers == 1 else 1 + readers
+        ours = [(self.source, source_connections(self.plan, sessions)), (self.target, sessions)]
+        return [*ours, *self.plan.source.config.other_connections()]
+
+    def announce(self) -> None:
+        if not self._is_announced:
+            self._is_announced = True
+            self._events.emit("start", f"Syncing {self.plan.source.place} to {self.plan.target.place}.")
+
+    def run(self, first_try: Result | Exception | None = None, started: float | None = None) -> Result:
+        """A caller that has made the first try gives its outcome, and the monotonic time at which it began."""
+        started, tries = started or time.monotonic(), [first_try] if first_try else []
+        handling = self.plan.pipeline.error_handling
+        handling = handling.model_copy(update={"max_retries": 0}) if self._scope.is_unreachable else handling
+
+        def attempt() -> Result:
+            if isinstance(outcome := tries.pop() if tries else self.attempt(), Exception):
+                raise outcome
+            return outcome
+
+        self.announce()
         try:
-            result = retrying(plan.pipeline.error_handling, self._events)(self._attempt)
+            result = retrying(handling, self._events)(attempt)
         except LoadCalledOffError:
             self._events.info("onbeforesend called the load off.")
             result = Result(self.table.metrics, None)
         except Exception as raised:
             error = self._explained(raised)
+            self._scope.is_unreachable = error.code in (ErrorCode.CONNECTION_FAILED, ErrorCode.TIMEOUT)
             self._events.emit("error", error.message, error=error.to_json())
             raise error from error.__cause__
+        self._scope.is_unreachable = False
         result.metrics.error_count = self.table.policy.count
         result.metrics.duration_ms = round((time.monotonic() - started) * 1000)
         self._report(result)
         return result
 
-    def _attempt(self) -> Result:
+    def attempt(self) -> Result:
+        remove_abandoned_folders()
         for _ in range(_MOST_RESTARTS):
             try:
                 with self._connected() as (source, target), self._freeing_log(source):
@@ -97,26 +131,33 @@ class Sync:
         raise AdapterError("Rows kept leaving the window while it was read. Run the backfill again.", retryable=True)
 
     @contextmanager
+    def reserved(self) -> Iterator[None]:
+        """Waits for room in the connection caps, and for the local files."""
+        written = [file for file in self.plan.target.local_files if file.exists() or not self.table.request.dry_run]
+        with within_caps(self.uses, self._events), lock_files([*self.plan.source.local_files, *written], self._events):
+            yield
+
+    def opened_source(self) -> closing[Source[Any]]:
+        return closing(self.plan.source.adapter.open_source(self.source))
+
+    def opened_target(self) -> closing[Target[Any]]:
+        return closing(self.plan.target.adapter.open_target(self.target))
+
+    @contextmanager
     def _connected(self) -> Iterator[tuple[Source[Any], Target[Any]]]:
         plan, request, table = self.plan, self.table.request, self.plan.target.table
-        readers = plan.pipeline.streaming.readers or 1
-        sessions = 1 if readers == 1 else 1 + readers
-        uses = [(self._source, source_connections(plan, sessions)), (self._target, sessions)]
-        written = [file for file in plan.target.local_files if file.exists() or not request.dry_run]
-        with ExitStack() as stack:
-            stack.enter_context(within_caps([*uses, *plan.source.config.other_connections()], self._events))
-            stack.enter_context(lock_files([*plan.source.local_files, *written], self._events))
-            source = stack.enter_context(closing(plan.source.adapter.open_source(self._source)))
+        with self.reserved(), self.opened_source() as source:
             # Only the target can tell whether an empty drop folder was loaded before.
             was_loaded = all(file.exists() for file in plan.target.local_files) or bool(plan.pipeline.partitions)
             is_there(plan, source, may_be_empty=was_loaded and replace(request, full_refresh=False) == SyncRequest())
-            target = stack.enter_context(closing(plan.target.adapter.open_target(self._target)))
-            if source.reads(plan.source.table, target.address(table)):
-                raise invalid_config(f"{plan.target.place} is also the source. Give the target another name or place.")
-            if not request.dry_run:
-                # The source is read only under this lock, so that no run publishes older rows after another's newer.
-                target.lock([table], self._events)
-            yield source, target
+            with self.opened_target() as target:
+                if source.reads(plan.source.table, target.address(table)):
+                    place = plan.target.place
+                    raise invalid_config(f"{place} is also the source. Give the target another name or place.")
+                if not request.dry_run:
+                    # The source is read only under this lock, so that no run publishes older rows after newer ones.
+                    target.lock([table], self._events)
+                yield source, target
 
     @contextmanager
     def _freeing_log(self, source: Source[Any]) -> Iterator[None]:
@@ -130,11 +171,11 @@ class Sync:
                 source.close()
                 # `test-connection` names a log that stays, and the sync's own error matters more.
                 with suppress(AdapterError):
-                    release(self.plan, self._source, sync.consumer)
+                    release(self.plan, self.source, sync.consumer)
             raise
         if keeps_log and sync.consumer and sync.consumer.last and not position_of(sync.result.state):
             try:
-                release(self.plan, self._source, sync.consumer)
+                release(self.plan, self.source, sync.consumer)
             except AdapterError as error:
                 self._events.warning(f"The rows are loaded, but the source still keeps their log. {error.message}")
 

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import pyarrow as pa
+
 from openetl_dagster.core.load import Append, Load, Merge
 from openetl_dagster.core.log import LogConsumer, RunScope
 from openetl_dagster.core.plan import Plan
@@ -15,6 +17,7 @@ from openetl_dagster.core.state import DELETED_AT, TableState, now
 from openetl_dagster.core.steps import signature_of
 from openetl_dagster.core.target import Outcome, Stage, TableStatus, TableWrite, Target
 from openetl_dagster.engine import modes
+from openetl_dagster.engine.checks import check_keys
 from openetl_dagster.engine.connections import rejects_of
 from openetl_dagster.engine.extract.log import consumer_of
 from openetl_dagster.engine.extract.progress import starting_progress
@@ -79,7 +82,22 @@ class TableSync:
         progress = starting_progress(plan, source, status, self.request, self.events)
         request = read_request(plan, self.request, status, progress)
         self._read = replace(request, on_bad_row=self.policy.on_unreadable_row, consumer=self.consumer)
+        self._read = replace(self._read, observer=self.events)
         return self._read
+
+    def goes_on_from(self, status: TableStatus) -> bool:
+        """For a table that was locked only after `start`: whether no other run has written it since."""
+        if is_same := status == self._status:
+            self._status = status
+            self._reset_counts()
+        return is_same
+
+    def selection(self, extract: Extract) -> Selection:
+        return Selection(self.plan, extract, self._read, self.request.window)
+
+    def is_idle(self, extract: Extract) -> bool:
+        """Whether no row has to be read. A step that finds its columns in the rows would read them all the same."""
+        return extract.repeats_last_read and self._previous is not None and not self._previous.found_columns
 
     def stage(self, extract: Extract, target: Target[Any], stages: ExitStack) -> TableWrite | None:
         """Gives what must be committed, or None if there is nothing."""
@@ -87,8 +105,10 @@ class TableSync:
         self.result, self._load = Result(self.metrics, self._previous, failure=extract.failure), None
         if isinstance(extract.covers, NoChanges):
             return self._without_changes(extract)
-        selection = Selection(plan, extract, self._read, request.window)
+        selection = self.selection(extract)
         feed = stages.enter_context(closing(Feed(plan, selection, self.policy, self.metrics, self.events)))
+        if self.is_idle(extract):
+            return self._without_reading(feed)
         feed.expected = extract.estimate_rows(selection.query) if selection.wanted.fields else None
         feed.before = sampler = Sampler() if request.dry_run else None
         if not feed.bind(self._previous, is_partial=selection.is_partial):
@@ -113,6 +133,13 @@ class TableSync:
             self._record(target, self._load, self.result.state, outcome)
         # The id changes last. If the above fails, the retry must still recognise this load as committed.
         self._load_id, self.is_committing, self._keeps_counts = uuid.uuid4().hex, False, bool(self.result.failure)
+
+    def check_target(self, target: Target[Any]) -> None:
+        """After `finish`: adds to the result what only the target can tell."""
+        if (outcome := self.result.outcome) and self._load is None:
+            self.result = replace(self.result, outcome=replace(outcome, total=target.count(self.table)))
+        if self.request.checks_keys and not self.result.failure:
+            self.result = replace(self.result, unique_key=check_keys(self.plan, target, self.result.state))
 
     def _record(self, target: Target[Any], load: Load, state: TableState, outcome: Outcome) -> None:
         if isinstance(load, Append) and load.newest is not None:
@@ -159,6 +186,15 @@ class TableSync:
             return None
         progress = extract.progress or previous.progress
         return self._write(previous.model_copy(update={"synced_at": now(), "progress": progress}))
+
+    def _without_reading(self, feed: Feed) -> TableWrite | None:
+        assert self._previous is not None
+        feed.bind(self._previous, is_partial=True)
+        extract, outcome = feed.selection.extract, Outcome(0, 0, None, pa.schema(self._status.columns()))
+        lineage = feed.chain.lineage.source_columns()
+        self.result = replace(self.result, outcome=outcome, covers=extract.times, lineage=lineage)
+        moved = {"read_at": self._read_at, "synced_at": now(), "progress": extract.progress}
+        return self._write(self._previous.model_copy(update=moved))
 
     def _without_columns(self, selection: Selection, target: Target[Any], stages: ExitStack) -> TableWrite | None:
         """There are no rows to take the columns from. A table that is to be replaced must still be emptied."""

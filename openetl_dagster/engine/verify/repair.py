@@ -49,7 +49,7 @@ def rewrite(comparison: Comparison, found: Report) -> None:
             masks=mask_fingerprints(plan),
         )
         # After a repair, the last load's rows are no longer the table's newest.
-        state = stamped_state(load, state.model_copy(update={"appended": None}))
+        state = stamped_state(load, state.model_copy(update={"appended": None, "repairs": state.repairs + 1}))
         states = {**comparison.status.states, load.pipeline: state}
         target.commit([TableWrite(load.table, states, stage, rejects.final)])
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import dagster as dg
@@ -15,6 +16,7 @@ from openetl_dagster.core.partitions import Window
 from openetl_dagster.core.plan import Plan
 from openetl_dagster.flows.adapter import job_of
 from openetl_dagster.flows.job import Job
+from openetl_dagster.orchestration import internals
 from openetl_dagster.orchestration.activity import heartbeat
 from openetl_dagster.orchestration.runtime import StepObserver, as_failure, runtime
 from openetl_dagster.orchestration.tables import metadata
@@ -95,13 +97,24 @@ def sync_asset(
                 return
             with target.notifying_on_failure(plan):
                 _write_missing_flow(plan, source.project, context.log)
-            also_syncs = bool(plan.pipeline.cdc and request.window and _is_latest(request.window, context))
-            yield dg.Output(replace(extraction, also_syncs=also_syncs), "result")
+            is_latest = bool(request.window and _is_latest(request.window, context))
+            following = partial(_following, plan, source.project, context)
+            yield dg.Output(replace(extraction, is_latest=is_latest, following=following), "result")
             if is_own_source:
                 yield dg.AssetObservation(upstream, "Read by a sync.")
         yield from target.check(key, [check.name for check in context.selected_asset_check_keys], context.log)
 
     return sync
+
+
+def _following(plan: Plan, project: str, context: dg.AssetExecutionContext) -> Iterator[Plan]:
+    """It ends before a table that waits for another step, or that the run asks for another window."""
+    plans, is_free = runtime(project).project.plans[plan.pipeline.id], internals.assets_of_this_process(context)
+    for later in plans[[one.key for one in plans].index(plan.key) + 1 :]:
+        if (key := dg.AssetKey(later.asset_key)) in is_free:
+            if not is_free[key] or later.pipeline.partitions != plan.pipeline.partitions:
+                return
+            yield later
 
 
 def _window(context: dg.AssetExecutionContext, partitions: dg.TimeWindowPartitionsDefinition | None) -> Window | None:

@@ -1,6 +1,6 @@
 """Asset checks: that no key is in the target twice, that it is fresh, and that its rows were valid."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import dagster as dg
 
@@ -9,7 +9,8 @@ from openetl_dagster.core.plan import Plan
 from openetl_dagster.engine.checks import Verdict, check_freshness, check_keys, check_lag, freshness_limit
 from openetl_dagster.engine.connections import opened_target, state_of
 from openetl_dagster.engine.modes import write_mode
-from openetl_dagster.engine.transform.policy import Policy
+from openetl_dagster.engine.sync.result import Result
+from openetl_dagster.engine.sync.run import Sync
 from openetl_dagster.orchestration import internals
 from openetl_dagster.orchestration.tables.resources import connect
 from openetl_dagster.runtime.observer import Observer
@@ -24,9 +25,13 @@ def watches_freshness(plan: Plan) -> bool:
     return bool(freshness_limit(plan) or plan.pipeline.checks.newest_row)
 
 
+def checks_keys(plan: Plan) -> bool:
+    return plan.pipeline.checks.unique and write_mode(plan, has_key=True) != "append"
+
+
 def check_specs(plan: Plan) -> list[dg.AssetCheckSpec]:
     wanted = {}
-    if plan.pipeline.checks.unique and write_mode(plan, has_key=True) != "append":
+    if checks_keys(plan):
         wanted[UNIQUE_KEY] = "No key is in the target twice. Skipped where the rows have no key."
     if watches_freshness(plan):
         wanted[FRESHNESS] = "The last sync, and the newest row if asked, are recent enough."
@@ -57,8 +62,16 @@ def evaluate(plan: Plan, vault: Vault, names: Collection[str], observer: Observe
     return {name: verdict for name, verdict in verdicts.items() if verdict}
 
 
-def validation_verdict(*policies: Policy) -> Verdict:
-    broken = dict.fromkeys(line for policy in policies for line in policy.summary(VALIDATION))
+def known_verdicts(plan: Plan, result: Result) -> dict[str, Verdict | None]:
+    """The checks that a sync's result answers without another connection. None means that one is skipped."""
+    if result.state is None:
+        return {}
+    known: dict[str, Verdict | None] = {FRESHNESS: check_freshness(plan, result.state)}
+    return known | ({UNIQUE_KEY: result.unique_key} if result.unique_key or not result.state.keys else {})
+
+
+def validation_verdict(syncs: Iterable[Sync]) -> Verdict:
+    broken = dict.fromkeys(line for sync in syncs for line in sync.table.policy.summary(VALIDATION))
     return Verdict(not broken, " ".join(broken) or "No rule was broken.")
 
 

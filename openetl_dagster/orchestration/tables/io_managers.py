@@ -1,9 +1,10 @@
 """The IO manager that loads a pipeline's target, and hands its tables to downstream assets."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import astuple, replace
 from functools import partial
+from itertools import takewhile
 from logging import getLogger
 from typing import Any
 
@@ -11,6 +12,7 @@ import dagster as dg
 import pyarrow as pa
 from pydantic import Field, PrivateAttr
 
+from openetl_dagster.config.problems import ConfigError
 from openetl_dagster.config.vault import Vault
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.log import RunScope
@@ -23,6 +25,7 @@ from openetl_dagster.engine.extract.read_back import read_table
 from openetl_dagster.engine.request import SyncRequest
 from openetl_dagster.engine.sync.result import Result
 from openetl_dagster.engine.sync.run import Sync
+from openetl_dagster.engine.sync.scheduler import Scheduler
 from openetl_dagster.orchestration.activity import heartbeat
 from openetl_dagster.orchestration.runtime import StepObserver, as_failure, runtime
 from openetl_dagster.orchestration.tables import checks
@@ -35,7 +38,7 @@ from openetl_dagster.runtime.pool import pooling
 from openetl_dagster.runtime.webhooks import Notifications
 from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.columns import require_column
-from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
+from openetl_dagster.types.errors import AdapterError, invalid_config
 from openetl_dagster.types.frames import to_pandas, to_polars
 
 
@@ -48,14 +51,15 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
     _notifications: Notifications = PrivateAttr(default_factory=Notifications)
     _resources: ExitStack = PrivateAttr(default_factory=ExitStack)
     _scope: RunScope | None = PrivateAttr(None)
-    _is_unreachable: bool = PrivateAttr(False)
-    _validated: dict[tuple[str, str], Verdict] = PrivateAttr(default_factory=dict)
+    # By table. None stands for one whose step has begun, so that a retry of that step starts a new sync.
+    _started: dict[tuple[str, str], tuple[Scheduler, Sync, StepObserver] | None] = PrivateAttr(default_factory=dict)
+    _verdicts: dict[tuple[str, str], dict[str, Verdict | None]] = PrivateAttr(default_factory=dict)
 
     def setup_for_execution(self, context: dg.InitResourceContext) -> None:
         self._vault = runtime(self.project).project.open_vault()
         self._instance = context.instance
         self._notifications = Notifications(context.run.run_id if context.run else None)
-        self._resources = ExitStack()
+        self._resources, self._started, self._verdicts = ExitStack(), {}, {}
         self._resources.enter_context(pooling())
         self._scope = self._resources.enter_context(RunScope())
 
@@ -89,45 +93,58 @@ class OpenETLIOManager(dg.ConfigurableIOManager):
 
     def sync(self, extraction: Extraction, log: dg.DagsterLogManager) -> Result:
         plan, listener = extraction.plan, runtime(self.project).listener
-        if self._is_unreachable:
-            # The last table used up its retries. The other tables need not wait as long for the same server.
-            once = plan.pipeline.error_handling.model_copy(update={"max_retries": 0})
-            plan = replace(plan, pipeline=plan.pipeline.model_copy(update={"error_handling": once}))
         listener.started(plan)
         with as_failure(plan, listener.finished), heartbeat(log):
-            target = connect(plan.target, self._vault)
-            request, policies = extraction.request, []
-
-            def run(request: SyncRequest) -> Result:
-                sync = Sync(plan, extraction.connection, target, StepObserver(log, listener), request, self._scope)
-                try:
-                    return sync.run()
-                finally:
-                    policies.append(sync.table.policy)
-
+            scheduler, first, observer = self._started.get(plan.key) or self._start(extraction)
+            self._started[plan.key], syncs = None, [first]
+            observer.attach(log)
             try:
-                result = run(replace(request, window=None) if extraction.also_syncs else request)
-                if extraction.also_syncs and not result.is_whole:
-                    result = _combined(result, run(request))
-            except AdapterError as error:
-                self._is_unreachable = error.code in (ErrorCode.CONNECTION_FAILED, ErrorCode.TIMEOUT)
+                result = scheduler.result(first)
+                if extraction.also_syncs(plan) and not result.is_whole:
+                    syncs.append(self._sync_of(plan, extraction.connection, extraction.request, observer))
+                    result = _combined(result, syncs[-1].run())
+            except AdapterError:
                 # A step that fails can yield no check result, so this result goes straight to the instance.
-                if self._instance and policies and not (verdict := checks.validation_verdict(*policies)).passed:
+                if self._instance and not (verdict := checks.validation_verdict(syncs)).passed:
                     event = checks.evaluation(plan, checks.VALIDATION, verdict, is_error=True)
                     self._instance.report_runless_asset_event(event)
                 raise
-        self._is_unreachable = False
-        self._validated[plan.key] = checks.validation_verdict(*policies)
+        validated = {checks.VALIDATION: checks.validation_verdict(syncs)}
+        self._verdicts[plan.key] = checks.known_verdicts(plan, result) | validated
         listener.finished(plan, result)
         return result
+
+    def _start(self, extraction: Extraction) -> tuple[Scheduler, Sync, StepObserver]:
+        """Starts this table, and with it those whose steps come next. Each of those steps then waits for its own."""
+        listener, syncs = runtime(self.project).listener, dict[Sync, StepObserver]()
+        later = list(takewhile(lambda plan: plan.key not in self._started, extraction.following()))
+
+        def add(plan: Plan, source: Connection[Any]) -> None:
+            request = replace(extraction.request, window=None) if extraction.also_syncs(plan) else extraction.request
+            observer = StepObserver(None, listener.observer(plan, is_one_of_many=bool(later)))
+            syncs[self._sync_of(plan, source, request, observer)] = observer
+
+        add(extraction.plan, extraction.connection)
+        # A table whose credentials are wrong says so in its own step.
+        with suppress(AdapterError, ConfigError):
+            for plan in later:
+                add(plan, connect(plan.source, self._vault))
+        scheduler = self._resources.enter_context(closing(Scheduler(list(syncs))))
+        started = [(scheduler, sync, observer) for sync, observer in syncs.items()]
+        self._started |= {one[1].plan.key: one for one in started}
+        return started[0]
+
+    def _sync_of(self, plan: Plan, source: Connection[Any], request: SyncRequest, observer: Observer) -> Sync:
+        request = replace(request, checks_keys=checks.checks_keys(plan) and not request.dry_run)
+        return Sync(plan, source, connect(plan.target, self._vault), observer, request, self._scope)
 
     def check(self, key: dg.AssetKey, names: list[str], log: dg.DagsterLogManager) -> Iterator[dg.AssetCheckResult]:
         loaded = runtime(self.project)
         plan = loaded.plan(key)
+        known = self._verdicts.pop(plan.key, {})
         with self.notifying_on_failure(plan), as_failure(plan, loaded.listener.finished), heartbeat(log):
-            verdicts = checks.evaluate(plan, self._vault, names, StepObserver(log, loaded.listener))
-        if checks.VALIDATION in names and plan.key in self._validated:
-            verdicts[checks.VALIDATION] = self._validated[plan.key]
+            others = checks.evaluate(plan, self._vault, set(names) - known.keys(), StepObserver(log, loaded.listener))
+        verdicts = {name: verdict for name, verdict in sorted(known.items()) if verdict and name in names} | others
         for name, verdict in verdicts.items():
             is_error = name in checks.ERROR_CHECKS
             loaded.listener.checked(plan, name, verdict, is_error=is_error)

@@ -1,5 +1,6 @@
 """The resources behind a pipeline's assets: its source, a run's options, and dagster-aws's S3 client."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -27,8 +28,14 @@ class Extraction:
     connection: Connection[Any]
     request: SyncRequest
     upstream: dg.AssetKey
-    # Whether to sync from the watermark before reading the request's window.
-    also_syncs: bool = False
+    # Whether the request's window was still open when the run was launched.
+    is_latest: bool = False
+    # Gives the pipeline's tables whose steps this process runs after this one, in their order.
+    following: Callable[[], Iterable[Plan]] = tuple
+
+    def also_syncs(self, plan: Plan) -> bool:
+        """Whether to sync from the watermark before reading the request's window."""
+        return self.is_latest and plan.pipeline.cdc is not None
 
 
 class RunOptions(dg.ConfigurableResource["RunOptions"]):

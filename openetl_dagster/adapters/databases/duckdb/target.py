@@ -39,7 +39,7 @@ class DuckTarget(ErasingTarget[DuckConfig, DuckFileWriter]):
 
     def reader(self) -> DuckSource:
         # A process cannot open a file read-only while it has it open for writing.
-        opened = (self.session.file,) if "session" in vars(self) else ()
+        opened = (self._session.file,) if self._session else ()
         reader = DuckSource(replace(self.source_connection, written_files=opened))
         reader.is_reading_back = True
         return reader

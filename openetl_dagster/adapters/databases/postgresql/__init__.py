@@ -37,7 +37,7 @@ ADAPTER = Adapter(
     credential_type="basic",
     credential_model=PostgresCredentials,
     endpoints=ENDPOINTS,
-    capabilities=Capabilities(pushdown=True, modes=MODES, atomic=True, log=True, parallel=True),
+    capabilities=Capabilities(pushdown=True, modes=MODES, atomic=True, log=True, parallel=True, parallel_tables=True),
     source_rules=sql_log_rules,
     addresses=Addresses(schemes=("postgresql", "postgres")),
     source=f"{__name__}.source:PostgresSource",

@@ -24,7 +24,7 @@ ADAPTER = Adapter(
     image="sqlite",
     config_model=SqliteConfig,
     endpoints=ENDPOINTS,
-    capabilities=Capabilities(pushdown=True, modes=MODES, atomic=True),
+    capabilities=Capabilities(pushdown=True, modes=MODES, atomic=True, parallel_tables=True),
     addresses=Addresses(schemes=("sqlite",), suffixes=(".sqlite", ".sqlite3", ".db")),
     source=f"{__name__}.source:SqliteSource",
     target=f"{__name__}.target:SqliteTarget",

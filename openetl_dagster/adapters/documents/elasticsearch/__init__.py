@@ -109,7 +109,9 @@ ADAPTER = Adapter(
         Endpoint("index_query", "download", "The documents of an index, alias or data stream."),
         Endpoint("index_insert", "upload", "Write to an index. Naming this endpoint selects `append`.", mode="append"),
     ),
-    capabilities=Capabilities(pushdown=True, schemaless=True, modes=("replace", "append", "upsert")),
+    capabilities=Capabilities(
+        pushdown=True, schemaless=True, modes=("replace", "append", "upsert"), parallel_tables=True
+    ),
     addresses=Addresses(_SCHEMES, parse=_parse_address, table_key="index", tables_key="indices"),
     source=f"{__name__}.endpoints:ElasticSource",
     target=f"{__name__}.endpoints:ElasticTarget",

@@ -68,7 +68,9 @@ ADAPTER = Adapter(
         Endpoint("custom_query", "download", "Those that match your filter. Filters, sort and limit apply on top."),
         Endpoint("collection_insert", "upload", "Write to a collection. Naming it selects `append`.", mode="append"),
     ),
-    capabilities=Capabilities(pushdown=True, schemaless=True, modes=("replace", "append", "upsert"), log=True),
+    capabilities=Capabilities(
+        pushdown=True, schemaless=True, modes=("replace", "append", "upsert"), log=True, parallel_tables=True
+    ),
     source_rules=log_rules,
     source=f"{__name__}.endpoints:MongoSource",
     target=f"{__name__}.endpoints:MongoTarget",

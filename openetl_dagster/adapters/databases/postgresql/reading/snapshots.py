@@ -5,6 +5,8 @@ tables behind a view or query are known only once it is planned, and planning ta
 first, and is taken again if one of the tables that were then locked has been replaced since.
 """
 
+from typing import NamedTuple
+
 from openetl_dagster.adapters.databases.postgresql.client import PostgresClient
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
@@ -23,29 +25,42 @@ WHERE present.type IN ('table', 'view', 'materialized view') AND object_names[1]
     c.oid IS NULL OR relfilenode <> pg_relation_filenode(id) OR object_names <> ARRAY[nspname, relname]::text[]
     OR (NOT relispartition AND pg_partition_root(id) <> id)
 )"""
+# A query names a column as it is now, whereas the snapshot's catalog gives its earlier name.
+_RENAMED = f"""
+SELECT id FROM ({LOCKED}) AS locked JOIN pg_class c ON c.oid = id AND relkind IN ('r', 'p', 'v', 'm', 'f')
+JOIN pg_attribute a ON attrelid = id AND attnum > 0 AND NOT attisdropped AND a.xmax::text <> '0'
+WHERE (pg_identify_object_as_address('pg_class'::regclass, id, attnum)).object_names[3] IS DISTINCT FROM attname
+"""
+# Rolling back to here frees the tables' locks, and keeps the snapshot.
+SAVEPOINT = "SAVEPOINT before_tables"
 
 
-def take(
-    client: PostgresClient, relations: list[str], exported: str | None, *, are_named: bool
-) -> tuple[str, str | None]:
-    """Gives the snapshot's id, and the query to run after each read, if one is needed.
+class Snapshot(NamedTuple):
+    id: str
+    # The query to run after each read, if one is needed.
+    recheck: str | None
+    is_on_replica: bool
+    # Whether an imported snapshot is older than a change to its tables that it cannot hide.
+    is_outdated: bool
 
-    `are_named` says that the relations are table names and not queries. An exported snapshot is not checked.
-    """
+
+def take(client: PostgresClient, relations: list[str], exported: str | None, *, are_named: bool) -> Snapshot:
+    """`are_named` says that the relations are table names and not queries."""
     root = ", ".join(f"to_regclass({client.literal(relation)})" if are_named else "NULL" for relation in relations)
     plans = "".join(f"SELECT FROM {relation} LIMIT 0; " for relation in relations)
     begin, locks = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; ", ""
     if exported:
         begin += f"SET TRANSACTION SNAPSHOT {client.literal(exported)}; "
+    export = f"SELECT set_config('openetl.snapshot', pg_export_snapshot(), true); {SAVEPOINT}; "
     for _ in range(_TRIES):
-        ((snapshot_id, tables, replaced),) = client.rows(
-            f"{begin}{locks}{plans}SELECT pg_export_snapshot(), "
+        ((snapshot_id, is_on_replica, tables, replaced),) = client.rows(
+            f"{begin}{locks}{export}{plans}SELECT current_setting('openetl.snapshot'), pg_is_in_recovery(), "
             f"(SELECT count(*) FROM pg_class WHERE oid IN ({root}) AND relkind IN ('r', 'p', 'm')), "
-            f"ARRAY({REPLACED})"
+            f"ARRAY({REPLACED}{f' UNION {_RENAMED}' if exported else ''})"
         )
         if exported or not replaced:
             # A view or query may reach more tables than planning has locked, for example through a function.
-            return snapshot_id, REPLACED if tables < len(relations) else None
+            return Snapshot(snapshot_id, REPLACED if tables < len(relations) else None, is_on_replica, bool(replaced))
         client.execute("ROLLBACK")
         # The next try locks the tables before it takes the snapshot, so that they cannot be replaced again.
         names = client.rows(

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from copy import copy
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property, partial
@@ -15,13 +16,16 @@ from openetl_dagster.adapters.databases.postgresql.reading import changes, decod
 from openetl_dagster.adapters.databases.postgresql.types import DIALECT, PgType
 from openetl_dagster.adapters.databases.source import SqlExtract, SqlSource
 from openetl_dagster.core.query import Part, Query, RawRows
-from openetl_dagster.core.source import ChunkedExtract, Extract, RawExtract
+from openetl_dagster.core.source import ChunkedExtract, Extract, RawExtract, SnapshotSource
 from openetl_dagster.core.state import fingerprint
+from openetl_dagster.runtime.pipelining import pipelined
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.columns import family, require_column, select_fields
+from openetl_dagster.types.errors import AdapterError
 
 
-class PostgresTables(SqlSource[PostgresConfig, PostgresReader]):
+class PostgresTables(SqlSource[PostgresConfig, PostgresReader], SnapshotSource):
+    is_on_replica = False
     snapshot_id: str | None = None
     # If set, a query to run after each read. It gives rows if a table was replaced during the read.
     recheck: str | None = None
@@ -31,16 +35,39 @@ class PostgresTables(SqlSource[PostgresConfig, PostgresReader]):
 
     def snapshot(self, queries: Sequence[Query]) -> list[Extract]:
         self.begin_snapshot([query.table for query in queries])
-        for query in queries:
-            self.carry_as_text(query.table, self.irregular_arrays(query, self.table_schema(query.table).columns))
-        return [PostgresExtract(self, query.table) for query in queries]
+        self.describe([query.table for query in queries])
 
-    def begin_snapshot(self, tables: Sequence[str], exported: str | None = None) -> None:
+        def start(query: Query) -> Extract:
+            self.carry_as_text(query.table, self.irregular_arrays(query, self.table_schema(query.table).columns))
+            return PostgresExtract(self, query.table)
+
+        return pipelined(start, queries)
+
+    def unlock_tables(self) -> None:
+        self.session.execute(f"ROLLBACK TO {snapshots.SAVEPOINT}")
+
+    def join_snapshot(self, extracts: Sequence[Extract], resources: ExitStack) -> list[Extract] | None:
+        other, exported = resources.enter_context(closing(PostgresTables(self.connection))), self.snapshot_id
+        copies = [copy(extract) for extract in extracts if isinstance(extract, PostgresExtract)]
+        try:
+            if exported is None or other.begin_snapshot([one.table for one in copies], exported).is_outdated:
+                return None
+        except AdapterError as error:
+            if error.retryable:
+                raise
+            return None
+        for one in copies:
+            one.source, other.schemas[one.table] = other, one.schema
+        return list(copies)
+
+    def begin_snapshot(self, tables: Sequence[str], exported: str | None = None) -> snapshots.Snapshot:
         """Takes a new snapshot, or imports the one that another connection has exported."""
         relations = list(map(self.relation, tables))
-        self.snapshot_id, self.recheck = snapshots.take(self.session, relations, exported, are_named=self.reads_table)
+        taken = snapshots.take(self.session, relations, exported, are_named=self.reads_table)
+        self.snapshot_id, self.recheck, self.is_on_replica = taken.id, taken.recheck, taken.is_on_replica
         self.schemas.clear()
         self.session.catalog.forget()
+        return taken
 
     def carry_as_text(self, table: str, arrays: Collection[str]) -> None:
         """From now on these arrays, and the columns that the user has listed, are read as text."""
@@ -90,6 +117,10 @@ class PostgresTables(SqlSource[PostgresConfig, PostgresReader]):
 
 
 class PostgresExtract(SqlExtract[PostgresTables], RawExtract, ChunkedExtract):
+    def __init__(self, source: PostgresTables, table: str) -> None:
+        super().__init__(source, table)
+        self._estimates: dict[str, int] = {}
+
     def raw_rows(self, query: Query) -> RawRows:
         schema = select_fields(self.schema.columns, query.fields)
         format_ = "binary" if all(PgType.of(field).binary_is_portable for field in schema) else "text"
@@ -102,11 +133,13 @@ class PostgresExtract(SqlExtract[PostgresTables], RawExtract, ChunkedExtract):
             raise snapshots.replaced_error()
 
     def estimate_rows(self, query: Query) -> int | None:
-        explained = self.source.session.scalar(f"EXPLAIN (FORMAT JSON) {self.source.select(query, ['1'])}")
-        return int(explained[0]["Plan"]["Plan Rows"])
+        if (select := self.source.select(query, ["1"])) not in self._estimates:
+            explained = self.source.session.scalar(f"EXPLAIN (FORMAT JSON) {select}")
+            self._estimates[select] = int(explained[0]["Plan"]["Plan Rows"])
+        return self._estimates[select]
 
     def is_current(self) -> bool:
-        return not self.source.session.scalar("SELECT pg_is_in_recovery()")
+        return not self.source.is_on_replica
 
     def split(self, query: Query, rows: int) -> list[Part]:
         if not self.source.reads_table:

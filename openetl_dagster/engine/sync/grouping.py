@@ -1,0 +1,108 @@
+"""Decides which tables of a run are committed together, and which must wait for each other."""
+
+import math
+from collections.abc import Sequence
+from itertools import groupby
+
+from openetl_dagster.core.source import RawExtract
+from openetl_dagster.engine.sync.run import Sync
+from openetl_dagster.engine.sync.survey import Survey
+
+# Tables that are loaded over one pair of connections, in one commit.
+Group = list[Sync]
+# Groups that are loaded one after another.
+Chain = list[Group]
+
+_SMALL_ROWS = 10_000
+# Each table that is written takes several of the server's locks until the commit. An idle one counts as a tenth.
+_MOST_TABLES_IN_A_GROUP = 25
+# Fewer small tables than this are not worth another connection.
+_FEWEST_TABLES_IN_A_GROUP = 5
+
+
+def chains(syncs: Sequence[Sync], found: Survey, workers: int) -> list[Chain]:
+    """With several workers the largest come first, so that the last one to end is a short one."""
+    ordered = _parents_first(syncs, found.references)
+    if workers == 1:
+        return [[group] for group in _groups(ordered, found)]
+    related = _related(ordered, found.references)
+    large = [tables for tables in related if not all(_is_small(sync, found) for sync in tables)]
+    large.sort(key=lambda tables: -sum(found.rows.get(sync, 0) for sync in tables))
+    small = [tables for tables in related if all(_is_small(sync, found) for sync in tables)]
+    share = sum(_weight(tables, found) for tables in small) / workers
+    size, packed = min(max(share, _FEWEST_TABLES_IN_A_GROUP), _MOST_TABLES_IN_A_GROUP), list[list[Sync]]()
+    for tables in small:
+        if not packed or _weight(packed[-1], found) >= size:
+            packed.append([])
+        packed[-1] += tables
+    return [_groups(tables, found) for tables in (*large, *packed)]
+
+
+def takes_little_memory(group: Group, found: Survey) -> bool:
+    """Whether its rows are few, or cross undecoded. A target that is no database merges in our own memory."""
+
+    def is_raw(sync: Sync) -> bool:
+        plan = sync.plan
+        is_untouched = plan.pipeline.streaming.passthrough and not plan.steps and not sync.table.policy.is_lenient
+        is_same_kind = plan.source.adapter.id == plan.target.adapter.id
+        return is_untouched and is_same_kind and isinstance(found.extracts.get(sync), RawExtract)
+
+    return found.commits_together and all(_is_small(sync, found) or is_raw(sync) for sync in group)
+
+
+def _is_small(sync: Sync, found: Survey) -> bool:
+    """A group that fails is loaded again table by table. So its tables must be cheap, and safe to read twice."""
+    plan, cdc = sync.plan, sync.plan.pipeline.cdc
+    is_plain = not (plan.has_user_code or sync.table.policy.is_lenient or (cdc and cdc.include_deletes))
+    return found.commits_together and is_plain and found.rows.get(sync, math.inf) <= _SMALL_ROWS
+
+
+def _weight(syncs: Sequence[Sync], found: Survey) -> float:
+    idle = sum(sync in found.extracts and sync.table.is_idle(found.extracts[sync]) for sync in syncs)
+    return len(syncs) - idle + idle / 10
+
+
+def _groups(syncs: Sequence[Sync], found: Survey) -> Chain:
+    def kind(sync: Sync) -> object:
+        files = (sync.plan.source.local_files, sync.plan.target.local_files)
+        return (sync in found.extracts, files) if _is_small(sync, found) else sync
+
+    groups: Chain = []
+    for _, alike in groupby(syncs, kind):
+        groups.append([])
+        for sync in alike:
+            if _weight(groups[-1], found) >= _MOST_TABLES_IN_A_GROUP:
+                groups.append([])
+            groups[-1].append(sync)
+    return groups
+
+
+def _parents_first(syncs: Sequence[Sync], references: list[tuple[str, str]]) -> list[Sync]:
+    """Keeps the given order wherever the foreign keys allow it, and where they form a cycle."""
+    waiting, ordered = {sync.table.table: sync for sync in syncs}, []
+    parents: dict[str, set[str]] = {table: set() for table in waiting}
+    for child, parent in references:
+        if child in parents and parent != child:
+            parents[child].add(parent)
+    while waiting:
+        ready = (table for table in waiting if waiting.keys().isdisjoint(parents[table]))
+        ordered.append(waiting.pop(next(ready, next(iter(waiting)))))
+    return ordered
+
+
+def _related(syncs: Sequence[Sync], references: list[tuple[str, str]]) -> list[list[Sync]]:
+    """Puts the tables that foreign keys link, even through other tables, into one list."""
+    linked: dict[str, str] = {}
+
+    def root(table: str) -> str:
+        while table in linked:
+            table = linked[table]
+        return table
+
+    for child, parent in references:
+        if root(child) != root(parent):
+            linked[root(child)] = root(parent)
+    related: dict[str, list[Sync]] = {}
+    for sync in syncs:
+        related.setdefault(root(sync.table.table), []).append(sync)
+    return list(related.values())
