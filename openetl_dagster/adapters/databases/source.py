@@ -103,8 +103,8 @@ class SqlSource(TableSource[SqlConfigT], Generic[SqlConfigT, ReaderT]):
         fields = select_fields(self.table_schema(query.table).columns, query.fields)
         if (hashed := self.session.row_hash(list(fields))) is None:
             return None
-        hashes = self.select(replace(query, limit=_MOST_SUMMED_ROWS + 1), [f"{hashed} AS hashed"])
-        ((count, total),) = self.session.rows(f"SELECT count(*), sum(hashed) FROM ({hashes}) AS hashes")
+        hashes = self.select(replace(query, limit=_MOST_SUMMED_ROWS + 1), [hashed])
+        ((count, total),) = self.session.rows(f"SELECT count(*), sum(_openetl_0) FROM ({hashes}) AS hashes")
         return f"{count} {total}" if count <= _MOST_SUMMED_ROWS else None
 
     def select(self, query: Query, columns: Iterable[str], within: str = "TRUE") -> str:

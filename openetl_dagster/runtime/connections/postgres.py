@@ -12,6 +12,7 @@ from contextvars import copy_context
 from typing import Any, Self
 
 import psycopg
+from psycopg.abc import PQGen
 from psycopg.pq import TransactionStatus
 
 from openetl_dagster.runtime.connections import stalls
@@ -110,6 +111,16 @@ def _end_abandoned(dsn: str, connection: psycopg.Connection[Any]) -> None:
         _abandoned[dsn] -= ids
 
 
+def _in_python(steps: PQGen[Any]) -> PQGen[Any]:
+    """The driver waits in C. A thread that is interrupted notices that only while it runs Python."""
+    try:
+        wanted = next(steps)
+        while True:
+            wanted = steps.send((yield wanted))
+    except StopIteration as end:
+        return end.value
+
+
 class WatchedConnection(psycopg.Connection[Any]):
     """Raises StalledError besides the driver's errors."""
 
@@ -171,9 +182,9 @@ class WatchedConnection(psycopg.Connection[Any]):
             super().close()
         self.watchdog.close()
 
-    def wait(self, *arguments: Any, **options: Any) -> Any:
+    def wait(self, gen: PQGen[Any], *arguments: Any, **options: Any) -> Any:
         with self.watchdog.waiting(brief=self._is_brief):
-            return super().wait(*arguments, **options)
+            return super().wait(_in_python(gen), *arguments, **options)
 
     def _heartbeat(self) -> None:
         if not self.lock.acquire(blocking=False):
