@@ -75,20 +75,32 @@ class LocalMerge:
         """Takes rows of the table, in the columns of `schema`. Rows that the merge cannot touch may be left out."""
         return self._session.insert(self._merge.table, self._held, rows)
 
+    @property
+    def tested_columns(self) -> list[str]:
+        """The columns that tell whether the merge might touch a row."""
+        load = self._merge.load
+        filtered = (one.field for one in conditions(load.where))
+        return list(dict.fromkeys([*load.key.columns, *load.key.parent, *filtered] or load.schema.names[:1]))
+
     def concerned(self, parts: Sequence[Callable[[pa.Schema], Iterable[pa.RecordBatch]]]) -> set[int]:
         """The parts of a table, such as its files, that the merge might touch. Each gives the columns asked of it."""
-        load, number = self._merge.load, pa.field("_openetl_part", pa.int32())
-        filtered = (one.field for one in conditions(load.where))
-        names = dict.fromkeys([*load.key.columns, *filtered] or load.schema.names[:1])
-        schema = select_fields(self._held, names).append(self._session.stored(number))
+        number = pa.field("_openetl_part", pa.int32())
         numbered = (
             batch.append_column(number, pa.repeat(index, batch.num_rows).cast(pa.int32()))
             for index, read in enumerate(parts)
-            for batch in read(select_fields(self._schema, names))
+            for batch in read(select_fields(self._schema, self.tested_columns))
         )
-        self._session.insert(keys := self._create("_openetl_keys", schema), schema, numbered)
-        found = self._session.rows(f"SELECT DISTINCT {number.name} FROM {keys} AS t WHERE {self._merge.concerns()}")
-        return {index for (index,) in found}
+        return set(self.concerned_values(number, numbered, len(parts)))
+
+    def concerned_values(self, label: pa.Field, rows: Iterable[pa.RecordBatch], most: int) -> list[int]:
+        """The labels of the rows that the merge might touch. The rows have `tested_columns` and that integer."""
+        schema = select_fields(self._held, self.tested_columns).append(self._session.stored(label))
+        keys = self._create("_openetl_keys", schema)
+        self._session.insert(keys, schema, (batch.select(schema.names) for batch in rows if len(batch)))
+        select = f"SELECT DISTINCT {label.name} FROM {keys} AS t WHERE {self._merge.concerns()} LIMIT {most:d}"
+        found = self._session.rows(select)
+        self._session.drop(keys)
+        return [value for (value,) in found]
 
     def run(self) -> tuple[int, int]:
         """Gives how many rows were added or changed, and how many deleted."""

@@ -1,6 +1,7 @@
 """Writes CSV and Parquet, the formats that Arrow has writers for."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 import orjson
@@ -10,11 +11,12 @@ import pyarrow.parquet as pq
 
 from openetl_dagster.formats.options import COMPRESSIONS
 from openetl_dagster.formats.parquet import PRIMARY_KEY
+from openetl_dagster.types.batches import bounded
 from openetl_dagster.types.columns import family, storage
 from openetl_dagster.types.text import to_text
 
 _SAMPLED_ROWS = 8192
-_ROW_GROUP_ROWS = 128 * 1024
+ROW_GROUP_ROWS = 128 * 1024
 _ROW_GROUP_BYTES = 32 * 2**20
 
 
@@ -34,13 +36,21 @@ def write_csv(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], 
 
 
 def write_parquet(path: Path, schema: pa.Schema, batches: Iterable[pa.RecordBatch], key: Sequence[str]) -> int:
+    return write_row_groups(path, schema, row_groups(batches), key)
+
+
+def write_row_groups(
+    sink: Path | pa.NativeFile, schema: pa.Schema, tables: Iterable[pa.Table], key: Sequence[str]
+) -> int:
     schema = schema.with_metadata({PRIMARY_KEY: orjson.dumps(key)} if key else {})
-    rows, groups = 0, _row_groups(batches)
+    rows, groups = 0, iter(tables)
     group = next(groups, None)
-    with pq.ParquetWriter(path, schema, use_dictionary=group is None or _repetitive(group)) as writer:
+    with pq.ParquetWriter(sink, schema, use_dictionary=group is None or _repetitive(group)) as writer:
         while group is not None:
-            writer.write_table(group)
-            rows, group = rows + group.num_rows, next(groups, None)
+            writer.write_table(group, row_group_size=len(group))
+            # The written rows are freed before the next are gathered.
+            rows, group = rows + group.num_rows, None
+            group = next(groups, None)
     return rows
 
 
@@ -58,13 +68,14 @@ def _repetitive(rows: pa.Table) -> list[str] | bool:
     return [name for name, count in zip(rows.schema.names, distinct, strict=True) if count <= len(sample) // 2]
 
 
-def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
+def row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
     group, rows, size = [], 0, 0
-    for batch in batches:
-        group.append(batch)
-        rows, size = rows + batch.num_rows, size + batch.nbytes
-        if rows >= _ROW_GROUP_ROWS or size >= _ROW_GROUP_BYTES:
-            yield pa.Table.from_batches(group)
-            group, rows, size = [], 0, 0
+    for batch in chain.from_iterable(map(bounded, batches)):
+        while len(batch):
+            group.append(head := batch.slice(0, ROW_GROUP_ROWS - rows))
+            batch, rows, size = batch.slice(len(head)), rows + len(head), size + head.nbytes
+            if rows == ROW_GROUP_ROWS or size >= _ROW_GROUP_BYTES:
+                yield pa.Table.from_batches(group)
+                group, rows, size = [], 0, 0
     if rows:
         yield pa.Table.from_batches(group)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from itertools import chain
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,17 +19,20 @@ from openetl_dagster.core.staging.evolution import ColumnPlan, plan_columns
 from openetl_dagster.core.staging.unsized_numbers import UnsizedNumbers, without_key_check
 from openetl_dagster.core.state import VALID_FROM
 from openetl_dagster.core.target import Outcome, RawStage, TableWrite
+from openetl_dagster.formats.writers.row_groups import rewrite_parquet
 from openetl_dagster.formats.writing import checked_batch, stored_field, write_file
 from openetl_dagster.runtime.disk.spool import Spool
 from openetl_dagster.runtime.threads import Consumer
+from openetl_dagster.types.batches import bounded
 from openetl_dagster.types.casting import cast_batch, cast_exact, conform
 from openetl_dagster.types.columns import encode_schema
+from openetl_dagster.types.edits import Edit
 from openetl_dagster.types.errors import invalid_config
 
 
 class FileStage(PartsStage, RawStage):
-    # The row count, if the source has supplied the bytes of the whole file.
-    _raw_rows: int | None = None
+    # The row count, if the rows went straight to the table's only file.
+    _written_rows: int | None = None
 
     def __init__(self, table: StoredTable, load: Load) -> None:
         self.table = table
@@ -42,8 +45,12 @@ class FileStage(PartsStage, RawStage):
         self.schema = self.columns.table_schema
         super().__init__(table.manifests, load.renamed(self._numbers.staged(self.columns.fields)))
         # Whether the table will be one file that holds exactly the staged rows.
-        self._is_whole_file = isinstance(load, Replace) and not (self.keeps_rows or load.partitioning or self._numbers)
+        is_as_staged = not isinstance(load, Merge) or (load.key.is_unique and load.old_rows != "history")
+        self._is_whole_file = is_as_staged and not (self.keeps_rows or load.partitioning or self._numbers)
         self._writer: Consumer[pa.RecordBatch, int] | None = None
+        # For each Parquet file that keeps its other rows, the changes to its row groups.
+        self._edits: dict[str, dict[int, Edit]] = {}
+        self._parquet = cache(lambda name: table.parquet(name, self.schema))
 
     def save(self, batches: Iterable[pa.RecordBatch]) -> None:
         is_first = self._writer is None and not self._parts
@@ -52,11 +59,15 @@ class FileStage(PartsStage, RawStage):
             path, table, keys = self._new_file(0), self.table, self.load.primary_key
             write = partial(write_file, path, table.format, self.schema, key=keys, delimiter=table.delimiter)
             self._writer = self.resources.enter_context(closing(Consumer(write)))
-        super().save(map(self._also_to_file, batches))
+        if self._writer and not self._is_resumable:
+            self._written_rows = (self._written_rows or 0) + sum(map(len, map(self._also_to_file, batches)))
+        else:
+            super().save(map(self._also_to_file, batches))
 
     def _also_to_file(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         if self._writer:
-            self._writer.put(conform(batch, self.schema))
+            for piece in bounded(batch):
+                self._writer.put(conform(piece, self.schema))
         return batch
 
     def accept(self, batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -65,13 +76,13 @@ class FileStage(PartsStage, RawStage):
     def write_raw(self, rows: RawRows) -> bool:
         """Takes the bytes of the whole file, in the format that its extension names."""
         is_plain = rows.format == self.location.extension == f".{self.table.format}" and self.table.delimiter == ","
-        if not (is_plain and self._is_whole_file):
+        if not (is_plain and self._is_whole_file and isinstance(self.load, Replace)):
             return False
-        self._raw_rows = 0
+        self._written_rows = 0
         with write_errors(self.table.label), self._new_file(0).open("wb") as file:
             for block, count in rows.blocks():
                 file.write(block)
-                self._raw_rows += count
+                self._written_rows += count
         return True
 
     def publish(self, write: TableWrite) -> Outcome:
@@ -82,14 +93,13 @@ class FileStage(PartsStage, RawStage):
             rows, replaced, loaded, deleted = self._new_rows()
             files = {name: old.files[name] for name in table.files if name not in replaced}
             staged = {}
-            keys = () if self.load.partitioning else self.load.primary_key
-            for number, (window, batches) in enumerate(() if rows is None else self._by_window(rows)):
-                name, path = self.location.name_of(window), self._new_file(number)
+            for number, (name, batches) in enumerate(() if rows is None else self._by_file(rows)):
                 if name in table.foreign_files:
                     message = f"{name} is in the way, and no pipeline wrote it. Move it, or change the path."
                     raise invalid_config(message)
-                if (count := self._writer.finish() if self._writer else self._raw_rows) is None:
-                    count = write_file(path, table.format, self.schema, batches, keys, table.delimiter)
+                count = self._write_file(path := self._new_file(number), name, batches)
+                if not count and self.load.partitioning:
+                    continue
                 file = self.manifests.store.stage(self.location, name, path)
                 files[name], staged[name] = WrittenFile(rows=count, signature=file.signature), file.id
             columns = encode_schema(self.schema)
@@ -100,6 +110,14 @@ class FileStage(PartsStage, RawStage):
         self.manifests.discard_stage(self.load.pipeline)
         total = sum(file.rows for file in files.values())
         return Outcome(loaded, deleted, total, self.schema, tuple(self.columns.changes))
+
+    def _write_file(self, path: Path, name: str, rows: Iterable[pa.RecordBatch]) -> int:
+        table, keys = self.table, () if self.load.partitioning else self.load.primary_key
+        if name in self._edits:
+            return rewrite_parquet(path, self._parquet(name), self._edits[name], rows, keys)
+        if (count := self._writer.finish() if self._writer else self._written_rows) is not None:
+            return count
+        return write_file(path, table.format, self.schema, rows, keys, table.delimiter)
 
     @property
     def _layout(self) -> str:
@@ -129,13 +147,22 @@ class FileStage(PartsStage, RawStage):
 
     def _new_rows(self) -> tuple[Iterable[pa.RecordBatch] | None, set[str], int, int]:
         """The rows of the files to write, the files that they replace, and how many rows were loaded and deleted."""
-        table, load, staged = self.table, self.load, self._raw_rows or sum(self.staged_parts().values())
+        table, load, staged = self.table, self.load, self._written_rows or sum(self.staged_parts().values())
         fresh = (conform(batch, self.schema) for batch in self._staged_rows())
         if not self.keeps_rows and (not isinstance(load, Merge) or load.key.is_unique):
             return fresh, set(table.files), staged, 0
         same_form = table.is_ours and self._layout == table.manifest.layout and self.schema.equals(table.schema())
-        replaced = self._receiving_files() if same_form and self.keeps_rows else set(table.files)
-        if isinstance(load, Append) and not load.skip_existing_by:
+        copies = same_form and self.keeps_rows and table.format == "parquet"
+        only_adds = isinstance(load, Append) and not load.skip_existing_by
+        if copies and (result := (fresh, staged, 0) if only_adds else self._merge_row_groups()):
+            added, loaded, deleted = result
+            if not (loaded or deleted):
+                return None, set(), 0, 0
+            for name in self._receiving_files(self.rows() if only_adds else added):
+                self._edits.setdefault(name, {})
+            return added, set(self._edits), loaded, deleted
+        replaced = self._receiving_files(self.rows()) if same_form and self.keeps_rows else set(table.files)
+        if only_adds:
             return chain(table.rows(self.schema, sorted(replaced)), fresh), replaced, staged, 0
         # Imported here, since most runs need no DuckDB.
         from openetl_dagster.sql.local_merge import LocalMerge
@@ -152,6 +179,24 @@ class FileStage(PartsStage, RawStage):
         if same_form and not (loaded or deleted or load.empties):
             return None, set(), 0, 0
         return merge.rows(), replaced, loaded, deleted
+
+    def _merge_row_groups(self) -> tuple[Iterable[pa.RecordBatch], int, int] | None:
+        """Notes the edits, and gives the rows to add and the counts. None if the load is too large for this."""
+        from openetl_dagster.sql.partial_merge import merge_pieces
+
+        files = map(self._parquet, self.table.files)
+        groups = [
+            (name, group)
+            for name, file in zip(self.table.files, files, strict=True)
+            for group in file.groups(PurePosixPath(name).parent.name)
+        ]
+        staged = self._staged_rows(), self.deleted_keys(), self.live_keys()
+        if not (changes := merge_pieces(self.load, self.schema, [group for _, group in groups], *staged)):
+            return None
+        for number, edit in changes.edits.items():
+            name, group = groups[number]
+            self._edits.setdefault(name, {})[group.number] = edit
+        return changes.added, changes.loaded, changes.deleted
 
     def _staged_rows(self) -> Iterator[pa.RecordBatch]:
         for batch in self.rows():
@@ -172,15 +217,15 @@ class FileStage(PartsStage, RawStage):
                 "rows could be appended twice. Put the earlier file back, or move it away to load all rows afresh."
             )
 
-    def _receiving_files(self) -> set[str]:
+    def _receiving_files(self, rows: Iterable[pa.RecordBatch]) -> set[str]:
         windows = {""}
         if layout := self.load.partitioning:
-            windows = {name for batch in self.rows() for name in layout.folders(batch).unique().to_pylist()}
+            windows = {name for batch in rows for name in layout.folders(batch).unique().to_pylist()}
         return set(map(self.location.name_of, windows)) & set(self.table.files)
 
-    def _by_window(self, rows: Iterable[pa.RecordBatch]) -> Iterator[tuple[str, Iterable[pa.RecordBatch]]]:
+    def _by_file(self, rows: Iterable[pa.RecordBatch]) -> Iterator[tuple[str, Iterable[pa.RecordBatch]]]:
         if (layout := self.load.partitioning) is None:
-            yield "", rows
+            yield self.location.name_of(""), rows
             return
         with closing(Spool()) as spool:
             for batch in rows:
@@ -190,5 +235,6 @@ class FileStage(PartsStage, RawStage):
                 for window, end in zip(runs.values.to_pylist(), runs.run_ends.to_pylist(), strict=True):
                     spool.add(ordered.slice(start, end - start), window)
                     start = end
-            for window in spool.labels:
-                yield window, spool.batches(label=window)
+            labels = {self.location.name_of(window): window for window in spool.labels}
+            for name in sorted({*labels, *self._edits}):
+                yield name, spool.batches(label=labels[name]) if name in labels else ()

@@ -18,6 +18,7 @@ from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import TableSchema
 from openetl_dagster.formats.file import File
 from openetl_dagster.formats.reading import plan_files, read_known
+from openetl_dagster.formats.writers.row_groups import ParquetFile
 from openetl_dagster.formats.writing import check_foreign
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.casting import conform
@@ -90,6 +91,10 @@ class StoredTable:
             io.TextIOWrapper(stream, "utf-8-sig", newline="") as text,
         ):
             return pa.schema([(name, pa.string()) for name in next(csv.reader(text, delimiter=self.delimiter), [])])
+
+    def parquet(self, name: str, schema: pa.Schema) -> ParquetFile:
+        """For a file that a pipeline wrote, in columns of these types."""
+        return ParquetFile(self._found[name], schema)
 
     def rows(self, schema: pa.Schema, files: Iterable[str]) -> Batches:
         """The rows of these files in the columns of `schema`. A column that the table lacks is null."""

@@ -1,0 +1,118 @@
+"""A small load into Parquet encodes only the column chunks that change, and gives what a whole new file would hold."""
+
+import random
+from contextlib import closing
+
+import duckdb
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from openetl_dagster.formats.writers import arrow, row_groups
+from openetl_dagster.sql import partial_merge
+from tests.support.targets import SOURCE, change, place, targets  # noqa: F401
+from tests.support.workspace import file
+
+ROW = """n AS id, md5(n::text)::uuid AS code, n - 100 AS version, DATE '2026-01-01' + (n // 40)::int AS day,
+0.0::double AS zero, {'a.b': n, 'c': ['x', NULL]} AS nested, n / 7 AS "a.b", nullif(n % 3, 0)::dec(20, 2) AS amount"""
+KEYED = {"upsert": {"keys": ["code", "id"]}}
+SETTINGS = {"cdc": {"tracking_column": "version", "soft_delete_column": "gone"}}
+DAILY = {"partitions": {"every": "daily", "start": "2026-01-01", "column": "day"}}
+
+
+@pytest.fixture(autouse=True)
+def table(change, monkeypatch):  # noqa: F811
+    for module in (arrow, row_groups):
+        monkeypatch.setattr(module, "ROW_GROUP_ROWS", 5)
+    change(f"CREATE TABLE t AS SELECT {ROW}, false AS gone FROM range(100) AS r (n)")
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The number of rows and the columns of each row group that a rewrite encodes."""
+    found, encode = [], row_groups._chunks
+    monkeypatch.setattr(
+        row_groups, "_chunks", lambda rows: found.append((len(rows), rows.schema.names)) or encode(rows)
+    )
+    return found
+
+
+@pytest.mark.parametrize("keys", [{}, DAILY], ids=["one file", "partitions"])
+def test_the_result_is_that_of_merging_all_rows(workspace, change, monkeypatch, encoded, keys):  # noqa: F811
+    rng = random.Random(3)
+
+    def sync(folder):
+        workspace.pipeline(SOURCE, file(f"{folder}/t.parquet") | KEYED, **SETTINGS, **keys)
+        outcome = workspace.sync().outcome
+        # Two readers that share no code with the writer.
+        paths = sorted((workspace / folder).rglob("[dt]*.parquet"))
+        with closing(duckdb.connect()) as database:
+            files = database.read_parquet(list(map(str, paths)), filename=True)
+            rows = files.select("parse_filename(parse_dirpath(filename)) LIKE '%=%', COLUMNS('^[^_f]')::text")
+            rows = sorted(rows.fetchall(), key=str)
+        assert sum(len(pl.read_parquet(path, columns=["id", "nested"])) for path in paths) == len(rows) == outcome.total
+        return outcome.loaded, outcome.deleted, [path.parent.name for path in paths if keys], rows
+
+    assert sync("small") == sync("whole")
+    for version, emptied in enumerate(["FALSE", "id BETWEEN 40 AND 79"], 1):
+        moved, signed, deleted = (tuple(rng.sample(range(100), 3)) for _ in range(3))
+        change(
+            f"UPDATE t SET version = {version}, day = day + 1, nested = NULL WHERE id IN {moved}; "
+            f"UPDATE t SET version = {version}, zero = -zero WHERE id IN {signed}; "
+            f"UPDATE t SET version = {version}, gone = true WHERE id IN {deleted} OR {emptied}; "
+            f"INSERT INTO t SELECT * REPLACE ({version} AS version) "
+            f"FROM (SELECT {ROW}, false FROM range({version}00, {version}02) AS r (n))"
+        )
+        encoded.clear()
+        quick = sync("small")
+        with monkeypatch.context() as patch:
+            patch.setattr(partial_merge, "_MOST_BYTES", 0)
+            count = len(encoded)
+            assert quick == sync("whole") and len(encoded) == count > 0
+
+
+@targets("parquet", "s3")
+def test_only_what_has_changed_is_encoded(workspace, change, place, encoded, request):  # noqa: F811
+    workspace.pipeline(SOURCE, place | KEYED, **SETTINGS)
+    workspace.sync()
+    change("UPDATE t SET version = 1, amount = 9 WHERE id = 7; UPDATE t SET version = 1, gone = true WHERE id = 52")
+    workspace.sync()
+    is_local = place["adapter_id"] == "file"
+    content = (
+        (workspace / "out/t.parquet").read_bytes()
+        if is_local
+        else request.getfixturevalue("bucket").get("lake/t.parquet")
+    )
+    rows = pq.read_table(pa.BufferReader(content))
+    assert sorted(encoded) == [(4, rows.schema.names), (5, ["version", "amount"])]
+    assert rows["id"].to_pylist() == [n for n in range(100) if n != 52] and rows["amount"][7].as_py() == 9
+    # A reader skips row groups by their statistics.
+    assert pq.read_table(pa.BufferReader(content), filters=[("version", ">", 0)])["id"].to_pylist() == [7]
+
+
+def test_appends_leave_no_trail_of_small_row_groups(workspace, change, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(row_groups, "ROW_GROUP_ROWS", 10)
+    workspace.pipeline(SOURCE, file("t.parquet") | {"mode": "append"})
+    workspace.sync()
+    change("DELETE FROM t WHERE id > 0")
+    for _ in range(3):
+        workspace.sync()
+    assert pq.read_metadata(workspace / "t.parquet").num_row_groups == 21
+    assert pq.read_table(workspace / "t.parquet")["id"].to_pylist() == [*range(100), 0, 0, 0]
+
+
+def test_a_file_of_another_version_of_arrow_is_encoded_afresh(workspace, change, monkeypatch):  # noqa: F811
+    workspace.pipeline(SOURCE, file("t.parquet") | KEYED, **SETTINGS)
+    with monkeypatch.context() as patch:
+        writer = pq.ParquetWriter
+        patch.setattr(
+            pq, "ParquetWriter", lambda *given, **keys: writer(*given, **keys, use_compliant_nested_type=False)
+        )
+        workspace.sync()
+    before = pq.read_table(workspace / "t.parquet")
+    change("UPDATE t SET version = 1 WHERE id = 7")
+    workspace.sync()
+    after = pq.ParquetFile(workspace / "t.parquet")
+    assert after.read().drop(["version"]).to_pylist() == before.drop(["version"]).to_pylist()
+    assert {after.metadata.row_group(n).column(6).path_in_schema for n in range(20)} == {"nested.c.list.element"}
