@@ -117,7 +117,7 @@ class SqlStage(RawStage, ResumableStage):
             session.commit_and_go_on()
         self._helpers, dropped = self.merge.helpers, self.merge.prepare(self.existing)
         self._staged -= dropped
-        if dropped and self.existing is None:
+        if dropped and (self.existing is None or self._swaps):
             session.forget_deleted()
 
     def define(self, *, is_alone: bool) -> None:

@@ -27,6 +27,8 @@ SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "memory_limit": f"{MEMORY_LIMIT_MB}MB",
     # Each thread needs its own buffers under that limit.
     "threads": 2,
+    # A row group is written as soon as it is full, and not kept until there are several.
+    "write_buffer_row_group_count": 1,
 }
 
 

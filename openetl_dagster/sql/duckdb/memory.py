@@ -4,14 +4,21 @@ from pathlib import Path
 from typing import ClassVar
 from weakref import WeakValueDictionary
 
+import pyarrow as pa
+
 from openetl_dagster.sql.duckdb.embedded import CHUNK_ROWS, MEMORY_LIMIT_MB, ChunkSize
 
 # The limit while rows only pass through. With more, DuckDB would cache blocks that it never needs again.
 STREAMING_MB = 80
 # Rejects are only appended and scanned, so the streaming limit has room for a chunk of them up to this size.
 _STREAMED_CHUNK_BYTES = 48 * 2**20
-# The size of a table's largest chunk, from DuckDB's statistics, so no row is read. Older files lack the total length of
-# texts. The factor 8 is for values of a fixed size, of which a list may have many in each row.
+ROW_GROUP_ROWS = 122_880
+# In the comment of a table whose wide rows were written in short row groups.
+WIDE_NOTE = "openetl-wide"
+_FILLING_MB, _BUFFER_MB, _KEPT_ROW_GROUP_MB = 40, 0.3, 100
+# The size of a table's largest chunk: as it is stored, and if rows of several row groups come together. It goes by
+# DuckDB's statistics, so no row is read. Older files lack the total length of texts. The factor 8 is for values of a
+# fixed size, of which a list may have many in each row.
 WIDEST_CHUNK = f"""
 WITH parts AS (
     SELECT row_group_id, sum(count) AS items, max(longest) AS longest, sum(coalesce(total, longest * count)) AS total
@@ -20,12 +27,15 @@ WITH parts AS (
         FROM pragma_storage_info({{}}) WHERE segment_type <> 'VALIDITY'
     ) GROUP BY row_group_id, column_path
 ), shares AS (
-    SELECT *, items / greatest(min(nullif(items, 0)) OVER (PARTITION BY row_group_id), {CHUNK_ROWS}) AS share FROM parts
+    SELECT *, min(nullif(items, 0)) OVER (PARTITION BY row_group_id) AS height,
+        greatest(items / greatest(height, {CHUNK_ROWS}), 1) AS share
+    FROM parts
+), chunks AS (
+    SELECT sum(least(coalesce(longest, 8) * share * {CHUNK_ROWS}, coalesce(total, 8 * items))) AS size,
+        {CHUNK_ROWS} / least(height, {CHUNK_ROWS}) AS groups_in_one
+    FROM shares GROUP BY row_group_id, height
 )
-SELECT coalesce(max(size), 0) FROM (
-    SELECT sum(least(coalesce(longest, 8) * greatest(share, 1) * {CHUNK_ROWS}, coalesce(total, 8 * items))) AS size
-    FROM shares GROUP BY row_group_id
-)"""
+SELECT coalesce(max(size), 0), coalesce(least(sum(size), max(size * groups_in_one)), 0) FROM chunks"""
 
 
 class MemoryLimit:
@@ -35,9 +45,13 @@ class MemoryLimit:
 
     def __init__(self) -> None:
         self.chunk, self.rejects = ChunkSize(), ChunkSize(_STREAMED_CHUNK_BYTES)
+        # The largest chunk of a plain scan, which never takes rows from two row groups.
+        self.scanned = ChunkSize()
         # By relation, what its indexes need. They all stay in memory while the file is open.
         self.index_mb: dict[str, int] = {}
-        self._current_mb = MEMORY_LIMIT_MB
+        self._current_mb, self._least_mb = MEMORY_LIMIT_MB, 0
+        # Whether checkpoints may join row groups, which is how they get rid of deleted rows.
+        self.vacuums = True
 
     @classmethod
     def of(cls, file: Path, *, is_open: bool) -> "MemoryLimit":
@@ -45,8 +59,16 @@ class MemoryLimit:
         limit = cls._by_file[file] = (is_open and cls._by_file.get(file)) or cls()
         return limit
 
-    def change_to(self, megabytes: int) -> str | None:
+    def allow_for(self, batch: pa.RecordBatch) -> None:
+        """Call this before the rows are inserted. DuckDB needs blocks for each column, and spills a large row group."""
+        self.chunk.measure(batch)
+        buffers = sum(len(column.buffers()) for column in batch.columns)
+        row_group_mb = batch.nbytes * ROW_GROUP_ROWS / batch.num_rows / 10**6
+        needed = _FILLING_MB + buffers * _BUFFER_MB + row_group_mb * (row_group_mb <= _KEPT_ROW_GROUP_MB)
+        self._least_mb = max(self._least_mb, int(needed))
+
+    def change_to(self, megabytes: int, chunk: ChunkSize | None = None) -> str | None:
         """The statement that sets this limit, plus room for indexes and wide rows. None if nothing would change."""
-        extra = sum(self.index_mb.values()) + self.chunk.extra_mb + self.rejects.extra_mb
-        before, self._current_mb = self._current_mb, megabytes + extra
+        extra = sum(self.index_mb.values()) + (chunk or self.chunk).extra_mb + self.rejects.extra_mb
+        before, self._current_mb = self._current_mb, max(megabytes, self._least_mb) + extra
         return None if before == self._current_mb else f"SET memory_limit = '{self._current_mb}MB'"

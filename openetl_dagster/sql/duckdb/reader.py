@@ -16,7 +16,7 @@ from openetl_dagster.core.source import TableSchema
 from openetl_dagster.runtime.threads import interruptible
 from openetl_dagster.sql.duckdb import embedded, types
 from openetl_dagster.sql.duckdb.dialect import DuckDialect, is_number_in_text
-from openetl_dagster.sql.duckdb.memory import STREAMING_MB, WIDEST_CHUNK, MemoryLimit
+from openetl_dagster.sql.duckdb.memory import STREAMING_MB, WIDE_NOTE, WIDEST_CHUNK, MemoryLimit
 from openetl_dagster.sql.reader import SqlReader, parents_first
 from openetl_dagster.sql.state import REJECTS
 from openetl_dagster.types.batches import Batches
@@ -28,7 +28,7 @@ from openetl_dagster.types.errors import AdapterError, ErrorCode
 KEY_NOTE = re.compile(r" ?openetl-key:(\d+)/\d+")
 # Rows of up to this many columns need little memory.
 NARROW_COLUMNS = 32
-_BITMAP_KEYS = 2**27
+_BITMAP_KEYS = 2**28
 _ABOUT_VALUES = (duckdb.DataError, duckdb.IntegrityError, duckdb.InvalidInputException)
 # Every failed commit raises the same class, so only the text tells a broken constraint from a full disk.
 _BROKEN_CONSTRAINT = re.compile("constraint|duplicate key", re.IGNORECASE)
@@ -46,6 +46,8 @@ class DuckReader(DuckDialect, SqlReader):
         self._thread: ThreadPoolExecutor | None = ThreadPoolExecutor(1, "openetl-duckdb")
         self.memory = MemoryLimit.of(file, is_open=self.is_shared())
         self.database = self.quote(self.scalar("SELECT current_database()"))
+        if not read_only:
+            self.keep_row_groups()
 
     @contextmanager
     def translated(self) -> Iterator[None]:
@@ -116,12 +118,17 @@ class DuckReader(DuckDialect, SqlReader):
 
     def is_key(self, table: str, keys: list[str]) -> bool:
         """Whether these columns are unique and never NULL in the table's rows."""
-        relation, first = self.relation(table), self.quote(keys[0])
-        if len(keys) == 1 and family(self.query_schema(relation).columns.field(keys[0]).type) == "integer":
-            ((low, high),) = self.rows(f"SELECT min({first}), max({first}) FROM {relation}")
-            # A bit for each number takes far less time and memory than grouping.
-            if low is not None and high - low < _BITMAP_KEYS:
-                bits = f"bitstring_agg(({first}::HUGEINT - ({low:d}))::BIGINT, 0, {high - low:d})"
+        relation = self.relation(table)
+        columns = self.query_schema(relation).columns
+        if all(family(columns.field(key).type) == "integer" for key in keys):
+            ranges = ", ".join(f"[min({key}), max({key})]" for key in map(self.quote, keys))
+            place, places = "0", 1
+            for key, (low, high) in zip(keys, self.rows(f"SELECT {ranges} FROM {relation}")[0], strict=True):
+                size = high - low + 1 if low is not None and high < 2**63 else _BITMAP_KEYS
+                place, places = f"({place}) * {size:d} + ({self.quote(key)}::BIGINT - ({low}))", places * size
+            # A bit for each possible key takes far less time and memory than grouping.
+            if places < _BITMAP_KEYS:
+                bits = f"bitstring_agg(({place})::BIGINT, 0, {places - 1:d})"
                 return bool(self.scalar(f"SELECT bit_count({bits}) = count(*) FROM {relation}"))
         missing = " OR ".join(f"{self.quote(key)} IS NULL" for key in keys)
         groups = f"SELECT 1 FROM {relation} GROUP BY {self.names(keys)}"
@@ -136,16 +143,19 @@ class DuckReader(DuckDialect, SqlReader):
                 yield cast_batch(batch, schema)
 
     @contextmanager
-    def scanning(self, schema: pa.Schema) -> Iterator[None]:
-        """Lowers the memory limit during an unsorted read of these columns. Nothing else may work on the file."""
+    def scanning(self, schema: pa.Schema, *, is_plain: bool = False) -> Iterator[None]:
+        """Lowers the memory limit during an unsorted read of these columns. Nothing else may work on the file.
+
+        `is_plain` says that all rows of a table are read.
+        """
         is_flat = not any(family(field.type) in ("list", "nested") for field in schema)
-        if is_flat and len(schema) <= NARROW_COLUMNS:
-            self._limit_memory(STREAMING_MB)
+        megabytes = STREAMING_MB if is_flat and len(schema) <= NARROW_COLUMNS else embedded.MEMORY_LIMIT_MB
+        self.limit_memory(megabytes, self.memory.scanned if is_plain else None)
         try:
             yield
         finally:
             with suppress(AdapterError):
-                self._limit_memory()
+                self.limit_memory()
 
     def make_room_for(self, table: str | None) -> None:
         """Raises the memory limit to fit the table's widest rows. Pass None for a query, which may read any table."""
@@ -153,9 +163,25 @@ class DuckReader(DuckDialect, SqlReader):
         found = self.rows(tables + self.in_catalog(table)) if table else []
         for schema, name in found or self.rows(tables + "database_name = current_database()"):
             relation = ".".join([self.database, self.quote(schema), self.quote(name)])
-            chunk = self.memory.rejects if name == REJECTS else self.memory.chunk
-            chunk.bytes = max(chunk.bytes, int(self.scalar(WIDEST_CHUNK.format(self.literal(relation)))))
-        self._limit_memory()
+            memory, (sizes,) = self.memory, self.rows(WIDEST_CHUNK.format(self.literal(relation)))
+            chunks = [memory.rejects] * 2 if name == REJECTS else [memory.scanned, memory.chunk]
+            for chunk, size in zip(chunks, sizes, strict=True):
+                chunk.bytes = max(chunk.bytes, int(size))
+        self.limit_memory()
+
+    def keep_row_groups(self) -> None:
+        """Stops checkpoints from joining row groups if the file has short ones of wide rows, which would not fit."""
+        if self.rows(f"FROM duckdb_tables() WHERE contains(comment, '{WIDE_NOTE}') LIMIT 1"):
+            self.execute("SET max_vacuum_tasks = 0")
+            self.memory.vacuums = False
+
+    def vacuum_if_due(self, table: str, rows: int) -> None:
+        """Lets the next checkpoint join row groups after all, if the table has more deleted rows than these `rows`."""
+        stored = f"SELECT estimated_size FROM duckdb_tables() WHERE {self.in_catalog(table)}"
+        if not self.memory.vacuums and self.scalar(stored) > 2 * rows:
+            self.make_room_for(None)
+            self.execute("RESET max_vacuum_tasks")
+            self.memory.vacuums = True
 
     def comparable(self, field: pa.Field, *, ordered: bool) -> str:
         # Only a tracking column is compared in this form, and a tracking column holds whole numbers.
@@ -172,8 +198,8 @@ class DuckReader(DuckDialect, SqlReader):
 
         return f"hash(hash({', '.join(map(hashed, fields))}))"
 
-    def _limit_memory(self, megabytes: int = embedded.MEMORY_LIMIT_MB) -> None:
-        if statement := self.memory.change_to(megabytes):
+    def limit_memory(self, megabytes: int = embedded.MEMORY_LIMIT_MB, chunk: embedded.ChunkSize | None = None) -> None:
+        if statement := self.memory.change_to(megabytes, chunk):
             self.execute(statement)
 
     def _declared_key(self, table: str) -> list[str]:

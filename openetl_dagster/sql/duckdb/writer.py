@@ -2,21 +2,20 @@
 
 import re
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import duckdb
 import pyarrow as pa
 
 from openetl_dagster.core.load import Load
 from openetl_dagster.sql.commit import Transactional
-from openetl_dagster.sql.duckdb import embedded, types
-from openetl_dagster.sql.duckdb.memory import STREAMING_MB
-from openetl_dagster.sql.duckdb.reader import KEY_NOTE, NARROW_COLUMNS, DuckReader
-from openetl_dagster.sql.state import REJECTS
+from openetl_dagster.sql.duckdb import types
+from openetl_dagster.sql.duckdb.inserting import SMALL_LOAD_BYTES, DuckInserter
+from openetl_dagster.sql.duckdb.memory import WIDE_NOTE
+from openetl_dagster.sql.duckdb.reader import KEY_NOTE
 from openetl_dagster.sql.writer import Lifetime
-from openetl_dagster.types.batches import bounded
-from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.columns import family, type_name
 from openetl_dagster.types.errors import AdapterError, validation_failed
 
@@ -26,15 +25,13 @@ _UP_TO_COLUMNS = re.compile(r'^(?:"[^"]*"|[^"(])*')
 # DuckDB keeps a key's index in memory, whatever the limit.
 INDEX_BYTES_A_ROW = 160
 INDEXED_UP_TO_ROWS = 500_000
-_NARROW_ROW_BYTES = 400
-_UPDATED_IN_MEMORY_BYTES = 32 * 2**20
+_BEYOND_ALTER = re.compile(r"\b(CHECK|COLLATE|COMPRESSION|FOREIGN KEY|GENERATED|REFERENCES)\b")
 
 
-class DuckWriter(DuckReader, Transactional):
+class DuckWriter(DuckInserter, Transactional):
     # DuckDB keeps rows in the order of their inserts, so the built-in row number serves.
     arrival = "rowid"
     has_savepoints = False
-    _staged_bytes = _reject_bytes = _most_columns = 0
 
     def rollback(self) -> None:
         # A commit that failed has rolled back already, and its error is the one to show.
@@ -42,8 +39,15 @@ class DuckWriter(DuckReader, Transactional):
             self.connection.rollback()
 
     def finish_commit(self) -> None:
+        self.limit_for_commit()
         super().finish_commit()
-        self._staged_bytes = self._reject_bytes = self._most_columns = 0
+        del self.staged
+        self.limit_memory()
+
+    def commit_and_go_on(self) -> None:
+        self.limit_for_commit()
+        super().commit_and_go_on()
+        self.limit_memory()
 
     def _note_key(self, table: str, keys: list[str]) -> None:
         for name, old in self._column_comments(table).items():
@@ -63,50 +67,22 @@ class DuckWriter(DuckReader, Transactional):
     def create_stage(self, table: str, columns: str, lifetime: Lifetime, *, durable: bool = False) -> str:
         # Even a short-lived stage is a real table, since a real table is compressed and goes to disk as it grows.
         self.execute(f"CREATE OR REPLACE TABLE {self.relation(table)} ({columns})")
+        if lifetime == "table":
+            self.staged.new_tables.add(self.relation(table))
         return self.relation(table)
-
-    def insert(self, relation: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
-        carried, rows = pa.schema(map(types.transfer_field, schema)), 0
-        is_rejects = relation == self.relation(REJECTS)
-        for batch in (piece for whole in batches for piece in bounded(whole)):
-            (self.memory.rejects if is_rejects else self.memory.chunk).measure(batch)
-            self._limit_memory(self._rejects_memory(batch) if is_rejects else self._staging_memory(batch))
-            with self.translated():
-                # The transaction keeps each registered object alive. Unlike a batch, a spent reader holds no memory.
-                pieces = iter([cast_batch(cast_batch(batch, schema), carried)])
-                self.connection.register("_openetl_batch", pa.RecordBatchReader.from_batches(carried, pieces))
-            rows += self.execute(f"INSERT INTO {relation} ({self.names(schema.names)}) FROM _openetl_batch")
-        # Only the commit follows the rejects, so it keeps the limit that was chosen for them.
-        if not is_rejects:
-            self._limit_memory()
-        return rows
-
-    def _rejects_memory(self, batch: pa.RecordBatch) -> int:
-        """The memory limit while rejects are written. It can be low only if the load has few rows of its own."""
-        self._reject_bytes += batch.nbytes
-        only_rejects = self._reject_bytes > _UPDATED_IN_MEMORY_BYTES > self._staged_bytes
-        is_light = only_rejects and self._most_columns <= NARROW_COLUMNS and not self.is_shared()
-        return STREAMING_MB if is_light else embedded.MEMORY_LIMIT_MB
-
-    def _staging_memory(self, batch: pa.RecordBatch) -> int:
-        """The memory limit while rows are staged. It is lower for narrow rows, or DuckDB would only cache more."""
-        self._staged_bytes += batch.nbytes
-        self._most_columns = max(self._most_columns, batch.num_columns)
-        is_narrow = batch.num_columns <= NARROW_COLUMNS and batch.nbytes <= batch.num_rows * _NARROW_ROW_BYTES
-        is_long = self._staged_bytes > _UPDATED_IN_MEMORY_BYTES
-        # A source in the same file shares the limit.
-        is_alone = is_narrow and is_long and not self.is_shared()
-        return embedded.MEMORY_LIMIT_MB // (2 if is_alone else 1)
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
         """DuckDB has no savepoints, so each attempt is a transaction of its own."""
         self.execute("BEGIN")
+        self.is_attempting = True
         try:
             yield
         except AdapterError:
             self.rollback()
             raise
+        finally:
+            self.is_attempting = False
         self.execute("COMMIT")
 
     @contextmanager
@@ -124,21 +100,26 @@ class DuckWriter(DuckReader, Transactional):
         yield copy
         self.execute(f"DROP TABLE {copy}")
 
+    def analyze(self, relation: str) -> None:
+        self.staged.merges |= relation not in self.staged.new_tables
+
     def reserve(self, relations: list[str]) -> None:
         found = self.rows(f"SELECT table_name FROM duckdb_tables() WHERE {self.in_catalog()} AND index_count > 0")
         indexed = {self.fold_name(self.relation(name)) for (name,) in found}
         rows = sum(self.scalar(f"SELECT count(*) FROM {relation}") for relation in relations)
         if indexed.isdisjoint(map(self.fold_name, relations)):
             rows = min(rows, INDEXED_UP_TO_ROWS) * (len(relations) == 1)
-        self.memory.index_mb[relations[0]] = rows * INDEX_BYTES_A_ROW // 10**6
-        self._limit_memory()
+        self._allow_for_index(relations[0], rows)
+
+    def _allow_for_index(self, relation: str, rows: int) -> None:
+        self.memory.index_mb[relation] = rows * INDEX_BYTES_A_ROW // 10**6
+        self.limit_memory()
 
     def widen(self, table: str, fields: list[pa.Field]) -> None:
-        schema, names = self.table_schema(table), {field.name for field in fields}
-        constraints = f"duckdb_constraints() WHERE {self.in_catalog(table)} AND constraint_type <> 'NOT NULL'"
-        constrained = self.rows(f"SELECT unnest(constraint_column_names) FROM {constraints}")
+        schema = self.table_schema(table)
+        constrained = {name for kind, _, names in self._constraints(table) if kind != "NOT NULL" for name in names}
         assert schema is not None
-        if names & {name for (name,) in constrained} or self._statements(table, "indexes"):
+        if constrained & {field.name for field in fields} or self._statements(table, "indexes"):
             self._rebuild(table, fields, schema.primary_key)
             return
         for field in fields:
@@ -165,33 +146,76 @@ class DuckWriter(DuckReader, Transactional):
                 raise validation_failed(message)
             self._note_key(table, keys)
 
+    def can_swap(self, load: Load) -> bool:
+        """`swap` restores only what ALTER TABLE can add, and fires no trigger."""
+        found = self.rows(
+            "SELECT sql, EXISTS (FROM duckdb_dependencies() WHERE table_oid IN (objid, refobjid) "
+            "AND refobjid NOT IN (SELECT index_oid FROM duckdb_indexes())) "
+            f"OR EXISTS (FROM duckdb_triggers() WHERE {self.in_catalog(load.table)}) "
+            f"FROM duckdb_tables() WHERE {self.in_catalog(load.table)}"
+        )
+        is_plain = any(not (_BEYOND_ALTER.search(sql) or is_tied) for sql, is_tied in found)
+        return is_plain and not self.is_referenced(load.table)
+
+    def swap(self, stage: str, load: Load, extra_columns: list[str]) -> bool:
+        for name in extra_columns:
+            self.execute(f"ALTER TABLE {stage} DROP COLUMN {name}")
+        defaults = f"duckdb_columns() WHERE {self.in_catalog(load.table)} AND column_default NOT NULL"
+        changes = [
+            f"ALTER {self.quote(name)} SET DEFAULT ({default})"
+            for name, default in self.rows(f"SELECT column_name, column_default FROM {defaults}")
+        ]
+        constraints = self._constraints(load.table)
+        key = next((names for kind, _, names in constraints if kind == "PRIMARY KEY"), [])
+        required = [names[0] for kind, _, names in constraints if kind == "NOT NULL" and names[0] not in key]
+        changes += [f"ALTER {self.quote(name)} SET NOT NULL" for name in required]
+        changes += [f"ADD {text}" for kind, text, _ in constraints if kind != "NOT NULL"]
+        self._replace_table(load.table, stage, changes)
+        return True
+
     def _rebuild(self, table: str, fields: list[pa.Field], key: tuple[str, ...]) -> None:
         """Copies the table, since DuckDB cannot drop a key, or change the type of a constrained or indexed column."""
         relation, rebuilt = self.relation(table), self.relation("_openetl_rebuilt")
-        where, changed = self.in_catalog(table), {field.name: type_name(field) for field in fields}
-        described = "constraint_type, constraint_text, constraint_column_names"
-        constraints = self.rows(f"SELECT {described} FROM duckdb_constraints() WHERE {where}")
+        constraints, changed = self._constraints(table), {field.name: type_name(field) for field in fields}
         old_key: list[str] = next((names for kind, _, names in constraints if kind == "PRIMARY KEY"), [])
-        details = "column_name, data_type, column_default, is_nullable, comment"
-        columns = self.rows(f"SELECT {details} FROM duckdb_columns() WHERE {where} ORDER BY column_index")
+        columns = f"duckdb_columns() WHERE {self.in_catalog(table)} ORDER BY column_index"
         definitions = [
             f"{self.quote(name)} {changed.get(name, type_)}{f' DEFAULT ({default})' if default else ''}"
             + " NOT NULL" * (not nullable and name not in old_key)
-            for name, type_, default, nullable, _ in columns
+            for name, type_, default, nullable in self.rows(
+                f"SELECT column_name, data_type, column_default, is_nullable FROM {columns}"
+            )
         ]
         definitions += [text for kind, text, _ in constraints if kind not in ("NOT NULL", "PRIMARY KEY")]
-        attached, comment = self._statements(table, "indexes", "triggers"), self._comment(table)
         self.reserve([relation])
         self.execute(f"CREATE TABLE {rebuilt} ({', '.join(definitions)}); INSERT INTO {rebuilt} FROM {relation}")
-        self.execute(f"DROP TABLE {relation}; ALTER TABLE {rebuilt} RENAME TO {self.quote(table)}")
-        self.execute(f"COMMENT ON TABLE {relation} IS {self.literal(comment)}")
-        for name, *_, note in columns:
-            if note:
-                self.execute(f"COMMENT ON COLUMN {relation}.{self.quote(name)} IS {self.literal(note)}")
-        if key and old_key:
-            super().add_key(table, list(key))
-        for statement in attached:
+        self._replace_table(table, rebuilt, [f"ADD PRIMARY KEY ({self.names(key)})"] if key and old_key else [])
+
+    def _replace_table(self, table: str, new: str, changes: list[str]) -> None:
+        """Gives `new` the table's name, comments, indexes and triggers. `changes` are clauses of ALTER TABLE."""
+        relation, attached = self.relation(table), self._statements(table, "indexes", "triggers")
+        about = self._comment(table).replace(WIDE_NOTE, "").strip()
+        comments = {f"COLUMN {relation}.{self.quote(name)}": one for name, one in self._column_comments(table).items()}
+        if attached:
+            indexes = self.rows(f"SELECT index_name, comment FROM duckdb_indexes() WHERE {self.in_catalog(table)}")
+            comments |= {f"INDEX {self.relation(name)}": comment for name, comment in indexes}
+        if count := len(attached) + sum(change.startswith("ADD") for change in changes):
+            self._allow_for_index(relation, count * self.scalar(f"SELECT count(*) FROM {new}"))
+        self.execute(f"DROP TABLE {relation}; ALTER TABLE {new} RENAME TO {self.quote(self._spelled(table))}")
+        # Whether the rows are in short row groups is noted on the new table.
+        comments[f"TABLE {relation}"] = f"{self._comment(table)} {about}".strip()
+        for statement in [*(f"ALTER TABLE {relation} {change}" for change in changes), *attached]:
             self.execute(statement)
+        for place, comment in comments.items():
+            if comment:
+                self.execute(f"COMMENT ON {place} IS {self.literal(comment)}")
+
+    def _spelled(self, table: str) -> str:
+        return str(self.scalar(f"SELECT table_name FROM duckdb_tables() WHERE {self.in_catalog(table)}"))
+
+    def _constraints(self, table: str) -> list[tuple[Any, ...]]:
+        described = "constraint_type, constraint_text, constraint_column_names"
+        return self.rows(f"SELECT {described} FROM duckdb_constraints() WHERE {self.in_catalog(table)}")
 
     def _statements(self, table: str, *kinds: str) -> list[str]:
         """The statements that create the table's indexes or triggers."""
@@ -199,7 +223,7 @@ class DuckWriter(DuckReader, Transactional):
         return [sql for kind in kinds for (sql,) in self.rows(f"SELECT sql FROM duckdb_{kind}() WHERE {where}")]
 
     def update(self, table: str, relation: str, stage: str, names: list[str], which: str) -> int:
-        if self._staged_bytes < _UPDATED_IN_MEMORY_BYTES or self.is_referenced(table):
+        if self.staged.bytes < SMALL_LOAD_BYTES or self.is_referenced(table):
             return super().update(table, relation, stage, names, which)
         # An UPDATE holds all new values in memory, while inserted rows go to disk.
         changed, new = self.relation("_openetl_changed"), ", ".join(f"s.{n} AS {n}" for n in map(self.quote, names))

@@ -43,7 +43,7 @@ def test_duckdb_keeps_defaults_indexes_and_its_state_when_a_key_widens(workspace
 
 
 def test_a_large_duckdb_update_keeps_the_other_columns(workspace, source, monkeypatch):
-    monkeypatch.setattr("openetl_dagster.sql.duckdb.writer._UPDATED_IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr("openetl_dagster.sql.duckdb.writer.SMALL_LOAD_BYTES", 0)
     workspace.pipeline(TABLE, {"upsert": {"update_fields": ["v"]}})
     workspace.sync()
     source.sql("UPDATE t SET v = 'b', tenant = 9")

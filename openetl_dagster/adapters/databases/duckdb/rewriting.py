@@ -46,6 +46,7 @@ class DuckFileWriter(DuckWriter, FileWriter):
         with self.translated():
             self.connection = embedded.connect(self.file)
         self.memory = MemoryLimit.of(self.file, is_open=False)
+        self.keep_row_groups()
         # Temporary files of a killed run may hold old values too.
         shutil.rmtree(f"{self.file}.tmp", ignore_errors=True)
 

@@ -29,7 +29,8 @@ class DuckSource(FileDatabaseSource[DuckConfig, DuckReader]):
     def read(self, query: Query) -> Batches:
         session, columns = self.session, self.table_schema(query.table).columns
         is_scan = self.is_plain_table(query.table) or self.is_reading_back
-        with session.scanning(select_fields(columns, query.fields)) if is_scan and not query.sort else nullcontext():
+        scanning = session.scanning(select_fields(columns, query.fields), is_plain=not query.filter)
+        with scanning if is_scan and not query.sort else nullcontext():
             yield from session.read(query, columns, self.relation(query.table))
 
     def catalog(self) -> tuple[list[CatalogEntry], dict[str, str]]:

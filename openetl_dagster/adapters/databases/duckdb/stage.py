@@ -9,7 +9,7 @@ from openetl_dagster.adapters.databases.duckdb.rewriting import DuckFileWriter
 from openetl_dagster.adapters.databases.erasing import ErasingStage
 from openetl_dagster.core.load import Load
 from openetl_dagster.core.staging.unsized_numbers import UnsizedNumbers, without_key_check
-from openetl_dagster.core.target import TableWrite
+from openetl_dagster.core.target import Outcome, TableWrite
 from openetl_dagster.sql.duckdb import types
 from openetl_dagster.sql.duckdb.embedded import stream
 from openetl_dagster.sql.stage import plan_table
@@ -27,6 +27,8 @@ class DuckStage(ErasingStage):
     session: DuckFileWriter
 
     def __init__(self, session: DuckFileWriter, load: Load, connect: Callable[[], DuckFileWriter]) -> None:
+        if session.known_schema(load.table):
+            session.make_room_for(load.table)
         self._given, self._numbers = load, unsized_numbers(session, load)
         super().__init__(session, self._numbers.assumed(), connect)
 
@@ -41,6 +43,12 @@ class DuckStage(ErasingStage):
             # This comes before the commit, so that a killed run cannot leave rows ahead of their sequence.
             self._advance_sequences()
         super().prepare(write)
+
+    def described(self, outcome: Outcome) -> Outcome:
+        outcome = super().described(outcome)
+        if self._merges:
+            self.session.vacuum_if_due(self.load.table, outcome.total or 0)
+        return outcome
 
     def _advance_sequences(self) -> None:
         """Moves the table's sequences past the loaded values, so that an application's next insert does not collide."""

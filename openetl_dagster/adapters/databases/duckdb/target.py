@@ -1,6 +1,6 @@
 """DuckDB as a target."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +10,11 @@ from openetl_dagster.adapters.databases.duckdb.rewriting import DuckFileWriter
 from openetl_dagster.adapters.databases.duckdb.source import DuckSource
 from openetl_dagster.adapters.databases.duckdb.stage import DuckStage, unsized_numbers
 from openetl_dagster.adapters.databases.erasing import ErasingTarget
+from openetl_dagster.config.filters import Filter
 from openetl_dagster.core.load import Load
-from openetl_dagster.core.target import TableStatus
+from openetl_dagster.core.query import Query
+from openetl_dagster.core.source import Extract
+from openetl_dagster.core.target import Checksums
 from openetl_dagster.runtime.disk.mapping import DiskMap
 from openetl_dagster.sql.duckdb.embedded import stream
 from openetl_dagster.sql.state import REJECTS, SqlStateStore
@@ -25,11 +28,9 @@ class DuckTarget(ErasingTarget[DuckConfig, DuckFileWriter]):
         file = Path(":memory:") if self.connection.read_only and not file.exists() else file
         return DuckFileWriter(file, self.config.schema_, trace=self.connection.trace)
 
-    def inspect(self, tables: Sequence[str]) -> dict[str, TableStatus]:
-        statuses = super().inspect(tables)
-        for table in (table for table in tables if statuses[table].exists):
-            self.session.make_room_for(table)
-        return statuses
+    def compare_checksums(self, load: Load, extract: Extract, query: Query, held: Filter | None) -> Checksums | None:
+        self.session.make_room_for(load.table)
+        return super().compare_checksums(load, extract, query, held)
 
     def state_store(self, table: str) -> SqlStateStore:
         return _StateStore(self.session, table)
