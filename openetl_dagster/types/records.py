@@ -3,7 +3,7 @@
 import json
 import math
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -61,13 +61,16 @@ def dumps(value: Any) -> str:
     return orjson.dumps(_jsonable(value)).decode()
 
 
-def json_texts(values: Sequence[Any]) -> pa.Array:
-    """Writes each value that orjson has read as JSON again, all in one call. None stays NULL."""
-    # JSON text has no NUL, so one can mark where each value ends.
-    marked = [_END_MARK] * (2 * len(values) - 1)
-    marked[::2] = values
-    whole = pa.array([orjson.dumps(marked)[1:-1]], pa.binary())
-    texts = pc.split_pattern(whole, b",\0,").flatten().view(pa.string())
+def json_texts(pieces: Iterable[Sequence[Any]]) -> pa.Array:
+    """Writes values that orjson has read as JSON again, with one call for each piece. None stays NULL."""
+
+    def written(values: Sequence[Any]) -> bytes:
+        # JSON text has no NUL, so one can mark where each value ends.
+        marked = [_END_MARK] * (2 * len(values) - 1)
+        marked[::2] = values
+        return orjson.dumps(marked)[1:-1]
+
+    texts = pc.split_pattern(pa.array(list(map(written, pieces)), pa.binary()), b",\0,").flatten().view(pa.string())
     return pc.if_else(is_null, None, texts) if (is_null := pc.equal(texts, "null")).true_count else texts
 
 
@@ -105,7 +108,7 @@ def to_column(name: str, values: Sequence[Any], *, mixed_as_json: bool = False, 
         if from_json and kinds <= {dict, list}:
             # Only a number that is too long for orjson needs more care.
             with suppress(TypeError):
-                return pa.ExtensionArray.from_storage(pa.json_(), json_texts(values))
+                return pa.ExtensionArray.from_storage(pa.json_(), json_texts([values]))
         if any(issubclass(kind, np.generic) and kind is not np.datetime64 for kind in kinds):
             plain = [value.item() if isinstance(value, np.generic) else value for value in values]
             return to_column(name, plain, mixed_as_json=mixed_as_json)

@@ -1,7 +1,7 @@
 """Turns the members of JSON objects into the columns that `to_batch` would make of them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from openetl_dagster.formats.columns import declared_types
 from openetl_dagster.formats.inference.numbers import fits_float
 from openetl_dagster.formats.inference.spelling import all_match
-from openetl_dagster.formats.json.objects import BACKSLASH, QUOTE, Objects, Places, require
+from openetl_dagster.formats.json.objects import QUOTE, Objects, Places, require
 from openetl_dagster.formats.json.scanner import DECODER
 from openetl_dagster.formats.options import FormatOptions
 from openetl_dagster.types.columns import family
@@ -28,9 +28,11 @@ _FIRST_BYTES = {b'"': _TEXT, b"tf": _BOOLEAN, b"n": _NULL, b"-0123456789": _INTE
 _KINDS = np.array([next((k for s, k in _FIRST_BYTES.items() if byte in s), _OTHER) for byte in range(256)], np.uint8)
 _WHOLE = r"-?(?:0|[1-9]\d*)"
 _WITH_FRACTION = rf"^{_WHOLE}(?:\.\d+|(?:\.\d+)?[eE][-+]?\d\d?)$"
-_INTEGERS = r"0|-?[1-9]\d*"
+_NEGATIVE = r"^-[1-9]\d*$"
 _NUMERIC = ("integer", "decimal", "float")
 _MOST_CELLS = 1 << 22
+# Few enough that their Python objects are gone before the garbage collector looks at them.
+_FEW_VALUES = 64
 
 
 def as_declared(value: Any, type_: pa.DataType, config: FormatOptions) -> tuple[str | None, bool]:
@@ -46,11 +48,12 @@ class Columns:
     def __init__(self, objects: Objects, config: FormatOptions) -> None:
         self._objects, self._config = objects, config
         rows, keys, self._starts, self._ends = objects.members()
+        require(len(keys))
         self.names, columns = _names(keys)
         # The declared columns that hold numbers with a point.
         self.numbers: set[str] = set()
         self._count = len(objects.starts)
-        require(0 < len(self.names) * self._count <= _MOST_CELLS)
+        require(len(self.names) * self._count <= _MOST_CELLS)
         kinds = self._classify()
         self._kinds = np.zeros(len(self.names), np.uint8)
         for column, kind in zip(*np.divmod(np.flatnonzero(np.bincount(columns * 256 + kinds)), 256), strict=True):
@@ -84,30 +87,33 @@ class Columns:
     def _classify(self) -> np.ndarray[Any, np.dtype[np.uint8]]:
         data, starts, ends = self._objects.data, self._starts, self._ends
         codes = np.frombuffer(data, np.uint8)
-        kinds = _KINDS.take(codes.take(starts))
+        sizes, firsts = ends - starts, codes.take(starts)
+        kinds = _KINDS.take(firsts)
         is_text = kinds == _TEXT
         require(((codes.take(ends - 1) == QUOTE) | ~is_text).all())
         # The values as written, but strings without their quotes.
         self._cells = cells = self._objects.between(starts + is_text, ends - is_text)
-        if BACKSLASH in data:
-            escapes = np.flatnonzero(codes[: ends[-1]] == BACKSLASH)
-            holders = np.searchsorted(ends, escapes, "right")
-            kinds[holders[is_text[holders] & (escapes >= starts[holders])]] = _ESCAPED
+        escapes = self._objects.backslashes[self._objects.backslashes < ends[-1]]
+        holders = np.searchsorted(ends, escapes, "right")
+        kinds[holders[is_text[holders] & (escapes >= starts[holders])]] = _ESCAPED
         words = cells.take(np.flatnonzero((kinds == _NULL) | (kinds == _BOOLEAN)))
         require(set(pc.unique(words).to_pylist()) <= {"null", "true", "false"})
 
-        numbers = np.flatnonzero(kinds == _INTEGER)
-        is_whole = _matching(cells.take(numbers), f"^(?:{_INTEGERS})$")
-        is_long = (ends - starts).take(numbers) > FLOAT_DIGITS
-        kinds[numbers[is_whole & is_long]] = _LONG_INTEGER
-        others = numbers[~is_whole]
-        kinds[others] = np.where(_matching(cells.take(others), _WITH_FRACTION), _FLOAT, _OTHER)
-        self._has_long_floats = bool((is_long & ~is_whole).any())
+        is_digits = pc.ascii_is_decimal(cells).to_numpy(zero_copy_only=False) & ((firsts != ord("0")) | (sizes == 1))
+        others = np.flatnonzero((kinds == _INTEGER) & ~is_digits)
+        is_float = _matching(cells.take(others), _WITH_FRACTION)
+        floats, others = others[is_float], others[~is_float]
+        kinds[floats], kinds[others[~_matching(cells.take(others), _NEGATIVE)]] = _FLOAT, _OTHER
+        kinds[(kinds == _INTEGER) & (sizes > FLOAT_DIGITS)] = _LONG_INTEGER
+        self._has_long_floats = sizes.take(floats).max(initial=0) > FLOAT_DIGITS
         return kinds
 
     def _inferred(self, name: str, kind: int, slots: pa.Array) -> pa.Array:
         if kind == _TEXT:
-            return self._cells.take(slots)
+            texts = self._cells.take(slots)
+            # A quote means that one string followed another.
+            require(QUOTE not in texts.buffers()[2].to_pybytes())
+            return texts
         if kind == _BOOLEAN:
             return pc.equal(self._cells.take(slots), "true")
         if kind == _INTEGER:
@@ -117,12 +123,12 @@ class Columns:
                 return self._cells.take(slots).cast(pa.int64())
         if kind in (_FLOAT, _INTEGER | _FLOAT) and (not self._has_long_floats or fits_float(self._cells.take(slots))):
             return self._numbers(pa.float64(), [_FLOAT, _INTEGER | _FLOAT]).take(slots)
-        array = self._as_array(slots)
+        written = self._written(slots)
         if not kind & ~_STRINGS:
-            return _spread(pa.array(orjson.loads(array), pa.string()), slots)
-        if kind & (_NESTED | _STRINGS | _BOOLEAN) and (texts := _rewritten(array)) is not None:
+            return _spread(pa.array(orjson.loads(_array(written)), pa.string()), slots)
+        if kind & (_NESTED | _STRINGS | _BOOLEAN) and (texts := _rewritten(written)) is not None:
             return pa.ExtensionArray.from_storage(pa.json_(), _spread(texts, slots))
-        return _spread(to_column(name, DECODER.decode(array.decode()), mixed_as_json=True), slots)
+        return _spread(to_column(name, _exact_values(written), mixed_as_json=True), slots)
 
     def _declared(self, name: str, kind: int, slots: pa.Array, type_: pa.DataType) -> pa.Array:
         if not kind & ~_STRINGS and type_ != pa.json_():
@@ -134,10 +140,10 @@ class Columns:
         if is_numeric and all_match(cells, r"-?\d{1,20}(?:\.\d{1,20})?"):
             self.numbers.update([name] if kind & _FLOAT else [])
             return cells
-        array = self._as_array(slots)
-        if kind & ~_STRINGS == _NESTED and type_ == pa.json_() and (rewritten := _rewritten(array)) is not None:
+        written = self._written(slots)
+        if kind & ~_STRINGS == _NESTED and type_ == pa.json_() and (rewritten := _rewritten(written)) is not None:
             return _spread(rewritten, slots)
-        texts, points = zip(*(as_declared(v, type_, self._config) for v in DECODER.decode(array.decode())), strict=True)
+        texts, points = zip(*(as_declared(v, type_, self._config) for v in _exact_values(written)), strict=True)
         self.numbers.update([name] if any(points) else [])
         return _spread(pa.array(texts, pa.string()), slots)
 
@@ -151,10 +157,10 @@ class Columns:
             self._cast[type_] = pa.array(values)
         return self._cast[type_]
 
-    def _as_array(self, slots: pa.Array) -> bytes:
-        """A column's values, without its nulls, as the text of one JSON array."""
+    def _written(self, slots: pa.Array) -> pa.Array:
+        """A column's values as JSON text, without its nulls."""
         members: Places = slots.drop_null().to_numpy()
-        return _array(self._objects.between(self._starts.take(members), self._ends.take(members)))
+        return self._objects.between(self._starts.take(members), self._ends.take(members))
 
 
 def _names(keys: pa.Array) -> tuple[list[str], Places]:
@@ -166,21 +172,34 @@ def _names(keys: pa.Array) -> tuple[list[str], Places]:
     return list(indices), np.array([indices[name] for name in spelled], np.intp).take(encoded.indices.to_numpy())
 
 
-def _rewritten(array: bytes) -> pa.Array | None:
-    """The items of a JSON array, as `dumps` writes them. None if orjson may have rounded a number or dropped a key."""
+def _rewritten(written: pa.Array) -> pa.Array | None:
+    """JSON values as `dumps` writes them. None if orjson may have rounded a number or dropped a key."""
     try:
-        texts = json_texts(orjson.loads(array))
+        texts = json_texts(map(orjson.loads, _arrays(written, _FEW_VALUES)))
     except orjson.JSONDecodeError:
         return None
-    if (written := _array(texts)) == array or written.translate(None, b" ") == array.translate(None, b" \t\r\n"):
+    if texts.equals(written):
+        return texts
+    before, after = _array(written), _array(texts)
+    if before.translate(None, b" \t\r\n") == after.translate(None, b" "):
         return texts
     # A key that is dropped takes its colon with it.
-    has_all_keys = written.count(b":") == array.count(b":") and not re.search(rb"\\u003[aA]", array)
-    return texts if has_all_keys and not may_round(array) else None
+    has_all_keys = before.count(b":") == after.count(b":") and not re.search(rb"\\u003[aA]", before)
+    return texts if has_all_keys and not may_round(before) else None
 
 
-def _array(texts: pa.Array) -> bytes:
-    return b"[%b]" % pc.binary_join(pa.ListArray.from_arrays([0, len(texts)], texts), ",")[0].as_buffer()
+def _exact_values(written: pa.Array) -> list[Any]:
+    return list(DECODER.decode(_array(written).decode()))
+
+
+def _array(written: pa.Array) -> bytes:
+    return next(_arrays(written, len(written)))
+
+
+def _arrays(written: pa.Array, size: int) -> Iterator[bytes]:
+    """The text of JSON arrays, each with `size` of the values."""
+    lists = pa.ListArray.from_arrays([*range(0, len(written), size), len(written)], written)
+    return (b"[%b]" % items.as_buffer() for items in pc.binary_join(lists, ","))
 
 
 def _spread(values: pa.Array, slots: pa.Array) -> pa.Array:

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from openetl_dagster.formats.file import MAX_DEPTH
 
 Places = npt.NDArray[np.intp]
-QUOTE, BACKSLASH = b'"\\'
+QUOTE, _BACKSLASH = b'"\\'
 _COMMA, _COLON, _OPEN, _CLOSE, _NEWLINE, _SPACE = b",:{}\n "
 # Setting this bit turns [ and ] into { and }.
 _CURLY = 32
@@ -43,6 +43,7 @@ class Objects:
     # Where the brackets, commas and colons are, apart from those in strings and in nested values.
     marks: Places
     newlines: Places
+    backslashes: Places
 
     def between(self, starts: Places, ends: Places) -> pa.Array:
         """The text of some stretches, which must be in order."""
@@ -75,15 +76,11 @@ class Objects:
 
 def find_objects(data: bytes, most_rows: int, enough_bytes: int) -> Objects:
     """Stops at `most_rows` objects, or once they have `enough_bytes`, or at a bracket that closes their array."""
-    unescaped = data.replace(b"\\\\", b"__").replace(b'\\"', b"__") if BACKSLASH in data else data
-    codes = np.frombuffer(unescaped, np.uint8)
+    codes = np.frombuffer(data, np.uint8)
+    backslashes = np.flatnonzero(codes == _BACKSLASH) if _BACKSLASH in data else np.empty(0, np.intp)
     curly = codes | _CURLY
-    found = np.flatnonzero(
-        (codes == QUOTE) | (codes == _COMMA) | (codes == _COLON) | (curly == _OPEN) | (curly == _CLOSE)
-    )
-    is_quote = codes.take(found) == QUOTE
-    in_string = np.logical_xor.accumulate(is_quote)
-    marks = found.take(np.flatnonzero(~(in_string | is_quote)))
+    in_string = _in_string(codes, backslashes)
+    marks = np.flatnonzero(((codes == _COMMA) | (codes == _COLON) | (curly == _OPEN) | (curly == _CLOSE)) > in_string)
     chars = curly.take(marks)
     opens, closes = chars == _OPEN, chars == _CLOSE
     depths = np.cumsum(opens.view(np.int8) - closes.view(np.int8), dtype=np.int32)
@@ -94,14 +91,27 @@ def find_objects(data: bytes, most_rows: int, enough_bytes: int) -> Objects:
     size, used = (int(ends[count - 1]), last[count - 1] + 1) if count else (0, 0)
 
     require(depths[:used].max(initial=0) <= MAX_DEPTH)
-    # No string may follow another, or hold a control character.
-    require(not (is_quote[:-1] & is_quote[1:] & in_string[1:])[: np.searchsorted(found, size)].any())
     controls = np.flatnonzero(codes[:size] < _SPACE)
-    require(not in_string.take(np.searchsorted(found, controls) - 1, mode="clip").any())
+    require(not in_string.take(controls).any())
     require(not codes.take(controls).tobytes().strip(b"\t\r\n"))
     pa.StringArray.from_buffers(1, pa.py_buffer(np.array([0, size], np.int32)), pa.py_buffer(data)).validate(full=True)
     own = marks.take(np.flatnonzero((depths + closes)[:used] == 1))
-    return Objects(data, starts[:count], ends[:count], is_last, own, controls[codes.take(controls) == _NEWLINE])
+    newlines = controls[codes.take(controls) == _NEWLINE]
+    return Objects(data, starts[:count], ends[:count], is_last, own, newlines, backslashes)
+
+
+def _in_string(codes: npt.NDArray[np.uint8], backslashes: Places) -> npt.NDArray[np.bool_]:
+    """Whether an odd number of quotes has come by each byte. As in simdjson, this counts them 64 bytes at a time."""
+    is_quote = codes == QUOTE
+    # In a run of backslashes, every second one escapes the next character.
+    runs = np.maximum.accumulate(np.where(np.diff(backslashes, prepend=-2) > 1, backslashes, 0))
+    is_quote[1:][backslashes[((backslashes - runs) % 2 == 0) & (backslashes < len(codes) - 1)]] = False
+    quotes = np.packbits(is_quote, bitorder="little")
+    words = np.pad(quotes, (0, -len(quotes) % 8)).view("<u8")
+    for shift in (1, 2, 4, 8, 16, 32):
+        words ^= words << shift
+    words[1:] ^= -np.bitwise_xor.accumulate(words[:-1] >> 63)
+    return np.unpackbits(words.view(np.uint8), count=len(codes), bitorder="little").view(np.bool_)
 
 
 def _past_spaces(codes: npt.NDArray[np.uint8], places: Places, step: int) -> Places:
