@@ -60,9 +60,14 @@ def family(type_: pa.DataType) -> Family:
         return family(type_.value_type)
     if pa.types.is_timestamp(type_):
         return "timestamptz" if type_.tz else "timestamp"
-    return next((name for name, tests in _FAMILIES.items() if any(test(type_) for test in tests)), "nested")
+    if type_.id not in _FAMILY_BY_ID:
+        found = (name for name, tests in _FAMILIES.items() if any(test(type_) for test in tests))
+        _FAMILY_BY_ID[type_.id] = next(found, "nested")
+    return _FAMILY_BY_ID[type_.id]
 
 
+# This is asked for each column of each batch.
+_FAMILY_BY_ID: dict[int, Family] = {}
 _FAMILIES: dict[Family, tuple[Any, ...]] = {
     "text": (pa.types.is_string, pa.types.is_large_string, pa.types.is_string_view),
     "integer": (pa.types.is_integer,),

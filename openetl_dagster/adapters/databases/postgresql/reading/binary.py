@@ -12,7 +12,13 @@ import numpy as np
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.postgresql.types import PgType
-from openetl_dagster.adapters.databases.postgresql.writing.encoding import BINARY_HEADER, EPOCH_SHIFT, NEGATIVE
+from openetl_dagster.adapters.databases.postgresql.writing.encoding import (
+    BINARY_HEADER,
+    EPOCH_SHIFT,
+    NEGATIVE,
+    at_each_byte,
+    unscaled,
+)
 from openetl_dagster.types.columns import INSTANTS, family, infinity
 from openetl_dagster.types.errors import BadValueError
 
@@ -68,7 +74,7 @@ class _Block:
         # A value may be read in a wider type than it has.
         data += bytes(16)
         self._data, self._buffer = data, pa.py_buffer(data)
-        self.lengths = self._at_each_byte(">i4")
+        self.lengths = at_each_byte(self._data, ">i4")
 
     def check(self, name: str, type_: pa.DataType, skip: int, starts: np.ndarray, lengths: np.ndarray) -> None:
         try:
@@ -95,9 +101,9 @@ class _Block:
         if kind == "json":
             return pa.ExtensionArray.from_storage(type_, self._bytes(pa.string(), starts + skip, starts + lengths))
         if kind == "uuid":
-            return pa.ExtensionArray.from_storage(type_, _array(pa.binary(16), self._at_each_byte("V16")[starts]))
+            return pa.ExtensionArray.from_storage(type_, _array(pa.binary(16), at_each_byte(self._data, "V16")[starts]))
         if kind == "boolean":
-            return pa.array(self._at_each_byte("?")[starts])
+            return pa.array(at_each_byte(self._data, "?")[starts])
         if kind == "decimal":
             return self._decimals(type_, starts)
         if kind == "interval":
@@ -105,12 +111,8 @@ class _Block:
         numbers = self._numbers(f"i{type_.byte_width}", starts)
         return _array(type_, _since_1970(numbers, type_) if kind in INSTANTS else numbers)
 
-    def _at_each_byte(self, dtype: str) -> np.ndarray:
-        """Item n is the value that starts at byte n."""
-        return np.ndarray(len(self._data) - np.dtype(dtype).itemsize + 1, dtype, self._data, strides=(1,))
-
     def _numbers(self, dtype: str, starts: np.ndarray) -> np.ndarray:
-        numbers: np.ndarray = self._at_each_byte(f">{dtype}")[starts].astype(dtype)
+        numbers: np.ndarray = at_each_byte(self._data, f">{dtype}")[starts].astype(dtype)
         return numbers
 
     def _bytes(self, type_: pa.DataType, starts: np.ndarray, ends: np.ndarray) -> pa.Array:
@@ -129,7 +131,7 @@ class _Block:
 
     def _decimals(self, type_: pa.DataType, starts: np.ndarray) -> pa.Array:
         """Each is its digit count, weight, sign and scale, and then digits in base 10,000 with no zeros at the end."""
-        head = self._at_each_byte("V8")[starts].view(">i2").astype(np.int16).reshape(-1, 4)
+        head = at_each_byte(self._data, "V8")[starts].view(">i2").astype(np.int16).reshape(-1, 4)
         count, weight, sign = np.ascontiguousarray(head.T[:3])
         if (sign & ~NEGATIVE).any():
             raise _UnfitError("holds NaN, which is no decimal")
@@ -145,12 +147,12 @@ class _Block:
         digits <<= (16 * (places - count)).astype(np.uint8)
         pairs = (digits >> 16 & _EVERY_OTHER_DIGIT) * 10**4 + (digits & _EVERY_OTHER_DIGIT)
         padded = ((pairs >> 32) * 10**8 + (pairs & 0xFFFFFFFF)).view(np.int64)
-        unscaled = padded // 10**padding
-        if int(unscaled.max()) >= 10**type_.precision or (unscaled * 10**padding != padded).any():
+        whole = padded // 10**padding
+        if int(whole.max()) >= 10**type_.precision or (whole * 10**padding != padded).any():
             raise _too_many_digits(type_)
-        np.negative(unscaled, out=unscaled, where=sign != 0)
+        np.negative(whole, out=whole, where=sign != 0)
         words = np.empty((len(starts), type_.byte_width // 8), np.int64)
-        words[:, 0], words[:, 1:] = unscaled, (unscaled >> 63)[:, None]
+        words[:, 0], words[:, 1:] = whole, (whole >> 63)[:, None]
         return _array(type_, words)
 
     def _digits(self, starts: np.ndarray, count: np.ndarray, places: np.ndarray) -> np.ndarray:
@@ -194,7 +196,7 @@ def _spelled(type_: pa.DataType, digits: np.ndarray, sign: np.ndarray, padding: 
         raise _too_many_digits(type_)
     signed = np.column_stack([np.where(sign, ord("-"), ord("+")).astype(np.uint8), letters[:, start:end]])
     text = _array(pa.binary(signed.shape[1]), signed).cast(pa.binary()).view(pa.string())
-    return text.cast((pa.decimal128 if type_.bit_width == 128 else pa.decimal256)(type_.precision, 0)).view(type_)
+    return text.cast(unscaled(type_)).view(type_)
 
 
 @cache

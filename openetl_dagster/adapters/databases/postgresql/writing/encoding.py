@@ -2,6 +2,7 @@
 
 import io
 import re
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from openetl_dagster.adapters.databases.postgresql.types import TEXTS, PgType
-from openetl_dagster.types.columns import INSTANTS, as_integers, family, infinity, storage, with_values
+from openetl_dagster.types.columns import INSTANTS, family, infinity, storage, with_values
 from openetl_dagster.types.errors import BadValueError
 from openetl_dagster.types.text import to_text
 
@@ -19,7 +20,6 @@ BINARY_TRAILER = b"\xff\xff"
 EPOCH_SHIFT = {32: 10957, 64: 10957 * 86400 * 10**6}
 # The sign of a negative numeric.
 NEGATIVE = 0x4000
-_NULL = b"\xff" * 4
 _MAX_FAST_DIGITS = 18
 _BEFORE_YEAR_ONE = re.compile(r"^(-\d+|0000)(-.*)")
 
@@ -33,12 +33,40 @@ def has_binary_form(field: pa.Field) -> bool:
     return kind not in ("list", "interval")
 
 
-def to_binary(batch: pa.RecordBatch) -> pa.Buffer:
-    """Each row is its number of fields, then for each field a length and that many bytes."""
-    pieces = [pa.scalar(batch.num_columns.to_bytes(2, "big"))]
-    for field, array in zip(batch.schema, batch.columns, strict=True):
-        pieces += _field(field, storage(array))
-    return _data(pc.binary_join_element_wise(*pieces, b"", null_handling="replace", null_replacement=""))
+def to_binary(batch: pa.RecordBatch) -> np.ndarray:
+    """Each row is its number of fields, then for each field a length, which is -1 for NULL, and that many bytes."""
+    # For each row, the bytes that its values take so far.
+    filled = np.zeros(batch.num_rows, np.int64)
+    columns = []
+    for index, (field, array) in enumerate(zip(batch.schema, map(storage, batch.columns), strict=True)):
+        if array.null_count == len(array):
+            continue
+        rows = np.flatnonzero(_bits(array, 0)) if array.null_count else slice(None)
+        heads, tails = _field(field, array, rows)
+        columns.append((rows, filled[rows] + (2 + 4 * index), heads, tails))
+        filled[rows] += heads.itemsize - 4 if tails is None else heads["length"]
+    widths = filled + (2 + 4 * batch.num_columns)
+    starts = np.cumsum(widths) - widths
+    # What nothing is written over reads as NULL.
+    out = np.frombuffer(pa.allocate_buffer(widths.sum()), np.uint8)
+    out.fill(0xFF)
+    at_each_byte(out, ">i2")[starts] = batch.num_columns
+    for rows, places, heads, tails in columns:
+        places += starts[rows]
+        at_each_byte(out, f"V{heads.itemsize}")[places] = heads.view(f"V{heads.itemsize}")
+        if tails is not None:
+            _copy_values(tails, out, places + heads.itemsize)
+    return out
+
+
+def at_each_byte(data: Any, dtype: str) -> np.ndarray:
+    """A view whose item n is the value that starts at byte n."""
+    return np.ndarray(len(data) - np.dtype(dtype).itemsize + 1, dtype, data, strides=(1,))
+
+
+def unscaled(type_: pa.DataType) -> pa.DataType:
+    """The type in which the same stored number is a whole one."""
+    return (pa.decimal128 if type_.bit_width == 128 else pa.decimal256)(type_.precision, 0)
 
 
 def to_csv(batch: pa.RecordBatch) -> memoryview:
@@ -51,56 +79,79 @@ def to_csv(batch: pa.RecordBatch) -> memoryview:
     return sink.getbuffer()
 
 
-def _field(field: pa.Field, array: pa.Array) -> list[pa.Array]:
-    kind = family(field.type)
-    if kind in ("text", "json", "binary", "uuid"):
-        data = array.cast(pa.binary())
-        if kind in ("text", "json"):
-            _refuse_nul(field.name, data)
-        if PgType.of(field).wire == "jsonb":
-            data = pc.binary_join_element_wise(b"\x01", data, b"")
-        lengths = pc.binary_length(data).fill_null(-1).to_numpy()
-        return [_as_binary(lengths.astype(">i4")), data]
-    payload = _numerics(array) if kind == "decimal" else _numbers(field, array)
-    cells = np.empty(len(array), [("length", ">i4"), ("payload", payload.dtype.newbyteorder(">"), payload.shape[1:])])
-    cells["length"], cells["payload"] = payload[0].nbytes, payload
-    encoded = _as_binary(cells)
-    return [pc.if_else(array.is_valid(), encoded, _NULL) if array.null_count else encoded]
+def _field(field: pa.Field, array: pa.Array, rows: np.ndarray | slice) -> tuple[np.ndarray, pa.Array | None]:
+    """For these rows: each value's length with the bytes that every value has, and then its other bytes."""
+    kind, tails = family(field.type), None
+    if kind in ("text", "json", "binary"):
+        tails = array if isinstance(rows, slice) else array.take(rows)
+        if tails.type not in (pa.string(), pa.binary()):
+            tails = tails.cast(pa.binary())
+        if kind != "binary":
+            _refuse_nul(field.name, tails)
+        # The first byte of jsonb is its format's version.
+        payload = np.ones((len(tails), int(kind == "json" and PgType.of(field).wire == "jsonb")), np.uint8)
+    elif kind == "boolean":
+        payload = _bits(array, 1)[rows]
+    elif kind == "decimal":
+        payload = _numerics(array, rows)
+    elif kind == "uuid":
+        payload = _fixed(array, "V")[rows]
+    else:
+        payload = _since_2000(field, _fixed(array, "i")[rows]) if kind in INSTANTS else _fixed(array, "i")[rows]
+    heads = np.empty(len(payload), [("length", ">i4"), ("payload", payload.dtype.newbyteorder(">"), payload.shape[1:])])
+    heads["length"] = heads.itemsize - 4 + (0 if tails is None else np.diff(_offsets(tails)))
+    heads["payload"] = payload
+    return heads, tails
 
 
-def _numbers(field: pa.Field, array: pa.Array) -> np.ndarray:
-    kind = family(field.type)
-    plain = array.cast(pa.int8()) if kind == "boolean" else as_integers(array) if kind in (*INSTANTS, "time") else array
-    values: np.ndarray = plain.fill_null(0).to_numpy()
-    if kind not in INSTANTS:
-        return values
-    end, shift = infinity(array.type), EPOCH_SHIFT[array.type.bit_width]
+def _copy_values(array: pa.Array, out: np.ndarray, places: np.ndarray) -> None:
+    """NumPy moves pieces of one size. Two pieces of 2**n bytes, which may overlap, cover any value up to twice that."""
+    offsets, data = _offsets(array).astype(np.int64), array.buffers()[2]
+    lengths = np.diff(offsets)
+    bits = np.frexp(lengths)[1]
+    counts = np.bincount(bits)
+    for power in np.flatnonzero(counts[1:]).tolist():
+        some = slice(None) if counts[power + 1] == len(bits) else np.flatnonzero(bits == power + 1)
+        source, target = at_each_byte(data, f"V{2**power}"), at_each_byte(out, f"V{2**power}")
+        starts, to, rest = offsets[:-1][some], places[some], lengths[some] - 2**power
+        target[to] = source[starts]
+        if rest.any():
+            target[to + rest] = source[starts + rest]
+
+
+def _since_2000(field: pa.Field, values: np.ndarray) -> np.ndarray:
+    end, shift = infinity(field.type), EPOCH_SHIFT[field.type.bit_width]
+    if shift - end <= values.min() and values.max() < end:
+        return values - shift
     if ((values < shift - end) & (values != -end)).any():
         raise BadValueError(field.name, "has a time before any that PostgreSQL can hold.")
     return np.where(values == end, end, np.where(values == -end, -end - 1, values - shift)).astype(values.dtype)
 
 
-def _numerics(array: pa.Array) -> np.ndarray:
+def _numerics(array: pa.Array, rows: np.ndarray | slice) -> np.ndarray:
     """Digit count, weight, sign and scale, then digits in base 10,000. The server strips the padding zeros."""
     precision, scale = array.type.precision, array.type.scale
-    whole, fraction = -(-(precision - scale) // 4), -(-scale // 4)
+    fraction = -(-scale // 4)
     padding = fraction * 4 - scale
-    out = np.zeros((len(array), 4 + whole + fraction), np.int16)
-    out[:, :4] = whole + fraction, whole - 1, 0, scale
-    unscaled = array.fill_null(0).view((pa.decimal128 if array.type.bit_width == 128 else pa.decimal256)(precision, 0))
-    if precision + padding <= _MAX_FAST_DIGITS:
-        signed = unscaled.cast(pa.int64()).to_numpy()
-        out[:, 2] = np.where(signed < 0, NEGATIVE, 0)
+    words = _fixed(array, "V")[rows].view(np.int64).reshape(-1, array.type.byte_width // 8)
+    signed = words[:, 0].copy()
+    longest = len(str(max(int(signed.max()), -int(signed.min()))))
+    is_short = longest + padding <= _MAX_FAST_DIGITS and (words[:, 1:] == (signed >> 63)[:, None]).all()
+    # The server reads each digit, so it gets no more than the longest value has.
+    count = -(-((longest if is_short else precision) + padding) // 4)
+    out = np.empty((4 + count, len(words)), np.int16)
+    out[0], out[1], out[2], out[3] = count, count - fraction - 1, (words[:, -1] >> 63) & NEGATIVE, scale
+    if is_short:
         rest = np.abs(signed) * 10**padding
-        for place in range(out.shape[1] - 1, 3, -1):
-            rest, out[:, place] = np.divmod(rest, 10000)
-        return out
-    text = unscaled.cast(pa.string())
-    out[:, 2] = np.where(pc.starts_with(text, "-").to_numpy(zero_copy_only=False), NEGATIVE, 0)
-    digits = pc.ascii_lpad(pc.ascii_ltrim(text, "-"), whole * 4 + scale, "0")
+        for digit in out[:3:-1]:
+            rest, digit[:] = (higher := rest // 10000), rest - higher * 10000
+        return out.T
+    text = array.drop_null().view(unscaled(array.type)).cast(pa.string())
+    digits = pc.ascii_lpad(pc.ascii_ltrim(text, "-"), count * 4 - padding, "0")
     padded = _data(pc.binary_join_element_wise(digits, "0" * padding, ""))
-    out[:, 4:] = (np.frombuffer(padded, np.uint8).reshape(len(array), -1, 4) - ord("0")) @ np.array([1000, 100, 10, 1])
-    return out
+    letters = np.frombuffer(padded, np.uint8).reshape(len(words), -1, 4)
+    out[4:] = ((letters - ord("0")) @ np.array([1000, 100, 10, 1], np.int16)).T
+    return out.T
 
 
 def _text(array: pa.Array) -> pa.Array:
@@ -125,14 +176,23 @@ def _refuse_nul(name: str, text: pa.Array) -> None:
         raise BadValueError(name, "holds a NUL character, which PostgreSQL cannot store in text.")
 
 
-def _as_binary(cells: np.ndarray) -> pa.Array:
-    offsets = np.arange(len(cells) + 1, dtype=np.int32) * cells.itemsize
-    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(cells.view(np.uint8))]
-    return pa.Array.from_buffers(pa.binary(), len(cells), buffers)
+def _fixed(array: pa.Array, kind: str) -> np.ndarray:
+    width = array.type.byte_width
+    return np.frombuffer(array.buffers()[1], f"{kind}{width}", len(array), array.offset * width)
+
+
+def _bits(array: pa.Array, buffer: int) -> np.ndarray:
+    """Buffer 0 says which values are valid, and buffer 1 holds booleans."""
+    first, skipped = divmod(array.offset, 8)
+    packed = np.frombuffer(array.buffers()[buffer], np.uint8)[first:]
+    return np.unpackbits(packed, count=skipped + len(array), bitorder="little")[skipped:].view(bool)
+
+
+def _offsets(array: pa.Array) -> np.ndarray:
+    return np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, array.offset * 4)
 
 
 def _data(array: pa.Array) -> pa.Buffer:
     """The bytes of all values of a text or binary array, end to end."""
-    _, offsets, data = array.buffers()
-    start, end = np.frombuffer(offsets, np.int32)[[array.offset, array.offset + len(array)]]
-    return pa.py_buffer(b"") if data is None else data[start:end]
+    data, offsets = array.buffers()[2], _offsets(array)
+    return pa.py_buffer(b"") if data is None else data[offsets[0] : offsets[-1]]
