@@ -201,6 +201,12 @@ def test_replace_has_javascripts_meaning(search, replace, text, expected):
     assert values("replace", [text, None], search=search, replace=replace) == [expected, None]
 
 
+@pytest.mark.parametrize("text", ["ab", "Åé😀 Я", "ǅŉ", "aß", "İı", "aΣ", "ΣaΣa", "ᾳ"])
+def test_a_change_of_case_is_the_same_whatever_else_the_batch_holds(text):
+    assert values("uppercase", [text, None]) == [text.upper(), None]
+    assert values("lowercase", [text, None]) == [text.lower(), None]
+
+
 def test_extract_with_a_lookaround():
     assert values("extract", ["$12", "12", None], pattern=r"(?<=\$)\d+") == ["12", None, None]
 

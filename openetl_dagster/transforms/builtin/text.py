@@ -4,6 +4,7 @@ from abc import abstractmethod
 from functools import partial
 from typing import Self
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import Field, model_validator
@@ -148,12 +149,22 @@ def _has_text(text: pa.Array) -> pa.Array:
 
 
 def _change_case(text: pa.Array, *, upper: bool) -> pa.Array:
-    if not pc.string_is_ascii(text).false_count:
-        # These two functions misread an array whose first value does not start its buffer, so they get a copy.
-        text = pa.concat_arrays([text])
+    # Arrow's functions misread an array whose first value does not start its buffer, so they get a copy.
+    text = pa.concat_arrays([text])
+    if not (letters := _beyond_ascii(text)):
         return pc.ascii_upper(text) if upper else pc.ascii_lower(text)
     # Arrow maps one letter to one letter, so it knows neither ß → SS nor the final sigma.
+    change, expected = (pc.utf8_upper, letters.upper()) if upper else (pc.utf8_lower, letters.lower())
+    if change(letters).as_py() == expected and (upper or "Σ" not in letters):
+        return change(text)
     import polars as pl
 
     strings = pl.Series(text).str
     return (strings.to_uppercase() if upper else strings.to_lowercase()).to_arrow().cast(pa.string())
+
+
+def _beyond_ascii(text: pa.Array) -> str:
+    """Each character that occurs and is not ASCII, once."""
+    data = np.frombuffer(text.buffers()[2] or b"", np.uint8)
+    codes = np.frombuffer(data[data > 127].tobytes().decode(errors="ignore").encode("utf-32-le"), "<u4")
+    return "".join(map(chr, pc.unique(codes).to_pylist()))
