@@ -73,7 +73,11 @@ def test_the_median_is_judged_against_dlt_or_else_the_floor(tmp_path, monkeypatc
 
 def test_a_far_server_gets_every_byte_in_order_also_after_a_close():
     sent = bytes(range(251)) * 20_000
-    with socket.create_server((HOST, 0)) as server, proxy_to(server.getsockname()[1], latency=0.02) as proxy:
-        with socket.create_connection((HOST, proxy.port)) as client, server.accept()[0] as accepted:
-            threading.Thread(target=lambda: (client.sendall(sent), client.shutdown(socket.SHUT_WR))).start()
-            assert accepted.makefile("rb").read() == sent
+    with (
+        socket.create_server((HOST, 0)) as server,
+        proxy_to(server.getsockname()[1], latency=0.02) as proxy,
+        socket.create_connection((HOST, proxy.port)) as client,
+        server.accept()[0] as accepted,
+    ):
+        threading.Thread(target=lambda: (client.sendall(sent), client.shutdown(socket.SHUT_WR))).start()
+        assert accepted.makefile("rb").read() == sent

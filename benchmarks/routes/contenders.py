@@ -37,8 +37,8 @@ DECLARED = {"BIGINT": "integer", "VARCHAR": "text", INSTANT: "timestamptz"}
 ETL = """
 import json, sys
 from openetl_dagster import ETL
-pipeline, vault = (json.load(open(path)) for path in sys.argv[1:])
-ETL.extract(pipeline["source"], vault=vault).load(pipeline["target"])
+pipeline = json.load(open(sys.argv[1]))
+ETL.extract(pipeline["source"], vault=sys.argv[2]).load(pipeline["target"])
 """
 
 

@@ -121,7 +121,7 @@ class Results:
 def _gist(error: str) -> str:
     """The results file has the whole of it."""
     lines = error.strip().splitlines()
-    return next((line for line in reversed(lines) if "Error" in line), lines[-1])[:300]
+    return next((line for line in reversed(lines) if "Error" in line), max(lines, key=len))[:300]
 
 
 def _title(route: Route) -> str:

@@ -1,5 +1,6 @@
 """The places that rows are in, but for SQL servers. Each object is one folder, bucket, index or API."""
 
+import json
 import shutil
 import sqlite3
 from contextlib import closing
@@ -64,10 +65,12 @@ class Store:
     def space(self) -> int | None:
         return None
 
-    def _own(self, reading: bool) -> tuple[dict, dict]:
+    def _own(self, reading: bool) -> tuple[Path | None, dict]:
+        """The vault and the connector."""
         if credential := self.credential(False):
-            return {"own": credential}, self.connector(reading) | {"credential_id": "own"}
-        return {}, self.connector(reading)
+            (vault := self.folder / "own.json").write_text(json.dumps({"own": credential}))
+            return vault, self.connector(reading) | {"credential_id": "own"}
+        return None, self.connector(reading)
 
 
 class File(Store):
@@ -84,6 +87,9 @@ class File(Store):
     def fill(self) -> None:
         if self.kind in ("xml", "xlsx"):
             super().fill()
+        elif self.kind == "parquet":
+            # dlt refuses Parquet's own type for UUIDs.
+            self.data.write(self.table, self.path, forms={"UUID": "{0}::text"})
         else:
             self.data.write(self.table, self.path, "(ARRAY)" if self.kind == "json" else "")
 
