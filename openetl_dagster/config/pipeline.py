@@ -132,7 +132,10 @@ class Streaming(Model):
     chunk_size: int = Field(65536, ge=1, le=10_000_000, description="The most rows in one batch.")
     passthrough: bool = Field(True, description="Let rows that nothing touches cross undecoded.")
     readers: int | None = Field(
-        None, ge=1, le=64, description="How many connections [read one table](operations.md#one-large-table)."
+        None,
+        ge=1,
+        le=64,
+        description="How many connections [read one table](operations.md#one-large-table). Unset, it is chosen.",
     )
     parallel_tables: int | None = Field(
         None, ge=1, le=64, description="How many tables are [synced at once](operations.md#many-tables). By default 4."

@@ -217,6 +217,19 @@ class ChunkedExtract(Extract):
         return True
 
 
+class DivisibleExtract(ChunkedExtract):
+    """Its parallel readers share its snapshot at no cost. So they can share a part, and a large table gets them."""
+
+    @property
+    @abstractmethod
+    def connection(self) -> Connection[Any]:
+        """The one whose `max_connections` the readers count towards."""
+
+    @abstractmethod
+    def divide(self, part: Part, count: int) -> list[Part]:
+        """At most `count` parts that together hold this part's rows."""
+
+
 class Source(ABC, Generic[ConfigT]):
     """One connection to a store. It raises only AdapterError."""
 

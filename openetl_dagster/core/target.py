@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic
@@ -105,9 +105,13 @@ class RawStage(Stage):
     def write_raw(self, rows: RawRows) -> bool:
         """Gives False, without reading the rows, if their format does not fit or a value could change."""
 
-    def raw_writers(self, rows: RawRows, count: int) -> AbstractContextManager[list[Callable[[RawRows], None]]] | None:
-        """A function like `write_raw` for each of `count` threads, or None if the stage has only one writer."""
+    def raw_writer(self, rows: RawRows, resources: ExitStack) -> Callable[[RawRows], None] | None:
+        """A function like `write_raw` over a new connection, for another thread. None if the stage has one writer."""
         return None
+
+    def sharing(self) -> AbstractContextManager[None]:
+        """Those functions are called only inside such a block, and their rows are staged when it ends."""
+        return nullcontext()
 
 
 class ResumableStage(Stage):

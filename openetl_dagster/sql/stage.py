@@ -1,9 +1,8 @@
 """One load into a SQL database. Rows go to a stage table, and one transaction then publishes them with the state."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
-from functools import partial
 
 import pyarrow as pa
 
@@ -15,6 +14,7 @@ from openetl_dagster.core.state import BOOKKEEPING, VALID_FROM, VALID_TO, TableS
 from openetl_dagster.core.target import Outcome, RawStage, ResumableStage, TableWrite
 from openetl_dagster.runtime.pipelining import pipelined
 from openetl_dagster.sql.merge import MergeSql
+from openetl_dagster.sql.shared_stage import SharedStage
 from openetl_dagster.sql.state import SqlStateStore
 from openetl_dagster.sql.writer import Lifetime, SqlWriter
 from openetl_dagster.types.bad_rows import bisect, convert_or_reject, is_about_rows
@@ -54,6 +54,7 @@ class SqlStage(RawStage, ResumableStage):
         self.stage = self._open_stage()
         if load.staging != "resumable" and self._future_key:
             session.require_values(self.stage, list(self._future_key), self._future_key)
+        self._shared = SharedStage(session, self.stage, self.schema)
         self.merge = MergeSql(session, self.load, session.relation(load.table), self.stage)
 
     def write(self, batches: Iterable[pa.RecordBatch]) -> None:
@@ -79,11 +80,17 @@ class SqlStage(RawStage, ResumableStage):
             self._staged += self.session.insert_raw(self.stage, self.schema, rows)
         return takes_them
 
-    def raw_writers(self, rows: RawRows, count: int) -> AbstractContextManager[list[Callable[[RawRows], None]]] | None:
+    def raw_writer(self, rows: RawRows, resources: ExitStack) -> Callable[[RawRows], None] | None:
         takes_them = self.session.shares_stages and self.session.takes_raw(self.incoming, self.schema, rows)
-        return self._raw_writers(count) if takes_them else None
+        return self._shared.writer(resources.enter_context(closing(self._connect()))) if takes_them else None
+
+    def sharing(self) -> AbstractContextManager[None]:
+        return self._shared.transactions()
 
     def staged_parts(self) -> dict[int, int]:
+        if self.session.shares_stages:
+            # This waits for any writer of a dead run whose commit is still on its way.
+            self.start_part(-1)
         parts = dict(self.session.rows(f"SELECT {PART}, count(*) FROM {self.stage} GROUP BY 1"))
         self._staged = sum(parts.values())
         return parts
@@ -116,7 +123,7 @@ class SqlStage(RawStage, ResumableStage):
             session.execute(f"UPDATE {self.stage} SET {start} = (SELECT {end} FROM {self.merge.ending})")
             session.commit_and_go_on()
         self._helpers, dropped = self.merge.helpers, self.merge.prepare(self.existing)
-        self._staged -= dropped
+        self._staged += self._shared.rows - dropped
         if dropped and (self.existing is None or self._swaps):
             session.forget_deleted()
 
@@ -179,25 +186,6 @@ class SqlStage(RawStage, ResumableStage):
             self.session.add_column(table, field)
         if self.columns.widened:
             self.session.widen(table, self.columns.widened)
-
-    @contextmanager
-    def _raw_writers(self, count: int) -> Iterator[list[Callable[[RawRows], None]]]:
-        counts: list[int] = []
-
-        def write(session: SqlWriter, rows: RawRows) -> None:
-            counts.append(session.insert_raw(self.stage, self.schema, rows))
-
-        self.session.commit_and_go_on()
-        with ExitStack() as stack:
-            sessions = [stack.enter_context(closing(self._connect())) for _ in range(count)]
-            for session in sessions:
-                # Each holds on to this very table, which a later run could otherwise replace with one of its name.
-                session.execute("BEGIN")
-                session.rows(f"SELECT 1 FROM {self.stage} LIMIT 0")
-            yield [partial(write, session) for session in sessions]
-            for session in sessions:
-                session.execute("COMMIT")
-        self._staged += sum(counts)
 
     def _open_stage(self) -> str:
         is_resumable = self.load.staging == "resumable"

@@ -11,6 +11,7 @@ from openetl_dagster import build_definitions
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.errors import AdapterError
 from tests.support.mysql import mysql
+from tests.support.roles import as_new_role
 from tests.support.servers import postgres_server, required, wait_until
 from tests.support.workspace import Workspace, duck, postgres
 
@@ -61,6 +62,45 @@ def test_readers_share_one_snapshot_and_commit_as_a_whole(workspace, source, tar
     workspace.sync()
     assert target.sql("TABLE t ORDER BY id") == source.sql("TABLE t ORDER BY id")
     assert target.sql("SELECT tablename FROM pg_tables WHERE tablename ~ 'openetl_(parts|stage)'") == []
+
+
+@pytest.fixture
+def eight_cores(monkeypatch):
+    monkeypatch.setattr("pyarrow.cpu_count", lambda: 8)
+    monkeypatch.setattr("openetl_dagster.engine.load.parallel.LARGE_TABLE_ROWS", 10_000)
+
+
+def test_a_large_table_gets_readers_by_itself_and_still_resumes(workspace, source, target, table, eight_cores):
+    class DiesLate(Observer):
+        def progress(self, rows, expected):
+            if rows > 15000:
+                raise KeyboardInterrupt
+
+    workspace.pipeline(postgres("source", table="t"), postgres("target"), checkpoint={"every": 4000})
+    with pytest.raises(KeyboardInterrupt):
+        workspace.sync(DiesLate())
+    source.sql("UPDATE t SET note = 'changed' WHERE id = 1")
+    expected = source.sql("TABLE t ORDER BY id")
+    observer = AfterTheFirstRows(lambda: source.sql("UPDATE t SET id = -id WHERE id % 7 = 0"))
+    metrics = workspace.sync(observer).metrics
+    assert "Reading over 4 connections." in observer.said and 5000 < metrics.resumed_count < 15000
+    assert (target.sql("TABLE t ORDER BY id"), metrics.loaded_count) == (expected, len(table))
+
+
+def test_chosen_readers_keep_to_what_is_spare_and_to_the_order_of_rows(workspace, source, target, table, eight_cores):
+    def readers(into=None, **keys):
+        workspace.pipeline(postgres("source", table="t"), into or postgres("target"), **keys)
+        workspace.sync(observer := AfterTheFirstRows(lambda: None))
+        assert (workspace.duck if into else target.sql)("SELECT * FROM t ORDER BY id") == table
+        return next((int(line.split()[2]) for line in observer.said if line.startswith("Reading over")), 1)
+
+    assert readers(streaming={"readers": 1}) == readers(duck()) == 1
+    assert readers(duck(), streaming={"preserve_order": False}, checkpoint={"every": 8000}) == 4
+    workspace.vault(source=source, target=target.credential | {"max_connections": 3})
+    assert readers() == 2
+    limited = as_new_role(source, "GRANT SELECT ON t TO {role}; ALTER ROLE {role} CONNECTION LIMIT 2")
+    workspace.vault(source=limited, target=target)
+    assert readers(error_handling={"max_retries": 0}) == 1
 
 
 @pytest.mark.xdist_group("mysql")

@@ -4,7 +4,7 @@ So a resumed load is exactly what one read of the source would give now.
 """
 
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -16,8 +16,12 @@ from openetl_dagster.core.query import Part, Query
 from openetl_dagster.core.source import ChunkedExtract, Extract, RepeatableExtract
 from openetl_dagster.core.target import ResumableStage
 from openetl_dagster.engine.load.checkpoints import Checkpoint, CheckpointStore, StagedPart
+from openetl_dagster.engine.load.parallel import ParallelRead
 from openetl_dagster.engine.load.writer import StageWriter
 from openetl_dagster.types.batches import skipping
+
+# Each part that is left, with the function that stages it.
+_Writes = Generator[tuple[Part, Callable[[], None]], None, None]
 
 
 class ResumableRead:
@@ -29,7 +33,14 @@ class ResumableRead:
         self._version = extract.version() if isinstance(extract, RepeatableExtract) else None
         self.is_possible = len(self._parts) > 1 or self._version is not None
 
-    def stage(self, writer: StageWriter, stage: ResumableStage, store: CheckpointStore, fingerprint: str) -> None:
+    def stage(
+        self,
+        writer: StageWriter,
+        stage: ResumableStage,
+        store: CheckpointStore,
+        fingerprint: str,
+        parallel: ParallelRead | None,
+    ) -> None:
         feed = writer.feed
         saved, present = store.load(), stage.staged_parts()
         earlier = saved.parts if saved and saved.fingerprint == fingerprint else {}
@@ -42,19 +53,21 @@ class ResumableRead:
             feed.metrics.resumed_count = resumed
             feed.events.info(f"Resuming: {resumed:,} rows are staged already.")
         done = {part.id for part in kept.values()}
-        for part, write in self._by_range(writer, done) if self._parts else self._by_count(writer, done, resumed):
-            number, metrics = secrets.randbelow(2**31), feed.metrics
-            extracted, staged, errors = metrics.extracted_count, metrics.transformed_count, feed.chain.policy.count
-            stage.start_part(number)
-            write()
-            if feed.chain.policy.count > errors:
-                # A resumed load must meet these bad rows again, to count and quarantine them.
-                continue
-            extracted, staged = metrics.extracted_count - extracted, metrics.transformed_count - staged
-            stamp = self._extract.stamp(part) if isinstance(self._extract, ChunkedExtract) else part.stamp
-            checkpoint.parts[number] = StagedPart(id=part.id, stamp=stamp, extracted=extracted, staged=staged)
-            stage.save_part(checkpoint.model_dump_json() if store.in_target else None)
-            store.save_outside_target(checkpoint)
+        left = self._by_range(writer, done, parallel) if self._parts else self._by_count(writer, done, resumed)
+        with closing(left):
+            for part, write in left:
+                number, metrics = secrets.randbelow(2**31), feed.metrics
+                extracted, staged, errors = metrics.extracted_count, metrics.transformed_count, feed.chain.policy.count
+                stage.start_part(number)
+                write()
+                if feed.chain.policy.count > errors:
+                    # A resumed load must meet these bad rows again, to count and quarantine them.
+                    continue
+                extracted, staged = metrics.extracted_count - extracted, metrics.transformed_count - staged
+                stamp = self._extract.stamp(part) if isinstance(self._extract, ChunkedExtract) else part.stamp
+                checkpoint.parts[number] = StagedPart(id=part.id, stamp=stamp, extracted=extracted, staged=staged)
+                stage.save_part(checkpoint.model_dump_json() if store.in_target else None)
+                store.save_outside_target(checkpoint)
 
     def _still_true(self, parts: dict[int, StagedPart]) -> dict[int, StagedPart]:
         if isinstance(self._extract, ChunkedExtract):
@@ -69,12 +82,12 @@ class ResumableRead:
         unbroken = next(index for index in count() if str(index) not in numbers)
         return {numbers[str(index)]: parts[numbers[str(index)]] for index in range(unbroken)}
 
-    def _by_range(self, writer: StageWriter, done: set[str]) -> Iterator[tuple[Part, Callable[[], None]]]:
-        for part in self._parts:
-            if part.id not in done:
-                yield part, partial(writer.write, replace(self._query, part=part))
+    def _by_range(self, writer: StageWriter, done: set[str], parallel: ParallelRead | None) -> _Writes:
+        for part in (part for part in self._parts if part.id not in done):
+            alone = partial(writer.write, replace(self._query, part=part))
+            yield part, partial(parallel.write_part, part) if parallel else alone
 
-    def _by_count(self, writer: StageWriter, done: set[str], skip: int) -> Iterator[tuple[Part, Callable[[], None]]]:
+    def _by_count(self, writer: StageWriter, done: set[str], skip: int) -> _Writes:
         assert self._version is not None
         with closing(writer.feed.selection.rows(self._query)) as batches:
             rest = skipping(batches, skip)

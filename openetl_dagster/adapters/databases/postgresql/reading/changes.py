@@ -77,6 +77,13 @@ def split(session: PostgresReader, relation: str, parts: float, definition: str)
     return [Part(f"{index * step}-{end}", f"{oldest} {files} {definition}") for index, end in enumerate(ends)]
 
 
+def divide(session: PostgresReader, relation: str, part: Part, count: int) -> list[Part]:
+    start, end = part.id.split("-")
+    first, last = int(start), int(end) if end else _files(session, relation)[1]
+    starts = range(first, max(last, first + 1), max(math.ceil((last - first) / count), 1))
+    return [Part(f"{low}-{high}", part.stamp) for low, high in zip(starts, [*starts[1:], end], strict=True)]
+
+
 def part_condition(part: Part | None) -> str:
     if part is None:
         return "TRUE"

@@ -15,8 +15,9 @@ from openetl_dagster.adapters.databases.postgresql.reader import PostgresReader
 from openetl_dagster.adapters.databases.postgresql.reading import changes, decoding, definitions, snapshots
 from openetl_dagster.adapters.databases.postgresql.types import DIALECT, PgType
 from openetl_dagster.adapters.databases.source import SqlExtract, SqlSource
+from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.query import Part, Query, RawRows
-from openetl_dagster.core.source import ChunkedExtract, Extract, RawExtract, SnapshotSource
+from openetl_dagster.core.source import DivisibleExtract, Extract, RawExtract, SnapshotSource
 from openetl_dagster.core.state import fingerprint
 from openetl_dagster.runtime.pipelining import pipelined
 from openetl_dagster.types.batches import Batches
@@ -116,7 +117,7 @@ class PostgresTables(SqlSource[PostgresConfig, PostgresReader], SnapshotSource):
         return [name for name, irregular in zip(arrays, found, strict=True) if irregular]
 
 
-class PostgresExtract(SqlExtract[PostgresTables], RawExtract, ChunkedExtract):
+class PostgresExtract(SqlExtract[PostgresTables], RawExtract, DivisibleExtract):
     def __init__(self, source: PostgresTables, table: str) -> None:
         super().__init__(source, table)
         self._estimates: dict[str, int] = {}
@@ -159,8 +160,17 @@ class PostgresExtract(SqlExtract[PostgresTables], RawExtract, ChunkedExtract):
     def parallel_reader(self, resources: ExitStack) -> "PostgresExtract":
         other = resources.enter_context(closing(PostgresTables(self.source.connection)))
         other.schemas, other.snapshot_id = dict(self.source.schemas), self.source.snapshot_id
-        other.session.execute("; ".join(other.session.snapshot_statements(other.snapshot_id)))
+        # The table is locked now, so that a reader which cannot have it fails before it is given any rows.
+        lock = f"SELECT FROM {self.source.relation(self.table)} LIMIT 0"
+        other.session.execute("; ".join([*other.session.snapshot_statements(other.snapshot_id), lock]))
         return PostgresExtract(other, self.table)
+
+    @property
+    def connection(self) -> Connection[PostgresConfig]:
+        return self.source.connection
+
+    def divide(self, part: Part, count: int) -> list[Part]:
+        return changes.divide(self.source.session, self.source.relation(self.table), part, count)
 
     @cached_property
     def _definition(self) -> str:
