@@ -3,6 +3,7 @@
 import re
 from datetime import timedelta
 from decimal import Decimal
+from functools import cache
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -13,6 +14,7 @@ from openetl_dagster.config.problems import suggest
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 # Joins an unknown key to its spelling hint, so that Pydantic reports the hint along with all other errors.
 UNKNOWN_KEY = "\0"
+_camel = cache(to_camel)
 
 
 class Model(BaseModel):
@@ -28,7 +30,7 @@ class Model(BaseModel):
         if not isinstance(data, dict):
             return data
         names = [field.alias or name for name, field in cls.model_fields.items()]
-        spellings = {to_camel(name): name for name in names} | {name: name for name in names}
+        spellings = {_camel(name): name for name in names} | {name: name for name in names}
         result: dict[str, Any] = {}
         for key, value in data.items():
             name = spellings.get(key)

@@ -1,6 +1,7 @@
 """The SQLite files of one of Dagster's storages, each created in one transaction and then kept open."""
 
 import re
+import sqlite3
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -18,6 +19,9 @@ _VERSION_TABLE = (
     "(version_num VARCHAR(32) NOT NULL, CONSTRAINT alembic_version_pkc PRIMARY KEY (version_num))"
 )
 _SET_VERSION = "INSERT INTO alembic_version VALUES (?)"
+# One engine serves all files, since each engine would compile the same statements again.
+_opened = threading.local()
+_ENGINE = sqlalchemy.create_engine("sqlite://", creator=lambda: _opened.file, poolclass=sqlalchemy.NullPool)
 
 
 def last_migration(folder: Path) -> str:
@@ -46,10 +50,10 @@ class SqliteFiles:
             if name not in self._connections:
                 for other in [one for one, kept in self._connections.items() if not kept.in_transaction()][_MAX_OPEN:]:
                     self._connections.pop(other).close()
-                options = {"timeout": _BUSY_SECONDS, "check_same_thread": False}
-                engine = sqlalchemy.create_engine(self.url(name), connect_args=options, poolclass=sqlalchemy.NullPool)
-                sqlalchemy.event.listen(engine, "connect", lambda db, _: db.execute(self._setting))
-                self._connections[name] = engine.connect()
+                path = self._folder / f"{name}.db"
+                _opened.file = sqlite3.connect(path, timeout=_BUSY_SECONDS, check_same_thread=False)
+                self._connections[name] = _ENGINE.connect()
+                _opened.file.execute(self._setting)
             connection = self._connections[name]
             with nullcontext() if connection.in_transaction() else connection.begin():
                 yield connection

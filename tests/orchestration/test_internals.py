@@ -182,7 +182,7 @@ def test_our_instance_keeps_its_files_open_and_dagsters_own_reads_them(tmp_path)
     with open_instance(tmp_path) as ours:
         run_id = execute(ours).run_id
         assert type(ours.compute_log_manager).__name__ == "NoOpComputeLogManager"
-        with mock.patch("sqlalchemy.create_engine", side_effect=AssertionError("A file was opened again.")):
+        with mock.patch("sqlite3.connect", side_effect=AssertionError("A file was opened again.")):
             ours.event_log_storage.store_event(dg.EventLogEntry(None, "INFO", "Still running.", run_id, time.time()))
             assert ours.fetch_materializations(KEY, limit=1).records[0].run_id == run_id
     assert not list(tmp_path.rglob("*.db-wal"))
