@@ -74,7 +74,7 @@ def samples():
 @pytest.fixture(scope="session")
 def dagster_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        caches.cache_dagster_storage(patch, tmp_path_factory.mktemp("caches"))
+        caches.cache_dagster_settings(patch)
         yield tmp_path_factory.mktemp("dagster")
 
 

@@ -1,11 +1,11 @@
 """Caches for work that libraries expect to do once in a process, and that the tests would repeat for each command."""
 
 import copy
-import shutil
-from functools import cache, lru_cache
-from pathlib import Path
+from functools import cache
+from types import SimpleNamespace
 
 import typer.main
+import yaml
 from ruamel.yaml import YAML
 
 
@@ -15,45 +15,39 @@ def cache_parsing(patch):
     patch.setattr(YAML, "load", _parsing_once(YAML.load))
 
 
-def cache_dagster_storage(patch, folder):
+def cache_dagster_settings(patch):
     # Imported late, so that a run of tests without Dagster does not wait for it.
     from alembic.script import ScriptDirectory
-    from dagster._core.storage.event_log.sqlite.sqlite_event_log import SqliteEventLogStorage
-    from dagster._core.storage.runs.sqlite import sqlite_run_storage
+    from dagster._core.instance import ref
+    from dagster._serdes import config_class
 
-    # Dagster imports all its migrations five times for each run.
+    # Dagster's own storages import all their migrations for each file.
     patch.setattr(ScriptDirectory, "from_config", cache(ScriptDirectory.from_config))
-    # These engines keep no connection open, but they do keep their compiled statements.
-    patch.setattr(sqlite_run_storage, "create_engine", lru_cache(8)(sqlite_run_storage.create_engine))
-    patch.setattr(SqliteEventLogStorage, "_initdb", _copying_empty_log(SqliteEventLogStorage._initdb, folder))
+    # Dagster writes each part of an instance's settings as YAML, and parses it again.
+    patch.setattr(ref, "yaml", SimpleNamespace(dump=_once(yaml.dump)))
+    patch.setattr(config_class, "load_run_config_yaml", _once(config_class.load_run_config_yaml))
 
 
-def _copying_empty_log(create_tables, folder):
-    """Each run's events have a SQLite file of their own, and copying an empty one is quicker than creating it."""
-    empty = folder / "events.db"
+def _once(function):
+    results = {}
 
-    def initdb(storage, engine, for_index_shard=False):
-        file = Path(engine.url.database)
-        if file.exists() or file.stem == "index":
-            create_tables(storage, engine, for_index_shard)
-        elif empty.exists():
-            shutil.copyfile(empty, file)
-        else:
-            create_tables(storage, engine)
-            shutil.copyfile(file, empty)
+    def call(*arguments, **options):
+        if (key := repr((arguments, options))) not in results:
+            results[key] = function(*arguments, **options)
+        return copy.deepcopy(results[key])
 
-    return initdb
+    return call
 
 
 def _parsing_once(parse):
     """Most tests run the same configuration and vault several times."""
     documents = {}
 
-    def load(yaml, content):
-        if yaml.typ != ["safe"] or not isinstance(content, bytes) or len(content) > 10_000:
-            return parse(yaml, content)
-        if (key := (yaml.Constructor, content)) not in documents:
-            documents[key] = parse(yaml, content)
+    def load(parser, content):
+        if parser.typ != ["safe"] or not isinstance(content, bytes) or len(content) > 10_000:
+            return parse(parser, content)
+        if (key := (parser.Constructor, content)) not in documents:
+            documents[key] = parse(parser, content)
         return copy.deepcopy(documents[key])
 
     return load
