@@ -7,22 +7,26 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.types.errors import BadValueError
 from openetl_dagster.types.text import to_text
-from openetl_dagster.types.widening import MAX_DECIMAL_DIGITS, MAX_FLOAT_INTEGER
+from openetl_dagster.types.widening import FLOAT_DIGITS, MAX_DECIMAL_DIGITS, MAX_FLOAT_INTEGER
 
 # A float holds every number that has at most 15 digits, and at most two digits in its exponent.
 _LONG_NUMBERS = (b"0" * 16, b"0e000", b"0e-000")
 # Turning each digit into 0 and then searching for the bytes above is much faster than a regular expression.
 _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789.E+", b"0000000000e-")
+# Records are sparse if they fill at most one cell in this many.
+_SPARSE = 4
 _END_MARK = orjson.Fragment(b"\0")
 _PLAIN_TYPES = {
     str: pa.string(),
@@ -46,6 +50,9 @@ def may_round(text: bytes) -> bool:
 
 def exact_number(text: str) -> float | Decimal:
     number = float(text)
+    # These two tests spare nearly all numbers the slow comparison.
+    if (len(text) <= FLOAT_DIGITS and 1e-300 < abs(number) < 1e300) or repr(number) == text:
+        return number
     return number if Decimal(repr(number)) == Decimal(text) else Decimal(text)
 
 
@@ -92,9 +99,32 @@ def to_batch(
     keys = list(dict.fromkeys(chain.from_iterable(records)))
     if not keys:
         return pa.record_batch([pa.nulls(len(records))], ["none"]).select([])
-    columns = ((str(key), [row.get(key) for row in records]) for key in keys)
-    arrays = [to_column(name, values, mixed_as_json=mixed_as_json, from_json=from_json) for name, values in columns]
+    convert = partial(to_column, mixed_as_json=mixed_as_json, from_json=from_json)
+    if sum(map(len, records)) * _SPARSE > len(keys) * len(records):
+        arrays = [convert(str(key), [row.get(key) for row in records]) for key in keys]
+    else:
+        # Looking up each key in each record would cost more than visiting the values that are there.
+        found: dict[Any, dict[int, Any]] = {key: {} for key in keys}
+        for index, row in enumerate(records):
+            for key, value in row.items():
+                found[key][index] = value
+        arrays = [spread(convert(str(key), [*one.values()]), [*one], len(records)) for key, one in found.items()]
     return pa.record_batch(arrays, list(map(str, keys)))
+
+
+def spread(values: pa.Array, rows: npt.ArrayLike, count: int) -> pa.Array:
+    """A column of `count` rows that has the values in `rows`, and NULL in the others."""
+    if len(values) == count:
+        return values
+    indices = np.full(count, -1, np.int32)
+    indices[np.asarray(rows)] = np.arange(len(values))
+    return values.take(as_indices(indices))
+
+
+def as_indices(indices: npt.NDArray[np.int32]) -> pa.Array:
+    """For Arrow's `take`, with NULL in place of -1."""
+    is_valid = pa.py_buffer(np.packbits(indices >= 0, bitorder="little"))
+    return pa.Array.from_buffers(pa.int32(), len(indices), [is_valid, pa.py_buffer(indices)])
 
 
 def to_column(name: str, values: Sequence[Any], *, mixed_as_json: bool = False, from_json: bool = False) -> pa.Array:
@@ -126,9 +156,10 @@ def _typed(values: Sequence[Any], kinds: set[type]) -> pa.Array | None:
     only = next(iter(kinds)) if len(kinds) == 1 else None
     if only in _PLAIN_TYPES:
         return pa.array(values, _PLAIN_TYPES[only])
+    if only is int:
+        with suppress(OverflowError):
+            return pa.array(values, pa.int64())
     present = [value for value in values if value is not None]
-    if only is int and min(present) >= -(2**63) and max(present) < 2**63:
-        return pa.array(values, pa.int64())
     if kinds == {int, float} and all(type(value) is float or abs(value) <= MAX_FLOAT_INTEGER for value in present):
         return pa.array(values, pa.float64())
     if kinds <= {int, float, Decimal}:

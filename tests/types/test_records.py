@@ -1,11 +1,13 @@
 import datetime as dt
+import random
+import uuid
 from contextlib import closing
 from decimal import Decimal
 
 import pytest
 
 from openetl_dagster.runtime.disk.spool import Spool
-from openetl_dagster.types.records import dumps, loads, to_batch
+from openetl_dagster.types.records import dumps, exact_number, loads, to_batch
 
 NOON = dt.datetime(2026, 1, 1, 12)
 
@@ -43,3 +45,18 @@ def test_json_keeps_every_digit_and_nan():
     text = "[0.123456789012345678901234,123456789012345678901234567890,1E+400,0.1,null]"
     assert dumps(loads(text.encode())) == text
     assert dumps({"a": float("nan"), 1: b"\0"}) == '{"a":"NaN","1":"\\\\x00"}'
+
+
+def test_sparse_records_give_the_columns_that_full_ones_give():
+    values = [1, 2**63, 2.5, "a", True, None, NOON, {"b": [None]}, uuid.UUID(int=1), Decimal("0.10")]
+    rng = random.Random(0)
+    kinds = {f"c{n}": rng.sample(values, 1 + n % 2) for n in range(40)}
+    sparse = [{key: rng.choice(kinds[key]) for key in rng.sample(list(kinds), 3)} for _ in range(60)]
+    batch = to_batch(sparse)
+    assert batch.equals(to_batch([dict.fromkeys(batch.schema.names) | record for record in sparse]))
+
+
+@pytest.mark.parametrize("text", ["0.1", "17.00", "0.30000000000000004", "0.30000000000000005", "3e-324", "1e400"])
+def test_a_number_is_a_float_only_if_that_keeps_its_value(text):
+    assert Decimal(str(exact_number(text))) == Decimal(text)
+    assert (type(exact_number(text)) is float) == (text in ("0.1", "17.00", "0.30000000000000004"))

@@ -18,7 +18,7 @@ from openetl_dagster.formats.json.objects import QUOTE, Objects, Places, require
 from openetl_dagster.formats.json.scanner import DECODER
 from openetl_dagster.formats.options import FormatOptions
 from openetl_dagster.types.columns import family
-from openetl_dagster.types.records import dumps, json_texts, may_round, to_column
+from openetl_dagster.types.records import as_indices, dumps, json_texts, may_round, spread, to_column
 from openetl_dagster.types.widening import FLOAT_DIGITS
 
 # What a value is. A column's kind has the bits of all its values.
@@ -64,8 +64,7 @@ class Columns:
         slots[places] = np.arange(len(places), dtype=np.int32)
         require(np.count_nonzero(slots >= 0) == len(places))
         slots[places[kinds == _NULL]] = -1
-        is_valid = pa.py_buffer(np.packbits(slots >= 0, bitorder="little"))
-        self._slots = pa.Array.from_buffers(pa.int32(), len(slots), [is_valid, pa.py_buffer(slots)])
+        self._slots = as_indices(slots)
         self._kind_of_column = self._kinds.take(columns) * (kinds != _NULL)
         self._cast: dict[pa.DataType, pa.Array] = {}
 
@@ -204,10 +203,7 @@ def _arrays(written: pa.Array, size: int) -> Iterator[bytes]:
 
 def _spread(values: pa.Array, slots: pa.Array) -> pa.Array:
     """Puts the nulls back among the values."""
-    if not slots.null_count:
-        return values
-    is_valid = slots.is_valid().to_numpy(zero_copy_only=False)
-    return values.take(pa.array(np.cumsum(is_valid) - 1, mask=~is_valid))
+    return spread(values, pc.indices_nonzero(slots.is_valid()).to_numpy(), len(slots))
 
 
 def _matching(texts: pa.Array, pattern: str) -> np.ndarray[Any, np.dtype[np.bool_]]:
