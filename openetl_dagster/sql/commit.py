@@ -52,9 +52,9 @@ class DdlThenDml(SqlWriter):
 
     def define(self, sql: str) -> None:
         was_open = self.in_transaction
-        self.execute(sql)
+        self.defer(sql)
         if was_open:
-            self.execute("BEGIN")
+            self.defer("BEGIN")
 
     def create_stage(self, table: str, columns: str, lifetime: Lifetime, *, durable: bool = False) -> str:
         relation = self.relation(table)
@@ -67,9 +67,12 @@ class DdlThenDml(SqlWriter):
 
     def drop(self, stage: str) -> None:
         if self.in_transaction:
-            self._spent.add(stage)
+            self.drop_after_commit(stage)
         else:
-            self.execute(f"DROP TABLE {stage}")
+            self.execute(f"DROP TABLE IF EXISTS {stage}")
+
+    def drop_after_commit(self, stage: str) -> None:
+        self._spent.add(stage)
 
     def finish_commit(self) -> None:
         self.execute("COMMIT")

@@ -133,7 +133,7 @@ class MergeSql:
 
     def _known(self, also: Callable[[str], str] = lambda new: "TRUE") -> str:
         """A condition that the table has the key of `s`. `also` takes the stage's alias and gives a further test."""
-        stored = None if self.session.has_hash_joins else self.session.table_schema(self.load.table)
+        stored = None if self.session.has_hash_joins else self.session.known_schema(self.load.table)
         as_stored = {key for key in self.keys if self._indexed_key(key, "t") == f"t.{self.session.quote(key)}"}
         if stored is None or (stored.primary_key and set(stored.primary_key) <= {*as_stored, VALID_FROM}):
             return self._matched(self.table, "t", "s", also("s"))

@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from openetl_dagster.adapters.databases.mysql.client import MySqlClient
+from openetl_dagster.adapters.databases.mysql.writing import stage_table
 from openetl_dagster.project.project import Project
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.runtime.pool import pooling
@@ -240,8 +241,13 @@ def test_replace_keeps_the_rows_that_others_point_at(workspace, db):
     assert (db.sql("SELECT * FROM t"), db.sql("SELECT * FROM c")) == ([(1, 5), (3, 6)], [(1,)])
 
 
-@pytest.mark.parametrize("mode, exists", [("upsert", False), ("upsert", True), ("append", True), ("replace", True)])
+@pytest.mark.parametrize(
+    "mode, exists", [("upsert", False), ("upsert", True), ("append", True), ("replace", True), ("swap", True)]
+)
 def test_dying_after_any_statement_leaves_all_or_nothing(workspace, db, monkeypatch, mode, exists):
+    if swaps := mode == "swap":
+        monkeypatch.setattr(stage_table, "MANY_ROWS", 2)
+        mode = "replace"
     cdc = {} if mode == "replace" else {"cdc": {"tracking_column": "id", "lookback": 0}}
     source = {"adapter_id": "sqlite", "config": {"path": "source.db", "table": "s"}}
     workspace.pipeline(source, {**mysql(table="t"), "mode": mode}, **cdc)
@@ -264,13 +270,17 @@ def test_dying_after_any_statement_leaves_all_or_nothing(workspace, db, monkeypa
         with closing(sqlite3.connect(workspace / "source.db")) as database:
             database.executescript(f"PRAGMA synchronous = OFF; {script}")
 
-    monkeypatch.setattr(MySqlClient, "run", dying)
+    for method in ("run", "queue"):
+        monkeypatch.setattr(MySqlClient, method, dying)
     for moment in range(99):
         db.sql("DROP TABLE IF EXISTS t")
         change("DROP TABLE IF EXISTS s; CREATE TABLE s (id int PRIMARY KEY); INSERT INTO s VALUES (1)")
+        # Only a table that keeps its columns is swapped.
+        adding = "ALTER TABLE s ADD v int DEFAULT 7;"
+        change(adding * swaps)
         if exists:
             workspace.sync()
-        change("ALTER TABLE s ADD v int DEFAULT 7; INSERT INTO s (id) VALUES (2), (3)")
+        change(f"{adding * (not swaps)} INSERT INTO s (id) VALUES (2), (3)")
         left = moment
         try:
             workspace.sync()

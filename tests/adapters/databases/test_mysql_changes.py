@@ -10,7 +10,7 @@ from openetl_dagster.adapters.databases.mysql import client
 from openetl_dagster.adapters.databases.mysql.client import MySqlClient
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.errors import AdapterError
-from tests.support.mysql import mysql
+from tests.support.mysql import IS_MYSQL, mysql
 from tests.support.proxy import proxy_to, quick_stalls
 from tests.support.servers import PASSWORD, wait_until
 
@@ -55,7 +55,7 @@ def test_ddl_that_changes_values_and_no_stamp_arrives(workspace, db, config):
     workspace.pipeline(mysql(**config), mysql(table="copy") | {"upsert": {"keys": ["id"]}}, cdc=CURSOR)
     workspace.sync()
     db.sql("ALTER TABLE t DROP v, ADD v int DEFAULT 7")
-    assert [workspace.sync().metrics.extracted_count for _ in "12"] == [2, 1]
+    assert [workspace.sync().metrics.extracted_count for _ in "12"] == [2, 0]
     assert db.sql("SELECT * FROM copy") == [(1, 7), (2, 7)]
 
 
@@ -76,22 +76,19 @@ def test_a_table_that_is_swapped_for_its_like_is_read_again_although_the_log_is_
 
 @pytest.mark.parametrize("source", [mysql(table="t"), mysql(table="t", custom_query="SELECT * FROM t")])
 def test_a_read_that_meets_a_reload_gives_all_new_rows(workspace, db, source, monkeypatch):
-    run = MySqlClient.run
-
     def reload():
         wait_until(lambda: db.sql("SELECT 1 FROM information_schema.processlist WHERE state LIKE 'Waiting for table%'"))
         for statement in ("INSERT INTO t VALUES (3, 3)", "UNLOCK TABLES"):
             loader.query(statement)
 
-    def truncate_first(self, sql, noted=""):
-        cursor = run(self, sql, noted)
+    def truncate_first(self, sql):
+        self.run(sql)
         if sql.startswith("START TRANSACTION"):
             for statement in ("LOCK TABLES t WRITE", "TRUNCATE t"):
                 loader.query(statement)
             thread.start()
-        return cursor
 
-    monkeypatch.setattr(MySqlClient, "run", truncate_first)
+    monkeypatch.setattr(MySqlClient, "queue", truncate_first)
     workspace.pipeline(source)
     with closing(db.connect()) as loader:
         thread = threading.Thread(target=reload)
@@ -160,3 +157,30 @@ def test_a_slow_query_is_left_alone_and_the_idle_target_is_kept_alive(workspace,
     workspace.pipeline(slow, mysql(table="copy"), error_handling={"max_retries": 0})
     workspace.sync()
     assert db.sql("SELECT * FROM copy") == [(1, 0), (2, 0)]
+
+
+def test_small_tables_share_their_round_trips(workspace, mysql_database):
+    db, names = mysql_database, [f"t{n:02}" for n in range(20)]
+    table = "CREATE TABLE {0} (id int PRIMARY KEY, v text, seen int); INSERT INTO {0} VALUES (1, 'a', 1), (2, 'b', 2)"
+    db.sql("; ".join(map(table.format, names)))
+    cdc = {"tracking_column": "seen", "lookback": 0}
+    workspace.pipeline(mysql(tables=["t*"]), mysql(table="copy_{table}"), cdc=cdc, streaming={"parallel_tables": 2})
+    with proxy_to(db.port) as proxy:
+        log_in(workspace, db, port=proxy.port, sslmode="disable" if not IS_MYSQL else None)
+
+        def round_trips(loaded):
+            before = proxy.round_trips
+            assert [asset["loaded_count"] for asset in workspace.run().json["assets"]] == [loaded] * len(names)
+            return (proxy.round_trips - before) / len(names)
+
+        first, idle = round_trips(2), round_trips(0)
+        db.sql("; ".join(f"UPDATE {name} SET v = '{name}', seen = 3 WHERE id = 1" for name in names))
+        assert first < 10 and idle < 6 and round_trips(1) < 12
+    assert db.sql("SELECT * FROM copy_t07") == [(1, "t07", 3), (2, "b", 2)]
+
+
+def test_a_custom_query_cannot_start_a_second_statement(workspace, db):
+    workspace.pipeline(mysql(table="q", custom_query="SELECT 1) AS a; DELETE FROM t; SELECT * FROM (SELECT 1"))
+    with pytest.raises(AdapterError, match="syntax"):
+        workspace.sync()
+    assert len(db.sql("SELECT * FROM t")) == 2

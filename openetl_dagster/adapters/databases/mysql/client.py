@@ -1,19 +1,21 @@
-"""A PyMySQL connection that can be interrupted and notices stalls. All use of the driver's packets is here."""
+"""A PyMySQL connection that can be interrupted, notices stalls, and sends many statements in one round trip."""
 
 import math
-import ssl
 import threading
 import time
+from bisect import bisect
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import pymysql
-from pymysql.constants import CLIENT, COMMAND, CR
+from pymysql.constants import CLIENT, SERVER_STATUS
 
 from openetl_dagster.adapters.databases.mysql import MySqlConfig
 from openetl_dagster.adapters.databases.mysql.dialect import MySqlDialect
+from openetl_dagster.adapters.databases.mysql.driver import Driver, Result
 from openetl_dagster.adapters.databases.mysql.errors import connect_error, translated
 from openetl_dagster.adapters.databases.mysql.login import login
 from openetl_dagster.adapters.databases.mysql.packets import Rows, read_rows
@@ -21,45 +23,30 @@ from openetl_dagster.adapters.databases.mysql.server_session import ServerSessio
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.runtime import pool
 from openetl_dagster.runtime.connections import stalls
+from openetl_dagster.runtime.pipelining import request
 from openetl_dagster.runtime.threads import interruptible, prefetch
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config
 
 T = TypeVar("T")
 SORTED_BYTES = 16384
-_PACKET_BYTES = 2**16
-_RESET_CONNECTION = 0x1F
 # The server ends a session of ours that is idle for this long. A live run's never is, since it sends a heartbeat.
 IDLE_SECONDS = 600
 _LOCK_WAIT_SECONDS = 3600
 _SETTINGS = (
-    f"SET time_zone = '+00:00', sql_select_limit = {2**64 - 1}, sql_safe_updates = 0, sql_auto_is_null = 0, "
+    "SET NAMES utf8mb4, autocommit = 1, "
+    f"time_zone = '+00:00', sql_select_limit = {2**64 - 1}, sql_safe_updates = 0, sql_auto_is_null = 0, "
     f"max_sort_length = {SORTED_BYTES}, sort_buffer_size = {2**23}, sql_quote_show_create = 1, sql_notes = 1, "
     f"lock_wait_timeout = CAST(LEAST(@@lock_wait_timeout, {_LOCK_WAIT_SECONDS}) AS UNSIGNED), "
     # A read stands still while the target waits for a lock.
     f"net_write_timeout = {2 * _LOCK_WAIT_SECONDS}"
 )
+_VARIABLES = (
+    "SELECT version(), @@hostname, @@sql_mode, CONCAT_WS('/', @@hostname, @@port, @@datadir), "
+    "@@lower_case_table_names, @@max_allowed_packet, @@local_infile, @@log_bin AND @@binlog_format = 'STATEMENT'"
+)
 _WRITING_MODE = "STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION"
 # A source keeps only these of the server's SQL modes, since they decide how a custom query is parsed.
 _SYNTAX_MODES = ("ANSI_QUOTES", "PIPES_AS_CONCAT", "NO_BACKSLASH_ESCAPES", "IGNORE_SPACE", "NO_UNSIGNED_SUBTRACTION")
-
-
-class _Driver(pymysql.Connection):
-    def _create_ssl_ctx(self, given: Any) -> Any:
-        if given:
-            return given
-        # With sslmode=prefer nothing is verified, yet PyMySQL would take 30 ms to load the system's certificates.
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        return context
-
-    def receive(self: Any, buffer: memoryview) -> int:
-        with suppress(OSError):
-            # `readinto1` would wait for more, even with the whole result in the file's buffer.
-            if data := self._rfile.read1(min(len(buffer), 4 * _PACKET_BYTES)):
-                buffer[: len(data)] = data
-                return len(data)
-        self._force_close()
-        raise pymysql.OperationalError(CR.CR_SERVER_LOST, "Lost connection to MySQL server during query")
 
 
 class MySqlClient(MySqlDialect):
@@ -74,7 +61,10 @@ class MySqlClient(MySqlDialect):
             self._login["database"] = self.schema
         # Whether this connection holds no lock or snapshot, so that a new one can take its place.
         self.is_replaceable = not writes
-        self._pooled_as = (connection.credentials, connection.directory, self._login["database"], writes)
+        # A custom query must not be able to end its SELECT and start another statement.
+        self._sends_many, self.user = not connection.config.custom_query, self._login["user"]
+        place = (connection.credentials, connection.directory, self._login["database"])
+        self._pooled_as = (*place, writes, self._sends_many)
         # Held while the driver is in use, so that the heartbeat keeps out.
         self._busy, self._is_streaming, self._used_at = threading.Lock(), False, time.monotonic()
         self._closed = threading.Event()
@@ -82,25 +72,29 @@ class MySqlClient(MySqlDialect):
         stalls.repeat(self._heartbeat, IDLE_SECONDS / 40, self._closed)
 
     def _open(self) -> None:
-        while (idle := pool.take(self._pooled_as)) and not _reset(idle):
-            _hang_up(idle)
-        self.driver, self._abandoned = idle or self._connect(self._timeout), False
+        while (idle := pool.take(self._pooled_as)) and not idle.reset():
+            idle.hang_up()
+        self.driver: Driver = idle or self._connect(self._timeout)
+        self._abandoned, self._queued = False, list[str]()
         driver, login = self.driver, repr([self._login[key] for key in ("host", "port", "user")])
         session = self._server_session = ServerSession(login, partial(self._connect, min(self._timeout, 5)))
-        driver._read_timeout = self._timeout
+        driver.set_timeout(self._timeout)
         session.end_abandoned(driver)
-        self._watchdog = stalls.Watchdog("MySQL", lambda: [driver._sock.fileno()], session.is_working, session.end)
-        with translated(self.failure), driver.cursor() as cursor:
-            variables = "@@hostname, @@sql_mode, @@lower_case_table_names, @@max_allowed_packet, @@local_infile"
-            cursor.execute(f"SELECT version(), {variables}")
-            version, host, mode, self.folds_tables, self.max_packet, self.takes_files = cursor.fetchone()
+        self._watchdog = stalls.Watchdog("MySQL", driver.descriptors, session.is_working, session.end)
+        with translated(self.failure):
+            driver.start([], [_VARIABLES])
+            version, host, mode, self.server, *limits, logs_statements = driver.result().rows[0]
+        self.folds_tables, self.max_packet, self.takes_files = limits
         # From here on, the watchdog tells a slow answer from a dead connection.
-        driver._read_timeout = None
+        driver.set_timeout(None)
         self.is_mariadb = "MariaDB" in version
         mode = _WRITING_MODE if self._writes else ",".join(name for name in _SYNTAX_MODES if name in mode.split(","))
         # A bulk load is sent from memory, so the server hears nothing only if the connection has stalled.
-        limits = f"net_read_timeout = {math.ceil(stalls.STALL_SECONDS)}, wait_timeout = {IDLE_SECONDS}"
-        settings = f"{_SETTINGS}, {limits}, sql_mode = '{mode}'"
+        waits = f"net_read_timeout = {math.ceil(stalls.STALL_SECONDS)}, wait_timeout = {IDLE_SECONDS}"
+        settings = f"{_SETTINGS}, {waits}, sql_mode = '{mode}'"
+        if self.is_mariadb and self._writes:
+            # The subquery cache ignores letter case, and would answer for `a` with its result for `A`.
+            settings += ", optimizer_switch = 'subquery_cache=off'"
         try:
             session.host = host
             self.run(f"{settings}, @_openetl = {session.lock_sql}")
@@ -110,16 +104,16 @@ class MySqlClient(MySqlDialect):
             # Some clusters have no named locks.
             session.host = None
             self.run(settings)
-        if self.is_mariadb and self._writes:
-            # The subquery cache ignores letter case, and would answer for `a` with its result for `A`.
-            self.run("SET optimizer_switch = 'subquery_cache=off'")
+        # The stricter level locks the gaps between rows, so two loads that store their first states would deadlock.
+        level = "READ COMMITTED" if self._writes and not logs_statements else "REPEATABLE READ"
+        self.queue(f"SET SESSION TRANSACTION ISOLATION LEVEL {level}")
 
-    def _connect(self, timeout: float) -> Any:
+    def _connect(self, timeout: float) -> Driver:
         try:
-            # The flag offers bulk loads. `local_infile` stays off, so the driver opens no file for any server.
-            return _Driver(
+            # LOCAL_FILES offers bulk loads. `local_infile` stays off, so the driver opens no file for any server.
+            return Driver(
                 **self._login,
-                client_flag=CLIENT.LOCAL_FILES if self._writes else 0,
+                client_flag=CLIENT.LOCAL_FILES * self._writes | CLIENT.MULTI_STATEMENTS * self._sends_many,
                 charset="utf8mb4",
                 autocommit=True,
                 connect_timeout=timeout,
@@ -132,10 +126,9 @@ class MySqlClient(MySqlDialect):
     def stream_login(self) -> dict[str, Any]:
         """The driver's arguments for a connection that reads the binlog."""
         timeout = f"SET net_write_timeout = {IDLE_SECONDS}"
-        tls = {"ssl": self.driver.ctx} if self.driver._secure else {"ssl_disabled": True}
         # The server sends its log without a pause, so silence is a stall.
         limits = {"connect_timeout": self._timeout, "read_timeout": stalls.STALL_SECONDS}
-        return {**self._login, **tls, **limits, "database": None, "init_command": timeout}
+        return {**self._login, **self.driver.tls(), **limits, "database": None, "init_command": timeout}
 
     def close(self) -> None:
         self._closed.set()
@@ -147,52 +140,84 @@ class MySqlClient(MySqlDialect):
         def hang_up() -> None:
             if not driver.open:
                 session.abandon()
-            _hang_up(driver)
+            driver.hang_up()
 
         if self._busy.locked():
             # A heartbeat is under way, and may never be answered.
             self._watchdog.cut()
             self._abandoned = True
         with self._busy:
-            pool.give(self._pooled_as, driver, hang_up, lambda: not self._abandoned and _reset(driver))
+            pool.give(self._pooled_as, driver, hang_up, lambda: not self._abandoned and driver.reset())
         self._watchdog.close()
 
-    def run(self, sql: str, noted: str = "") -> Any:
-        """Gives the cursor, with its rows fetched. `noted` is logged in place of a statement that holds rows."""
-        self._ready(noted or sql)
-        cursor = self.driver.cursor()
-        self._wait_for(lambda: cursor.execute(sql))
-        return cursor
+    @property
+    def in_transaction(self) -> bool:
+        """Whether one is open once the queued statements have run."""
+        ends = (sql == "BEGIN" for sql in reversed(self._queued) if sql in ("BEGIN", "COMMIT"))
+        return next(ends, bool(self.driver.server_status & SERVER_STATUS.SERVER_STATUS_IN_TRANS))
+
+    def queue(self, sql: str) -> None:
+        """Sends the statement together with the next one, which then raises its error."""
+        self._ready(sql)
+        self._queued.append(sql)
+
+    def run(self, sql: str, noted: str = "") -> Result:
+        """`noted` is logged in place of a statement that holds rows."""
+        self._ready(sql, noted)
+        return self._exchange([sql], self.driver.result)
 
     def rows(self, sql: str) -> list[tuple[Any, ...]]:
-        return list(self.run(sql).fetchall())
+        return list(self.results(sql)[0].rows or ())
+
+    def results(self, *queries: str, unless: ErrorCode | None = None) -> list[Result]:
+        """Runs the queries in one round trip. If one fails with the code `unless`, gives the results before it."""
+        answers = request(self._answers_to_each, queries)
+        if isinstance(error := answers[-1], AdapterError) and error.code != unless:
+            raise error
+        return [answer for answer in answers if not isinstance(answer, AdapterError)]
+
+    def _answers_to_each(self, requests: list[tuple[str, ...]]) -> list[list[Result | AdapterError]]:
+        answers: list[list[Result | AdapterError]] = [[] for _ in requests]
+        left = [(own, sql) for own, queries in zip(answers, requests, strict=True) for sql in queries]
+        while left:
+            self._ready(left[0][1])
+            sizes = accumulate(len(sql) for sql in (*self._queued, *(sql for _, sql in left)))
+            sent = [sql for _, sql in left[: max(bisect(list(sizes), self._room) - len(self._queued), 1)]]
+            for sql in sent[1:]:
+                self.note(sql)
+            got = self._exchange(sent, partial(self._answers, len(sent)))
+            for (own, _), answer in zip(left, got, strict=False):
+                own.append(answer)
+            left = [(own, sql) for own, sql in left[len(got) :] if not (own and isinstance(own[-1], AdapterError))]
+        return answers
+
+    def _answers(self, count: int) -> list[Result | AdapterError]:
+        """The server runs no statement after one that has failed."""
+        answers: list[Result | AdapterError] = []
+        try:
+            with translated(self.failure):
+                answers.extend(self.driver.result() for _ in range(count))
+        except AdapterError as error:
+            if error.retryable:
+                raise
+            answers.append(error)
+        return answers
 
     def send(self, sql: str, data: memoryview) -> tuple[int, int]:
-        """Answers LOAD DATA LOCAL with `data`, whatever file is asked for. Gives the counts of rows and warnings."""
-
-        def exchange() -> tuple[int, int]:
-            self.driver._execute_command(COMMAND.COM_QUERY, sql)
-            self.driver._read_packet()
-            step = min(_PACKET_BYTES, self.max_packet // 2)
-            for start in range(0, len(data), step):
-                self.driver.write_packet(bytes(data[start : start + step]))
-            self.driver.write_packet(b"")
-            answer = self.driver._read_ok_packet()
-            return answer.affected_rows, answer.warning_count
-
+        """Runs LOAD DATA LOCAL with `data` as its file. Gives the counts of rows and warnings."""
         self._ready(sql)
-        return self._wait_for(exchange)
+        return self._exchange([sql], partial(self.driver.send_file, data, self.max_packet))
 
     def stream(self, sql: str, batch_size: int) -> Generator[Rows, None, None]:
         self._ready(sql)
-        finished = False
+        finished, queued, self._queued = False, self._queued, []
 
         def blocks() -> Iterator[Rows]:
             nonlocal finished
             with self._in_use():
-                self.driver.query(sql, unbuffered=True)
-                # From here on we read the rows, so the driver must not wait for them.
-                self.driver._result.unbuffered_active, self._is_streaming = False, True
+                self.driver.start(queued, [sql])
+                self.driver.skip_to_rows()
+                self._is_streaming = True
             received = read_rows(self.driver.receive, batch_size)
             while not finished:
                 with self._in_use():
@@ -211,15 +236,29 @@ class MySqlClient(MySqlDialect):
         finally:
             stop()
 
-    def _ready(self, sql: str) -> None:
-        self.note(sql)
+    @property
+    def _room(self) -> int:
+        """How many characters the statements of one message may have. Each may take four bytes."""
+        return int(min(self.max_packet // 8, 2**18)) * self._sends_many
+
+    def _ready(self, sql: str, noted: str = "") -> None:
+        self.note(noted or sql)
         if self._abandoned and self.is_replaceable:
             self._hand_back()
             self._is_streaming = False
             self._open()
+        if self._queued and sum(map(len, self._queued)) + len(sql) > self._room:
+            self._exchange([self._queued.pop()], self.driver.result)
 
-    def _wait_for(self, call: Callable[[], T]) -> T:
-        return interruptible(self._in_use()(call), self._abandon)
+    def _exchange(self, statements: list[str], read: Callable[[], T]) -> T:
+        queued, self._queued = self._queued, []
+
+        def call() -> T:
+            with self._in_use():
+                self.driver.start(queued, statements)
+                return read()
+
+        return interruptible(call, self._abandon)
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
@@ -245,19 +284,3 @@ class MySqlClient(MySqlDialect):
             self._abandoned = True
             self._watchdog.cut()
             self._server_session.end()
-
-
-def _reset(driver: Any) -> bool:
-    """Ends the connection's transaction, and drops its locks, temporary tables and settings."""
-    driver._read_timeout = max(stalls.STALL_SECONDS / 9, 1)
-    with suppress(pymysql.Error):
-        driver._execute_command(_RESET_CONNECTION, b"")
-        driver._read_ok_packet()
-        driver.query("SET NAMES utf8mb4, autocommit = 1")
-        return True
-    return False
-
-
-def _hang_up(driver: Any) -> None:
-    with suppress(pymysql.Error):
-        driver.close()

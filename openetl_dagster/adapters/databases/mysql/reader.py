@@ -11,12 +11,12 @@ from openetl_dagster.adapters.databases.mysql.types import MySqlType
 from openetl_dagster.core.source import TableSchema
 from openetl_dagster.core.state import fingerprint
 from openetl_dagster.sql.reader import SqlReader, parents_first
-from openetl_dagster.types.errors import AdapterError, ErrorCode
+from openetl_dagster.types.errors import ErrorCode
 
 
 class MySqlReader(MySqlClient, SqlReader):
     def execute(self, sql: str) -> int:
-        return int(self.run(sql).rowcount)
+        return self.run(sql).affected_rows
 
     def fold_name(self, name: str) -> str:
         return self.fit_name(name).lower() if self.folds_tables else self.fit_name(name)
@@ -36,18 +36,16 @@ class MySqlReader(MySqlClient, SqlReader):
         return self.relation_schema(self.relation(table))
 
     def query_schema(self, relation: str) -> TableSchema:
-        described = self.run(f"SELECT * FROM {relation} LIMIT 0")._result.fields
+        described = self.results(f"SELECT * FROM {relation} LIMIT 0")[0].fields
         return TableSchema(pa.schema(MySqlType.of_result(one).field(one.name) for one in described))
 
-    def table_info(self, table: str, what: str) -> Any:
+    def table_info(self, table: str, what: str) -> tuple[Any, ...] | None:
         """Selects `what` from the table's row in information_schema.tables. None if there is no such table."""
         place = f"table_schema = {self.literal(self.schema)} AND table_name = {self.literal(self.fold_name(table))}"
-        rows = self.rows(f"SELECT {what} FROM information_schema.tables WHERE {place}")
-        return rows[0][0] if rows else None
+        return next(iter(self.rows(f"SELECT {what} FROM information_schema.tables AS t WHERE {place}")), None)
 
     def address(self, table: str) -> str:
-        server = self.scalar("SELECT CONCAT_WS('/', @@hostname, @@port, @@datadir)")
-        return f"mysql/{server}/{self.fold_name(self.schema)}/{self.fold_name(table)}"
+        return f"mysql/{self.server}/{self.fold_name(self.schema)}/{self.fold_name(table)}"
 
     def row_hash(self, fields: list[pa.Field]) -> str:
         values = [f"CAST({self.exact(self.quote(field.name), field)} AS BINARY)" for field in fields]
@@ -57,15 +55,18 @@ class MySqlReader(MySqlClient, SqlReader):
         return f"CAST(CONV(LEFT({digest}, 15), 16, 10) AS SIGNED)"
 
     def relation_schema(self, relation: str) -> TableSchema | None:
-        try:
-            described = self.rows(f"SHOW FULL COLUMNS FROM {relation}")
-        except AdapterError as error:
-            if error.code == ErrorCode.NOT_FOUND:
-                return None
-            raise
-        parts = [(row[2], row[3], row[4]) for row in self.rows(f"SHOW KEYS FROM {relation}")]
+        described = self.describe(relation)
+        return described and described[0]
+
+    def describe(self, relation: str) -> tuple[TableSchema, set[str]] | None:
+        """The table's schema, and the columns that the server computes."""
+        queries = [f"SHOW FULL COLUMNS FROM {relation}", f"SHOW KEYS FROM {relation}"]
+        if len(shown := self.results(*queries, unless=ErrorCode.NOT_FOUND)) < len(queries):
+            return None
+        described, parts = shown[0].rows, [(row[2], row[3], row[4]) for row in shown[1].rows]
         leading = {name for _, place, name in parts if place == 1}
-        definition = self._create_statement(relation) if self.is_mariadb else ""
+        may_have_json = self.is_mariadb and any(row[1] == "longtext" for row in described)
+        definition = self._create_statement(relation) if may_have_json else ""
         fields = []
         for name, declaration, collation, *_, comment in described:
             declaration = declaration.decode() if isinstance(declaration, bytes) else declaration
@@ -74,7 +75,8 @@ class MySqlReader(MySqlClient, SqlReader):
             if f"CHECK (json_valid({self.quote(name)}))" in definition and column.base == "longtext":
                 column = replace(column, base="json")
             fields.append(column.field(name))
-        return TableSchema(pa.schema(fields), tuple(name for index, _, name in parts if index == "PRIMARY"))
+        computed = {row[0] for row in described if re.search("VIRTUAL|STORED|PERSISTENT", row[6] or "")}
+        return TableSchema(pa.schema(fields), tuple(name for index, _, name in parts if index == "PRIMARY")), computed
 
     def table_fingerprint(self, table: str, seen: frozenset[str] = frozenset()) -> str:
         """Changes with each ALTER TABLE, or when another table gets the name. The server keeps no finer history."""
@@ -98,11 +100,7 @@ class MySqlReader(MySqlClient, SqlReader):
         return fingerprint(sql, [self.table_fingerprint(name, seen) for name in sorted(set(used) - seen)])
 
     def _create_statement(self, relation: str) -> str:
-        try:
-            shown = self.rows(f"SET STATEMENT sql_mode = '' FOR SHOW CREATE TABLE {relation}")
-        except AdapterError as error:
-            # Reading a view or single columns needs no right to see the definition.
-            if error.code == ErrorCode.AUTHENTICATION_FAILED:
-                return ""
-            raise
-        return str(shown[0][1]).replace('"', "`")
+        # Reading a view or single columns needs no right to see the definition.
+        show = f"SET STATEMENT sql_mode = '' FOR SHOW CREATE TABLE {relation}"
+        shown = self.results(show, unless=ErrorCode.AUTHENTICATION_FAILED)
+        return str(shown[0].rows[0][1]).replace('"', "`") if shown else ""

@@ -6,6 +6,7 @@ from openetl_dagster.adapters.databases.mysql import MySqlConfig
 from openetl_dagster.adapters.databases.mysql.reading.tables import MySqlTables
 from openetl_dagster.adapters.databases.mysql.writing.writer import MySqlWriter
 from openetl_dagster.adapters.databases.target import SqlTarget
+from openetl_dagster.core.target import Outcome, TableWrite
 
 
 class MySqlTarget(SqlTarget[MySqlConfig, MySqlWriter]):
@@ -14,6 +15,14 @@ class MySqlTarget(SqlTarget[MySqlConfig, MySqlWriter]):
 
     def try_lock(self, table: str) -> bool:
         return self.session.try_lock(table)
+
+    def commit(self, writes: Sequence[TableWrite]) -> list[Outcome | None]:
+        # A run that died after its commit has left its stage, and the next one may have nothing to load.
+        for write in (write for write in writes if write.stage is None):
+            for pipeline in write.states:
+                stage = self.state_store(write.table).work_table("stage", pipeline)
+                self.session.drop_after_commit(self.session.relation(stage))
+        return super().commit(writes)
 
     def reader(self) -> MySqlTables:
         return MySqlTables(self.source_connection)

@@ -44,7 +44,7 @@ class MySqlLog(KeyedLog[MySqlTables]):
         session = self.session
         try:
             self.source.require([self.table])
-            if session.table_info(self.table, "table_type") == "VIEW":
+            if session.table_info(self.table, "table_type") == ("VIEW",):
                 yield f'"{self.table}" is a view, which has no log. Follow its tables, or use cdc.tracking_column.'
             else:
                 _ = self._parents

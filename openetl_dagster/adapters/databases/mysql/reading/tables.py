@@ -2,7 +2,6 @@
 
 import math
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
@@ -12,26 +11,28 @@ from datetime import UTC, datetime
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.mysql import MySqlConfig
+from openetl_dagster.adapters.databases.mysql.driver import Result
 from openetl_dagster.adapters.databases.mysql.packets import Rows, checksum_sql
 from openetl_dagster.adapters.databases.mysql.reader import MySqlReader
 from openetl_dagster.adapters.databases.mysql.reading import decoding
+from openetl_dagster.adapters.databases.mysql.transactions import Listed, open_transactions
 from openetl_dagster.adapters.databases.mysql.types import MySqlType, printed_in_full
 from openetl_dagster.adapters.databases.source import SqlExtract, SqlSource
 from openetl_dagster.config.pipeline import SourceConnector
 from openetl_dagster.core.query import Part, Query
 from openetl_dagster.core.source import ChunkedExtract, Extract, TableSchema
+from openetl_dagster.runtime.pipelining import pipelined, request
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.columns import family, select_fields
 from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode, invalid_config
 
-# InnoDB renews its list of transactions only when nobody has looked at it for 0.1 s.
-_STALE_LIST_SECONDS = 0.12
 _AS_SENT = "sent "
 
 
 class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
     # The TIME columns that hold durations, from the log's offset. With None, the rows are searched for durations.
     intervals: list[str] | None = None
+    is_read_only = False
 
     def connect(self) -> MySqlReader:
         return MySqlReader(self.connection, writes=False)
@@ -47,19 +48,27 @@ class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
 
     def require(self, tables: Sequence[str]) -> None:
         """Unlike `describe`, this reads no rows."""
-        for table in tables:
-            super().inspect_table(table)
+        # It connects first, since each of the pipelined calls would otherwise open a connection.
+        self._session = self.session
+        pipelined(super().inspect_table, tables)
 
     def snapshot(self, queries: Sequence[Query]) -> list[Extract]:
         self.begin_snapshot([query.table for query in queries])
-        return [MySqlExtract(self, query.table) for query in queries]
+
+        def start(query: Query) -> Extract:
+            extract = MySqlExtract(self, query.table)
+            if len(queries) > 1:
+                # Asked here, all tables share the round trip.
+                extract.estimate_rows(query)
+            return extract
+
+        return pipelined(start, queries)
 
     def begin_snapshot(self, tables: Sequence[str], *, consistent: bool = False) -> None:
-        self.session.execute("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ")
-        self.session.execute("START TRANSACTION READ ONLY" + ", WITH CONSISTENT SNAPSHOT" * consistent)
+        self.session.queue("START TRANSACTION READ ONLY" + ", WITH CONSISTENT SNAPSHOT" * consistent)
+        self.is_read_only = self.session.scalar("SELECT @@read_only") not in (0, "OFF")
         self.session.is_replaceable = False
-        for table in tables:
-            self._lock_definition(table)
+        pipelined(self._lock_definition, tables)
         self.schemas.clear()
 
     def end_read(self) -> None:
@@ -70,15 +79,14 @@ class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
         """Reads from the table. That locks its definition first, and then takes the snapshot if there is none yet."""
         session, relation = self.session, self.relation(table)
         limit, whole = f"LIMIT {self.reads_table:d}", f"(SELECT * FROM {relation}) AS whole"
-        try:
-            # The catalog silently omits columns that the user may not read, whereas SELECT * fails.
-            session.execute(f"SELECT 1 FROM {whole if self._wants_all_columns else relation} {limit}")
-        except AdapterError as error:
-            if error.code != ErrorCode.AUTHENTICATION_FAILED or not self._wants_all_columns:
-                raise
-            session.execute(f"SELECT 1 FROM {relation} {limit}")
+        # The catalog silently omits columns that the user may not read, whereas SELECT * fails.
+        denied = ErrorCode.AUTHENTICATION_FAILED
+        if self._wants_all_columns and session.results(f"SELECT 1 FROM {whole} {limit}", unless=denied):
+            return
+        session.rows(f"SELECT 1 FROM {relation} {limit}")
+        if self._wants_all_columns:
             advice = "Grant SELECT on the whole table, or list the columns that are meant in source.fields."
-            raise invalid_config(f'The user may read only some columns of "{table}". {advice}') from None
+            raise invalid_config(f'The user may read only some columns of "{table}". {advice}')
 
     @property
     def _wants_all_columns(self) -> bool:
@@ -128,17 +136,16 @@ class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
             self.warn(f"{reason}, so a row that commits later than the lookback would be missed. {advice}")
 
     def open_writers(self, among: list[str] | None = None) -> list[str]:
-        time.sleep(_STALE_LIST_SECONDS)
-        try:
-            has_written = "trx_rows_modified > 0 OR trx_state = 'LOCK WAIT'"
-            rows = self.session.rows(f"SELECT trx_id FROM information_schema.innodb_trx WHERE {has_written}")
-        except AdapterError as error:
-            # Only a user with the PROCESS privilege is told.
-            if error.code == ErrorCode.AUTHENTICATION_FAILED:
-                self._warn_of_late_commits("The user lacks the PROCESS privilege, which shows open transactions")
-                return []
-            raise
-        return [str(number) for (number,) in rows if among is None or str(number) in among]
+        listed = request(self._open_transactions, None)
+        if listed is None:
+            self._warn_of_late_commits("The user lacks the PROCESS privilege, which shows open transactions")
+            return []
+        if not listed.is_current:
+            self._warn_of_late_commits("Another program reads innodb_trx so often that the server does not renew it")
+        return [one.number for one in listed.transactions if one.has_written and (among is None or one.number in among)]
+
+    def _open_transactions(self, requests: list[None]) -> list[Listed | None]:
+        return [open_transactions(self.session)] * len(requests)
 
     def probe(self, table: str) -> str:
         """A checksum of the rows, since the server's update_time counts whole seconds and is lost at a restart."""
@@ -173,6 +180,7 @@ class MySqlExtract(SqlExtract[MySqlTables], ChunkedExtract):
         """`main` has the snapshot that this one, a parallel reader, must match."""
         super().__init__(source, table)
         self._main, self._asked = main, threading.Lock()
+        self._plans: dict[str, Result] = {}
         # For each part that was read, the sum of its rows' checksums.
         self._received: Counter[Part] = Counter()
 
@@ -183,20 +191,22 @@ class MySqlExtract(SqlExtract[MySqlTables], ChunkedExtract):
         return self.source.read(query, received=lambda rows: self._received.update({part: rows.checksum()}))
 
     def is_current(self) -> bool:
-        return self.source.session.scalar("SELECT @@read_only") in (0, "OFF")
+        return not self.source.is_read_only
 
     def estimate_rows(self, query: Query) -> int | None:
         if not self.source.reads_table:
             return None
         explain = "EXPLAIN" if self.source.session.is_mariadb else "EXPLAIN FORMAT=TRADITIONAL"
-        try:
-            plan = self.source.session.run(f"{explain} {self.source.select(query, ['1'])}")
-        except AdapterError as error:
-            if error.retryable:
-                raise
-            # Explaining a view takes more rights than reading it.
-            return None
-        rows = int(plan.fetchone()[[name for name, *_ in plan.description].index("rows")] or 0)
+        if (select := self.source.select(query, ["1"])) not in self._plans:
+            try:
+                self._plans[select] = self.source.session.results(f"{explain} {select}")[0]
+            except AdapterError as error:
+                if error.retryable:
+                    raise
+                # Explaining a view takes more rights than reading it.
+                return None
+        plan = self._plans[select]
+        rows = int(plan.rows[0][[one.name for one in plan.fields].index("rows")] or 0)
         return rows if query.limit is None else min(rows, query.limit)
 
     def split(self, query: Query, rows: int) -> list[Part]:
@@ -239,7 +249,7 @@ class MySqlExtract(SqlExtract[MySqlTables], ChunkedExtract):
         assert self._main is not None
         source = self.source
         # Without a timeout, an ALTER TABLE that waits for the first connection would block this one for ever.
-        source.session.execute(f"SET lock_wait_timeout = {math.ceil(source.connection.timeout.total_seconds())}")
+        source.session.queue(f"SET lock_wait_timeout = {math.ceil(source.connection.timeout.total_seconds())}")
         source.begin_snapshot([self.table])
         source.schemas[query.table] = self.schema
         return self._checksum(query) == self._main._checksum(query)

@@ -18,34 +18,45 @@ from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.columns import INSTANTS, TICKS_A_DAY, as_integers, family, storage, type_name
 from openetl_dagster.types.errors import AdapterError, BadValueError, ErrorCode, validation_failed
 from openetl_dagster.types.records import exact_number
-from openetl_dagster.types.text import to_text
+from openetl_dagster.types.text import concat, to_text
 
 FILE_FORMAT = (
     r"CHARACTER SET utf8mb4 FIELDS TERMINATED BY ',' ENCLOSED BY '\'' ESCAPED BY '\\' LINES TERMINATED BY '\n'"
 )
 _EPOCH = date(1970, 1, 1)
+_NEVER_QUOTED = ("boolean", "integer", "decimal", "float", *INSTANTS)
 
 
 def encode(batch: pa.RecordBatch, schema: pa.Schema, *, as_sql: bool) -> pa.Array:
-    """One text for each row, like `'1','a',NULL`. Bytes are hex, which only in SQL is marked as such."""
+    """One text for each row, like `1,'a',NULL`. Bytes are hex, which only in SQL is marked as such."""
     values = []
     for array, field in zip(cast_batch(batch, schema).columns, schema, strict=True):
         if reason := _silent_change(array, MySqlType.of(field)):
             raise BadValueError(field.name, f"has a value that MySQL's {type_name(field)} cannot hold: {reason}.")
-        opening = "X'" if as_sql and family(field.type) == "binary" else "'"
-        values.append(pc.binary_join_element_wise(opening, _text(array), "'", "").fill_null("NULL"))
-    return pc.binary_join_element_wise(pc.binary_join_element_wise(*values, ","), "" if as_sql else "\n", "")
+        kind, text = family(field.type), _text(array)
+        is_quoted = as_sql or kind not in _NEVER_QUOTED
+        values.append(concat("X'" if as_sql and kind == "binary" else "'", text, "'") if is_quoted else text)
+    if not as_sql:
+        values[-1] = concat(values[-1].fill_null("NULL"), "\n")
+    return pc.binary_join_element_wise(*values, ",", null_handling="replace", null_replacement="NULL")
 
 
 def _text(array: pa.Array) -> pa.Array:
     kind = family(array.type)
     if kind in ("text", "json"):
-        return pc.replace_substring(pc.replace_substring(storage(array), "\\", "\\\\"), "'", "\\'")
+        text = storage(array)
+        content = bytes(text.buffers()[2] or b"")
+        for special in "\\'":
+            text = pc.replace_substring(text, special, "\\" + special) if special.encode() in content else text
+        return text
+    if kind in INSTANTS:
+        # Their years have been checked, and Arrow prints those as the server reads them.
+        return (array if kind == "date" else array.cast(pa.timestamp("us"))).cast(pa.string())
     if kind == "binary":
         return pc.utf8_slice_codeunits(to_text(array), 2)
     if kind == "interval":
         return pa.array([value and _clock_time(value) for value in array.to_pylist()], pa.string())
-    plain = {"boolean": pa.int8(), "float": pa.float64(), "timestamptz": pa.timestamp("us")}.get(kind)
+    plain = {"boolean": pa.int8(), "float": pa.float64()}.get(kind)
     return to_text(array.cast(plain) if plain else array)
 
 
@@ -142,6 +153,6 @@ def _insert(client: MySqlClient, relation: str, schema: pa.Schema, rows: pa.Arra
         if ends[stop] - ends[start] > room:
             message = "A row is larger than MySQL's max_allowed_packet. Raise that."
             raise validation_failed(message)
-        cursor = client.run(f"{head} ({'),('.join(rows[start:stop].to_pylist())})", noted=f"{head} …")
-        yield cursor.rowcount, cursor.warning_count
+        result = client.run(f"{head} ({'),('.join(rows[start:stop].to_pylist())})", noted=f"{head} …")
+        yield result.affected_rows, result.warning_count
         start = stop

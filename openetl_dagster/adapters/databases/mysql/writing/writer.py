@@ -3,41 +3,46 @@
 import hashlib
 import re
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import pyarrow as pa
-from pymysql.constants import SERVER_STATUS
 
 from openetl_dagster.adapters.databases.mysql import MySqlConfig
 from openetl_dagster.adapters.databases.mysql.reader import MySqlReader
 from openetl_dagster.adapters.databases.mysql.types import MySqlType, target_type
-from openetl_dagster.adapters.databases.mysql.writing import loading
+from openetl_dagster.adapters.databases.mysql.writing import loading, swap
+from openetl_dagster.adapters.databases.mysql.writing.sizing import sizing
+from openetl_dagster.adapters.databases.mysql.writing.stage_table import StageTable
 from openetl_dagster.core.adapter import Connection
-from openetl_dagster.core.load import Load
+from openetl_dagster.core.load import Load, Merge
 from openetl_dagster.core.source import TableSchema
 from openetl_dagster.core.state import Progress
+from openetl_dagster.runtime.pipelining import pipelined
 from openetl_dagster.sql.commit import DdlThenDml
 from openetl_dagster.sql.state import SqlStateStore
 from openetl_dagster.types.columns import type_name
 from openetl_dagster.types.errors import invalid_config
 
 _TABLE_ID = re.compile(r"openetl:(\w+)")
-_LOOKUP = "_openetl_lookup"
-# The longest index prefix that every text type allows.
-_PREFIX = 63
-# InnoDB's limits, less room for the columns that are not text.
-_KEY_BYTES, _ROW_BYTES, _OTHER_BYTES = 3072, 65000, 32
-# A row must also fit half a page. A value can leave the page only if its type allows more than 255 bytes.
-_PAGE_BYTES, _ALWAYS_IN_PAGE, _POINTER_BYTES = 8000, 255, 41
-_SHORTENED = {"longtext": "varchar", "json": "varchar", "longblob": "varbinary"}
 # Counting a larger table on every run would cost more than a small sync.
 _COUNTED_UP_TO_BYTES = 2**28
+
+
+class _Facts(NamedTuple):
+    engine: str
+    can_roll_back: bool
+    comment: str
+    size: int
+    computed: set[str]
 
 
 class MySqlWriter(MySqlReader, DdlThenDml):
     arrival_type = "bigint NOT NULL AUTO_INCREMENT UNIQUE"
     has_hash_joins = False
+    # A rename cannot share a commit with another table's rows.
+    swap_blocks_readers = True
     name_type = table_id_type = "varchar(255)"
 
     def __init__(self, connection: Connection[MySqlConfig]) -> None:
@@ -46,17 +51,40 @@ class MySqlWriter(MySqlReader, DdlThenDml):
         self._locks: set[str] = set()
         # The ids of the tables in `new_tables`.
         self._new_ids: dict[str, str] = {}
+        # What was read together with each table's schema.
+        self._facts: dict[str, _Facts] = {}
+        self._stages: dict[str, StageTable] = {}
+        self._referenced: set[str] | None = None
+        self._swap: swap.Swap | None = None
+        # Whether the stage that is being opened may hold a key twice, and whether a failed commit is tried again.
+        self._may_repeat_keys = self._may_try_again = False
 
     def close(self) -> None:
         self.drop_temporary_stages()
         super().close()
 
-    def table_schema(self, table: str) -> TableSchema | None:
-        return self.relation_schema(self.new_tables.get(table) or self.relation(table))
+    def defer(self, sql: str) -> None:
+        # A second try counts on all DDL of the first, which an error in a queued statement would cut short.
+        waits = (sql == "BEGIN" or self.in_transaction) and not self._may_try_again
+        (self.queue if waits else self.run)(sql)
 
-    @property
-    def in_transaction(self) -> bool:
-        return bool(self.driver.server_status & SERVER_STATUS.SERVER_STATUS_IN_TRANS)
+    def rollback(self) -> None:
+        self._queued.clear()
+        super().rollback()
+
+    def table_schema(self, table: str) -> TableSchema | None:
+        if table in self.new_tables:
+            return self.relation_schema(self.new_tables[table])
+        # This comes first, since each missing table would end a round trip with its error.
+        undoes = "engine IN (SELECT e.engine FROM information_schema.engines AS e WHERE transactions = 'YES')"
+        info = self.table_info(table, f"COALESCE(engine, 'a view'), {undoes}, table_comment, COALESCE(data_length, 0)")
+        if not (info and (described := self.describe(self.relation(table)))):
+            return None
+        self._facts[table] = _Facts._make((*info, described[1]))
+        return described[0]
+
+    def _known_facts(self, table: str) -> _Facts | None:
+        return self.known_schema(table) and self._facts.get(table)
 
     def try_lock(self, table: str) -> bool:
         name = f"'openetl {hashlib.sha256(self.address(table).encode()).hexdigest()[:48]}'"
@@ -69,32 +97,12 @@ class MySqlWriter(MySqlReader, DdlThenDml):
         return self._field(target_type(field, is_mariadb=self.is_mariadb), field.name)
 
     def storing(self, load: Load, existing: TableSchema | None) -> Callable[[pa.Field], pa.Field]:
-        """Sizes the text columns: a key column needs a length, and InnoDB limits the size of a key and of a row."""
-        named = existing.primary_key if existing else load.primary_key
-        keys = {self.fit_name(key).lower() for key in named}
-        columns = {self.fit_name(field.name).lower(): MySqlType.of(self.stored(field)) for field in load.schema}
-        varying = {name: 4 * column.sizes[0] for name, column in columns.items() if column.base.startswith("var")}
-        is_wide = sum(varying.values()) + _OTHER_BYTES * len(columns) + _KEY_BYTES > _ROW_BYTES
-        is_crowded = sum(_in_page(column, is_key=name in keys) for name, column in columns.items()) > _PAGE_BYTES
-        has_lengths = all(columns[key].base not in _SHORTENED for key in keys & columns.keys())
-        fits = has_lengths and sum(varying.get(key, _OTHER_BYTES) for key in keys) <= _KEY_BYTES
-        loose = [key for key in keys if key in varying or (key in columns and columns[key].base in _SHORTENED)]
-        share = (_KEY_BYTES - _OTHER_BYTES * (len(keys) - len(loose))) // 4 // max(len(loose), 1)
+        def folded(name: str) -> str:
+            return self.fit_name(name).lower()
 
-        def stored(field: pa.Field) -> pa.Field:
-            column = MySqlType.of(self.stored(field))
-            leaves_the_row = is_wide or (is_crowded and _in_page(column, is_key=False) > _POINTER_BYTES)
-            if self.fit_name(field.name).lower() in keys:
-                if column.base in _SHORTENED:
-                    mark = "json" if column.base == "json" else column.mark
-                    column = MySqlType(_SHORTENED[column.base], (share,), mark=mark)
-                elif column.base.startswith("var") and not fits:
-                    column = replace(column, sizes=(min(column.sizes[0], share),))
-            elif column.base.startswith("var") and not column.mark and leaves_the_row:
-                column = MySqlType("longtext" if column.base == "varchar" else "longblob")
-            return self._field(column, field.name)
-
-        return stored
+        columns = {folded(field.name): MySqlType.of(self.stored(field)) for field in load.schema}
+        sized = sizing(columns, set(map(folded, existing.primary_key if existing else load.primary_key)))
+        return lambda field: self._field(sized(folded(field.name), MySqlType.of(self.stored(field))), field.name)
 
     def _field(self, column: MySqlType, name: str) -> pa.Field:
         is_text = column.base in ("varchar", "longtext") or (column.base == "json" and self.is_mariadb)
@@ -109,18 +117,16 @@ class MySqlWriter(MySqlReader, DdlThenDml):
         return column.sql + collation + " NULL" * (column.base == "timestamp") + comment
 
     def prepare(self, load: Load, fields: list[pa.Field], tables: dict[str, tuple[str, str]]) -> None:
-        schema = self.quote(self.schema)
-        engine = self.table_info(load.table, "COALESCE(engine, 'a view')")
-        transactional = "SELECT 1 FROM information_schema.engines WHERE transactions = 'YES'"
-        if engine and not self.rows(f"{transactional} AND engine = {self.literal(engine)}"):
-            message = f"{load.table} is {engine}, so a failed load could not be undone. Use an InnoDB table."
+        if (facts := self._known_facts(load.table)) and not facts.can_roll_back:
+            message = f"{load.table} is {facts.engine}, so a failed load could not be undone. Use an InnoDB table."
             raise invalid_config(message)
-        if not self.rows(f"SELECT 1 FROM information_schema.schemata WHERE schema_name = {self.literal(self.schema)}"):
-            self.run(f"CREATE DATABASE IF NOT EXISTS {schema} CHARACTER SET utf8mb4")
-        self.run(f"USE {schema}")
+        self._may_repeat_keys = bool(load.reject_rows) or (isinstance(load, Merge) and not load.key.is_unique)
+        schema, named = self.quote(self.schema), f"schema_name = {self.literal(self.schema)}"
+        if tables and not self.rows(f"SELECT 1 FROM information_schema.schemata WHERE {named}"):
+            self.queue(f"CREATE DATABASE IF NOT EXISTS {schema} CHARACTER SET utf8mb4")
+        self.queue(f"USE {schema}")
         for table, (columns, key) in tables.items():
-            if not self.table_info(table, "1"):
-                self.run(f"CREATE TABLE IF NOT EXISTS {self._table(table, f'{columns}, PRIMARY KEY ({key})')}")
+            self.run(f"CREATE TABLE IF NOT EXISTS {self._table(table, f'{columns}, PRIMARY KEY ({key})')}")
 
     def _table(self, table: str, columns: str) -> str:
         return f"{self.relation(table)} ({columns}) ENGINE = InnoDB ROW_FORMAT = DYNAMIC COLLATE {self.collation}"
@@ -128,47 +134,90 @@ class MySqlWriter(MySqlReader, DdlThenDml):
     def create_table(self, table: str, columns: str) -> None:
         # The stage is never a temporary table, since a statement may name such a table only once.
         self.define(f"CREATE TABLE {self._table(table, columns)}")
+        self._stages[self.relation(table)] = StageTable(self, self.relation(table))
+
+    def discard(self, stage: str) -> None:
+        self.drop(self.relation(stage))
+
+    def _stage(self, relation: str) -> StageTable:
+        if relation not in self._stages:
+            self._stages[relation] = StageTable.left_behind(self, relation)
+        return self._stages[relation]
+
+    def require_values(self, stage: str, columns: list[str], keys: Collection[str]) -> None:
+        table = self._stage(stage)
+        table.future_key = () if self._may_repeat_keys else tuple(keys)
+        if table.key not in ((), table.future_key) and (left := self.relation_schema(stage)):
+            table.drop_key(left.columns)
 
     def insert(self, relation: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
-        return loading.load(self, relation, schema, batches)
+        stage = self._stages.get(relation)
+        return loading.load(self, relation, schema, stage.keyed_early(schema.names, batches) if stage else batches)
 
     def index(self, stage: str, keys: list[pa.Field]) -> None:
-        if any(row[2] == _LOOKUP for row in self.rows(f"SHOW KEYS FROM {stage}")):
-            return
-        longest, parts = _KEY_BYTES // 4 // len(keys), []
-        for key in keys:
-            column = MySqlType.of(key).plain()
-            size = column.sizes[0] if column.base.startswith("var") else _PREFIX
-            has_length = column.base.startswith("var") or column.base.endswith(("text", "blob", "json"))
-            parts.append(self.quote(key.name) + f"({min(size, longest)})" * has_length)
-        self.define(f"ALTER TABLE {stage} ADD INDEX {_LOOKUP} ({', '.join(parts)})")
+        self._stage(stage).add_lookup(keys)
 
     def analyze(self, relation: str) -> None:
         self.define(f"ANALYZE TABLE {relation}")
+
+    def before_merge(self, loads: list[Load]) -> None:
+        self._may_try_again, self._referenced = any(load.reject_rows for load in loads), None
 
     def start_commit(self, existing: list[str]) -> None:
         for table in existing:
             self._give_id(table)
 
     def create_from(self, stage: str, table: str, keys: list[str], extra_columns: list[str]) -> None:
-        if table in self.new_tables:
-            # A commit that failed has done this already.
-            return
-        self._new_ids[table] = uuid.uuid4().hex[:12]
-        changes = [*(f"DROP COLUMN {name}" for name in extra_columns), f"COMMENT = 'openetl:{self._new_ids[table]}'"]
-        changes += [f"ADD PRIMARY KEY ({self.names(keys)})"] if keys else []
-        self.define(f"ALTER TABLE {stage} {', '.join(changes)}")
-        self.new_tables[table] = stage
+        # A commit that failed may have done this already.
+        if table not in self.new_tables:
+            self._new_ids[table] = self._complete(stage, keys, extra_columns, "")
+            self.new_tables[table] = stage
+
+    def _complete(self, stage: str, keys: Sequence[str], extra_columns: list[str], comment: str) -> str:
+        """Gives the stage the definition of a table. Returns its id."""
+        table_id, dropping = uuid.uuid4().hex[:12], (f"DROP COLUMN {name}" for name in extra_columns)
+        self._stage(stage).complete(keys, *dropping, self._marking(comment, table_id))
+        return table_id
+
+    def can_swap(self, load: Load) -> bool:
+        existing = self.known_schema(load.table)
+        assert existing is not None
+        types = map(MySqlType.of, existing.columns)
+        return existing.primary_key == load.primary_key and all(one.plain().sql == one.sql for one in types)
+
+    def swap(self, stage: str, load: Load, extra_columns: list[str]) -> bool:
+        table, facts = load.table, self._known_facts(load.table)
+        if not facts or not self._stage(stage).is_large or not swap.stands_alone(self, table):
+            return False
+        new_id = self._complete(stage, load.primary_key, extra_columns, _TABLE_ID.sub("", facts.comment))
+        if (indexes := swap.missing_indexes(self, self.relation(table), stage)) is None:
+            return False
+        self._stage(stage).alter(*(f"ADD {index}" for index in indexes))
+        self.defer("COMMIT")
+        if swap.outwait_snapshots(self):
+            self._swap = swap.Swap(self, table, stage, self.table_id(table))
+            self.new_tables[table], self._new_ids[table] = stage, new_id
+        self.defer("BEGIN")
+        return self._swap is not None
 
     def finish_commit(self) -> None:
-        if not all(self.scalar(f"SELECT IS_USED_LOCK({name}) = CONNECTION_ID()") for name in self._locks):
+        if self._swap:
+            self._swap.keep_old_states()
+        if not all(pipelined(lambda name: self.scalar(f"SELECT IS_USED_LOCK({name}) = CONNECTION_ID()"), self._locks)):
             raise invalid_config(
                 "This run's lock in MySQL is gone, so a proxy has moved it to another session. Nothing was published. "
                 "Connect to MySQL directly, or through a proxy that keeps each client on one session."
             )
+        for table in self.new_tables:
+            # What is known is about the stage.
+            self.schemas.pop(table, None)
         super().finish_commit()
+        self._swap, self._may_try_again, self._stages = None, False, {}
 
     def rename_new_tables(self) -> None:
+        if self._swap:
+            self._swap.finish(self.relation(SqlStateStore(self, self._swap.table).work_table("swap", "")))
+            return
         renames = (f"{stage} TO {self.relation(name)}" for name, stage in self.new_tables.items())
         self.run(f"RENAME TABLE {', '.join(renames)}")
 
@@ -178,13 +227,16 @@ class MySqlWriter(MySqlReader, DdlThenDml):
             return self.literal(self._new_ids[table])
         if create:
             self._give_id(table)
-        found = _TABLE_ID.search(self.table_info(table, "table_comment") or "")
+        found = (facts := self._known_facts(table)) and _TABLE_ID.search(facts.comment)
         return self.literal(found[1] if found else "")
 
     def _give_id(self, table: str) -> None:
-        if not _TABLE_ID.search(comment := self.table_info(table, "table_comment")):
-            marked = f"{comment} openetl:{uuid.uuid4().hex[:12]}".strip()
-            self.define(f"ALTER TABLE {self.relation(table)} COMMENT = {self.driver.escape(marked)}")
+        if (facts := self._known_facts(table)) and not _TABLE_ID.search(facts.comment):
+            self.define(f"ALTER TABLE {self.relation(table)} {self._marking(facts.comment, uuid.uuid4().hex[:12])}")
+            del self.schemas[table]
+
+    def _marking(self, comment: str, table_id: str) -> str:
+        return f"COMMENT = {self.driver.escape(f'{comment.strip()} openetl:{table_id}'.strip())}"
 
     # DDL is not undone when a commit fails, so `add_column` and `widen` skip what is done already.
 
@@ -218,23 +270,16 @@ class MySqlWriter(MySqlReader, DdlThenDml):
         return {field.name: field for field in schema.columns} if schema else {}
 
     def computed_columns(self, table: str, *, updating: bool) -> set[str]:
-        described = self.rows(f"SHOW COLUMNS FROM {self.relation(table)}")
-        return {name for name, *_, extra in described if re.search("VIRTUAL|STORED|PERSISTENT", extra or "")}
+        facts = self._known_facts(table)
+        return facts.computed if facts else set()
 
     def is_referenced(self, table: str) -> bool:
-        schema, name = self.literal(self.schema), self.literal(self.fold_name(table))
-        points_here = f"referenced_table_schema = {schema} AND referenced_table_name = {name}"
-        return bool(self.rows(f"SELECT 1 FROM information_schema.key_column_usage WHERE {points_here} LIMIT 1"))
+        if self._referenced is None:
+            # The server opens the tables of all databases for this, so it is asked once for a commit.
+            keys = f"information_schema.key_column_usage WHERE referenced_table_schema = {self.literal(self.schema)}"
+            self._referenced = {name.lower() for (name,) in self.rows(f"SELECT referenced_table_name FROM {keys}")}
+        return self.fit_name(table).lower() in self._referenced
 
     def count(self, table: str) -> int | None:
-        return super().count(table) if (self.table_info(table, "data_length") or 0) <= _COUNTED_UP_TO_BYTES else None
-
-
-def _in_page(column: MySqlType, *, is_key: bool) -> int:
-    """The most bytes that the column takes of its row's page."""
-    if column.base in _SHORTENED:
-        return _KEY_BYTES if is_key else _POINTER_BYTES
-    if not column.base.startswith("var"):
-        return _OTHER_BYTES
-    size = column.sizes[0] * (4 if column.base == "varchar" else 1)
-    return size + 2 if is_key or size <= _ALWAYS_IN_PAGE else _POINTER_BYTES
+        facts = self._known_facts(table)
+        return super().count(table) if facts and facts.size <= _COUNTED_UP_TO_BYTES else None
