@@ -152,7 +152,7 @@ class PostgresClient(Dialect):
         # The statements of one message would otherwise share a transaction, and with it their locks and their clock.
         begin, commit = ("", "") if self.in_transaction else ("BEGIN; ", "; COMMIT")
         cursor = self._send("; ".join(f"{begin}{sql}\n; SELECT NULL AS {_END}{commit}" for sql in queries))
-        answers, last = [], []
+        answers, last = [], list[tuple[Any, ...]]()
         for result in (one.pgresult for one in cursor.results()):
             if result and result.nfields and result.fname(0) == _END.encode():
                 answers.append(last)
