@@ -22,12 +22,10 @@ from openetl_dagster.types.columns import (
     with_values,
 )
 from openetl_dagster.types.errors import BadValueError
-from openetl_dagster.types.text import parse_instants, to_interval, to_json, to_text
+from openetl_dagster.types.text import UUID_DASHES, UUID_DIGITS, parse_instants, to_interval, to_json, to_text
 
 _NUMBERS = ("boolean", "integer", "decimal", "float")
 _ISO_DURATION = re.compile(r"P(-?\d+)M(-?\d+)DT(-?[\d.]+)S")
-_UUID_DASHES = [8, 13, 18, 23]
-_UUID_DIGITS = [place for place in range(36) if place not in _UUID_DASHES]
 _PIECES = 16
 _DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 
@@ -175,10 +173,10 @@ def usual_uuids(text: pa.Array) -> pa.Array | None:
     try:
         spelled = text.fill_null(str(uuid.UUID(int=0))).cast(pa.binary(36))
         letters = np.frombuffer(spelled.buffers()[1], np.uint8, len(text) * 36, spelled.offset * 36).reshape(-1, 36)
-        data = unhexlify(letters.take(_UUID_DIGITS, axis=1).tobytes())
+        data = unhexlify(letters.take(UUID_DIGITS, axis=1).tobytes())
     except ValueError:
         return None
-    if (letters[:, _UUID_DASHES] != ord("-")).any():
+    if (letters[:, UUID_DASHES] != ord("-")).any():
         return None
     values = pa.Array.from_buffers(pa.binary(16), len(text), [None, pa.py_buffer(data)])
     with_nulls = pc.if_else(text.is_valid(), values, None) if text.null_count else values
@@ -195,7 +193,10 @@ def _parse_number(text: pa.Array, type_: pa.DataType) -> pa.Array:
     if kind == "float":
         floats = text.cast(type_)
         doubtful = pc.match_substring_regex(text, rf"[\d.]{{{16 if type_.bit_width == 64 else 7}}}|\d[eE]")
-        for written, number in zip(text.filter(doubtful).to_pylist(), floats.filter(doubtful).to_pylist(), strict=True):
+        text, parsed = text.filter(doubtful), floats.filter(doubtful)
+        # Most programs print the shortest text that names a float, as Arrow does.
+        differs = pc.not_equal(text, parsed.cast(pa.string()))
+        for written, number in zip(text.filter(differs).to_pylist(), parsed.filter(differs).to_pylist(), strict=True):
             as_long = f"{number:.{len(Decimal(written).as_tuple().digits) - 1}e}"
             if Decimal(written) not in (Decimal(as_long), Decimal(repr(number))):
                 raise _InexactError("it would be rounded")

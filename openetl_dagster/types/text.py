@@ -1,7 +1,7 @@
 """Writes each value in one fixed text form, for targets that can store it only as text."""
 
 import re
-import uuid
+from binascii import hexlify
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +16,9 @@ from openetl_dagster.types.columns import INSTANTS, TICKS_A_DAY, as_integers, fa
 _FIRST_DAY, _LAST_DAY = -719162, 2932896
 # The start of a date whose year has a sign or over four digits. Release 0.1.0 wrote the year -43 as -043.
 FAR_YEAR = r"^([-+]\d{3,7}|[1-9]\d{4,6})(-\d\d-\d\d)"
+# Where a UUID's text has its dashes, and where its digits.
+UUID_DASHES = [8, 13, 18, 23]
+UUID_DIGITS = [place for place in range(36) if place not in UUID_DASHES]
 # The calendar repeats every 400 years.
 _CYCLE_YEARS, _CYCLE_DAYS = 400, 146097
 
@@ -24,7 +27,7 @@ def to_text(array: pa.Array) -> pa.Array:
     """ISO dates, plain decimals, `\\x` hex for bytes and JSON for nested values. Nothing is lost; NULL stays NULL."""
     kind, plain = family(array.type), storage(array)
     if kind == "uuid":
-        return _each(plain, lambda value: str(uuid.UUID(bytes=value)))
+        return _uuids(plain)
     if kind == "binary":
         return _each(plain, lambda value: "\\x" + value.hex())
     if kind in ("list", "nested"):
@@ -92,6 +95,16 @@ def parse_instants(text: pa.Array, type_: pa.DataType) -> pa.Array:
     unit = "ms" if pa.types.is_date64(type_) else getattr(type_, "unit", "D")
     shift = pc.multiply_checked(pa.array(days), TICKS_A_DAY.get(unit, 1))
     return pc.add_checked(ticks, shift).cast(ticks.type).view(type_)
+
+
+def _uuids(array: pa.Array) -> pa.Array:
+    if not len(array):
+        return pa.array([], pa.string())
+    digits = np.frombuffer(hexlify(array.buffers()[1].slice(array.offset * 16, len(array) * 16)), np.uint8)
+    letters = np.full((len(array), 36), ord("-"), np.uint8)
+    letters[:, UUID_DIGITS] = digits.reshape(-1, 32)
+    text = pa.Array.from_buffers(pa.binary(36), len(array), [None, pa.py_buffer(letters)]).cast(pa.binary())
+    return (pc.if_else(array.is_valid(), text, None) if array.null_count else text).view(pa.string())
 
 
 def _instants(array: pa.Array) -> pa.Array:

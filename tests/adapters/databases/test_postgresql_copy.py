@@ -12,7 +12,7 @@ from openetl_dagster import AdapterError
 from openetl_dagster.adapters.databases.postgresql.copy import copy_out
 from openetl_dagster.adapters.databases.postgresql.reader import PostgresReader
 from openetl_dagster.adapters.databases.postgresql.reading.decoding import expression, fetch
-from openetl_dagster.adapters.databases.postgresql.types import builtin
+from openetl_dagster.adapters.databases.postgresql.types import PgType, builtin
 from openetl_dagster.adapters.databases.postgresql.writing.writer import PostgresWriter
 from openetl_dagster.project.project import Project
 from tests.support.proxy import proxy_to
@@ -119,11 +119,14 @@ def test_the_sessions_settings_change_no_value(session):
         ("numeric(30,2)", "1e28", "more digits"),
         ("numeric(30,2)", "1e20 + 0.001", "more digits"),
         ("interval", "'3000000 hours'::interval", "292 years"),
+        ("integer[]", "'{{1},{2}}'::int[]", "several dimensions"),
+        ("integer[]", "'[0:0]={1}'::int[]", "start at 1"),
         ("timestamp without time zone", "'294276-01-01'::timestamp", "294246"),
     ],
 )
 def test_a_value_that_arrow_cannot_hold_is_refused_by_its_column(session, type_, value, reason):
-    schema = pa.schema(builtin(type_).field(name) for name in ("good", "bad"))
+    declared = PgType("array", "", inner=builtin(type_[:-2])) if type_.endswith("[]") else builtin(type_)
+    schema = pa.schema(declared.field(name) for name in ("good", "bad"))
     with pytest.raises(AdapterError, match=f'"bad".*{reason}.*as_text'):
         list(fetch(session, f"SELECT NULL, {value}", schema))
 
@@ -153,6 +156,15 @@ def test_a_read_goes_on_after_another_statement(session):
     first = next(batches)
     assert numbers(fetch(session, MANY.format(2), NUMBERS)) == [1, 2]
     assert numbers([first, *batches]) == list(range(1, 2501))
+
+
+def test_an_error_after_the_first_rows_is_not_lost_to_another_statement(workspace, source):
+    with open_session(workspace) as session:
+        failing = f"{MANY.format(2500)} UNION ALL SELECT 1 / (random() * 0)::int, ''"
+        next(batches := fetch(session, failing, NUMBERS, batch_size=10))
+        assert session.scalar("SELECT 1") == 1
+        with pytest.raises(AdapterError, match="division by zero"):
+            list(batches)
 
 
 def test_a_read_whose_connection_was_closed_does_not_end_in_silence(workspace, source):

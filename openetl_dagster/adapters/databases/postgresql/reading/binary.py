@@ -212,7 +212,8 @@ def _since_1970(ticks: np.ndarray, type_: pa.DataType) -> np.ndarray:
     """PostgreSQL counts from the year 2000, and its infinite times are the largest and the smallest number."""
     end, shift = infinity(type_), EPOCH_SHIFT[type_.bit_width]
     if -end <= ticks.min() and ticks.max() < end - shift:
-        return ticks + shift
+        shifted: np.ndarray = ticks + shift
+        return shifted
     if ((ticks >= end - shift) & (ticks != end)).any():
         raise _UnfitError("has a time after the year 294246")
     return np.where(ticks == end, end, np.where(ticks < -end, -end, ticks + shift)).astype(ticks.dtype)

@@ -33,7 +33,7 @@ def has_binary_form(field: pa.Field) -> bool:
     return kind not in ("list", "interval")
 
 
-def to_binary(batch: pa.RecordBatch) -> np.ndarray:
+def to_binary(batch: pa.RecordBatch) -> memoryview:
     """Each row is its number of fields, then for each field a length, which is -1 for NULL, and that many bytes."""
     # For each row, the bytes that its values take so far.
     filled = np.zeros(batch.num_rows, np.int64)
@@ -56,7 +56,7 @@ def to_binary(batch: pa.RecordBatch) -> np.ndarray:
         at_each_byte(out, f"V{heads.itemsize}")[places] = heads.view(f"V{heads.itemsize}")
         if tails is not None:
             _copy_values(tails, out, places + heads.itemsize)
-    return out
+    return out.data
 
 
 def at_each_byte(data: Any, dtype: str) -> np.ndarray:
@@ -122,7 +122,8 @@ def _copy_values(array: pa.Array, out: np.ndarray, places: np.ndarray) -> None:
 def _since_2000(field: pa.Field, values: np.ndarray) -> np.ndarray:
     end, shift = infinity(field.type), EPOCH_SHIFT[field.type.bit_width]
     if shift - end <= values.min() and values.max() < end:
-        return values - shift
+        shifted: np.ndarray = values - shift
+        return shifted
     if ((values < shift - end) & (values != -end)).any():
         raise BadValueError(field.name, "has a time before any that PostgreSQL can hold.")
     return np.where(values == end, end, np.where(values == -end, -end - 1, values - shift)).astype(values.dtype)
