@@ -98,7 +98,7 @@ def test_ctrl_c_stops_duckdb_too(workspace, source):
     workspace.pipeline({"adapter_id": "duckdb", "config": {"custom_query": endless}}, postgres("source", table="out"))
     workspace.duck("SELECT 1")
     with start(workspace, source) as process:
-        wait_until(lambda: source.sql(f"{BUSY} AND query LIKE 'COPY%'"))
+        wait_until(lambda: source.sql(f"{BUSY} AND query LIKE '%COPY %'"))
         process.send_signal(signal.SIGINT)
         process.communicate(timeout=30)
     assert process.returncode == 130

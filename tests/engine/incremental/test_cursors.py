@@ -67,7 +67,8 @@ def test_a_late_commit_arrives_without_any_lookback_or_privilege(
         workspace.sync()
     workspace.sync()
     assert target.sql("SELECT id FROM t ORDER BY id") == [(0,), (1,), (2,)]
-    assert workspace.sync().metrics.extracted_count == 1
+    table("(3, '2026-03-03')")
+    assert workspace.sync().metrics.extracted_count == 2
 
 
 def test_the_watermark_moves_although_some_transaction_is_always_open(workspace, source, table):
@@ -102,7 +103,7 @@ def test_a_quiet_run_changes_nothing(workspace, table, store):
     assert before[1] == "2026-03-01T10:00:00+00:00"
     for _ in range(2):
         asset = workspace.run().asset
-        assert (asset["extracted_count"], asset["loaded_count"]) == (1, 0)
+        assert (asset["extracted_count"], asset["loaded_count"]) == (0, 0)
         assert (store.rows(), watermark(workspace)) == before
 
 

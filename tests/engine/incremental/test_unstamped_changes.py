@@ -77,7 +77,7 @@ def test_a_column_that_is_dropped_at_the_target_is_filled_again(workspace, sourc
     store.sql("ALTER TABLE t DROP COLUMN v")
     assert 'has lost the column "v"' in workspace.run().stderr
     assert store.rows("id, v") == [(1, "a"), (2, "b"), (3, "c"), (4, "d")]
-    assert workspace.sync().metrics.extracted_count == 1
+    assert workspace.sync().metrics.extracted_count == 0
 
 
 @pytest.mark.parametrize("keys", [{"mode": "append"}, {"upsert": {"update_fields": ["day"]}}], ids=str)
@@ -114,7 +114,7 @@ def test_only_a_real_mark_deletes_a_row(workspace, source, type_, alive, deleted
         UPDATE t SET gone = {alive} WHERE id IN (1, 4); UPDATE t SET gone = {deleted} WHERE id = 2""")
     workspace.pipeline(TABLE, duck(table="t"), cdc={"tracking_column": "at", "soft_delete_column": "gone"})
     workspace.sync()
-    assert workspace.sync().metrics.extracted_count == 1
+    assert workspace.sync().metrics.extracted_count == 0
     assert workspace.duck("SELECT id FROM t ORDER BY id") == [(1,), (3,), (4,)]
 
 
@@ -126,7 +126,7 @@ def test_a_mark_in_a_file_may_be_spelled_as_a_fraction(workspace):
     assert workspace.duck("SELECT id FROM t ORDER BY id") == [(1,), (3,)]
 
 
-@pytest.mark.parametrize(("type_", "read"), [("numeric(3, 1)", 4), ("integer", 1)])
+@pytest.mark.parametrize(("type_", "read"), [("numeric(3, 1)", 4), ("integer", 0)])
 def test_rows_that_an_earlier_release_took_for_deleted_are_read_again(workspace, source, type_, read):
     source.sql(f"ALTER TABLE t ADD gone {type_}; UPDATE t SET gone = 0 WHERE id = 1")
     workspace.pipeline(TABLE, duck(table="t"), cdc={"tracking_column": "at", "soft_delete_column": "gone"})
@@ -134,7 +134,7 @@ def test_rows_that_an_earlier_release_took_for_deleted_are_read_again(workspace,
     workspace.duck("""UPDATE _openetl_state SET state = replace(state, ',"soft_delete_rule":2', '')""")
     if read > 1:
         workspace.duck("DELETE FROM t WHERE gone = 0")
-    assert [workspace.sync().metrics.extracted_count for _ in range(2)] == [read, 1]
+    assert [workspace.sync().metrics.extracted_count for _ in range(2)] == [read, 0]
     assert workspace.duck("SELECT id FROM t ORDER BY id") == [(1,), (2,), (3,), (4,)]
 
 
