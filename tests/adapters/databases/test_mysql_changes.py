@@ -175,7 +175,7 @@ def test_small_tables_share_their_round_trips(workspace, mysql_database):
 
         first, idle = round_trips(2), round_trips(0)
         db.sql("; ".join(f"UPDATE {name} SET v = '{name}', seen = 3 WHERE id = 1" for name in names))
-        assert first < 10 and idle < 6 and round_trips(1) < 12
+        assert first < 8 and idle < 4 and round_trips(1) < 9
     assert db.sql("SELECT * FROM copy_t07") == [(1, "t07", 3), (2, "b", 2)]
 
 

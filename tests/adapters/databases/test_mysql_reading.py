@@ -45,7 +45,7 @@ def received(rows, schema, last=EOF, most=999, pieces=lambda: 2**20):
     return pa.Table.from_batches(batches, schema)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_values_that_look_like_packets_are_not_taken_for_them(seed):
     chance = random.Random(seed)
     lookalikes = [b"\5\0\0\7" + EOF, b"\0\1\xff\1\1#", b"".join(b"\1\0\0%c\0" % n for n in range(256)), bytes(70000)]

@@ -81,9 +81,13 @@ class MySqlClient(MySqlDialect):
         driver.set_timeout(self._timeout)
         session.end_abandoned(driver)
         self._watchdog = stalls.Watchdog("MySQL", driver.descriptors, session.is_working, session.end)
-        with translated(self.failure):
-            driver.start([], [_VARIABLES])
-            version, host, mode, self.server, *limits, logs_statements = driver.result().rows[0]
+        try:
+            version, session.host, mode, self.server, *limits, logs_statements = self._variables(session.lock_sql)
+        except AdapterError as error:
+            if error.retryable:
+                raise
+            # Some clusters have no named locks.
+            version, _, mode, self.server, *limits, logs_statements = self._variables("NULL")
         self.folds_tables, self.max_packet, self.takes_files = limits
         # From here on, the watchdog tells a slow answer from a dead connection.
         driver.set_timeout(None)
@@ -95,18 +99,15 @@ class MySqlClient(MySqlDialect):
         if self.is_mariadb and self._writes:
             # The subquery cache ignores letter case, and would answer for `a` with its result for `A`.
             settings += ", optimizer_switch = 'subquery_cache=off'"
-        try:
-            session.host = host
-            self.run(f"{settings}, @_openetl = {session.lock_sql}")
-        except AdapterError as error:
-            if error.retryable:
-                raise
-            # Some clusters have no named locks.
-            session.host = None
-            self.run(settings)
+        self.queue(settings)
         # The stricter level locks the gaps between rows, so two loads that store their first states would deadlock.
         level = "READ COMMITTED" if self._writes and not logs_statements else "REPEATABLE READ"
         self.queue(f"SET SESSION TRANSACTION ISOLATION LEVEL {level}")
+
+    def _variables(self, also: str) -> tuple[Any, ...]:
+        with translated(self.failure):
+            self.driver.start([], [f"{_VARIABLES}, {also}"])
+            return tuple(self.driver.result().rows[0][:-1])
 
     def _connect(self, timeout: float) -> Driver:
         try:

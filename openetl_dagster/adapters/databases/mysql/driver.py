@@ -33,6 +33,9 @@ class Driver(pymysql.Connection):
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         return context
 
+    def set_character_set(self, charset: str, collation: str | None = None) -> None:
+        """Saves a round trip, since the session's other settings include this one."""
+
     def descriptors(self: Any) -> list[int]:
         return [self._sock.fileno()]
 

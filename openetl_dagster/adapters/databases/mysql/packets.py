@@ -128,7 +128,9 @@ def _short_packets(data: NDArray[np.uint8]) -> Places:
     is_likely = (headers[np.minimum(ends, len(headers) - 1)] ^ (own + 2**24)) >> 16 == 0
     is_likely &= ends < len(headers)
     heads, ends = heads[is_likely], ends[is_likely]
-    follows = np.isin(heads, np.append(ends, 0), kind="table")
+    # Few wrong guesses are left, so the packet before is one of the last two.
+    earlier = np.append([0, 0], ends)
+    follows = (heads == earlier[1:-1]) | (heads == earlier[:-2])
     heads, ends = heads[follows], np.append(0, ends[follows])
     # Each that begins where the one before has ended is certain.
     return ends[: np.argmin(np.append(heads == ends[:-1], False)) + 1]

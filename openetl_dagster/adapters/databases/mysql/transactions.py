@@ -72,7 +72,7 @@ def _look(client: MySqlClient) -> Listed | None:
         unless=ErrorCode.AUTHENTICATION_FAILED,
     )
     if is_outside:
-        client.run("COMMIT")
+        client.queue("COMMIT")
     if not results:
         return None
     rows = results[0].rows or ()

@@ -50,7 +50,9 @@ class MySqlTables(SqlSource[MySqlConfig, MySqlReader]):
         """Unlike `describe`, this reads no rows."""
         # It connects first, since each of the pipelined calls would otherwise open a connection.
         self._session = self.session
-        pipelined(super().inspect_table, tables)
+        for table, schema in zip(tables, pipelined(super().inspect_table, tables), strict=True):
+            if not any(map(_is_time, schema.columns)):
+                self.schemas.setdefault(table, schema)
 
     def snapshot(self, queries: Sequence[Query]) -> list[Extract]:
         self.begin_snapshot([query.table for query in queries])

@@ -84,7 +84,7 @@ class MySqlWriter(MySqlReader, DdlThenDml):
         return described[0]
 
     def _known_facts(self, table: str) -> _Facts | None:
-        return self.known_schema(table) and self._facts.get(table)
+        return self._facts.get(table) if self.known_schema(table) else None
 
     def try_lock(self, table: str) -> bool:
         name = f"'openetl {hashlib.sha256(self.address(table).encode()).hexdigest()[:48]}'"
