@@ -1,6 +1,7 @@
 """A PyMySQL connection that can be interrupted, notices stalls, and sends many statements in one round trip."""
 
 import math
+import sys
 import threading
 import time
 from bisect import bisect
@@ -278,6 +279,11 @@ class MySqlClient(MySqlDialect):
                     self.driver.ping(reconnect=False)
         finally:
             self._busy.release()
+
+    def stop_if_interrupted(self) -> None:
+        """Ends another thread's statement at Ctrl-C. After a mere error it may finish, so that the session lasts."""
+        if self._busy.locked() and not isinstance(sys.exception(), Exception):
+            self._abandon()
 
     def _abandon(self) -> None:
         """Cuts the connection and kills its session, which would otherwise keep running and hold its locks."""

@@ -1,10 +1,9 @@
 """Fills a stage by LOAD DATA LOCAL or, where the server forbids that, by INSERTs of many rows."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import date
 from decimal import Decimal
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -116,11 +115,19 @@ _STATEMENT_BYTES = 2**20
 _UNSAFE_FOR_BINLOG = 1592
 
 
-def load(client: MySqlClient, relation: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
+def load(
+    client: MySqlClient,
+    relation: str,
+    schema: pa.Schema,
+    batches: Iterable[pa.RecordBatch],
+    before: Callable[[pa.RecordBatch], None],
+) -> int:
+    """The server is the slowest part, so a thread keeps it busy while the next rows are read. That calls `before`."""
     write = _load_data if client.takes_files else _insert
-    total, filled = 0, (batch for batch in batches if batch.num_rows)
-    for rows in map_ahead(partial(encode, schema=schema, as_sql=not client.takes_files), filled):
-        taken = 0
+
+    def send(encoded: tuple[pa.RecordBatch, pa.Array]) -> int:
+        (batch, rows), taken = encoded, 0
+        before(batch)
         for count, warnings in write(client, relation, schema, rows):
             taken += count
             # LOAD DATA LOCAL only warns of a value that it has changed, however strict the session.
@@ -129,8 +136,10 @@ def load(client: MySqlClient, relation: str, schema: pa.Schema, batches: Iterabl
                     raise server_error(number, text, ErrorCode.VALIDATION_FAILED)
         if taken != len(rows):
             raise AdapterError(f"MySQL took {taken:,} of {len(rows):,} rows.", ErrorCode.UPLOAD_FAILED)
-        total += taken
-    return total
+        return taken
+
+    encoded = ((batch, encode(batch, schema, as_sql=not client.takes_files)) for batch in batches if batch.num_rows)
+    return sum(map_ahead(send, encoded, abort=client.stop_if_interrupted))
 
 
 def _load_data(client: MySqlClient, relation: str, schema: pa.Schema, rows: pa.Array) -> Iterator[tuple[int, int]]:

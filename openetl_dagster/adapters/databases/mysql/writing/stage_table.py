@@ -1,6 +1,6 @@
 """A stage's indexes, from its first rows until it becomes a table."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -45,13 +45,11 @@ class StageTable:
         self.alter("DROP PRIMARY KEY", *nullable)
         self.key = ()
 
-    def keyed_early(self, names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def expect(self, names: list[str], batch: pa.RecordBatch) -> None:
         """A key that is added later copies the table. But rows that come out of order make an early one far slower."""
-        for batch in batches:
-            was_large, self.rows, key = self.is_large, self.rows + batch.num_rows, self.future_key
-            if self.is_large and not was_large and key and _mostly_ascends(storage(batch[names.index(key[0])])):
-                self.complete(key)
-            yield batch
+        was_large, self.rows, key = self.is_large, self.rows + batch.num_rows, self.future_key
+        if self.is_large and not was_large and key and _mostly_ascends(storage(batch[names.index(key[0])])):
+            self.complete(key)
 
     def add_lookup(self, keys: list[pa.Field]) -> None:
         if self.has_lookup or self.key[: len(keys)] == tuple(key.name for key in keys):

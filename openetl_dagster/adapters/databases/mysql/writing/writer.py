@@ -5,6 +5,7 @@ import re
 import uuid
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -151,8 +152,8 @@ class MySqlWriter(MySqlReader, DdlThenDml):
             table.drop_key(left.columns)
 
     def insert(self, relation: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
-        stage = self._stages.get(relation)
-        return loading.load(self, relation, schema, stage.keyed_early(schema.names, batches) if stage else batches)
+        stage = self._stages.get(relation) or StageTable(self, relation)
+        return loading.load(self, relation, schema, batches, partial(stage.expect, schema.names))
 
     def index(self, stage: str, keys: list[pa.Field]) -> None:
         self._stage(stage).add_lookup(keys)
