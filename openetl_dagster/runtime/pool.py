@@ -102,7 +102,7 @@ _current = _Current()
 def pooling(shared: Pool | None = None) -> Iterator[Pool]:
     """Keeps the connections that this thread gives back, until the outermost `pooling` block ends.
 
-    A new thread passes the pool of the thread that started it, and must end before that thread's block does.
+    With `shared`, they go to that pool, which its owner empties. A new thread passes its parent's.
     """
     if _current.pool is None:
         _current.pool, _current.users = shared or Pool(), int(shared is not None)

@@ -1,5 +1,6 @@
 """`openetl run`."""
 
+import sys
 from typing import Annotated
 
 from typer import Option
@@ -36,6 +37,13 @@ def run(
     with importing():
         project, chosen = open_project(config, vault, pipelines)
 
+        from openetl_dagster.project.tasks.prewarming import prewarm
+        from openetl_dagster.runtime.pool import Pool, pooling
+
+        pool = Pool()
+        if chosen and "dagster" not in sys.modules:
+            prewarm(project, chosen[0], pool)
+
         from openetl_dagster.cli.report import RunReport
         from openetl_dagster.orchestration.instance import dagster_home, open_instance
         from openetl_dagster.orchestration.runner import Runner
@@ -49,7 +57,7 @@ def run(
             raise ConfigError(f'Pipeline "{next(n for n in chosen if n not in partitioned)}" has no partitions.')
         chosen = partitioned
     report, options = RunReport(), RunOptions(dry_run=dry_run, full_refresh=full_refresh, drop_missing=drop_missing)
-    with open_instance(dagster_home(project)) as instance, report.bar:
+    with open_instance(dagster_home(project)) as instance, report.bar, pooling(pool):
         runner = Runner(project, instance, report, options)
         for pipeline_id in chosen:
             try:
@@ -69,5 +77,8 @@ def run(
                     notifications, pipeline = Notifications(), project.entries[pipeline_id].pipeline
                     notifications.add(pipeline, "error", pipeline_id, error.message, code=error.code.value)
                     notifications.send(report)
+            finally:
+                # The next pipeline may not need these connections, and other runs may be waiting for them.
+                pool.empty()
     report.print(as_json=as_json)
     exit_unless(report.ok)
