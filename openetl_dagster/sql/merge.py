@@ -244,7 +244,7 @@ class MergeSql:
             statement += f"WHEN MATCHED AND {condition} AND {self._changed(names)} THEN UPDATE SET {values} "
         new = [name for name in self.load.schema.names if name not in computed]
         insert = f"INSERT ({session.names(new)}) {session.insert_option} VALUES ({session.names(new, 's')})"
-        self.loaded += session.execute(f"{statement}WHEN NOT MATCHED THEN {insert}")
+        self.loaded += session.merge(self.load.table, f"{statement}WHEN NOT MATCHED THEN {insert}")
 
     def _updatable(self, columns: list[str]) -> list[str]:
         fixed = {*self.keys, *self.session.computed_columns(self.load.table, updating=True)}

@@ -156,6 +156,10 @@ class SqlWriter(SqlReader):
         """Whether a MERGE statement does the same to the table as an UPDATE and then an INSERT."""
         return False
 
+    def merge(self, table: str, statement: str) -> int:
+        """`execute`, for such a MERGE statement."""
+        return self.execute(statement)
+
     @abstractmethod
     def digest(self, values: list[str]) -> str:
         """SQL for a value that is equal for equal lists of values, NULLs included."""

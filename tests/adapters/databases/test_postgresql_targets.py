@@ -4,6 +4,7 @@ import pytest
 
 from openetl_dagster import AdapterError
 from tests.support.roles import as_new_role
+from tests.support.servers import wait_until
 from tests.support.workspace import postgres
 
 TABLE = "CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'old'), (9, 'old')"
@@ -62,6 +63,16 @@ def test_a_trigger_or_rule_that_drops_changes_is_named(workspace, target, mode, 
     with pytest.raises(AdapterError, match=r'were dropped by the (trigger|rule) "guard"'):
         load(workspace, mode)
     assert target.sql("TABLE t ORDER BY id") == [(1, "old"), (9, "old")]
+
+
+def test_a_merge_into_a_large_table_looks_up_each_row(workspace, source, target, monkeypatch):
+    monkeypatch.setattr("openetl_dagster.adapters.databases.postgresql.writing.writer._SEARCHED_FROM_BYTES", 2**18)
+    source.sql("INSERT INTO t SELECT n, 'new' FROM generate_series(4, 12000, 4) AS n")
+    target.sql(f"{TABLE}; INSERT INTO t SELECT n, 'old' FROM generate_series(10, 9000) AS n; ANALYZE t")
+    expected = dict(target.sql("TABLE t")) | dict(source.sql("TABLE t"))
+    assert load(workspace, "upsert").metrics.loaded_count == 3002
+    assert dict(target.sql("TABLE t")) == expected
+    wait_until(lambda: target.sql("SELECT pg_stat_get_numscans('t_pkey'::regclass) >= 3002") == [(True,)], 10)
 
 
 def test_a_trigger_may_pass_rows_on_to_an_inheriting_table(workspace, target):

@@ -30,7 +30,8 @@ SELECT ARRAY(SELECT DISTINCT format('the trigger "%s"', tgname) FROM pg_trigger 
     ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attidentity = 'a'),
     EXISTS (SELECT FROM pg_constraint JOIN tree ON confrelid = id),
     relkind = 'r' AND NOT (relhasrules OR relhassubclass OR relrowsecurity) AND NOT EXISTS (
-        SELECT FROM pg_index WHERE indrelid = c.oid AND (indisunique OR indisexclusion) AND NOT indisprimary)
+        SELECT FROM pg_index WHERE indrelid = c.oid AND (indisunique OR indisexclusion) AND NOT indisprimary),
+    EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND NOT tgisinternal), pg_relation_size(c.oid)
 FROM pg_class c WHERE oid = {table}
 """
 
@@ -53,6 +54,9 @@ class TargetTable:
     is_referenced: bool
     # Whether it is an ordinary table with no unique index besides its primary key.
     is_plain: bool
+    has_triggers: bool
+    # In bytes, without indexes and long values.
+    size: int
 
     @classmethod
     def read(cls, client: PostgresClient, relation: str) -> "TargetTable":

@@ -28,6 +28,8 @@ from openetl_dagster.types.errors import AdapterError, ErrorCode
 _COUNTED_UP_TO_BYTES = 2 * 2**30
 # A smaller table is deleted and filled again in less time than its definition takes to copy.
 SMALLEST_SWAPPED_BYTES = 2**20
+_SEARCHED_FROM_BYTES = 8 * 2**20
+_SCANNING_JOINS = ("enable_hashjoin", "enable_mergejoin", "enable_material")
 _HAS_MERGE = 150000
 _SETTINGS = {
     "maintenance_work_mem": "256MB",
@@ -233,6 +235,17 @@ class PostgresWriter(PostgresReader, Transactional):
         target, schema = self._targets[table][0], self.known_schema(table)
         has_merge = self.connection.info.server_version >= _HAS_MERGE
         return has_merge and target.is_plain and bool(schema and set(schema.primary_key) == set(keys))
+
+    def merge(self, table: str, statement: str) -> int:
+        target = self._targets[table][0]
+        # In a small table the planner could choose to scan it for each row, and a trigger's queries need their joins.
+        if target.size < _SEARCHED_FROM_BYTES or target.has_triggers:
+            return self.execute(statement)
+        # The planner would rather scan the whole table and spill it to disk, which is slower than one look-up a row.
+        self.defer("; ".join(f"SET LOCAL {setting} = off" for setting in _SCANNING_JOINS))
+        merged = self.execute(statement)
+        self.defer("; ".join(f"RESET {setting}" for setting in _SCANNING_JOINS))
+        return merged
 
     def differs(self, left: list[str], right: list[str]) -> str:
         # Compares stored bytes, so it works for types with no equality, such as json.
