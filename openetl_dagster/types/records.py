@@ -25,6 +25,8 @@ from openetl_dagster.types.widening import FLOAT_DIGITS, MAX_DECIMAL_DIGITS, MAX
 _LONG_NUMBERS = (b"0" * 16, b"0e000", b"0e-000")
 # Turning each digit into 0 and then searching for the bytes above is much faster than a regular expression.
 _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789.E+", b"0000000000e-")
+_LONG_NUMBER = r'(?s)^(?:[^"]|"(?:[^"\\]|\\.)*")*?(?:[\d.]{16}|\d[eE][-+]?\d{3})'
+_LONG_TEXT = 1 << 13
 # Records are sparse if they fill at most one cell in this many.
 _SPARSE = 4
 _END_MARK = orjson.Fragment(b"\0")
@@ -45,7 +47,10 @@ def loads(text: bytes) -> Any:
 
 def may_round(text: bytes) -> bool:
     """False only if a float holds every number in the JSON text."""
-    return any(map(text.translate(_DIGITS_AS_ZEROS).__contains__, _LONG_NUMBERS))
+    if not any(map(text.translate(_DIGITS_AS_ZEROS).__contains__, _LONG_NUMBERS)):
+        return False
+    # Such digits are often in a string, as in a hash or an id. In a long text it pays to look again.
+    return len(text) < _LONG_TEXT or pc.match_substring_regex(pa.array([text]), _LONG_NUMBER).true_count > 0
 
 
 def exact_number(text: str) -> float | Decimal:

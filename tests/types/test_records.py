@@ -7,7 +7,7 @@ from decimal import Decimal
 import pytest
 
 from openetl_dagster.runtime.disk.spool import Spool
-from openetl_dagster.types.records import dumps, exact_number, loads, to_batch
+from openetl_dagster.types.records import dumps, exact_number, loads, may_round, to_batch
 
 NOON = dt.datetime(2026, 1, 1, 12)
 
@@ -60,3 +60,9 @@ def test_sparse_records_give_the_columns_that_full_ones_give():
 def test_a_number_is_a_float_only_if_that_keeps_its_value(text):
     assert Decimal(str(exact_number(text))) == Decimal(text)
     assert (type(exact_number(text)) is float) == (text in ("0.1", "17.00", "0.30000000000000004"))
+
+
+@pytest.mark.parametrize("number", ["1.5", "0.1234567890123456789", "123456789012345678901", "1E+400"])
+def test_digits_in_strings_do_not_hide_a_long_number(number):
+    text = "[" + r'"5e123 \" 12345678901234567\\",' * 300 + number + "]"
+    assert dumps(loads(text.encode())) == text and may_round(text.encode()) == (number != "1.5")
