@@ -170,7 +170,7 @@ class Block(Cells):
                 ignore_empty_lines=not (self.grid.keeps_empty_rows and width == 1),
             ),
             csv.ConvertOptions(
-                column_types={str(index): _parsed_as(types.get(index)) for index in indices},
+                column_types={str(index): types.get(index, pa.string()) for index in indices},
                 include_columns=list(map(str, indices)),
                 null_values=[""],
                 strings_can_be_null=True,
@@ -186,11 +186,6 @@ class Block(Cells):
             line = self.line + count_lines(self.data, error.start)
             return self.grid.file.error(f"the text is not UTF-8. {ENCODING_HINT}", line)
         return self.grid.file.error("the rows from here on cannot be parsed as CSV.", self.line)
-
-
-def _parsed_as(type_: pa.DataType | None) -> pa.DataType:
-    """Arrow's CSV reader has no decimals of over 38 digits."""
-    return pa.string() if type_ is None or pa.types.is_decimal256(type_) else type_
 
 
 def _blocks(grid: CsvGrid, skips_bad_rows: bool) -> Generator[Block, None, None]:

@@ -68,7 +68,8 @@ class CsvDialect:
             # An odd number of quotes most likely means that the last line break is inside a cell.
             if len(quotes) % 2:
                 cut = _line_start(data, int(quotes[-1]))
-            if cut and (self._is_usual(data, cut, quotes[quotes < cut]) or _matches(data, cut, self._clean_records)):
+                quotes = quotes[: np.searchsorted(quotes, cut)]
+            if cut and (self._is_usual(data, cut, quotes) or _matches(data, cut, self._clean_records)):
                 return cut, True
         found = self._any_records.match(data, 0, end)
         return found.end() if found else 0, False
@@ -77,19 +78,21 @@ class CsvDialect:
         """The number of records, if each has one cell for each pattern, and matches it. None stands for any cell."""
         if self.delimiter not in ",;\t|" or self.quote not in ('"', "") or self.escape:
             return None
-        quotes, delimiter = _places(data, self.quote, len(data)), _hex(self.delimiter)
-        bare = rf"[^{delimiter}{self.quote}\r\n]*"
-        cells = [bare if pattern is None else pattern for pattern in patterns]
-        if len(quotes):
-            # In quotes, an empty cell is not NULL.
-            quoted = (self._quoted() if one is None else f'"(?:{one.rstrip("|")})"' if one else "" for one in patterns)
-            cells = [f"{cell}|{other}" if other else cell for cell, other in zip(cells, quoted, strict=True)]
-        row = delimiter.join(f"(?:{cell})" for cell in cells)
-        if len(row) > _LONGEST_PATTERN or not _matches(data, len(data), rf"^(?:{row}\r?\n)*$"):
-            return None
-        if not len(quotes):
+        bare = rf"[^{_hex(self.delimiter + self.quote)}\r\n]*"
+        has_quotes = bool(self.quote) and b'"' in data
+        text = rf'{bare}|"(?:[^"\r\n]|"")*"' if has_quotes else bare
+        if self._all_match(data, [text if pattern is None else pattern for pattern in patterns]):
             return _count(data, "\n", len(data))
-        return int(np.count_nonzero(np.searchsorted(quotes, _places(data, "\n", len(data))) % 2 == 0))
+        # Fewer files put numbers or line breaks in quotes, and they need a longer pattern and a slower count.
+        cells = [f"{bare}|{self._quoted()}" if pattern is None else _also_quoted(pattern) for pattern in patterns]
+        if not (has_quotes and self._all_match(data, cells)):
+            return None
+        quotes_before = np.searchsorted(_places(data, '"', len(data)), _places(data, "\n", len(data)))
+        return int(np.count_nonzero(quotes_before % 2 == 0))
+
+    def _all_match(self, data: bytes, cells: Sequence[str]) -> bool:
+        row = _hex(self.delimiter).join(f"(?:{cell})" for cell in cells)
+        return len(row) <= _LONGEST_PATTERN and _matches(data, len(data), rf"^(?:{row}\r?\n)*$")
 
     def _is_usual(self, data: bytes, end: int, quotes: npt.NDArray[np.intp]) -> bool:
         """Whether quotes only enclose cells, and no line starts like a blank row. Faster than `_clean_records`."""
@@ -154,6 +157,11 @@ def count_lines(data: bytes, end: int) -> int:
     codes = np.frombuffer(data, np.uint8, end)
     lone_returns = np.count_nonzero((codes[:-1] == 13) & (codes[1:] != 10)) + (codes[-1] == 13)
     return _count(data, "\n", end) + int(lone_returns)
+
+
+def _also_quoted(pattern: str) -> str:
+    """A pattern that allows NULL ends in `|`. In quotes, an empty cell is not NULL."""
+    return f'{pattern}|"(?:{pattern.removesuffix("|")})"' if pattern else ""
 
 
 def _line_start(data: bytes, position: int) -> int:

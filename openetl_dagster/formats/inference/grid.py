@@ -27,7 +27,7 @@ class Cells(ABC):
     def count_if_matching(self, patterns: Mapping[int, str]) -> int | None:
         """The number of rows, if it is quick to show that each cell of these columns matches its RE2 pattern.
 
-        An empty cell is NULL, and never "". No pattern may match a quote, a line end, or one of `,;|` and tab.
+        A pattern that allows NULL ends in `|`. None may match a quote, a line end, a tab or one of `,;|`.
         """
         return None
 

@@ -26,16 +26,10 @@ class GridPlan(FilePlan):
     def read(self, names: Sequence[str], batch_size: int, on_bad_row: OnBadRow = None) -> Batches:
         columns = [self.columns[self.schema.get_field_index(name)] for name in names]
         schema, skips = pa.schema(column.field for column in columns), on_bad_row is not None
-        castable = [one for one in columns if not one.null_values]
-        proven = {one.index: one.field.type for one in castable if one.is_plain}
-        # For the other columns, such as declared ones, each block must show that its cells are plain.
-        unproven = [one for one in castable if not one.is_plain]
-        patterns = {one.index: f"{pattern}|" for one in unproven if (pattern := one.plain_cells)}
-        likely = proven | {one.index: one.field.type for one in unproven if one.index in patterns}
+        plain = {one.index: one.field.type for one in columns if one.is_plain and not one.null_values}
 
         def convert(block: Cells) -> pa.RecordBatch:
-            types = likely if patterns and block.count_if_matching(patterns) is not None else proven
-            texts = block.values([column.index for column in columns], types)
+            texts = block.values([column.index for column in columns], plain)
             results = [one.read(text, block, self.file, skips) for one, text in zip(columns, texts, strict=True)]
             batch = pa.RecordBatch.from_arrays([values for values, _ in results], schema=schema)
             bad = [row for _, rows in results for row in rows]

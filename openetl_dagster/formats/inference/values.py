@@ -19,12 +19,6 @@ from openetl_dagster.types.errors import BadValueError
 # What programs write for a missing value. What people type, such as "n/a" or "-", is text, and so shows as drift.
 MISSING_MARKERS = ("NA", "N/A", "#N/A", "NULL", "null", "\\N")
 _BLANKS = " \t\r\n\u00a0"
-_PLAIN = {
-    "integer": r"-?\d+",
-    "float": r"-?\d{1,30}(?:\.\d+)?(?:e-\d+)?",
-    "boolean": "true|false|True|False|TRUE|FALSE|1|0",
-    **dict.fromkeys(INSTANTS, r"\d{4}-\d\d-\d\d(?:[T ][-+:.\dZ]+)?"),
-}
 _ADVICE: dict[ValueKind, str] = {
     "number": 'has numbers such as 1,234 or 1.234, which can be read in two ways. Set decimal to "." or ","',
     "date": "has dates such as 01/02/2026 or 1/2/26, which can be read in more than one way. "
@@ -89,15 +83,6 @@ class ColumnReader:
         raise block.value_error(row, self._problem, self.field.name)
 
     @property
-    def plain_cells(self) -> str | None:
-        """A pattern for the cells that Arrow's cast reads rightly."""
-        return _plain_pattern(self.field.type) if self._may_be_plain else None
-
-    @property
-    def _may_be_plain(self) -> bool:
-        return self.prefers_plain or family(self.field.type) == "integer"
-
-    @property
     def _problem(self) -> str:
         settings = self.spellings and {"number": "decimal, ", "date": "date_format, "}.get(self.spellings[0].kind)
         return (
@@ -123,7 +108,8 @@ class ColumnReader:
         with suppress(ValueError):
             if self.is_plain:
                 return text.cast(type_)
-            if self._may_be_plain and (values := _cast_if_plain(text, type_)) is not None:
+            may_be_plain = self.prefers_plain or family(type_) == "integer"
+            if may_be_plain and (values := _cast_if_plain(text, type_)) is not None:
                 return values
         if self.missing:
             text = without(text if family(type_) == "json" else trimmed(text), self.missing)
@@ -150,19 +136,16 @@ class ColumnReader:
         return decided[0]
 
 
-def _plain_pattern(type_: pa.DataType) -> str | None:
-    """Cells as programs write them. Arrow alone would take hex, and wrap long numbers around."""
-    if (kind := family(type_)) == "decimal":
-        whole = rf"\d{{1,{digits}}}" if (digits := type_.precision - type_.scale) else "0"
-        return rf"-?{whole}(?:\.\d{{1,{max(type_.scale, 1)}}})?"
-    return _PLAIN.get(kind)
-
-
 def _cast_if_plain(text: pa.Array, type_: pa.DataType) -> pa.Array | None:
+    """The fast way, for cells as programs write them. Arrow alone would take hex, and wrap long numbers around."""
     kind = family(type_)
-    if kind in ("integer", "decimal", "float"):
-        is_digits = kind == "integer" and pc.all(pc.ascii_is_decimal(text), min_count=0).as_py()
-        is_plain = is_digits or all_match(text, str(_plain_pattern(type_)))
+    if kind == "integer":
+        is_plain = pc.all(pc.ascii_is_decimal(text), min_count=0).as_py() or all_match(text, r"-?\d+")
+    elif kind == "decimal":
+        whole, scale = max(type_.precision - type_.scale, 1), max(type_.scale, 1)
+        is_plain = all_match(text, rf"-?\d{{1,{whole}}}(?:\.\d{{1,{scale}}})?")
+    elif kind == "float":
+        is_plain = all_match(text, r"-?\d{1,30}(?:\.\d+)?(?:e-\d+)?")
     elif kind == "uuid":
         return usual_uuids(text) if len(text) else None
     elif kind in (*INSTANTS, "boolean"):
