@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from openetl_dagster.adapters.databases.mysql.client import MySqlClient
-from openetl_dagster.adapters.databases.mysql.writing import stage_table
+from openetl_dagster.adapters.databases.mysql.writing import stage_table, swap
 from openetl_dagster.project.project import Project
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.runtime.pool import pooling
@@ -247,6 +247,7 @@ def test_replace_keeps_the_rows_that_others_point_at(workspace, db):
 def test_dying_after_any_statement_leaves_all_or_nothing(workspace, db, monkeypatch, mode, exists):
     if swaps := mode == "swap":
         monkeypatch.setattr(stage_table, "MANY_ROWS", 2)
+        monkeypatch.setattr(swap, "COPYING_SETTINGS", swap.COPYING_SETTINGS[1:])
         mode = "replace"
     cdc = {} if mode == "replace" else {"cdc": {"tracking_column": "id", "lookback": 0}}
     source = {"adapter_id": "sqlite", "config": {"path": "source.db", "table": "s"}}

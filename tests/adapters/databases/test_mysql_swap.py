@@ -15,12 +15,15 @@ from tests.support.servers import PASSWORD
 
 __all__ = ["db"]
 pytestmark = pytest.mark.xdist_group("mysql")
+COPYING_SETTINGS = swap.COPYING_SETTINGS
 OLD, NEW = [(1, 1), (2, 2), (3, 3)], [(2, 7), (3, 8), (4, 9)]
 
 
 @pytest.fixture(autouse=True)
 def _source(workspace, db, monkeypatch):
     monkeypatch.setattr(stage_table, "MANY_ROWS", 2)
+    # The server that all tests share has a binlog.
+    monkeypatch.setattr(swap, "COPYING_SETTINGS", COPYING_SETTINGS[1:])
     monkeypatch.setattr(swap, "WAIT_SECONDS", 0.05)
     db.sql("CREATE TABLE s (id int PRIMARY KEY, v int); INSERT INTO s VALUES (1, 1), (2, 2), (3, 3)")
     workspace.pipeline(mysql(table="s"), mysql(table="t"))
@@ -77,6 +80,12 @@ def test_views_grants_indexes_and_the_comment_survive_a_swap(workspace, db):
 )
 def test_a_table_with_more_attached_keeps_its_place(workspace, db, attach):
     loaded_once(workspace, db, attach)
+    assert not is_swapped(workspace, db)
+
+
+def test_readers_of_the_binlog_get_the_rows(workspace, db, monkeypatch):
+    monkeypatch.setattr(swap, "COPYING_SETTINGS", COPYING_SETTINGS)
+    loaded_once(workspace, db)
     assert not is_swapped(workspace, db)
 
 

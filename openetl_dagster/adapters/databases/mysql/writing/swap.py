@@ -16,6 +16,8 @@ from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 # How long a swap waits for older snapshots to end, and then for the table to be free.
 WAIT_SECONDS = 1.0
+# With one of these, others may copy the table. Their snapshots cannot be seen, and the log would show them no rows.
+COPYING_SETTINGS = ("log_bin", "wsrep_on", "aurora_version")
 _LOCK_WAIT_TIMEOUT = 1205
 _INDEX = re.compile(r"\n  ((?:UNIQUE )?KEY `\w+` \((?:`[\w ]+`(?:\(\d+\))?(?: DESC)?,?)+\)),?(?=\n)")
 _COMMENT = re.compile(r" COMMENT='(?:[^']|'')*'$")
@@ -24,7 +26,7 @@ _PLAIN_NAME = re.compile(r"\w+", re.ASCII)
 
 
 def stands_alone(session: MySqlReader, table: str) -> bool:
-    """Whether the server shows that no trigger, foreign key, replica or reader of the log depends on the table."""
+    """Whether the server shows that no trigger, foreign key, replica or reader of the log can depend on the table."""
     text, name = session.literal, session.fold_name(table)
     if not _PLAIN_NAME.fullmatch(session.schema + name):
         return False
@@ -39,13 +41,10 @@ def stands_alone(session: MySqlReader, table: str) -> bool:
         # This list also has the keys of tables that the user may not see. It takes the PROCESS privilege.
         f"SELECT 1 FROM information_schema.innodb_{'sys_' * session.is_mariadb}foreign "
         f"WHERE {path} IN (LOWER(for_name), LOWER(ref_name))",
-        # The snapshots on other servers cannot be seen from here.
-        "SELECT 1 FROM information_schema.processlist WHERE command LIKE 'Binlog Dump%'",
-        "SHOW VARIABLES WHERE variable_name IN ('wsrep_on', 'group_replication_group_name', 'aurora_version') "
-        "AND value NOT IN ('', 'OFF')",
+        f"SHOW VARIABLES WHERE variable_name IN {COPYING_SETTINGS} AND value NOT IN ('', 'OFF')",
         unless=ErrorCode.AUTHENTICATION_FAILED,
     )
-    return [bool(result.rows) for result in results] == [True, False, False, False, False]
+    return [bool(result.rows) for result in results] == [True, False, False, False]
 
 
 def missing_indexes(session: MySqlReader, relation: str, stage: str) -> list[str] | None:
