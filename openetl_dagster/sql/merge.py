@@ -66,7 +66,7 @@ class MergeSql:
         self.session.reserve([self.table, self.stage])
         if load.empties:
             # Not TRUNCATE: that would show an empty table to a reader whose snapshot is older.
-            rows = f"FROM {self.table} WHERE {self._scope()}"
+            rows = f"FROM {self.table} WHERE {self._scope()}" if load.where else f"FROM {self.table}"
             self.session.change(load.table, f"DELETE {rows}", rows)
             if load.where and self.keys:
                 # A row whose time has changed leaves its old window.
