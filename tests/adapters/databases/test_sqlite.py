@@ -1,6 +1,7 @@
 """What is particular to SQLite. The contract suite has the rest."""
 
 import json
+import random
 import re
 import shutil
 import sqlite3
@@ -12,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from openetl_dagster.adapters.databases.sqlite import inference, types, values
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.types.errors import AdapterError
 from tests.support.workspace import ROOT, file
@@ -72,6 +74,45 @@ def test_a_type_comes_from_all_values(workspace, sql, declared, stored, expected
     workspace.sync()
     for source in (sqlite(table="t"), sqlite(custom_query="SELECT v FROM t"), sqlite(table="copy")):
         assert repr(fetch(workspace, source)["v"]).replace("zoneinfo.ZoneInfo(key='UTC')", repr(UTC)) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    "declared, usual",
+    [
+        ("DECIMAL_TEXT(5,2)", ["123.45", "-10.00", "0.50"]),
+        ("DECIMAL_TEXT(20,0)", ["0", "-7", str(2**63 - 1)]),
+        ("NUMERIC(5,2)", [999.99, -0.07, 1.005, 0.1 + 0.2, 1000.0, 999, -1000, 1e300]),
+        ("NUMERIC(30,10)", [99999.0000000001, 123456.0000000001, 2**53 + 1, 12]),
+        ("DATE", ["2024-02-29", "1900-02-28", "1000-12-31", "0300-02-28"]),
+        ("DATETIME", ["2024-02-29 23:59:59", "2026-01-30T20:00:00.123456+00:00", "9999-12-31 00:00:00.100Z"]),
+        ("UUID COLLATE NOCASE", ["123e4567-e89b-12d3-a456-426614174000"]),
+    ],
+)
+def test_the_quick_tests_of_values_agree_with_python(monkeypatch, declared, usual):
+    chance, field, stored = random.Random(1), types.declared_field("v", declared.split()[0]), list(usual)
+    for text in chance.choices(list(map(str, usual)), k=1500):
+        start = chance.randrange(len(text) + 1)
+        stored.append(text[:start] + chance.choice([*"0123469-+.:TZAe \0", ""]) + text[start + chance.randrange(2) :])
+    with closing(sqlite3.connect(":memory:")) as database:
+        values.register(database)
+        database.execute(f"CREATE TABLE t (v {declared})")
+        database.executemany("INSERT INTO t VALUES (?)", zip([*stored, str(usual[0]).encode(), None]))
+        quick = inference.kind_of("v", field)
+        monkeypatch.setattr(inference, "usual_spellings", lambda *_: {})
+        assert database.execute(f"SELECT v FROM t WHERE {quick} <> {inference.kind_of('v', field)}").fetchall() == []
+        database.create_function("openetl_meaning", -1, lambda *_: "slow")
+        assert "slow" not in database.execute(f"SELECT {quick} FROM t LIMIT 1").fetchone()[0]
+
+
+def test_sparse_rows_keep_their_order_and_their_nulls(workspace, sql):
+    chance = random.Random(1)
+    makers = [chance.random, lambda: chance.random() < 0.5, lambda: chance.randbytes(2), lambda: str(chance.random())]
+    columns = {
+        f"c{n}": [make() if chance.random() < 0.3 else None for _ in range(2500)] for n, make in enumerate(makers)
+    }
+    put(workspace, columns)
+    assert sql("SELECT * FROM t") == list(zip(*columns.values(), strict=True))
+    assert fetch(workspace, sqlite(table="t")) == columns
 
 
 @pytest.mark.parametrize(

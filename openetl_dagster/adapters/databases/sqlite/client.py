@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import date
 from decimal import Decimal
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,7 +26,7 @@ from openetl_dagster.types.operands import Operand
 T = TypeVar("T")
 # For UPDATE ... FROM.
 _OLDEST_VERSION = (3, 33)
-_BATCH_BYTES, _FETCH_ROWS, _SAMPLED_EVERY = 2**23, 1024, 32
+_BATCH_BYTES, _FETCH_ROWS, _SAMPLED_EVERY = 2**23, 4096, 32
 
 
 class SqliteClient(Dialect):
@@ -87,8 +88,9 @@ class SqliteClient(Dialect):
     def stream(self, select: str, schema: pa.Schema, batch_size: int) -> Batches:
         def pieces(cursor: sqlite3.Cursor) -> Batches:
             cursor.execute(select)
-            while rows := _fetch(cursor, min(_FETCH_ROWS, batch_size)):
-                yield pa.record_batch(list(map(values.to_arrow, zip(*rows, strict=True), schema)), schema)
+            while flat := _fetch(cursor, min(_FETCH_ROWS, batch_size)):
+                columns = (flat[index :: len(schema)] for index in range(len(schema)))
+                yield pa.record_batch(list(map(values.to_arrow, columns, schema)), schema)
 
         self.note(select)
         with self.translated(schema.names), closing(self.driver.cursor()) as cursor:
@@ -133,14 +135,16 @@ class SqliteClient(Dialect):
         return f"{text} {'NOT ' * ('NOT' in operator)}GLOB {self.literal(glob)}"
 
 
-def _fetch(cursor: sqlite3.Cursor, most: int) -> list[tuple[Any, ...]]:
-    """Fetches fewer rows if they are wide. Only a sample is measured, since measuring each row would be slow."""
-    rows, size, step = list[tuple[Any, ...]](), 0, 1
-    while len(rows) < most and size < _BATCH_BYTES and (more := cursor.fetchmany(min(step, most - len(rows)))):
-        rows += more
-        width = sum(len(value) for value in more[-1] if isinstance(value, str | bytes))
-        size, step = size + width * len(more), max(1, min(_SAMPLED_EVERY, _BATCH_BYTES // (width + 1)))
-    return rows
+def _fetch(cursor: sqlite3.Cursor, most: int) -> list[Any]:
+    """The values row by row, of fewer rows if they are wide. Only a sample is measured, since that is slow."""
+    # Rows that were kept as tuples would keep the garbage collector busy.
+    flat, rows, size, step = list[Any](), 0, 0, 1
+    while rows < most and size < _BATCH_BYTES and (more := cursor.fetchmany(min(step, most - rows))):
+        flat += chain.from_iterable(more)
+        width = sum(len(value) for value in more[-1] if isinstance(value, (str, bytes))) + 8 * len(more[-1])
+        rows, size = rows + len(more), size + width * len(more)
+        step = max(1, min(_SAMPLED_EVERY, _BATCH_BYTES // width))
+    return flat
 
 
 def _as_glob(found: re.Match[str]) -> str:

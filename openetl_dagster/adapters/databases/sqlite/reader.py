@@ -6,13 +6,12 @@ import pyarrow as pa
 
 from openetl_dagster.adapters.databases.sqlite import types
 from openetl_dagster.adapters.databases.sqlite.client import SqliteClient
+from openetl_dagster.adapters.databases.sqlite.inference import kind_of
 from openetl_dagster.core.source import TableSchema
 from openetl_dagster.sql.reader import SqlReader, parents_first
-from openetl_dagster.types.columns import family, is_number_text
 
 # A SQLite function takes at most 127 arguments.
 _ARGUMENTS = 100
-_EXACT_IN_FLOAT = 2**53
 FOREIGN_KEYS = "sqlite_master AS m, pragma_foreign_key_list(m.name) AS k WHERE m.type = 'table'"
 
 
@@ -47,7 +46,7 @@ class SqliteReader(SqliteClient, SqlReader):
 
     def infer_schema(self, declared: TableSchema, relation: str) -> TableSchema:
         """Infers a table's types from all of its values, since a SQLite column can hold any value."""
-        kinds = (f"group_concat(DISTINCT {_kind(self.quote(field.name), field)})" for field in declared.columns)
+        kinds = (f"group_concat(DISTINCT {kind_of(self.quote(field.name), field)})" for field in declared.columns)
         (found,) = self.rows(f"SELECT {', '.join(kinds)} FROM {relation}")
         seen = [set(listed.split(",")) if listed else set() for listed in found]
         schema = pa.schema(map(types.inferred_field, declared.columns, seen))
@@ -84,17 +83,3 @@ class SqliteReader(SqliteClient, SqlReader):
     def row_hash(self, fields: list[pa.Field]) -> str:
         # A longer number would make the sum overflow.
         return f"openetl_crc32({self.digest([self.quote(field.name) for field in fields])})"
-
-
-def _kind(name: str, field: pa.Field) -> str:
-    """SQL for a value's storage class, then a space, then what `values.meaning` says about it."""
-    kind = "number" if is_number_text(field) else family(field.type)
-    short = f"{name} BETWEEN -{_EXACT_IN_FLOAT} AND {_EXACT_IN_FLOAT}"
-    stored_as = f"CASE typeof({name}) WHEN 'integer' THEN iif({short}, 'integer', 'long') ELSE typeof({name}) END"
-    if kind in ("null", "integer", "float", "text", "binary"):
-        return stored_as
-    sizes = f", {field.type.precision - field.type.scale}, {field.type.scale}" if kind == "decimal" else ""
-    meaning = f"openetl_meaning({name}, '{kind}'{sizes})"
-    if kind == "boolean":
-        meaning = f"iif({name} IN (0, 1), 'boolean', '')"
-    return f"iif({name} IS NULL, 'null', {stored_as} || ' ' || {meaning})"

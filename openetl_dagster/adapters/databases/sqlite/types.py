@@ -4,12 +4,11 @@ import re
 
 import pyarrow as pa
 
+from openetl_dagster.adapters.databases.sqlite.inference import EXACT_DIGITS
 from openetl_dagster.types.columns import INSTANTS, Native, column, family, is_number_text, native_of
 
 DIALECT = "sqlite"
 _DECIMAL = re.compile(r"(?:DECIMAL_TEXT|DECIMAL|NUMERIC|NUMBER) ?\( *(\d+) *(?:, *(\d+) *)?\)")
-# A REAL holds every decimal of up to this many digits without loss.
-_EXACT_DIGITS = 15
 _BY_AFFINITY = {"INTEGER": pa.int64(), "TEXT": pa.string(), "REAL": pa.float64(), "NUMERIC": pa.float64()}
 _BY_WORD = {
     r"BOOL.*|BIT": pa.bool_(),
@@ -49,7 +48,7 @@ def declared_field(name: str, declared: str) -> pa.Field:
 
 
 def inferred_field(declared: pa.Field, seen: set[str]) -> pa.Field:
-    """The field that fits all values. `seen` has each distinct result of `reader._kind` for the column."""
+    """The field that fits all values. `seen` has each distinct result of `kind_of` for the column."""
     words = [(*one.split(), "")[:2] for one in seen - {"null"}]
     storages, meanings = {storage for storage, _ in words}, {meaning for _, meaning in words} - {"infinite"}
     kind, unit = family(declared.type), "ns" if any(one.endswith("fine") for one in seen) else "us"
@@ -81,7 +80,7 @@ def stored(field: pa.Field) -> pa.Field:
     if pa.types.is_uint64(type_):
         return declared_field(field.name, "DECIMAL_TEXT(20,0)")
     if kind == "decimal" and 0 <= type_.scale <= type_.precision:
-        was_real = own and affinity(own.sql) == "NUMERIC" and type_.precision <= _EXACT_DIGITS
+        was_real = own and affinity(own.sql) == "NUMERIC" and type_.precision <= EXACT_DIGITS
         declared = "NUMERIC" if was_real else "DECIMAL_TEXT"
         return declared_field(field.name, f"{declared}({type_.precision},{type_.scale})")
     if kind == "decimal" or is_number_text(field):

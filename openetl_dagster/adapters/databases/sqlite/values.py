@@ -1,6 +1,7 @@
 """Converts SQLite's values to and from Arrow, and defines the SQL functions that our statements call."""
 
 import hashlib
+import math
 import re
 import sqlite3
 import zlib
@@ -9,12 +10,14 @@ from datetime import UTC, datetime, time
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from openetl_dagster.adapters.databases.sqlite.inference import EXACT_DIGITS
 from openetl_dagster.adapters.databases.sqlite.types import column_affinity
 from openetl_dagster.types import records
-from openetl_dagster.types.casting import cast_exact
+from openetl_dagster.types.casting import cast_batch, cast_exact
 from openetl_dagster.types.columns import INSTANTS, family, is_number_text, type_name
 from openetl_dagster.types.errors import BadValueError
 from openetl_dagster.types.text import to_text
@@ -114,23 +117,40 @@ def to_arrow(values: Sequence[Any], field: pa.Field) -> pa.Array:
             others = to_arrow([None if value == _END_OF_DAY else value for value in values], field)
             end = pa.array([86400], pa.duration("s")).cast(pa.duration(field.type.unit)).view(field.type)[0]
             return pc.if_else(pa.array([value == _END_OF_DAY for value in values]), end, others)
-        is_text = set(map(type, values)) <= {str, type(None)}
+        classes = set(map(type, values)) - {type(None)}
+        if kind == "decimal" and field.type.precision <= EXACT_DIGITS and classes <= {int, float}:
+            return cast_exact(pa.array(values, pa.float64()), field)
+        is_text = classes <= {str}
         return cast_exact(pa.array(values if is_text else list(map(text, values)), pa.string()), field)
     except pa.ArrowException:
         raise BadValueError(field.name, f"has a value that is no {type_name(field)}.") from None
 
 
-def from_arrow(array: pa.Array, field: pa.Field) -> list[Any]:
-    """Python values that SQLite will store unchanged. Raises if the column's affinity would change one."""
+def parameters(batch: pa.RecordBatch, schema: pa.Schema) -> list[Any]:
+    """The values row by row, in a form that SQLite will store unchanged. Raises if a column's affinity would not."""
+    # SQLite stores NaN as NULL, and the driver binds it eight times as fast as None.
+    flat, width = [math.nan] * (batch.num_rows * batch.num_columns), batch.num_columns
+    for index, (array, field) in enumerate(zip(cast_batch(batch, schema).columns, schema, strict=True)):
+        if not array.null_count:
+            flat[index::width] = _from_arrow(array, field)
+        elif array.null_count < len(array):
+            places = np.flatnonzero(array.is_valid().to_numpy(zero_copy_only=False)) * width + index
+            for place, value in zip(places.tolist(), _from_arrow(array.drop_null(), field), strict=True):
+                flat[place] = value
+    return flat
+
+
+def _from_arrow(array: pa.Array, field: pa.Field) -> list[Any]:
     kind, converts = family(field.type), column_affinity(field) in ("INTEGER", "REAL", "NUMERIC")
     if kind == "float" and pc.any(pc.is_nan(array)).as_py():
         raise BadValueError(field.name, "holds NaN, which SQLite would turn into NULL. Cast the column to text.")
-    if kind in ("boolean", "integer", "float", "binary", "null"):
-        return list(array.to_pylist())
+    if kind in ("boolean", "integer", "float", "binary"):
+        return list((array.cast(pa.int8()) if kind == "boolean" else array).to_pylist())
     texts = to_text(array)
     if kind in (*INSTANTS, "time"):
         # One spelling for each time, whatever its unit, or equal keys would not match.
-        texts = pc.replace_substring_regex(texts, r"(?:\.0+|(\.\d{6})000)(\+00:00)?$", r"\1\2")
+        if kind != "date":
+            texts = pc.replace_substring_regex(texts, r"(?:\.0+|(\.\d{6})000)(\+00:00)?$", r"\1\2")
     elif converts and (kind == "decimal" or is_number_text(field)):
         return [value and _as_number(value, field) for value in texts.to_pylist()]
     elif converts and pc.any(pc.match_substring_regex(texts, _NUMBER_TO_SQLITE)).as_py():

@@ -16,17 +16,17 @@ from openetl_dagster.adapters.databases.sqlite.reader import FOREIGN_KEYS, Sqlit
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.load import Load
 from openetl_dagster.core.source import TableSchema
+from openetl_dagster.runtime.threads import map_ahead
 from openetl_dagster.sql.commit import Transactional
 from openetl_dagster.sql.writer import Lifetime
 from openetl_dagster.types.bad_rows import convert
-from openetl_dagster.types.casting import cast_batch
 from openetl_dagster.types.columns import INSTANTS, family, find_column, type_name
 from openetl_dagster.types.errors import AdapterError, ErrorCode, invalid_config, validation_failed
 
 _ID_PREFIX = "_openetl_mark_"
 _KEEPS_ROWIDS = "_openetl_rowids_"
 _PLAIN_DECLARATION = re.compile(r"(?!ANY$)\w+( ?\([\d, ]+\))?", re.IGNORECASE)
-_INSERTED_ROWS = 8192
+_STATEMENT_VALUES, _CONVERTED_VALUES = 4096, 2**18
 _TIMES = (*INSTANTS, "time")
 _STRICT_SINCE = (3, 37)
 _STRICT_TYPES = {"boolean": "INTEGER", "integer": "INTEGER", "float": "REAL", "binary": "BLOB"}
@@ -39,6 +39,8 @@ class SqliteWriter(SqliteReader, FileWriter, Transactional):
 
     def __init__(self, connection: Connection[SqliteConfig]) -> None:
         super().__init__(connection, writes=True)
+        # The temporary file holds only stages, and is gone when the connection closes.
+        self.execute("PRAGMA temp.secure_delete = OFF")
         self._defaults: dict[str, dict[str, str]] = {}
         # By table, the columns of a key that includes a time. Someone else's table may format times in any way, so
         # these keys are normalized before they are compared.
@@ -122,16 +124,21 @@ class SqliteWriter(SqliteReader, FileWriter, Transactional):
 
     def insert(self, relation: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
         given = {**dict.fromkeys(schema.names, "?"), **self._defaults.get(relation, {})}
-        sql, count = f"INSERT INTO {relation} ({self.names(given)}) VALUES ({', '.join(given.values())})", 0
+        into, row = f"INSERT INTO {relation} ({self.names(given)}) VALUES ", f"({', '.join(given.values())})"
+        width, rows = len(schema), max(_STATEMENT_VALUES // len(schema), 1)
 
-        def stored(rows: pa.RecordBatch) -> list[list[Any]]:
-            return list(map(values.from_arrow, cast_batch(rows, schema).columns, schema))
+        def write(flat: list[Any]) -> int:
+            """A statement of many rows saves the driver's work for each, and lets other threads run meanwhile."""
+            whole = len(flat) - len(flat) % (rows * width)
+            for count, places in ((rows, range(0, whole, rows * width)), (1, range(whole, len(flat), width))):
+                if places:
+                    sliced = (flat[start : start + places.step] for start in places)
+                    self.wait_for(into + row, partial(self.driver.executemany, into + ", ".join([row] * count), sliced))
+            return len(flat) // width
 
-        for batch in batches:
-            for start in range(0, batch.num_rows, _INSERTED_ROWS):
-                columns = convert(batch.slice(start, _INSERTED_ROWS), stored)
-                count += self.wait_for(sql, partial(self.driver.executemany, sql, zip(*columns, strict=True))).rowcount
-        return count
+        step, bound = rows * max(_CONVERTED_VALUES // (rows * width), 1), partial(values.parameters, schema=schema)
+        pieces = (batch.slice(start, step) for batch in batches for start in range(0, batch.num_rows, step))
+        return sum(map_ahead(write, (convert(piece, bound) for piece in pieces)))
 
     def index(self, stage: str, keys: list[pa.Field]) -> None:
         self._indexed[stage] = keys
