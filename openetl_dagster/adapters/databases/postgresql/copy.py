@@ -63,8 +63,7 @@ class CopyOut:
         stalls.repeat(self._keep_moving, postgres.SHORTEST_IDLE_SECONDS / 4, self._wire.stopped)
 
     def __iter__(self) -> Iterator[Block]:
-        while (block := self._take()) is not None:
-            yield block
+        return iter(self._take, None)
 
     def finish(self) -> None:
         """Frees the connection for another statement. The rows that are left wait on disk."""
