@@ -241,6 +241,14 @@ def test_a_grant_that_is_made_while_the_swap_waits_is_kept(workspace, target):
     assert target.sql("SELECT has_table_privilege('pg_monitor', 't', 'SELECT')") == [(True,)]
 
 
+def test_a_swap_that_waits_leaves_the_other_tables_of_its_views_free(workspace, target):
+    target.sql("CREATE TABLE u (id int); CREATE VIEW joined AS SELECT * FROM t JOIN u USING (id)")
+    with target.connect() as reader:
+        reader.execute("BEGIN; SELECT FROM t")
+        assert swaps(workspace, target, listener := Listener(lambda: reader.execute("LOCK u NOWAIT; COMMIT")))
+    assert "Waiting" in listener.said
+
+
 def test_rows_that_a_constraint_refuses_leave_the_table_as_it_was(workspace, target):
     target.sql("ALTER TABLE t ADD CONSTRAINT stays_old CHECK (v = 'old')")
     with pytest.raises(AdapterError, match='relation "t" violates check constraint "stays_old"'):

@@ -42,9 +42,10 @@ class Swap:
         self._schema = client.quote(client.schema)
         self._table = f"{self._schema}.{client.quote(table)}"
         self._seconds = min(max(size / _BYTES_A_SECOND, SHORTEST_WAIT_SECONDS), _LONGEST_WAIT_SECONDS)
+        self._lock_timeout = f"SET LOCAL lock_timeout = {int(self._seconds * 1000) + 1000}"
 
     def is_possible(self) -> bool:
-        if obstacles := TableDefinition.read(self._client, self._table, "").obstacles:
+        if obstacles := TableDefinition.obstacles_of(self._client, self._table):
             self._give_up(f"of {obstacles[0]}")
         return not obstacles
 
@@ -58,8 +59,7 @@ class Swap:
         try:
             definition = self._build(stage, extra_columns)
             # This blocks no reader or writer, and autovacuum gives way to it after a second.
-            self._send(f"SET LOCAL lock_timeout = {int(self._seconds * 1000) + 1000}")
-            self._send(f"LOCK {self._table} IN SHARE UPDATE EXCLUSIVE MODE")
+            self._send(self._lock_timeout, f"LOCK {self._table} IN SHARE UPDATE EXCLUSIVE MODE")
             if not self._patiently(lambda: self._try_exchange(stage, definition)):
                 raise _CannotSwapError("another transaction keeps using it")
         except (AdapterError, _CannotSwapError) as error:
@@ -92,7 +92,10 @@ class Swap:
 
     def _build(self, stage: str, extra_columns: list[str]) -> TableDefinition:
         """All that takes time is done here, before any reader has to wait."""
+        self._send(self._lock_timeout)
         wanted = TableDefinition.read(self._client, self._table, stage)
+        # Reading a view has locked its other tables, which may be about to be swapped too.
+        self._send("ROLLBACK TO swap")
         if wanted.obstacles:
             raise _CannotSwapError(f"of {wanted.obstacles[0]}")
         dropped = "".join(f", DROP {name}" for name in extra_columns)
@@ -130,6 +133,8 @@ class Swap:
                 raise
             client.execute("ROLLBACK TO exchange")
             return False
+        # The state is still to be written, and may have to wait a moment for another load's.
+        self._send("SET LOCAL lock_timeout = '2s'")
         return True
 
     def _send(self, *statements: str) -> None:

@@ -92,7 +92,7 @@ indexes AS (
         UNION ALL SELECT attname, attacl FROM columns
     ) AS lists (name, acl), aclexplode(acl) AS a
 )
-SELECT ARRAY({_OBSTACLES}), {_LAYOUT}, relowner::regrole::text,
+SELECT ARRAY({_OBSTACLES}) AS obstacles, {_LAYOUT}, relowner::regrole::text,
     ARRAY(SELECT statement FROM ({_BEFORE}) AS steps (step, statement) ORDER BY step, statement),
     ARRAY(SELECT format('ALTER VIEW %s SET SCHEMA %s', name, relnamespace::regnamespace) FROM views ORDER BY 1),
     ARRAY(SELECT format('CREATE OR REPLACE VIEW %s %s AS %s', name,
@@ -129,5 +129,13 @@ class TableDefinition:
 
     @classmethod
     def read(cls, client: PostgresClient, relation: str, stage: str) -> "TableDefinition":
-        table = f"{client.literal(relation)}::regclass"
-        return cls(*client.rows(_DEFINITION.format(table=table, stage=client.literal(stage)))[0])
+        return cls(*client.rows(_query(client, relation, stage))[0])
+
+    @staticmethod
+    def obstacles_of(client: PostgresClient, relation: str) -> list[str]:
+        """Unlike `read`, this waits for no lock on the other tables of a view."""
+        return list(client.rows(f"SELECT obstacles FROM ({_query(client, relation, '')}) AS definition")[0][0])
+
+
+def _query(client: PostgresClient, relation: str, stage: str) -> str:
+    return _DEFINITION.format(table=f"{client.literal(relation)}::regclass", stage=client.literal(stage))

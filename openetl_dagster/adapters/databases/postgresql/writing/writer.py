@@ -205,7 +205,7 @@ class PostgresWriter(PostgresReader, Transactional):
 
     def analyze(self, relation: str) -> None:
         # The join needs only a row count, so a small sample does.
-        self.defer(f"SET LOCAL default_statistics_target = 10; ANALYZE {relation}")
+        self.defer(f"SET LOCAL default_statistics_target = 10; ANALYZE {relation}; RESET default_statistics_target")
 
     def widen(self, table: str, fields: list[pa.Field]) -> None:
         changes = [
