@@ -1,9 +1,9 @@
 """Writes CSV and Parquet, the formats that Arrow has writers for."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 
+import numpy as np
 import orjson
 import pyarrow as pa
 import pyarrow.csv
@@ -18,6 +18,9 @@ from openetl_dagster.types.text import to_text
 _SAMPLED_ROWS = 8192
 ROW_GROUP_ROWS = 128 * 1024
 _ROW_GROUP_BYTES = 32 * 2**20
+# Reading or changing a column of a row group takes several times its size.
+_COLUMN_BYTES = 8 * 2**20
+_PAGE_BYTES, _PAGE_STEP = 2**20, 1024
 
 
 def output_stream(path: Path) -> pa.NativeFile:
@@ -45,7 +48,8 @@ def write_row_groups(
     schema = schema.with_metadata({PRIMARY_KEY: orjson.dumps(key)} if key else {})
     rows, groups = 0, iter(tables)
     group = next(groups, None)
-    with pq.ParquetWriter(sink, schema, use_dictionary=group is None or _repetitive(group)) as writer:
+    options = {} if group is None else {"use_dictionary": _repetitive(group), "write_batch_size": _page_step(group)}
+    with pq.ParquetWriter(sink, schema, **options) as writer:
         while group is not None:
             writer.write_table(group, row_group_size=len(group))
             # The written rows are freed before the next are gathered.
@@ -68,14 +72,20 @@ def _repetitive(rows: pa.Table) -> list[str] | bool:
     return [name for name, count in zip(rows.schema.names, distinct, strict=True) if count <= len(sample) // 2]
 
 
+def _page_step(rows: pa.Table) -> int:
+    """Arrow ends a page only after this many rows, so long values would make huge pages."""
+    largest = max((column.nbytes for column in rows.columns), default=0)
+    return int(min(_PAGE_STEP, _PAGE_BYTES * len(rows) // (largest + 1) + 1))
+
+
 def row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
-    group, rows, size = [], 0, 0
-    for batch in chain.from_iterable(map(bounded, batches)):
+    group, rows, sizes = [], 0, np.zeros(1, np.int64)
+    for batch in (piece for whole in batches for piece in bounded(whole, _COLUMN_BYTES)):
         while len(batch):
             group.append(head := batch.slice(0, ROW_GROUP_ROWS - rows))
-            batch, rows, size = batch.slice(len(head)), rows + len(head), size + head.nbytes
-            if rows == ROW_GROUP_ROWS or size >= _ROW_GROUP_BYTES:
+            batch, rows, sizes = batch.slice(len(head)), rows + len(head), sizes + [one.nbytes for one in head.columns]
+            if rows == ROW_GROUP_ROWS or sizes.sum() >= _ROW_GROUP_BYTES or sizes.max() >= _COLUMN_BYTES:
                 yield pa.Table.from_batches(group)
-                group, rows, size = [], 0, 0
+                group, rows, sizes = [], 0, sizes * 0
     if rows:
         yield pa.Table.from_batches(group)

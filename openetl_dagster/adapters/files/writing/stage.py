@@ -151,8 +151,13 @@ class FileStage(PartsStage, RawStage):
         fresh = (conform(batch, self.schema) for batch in self._staged_rows())
         if not self.keeps_rows and (not isinstance(load, Merge) or load.key.is_unique):
             return fresh, set(table.files), staged, 0
+        if not self.keeps_rows and isinstance(load, Merge):
+            from openetl_dagster.sql.partial_merge import newest_rows
+
+            newest, loaded = newest_rows(load, self._staged_rows, self.deleted_keys(), self.location.work)
+            return (conform(batch, self.schema) for batch in newest), set(table.files), loaded, 0
         same_form = table.is_ours and self._layout == table.manifest.layout and self.schema.equals(table.schema())
-        copies = same_form and self.keeps_rows and table.format == "parquet"
+        copies = same_form and table.format == "parquet"
         only_adds = isinstance(load, Append) and not load.skip_existing_by
         if copies and (result := (fresh, staged, 0) if only_adds else self._merge_row_groups()):
             added, loaded, deleted = result
@@ -161,7 +166,7 @@ class FileStage(PartsStage, RawStage):
             for name in self._receiving_files(self.rows() if only_adds else added):
                 self._edits.setdefault(name, {})
             return added, set(self._edits), loaded, deleted
-        replaced = self._receiving_files(self.rows()) if same_form and self.keeps_rows else set(table.files)
+        replaced = self._receiving_files(self.rows()) if same_form else set(table.files)
         if only_adds:
             return chain(table.rows(self.schema, sorted(replaced)), fresh), replaced, staged, 0
         # Imported here, since most runs need no DuckDB.
@@ -172,7 +177,7 @@ class FileStage(PartsStage, RawStage):
         if len(replaced) < len(table.files):
             concerned = merge.concerned([partial(table.rows, files=[name]) for name in table.files])
             replaced |= {table.files[index] for index in concerned}
-        existing = merge.add_existing(table.rows(self.schema, sorted(replaced) if self.keeps_rows else ()))
+        existing = merge.add_existing(table.rows(self.schema, sorted(replaced)))
         loaded, deleted = merge.run()
         if isinstance(load, Append) and loaded:
             self._refuse_duplicates(existing, found=staged - loaded)
