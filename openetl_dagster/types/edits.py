@@ -1,5 +1,6 @@
 """A change to some rows of a stored piece of a table, such as a file or a row group."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,8 +23,10 @@ class Edit:
     def left(self) -> int:
         return self.size - len(self.removed)
 
-    def apply(self, name: str, column: pa.Array) -> pa.Array:
-        """The rows keep their order."""
+    def apply(self, names: Iterable[str], columns: Iterable[pa.Array]) -> Iterator[pa.Array]:
+        """Takes and gives these columns of the whole piece. The rows keep their order."""
         order = np.arange(self.size)
         order[self.updated] = np.arange(self.size, self.size + len(self.updated))
-        return pa.concat_arrays([column, self.rows[name]]).take(np.delete(order, self.removed))
+        taken = pa.array(np.delete(order, self.removed))
+        for name, column in zip(names, columns, strict=True):
+            yield pa.concat_arrays([column, self.rows[name]]).take(taken)

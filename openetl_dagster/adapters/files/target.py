@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from openetl_dagster.adapters.files.config import FileConfig
@@ -14,7 +15,12 @@ from openetl_dagster.adapters.storage.local import LocalStore
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.load import Load
 from openetl_dagster.core.target import Stage, TableStatus, Target
+from openetl_dagster.types.columns import family, select_fields, storage
 from openetl_dagster.types.errors import ErrorCode
+
+# Each takes 8 bytes of memory.
+_MOST_HASHED_KEYS = 10_000_000
+_HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)
 
 
 class FileTarget(Target[FileConfig]):
@@ -53,6 +59,25 @@ class FileTarget(Target[FileConfig]):
 
     def reader(self) -> WrittenFiles:
         return WrittenFiles(self.connection, self._locked)
+
+    def repeated_keys(self, table: str, keys: list[str]) -> int | None:
+        """Quick for several integers. If their hashes all differ, so do the keys."""
+        stored = self._locked(table) if len(keys) > 1 else None
+        if not (stored and stored.is_ours and set(keys) <= set(stored.schema().names)):
+            return None
+        schema, rows = select_fields(stored.schema(), keys), sum(file.rows for file in stored.manifest.files.values())
+        if rows > _MOST_HASHED_KEYS or any(family(field.type) != "integer" for field in schema):
+            return None
+        hashes, start = np.zeros(rows, np.uint64), 0
+        for batch in stored.rows(schema, stored.files):
+            if len(own := hashes[start : start + len(batch)]) < len(batch):
+                return None
+            for column in batch.columns:
+                own *= _HASH_FACTOR
+                own += storage(column).fill_null(0).to_numpy().astype(np.uint64)
+            start += len(batch)
+        hashes.sort()
+        return None if (hashes[1:] == hashes[:-1]).any() else 0
 
     def stored(self, table: str) -> StoredTable:
         return StoredTable(self.config, self.state_store(table))

@@ -1,21 +1,24 @@
 """A bucket as an ObjectStore. A staged file is a multipart upload that lacks only its last request."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from email.utils import parsedate_to_datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import orjson
 
 from openetl_dagster.adapters.s3.bucket import MISSING, Bucket, ignoring
-from openetl_dagster.adapters.storage.base import SmallObject
-from openetl_dagster.adapters.storage.ranges import ObjectInfo, changed
+from openetl_dagster.adapters.storage.base import SmallObject, StagedFile
+from openetl_dagster.adapters.storage.ranges import ObjectInfo, RemoteFile, changed
 from openetl_dagster.adapters.storage.remote import RemoteStore
 from openetl_dagster.core.adapter import Connection
+from openetl_dagster.formats.file import File
+from openetl_dagster.runtime.disk.gaps import Gap
 from openetl_dagster.runtime.threads import map_ahead
-from openetl_dagster.types.errors import ErrorCode
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 _CONFLICT = ("412", "PreconditionFailed", "ConditionalRequestConflict")
 _PART_BYTES = 8 << 20
@@ -29,6 +32,7 @@ class S3Store(RemoteStore):
     """The id of an upload is a JSON array of S3's own id and the ETags of the parts."""
 
     scheme = "s3"
+    fills_gaps = True
 
     def __init__(self, connection: Connection[Any], resources: ExitStack, failure: ErrorCode) -> None:
         super().__init__(connection, resources, failure)
@@ -91,19 +95,47 @@ class S3Store(RemoteStore):
     def delete(self, path: str) -> None:
         self.bucket.call("delete_object", Key=path)
 
-    def upload(self, key: str, written: Path, mark: str) -> str:
+    def stage_with_gaps(self, written: Path, old: File, gaps: Sequence[Gap]) -> StagedFile:
+        assert isinstance(old, RemoteFile)
+        return self.marked(written, partial(self.upload, old.path, written, old=old.info, gaps=gaps))
+
+    def upload(
+        self, key: str, written: Path, mark: str, old: ObjectInfo | None = None, gaps: Sequence[Gap] = ()
+    ) -> str:
         upload = self.bucket.call("create_multipart_upload", Key=key, Metadata={_MARK: mark})["UploadId"]
         size = written.stat().st_size
+        # Some stores need all parts but the last to be of one size.
         part_bytes = max(_PART_BYTES, math.ceil(size / _MOST_PARTS))
 
         def send(index: int) -> str:
+            part: dict[str, Any] = {"Key": key, "UploadId": upload, "PartNumber": index + 1}
+            start = index * part_bytes
+            own = [found for gap in gaps if (found := gap.within(start, start + part_bytes))]
+            if old and own and own[0].length == part_bytes and (etag := self._copy_part(old, own[0], part)):
+                return etag
             with written.open("rb") as file:
-                file.seek(index * part_bytes)
-                part: dict[str, Any] = {"PartNumber": index + 1, "Body": file.read(part_bytes)}
-            return str(self.bucket.call("upload_part", Key=key, UploadId=upload, **part)["ETag"])
+                file.seek(start)
+                body = bytearray(file.read(part_bytes))
+            for gap in own:
+                assert old is not None
+                body[gap.start - start : gap.end - start] = self._cache.read(old, gap.old_start, gap.length)
+            return str(self.bucket.call("upload_part", Body=body, **part)["ETag"])
 
         etags = map_ahead(send, range(math.ceil(size / part_bytes) or 1), _PARALLEL_PARTS)
         return orjson.dumps([upload, *etags]).decode()
+
+    def _copy_part(self, old: ObjectInfo, gap: Gap, part: dict[str, Any]) -> str | None:
+        """Gives the part's ETag, or None if the store cannot copy."""
+        part = part | {"CopySource": {"Bucket": self.bucket.name, "Key": old.key}, "CopySourceIfMatch": old.etag}
+        span = f"bytes={gap.old_start}-{gap.old_start + gap.length - 1}"
+        try:
+            reply = self.bucket.call("upload_part_copy", CopySourceRange=span, **part)
+        except AdapterError as error:
+            if error.retryable:
+                raise
+            return None
+        etag: str | None = reply.get("CopyPartResult", {}).get("ETag")
+        return etag
 
     def complete_upload(self, key: str, upload: str) -> None:
         id_, *etags = orjson.loads(upload)

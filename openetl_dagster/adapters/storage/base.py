@@ -12,6 +12,7 @@ from openetl_dagster.adapters.storage.location import TableLocation
 from openetl_dagster.adapters.storage.trees import FolderTree
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.formats.file import File, Kind
+from openetl_dagster.runtime.disk.gaps import Gap
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 
@@ -32,6 +33,9 @@ class StagedFile(NamedTuple):
 
 class ObjectStore(ABC):
     """A `path` has forward slashes, and is absolute or a key. A `name` is a path from a table's `root`."""
+
+    # Whether the store has `stage_with_gaps`.
+    fills_gaps = False
 
     def __init__(self, connection: Connection[Any], resources: ExitStack, failure: ErrorCode) -> None:
         """`resources` closes with the source or target. `failure` is the code of an error that has no better one."""
@@ -88,6 +92,10 @@ class ObjectStore(ABC):
     @abstractmethod
     def stage(self, table: TableLocation, name: str, written: Path) -> StagedFile:
         """Takes over a finished file from the table's scratch folder."""
+
+    def stage_with_gaps(self, written: Path, old: File, gaps: Sequence[Gap]) -> StagedFile:
+        """`stage`, for a new version of `old` that lacks the bytes which stay the same."""
+        raise NotImplementedError
 
     @abstractmethod
     def publish(self, table: TableLocation, staged: Mapping[str, StagedFile], removed: Sequence[str]) -> dict[str, str]:

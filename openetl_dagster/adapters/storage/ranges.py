@@ -59,6 +59,14 @@ class BlockCache:
         self._read_range, self._lock = read_range, threading.Lock()
         self._blocks: OrderedDict[tuple[ObjectInfo, int], bytes] = OrderedDict()
 
+    def read(self, info: ObjectInfo, start: int, length: int) -> bytes:
+        end, pieces = min(start + length, info.size), []
+        while start < end:
+            number, offset = divmod(start, _BLOCK_BYTES)
+            pieces.append(self.block(info, number)[offset : offset + end - start])
+            start += len(pieces[-1])
+        return b"".join(pieces)
+
     def block(self, info: ObjectInfo, number: int) -> bytes:
         with self._lock:
             if (info, number) in self._blocks:
@@ -105,9 +113,6 @@ class _RangeReader(io.RawIOBase):
         return self._position
 
     def read(self, size: int = -1) -> bytes:
-        end, pieces = self._info.size if size < 0 else min(self._position + size, self._info.size), []
-        while self._position < end:
-            number, offset = divmod(self._position, _BLOCK_BYTES)
-            pieces.append(self._cache.block(self._info, number)[offset : offset + end - self._position])
-            self._position += len(pieces[-1])
-        return b"".join(pieces)
+        data = self._cache.read(self._info, self._position, self._info.size if size < 0 else size)
+        self._position += len(data)
+        return data

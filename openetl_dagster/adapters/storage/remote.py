@@ -6,9 +6,9 @@ import re
 import tempfile
 import uuid
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
@@ -87,11 +87,13 @@ class RemoteStore(ObjectStore):
         return TableLocation(path, self.url(path), scratch, ObjectLease(self, path, scratch))
 
     def stage(self, table: TableLocation, name: str, written: Path) -> StagedFile:
+        return self.marked(written, partial(self.upload, table.root + name, written))
+
+    def marked(self, written: Path, upload: Callable[[str], str]) -> StagedFile:
         # An ETag is known only once the object is in place, and changes when the bucket is copied. A mark does not.
-        mark = uuid.uuid4().hex
-        upload = self.upload(table.root + name, written, mark)
+        staged = StagedFile(upload(mark := uuid.uuid4().hex), mark)
         written.unlink()
-        return StagedFile(upload, mark)
+        return staged
 
     def publish(self, table: TableLocation, staged: Mapping[str, StagedFile], removed: Sequence[str]) -> dict[str, str]:
         def published(names: Sequence[str]) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Writes a new version of a Parquet file. The column chunks that stay the same are copied, and never decoded."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from openetl_dagster.formats.file import File
 from openetl_dagster.formats.writers.arrow import ROW_GROUP_ROWS, row_groups, write_row_groups
 from openetl_dagster.formats.writers.thrift import Struct
+from openetl_dagster.runtime.disk.gaps import Gap
 from openetl_dagster.runtime.threads import map_ahead
 from openetl_dagster.types.casting import cast_exact
 from openetl_dagster.types.columns import select_fields
@@ -85,9 +86,17 @@ class _Chunk:
 
 
 def rewrite_parquet(
-    path: Path, old: ParquetFile, edits: Mapping[int, Edit], added: Iterable[pa.RecordBatch], key: Sequence[str]
+    path: Path,
+    old: ParquetFile,
+    edits: Mapping[int, Edit],
+    added: Iterable[pa.RecordBatch],
+    key: Sequence[str],
+    gaps: list[Gap] | None = None,
 ) -> int:
-    """`edits` are by the number of their row group. Gives the number of rows."""
+    """`edits` are by the number of their row group. Gives the number of rows.
+
+    With `gaps`, the bytes that stay the same are left out of the new file, and are noted there for the store to copy.
+    """
     schema, groups = old.schema, old.groups()
     blank = _encode(schema.empty_table(), key)
     now = pq.read_metadata(pa.BufferReader(blank))
@@ -96,8 +105,7 @@ def rewrite_parquet(
 
     def edited(group: RowGroup, names: Sequence[str]) -> pa.RecordBatch:
         edit, columns = edits.get(group.number), group.columns(names)
-        arrays = [edit.apply(*pair) for pair in zip(names, columns, strict=True)] if edit else list(columns)
-        return pa.record_batch(arrays, schema=select_fields(schema, names))
+        return pa.record_batch(list(edit.apply(names, columns) if edit else columns), select_fields(schema, names))
 
     if (first := next(added := filter(len, added), None)) is not None:
         # Many small loads must not leave many small row groups.
@@ -110,25 +118,39 @@ def rewrite_parquet(
 
         def kept(group: RowGroup) -> tuple[int, list[_Chunk]]:
             edit = edits.get(group.number)
-            chunks = list(map(_Chunk, Struct(stored[group.number]).structs(_CHUNKS)))
             rows = edit.left if edit else group.rows
             names = schema.names if not can_copy else edit.changed if edit else []
-            if names and rows:
-                table = pa.Table.from_batches([edited(group, names)])
-                leaves = (leaf for name in names for leaf in old.leaves[name])
-                for leaf, chunk in zip(leaves, _chunks(table), strict=True):
-                    chunks[leaf] = chunk
+            fresh = _chunks(pa.Table.from_batches([edited(group, names)])) if names and rows else []
+            if len(names) == len(schema):
+                return rows, fresh
+            chunks = list(map(_Chunk, Struct(stored[group.number]).structs(_CHUNKS)))
+            for leaf, chunk in zip((leaf for name in names for leaf in old.leaves[name]), fresh, strict=True):
+                chunks[leaf] = chunk
             return rows, chunks
 
         def new(table: pa.Table) -> tuple[int, list[_Chunk]]:
             return len(table), _chunks(table)
+
+        def copy(start: int, length: int) -> None:
+            if gaps is not None:
+                gap = Gap(sink.tell(), start, length)
+                if gaps and gaps[-1].end == gap.start and gaps[-1].old_start + gaps[-1].length == start:
+                    gap = gaps[-1]._replace(length=gaps.pop().length + length)
+                gaps.append(gap)
+                sink.seek(gap.end)
+                return
+            for offset in range(0, length, _COPIED_BYTES):
+                with old.file.reading():
+                    source.seek(start + offset)
+                    block = source.read(min(_COPIED_BYTES, length - offset))
+                sink.write(block)
 
         sink.write(_MAGIC)
         entries, total = [], 0
         with closing(map_ahead(kept, groups, 2)) as before, closing(map_ahead(new, row_groups(added))) as after:
             for rows, chunks in chain(before, after):
                 if rows:
-                    entries.append(_write_group(sink, source, old.file, rows, chunks))
+                    entries.append(_write_group(sink, copy, rows, chunks))
                     total += rows
         footer = _footer(pa.BufferReader(blank))
         footer.set_size(_FILE_ROWS, total)
@@ -138,7 +160,7 @@ def rewrite_parquet(
     return total
 
 
-def _write_group(sink: BinaryIO, source: pa.NativeFile, file: File, rows: int, chunks: list[_Chunk]) -> bytes:
+def _write_group(sink: BinaryIO, copy: Callable[[int, int], None], rows: int, chunks: list[_Chunk]) -> bytes:
     """Gives the group's entry in the footer. Only the footer holds offsets, so the chunks' bytes stay as they are."""
     group, entries, size, first = Struct(b"\0"), [], 0, sink.tell()
     for chunk in chunks:
@@ -147,13 +169,10 @@ def _write_group(sink: BinaryIO, source: pa.NativeFile, file: File, rows: int, c
         start, length = column.size(_DICTIONARY_START) or column.size(_DATA_START), column.size(_STORED_BYTES)
         for field in filter(column.size, (_DICTIONARY_START, _DATA_START)):
             column.set_size(field, column.size(field) - start + sink.tell())
-        if chunk.encoded is not None:
+        if chunk.encoded is None:
+            copy(start, length)
+        else:
             sink.write(chunk.encoded.slice(start, length))
-        for offset in range(0, length, _COPIED_BYTES) if chunk.encoded is None else ():
-            with file.reading():
-                source.seek(start + offset)
-                block = source.read(min(_COPIED_BYTES, length - offset))
-            sink.write(block)
         column.drop(*_FILTERS)
         entry.drop(*_PAGE_INDEXES)
         entry.set_size(_CHUNK_START, 0)

@@ -9,8 +9,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from openetl_dagster.adapters.s3 import store
+from openetl_dagster.adapters.s3.bucket import Bucket
+from openetl_dagster.engine.checks import count_repeated_keys
+from openetl_dagster.engine.connections import opened_target
 from openetl_dagster.formats.writers import arrow, row_groups
+from openetl_dagster.project.project import Project
+from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.sql import partial_merge
+from openetl_dagster.types.errors import AdapterError, ErrorCode
 from tests.support.targets import SOURCE, change, place, targets  # noqa: F401
 from tests.support.workspace import file
 
@@ -116,3 +123,43 @@ def test_a_file_of_another_version_of_arrow_is_encoded_afresh(workspace, change,
     after = pq.ParquetFile(workspace / "t.parquet")
     assert after.read().drop(["version"]).to_pylist() == before.drop(["version"]).to_pylist()
     assert {after.metadata.row_group(n).column(6).path_in_schema for n in range(20)} == {"nested.c.list.element"}
+
+
+@pytest.mark.parametrize("can_copy", [True, False])
+def test_a_bucket_copies_the_parts_that_stay_the_same(workspace, bucket, monkeypatch, can_copy):
+    monkeypatch.setattr(store, "_PART_BYTES", 5 << 20)
+    rng, calls, call = random.Random(1), [], Bucket.call
+    rows = pa.table({"id": range(80), "blob": [rng.randbytes(150_000) for _ in range(80)]})
+
+    def noting(self, operation, **parameters):
+        calls.append(operation)
+        if operation == "upload_part_copy" and not can_copy:
+            raise AdapterError("NotImplemented", ErrorCode.UPLOAD_FAILED)
+        return call(self, operation, **parameters)
+
+    workspace.pipeline(file("in.parquet"), bucket("t.parquet") | {"upsert": {"keys": ["id"]}})
+    pq.write_table(rows, workspace / "in.parquet")
+    workspace.sync()
+    pq.write_table(changed := pa.table({"id": [0], "blob": [b"short"]}), workspace / "in.parquet")
+    monkeypatch.setattr(Bucket, "call", noting)
+    workspace.sync()
+    assert (calls.count("upload_part_copy"), calls.count("upload_part")) == (1, 2 if can_copy else 3)
+    assert pq.read_table(pa.BufferReader(bucket.get("t.parquet"))).equals(pa.concat_tables([changed, rows[1:]]))
+
+
+def test_a_first_load_keeps_the_newest_row_of_each_key(workspace):
+    source = SOURCE | {"sort": [{"field": "code"}], "pagination": {"items_per_page": 7}}
+    target = file("t.parquet") | {"upsert": {"keys": ["day"]}}
+    workspace.pipeline(source, target, **SETTINGS)
+    assert workspace.sync().outcome.loaded == 3
+    assert sorted(pq.read_table(workspace / "t.parquet")["id"].to_pylist()) == [39, 79, 99]
+
+
+@pytest.mark.parametrize(("keys", "repeated"), [(["id", "version"], 0), (["a", "b"], 6)])
+def test_keys_of_several_integers_are_checked(workspace, change, keys, repeated):  # noqa: F811
+    change("CREATE OR REPLACE TABLE t AS SELECT id, version, id % 2 AS a, nullif(-id % 3, 0) AS b FROM t")
+    workspace.pipeline(SOURCE, file("t.parquet"))
+    workspace.sync()
+    ((plan,),) = (project := Project.load(workspace.config)).plans.values()
+    with opened_target(plan, plan.target.connection(project.open_vault()), Observer()) as target:
+        assert count_repeated_keys(target, "t", keys) == repeated

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from openetl_dagster.adapters.files.writing.manifest import Manifest, WrittenFile
 from openetl_dagster.adapters.files.writing.parts import PartsStage
 from openetl_dagster.adapters.files.writing.table import StoredTable
-from openetl_dagster.adapters.storage.base import write_errors
+from openetl_dagster.adapters.storage.base import StagedFile, write_errors
 from openetl_dagster.core.load import Append, Load, Merge, Replace
 from openetl_dagster.core.query import RawRows
 from openetl_dagster.core.staging.evolution import ColumnPlan, plan_columns
@@ -21,6 +21,7 @@ from openetl_dagster.core.state import VALID_FROM
 from openetl_dagster.core.target import Outcome, RawStage, TableWrite
 from openetl_dagster.formats.writers.row_groups import rewrite_parquet
 from openetl_dagster.formats.writing import checked_batch, stored_field, write_file
+from openetl_dagster.runtime.disk.gaps import Gap
 from openetl_dagster.runtime.disk.spool import Spool
 from openetl_dagster.runtime.threads import Consumer
 from openetl_dagster.types.batches import bounded
@@ -97,11 +98,9 @@ class FileStage(PartsStage, RawStage):
                 if name in table.foreign_files:
                     message = f"{name} is in the way, and no pipeline wrote it. Move it, or change the path."
                     raise invalid_config(message)
-                count = self._write_file(path := self._new_file(number), name, batches)
-                if not count and self.load.partitioning:
-                    continue
-                file = self.manifests.store.stage(self.location, name, path)
-                files[name], staged[name] = WrittenFile(rows=count, signature=file.signature), file.id
+                if written := self._stage_file(self._new_file(number), name, batches):
+                    count, file = written
+                    files[name], staged[name] = WrittenFile(rows=count, signature=file.signature), file.id
             columns = encode_schema(self.schema)
             upcoming = Manifest(states=write.states, files=files, arrow_schema=columns, layout=self._layout)
             upcoming = upcoming.model_copy(update={"rejects": old.rejects, "reject_notes": old.reject_notes})
@@ -111,13 +110,19 @@ class FileStage(PartsStage, RawStage):
         total = sum(file.rows for file in files.values())
         return Outcome(loaded, deleted, total, self.schema, tuple(self.columns.changes))
 
-    def _write_file(self, path: Path, name: str, rows: Iterable[pa.RecordBatch]) -> int:
+    def _stage_file(self, path: Path, name: str, rows: Iterable[pa.RecordBatch]) -> tuple[int, StagedFile] | None:
+        """Also gives its number of rows. None for a partition that has become empty."""
         table, keys = self.table, () if self.load.partitioning else self.load.primary_key
+        store, gaps = self.manifests.store, list[Gap]()
+        count = self._writer.finish() if self._writer else self._written_rows
         if name in self._edits:
-            return rewrite_parquet(path, self._parquet(name), self._edits[name], rows, keys)
-        if (count := self._writer.finish() if self._writer else self._written_rows) is not None:
-            return count
-        return write_file(path, table.format, self.schema, rows, keys, table.delimiter)
+            old, edits = self._parquet(name), self._edits[name]
+            count = rewrite_parquet(path, old, edits, rows, keys, gaps if store.fills_gaps else None)
+        elif count is None:
+            count = write_file(path, table.format, self.schema, rows, keys, table.delimiter)
+        if not count and self.load.partitioning:
+            return None
+        return count, store.stage_with_gaps(path, old.file, gaps) if gaps else store.stage(self.location, name, path)
 
     @property
     def _layout(self) -> str:
