@@ -6,7 +6,7 @@ import time
 
 from benchmarks import measure
 from benchmarks.workloads.bench import SOURCE, Bench
-from tests.support.servers import postgres_program
+from tests.support.servers import Database, postgres_program, wait_until
 
 LARGEST_TRANSACTION = 2_000_000
 PGBENCH_TABLES = [f"pgbench_{name}" for name in ("accounts", "branches", "tellers", "history")]
@@ -25,15 +25,35 @@ def _pgbench(bench: Bench) -> None:
     bench.source.sql("ALTER TABLE pgbench_history ADD id bigserial PRIMARY KEY")
     command = bench.command("pgbench", source={**SOURCE, "config": {"tables": PGBENCH_TABLES}}, cdc={"method": "log"})
     measure.run(command, bench.folder)
+    subscriber = bench.servers.postgresql.database(f"TEMPLATE {bench.source.name}")
+    bench.source.sql(f"CREATE PUBLICATION floor FOR TABLE {', '.join(PGBENCH_TABLES)}")
+    bench.source.sql("SELECT pg_create_logical_replication_slot('floor', 'pgoutput')")
     seconds = 6 * scale
     load = [*pgbench, "--no-vacuum", "--client=2", "--protocol=prepared", f"--time={seconds}"]
     said = subprocess.run(load, check=True, capture_output=True, text=True).stdout
     # Each transaction changes a row of each table.
-    _sync("pgbench", bench, command, 4 * int(re.findall(r"actually processed: (\d+)", said)[0]), seconds)
+    changes = 4 * int(re.findall(r"actually processed: (\d+)", said)[0])
+    _sync("pgbench", bench, command, changes, seconds)
+    floor = _subscribe(bench.source, subscriber)
+    print(f"| The same, by PostgreSQL's own subscription | {changes:,} | | {changes / floor:,.0f} | {floor:.1f} | |")
     for table in PGBENCH_TABLES:
         checksum = f"SELECT count(*), sum(hash_record_extended(t, 0)) FROM {table} AS t"
-        assert bench.target.sql(checksum) == bench.source.sql(checksum), f"{table} differs from the source"
+        assert bench.target.sql(checksum) == subscriber.sql(checksum) == bench.source.sql(checksum), f"{table} differs"
     _drop_slot(bench, command)
+
+
+def _subscribe(source: Database, subscriber: Database) -> float:
+    """The seconds until it has caught up."""
+    marker = "INSERT INTO pgbench_history DEFAULT VALUES RETURNING id"
+    ((last,),), started = source.sql(marker), time.monotonic()
+    options = "create_slot = false, slot_name = floor, copy_data = false"
+    subscriber.sql(f"CREATE SUBSCRIPTION floor CONNECTION $${source.dsn}$$ PUBLICATION floor WITH ({options})")
+    wait_until(lambda: subscriber.sql(f"SELECT 1 FROM pgbench_history WHERE id = {last}"), measure.LONGEST_SECONDS)
+    seconds = time.monotonic() - started
+    subscriber.sql("DROP SUBSCRIPTION floor")
+    for database in (source, subscriber):
+        database.sql(f"DELETE FROM pgbench_history WHERE id = {last}")
+    return seconds
 
 
 def _orders(bench: Bench) -> None:
