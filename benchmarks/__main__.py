@@ -9,7 +9,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from benchmarks.routes.goals import OURS, with_needed
-from benchmarks.routes.report import Results
+from benchmarks.routes.report import Results, read_results, report
 from benchmarks.routes.runner import Runner
 from benchmarks.routes.servers import Servers
 from benchmarks.routes.table import read_routes
@@ -47,7 +47,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 
 def main(arguments: list[str] | None = None) -> int:
     options, table = parse(arguments), read_routes()
-    routes = with_needed([route for route in table if route.matches(options.only or ["main", "more"])], table)
+    routes = with_needed([route for route in table if route.matches(options.only or ["main", "syncs", "more"])], table)
     workloads = [name for name in options.only or () if name in WORKLOADS]
     results, failed = Results(options.results, options.scale), False
     if options.list:
@@ -57,8 +57,7 @@ def main(arguments: list[str] | None = None) -> int:
             print(f"workload {name}")
         return 0
     if options.report:
-        results.read()
-        print(results.table(routes if options.only else table))
+        print(report(routes if options.only else table, read_results(options.results)))
         return 0
     with tempfile.TemporaryDirectory(prefix="openetl-bench-") as folder, Servers() as servers:
         runner = Runner(servers, Path(folder), options.scale, options.rounds, results.record)
@@ -69,7 +68,7 @@ def main(arguments: list[str] | None = None) -> int:
         try:
             runner.run(routes)
         finally:
-            print(results.table(routes), flush=True)
+            print(report(routes, [results]), flush=True)
         for name in workloads:
             try:
                 with Bench(servers, Path(folder, name), options.scale, options.rounds) as bench:

@@ -11,7 +11,7 @@ from benchmarks import chart
 from benchmarks.routes import contenders
 from benchmarks.routes.data import DATA_SETS
 from benchmarks.routes.goals import GOALS, OURS, start_up, with_needed
-from benchmarks.routes.report import Results
+from benchmarks.routes.report import Results, read_results, report
 from benchmarks.routes.runner import RUNS, STORES, Runner
 from benchmarks.routes.servers import Servers
 from benchmarks.routes.table import read_routes
@@ -64,8 +64,10 @@ def test_the_median_is_judged_against_dlt_or_else_the_floor(tmp_path, monkeypatc
     times = [(start_up(judged), OURS, 1), (judged, "dlt", 10), (judged, "floor", floor)]
     for one, contender, seconds in [*times, *((judged, OURS, seconds) for seconds in ours)]:
         written.record(one, contender, seconds=seconds, peak_mb=100, tables=1)
-    (results := Results(tmp_path / "results.jsonl")).read()
-    (tmp_path / "benchmarks.md").write_text(results.table([start_up(judged), judged]))
+    # A later run's start-up must not change the verdict.
+    Results(tmp_path / "results.jsonl").record(start_up(judged), OURS, seconds=50, peak_mb=100, tables=1)
+    runs = read_results(tmp_path / "results.jsonl")
+    (tmp_path / "benchmarks.md").write_text(report([start_up(judged), judged], runs))
     monkeypatch.setattr(chart, "DOCS", tmp_path)
     assert chart.routes()[0]["Goals"].startswith(verdict)
     assert "dlt, 10.0 s" in chart.drawing()

@@ -144,10 +144,10 @@ class Table:
         """Each column in the form for its type, where {0} is the column and {1} the type."""
         return ", ".join(f"{forms.get(type_, other).format(c, type_)} AS {c}" for c, type_ in self.types.items())
 
-    def read_csv(self, path: object, header: bool = True) -> str:
+    def read_csv(self, path: object, options: str = "header=true") -> str:
         """A query for CSV as PostgreSQL writes it."""
         columns = self.types | {column: "VARCHAR" for column, type_ in self.types.items() if type_ == "BLOB"}
-        options = f"columns={columns}, header={header}, auto_detect=false, allow_quoted_nulls=false"
+        options = f"columns={columns}, auto_detect=false, allow_quoted_nulls=false, {options}"
         return f"SELECT {self.select({'BLOB': 'unhex({0}[3:])'})} FROM read_csv('{path}', {options})"
 
 

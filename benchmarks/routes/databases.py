@@ -105,7 +105,7 @@ class MariaDb(OnServer):
         cells = table.select({}, """IFNULL(CONCAT('"', REPLACE({0}, '"', '""'), '"'), '')""")
         layout = "CHARACTER SET utf8mb4 FIELDS TERMINATED BY ',' ESCAPED BY ''"
         self.database.sql(f"SELECT {cells} INTO OUTFILE '{path}' {layout} FROM {table.name}")
-        return table.read_csv(path, header=False)
+        return table.read_csv(path, "header=false")
 
     def space(self) -> int:
         return folder_size(Path(self.database.sql("SELECT @@datadir")[0][0], self.database.name))

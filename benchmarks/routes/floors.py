@@ -56,7 +56,9 @@ def _read(trip: Trip, table: Table) -> tuple[dict, str]:
     """What a task needs, and the query by which DuckDB then reads the source."""
     kind, address = trip.route.source, trip.addresses[0]
     if kind == "postgresql":
-        return {"pipe": _csv_out(trip, table)}, table.read_csv("PIPE")
+        # With a small buffer, DuckDB parses while the server is still sending.
+        options = "header=true, buffer_size=2097152, max_line_size=1000000"
+        return {"pipe": _csv_out(trip, table)}, table.read_csv("PIPE", options)
     if kind == "mariadb":
         return {"connectorx": [address, f"SELECT * FROM {table.name}"]}, "FROM fetched"
     if kind == "duckdb":

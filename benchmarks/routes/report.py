@@ -19,48 +19,29 @@ STORES |= {"mongodb": "MongoDB", "opensearch": "OpenSearch", "parquet": "Parquet
 
 
 class Results:
+    """Those of one run of the benchmark, since only figures of one run can be compared."""
+
     def __init__(self, path: Path, scale: float = 1) -> None:
         self._path, self._run = path, {"started": datetime.now(UTC).isoformat(), "scale": scale}
-        self._lines: dict[str, list[dict]] = defaultdict(list)
+        self.lines: dict[str, list[dict]] = defaultdict(list)
 
     def record(self, route: Route, contender: str, **figures: object) -> None:
         line = {**self._run, "route": route.name, "contender": contender, **figures}
-        self._lines[route.name].append(line)
+        self.lines[route.name].append(line)
         with self._path.open("a", encoding="utf-8") as file:
             print(json.dumps(line), file=file)
         outcome = _gist(line["error"]) if "error" in line else "{seconds:.2f} s, {peak_mb:.0f} MB".format(**line)
         print(f"{route.name}: {contender}: {outcome}", file=sys.stderr, flush=True)
 
-    def read(self) -> None:
-        """Takes each route from the last run in the file that has it."""
-        for line in map(json.loads, self._path.read_text("utf-8").splitlines()):
-            earlier = [one for one in self._lines[line["route"]] if one["started"] == line["started"]]
-            self._lines[line["route"]] = [*earlier, line]
-
     def errors(self, route: Route) -> dict[str, str]:
-        return {line["contender"]: line["error"] for line in self._lines[route.name] if "error" in line}
+        return {line["contender"]: line["error"] for line in self.lines[route.name] if "error" in line}
 
     def figure(self, route: Route, contender: str, name: str) -> float:
         """The median, or for memory the most. A contender that failed in any round has no figures."""
-        values = [line[name] for line in self._lines[route.name] if line["contender"] == contender and name in line]
+        values = [line[name] for line in self.lines[route.name] if line["contender"] == contender and name in line]
         if not values or contender in self.errors(route):
             raise KeyError(name)
         return max(values) if name == "peak_mb" else statistics.median(values)
-
-    def table(self, routes: list[Route]) -> str:
-        measured = [route for route in dict.fromkeys(routes) if self._lines[route.name]]
-        if not measured:
-            return ""
-        rows = [self._row(route) for route in sorted(measured, key=self._badness, reverse=True)]
-        headings = [heading for heading in rows[0] if any(row[heading] for row in rows) or heading in ("dlt", "Floor")]
-        lines = [headings, ["---" if heading in ("Route", "Goals") else "--:" for heading in headings]]
-        lines += [[row[heading] for heading in headings] for row in rows]
-        failures = [
-            f"- {route.name}: {contender} failed: {_gist(error)}"
-            for route in measured
-            for contender, error in self.errors(route).items()
-        ]
-        return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", *failures])
 
     def _goals(self, route: Route) -> dict[str, tuple[float, float] | None]:
         """Our figure and its limit, or None where one of them is missing."""
@@ -70,7 +51,7 @@ class Results:
                 found[name] = self.figure(route, OURS, GOALS[name].figure), GOALS[name].limit(route, self.figure)
         return found
 
-    def _badness(self, route: Route) -> tuple[float, float]:
+    def badness(self, route: Route) -> tuple[float, float]:
         """Failures; then missed goals, by how far; then the rest, by their time against dlt's."""
         if OURS in self.errors(route):
             return math.inf, 0
@@ -94,7 +75,7 @@ class Results:
                 parts.append("near the floor, which forbids 2x-dlt" if by_floor else f"{name} met")
         return "; ".join(parts)
 
-    def _row(self, route: Route) -> dict[str, str]:
+    def row(self, route: Route) -> dict[str, str]:
         def cell(contender: str, name: str = "seconds", form: str = ".2f", of: Route = route) -> str:
             with suppress(KeyError):
                 return format(self.figure(of, contender, name), form)
@@ -116,6 +97,31 @@ class Results:
             "Trips a table": cell(OURS, "trips_a_table", ".1f"),
             "Goals": "**failed**" if OURS in self.errors(route) else self._verdict(route),
         }
+
+
+def read_results(path: Path) -> list[Results]:
+    runs: dict[str, Results] = defaultdict(lambda: Results(path))
+    for line in map(json.loads, path.read_text("utf-8").splitlines()):
+        runs[line["started"]].lines[line["route"]].append(line)
+    return list(runs.values())
+
+
+def report(routes: list[Route], runs: list[Results]) -> str:
+    """Takes each route from the last run that has it."""
+    if not (latest := {route: results for results in runs for route in routes if results.lines[route.name]}):
+        return ""
+    rows = [
+        latest[route].row(route) for route in sorted(latest, key=lambda one: latest[one].badness(one), reverse=True)
+    ]
+    headings = [heading for heading in rows[0] if any(row[heading] for row in rows) or heading in ("dlt", "Floor")]
+    lines = [headings, ["---" if heading in ("Route", "Goals") else "--:" for heading in headings]]
+    lines += [[row[heading] for heading in headings] for row in rows]
+    failures = [
+        f"- {route.name}: {contender} failed: {_gist(error)}"
+        for route, results in latest.items()
+        for contender, error in results.errors(route).items()
+    ]
+    return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", *failures])
 
 
 def _gist(error: str) -> str:

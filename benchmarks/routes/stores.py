@@ -88,8 +88,8 @@ class File(Store):
         if self.kind in ("xml", "xlsx"):
             super().fill()
         elif self.kind == "parquet":
-            # dlt refuses Parquet's own type for UUIDs.
-            self.data.write(self.table, self.path, forms={"UUID": "{0}::text"})
+            # dlt refuses Parquet's own types for these.
+            self.data.write(self.table, self.path, forms=dict.fromkeys(("UUID", "JSON"), "{0}::text"))
         else:
             self.data.write(self.table, self.path, "(ARRAY)" if self.kind == "json" else "")
 
