@@ -27,8 +27,9 @@ def test_a_new_adapter_installs_passes_its_tests_and_syncs_incrementally(workspa
     assert "acme-crm" in [one["id"] for one in package.process("adapters", "list", "--json").json["adapters"]]
 
     monkeypatch.syspath_prepend(site)
-    request.addfinalizer(registry._named.cache_clear)
-    registry._named.cache_clear()
+    for cached in (registry._entries, registry._named):
+        request.addfinalizer(cached.cache_clear)
+        cached.cache_clear()
     sample = runpy.run_path(package / "sample_api.py")
     with sample["with_contacts"](sample["SampleApi"]()) as api:
         defaults = {"source": {"config": {"base_url": api.url}}}
