@@ -34,6 +34,13 @@ FILLED = (
 TICKS = """query ($name: String!) { sensorOrError(sensorSelector: {repositoryLocationName: "openetl",
     repositoryName: "__repository__", sensorName: $name}) {
     ... on Sensor { sensorState { ticks(limit: 3) { skipReason } } } } }"""
+AUTOMATION = """{ repositoryOrError(repositorySelector: {repositoryLocationName: "openetl",
+    repositoryName: "__repository__"}) { ... on Repository {
+    sensors { name state: sensorState { id } } schedules { name state: scheduleState { id } } } } }"""
+STOP = {
+    "sensors": "mutation ($id: String) { stopSensor(id: $id) { __typename } }",
+    "schedules": "mutation ($id: String) { stopRunningSchedule(id: $id) { __typename } }",
+}
 QUICK_QUEUE = """run_coordinator:
   {module: dagster.core.run_coordinator, class: QueuedRunCoordinator, config: {dequeue_interval_seconds: 1}}"""
 WAITING = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND %s IN (wait_event, wait_event_type)"
@@ -80,6 +87,13 @@ class Site:
         self.press("Terminate")
         self.confirm("Terminate")
 
+    def stop_automation(self, *pipelines):
+        """Their ticks and runs would take CPU from all later tests. So the tests of automation come early."""
+        for kind, found in graphql(self.url, AUTOMATION)["repositoryOrError"].items():
+            for one in (one for one in found if one["name"].partition("_")[0] in pipelines):
+                (result,) = graphql(self.url, STOP[kind], id=one["state"]["id"]).values()
+                assert "Result" in result["__typename"]
+
     def rows(self, table):
         exists = self.target.sql("SELECT to_regclass(%s)", [table]) != [(None,)]
         return self.target.sql(f"TABLE {table} ORDER BY id") if exists else None
@@ -121,6 +135,13 @@ def site(postgres_cluster, tmp_path_factory):
         postgres_cluster.admin.sql(f"DROP DATABASE {database.name} WITH (FORCE)")
 
 
+@pytest.fixture(autouse=True)
+def leave_page(site):
+    """An open page keeps asking the server for news."""
+    yield
+    site.page.goto("about:blank")
+
+
 def test_the_ui_shows_the_graph_and_the_history_of_run(site):
     page = site.open("locations/openetl/asset-groups/shop")
     for table in ("customers", "products", "orders"):
@@ -134,6 +155,55 @@ def test_a_source_asset_shows_its_columns(site):
     page = site.open("assets/shop/source/products")
     for text in ("price", "DECIMAL(10,2)"):
         page.get_by_text(text).first.wait_for()
+
+
+def test_a_sensor_backs_off_when_its_run_is_terminated(site):
+    assert site.wait_for_run("watched", "SUCCESS")["tags"]["dagster/sensor_name"] == "watched_sensor"
+    with site.target.connect(autocommit=False) as blocker:
+        blocker.execute("LOCK TABLE watched IN SHARE MODE")
+        site.source.sql("INSERT INTO watched VALUES (2)")
+        wait_until(lambda: site.target.sql(WAITING, ["Lock"]), PATIENCE)
+        site.terminate(site.wait_for_run("watched", "STARTED"))
+        canceled = site.wait_for_run("watched", "CANCELED")
+        wait_until(lambda: not site.target.sql(WAITING, ["Lock"]))
+
+    def has_held_back():
+        assert site.runs("watched")[0]["id"] == canceled["id"]
+        site.page.wait_for_timeout(250)
+        ticks = graphql(site.url, TICKS, name="watched_sensor")["sensorOrError"]["sensorState"]["ticks"]
+        return any("terminated" in (tick["skipReason"] or "") for tick in ticks)
+
+    wait_until(has_held_back, PATIENCE)
+    assert site.rows("watched") == [(1,)]
+    site.stop_automation("watched")
+
+
+def test_the_daemon_ticks_a_schedule(site):
+    assert site.wait_for_run("timed", "SUCCESS")["tags"]["dagster/schedule_name"] == "timed_schedule"
+    assert site.rows("timed") == [(1,)]
+    site.stop_automation("timed")
+
+
+def test_the_demos_export_follows_its_orders(site):
+    site.wait_for_run("exports", "SUCCESS", 2)
+    export = site.workspace / "exports/large_orders.parquet"
+    before = pq.read_table(export).num_rows
+    assert site.workspace.cli("demo", ".", "--add-orders", "40").status == 0
+    # The schedule would take up to ten minutes.
+    wait_until(lambda: site.page.wait_for_timeout(250) or pq.read_table(export).num_rows > before, PATIENCE)
+    assert any(run["tags"].get("dagster/sensor_name") == "exports_sensor" for run in site.runs("exports"))
+    site.stop_automation("shop", "exports")
+
+
+def test_a_wildcard_gains_and_loses_tables_with_no_restart(site):
+    site.wait_for_run("wild", "SUCCESS")
+    site.source.sql("DROP TABLE wild_dropped; CREATE TABLE wild_new AS SELECT 3 AS id")
+    wait_until(lambda: site.page.wait_for_timeout(250) or site.rows("wild_new") == [(3,)], PATIENCE)
+    site.open("locations/openetl/asset-groups/wild").get_by_text("wild_new", exact=True).first.wait_for()
+    site.open("assets/wild/wild_dropped?view=events").get_by_text("is gone from the source").first.wait_for()
+    assert (site.rows("wild_kept"), site.rows("wild_dropped")) == ([(1,)], [(2,)])
+    assert site.runs("wild", "FAILURE") == []
+    site.stop_automation("wild")
 
 
 def test_a_run_of_the_command_can_be_executed_again(site):
@@ -188,48 +258,3 @@ def test_all_partitions_are_filled_and_the_latest_one_syncs_older_windows_too(si
     site.confirm("Launch")
     site.wait_for_run("days", "SUCCESS", 2)
     assert site.rows("days") == site.source.sql("TABLE t ORDER BY id")
-
-
-def test_a_sensor_backs_off_when_its_run_is_terminated(site):
-    assert site.wait_for_run("watched", "SUCCESS")["tags"]["dagster/sensor_name"] == "watched_sensor"
-    with site.target.connect(autocommit=False) as blocker:
-        blocker.execute("LOCK TABLE watched IN SHARE MODE")
-        site.source.sql("INSERT INTO watched VALUES (2)")
-        wait_until(lambda: site.target.sql(WAITING, ["Lock"]), PATIENCE)
-        site.terminate(site.wait_for_run("watched", "STARTED"))
-        canceled = site.wait_for_run("watched", "CANCELED")
-        wait_until(lambda: not site.target.sql(WAITING, ["Lock"]))
-
-    def has_held_back():
-        assert site.runs("watched")[0]["id"] == canceled["id"]
-        site.page.wait_for_timeout(250)
-        ticks = graphql(site.url, TICKS, name="watched_sensor")["sensorOrError"]["sensorState"]["ticks"]
-        return any("terminated" in (tick["skipReason"] or "") for tick in ticks)
-
-    wait_until(has_held_back, PATIENCE)
-    assert site.rows("watched") == [(1,)]
-
-
-def test_the_demos_export_follows_its_orders(site):
-    site.wait_for_run("exports", "SUCCESS", 2)
-    export = site.workspace / "exports/large_orders.parquet"
-    before = pq.read_table(export).num_rows
-    assert site.workspace.cli("demo", ".", "--add-orders", "40").status == 0
-    # The schedule would take up to ten minutes.
-    wait_until(lambda: site.page.wait_for_timeout(250) or pq.read_table(export).num_rows > before, PATIENCE)
-    assert any(run["tags"].get("dagster/sensor_name") == "exports_sensor" for run in site.runs("exports"))
-
-
-def test_a_wildcard_gains_and_loses_tables_with_no_restart(site):
-    site.wait_for_run("wild", "SUCCESS")
-    site.source.sql("DROP TABLE wild_dropped; CREATE TABLE wild_new AS SELECT 3 AS id")
-    wait_until(lambda: site.page.wait_for_timeout(250) or site.rows("wild_new") == [(3,)], PATIENCE)
-    site.open("locations/openetl/asset-groups/wild").get_by_text("wild_new", exact=True).first.wait_for()
-    site.open("assets/wild/wild_dropped?view=events").get_by_text("is gone from the source").first.wait_for()
-    assert (site.rows("wild_kept"), site.rows("wild_dropped")) == ([(1,)], [(2,)])
-    assert site.runs("wild", "FAILURE") == []
-
-
-def test_the_daemon_ticks_a_schedule(site):
-    assert site.wait_for_run("timed", "SUCCESS")["tags"]["dagster/schedule_name"] == "timed_schedule"
-    assert site.rows("timed") == [(1,)]

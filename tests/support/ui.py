@@ -12,6 +12,10 @@ from playwright.sync_api import sync_playwright
 from tests.support.servers import HOST, MissingServerError, free_port, wait_until
 from tests.support.workspace import OPENETL
 
+_NO_ANIMATIONS = """const sheet = new CSSStyleSheet();
+sheet.replaceSync("*, ::before, ::after { animation-duration: 0s !important; transition-duration: 0s !important }");
+document.adoptedStyleSheets = [sheet];"""
+
 
 @contextmanager
 def served(workspace, **variables):
@@ -55,6 +59,8 @@ def browser_page():
         offline = [f"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE {HOST}", "--disable-background-networking"]
         browser = playwright.chromium.launch(executable_path=program, args=offline)
         page = browser.new_page(viewport={"width": 1400, "height": 760})
+        # With no graphics card, a spinner keeps a core busy.
+        page.add_init_script(_NO_ANIMATIONS)
         page.set_default_timeout(60_000)
         yield page
         browser.close()
