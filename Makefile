@@ -6,8 +6,10 @@ PYTEST = $(IN_MEMORY) $(BIN)/python -m pytest -q --dist loadgroup
 
 # Without bytecode files, each process that a test starts would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
+# Most of mypy's work is on libraries, which every clone has in common. It checks each cached file by its hash.
+export MYPY_CACHE_DIR ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/openetl-mypy
 
-.PHONY: demo ui cluster check test soak lint check-install docs bench pins
+.PHONY: demo ui cluster check test pytest soak lint check-install docs bench pins
 
 demo: .venv/installed
 	$(BIN)/openetl demo
@@ -23,7 +25,9 @@ check: lint
 	$(PYTEST) -n 2 -m 'not server and not slow'
 
 test: .venv/installed-dev
-	$(MAKE) -j 2 lint check-install
+	$(MAKE) -j 2 pytest lint check-install
+
+pytest: .venv/installed-dev
 	scripts/install-servers
 	$(PYTEST) -n 3
 
