@@ -146,14 +146,15 @@ def test_many_tables_sync_in_one_command_over_few_connections(workspace, source,
 
 
 def test_an_automatic_retry_does_not_append_again(workspace, source, target):
-    workspace.pipelines({"id": "p", "data": [{"id": 1}], "target": postgres("target") | {"mode": "append"}})
+    source.sql("CREATE TABLE a AS SELECT 1 AS id; CREATE TABLE b AS SELECT 2 AS id")
+    workspace.pipeline(postgres("source", tables=["a", "b"]), postgres("target") | {"mode": "append"})
     job = build_definitions(workspace.config).resolve_job_def("p_sync")
     with dg.DagsterInstance.ephemeral() as instance:
         first = job.execute_in_process(instance=instance).run_id
         for tags, rows in (({"dagster/retry_number": "1"}, 1), ({}, 2)):
             run = instance.create_run_for_job(job, tags=tags, root_run_id=first, parent_run_id=first)
             assert execute_run(InMemoryJob(job), run, instance).success
-            assert target.sql("TABLE p") == [(1,)] * rows
+            assert target.sql("TABLE a UNION ALL TABLE b") == [(1,)] * rows + [(2,)] * rows
 
 
 @pytest.fixture(scope="module")

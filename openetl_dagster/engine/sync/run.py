@@ -37,6 +37,8 @@ def step(syncs: Sequence[TableSync], source: Source[Any], target: Target[Any]) -
     requests = {sync: request for sync in syncs if (request := sync.start(source, target, statuses[sync.table]))}
     with ExitStack() as reading:
         publish(dict(zip(requests, source.extract(list(requests.values()), reading), strict=True)), reading, target)
+    for sync in syncs:
+        sync.end_load()
     return [sync.result for sync in syncs]
 
 

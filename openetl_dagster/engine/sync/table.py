@@ -131,8 +131,11 @@ class TableSync:
     def finish(self, target: Target[Any], outcome: Outcome | None) -> None:
         if outcome and self._load and self.result.state:
             self._record(target, self._load, self.result.state, outcome)
-        # The id changes last. If the above fails, the retry must still recognise this load as committed.
-        self._load_id, self.is_committing, self._keeps_counts = uuid.uuid4().hex, False, bool(self.result.failure)
+        self.is_committing, self._keeps_counts = False, bool(self.result.failure)
+
+    def end_load(self) -> None:
+        """Until this is called, `start` recognises the load as committed, however often the table is tried."""
+        self._load_id = uuid.uuid4().hex
 
     def check_target(self, target: Target[Any]) -> None:
         """After `finish`: adds to the result what only the target can tell."""
