@@ -64,8 +64,12 @@ def _weight(syncs: Sequence[Sync], found: Survey) -> float:
 
 def _groups(syncs: Sequence[Sync], found: Survey) -> Chain:
     def kind(sync: Sync) -> object:
-        files = (sync.plan.source.local_files, sync.plan.target.local_files)
-        return (sync in found.extracts, files) if _is_small(sync, found) else sync
+        if not _is_small(sync, found):
+            return sync
+        source, target, cdc = sync.plan.source, sync.plan.target, sync.plan.pipeline.cdc
+        # The group's source knows only the first table's settings, and these decide what it refuses and warns of.
+        checked = (bool(source.connector.fields or target.connector.fields), cdc and cdc.lookback is None)
+        return sync in found.extracts, source.local_files, target.local_files, checked
 
     groups: Chain = []
     for _, alike in groupby(syncs, kind):
