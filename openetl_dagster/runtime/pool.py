@@ -45,6 +45,8 @@ class Pool:
         self._share, self._slots = Counter[str](), ExitStack()
         # By thread, the connections that each of its open `within_caps` blocks may use.
         self._blocks: defaultdict[int, list[Counter[str]]] = defaultdict(list)
+        # The connections of each `kept_connections` block, and the function that ends it.
+        self.kept: list[tuple[Counter[str], Callable[[], object]]] = []
 
     def empty(self) -> None:
         with self.lock:
@@ -152,7 +154,12 @@ def within_caps(uses: Uses, observer: Observer) -> Iterator[None]:
             "Raise that, or lower streaming.readers."
         )
     with pooling() as pool, using_observer(observer), ExitStack() as block:
-        wait_for(partial(pool.try_to_use, needs, uses, block), f"the connections of {' and '.join(needs)}", observer)
+        try_to_use = partial(pool.try_to_use, needs, uses, block)
+        if not try_to_use():
+            # Only this run can end its kept connections, so it would wait for itself.
+            for give_up in [give_up for kept, give_up in pool.kept.copy() if kept & needs]:
+                give_up()
+            wait_for(try_to_use, f"the connections of {' and '.join(needs)}", observer)
         yield
 
 
@@ -164,12 +171,17 @@ def spare_connections(uses: Uses) -> Iterator[bool]:
 
 
 @contextmanager
-def kept_connections(uses: Uses) -> Iterator[None]:
-    """Counts connections that stay open after the `within_caps` block that made room for them, as no thread's."""
+def kept_connections(uses: Uses, give_up: Callable[[], object]) -> Iterator[None]:
+    """Counts connections that stay open after the `within_caps` block that made room for them, as no thread's.
+
+    `give_up` must close them and end this block. It is called when the run needs their room.
+    """
     if (pool := _current.pool) is None:
         raise RuntimeError("Connections can be kept only while pooling.")
     with ExitStack() as block:
         pool.try_to_use(_needs(uses), uses, block, owner=id(block))
+        pool.kept.append(kept := (_needs(uses), give_up))
+        block.callback(pool.kept.remove, kept)
         yield
 
 

@@ -9,6 +9,9 @@ import pytest
 
 from openetl_dagster import build_definitions
 from openetl_dagster.engine.sync import scheduler
+from openetl_dagster.sql.state import SqlStateStore
+from openetl_dagster.types.errors import AdapterError, ErrorCode
+from tests.support.mysql import mysql
 from tests.support.proxy import proxy_to
 from tests.support.roles import as_new_role
 from tests.support.workspace import duck, postgres
@@ -163,6 +166,37 @@ def test_a_table_that_fails_leaves_the_others_loaded_and_no_stage(workspace, sou
     assert target.sql("SELECT relname FROM pg_class WHERE relname LIKE '%openetl_stage%'") == []
 
 
+def test_a_group_that_is_cut_off_after_its_commit_appends_nothing_again(workspace, source, target, monkeypatch):
+    names, appending = make(source, "ab"), {**postgres("target"), "mode": "append"}
+    pipeline(workspace, [*names, "missing"], target=appending)
+    workspace.fail()
+    pipeline(workspace, names, target=appending)
+    save_states, cuts = SqlStateStore.save_states, [False, True]
+
+    def cut_off_at_the_second_table(*arguments):
+        if cuts and cuts.pop(0):
+            raise AdapterError("The connection was lost.", ErrorCode.CONNECTION_FAILED, retryable=True)
+        save_states(*arguments)
+
+    monkeypatch.setattr(SqlStateStore, "save_states", cut_off_at_the_second_table)
+    workspace.run()
+    assert not cuts
+    assert contents(target, names) == contents(source, names)
+
+
+def test_a_table_in_a_group_is_refused_if_mysql_hides_its_columns(workspace, mysql_database):
+    user, entry = mysql_database.name, mysql_database.credential
+    accounts = f"{user}@'%', {user}@localhost"
+    mysql_database.sql(
+        f"CREATE TABLE a (id int, note text); CREATE TABLE b LIKE a; CREATE USER {accounts}; "
+        f"GRANT SELECT (id) ON a TO {accounts}; GRANT SELECT (id) ON b TO {accounts}"
+    )
+    entry["credentials"] |= {"username": user, "password": ""}
+    workspace.vault(mysql=entry)
+    workspace.pipeline(mysql(tables=["a", "b"]), duck(), overrides={"a": {"source": {"fields": ["id"]}}})
+    assert 'only some columns of "b"' in workspace.fail()
+
+
 @pytest.mark.parametrize("rows", [20, LARGE])
 def test_the_targets_foreign_keys_get_their_order(workspace, source, target, rows):
     names = make(source, "abc", rows) + make(source, "d")
@@ -222,6 +256,18 @@ def test_a_servers_connection_limit_only_slows_the_run(workspace, source, target
     workspace.vault(source=entry | ({"max_connections": 3} if is_declared else {}), target=target)
     pipeline(workspace, names, error_handling={"max_retries": 0 if is_declared else 2, "retry_interval": "0.1s"})
     workspace.run()
+    assert contents(target, names) == contents(source, names)
+
+
+def test_a_run_does_not_wait_for_the_connection_of_its_own_snapshot(workspace, source, target, monkeypatch):
+    names, waits = make(source, "abcd", LARGE), []
+    monkeypatch.setattr("openetl_dagster.runtime.locks.LONGEST_WAIT_SECONDS", 0)
+    monkeypatch.setattr("openetl_dagster.runtime.events.Events.waiting", lambda _, what: waits.append(what))
+    workspace.vault(source=source.credential | {"max_connections": 3}, target=target)
+    sources = {"p": postgres("source", tables=["a", "b"]), "q": postgres("source", tables=["c", "d"])}
+    workspace.pipelines(*({"id": id_, "source": one, "target": postgres("target")} for id_, one in sources.items()))
+    assert build_definitions(workspace.config).resolve_implicit_global_asset_job_def().execute_in_process().success
+    assert waits == []
     assert contents(target, names) == contents(source, names)
 
 

@@ -46,7 +46,7 @@ def survey(syncs: Sequence[Sync], snapshot: ExitStack) -> Survey:
             if found.source is None:
                 reading.close()
         if found.source:
-            snapshot.enter_context(kept_connections(holder))
+            snapshot.enter_context(kept_connections(holder, snapshot.close))
             snapshot.enter_context(reading.pop_all())
         return found
     return Survey(is_serial=True)
