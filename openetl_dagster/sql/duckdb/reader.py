@@ -1,7 +1,6 @@
-"""A connection to a DuckDB file: its catalog, and reading its rows within a memory limit."""
+"""A connection to a DuckDB file: its tables, and reading their rows within a memory limit."""
 
 import re
-import string
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -15,26 +14,26 @@ from openetl_dagster.core.query import Query
 from openetl_dagster.core.source import TableSchema
 from openetl_dagster.runtime.threads import interruptible
 from openetl_dagster.sql.duckdb import embedded, types
-from openetl_dagster.sql.duckdb.dialect import DuckDialect, is_number_in_text
+from openetl_dagster.sql.duckdb.catalog import DuckCatalog
+from openetl_dagster.sql.duckdb.dialect import is_number_in_text
 from openetl_dagster.sql.duckdb.memory import STREAMING_MB, WIDE_NOTE, WIDEST_CHUNK, MemoryLimit
-from openetl_dagster.sql.reader import SqlReader, parents_first
 from openetl_dagster.sql.state import REJECTS
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.casting import cast_batch
-from openetl_dagster.types.columns import INSTANTS, family, select_fields
+from openetl_dagster.types.columns import INSTANTS, family, select_fields, type_name
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 # A large table's primary key gets no index. It is only recorded in the comments of its columns.
 KEY_NOTE = re.compile(r" ?openetl-key:(\d+)/\d+")
 # Rows of up to this many columns need little memory.
 NARROW_COLUMNS = 32
-_BITMAP_KEYS = 2**28
+_BITMAP_KEYS, _SHORT_ROW_BYTES = 2**28, 2048
 _ABOUT_VALUES = (duckdb.DataError, duckdb.IntegrityError, duckdb.InvalidInputException)
 # Every failed commit raises the same class, so only the text tells a broken constraint from a full disk.
 _BROKEN_CONSTRAINT = re.compile("constraint|duplicate key", re.IGNORECASE)
 
 
-class DuckReader(DuckDialect, SqlReader):
+class DuckReader(DuckCatalog):
     def __init__(
         self, file: Path, schema: str, *, read_only: bool = False, trace: Callable[[str], None] | None = None
     ) -> None:
@@ -78,30 +77,17 @@ class DuckReader(DuckDialect, SqlReader):
             connection = self.connection
             return interruptible(lambda: connection.execute(sql).fetchall(), connection.interrupt, self._thread)
 
-    def execute(self, sql: str) -> int:
-        rows = self.rows(sql)
-        return int(rows[0][0]) if rows else 0
-
     def relation(self, table: str) -> str:
         # The database is named after its file. Without that prefix, a schema of the same name would be ambiguous.
         return f"{self.database}.{super().relation(table)}"
 
-    def tables(self) -> list[str]:
-        here = self.in_catalog()
-        names = [name for (name,) in self.rows(f"SELECT table_name FROM duckdb_tables() WHERE {here} ORDER BY 1")]
-        return parents_first(names, self.references())
-
-    def references(self) -> list[tuple[Any, ...]]:
-        keys = f"duckdb_constraints() WHERE {self.in_catalog()} AND constraint_type = 'FOREIGN KEY'"
-        return self.rows(f"SELECT table_name, referenced_table FROM {keys}")
-
     def table_schema(self, table: str) -> TableSchema | None:
-        if not (comments := self._column_comments(table)):
+        if not (comments := self.column_comments(table)):
             return None
         noted = {int(found[1]): name for name, text in comments.items() if (found := KEY_NOTE.search(text))}
         # A key that has lost one of its columns no longer counts.
         is_complete = all(f"/{len(noted)}" in comments[name] for name in noted.values())
-        key = self._declared_key(table) or [noted[place] for place in sorted(noted) if is_complete]
+        key = self.declared_key(table) or [noted[place] for place in sorted(noted) if is_complete]
         return TableSchema(self.query_schema(self.relation(table)).columns, tuple(key))
 
     def query_schema(self, relation: str) -> TableSchema:
@@ -114,7 +100,7 @@ class DuckReader(DuckDialect, SqlReader):
 
     def key_holds(self, table: str, schema: TableSchema) -> bool:
         # Another program can break a key that is only recorded in comments.
-        return not schema.primary_key or bool(self._declared_key(table)) or self.is_key(table, list(schema.primary_key))
+        return not schema.primary_key or bool(self.declared_key(table)) or self.is_key(table, list(schema.primary_key))
 
     def is_key(self, table: str, keys: list[str]) -> bool:
         """Whether these columns are unique and never NULL in the table's rows."""
@@ -159,15 +145,29 @@ class DuckReader(DuckDialect, SqlReader):
 
     def make_room_for(self, table: str | None) -> None:
         """Raises the memory limit to fit the table's widest rows. Pass None for a query, which may read any table."""
-        tables = "SELECT schema_name, table_name FROM duckdb_tables() WHERE "
-        found = self.rows(tables + self.in_catalog(table)) if table else []
-        for schema, name in found or self.rows(tables + "database_name = current_database()"):
+        columns = "schema_name, table_name"
+        found = self.entries("tables", columns, table) if table else []
+        everywhere = f"SELECT {columns} FROM duckdb_tables() WHERE database_name = current_database()"
+        for schema, name in found or self.rows(everywhere):
             relation = ".".join([self.database, self.quote(schema), self.quote(name)])
+            if self._has_short_rows(relation):
+                continue
             memory, (sizes,) = self.memory, self.rows(WIDEST_CHUNK.format(self.literal(relation)))
             chunks = [memory.rejects] * 2 if name == REJECTS else [memory.scanned, memory.chunk]
             for chunk, size in zip(chunks, sizes, strict=True):
                 chunk.bytes = max(chunk.bytes, int(size))
         self.limit_memory()
+
+    def _has_short_rows(self, relation: str) -> bool:
+        """A test by the longest value of each column. Unlike WIDEST_CHUNK, it takes no longer for more rows."""
+        columns, lengths = self.query_schema(relation).columns, []
+        for field in columns:
+            if type_name(field) in ("VARCHAR", "JSON", "BLOB"):
+                lengths.append(f"stats({self.quote(field.name)}).max_string_length::BIGINT")
+            elif family(field.type) in ("text", "list", "nested"):
+                return False
+        found = self.rows(f"SELECT {', '.join(['0', *lengths])} FROM {relation} LIMIT 1")
+        return all(None not in row and sum(row) + 16 * len(columns) <= _SHORT_ROW_BYTES for row in found)
 
     def keep_row_groups(self) -> None:
         """Stops checkpoints from joining row groups if the file has short ones of wide rows, which would not fit."""
@@ -201,22 +201,6 @@ class DuckReader(DuckDialect, SqlReader):
     def limit_memory(self, megabytes: int = embedded.MEMORY_LIMIT_MB, chunk: embedded.ChunkSize | None = None) -> None:
         if statement := self.memory.change_to(megabytes, chunk):
             self.execute(statement)
-
-    def _declared_key(self, table: str) -> list[str]:
-        found = f"duckdb_constraints() WHERE {self.in_catalog(table)} AND constraint_type = 'PRIMARY KEY'"
-        return [name for (names,) in self.rows(f"SELECT constraint_column_names FROM {found}") for name in names]
-
-    def _column_comments(self, table: str) -> dict[str, str]:
-        columns = f"duckdb_columns() WHERE {self.in_catalog(table)} ORDER BY column_index"
-        return dict(self.rows(f"SELECT column_name, coalesce(comment, '') FROM {columns}"))
-
-    def in_catalog(self, table: str | None = None) -> str:
-        """A condition that finds the schema, or that table, in DuckDB's catalog functions."""
-        names = {"schema_name": self.schema, **({"table_name": table} if table else {})}
-        # DuckDB ignores the case of A to Z only.
-        letters = f"'{string.ascii_uppercase}', '{string.ascii_lowercase}'"
-        tests = [f"translate({key}, {letters}) = {self.literal(self.fold_name(name))}" for key, name in names.items()]
-        return " AND ".join(["database_name = current_database()", *tests])
 
 
 def _without_values(text: str) -> str:

@@ -4,7 +4,6 @@ import re
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import duckdb
 import pyarrow as pa
@@ -50,7 +49,7 @@ class DuckWriter(DuckInserter, Transactional):
         self.limit_memory()
 
     def _note_key(self, table: str, keys: list[str]) -> None:
-        for name, old in self._column_comments(table).items():
+        for name, old in self.column_comments(table).items():
             note = f" openetl-key:{keys.index(name) + 1}/{len(keys)}" if name in keys else ""
             if (new := (KEY_NOTE.sub("", old) + note).strip()) != old:
                 self.execute(f"COMMENT ON COLUMN {self.relation(table)}.{self.quote(name)} IS {self.literal(new)}")
@@ -117,7 +116,7 @@ class DuckWriter(DuckInserter, Transactional):
 
     def widen(self, table: str, fields: list[pa.Field]) -> None:
         schema = self.table_schema(table)
-        constrained = {name for kind, _, names in self._constraints(table) if kind != "NOT NULL" for name in names}
+        constrained = {name for kind, _, names in self.constraints(table) if kind != "NOT NULL" for name in names}
         assert schema is not None
         if constrained & {field.name for field in fields} or self._statements(table, "indexes"):
             self._rebuild(table, fields, schema.primary_key)
@@ -135,9 +134,9 @@ class DuckWriter(DuckInserter, Transactional):
         self._rebuild(table, [], ())
 
     def add_key(self, table: str, keys: list[str]) -> None:
-        schema = self.table_schema(table)
+        columns = self.query_schema(self.relation(table)).columns
         # DuckDB cannot index these types. The merge keeps the keys unique without an index.
-        if schema and not any(family(schema.columns.field(key).type) in ("interval", "list", "nested") for key in keys):
+        if not any(family(columns.field(key).type) in ("interval", "list", "nested") for key in keys):
             if (self.count(table) or 0) <= INDEXED_UP_TO_ROWS:
                 super().add_key(table, keys)
                 return
@@ -160,12 +159,9 @@ class DuckWriter(DuckInserter, Transactional):
     def swap(self, stage: str, load: Load, extra_columns: list[str]) -> bool:
         for name in extra_columns:
             self.execute(f"ALTER TABLE {stage} DROP COLUMN {name}")
-        defaults = f"duckdb_columns() WHERE {self.in_catalog(load.table)} AND column_default NOT NULL"
-        changes = [
-            f"ALTER {self.quote(name)} SET DEFAULT ({default})"
-            for name, default in self.rows(f"SELECT column_name, column_default FROM {defaults}")
-        ]
-        constraints = self._constraints(load.table)
+        defaults = self.entries("columns", "column_name, column_default", load.table, "column_default NOT NULL")
+        changes = [f"ALTER {self.quote(name)} SET DEFAULT ({default})" for name, default in defaults]
+        constraints = self.constraints(load.table)
         key = next((names for kind, _, names in constraints if kind == "PRIMARY KEY"), [])
         required = [names[0] for kind, _, names in constraints if kind == "NOT NULL" and names[0] not in key]
         changes += [f"ALTER {self.quote(name)} SET NOT NULL" for name in required]
@@ -176,7 +172,7 @@ class DuckWriter(DuckInserter, Transactional):
     def _rebuild(self, table: str, fields: list[pa.Field], key: tuple[str, ...]) -> None:
         """Copies the table, since DuckDB cannot drop a key, or change the type of a constrained or indexed column."""
         relation, rebuilt = self.relation(table), self.relation("_openetl_rebuilt")
-        constraints, changed = self._constraints(table), {field.name: type_name(field) for field in fields}
+        constraints, changed = self.constraints(table), {field.name: type_name(field) for field in fields}
         old_key: list[str] = next((names for kind, _, names in constraints if kind == "PRIMARY KEY"), [])
         columns = f"duckdb_columns() WHERE {self.in_catalog(table)} ORDER BY column_index"
         definitions = [
@@ -194,38 +190,36 @@ class DuckWriter(DuckInserter, Transactional):
     def _replace_table(self, table: str, new: str, changes: list[str]) -> None:
         """Gives `new` the table's name, comments, indexes and triggers. `changes` are clauses of ALTER TABLE."""
         relation, attached = self.relation(table), self._statements(table, "indexes", "triggers")
-        about = self._comment(table).replace(WIDE_NOTE, "").strip()
-        comments = {f"COLUMN {relation}.{self.quote(name)}": one for name, one in self._column_comments(table).items()}
+        ((spelled, about),) = self.entries("tables", "table_name, coalesce(comment, '')", table)
+        comments = {f"COLUMN {relation}.{self.quote(name)}": one for name, one in self.column_comments(table).items()}
         if attached:
-            indexes = self.rows(f"SELECT index_name, comment FROM duckdb_indexes() WHERE {self.in_catalog(table)}")
+            indexes = self.entries("indexes", "index_name, comment", table)
             comments |= {f"INDEX {self.relation(name)}": comment for name, comment in indexes}
         if count := len(attached) + sum(change.startswith("ADD") for change in changes):
             self._allow_for_index(relation, count * self.scalar(f"SELECT count(*) FROM {new}"))
-        self.execute(f"DROP TABLE {relation}; ALTER TABLE {new} RENAME TO {self.quote(self._spelled(table))}")
+        self.execute(f"DROP TABLE {relation}; ALTER TABLE {new} RENAME TO {self.quote(spelled)}")
         # Whether the rows are in short row groups is noted on the new table.
-        comments[f"TABLE {relation}"] = f"{self._comment(table)} {about}".strip()
+        comments[f"TABLE {relation}"] = f"{self.comment(table)} {about.replace(WIDE_NOTE, '').strip()}".strip()
         for statement in [*(f"ALTER TABLE {relation} {change}" for change in changes), *attached]:
             self.execute(statement)
         for place, comment in comments.items():
             if comment:
                 self.execute(f"COMMENT ON {place} IS {self.literal(comment)}")
 
-    def _spelled(self, table: str) -> str:
-        return str(self.scalar(f"SELECT table_name FROM duckdb_tables() WHERE {self.in_catalog(table)}"))
-
-    def _constraints(self, table: str) -> list[tuple[Any, ...]]:
-        described = "constraint_type, constraint_text, constraint_column_names"
-        return self.rows(f"SELECT {described} FROM duckdb_constraints() WHERE {self.in_catalog(table)}")
-
     def _statements(self, table: str, *kinds: str) -> list[str]:
         """The statements that create the table's indexes or triggers."""
-        where = self.in_catalog(table)
-        return [sql for kind in kinds for (sql,) in self.rows(f"SELECT sql FROM duckdb_{kind}() WHERE {where}")]
+        return [sql for kind in kinds for (sql,) in self.entries(kind, "sql", table)]
+
+    def discard(self, stage: str) -> None:
+        self.execute(f"DROP TABLE IF EXISTS {self.relation(stage)}")
+
+    def updates_in_place(self, table: str) -> bool:
+        """An UPDATE holds all new values in memory, while inserted rows go to disk."""
+        return self.staged.bytes < SMALL_LOAD_BYTES
 
     def update(self, table: str, relation: str, stage: str, names: list[str], which: str) -> int:
-        if self.staged.bytes < SMALL_LOAD_BYTES or self.is_referenced(table):
+        if self.updates_in_place(table) or self.is_referenced(table):
             return super().update(table, relation, stage, names, which)
-        # An UPDATE holds all new values in memory, while inserted rows go to disk.
         changed, new = self.relation("_openetl_changed"), ", ".join(f"s.{n} AS {n}" for n in map(self.quote, names))
         rows = f"SELECT t.rowid AS _openetl_place, t.* REPLACE ({new}) FROM {relation} AS t, {stage} AS s WHERE {which}"
         self.execute(f"SET preserve_insertion_order = false; CREATE TABLE {changed} AS {rows}")
@@ -235,20 +229,15 @@ class DuckWriter(DuckInserter, Transactional):
         return count
 
     def is_referenced(self, table: str) -> bool:
-        points_here = f"lower(referenced_table) = {self.literal(table.lower())}"
-        return bool(self.rows(f"FROM duckdb_constraints() WHERE {self.in_catalog()} AND {points_here}"))
+        return any(parent.lower() == table.lower() for _, parent in self.references())
 
     def table_id(self, table: str, *, create: bool = False) -> str:
         """The id is kept in the comments of both the table and its first column, so a user can overwrite either."""
-        relation, (first, note) = self.relation(table), next(iter(self._column_comments(table).items()))
-        comments = {f"TABLE {relation}": self._comment(table), f"COLUMN {relation}.{self.quote(first)}": note}
+        relation, (first, note) = self.relation(table), next(iter(self.column_comments(table).items()))
+        comments = {f"TABLE {relation}": self.comment(table), f"COLUMN {relation}.{self.quote(first)}": note}
         found = re.search(rf"{_ID_PREFIX}(\w+)", " ".join(comments.values()))
         table_id = found[1] if found else uuid.uuid4().hex[:12]
         for place, comment in comments.items():
             if create and _ID_PREFIX not in comment:
                 self.execute(f"COMMENT ON {place} IS {self.literal(f'{comment} {_ID_PREFIX}{table_id}'.strip())}")
         return self.literal(table_id)
-
-    def _comment(self, table: str) -> str:
-        rows = self.rows(f"SELECT comment FROM duckdb_tables() WHERE {self.in_catalog(table)}")
-        return (rows and rows[0][0]) or ""

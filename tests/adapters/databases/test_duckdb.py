@@ -83,6 +83,17 @@ def test_wide_rows_stay_in_short_row_groups_until_most_are_deleted(workspace):
     assert (workspace.duck("FROM t ORDER BY id"), row_groups(workspace)) == ([(0, "a"), (59, "b")], 1)
 
 
+@pytest.mark.parametrize("trigger", ["", "CREATE TRIGGER noted AFTER DELETE ON t INSERT INTO log VALUES (1)"])
+def test_a_small_change_to_a_large_table_leaves_its_other_rows(workspace, monkeypatch, trigger):
+    monkeypatch.setattr("openetl_dagster.adapters.databases.duckdb.rewriting.ROW_GROUP_ROWS", 2)
+    upsert = {"mode": "upsert", "upsert": {"keys": ["id"]}}
+    load(workspace, upsert, id=[1, 2, 3], v=["a", "b", "c"])
+    workspace.duck(f"ALTER TABLE t ADD mine int DEFAULT 7; UPDATE t SET mine = id; CREATE TABLE log (n int); {trigger}")
+    assert load(workspace, upsert, id=[1, 3, 4], v=["x", "c", "d"]).metrics.loaded_count == 2
+    assert workspace.duck("FROM t ORDER BY id") == [(1, "x", 1), (2, "b", 2), (3, "c", 3), (4, "d", 7)]
+    assert workspace.duck("FROM log") == []
+
+
 def test_the_quick_test_of_a_key_agrees_with_counting(tmp_path):
     chance = random.Random(2)
     with closing(DuckReader(tmp_path / "keys.db", "main")) as reader:

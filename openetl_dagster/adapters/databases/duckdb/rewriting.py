@@ -8,7 +8,7 @@ from pathlib import Path
 from openetl_dagster.adapters.databases.erasing import FileWriter
 from openetl_dagster.runtime.disk.atomic import replace_file
 from openetl_dagster.sql.duckdb import embedded
-from openetl_dagster.sql.duckdb.memory import MemoryLimit
+from openetl_dagster.sql.duckdb.memory import ROW_GROUP_ROWS, MemoryLimit
 from openetl_dagster.sql.duckdb.writer import INDEX_BYTES_A_ROW, DuckWriter
 from openetl_dagster.sql.reader import parents_first
 from openetl_dagster.sql.writer import SqlWriter
@@ -20,6 +20,13 @@ _LEFTOVER = re.compile(r"_openetl_((stage|departed|survivors|ending)_[0-9a-f]{16
 
 
 class DuckFileWriter(DuckWriter, FileWriter):
+    def updates_in_place(self, table: str) -> bool:
+        """After an UPDATE, DuckDB writes each touched row group anew. It only marks a row that is deleted."""
+        is_large = self.entries(
+            "tables", "1", table, f"estimated_size > {ROW_GROUP_ROWS} AND sql NOT LIKE '%GENERATED%'"
+        )
+        return super().updates_in_place(table) and (not is_large or bool(self.entries("triggers", "1", table)))
+
     def rewrite_file(self) -> None:
         if self.is_shared():
             raise AdapterError(f"{self.file.name} has another connection. Close it.", ErrorCode.CONNECTION_FAILED)

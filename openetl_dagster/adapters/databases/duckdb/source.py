@@ -35,10 +35,8 @@ class DuckSource(FileDatabaseSource[DuckConfig, DuckReader]):
 
     def catalog(self) -> tuple[list[CatalogEntry], dict[str, str]]:
         """A column that is dropped and added again moves to the end, and may get another default."""
-        session, about = self.session, "concat_ws(' ', column_index, column_default)"
-        here = session.in_catalog()
-        columns = session.rows(f"SELECT table_name, column_name, {about} FROM duckdb_columns() WHERE {here}")
-        return columns, dict(session.rows(f"SELECT view_name, sql FROM duckdb_views() WHERE {here}"))
+        about = "table_name, column_name, concat_ws(' ', column_index, column_default)"
+        return self.session.entries("columns", about), dict(self.session.entries("views", "view_name, sql"))
 
     def version(self, table: str) -> str | None:
         return self.stamp(".wal") if self.is_plain_table(table) else None

@@ -53,6 +53,8 @@ class DuckStage(ErasingStage):
     def _advance_sequences(self) -> None:
         """Moves the table's sequences past the loaded values, so that an application's next insert does not collide."""
         session, relations = self.session, (self.session.relation(self.load.table), self.stage)
+        if not session.rows("FROM duckdb_sequences() LIMIT 1"):
+            return
         where = session.in_catalog(self.load.table)
         sequences = session.rows(
             "SELECT column_name, column_default, s.database_name, s.schema_name, sequence_name, increment_by > 0, "

@@ -1,0 +1,74 @@
+"""Questions to DuckDB's catalog. Each one scans the entries of all tables, so they are asked as seldom as possible."""
+
+import re
+import string
+from collections import defaultdict
+from functools import cached_property
+from typing import Any
+
+from openetl_dagster.sql.duckdb.dialect import DuckDialect
+from openetl_dagster.sql.reader import SqlReader, parents_first
+
+Rows = list[tuple[Any, ...]]
+_MAY_BE_DDL = re.compile(r"\b(ALTER|COMMENT|CREATE|DROP)\b")
+
+
+class DuckCatalog(DuckDialect, SqlReader):
+    """No other process can change the file while it is open, so answers hold until this connection runs DDL."""
+
+    _has_run_ddl = False
+
+    @cached_property
+    def _answers(self) -> dict[str, dict[str, Rows]]:
+        return {}
+
+    def execute(self, sql: str) -> int:
+        self._has_run_ddl = self._has_run_ddl or bool(_MAY_BE_DDL.search(sql))
+        rows = self.rows(sql)
+        return int(rows[0][0]) if rows else 0
+
+    def entries(self, kind: str, columns: str, table: str | None = None, also: str = "TRUE") -> Rows:
+        """The rows of `duckdb_<kind>()` for the table, or for the whole schema."""
+        if self._has_run_ddl:
+            return self.rows(f"SELECT {columns} FROM duckdb_{kind}() WHERE {self.in_catalog(table)} AND {also}")
+        owner = "''" if table is None else "table_name"
+        select = f"SELECT {owner}, {columns} FROM duckdb_{kind}() WHERE {self.in_catalog()} AND {also}"
+        if select not in self._answers:
+            by_table = defaultdict(list)
+            for name, *row in self.rows(select):
+                by_table[self.fold_name(name)].append(tuple(row))
+            self._answers[select] = by_table
+        return list(self._answers[select].get(self.fold_name(table or ""), ()))
+
+    def in_catalog(self, table: str | None = None) -> str:
+        """A condition that finds the schema, or that table, in DuckDB's catalog functions."""
+        names = {**({"table_name": table} if table else {}), "schema_name": self.schema}
+        return " AND ".join(["database_name = current_database()", *map(self._is_named, names, names.values())])
+
+    def tables(self) -> list[str]:
+        return parents_first(sorted(name for (name,) in self.entries("tables", "table_name")), self.references())
+
+    def references(self) -> Rows:
+        return self.entries("constraints", "table_name, referenced_table", also="constraint_type = 'FOREIGN KEY'")
+
+    def constraints(self, table: str) -> Rows:
+        """The kind, the SQL and the columns of each."""
+        return self.entries("constraints", "constraint_type, constraint_text, constraint_column_names", table)
+
+    def declared_key(self, table: str) -> list[str]:
+        found = self.entries("constraints", "constraint_column_names", table, "constraint_type = 'PRIMARY KEY'")
+        return [name for (names,) in found for name in names]
+
+    def comment(self, table: str) -> str:
+        return "".join(text for (text,) in self.entries("tables", "coalesce(comment, '')", table))
+
+    def column_comments(self, table: str) -> dict[str, str]:
+        rows = self.entries("columns", "column_index, column_name, coalesce(comment, '')", table)
+        return {name: text for _, name, text in sorted(rows)}
+
+    def _is_named(self, column: str, name: str) -> str:
+        # DuckDB ignores the case of A to Z only. `translate` is slow, and `lower` does the same to ASCII text.
+        folded = self.literal(self.fold_name(name))
+        if name.isascii():
+            return f"strlen({column}) = {len(name)} AND lower({column}) = {folded}"
+        return f"translate({column}, '{string.ascii_uppercase}', '{string.ascii_lowercase}') = {folded}"
