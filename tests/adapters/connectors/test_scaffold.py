@@ -32,12 +32,13 @@ def test_a_new_adapter_installs_passes_its_tests_and_syncs_incrementally(workspa
         cached.cache_clear()
     sample = runpy.run_path(package / "sample_api.py")
     with sample["with_contacts"](sample["SampleApi"]()) as api:
+        # A server that is closed and not shut down keeps a core busy for all later tests.
+        request.addfinalizer(api.shutdown)
         defaults = {"source": {"config": {"base_url": api.url}}}
         package.config.write_text(f"{package.config.read_text()}defaults: {json.dumps(defaults)}\n")
         assert package.run().asset["extracted_count"] == 250
         api.add_contact(timedelta(0))
         assert package.run().asset["extracted_count"] == 2
-        api.shutdown()
     assert package.duck("SELECT id, name FROM contacts ORDER BY id") == [(n, f"Contact {n}") for n in range(1, 252)]
 
 
