@@ -81,12 +81,12 @@ class Sides:
 
     def ranges(self, range_of: Expression, hash_of: Expression = SummedRows.hash) -> Ranges:
         sums = self.rows(lambda side: f"{range_of(side)}, count(*), sum({hash_of(side)})", "GROUP BY 1")
-        ours, theirs = map(set, sums)
+        ours, theirs = ({row[0]: row for row in rows} for rows in sums)
+        equal = {range_: int(row[1]) for range_, row in ours.items() if row == theirs.get(range_)}
         differing: Counter[Any] = Counter()
-        for range_, rows, _ in ours ^ theirs:
-            differing[range_] += int(rows)
-        equal = ours & theirs
-        return Ranges(sum(int(rows) for _, rows, _ in equal), len(equal), differing)
+        for side in (ours, theirs):
+            differing.update({range_: int(side[range_][1]) for range_ in side.keys() - equal.keys()})
+        return Ranges(sum(equal.values()), len(equal), differing)
 
     def within(self, range_of: Expression, ranges: Iterable[Any]) -> "Sides":
         listed = ", ".join(f"{int(number):d}" for number in ranges)
