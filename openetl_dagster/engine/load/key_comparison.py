@@ -18,18 +18,23 @@ from openetl_dagster.core.load import Load, Merge
 from openetl_dagster.core.source import AllRows, RowRange
 from openetl_dagster.core.target import TableStatus, Target
 from openetl_dagster.engine.extract.read_back import live_keys, read_back
-from openetl_dagster.engine.load.key_ranges import compare_ranges
+from openetl_dagster.engine.load.key_ranges import compare_ranges, reaches_all_rows, source_key
 from openetl_dagster.engine.request import StartOverError, SyncRequest
 from openetl_dagster.engine.transform.chain import Chain
 from openetl_dagster.engine.transform.feed import Feed
+from openetl_dagster.sql.checksums import InDatabase
 from openetl_dagster.sql.duckdb.filtering import read
-from openetl_dagster.types.casting import conform
-from openetl_dagster.types.columns import family, select_fields
+from openetl_dagster.types.casting import cast_batch, conform
+from openetl_dagster.types.columns import family, is_number_text, select_fields
 from openetl_dagster.types.comparable import ComparableType
+from openetl_dagster.types.errors import AdapterError
 from openetl_dagster.types.text import to_text
 
 # With more keys than this, reading the rest of the table is quicker than naming each.
 _MOST_NAMED_KEYS = 5000
+# More deleted keys than this are not held in memory. The target is sent the source's keys instead.
+_MOST_DELETED_KEYS = 100_000
+_EXTRA = "target ANTI JOIN inside USING (hash) ANTI JOIN outside USING (hash)"
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,8 @@ class KeyDifference:
     has_extra: bool
     # How many of the source's keys the target lacks, where that was asked.
     missing: int = 0
+    # The keys that only the target has, if deleting just those is sure to be right.
+    deleted: list[pa.RecordBatch] | None = None
 
 
 def after_comparing_keys(
@@ -77,6 +84,9 @@ def after_comparing_keys(
     if found.has_extra and not isinstance(covers, AllRows) and not (request.fetch_all or plan.pipeline.cdc):
         # An API has given only the window's rows, so a row that is not among them may have moved.
         raise StartOverError(replace(request, fetch_all=True))
+    if isinstance(load, Merge) and found.deleted:
+        feed.deleted_keys = found.deleted
+        return replace(load, deletes="listed")
     # With nothing to delete, the source's keys need not be sent to the target. But they are needed to drop old rejects.
     if isinstance(load, Merge) and earlier and not (found.has_extra or load.key.parent or policy.is_lenient):
         return replace(load, deletes="listed")
@@ -90,7 +100,14 @@ def _compare_keys(feed: Feed, target: Target[Any], load: Load, reach: Filter, ou
         comparison = _Comparison(database, feed, load)
         comparison.add_target(target)
         comparison.add_source("inside", reach)
-        return comparison.missing_rows(outside) if outside else comparison.moved_rows(complement(reach))
+        if outside is None:
+            return comparison.moved_rows(complement(reach))
+        found = comparison.missing_rows(outside)
+        # A bad row is not staged, and in a store with mixed types a filter and its opposite may both miss a row.
+        is_sure = isinstance(feed.selection.extract, InDatabase) and not feed.chain.policy.is_lenient
+        if found.has_extra and not found.wanted and is_sure and reaches_all_rows(feed) and source_key(feed, load):
+            return replace(found, deleted=comparison.extra_keys(target))
+        return found
 
 
 class _Comparison:
@@ -135,13 +152,38 @@ class _Comparison:
 
     def missing_rows(self, outside: Filter | None) -> KeyDifference:
         self.add_source("outside", outside, with_lookup=True)
-        has_extra = self._any("target ANTI JOIN inside USING (hash) ANTI JOIN outside USING (hash)")
+        has_extra = self._any(_EXTRA)
         missing = "outside ANTI JOIN target USING (hash)"
         if _filters(self._feed.chain) and self._any(missing):
             self._add_kept(outside)
             missing += " SEMI JOIN kept USING (hash)"
-        (count,) = self._database.execute(f"SELECT count(*) FROM {missing}").fetchone()
+        ((count,),) = self._database.execute(f"SELECT count(*) FROM {missing}").fetchall()
         return KeyDifference(self._filter_for(missing, outside) if count else None, has_extra, count)
+
+    def extra_keys(self, target: Target[Any]) -> list[pa.RecordBatch] | None:
+        """Reads the target's keys again for those that the source lacks. None unless a list can name them exactly."""
+        load, found = self._load, []
+        hashes = self._database.sql(f"FROM {_EXTRA} LIMIT {_MOST_DELETED_KEYS + 1}").to_arrow_table()[0]
+        wanted = select_fields(load.schema, self._keys)
+        is_plain = all(family(one.type) in ("integer", "text", "uuid") and not is_number_text(one) for one in wanted)
+        if len(hashes) > _MOST_DELETED_KEYS or not is_plain:
+            return None
+        with read_back(target.key_reader(), load.table, partial(live_keys, target, load, self._keys)) as (
+            extract,
+            query,
+        ):
+            for batch in read(extract, query):
+                self._database.register("batch", self._comparable(batch))
+                own = self._database.sql(f"SELECT {self._hash} FROM batch").to_arrow_table()[0]
+                found.append(batch.filter(pc.is_in(own.combine_chunks(), hashes.combine_chunks())))
+        keys = pa.concat_batches(found)
+        kinds = [[family(field.type) for field in schema] for schema in (keys.schema, wanted)]
+        if kinds[0] != kinds[1] or any(column.null_count for column in keys.columns):
+            return None
+        try:
+            return [cast_batch(keys, wanted)]
+        except AdapterError:
+            return None
 
     def moved_rows(self, outside: Filter) -> KeyDifference:
         self._database.execute("CREATE TABLE gone AS FROM target ANTI JOIN inside USING (hash)")

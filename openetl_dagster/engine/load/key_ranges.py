@@ -35,7 +35,7 @@ class RangeDifference:
 def compare_ranges(feed: Feed, target: Target[Any], load: Load, expected: Filter | None) -> RangeDifference | None:
     """None if these stores or keys cannot be compared so, or if too many keys differ."""
     selection, extract = feed.selection, feed.selection.extract
-    if not (isinstance(extract, InDatabase) and (names := _source_key(feed, load))):
+    if not (isinstance(extract, InDatabase) and (names := source_key(feed, load))):
         return None
     ours = extract.summed(selection.wanted.table, lambda _: replace(selection.wanted, fields=names))
     if not can_compare(ours, ours):
@@ -50,16 +50,21 @@ def compare_ranges(feed: Feed, target: Target[Any], load: Load, expected: Filter
             theirs = _copied(target, load.table, select, resources)
         if not (theirs and can_compare(ours, theirs)):
             return None
-        cdc, where = feed.plan.pipeline.cdc, partial(ours.session.where, schema=extract.schema.columns)
-        reads_all = not (extract.has_more or (cdc and cdc.last_sync is not None))
-        loaded = None if reads_all else any_of(expected, selection.reach)
+        where = partial(ours.session.where, schema=extract.schema.columns)
+        loaded = None if reaches_all_rows(feed) else any_of(expected, selection.reach)
         found = unmatched_keys(Sides(ours, theirs), where(expected), where(loaded))
     if found is None or (deleted := _as_batches(found.extra, select_fields(load.schema, load.key.columns))) is None:
         return None
     return RangeDifference(names, found.missing, deleted)
 
 
-def _source_key(feed: Feed, load: Load) -> tuple[str, ...]:
+def reaches_all_rows(feed: Feed) -> bool:
+    """Whether each row of the source is either in this sync's range, or below it and so due in the target."""
+    cdc, extract = feed.plan.pipeline.cdc, feed.selection.extract
+    return not (extract.has_more or (cdc and cdc.last_sync is not None))
+
+
+def source_key(feed: Feed, load: Load) -> tuple[str, ...]:
     """The key's columns at the source. Empty unless each of its rows gives one row, with the same values in them."""
     chain, skips_rows = feed.chain, feed.plan.source.connector.pagination.page_offset_key
     if skips_rows or load.key.parent or any(step.decides_by is not None or step.sequential for step in chain.steps):

@@ -34,7 +34,7 @@ class Feed:
         self.expected: int | None = None
         # Columns that must not be NULL.
         self.required: tuple[str, ...] = ()
-        # The keys that only the target has, if comparing ranges has found them.
+        # The keys that only the target has, if a comparison has listed them.
         self.deleted_keys: list[pa.RecordBatch] | None = None
         # Callbacks for each batch, before the steps and after them.
         self.before: Callable[[pa.RecordBatch], object] | None = None

@@ -152,6 +152,8 @@ def rewrite_parquet(
                 if rows:
                     entries.append(_write_group(sink, copy, rows, chunks))
                     total += rows
+                # The threads would otherwise each keep the memory of several row groups.
+                pa.default_memory_pool().release_unused()
         footer = _footer(pa.BufferReader(blank))
         footer.set_size(_FILE_ROWS, total)
         footer.set_structs(_GROUPS, entries)

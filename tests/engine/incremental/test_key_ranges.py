@@ -4,8 +4,10 @@ import random
 
 import pytest
 
+from openetl_dagster.core.staging.local import LocalStage
 from openetl_dagster.engine.load import key_comparison
 from openetl_dagster.sql import key_ranges
+from openetl_dagster.sql.stage import SqlStage
 from tests.support.mysql import mysql
 from tests.support.targets import place, stored_rows, targets  # noqa: F401
 from tests.support.workspace import postgres
@@ -77,6 +79,19 @@ def test_integer_keys_in_any_target(workspace, source, place, listed, only_range
 def test_other_keys_between_servers_in_different_zones(workspace, source, target, listed, only_ranges):
     target.sql(f"ALTER DATABASE {target.name} SET TimeZone = 'Asia/Tokyo'")
     follow_changes(workspace, source, postgres("target", table="t"), OTHERS, listed)
+
+
+@targets("duckdb", "parquet")
+def test_other_keys_in_another_kind_of_store_are_deleted_by_name(workspace, source, place, monkeypatch):  # noqa: F811
+    rows = "SELECT md5((n / 2)::text)::uuid AS a, repeat(' ', n % 2) AS b, n AS at FROM generate_series(1, 20) n"
+    source.sql(f"CREATE TABLE t AS {rows}; ALTER TABLE t ADD PRIMARY KEY (a, b)")
+    workspace.pipeline(postgres("source", table="t"), place, cdc=CDC)
+    workspace.sync()
+    source.sql("DELETE FROM t WHERE at IN (4, 7)")
+    for stage in (SqlStage, LocalStage):
+        monkeypatch.setattr(stage, "keep_only", None)
+    assert workspace.sync().metrics.deleted_count == 2
+    assert {row["at"] for row in stored_rows(workspace)} == set(range(1, 21)) - {4, 7}
 
 
 @pytest.mark.xdist_group("mysql")
