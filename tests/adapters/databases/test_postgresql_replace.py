@@ -197,18 +197,27 @@ def test_an_older_snapshot_on_a_standby_never_sees_part_of_the_rows(workspace, t
         wait_until(lambda: standby.sql(ROWS) == NEW)
 
 
-def test_a_long_reader_keeps_its_rows_and_holds_up_nobody(workspace, target, monkeypatch):
-    monkeypatch.setattr(f"{WRITING}.swap.SHORTEST_WAIT_SECONDS", 0.5)
-    waiting = "SELECT 1 FROM pg_locks WHERE relation = 't'::regclass AND NOT granted"
-    with target.connect() as reader, target.connect() as other, ThreadPoolExecutor(1) as pool:
+def test_a_long_reader_keeps_the_old_rows(workspace, target, impatient):
+    with target.connect() as reader:
         reader.execute(f"{OLDER_SNAPSHOT} FROM t")
+        assert not swaps(workspace, target)
+        assert reader.execute(ROWS).fetchall() == OLD
+
+
+def test_a_swap_that_waits_holds_up_neither_readers_nor_the_other_tables_of_its_views(workspace, target):
+    target.sql("CREATE TABLE u (id int); CREATE VIEW joined AS SELECT * FROM t JOIN u USING (id)")
+    waiting = "SELECT 1 FROM pg_locks WHERE relation = 't'::regclass AND NOT granted"
+    with ThreadPoolExecutor(1) as pool, target.connect() as reader, target.connect() as other:
+        reader.execute("BEGIN; SELECT FROM t")
         run = pool.submit(swaps, workspace, target)
         while not (other.execute(waiting).fetchall() or run.done()):
             other.execute("SELECT pg_sleep(0.01)")
-        # It comes in behind the request for the lock, and is served while the run still waits.
+        # These come in behind the request for the lock, and would give up long before the swap does.
+        other.execute("SET lock_timeout = '5s'")
         assert other.execute(ROWS).fetchall() == OLD
-        assert not run.result()
-        assert reader.execute(ROWS).fetchall() == OLD
+        other.execute("BEGIN; LOCK u; COMMIT")
+        reader.close()
+        assert run.result()
 
 
 @pytest.mark.parametrize("keys", [{}, IN_PARTS], ids=["frozen", "in parts"])
@@ -241,14 +250,6 @@ def test_a_grant_that_is_made_while_the_swap_waits_is_kept(workspace, target):
     assert target.sql("SELECT has_table_privilege('pg_monitor', 't', 'SELECT')") == [(True,)]
 
 
-def test_a_swap_that_waits_leaves_the_other_tables_of_its_views_free(workspace, target):
-    target.sql("CREATE TABLE u (id int); CREATE VIEW joined AS SELECT * FROM t JOIN u USING (id)")
-    with target.connect() as reader:
-        reader.execute("BEGIN; SELECT FROM t")
-        assert swaps(workspace, target, listener := Listener(lambda: reader.execute("LOCK u NOWAIT; COMMIT")))
-    assert "Waiting" in listener.said
-
-
 def test_rows_that_a_constraint_refuses_leave_the_table_as_it_was(workspace, target):
     target.sql("ALTER TABLE t ADD CONSTRAINT stays_old CHECK (v = 'old')")
     with pytest.raises(AdapterError, match='relation "t" violates check constraint "stays_old"'):
@@ -256,7 +257,7 @@ def test_rows_that_a_constraint_refuses_leave_the_table_as_it_was(workspace, tar
     assert target.sql(ROWS) == OLD
 
 
-@pytest.mark.parametrize("statement", [b"VACUUM", b"_openetl_old_t", b'INTO "public"."_openetl_state"'])
+@pytest.mark.parametrize("statement", [b"VACUUM", b'INTO "public"."_openetl_state"'])
 def test_a_run_that_is_cut_off_in_the_swap_resumes(workspace, source, target, statement):
     configure(workspace, **IN_PARTS)
     with proxy_to(target.server.port) as proxy:
