@@ -14,7 +14,7 @@ from openetl_dagster.config.pipeline import Connector
 from openetl_dagster.runtime.locks import using_observer, wait_for
 from openetl_dagster.runtime.observer import Observer
 from openetl_dagster.runtime.store import open_store
-from openetl_dagster.types.errors import invalid_config
+from openetl_dagster.types.errors import AdapterError, invalid_config
 
 # A source reads over one connection and streams over another.
 SOURCE_CONNECTIONS = 2
@@ -167,7 +167,12 @@ def within_caps(uses: Uses, observer: Observer) -> Iterator[None]:
 def spare_connections(uses: Uses) -> Iterator[bool]:
     """Takes these besides the connections that the thread has, but only if their caps have room now."""
     with pooling() as pool, ExitStack() as block:
-        yield pool.try_to_use(pool.used_by(threading.get_ident()) + _needs(uses), uses, block)
+        try:
+            has_room = pool.try_to_use(pool.used_by(threading.get_ident()) + _needs(uses), uses, block)
+        except AdapterError:
+            # The store that counts them cannot be reached. `within_caps` then says so, where a table can retry.
+            has_room = False
+        yield has_room
 
 
 @contextmanager

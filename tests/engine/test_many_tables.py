@@ -1,14 +1,17 @@
 """Many tables in one run: side by side, from one snapshot, in few round trips, and each with its own result."""
 
 import _thread
+import sys
 import threading
 import time
+from contextlib import ExitStack, closing
 
 import dagster as dg
 import pytest
 
 from openetl_dagster import build_definitions
 from openetl_dagster.engine.sync import scheduler
+from openetl_dagster.runtime.store import open_store
 from openetl_dagster.sql.state import SqlStateStore
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 from tests.support.mysql import mysql
@@ -269,6 +272,30 @@ def test_a_run_does_not_wait_for_the_connection_of_its_own_snapshot(workspace, s
     assert build_definitions(workspace.config).resolve_implicit_global_asset_job_def().execute_in_process().success
     assert waits == []
     assert contents(target, names) == contents(source, names)
+
+
+def test_a_run_that_waits_for_connections_holds_none(workspace, source, target, monkeypatch):
+    names, given_back = make(source, "ab", LARGE), []
+    workspace.vault(source=source, target=target.credential | {"max_connections": 6})
+    pipeline(workspace, names, overrides={"b": {"streaming": {"readers": 2}}})
+    with closing(open_store(workspace.folder)) as store, ExitStack() as other_run:
+        assert all(store.try_lock(f"connections/target/{n}", other_run) for n in range(2, 6))
+
+        def take_the_rest_and_end(*_):
+            given_back.append(all(store.try_lock(f"connections/target/{n}", other_run) for n in range(2)))
+            other_run.close()
+
+        monkeypatch.setattr("openetl_dagster.runtime.events.Events.waiting", take_the_rest_and_end)
+        workspace.run()
+    assert given_back == [True]
+    assert contents(target, names) == contents(source, names)
+
+
+def test_a_function_can_end_the_process_from_any_thread(workspace, source, target):
+    config = {"id": "p", "source": postgres("source", tables=make(source, "ab")), "target": postgres("target")}
+    config |= {"hooks": {"onload": lambda _: sys.exit(3)}, "streaming": {"parallel_tables": 2}}
+    with pytest.raises(SystemExit, match="3"):
+        build_definitions(config, directory=workspace.folder).resolve_job_def("p_sync").execute_in_process()
 
 
 def test_users_functions_see_one_table_after_another(workspace, source, target):

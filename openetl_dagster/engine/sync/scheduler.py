@@ -77,36 +77,45 @@ class Scheduler:
             self._working = workers
             self._large_loads = threading.Semaphore(syncs[0].plan.pipeline.streaming.parallel_tables or _LARGE_LOADS)
             for _ in range(workers):
-                self._threads.append(threading.Thread(target=self._work, args=syncs[:1], daemon=True))
+                self._threads.append(threading.Thread(target=self._work, daemon=True))
                 self._threads[-1].start()
 
-    def _work(self, first: Sync) -> None:
-        """A worker that finds no free connection leaves. If all have left, `result` loads the rest by itself."""
+    def _work(self) -> None:
         with suppress(KeyboardInterrupt), pooling(self._pool):
+            chain: Chain = []
             try:
-                with spare_connections(first.uses) as has_room:
-                    while has_room and (chain := self._next_chain()):
-                        has_room = self._load(chain, may_leave=True)
+                while (chain := self._next_chain()) and self._load(chain, may_leave=True):
+                    pass
+            except BaseException as error:
+                # Such as a user's `sys.exit()`. It would end only this thread, and leave its tables with no result.
+                for future in (self._results[sync] for group in chain for sync in group):
+                    if not future.done():
+                        future.set_exception(error)
             finally:
                 with self._lock:
                     if self._working == 1 and not self._chains:
                         self._snapshot.close()
                     self._working -= 1
 
-    def _next_chain(self) -> Chain | None:
+    def _next_chain(self) -> Chain:
         with self._lock:
-            return self._chains.popleft() if self._chains and not self._is_closed else None
+            return self._chains.popleft() if self._chains and not self._is_closed else []
 
     def _load(self, chain: Chain, *, may_leave: bool = False) -> bool:
-        """Gives False if the server has refused a connection, and the rest of the chain is left to other workers."""
+        """Gives False if it has found no free connection, and has left the rest of the chain to the other workers.
+
+        If all have left, `result` loads the rest. Only that waits for a cap, so that runs cannot deadlock.
+        """
         while chain:
             group, chain = chain[0], chain[1:]
-            with nullcontext() if takes_little_memory(group, self._survey) else self._large_loads:
+            with (
+                nullcontext() if takes_little_memory(group, self._survey) else self._large_loads,
+                spare_connections(group[0].uses) if may_leave else nullcontext(True) as has_room,
+            ):
                 if self._is_closed:
                     return False
-                started, outcome = time.monotonic(), self._try(group)
-                is_cut_off = isinstance(outcome, AdapterError) and outcome.code == ErrorCode.CONNECTION_FAILED
-                is_refused = is_cut_off and not any(sync.table.metrics.extracted_count for sync in group)
+                started, outcome = time.monotonic(), has_room and self._try(group)
+                is_refused = not has_room or _is_refused(group, outcome)
                 if is_refused and may_leave:
                     self._chains.appendleft([group, *chain])
                     return False
@@ -117,8 +126,8 @@ class Scheduler:
                     for sync in group:
                         self._finish(sync, outcome if isinstance(outcome, Exception) else sync.table.result, started)
                     continue
-            if outcome and not is_refused:
-                discard_stages(group)
+                if outcome and not is_refused:
+                    discard_stages(group)
             chain = [*([sync] for sync in group), *chain]
         return True
 
@@ -138,6 +147,12 @@ class Scheduler:
             self._results[sync].set_result(sync.run(first_try, started))
         except Exception as error:
             self._results[sync].set_exception(error)
+
+
+def _is_refused(group: Group, outcome: bool | Exception) -> bool:
+    """Whether a server may have had no connection to spare."""
+    is_cut_off = isinstance(outcome, AdapterError) and outcome.code == ErrorCode.CONNECTION_FAILED
+    return is_cut_off and not any(sync.table.metrics.extracted_count for sync in group)
 
 
 def _connections(sync: Sync) -> object:
