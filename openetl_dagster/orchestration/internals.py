@@ -26,6 +26,10 @@ RETRY_NUMBER_TAG, ROOT_RUN_TAG = "dagster/retry_number", "dagster/root_run_id"
 # The class is public, but a setting can name it only by its private module.
 NO_COMPUTE_LOGS = {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"}
 _ALEMBIC = [f"alembic.{name}" for name in ("command", "config", "runtime.environment", "runtime.migration", "script")]
+_DAEMON = (
+    *("auto_run_reexecution.event_log_consumer", "backfill", "controller", "daemon", "monitoring", "sensor"),
+    *("monitoring.run_monitoring", "run_coordinator.queued_run_coordinator_daemon"),
+)
 
 Partitions = dg.TimeWindowPartitionsDefinition
 Terminate = Callable[[dg.DagsterInstance, str], bool]
@@ -176,8 +180,9 @@ def sqlite_storages() -> tuple[type, type, type]:
     """
     import sqlalchemy
 
-    # Alembic takes a tenth of a second to import, and only a migration needs it.
-    with postponing(*_ALEMBIC):
+    # Only a migration needs Alembic, and the storages need only two small classes of the daemon.
+    with postponing(*_ALEMBIC, *(f"dagster._daemon.{name}" for name in _DAEMON)):
+        import dagster._daemon.types  # noqa: F401
         from dagster._core.storage import sql
     from dagster._core.events import ASSET_CHECK_EVENTS, ASSET_EVENTS, EVENT_TYPE_TO_PIPELINE_RUN_STATUS
     from dagster._core.storage.event_log import schema

@@ -441,17 +441,19 @@ def test_that_check_notices_each_kind_of_use(code):
     assert list(private_uses(ast.parse(f"import dagster as dg\n{code}")))
 
 
-def test_celery_and_alembic_are_imported_only_where_they_are_used(tmp_path):
+def test_celery_alembic_and_the_daemon_are_imported_only_where_they_are_used(tmp_path):
     probe = (
-        "import sys, openetl_dagster.orchestration.runner; "
+        "import sys, dagster, openetl_dagster.orchestration.runner; "
         "print({'celery', 'dagster_celery', 'dagster_webserver', 'dagster_graphql'} & {*sys.modules}); "
         "from openetl_dagster.orchestration.instance import Path, open_instance; "
         "instance = open_instance(Path()); "
-        "print([name for name in sys.modules if name.startswith('alembic')]); "
+        "print([name for name in sys.modules if name.startswith(('alembic', 'dagster._daemon.'))]); "
+        "instance.report_run_failed(instance.add_run(dagster.DagsterRun('sync'))); "
         "print(len(set(instance.run_storage.alembic_version())))"
     )
-    (tmp_path / "dagster.yaml").touch()
-    assert subprocess.check_output([sys.executable, "-c", probe], cwd=tmp_path, text=True) == "set()\n[]\n1\n"
+    (tmp_path / "dagster.yaml").write_text("run_retries: {enabled: true}")
+    printed = subprocess.check_output([sys.executable, "-c", probe], cwd=tmp_path, text=True)
+    assert printed.splitlines() == ["set()", "['dagster._daemon.types']", "1"]
 
 
 def test_no_dagster_package_may_move_to_its_next_minor_version():
