@@ -133,12 +133,12 @@ class _StrictHeader(tarfile.TarInfo):
     """Python takes a damaged or missing header for the end of the archive, which would lose the later members."""
 
     @classmethod
-    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> "_StrictHeader":
+    def fromtarfile(cls, archive: tarfile.TarFile) -> "_StrictHeader":
         try:
-            return super().frombuf(buf, encoding, errors)
+            return super().fromtarfile(archive)
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
+            raise
         except tarfile.HeaderError:
-            if buf == bytes(tarfile.BLOCKSIZE):
-                raise
             raise tarfile.ReadError from None
 
 
