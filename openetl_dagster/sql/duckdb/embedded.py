@@ -60,9 +60,15 @@ def connect(path: Path | str = ":memory:", *, read_only: bool = False) -> duckdb
     return connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
 
 
-def stream(connection: duckdb.DuckDBPyConnection, select: str, batch_size: int, chunk_bytes: int = 0) -> Batches:
-    """If the rows may be wide, pass `ChunkSize.bytes` as `chunk_bytes`, so that fewer are fetched at once."""
-    fetched = max(1, min(batch_size, _FETCHED_ROWS, CHUNK_ROWS * _BATCH_BYTES // (chunk_bytes + 1)))
+def stream(
+    connection: duckdb.DuckDBPyConnection, select: str, batch_size: int, chunk_bytes: int = 0, row_bytes: int = 0
+) -> Batches:
+    """If the rows may be wide, pass `ChunkSize.bytes` as `chunk_bytes`, so that fewer are fetched at once.
+
+    If no row has more than `row_bytes`, more are fetched at once.
+    """
+    fitting = min(_FETCHED_ROWS, CHUNK_ROWS * _BATCH_BYTES // (chunk_bytes + 1))
+    fetched = max(1, min(batch_size, 3 * _BATCH_BYTES // row_bytes if row_bytes else fitting))
 
     def pieces() -> Batches:
         reader: pa.RecordBatchReader = connection.sql(select).to_arrow_reader(fetched)

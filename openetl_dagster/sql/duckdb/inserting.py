@@ -48,6 +48,11 @@ class DuckInserter(DuckReader):
     def staged(self) -> Staged:
         return Staged()
 
+    def execute(self, sql: str) -> int:
+        if sql.startswith("COMMIT") and (statement := self.memory.change_for_commit()):
+            self.rows(statement)
+        return super().execute(sql)
+
     def insert(self, relation: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> int:
         carried, is_rejects = pa.schema(map(types.transfer_field, schema)), relation == self.relation(REJECTS)
         statement = f"INSERT INTO {relation} ({self.names(schema.names)}) FROM _openetl_batch"
@@ -75,6 +80,7 @@ class DuckInserter(DuckReader):
         staged = self.staged
         if staged.bytes > SMALL_LOAD_BYTES and not (staged.merges or staged.reject_bytes) and self._only_streams():
             self.limit_memory(STREAMING_MB)
+            pa.default_memory_pool().release_unused()
 
     def _limit_for_rejects(self, batch: pa.RecordBatch) -> None:
         """The limit can be low only if the load has few rows of its own."""

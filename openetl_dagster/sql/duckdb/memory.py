@@ -15,7 +15,9 @@ _STREAMED_CHUNK_BYTES = 48 * 2**20
 ROW_GROUP_ROWS = 122_880
 # In the comment of a table whose wide rows were written in short row groups.
 WIDE_NOTE = "openetl-wide"
-_FILLING_MB, _BUFFER_MB, _KEPT_ROW_GROUP_MB = 40, 0.3, 100
+_FILLING_MB, _KEPT_ROW_GROUP_MB = 16, 100
+# DuckDB holds three blocks for each column while it writes a row group, and four while it commits.
+_COLUMN_MB, _COMMITTED_COLUMN_MB = 0.8, 1.1
 # The size of a table's largest chunk: as it is stored, and if rows of several row groups come together. It goes by
 # DuckDB's statistics, so no row is read. Older files lack the total length of texts. The factor 8 is for values of a
 # fixed size, of which a list may have many in each row.
@@ -49,7 +51,8 @@ class MemoryLimit:
         self.scanned = ChunkSize()
         # By relation, what its indexes need. They all stay in memory while the file is open.
         self.index_mb: dict[str, int] = {}
-        self._current_mb, self._least_mb = MEMORY_LIMIT_MB, 0
+        self._current_mb = MEMORY_LIMIT_MB
+        self._least_mb = self._commit_mb = self._extra_mb = 0
         # Whether checkpoints may join row groups, which is how they get rid of deleted rows.
         self.vacuums = True
 
@@ -60,15 +63,27 @@ class MemoryLimit:
         return limit
 
     def allow_for(self, batch: pa.RecordBatch) -> None:
-        """Call this before the rows are inserted. DuckDB needs blocks for each column, and spills a large row group."""
+        """Call this before the rows are inserted. A large row group gets no room, and spills to disk."""
         self.chunk.measure(batch)
-        buffers = sum(len(column.buffers()) for column in batch.columns)
+        columns = sum(map(_stored_columns, batch.schema.types))
         row_group_mb = batch.nbytes * ROW_GROUP_ROWS / batch.num_rows / 10**6
-        needed = _FILLING_MB + buffers * _BUFFER_MB + row_group_mb * (row_group_mb <= _KEPT_ROW_GROUP_MB)
+        needed = _FILLING_MB + columns * _COLUMN_MB + row_group_mb * (row_group_mb <= _KEPT_ROW_GROUP_MB)
         self._least_mb = max(self._least_mb, int(needed))
+        self._commit_mb = max(self._commit_mb, int(_FILLING_MB + columns * _COMMITTED_COLUMN_MB))
 
     def change_to(self, megabytes: int, chunk: ChunkSize | None = None) -> str | None:
         """The statement that sets this limit, plus room for indexes and wide rows. None if nothing would change."""
-        extra = sum(self.index_mb.values()) + (chunk or self.chunk).extra_mb + self.rejects.extra_mb
-        before, self._current_mb = self._current_mb, max(megabytes, self._least_mb) + extra
+        self._extra_mb = sum(self.index_mb.values()) + (chunk or self.chunk).extra_mb + self.rejects.extra_mb
+        return self._set(max(megabytes, self._least_mb) + self._extra_mb)
+
+    def change_for_commit(self) -> str | None:
+        """Like `change_to`, but it only raises the limit, to what the commit of a table of many columns needs."""
+        return self._set(max(self._current_mb, self._commit_mb + self._extra_mb))
+
+    def _set(self, megabytes: int) -> str | None:
+        before, self._current_mb = self._current_mb, megabytes
         return None if before == self._current_mb else f"SET memory_limit = '{self._current_mb}MB'"
+
+
+def _stored_columns(type_: pa.DataType) -> int:
+    return 1 + sum(_stored_columns(type_.field(index).type) for index in range(type_.num_fields))

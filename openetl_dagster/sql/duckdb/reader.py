@@ -44,6 +44,8 @@ class DuckReader(DuckCatalog):
         # In a new thread, each small statement would take DuckDB twice as long.
         self._thread: ThreadPoolExecutor | None = ThreadPoolExecutor(1, "openetl-duckdb")
         self.memory = MemoryLimit.of(file, is_open=self.is_shared())
+        # By relation, the most bytes that a row had when `make_room_for` looked, if that is little.
+        self._row_bytes: dict[str, int] = {}
         self.database = self.quote(self.scalar("SELECT current_database()"))
         if not read_only:
             self.keep_row_groups()
@@ -124,8 +126,9 @@ class DuckReader(DuckCatalog):
         schema = select_fields(all_columns, query.fields)
         columns = [f"CAST({self.quote(f.name)} AS {types.sql_type(embedded.holdable(f).type)})" for f in schema]
         self.note(select := self.select(query, all_columns, relation, columns))
+        sizes = self.memory.chunk.bytes, self._row_bytes.get(self.fold_name(relation), 0)
         with self.translated():
-            for batch in embedded.stream(self.connection, select, query.batch_size, self.memory.chunk.bytes):
+            for batch in embedded.stream(self.connection, select, query.batch_size, *sizes):
                 yield cast_batch(batch, schema)
 
     @contextmanager
@@ -150,7 +153,8 @@ class DuckReader(DuckCatalog):
         everywhere = f"SELECT {columns} FROM duckdb_tables() WHERE database_name = current_database()"
         for schema, name in found or self.rows(everywhere):
             relation = ".".join([self.database, self.quote(schema), self.quote(name)])
-            if self._has_short_rows(relation):
+            if (longest := self._longest_row(relation)) and longest <= _SHORT_ROW_BYTES:
+                self._row_bytes[self.fold_name(relation)] = longest
                 continue
             memory, (sizes,) = self.memory, self.rows(WIDEST_CHUNK.format(self.literal(relation)))
             chunks = [memory.rejects] * 2 if name == REJECTS else [memory.scanned, memory.chunk]
@@ -158,16 +162,16 @@ class DuckReader(DuckCatalog):
                 chunk.bytes = max(chunk.bytes, int(size))
         self.limit_memory()
 
-    def _has_short_rows(self, relation: str) -> bool:
-        """A test by the longest value of each column. Unlike WIDEST_CHUNK, it takes no longer for more rows."""
+    def _longest_row(self, relation: str) -> int | None:
+        """A bound in bytes, if the columns' statistics give one. Unlike WIDEST_CHUNK, it is quick for a large table."""
         columns, lengths = self.query_schema(relation).columns, []
         for field in columns:
             if type_name(field) in ("VARCHAR", "JSON", "BLOB"):
                 lengths.append(f"stats({self.quote(field.name)}).max_string_length::BIGINT")
             elif family(field.type) in ("text", "list", "nested"):
-                return False
-        found = self.rows(f"SELECT {', '.join(['0', *lengths])} FROM {relation} LIMIT 1")
-        return all(None not in row and sum(row) + 16 * len(columns) <= _SHORT_ROW_BYTES for row in found)
+                return None
+        (found,) = self.rows(f"SELECT {', '.join(['0', *lengths])} FROM {relation} LIMIT 1") or [()]
+        return None if None in found else sum(found) + 16 * len(columns)
 
     def keep_row_groups(self) -> None:
         """Stops checkpoints from joining row groups if the file has short ones of wide rows, which would not fit."""

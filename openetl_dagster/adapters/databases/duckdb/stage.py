@@ -1,7 +1,7 @@
 """One load into DuckDB, where a number of no declared size gets its type from its values."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import pyarrow as pa
 
@@ -12,8 +12,12 @@ from openetl_dagster.core.staging.unsized_numbers import UnsizedNumbers, without
 from openetl_dagster.core.target import Outcome, TableWrite
 from openetl_dagster.sql.duckdb import types
 from openetl_dagster.sql.duckdb.embedded import stream
+from openetl_dagster.sql.duckdb.memory import ROW_GROUP_ROWS
 from openetl_dagster.sql.stage import plan_table
+from openetl_dagster.types.batches import joined
 from openetl_dagster.types.columns import family, is_number_text, type_name
+
+_ATTEMPT_BYTES = 24 * 2**20
 
 
 def unsized_numbers(session: DuckFileWriter, load: Load) -> UnsizedNumbers:
@@ -35,6 +39,12 @@ class DuckStage(ErasingStage):
     def _open_stage(self) -> str:
         self._use(self._given, self._numbers.staged(self.columns.fields, types.NUMBER_TEXT))
         return super()._open_stage()
+
+    def write(self, batches: Iterable[pa.RecordBatch]) -> None:
+        if self.load.reject_rows:
+            # Each batch is then committed by itself, and part of a row group would be written several times.
+            batches = joined((batch for batch in batches), ROW_GROUP_ROWS, _ATTEMPT_BYTES)
+        super().write(batches)
 
     def prepare(self, write: TableWrite) -> None:
         if self._numbers:
