@@ -18,9 +18,9 @@ WIDE_NOTE = "openetl-wide"
 _FILLING_MB, _KEPT_ROW_GROUP_MB = 16, 100
 # DuckDB holds three blocks for each column while it writes a row group, and four while it commits.
 _COLUMN_MB, _COMMITTED_COLUMN_MB = 0.8, 1.1
-# The size of a table's largest chunk: as it is stored, and if rows of several row groups come together. It goes by
-# DuckDB's statistics, so no row is read. Older files lack the total length of texts. The factor 8 is for values of a
-# fixed size, of which a list may have many in each row.
+# The size of a table's largest chunk as it is stored, the same if rows of several row groups come together, and a bound
+# for one row. It goes by DuckDB's statistics, so no row is read. Older files lack the total length of texts. The
+# factor 8 is for values of a fixed size, of which a list may have many in each row.
 WIDEST_CHUNK = f"""
 WITH parts AS (
     SELECT row_group_id, sum(count) AS items, max(longest) AS longest, sum(coalesce(total, longest * count)) AS total
@@ -34,10 +34,12 @@ WITH parts AS (
     FROM parts
 ), chunks AS (
     SELECT sum(least(coalesce(longest, 8) * share * {CHUNK_ROWS}, coalesce(total, 8 * items))) AS size,
-        {CHUNK_ROWS} / least(height, {CHUNK_ROWS}) AS groups_in_one
+        {CHUNK_ROWS} / least(height, {CHUNK_ROWS}) AS groups_in_one,
+        sum((coalesce(longest, 0) + 16) * if(items = height, 1, items)) AS row_size
     FROM shares GROUP BY row_group_id, height
 )
-SELECT coalesce(max(size), 0), coalesce(least(sum(size), max(size * groups_in_one)), 0) FROM chunks"""
+SELECT coalesce(max(size), 0), coalesce(least(sum(size), max(size * groups_in_one)), 0), coalesce(max(row_size), 0)
+FROM chunks"""
 
 
 class MemoryLimit:

@@ -20,7 +20,7 @@ from openetl_dagster.sql.duckdb.memory import STREAMING_MB, WIDE_NOTE, WIDEST_CH
 from openetl_dagster.sql.state import REJECTS
 from openetl_dagster.types.batches import Batches
 from openetl_dagster.types.casting import cast_batch
-from openetl_dagster.types.columns import INSTANTS, family, select_fields, type_name
+from openetl_dagster.types.columns import INSTANTS, family, select_fields
 from openetl_dagster.types.errors import AdapterError, ErrorCode
 
 # A large table's primary key gets no index. It is only recorded in the comments of its columns.
@@ -44,7 +44,7 @@ class DuckReader(DuckCatalog):
         # In a new thread, each small statement would take DuckDB twice as long.
         self._thread: ThreadPoolExecutor | None = ThreadPoolExecutor(1, "openetl-duckdb")
         self.memory = MemoryLimit.of(file, is_open=self.is_shared())
-        # By relation, the most bytes that a row had when `make_room_for` looked, if that is little.
+        # By relation, the most bytes that a row had when `make_room_for` looked, or 0 unless that is little.
         self._row_bytes: dict[str, int] = {}
         self.database = self.quote(self.scalar("SELECT current_database()"))
         if not read_only:
@@ -153,25 +153,12 @@ class DuckReader(DuckCatalog):
         everywhere = f"SELECT {columns} FROM duckdb_tables() WHERE database_name = current_database()"
         for schema, name in found or self.rows(everywhere):
             relation = ".".join([self.database, self.quote(schema), self.quote(name)])
-            if (longest := self._longest_row(relation)) and longest <= _SHORT_ROW_BYTES:
-                self._row_bytes[self.fold_name(relation)] = longest
-                continue
-            memory, (sizes,) = self.memory, self.rows(WIDEST_CHUNK.format(self.literal(relation)))
+            memory, ((*sizes, longest),) = self.memory, self.rows(WIDEST_CHUNK.format(self.literal(relation)))
             chunks = [memory.rejects] * 2 if name == REJECTS else [memory.scanned, memory.chunk]
             for chunk, size in zip(chunks, sizes, strict=True):
                 chunk.bytes = max(chunk.bytes, int(size))
+            self._row_bytes[self.fold_name(relation)] = int(longest) if longest <= _SHORT_ROW_BYTES else 0
         self.limit_memory()
-
-    def _longest_row(self, relation: str) -> int | None:
-        """A bound in bytes, if the columns' statistics give one. Unlike WIDEST_CHUNK, it is quick for a large table."""
-        columns, lengths = self.query_schema(relation).columns, []
-        for field in columns:
-            if type_name(field) in ("VARCHAR", "JSON", "BLOB"):
-                lengths.append(f"stats({self.quote(field.name)}).max_string_length::BIGINT")
-            elif family(field.type) in ("text", "list", "nested"):
-                return None
-        (found,) = self.rows(f"SELECT {', '.join(['0', *lengths])} FROM {relation} LIMIT 1") or [()]
-        return None if None in found else sum(found) + 16 * len(columns)
 
     def keep_row_groups(self) -> None:
         """Stops checkpoints from joining row groups if the file has short ones of wide rows, which would not fit."""

@@ -162,7 +162,7 @@ class DuckWriter(DuckInserter, Transactional):
         defaults = self.entries("columns", "column_name, column_default", load.table, "column_default NOT NULL")
         changes = [f"ALTER {self.quote(name)} SET DEFAULT ({default})" for name, default in defaults]
         constraints = self.constraints(load.table)
-        key = next((names for kind, _, names in constraints if kind == "PRIMARY KEY"), [])
+        key = self.declared_key(load.table)
         required = [names[0] for kind, _, names in constraints if kind == "NOT NULL" and names[0] not in key]
         changes += [f"ALTER {self.quote(name)} SET NOT NULL" for name in required]
         changes += [f"ADD {text}" for kind, text, _ in constraints if kind != "NOT NULL"]
@@ -173,7 +173,7 @@ class DuckWriter(DuckInserter, Transactional):
         """Copies the table, since DuckDB cannot drop a key, or change the type of a constrained or indexed column."""
         relation, rebuilt = self.relation(table), self.relation("_openetl_rebuilt")
         constraints, changed = self.constraints(table), {field.name: type_name(field) for field in fields}
-        old_key: list[str] = next((names for kind, _, names in constraints if kind == "PRIMARY KEY"), [])
+        old_key = self.declared_key(table)
         columns = f"duckdb_columns() WHERE {self.in_catalog(table)} ORDER BY column_index"
         definitions = [
             f"{self.quote(name)} {changed.get(name, type_)}{f' DEFAULT ({default})' if default else ''}"

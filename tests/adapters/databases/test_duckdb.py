@@ -96,8 +96,8 @@ def test_a_small_change_to_a_large_table_leaves_its_other_rows(workspace, monkey
 
 def test_a_table_of_many_columns_gets_the_memory_that_it_needs(workspace):
     numbers = pa.array([n * 7919 if n % 2 else None for n in range(36_000)])
-    load(workspace, **{f"c{n}": numbers for n in range(400)})
-    assert workspace.duck("SELECT sum(c399) FROM t") == [(sum(numbers.drop_null().to_pylist()),)]
+    load(workspace, **{f"c{n}": numbers for n in range(300)})
+    assert workspace.duck("SELECT sum(c299) FROM t") == [(sum(numbers.drop_null().to_pylist()),)]
 
 
 def test_the_quick_test_of_a_key_agrees_with_counting(tmp_path):

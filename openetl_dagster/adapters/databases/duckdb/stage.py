@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
 
 import pyarrow as pa
 
@@ -43,7 +44,8 @@ class DuckStage(ErasingStage):
     def write(self, batches: Iterable[pa.RecordBatch]) -> None:
         if self.load.reject_rows:
             # Each batch is then committed by itself, and part of a row group would be written several times.
-            batches = joined((batch for batch in batches), ROW_GROUP_ROWS, _ATTEMPT_BYTES)
+            alike = ((batch for batch in run) for _, run in groupby(batches, lambda batch: batch.schema))
+            batches = (batch for run in alike for batch in joined(run, ROW_GROUP_ROWS, _ATTEMPT_BYTES))
         super().write(batches)
 
     def prepare(self, write: TableWrite) -> None:
