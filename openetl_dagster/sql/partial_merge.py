@@ -3,9 +3,9 @@
 Only the rows that the load can touch go through DuckDB. The result says what to change in each piece.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate
 from pathlib import Path
@@ -119,36 +119,6 @@ def merge_pieces(
             edits[number] = edit
     added.append(after.slice(cuts[-1]))
     return Changes(edits, [conform(batch, schema) for batch in added if len(batch)], loaded, gone)
-
-
-def newest_rows(
-    load: Merge, staged: Callable[[], Iterable[pa.RecordBatch]], deleted_keys: Iterable[pa.RecordBatch], folder: Path
-) -> tuple[Iterator[pa.RecordBatch], int]:
-    """The rows that a load of any size leaves in an empty table, and their number. Only keys go through DuckDB."""
-    names = list(dict.fromkeys([*load.key.columns, *load.key.delete_columns]))
-    schema, count = select_fields(load.schema, names).append(_PLACE), 0
-
-    def numbered(batch: pa.RecordBatch) -> pa.RecordBatch:
-        nonlocal count
-        count += len(batch)
-        return batch.select(names).append_column(_PLACE, pa.array(np.arange(count - len(batch), count)))
-
-    narrow = replace(load, schema=schema, where=None, update_fields=(), deletes="all", old_rows="delete")
-    with closing(LocalMerge(narrow, schema, folder)) as merge:
-        merge.add_staged(map(numbered, staged()), deleted_keys)
-        if (loaded := merge.run()[0]) == count:
-            return iter(staged()), loaded
-        stays = np.zeros(count, bool)
-        for batch in merge.rows():
-            stays[_places(batch)] = True
-
-    def kept() -> Iterator[pa.RecordBatch]:
-        end = 0
-        for batch in staged():
-            yield batch.filter(stays[end : end + len(batch)])
-            end += len(batch)
-
-    return kept(), loaded
 
 
 def _in_memory(batches: Iterable[pa.RecordBatch]) -> list[pa.RecordBatch] | None:

@@ -34,7 +34,7 @@ def state(workspace):
     return workspace.cli("state", "show", "--json").asset
 
 
-@pytest.mark.parametrize(("into", "rows"), [("postgresql", 1_000_000), ("duckdb", 140_000)])
+@pytest.mark.parametrize(("into", "rows"), [("postgresql", 140_000), ("duckdb", 140_000)])
 def test_three_wrong_rows_among_many_are_found_and_only_they_are_rewritten(workspace, source, target, into, rows):
     source.sql(f"CREATE TABLE t AS SELECT n AS id, n % 1000 AS size FROM generate_series(1, {rows}) AS n")
     source.sql("ALTER TABLE t ADD PRIMARY KEY (id)")

@@ -1,10 +1,11 @@
 """One load into files. The files that it changes are written afresh, and then published."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import cache, partial
 from itertools import chain
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -153,14 +154,11 @@ class FileStage(PartsStage, RawStage):
     def _new_rows(self) -> tuple[Iterable[pa.RecordBatch] | None, set[str], int, int]:
         """The rows of the files to write, the files that they replace, and how many rows were loaded and deleted."""
         table, load, staged = self.table, self.load, self._written_rows or sum(self.staged_parts().values())
-        fresh = (conform(batch, self.schema) for batch in self._staged_rows())
+        fresh = self._fresh_rows()
         if not self.keeps_rows and (not isinstance(load, Merge) or load.key.is_unique):
             return fresh, set(table.files), staged, 0
         if not self.keeps_rows and isinstance(load, Merge):
-            from openetl_dagster.sql.partial_merge import newest_rows
-
-            newest, loaded = newest_rows(load, self._staged_rows, self.deleted_keys(), self.location.work)
-            return (conform(batch, self.schema) for batch in newest), set(table.files), loaded, 0
+            return self._merge_keys(load, set(table.files))
         same_form = table.is_ours and self._layout == table.manifest.layout and self.schema.equals(table.schema())
         copies = same_form and table.format == "parquet"
         only_adds = isinstance(load, Append) and not load.skip_existing_by
@@ -175,13 +173,15 @@ class FileStage(PartsStage, RawStage):
         if only_adds:
             return chain(table.rows(self.schema, sorted(replaced)), fresh), replaced, staged, 0
         # Imported here, since most runs need no DuckDB.
+        from openetl_dagster.sql.key_merge import KeyMerge
         from openetl_dagster.sql.local_merge import LocalMerge
+
+        if copies and isinstance(load, Merge) and KeyMerge.fits(load, self.schema):
+            return self._merge_keys(load, replaced)
 
         merge = self.resources.enter_context(closing(LocalMerge(load, self.schema, self.location.work)))
         merge.add_staged(self._staged_rows(), self.deleted_keys(), self.live_keys())
-        if len(replaced) < len(table.files):
-            concerned = merge.concerned([partial(table.rows, files=[name]) for name in table.files])
-            replaced |= {table.files[index] for index in concerned}
+        replaced = self._with_concerned(replaced, merge.concerned)
         existing = merge.add_existing(table.rows(self.schema, sorted(replaced)))
         loaded, deleted = merge.run()
         if isinstance(load, Append) and loaded:
@@ -189,6 +189,27 @@ class FileStage(PartsStage, RawStage):
         if same_form and not (loaded or deleted or load.empties):
             return None, set(), 0, 0
         return merge.rows(), replaced, loaded, deleted
+
+    def _merge_keys(self, load: Merge, replaced: set[str]) -> tuple[Iterable[pa.RecordBatch], set[str], int, int]:
+        from openetl_dagster.sql.key_merge import KeyMerge
+
+        merge = KeyMerge(load, self.schema, self.location.work, has_rows=self.keeps_rows)
+        self.resources.callback(merge.close)
+        merge.add_staged(self._fresh_rows, self.deleted_keys(), self.live_keys())
+        if self.keeps_rows:
+            replaced = self._with_concerned(replaced, merge.concerned)
+            merge.add_existing(partial(self.table.rows, self.schema, sorted(replaced)))
+        loaded, deleted = merge.run()
+        return merge.rows(), replaced, loaded, deleted
+
+    def _with_concerned(self, replaced: set[str], concerned: Callable[[list[Any]], set[int]]) -> set[str]:
+        """Adds the files that hold a row which the merge might touch."""
+        others = [name for name in self.table.files if name not in replaced]
+        found = concerned([partial(self.table.rows, files=[name]) for name in others]) if others else ()
+        return replaced | {others[index] for index in found}
+
+    def _fresh_rows(self) -> Iterator[pa.RecordBatch]:
+        return (conform(batch, self.schema) for batch in self._staged_rows())
 
     def _merge_row_groups(self) -> tuple[Iterable[pa.RecordBatch], int, int] | None:
         """Notes the edits, and gives the rows to add and the counts. None if the load is too large for this."""
