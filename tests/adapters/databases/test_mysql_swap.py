@@ -125,6 +125,21 @@ def test_a_reader_that_comes_just_before_the_rename_is_not_waited_for(workspace,
         assert list(cursor) == OLD
 
 
+@pytest.mark.parametrize(
+    "attach, undo",
+    [
+        ("CREATE TRIGGER late BEFORE INSERT ON t FOR EACH ROW SET @seen = 1", "DROP TRIGGER late"),
+        ("ALTER TABLE t ADD KEY late (v)", "ALTER TABLE t DROP KEY late"),
+        ("ALTER TABLE t ADD late int FIRST", "ALTER TABLE t DROP late"),
+    ],
+)
+def test_what_is_attached_while_the_swap_waits_is_kept(workspace, db, monkeypatch, attach, undo):
+    loaded_once(workspace, db)
+    monkeypatch.setattr(swap, "outwait_snapshots", lambda _: not db.sql(attach))
+    workspace.sync()
+    assert db.sql(f"{undo}; SELECT * FROM t ORDER BY id") == NEW
+
+
 def test_an_early_key_does_not_outlive_its_load(workspace, db):
     class Dies(Observer):
         def progress(self, rows, expected):

@@ -7,6 +7,7 @@ that there are none of those.
 
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from openetl_dagster.adapters.databases.mysql.reader import MySqlReader
@@ -52,7 +53,9 @@ def missing_indexes(session: MySqlReader, relation: str, stage: str) -> list[str
     shown = session.results(*(f"SHOW CREATE TABLE {one}" for one in (relation, stage)))
     theirs, ours = (_COMMENT.sub("", "\n" + result.rows[0][1].partition("\n")[2]) for result in shown)
     rest = {_INDEX.sub("", one).replace(",\n", "\n") for one in (theirs, ours)}
-    return _INDEX.findall(theirs) if len(rest) == 1 and not _INDEX.search(ours) else None
+    wanted, present = _INDEX.findall(theirs), _INDEX.findall(ours)
+    is_alike = len(rest) == 1 and set(present) <= set(wanted)
+    return [index for index in wanted if index not in present] if is_alike else None
 
 
 def outwait_snapshots(session: MySqlReader) -> bool:
@@ -74,6 +77,7 @@ class Swap:
     session: MySqlReader
     table: str
     stage: str
+    columns: list[str]
     # The id of the table that is there, as SQL.
     old_id: str
 
@@ -94,33 +98,39 @@ class Swap:
     def finish(self, spare: str) -> None:
         """Leaves the old rows, or a copy of the new ones, in the stage."""
         session, relation = self.session, self.session.relation(self.table)
-        if _exchange(session, relation, self.stage, spare):
+
+        def loses_nothing() -> bool:
+            return stands_alone(session, self.table) and missing_indexes(session, relation, self.stage) == []
+
+        if _exchange(session, relation, self.stage, spare, loses_nothing):
             session.run(f"DELETE FROM {self._old_entries}")
             return
+        names = session.names(self.columns)
         session.queue("BEGIN")
         session.queue(f"DELETE FROM {relation}")
-        session.queue(f"INSERT INTO {relation} SELECT * FROM {self.stage}")
+        session.queue(f"INSERT INTO {relation} ({names}) SELECT {names} FROM {self.stage}")
         session.queue(f"DELETE FROM {self._old_entries}")
         session.run(f"UPDATE {self._states} SET incarnation = {self.old_id} WHERE table_name = {self._name}")
         session.run("COMMIT")
 
 
-def _exchange(session: MySqlReader, relation: str, stage: str, spare: str) -> bool:
-    """Gives each the other's name in one step. False if the table stays in use."""
+def _exchange(session: MySqlReader, relation: str, stage: str, spare: str, loses_nothing: Callable[[], bool]) -> bool:
+    """Gives each the other's name in one step. False if the table stays in use, or has been given something new."""
     deadline = time.monotonic() + WAIT_SECONDS
-    # Readers queue behind a statement that waits for the table. MySQL's shortest wait is a second.
-    session.queue(f"SET @_openetl_wait = @@lock_wait_timeout, lock_wait_timeout = {not session.is_mariadb:d}")
-    try:
-        while True:
-            try:
-                session.run(f"RENAME TABLE {relation} TO {spare}, {stage} TO {relation}, {spare} TO {stage}")
-            except AdapterError as error:
-                if error.context.get("errno") != _LOCK_WAIT_TIMEOUT:
-                    raise
-                if time.monotonic() > deadline:
-                    return False
-                time.sleep(0.02)
-            else:
-                return True
-    finally:
-        session.queue("SET lock_wait_timeout = @_openetl_wait")
+    # Whoever has kept the table in use may have been altering it.
+    while loses_nothing():
+        # Readers queue behind a statement that waits for the table. MySQL's shortest wait is a second.
+        session.queue(f"SET @_openetl_wait = @@lock_wait_timeout, lock_wait_timeout = {not session.is_mariadb:d}")
+        try:
+            session.run(f"RENAME TABLE {relation} TO {spare}, {stage} TO {relation}, {spare} TO {stage}")
+        except AdapterError as error:
+            if error.context.get("errno") != _LOCK_WAIT_TIMEOUT:
+                raise
+        else:
+            return True
+        finally:
+            session.queue("SET lock_wait_timeout = @_openetl_wait")
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.02)
+    return False

@@ -187,16 +187,18 @@ class MySqlWriter(MySqlReader, DdlThenDml):
         return existing.primary_key == load.primary_key and all(one.plain().sql == one.sql for one in types)
 
     def swap(self, stage: str, load: Load, extra_columns: list[str]) -> bool:
-        table, facts = load.table, self._known_facts(load.table)
-        if not facts or not self._stage(stage).is_large or not swap.stands_alone(self, table):
+        table = load.table
+        if not self._stage(stage).is_large or not swap.stands_alone(self, table):
             return False
-        new_id = self._complete(stage, load.primary_key, extra_columns, _TABLE_ID.sub("", facts.comment))
+        # The comment may have changed while the rows were staged.
+        (comment,) = self.table_info(table, "table_comment") or ("",)
+        new_id = self._complete(stage, load.primary_key, extra_columns, _TABLE_ID.sub("", comment))
         if (indexes := swap.missing_indexes(self, self.relation(table), stage)) is None:
             return False
         self._stage(stage).alter(*(f"ADD {index}" for index in indexes))
         self.defer("COMMIT")
         if swap.outwait_snapshots(self):
-            self._swap = swap.Swap(self, table, stage, self.table_id(table))
+            self._swap = swap.Swap(self, table, stage, load.schema.names, self.table_id(table))
             self.new_tables[table], self._new_ids[table] = stage, new_id
         self.defer("BEGIN")
         return self._swap is not None
