@@ -27,6 +27,7 @@ UNION SELECT 'replication slot ' || slot_name FROM pg_replication_slots
 UNION SELECT 'a subscription' FROM pg_subscription_rel WHERE srrelid = c.oid
 UNION SELECT 'a security label' FROM pg_seclabel WHERE classoid = c.tableoid AND objoid = c.oid
 UNION SELECT 'a grant by ' || grantor::regrole FROM grants WHERE grantor <> c.relowner
+UNION SELECT 'a grant on its type' FROM pg_type WHERE oid = c.reltype AND typacl IS NOT NULL
 UNION SELECT 'row-level security' WHERE row_security_active(c.oid)
 UNION SELECT 'its kind' WHERE c.relkind <> 'r'
 UNION SELECT 'its owner' WHERE NOT pg_has_role(c.relowner, 'USAGE')
@@ -89,7 +90,7 @@ indexes AS (
 ), grants AS (
     SELECT name, a.*, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC') AS role FROM (
         SELECT NULL, coalesce(relacl, acldefault('r', relowner)) FROM pg_class WHERE oid = {{table}}
-        UNION ALL SELECT attname, attacl FROM columns
+        UNION ALL SELECT attname, attacl FROM pg_attribute WHERE attrelid = {{table}} AND NOT attisdropped
     ) AS lists (name, acl), aclexplode(acl) AS a
 )
 SELECT ARRAY({_OBSTACLES}) AS obstacles, {_LAYOUT}, relowner::regrole::text,
