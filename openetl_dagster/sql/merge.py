@@ -91,6 +91,19 @@ class MergeSql:
             case _:
                 self._insert()
 
+    def replace_changed_rows(self, staged: int) -> None:
+        """Leaves the table as `delete_rows` and `add_rows` would. It needs the load's key and no other columns."""
+        session, names = self.session, self.load.schema.names
+        session.analyze(self.stage)
+        is_equal = f"NOT ({self._changed(names)})"
+        gone = f"NOT {self._matched(self.stage, 's', 't', is_equal)}"
+        session.join_all_rows(f"{session.delete_from(self.table, 't')} WHERE {gone}")
+        session.join_all_rows(self._insertion(f"NOT {self._matched(self.table, 't', 's', is_equal)}")[0])
+        self.loaded = session.scalar(f"SELECT count(*) FROM {self.table}")
+        if self.loaded != staged:
+            # The table's key does not notice a second copy of a row that has stayed.
+            self._refuse_repeats()
+
     def concerns(self) -> str:
         """A condition on `t` that holds for every row that the merge might read or change."""
         load = self.load
@@ -223,12 +236,15 @@ class MergeSql:
         return f"EXISTS (SELECT 1 FROM {relation} AS {alias} WHERE {self._same_key(alias, outer)} AND {also})"
 
     def _insert(self, condition: str = "TRUE", rows: str | None = None, without: str = "") -> None:
+        self.loaded += self.session.change(self.load.table, *self._insertion(condition, rows, without), adds=True)
+
+    def _insertion(self, condition: str, rows: str | None = None, without: str = "") -> tuple[str, str]:
+        """The statement, and its FROM and WHERE."""
         names, computed = self.session.names, self.session.computed_columns(self.load.table, updating=False)
         columns = [name for name in self.load.schema.names if name not in (*computed, without)]
         into = f"{self.session.insert_into(self.load.table, self.table)} ({names(columns)})"
         new = f"FROM {rows or f'{self.stage} AS s'} WHERE {condition}"
-        statement = f"{into} {self.session.insert_option} SELECT {names(columns, 's')} {new}"
-        self.loaded += self.session.change(self.load.table, statement, new, adds=True)
+        return f"{into} {self.session.insert_option} SELECT {names(columns, 's')} {new}", new
 
     def _update(self, columns: list[str], condition: str) -> None:
         if names := self._updatable(columns):

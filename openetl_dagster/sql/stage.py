@@ -40,9 +40,10 @@ class SqlStage(RawStage, ResumableStage):
         if ((isinstance(load, Merge) and not load.key.is_unique) or load.reject_rows) and session.arrival_type:
             self._extra[session.arrival] = session.arrival_type
         is_unaltered = self.existing and self.existing.columns.names == self.schema.names and not self.columns.widened
-        is_plain = is_unaltered and load.rebuilds and not (load.rules.new_key or load.reject_rows)
+        # Whether the table is to hold just the staged rows, with the columns and the key that it has.
+        self._is_plain = bool(is_unaltered) and load.rebuilds and not (load.rules.new_key or load.reject_rows)
         # Whether the stage is to take the place of the table that exists.
-        self._swaps = bool(is_plain) and session.can_swap(self.load)
+        self._swaps = self._is_plain and session.can_swap(self.load)
         self._future_key = self.load.primary_key if self.existing is None or self._swaps else ()
         missing = {
             name: one for name, one in self.state_store.definitions(load).items() if not session.known_schema(name)
@@ -143,7 +144,10 @@ class SqlStage(RawStage, ResumableStage):
     def publish(self, write: TableWrite) -> Outcome:
         """The third step: the rows, states and rejects. `described` completes the outcome."""
         session, load, merge = self.session, self.load, replace(self.merge)
-        if self.existing and self._merges:
+        is_keyed = self.existing and merge.keys and set(merge.keys) == set(self.existing.primary_key)
+        if self._merges and self._is_plain and is_keyed and merge.load.empties and session.keeps_equal_rows(load.table):
+            merge.replace_changed_rows(self._staged)
+        elif self.existing and self._merges:
             merge.delete_rows()
             merge.add_rows()
             if merge.keys and load.rules.new_key and self.existing.primary_key:

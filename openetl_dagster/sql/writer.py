@@ -160,6 +160,14 @@ class SqlWriter(SqlReader):
         """`execute`, for such a MERGE statement."""
         return self.execute(statement)
 
+    def keeps_equal_rows(self, table: str) -> bool:
+        """Whether a replace should leave alone the rows that it would write again just as they are."""
+        return False
+
+    def join_all_rows(self, statement: str) -> int:
+        """`execute`, for a statement that compares a whole table with its stage."""
+        return self.execute(statement)
+
     @abstractmethod
     def digest(self, values: list[str]) -> str:
         """SQL for a value that is equal for equal lists of values, NULLs included."""

@@ -1,4 +1,4 @@
-"""A replace swaps a large PostgreSQL table for a new one where nobody can tell, and else deletes and inserts."""
+"""A replace swaps a large PostgreSQL table for a new one where nobody can tell, and else changes it in place."""
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -81,7 +81,7 @@ def test_a_swapped_table_keeps_its_definition_and_its_size(workspace, target):
         ALTER TABLE t CLUSTER ON t_pkey, REPLICA IDENTITY USING INDEX one;
         CREATE POLICY low ON t AS RESTRICTIVE FOR UPDATE TO {role}, pg_monitor USING (n < 5) WITH CHECK (n < 6);
         CREATE POLICY everyone ON t USING (EXISTS (SELECT FROM pg_class WHERE oid = 't'::regclass));
-        GRANT SELECT (v), UPDATE (n) ON t TO PUBLIC; GRANT SELECT, INSERT ON t TO pg_monitor WITH GRANT OPTION;
+        GRANT SELECT (v, ctid), UPDATE (n) ON t TO PUBLIC; GRANT SELECT, INSERT ON t TO pg_monitor WITH GRANT OPTION;
         REVOKE TRUNCATE ON t FROM {role};
         COMMENT ON TABLE t IS 'it''s \\'; COMMENT ON COLUMN t.v IS 'a'; COMMENT ON INDEX one IS 'b';
         COMMENT ON CONSTRAINT one ON t IS 'c'; COMMENT ON POLICY low ON t IS 'd'; COMMENT ON INDEX ranges IS 'e';
@@ -124,6 +124,45 @@ def test_what_a_swap_would_lose_rules_it_out(workspace, target):
         # This fails if the feature is gone.
         target.sql(undo)
     assert swaps(workspace, target)
+
+
+def test_a_grant_on_the_type_of_its_rows_is_kept(workspace, target):
+    target.sql("REVOKE USAGE ON TYPE t FROM PUBLIC")
+    workspace.sync()
+    assert target.sql("SELECT has_type_privilege('pg_monitor', 't', 'USAGE')") == [(False,)]
+
+
+def test_in_place_only_changed_rows_are_written_unless_somebody_hears_of_each(workspace, source, target):
+    def rows_written():
+        assert workspace.sync().metrics.loaded_count == 2999
+        assert target.sql("TABLE t ORDER BY id") == source.sql("TABLE origin ORDER BY id")
+        return target.sql("SELECT count(*) FROM t WHERE xmin = (SELECT xmin FROM _openetl_state)")[0][0]
+
+    target.sql(f"{FUNCTION}; CREATE SEQUENCE s OWNED BY t.n; CREATE UNIQUE INDEX ON t (n)")
+    assert rows_written() == 2999
+    source.sql(
+        "UPDATE origin SET n = 3 - n WHERE id < 3; UPDATE origin SET v = NULL WHERE id = 3; "
+        "UPDATE origin SET id = 7 WHERE id = 4"
+    )
+    target.sql("UPDATE t SET v = 'NEW' WHERE id = 5; INSERT INTO t VALUES (0)")
+    with target.connect() as reader:
+        before = reader.execute(OLDER_SNAPSHOT).connection.execute("TABLE t ORDER BY id").fetchall()
+        assert rows_written() == 5
+        assert reader.execute("TABLE t ORDER BY id").fetchall() == before
+    assert rows_written() == 0
+    target.sql("CREATE TRIGGER x AFTER INSERT ON t EXECUTE FUNCTION f()")
+    assert rows_written() == 2999
+    target.sql("DROP TRIGGER x ON t; CREATE PUBLICATION x FOR TABLE t")
+    assert rows_written() == 2999
+
+
+def test_in_place_a_second_copy_of_an_unchanged_row_is_refused(workspace, source, target):
+    target.sql("CREATE SEQUENCE s OWNED BY t.n; UPDATE t SET v = 'new'")
+    # A damaged index lets a key repeat.
+    source.sql("UPDATE pg_index SET indisready = false WHERE indrelid = 'origin'::regclass")
+    source.sql("INSERT INTO origin VALUES (1, 'new', 1)")
+    with pytest.raises(AdapterError, match="repeats a key"):
+        workspace.sync()
 
 
 def test_a_user_who_may_not_redefine_a_view_deletes_and_inserts(workspace, source, target):

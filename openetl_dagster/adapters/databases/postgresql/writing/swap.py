@@ -156,4 +156,4 @@ class Swap:
             announce(f"Waiting up to {self._seconds:.0f} s for other transactions, to swap {self._name}.")
 
     def _give_up(self, reason: str) -> None:
-        announce(f"The rows of {self._name} are deleted and inserted, which is slower, because {reason.rstrip('.')}.")
+        announce(f"The rows of {self._name} are replaced in place, which is slower, because {reason.rstrip('.')}.")

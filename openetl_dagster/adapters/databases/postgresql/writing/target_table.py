@@ -31,7 +31,11 @@ SELECT ARRAY(SELECT DISTINCT format('the trigger "%s"', tgname) FROM pg_trigger 
     EXISTS (SELECT FROM pg_constraint JOIN tree ON confrelid = id),
     relkind = 'r' AND NOT (relhasrules OR relhassubclass OR relrowsecurity) AND NOT EXISTS (
         SELECT FROM pg_index WHERE indrelid = c.oid AND (indisunique OR indisexclusion) AND NOT indisprimary),
-    EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND NOT tgisinternal), pg_relation_size(c.oid)
+    EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND NOT tgisinternal), pg_relation_size(c.oid),
+    relkind <> 'r' OR relispartition OR relhasrules OR relhassubclass OR row_security_active(c.oid)
+        OR EXISTS (SELECT FROM pg_publication_tables WHERE tablename = relname
+            AND schemaname = (SELECT nspname FROM pg_namespace WHERE oid = relnamespace))
+        OR EXISTS (SELECT FROM pg_replication_slots WHERE database = current_database() AND plugin <> 'pgoutput')
 FROM pg_class c WHERE oid = {table}
 """
 
@@ -57,6 +61,8 @@ class TargetTable:
     has_triggers: bool
     # In bytes, without indexes and long values.
     size: int
+    # Whether a rule, a policy, another table or a reader of the log has a part in its writes.
+    shares_writes: bool
 
     @classmethod
     def read(cls, client: PostgresClient, relation: str) -> "TargetTable":

@@ -242,10 +242,22 @@ class PostgresWriter(PostgresReader, Transactional):
         if target.size < _SEARCHED_FROM_BYTES or target.has_triggers:
             return self.execute(statement)
         # The planner would rather scan the whole table and spill it to disk, which is slower than one look-up a row.
-        self.defer("; ".join(f"SET LOCAL {setting} = off" for setting in _SCANNING_JOINS))
-        merged = self.execute(statement)
-        self.defer("; ".join(f"RESET {setting}" for setting in _SCANNING_JOINS))
-        return merged
+        return self._execute_without(_SCANNING_JOINS, statement)
+
+    def keeps_equal_rows(self, table: str) -> bool:
+        # A trigger or a subscriber may count on hearing of every row.
+        target = self._targets[table][0]
+        return target.size >= SMALLEST_SWAPPED_BYTES and not (target.has_triggers or target.shares_writes)
+
+    def join_all_rows(self, statement: str) -> int:
+        # With statistics from when the table was empty, the planner would scan the stage once for each row.
+        return self._execute_without(["enable_nestloop"], statement)
+
+    def _execute_without(self, plans: Collection[str], statement: str) -> int:
+        self.defer("; ".join(f"SET LOCAL {setting} = off" for setting in plans))
+        count = self.execute(statement)
+        self.defer("; ".join(f"RESET {setting}" for setting in plans))
+        return count
 
     def differs(self, left: list[str], right: list[str]) -> str:
         # Compares stored bytes, so it works for types with no equality, such as json.
