@@ -57,6 +57,10 @@ class KeyMerge:
         self._merge.add_existing(one.append_column(_OLD_DIGEST, one[_DIGEST.name]) for one in self._narrowed(rows))
 
     def run(self) -> tuple[int, int]:
+        # Reading has ended. Its memory goes back to the system, since the merge needs its whole limit.
+        if self._hasher:
+            self._hasher.close()
+        pa.default_memory_pool().release_unused()
         loaded, deleted = 0, self._merge.run()[1]
         self._stays = np.zeros(self._count, bool)
         for batch in self._merge.rows():
