@@ -17,10 +17,9 @@ from openetl_dagster.types.casting import cast_batch
 
 # A load of fewer bytes than this is held in memory without harm.
 SMALL_LOAD_BYTES = 32 * 2**20
-_LEAST_INSERT_BYTES = 2**21
+_LEAST_INSERT_BYTES, _MOST_INSERT_BYTES = 2**21, 12 * 2**20
 _WIDE_ROW_BYTES = 2**14
-# A commit of this much makes DuckDB write it to the file, and so ends the row group.
-_SHORT_ROW_GROUP_BYTES = 18 * 2**20
+_SHORT_ROW_GROUP_BYTES = 6 * 2**20
 
 
 @dataclass
@@ -33,6 +32,8 @@ class Staged:
     # The stages that become tables, and whether there are others, which are merged.
     new_tables: set[str] = field(default_factory=set)
     merges: bool = False
+    # The stages that were committed early, to end a row group.
+    committed: set[str] = field(default_factory=set)
     # The bytes of wide rows in the open row group, and the largest such group.
     wide_bytes: int = 0
     short_group: ChunkSize = field(default_factory=ChunkSize)
@@ -67,8 +68,9 @@ class DuckInserter(DuckReader):
                 self._end_row_group(relation)
             return rows
 
-        pieces = (cast_batch(cast_batch(piece, schema), carried) for batch in batches for piece in bounded(batch))
-        rows = sum(map_ahead(write, joined(pieces, ROW_GROUP_ROWS, _LEAST_INSERT_BYTES)))
+        pieces = (piece for batch in batches for piece in bounded(batch, _MOST_INSERT_BYTES))
+        cast = (cast_batch(cast_batch(piece, schema), carried) for piece in pieces)
+        rows = sum(map_ahead(write, joined(cast, ROW_GROUP_ROWS, _LEAST_INSERT_BYTES)))
         self.staged.wide_bytes, self.staged.is_in_short_group = 0, False
         # Only the commit follows the rejects, so it keeps the limit that was chosen for them.
         if not is_rejects:
@@ -115,5 +117,8 @@ class DuckInserter(DuckReader):
         """DuckDB works on 2,048 rows at once, but never on rows of two row groups. So wide rows get short ones."""
         self.execute(f"COMMENT ON TABLE {stage} IS '{WIDE_NOTE}'")
         self.keep_row_groups()
-        self.execute("COMMIT; BEGIN")
+        # A commit that is over this threshold goes straight to the file, which ends the row group.
+        self.execute("SET checkpoint_threshold = '1MB'")
+        self.execute("COMMIT; RESET checkpoint_threshold; BEGIN")
         self.staged.wide_bytes, self.staged.is_in_short_group = 0, True
+        self.staged.committed.add(stage)

@@ -70,17 +70,24 @@ def test_a_second_replace_writes_its_rows_once(workspace):
 
 def test_wide_rows_stay_in_short_row_groups_until_most_are_deleted(workspace):
     upsert = {"mode": "upsert", "upsert": {"keys": ["id"]}}
-    texts = [f"{n}{'x' * 10**6}" for n in range(60)]
-    load(workspace, upsert, id=range(60), v=texts)
+    texts = [f"{n}{'x' * 10**6}" for n in range(20)]
+    load(workspace, upsert, id=range(20), v=texts)
     groups = row_groups(workspace)
     workspace.pipeline({"adapter_id": "memory", "config": {"data": [{"n": 1}]}}, duck(table="other"), id="other")
     workspace.sync()
     assert row_groups(workspace) == groups > 1
     assert workspace.duck("SELECT v FROM t") == [(text,) for text in texts]
-    pq.write_table(pa.table({"id": [0, 59], "v": ["a", "b"]}), workspace / "t.parquet")
+    pq.write_table(pa.table({"id": [0, 19], "v": ["a", "b"]}), workspace / "t.parquet")
     workspace.pipeline(file("t.parquet"), duck(table="t") | upsert, cdc={"include_deletes": True})
     workspace.sync()
-    assert (workspace.duck("FROM t ORDER BY id"), row_groups(workspace)) == ([(0, "a"), (59, "b")], 1)
+    assert (workspace.duck("FROM t ORDER BY id"), row_groups(workspace)) == ([(0, "a"), (19, "b")], 1)
+
+
+def test_a_failed_load_of_wide_rows_leaves_nothing(workspace):
+    pq.write_table(pa.table({"id": [*range(19), None], "v": ["x" * 10**6] * 20}), workspace / "t.parquet")
+    workspace.pipeline(file("t.parquet"), duck(table="t") | {"upsert": {"keys": ["id"]}}, streaming={"chunk_size": 4})
+    assert "NULL" in workspace.fail()
+    assert workspace.duck("SELECT table_name FROM duckdb_tables()") == [("_openetl_state",)]
 
 
 @pytest.mark.parametrize("trigger", ["", "CREATE TRIGGER noted AFTER DELETE ON t INSERT INTO log VALUES (1)"])

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import groupby
 
 import pyarrow as pa
@@ -17,6 +18,7 @@ from openetl_dagster.sql.duckdb.memory import ROW_GROUP_ROWS
 from openetl_dagster.sql.stage import plan_table
 from openetl_dagster.types.batches import joined
 from openetl_dagster.types.columns import family, is_number_text, type_name
+from openetl_dagster.types.errors import AdapterError
 
 _ATTEMPT_BYTES = 24 * 2**20
 
@@ -61,6 +63,13 @@ class DuckStage(ErasingStage):
         if self._merges:
             self.session.vacuum_if_due(self.load.table, outcome.total or 0)
         return outcome
+
+    def close(self) -> None:
+        """A failed load must not leave the wide rows that it has committed early, unless it can resume."""
+        if self.stage in self.session.staged.committed and self.load.staging != "resumable":
+            self.session.rollback()
+            with suppress(AdapterError):
+                self.session.drop(self.stage)
 
     def _advance_sequences(self) -> None:
         """Moves the table's sequences past the loaded values, so that an application's next insert does not collide."""
