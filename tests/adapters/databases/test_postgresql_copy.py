@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from openetl_dagster import AdapterError
-from openetl_dagster.adapters.databases.postgresql.copy import copy_out
+from openetl_dagster.adapters.databases.postgresql.copy import CopyOut, copy_out
 from openetl_dagster.adapters.databases.postgresql.reader import PostgresReader
 from openetl_dagster.adapters.databases.postgresql.reading.decoding import expression, fetch
 from openetl_dagster.adapters.databases.postgresql.types import PgType, builtin
@@ -184,3 +184,9 @@ def test_a_paused_read_outlasts_the_idle_limit(workspace, source, monkeypatch):
         time.sleep(1.4)
         assert rows < 40 and rows + sum(rows for _, rows in blocks) == 40
         assert session.scalar("SELECT 1") == 1
+
+
+def test_the_trailer_is_no_row_even_if_it_fills_a_block(session):
+    for rows in (254, 255, 256):
+        with closing(CopyOut(session, f"SELECT generate_series(1, {rows})", "binary", block_bytes=100)) as copy:
+            assert sum(len(sizes) for _, sizes in copy) == rows

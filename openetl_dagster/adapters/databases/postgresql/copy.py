@@ -20,6 +20,7 @@ from openetl_dagster.runtime.connections import postgres, stalls
 from openetl_dagster.types.errors import AdapterError
 
 BLOCK_BYTES = 128 * 1024
+BINARY_TRAILER = b"\xff\xff"
 _SAVEPOINT = "openetl_read"
 _SET_ASIDE_BYTES = 4 * 2**20
 _ROWS_AT_ONCE = 256
@@ -127,14 +128,15 @@ class CopyOut:
                         break
                     block += row
                     sizes.append(size)
-                if size < 0 or len(block) >= enough_bytes:
+                # The trailer comes as one more message, which only the last block may have.
+                has_trailer = self._is_binary and block.endswith(BINARY_TRAILER) and sizes[-1] == len(BINARY_TRAILER)
+                if size < 0 or (len(block) >= enough_bytes and not has_trailer):
                     break
                 if not size:
                     wire.wait_for_rows()
             if size < 0:
                 self.rows_afterwards = sum(result.ntuples for result in wire.results())
                 if self._is_binary:
-                    # The trailer comes as one more message.
                     sizes.pop()
         self._is_over, self._failure = size < 0, None
         return block, sizes

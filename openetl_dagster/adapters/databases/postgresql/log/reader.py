@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from pydantic import BaseModel
 
 from openetl_dagster.adapters.databases.log import KeyedLog, KeyedLogExtract
+from openetl_dagster.adapters.databases.postgresql.copy import BINARY_TRAILER
 from openetl_dagster.adapters.databases.postgresql.log import sensor, tables
 from openetl_dagster.adapters.databases.postgresql.log.decoding import Commit, LogPass, visibility
 from openetl_dagster.adapters.databases.postgresql.log.keys import KeySql
@@ -18,7 +19,7 @@ from openetl_dagster.adapters.databases.postgresql.log.slot import Slot, lsn_tex
 from openetl_dagster.adapters.databases.postgresql.log.snapshot import SERVER_TIME, SharedSnapshot
 from openetl_dagster.adapters.databases.postgresql.reading import decoding
 from openetl_dagster.adapters.databases.postgresql.reading.tables import PostgresExtract, PostgresTables
-from openetl_dagster.adapters.databases.postgresql.writing.encoding import BINARY_HEADER, BINARY_TRAILER
+from openetl_dagster.adapters.databases.postgresql.writing.encoding import BINARY_HEADER
 from openetl_dagster.adapters.strategies.log import LogExtract, lost
 from openetl_dagster.config.pipeline import SourceConnector
 from openetl_dagster.core.log import LogConsumer, LogOffset

@@ -15,7 +15,6 @@ from openetl_dagster.types.errors import BadValueError
 from openetl_dagster.types.text import to_text
 
 BINARY_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
-BINARY_TRAILER = b"\xff\xff"
 # From Arrow's 1970 to PostgreSQL's 2000, by the width of the stored number: days or microseconds.
 EPOCH_SHIFT = {32: 10957, 64: 10957 * 86400 * 10**6}
 # The sign of a negative numeric.

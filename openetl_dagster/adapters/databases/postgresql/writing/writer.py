@@ -7,7 +7,7 @@ from itertools import chain
 import pyarrow as pa
 
 from openetl_dagster.adapters.databases.postgresql import PostgresConfig
-from openetl_dagster.adapters.databases.postgresql.copy import copy_in
+from openetl_dagster.adapters.databases.postgresql.copy import BINARY_TRAILER, copy_in
 from openetl_dagster.adapters.databases.postgresql.reader import PostgresReader
 from openetl_dagster.adapters.databases.postgresql.types import DIALECT, PgType
 from openetl_dagster.adapters.databases.postgresql.writing import encoding, views
@@ -181,9 +181,7 @@ class PostgresWriter(PostgresReader, Transactional):
             schema = pa.schema(f.with_type(cents) if PgType.of(f).wire == "money" else f for f in schema)
         if all(map(encoding.has_binary_form, schema)):
             blocks = map_ahead(lambda batch: encoding.to_binary(cast_batch(batch, schema)), filled)
-            return self._copy(
-                relation, schema, "binary", chain([encoding.BINARY_HEADER], blocks, [encoding.BINARY_TRAILER])
-            )
+            return self._copy(relation, schema, "binary", chain([encoding.BINARY_HEADER], blocks, [BINARY_TRAILER]))
         blocks = map_ahead(lambda b: encoding.to_csv(cast_batch(b, _parsed_by_server(b, schema))), filled)
         return self._copy(relation, schema, "csv", blocks)
 
