@@ -190,3 +190,8 @@ def test_the_trailer_is_no_row_even_if_it_fills_a_block(session):
     for rows in (254, 255, 256):
         with closing(CopyOut(session, f"SELECT generate_series(1, {rows})", "binary", block_bytes=100)) as copy:
             assert sum(len(sizes) for _, sizes in copy) == rows
+
+
+def test_a_later_text_column_may_end_before_an_earlier_one_starts(session):
+    session.execute("CREATE TABLE t (id, a, b) AS VALUES (1, NULL, 'x'), (2, 'y', NULL)")
+    assert read(session, "t").to_pydict() == {"id": [1, 2], "a": [None, "y"], "b": ["x", None]}

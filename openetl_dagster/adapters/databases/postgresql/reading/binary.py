@@ -117,10 +117,11 @@ class _Block:
 
     def _bytes(self, type_: pa.DataType, starts: np.ndarray, ends: np.ndarray) -> pa.Array:
         """Every other value of this array is a wanted one. The others are the gaps between them."""
-        offsets = np.empty(2 * len(starts), np.int32)
-        offsets[::2], offsets[1::2] = starts, ends
+        offsets = np.empty(2 * len(starts) + 1, np.int32)
+        # With several columns the last value may lie before the first, and Arrow refuses an array that ends there.
+        offsets[:-1:2], offsets[1::2], offsets[-1] = starts, ends, len(self._data)
         spans = pa.Array.from_buffers(type_, len(offsets) - 1, [None, pa.py_buffer(offsets), self._buffer])
-        return spans.take(_array(pa.int32(), np.arange(0, len(offsets), 2, dtype=np.int32)))
+        return spans.take(_array(pa.int32(), np.arange(0, len(spans), 2, dtype=np.int32)))
 
     def _intervals(self, starts: np.ndarray) -> pa.Array:
         microseconds, most = self._numbers("i8", starts), (2**63 - 1) // 1000
