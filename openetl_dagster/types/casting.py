@@ -194,8 +194,8 @@ def _parse_number(text: pa.Array, type_: pa.DataType) -> pa.Array:
         floats = text.cast(type_)
         doubtful = pc.match_substring_regex(text, rf"[\d.]{{{16 if type_.bit_width == 64 else 7}}}|\d[eE]")
         text, parsed = text.filter(doubtful), floats.filter(doubtful)
-        # Most programs print the shortest text that names a float, as Arrow does.
-        differs = pc.not_equal(text, parsed.cast(pa.string()))
+        # Most programs print the shortest text that names a double, as Arrow does.
+        differs = pc.not_equal(text, parsed.cast(pa.float64()).cast(pa.string()))
         for written, number in zip(text.filter(differs).to_pylist(), parsed.filter(differs).to_pylist(), strict=True):
             as_long = f"{number:.{len(Decimal(written).as_tuple().digits) - 1}e}"
             if Decimal(written) not in (Decimal(as_long), Decimal(repr(number))):

@@ -28,3 +28,8 @@ def test_a_long_float_is_read_exactly_or_refused():
     for rounded in ("0.30000000000000003", "9007199254740993", "1e-400"):
         with pytest.raises(BadValueError, match="rounded"):
             cast_exact(pa.array([*texts, rounded]), field)
+
+
+def test_a_whole_number_is_not_rounded_to_a_single_float_that_prints_alike():
+    with pytest.raises(BadValueError, match="rounded"):
+        cast_exact(pa.array(["123456790"]), pa.field("a", pa.float32()))
