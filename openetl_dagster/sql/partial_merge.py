@@ -72,7 +72,7 @@ def merge_pieces(
         return None
     if (rows := _in_memory(staged)) is None or (deleted := _in_memory(deleted_keys)) is None:
         return None
-    named = _named_values(load, [*rows, *deleted])
+    named = _named_values(load, rows, deleted)
     starts = np.array([0, *accumulate(piece.rows for piece in pieces)])
     with closing(LocalMerge(load, placed := schema.append(_PLACE), folder)) as merge:
         merge.add_staged(rows, deleted, live_keys)
@@ -130,15 +130,16 @@ def _in_memory(batches: Iterable[pa.RecordBatch]) -> list[pa.RecordBatch] | None
     return held
 
 
-def _named_values(load: Load, batches: list[pa.RecordBatch]) -> dict[str, pa.Array]:
+def _named_values(load: Load, rows: list[pa.RecordBatch], deleted: list[pa.RecordBatch]) -> dict[str, pa.Array]:
     """For some columns, the values of which a row must have one to matter. Arrow compares those as the merge does."""
     if isinstance(load, Merge) and load.deletes != "listed":
         return {}
     named = {}
     for field in select_fields(load.schema, load.matched_by):
         is_plain = family(field.type) in ("integer", "text", "uuid", *INSTANTS) and not is_number_text(field)
-        if is_plain and all(field.name in batch.schema.names for batch in batches):
-            arrays = [pa.nulls(0, field.type), *(batch[field.name] for batch in batches)]
+        # A deleted key also carries a version, which need not be that of the rows that it deletes.
+        if is_plain and (not deleted or field.name in load.key.deletes_by):
+            arrays = [pa.nulls(0, field.type), *(batch[field.name] for batch in (*rows, *deleted))]
             named[field.name] = pa.concat_arrays(list(map(storage, arrays))).unique()
     return named
 

@@ -13,6 +13,7 @@ from openetl_dagster.adapters.s3 import store
 from openetl_dagster.adapters.s3.bucket import Bucket
 from openetl_dagster.engine.checks import count_repeated_keys
 from openetl_dagster.engine.connections import opened_target
+from openetl_dagster.engine.sync import table as table_sync
 from openetl_dagster.formats.writers import arrow, row_groups
 from openetl_dagster.project.project import Project
 from openetl_dagster.runtime.observer import Observer
@@ -96,6 +97,19 @@ def test_only_what_has_changed_is_encoded(workspace, change, place, encoded, req
     assert rows["id"].to_pylist() == [n for n in range(100) if n != 52] and rows["amount"][7].as_py() == 9
     # A reader skips row groups by their statistics.
     assert pq.read_table(pa.BufferReader(content), filters=[("version", ">", 0)])["id"].to_pylist() == [7]
+
+
+def test_a_row_is_deleted_also_if_its_version_is_part_of_the_key(workspace, change, monkeypatch):  # noqa: F811
+    # As for a replica, whose rows are ranked by their versions.
+    monkeypatch.setattr(table_sync, "for_current_source", lambda load, *_: load)
+    change("CREATE OR REPLACE TABLE t (id int PRIMARY KEY, version int); INSERT INTO t VALUES (1, 1), (2, 2)")
+    source = SOURCE | {"transform": [{"type": "filter", "options": {"field": "version", "operator": "<", "value": 9}}]}
+    target = file("t.parquet") | {"upsert": {"keys": ["id", "version"]}}
+    workspace.pipeline(source, target, cdc={"tracking_column": "version"})
+    workspace.sync()
+    change("UPDATE t SET version = 9 WHERE id = 1")
+    workspace.sync()
+    assert pq.read_table(workspace / "t.parquet")["id"].to_pylist() == [2]
 
 
 def test_appends_leave_no_trail_of_small_row_groups(workspace, change, monkeypatch):  # noqa: F811
