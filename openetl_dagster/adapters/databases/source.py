@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
@@ -15,7 +16,7 @@ from openetl_dagster.config.filters import Condition
 from openetl_dagster.config.problems import suggest
 from openetl_dagster.core.adapter import Connection
 from openetl_dagster.core.query import Query
-from openetl_dagster.core.source import Extract, TableSchema
+from openetl_dagster.core.source import Extract, ReadRequest, TableSchema
 from openetl_dagster.core.state import BOOKKEEPING
 from openetl_dagster.sql.checksums import InDatabase, SummedRows
 from openetl_dagster.sql.reader import SqlReader
@@ -73,6 +74,10 @@ class SqlSource(TableSource[SqlConfigT], Generic[SqlConfigT, ReaderT]):
         # It connects first, since each of the pipelined calls would otherwise open a connection.
         self._session = self.session
         return super().describe(tables)
+
+    def extract(self, requests: Sequence[ReadRequest], resources: ExitStack) -> list[Extract]:
+        self.describe([request.table for request in requests])
+        return super().extract(requests, resources)
 
     def table_schema(self, table: str) -> TableSchema:
         if table not in self.schemas:

@@ -45,7 +45,6 @@ class TableSource(Source[ConfigT]):
     def extract(self, requests: Sequence[ReadRequest], resources: ExitStack) -> list[Extract]:
         # A bad row is counted when it is read for the load, and not also while a watermark is looked for.
         self._requests = {one.table: replace(one, on_bad_row=one.on_bad_row and (lambda _: None)) for one in requests}
-        self.describe(list(self._requests))
         # The watermarks come first, so that every row up to them is in the snapshot.
         increments, queries = pipelined(self.increment, requests), []
         self.begin_read(requests, resources)

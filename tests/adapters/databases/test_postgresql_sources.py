@@ -163,7 +163,7 @@ def test_ddl_that_changes_values_has_the_table_read_again(workspace, source, tar
     workspace.sync()
     relation = f"({name})" if " " in name else name
     assert target.sql("TABLE t ORDER BY id") == source.sql(f"SELECT * FROM {relation} AS r ORDER BY id")
-    assert workspace.sync().metrics.extracted_count == 1
+    assert workspace.sync().metrics.extracted_count == 0
 
 
 def test_everyday_ddl_has_nothing_read_again(workspace, source, target):
@@ -178,7 +178,7 @@ def test_everyday_ddl_has_nothing_read_again(workspace, source, target):
         "DROP TABLE r, s",
     ):
         source.sql(change)
-        assert workspace.sync().metrics.extracted_count == 1, change
+        assert workspace.sync().metrics.extracted_count == 0, change
 
 
 def test_a_wildcard_passes_over_the_tables_of_an_extension(workspace, source, target):

@@ -12,7 +12,7 @@ from tests.support.mysql import mysql
 from tests.support.targets import place, stored_rows, targets  # noqa: F401
 from tests.support.workspace import postgres
 
-CDC = {"tracking_column": "at", "include_deletes": True}
+CDC = {"tracking_column": "at", "include_deletes": True, "lookback": 0}
 # Columns, with their values for the number n.
 INTEGERS = {
     "a bigint": "CASE n WHEN 0 THEN -9223372036854775808 WHEN 1 THEN 9223372036854775807 ELSE n / 3 - 100 END",
