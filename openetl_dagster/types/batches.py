@@ -1,6 +1,6 @@
 """Cuts record batches to size, and turns them into bytes and back."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 
 import pyarrow as pa
@@ -19,17 +19,32 @@ def bounded(batch: pa.RecordBatch, most_bytes: int = 16 * 2**20) -> Iterator[pa.
 
 def joined(pieces: Batches, most_rows: int, enough_bytes: int = 8 * 2**20) -> Batches:
     """The same rows in batches of `most_rows`. A batch ends early once it holds `enough_bytes`."""
+    with closing(gathered(pieces, most_rows, lambda row_bytes: enough_bytes)) as groups:
+        yield from map(concatenated, groups)
+
+
+def gathered(
+    pieces: Batches, most_rows: int, enough_bytes: Callable[[float], int]
+) -> Generator[list[pa.RecordBatch], None, None]:
+    """The pieces of each batch that `joined` would give. `enough_bytes` is told how many bytes a row has."""
     pending, rows, size = list[pa.RecordBatch](), 0, 0
     with closing(pieces):
         for piece in pieces:
             while piece.num_rows:
                 pending.append(head := piece.slice(0, most_rows - rows))
                 piece, rows, size = piece.slice(head.num_rows), rows + head.num_rows, size + head.nbytes
-                if rows == most_rows or size >= enough_bytes:
-                    yield pa.concat_batches(pending) if len(pending) > 1 else head
+                if rows == most_rows or size >= enough_bytes(size / rows):
+                    yield pending
                     pending, rows, size = [], 0, 0
     if pending:
-        yield pa.concat_batches(pending)
+        yield pending
+
+
+def concatenated(pieces: list[pa.RecordBatch]) -> pa.RecordBatch:
+    """Empties the list, so that the rows are not held twice."""
+    whole = pa.concat_batches(pieces) if len(pieces) > 1 else pieces[0]
+    pieces.clear()
+    return whole
 
 
 def to_bytes(batch: pa.RecordBatch) -> bytes:

@@ -12,12 +12,13 @@ from openetl_dagster.sql.duckdb.embedded import MEMORY_LIMIT_MB, ChunkSize
 from openetl_dagster.sql.duckdb.memory import ROW_GROUP_ROWS, STREAMING_MB, WIDE_NOTE
 from openetl_dagster.sql.duckdb.reader import NARROW_COLUMNS, DuckReader
 from openetl_dagster.sql.state import REJECTS
-from openetl_dagster.types.batches import bounded, joined
+from openetl_dagster.types.batches import bounded, concatenated, gathered
 from openetl_dagster.types.casting import cast_batch
 
 # A load of fewer bytes than this is held in memory without harm.
 SMALL_LOAD_BYTES = 32 * 2**20
 _LEAST_INSERT_BYTES, _MOST_INSERT_BYTES = 2**21, 12 * 2**20
+_WHOLE_ROW_GROUP_BYTES = 28 * 2**20
 _WIDE_ROW_BYTES = 2**14
 _SHORT_ROW_GROUP_BYTES = 6 * 2**20
 
@@ -58,7 +59,8 @@ class DuckInserter(DuckReader):
         carried, is_rejects = pa.schema(map(types.transfer_field, schema)), relation == self.relation(REJECTS)
         statement = f"INSERT INTO {relation} ({self.names(schema.names)}) FROM _openetl_batch"
 
-        def write(batch: pa.RecordBatch) -> int:
+        def write(group: list[pa.RecordBatch]) -> int:
+            batch = concatenated(group)
             self._limit_for_rejects(batch) if is_rejects else self._limit_for_rows(relation, batch)
             with self.translated():
                 # The transaction keeps each registered object alive. Unlike a batch, a spent reader holds no memory.
@@ -70,7 +72,7 @@ class DuckInserter(DuckReader):
 
         pieces = (piece for batch in batches for piece in bounded(batch, _MOST_INSERT_BYTES))
         cast = (cast_batch(cast_batch(piece, schema), carried) for piece in pieces)
-        rows = sum(map_ahead(write, joined(cast, ROW_GROUP_ROWS, _LEAST_INSERT_BYTES)))
+        rows = sum(map_ahead(write, gathered(cast, ROW_GROUP_ROWS, _insert_bytes)))
         self.staged.wide_bytes, self.staged.is_in_short_group = 0, False
         # Only the commit follows the rejects, so it keeps the limit that was chosen for them.
         if not is_rejects:
@@ -122,3 +124,8 @@ class DuckInserter(DuckReader):
         self.execute("COMMIT; RESET checkpoint_threshold; BEGIN")
         self.staged.wide_bytes, self.staged.is_in_short_group = 0, True
         self.staged.committed.add(stage)
+
+
+def _insert_bytes(row_bytes: float) -> int:
+    """DuckDB takes a whole row group a quarter faster than its pieces, but only narrow rows leave the memory for it."""
+    return _WHOLE_ROW_GROUP_BYTES if row_bytes * ROW_GROUP_ROWS < _WHOLE_ROW_GROUP_BYTES else _LEAST_INSERT_BYTES
