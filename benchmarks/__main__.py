@@ -47,7 +47,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 
 def main(arguments: list[str] | None = None) -> int:
     options, table = parse(arguments), read_routes()
-    routes = with_needed([route for route in table if route.matches(options.only or ["main", "syncs", "more"])], table)
+    words = options.only or ["main", "full", "syncs", "more"]
+    routes = with_needed([route for route in table if route.matches(words)], table)
     workloads = [name for name in options.only or () if name in WORKLOADS]
     results, failed = Results(options.results, options.scale), False
     if options.list:
