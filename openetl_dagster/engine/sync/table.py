@@ -81,8 +81,8 @@ class TableSync:
             modes.check_masks(plan, status)
         progress = starting_progress(plan, source, status, self.request, self.events)
         request = read_request(plan, self.request, status, progress)
-        self._read = replace(request, on_bad_row=self.policy.on_unreadable_row, consumer=self.consumer)
-        self._read = replace(self._read, observer=self.events)
+        on_bad_row = self.policy.on_unreadable_row
+        self._read = replace(request, on_bad_row=on_bad_row, consumer=self.consumer, observer=self.events)
         return self._read
 
     def goes_on_from(self, status: TableStatus) -> bool:
