@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from openetl_dagster.formats.file import MAX_DEPTH
+from openetl_dagster.types.spans import spans
 
 Places = npt.NDArray[np.intp]
 QUOTE, _BACKSLASH = b'"\\'
@@ -47,10 +48,7 @@ class Objects:
 
     def between(self, starts: Places, ends: Places) -> pa.Array:
         """The text of some stretches, which must be in order."""
-        offsets = np.empty(2 * len(starts) + 1, np.int32)
-        offsets[:-1:2], offsets[1::2], offsets[-1] = starts, ends, len(self.data)
-        pieces = pa.StringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(self.data))
-        return pc.take(pieces, np.arange(0, len(pieces), 2, dtype=np.int32), boundscheck=False)
+        return spans(pa.py_buffer(self.data), starts, ends, pa.string())
 
     def require_separator(self, separator: re.Pattern[str]) -> None:
         gaps = pc.unique(self.between(self.ends[:-1], self.starts[1:]))

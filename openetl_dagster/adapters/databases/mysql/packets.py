@@ -14,6 +14,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pymysql.err import raise_mysql_exception
 
+from openetl_dagster.types.spans import spans
+
 Places = NDArray[np.intp]
 
 _SMALL_BLOCK, _LARGE_BLOCK = 2**18, 2**23
@@ -36,12 +38,7 @@ class Rows:
 
     def between(self, starts: Places, ends: Places, missing: NDArray[np.bool_] | None = None) -> pa.Array:
         """These pieces of `data`, which must be in order."""
-        # Every second item of this array is a piece, and the others are what lies between.
-        bounds = np.empty(2 * len(starts), np.int64)
-        bounds[::2], bounds[1::2] = starts, ends
-        buffers = [None, pa.py_buffer(bounds), pa.py_buffer(self.data)]
-        both = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
-        return both.take(pa.array(np.arange(0, len(bounds), 2), mask=missing))
+        return spans(pa.py_buffer(self.data), starts, ends, pa.large_binary(), missing)
 
     def checksum(self) -> int:
         """The sum of `checksum_sql` over these rows."""

@@ -21,6 +21,8 @@ from openetl_dagster.adapters.databases.postgresql.writing.encoding import (
 )
 from openetl_dagster.types.columns import INSTANTS, family, infinity
 from openetl_dagster.types.errors import BadValueError
+from openetl_dagster.types.records import spread
+from openetl_dagster.types.spans import spans
 
 # With fewer arrays than this, a step in NumPy costs more than a step through each of them in Python.
 _FEW_ARRAYS = 32
@@ -87,19 +89,17 @@ class _Block:
         is_valid = lengths >= 0
         if not is_valid.all():
             present = np.flatnonzero(is_valid)
-            places = np.zeros(len(lengths), np.int32)
-            places[present] = np.arange(len(present), dtype=np.int32)
-            values = self.values(type_, skip, starts[present], lengths[present])
-            return values.take(_array(pa.int32(), places, np.packbits(is_valid, bitorder="little")))
+            return spread(self.values(type_, skip, starts[present], lengths[present]), present, len(lengths))
         if not len(starts):
             return pa.nulls(0, type_)
         kind = family(type_)
         if kind == "list":
             return self._lists(type_, skip, starts)
         if kind in ("text", "binary"):
-            return self._bytes(type_, starts, starts + lengths)
+            return spans(self._buffer, starts, starts + lengths, type_)
         if kind == "json":
-            return pa.ExtensionArray.from_storage(type_, self._bytes(pa.string(), starts + skip, starts + lengths))
+            texts = spans(self._buffer, starts + skip, starts + lengths, pa.string())
+            return pa.ExtensionArray.from_storage(type_, texts)
         if kind == "uuid":
             return pa.ExtensionArray.from_storage(type_, _array(pa.binary(16), at_each_byte(self._data, "V16")[starts]))
         if kind == "boolean":
@@ -114,14 +114,6 @@ class _Block:
     def _numbers(self, dtype: str, starts: np.ndarray) -> np.ndarray:
         numbers: np.ndarray = at_each_byte(self._data, f">{dtype}")[starts].astype(dtype)
         return numbers
-
-    def _bytes(self, type_: pa.DataType, starts: np.ndarray, ends: np.ndarray) -> pa.Array:
-        """Every other value of this array is a wanted one. The others are the gaps between them."""
-        offsets = np.empty(2 * len(starts) + 1, np.int32)
-        # With several columns the last value may lie before the first, and Arrow refuses an array that ends there.
-        offsets[:-1:2], offsets[1::2], offsets[-1] = starts, ends, len(self._data)
-        spans = pa.Array.from_buffers(type_, len(offsets) - 1, [None, pa.py_buffer(offsets), self._buffer])
-        return spans.take(_array(pa.int32(), np.arange(0, len(spans), 2, dtype=np.int32)))
 
     def _intervals(self, starts: np.ndarray) -> pa.Array:
         microseconds, most = self._numbers("i8", starts), (2**63 - 1) // 1000
@@ -220,6 +212,5 @@ def _since_1970(ticks: np.ndarray, type_: pa.DataType) -> np.ndarray:
     return np.where(ticks == end, end, np.where(ticks < -end, -end, ticks + shift)).astype(ticks.dtype)
 
 
-def _array(type_: pa.DataType, values: np.ndarray, validity: np.ndarray | None = None) -> pa.Array:
-    buffers = [None if validity is None else pa.py_buffer(validity), pa.py_buffer(values.view(np.uint8))]
-    return pa.Array.from_buffers(type_, len(values), buffers)
+def _array(type_: pa.DataType, values: np.ndarray) -> pa.Array:
+    return pa.Array.from_buffers(type_, len(values), [None, pa.py_buffer(values.view(np.uint8))])
